@@ -1,0 +1,1 @@
+"""Networks, policies and learning algorithms."""

@@ -1,0 +1,1 @@
+"""Summaries and checks of a dataset, on NumPy alone."""

@@ -1,0 +1,1 @@
+"""Samplers pick which rows come out."""

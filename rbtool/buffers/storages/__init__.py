@@ -1,0 +1,1 @@
+"""Storages hold rows."""

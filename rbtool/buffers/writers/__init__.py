@@ -1,0 +1,1 @@
+"""Writers pick where a row goes."""

@@ -1,0 +1,1 @@
+"""Typer commands: each parses, calls a job and prints."""

@@ -1,0 +1,1 @@
+"""Composing configs, checking them and building objects from them."""

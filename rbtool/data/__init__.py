@@ -1,0 +1,1 @@
+"""Steps, spaces, episodes and the disk format, on NumPy alone."""

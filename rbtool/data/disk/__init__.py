@@ -1,0 +1,1 @@
+"""The saved-buffer format, which docs/formats.md specifies."""

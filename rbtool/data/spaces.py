@@ -1,0 +1,119 @@
+"""Gymnasium spaces: as fields of a step, and as strict JSON."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from rbtool.data.steps import Array, Key
+from rbtool.errors import InputError
+
+Space: TypeAlias = spaces.Space[Any]
+
+
+def subspaces(space: Space) -> dict[str, Space] | None:
+    """The members of a Dict, or of a Tuple under "0", "1" and so on. None for other spaces."""
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces)
+    if isinstance(space, spaces.Tuple):
+        return {str(position): member for position, member in enumerate(space.spaces)}
+    return None
+
+
+def leaf_spaces(space: Space, prefix: Key = ()) -> dict[Key, Space]:
+    """Each array-valued part of a space, by the key of the field that stores it."""
+    members = subspaces(space)
+    if members is None:
+        return {prefix: space}
+    return {
+        key: leaf
+        for name, member in members.items()
+        for key, leaf in leaf_spaces(member, (*prefix, name)).items()
+    }
+
+
+def leaf_value(value: Any, key: Key) -> Any:
+    """The part of a nested value at a key from `leaf_spaces`."""
+    for name in key:
+        value = value[int(name)] if isinstance(value, tuple | list) else value[name]
+    return value
+
+
+def nest_value(space: Space, leaves: Mapping[Key, Any], prefix: Key = ()) -> Any:
+    """Put leaves together as the dict or tuple that the space holds."""
+    members = subspaces(space)
+    if members is None:
+        return leaves[prefix]
+    values = {name: nest_value(member, leaves, (*prefix, name)) for name, member in members.items()}
+    return tuple(values.values()) if isinstance(space, spaces.Tuple) else values
+
+
+def space_to_json(space: Space) -> dict[str, Any]:
+    dtype = str(space.dtype)
+    match space:
+        case spaces.Box():
+            bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+            return {"type": "Box", "dtype": dtype, "shape": list(space.shape), **bounds}
+        case spaces.Discrete():
+            values = {"n": int(space.n), "start": int(space.start)}
+            return {"type": "Discrete", "dtype": dtype, **values}
+        case spaces.MultiDiscrete():
+            values = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            return {"type": "MultiDiscrete", "dtype": dtype, **values}
+        case spaces.MultiBinary():
+            return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+        case spaces.Text():
+            lengths = {"min_length": space.min_length, "max_length": space.max_length}
+            return {"type": "Text", "charset": space.characters, **lengths}
+        case spaces.Dict():
+            members = {name: space_to_json(member) for name, member in space.spaces.items()}
+            return {"type": "Dict", "subspaces": members}
+        case spaces.Tuple():
+            return {"type": "Tuple", "subspaces": [space_to_json(member) for member in space]}
+    raise InputError(
+        f"A {type(space).__name__} space cannot be stored. Wrap the environment so that it uses "
+        "Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or Tuple."
+    )
+
+
+def space_from_json(entry: Mapping[str, Any]) -> Space:
+    match entry["type"]:
+        case "Box":
+            shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
+            low, high = (_bound_from_json(entry[end], shape, dtype) for end in ("low", "high"))
+            return spaces.Box(low, high, shape, dtype.type)
+        case "Discrete":
+            # Early Gymnasium 1.x has no dtype argument, and only int64.
+            dtype_argument = {} if entry["dtype"] == "int64" else {"dtype": entry["dtype"]}
+            return spaces.Discrete(entry["n"], start=entry["start"], **dtype_argument)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(entry["nvec"], entry["dtype"], start=entry["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(entry["n"])
+        case "Text":
+            return spaces.Text(
+                entry["max_length"], min_length=entry["min_length"], charset=entry["charset"]
+            )
+        case "Dict":
+            # A list of pairs keeps the order; Gymnasium would sort a dict.
+            members = entry["subspaces"].items()
+            return spaces.Dict([(name, space_from_json(member)) for name, member in members])
+        case "Tuple":
+            return spaces.Tuple([space_from_json(member) for member in entry["subspaces"]])
+    raise InputError(f"Unknown space type {entry['type']!r}.")
+
+
+def _bound_to_json(bound: Array) -> Any:
+    """One value where all agree, else a flat list. Strict JSON spells infinity as a string."""
+    flat = bound.ravel()
+    uniform = flat.size > 0 and bool((flat == flat[0]).all())
+    kept = flat[:1] if uniform else flat
+    values = [value if np.isfinite(value) else str(value) for value in kept.tolist()]
+    return values[0] if uniform else values
+
+
+def _bound_from_json(bound: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    if isinstance(bound, list):
+        return np.array([dtype.type(value) for value in bound], dtype).reshape(shape)
+    return np.full(shape, dtype.type(bound), dtype)

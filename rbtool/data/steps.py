@@ -1,0 +1,52 @@
+"""The step layout that collectors, buffers, readers and agents share."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Key: TypeAlias = tuple[str, ...]
+"""A field's path, such as ("next", "reward"). A part may itself contain dots."""
+Steps: TypeAlias = dict[Key, Array]
+"""A chunk of rows: one array per field, all of the same length."""
+
+OBSERVATION: Key = ("observation",)
+ACTION: Key = ("action",)
+NEXT_OBSERVATION: Key = ("next", "observation")
+REWARD: Key = ("next", "reward")
+TERMINATED: Key = ("next", "terminated")
+TRUNCATED: Key = ("next", "truncated")
+DONE: Key = ("next", "done")
+MISSING: Key = ("next", "missing")
+EPISODE_ID: Key = ("collector", "traj_ids")
+
+
+def dotted(key: Key) -> str:
+    return ".".join(key)
+
+
+def count_rows(steps: Steps) -> int:
+    return len(next(iter(steps.values()), ()))
+
+
+def take_rows(steps: Steps, index: Array | slice) -> Steps:
+    return {key: column[index] for key, column in steps.items()}
+
+
+def concatenate(chunks: Sequence[Steps]) -> Steps:
+    if len(chunks) == 1:
+        return chunks[0]
+    return {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+
+
+def outcome_fields(reward: Array, terminated: Array, truncated: Array) -> Steps:
+    """The reward and the three end flags, each with its last dimension of size 1."""
+    terminated, truncated = terminated.reshape(-1, 1), truncated.reshape(-1, 1)
+    return {
+        REWARD: reward.reshape(-1, 1),
+        TERMINATED: terminated,
+        TRUNCATED: truncated,
+        DONE: terminated | truncated,
+    }

@@ -1,0 +1,53 @@
+"""The errors that rbtool raises on purpose, and helpers to word them."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """A bad argument, config or file. The message names the cause and the fix."""
+
+
+class JobError(RuntimeError):
+    """Work that started on good input and could not finish."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest of the `known` names, or else lists them."""
+    by_lower_case = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    if close:
+        return f"Did you mean '{by_lower_case[close[0]]}'?"
+    if not by_lower_case:
+        return "Remove it."
+    return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."
+
+
+def one_line(error: BaseException) -> str:
+    """An error's message without line breaks, or its type where it has no message."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_number(
+    name: str, value: object, low: float = -math.inf, high: float = math.inf
+) -> None:
+    """Refuse anything but a finite number from `low` to `high`, both included."""
+    if isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high:
+        return
+    if high < math.inf:
+        allowed = f"a number from {low:g} to {high:g}"
+    else:
+        allowed = f"a number of at least {low:g}" if low > -math.inf else "a finite number"
+    raise InputError(f"{name} must be {allowed}, not {value!r}.")
+
+
+def require_positive(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise InputError(f"{name} must be a number above 0, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Dataset formats, each read as chunks of steps."""

@@ -1,0 +1,1 @@
+"""One function per command, from a config to a result."""
