@@ -1,0 +1,20 @@
+# Conservative Q-learning. null is the default for the kind of action space; see docs/cql.md.
+_target_: rbtool.CQL
+hidden_sizes: null  # widths of the hidden layers, as in [256,256]
+gamma: 0.99  # discount
+critic_lr: null  # also the Lagrange multiplier's learning rate
+polyak_rate: null  # how far the target network moves towards the critic at each update
+conservative_weight: 1.0  # weight of the penalty; 0 turns it off
+temperature: 1.0  # of the penalty's logsumexp
+lagrange_threshold: null  # learn a multiplier that holds the penalty here; null is off
+reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
+reward_shift: 0.0
+
+# Continuous actions only.
+actor_lr: null
+alpha_lr: null  # learning rate of the entropy weight
+action_samples: null  # actions from each of the penalty's three proposals
+max_q_backup: null  # true backs up the best of action_samples next actions
+entropy_backup: null  # true adds the entropy bonus to the TD target
+bc_warmup_steps: null  # updates for which the actor clones the data
+penalty_gradient: null  # sampled (fast, unbiased) or exact

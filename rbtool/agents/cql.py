@@ -1,0 +1,183 @@
+"""Conservative Q-learning, CQL(H), for discrete and continuous actions."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rbtool.agents.action_values import (
+    ActionValues,
+    discrete_values,
+    exact_values,
+    sampled_values,
+)
+from rbtool.agents.actions import DiscreteActions, action_codec
+from rbtool.agents.cql_settings import resolve_settings
+from rbtool.agents.double_q import DoubleQ
+from rbtool.agents.loss import Loss
+from rbtool.agents.optimizer import Multiplier
+from rbtool.agents.policy import Policy
+from rbtool.agents.precision import hidden_dtype
+from rbtool.agents.randomness import Randomness
+from rbtool.agents.soft_actor_critic import SoftActorCritic
+from rbtool.agents.task import Task
+from rbtool.agents.transitions import TransitionReader, Transitions
+from rbtool.errors import InputError
+
+
+class CQL:
+    """Double Q-learning or soft actor-critic, plus a penalty on actions that the data lacks.
+
+    None stands for the default of the kind of action space; `settings` holds what was chosen.
+    A subclass may override `penalty`, `critic_loss` and `actor_loss`. docs/cql.md has the
+    equations and every option.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        hidden_sizes: Sequence[int] | None = None,
+        gamma: float = 0.99,
+        actor_lr: float | None = None,
+        critic_lr: float | None = None,
+        alpha_lr: float | None = None,
+        polyak_rate: float | None = None,
+        conservative_weight: float = 1.0,
+        temperature: float = 1.0,
+        lagrange_threshold: float | None = None,
+        reward_scale: float = 1.0,
+        reward_shift: float = 0.0,
+        action_samples: int | None = None,
+        max_q_backup: bool | None = None,
+        entropy_backup: bool | None = None,
+        bc_warmup_steps: int | None = None,
+        penalty_gradient: Literal["sampled", "exact"] | None = None,
+    ) -> None:
+        options = {
+            "hidden_sizes": hidden_sizes,
+            "gamma": gamma,
+            "actor_lr": actor_lr,
+            "critic_lr": critic_lr,
+            "alpha_lr": alpha_lr,
+            "polyak_rate": polyak_rate,
+            "conservative_weight": conservative_weight,
+            "temperature": temperature,
+            "lagrange_threshold": lagrange_threshold,
+            "reward_scale": reward_scale,
+            "reward_shift": reward_shift,
+            "action_samples": action_samples,
+            "max_q_backup": max_q_backup,
+            "entropy_backup": entropy_backup,
+            "bc_warmup_steps": bc_warmup_steps,
+            "penalty_gradient": penalty_gradient,
+        }
+        discrete = isinstance(action_codec(task.action_space), DiscreteActions)
+        self.settings = resolve_settings(
+            options, discrete=discrete, custom_penalty=self._has_custom_penalty()
+        )
+        self.policy = Policy(
+            task.observation_space,
+            task.action_space,
+            self.settings["hidden_sizes"],
+            task.observation_stats,
+        ).to(task.device)
+        self.transitions = TransitionReader(self.policy, gamma, reward_scale, reward_shift)
+        self.core = self._double_q(task) if discrete else self._soft_actor_critic(task)
+        self.precision = str(self.core.critic.network.dtype).removeprefix("torch.")
+        self.lagrange = None
+        if lagrange_threshold is not None:
+            self.lagrange = Multiplier(self.settings["critic_lr"], task.device)
+        self.updates = 0
+        self.policy.load_layers(self.core.policy_layers())
+
+    @torch.enable_grad()
+    def update(self, batch: TensorDict) -> dict[str, Tensor]:
+        """One step for the critics, the actor and the multipliers. Returns the metrics."""
+        transitions = self.transitions(batch)
+        critic_loss = self.critic_loss(transitions)
+        self.core.critic.minimise(critic_loss.total)
+        metrics = dict(critic_loss.metrics)
+        if self.lagrange is not None:
+            metrics["lagrange"] = self.lagrange.value
+            self._step_lagrange(self.lagrange, transitions, metrics["penalty"].detach())
+        if isinstance(self.core, SoftActorCritic):
+            metrics |= self.core.improve_actor(self.actor_loss(transitions))
+        self.policy.load_layers(self.core.policy_layers())
+        self.updates += 1
+        return {name: value.detach() for name, value in metrics.items()}
+
+    def critic_loss(self, batch: Transitions) -> Loss:
+        """The sum over critics of TD loss + w * gap. Metrics are means over the critics."""
+        sampled = self.settings["penalty_gradient"] == "sampled" and not self._has_custom_penalty()
+        values = self.action_values(batch, sampled_gradient=sampled)
+        td_loss = batch.average(self.core.td_loss(values.data, values.target))
+        gap = batch.average(self.penalty(batch, values))
+        weight = self.settings["conservative_weight"]
+        if self.lagrange is None:
+            total = td_loss.add(gap, alpha=weight).sum()
+        else:
+            excess = gap - self.settings["lagrange_threshold"]
+            total = (td_loss + self.lagrange.value * weight * excess).sum()
+        q = batch.average(values.data.detach()).mean()
+        return Loss(total, {"td_loss": td_loss.mean(), "penalty": gap.mean(), "q": q})
+
+    def penalty(self, batch: Transitions, values: ActionValues) -> Tensor:
+        """[critics, B] gaps: T * logsumexp(Q / T - log density) - Q(s, a)."""
+        temperature: float = self.settings["temperature"]
+        scores = values.candidates / temperature - values.log_density
+        return temperature * scores.logsumexp(dim=1) - values.data
+
+    def actor_loss(self, batch: Transitions) -> Loss:
+        """alpha * log pi(b|s) - min Q(s, b). Only continuous actions have an actor."""
+        if not isinstance(self.core, SoftActorCritic):
+            raise InputError("CQL has no actor for discrete actions, and so no actor_loss.")
+        return self.core.actor_loss(batch, clone=self.updates < self.settings["bc_warmup_steps"])
+
+    def action_values(self, batch: Transitions, *, sampled_gradient: bool = False) -> ActionValues:
+        """What `critic_loss` is made from. `sampled_gradient` suits only CQL's own penalty."""
+        if isinstance(self.core, DoubleQ):
+            return discrete_values(self.core, batch)
+        samples = self.settings["action_samples"]
+        if sampled_gradient:
+            return sampled_values(self.core, batch, samples, self.settings["temperature"])
+        return exact_values(self.core, batch, samples)
+
+    def _step_lagrange(self, lagrange: Multiplier, batch: Transitions, gap: Tensor) -> None:
+        """Descend -k * w * (gap - threshold), so that k rises while the gap is too large."""
+        # The weights sum to 1, or to 0 in a batch with no usable row, which has no say.
+        excess = (gap - self.settings["lagrange_threshold"]) * batch.weight.sum()
+        lagrange.step(-lagrange.value * self.settings["conservative_weight"] * excess)
+
+    def _has_custom_penalty(self) -> bool:
+        return getattr(self.penalty, "__func__", None) is not CQL.penalty
+
+    def _double_q(self, task: Task) -> DoubleQ:
+        if type(self).actor_loss is not CQL.actor_loss:
+            raise InputError(
+                f"{type(self).__name__} overrides actor_loss, but CQL has no actor for discrete "
+                "actions. Override critic_loss or penalty instead."
+            )
+        return DoubleQ(
+            self.policy,
+            hidden_dtype(task, self.policy.hidden_sizes, rows_per_state=5),
+            Randomness(task.seed, task.device),
+            lr=self.settings["critic_lr"],
+            polyak_rate=self.settings["polyak_rate"],
+        )
+
+    def _soft_actor_critic(self, task: Task) -> SoftActorCritic:
+        samples = self.settings["action_samples"]
+        return SoftActorCritic(
+            self.policy,
+            hidden_dtype(task, self.policy.hidden_sizes, rows_per_state=6 * samples + 30),
+            Randomness(task.seed, task.device),
+            actor_lr=self.settings["actor_lr"],
+            critic_lr=self.settings["critic_lr"],
+            alpha_lr=self.settings["alpha_lr"],
+            polyak_rate=self.settings["polyak_rate"],
+            backup_samples=samples if self.settings["max_q_backup"] else 1,
+            entropy_backup=self.settings["entropy_backup"],
+        )

@@ -1,0 +1,99 @@
+"""From an environment's observations to one standardised float32 vector each."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rbtool.data.spaces import Space, leaf_spaces
+from rbtool.data.steps import OBSERVATION, Array, Key, dotted
+from rbtool.errors import InputError
+
+
+class Flatten(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.size = math.prod(shape)
+
+    def forward(self, leaf: Tensor) -> Tensor:
+        return leaf.reshape(-1, self.size).float()
+
+
+class OneHot(nn.Module):
+    """One feature for each value of each entry."""
+
+    entries: Tensor
+    values: Tensor
+
+    def __init__(self, counts: Array, starts: Array) -> None:
+        super().__init__()
+        ranges = zip(starts.ravel().tolist(), counts.ravel().tolist(), strict=True)
+        values = torch.cat([torch.arange(start, start + count) for start, count in ranges])
+        entries = torch.arange(counts.size).repeat_interleave(torch.tensor(counts.ravel().tolist()))
+        self.register_buffer("entries", entries, persistent=False)
+        self.register_buffer("values", values, persistent=False)
+        self.entry_count = counts.size
+        self.size = len(values)
+
+    def forward(self, leaf: Tensor) -> Tensor:
+        return (leaf.reshape(-1, self.entry_count).long()[:, self.entries] == self.values).float()
+
+
+class ObservationEncoder(nn.Module):
+    """Joins the leaves of a space in order, then computes (features - mean) / scale."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, space: Space, stats: Mapping[Key, tuple[Array, Array]]) -> None:
+        super().__init__()
+        leaves = leaf_spaces(space)
+        encoders = {key: _leaf_encoder(key, leaf) for key, leaf in leaves.items()}
+        self.space = space
+        self.shapes = {key: tuple(leaf.shape or ()) for key, leaf in leaves.items()}
+        self.leaf_encoders = nn.ModuleList(encoders.values())
+        self.size = sum(encoder.size for encoder in encoders.values())
+        if self.size == 0:
+            raise InputError(f"The observation space {space} is empty. Give it at least one value.")
+        scalings = [_scaling(key, encoders[key].size, stats.get(key)) for key in leaves]
+        mean, scale = np.concatenate(scalings, axis=1)
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
+        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
+
+    def forward(self, leaves: Sequence[Tensor]) -> Tensor:
+        """[B, size] features from one [B, ...] tensor per leaf, in the order of `shapes`."""
+        parts = [encode(leaf) for encode, leaf in zip(self.leaf_encoders, leaves, strict=True)]
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return (features - self.mean) / self.scale
+
+
+def _leaf_encoder(key: Key, space: Space) -> Flatten | OneHot:
+    match space:
+        case spaces.Box() | spaces.MultiBinary():
+            return Flatten(space.shape)
+        case spaces.Discrete():
+            return OneHot(np.asarray(space.n), np.asarray(space.start))
+        case spaces.MultiDiscrete():
+            return OneHot(space.nvec, space.start)
+    raise InputError(
+        f"An agent cannot read '{dotted(OBSERVATION + key)}', a {type(space).__name__} space. Use "
+        "Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+    )
+
+
+def _scaling(key: Key, size: int, stats: tuple[Array, Array] | None) -> Array:
+    """A leaf's mean and scale, as two rows."""
+    if stats is None:
+        return np.stack([np.zeros(size), np.ones(size)])
+    mean, std = (np.asarray(values, np.float64).ravel() for values in stats)
+    if not (mean.size == std.size == size and np.isfinite([mean, std]).all()):
+        raise InputError(
+            f"observation_stats for '{dotted(OBSERVATION + key)}' must be a mean and a standard "
+            f"deviation of {size} finite numbers each."
+        )
+    # A spread as small as float32's rounding is a constant; dividing by it would magnify noise.
+    varies = std > 2e-7 * np.abs(mean) + 1e-12
+    return np.stack([mean, np.where(varies, std, 1.0)])

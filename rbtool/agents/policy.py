@@ -1,0 +1,119 @@
+"""A trained policy: raw observations in, deterministic actions out."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rbtool.agents.actions import action_codec
+from rbtool.agents.observations import ObservationEncoder
+from rbtool.data.spaces import Space, leaf_value
+from rbtool.data.steps import OBSERVATION, Array, Key, dotted
+from rbtool.errors import InputError
+
+
+class Dense(nn.Module):
+    """A linear layer that starts at zero, where `nn.Linear` would draw from the global stream."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        zeros = torch.zeros(outputs, inputs, dtype=torch.float32)
+        self.weight = nn.Parameter(zeros, requires_grad=False)
+        self.bias = nn.Parameter(zeros.new_zeros(outputs), requires_grad=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+
+class Policy(nn.Module):
+    """Call it on one observation, as the environment gives it, or on a batch of them.
+
+    Actions come in the environment's units, shape and dtype, inside its bounds: as tensors on the
+    policy's device where the observation was made of tensors, and otherwise as NumPy values.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        hidden_sizes: Sequence[int],
+        observation_stats: Mapping[Key, tuple[Array, Array]] | None = None,
+    ) -> None:
+        super().__init__()
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.hidden_sizes = tuple(hidden_sizes)
+        self.metadata: dict[str, Any] = {}
+        self.encoder = ObservationEncoder(observation_space, observation_stats or {})
+        self.actions = action_codec(action_space)
+        sizes = (self.encoder.size, *hidden_sizes, self.actions.size)
+        self.layers = nn.ModuleList(Dense(*pair) for pair in pairwise(sizes))
+
+    def act(self, leaves: Sequence[Tensor]) -> Tensor:
+        """The unchecked tensor program: a batch of each observation leaf in, actions out."""
+        values = self.encoder(leaves)
+        *hidden_layers, head = self.layers
+        for layer in hidden_layers:
+            values = layer(values).relu()
+        actions: Tensor = self.actions(head(values))
+        return actions
+
+    def forward(self, observation: Any) -> Any:
+        given = [self._leaf(observation, key) for key in self.encoder.shapes]
+        is_single = not self._batch_shape(given)
+        device = self.encoder.mean.device
+        actions = self.act([torch.as_tensor(leaf, device=device) for leaf in given])
+        if any(isinstance(leaf, Tensor) for leaf in given):
+            return actions[0] if is_single else actions
+        arrays = actions.numpy(force=True)
+        if not is_single:
+            return arrays
+        # A discrete action is a scalar, since environments use it as a dictionary key.
+        return arrays[0] if isinstance(self.action_space, spaces.Discrete) else arrays[0, ...]
+
+    def load_layers(self, layers: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Copy in a (weight, bias) pair for each layer."""
+        sources = [tensor for pair in layers for tensor in pair]
+        with torch.no_grad():
+            for parameter, source in zip(self.layers.parameters(), sources, strict=True):
+                parameter.copy_(source)
+
+    def _leaf(self, observation: Any, key: Key) -> Tensor | Array:
+        try:
+            leaf = leaf_value(observation, key)
+            if isinstance(leaf, Tensor):
+                return leaf
+            if isinstance(leaf, list | tuple) and leaf and isinstance(leaf[0], Tensor):
+                return torch.stack(leaf)
+            # A copy, because torch takes neither read-only nor reversed arrays.
+            array = np.array(leaf)
+            if array.dtype.kind in "biuf":
+                return array
+        except (LookupError, TypeError, ValueError, RuntimeError):
+            pass
+        raise InputError(
+            f"'{dotted(OBSERVATION + key)}' is missing or is not an array of numbers. "
+            f"The policy takes observations from {self.observation_space}."
+        )
+
+    def _batch_shape(self, leaves: Sequence[Tensor | Array]) -> tuple[int, ...]:
+        """() for one observation and (B,) for a batch."""
+        batch_shapes = set()
+        for (key, shape), leaf in zip(self.encoder.shapes.items(), leaves, strict=True):
+            given = tuple(leaf.shape)
+            if shape not in (given, given[1:]):
+                raise InputError(
+                    f"'{dotted(OBSERVATION + key)}' has shape {given}, but the policy takes "
+                    f"{shape}, or a batch of those along a new first axis."
+                )
+            batch_shapes.add(given[: len(given) - len(shape)])
+        if len(batch_shapes) > 1:
+            raise InputError(
+                f"The parts of the observation have different batch shapes: {sorted(batch_shapes)}."
+            )
+        return batch_shapes.pop()
