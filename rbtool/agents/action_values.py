@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rbtool.agents.double_q import DoubleQ
 from rbtool.agents.soft_actor_critic import SoftActorCritic
 from rbtool.agents.transitions import Transitions
 
-GRADIENT_DRAWS = 3
+GRADIENT_DRAWS = 2
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def sampled_values(
         shares = (scores / temperature - log_density).softmax(dim=1)
         offsets = core.random.uniform(len(scores), 1, scores.shape[2])
         drawn = systematic_draws(shares, offsets, GRADIENT_DRAWS)
-        drawn_actions = torch.take_along_dim(actions.unsqueeze(0), drawn.unsqueeze(3), dim=1)
+        states = torch.arange(len(target), device=target.device)
+        rows = drawn * len(target) + states
+        drawn_actions = functional.embedding(rows, actions.flatten(0, 1))
     stored = batch.action.expand(len(scores), 1, -1, -1)
     q = core.q(batch.observation, torch.cat([stored, drawn_actions], dim=1))
     drawn_q = q[:, 1:].mean(dim=1, keepdim=True)

@@ -12,14 +12,15 @@ from rbtool.agents.optimizer import Adam
 class Critic:
     def __init__(self, network: MLP, lr: float, polyak_rate: float) -> None:
         self.network = network
-        self.target = copy.deepcopy(network).requires_grad_(False)
+        self.target = copy.deepcopy(network)
+        self.target.flat.requires_grad_(False)
         self.optimizer = Adam(network.flat, lr)
         self.polyak_rate = polyak_rate
 
     def minimise(self, loss: Tensor) -> None:
         """Take one step on `loss`, and move the target towards the new weights."""
         self.optimizer.minimise(loss)
-        self.target.flat.lerp_(self.network.flat.detach(), self.polyak_rate)
+        self.target.weights.lerp_(self.network.weights, self.polyak_rate)
 
 
 def score_actions(
@@ -31,5 +32,4 @@ def score_actions(
     """
     states = observation.to(network.dtype).expand(*actions.shape[:-1], -1)
     rows = torch.cat([states, actions.to(network.dtype)], dim=-1).flatten(-3, -2)
-    q: Tensor = network(rows, frozen=frozen)
-    return q.view(network.members, -1, len(observation))
+    return network(rows, frozen=frozen).view(network.members, -1, len(observation))

@@ -30,8 +30,7 @@ class DoubleQ:
 
     def q(self, observation: Tensor) -> Tensor:
         """[1, actions, B]."""
-        values: Tensor = self.critic.network(observation)
-        return values.transpose(1, 2).contiguous()
+        return self.critic.network(observation).transpose(1, 2).contiguous()
 
     @torch.no_grad()
     def td_target(self, batch: Transitions) -> Tensor:
@@ -46,4 +45,4 @@ class DoubleQ:
 
     def policy_layers(self) -> Sequence[Layer]:
         """The averaged weights, whose greedy action is far steadier than the latest weights'."""
-        return self.critic.target.layers()[0]
+        return self.critic.target.layers[0]

@@ -1,19 +1,69 @@
-"""The matrix products of a ReLU network, each on the fastest route that torch offers."""
+"""The matrix products of a ReLU network, each on the fastest route that torch offers.
+
+On the CPU that is oneDNN, which fuses the ReLU and, on AMD processors, multiplies float32 twice as
+fast as torch's default library. Any other device or build takes the plain operators.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
-_ONEDNN_DTYPES = {torch.float32} if _HAS_ONEDNN else set()
-if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-    _ONEDNN_DTYPES.add(torch.bfloat16)
+
+def _onednn_dtypes() -> frozenset[torch.dtype]:
+    if not (
+        torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    ):
+        return frozenset()
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return frozenset({torch.float32, torch.bfloat16})
+    return frozenset({torch.float32})
 
 
-def _on_onednn(inputs: Tensor) -> bool:
-    return inputs.is_cpu and inputs.dtype in _ONEDNN_DTYPES
+ONEDNN_DTYPES = _onednn_dtypes()
+# Starting a oneDNN call costs about as much as this many multiplications.
+MIN_ONEDNN_PRODUCTS = 450_000
+NARROW = 64
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _suits_onednn(inputs, len(weight)):
+        return _onednn_linear(inputs, weight, bias, "none")
+    return functional.linear(inputs, weight, bias)
+
+
+def linear_relu(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if _suits_onednn(inputs, len(weight)):
+        return _onednn_linear(inputs, weight, bias, "relu")
+    return functional.linear(inputs, weight, bias).relu_()
+
+
+def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
+    return gradient * weight if len(weight) == 1 else linear(gradient, weight.t())
+
+
+def weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """gradient.T @ inputs."""
+    outputs, features = gradient.shape[1], inputs.shape[1]
+    # Torch already sends bfloat16 products to oneDNN.
+    if inputs.dtype != torch.float32 or not _suits_onednn(inputs, outputs):
+        return gradient.t() @ inputs
+    # oneDNN's linear layer copies its first operand into row order, so that is the narrow one.
+    if outputs < NARROW:
+        return linear(gradient.t(), inputs.t())
+    if features < NARROW:
+        return linear(inputs.t(), gradient.t()).t()
+    return _convolution_weight_gradient(gradient, inputs)
+
+
+def relu_gradient_(gradient: Tensor, outputs: Tensor) -> Tensor:
+    """Zero `gradient`, in place, where a ReLU's `outputs` are zero."""
+    torch.ops.aten.threshold_backward.grad_input(gradient, outputs, 0, grad_input=gradient)
+    return gradient
+
+
+def _suits_onednn(inputs: Tensor, outputs: int) -> bool:
+    large = inputs.numel() * outputs >= MIN_ONEDNN_PRODUCTS
+    return inputs.is_cpu and inputs.dtype in ONEDNN_DTYPES and (large or inputs.itemsize == 2)
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, then: str) -> Tensor:
@@ -21,23 +71,12 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, then: st
     return result
 
 
-def linear_relu(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if _on_onednn(inputs):
-        return _onednn_linear(inputs, weight, bias, "relu")
-    return functional.linear(inputs, weight, bias).relu_()
-
-
-def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
-    if _on_onednn(gradient):
-        return _onednn_linear(gradient, weight.t(), None, "none")
-    return gradient @ weight
-
-
-def weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
-    return gradient.t() @ inputs
-
-
-def relu_gradient_(gradient: Tensor, outputs: Tensor) -> Tensor:
-    """Zero `gradient`, in place, where a ReLU's `outputs` are zero."""
-    torch.ops.aten.threshold_backward.grad_input(gradient, outputs, 0, grad_input=gradient)
-    return gradient
+def _convolution_weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """A linear layer is a 1x1 convolution, and that is the way to oneDNN's weight gradient."""
+    weight = inputs.new_empty(gradient.shape[1], inputs.shape[1], 1, 1)
+    images = (rows.view(1, len(rows), 1, -1).permute(0, 3, 1, 2) for rows in (gradient, inputs))
+    one, zero, only_weight = [1, 1], [0, 0], [False, True, False]
+    result: Tensor = torch.ops.aten.convolution_backward.default(
+        *images, weight, None, one, zero, one, False, zero, 1, only_weight
+    )[1]
+    return result.flatten(1)

@@ -1,11 +1,11 @@
-"""ReLU networks for training: one flat parameter and one autograd node for a whole ensemble."""
+"""ReLU networks for training: one flat tensor and one autograd node for a whole ensemble."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rbtool.agents import kernels
 from rbtool.agents.randomness import Randomness
@@ -13,38 +13,44 @@ from rbtool.agents.randomness import Randomness
 Layer: TypeAlias = tuple[Tensor, Tensor]
 """A weight of shape [outputs, inputs] and its bias."""
 
-CPU_CHUNK_ROWS = 2048
+# Without gradients, the CPU takes a block of rows through the first layer and chunks of it through
+# the rest. Chunks stay in the cache. One large temporary with small ones beside it is also a
+# pattern that malloc reuses, where equal temporaries are paged in afresh on every update.
+BLOCK_ROWS = 8192
+CHUNK_ROWS = 2048
 
 
-class MLP(nn.Module):
+class MLP:
     """`members` independent networks. Hidden layers run in `dtype`, the last one in float32.
 
-    All weights are in `flat`, so that an optimiser step or a Polyak average is a single call.
-    The backward pass is written out, and cannot be differentiated a second time.
+    All weights are in `flat`, so that an optimiser step or a Polyak average is a single call;
+    `layers` holds each member's views of it. The backward pass is written out, and cannot be
+    differentiated a second time.
     """
 
     def __init__(
         self, sizes: Sequence[int], members: int, dtype: torch.dtype, random: Randomness
     ) -> None:
-        super().__init__()
         self.sizes = tuple(sizes)
         self.members = members
         self.dtype = dtype
         self._lengths = [n for a, b in pairwise(sizes) for n in (a * b, b)] * members
-        flat = torch.empty(sum(self._lengths), dtype=torch.float32)
-        for layers in self.split(flat):
-            for weight, bias in layers:
-                bound = weight.shape[1] ** -0.5
-                weight.uniform_(-bound, bound, generator=random.weight_generator)
-                bias.uniform_(-bound, bound, generator=random.weight_generator)
-        self.flat = nn.Parameter(flat.to(random.device))
+        self.weights = self._initial_weights(random.weight_generator).to(random.device)
+        self.flat = self.weights.detach().requires_grad_()
+        self.layers = self.split(self.weights)
+        self._cast_weights = self.weights.to(dtype)
+        pairs = zip(self.split(self._cast_weights), self.layers, strict=True)
+        self._cast_layers = [[*cast[:-1], exact[-1]] for cast, exact in pairs]
+        self._head_inputs = self.weights.new_empty(CHUNK_ROWS, sizes[-2])
 
-    def forward(self, inputs: Tensor, *, frozen: bool = False) -> Tensor:
+    def __call__(self, inputs: Tensor, *, frozen: bool = False) -> Tensor:
         """[members, rows, outputs] from [rows, inputs], or from [members, rows, inputs].
 
         With `frozen`, gradients reach the inputs but not the weights.
         """
-        flat = self.flat.detach() if frozen else self.flat
+        if self._cast_weights is not self.weights:
+            self._cast_weights.copy_(self.weights)
+        flat = self.weights if frozen else self.flat
         if torch.is_grad_enabled() and (flat.requires_grad or inputs.requires_grad):
             outputs: Tensor = _Differentiable.apply(self, flat, inputs)
             return outputs
@@ -58,36 +64,55 @@ class MLP(nn.Module):
             for _ in range(self.members)
         ]
 
-    def layers(self) -> list[list[Layer]]:
-        return self.split(self.flat.detach())
+    def _initial_weights(self, generator: torch.Generator) -> Tensor:
+        flat = torch.empty(sum(self._lengths), dtype=torch.float32)
+        for layers in self.split(flat):
+            for weight, bias in layers:
+                bound = weight.shape[1] ** -0.5
+                weight.uniform_(-bound, bound, generator=generator)
+                bias.uniform_(-bound, bound, generator=generator)
+        return flat
 
-    def _working_layers(self) -> list[list[Layer]]:
-        exact = self.layers()
-        if self.dtype == torch.float32:
-            return exact
-        reduced = self.split(self.flat.detach().to(self.dtype))
-        return [[*hidden, last[-1]] for (*hidden, _), last in zip(reduced, exact, strict=True)]
-
-    def _per_member(self, inputs: Tensor) -> Sequence[Tensor]:
-        inputs = inputs.to(self.dtype)
-        return inputs.unbind() if inputs.dim() == 3 else [inputs] * self.members
+    def _pair_with_members(self, inputs: Tensor) -> list[tuple[list[Layer], Tensor]]:
+        inputs = inputs.to(self.dtype).contiguous()
+        each = inputs.unbind() if inputs.dim() == 3 else [inputs] * self.members
+        return list(zip(self._cast_layers, each, strict=True))
 
     def _infer(self, inputs: Tensor) -> Tensor:
         outputs = []
-        for layers, rows in zip(self._working_layers(), self._per_member(inputs), strict=True):
-            # Chunks keep the activations in the CPU's cache.
-            chunks = rows.chunk(-(-len(rows) // CPU_CHUNK_ROWS)) if rows.is_cpu else [rows]
-            outputs += [_forward(layers, chunk)[-1] for chunk in chunks]
-        return torch.cat(outputs).view(self.members, -1, self.sizes[-1])
+        for layers, rows in self._pair_with_members(inputs):
+            if rows.is_cpu and len(rows) > CHUNK_ROWS:
+                for block in _divide(rows, BLOCK_ROWS):
+                    outputs += self._infer_in_chunks(layers, block)
+            else:
+                outputs.append(_forward(layers, rows)[-1])
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return joined.view(self.members, -1, self.sizes[-1])
+
+    def _infer_in_chunks(self, layers: Sequence[Layer], block: Tensor) -> list[Tensor]:
+        first, *middle, head = layers
+        outputs = []
+        for values in _divide(kernels.linear_relu(block, *first), CHUNK_ROWS):
+            for layer in middle:
+                values = kernels.linear_relu(values, *layer)
+            if values.dtype != torch.float32:
+                values = self._head_inputs[: len(values)].copy_(values)
+            outputs.append(kernels.linear(values, *head))
+        return outputs
+
+
+def _divide(rows: Tensor, limit: int) -> Sequence[Tensor]:
+    """Nearly equal parts of at most `limit` rows."""
+    return rows.chunk(-(-len(rows) // limit))
 
 
 def _forward(layers: Sequence[Layer], inputs: Tensor) -> list[Tensor]:
     """What each layer was given, and then the network's output."""
     values = [inputs]
-    for weight, bias in layers[:-1]:
-        values.append(kernels.linear_relu(values[-1], weight, bias))
+    for layer in layers[:-1]:
+        values.append(kernels.linear_relu(values[-1], *layer))
     values[-1] = values[-1].float()
-    return [*values, nn.functional.linear(values[-1], *layers[-1])]
+    return [*values, kernels.linear(values[-1], *layers[-1])]
 
 
 def _backward(
@@ -97,6 +122,7 @@ def _backward(
     layer_gradients: Sequence[Layer] | None,
 ) -> Tensor:
     """Fill `layer_gradients`, and return the gradient at the first layer's linear output."""
+    hidden_dtype = layer_inputs[0].dtype
     for depth in reversed(range(len(layers))):
         inputs = layer_inputs[depth]
         if layer_gradients is not None:
@@ -105,30 +131,34 @@ def _backward(
             bias_gradient.copy_(gradient.sum(dim=0))
         if depth > 0:
             gradient = kernels.input_gradient(gradient, layers[depth][0])
-            gradient = kernels.relu_gradient_(gradient, inputs).to(layers[0][0].dtype)
+            gradient = kernels.relu_gradient_(gradient, inputs).to(hidden_dtype)
     return gradient
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, network: MLP, flat: Tensor, inputs: Tensor) -> Tensor:
+        members = [_forward(*pair) for pair in network._pair_with_members(inputs)]
+        outputs = torch.stack([values.pop() for values in members])
         ctx.network, ctx.shares_inputs = network, inputs.dim() == 2
-        ctx.layers = network._working_layers()
-        members = zip(ctx.layers, network._per_member(inputs), strict=True)
-        ctx.values = [_forward(layers, rows) for layers, rows in members]
-        return torch.stack([values.pop() for values in ctx.values])
+        ctx.save_for_backward(*(tensor for values in members for tensor in values))
+        return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
-        network = ctx.network
+        network, saved = ctx.network, iter(ctx.saved_tensors)
         _, for_weights, for_inputs = ctx.needs_input_grad
-        flat_gradient = torch.empty_like(network.flat) if for_weights else None
+        flat_gradient = torch.empty_like(network.weights) if for_weights else None
         targets = network.split(flat_gradient) if for_weights else [None] * network.members
-        members = zip(ctx.layers, ctx.values, gradient.contiguous(), targets, strict=True)
-        firsts = [_backward(*member) for member in members]
+        input_gradients = []
+        for layers, rows, target in zip(
+            network._cast_layers, gradient.contiguous().unbind(), targets, strict=True
+        ):
+            first = _backward(layers, [next(saved) for _ in layers], rows, target)
+            if for_inputs:
+                input_gradients.append(kernels.input_gradient(first, layers[0][0]))
         if not for_inputs:
             return None, flat_gradient, None
-        pairs = zip(firsts, ctx.layers, strict=True)
-        stacked = torch.stack([kernels.input_gradient(g, layers[0][0]) for g, layers in pairs])
-        return None, flat_gradient, stacked.float().sum(0) if ctx.shares_inputs else stacked.float()
+        stacked = torch.stack(input_gradients).float()
+        return None, flat_gradient, stacked.sum(dim=0) if ctx.shares_inputs else stacked

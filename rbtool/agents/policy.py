@@ -79,9 +79,9 @@ class Policy(nn.Module):
     def load_layers(self, layers: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Copy in a (weight, bias) pair for each layer."""
         sources = [tensor for pair in layers for tensor in pair]
+        targets = [tensor for layer in self.layers for tensor in (layer.weight, layer.bias)]
         with torch.no_grad():
-            for parameter, source in zip(self.layers.parameters(), sources, strict=True):
-                parameter.copy_(source)
+            torch._foreach_copy_(targets, sources)
 
     def _leaf(self, observation: Any, key: Key) -> Tensor | Array:
         try:

@@ -90,5 +90,5 @@ class SoftActorCritic:
 
     def policy_layers(self) -> Sequence[Layer]:
         """The actor without its log-std outputs."""
-        *hidden, (weight, bias) = self.actor.layers()[0]
+        *hidden, (weight, bias) = self.actor.layers[0]
         return [*hidden, (weight[: self.dimensions], bias[: self.dimensions])]

@@ -42,12 +42,12 @@ class TransitionReader:
     def __call__(self, steps: TensorDict) -> Transitions:
         encoder = self.policy.encoder
         leaves = [
-            torch.cat([steps[OBSERVATION + key], steps[NEXT_OBSERVATION + key]])
+            torch.cat([steps.get(OBSERVATION + key), steps.get(NEXT_OBSERVATION + key)])
             for key in encoder.shapes
         ]
         observation, next_observation = encoder(leaves).chunk(2)
-        reward = steps[REWARD].reshape(-1).float()
-        continues = steps[TERMINATED].reshape(-1).logical_not()
+        reward = steps.get(REWARD).reshape(-1).float()
+        continues = steps.get(TERMINATED).reshape(-1).logical_not()
         missing = steps.get(MISSING, None)
         if missing is None:
             weight = torch.full_like(reward, 1 / len(reward))
@@ -57,7 +57,7 @@ class TransitionReader:
         return Transitions(
             observation=observation,
             next_observation=next_observation,
-            action=self.policy.actions.encode(steps[ACTION]),
+            action=self.policy.actions.encode(steps.get(ACTION)),
             reward=reward * self.reward_scale + self.reward_shift,
             discount=continues.float() * self.gamma,
             weight=weight,
