@@ -1,0 +1,223 @@
+"""What the training loop relies on: settings, seeds, spaces, devices, and that it learns."""
+
+import inspect
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.spaces import Box, Discrete
+from omegaconf import OmegaConf
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rbtool.agents import precision
+from rbtool.agents.cql import CQL
+from rbtool.agents.protocol import Agent
+from rbtool.errors import InputError
+from tests.agents.support import FOUR, UNIT, make_batch, make_task, random_batch
+
+NESTED = spaces.Dict(
+    image=Box(0, 255, (2, 2), np.uint8),
+    parts=spaces.Tuple([Discrete(3, start=1), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
+    speed=Box(-1, 1, (), np.float64),
+)
+EVERY_OPTION = {
+    "lagrange_threshold": 1.0,
+    "max_q_backup": True,
+    "entropy_backup": True,
+    "bc_warmup_steps": 1,
+}
+VARIANTS = {
+    "discrete": (FOUR, {"lagrange_threshold": 1.0}),
+    "sampled": (UNIT, {}),
+    "options": (Box(0, 5, (2, 2), np.float64), EVERY_OPTION),
+    "exact": (UNIT, {"penalty_gradient": "exact"}),
+}
+variants = pytest.mark.parametrize(("actions", "options"), VARIANTS.values(), ids=VARIANTS)
+precisions = pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the devices and dtypes that operators are given."""
+
+    def __init__(self):
+        super().__init__()
+        self.devices, self.dtypes = set(), set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, torch.Tensor):
+                self.devices.add(value.device.type)
+                self.dtypes.add(value.dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def trained_weights(task, updates=3, **options):
+    agent = CQL(task, **options)
+    batch = random_batch(task, rows=128)
+    for _ in range(updates):
+        agent.update(batch)
+    return torch.nn.utils.parameters_to_vector(agent.policy.parameters())
+
+
+@variants
+def test_update_leaves_the_batch_and_earlier_metrics_alone(actions, options):
+    task = make_task(NESTED, actions)
+    agent = CQL(task, hidden_sizes=[8], **options)
+    assert isinstance(agent, Agent)
+    batch = random_batch(task)
+    original = batch.clone()
+    metrics = agent.update(batch)
+    values = {name: value.item() for name, value in metrics.items()}
+    agent.update(batch)
+
+    expected = {"td_loss", "penalty", "q"}
+    expected |= {"actor_loss", "alpha", "entropy"} if isinstance(actions, Box) else set()
+    expected |= {"lagrange"} if "lagrange_threshold" in options else set()
+    assert set(metrics) == expected
+    assert all(value.shape == () and not value.requires_grad for value in metrics.values())
+    assert {name: value.item() for name, value in metrics.items()} == values
+    assert np.isfinite(list(values.values())).all()
+    assert (batch == original).all()
+
+
+@variants
+@precisions
+def test_seed_and_settings_fix_the_weights(actions, options, precision):
+    task = make_task(actions=actions, precision=precision)
+    options = options | {"hidden_sizes": [64, 64]}
+    global_state = torch.get_rng_state()
+    settings = json.loads(json.dumps(CQL(task, **options).settings))
+    weights = trained_weights(task, **options)
+    assert torch.equal(weights, trained_weights(task, **settings))
+    other_seed = make_task(actions=actions, precision=precision, seed=1)
+    assert not torch.equal(weights, trained_weights(other_seed, **options))
+    assert torch.equal(torch.get_rng_state(), global_state)
+
+
+@variants
+@precisions
+def test_update_stays_on_its_device(actions, options, precision):
+    # A meta tensor has no values, so reading one back to the host would raise.
+    task = make_task(NESTED, actions, device="meta", precision=precision)
+    agent, batch = CQL(task, hidden_sizes=[8, 8], **options), random_batch(task)
+    with Recorder() as seen:
+        agent.update(batch)
+        agent.update(batch)
+    assert seen.devices == {"meta"}
+    assert (torch.bfloat16 in seen.dtypes) == (precision == "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@variants
+@precisions
+def test_update_on_cuda_never_waits_for_the_device(actions, options, precision):
+    task = make_task(NESTED, actions, device="cuda", precision=precision)
+    agent, batch = CQL(task, **options), random_batch(task)
+    agent.update(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metrics = agent.update(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(value.is_cuda and value.isfinite() for value in metrics.values())
+    assert actions.contains(agent.policy(NESTED.sample()))
+
+
+@pytest.mark.parametrize(
+    ("hardware", "hidden_sizes", "expected"),
+    [(True, [256, 256], "bfloat16"), (False, [256, 256], "float32"), (True, [16, 16], "float32")],
+)
+def test_auto_precision(monkeypatch, hardware, hidden_sizes, expected):
+    monkeypatch.setattr(precision, "has_bfloat16", lambda device: hardware)
+    assert CQL(make_task(precision="auto"), hidden_sizes=hidden_sizes).precision == expected
+
+
+def test_config_lists_every_option_at_its_default():
+    config = OmegaConf.load(Path(__file__).parents[2] / "conf" / "agent" / "cql.yaml")
+    _, *parameters = inspect.signature(CQL).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    assert dict(config) == {"_target_": "rbtool.CQL", **defaults}
+    assert set(CQL(make_task()).settings) == set(defaults)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("hidden_sizes", []),
+        ("hidden_sizes", [8, 0]),
+        ("hidden_sizes", 8),
+        ("gamma", 1.5),
+        ("gamma", None),
+        ("actor_lr", 0),
+        ("critic_lr", float("nan")),
+        ("alpha_lr", -1),
+        ("polyak_rate", 2),
+        ("conservative_weight", -1),
+        ("temperature", 0),
+        ("lagrange_threshold", float("inf")),
+        ("reward_scale", 0),
+        ("reward_shift", float("nan")),
+        ("action_samples", 0),
+        ("max_q_backup", "yes"),
+        ("bc_warmup_steps", -1),
+        ("penalty_gradient", "fast"),
+    ],
+)
+def test_bad_option_is_named(name, value):
+    with pytest.raises(InputError, match=name):
+        CQL(make_task(), **{name: value})
+
+
+@pytest.mark.parametrize(
+    "option", [{"actor_lr": 1e-3}, {"max_q_backup": False}, {"penalty_gradient": "sampled"}]
+)
+def test_continuous_option_is_refused_for_discrete_actions(option):
+    (name,) = option
+    assert CQL(make_task(actions=FOUR)).settings[name] is None
+    with pytest.raises(InputError, match=f"{name} applies only to continuous"):
+        CQL(make_task(actions=FOUR), **option)
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [
+        (make_task(actions=Box(0, np.inf, (1,))), "finite bounds"),
+        (make_task(actions=spaces.MultiDiscrete([2, 2])), "MultiDiscrete"),
+        (make_task(spaces.Dict(note=spaces.Text(4))), r"observation\.note.*Text"),
+        (make_task(stats={(): (np.zeros(1), np.full(1, np.nan))}), "observation_stats"),
+        (make_task(precision="float16"), "precision"),
+    ],
+)
+def test_unsupported_task_is_refused(task, cause):
+    with pytest.raises(InputError, match=cause):
+        CQL(task)
+
+
+def one_step_policy(task, observations, actions, rewards, updates):
+    agent = CQL(task, hidden_sizes=[32, 32], critic_lr=3e-3, polyak_rate=0.05)
+    columns = (column.tolist() for column in (observations, actions, rewards, observations))
+    data = make_batch(*columns, terminated=[True] * len(rewards))
+    for rows in np.random.default_rng(0).integers(len(rewards), size=(updates, 64)):
+        agent.update(data[torch.from_numpy(rows)])
+    return agent.policy
+
+
+def test_learns_to_act_in_the_environments_units():
+    actions = np.linspace(0, 100, 500)
+    task = make_task(actions=Box(0, 100, (1,)))
+    policy = one_step_policy(task, np.zeros(500), actions, -np.abs(actions - 70) / 5, 700)
+    assert policy([0.0]) == pytest.approx([70], abs=5)
+
+
+def test_tells_apart_observations_near_1000_in_bfloat16():
+    # bfloat16 itself has steps of 4 there.
+    observations, actions = np.array([1000, 1000, 1000.5, 1000.5]), np.array([0, 1, 0, 1])
+    stats = {(): (np.array([1000.25]), np.array([0.25]))}
+    task = make_task(Box(0, 2000, (1,)), Discrete(2), stats=stats, precision="bfloat16")
+    policy = one_step_policy(task, observations, actions, np.array([1, 0, 0, 1]), 150)
+    assert policy([[1000], [1000.5]]).tolist() == [0, 1]
