@@ -1,0 +1,59 @@
+"""d3rlpy's CQL. Argument: continuous or discrete."""
+
+import sys
+from itertools import cycle
+from typing import Any
+
+import d3rlpy
+import numpy as np
+
+from scripts.benchmarks.contenders import cql_work as work
+from scripts.benchmarks.contenders.timing import calls_per_second
+
+
+def make_algorithm(discrete: bool) -> Any:
+    encoder = d3rlpy.models.VectorEncoderFactory(work.HIDDEN_SIZES)
+    if discrete:
+        config = d3rlpy.algos.DiscreteCQLConfig(
+            encoder_factory=encoder, learning_rate=work.LEARNING_RATE, batch_size=work.BATCH_SIZE
+        )
+    else:
+        config = d3rlpy.algos.CQLConfig(
+            actor_encoder_factory=encoder,
+            critic_encoder_factory=encoder,
+            critic_learning_rate=work.LEARNING_RATE,
+            tau=work.POLYAK_RATE,
+            n_action_samples=work.ACTION_SAMPLES,
+            batch_size=work.BATCH_SIZE,
+            conservative_weight=1.0,
+            # No Lagrange multiplier, as for the others. It would score every action twice.
+            alpha_learning_rate=0.0,
+        )
+    algorithm = config.create(device="cpu:0")
+    algorithm.create_impl((work.FEATURES,), work.ACTIONS)
+    return algorithm
+
+
+def mini_batch(batch: dict[str, Any]) -> Any:
+    actions = batch["action"].reshape(work.BATCH_SIZE, -1).astype(np.float32)
+    return d3rlpy.dataset.TransitionMiniBatch(
+        observations=batch["observation"],
+        actions=actions,
+        rewards=batch["reward"],
+        next_observations=batch["next_observation"],
+        next_actions=actions,
+        terminals=batch["terminated"].astype(np.float32),
+        intervals=np.ones_like(batch["reward"]),
+        transitions=[],
+    )
+
+
+def main(kind: str) -> None:
+    discrete = kind == "discrete"
+    algorithm = make_algorithm(discrete)
+    batches = cycle([mini_batch(batch) for batch in work.array_batches(discrete)])
+    print(calls_per_second(lambda: algorithm.update(next(batches))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

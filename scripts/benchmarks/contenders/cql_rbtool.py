@@ -1,0 +1,33 @@
+"""rbtool's CQL. Arguments: continuous or discrete, the precision, and the penalty's gradient."""
+
+import sys
+from itertools import cycle
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from rbtool.agents.cql import CQL
+from rbtool.agents.task import Task
+from scripts.benchmarks.contenders import cql_work as work
+from scripts.benchmarks.contenders.timing import calls_per_second
+
+
+def main(kind: str, precision: Any, penalty_gradient: Any = None) -> None:
+    discrete = kind == "discrete"
+    observations = Box(-10, 10, (work.FEATURES,))
+    actions = Discrete(work.ACTIONS) if discrete else Box(-1, 1, (work.ACTIONS,))
+    agent = CQL(
+        Task(observations, actions, {}, torch.device("cpu"), precision, seed=0),
+        hidden_sizes=work.HIDDEN_SIZES,
+        critic_lr=work.LEARNING_RATE,
+        polyak_rate=work.POLYAK_RATE,
+        action_samples=None if discrete else work.ACTION_SAMPLES,
+        penalty_gradient=penalty_gradient,
+    )
+    batches = cycle(work.tensordict_batches(discrete))
+    print(calls_per_second(lambda: agent.update(next(batches))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,61 @@
+"""TorchRL's CQL losses, with one backward pass and fused Adam. Argument: continuous or discrete."""
+
+import sys
+from itertools import cycle
+
+import torch
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torchrl.data import Bounded, Categorical
+from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
+from torchrl.objectives import CQLLoss, DiscreteCQLLoss, SoftUpdate
+
+from scripts.benchmarks.contenders import cql_work as work
+from scripts.benchmarks.contenders.timing import calls_per_second
+
+TRAINED_LOSSES = ("loss_qvalue", "loss_cql", "loss_actor", "loss_alpha")
+
+
+def network(inputs: int, outputs: int) -> MLP:
+    return MLP(inputs, outputs, num_cells=work.HIDDEN_SIZES, activation_class=torch.nn.ReLU)
+
+
+def discrete_loss() -> DiscreteCQLLoss:
+    critic = QValueActor(network(work.FEATURES, work.ACTIONS), spec=Categorical(work.ACTIONS))
+    return DiscreteCQLLoss(critic, action_space="categorical")
+
+
+def continuous_loss() -> CQLLoss:
+    body = torch.nn.Sequential(network(work.FEATURES, 2 * work.ACTIONS), NormalParamExtractor())
+    actor = ProbabilisticActor(
+        TensorDictModule(body, in_keys=["observation"], out_keys=["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        spec=Bounded(-1, 1, (work.ACTIONS,)),
+        distribution_class=TanhNormal,
+    )
+    critic = ValueOperator(
+        network(work.FEATURES + work.ACTIONS, 1), in_keys=["observation", "action"]
+    )
+    return CQLLoss(actor, critic, loss_function="l2", num_random=work.ACTION_SAMPLES)
+
+
+def main(kind: str) -> None:
+    discrete = kind == "discrete"
+    loss = discrete_loss() if discrete else continuous_loss()
+    loss.make_value_estimator(gamma=0.99)
+    targets = SoftUpdate(loss, tau=work.POLYAK_RATE)
+    optimizer = torch.optim.Adam(loss.parameters(), work.LEARNING_RATE, fused=True)
+    batches = cycle(work.tensordict_batches(discrete))
+
+    def update() -> None:
+        # A shallow copy, because the loss writes into its batch.
+        terms = loss(next(batches).copy())
+        optimizer.zero_grad()
+        sum(value for name, value in terms.items() if name in TRAINED_LOSSES).backward()
+        optimizer.step()
+        targets.step()
+
+    print(calls_per_second(update))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,55 @@
+"""The work that every library's CQL is given: HalfCheetah's sizes, and batches made beforehand."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+FEATURES = 17
+ACTIONS = 6
+HIDDEN_SIZES = [256, 256]
+BATCH_SIZE = 256
+BATCHES = 64
+ACTION_SAMPLES = 10
+LEARNING_RATE = 3e-4
+POLYAK_RATE = 0.005
+
+
+def array_batches(discrete: bool) -> list[dict[str, NDArray[Any]]]:
+    random = np.random.default_rng(0)
+    shape = (BATCHES, BATCH_SIZE)
+    if discrete:
+        actions = random.integers(ACTIONS, size=shape)
+    else:
+        actions = random.uniform(-1, 1, (*shape, ACTIONS)).astype(np.float32)
+    columns = {
+        "observation": random.standard_normal((*shape, FEATURES), np.float32),
+        "action": actions,
+        "next_observation": random.standard_normal((*shape, FEATURES), np.float32),
+        "reward": random.standard_normal((*shape, 1), np.float32),
+        "terminated": random.random((*shape, 1)) < 0.01,
+    }
+    return [{name: column[i] for name, column in columns.items()} for i in range(BATCHES)]
+
+
+def tensordict_batches(discrete: bool) -> "list[TensorDict]":
+    # d3rlpy's environment has no tensordict.
+    from tensordict import TensorDict
+
+    return [
+        TensorDict(
+            {
+                "observation": batch["observation"],
+                "action": batch["action"],
+                ("next", "observation"): batch["next_observation"],
+                ("next", "reward"): batch["reward"],
+                ("next", "terminated"): batch["terminated"],
+                ("next", "done"): batch["terminated"],
+            },
+            [BATCH_SIZE],
+        )
+        for batch in array_batches(discrete)
+    ]

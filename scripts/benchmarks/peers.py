@@ -1,0 +1,38 @@
+"""The libraries that rbtool is compared with, each installed in an environment of its own."""
+
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+TORCH = "torch==2.13.0"
+REQUIREMENTS = {
+    "d3rlpy": ["d3rlpy==2.8.1"],
+    "torchrl": ["torchrl==0.15.0", "tensordict==0.15.7"],
+}
+
+
+def python_for(library: str) -> Path:
+    """The interpreter that has `library`. A peer is installed under .peers/ at first need."""
+    if library == "rbtool":
+        return Path(sys.executable)
+    folder = ROOT / ".peers" / library
+    python = folder / "bin" / "python"
+    wanted = "\n".join([TORCH, *REQUIREMENTS[library]])
+    # Written last, so that an interrupted or outdated install is done again.
+    receipt = folder / "installed.txt"
+    if not receipt.is_file() or receipt.read_text() != wanted:
+        print(f"Installing {library} in {folder}", file=sys.stderr)
+        venv.create(folder, clear=True, with_pip=True)
+        constraints = folder / "constraints.txt"
+        constraints.write_text(TORCH)
+        _pip_install(python, TORCH)
+        _pip_install(python, "--constraint", str(constraints), *REQUIREMENTS[library])
+        receipt.write_text(wanted)
+    return python
+
+
+def _pip_install(python: Path, *arguments: str) -> None:
+    command = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+    subprocess.run(command, check=True, stdout=sys.stderr)
