@@ -3,8 +3,8 @@ _target_: rbtool.CQL
 hidden_sizes: null  # widths of the hidden layers, as in [256,256]
 gamma: 0.99  # discount
 critic_lr: null  # also the Lagrange multiplier's learning rate
-polyak_rate: null  # how far the target network moves towards the critic at each update
-conservative_weight: 1.0  # weight of the penalty; 0 turns it off
+polyak_rate: 0.005  # how far the target network moves towards the critic at each update
+conservative_weight: null  # weight of the penalty; 0 turns it off
 temperature: 1.0  # of the penalty's logsumexp
 lagrange_threshold: null  # learn a multiplier that holds the penalty here; null is off
 reward_scale: 1.0  # training sees reward * reward_scale + reward_shift

@@ -9,11 +9,11 @@ from rbtool.errors import InputError, require_count, require_number, require_pos
 DISCRETE_DEFAULTS: dict[str, Any] = {
     "hidden_sizes": (128, 128),
     "critic_lr": 1e-3,
-    "polyak_rate": 0.005,
+    "conservative_weight": 2.0,
 }
 CONTINUOUS_ONLY_DEFAULTS: dict[str, Any] = {
     "actor_lr": 3e-4,
-    "alpha_lr": 1e-3,
+    "alpha_lr": 3e-3,
     "action_samples": 10,
     "max_q_backup": False,
     "entropy_backup": False,
@@ -23,7 +23,7 @@ CONTINUOUS_ONLY_DEFAULTS: dict[str, Any] = {
 CONTINUOUS_DEFAULTS: dict[str, Any] = {
     "hidden_sizes": (256, 256),
     "critic_lr": 3e-4,
-    "polyak_rate": 0.005,
+    "conservative_weight": 1.0,
     **CONTINUOUS_ONLY_DEFAULTS,
 }
 
