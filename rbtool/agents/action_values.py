@@ -11,6 +11,7 @@ from rbtool.agents.double_q import DoubleQ
 from rbtool.agents.soft_actor_critic import SoftActorCritic
 from rbtool.agents.transitions import Transitions
 
+# Candidates per state and critic that the sampled gradient passes through.
 GRADIENT_DRAWS = 2
 
 

@@ -15,6 +15,7 @@ from rbtool.agents.action_values import (
 )
 from rbtool.agents.actions import DiscreteActions, action_codec
 from rbtool.agents.cql_settings import resolve_settings
+from rbtool.agents.discrete_gradient import discrete_gradient
 from rbtool.agents.double_q import DoubleQ
 from rbtool.agents.loss import Loss
 from rbtool.agents.optimizer import Multiplier
@@ -76,7 +77,7 @@ class CQL:
         }
         discrete = isinstance(action_codec(task.action_space), DiscreteActions)
         self.settings = resolve_settings(
-            options, discrete=discrete, custom_penalty=self._has_custom_penalty()
+            options, discrete=discrete, custom_penalty=self._overrides("penalty")
         )
         self.policy = Policy(
             task.observation_space,
@@ -97,12 +98,10 @@ class CQL:
     def update(self, batch: TensorDict) -> dict[str, Tensor]:
         """One step for the critics, the actor and the multipliers. Returns the metrics."""
         transitions = self.transitions(batch)
-        critic_loss = self.critic_loss(transitions)
-        self.core.critic.minimise(critic_loss.total)
-        metrics = dict(critic_loss.metrics)
+        metrics = self._improve_critic(transitions)
         if self.lagrange is not None:
             metrics["lagrange"] = self.lagrange.value
-            self._step_lagrange(self.lagrange, transitions, metrics["penalty"].detach())
+            self._step_lagrange(self.lagrange, transitions, metrics)
         if isinstance(self.core, SoftActorCritic):
             metrics |= self.core.improve_actor(self.actor_loss(transitions))
         self.policy.load_layers(self.core.policy_layers())
@@ -111,7 +110,7 @@ class CQL:
 
     def critic_loss(self, batch: Transitions) -> Loss:
         """The sum over critics of TD loss + w * gap. Metrics are means over the critics."""
-        sampled = self.settings["penalty_gradient"] == "sampled" and not self._has_custom_penalty()
+        sampled = self.settings["penalty_gradient"] == "sampled" and not self._overrides("penalty")
         values = self.action_values(batch, sampled_gradient=sampled)
         td_loss = batch.average(self.core.td_loss(values.data, values.target))
         gap = batch.average(self.penalty(batch, values))
@@ -145,17 +144,35 @@ class CQL:
             return sampled_values(self.core, batch, samples, self.settings["temperature"])
         return exact_values(self.core, batch, samples)
 
-    def _step_lagrange(self, lagrange: Multiplier, batch: Transitions, gap: Tensor) -> None:
+    def _improve_critic(self, batch: Transitions) -> dict[str, Tensor]:
+        stock = not any(map(self._overrides, ("critic_loss", "penalty", "action_values")))
+        if stock and isinstance(self.core, DoubleQ) and self.lagrange is None:
+            weight, temperature = self.settings["conservative_weight"], self.settings["temperature"]
+            gradient, metrics = discrete_gradient(self.core, batch, weight, temperature)
+            self.core.critic.step(gradient)
+            return metrics
+        loss = self.critic_loss(batch)
+        self.core.critic.minimise(loss.total)
+        return dict(loss.metrics)
+
+    def _step_lagrange(
+        self, lagrange: Multiplier, batch: Transitions, metrics: dict[str, Tensor]
+    ) -> None:
         """Descend -k * w * (gap - threshold), so that k rises while the gap is too large."""
+        if "penalty" not in metrics:
+            raise InputError("lagrange_threshold needs a critic_loss with a 'penalty' metric.")
         # The weights sum to 1, or to 0 in a batch with no usable row, which has no say.
-        excess = (gap - self.settings["lagrange_threshold"]) * batch.weight.sum()
+        excess = (
+            metrics["penalty"].detach() - self.settings["lagrange_threshold"]
+        ) * batch.weight.sum()
         lagrange.step(-lagrange.value * self.settings["conservative_weight"] * excess)
 
-    def _has_custom_penalty(self) -> bool:
-        return getattr(self.penalty, "__func__", None) is not CQL.penalty
+    def _overrides(self, method: str) -> bool:
+        """Whether a subclass, or an assignment, has replaced one of the methods above."""
+        return getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]
 
     def _double_q(self, task: Task) -> DoubleQ:
-        if type(self).actor_loss is not CQL.actor_loss:
+        if self._overrides("actor_loss"):
             raise InputError(
                 f"{type(self).__name__} overrides actor_loss, but CQL has no actor for discrete "
                 "actions. Override critic_loss or penalty instead."
@@ -181,3 +198,6 @@ class CQL:
             backup_samples=samples if self.settings["max_q_backup"] else 1,
             entropy_backup=self.settings["entropy_backup"],
         )
+
+
+_STOCK_METHODS = dict(vars(CQL))

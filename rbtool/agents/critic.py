@@ -18,8 +18,11 @@ class Critic:
         self.polyak_rate = polyak_rate
 
     def minimise(self, loss: Tensor) -> None:
-        """Take one step on `loss`, and move the target towards the new weights."""
-        self.optimizer.minimise(loss)
+        self.step(*torch.autograd.grad(loss, self.network.flat))
+
+    def step(self, gradient: Tensor) -> None:
+        """Take one step, and move the target towards the new weights."""
+        self.optimizer.step(gradient)
         self.target.weights.lerp_(self.network.weights, self.polyak_rate)
 
 

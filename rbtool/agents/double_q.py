@@ -35,7 +35,7 @@ class DoubleQ:
     @torch.no_grad()
     def td_target(self, batch: Transitions) -> Tensor:
         """r + gamma * Qt(s', argmax Q(s', .))."""
-        best = self.critic.network(batch.next_observation).argmax(dim=2, keepdim=True)
+        best = self.critic.network(batch.next_observation).max(dim=2, keepdim=True).indices
         next_q = self.critic.target(batch.next_observation).gather(2, best).view(-1)
         return torch.addcmul(batch.reward, batch.discount, next_q)
 

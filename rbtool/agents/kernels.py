@@ -22,6 +22,7 @@ def _onednn_dtypes() -> frozenset[torch.dtype]:
 ONEDNN_DTYPES = _onednn_dtypes()
 # Starting a oneDNN call costs about as much as this many multiplications.
 MIN_ONEDNN_PRODUCTS = 450_000
+# A layer with fewer inputs or outputs than this is cheap to transpose on that side.
 NARROW = 64
 
 
@@ -62,8 +63,11 @@ def relu_gradient_(gradient: Tensor, outputs: Tensor) -> Tensor:
 
 
 def _suits_onednn(inputs: Tensor, outputs: int) -> bool:
+    # The default library's overhead is lower only in float32.
     large = inputs.numel() * outputs >= MIN_ONEDNN_PRODUCTS
-    return inputs.is_cpu and inputs.dtype in ONEDNN_DTYPES and (large or inputs.itemsize == 2)
+    return (
+        inputs.is_cpu and inputs.dtype in ONEDNN_DTYPES and (large or inputs.dtype != torch.float32)
+    )
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, then: str) -> Tensor:

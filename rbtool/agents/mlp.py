@@ -48,13 +48,36 @@ class MLP:
 
         With `frozen`, gradients reach the inputs but not the weights.
         """
-        if self._cast_weights is not self.weights:
-            self._cast_weights.copy_(self.weights)
         flat = self.weights if frozen else self.flat
         if torch.is_grad_enabled() and (flat.requires_grad or inputs.requires_grad):
             outputs: Tensor = _Differentiable.apply(self, flat, inputs)
             return outputs
         return self._infer(inputs)
+
+    def forward_pass(self, inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The outputs, and the trace that `backward_pass` needs. Call both without autograd."""
+        members = [_forward(*pair) for pair in self._pair_with_members(inputs)]
+        outputs = torch.stack([values.pop() for values in members])
+        return outputs, [tensor for values in members for tensor in values]
+
+    def backward_pass(
+        self,
+        trace: Sequence[Tensor],
+        gradient: Tensor,
+        *,
+        for_weights: bool = True,
+        for_inputs: bool = False,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """From the gradient at the outputs to those at `flat` and at each member's inputs."""
+        flat_gradient = torch.empty_like(self.weights) if for_weights else None
+        targets = [None] * self.members if flat_gradient is None else self.split(flat_gradient)
+        saved, at_inputs = iter(trace), []
+        at_outputs = gradient.contiguous().unbind()
+        for layers, rows, target in zip(self._cast_layers, at_outputs, targets, strict=True):
+            first = _backward(layers, [next(saved) for _ in layers], rows, target)
+            if for_inputs:
+                at_inputs.append(kernels.input_gradient(first, layers[0][0]))
+        return flat_gradient, torch.stack(at_inputs).float() if for_inputs else None
 
     def split(self, flat: Tensor) -> list[list[Layer]]:
         """Each member's layers, as views of a tensor that is laid out like `self.flat`."""
@@ -74,6 +97,8 @@ class MLP:
         return flat
 
     def _pair_with_members(self, inputs: Tensor) -> list[tuple[list[Layer], Tensor]]:
+        if self._cast_weights is not self.weights:
+            self._cast_weights.copy_(self.weights)
         inputs = inputs.to(self.dtype).contiguous()
         each = inputs.unbind() if inputs.dim() == 3 else [inputs] * self.members
         return list(zip(self._cast_layers, each, strict=True))
@@ -138,27 +163,18 @@ def _backward(
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, network: MLP, flat: Tensor, inputs: Tensor) -> Tensor:
-        members = [_forward(*pair) for pair in network._pair_with_members(inputs)]
-        outputs = torch.stack([values.pop() for values in members])
+        outputs, trace = network.forward_pass(inputs)
         ctx.network, ctx.shares_inputs = network, inputs.dim() == 2
-        ctx.save_for_backward(*(tensor for values in members for tensor in values))
+        ctx.save_for_backward(*trace)
         return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
-        network, saved = ctx.network, iter(ctx.saved_tensors)
         _, for_weights, for_inputs = ctx.needs_input_grad
-        flat_gradient = torch.empty_like(network.weights) if for_weights else None
-        targets = network.split(flat_gradient) if for_weights else [None] * network.members
-        input_gradients = []
-        for layers, rows, target in zip(
-            network._cast_layers, gradient.contiguous().unbind(), targets, strict=True
-        ):
-            first = _backward(layers, [next(saved) for _ in layers], rows, target)
-            if for_inputs:
-                input_gradients.append(kernels.input_gradient(first, layers[0][0]))
-        if not for_inputs:
-            return None, flat_gradient, None
-        stacked = torch.stack(input_gradients).float()
-        return None, flat_gradient, stacked.sum(dim=0) if ctx.shares_inputs else stacked
+        flat_gradient, input_gradient = ctx.network.backward_pass(
+            ctx.saved_tensors, gradient, for_weights=for_weights, for_inputs=for_inputs
+        )
+        if for_inputs and ctx.shares_inputs:
+            input_gradient = input_gradient.sum(dim=0)
+        return None, flat_gradient, input_gradient

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -79,7 +79,8 @@ class Policy(nn.Module):
     def load_layers(self, layers: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Copy in a (weight, bias) pair for each layer."""
         sources = [tensor for pair in layers for tensor in pair]
-        targets = [tensor for layer in self.layers for tensor in (layer.weight, layer.bias)]
+        own = cast("Sequence[Dense]", self.layers)
+        targets: list[Tensor] = [tensor for layer in own for tensor in (layer.weight, layer.bias)]
         with torch.no_grad():
             torch._foreach_copy_(targets, sources)
 

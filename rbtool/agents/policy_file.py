@@ -22,6 +22,10 @@ FORMAT = "rbtool-policy"
 VERSION = 1
 
 
+class _NewerPolicyError(InputError):
+    """A sound file that only a later rbtool can read."""
+
+
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
     """Replace `path` atomically. `metadata` must be strict JSON."""
     tensors = {name: value.cpu().contiguous() for name, value in policy.state_dict().items()}
@@ -50,7 +54,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
         raise InputError(f"There is no policy at {file}. Give a policy file or a finished run.")
     try:
         return _read(file)
-    except InputError:
+    except _NewerPolicyError:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {file}: {one_line(error)}.") from error
@@ -71,7 +75,7 @@ def _read(file: Path) -> Policy:
     if header["format"] != FORMAT:
         raise ValueError(f"its format is {header['format']!r}")
     if header["version"] > VERSION:
-        raise InputError(
+        raise _NewerPolicyError(
             f"{file} is a policy of format version {header['version']}, and this rbtool reads up "
             f"to version {VERSION}. Upgrade rbtool."
         )
@@ -83,7 +87,9 @@ def _read(file: Path) -> Policy:
         header["architecture"]["hidden_sizes"],
     )
     if header["architecture"] != _architecture(policy):
-        raise InputError(f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool.")
+        raise _NewerPolicyError(
+            f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
+        )
     policy.load_state_dict(tensors)
     policy.metadata = header["metadata"]
     return policy

@@ -8,7 +8,7 @@ import torch
 from rbtool.agents.task import Task
 from rbtool.errors import InputError
 
-# Below this many hidden-to-hidden products per state, the casts cost more than bfloat16 saves.
+# Below this many hidden-to-hidden products per state, the casts cost about what bfloat16 saves.
 MIN_PRODUCTS_FOR_BFLOAT16 = 200_000
 
 

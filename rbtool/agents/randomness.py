@@ -4,11 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rbtool.errors import require_count
+
 
 class Randomness:
     """Draws on one device from seeded generators, so that torch's global state is never used."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
+        require_count("seed", seed, 0)
         weight_seed, noise_seed = np.random.SeedSequence(seed).generate_state(2).tolist()
         self.device = device
         # Weights are drawn on the CPU, so that a seed starts alike on every device.

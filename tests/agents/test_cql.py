@@ -31,7 +31,8 @@ EVERY_OPTION = {
     "bc_warmup_steps": 1,
 }
 VARIANTS = {
-    "discrete": (FOUR, {"lagrange_threshold": 1.0}),
+    "discrete": (FOUR, {}),
+    "discrete lagrange": (FOUR, {"lagrange_threshold": 1.0}),
     "sampled": (UNIT, {}),
     "options": (Box(0, 5, (2, 2), np.float64), EVERY_OPTION),
     "exact": (UNIT, {"penalty_gradient": "exact"}),

@@ -7,11 +7,16 @@ import torch
 from gymnasium.spaces import Discrete
 from pytest import approx
 
+from rbtool.agents.cql import CQL
+from rbtool.agents.discrete_gradient import discrete_gradient
 from tests.agents.support import (
+    FOUR,
     critic_gradient,
     critic_loss,
     discrete_agent,
     make_batch,
+    make_task,
+    random_batch,
     set_affine,
     td_targets,
 )
@@ -113,3 +118,14 @@ def test_target_follows_at_the_polyak_rate():
     before = critic.target.weights.clone()
     agent.update(STEP)
     torch.testing.assert_close(critic.target.weights, 0.75 * before + 0.25 * critic.network.weights)
+
+
+@pytest.mark.parametrize(("weight", "temperature"), [(2, 1), (0.3, 0.25)])
+def test_closed_form_gradient_matches_autograd(weight, temperature):
+    task = make_task(actions=FOUR)
+    agent = CQL(task, hidden_sizes=[16, 16], conservative_weight=weight, temperature=temperature)
+    batch = random_batch(task, rows=64)
+    gradient, metrics = discrete_gradient(agent.core, agent.transitions(batch), weight, temperature)
+    torch.testing.assert_close(gradient, critic_gradient(agent, batch))
+    torch.testing.assert_close(metrics, critic_loss(agent, batch).metrics)
+    assert not any(value.is_inference() for value in metrics.values())

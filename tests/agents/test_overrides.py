@@ -76,3 +76,12 @@ def test_actor_loss_override_is_refused_where_there_is_no_actor():
 
     with pytest.raises(InputError, match="OwnActor overrides actor_loss"):
         discrete_agent(OwnActor)
+
+
+def test_overridden_discrete_critic_loss():
+    class Doubled(CQL):
+        def critic_loss(self, batch):
+            loss = super().critic_loss(batch)
+            return Loss(2 * loss.total, {"doubled": 2 * loss.metrics["q"]})
+
+    assert discrete_agent(Doubled).update(make_batch([0], [2], [0], [0])) == {"doubled": 4}
