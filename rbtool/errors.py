@@ -14,14 +14,14 @@ class JobError(RuntimeError):
     """Work that started on good input and could not finish."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest of the `known` names, or else lists them."""
+def nearest(name: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that offers the closest of the `known` names. By default it else lists them."""
     by_lower_case = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     if close:
         return f"Did you mean '{by_lower_case[close[0]]}'?"
-    if not by_lower_case:
-        return "Remove it."
+    if otherwise or not by_lower_case:
+        return otherwise or "Remove it."
     return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."
 
 

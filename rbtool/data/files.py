@@ -1,12 +1,15 @@
-"""Writing a file so that a crash leaves either the old content or the new."""
+"""Writing files and folders so that a failure leaves nothing half done."""
 
 import os
 from pathlib import Path
+
+from rbtool.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
 
 
 def replace_file(path: Path, content: bytes) -> None:
+    """Write a file so that a crash leaves either the old content or the new."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         partial.unlink(missing_ok=True)
@@ -29,3 +32,14 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def make_folder(folder: Path) -> list[Path]:
+    """Create a folder and its parents. Returns those that were new, innermost first."""
+    try:
+        missing = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = "a file has that name" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"Cannot create the folder {folder}: {cause}. Use another.") from error
+    return missing

@@ -49,6 +49,24 @@ def nest_value(space: Space, leaves: Mapping[Key, Any], prefix: Key = ()) -> Any
     return tuple(values.values()) if isinstance(space, spaces.Tuple) else values
 
 
+def lenient_bounds(box: spaces.Box) -> tuple[Array, Array]:
+    """A Box's bounds, widened by what rounding can add."""
+    slack = 1e-4 * (box.high.astype(np.float64) - box.low)
+    return box.low - slack, box.high + slack
+
+
+def describe_space(space: Space) -> str:
+    """A space in a few words, where `repr` would print every bound."""
+    members = subspaces(space)
+    if members is not None:
+        parts = ", ".join(f"{name}: {describe_space(member)}" for name, member in members.items())
+        return f"{type(space).__name__}({parts})"
+    if isinstance(space, spaces.Box):
+        low, high = (space.low.min(), space.high.max()) if space.low.size else (0, 0)
+        return f"Box({list(space.shape)} {space.dtype}, from {low:.4g} to {high:.4g})"
+    return f"Text(up to {space.max_length})" if isinstance(space, spaces.Text) else repr(space)
+
+
 def space_to_json(space: Space) -> dict[str, Any]:
     dtype = str(space.dtype)
     match space:

@@ -1,0 +1,53 @@
+"""The interface that every reader of saved data offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rbtool.data.metadata import Metadata
+from rbtool.data.steps import Steps
+
+CHUNK_BYTES = 8 << 20
+
+
+def rows_per_chunk(row_bytes: int) -> int:
+    return max(1, CHUNK_BYTES // max(1, row_bytes))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something a user should know about their data. `kind` is stable, for scripts."""
+
+    kind: str
+    severity: Literal["info", "warning", "error"]
+    message: str
+    rows: Sequence[int] = ()
+    """The first rows affected."""
+    field: str | None = None
+
+
+class Dataset(ABC):
+    """Steps on disk, read a chunk at a time."""
+
+    format: str
+    episodic = True
+    """False where the rows were picked one by one, so that they form no episodes."""
+
+    def __init__(self, path: Path, metadata: Metadata | None = None) -> None:
+        self.path = path
+        self.metadata = metadata or Metadata()
+        self.notes: list[Problem] = []
+        """What the reader inferred or repaired; complete once the chunks have been read."""
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Steps]:
+        """All rows, oldest first, in chunks of about `CHUNK_BYTES`."""
+
+    def damage(self) -> list[str] | None:
+        """One message for each file that fails its checksum. None if the format has none."""
+        return None
+
+    def note(self, problem: Problem) -> None:
+        self.notes = [note for note in self.notes if note.kind != problem.kind] + [problem]

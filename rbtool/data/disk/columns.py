@@ -1,0 +1,86 @@
+"""Appending chunks of steps to the column files of one generation."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from rbtool.data.disk.logs import Log, LogAppender
+from rbtool.data.disk.manifest import Column
+from rbtool.data.disk.objects import encode_cell, pickle_cell
+from rbtool.data.steps import Key, Steps, count_rows, dotted
+from rbtool.data.values import NotPlainError, dtype_name
+from rbtool.errors import InputError
+
+
+def new_columns(generation: int, steps: Steps) -> list[Column]:
+    columns = []
+    for number, (key, rows) in enumerate(steps.items()):
+        stem, shape = f"g{generation}-c{number}", rows.shape[1:]
+        if rows.dtype.hasobject:
+            ends = Log(f"{stem}-ends.npy", "int64", shape)
+            columns.append(Column(key, Log(f"{stem}.npy", "uint8", ()), ends))
+        else:
+            columns.append(Column(key, Log(f"{stem}.npy", dtype_name(rows.dtype), shape)))
+    return columns
+
+
+class ColumnAppender:
+    """Adds rows to all columns alike. Its files close with `stack`."""
+
+    def __init__(
+        self, folder: Path, columns: list[Column], stack: ExitStack, allow_pickle: bool
+    ) -> None:
+        self._folder, self._allow_pickle = folder, allow_pickle
+        self._columns = {column.key: column for column in columns}
+        self._pickled = {column.key for column in columns if column.pickled}
+        self._files: dict[str, LogAppender] = {}
+        for log in (log for column in columns for log in column.logs):
+            self._files[log.file] = LogAppender(folder, log)
+            stack.callback(self._files[log.file].close)
+
+    def append(self, steps: Steps) -> None:
+        self._check(steps)
+        for key, column in self._columns.items():
+            data = self._files[column.data.file]
+            if column.ends is None:
+                data.append(steps[key])
+                continue
+            cells = [self._encode(key, value) for value in steps[key].ravel()]
+            ends = data.log.rows + np.cumsum([len(cell) for cell in cells], dtype=np.int64)
+            self._files[column.ends.file].append(ends.reshape(steps[key].shape))
+            data.append(np.frombuffer(b"".join(cells), np.uint8))
+
+    def sync(self) -> list[Column]:
+        """Make the rows durable, and describe the columns as they now stand."""
+        for file in self._files.values():
+            file.sync()
+        logs = {name: file.log for name, file in self._files.items()}
+        return [
+            Column(key, logs[old.data.file], old.ends and logs[old.ends.file], key in self._pickled)
+            for key, old in self._columns.items()
+        ]
+
+    def _check(self, steps: Steps) -> None:
+        count = count_rows(steps)
+        for key in (*self._columns, *steps):
+            column, rows = self._columns.get(key), steps.get(key)
+            saved = f"{column.dtype} {[count, *column.shape]}" if column else "absent"
+            new = "absent" if rows is None else f"{dtype_name(rows.dtype)} {list(rows.shape)}"
+            if saved != new:
+                raise InputError(
+                    f"'{dotted(key)}' is {new} in the new rows, where {self._folder} needs it "
+                    f"{saved}. Save the new rows to a folder of their own."
+                )
+
+    def _encode(self, key: Key, value: object) -> bytes:
+        try:
+            return encode_cell(value)
+        except NotPlainError as error:
+            if not self._allow_pickle:
+                raise InputError(
+                    f"'{dotted(key) or 'item'}' holds {error}, which only pickle can save. "
+                    "Pass allow_pickle=True to save it, and again to load it."
+                ) from error
+            self._pickled.add(key)
+            return pickle_cell(value)

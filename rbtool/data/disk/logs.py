@@ -1,0 +1,143 @@
+"""Append-only `.npy` files with a checksum for each block."""
+
+import math
+import mmap
+import os
+import re
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from rbtool.data.steps import Array
+from rbtool.data.values import named_dtype
+from rbtool.errors import InputError
+
+BLOCK_BYTES = 16 << 20
+FILE_NAME = re.compile(r"g(\d+)-(c\d+(-ends)?|s\d+-\d+)\.npy")
+_MAGIC = b"\x93NUMPY\x01\x00"
+_MOST_ROWS = 2**63
+
+
+@dataclass(frozen=True)
+class Log:
+    """The committed part of one file. Bytes past it are left over from a failed commit."""
+
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    """The shape of one row."""
+    rows: int = 0
+    crc32: tuple[int, ...] = ()
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        log = cls(
+            entry["file"], entry["dtype"], tuple(entry["shape"]), entry["rows"], (*entry["crc32"],)
+        )
+        if not FILE_NAME.fullmatch(log.file):
+            raise ValueError(f"{log.file!r} is not the name of a column file")
+        sizes_valid = all(type(size) is int and size >= 0 for size in (log.rows, *log.shape))
+        if not sizes_valid or named_dtype(log.dtype).hasobject:
+            raise ValueError(f"the entry for {log.file} is invalid")
+        return log
+
+    @property
+    def row_bytes(self) -> int:
+        return named_dtype(self.dtype).itemsize * math.prod(self.shape)
+
+    @property
+    def offset(self) -> int:
+        """The header's size, with room for any row count so that the data never moves."""
+        return -(-(len(_MAGIC) + 3 + len(self._describe(_MOST_ROWS))) // 64) * 64
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.rows * self.row_bytes
+
+    def header(self) -> bytes:
+        text = self._describe(self.rows).ljust(self.offset - len(_MAGIC) - 3) + "\n"
+        return _MAGIC + len(text).to_bytes(2, "little") + text.encode()
+
+    def _describe(self, rows: int) -> str:
+        descr = "<u2" if self.dtype == "bfloat16" else np.dtype(self.dtype).str
+        return repr({"descr": descr, "fortran_order": False, "shape": (rows, *self.shape)})
+
+
+class MappedLog:
+    """A log opened read-only, in constant time and memory."""
+
+    def __init__(self, folder: Path, log: Log) -> None:
+        self.log, self.path = log, folder / log.file
+        with self.path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size < log.end:
+                raise InputError(
+                    f"{self.path} is damaged: it has {size:,} bytes of the {log.end:,} that were "
+                    "saved. Restore it from a copy."
+                )
+            self._map = mmap.mmap(file.fileno(), log.end, access=mmap.ACCESS_READ)
+        self.array: Array = np.ndarray(
+            (log.rows, *log.shape), named_dtype(log.dtype), self._map, log.offset
+        )
+
+    def damage(self) -> str | None:
+        log, content = self.log, memoryview(self._map)
+        header = bytes(content[: log.offset])
+        # Headers are updated after the commit, so any row count in them is acceptable.
+        count = re.search(rb"'shape': \((\d+),", header)
+        if count is None or header != replace(log, rows=int(count[1])).header():
+            return f"{self.path} is damaged: its header has changed. Restore it from a copy."
+        for block, start in enumerate(range(log.offset, log.end, BLOCK_BYTES)):
+            if (zlib.crc32(content[start : start + BLOCK_BYTES]),) != log.crc32[block : block + 1]:
+                return (
+                    f"{self.path} is damaged: the block at byte {start:,} fails its checksum. "
+                    "Restore it from a copy."
+                )
+        return None
+
+
+class LogAppender:
+    """Adds rows after the committed part of a log, creating the file if it has none."""
+
+    def __init__(self, folder: Path, log: Log) -> None:
+        self.log = log
+        path = folder / log.file
+        if log.rows:
+            MappedLog(folder, log)  # Refuses a shortened file, which appending would hide.
+            self._file = path.open("r+b")
+        else:
+            path.unlink(missing_ok=True)
+            self._file = path.open("x+b")
+            self._file.write(log.header())
+        self._file.seek(log.end)
+
+    def append(self, rows: Array) -> None:
+        log = self.log
+        content = np.ascontiguousarray(rows, named_dtype(log.dtype)).reshape(-1).view(np.uint8)
+        self._file.write(content.data)
+        checksums, used = list(log.crc32), log.rows * log.row_bytes % BLOCK_BYTES
+        while len(content):
+            part, content = content[: BLOCK_BYTES - used], content[BLOCK_BYTES - used :]
+            checksums.append(zlib.crc32(part.data, checksums.pop() if used else 0))
+            used = 0
+        self.log = replace(log, rows=log.rows + len(rows), crc32=tuple(checksums))
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def settle(folder: Path, log: Log) -> None:
+    """Make a file's header and length agree with what was committed."""
+    with (folder / log.file).open("r+b") as file:
+        if file.read(log.offset) != log.header():
+            file.seek(0)
+            file.write(log.header())
+        if file.seek(0, os.SEEK_END) > log.end:
+            file.truncate(log.end)

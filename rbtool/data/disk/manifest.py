@@ -1,0 +1,136 @@
+"""The manifest: the one file that says what a saved buffer holds."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from rbtool.data.disk.logs import Log
+from rbtool.data.metadata import Metadata
+from rbtool.data.steps import Key
+from rbtool.errors import InputError, one_line
+
+MANIFEST_FILE = "manifest.json"
+FORMAT = "rbtool-buffer"
+VERSION = 1
+
+
+class NewerFormatError(InputError):
+    """The folder was written by a later release."""
+
+
+@dataclass(frozen=True)
+class Column:
+    key: Key
+    data: Log
+    ends: Log | None = None
+    """For a column of objects: where each cell ends in `data`, which then holds bytes."""
+    pickled: bool = False
+
+    @property
+    def logs(self) -> list[Log]:
+        return [self.data, self.ends] if self.ends else [self.data]
+
+    @property
+    def dtype(self) -> str:
+        return "object" if self.ends else self.data.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.ends or self.data).shape
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        ends = entry["ends"] and Log.from_json(entry["ends"])
+        key = tuple(str(name) for name in entry["key"])
+        return cls(key, Log.from_json(entry["data"]), ends, bool(entry["pickled"]))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    commit: str
+    generation: int
+    sequence: int
+    """How many commits this generation has had."""
+    live: range
+    """The rows of the column logs that the buffer holds."""
+    columns: list[Column]
+    episodic: bool
+    next_episode_id: int
+    metadata: Metadata
+    buffer: dict[str, Any]
+    """The buffer's parts, their options and their scalar state. Opaque to this layer."""
+    arrays: dict[str, Log]
+    """The parts' named arrays, written whole at each commit."""
+
+    @property
+    def logs(self) -> list[Log]:
+        return [log for column in self.columns for log in column.logs] + [*self.arrays.values()]
+
+    def encode(self) -> bytes:
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "commit": self.commit,
+            "generation": self.generation,
+            "sequence": self.sequence,
+            "live": [self.live.start, self.live.stop],
+            "columns": [asdict(column) for column in self.columns],
+            "episodic": self.episodic,
+            "next_episode_id": self.next_episode_id,
+            "metadata": self.metadata.to_json(),
+            "buffer": self.buffer,
+            "arrays": {name: asdict(log) for name, log in self.arrays.items()},
+        }
+        return json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode()
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        if content.pop("crc32") != _checksum(content):
+            raise ValueError("it fails its checksum")
+        start, stop = content["live"]
+        columns = [Column.from_json(entry) for entry in content["columns"]]
+        if not 0 <= start <= stop or any((c.ends or c.data).rows != stop for c in columns):
+            raise ValueError("its row counts disagree")
+        return cls(
+            commit=str(content["commit"]),
+            generation=int(content["generation"]),
+            sequence=int(content["sequence"]),
+            live=range(start, stop),
+            columns=columns,
+            episodic=bool(content["episodic"]),
+            next_episode_id=int(content["next_episode_id"]),
+            metadata=Metadata.from_json(content["metadata"]),
+            buffer=dict(content["buffer"]),
+            arrays={name: Log.from_json(entry) for name, entry in content["arrays"].items()},
+        )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        reason = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a saved buffer: {reason}. Check the path.")
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != FORMAT:
+            raise ValueError(f"its format is {content['format']!r}, not {FORMAT!r}")
+        if content["version"] > VERSION:
+            raise NewerFormatError(
+                f"{path} has format version {content['version']}, and this rbtool reads up to "
+                f"version {VERSION}. Upgrade rbtool."
+            )
+        return Manifest.from_json(content)
+    except NewerFormatError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
+        raise InputError(
+            f"{path} is damaged or is not rbtool's: {cause}. Restore it from a copy."
+        ) from error
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return zlib.crc32(canonical.encode())

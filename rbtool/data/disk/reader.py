@@ -1,0 +1,61 @@
+"""Opening a saved buffer."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rbtool.data.dataset import Dataset, rows_per_chunk
+from rbtool.data.disk.logs import MappedLog
+from rbtool.data.disk.manifest import Column, Manifest, read_manifest
+from rbtool.data.disk.objects import ObjectColumn
+from rbtool.data.steps import Array, Steps
+from rbtool.errors import InputError
+
+
+class SavedBuffer(Dataset):
+    """One commit of a saved buffer, mapped read-only. Later commits do not disturb it."""
+
+    format = "rbtool"
+
+    def __init__(self, path: Path, *, allow_pickle: bool = False) -> None:
+        self.manifest, self._logs = _map_last_commit(path)
+        super().__init__(path, self.manifest.metadata)
+        self.episodic = self.manifest.episodic
+        self.columns = {
+            column.key: self._live_rows(column, allow_pickle) for column in self.manifest.columns
+        }
+        self.arrays = {
+            name: self._logs[log.file].array for name, log in self.manifest.arrays.items()
+        }
+
+    def __len__(self) -> int:
+        return len(self.manifest.live)
+
+    def chunks(self) -> Iterator[Steps]:
+        stored = sum(log.end for column in self.manifest.columns for log in column.logs)
+        size = rows_per_chunk(stored // max(1, self.manifest.live.stop))
+        for start in range(0, len(self), size):
+            yield {key: column[start : start + size] for key, column in self.columns.items()}
+
+    def damage(self) -> list[str]:
+        return [message for log in self._logs.values() if (message := log.damage())]
+
+    def _live_rows(self, column: Column, allow_pickle: bool) -> Array | ObjectColumn:
+        live, data = self.manifest.live, self._logs[column.data.file].array
+        if column.ends is None:
+            return data[live.start : live.stop]
+        return ObjectColumn(data, self._logs[column.ends.file].array, live, allow_pickle)
+
+
+def _map_last_commit(folder: Path) -> tuple[Manifest, dict[str, MappedLog]]:
+    manifest = read_manifest(folder)
+    while True:
+        try:
+            return manifest, {log.file: MappedLog(folder, log) for log in manifest.logs}
+        except FileNotFoundError as error:
+            # A writer may have committed since, and deleted what the older commit needed.
+            latest = read_manifest(folder)
+            if latest.commit == manifest.commit:
+                raise InputError(
+                    f"{error.filename} is missing from the saved buffer. Restore it from a copy."
+                ) from error
+            manifest = latest

@@ -1,0 +1,131 @@
+"""Committing to a saved buffer, so that a crash at any point leaves the last commit whole."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from rbtool.data.disk.columns import ColumnAppender, new_columns
+from rbtool.data.disk.logs import FILE_NAME, Log, LogAppender, settle
+from rbtool.data.disk.manifest import MANIFEST_FILE, Manifest, NewerFormatError, read_manifest
+from rbtool.data.episodes import id_after
+from rbtool.data.files import replace_file, sync_folder
+from rbtool.data.folder_lock import FolderLock
+from rbtool.data.metadata import Metadata
+from rbtool.data.steps import EPISODE_ID, Array, Steps, count_rows
+from rbtool.data.values import dtype_name
+from rbtool.errors import InputError
+
+
+class FolderWriter(FolderLock):
+    """The one writer of a saved buffer, from entering the context to leaving it."""
+
+    def holds_save(self) -> bool:
+        """Whether the folder has a save of rbtool's, even a damaged one."""
+        has_manifest = (self.folder / MANIFEST_FILE).exists()
+        return has_manifest and (self.last_commit() is not None or bool(self._data_files()))
+
+    def last_commit(self) -> Manifest | None:
+        """None if the folder holds no save, or a damaged one that a new commit may replace."""
+        if not (self.folder / MANIFEST_FILE).exists():
+            return None
+        try:
+            return read_manifest(self.folder)
+        except NewerFormatError:
+            raise
+        except InputError:
+            if self._data_files():
+                return None
+            raise InputError(
+                f"{self.folder / MANIFEST_FILE} is not rbtool's, and saving would replace it. "
+                "Use another folder."
+            ) from None
+
+    def commit(
+        self,
+        chunks: Iterable[Steps],
+        *,
+        metadata: Metadata,
+        onto: Manifest | None = None,
+        keep_last: int | None = None,
+        episodic: bool = True,
+        next_episode_id: int = 0,
+        buffer: Mapping[str, Any] | None = None,
+        arrays: Mapping[str, Array] | None = None,
+        allow_pickle: bool = False,
+    ) -> Manifest:
+        """Save rows and state.
+
+        Args:
+            onto: The folder's last commit, to add to its rows. None starts a new generation.
+            keep_last: How many of the newest rows are live afterwards; by default all that were.
+        """
+        last = self.last_commit()
+        generation = onto.generation if onto else self._unused_generation(last)
+        sequence = onto.sequence + 1 if onto else 1
+        live = onto.live if onto else range(0)
+        columns = onto.columns if onto else []
+        next_episode_id = max(next_episode_id, onto.next_episode_id if onto else 0)
+        try:
+            with ExitStack() as stack:
+                appender = None
+                for steps in chunks:
+                    appender = appender or ColumnAppender(
+                        self.folder, columns or new_columns(generation, steps), stack, allow_pickle
+                    )
+                    appender.append(steps)
+                    live = range(live.start, live.stop + count_rows(steps))
+                    next_episode_id = max(next_episode_id, id_after(steps.get(EPISODE_ID)))
+                columns = appender.sync() if appender else columns
+            manifest = Manifest(
+                commit=uuid.uuid4().hex,
+                generation=generation,
+                sequence=sequence,
+                live=live if keep_last is None else range(live.stop - keep_last, live.stop),
+                columns=columns,
+                episodic=episodic,
+                next_episode_id=next_episode_id,
+                metadata=metadata,
+                buffer=dict(buffer or {}),
+                arrays={
+                    name: self._write_array(f"g{generation}-s{sequence}-{number}.npy", array)
+                    for number, (name, array) in enumerate((arrays or {}).items())
+                },
+            )
+            sync_folder(self.folder)
+            replace_file(self.folder / MANIFEST_FILE, manifest.encode())
+        except BaseException:
+            self._tidy(first_generation=generation)
+            raise
+        self._tidy()
+        return manifest
+
+    def _write_array(self, file: str, array: Array) -> Log:
+        appender = LogAppender(self.folder, Log(file, dtype_name(array.dtype), array.shape[1:]))
+        try:
+            appender.append(array)
+            appender.sync()
+        finally:
+            appender.close()
+        return appender.log
+
+    def _tidy(self, first_generation: int = 0) -> None:
+        """Bring the files in line with the manifest. What fails waits for the next commit."""
+        with suppress(OSError, InputError):
+            manifest = self.last_commit()
+            committed = {log.file: log for log in manifest.logs} if manifest else {}
+            for path, generation in self._data_files().items():
+                with suppress(OSError):
+                    if path.name in committed:
+                        settle(self.folder, committed[path.name])
+                    elif generation >= first_generation:
+                        path.unlink()
+
+    def _data_files(self) -> dict[Path, int]:
+        """The files that rbtool wrote, each with its generation."""
+        matches = {path: FILE_NAME.fullmatch(path.name) for path in self.folder.iterdir()}
+        return {path: int(match[1]) for path, match in matches.items() if match}
+
+    def _unused_generation(self, last: Manifest | None) -> int:
+        return max([last.generation if last else 0, *self._data_files().values()]) + 1

@@ -1,0 +1,110 @@
+"""Statistics of a field, gathered a chunk at a time."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rbtool.data.steps import Array
+from rbtool.data.values import BFLOAT16, dtype_name
+
+FIRST_ROWS = 5
+MOST_DISTINCT = 10_000
+Spread: TypeAlias = dict[str, float | None]
+"""The "mean", "std", "min" and "max" of some values, each None where it is not finite."""
+
+
+class FieldStatistics:
+    """Mean, spread and range for each dimension, over the rows that are wholly finite."""
+
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self.dtype, self.shape = dtype, shape
+        self.numeric = (dtype.kind in "biuf" or dtype == BFLOAT16) and 0 not in shape
+        self.rows = 0
+        self.whole = True
+        """Whether every value is a whole number."""
+        self.distinct: set[int] | None = set() if math.prod(shape) == 1 else None
+        """For one whole number a row, the values seen. None if they span too many to list."""
+        self.non_finite = 0
+        self.first_non_finite: list[int] = []
+        self.mean: Array = np.zeros(shape)
+        self.low: Array = np.full(shape, np.inf)
+        self.high: Array = np.full(shape, -np.inf)
+        self._squared_deviations = np.zeros(shape)
+
+    @property
+    def std(self) -> Array:
+        return np.sqrt(self._squared_deviations / max(1, self.rows - self.non_finite))
+
+    def update(self, rows: Array) -> None:
+        first_row, known = self.rows, self.rows - self.non_finite
+        self.rows += len(rows)
+        if not self.numeric or not len(rows):
+            return
+        values = as_numbers(rows).reshape(len(rows), -1)
+        # NumPy reduces a long, contiguous axis many times faster than a short one.
+        values = values.T.astype(np.float64, order="C" if len(rows) > values.shape[1] else "K")
+        low, high = values.min(1), values.max(1)
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            finite = np.isfinite(values).all(0)
+            bad = first_row + np.flatnonzero(~finite)
+            self.non_finite += len(bad)
+            self.first_non_finite += bad[: FIRST_ROWS - len(self.first_non_finite)].tolist()
+            values = values[:, finite]
+            if not finite.any():
+                return
+            low, high = values.min(1), values.max(1)
+
+        if self.whole and rows.dtype.kind not in "biu":
+            self.whole = all((part == np.floor(part)).all() for part in (low, values))
+
+        if self.distinct is not None:
+            self._count_distinct(self.distinct, values[0], low[0], high[0])
+
+        # Chan's pairwise update stays exact where the mean dwarfs the spread.
+        count, mean = values.shape[1], values.mean(1)
+        values -= mean[:, None]
+        shift = mean.reshape(self.shape) - self.mean
+        self._squared_deviations += np.einsum("ij,ij->i", values, values).reshape(self.shape)
+        self._squared_deviations += shift**2 * (known * count / (known + count))
+        self.mean = self.mean + shift * (count / (known + count))
+        self.low = np.minimum(self.low, low.reshape(self.shape))
+        self.high = np.maximum(self.high, high.reshape(self.shape))
+
+    def _count_distinct(self, seen: set[int], values: Array, low: float, high: float) -> None:
+        if not self.whole or max(high - low, len(seen)) > MOST_DISTINCT:
+            self.distinct = None
+        elif high - low <= 1:
+            seen.update((int(low), int(high)))
+        else:
+            present = np.flatnonzero(np.bincount((values - low).astype(np.int64)))
+            seen.update(int(low) + offset for offset in present.tolist())
+
+    def to_json(self) -> dict[str, Any]:
+        """The shape and dtype, and statistics pooled over all dimensions."""
+        pooled: Spread = dict.fromkeys(("mean", "std", "min", "max"))
+        if self.numeric and self.rows > self.non_finite:
+            std = np.sqrt(np.mean(self.std**2) + np.var(self.mean))
+            pooled = _spread(np.mean(self.mean), std, np.min(self.low), np.max(self.high))
+        layout = {"shape": list(self.shape), "dtype": dtype_name(self.dtype)}
+        return {**layout, **pooled, "non_finite_rows": self.non_finite}
+
+
+def as_numbers(rows: Array) -> Array:
+    """Rows that NumPy can compute with: bfloat16 is widened, and the rest pass through."""
+    if rows.dtype == BFLOAT16:
+        return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return rows
+
+
+def spread(values: Array) -> Spread | None:
+    """The mean, standard deviation and range of the finite values. None if there are none."""
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return None
+    return _spread(values.mean(), values.std(), values.min(), values.max())
+
+
+def _spread(mean: Any, std: Any, low: Any, high: Any) -> Spread:
+    figures = {"mean": mean, "std": std, "min": low, "max": high}
+    return {name: float(value) if np.isfinite(value) else None for name, value in figures.items()}
