@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rbtool.analysis.summary import summarize
+from rbtool.data.dataset import Dataset
+from rbtool.data.steps import EPISODE_ID, OBSERVATION, count_rows, outcome_fields, take_rows
+
+
+class Chunked(Dataset):
+    format = "test"
+
+    def __init__(self, steps, size):
+        super().__init__(Path("test"))
+        self.steps, self.size = steps, size
+
+    def chunks(self):
+        for start in range(0, count_rows(self.steps), self.size):
+            yield take_rows(self.steps, slice(start, start + self.size))
+
+
+def outcomes(rewards, terminated, truncated):
+    flags = (np.isin(np.arange(len(rewards)), rows) for rows in (terminated, truncated))
+    return outcome_fields(np.float32(rewards), *flags)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+def test_interleaved_episodes_in_chunks_of_any_size(size):
+    # Id 7 is used again after its episode has ended. Row 3 is both terminated and truncated.
+    steps = outcomes([1, 10, 2, 20, 100, 3, 5, 200], terminated=[3], truncated=[3, 5])
+    steps[EPISODE_ID] = np.array([7, 2, 7, 2, 9, 7, 7, 9])
+    report = summarize(Chunked(steps, size)).to_json()
+    counts = [
+        report[name] for name in ("episodes", "unfinished_episodes", "terminated", "truncated")
+    ]
+    assert counts == [2, 2, 1, 1]
+    assert report["return"] == {"mean": 18, "std": 12, "min": 6, "max": 30}
+    assert report["length"] == {"mean": 2.5, "std": 0.5, "min": 2, "max": 3}
+
+
+def test_end_flags_alone_divide_episodes():
+    report = summarize(Chunked(outcomes([1, 2, 3, 4], [0], [2]), 2)).to_json()
+    assert (report["episodes"], report["unfinished_episodes"], report["return"]["max"]) == (2, 1, 5)
+
+
+def test_statistics_stay_exact_far_from_zero():
+    values = 1e9 + np.random.default_rng(0).normal(size=(1000, 3))
+    field = summarize(Chunked({OBSERVATION: values}, 64)).fields[OBSERVATION]
+    np.testing.assert_allclose(field.std, values.std(0), rtol=1e-6)
+    np.testing.assert_allclose(field.mean, values.mean(0), rtol=1e-14)
+    assert field.to_json()["std"] == pytest.approx(values.std())
+
+
+def test_non_finite_rows_are_named_and_left_out_of_the_statistics():
+    values = np.float32([[1, 1], [np.nan, 9], [3, 3], [9, -np.inf]])
+    summary = summarize(Chunked({OBSERVATION: values}, 3))
+    (problem,) = summary.problems
+    assert (problem.kind, problem.severity, problem.rows) == ("non_finite", "error", [1, 3])
+    assert summary.to_json()["fields"]["observation"]["mean"] == 2
+    assert any(check.startswith("episodes") for check in summary.skipped_checks)
