@@ -1,3 +1,70 @@
 """Experience replay and offline reinforcement learning."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from rbtool.agents.cql import CQL
+    from rbtool.agents.policy_file import load_policy
+    from rbtool.agents.protocol import Agent
+    from rbtool.buffers.replay_buffer import ReplayBuffer
+    from rbtool.buffers.samplers.base import Sampler
+    from rbtool.buffers.samplers.random import RandomSampler
+    from rbtool.buffers.storages.base import Storage
+    from rbtool.buffers.storages.memmap import LazyMemmapStorage
+    from rbtool.buffers.storages.tensor import LazyTensorStorage
+    from rbtool.buffers.writers.base import Writer
+    from rbtool.buffers.writers.round_robin import RoundRobinWriter
+    from rbtool.collectors.policies import RandomPolicy
+    from rbtool.collectors.single import Collector
+    from rbtool.errors import InputError
+    from rbtool.jobs.datasets import load_dataset
+
+# Exports load at first use, because most of them import torch, which takes seconds.
+_MODULES = {
+    "Agent": "agents.protocol",
+    "CQL": "agents.cql",
+    "Collector": "collectors.single",
+    "InputError": "errors",
+    "LazyMemmapStorage": "buffers.storages.memmap",
+    "LazyTensorStorage": "buffers.storages.tensor",
+    "RandomPolicy": "collectors.policies",
+    "RandomSampler": "buffers.samplers.random",
+    "ReplayBuffer": "buffers.replay_buffer",
+    "RoundRobinWriter": "buffers.writers.round_robin",
+    "Sampler": "buffers.samplers.base",
+    "Storage": "buffers.storages.base",
+    "Writer": "buffers.writers.base",
+    "load_dataset": "jobs.datasets",
+    "load_policy": "agents.policy_file",
+}
+
+__all__ = [
+    "CQL",
+    "Agent",
+    "Collector",
+    "InputError",
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "RandomPolicy",
+    "RandomSampler",
+    "ReplayBuffer",
+    "RoundRobinWriter",
+    "Sampler",
+    "Storage",
+    "Writer",
+    "load_dataset",
+    "load_policy",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rbtool' has no attribute {name!r}")
+    return getattr(import_module(f"rbtool.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

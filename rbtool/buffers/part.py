@@ -1,0 +1,86 @@
+"""What storages, writers and samplers have in common: options, state, and hearing of writes."""
+
+import inspect
+import os
+from abc import ABC
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from rbtool.buffers.rows import Rows
+from rbtool.buffers.saving import dump_parts, load_parts
+from rbtool.data.steps import Array, Key
+
+if TYPE_CHECKING:
+    from rbtool.buffers.storages.base import Storage
+
+
+class Part(ABC):
+    """A part's whole state is its `state_dict`: named tensors and plain values.
+
+    An entry named "rows.*" has one value per slot, and follows its row when saved rows load into
+    other slots. One named "slots.*" refers to slots, and is left out in that case.
+    """
+
+    role: ClassVar[str]
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, which parts keep in attributes of the same names."""
+        names = inspect.signature(type(self)).parameters
+        return {name: self.__dict__[name] for name in names if name in self.__dict__}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take the entries that this part knows; any of them may be absent."""
+
+    def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+        """Save this part alone, to a folder."""
+        dump_parts({self.role: self}, path, allow_pickle=allow_pickle)
+
+    def loads(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        types: Iterable[type] = (),
+        allow_pickle: bool = False,
+    ) -> None:
+        """Load this part from its own save, or from that of a whole buffer."""
+        load_parts({self.role: self}, path, types=types, allow_pickle=allow_pickle)
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self.options().items())
+        return f"{type(self).__name__}({options})"
+
+
+class Listener(Part):
+    """A part that serves one storage, which tells it of every write, whoever makes it."""
+
+    storage: "Storage | None" = None
+
+    def register_storage(self, storage: "Storage") -> None:
+        with storage.lock:
+            if self.storage is not storage:
+                if self.storage is not None:
+                    self.storage.unsubscribe(self)
+                self.storage = storage
+                storage.subscribe(self)
+                self.on_reset()
+
+    def optional_fields(self) -> dict[Key, float]:
+        """Fields that a write may add or omit, each with the value to store where it is omitted."""
+        return {}
+
+    def check_write(self, rows: Rows) -> None:
+        """Raise to refuse rows. The storage is still unchanged."""
+
+    def on_write(self, slots: Array, rows: Rows) -> None:
+        """The rows are now in these slots."""
+
+    def on_reset(self) -> None:
+        """The storage is new to this part, or has been emptied or loaded."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self.storage is not None:
+            self.storage.subscribe(self)

@@ -1,0 +1,166 @@
+"""Turning what a user writes into columns, and checking those against a storage's."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rbtool.buffers.leaves import Leaf, leaf_dtype, to_tensor
+from rbtool.buffers.trees import NUMBERS, flatten, is_tensor_collection, object_array
+from rbtool.data.steps import Key, dotted
+from rbtool.data.values import BFLOAT16, dtype_name
+from rbtool.errors import InputError
+
+Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
+"""Each field's dtype, and its shape in one row."""
+
+_PADDING_MASK = ("collector", "mask")
+
+
+@dataclass(slots=True)
+class Rows:
+    """Items on their way into a storage. The columns may still share the caller's memory."""
+
+    columns: dict[Key, Any]
+    count: int
+    tree: Any = None
+    """The items' structure, on a storage's first write."""
+    unstored: dict[Key, Any] = field(default_factory=dict)
+    """Fields that parts may read but the storage has no column for."""
+
+    def layout(self) -> Layout:
+        return {key: (leaf_dtype(rows), (*rows.shape[1:],)) for key, rows in self.columns.items()}
+
+    def take(self, index: Any) -> "Rows":
+        columns = {key: rows[index] for key, rows in self.columns.items()}
+        unstored = {key: rows[index] for key, rows in self.unstored.items()}
+        return Rows(columns, len(next(iter(columns.values()))), self.tree, unstored)
+
+
+def item_rows(item: Any, known: Layout) -> Rows:
+    leaves: dict[Key, Any] = {}
+    flatten(item, False, (), leaves)
+    if not leaves:
+        raise InputError("The item has no fields, so there is nothing to write.")
+    for key, leaf in leaves.items():
+        is_leaf = type(leaf) is np.ndarray or isinstance(leaf, Tensor)
+        leaves[key] = leaf[None] if is_leaf else _column([leaf], known.get(key))
+    return Rows(leaves, 1)
+
+
+def batch_rows(batch: Any, known: Layout) -> Rows:
+    if is_tensor_collection(batch) and not batch.batch_size:
+        raise InputError(
+            "extend needs a batch dimension, and this TensorDict has none. "
+            "Set its batch_size, or write it as one item with add."
+        )
+    leaves: dict[Key, Any] = {}
+    flatten(batch, True, (), leaves)
+    counts: dict[Key, int] = {}
+    for key, leaf in leaves.items():
+        if isinstance(leaf, list):
+            leaf = leaves[key] = _column(leaf, known.get(key))
+        if isinstance(leaf, np.ndarray | Tensor) and leaf.ndim:
+            counts[key] = leaf.shape[0]
+        elif not (leaf is None or isinstance(leaf, str)) or len(leaves) == 1:
+            raise InputError(
+                f"{field_name(key)} has no batch dimension. extend takes one row per item along "
+                "the first dimension, or a list of items; write a single item with add."
+            )
+    first, count = next(iter(counts.items()), ((), 0))
+    for key, leaf in leaves.items():
+        if key not in counts:
+            leaves[key] = np.full(count, leaf, object)
+        elif counts[key] != count:
+            raise InputError(
+                f"{field_name(key)} has {counts[key]} rows, and {field_name(first)} has {count}. "
+                "Give every field one row per item, or write a single item with add."
+            )
+    require_rows(count)
+    return Rows(leaves, count)
+
+
+def stacked_rows(items: list[Any], known: Layout) -> Rows:
+    require_rows(len(items))
+    if all(type(item) in NUMBERS for item in items):
+        return Rows({(): _column(items, known.get(()))}, len(items))
+    rows = [item_rows(items[0], known)]
+    layout = rows[0].layout()
+    for position, item in enumerate(items[1:], 1):
+        rows.append(item_rows(item, layout))
+        if difference := describe_difference(rows[-1].layout(), layout, "element 0"):
+            raise InputError(
+                f"Element {position} of the list cannot be stacked: {difference}. Make the "
+                "elements alike, use a ListStorage, or pass a tuple if they are fields of a batch."
+            )
+    return Rows(
+        {key: _concatenate([row.columns[key] for row in rows]) for key in layout}, len(rows)
+    )
+
+
+def unfold_time(batch: Any) -> Any:
+    """A collector's batch, whose last dimension is "time", as flat steps without padding."""
+    if not (is_tensor_collection(batch) and batch.batch_size and batch.names[-1] == "time"):
+        return batch
+    steps = batch.reshape(-1) if batch.ndim > 1 else batch
+    mask = steps.get(_PADDING_MASK, None)
+    return steps if mask is None else steps.exclude(_PADDING_MASK)[mask.reshape(-1)]
+
+
+def describe_difference(new: Layout, known: Layout, owner: str) -> str | None:
+    for key, (dtype, shape) in known.items():
+        if key not in new:
+            return f"it lacks {field_name(key)}, which {owner} has"
+        if new[key][1] != shape:
+            return f"{field_name(key)} has shape {list(new[key][1])}, and {list(shape)} in {owner}"
+        if new[key][0] != dtype:
+            found, wanted = dtype_name(new[key][0]), dtype_name(dtype)
+            return f"{field_name(key)} has dtype {found}, and {wanted} in {owner}"
+    extra = next((key for key in new if key not in known), None)
+    return None if extra is None else f"it has {field_name(extra)}, which {owner} lacks"
+
+
+def matches(columns: Mapping[Key, Any], known: Layout) -> bool:
+    """A quick yes for the usual write. A no leaves it to `describe_difference`."""
+    for key, rows in columns.items():
+        if known.get(key) != (rows.dtype, rows.shape[1:]):
+            return False
+    return len(columns) == len(known)
+
+
+def copy_objects(cells: Any) -> Any:
+    """An object array whose mutable cells are no longer shared with the original."""
+    copies = (cell if type(cell) is str else copy.deepcopy(cell) for cell in cells.ravel())
+    return object_array(copies).reshape(cells.shape)
+
+
+def field_name(key: Key) -> str:
+    return f"'{dotted(key)}'" if key else "the data"
+
+
+def require_rows(count: int) -> None:
+    if not count:
+        raise InputError("The batch is empty. Write at least one item, or skip the call.")
+
+
+def _column(cells: list[Any], known: tuple[np.dtype[Any], tuple[int, ...]] | None) -> Leaf:
+    """Python values as a column. Numbers have no dtype of their own, so they take the field's."""
+    if (known and known[0].hasobject) or not all(type(cell) in NUMBERS for cell in cells):
+        return object_array(cells)
+    column = np.array(cells)
+    if known is None or known[0] == BFLOAT16:
+        return column
+    with np.errstate(all="ignore"):
+        cast = column.astype(known[0]) if column.dtype.kind != "c" else column
+    return cast if known[0].kind == "f" or (cast == column).all() else column
+
+
+def _concatenate(leaves: list[Any]) -> Leaf:
+    device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
+    if device is None:
+        return np.concatenate(leaves)
+    return torch.cat([to_tensor(leaf).to(device) for leaf in leaves])

@@ -1,0 +1,43 @@
+"""A storage in memory-mapped files."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rbtool.buffers.leaves import Leaf
+from rbtool.buffers.rows import Layout
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.scratch import ScratchFile
+from rbtool.data.steps import Key
+
+
+class LazyMemmapStorage(Storage):
+    """Rows in a scratch file, so that they may outgrow memory. The file is not a save.
+
+    Args:
+        max_size: The most rows it holds. With None it grows without limit.
+        scratch_dir: Where the file goes; by default the system's temporary folder. It gets a new
+            name each time, and is deleted with the storage.
+        device: Where sampled rows are moved to.
+    """
+
+    def __init__(
+        self,
+        max_size: int | None = None,
+        *,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        super().__init__(max_size, device=device)
+        self.scratch_dir = None if scratch_dir is None else Path(scratch_dir).expanduser()
+
+    def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
+        numeric = {key: field for key, field in layout.items() if not field[0].hasobject}
+        way_out = "Lower max_size, or set scratch_dir to a folder with more room."
+        mapped = ScratchFile.create(self.scratch_dir, capacity, numeric, way_out).arrays()
+        return {
+            key: mapped[key] if key in mapped else np.zeros((capacity, *shape), dtype)
+            for key, (dtype, shape) in layout.items()
+        }

@@ -1,0 +1,73 @@
+"""A temporary file that holds columns, for memory-mapped and shared storages."""
+
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from rbtool.buffers.rows import Layout
+from rbtool.data.files import make_folder
+from rbtool.data.room import require_disk
+from rbtool.data.steps import Array, Key
+
+
+@dataclass
+class ScratchFile:
+    """The process that created the file deletes it once the last of its arrays has gone."""
+
+    path: Path
+    capacity: int
+    layout: Layout
+    _creator: int | None = field(default=None, repr=False)
+
+    @classmethod
+    def create(cls, folder: Path | None, capacity: int, layout: Layout, way_out: str) -> Self:
+        folder = (folder or Path(tempfile.gettempdir())).absolute()
+        size = _offsets(capacity, layout)[-1]
+        require_disk(folder, size, way_out)
+        make_folder(folder)
+        descriptor, name = tempfile.mkstemp(".scratch", "rbtool-", folder)
+        try:
+            # A sparse file on a disk that fills later would kill the process with SIGBUS.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, size)
+            else:
+                os.ftruncate(descriptor, size)
+        except BaseException:
+            _delete(Path(name), os.getpid())
+            raise
+        finally:
+            os.close(descriptor)
+        return cls(Path(name), capacity, layout, os.getpid())
+
+    def arrays(self) -> dict[Key, Array]:
+        with self.path.open("r+b") as file:
+            mapped = mmap.mmap(file.fileno(), 0)
+        weakref.finalize(mapped, _delete, self.path, self._creator)
+        self._creator = None
+        starts = _offsets(self.capacity, self.layout)
+        return {
+            key: np.ndarray((self.capacity, *shape), dtype, mapped, start)
+            for (key, (dtype, shape)), start in zip(self.layout.items(), starts, strict=False)
+        }
+
+
+def _offsets(capacity: int, layout: Layout) -> list[int]:
+    """Where each column starts, and then the file's size. Columns start on cache lines."""
+    offsets = [64]
+    for dtype, shape in layout.values():
+        offsets.append(offsets[-1] + -(-capacity * dtype.itemsize * math.prod(shape) // 64) * 64)
+    return offsets
+
+
+def _delete(path: Path, creator: int | None) -> None:
+    if creator == os.getpid():
+        with suppress(OSError):
+            path.unlink()

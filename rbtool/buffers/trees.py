@@ -1,0 +1,212 @@
+"""Taking nested data apart into arrays by key, and putting it back together as it was."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from rbtool.buffers.leaves import Leaf, to_host, to_leaf, to_tensor
+from rbtool.data import values
+from rbtool.data.steps import Array, Key
+
+NUMBERS = (bool, int, float, complex)
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """The structure of one item."""
+
+    kind: Literal["tensor", "array", "number", "object", "tensordict", "dict", "list", "tuple"]
+    key: Key = ()
+    children: tuple[tuple[Any, "Tree"], ...] = ()
+    shape: tuple[int, ...] = ()
+    """A TensorDict's batch dimensions within one item, such as a trajectory's time."""
+    cls: Any = None
+    """The tensorclass or named tuple to come back as."""
+
+    def build(self, leaves: Mapping[Key, Any], shape: tuple[int, ...], device: Any = CPU) -> Any:
+        """Data of this structure from leaves whose leading dimensions are `shape`."""
+        kind = self.kind
+        if kind == "tensordict":
+            built = self._build_tensordict(leaves, shape, device)
+            return built if self.cls is None else self.cls.from_tensordict(built)
+        if kind in ("dict", "list", "tuple"):
+            members = {name: child.build(leaves, shape, device) for name, child in self.children}
+            if kind == "dict":
+                return members
+            if self.cls is not None:
+                return self.cls(*members.values())
+            return (list if kind == "list" else tuple)(members.values())
+        leaf = leaves[self.key]
+        if kind == "object":
+            return leaf.tolist()
+        if kind == "number" and not shape:
+            return leaf.item()
+        return to_host(leaf) if kind == "array" else to_tensor(leaf).to(device)
+
+    def _build_tensordict(
+        self, leaves: Mapping[Key, Any], shape: tuple[int, ...], device: torch.device
+    ) -> TensorDict:
+        members, on_host = {}, device is CPU
+        for name, child in self.children:
+            if child.kind == "tensor" and on_host:
+                try:
+                    members[name] = torch.from_numpy(leaves[child.key])
+                except TypeError:  # bfloat16
+                    members[name] = to_tensor(leaves[child.key])
+            elif child.kind == "object":
+                members[name] = _non_tensor(leaves[child.key])
+            else:
+                members[name] = child.build(leaves, shape, device)
+        # The checking constructor would take longer than gathering the rows did.
+        return TensorDict._new_unsafe(members, torch.Size(shape + self.shape), device, nested=False)
+
+    def classes(self) -> list[type]:
+        own = [] if self.cls is None else [self.cls]
+        return own + [cls for _, child in self.children for cls in child.classes()]
+
+    def to_json(self) -> dict[str, Any]:
+        entry = {
+            "kind": self.kind,
+            "children": [[values.to_json(name), child.to_json()] for name, child in self.children],
+            "shape": list(self.shape),
+            "class": self.cls and self.cls.__qualname__,
+        }
+        return {name: value for name, value in entry.items() if value}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any], types: Iterable[type] = (), key: Key = ()) -> Self:
+        """Classes are looked up by name among `types`, never imported."""
+        named = ((values.from_json(name), child) for name, child in entry.get("children", ()))
+        children = [(name, cls.from_json(child, types, (*key, str(name)))) for name, child in named]
+        known = {known.__qualname__: known for known in types}.get(entry.get("class", ""))
+        if "class" in entry and known is None:
+            warnings.warn(
+                f"The rows were saved as {entry['class']}, and come back as a plain "
+                f"{entry['kind']}. Pass types=[{entry['class']}] to get the class back.",
+                stacklevel=2,
+            )
+        return cls(entry["kind"], key, tuple(children), tuple(entry.get("shape", ())), known)
+
+    @classmethod
+    def of_steps(cls, dtypes: Mapping[Key, np.dtype[Any]], key: Key = ()) -> Self:
+        """The TensorDict that holds these fields."""
+        if key in dtypes:
+            return cls("object" if dtypes[key].hasobject else "tensor", key)
+        names = dict.fromkeys(field[len(key)] for field in dtypes if field[: len(key)] == key)
+        children = tuple((name, cls.of_steps(dtypes, (*key, name))) for name in names)
+        return cls("tensordict", key, children)
+
+
+def describe(data: Any, batched: bool, key: Key = ()) -> Tree:
+    """The structure of an item, or of each item in a batch."""
+    members = _members(data, batched)
+    if members is None:
+        return Tree(_leaf_kind(data, batched), key)
+    children = tuple((name, describe(child, batched, (*key, str(name)))) for name, child in members)
+    if is_tensor_collection(data):
+        cls = None if isinstance(data, TensorDictBase) else type(data)
+        return Tree("tensordict", key, children, tuple(data.batch_size[batched:]), cls)
+    if any(child.kind == "array" for _, child in children):
+        # Python numbers beside NumPy arrays come back as NumPy too.
+        children = tuple(
+            (name, Tree("array", child.key) if child.kind == "number" else child)
+            for name, child in children
+        )
+    if isinstance(data, tuple):
+        return Tree("tuple", key, children, cls=type(data) if hasattr(data, "_fields") else None)
+    return Tree("list" if isinstance(data, list) else "dict", key, children)
+
+
+def flatten(data: Any, batched: bool, key: Key, leaves: dict[Key, Any]) -> None:
+    """Add each leaf of `data` to `leaves`: as a `Leaf` where it is one, and else as it is."""
+    members = _members(data, batched)
+    if members is None:
+        leaves[key] = _leaf(data)
+        return
+    for name, child in members:
+        if type(child) is Tensor:
+            leaves[(*key, str(name))] = to_leaf(child)
+        else:
+            flatten(child, batched, (*key, str(name)), leaves)
+
+
+def is_tensor_collection(data: Any) -> bool:
+    return (isinstance(data, TensorDictBase) or is_tensorclass(data)) and not is_non_tensor(data)
+
+
+def steps_to_tensordict(steps: Mapping[Key, Array]) -> TensorDict:
+    """Wrap a chunk of steps without copying it."""
+    tree = Tree.of_steps({key: rows.dtype for key, rows in steps.items()})
+    return tree.build(steps, (len(next(iter(steps.values()))),))
+
+
+def object_array(items: Iterable[Any]) -> Array:
+    """One cell per item, even where the items are themselves sequences."""
+    return np.fromiter(items, object)
+
+
+def _members(data: Any, batched: bool) -> Iterable[tuple[Any, Any]] | None:
+    """A container's names and members. None for a leaf."""
+    if type(data) is TensorDict:
+        return data._tensordict.items()  # type: ignore[no-any-return]
+    if isinstance(data, dict):
+        return data.items()
+    if isinstance(data, np.ndarray | Tensor | str | float | int):
+        return None
+    if is_tensor_collection(data):
+        source = data if isinstance(data, TensorDictBase) else data._tensordict
+        return [(name, source.get(name)) for name in source.keys()]  # noqa: SIM118
+    if isinstance(data, Mapping):
+        return data.items()
+    if isinstance(data, tuple) or (isinstance(data, list) and not (batched and _is_column(data))):
+        return list(enumerate(data))
+    return None
+
+
+def _is_column(elements: list[Any]) -> bool:
+    """Whether a list inside a batch holds one value per row, rather than further batches."""
+    return bool(elements) and not any(
+        isinstance(element, np.ndarray | Tensor | Mapping | list | tuple)
+        or is_tensor_collection(element)
+        for element in elements
+    )
+
+
+def _leaf_kind(data: Any, batched: bool) -> Literal["tensor", "array", "number", "object"]:
+    if isinstance(data, Tensor):
+        return "tensor"
+    if isinstance(data, np.ndarray | np.generic):
+        return "object" if data.dtype.kind in "OUST" else "array"
+    elements = data if batched and isinstance(data, list) else [data]
+    return "number" if all(type(element) in NUMBERS for element in elements) else "object"
+
+
+def _leaf(data: Any) -> Leaf | Any:
+    if isinstance(data, Tensor):
+        return to_leaf(data)
+    if isinstance(data, np.ndarray | np.generic):
+        return np.asarray(data, object if data.dtype.kind in "UST" else None)
+    if isinstance(data, NonTensorData | NonTensorStack):
+        cells = [data.tolist() if data.batch_size else data.data]
+        for _ in data.batch_size:
+            cells = [cell for nested in cells for cell in nested]
+        return object_array(cells).reshape(data.batch_size)
+    return data
+
+
+def _non_tensor(cells: Array) -> Any:
+    if cells.ndim == 0:
+        return NonTensorData(cells.item())
+    if len(cells) == 0:
+        return NonTensorData(None, batch_size=cells.shape)
+    if cells.ndim == 1:
+        return NonTensorStack(*cells)
+    return NonTensorStack(*map(_non_tensor, cells))

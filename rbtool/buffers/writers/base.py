@@ -1,0 +1,40 @@
+"""What every writer does."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rbtool.buffers.part import Listener
+from rbtool.buffers.rows import Rows
+from rbtool.buffers.storages.base import Storage
+from rbtool.data.steps import Array
+
+
+class Writer(Listener):
+    """Picks where rows go. A subclass implements `write`."""
+
+    role = "writer"
+
+    @abstractmethod
+    def write(self, storage: Storage, rows: Rows) -> Array:
+        """Place rows with `storage.append` or `storage.replace`.
+
+        Returns each row's slot, or -1 for a row that was not kept.
+        """
+
+    def add(self, item: Any) -> int:
+        """Write one item, and return its index."""
+        return int(self._write(item, batched=False)[0])
+
+    def extend(self, batch: Any) -> Tensor:
+        """Write a batch or a list of items, and return their indices."""
+        return torch.from_numpy(self._write(batch, batched=True))
+
+    def _write(self, data: Any, batched: bool) -> Array:
+        storage = self.storage
+        if storage is None:
+            raise RuntimeError("The writer has no storage. Call register_storage(storage) first.")
+        with storage.lock:
+            return self.write(storage, storage.encode(data, batched=batched))

@@ -1,0 +1,111 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from rbtool import InputError, LazyMemmapStorage, LazyTensorStorage, RandomSampler, ReplayBuffer
+from tests.helpers import assert_same, numbered
+
+
+def filled(max_size, count, **options):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(max_size), batch_size=8, seed=0, **options)
+    buffer.extend(numbered(0, count))
+    return buffer
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def test_a_wrapped_ring_saves_only_its_new_rows(tmp_path):
+    buffer = filled(10, 14)
+    history = []
+    for start in (14, 20, 26, 32):
+        buffer.dumps(tmp_path)
+        assert_same(ReplayBuffer.load(tmp_path)[:], buffer[:])
+        history.append((manifest(tmp_path)["generation"], manifest(tmp_path)["live"]))
+        buffer.extend(numbered(start, start + 6))
+    # The third save would have left more dead rows than live ones.
+    assert history == [(1, [0, 10]), (1, [6, 16]), (2, [0, 10]), (2, [6, 16])]
+
+
+def test_a_loaded_buffer_adds_to_its_own_save(tmp_path):
+    filled(None, 5).dumps(tmp_path)
+    loaded = ReplayBuffer.load(tmp_path)
+    loaded.extend(numbered(5, 9))
+    assert len(ReplayBuffer.load(tmp_path)) == 5
+    loaded.dumps(tmp_path)
+    assert manifest(tmp_path)["generation"] == 1
+    assert ReplayBuffer.load(tmp_path)["n"].tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("change", ["assign", "empty", "another buffer's save"])
+def test_any_other_change_writes_a_new_generation(tmp_path, change):
+    buffer = filled(10, 5)
+    buffer.dumps(tmp_path)
+    if change == "assign":
+        buffer[1] = numbered(50, 51)[0]
+    elif change == "empty":
+        buffer.empty()
+    else:
+        filled(10, 3).dumps(tmp_path)
+    buffer.extend(numbered(5, 7))
+    buffer.dumps(tmp_path)
+    assert_same(ReplayBuffer.load(tmp_path)[:], buffer[:])
+
+
+def test_loading_maps_the_save_and_changes_nothing_in_it(tmp_path):
+    filled(10, 14).dumps(tmp_path)
+    before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in tmp_path.iterdir()}
+    loaded = ReplayBuffer.load(tmp_path)
+    assert not any(rows.flags.writeable for rows in loaded.storage.columns.arrays.values())
+    loaded.sample()["n"].zero_()
+    loaded.add(numbered(14, 15)[0])
+    assert sorted(loaded["n"].tolist()) == list(range(5, 15))
+    assert {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in tmp_path.iterdir()} == before
+
+
+def test_rows_load_into_another_capacity_oldest_first(tmp_path):
+    filled(4, 6).dumps(tmp_path)
+    larger = ReplayBuffer(storage=LazyMemmapStorage(5))
+    larger.loads(tmp_path)
+    larger.extend(numbered(6, 8))
+    assert sorted(larger["n"].tolist()) == [3, 4, 5, 6, 7]
+    smaller = ReplayBuffer(storage=LazyTensorStorage(3))
+    with pytest.warns(UserWarning, match="3 of the 4"):
+        smaller.loads(tmp_path)
+    assert sorted(smaller["n"].tolist()) == [3, 4, 5]
+
+
+def test_an_empty_buffer_saves_and_loads(tmp_path):
+    ReplayBuffer(storage=LazyTensorStorage(4)).dumps(tmp_path)
+    loaded = ReplayBuffer.load(tmp_path)
+    assert (len(loaded), loaded.storage.max_size) == (0, 4)
+
+
+def test_copies_keep_rows_cursor_and_random_state(tmp_path):
+    buffer = filled(10, 14)
+    buffer.sample()
+    torch.save(buffer.state_dict(), tmp_path / "state.pt")
+    from_state = filled(10, 1)
+    from_state.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    copies = [from_state, pickle.loads(pickle.dumps(buffer))]
+    buffer.extend(numbered(14, 17))
+    expected = buffer.sample()
+    for copy in copies:
+        copy.extend(numbered(14, 17))
+        assert_same(copy.sample(), expected)
+
+
+class EverySecond(RandomSampler):
+    def sample(self, storage, batch_size):
+        return np.arange(batch_size) * 2 % len(storage), {}
+
+
+def test_a_custom_part_is_passed_in_and_never_imported(tmp_path):
+    filled(20, 20, sampler=EverySecond()).dumps(tmp_path)
+    with pytest.raises(InputError, match=r"EverySecond, which is not built in.*sampler="):
+        ReplayBuffer.load(tmp_path)
+    assert ReplayBuffer.load(tmp_path, sampler=EverySecond()).sample(3)["n"].tolist() == [0, 2, 4]
