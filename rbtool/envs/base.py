@@ -1,0 +1,65 @@
+"""The one interface behind which every kind of environment is stepped."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
+from rbtool.data.steps import Array, Key
+
+
+class Simulator(Protocol):
+    """One environment or a batch of them, which reset themselves when an episode ends."""
+
+    observation_space: Space
+    """Of one environment. Likewise `action_space`."""
+    action_space: Space
+    batch_shape: tuple[int, ...]
+    """What leads the shape of every value: () for one environment."""
+    idles_after_end: bool
+    """Whether the step after an episode's end only resets, and so is not a step at all."""
+
+    def reset(self, seeds: np.random.SeedSequence | None) -> Any:
+        """Start new episodes everywhere, and return their observations."""
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """The true successor, reward, terminated, truncated, and the observation to act on next.
+
+        The values may be overwritten by the next call.
+        """
+
+    def close(self) -> None: ...
+
+
+def env_seed(seeds: np.random.SeedSequence | None) -> int | None:
+    # Gymnasium wants a Python int, and some simulators no more than 31 bits of one.
+    return None if seeds is None else int(seeds.generate_state(1)[0] >> 2)
+
+
+class SpaceArray:
+    """An array of a Dict or Tuple space's values, kept as one NumPy array for each leaf."""
+
+    def __init__(self, space: Space, leaves: dict[Key, Array]) -> None:
+        self.space, self.leaves = space, leaves
+
+    def __getitem__(self, index: Any) -> Any:
+        return nest_value(self.space, {key: rows[index] for key, rows in self.leaves.items()})
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        for key, rows in self.leaves.items():
+            rows[index] = leaf_value(value, key)
+
+
+def empty_leaves(space: Space, shape: tuple[int, ...]) -> dict[Key, Array]:
+    """For each leaf of the space, room for `shape` values. Text is held as objects."""
+    return {
+        key: np.empty(shape, object)
+        if leaf.shape is None
+        else np.empty(shape + leaf.shape, leaf.dtype)
+        for key, leaf in leaf_spaces(space).items()
+    }
+
+
+def as_space_array(space: Space, leaves: dict[Key, Array]) -> Any:
+    """Leaves as one thing to index. A plain space gets its bare array, which costs nothing."""
+    return leaves[()] if subspaces(space) is None else SpaceArray(space, leaves)
