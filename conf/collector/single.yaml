@@ -1,0 +1,3 @@
+_target_: rbtool.Collector
+total_frames: 10000
+frames_per_batch: 1000

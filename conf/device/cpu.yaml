@@ -1,0 +1,3 @@
+policy: cpu  # where the policy runs and training happens
+env: cpu
+storage: cpu

@@ -1,0 +1,3 @@
+id: CartPole-v1
+kwargs: {}
+num_envs: 1

@@ -1,0 +1,3 @@
+id: HalfCheetah-v5
+kwargs: {}
+num_envs: 1

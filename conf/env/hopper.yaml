@@ -1,0 +1,3 @@
+id: Hopper-v5
+kwargs: {}
+num_envs: 1

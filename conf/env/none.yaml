@@ -1,0 +1,4 @@
+# For train: no environment, and so no evaluation.
+id: null
+kwargs: {}
+num_envs: 1

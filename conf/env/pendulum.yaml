@@ -1,0 +1,3 @@
+id: Pendulum-v1
+kwargs: {}
+num_envs: 1

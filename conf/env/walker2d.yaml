@@ -1,0 +1,3 @@
+id: Walker2d-v5
+kwargs: {}
+num_envs: 1

@@ -1,0 +1,3 @@
+_target_: rbtool.LazyMemmapStorage
+max_size: null  # null keeps every row
+scratch_dir: null  # null is the system's temporary folder

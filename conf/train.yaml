@@ -1,0 +1,21 @@
+defaults:
+  - _self_
+  - agent: cql
+  - env: auto
+  - storage: tensor
+  - writer: round_robin
+  - sampler: random
+  - device: auto
+
+seed: 0
+data: null  # a saved buffer or a dataset file
+out: null  # the run's folder; null is a new one under runs/
+overwrite: false  # replace the run in out
+
+train:
+  steps: 10000
+  batch_size: 256
+  precision: auto  # of hidden layers: auto, float32 or bfloat16
+  log_every: 100
+  eval_every: null  # null is five times a run where there is an environment; 0 is never
+  eval_episodes: 10

@@ -1,0 +1,6 @@
+"""`python -m rbtool`."""
+
+from rbtool.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Results on standard output."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rbtool.cli.messages import printable
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def print_facts(title: str, facts: Mapping[str, object]) -> None:
+    """A title over labelled lines. A fact that is None is left out."""
+    print(printable(title))
+    print_table([(label, str(fact)) for label, fact in facts.items() if fact is not None])
+
+
+def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) -> None:
+    """Aligned columns, which stay plain text when piped. Those from `right_from` hold numbers."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.ljust(width) if right_from is None or column < right_from else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        print(("  " + "  ".join(padded)).rstrip())
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def describe_spread(spread: Mapping[str, float | None] | None) -> str | None:
+    if spread is None:
+        return None
+    mean, std, low, high = (number(spread[name]) for name in ("mean", "std", "min", "max"))
+    return f"mean {mean}, std {std}, from {low} to {high}"

@@ -1,0 +1,74 @@
+"""The `rbtool` command: its subcommands, its log and its exit codes.
+
+Commands import their jobs only when they run, so that `--help` stays quick.
+"""
+
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import rbtool
+from rbtool.cli import collect, evaluate, inspect_buffer, train
+from rbtool.cli.hydra_options import groups_help
+from rbtool.cli.messages import INTERRUPTED, report_error, show_logs
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=f"""\b
+Examples:
+  rbtool collect env=cartpole collector.total_frames=50000 out=data/cartpole
+  rbtool inspect-buffer data/cartpole
+  rbtool train agent=cql data=data/cartpole out=runs/cql
+  rbtool evaluate runs/cql
+
+{groups_help("collect", "train")}""",
+)
+app.command(epilog=collect.EPILOG)(collect.collect)
+app.command(epilog=inspect_buffer.EPILOG)(inspect_buffer.inspect_buffer)
+app.command(epilog=train.EPILOG)(train.train)
+app.command(epilog=evaluate.EPILOG)(evaluate.evaluate)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"rbtool {rbtool.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Experience replay and offline reinforcement learning."""
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code."""
+    try:
+        with show_logs():
+            code = app(arguments or ["--help"], prog_name="rbtool", standalone_mode=False) or 0
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        return report_error(error)
+    return int(code)
+
+
+def main() -> NoReturn:
+    # Schedulers end a job with SIGTERM, which should keep its work as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

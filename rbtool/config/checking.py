@@ -1,0 +1,136 @@
+"""Checking a config node against the signature that will receive it.
+
+Schemas, built-in parts and a user's own classes are all typed by their annotations.
+"""
+
+import inspect
+import os
+import types
+import typing
+from collections import abc
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from rbtool.errors import InputError, nearest
+
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+class Parameter(NamedTuple):
+    annotation: Any
+    required: bool
+
+
+def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]:
+    """A callable's named parameters, and whether it takes any others.
+
+    A constructor's `**kwargs` are taken to go on to its base class.
+    """
+    functions = [target]
+    if isinstance(target, type):
+        bases = (base for base in target.__mro__[:-1] if "__init__" in vars(base))
+        functions = [base.__init__ for base in bases]  # type: ignore[misc]
+    found: dict[str, Parameter] = {}
+    for function in functions:
+        declared = list(inspect.signature(function).parameters.values())
+        declared = declared[1:] if isinstance(target, type) else declared
+        for one in declared:
+            if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+                required = one.default is one.empty and function is functions[0]
+                found.setdefault(one.name, Parameter(_annotation(one, function), required))
+        if not any(one.kind is one.VAR_KEYWORD for one in declared):
+            return found, False
+    return found, bool(functions)
+
+
+def _annotation(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
+    """Each is resolved alone, so that one that names an unimported type leaves the rest typed."""
+    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, getattr(function, "__globals__", {}))["it"]
+    except (NameError, TypeError):
+        return Any
+
+
+def checked_arguments(
+    target: Callable[..., Any], node: Any, path: str, supplied: Collection[str] = ()
+) -> dict[str, Any]:
+    """The node as keyword arguments. `supplied` names those that the job adds itself."""
+    if not isinstance(node, Mapping):
+        raise InputError(f"{path} must hold keys, not {node!r}. Set {path}.KEY=VALUE.")
+    prefix = f"{path}." if path else ""
+    parameters, open_ended = parameters_of(target)
+    allowed = [name for name in parameters if name not in supplied]
+    arguments = {}
+    for name, value in node.items():
+        if name in allowed:
+            arguments[name] = _checked(value, parameters[name].annotation, prefix + name)
+        elif open_ended and name not in supplied:
+            arguments[name] = value
+        else:
+            advice = nearest(prefix + str(name), [prefix + known for known in allowed])
+            raise InputError(f"Unknown config key '{prefix}{name}'. {advice}")
+    for name in allowed:
+        if parameters[name].required and name not in arguments:
+            raise InputError(f"{prefix}{name} is required. Add +{prefix}{name}=VALUE.")
+    return arguments
+
+
+def _checked(value: Any, annotation: Any, path: str) -> Any:
+    has_target = isinstance(value, Mapping) and "_target_" in value
+    if isinstance(annotation, type) and is_dataclass(annotation) and not has_target:
+        return annotation(**checked_arguments(annotation, value, path))
+    try:
+        return _convert(value, annotation)
+    except TypeError:
+        shown = "null" if value is None else repr(value)
+        raise InputError(f"{path} must be {_describe(annotation)}, not {shown}.") from None
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    """The value as that type. Raises TypeError if it is none."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        if type(value) in arguments:
+            return value
+        for option in arguments:
+            try:
+                return _convert(value, option)
+            except TypeError:
+                continue
+    elif origin is Literal:
+        if value in arguments:
+            return value
+    elif origin in (list, abc.Sequence):
+        if isinstance(value, list):
+            return [_convert(element, arguments[0]) for element in value]
+    elif dict in (origin, annotation):
+        if isinstance(value, dict):
+            return value
+    elif annotation in (Path, str) or origin is os.PathLike:
+        if type(value) in (str, int) and value != "":  # Hydra reads out=2024 as a number.
+            return Path(str(value)).expanduser() if annotation is Path else str(value)
+    elif annotation in (int, float):
+        if type(value) is int or (type(value) is float and (annotation is float or value % 1 == 0)):
+            return annotation(value)
+    elif annotation in (bool, type(None)):
+        if type(value) is annotation:
+            return value
+    else:
+        return value  # Any other type is for its receiver to check.
+    raise TypeError
+
+
+def _describe(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(dict.fromkeys(_describe(option) for option in arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin in (list, abc.Sequence):
+        return f"a list in which each is {_describe(arguments[0])}"
+    if annotation is Path or origin is os.PathLike:
+        return "a path"
+    return "null" if annotation is type(None) else _NAMES.get(annotation, "a set of keys")

@@ -1,0 +1,45 @@
+"""What collecting and training both make of their configs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rbtool.buffers.leaves import resolve_device
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.config.building import Blueprint, allow_import_from_here
+from rbtool.config.schemas import JobConfig
+from rbtool.data.metadata import EnvRecipe
+from rbtool.errors import InputError
+
+
+def build_buffer(config: JobConfig, batch_size: int | None = None) -> ReplayBuffer:
+    storage = Blueprint("storage", config.storage, supplied=["device"])
+    device = resolve_device(config.device.storage)
+    if device != torch.device("cpu") and not storage.takes("device"):
+        raise InputError(f"{config.storage['_target_']} takes no device. Use device.storage=cpu.")
+    return ReplayBuffer(
+        storage=storage.build(device=device),
+        writer=Blueprint("writer", config.writer).build(),
+        sampler=Blueprint("sampler", config.sampler).build(),
+        batch_size=batch_size,
+        seed=config.seed,
+    )
+
+
+def env_recipe(env_id: str, kwargs: dict[str, Any]) -> EnvRecipe:
+    """The recipe for an id that the user gave, whose module may therefore be imported."""
+    if ":" in env_id:
+        allow_import_from_here(env_id.partition(":")[0])
+    return EnvRecipe(env_id, kwargs)
+
+
+@contextmanager
+def seeded_torch(seed: int) -> Iterator[None]:
+    """A user's own class may draw from torch's generator. Its state is put back afterwards."""
+    with torch.random.fork_rng(
+        range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    ):
+        torch.manual_seed(seed)
+        yield

@@ -1,0 +1,45 @@
+"""Judging a policy by running it."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from rbtool.data.steps import Array
+from rbtool.envs.making import Env
+
+logger = logging.getLogger(__name__)
+
+TRAINING_SEEDS_START = 10_000
+"""Training evaluates on other episodes than `evaluate`, whose seeds start at 0."""
+STEP_LIMIT = 30_000
+"""For environments with no time limit, where a deterministic policy can loop for ever."""
+
+
+def episode_returns(
+    policy: Callable[[Any], Any],
+    env: Env,
+    seeds: Iterable[int],
+    on_episode: Callable[[int], None] = lambda done: None,
+) -> Array:
+    """The undiscounted return of one episode for each seed."""
+    limit = (env.spec and env.spec.max_episode_steps) or STEP_LIMIT
+    returns, cut = [], 0
+    for seed in seeds:
+        observation, _ = env.reset(seed=seed)
+        returns.append(0.0)
+        for _ in range(limit):
+            observation, reward, terminated, truncated, _ = env.step(policy(observation))
+            returns[-1] += float(reward)
+            if terminated or truncated:
+                break
+        else:
+            cut += 1
+        on_episode(len(returns))
+    if cut:
+        logger.warning(
+            f"{cut} episodes were cut off after {limit:,} steps. "
+            "Set env.kwargs.max_episode_steps to choose a limit."
+        )
+    return np.array(returns)

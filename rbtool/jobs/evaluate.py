@@ -1,0 +1,73 @@
+"""Scoring a trained policy in an environment."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from rbtool.agents.policy_file import load_policy
+from rbtool.config.parts import env_recipe
+from rbtool.data.metadata import EnvRecipe
+from rbtool.data.statistics import Spread, spread
+from rbtool.data.steps import Array
+from rbtool.envs.making import is_registered, make_env
+from rbtool.envs.matching import describe_mismatch
+from rbtool.errors import InputError, require_count
+from rbtool.evaluation.rollouts import episode_returns
+from rbtool.jobs.progress import Progress
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    run: str
+    env: EnvRecipe
+    returns: Array
+    """Of the final policy's deterministic episodes, episode i reset with seed i."""
+    updates: int | None
+    data_return: Spread | None
+    """Of the data that the policy was trained on."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "run": self.run,
+            "checkpoint": "final",
+            "updates": self.updates,
+            "env": self.env.to_json(),
+            "episodes": len(self.returns),
+            "return": spread(self.returns),
+            "data_return": self.data_return,
+        }
+
+
+def evaluate(
+    run: str | os.PathLike[str], *, episodes: int = 20, env: str | None = None
+) -> Evaluation:
+    """`env` is a Gymnasium id; by default the one that the run was trained with."""
+    require_count("--episodes", episodes)
+    policy = load_policy(run)
+    recipe = _choose_env(str(run), policy.metadata.get("env"), env)
+    with make_env(recipe) as environment:
+        if mismatch := describe_mismatch(policy, environment):
+            raise InputError(
+                f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
+                "Pass an --env that it fits."
+            )
+        with Progress("Evaluating", episodes, "episodes") as progress:
+            returns = episode_returns(policy, environment, range(episodes), progress.update)
+    metadata = policy.metadata
+    return Evaluation(
+        str(run), recipe, returns, metadata.get("updates"), metadata.get("data_return")
+    )
+
+
+def _choose_env(run: str, entry: Any, env_id: str | None) -> EnvRecipe:
+    recorded = EnvRecipe.from_json(entry) if entry else None
+    if env_id is not None:
+        return env_recipe(env_id, recorded.kwargs if recorded and recorded.id == env_id else {})
+    if recorded is None:
+        raise InputError(f"{run} was trained without an environment. Name one with --env ID.")
+    if not is_registered(recorded.id):
+        raise InputError(
+            f"{run} was trained with {recorded.id}, which Gymnasium does not know yet, and an id "
+            "from a file is never imported. If you trust it, pass it with --env."
+        )
+    return recorded

@@ -1,0 +1,77 @@
+"""Choosing a job's folder, and never replacing anything in it unasked."""
+
+import itertools
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rbtool.config.composing import to_yaml
+from rbtool.data.disk.logs import FILE_NAME
+from rbtool.data.files import PARTIAL_SUFFIX, make_folder, replace_file
+from rbtool.data.folder_lock import LOCK_FILE
+from rbtool.errors import InputError
+
+CONFIG_FILE = "config.yaml"
+DEFAULT_PARENTS = {"collect": Path("data"), "train": Path("runs")}
+
+
+@contextmanager
+def output_folder(out: Path | None, command: str, label: str) -> Iterator[Path]:
+    """`out`, or else a new folder that no other run can have, removed again if it stays empty."""
+    if out is not None:
+        yield out
+        return
+    parent = DEFAULT_PARENTS[command]
+    created = make_folder(parent)
+    stem = re.sub(r"[^\w-]+", "-", label.lower()) + time.strftime("-%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        out = parent / (stem if number == 1 else f"{stem}-{number}")
+        with suppress(FileExistsError):
+            out.mkdir()
+            break
+    assert out is not None
+    try:
+        yield out
+    finally:
+        with suppress(OSError):
+            for folder in (out, *created):
+                folder.rmdir()
+
+
+def require_unused(folder: Path, *, is_own: bool, may_replace: bool, what: str, fix: str) -> None:
+    """Refuse a folder with anything in it, unless that is this command's and may be replaced."""
+    if is_own:
+        if not may_replace:
+            raise InputError(f"{folder} already holds a {what}. Use another out, or pass {fix}.")
+    elif not all(_is_leftover(path.name) for path in folder.iterdir()):
+        raise InputError(
+            f"{folder} holds files that are not a {what} of rbtool's, so it is left as it is, "
+            "even with overwrite=true. Use another out."
+        )
+
+
+def save_config(folder: Path, command: str, config: Mapping[str, Any]) -> None:
+    text = _heading(command) + to_yaml(reproducible(config, folder))
+    replace_file(folder / CONFIG_FILE, text.encode())
+
+
+def reproducible(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The config as it is saved. Running it again must not replace this output unasked."""
+    return {**config, "out": str(folder), "overwrite": False}
+
+
+def has_saved_config(folder: Path, command: str) -> bool:
+    path = folder / CONFIG_FILE
+    return path.is_file() and path.read_bytes().startswith(_heading(command).encode())
+
+
+def _heading(command: str) -> str:
+    return f"# rbtool {command} --config-dir THIS_FOLDER --config-name config out=NEW_FOLDER\n"
+
+
+def _is_leftover(name: str) -> bool:
+    """Whether a job that was killed before it had saved anything could have left this file."""
+    return name == LOCK_FILE or name.endswith(PARTIAL_SUFFIX) or bool(FILE_NAME.fullmatch(name))

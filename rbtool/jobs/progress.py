@@ -1,0 +1,46 @@
+"""Progress on standard error: a bar on a terminal, and else a line now and then."""
+
+import sys
+import time
+from typing import Any, Self
+
+_SECONDS_PER_LINE = 10.0
+
+
+class Progress:
+    def __init__(self, label: str, total: int, unit: str) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._bar: Any = None
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            from rich import progress
+            from rich.console import Console
+
+            self._bar = progress.Progress(
+                progress.TextColumn(self._label),
+                progress.BarColumn(bar_width=20),
+                progress.TextColumn("{task.completed:,}/{task.total:,} " + self._unit),
+                progress.TimeRemainingColumn(),
+                progress.TextColumn("{task.description}", markup=False),
+                console=Console(stderr=True),
+                refresh_per_second=4,
+                redirect_stdout=False,
+                transient=True,
+            )
+            self._task = self._bar.add_task("", total=self._total)
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def update(self, done: int, status: str = "") -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=done, description=status)
+        elif time.monotonic() - self._last_line >= _SECONDS_PER_LINE:
+            self._last_line = time.monotonic()
+            line = f"{self._label} {done:,}/{self._total:,} {self._unit} {status}"
+            print(line.rstrip(), file=sys.stderr, flush=True)

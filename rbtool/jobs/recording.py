@@ -1,0 +1,113 @@
+"""Keeping a saved folder up to date with a buffer that a collector is filling."""
+
+import copy
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.saving import append_parts, commit_parts
+from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.room import require_disk
+from rbtool.errors import InputError, JobError, one_line
+from rbtool.interrupts import uninterrupted
+
+_MOST_UNSAVED_BYTES = 32 << 20
+
+
+class Recording:
+    """With no `max_size`, each commit moves the buffer's rows to the folder, so memory is flat.
+
+    Args:
+        earlier: The save to add to. With None, the first commit replaces any that is there.
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        folder: FolderWriter,
+        earlier: SavedBuffer | None,
+        commit_seconds: float,
+        on_first_commit: Callable[[], None],
+    ) -> None:
+        self.buffer, self.folder = buffer, folder
+        self.frames = 0
+        """How many of the collector's steps have been committed."""
+        self._commit_seconds, self._on_first_commit = commit_seconds, on_first_commit
+        self._onto = None if earlier is None else earlier.manifest
+        # State such as priorities covers every row, so keeping it takes the rows as well.
+        self._streams = buffer.storage.max_size is None and not (self._onto and self._onto.arrays)
+        if earlier is not None and self._streams:
+            buffer.metadata = copy.deepcopy(earlier.metadata)
+            buffer.new_episode_ids(0, at_least=earlier.manifest.next_episode_id)
+        elif earlier is not None:
+            buffer.loads(earlier.path)
+
+    def run(self, collector: Any, on_batch: Callable[[int], None]) -> bool:
+        """Collect to the end. However that comes, the steps are saved. True if interrupted."""
+        batches, committed_at = iter(collector), time.monotonic()
+        try:
+            while self._advance(batches, collector):
+                if not self.frames:
+                    self._require_room(collector)
+                waited = time.monotonic() - committed_at
+                if waited >= self._commit_seconds or self._unsaved_bytes() >= _MOST_UNSAVED_BYTES:
+                    self._commit(collector)
+                    committed_at = time.monotonic()
+                on_batch(collector.frames)
+            self._commit(collector)
+        except KeyboardInterrupt:
+            self._commit(collector)
+            if not self.frames:
+                raise
+            return True
+        return False
+
+    def _advance(self, batches: Any, collector: Any) -> bool:
+        try:
+            return next(batches, False) is not False
+        except Exception as error:
+            self._commit(collector)
+            if isinstance(error, InputError) and not self.frames:
+                raise
+            raise JobError(
+                f"Collecting failed with {type(error).__name__}: {one_line(error).rstrip('.')}. "
+                f"{self._what_is_kept()}"
+            ) from error
+
+    def _commit(self, collector: Any) -> None:
+        buffer = self.buffer
+        if collector.frames == self.frames:
+            return
+        saved: dict[str, Any] = {"metadata": buffer.metadata, "buffer_options": buffer.options()}
+        with uninterrupted():
+            try:
+                if self._streams:
+                    self._onto = append_parts(buffer.parts, self.folder, self._onto, **saved)
+                    buffer.empty()
+                else:
+                    commit_parts(buffer.parts, self.folder, **saved)
+            except OSError as error:
+                raise JobError(
+                    f"Saving failed: {one_line(error)}. {self._what_is_kept()}"
+                ) from error
+            first, self.frames = not self.frames, collector.frames
+            if first:
+                self._on_first_commit()
+
+    def _unsaved_bytes(self) -> int:
+        return len(self.buffer) * self.buffer.storage.row_bytes() if self._streams else 0
+
+    def _require_room(self, collector: Any) -> None:
+        rows = min(collector.total_frames, self.buffer.storage.max_size or collector.total_frames)
+        require_disk(
+            self.folder.folder,
+            rows * self.buffer.storage.row_bytes(),
+            "Lower collector.total_frames, set storage.max_size, or use an out with more room.",
+        )
+
+    def _what_is_kept(self) -> str:
+        if not self.frames:
+            return "No steps were saved."
+        return f"This run's first {self.frames:,} steps are saved in {self.folder.folder}."

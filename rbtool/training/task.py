@@ -1,0 +1,166 @@
+"""Working out the task from the data, and refusing data that cannot be trained on."""
+
+import logging
+import math
+
+import numpy as np
+from gymnasium import spaces
+
+from rbtool.analysis.summary import Summary
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
+from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics
+from rbtool.data.steps import (
+    ACTION,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    Array,
+    Key,
+    dotted,
+)
+from rbtool.envs.making import Env
+from rbtool.envs.matching import describe_mismatch
+from rbtool.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def require_trainable(summary: Summary) -> None:
+    source = summary.source
+    used = (OBSERVATION, ACTION, NEXT_OBSERVATION, REWARD, TERMINATED)
+    unused = {dotted(key) for key in summary.fields if not any(_under(key, root) for root in used)}
+    for problem in summary.problems:
+        if problem.severity == "error" and problem.field not in unused:
+            raise InputError(f"Cannot train on {source}: {problem.message}")
+    if not summary.transitions:
+        raise InputError(f"{source} holds no transitions to train on. Collect some first.")
+    for root in used:
+        fields = _fields_under(summary, root)
+        if not fields:
+            raise InputError(f"{source} has no '{dotted(root)}', which training needs. Add it.")
+        if root in (REWARD, TERMINATED) and any(math.prod(f.shape) != 1 for f in fields.values()):
+            raise InputError(
+                f"'{dotted(root)}' in {source} has several values in a row, and training needs "
+                "one step per row. Write steps to the buffer, not whole trajectories."
+            )
+
+
+def find_spaces(summary: Summary, env: Env | None) -> tuple[Space, Space]:
+    """The environment's spaces, else the recorded ones, else what the values suggest."""
+    recorded = summary.metadata
+    if env is None:
+        owner = "the spaces it records"
+        observations, actions = recorded.observation_space, recorded.action_space
+        if observations is None:
+            observations = _infer_observations(_fields_under(summary, OBSERVATION))
+        if actions is None:
+            actions = _infer_actions(summary)
+    else:
+        owner = env.spec.id if env.spec else "the environment"
+        observations, actions = env.observation_space, env.action_space
+    misfit = (
+        (env and describe_mismatch(recorded, env))
+        or _misfit(summary, OBSERVATION, observations)
+        or _misfit(summary, NEXT_OBSERVATION, observations)
+        or _misfit(summary, ACTION, actions)
+    )
+    if misfit:
+        fix = "Pick the env that made the data, or env=none." if env else "Correct the data."
+        raise InputError(f"{summary.source} does not fit {owner}: {misfit}. {fix}")
+    _report_unseen_actions(summary, actions)
+    return observations, actions
+
+
+def observation_stats(summary: Summary, space: Space) -> dict[Key, tuple[Array, Array]]:
+    fields = _fields_under(summary, OBSERVATION)
+    return {
+        key: (np.reshape(fields[key].mean, leaf.shape), np.reshape(fields[key].std, leaf.shape))
+        for key, leaf in leaf_spaces(space).items()
+        if isinstance(leaf, spaces.Box)
+    }
+
+
+def _under(key: Key, root: Key) -> bool:
+    return key[: len(root)] == root
+
+
+def _fields_under(summary: Summary, root: Key) -> dict[Key, FieldStatistics]:
+    return {key[len(root) :]: field for key, field in summary.fields.items() if _under(key, root)}
+
+
+def _misfit(summary: Summary, root: Key, space: Space) -> str | None:
+    fields, leaves = _fields_under(summary, root), leaf_spaces(space)
+    if fields.keys() != leaves.keys():
+        names = ", ".join(f"'{dotted(root + key)}'" for key in fields)
+        return f"it has {names}, and the space is {describe_space(space)}"
+    for key, leaf in leaves.items():
+        field, name = fields[key], f"'{dotted(root + key)}'"
+        if leaf.shape is None:
+            continue
+        one_value = math.prod(field.shape) == math.prod(leaf.shape) == 1
+        if not field.numeric or not (field.shape == leaf.shape or one_value):
+            found = f"{field.dtype} of shape {list(field.shape)}"
+            return f"its {name} is {found}, and the space is {describe_space(leaf)}"
+        if isinstance(leaf, spaces.Box):
+            # Environments often exceed their own bounds on observations, which nothing relies on.
+            if root != ACTION:
+                continue
+            low, high = lenient_bounds(leaf)
+        elif not field.whole:
+            return f"its {name} holds fractions, and the space is {describe_space(leaf)}"
+        else:
+            start = np.asarray(getattr(leaf, "start", 0))
+            counts = getattr(leaf, "nvec", leaf.n if isinstance(leaf, spaces.Discrete) else 2)
+            low, high = start, start + counts - 1
+        if np.any(field.low < low) or np.any(field.high > high):
+            found = f"its {name} runs from {field.low.min():.4g} to {field.high.max():.4g}"
+            if not isinstance(leaf, spaces.Box) or summary.metadata.action_space is None:
+                return f"{found}, outside {describe_space(leaf)}"
+            logger.warning(f"In {summary.source}, {found}: training clips it to its space.")
+    return None
+
+
+def _report_unseen_actions(summary: Summary, space: Space) -> None:
+    if isinstance(space, spaces.Discrete) and (seen := summary.fields[ACTION].distinct):
+        unseen = [str(n) for n in range(space.start, space.start + space.n) if n not in seen]
+        if unseen:
+            more = f" and {len(unseen) - 10:,} more" if len(unseen) > 10 else ""
+            logger.warning(
+                f"{summary.source} never takes the actions {', '.join(unseen[:10])}{more}, so the "
+                "agent cannot learn what they do."
+            )
+
+
+def _infer_observations(fields: dict[Key, FieldStatistics]) -> Space:
+    if () in fields:
+        return spaces.Box(-np.inf, np.inf, fields[()].shape)
+    members = {
+        name: _infer_observations({key[1:]: f for key, f in fields.items() if key[0] == name})
+        for name in dict.fromkeys(key[0] for key in fields)
+    }
+    is_tuple = list(members) == [str(position) for position in range(len(members))]
+    return spaces.Tuple(members.values()) if is_tuple else spaces.Dict(members)
+
+
+def _infer_actions(summary: Summary) -> Space:
+    field = summary.fields.get(ACTION)
+    if field is None or not field.numeric:
+        raise InputError(f"The actions in {summary.source} are not one array of numbers.")
+    space: Space
+    if field.dtype.kind in "biu" and math.prod(field.shape) == 1:
+        start = min(0, int(field.low.min()))
+        space = spaces.Discrete(int(field.high.max()) - start + 1, start=start)
+        if space.n > MOST_DISTINCT:
+            raise InputError(
+                f"The actions in {summary.source} are whole numbers up to {field.high.max():.0f}, "
+                "too many to be discrete. Pass the env, or store them as floats."
+            )
+    else:
+        low, high = (np.asarray(bound, np.float32) for bound in (field.low, field.high))
+        space = spaces.Box(low, high, field.shape)
+    logger.warning(
+        f"{summary.source} records no action space, so {describe_space(space)} was inferred from "
+        "its actions. Pass env=... to use an environment's own."
+    )
+    return space

@@ -1,0 +1,30 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.helpers import Cli
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def datasets():
+    """The folder of published datasets that the tests check rbtool against."""
+    folder = os.environ.get("RBTOOL_DATASETS")
+    if not folder:
+        pytest.skip("RBTOOL_DATASETS is not set")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process, in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*sys.path])
+    return Cli(capsys)

@@ -1,0 +1,142 @@
+"""Data, environments and runners that several test files use."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import gymnasium
+import h5py
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+
+from rbtool.cli.main import run
+
+ROOT = Path(__file__).parent.parent
+
+
+class Counter(gymnasium.Env):
+    """Observes its step number and pays 1 a step."""
+
+    observation_space = spaces.Box(0, np.inf, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, reuse_array=False, fail_at=None, interrupt_at=None):
+        self.length, self.reuse_array = length, reuse_array
+        self.fail_at, self.interrupt_at = fail_at, interrupt_at
+        self.count = np.zeros(1, np.float32)
+        self.steps_taken = 0
+        self.closed = False
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count[:] = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        if self.steps_taken == self.fail_at:
+            raise RuntimeError("the motor is on fire")
+        if self.steps_taken == self.interrupt_at:
+            raise KeyboardInterrupt
+        self.steps_taken += 1
+        self.count += 1
+        return self._observe(), 1.0, bool(self.count[0] == self.length), False, {}
+
+    def close(self):
+        self.closed = True
+
+    def _observe(self):
+        return self.count if self.reuse_array else self.count.copy()
+
+
+if "Counter-v0" not in gymnasium.registry:
+    gymnasium.register("Counter-v0", Counter, disable_env_checker=True)
+
+
+def numbered(start, stop):
+    """Rows whose fields all tell their number."""
+    number = torch.arange(start, stop)
+    fields = {"n": number, "next": {"x": number[:, None].expand(-1, 2).float()}}
+    return TensorDict(fields, [stop - start])
+
+
+def assert_same(first, second):
+    assert set(first.keys(True, True)) == set(second.keys(True, True))
+    assert first.batch_size == second.batch_size
+    for key in first.keys(True, True):
+        torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
+
+
+def write_hdf5(path, **arrays):
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            if array is not None:
+                file[name] = array
+    return path
+
+
+def write_d3rlpy_v1(path, **changes):
+    """Two episodes of three CartPole-shaped steps: one terminated, one truncated."""
+    arrays = {
+        "observations": np.arange(24, dtype=np.float32).reshape(6, 4) / 100,
+        "actions": np.array([0, 1, 0, 1, 0, 1], np.int32),
+        "rewards": np.arange(1, 7, dtype=np.float32),
+        "terminals": np.array([0, 0, 1, 0, 0, 0], np.float32),
+        "episode_terminals": np.array([0, 0, 1, 0, 0, 1], np.float32),
+        "discrete_action": True,
+        "version": "1.0",
+    }
+    return write_hdf5(path, **arrays | changes)
+
+
+def child_environment():
+    """Lets another Python import these helpers."""
+    return {**os.environ, "PYTHONPATH": str(ROOT)}
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=child_environment())
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+class Cli:
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def run(self, line):
+        self.capsys.readouterr()
+        return Outcome(run(shlex.split(line)), *self.capsys.readouterr())
+
+    def ok(self, line):
+        outcome = self.run(line)
+        assert outcome.code == 0, outcome.err
+        return outcome
+
+    def json(self, line):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        return json.loads(self.ok(f"{line} --json").out, parse_constant=refuse)
+
+    def refused(self, line):
+        """The one line that bad input gets. Nothing is left behind."""
+        before = sorted(Path.cwd().rglob("*"))
+        outcome = self.run(line)
+        assert (outcome.code, outcome.out) == (2, ""), outcome
+        assert outcome.err.count("\n") == 1, outcome.err
+        assert sorted(Path.cwd().rglob("*")) == before
+        return outcome.err
