@@ -1,0 +1,155 @@
+"""One way to read and write the keys of every kind of batch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from rbtool.data.steps import Key
+from rbtool.errors import InputError
+from rbtool.transforms.keys import nearest_key, spelled
+
+Phase = Literal["batch", "reset", "step"]
+
+
+class Batch:
+    """A shallow copy of some data, for the transform named `user` to change.
+
+    NumPy arrays are read as tensors, and a batch that held only arrays is given arrays back.
+    """
+
+    def __init__(self, data: Any, user: str, phase: Phase = "batch") -> None:
+        if not _is_container(data):
+            raise InputError(
+                f"{user} works on a TensorDict, a tensorclass or a dict of tensors or arrays, "
+                f"not on a {type(data).__name__}. Store the data under keys, or use a function."
+            )
+        self.data, self.user, self.phase = _shallow_copy(data), user, phase
+        self.shape: torch.Size | None = None if isinstance(self.data, dict) else data.batch_size
+        """The batch dimensions, which a plain dict does not state."""
+        self._holds_arrays = self.shape is None and not any(
+            isinstance(value, Tensor) for _, value in self.leaves()
+        )
+
+    def __contains__(self, key: Key) -> bool:
+        return self._find(key) is not None
+
+    def get(self, key: Key) -> Any:
+        """The entry as it is stored: a tensor, an array, a container or any other object."""
+        value = self._find(key)
+        if value is None:
+            advice = nearest_key(key, (known for known, _ in self.leaves()))
+            raise InputError(f"{self.user} reads {spelled(key)}, which the data lacks. {advice}")
+        return value
+
+    def tensor(self, key: Key) -> Tensor:
+        """May share memory with the caller's data, so must not be changed in place."""
+        value = self.get(key)
+        if isinstance(value, Tensor):
+            return value
+        if not is_numeric(value):
+            raise InputError(
+                f"{self.user} needs numbers at {spelled(key)}, not a {type(value).__name__}."
+            )
+        # torch takes neither read-only arrays nor negative strides.
+        array = np.asarray(value)
+        if not array.flags.writeable or min(array.strides, default=0) < 0:
+            array = array.copy()
+        return torch.from_numpy(array)
+
+    def leaves(self, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+        """Every value at or below `key`. Private keys at the root are left out."""
+        return _leaves(self.get(key) if key else self.data, key)
+
+    def numeric_keys(self, key: Key = ()) -> list[Key]:
+        return [found for found, value in self.leaves(key) if is_numeric(value)]
+
+    def set(self, key: Key, value: Any) -> None:
+        node = self.data
+        for name in key[:-1]:
+            if _child(node, name) is None:
+                empty = {} if isinstance(node, dict) else TensorDict({}, node.batch_size)
+                self._set_child(node, name, empty, key)
+            node = _child(node, name)
+            if not _is_container(node):
+                raise InputError(f"{self.user} cannot write {spelled(key)}: '{name}' is a value.")
+        self._set_child(node, key[-1], value, key)
+
+    def remove(self, key: Key) -> None:
+        """Containers that this leaves empty go too."""
+        parent = self._find(key[:-1])
+        if is_tensorclass(parent):
+            parent.set(key[-1], None)
+            return
+        del parent[key[-1]]
+        if len(key) > 1 and not parent.keys():
+            self.remove(key[:-1])
+
+    def _find(self, key: Key) -> Any:
+        node = self.data
+        for name in key:
+            if not _is_container(node):
+                return None
+            node = _child(node, name)
+        return node
+
+    def _set_child(self, node: Any, name: str, value: Any, key: Key) -> None:
+        if isinstance(node, dict):
+            as_array = self._holds_arrays or isinstance(node.get(name), np.ndarray)
+            node[name] = value.numpy() if as_array and isinstance(value, Tensor) else value
+            return
+        if is_tensorclass(node) and name not in node.__dataclass_fields__:
+            raise InputError(
+                f"{self.user} writes {spelled(key)}, but {type(node).__name__} has no such "
+                f"field. Add the field, or write to one that it has."
+            )
+        if isinstance(value, Tensor) and value.shape[: node.ndim] != node.batch_size:
+            raise InputError(
+                f"{self.user} gave {spelled(key)} the shape {list(value.shape)}, which loses the "
+                f"batch dimensions {list(node.batch_size)}. Check its dimensions."
+            )
+        node.set(name, value)
+
+
+def is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"
+    return isinstance(value, Tensor | int | float)
+
+
+def _is_container(value: Any) -> bool:
+    if type(value) is TensorDict or isinstance(value, dict):
+        return True
+    if isinstance(value, Tensor) or is_non_tensor(value):
+        return False
+    return isinstance(value, TensorDictBase | Mapping) or bool(is_tensorclass(value))
+
+
+def _child(node: Any, name: str) -> Any:
+    if type(node) is TensorDict:
+        return node._tensordict.get(name)
+    if isinstance(node, dict | TensorDictBase):
+        return node.get(name, None)
+    return node._tensordict.get(name, None)
+
+
+def _leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    if not _is_container(node):
+        yield key, node
+        return
+    members = node if isinstance(node, dict | TensorDictBase) else node._tensordict
+    for name in list(members.keys()):
+        if isinstance(name, str) and (key or not name.startswith("_")):
+            yield from _leaves(_child(node, name), (*key, name))
+
+
+def _shallow_copy(data: Any) -> Any:
+    if not _is_container(data):
+        return data
+    if isinstance(data, TensorDictBase) or is_tensorclass(data):
+        return data.clone(recurse=False)
+    return {name: _shallow_copy(value) for name, value in data.items()}

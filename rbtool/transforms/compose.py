@@ -1,0 +1,130 @@
+"""Chains of transforms, and plain functions as transforms."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeAlias, overload
+
+from tensordict import TensorDictBase
+
+from rbtool.errors import InputError
+from rbtool.transforms.base import Transform
+
+Function: TypeAlias = Callable[[Any], Any]
+
+
+def as_transform(function: Function) -> Transform:
+    """A Transform as it is, and any other callable wrapped as one."""
+    if isinstance(function, Transform):
+        return function
+    if isinstance(function, type) and issubclass(function, Transform):
+        raise InputError(f"A transform must be an instance: write {function.__name__}(...).")
+    if not callable(function):
+        raise InputError(f"A transform must be a Transform or a callable, not {function!r}.")
+    return FunctionTransform(function)
+
+
+class FunctionTransform(Transform):
+    """Calls a function on the data as given. One that returns None has changed it in place."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.function = function
+
+    def __call__(self, data: Any) -> Any:
+        result = self.function(data)
+        return data if result is None else result
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", None) or repr(self.function)
+
+
+class Compose(Transform):
+    """Runs transforms or other callables in order, and their inverses in reverse."""
+
+    def __init__(
+        self, *members: Function | Sequence[Function], transforms: Sequence[Function] | None = None
+    ) -> None:
+        super().__init__()
+        if members and transforms is not None:
+            raise InputError("Give Compose its transforms by position or as transforms, not both.")
+        given: Any = members if transforms is None else transforms
+        if len(members) == 1 and not callable(members[0]):
+            given = members[0]
+        if isinstance(given, str) or not isinstance(given, Sequence):
+            raise InputError(f"transforms must be a list of callables, not {given!r}.")
+        self.transforms = [as_transform(member) for member in given]
+
+    def __call__(self, data: Any) -> Any:
+        for transform in self.transforms:
+            data = transform(data)
+        return data
+
+    @property
+    def has_inverse(self) -> bool:
+        return any(transform.has_inverse for transform in self.transforms)
+
+    def inv(self, data: Any) -> Any:
+        for transform in reversed(self.transforms):
+            data = transform.inv(data)
+        return data
+
+    def on_reset(self, root: TensorDictBase) -> TensorDictBase:
+        for transform in self.transforms:
+            root = transform.on_reset(root)
+        return root
+
+    def on_step(self, root: TensorDictBase, next: TensorDictBase) -> TensorDictBase:
+        for transform in self.transforms:
+            next = transform.on_step(root, next)
+        return next
+
+    def append(self, transform: Function) -> None:
+        self.transforms.append(as_transform(transform))
+
+    def insert(self, index: int, transform: Function) -> None:
+        """Insert before position `index`. Unlike a list, refuse a position beyond either end."""
+        count = len(self)
+        if not isinstance(index, Integral) or not -count <= index <= count:
+            raise InputError(
+                f"index must be from {-count} to {count} to insert among {count} transforms, "
+                f"not {index!r}."
+            )
+        self.transforms.insert(index, as_transform(transform))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            f"{position}.{name}": value
+            for position, transform in enumerate(self.transforms)
+            for name, value in transform.state_dict().items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        states: dict[str, dict[str, Any]] = {str(position): {} for position in range(len(self))}
+        for prefixed, value in state.items():
+            position, _, name = prefixed.partition(".")
+            if position not in states:
+                raise InputError(
+                    f"The state '{prefixed}' belongs to none of these {len(self)} transforms. "
+                    "Use the transforms that the state was saved from."
+                )
+            states[position][name] = value
+        for transform, own in zip(self.transforms, states.values(), strict=True):
+            transform.load_state_dict(own)
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self.transforms)
+
+    @overload
+    def __getitem__(self, index: int) -> Transform: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Compose": ...
+    def __getitem__(self, index: int | slice) -> Transform:
+        if isinstance(index, slice):
+            return Compose(transforms=self.transforms[index])
+        return self.transforms[index]
+
+    def __repr__(self) -> str:
+        return f"Compose({', '.join(map(repr, self.transforms))})"

@@ -1,0 +1,71 @@
+"""The keys that transforms take, and how messages spell them."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from rbtool.data.steps import Key, dotted
+from rbtool.errors import InputError, nearest
+
+NestedKey: TypeAlias = str | Sequence[str]
+Keys: TypeAlias = str | Sequence[NestedKey]
+Pair: TypeAlias = tuple[Key, Key]
+"""The key to read and the key to write."""
+
+NEXT: Key = ("next",)
+FLAGS = ("terminated", "truncated", "done")
+
+
+def as_key(name: str, key: object) -> Key:
+    if isinstance(key, str) and key:
+        return (key,)
+    if isinstance(key, Sequence) and key and all(isinstance(part, str) and part for part in key):
+        return tuple(key)
+    raise InputError(f"{name} takes a string, or a list of strings for a nested key, not {key!r}.")
+
+
+def as_keys(name: str, keys: object) -> list[Key]:
+    if isinstance(keys, str):
+        return [as_key(name, keys)]
+    if not isinstance(keys, Sequence):
+        raise InputError(f"{name} must be a key or a list of keys, not {keys!r}.")
+    return [as_key(name, key) for key in keys]
+
+
+def matching_keys(name: str, keys: object, others_name: str, others: list[Key]) -> list[Key]:
+    """One key for each of `others`, which are also the default."""
+    parsed = list(others) if keys is None else as_keys(name, keys)
+    if len(parsed) != len(others):
+        raise InputError(
+            f"{name} must have one key for each of the {len(others)} in {others_name}, "
+            f"not {len(parsed)}. Put a nested key in a list of its own: [['next', 'reward']]."
+        )
+    return parsed
+
+
+def without_next(key: Key) -> Key:
+    return key[1:] if len(key) > 1 and key[0] == "next" else key
+
+
+def is_outcome(key: Key) -> bool:
+    """Whether the name is that of a reward or an end flag, which no reset has."""
+    return key[-1] in FLAGS or any("reward" in part for part in key)
+
+
+def private_key(purpose: str) -> str:
+    """A new name for state that a collector carries from step to step and never stores."""
+    return f"_{purpose}_{uuid.uuid4().hex[:12]}"
+
+
+def spelled(key: Key) -> str:
+    """The key as a caller would type it."""
+    return repr(key[0] if len(key) == 1 else key)
+
+
+def nearest_key(key: Key, known: Iterable[Key]) -> str:
+    by_name = {dotted(option): option for option in known}
+    advice = nearest(dotted(key), by_name, f"It has: {', '.join(map(spelled, by_name.values()))}.")
+    for name, option in by_name.items():
+        if option == NEXT + key or advice == f"Did you mean '{name}'?":
+            return f"Did you mean {spelled(by_name.get(dotted(NEXT + key), option))}?"
+    return advice if by_name else "It is empty."
