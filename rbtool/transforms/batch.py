@@ -38,6 +38,23 @@ class Batch:
     def __contains__(self, key: Key) -> bool:
         return self._find(key) is not None
 
+    @property
+    def ndim(self) -> int:
+        """How many dimensions are the batch's. A plain dict is taken to have one."""
+        return 1 if self.shape is None else len(self.shape)
+
+    def dim(self, dim: int) -> int:
+        """In a collector, a positive dimension is that of one environment's observation."""
+        return dim + self.ndim if dim >= 0 and self.phase != "batch" else dim
+
+    def real_rows(self) -> Tensor | None:
+        """False on the padding of a slice sample or a stacked batch. None where there is none."""
+        for key in (("mask",), ("collector", "mask")):
+            mask = self._find(key)
+            if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == self.shape:
+                return mask
+        return None
+
     def get(self, key: Key) -> Any:
         """The entry as it is stored: a tensor, an array, a container or any other object."""
         value = self._find(key)
@@ -81,12 +98,14 @@ class Batch:
 
     def remove(self, key: Key) -> None:
         """Containers that this leaves empty go too."""
+        if key not in self:
+            return
         parent = self._find(key[:-1])
         if is_tensorclass(parent):
             parent.set(key[-1], None)
             return
         del parent[key[-1]]
-        if len(key) > 1 and not parent.keys():
+        if len(key) > 1 and not list(parent.keys()):
             self.remove(key[:-1])
 
     def _find(self, key: Key) -> Any:

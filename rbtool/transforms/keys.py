@@ -1,11 +1,12 @@
 """The keys that transforms take, and how messages spell them."""
 
+import difflib
 import uuid
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from rbtool.data.steps import Key, dotted
-from rbtool.errors import InputError, nearest
+from rbtool.errors import InputError
 
 NestedKey: TypeAlias = str | Sequence[str]
 Keys: TypeAlias = str | Sequence[NestedKey]
@@ -64,8 +65,9 @@ def spelled(key: Key) -> str:
 
 def nearest_key(key: Key, known: Iterable[Key]) -> str:
     by_name = {dotted(option): option for option in known}
-    advice = nearest(dotted(key), by_name, f"It has: {', '.join(map(spelled, by_name.values()))}.")
-    for name, option in by_name.items():
-        if option == NEXT + key or advice == f"Did you mean '{name}'?":
-            return f"Did you mean {spelled(by_name.get(dotted(NEXT + key), option))}?"
-    return advice if by_name else "It is empty."
+    if dotted(NEXT + key) in by_name:
+        return f"Did you mean {spelled(NEXT + key)}?"
+    close = difflib.get_close_matches(dotted(key), by_name, n=1)
+    if close:
+        return f"Did you mean {spelled(by_name[close[0]])}?"
+    return f"It has: {', '.join(map(spelled, by_name.values())) or 'no keys'}."

@@ -1,0 +1,95 @@
+"""Transforms that serve a policy: its discrete actions, and its exploration noise."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from rbtool.errors import InputError, require_count
+from rbtool.transforms.base import Transform
+from rbtool.transforms.batch import Batch
+from rbtool.transforms.keys import NestedKey, as_key
+
+NOISE = ("_eps_gSDE",)
+
+
+class DiscreteActionProjection(Transform):
+    """Lets a policy with `max_actions` choices drive a task with `num_actions_effective`.
+
+    The inverse replaces an action that the task lacks with a random one that it has. Actions are
+    integers or one-hot. With `include_forward`, a batch's one-hot actions are widened again.
+    """
+
+    def __init__(
+        self,
+        num_actions_effective: int,
+        max_actions: int,
+        action_key: NestedKey = "action",
+        include_forward: bool = True,
+    ) -> None:
+        keys = [as_key("action_key", action_key)]
+        super().__init__(keys if include_forward else [], in_keys_inv=keys)
+        require_count("num_actions_effective", num_actions_effective)
+        require_count("max_actions", max_actions, minimum=num_actions_effective)
+        self.num_actions_effective, self.max_actions = num_actions_effective, max_actions
+
+    def _transform(self, batch: Batch) -> None:
+        if batch.phase == "batch":
+            self._map(batch, self._pairs(batch), lambda action: self._widen(action, batch))
+
+    def _invert(self, batch: Batch) -> None:
+        self._map(batch, self._inverse_pairs(batch), lambda action: self._narrow(action, batch))
+
+    def _widen(self, action: Tensor, batch: Batch) -> Tensor:
+        if not _is_one_hot(action, batch):
+            return action
+        return one_hot(_chosen(action), self.max_actions)
+
+    def _narrow(self, action: Tensor, batch: Batch) -> Tensor:
+        if not _is_one_hot(action, batch):
+            if action.is_floating_point() or ((action < 0) | (action >= self.max_actions)).any():
+                raise InputError(f"actions must be integers from 0 to {self.max_actions - 1}.")
+            return self._replace_missing(action)
+        if action.shape[-1] != self.max_actions:
+            raise InputError(f"a one-hot action must have max_actions={self.max_actions} entries.")
+        return one_hot(self._replace_missing(_chosen(action)), self.num_actions_effective)
+
+    def _replace_missing(self, action: Tensor) -> Tensor:
+        count = self.num_actions_effective
+        return torch.where(action < count, action, torch.randint_like(action, count))
+
+
+def _is_one_hot(action: Tensor, batch: Batch) -> bool:
+    return action.ndim > batch.ndim and action.shape[-1] > 1
+
+
+def _chosen(action: Tensor) -> Tensor:
+    return (action.byte() if action.dtype == torch.bool else action).argmax(-1)
+
+
+class gSDENoise(Transform):
+    """Adds "_eps_gSDE", the [action_dim, state_dim] normal noise of state-dependent exploration.
+
+    A collector draws it once for each episode, and a batch gets a draw for each row. Without the
+    sizes it is one zero, which tells TorchRL's gSDE modules to draw their own.
+    """
+
+    def __init__(self, state_dim: int | None = None, action_dim: int | None = None) -> None:
+        super().__init__()
+        if state_dim is not None or action_dim is not None:
+            require_count("state_dim", state_dim)
+            require_count("action_dim", action_dim)
+        self.state_dim, self.action_dim = state_dim, action_dim
+
+    def on_step(self, root: TensorDictBase, next: TensorDictBase) -> TensorDictBase:
+        batch = Batch(next, self._name, "step")
+        batch.set(NOISE, Batch(root, self._name).tensor(NOISE))
+        return batch.data
+
+    def _transform(self, batch: Batch) -> None:
+        if batch.shape is None:
+            raise InputError("gSDENoise needs a batch shape, which a dict lacks. Use a TensorDict.")
+        if self.state_dim is None or self.action_dim is None:
+            batch.set(NOISE, torch.zeros(*batch.shape, 1))
+        else:
+            batch.set(NOISE, torch.randn(*batch.shape, self.action_dim, self.state_dim))
