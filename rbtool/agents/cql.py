@@ -1,6 +1,6 @@
 """Conservative Q-learning, CQL(H), for discrete and continuous actions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -18,6 +18,8 @@ from rbtool.agents.cql_settings import resolve_settings
 from rbtool.agents.discrete_gradient import discrete_gradient
 from rbtool.agents.double_q import DoubleQ
 from rbtool.agents.loss import Loss
+from rbtool.agents.memory import require_room
+from rbtool.agents.observations import ObservationEncoder
 from rbtool.agents.optimizer import Multiplier
 from rbtool.agents.policy import Policy
 from rbtool.agents.precision import hidden_dtype
@@ -57,33 +59,20 @@ class CQL:
         bc_warmup_steps: int | None = None,
         penalty_gradient: Literal["sampled", "exact"] | None = None,
     ) -> None:
-        options = {
-            "hidden_sizes": hidden_sizes,
-            "gamma": gamma,
-            "actor_lr": actor_lr,
-            "critic_lr": critic_lr,
-            "alpha_lr": alpha_lr,
-            "polyak_rate": polyak_rate,
-            "conservative_weight": conservative_weight,
-            "temperature": temperature,
-            "lagrange_threshold": lagrange_threshold,
-            "reward_scale": reward_scale,
-            "reward_shift": reward_shift,
-            "action_samples": action_samples,
-            "max_q_backup": max_q_backup,
-            "entropy_backup": entropy_backup,
-            "bc_warmup_steps": bc_warmup_steps,
-            "penalty_gradient": penalty_gradient,
-        }
-        discrete = isinstance(action_codec(task.action_space), DiscreteActions)
+        options = dict(locals())
+        del options["self"], options["task"]
+        actions = action_codec(task.action_space)
+        discrete = isinstance(actions, DiscreteActions)
         self.settings = resolve_settings(
-            options, discrete=discrete, custom_penalty=self._overrides("penalty")
+            options, discrete=discrete, custom_penalty=not _is_stock(self.penalty)
         )
+        hidden_sizes = self.settings["hidden_sizes"]
+        features = ObservationEncoder(task.observation_space, {}).size
+        # Each network has its weights, their gradient, two Adam moments and a target or a policy.
+        copies = 6 if discrete else 15
+        require_room(features, hidden_sizes, actions.size, task.device, copies)
         self.policy = Policy(
-            task.observation_space,
-            task.action_space,
-            self.settings["hidden_sizes"],
-            task.observation_stats,
+            task.observation_space, task.action_space, hidden_sizes, task.observation_stats
         ).to(task.device)
         self.transitions = TransitionReader(self.policy, gamma, reward_scale, reward_shift)
         self.core = self._double_q(task) if discrete else self._soft_actor_critic(task)
@@ -110,18 +99,19 @@ class CQL:
 
     def critic_loss(self, batch: Transitions) -> Loss:
         """The sum over critics of TD loss + w * gap. Metrics are means over the critics."""
-        sampled = self.settings["penalty_gradient"] == "sampled" and not self._overrides("penalty")
+        sampled = self.settings["penalty_gradient"] == "sampled" and _is_stock(self.penalty)
         values = self.action_values(batch, sampled_gradient=sampled)
-        td_loss = batch.average(self.core.td_loss(values.data, values.target))
-        gap = batch.average(self.penalty(batch, values))
-        weight = self.settings["conservative_weight"]
-        if self.lagrange is None:
-            total = td_loss.add(gap, alpha=weight).sum()
-        else:
-            excess = gap - self.settings["lagrange_threshold"]
-            total = (td_loss + self.lagrange.value * weight * excess).sum()
-        q = batch.average(values.data.detach()).mean()
-        return Loss(total, {"td_loss": td_loss.mean(), "penalty": gap.mean(), "q": q})
+        td_loss = self.core.td_loss(values.data, values.target)
+        gap = self.penalty(batch, values)
+        excess = gap if self.lagrange is None else gap - self.settings["lagrange_threshold"]
+        total = batch.average(td_loss + self._penalty_weight() * excess).sum()
+        metrics = {
+            "td_loss": batch.metric(td_loss),
+            "penalty": batch.metric(gap),
+            "q": batch.metric(values.data),
+            "td_error": (values.data.detach() - values.target).abs().mean(dim=0) * batch.usable,
+        }
+        return Loss(total, metrics)
 
     def penalty(self, batch: Transitions, values: ActionValues) -> Tensor:
         """[critics, B] gaps: T * logsumexp(Q / T - log density) - Q(s, a)."""
@@ -145,9 +135,10 @@ class CQL:
         return exact_values(self.core, batch, samples)
 
     def _improve_critic(self, batch: Transitions) -> dict[str, Tensor]:
-        stock = not any(map(self._overrides, ("critic_loss", "penalty", "action_values")))
-        if stock and isinstance(self.core, DoubleQ) and self.lagrange is None:
-            weight, temperature = self.settings["conservative_weight"], self.settings["temperature"]
+        # The closed form stands for all of these, so autograd takes over if any is replaced.
+        parts = self.critic_loss, self.penalty, self.action_values, self.core.q, self.core.td_loss
+        if isinstance(self.core, DoubleQ) and _is_stock(*parts):
+            weight, temperature = self._penalty_weight(), self.settings["temperature"]
             gradient, metrics = discrete_gradient(self.core, batch, weight, temperature)
             self.core.critic.step(gradient)
             return metrics
@@ -155,24 +146,24 @@ class CQL:
         self.core.critic.minimise(loss.total)
         return dict(loss.metrics)
 
+    def _penalty_weight(self) -> float | Tensor:
+        weight: float = self.settings["conservative_weight"]
+        return weight if self.lagrange is None else weight * self.lagrange.value
+
     def _step_lagrange(
         self, lagrange: Multiplier, batch: Transitions, metrics: dict[str, Tensor]
     ) -> None:
         """Descend -k * w * (gap - threshold), so that k rises while the gap is too large."""
         if "penalty" not in metrics:
             raise InputError("lagrange_threshold needs a critic_loss with a 'penalty' metric.")
-        # The weights sum to 1, or to 0 in a batch with no usable row, which has no say.
+        # A batch has as much say as in the critic loss: none, if it has no usable row.
         excess = (
             metrics["penalty"].detach() - self.settings["lagrange_threshold"]
         ) * batch.weight.sum()
-        lagrange.step(-lagrange.value * self.settings["conservative_weight"] * excess)
-
-    def _overrides(self, method: str) -> bool:
-        """Whether a subclass, or an assignment, has replaced one of the methods above."""
-        return getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]
+        lagrange.step(-self._penalty_weight() * excess)
 
     def _double_q(self, task: Task) -> DoubleQ:
-        if self._overrides("actor_loss"):
+        if not _is_stock(self.actor_loss):
             raise InputError(
                 f"{type(self).__name__} overrides actor_loss, but CQL has no actor for discrete "
                 "actions. Override critic_loss or penalty instead."
@@ -200,4 +191,9 @@ class CQL:
         )
 
 
-_STOCK_METHODS = dict(vars(CQL))
+_STOCK_METHODS = frozenset(filter(callable, [*vars(CQL).values(), *vars(DoubleQ).values()]))
+
+
+def _is_stock(*methods: Callable[..., object]) -> bool:
+    """Whether neither a subclass nor an assignment has replaced any of these bound methods."""
+    return all(getattr(method, "__func__", None) in _STOCK_METHODS for method in methods)

@@ -1,9 +1,10 @@
 """CQL's defaults for each kind of action space, and the checks on its options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from rbtool.agents.policy import require_hidden_sizes
 from rbtool.errors import InputError, require_count, require_number, require_positive
 
 DISCRETE_DEFAULTS: dict[str, Any] = {
@@ -60,11 +61,7 @@ def _refuse_continuous_options(given: Mapping[str, Any]) -> None:
 
 
 def _check_shared(settings: Mapping[str, Any]) -> None:
-    sizes = settings["hidden_sizes"]
-    if isinstance(sizes, str) or not isinstance(sizes, Sequence) or not sizes:
-        raise InputError(f"hidden_sizes must list layer widths, as in [256,256], not {sizes!r}.")
-    for size in sizes:
-        require_count("Each of hidden_sizes", size)
+    require_hidden_sizes(settings["hidden_sizes"])
     for name in ("critic_lr", "polyak_rate", "temperature", "reward_scale"):
         require_positive(name, settings[name])
     require_number("gamma", settings["gamma"], 0, 1)

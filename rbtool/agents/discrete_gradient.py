@@ -8,7 +8,7 @@ from rbtool.agents.transitions import Transitions
 
 
 def discrete_gradient(
-    core: DoubleQ, batch: Transitions, weight: float, temperature: float
+    core: DoubleQ, batch: Transitions, weight: float | Tensor, temperature: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The gradient and metrics of huber(Q(s, a) - y) + w * (T * logsumexp(Q / T) - Q(s, a)).
 
@@ -31,5 +31,6 @@ def discrete_gradient(
         gap = scores.log_softmax(dim=0).gather(0, stored).mul_(-temperature)
         per_row = torch.cat([huber, gap, q_data])
     assert gradient is not None
-    averages = batch.average(per_row).unbind()
-    return gradient, dict(zip(("td_loss", "penalty", "q"), averages, strict=True))
+    td_loss, penalty, mean_q = (per_row @ batch.metric_weight).unbind()
+    td_error = error[0].abs() * batch.usable
+    return gradient, {"td_loss": td_loss, "penalty": penalty, "q": mean_q, "td_error": td_error}

@@ -39,8 +39,7 @@ class DoubleQ:
         next_q = self.critic.target(batch.next_observation).gather(2, best).view(-1)
         return torch.addcmul(batch.reward, batch.discount, next_q)
 
-    @staticmethod
-    def td_loss(q: Tensor, target: Tensor) -> Tensor:
+    def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         return functional.huber_loss(q, target.expand_as(q), reduction="none")
 
     def policy_layers(self) -> Sequence[Layer]:

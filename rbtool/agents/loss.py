@@ -10,4 +10,4 @@ class Loss:
     total: Tensor
     """The scalar that is minimised."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
-    """Scalars to log, by name."""
+    """Scalars to log, by name. A critic loss may add `td_error`, [B], for prioritized replay."""

@@ -35,7 +35,7 @@ class MLP:
         self.members = members
         self.dtype = dtype
         self._lengths = [n for a, b in pairwise(sizes) for n in (a * b, b)] * members
-        self.weights = self._initial_weights(random.weight_generator).to(random.device)
+        self.weights = self._initial_weights(random).to(random.device)
         self.flat = self.weights.detach().requires_grad_()
         self.layers = self.split(self.weights)
         self._cast_weights = self.weights.to(dtype)
@@ -87,13 +87,11 @@ class MLP:
             for _ in range(self.members)
         ]
 
-    def _initial_weights(self, generator: torch.Generator) -> Tensor:
+    def _initial_weights(self, random: Randomness) -> Tensor:
         flat = torch.empty(sum(self._lengths), dtype=torch.float32)
         for layers in self.split(flat):
-            for weight, bias in layers:
-                bound = weight.shape[1] ** -0.5
-                weight.uniform_(-bound, bound, generator=generator)
-                bias.uniform_(-bound, bound, generator=generator)
+            for layer in layers:
+                random.initialise(*layer)
         return flat
 
     def _pair_with_members(self, inputs: Tensor) -> list[tuple[list[Layer], Tensor]]:

@@ -19,7 +19,7 @@ class Flatten(nn.Module):
         self.size = math.prod(shape)
 
     def forward(self, leaf: Tensor) -> Tensor:
-        return leaf.reshape(-1, self.size).float()
+        return leaf.reshape(-1, self.size)
 
 
 class OneHot(nn.Module):
@@ -39,11 +39,14 @@ class OneHot(nn.Module):
         self.size = len(values)
 
     def forward(self, leaf: Tensor) -> Tensor:
-        return (leaf.reshape(-1, self.entry_count).long()[:, self.entries] == self.values).float()
+        return leaf.reshape(-1, self.entry_count).long()[:, self.entries] == self.values
 
 
 class ObservationEncoder(nn.Module):
-    """Joins the leaves of a space in order, then computes (features - mean) / scale."""
+    """Joins the leaves of a space in order, then computes (features - mean) / scale.
+
+    That is done in float64 where a Box holds values that float32 would round, such as timestamps.
+    """
 
     mean: Tensor
     scale: Tensor
@@ -58,16 +61,46 @@ class ObservationEncoder(nn.Module):
         self.size = sum(encoder.size for encoder in encoders.values())
         if self.size == 0:
             raise InputError(f"The observation space {space} is empty. Give it at least one value.")
-        scalings = [_scaling(key, encoders[key].size, stats.get(key)) for key in leaves]
+        scalings = [
+            _scaling(key, encoders[key].size, stats.get(key), _is_wide(leaf))
+            for key, leaf in leaves.items()
+        ]
         mean, scale = np.concatenate(scalings, axis=1)
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
-        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
+        dtype = torch.float64 if any(map(_is_wide, leaves.values())) else torch.float32
+        self.register_buffer("mean", torch.tensor(mean, dtype=dtype))
+        self.register_buffer("scale", torch.tensor(scale, dtype=dtype))
+        self._leaves = leaves
 
     def forward(self, leaves: Sequence[Tensor]) -> Tensor:
         """[B, size] features from one [B, ...] tensor per leaf, in the order of `shapes`."""
-        parts = [encode(leaf) for encode, leaf in zip(self.leaf_encoders, leaves, strict=True)]
+        mean = self.mean
+        pairs = zip(self.leaf_encoders, leaves, strict=True)
+        parts = [encode(leaf).to(mean.dtype) for encode, leaf in pairs]
         features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        return (features - self.mean) / self.scale
+        return (features - mean).div_(self.scale).float()
+
+    def require_valid(self, key: Key, values: Array) -> None:
+        """Refuse what has no encoding. Environments exceed a Box's bounds, so those pass."""
+        space = self._leaves[key]
+        if isinstance(space, spaces.Box):
+            largest = np.finfo(np.float64 if _is_wide(space) else np.float32).max
+            valid, expected = np.abs(values) <= largest, "finite numbers"
+        else:
+            start = getattr(space, "start", 0)
+            count = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
+            valid = (values >= start) & (values <= start + (count - 1))
+            if values.dtype.kind == "f":
+                valid &= values == np.floor(values)
+            expected = ""
+        if not valid.all():
+            raise InputError(
+                f"'{dotted(OBSERVATION + key)}' holds {values[~valid][0]}, but the policy takes "
+                f"only {expected or f'values from {space}'} there."
+            )
+
+
+def _is_wide(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and not np.can_cast(space.dtype, np.float32)
 
 
 def _leaf_encoder(key: Key, space: Space) -> Flatten | OneHot:
@@ -84,7 +117,7 @@ def _leaf_encoder(key: Key, space: Space) -> Flatten | OneHot:
     )
 
 
-def _scaling(key: Key, size: int, stats: tuple[Array, Array] | None) -> Array:
+def _scaling(key: Key, size: int, stats: tuple[Array, Array] | None, wide: bool) -> Array:
     """A leaf's mean and scale, as two rows."""
     if stats is None:
         return np.stack([np.zeros(size), np.ones(size)])
@@ -94,6 +127,6 @@ def _scaling(key: Key, size: int, stats: tuple[Array, Array] | None) -> Array:
             f"observation_stats for '{dotted(OBSERVATION + key)}' must be a mean and a standard "
             f"deviation of {size} finite numbers each."
         )
-    # A spread as small as float32's rounding is a constant; dividing by it would magnify noise.
-    varies = std > 2e-7 * np.abs(mean) + 1e-12
-    return np.stack([mean, np.where(varies, std, 1.0)])
+    # A spread as small as the rounding is a constant; dividing by it would magnify noise.
+    rounding = (1e-14 if wide else 2e-7) * np.abs(mean) + 1e-12
+    return np.stack([mean, np.where(std > rounding, std, np.maximum(rounding, 1))])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -11,10 +11,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rbtool.agents.actions import action_codec
+from rbtool.agents.memory import require_room
 from rbtool.agents.observations import ObservationEncoder
+from rbtool.agents.randomness import Randomness
+from rbtool.agents.task import Task
 from rbtool.data.spaces import Space, leaf_value
 from rbtool.data.steps import OBSERVATION, Array, Key, dotted
-from rbtool.errors import InputError
+from rbtool.errors import InputError, require_count
+
+
+def require_hidden_sizes(sizes: object) -> None:
+    if isinstance(sizes, str) or not isinstance(sizes, Sequence) or not sizes:
+        raise InputError(f"hidden_sizes must list layer widths, as in [256,256], not {sizes!r}.")
+    for size in sizes:
+        require_count("Each of hidden_sizes", size)
 
 
 class Dense(nn.Module):
@@ -35,6 +45,9 @@ class Policy(nn.Module):
 
     Actions come in the environment's units, shape and dtype, inside its bounds: as tensors on the
     policy's device where the observation was made of tensors, and otherwise as NumPy values.
+    Values that are not tensors are checked against the space; tensors are never read back.
+
+    `for_task` makes one to train. The constructor makes a frozen one, for `load_layers` to fill.
     """
 
     def __init__(
@@ -45,30 +58,41 @@ class Policy(nn.Module):
         observation_stats: Mapping[Key, tuple[Array, Array]] | None = None,
     ) -> None:
         super().__init__()
+        require_hidden_sizes(hidden_sizes)
         self.observation_space = observation_space
         self.action_space = action_space
-        self.hidden_sizes = tuple(hidden_sizes)
+        self.hidden_sizes = tuple(map(int, hidden_sizes))
         self.metadata: dict[str, Any] = {}
         self.encoder = ObservationEncoder(observation_space, observation_stats or {})
         self.actions = action_codec(action_space)
-        sizes = (self.encoder.size, *hidden_sizes, self.actions.size)
+        inputs, outputs = self.encoder.size, self.actions.size
+        require_room(inputs, self.hidden_sizes, outputs, torch.device("cpu"), copies=1)
+        sizes = (inputs, *self.hidden_sizes, outputs)
         self.layers = nn.ModuleList(Dense(*pair) for pair in pairwise(sizes))
+
+    @classmethod
+    def for_task(cls, task: Task, hidden_sizes: Sequence[int] = (256, 256)) -> Self:
+        """A trainable policy on the task's device, with its scaling and weights from its seed."""
+        policy = cls(
+            task.observation_space, task.action_space, hidden_sizes, task.observation_stats
+        )
+        random = Randomness(task.seed, task.device)
+        for layer in cast("Sequence[Dense]", policy.layers):
+            random.initialise(layer.weight, layer.bias)
+        return policy.to(task.device).requires_grad_()
+
+    def outputs(self, observation: Any) -> Tensor:
+        """[B, outputs] of the last layer: each action's score, or actions before the tanh."""
+        return self._network(self._read(observation)[0])
 
     def act(self, leaves: Sequence[Tensor]) -> Tensor:
         """The unchecked tensor program: a batch of each observation leaf in, actions out."""
-        values = self.encoder(leaves)
-        *hidden_layers, head = self.layers
-        for layer in hidden_layers:
-            values = layer(values).relu()
-        actions: Tensor = self.actions(head(values))
-        return actions
+        return self.actions(self._network(leaves))
 
     def forward(self, observation: Any) -> Any:
-        given = [self._leaf(observation, key) for key in self.encoder.shapes]
-        is_single = not self._batch_shape(given)
-        device = self.encoder.mean.device
-        actions = self.act([torch.as_tensor(leaf, device=device) for leaf in given])
-        if any(isinstance(leaf, Tensor) for leaf in given):
+        leaves, is_single, has_tensors = self._read(observation)
+        actions = self.act(leaves)
+        if has_tensors:
             return actions[0] if is_single else actions
         arrays = actions.numpy(force=True)
         if not is_single:
@@ -83,6 +107,24 @@ class Policy(nn.Module):
         targets: list[Tensor] = [tensor for layer in own for tensor in (layer.weight, layer.bias)]
         with torch.no_grad():
             torch._foreach_copy_(targets, sources)
+
+    def _network(self, leaves: Sequence[Tensor]) -> Tensor:
+        values = self.encoder(leaves)
+        *hidden_layers, head = self.layers
+        for layer in hidden_layers:
+            values = layer(values).relu()
+        return head(values)
+
+    def _read(self, observation: Any) -> tuple[list[Tensor], bool, bool]:
+        """The checked leaves, whether they are one observation, and whether any was a tensor."""
+        given = {key: self._leaf(observation, key) for key in self.encoder.shapes}
+        is_single = not self._batch_shape(list(given.values()))
+        arrays = {key: leaf for key, leaf in given.items() if not isinstance(leaf, Tensor)}
+        for key, array in arrays.items():
+            self.encoder.require_valid(key, array)
+        device = self.encoder.mean.device
+        leaves = [torch.as_tensor(leaf, device=device) for leaf in given.values()]
+        return leaves, is_single, len(arrays) < len(given)
 
     def _leaf(self, observation: Any, key: Key) -> Tensor | Array:
         try:

@@ -107,5 +107,6 @@ def _architecture(policy: Policy) -> dict[str, Any]:
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
-        digest.update(tensors[name].numpy().astype("<f4", casting="equiv").tobytes())
+        values = tensors[name].numpy()
+        digest.update(values.astype(values.dtype.newbyteorder("<")).tobytes())
     return digest.hexdigest()

@@ -19,6 +19,12 @@ class Randomness:
         noise_device = "cpu" if device.type == "meta" else device
         self.generator = torch.Generator(noise_device).manual_seed(noise_seed)
 
+    def initialise(self, weight: Tensor, bias: Tensor) -> None:
+        """Fill a layer on the CPU as `nn.Linear` would."""
+        bound = weight.shape[1] ** -0.5
+        weight.uniform_(-bound, bound, generator=self.weight_generator)
+        bias.uniform_(-bound, bound, generator=self.weight_generator)
+
     def normal(self, *shape: int) -> Tensor:
         return self._empty(shape).normal_(generator=self.generator)
 

@@ -64,8 +64,7 @@ class SoftActorCritic:
             next_value = next_value - self.alpha.value * log_density.gather(0, best)
         return torch.addcmul(batch.reward, batch.discount, next_value.squeeze(0))
 
-    @staticmethod
-    def td_loss(q: Tensor, target: Tensor) -> Tensor:
+    def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         return (q - target).square()
 
     def actor_loss(self, batch: Transitions, *, clone: bool) -> Loss:

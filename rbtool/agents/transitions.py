@@ -1,5 +1,6 @@
 """A batch of steps in the form that losses work on."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,18 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rbtool.agents.policy import Policy
-from rbtool.data.steps import ACTION, MISSING, NEXT_OBSERVATION, OBSERVATION, REWARD, TERMINATED
+from rbtool.data.steps import (
+    ACTION,
+    DISCOUNT,
+    MISSING,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    STEPS_TO_NEXT,
+    TERMINATED,
+)
+
+PRIORITY_WEIGHT = "priority_weight"
 
 
 @dataclass(frozen=True)
@@ -20,15 +32,23 @@ class Transitions:
     reward: Tensor
     """[B], scaled and shifted."""
     discount: Tensor
-    """[B]: gamma, or 0 on termination."""
+    """[B]: gamma, gamma**k where the row spans k steps, or 0 on termination."""
+    usable: Tensor
+    """[B]: 1, or 0 where a missing successor leaves the row out of a critic loss."""
     weight: Tensor
-    """[B]: each row's share of a critic loss. It is 0 where the successor is missing."""
+    """[B]: each row's share of a critic loss, times its priority weight."""
+    metric_weight: Tensor
+    """[B]: `weight`, scaled so that it sums to 1 unless it is all 0."""
     steps: TensorDict
     """The batch as it was given."""
 
     def average(self, values: Tensor) -> Tensor:
-        """The weighted mean of [..., B] values over the batch."""
+        """Reduce [..., B] values over the batch for a critic loss."""
         return (values * self.weight).sum(dim=-1)
+
+    def metric(self, values: Tensor) -> Tensor:
+        """The mean of [..., B] values for logging. The size of priority weights cancels out."""
+        return (values.detach() @ self.metric_weight).mean()
 
 
 @dataclass(frozen=True)
@@ -46,20 +66,45 @@ class TransitionReader:
             for key in encoder.shapes
         ]
         observation, next_observation = encoder(leaves).chunk(2)
-        reward = steps.get(REWARD).reshape(-1).float()
         continues = steps.get(TERMINATED).reshape(-1).logical_not()
         missing = steps.get(MISSING, None)
         if missing is None:
-            weight = torch.full_like(reward, 1 / len(reward))
+            usable = torch.ones_like(continues, dtype=torch.float32)
+            weight = usable / len(usable)
         else:
             usable = continues.logical_and(missing.reshape(-1)).logical_not().float()
             weight = usable / usable.sum().clamp(min=1)
+        metric_weight = weight
+        if (priority := steps.get(PRIORITY_WEIGHT, None)) is not None:
+            weight = weight * priority.reshape(-1).float()
+            metric_weight = weight / weight.sum().clamp(min=torch.finfo(weight.dtype).tiny)
+        discount = steps.get(DISCOUNT, None)
         return Transitions(
             observation=observation,
             next_observation=next_observation,
             action=self.policy.actions.encode(steps.get(ACTION)),
-            reward=reward * self.reward_scale + self.reward_shift,
-            discount=continues.float() * self.gamma,
+            reward=self._reward(steps),
+            discount=(continues * self.gamma if discount is None else discount.reshape(-1)).float(),
+            usable=usable,
             weight=weight,
+            metric_weight=metric_weight,
             steps=steps,
         )
+
+    def _reward(self, steps: TensorDict) -> Tensor:
+        reward = steps.get(REWARD).reshape(-1).float() * self.reward_scale
+        if self.reward_shift == 0:
+            return reward
+        spans = steps.get(STEPS_TO_NEXT, None)
+        shifts = 1 if spans is None else _discounted_count(spans.reshape(-1).float(), self.gamma)
+        return reward + self.reward_shift * shifts
+
+
+def _discounted_count(steps: Tensor, gamma: float) -> Tensor:
+    """1 + gamma + ... + gamma**(steps - 1)."""
+    if gamma == 0:
+        return torch.ones_like(steps)
+    if gamma == 1:
+        return steps
+    # 1 - gamma**steps would lose most of its digits where gamma is near 1.
+    return (steps * math.log(gamma)).expm1() / (gamma - 1)

@@ -108,6 +108,11 @@ def critic_loss(agent, batch):
     return agent.critic_loss(agent.transitions(batch))
 
 
+def scalars(agent, batch):
+    metrics = critic_loss(agent, batch).metrics
+    return {name: value for name, value in metrics.items() if name != "td_error"}
+
+
 def critic_gradient(agent, batch):
     return torch.autograd.grad(critic_loss(agent, batch).total, agent.core.critic.network.flat)[0]
 

@@ -16,6 +16,7 @@ from tests.agents.support import (
     make_batch,
     make_task,
     random_batch,
+    scalars,
     set_affine,
     td_targets,
 )
@@ -70,6 +71,7 @@ def test_critic_loss(gradient):
     td_loss = sum((q(0.25) - TARGET) ** 2 for q in CRITICS)
     gaps = sum(gap(q) for q in CRITICS)
     assert loss.total.item() == close(td_loss + 5 * gaps)
+    assert loss.metrics.pop("td_error").tolist() == close([TARGET - (1.5 + 1.75) / 2])
     metrics = {name: value.item() for name, value in loss.metrics.items()}
     assert metrics == close({"td_loss": td_loss / 2, "penalty": gaps / 2, "q": (1.5 + 1.75) / 2})
 
@@ -99,7 +101,7 @@ def test_uniform_density_counts_every_dimension():
 def test_missing_successor_leaves_the_critic_loss(gradient):
     agent = continuous_agent(penalty_gradient=gradient)
     whole = make_batch([1, 4], [0.25, -0.5], [3, 99], [2, 4], missing=[False, True])
-    torch.testing.assert_close(critic_loss(agent, whole).metrics, critic_loss(agent, STEP).metrics)
+    torch.testing.assert_close(scalars(agent, whole), scalars(agent, STEP))
     torch.testing.assert_close(critic_gradient(agent, whole), critic_gradient(agent, STEP))
 
 

@@ -72,8 +72,13 @@ def test_update_leaves_the_batch_and_earlier_metrics_alone(actions, options):
     batch = random_batch(task)
     original = batch.clone()
     metrics = agent.update(batch)
+    td_error = metrics.pop("td_error")
+    errors = td_error.tolist()
     values = {name: value.item() for name, value in metrics.items()}
     agent.update(batch)
+    assert td_error.tolist() == errors
+    assert td_error.shape == batch.shape
+    assert not td_error.requires_grad
 
     expected = {"td_loss", "penalty", "q"}
     expected |= {"actor_loss", "alpha", "entropy"} if isinstance(actions, Box) else set()
@@ -104,10 +109,14 @@ def test_seed_and_settings_fix_the_weights(actions, options, precision):
 def test_update_stays_on_its_device(actions, options, precision):
     # A meta tensor has no values, so reading one back to the host would raise.
     task = make_task(NESTED, actions, device="meta", precision=precision)
-    agent, batch = CQL(task, hidden_sizes=[8, 8], **options), random_batch(task)
+    agent, batch = CQL(task, hidden_sizes=[8, 8], reward_shift=1, **options), random_batch(task)
+    ones = torch.ones(32, 1, device="meta")
+    extras = {"priority_weight": ones[:, 0], "next": {"discount": ones, "steps": ones.long()}}
+    extended = batch.clone().update(extras)
     with Recorder() as seen:
         agent.update(batch)
-        agent.update(batch)
+        agent.update(extended)
+        agent.policy(batch["observation"])
     assert seen.devices == {"meta"}
     assert (torch.bfloat16 in seen.dtypes) == (precision == "bfloat16")
 
@@ -125,7 +134,7 @@ def test_update_on_cuda_never_waits_for_the_device(actions, options, precision):
         metrics = agent.update(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(value.is_cuda and value.isfinite() for value in metrics.values())
+    assert all(value.is_cuda and value.isfinite().all() for value in metrics.values())
     assert actions.contains(agent.policy(NESTED.sample()))
 
 
@@ -152,6 +161,7 @@ def test_config_lists_every_option_at_its_default():
         ("hidden_sizes", []),
         ("hidden_sizes", [8, 0]),
         ("hidden_sizes", 8),
+        ("hidden_sizes", [1_000_000, 1_000_000]),
         ("gamma", 1.5),
         ("gamma", None),
         ("actor_lr", 0),
@@ -213,6 +223,15 @@ def test_learns_to_act_in_the_environments_units():
     task = make_task(actions=Box(0, 100, (1,)))
     policy = one_step_policy(task, np.zeros(500), actions, -np.abs(actions - 70) / 5, 700)
     assert policy([0.0]) == pytest.approx([70], abs=5)
+
+
+@pytest.mark.parametrize(("first", "step"), [(1.7e9, 10), (1e40, 1e39)])
+def test_tells_apart_observations_that_float32_cannot(first, step):
+    observations, actions = first + step * np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1])
+    stats = {(): (observations.mean(), observations.std())}
+    task = make_task(Box(0, np.inf, (1,), np.float64), Discrete(2), stats=stats)
+    policy = one_step_policy(task, observations, actions, np.array([1, 0, 0, 1]), 150)
+    assert policy([[first], [first + step]]).tolist() == [0, 1]
 
 
 def test_tells_apart_observations_near_1000_in_bfloat16():

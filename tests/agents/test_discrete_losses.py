@@ -17,6 +17,7 @@ from tests.agents.support import (
     make_batch,
     make_task,
     random_batch,
+    scalars,
     set_affine,
     td_targets,
 )
@@ -48,6 +49,7 @@ def test_loss_is_huber_plus_weighted_penalty():
     loss = critic_loss(discrete_agent(conservative_weight=3), batch)
     td_loss, penalty = (10.4 + 0.125) / 2, LOGSUMEXP - 2
     assert loss.total.item() == approx(td_loss + 3 * penalty)
+    assert loss.metrics.pop("td_error").tolist() == approx([10.9, 0.5])
     metrics = {name: value.item() for name, value in loss.metrics.items()}
     assert metrics == approx({"td_loss": td_loss, "penalty": penalty, "q": 2})
 
@@ -80,7 +82,7 @@ def test_missing_successor_leaves_the_loss_unless_terminal():
         missing=[False, True, True],
     )
     agent = discrete_agent()
-    torch.testing.assert_close(critic_loss(agent, whole).metrics, critic_loss(agent, kept).metrics)
+    torch.testing.assert_close(scalars(agent, whole), scalars(agent, kept))
     torch.testing.assert_close(critic_gradient(agent, whole), critic_gradient(agent, kept))
 
 

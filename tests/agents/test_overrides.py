@@ -85,3 +85,11 @@ def test_overridden_discrete_critic_loss():
             return Loss(2 * loss.total, {"doubled": 2 * loss.metrics["q"]})
 
     assert discrete_agent(Doubled).update(make_batch([0], [2], [0], [0])) == {"doubled": 4}
+
+
+@pytest.mark.parametrize("make_agent", [discrete_agent, continuous_agent])
+def test_replaced_td_loss_is_used(make_agent):
+    agent = make_agent()
+    agent.core.td_loss = lambda q, target: 0 * q + 7
+    action = 1 if make_agent is discrete_agent else 0.25
+    assert agent.update(make_batch([0], [action], [0], [0]))["td_loss"].item() == 7

@@ -1,6 +1,7 @@
 """Calling a policy, and the encodings inside it."""
 
 from math import atanh
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from rbtool.agents.actions import BoxActions
 from rbtool.agents.cql import CQL
 from rbtool.agents.observations import ObservationEncoder
 from rbtool.agents.policy import Policy
+from rbtool.agents.policy_file import load_policy, save_policy
 from rbtool.errors import InputError
 from tests.agents.support import make_task, random_batch
 
@@ -120,3 +122,59 @@ def test_policy_is_the_actors_current_mean():
     agent.update(batch)
     mean = agent.core.distribution((batch["observation"] - 3) / 2).mean
     torch.testing.assert_close(policy(batch["observation"]), mean.tanh())
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.int64])
+def test_wide_observations_are_centred_before_they_are_rounded(dtype, tmp_path):
+    space = spaces.Dict(a=Box(0, 2e9, (1,), dtype), b=Discrete(1))
+    stats = {("a",): (np.array([1_700_000_050]), np.array([50]))}
+    save_policy(Policy(space, Discrete(2), [1], stats), tmp_path / "policy", {})
+    times = torch.from_numpy(np.array([[1_700_000_000], [1_700_000_100]], dtype))
+    features = load_policy(tmp_path / "policy").encoder([times, torch.zeros(2)])
+    assert features.dtype == torch.float32
+    assert features.tolist() == [[-1, 1], [1, 1]]
+
+
+def test_rounding_in_a_huge_constant_stays_small():
+    stats = {(): (np.nextafter([1e40], 0), np.zeros(1))}
+    encoder = ObservationEncoder(Box(0, np.inf, (1,), np.float64), stats)
+    assert encoder([torch.tensor([[1e40]], dtype=torch.float64)]).abs() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("space", "valid", "invalid"),
+    [
+        (Discrete(16), [0, 15, 3.0, [1, 2]], [99, 16, -1, 1.5, np.nan, np.inf, [1, 16]]),
+        (Discrete(3, start=-1), [-1, 1], [-2, 2]),
+        (spaces.MultiDiscrete([2, 5]), [[1, 4]], [[4, 1], [[0, 0], [0, 5]]]),
+        (spaces.MultiBinary(2), [[True, False]], [[0, 2], [0.5, 0]]),
+        (Box(-1, 1, (1,)), [[5.0]], [[np.nan], [-np.inf], [1e40], np.float16([np.inf])]),
+    ],
+)
+def test_values_outside_the_space_are_refused(space, valid, invalid):
+    policy = make_policy(space, Discrete(2))
+    for observation in valid:
+        policy(observation)
+    for observation in invalid:
+        with pytest.raises(InputError, match="'observation' holds"):
+            policy(observation)
+
+
+@pytest.mark.parametrize("hidden_sizes", [[], [0], [1_000_000, 1_000_000]])
+def test_bad_hidden_sizes_are_refused(hidden_sizes):
+    with pytest.raises(InputError, match="hidden_sizes"):
+        Policy.for_task(make_task(), hidden_sizes)
+
+
+def test_the_manuals_own_agent_learns_and_is_saved(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "cql.md").read_text()
+    example = manual.split("## Your own agent")[1].split("```python")[1].split("```")[0]
+    names = {"Policy": Policy}
+    exec(example.replace("from rbtool import Policy", ""), names)
+    task = make_task(Discrete(3), Discrete(3, start=1))
+    agent, batch = names["Cloning"](task), random_batch(task)
+    batch["action"] = 3 - batch["observation"]
+    for _ in range(100):
+        agent.update(batch)
+    save_policy(agent.policy, tmp_path / "policy", {})
+    assert load_policy(tmp_path / "policy")([0, 1, 2]).tolist() == [3, 2, 1]
