@@ -7,15 +7,29 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from rbtool.agents.cql import CQL
+    from rbtool.agents.loss import Loss
+    from rbtool.agents.policy import Policy
     from rbtool.agents.policy_file import load_policy
     from rbtool.agents.protocol import Agent
+    from rbtool.agents.task import Task
+    from rbtool.buffers.ensemble import ReplayBufferEnsemble
+    from rbtool.buffers.ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble
     from rbtool.buffers.replay_buffer import ReplayBuffer
     from rbtool.buffers.samplers.base import Sampler
+    from rbtool.buffers.samplers.passes import SamplerWithoutReplacement
+    from rbtool.buffers.samplers.prioritized import PrioritizedSampler
     from rbtool.buffers.samplers.random import RandomSampler
+    from rbtool.buffers.samplers.slices import (
+        PrioritizedSliceSampler,
+        SliceSampler,
+        SliceSamplerWithoutReplacement,
+    )
     from rbtool.buffers.storages.base import Storage
+    from rbtool.buffers.storages.list import ListStorage
     from rbtool.buffers.storages.memmap import LazyMemmapStorage
-    from rbtool.buffers.storages.tensor import LazyTensorStorage
+    from rbtool.buffers.storages.tensor import LazyTensorStorage, TensorStorage
     from rbtool.buffers.writers.base import Writer
+    from rbtool.buffers.writers.max_value import MaxValueWriter
     from rbtool.buffers.writers.round_robin import RoundRobinWriter
     from rbtool.collectors.policies import RandomPolicy
     from rbtool.collectors.single import Collector
@@ -30,13 +44,28 @@ _MODULES = {
     "InputError": "errors",
     "LazyMemmapStorage": "buffers.storages.memmap",
     "LazyTensorStorage": "buffers.storages.tensor",
+    "ListStorage": "buffers.storages.list",
+    "Loss": "agents.loss",
+    "MaxValueWriter": "buffers.writers.max_value",
+    "Policy": "agents.policy",
+    "PrioritizedSampler": "buffers.samplers.prioritized",
+    "PrioritizedSliceSampler": "buffers.samplers.slices",
     "RandomPolicy": "collectors.policies",
     "RandomSampler": "buffers.samplers.random",
     "ReplayBuffer": "buffers.replay_buffer",
+    "ReplayBufferEnsemble": "buffers.ensemble",
     "RoundRobinWriter": "buffers.writers.round_robin",
     "Sampler": "buffers.samplers.base",
+    "SamplerEnsemble": "buffers.ensemble_parts",
+    "SamplerWithoutReplacement": "buffers.samplers.passes",
+    "SliceSampler": "buffers.samplers.slices",
+    "SliceSamplerWithoutReplacement": "buffers.samplers.slices",
     "Storage": "buffers.storages.base",
+    "StorageEnsemble": "buffers.ensemble_parts",
+    "Task": "agents.task",
+    "TensorStorage": "buffers.storages.tensor",
     "Writer": "buffers.writers.base",
+    "WriterEnsemble": "buffers.ensemble_parts",
     "load_dataset": "jobs.datasets",
     "load_policy": "agents.policy_file",
 }
@@ -48,13 +77,28 @@ __all__ = [
     "InputError",
     "LazyMemmapStorage",
     "LazyTensorStorage",
+    "ListStorage",
+    "Loss",
+    "MaxValueWriter",
+    "Policy",
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
     "RandomPolicy",
     "RandomSampler",
     "ReplayBuffer",
+    "ReplayBufferEnsemble",
     "RoundRobinWriter",
     "Sampler",
+    "SamplerEnsemble",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "SliceSamplerWithoutReplacement",
     "Storage",
+    "StorageEnsemble",
+    "Task",
+    "TensorStorage",
     "Writer",
+    "WriterEnsemble",
     "load_dataset",
     "load_policy",
 ]

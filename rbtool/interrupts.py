@@ -1,9 +1,13 @@
-"""Holding back Ctrl-C and SIGTERM over work that must not stop halfway."""
+"""Holding back Ctrl-C, SIGTERM and SIGHUP over work that must not stop halfway."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
 
 
 @contextmanager
@@ -15,7 +19,7 @@ def uninterrupted() -> Iterator[None]:
     received: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in STOP_SIGNALS
         if signal.getsignal(number) is not None
     }
     try:

@@ -18,6 +18,7 @@ from tensordict import TensorDict
 from rbtool.cli.main import run
 
 ROOT = Path(__file__).parent.parent
+QUICK_TRAINING = "agent.hidden_sizes=[8] train.batch_size=16 train.eval_episodes=1 train.steps=3"
 
 
 class Counter(gymnasium.Env):
@@ -26,9 +27,10 @@ class Counter(gymnasium.Env):
     observation_space = spaces.Box(0, np.inf, (1,), np.float32)
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=3, reuse_array=False, fail_at=None, interrupt_at=None):
+    def __init__(self, length=3, reuse_array=False, fail_at=None, interrupt_at=None, exit_at=None):
         self.length, self.reuse_array = length, reuse_array
         self.fail_at, self.interrupt_at = fail_at, interrupt_at
+        self.exit_at = exit_at
         self.count = np.zeros(1, np.float32)
         self.steps_taken = 0
         self.closed = False
@@ -43,6 +45,9 @@ class Counter(gymnasium.Env):
             raise RuntimeError("the motor is on fire")
         if self.steps_taken == self.interrupt_at:
             raise KeyboardInterrupt
+        if self.steps_taken == self.exit_at:
+            print("Goodbye")
+            sys.exit(0)
         self.steps_taken += 1
         self.count += 1
         return self._observe(), 1.0, bool(self.count[0] == self.length), False, {}
@@ -140,3 +145,44 @@ class Cli:
         assert outcome.err.count("\n") == 1, outcome.err
         assert sorted(Path.cwd().rglob("*")) == before
         return outcome.err
+
+
+def steps_of(ids, ends=(), terminals=(), start=0):
+    """Counter steps with these episode ids. `ends` and `terminals` are row positions."""
+    count = len(ids)
+    number = torch.arange(start, start + count)
+    terminated = torch.isin(torch.arange(count), torch.tensor(terminals, dtype=torch.long))[:, None]
+    truncated = torch.isin(torch.arange(count), torch.tensor(ends, dtype=torch.long))[:, None]
+    return TensorDict(
+        {
+            "observation": number[:, None].float(),
+            "n": number,
+            "next": {
+                "observation": number[:, None] + 0.5,
+                "reward": torch.ones(count, 1),
+                "terminated": terminated,
+                "truncated": truncated,
+                "done": terminated | truncated,
+            },
+            "collector": {"traj_ids": torch.as_tensor(ids)},
+        },
+        [count],
+    )
+
+
+def episodes_of(*lengths, start=0):
+    """Whole episodes, one after another, each truncated at its last step."""
+    ids = np.repeat(np.arange(len(lengths)) + start, lengths)
+    return steps_of(ids, ends=(np.cumsum(lengths) - 1).tolist(), start=start)
+
+
+def assert_drawn_as(draws, probabilities):
+    """A chi-square test that a right sampler fails about once in a million seeds."""
+    expected = np.asarray(probabilities) / np.sum(probabilities) * len(draws)
+    counts = np.bincount(np.asarray(draws), minlength=len(expected))
+    possible = expected > 0
+    assert not counts[~possible].any()
+    statistic = ((counts - expected)[possible] ** 2 / expected[possible]).sum()
+    freedom = possible.sum() - 1
+    # Wilson and Hilferty's quantile, at 4.75 standard deviations.
+    assert statistic < freedom * (1 - 2 / (9 * freedom) + 4.75 * (2 / (9 * freedom)) ** 0.5) ** 3

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from rbtool.buffers.rows import Rows
 from rbtool.buffers.saving import dump_parts, load_parts
 from rbtool.data.steps import Array, Key
+from rbtool.errors import InputError
 
 if TYPE_CHECKING:
     from rbtool.buffers.storages.base import Storage
@@ -57,15 +58,24 @@ class Listener(Part):
     """A part that serves one storage, which tells it of every write, whoever makes it."""
 
     storage: "Storage | None" = None
+    exclusive: ClassVar[bool] = False
+    """Whether moving on to another storage would lose state."""
+    shareable: ClassVar[bool] = False
+    """Whether it works without hearing of other processes' writes."""
 
     def register_storage(self, storage: "Storage") -> None:
         with storage.lock:
-            if self.storage is not storage:
-                if self.storage is not None:
-                    self.storage.unsubscribe(self)
-                self.storage = storage
-                storage.subscribe(self)
+            if self.storage is storage:
+                return
+            if self.storage is not None and self.exclusive:
+                raise InputError(
+                    f"This {type(self).__name__} already serves another storage. Make a new one."
+                )
+            storage.subscribe(self)
+            if self.storage is not None:
+                self.storage.unsubscribe(self)
                 self.on_reset()
+            self.storage = storage
 
     def optional_fields(self) -> dict[Key, float]:
         """Fields that a write may add or omit, each with the value to store where it is omitted."""
@@ -78,7 +88,7 @@ class Listener(Part):
         """The rows are now in these slots."""
 
     def on_reset(self) -> None:
-        """The storage is new to this part, or has been emptied or loaded."""
+        """The storage has been emptied or loaded, or is another one."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -1,6 +1,5 @@
 """Turning what a user writes into columns, and checking those against a storage's."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.leaves import Leaf, leaf_dtype, to_tensor
-from rbtool.buffers.trees import NUMBERS, flatten, is_tensor_collection, object_array
+from rbtool.buffers.trees import NUMBERS, describe, flatten, is_tensor_collection, object_array
 from rbtool.data.steps import Key, dotted
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
@@ -19,6 +18,8 @@ Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 """Each field's dtype, and its shape in one row."""
 
 _PADDING_MASK = ("collector", "mask")
+# What a sample adds to the rows. Writing a sample back must not count as a change of fields.
+_SAMPLE_KEYS: list[Key] = [("index",), ("write_id",), ("priority_weight",), ("mask",)]
 
 
 @dataclass(slots=True)
@@ -33,12 +34,28 @@ class Rows:
     """Fields that parts may read but the storage has no column for."""
 
     def layout(self) -> Layout:
-        return {key: (leaf_dtype(rows), (*rows.shape[1:],)) for key, rows in self.columns.items()}
+        return layout_of(self.columns)
 
     def take(self, index: Any) -> "Rows":
         columns = {key: rows[index] for key, rows in self.columns.items()}
         unstored = {key: rows[index] for key, rows in self.unstored.items()}
         return Rows(columns, len(next(iter(columns.values()))), self.tree, unstored)
+
+
+def layout_of(columns: Mapping[Key, Any]) -> Layout:
+    return {key: (leaf_dtype(rows), (*rows.shape[1:],)) for key, rows in columns.items()}
+
+
+def encode_rows(data: Any, batched: bool, known: Layout | None) -> Rows:
+    """An item, a batch or a list of items as rows. With no layout known, their tree is noted."""
+    if batched and isinstance(data, list):
+        rows, example, batched = stacked_rows(data, known or {}), data[0], False
+    else:
+        example = unfold_time(data) if batched else data
+        rows = (batch_rows if batched else item_rows)(example, known or {})
+    if known is None:
+        rows.tree = describe(example, batched)
+    return rows
 
 
 def item_rows(item: Any, known: Layout) -> Rows:
@@ -97,9 +114,7 @@ def stacked_rows(items: list[Any], known: Layout) -> Rows:
                 f"Element {position} of the list cannot be stacked: {difference}. Make the "
                 "elements alike, use a ListStorage, or pass a tuple if they are fields of a batch."
             )
-    return Rows(
-        {key: _concatenate([row.columns[key] for row in rows]) for key in layout}, len(rows)
-    )
+    return Rows({key: join_leaves([row.columns[key] for row in rows]) for key in layout}, len(rows))
 
 
 def unfold_time(batch: Any) -> Any:
@@ -132,10 +147,19 @@ def matches(columns: Mapping[Key, Any], known: Layout) -> bool:
     return len(columns) == len(known)
 
 
-def copy_objects(cells: Any) -> Any:
-    """An object array whose mutable cells are no longer shared with the original."""
-    copies = (cell if type(cell) is str else copy.deepcopy(cell) for cell in cells.ravel())
-    return object_array(copies).reshape(cells.shape)
+def reconcile(rows: Rows, known: Layout, optional: Mapping[Key, float]) -> None:
+    """Allow for the fields that a write may add or omit, and refuse any other difference."""
+    for key in (*_SAMPLE_KEYS, *optional):
+        if key in rows.columns and key not in known:
+            rows.unstored[key] = rows.columns.pop(key)
+        elif key in optional and key in known and key not in rows.columns:
+            dtype, shape = known[key]
+            rows.columns[key] = np.full((rows.count, *shape), optional[key], dtype)
+    if difference := describe_difference(rows.layout(), known, "the buffer"):
+        raise InputError(
+            f"The write was refused: {difference}. Make it like the first write, or use a "
+            "ListStorage for items that differ."
+        )
 
 
 def field_name(key: Key) -> str:
@@ -159,7 +183,7 @@ def _column(cells: list[Any], known: tuple[np.dtype[Any], tuple[int, ...]] | Non
     return cast if known[0].kind == "f" or (cast == column).all() else column
 
 
-def _concatenate(leaves: list[Any]) -> Leaf:
+def join_leaves(leaves: list[Any]) -> Leaf:
     device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
     if device is None:
         return np.concatenate(leaves)

@@ -1,26 +1,95 @@
-"""Putting what a sampler says about its rows into the sample."""
+"""Putting what a sampler says about its rows into the sample, and reading it back."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.trees import CPU, is_tensor_collection
+from rbtool.data.steps import DONE, TRUNCATED, Key, dotted
+from rbtool.errors import InputError
 
 
 def annotate(batch: Any, info: Mapping[Any, Any]) -> None:
-    """Set each per-row value in a TensorDict. Other kinds of batch have no room for them."""
-    if not isinstance(batch, TensorDict):
-        return
-    shape, device = batch.batch_size, batch.device
+    """Set each per-row value in a TensorDict. Other kinds of batch take only those under "next"."""
+    dense = type(batch) is TensorDict and batch._device is CPU
     for key, value in info.items():
-        if type(value) is not Tensor:
-            value = torch.as_tensor(value)
-        if value.shape == shape and device is CPU and type(key) is str:
+        if dense and type(key) is str and type(value) is Tensor and value.shape == batch.shape:
             batch._tensordict[key] = value  # `set` would check it all again.
-            continue
-        if value.ndim < len(shape):  # Each item is a trajectory, whose steps share the value.
-            value = value.reshape(*value.shape, *(1,) * (len(shape) - value.ndim)).expand(shape)
-        batch.set(key, value.clone(memory_format=torch.contiguous_format))
+        elif key == TRUNCATED:
+            _mark_slice_ends(batch, value)
+        elif isinstance(batch, TensorDictBase):
+            batch.set(key, _per_step(torch.as_tensor(value), batch.batch_size))
+        elif isinstance(key, tuple) and isinstance(following := _member(batch, key[0]), dict):
+            like_numpy = isinstance(following.get("reward"), np.ndarray)
+            following[key[1]] = value.numpy() if like_numpy else value
+
+
+def name_time(batch: Any) -> None:
+    """Name the second dimension of a sample of slices "time"."""
+    if type(batch) is TensorDict:  # The `names` setter takes ten times as long.
+        batch._td_dim_names = [None, "time"] + [None] * (len(batch.shape) - 2)
+        for member in batch._tensordict.values():
+            if type(member) is not Tensor and is_tensor_collection(member):
+                name_time(member)
+    elif is_tensor_collection(batch):
+        batch.names = [None, "time"] + [None] * (batch.ndim - 2)
+
+
+def priority_update(index: Any, priority: Any, write_id: Any, key: Key) -> tuple[Any, Any, Any]:
+    """The index, priorities and write ids of an update, where `index` may be a whole sample."""
+    if is_tensor_collection(index) or isinstance(index, Mapping):
+        sample, index = index, _member(index, "index")
+        write_id = _member(sample, "write_id") if write_id is None else write_id
+        if index is None:
+            raise InputError("The sample has no 'index'. Keep that key, or pass the index itself.")
+        if priority is None:
+            priority = sample
+            for name in key:
+                priority = _member(priority, name)
+    if priority is None:
+        raise InputError(f"No priorities: pass them, or set '{dotted(key)}' in the sample.")
+    return index, priority, write_id
+
+
+def pinned(batch: Any) -> Any:
+    if isinstance(batch, Tensor) or is_tensor_collection(batch):
+        return batch.pin_memory()
+    return torch.utils._pytree.tree_map_only(Tensor, Tensor.pin_memory, batch)
+
+
+def _per_step(value: Tensor, shape: torch.Size) -> Tensor:
+    """Where each item is a trajectory, its steps share the item's value."""
+    if value.ndim < len(shape):
+        value = value.reshape(*value.shape, *(1,) * (len(shape) - value.ndim)).expand(shape)
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+def _mark_slice_ends(batch: Any, ends: Tensor) -> None:
+    if isinstance(batch, TensorDictBase) and _member(batch, "next") is None:
+        batch.set("next", {})
+    following = _member(batch, "next")
+    for name in (TRUNCATED[1], DONE[1]):
+        flags = _member(following, name)
+        if flags is None:
+            if isinstance(following, TensorDictBase):
+                following.set(name, _per_step(ends, following.batch_size))
+        elif type(following) is TensorDict and flags.is_cpu and flags.shape == ends.shape:
+            flags = flags.numpy()
+            np.logical_or(flags, ends.numpy(), out=flags)
+        elif isinstance(flags, Tensor | np.ndarray):
+            rows = ends[..., 0]
+            flags[rows.to(flags.device) if isinstance(flags, Tensor) else rows.numpy()] = True
+            if isinstance(following, TensorDictBase):  # A lazy stack gave a copy.
+                following.set(name, flags)
+
+
+def _member(container: Any, name: str) -> Any:
+    if type(container) is TensorDict:
+        return container._tensordict.get(name)
+    if isinstance(container, Mapping) or is_tensor_collection(container):
+        return container.get(name, None)
+    return None

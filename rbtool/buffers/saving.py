@@ -23,12 +23,19 @@ class SaveMark:
     """How far a storage had come at a commit, so that the next can add just the new rows."""
 
     commit: str
-    revision: object
+    revision: int
     appended: int
 
 
 def dump_parts(parts: Parts, path: str | os.PathLike[str], **commit_options: Any) -> None:
     with FolderWriter(Path(path).expanduser()) as folder:
+        last = folder.last_commit()
+        saved = [*last.buffer.get("parts", ()), *["storage"] * bool(last.columns)] if last else []
+        if lost := [role for role in saved if role not in (*parts, "transform")]:
+            raise InputError(
+                f"{folder.folder} also holds a {lost[0]}, which this save would delete. "
+                "Save the whole buffer there, or use another folder."
+            )
         commit_parts(parts, folder, **commit_options)
 
 
@@ -39,46 +46,40 @@ def commit_parts(
     metadata: Metadata | None = None,
     buffer_options: Mapping[str, Any] | None = None,
     allow_pickle: bool = False,
-) -> None:
-    """Make the folder hold exactly these parts."""
-    with locked(parts):
-        described, arrays = _encode(describe_parts(parts), buffer_options)
-        common: dict[str, Any] = {"metadata": metadata or Metadata(), "allow_pickle": allow_pickle}
-        if "storage" not in parts:
-            folder.commit([], buffer=described, arrays=arrays, **common)
-            return
-        storage, last = parts["storage"], folder.last_commit()
-        new_rows = _rows_since(storage, last)
-        manifest = folder.commit(
-            storage.chunks(0 if new_rows is None else len(storage) - new_rows),
-            onto=None if new_rows is None else last,
-            keep_last=len(storage),
-            episodic=storage.episodic,
-            buffer=described,
-            arrays=arrays,
-            **common,
-        )
-        storage.save_mark = SaveMark(manifest.commit, storage.ring.revision, storage.ring.appended)
-
-
-def append_parts(
-    parts: Parts,
-    folder: FolderWriter,
-    onto: Manifest | None,
-    *,
-    metadata: Metadata,
-    buffer_options: Mapping[str, Any],
+    stream_onto: Manifest | None = None,
+    streaming: bool = False,
 ) -> Manifest:
-    """Add all the storage's rows to those in the folder, which then opens with no size limit.
+    """Make the folder hold exactly these parts.
 
-    The parts' state is left out, since it covers only the rows at hand.
+    Args:
+        streaming: Keep the rows of the commit `stream_onto` too, ahead of the storage's. The parts'
+            state is then left out, since it covers only the rows at hand.
     """
-    storage, described = parts["storage"], describe_parts(parts)
-    for part in described.values():
-        part["state"] = {name: value for name, value in part["state"].items() if name == "tree"}
-    return folder.commit(
-        storage.chunks(), onto=onto, metadata=metadata, buffer=_encode(described, buffer_options)[0]
-    )
+    with locked(parts):
+        described = describe_parts(parts)
+        for part in described.values() if streaming else ():
+            part["state"] = {k: v for k, v in part["state"].items() if k in ("tree", "regular")}
+        buffer, arrays = _encode(described, buffer_options)
+        state: dict[str, Any] = {
+            "metadata": metadata or Metadata(),
+            "buffer": buffer,
+            "arrays": arrays,
+        }
+        if (storage := parts.get("storage")) is None:
+            return folder.commit([], **state)
+        onto, new_rows = (stream_onto, len(storage)) if streaming else _rows_since(storage, folder)
+        manifest = folder.commit(
+            storage.chunks(len(storage) - new_rows),
+            onto=onto,
+            keep_last=None if streaming else len(storage),
+            episodic=storage.episodic and (onto is None or onto.episodic),
+            next_episode_id=storage.ring.next_episode_id,
+            allow_pickle=allow_pickle,
+            **state,
+        )
+        if not streaming:
+            _mark_saved(storage, manifest)
+        return manifest
 
 
 def open_saved(path: str | os.PathLike[str], allow_pickle: bool) -> SavedBuffer:
@@ -102,15 +103,22 @@ def saved_parts(saved: SavedBuffer) -> dict[str, dict[str, Any]]:
 
 
 def restore_saved(parts: Parts, saved: SavedBuffer, types: Iterable[type] = ()) -> None:
-    snapshot = Snapshot(saved_parts(saved), saved.columns)
-    if not (saved.columns if "storage" in parts else False) and not parts.keys() & snapshot.parts:
-        raise InputError(f"{saved.path} holds no {next(iter(parts))}. Check the path.")
+    snapshot, role = Snapshot(saved_parts(saved), saved.columns, saved.verify), next(iter(parts))
+    if role not in snapshot.parts and not (role == "storage" and saved.columns):
+        advice = (
+            "Open it with ReplayBufferEnsemble.load"
+            if "ensemble" in snapshot.parts
+            else "Check the path"
+        )
+        raise InputError(f"{saved.path} holds no {role}. {advice}.")
+    saved.verify(rows=False)
     with locked(parts):
         restore(parts, snapshot, types)
-        storage = parts.get("storage")
-        if storage is not None and storage.columns.borrowed:
+        if (storage := parts.get("storage")) is not None:
             ring = storage.ring
-            storage.save_mark = SaveMark(saved.manifest.commit, ring.revision, ring.appended)
+            ring.next_episode_id = max(ring.next_episode_id, saved.manifest.next_episode_id)
+            if storage.columns.borrowed:
+                _mark_saved(storage, saved.manifest)
 
 
 def load_parts(
@@ -119,14 +127,20 @@ def load_parts(
     restore_saved(parts, open_saved(path, allow_pickle), types)
 
 
-def _rows_since(storage: Any, last: Manifest | None) -> int | None:
-    """How many rows the folder's last commit lacks. None if all must be written anew."""
-    mark, ring = storage.save_mark, storage.ring
-    if not (mark and last and mark.commit == last.commit and mark.revision is ring.revision):
-        return None
-    new_rows: int = ring.appended - mark.appended
-    dead_rows = last.live.stop + new_rows - len(storage)
-    return new_rows if new_rows <= len(storage) and dead_rows <= len(storage) else None
+def _mark_saved(storage: Any, manifest: Manifest) -> None:
+    if storage.sees_all_changes:
+        storage.save_mark = SaveMark(manifest.commit, storage.ring.revision, storage.ring.appended)
+
+
+def _rows_since(storage: Any, folder: FolderWriter) -> tuple[Manifest | None, int]:
+    """The commit that can be added to, if any, and how many rows must be written."""
+    mark, ring, last = storage.save_mark, storage.ring, folder.last_commit()
+    if mark and last and (mark.commit, mark.revision) == (last.commit, ring.revision):
+        new_rows = ring.appended - mark.appended
+        dead_rows = last.live.stop + new_rows - len(storage)
+        if max(new_rows, dead_rows) <= len(storage) and folder.can_add_to(last):
+            return last, new_rows
+    return None, len(storage)
 
 
 def _encode(

@@ -3,28 +3,24 @@
 State dicts and saved folders are two spellings of a snapshot.
 """
 
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
+from rbtool.buffers.copies import copy_objects
 from rbtool.buffers.leaves import to_host, to_tensor
-from rbtool.buffers.rows import copy_objects
-from rbtool.buffers.trees import Tree
+from rbtool.buffers.refilling import restore_rows, type_name
 from rbtool.data import values
-from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Array, Key, concatenate
 from rbtool.errors import InputError
 
-if TYPE_CHECKING:
-    from rbtool.buffers.storages.base import Storage
-
+ROLES = ("storage", "writer", "sampler", "transform")
 Parts: TypeAlias = Mapping[str, Any]
-"""Some or all of a buffer's parts, by role: "storage", "writer" and "sampler"."""
+"""Some or all of a buffer's parts, by role."""
 
 
 @dataclass
@@ -33,6 +29,8 @@ class Snapshot:
     """For each role, the part's "type", "options" and "state"."""
     columns: Mapping[Key, Any] = field(default_factory=dict)
     """The rows, oldest first."""
+    verify: Callable[[], None] = lambda: None
+    """Raises if the rows' source is damaged. It reads them all, so call it only to copy them."""
 
     @classmethod
     def take(cls, parts: Parts) -> Self:
@@ -57,7 +55,7 @@ class Snapshot:
             )
         parts = {
             role: {**part, "state": {name: _unpack(value) for name, value in part["state"].items()}}
-            for role in ("storage", "writer", "sampler")
+            for role in ROLES
             if (part := state.get(role))
         }
         return cls(parts, {key: _unpack(rows) for key, rows in state["rows"].items()})
@@ -67,13 +65,6 @@ def locked(parts: Parts) -> AbstractContextManager[Any]:
     return parts["storage"].lock if "storage" in parts else nullcontext()
 
 
-def type_name(part: Any) -> str:
-    """A built-in part's class name, and any other's full name."""
-    cls = type(part)
-    built_in = cls.__module__.startswith("rbtool.")
-    return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
-
-
 def describe_parts(parts: Parts) -> dict[str, dict[str, Any]]:
     described = {}
     for role, part in parts.items():
@@ -81,7 +72,7 @@ def describe_parts(parts: Parts) -> dict[str, dict[str, Any]]:
         name = type_name(part)
         described[role] = {
             "type": name,
-            "options": {} if "." in name else part.options(),
+            "options": {} if "." in name else getattr(part, "options", dict)(),
             "state": {k: to_host(v) if isinstance(v, Tensor) else v for k, v in state.items()},
         }
     return described
@@ -90,75 +81,15 @@ def describe_parts(parts: Parts) -> dict[str, dict[str, Any]]:
 def restore(parts: Parts, snapshot: Snapshot, types: Iterable[type] = ()) -> None:
     """Replace the parts' state. They need not be of the kinds or sizes that were saved."""
     with locked(parts):
-        origins = _restore_rows(parts, snapshot, list(types)) if "storage" in parts else None
+        origins = restore_rows(parts, snapshot, list(types)) if "storage" in parts else None
         for role, part in parts.items():
             saved = snapshot.parts.get(role)
             if role == "storage" or not saved or not hasattr(part, "load_state_dict"):
                 continue
-            # Built-in parts agree on what each name means; a user's own may not.
-            if saved["type"] == type_name(part) or "." not in saved["type"] + type_name(part):
+            # Built-in parts agree on what each name means. A user's class may change its module.
+            names = {saved["type"], type_name(part)}
+            if len({name.rpartition(".")[2] for name in names}) == 1 or "." not in "".join(names):
                 part.load_state_dict(_part_state(saved["state"], origins))
-
-
-def _restore_rows(parts: Parts, snapshot: Snapshot, types: list[type]) -> Array | None:
-    """Fill the storage. Returns the saved slot of each row, or None if every row is in it."""
-    storage: Storage = parts["storage"]
-    columns, saved = snapshot.columns, snapshot.parts.get("storage", {}).get("state", {})
-    count = len(next(iter(columns.values()), ()))
-    types += storage.tree.classes() if storage.tree else []
-    if not count:
-        storage.empty()
-        return None
-    if saved.get("tree"):
-        tree = Tree.from_json(saved["tree"], types)
-    else:
-        tree = Tree.of_steps({key: rows.dtype for key, rows in columns.items()})
-
-    ring = {"max_size": None, "appended": count, "id_offset": 0} | saved
-    first_slot = (ring["appended"] - count) % (ring["max_size"] or count)
-    writer = parts.get("writer")
-    # Other writers may want to pick, so they see every row that they did not place themselves.
-    placed = writer is None or type_name(writer) in (
-        "RoundRobinWriter",
-        snapshot.parts.get("writer", {}).get("type"),
-    )
-    fits = count <= (storage.max_size or count)
-    origins = None
-    if not (placed and fits):
-        origins = (first_slot + _write_rows(storage, writer, tree, columns)) % count
-    elif ring["appended"] == count or storage.max_size == ring["max_size"] == count:
-        storage.borrow(tree, columns, ring)
-    else:
-        unused_id = ring["id_offset"] + ring["appended"]
-        storage.borrow(tree, columns, {"appended": count, "id_offset": unused_id})
-        origins = np.roll(np.arange(count), -first_slot) if first_slot else None
-    storage.episodic &= saved.get("episodic", True)
-    if len(storage) < count:
-        warnings.warn(
-            f"The storage holds {len(storage):,} of the {count:,} saved rows, since its max_size "
-            f"is {storage.max_size:,}."
-            if storage.max_size
-            else "The writer left out some rows.",
-            stacklevel=4,
-        )
-    return origins
-
-
-def _write_rows(storage: "Storage", writer: Any, tree: Tree, columns: Mapping[Key, Any]) -> Array:
-    """Pass saved rows through the writer. Returns, for each slot, the saved row now in it."""
-    count = len(next(iter(columns.values())))
-    size = rows_per_chunk(sum(rows[:1].nbytes for rows in columns.values()))
-    sources = np.zeros(count, np.int64)
-    storage.empty()
-    for start in range(0, count, size):
-        rows = np.arange(start, min(start + size, count))
-        batch = storage.as_batch(tree, {key: column[rows] for key, column in columns.items()})
-        if writer is None:
-            slots = storage.append(storage.encode(batch, batched=True))
-        else:
-            slots = to_host(writer.extend(batch))
-        sources[slots[slots >= 0]] = rows[slots >= 0]
-    return sources[: len(storage)]
 
 
 def _part_state(state: Mapping[str, Any], origins: Array | None) -> dict[str, Any]:
@@ -181,7 +112,8 @@ def _pack(value: Any) -> Any:
     if _is_numeric(value):
         return to_tensor(value)
     if isinstance(value, np.ndarray):
-        return {"$cells": value.ravel().tolist(), "shape": value.shape, "dtype": value.dtype.name}
+        cells = [_pack_cell(cell) for cell in value.ravel().tolist()]
+        return {"$cells": cells, "shape": value.shape, "dtype": value.dtype.name}
     return value
 
 
@@ -189,6 +121,18 @@ def _unpack(value: Any) -> Any:
     if isinstance(value, Tensor):
         return to_host(value).copy()
     if isinstance(value, dict) and "$cells" in value:
-        cells = copy_objects(np.fromiter(value["$cells"], object))
+        cells = copy_objects(np.fromiter(map(_unpack_cell, value["$cells"]), object))
         return cells.astype(value["dtype"]).reshape(value["shape"])
     return value
+
+
+def _pack_cell(cell: Any) -> Any:
+    """A cell may hold NumPy arrays, which `torch.load` would refuse."""
+    try:
+        return values.to_json(cell)
+    except values.NotPlainError:
+        return (cell,)
+
+
+def _unpack_cell(packed: Any) -> Any:
+    return packed[0] if isinstance(packed, tuple) else values.from_json(packed)

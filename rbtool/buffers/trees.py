@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,7 +23,11 @@ CPU = torch.device("cpu")
 class Tree:
     """The structure of one item."""
 
-    kind: Literal["tensor", "array", "number", "object", "tensordict", "dict", "list", "tuple"]
+    kind: str
+    """A container ("tensordict", "dict", "list", "tuple") or a leaf ("tensor", "array", "object").
+
+    A Python number is a "number", which batches as a tensor, or beside arrays an "array_number".
+    """
     key: Key = ()
     children: tuple[tuple[Any, "Tree"], ...] = ()
     shape: tuple[int, ...] = ()
@@ -47,9 +51,9 @@ class Tree:
         leaf = leaves[self.key]
         if kind == "object":
             return leaf.tolist()
-        if kind == "number" and not shape:
+        if kind.endswith("number") and not shape:
             return leaf.item()
-        return to_host(leaf) if kind == "array" else to_tensor(leaf).to(device)
+        return to_host(leaf)[()] if kind.startswith("array") else to_tensor(leaf).to(device)
 
     def _build_tensordict(
         self, leaves: Mapping[Key, Any], shape: tuple[int, ...], device: torch.device
@@ -67,6 +71,13 @@ class Tree:
                 members[name] = child.build(leaves, shape, device)
         # The checking constructor would take longer than gathering the rows did.
         return TensorDict._new_unsafe(members, torch.Size(shape + self.shape), device, nested=False)
+
+    def find(self, key: Key) -> "Tree | None":
+        """The part of this structure under a key."""
+        if key == self.key:
+            return self
+        inner = (child for _, child in self.children if key[: len(child.key)] == child.key)
+        return next((child.find(key) for child in inner), None)
 
     def classes(self) -> list[type]:
         own = [] if self.cls is None else [self.cls]
@@ -115,9 +126,8 @@ def describe(data: Any, batched: bool, key: Key = ()) -> Tree:
         cls = None if isinstance(data, TensorDictBase) else type(data)
         return Tree("tensordict", key, children, tuple(data.batch_size[batched:]), cls)
     if any(child.kind == "array" for _, child in children):
-        # Python numbers beside NumPy arrays come back as NumPy too.
         children = tuple(
-            (name, Tree("array", child.key) if child.kind == "number" else child)
+            (name, Tree("array_number", child.key) if child.kind == "number" else child)
             for name, child in children
         )
     if isinstance(data, tuple):
@@ -148,6 +158,11 @@ def steps_to_tensordict(steps: Mapping[Key, Array]) -> TensorDict:
     return tree.build(steps, (len(next(iter(steps.values()))),))
 
 
+def device_of(leaves: Mapping[Key, Any]) -> torch.device:
+    """The device of the first leaf that is not on the host, or else the CPU."""
+    return next((leaf.device for leaf in leaves.values() if isinstance(leaf, Tensor)), CPU)
+
+
 def object_array(items: Iterable[Any]) -> Array:
     """One cell per item, even where the items are themselves sequences."""
     return np.fromiter(items, object)
@@ -156,10 +171,10 @@ def object_array(items: Iterable[Any]) -> Array:
 def _members(data: Any, batched: bool) -> Iterable[tuple[Any, Any]] | None:
     """A container's names and members. None for a leaf."""
     if type(data) is TensorDict:
-        return data._tensordict.items()  # type: ignore[no-any-return]
+        return data._tensordict.items()
     if isinstance(data, dict):
         return data.items()
-    if isinstance(data, np.ndarray | Tensor | str | float | int):
+    if isinstance(data, np.ndarray | Tensor | str | float | int) or is_non_tensor(data):
         return None
     if is_tensor_collection(data):
         source = data if isinstance(data, TensorDictBase) else data._tensordict
@@ -180,7 +195,7 @@ def _is_column(elements: list[Any]) -> bool:
     )
 
 
-def _leaf_kind(data: Any, batched: bool) -> Literal["tensor", "array", "number", "object"]:
+def _leaf_kind(data: Any, batched: bool) -> str:
     if isinstance(data, Tensor):
         return "tensor"
     if isinstance(data, np.ndarray | np.generic):

@@ -35,6 +35,7 @@ class EpisodeTracker:
         self.next_row = first_row
         self.episodes = 0
         self._open: dict[object, tuple[int, int]] = {}  # id -> episode number, latest row
+        self._open_when_pruned = 64
 
     def split(self, ids: Array | None, ends: Array) -> Pieces:
         """Group the next rows. Both arrays are flat and not empty."""
@@ -64,6 +65,12 @@ class EpisodeTracker:
         starts = np.zeros(len(lasts), np.int64)
         starts[1:] = lasts[:-1] + 1
         return Pieces(rows, starts, np.array(episodes), np.array(follows))
+
+    def forget_before(self, row: int) -> None:
+        """Now and then, drop the unfinished episodes that have no row from `row` on."""
+        if len(self._open) > 2 * self._open_when_pruned:
+            self._open = {name: last for name, last in self._open.items() if last[1] >= row}
+            self._open_when_pruned = max(64, len(self._open))
 
 
 def end_flags(steps: Steps) -> Array | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rbtool.errors import InputError
 
+CONFIG_FILE = "config.yaml"
 PARTIAL_SUFFIX = ".partial"
 
 

@@ -85,7 +85,10 @@ def space_to_json(space: Space) -> dict[str, Any]:
             lengths = {"min_length": space.min_length, "max_length": space.max_length}
             return {"type": "Text", "charset": space.characters, **lengths}
         case spaces.Dict():
-            members = {name: space_to_json(member) for name, member in space.spaces.items()}
+            if not all(isinstance(name, str) for name in space.spaces):
+                raise InputError(f"The keys of {space} must be strings. Wrap the environment.")
+            # Pairs, because their order is that of a policy's inputs, and JSON keeps none.
+            members = [[name, space_to_json(member)] for name, member in space.spaces.items()]
             return {"type": "Dict", "subspaces": members}
         case spaces.Tuple():
             return {"type": "Tuple", "subspaces": [space_to_json(member) for member in space]}
@@ -115,7 +118,7 @@ def space_from_json(entry: Mapping[str, Any]) -> Space:
             )
         case "Dict":
             # A list of pairs keeps the order; Gymnasium would sort a dict.
-            members = entry["subspaces"].items()
+            members = entry["subspaces"]
             return spaces.Dict([(name, space_from_json(member)) for name, member in members])
         case "Tuple":
             return spaces.Tuple([space_from_json(member) for member in entry["subspaces"]])

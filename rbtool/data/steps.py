@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rbtool.errors import InputError
+
 Array: TypeAlias = NDArray[Any]
 Key: TypeAlias = tuple[str, ...]
 """A field's path, such as ("next", "reward"). A part may itself contain dots."""
@@ -20,11 +22,21 @@ TERMINATED: Key = ("next", "terminated")
 TRUNCATED: Key = ("next", "truncated")
 DONE: Key = ("next", "done")
 MISSING: Key = ("next", "missing")
+DISCOUNT: Key = ("next", "discount")
+STEPS_TO_NEXT: Key = ("next", "steps")
 EPISODE_ID: Key = ("collector", "traj_ids")
 
 
 def dotted(key: Key) -> str:
     return ".".join(key)
+
+
+def to_key(name: str, given: object) -> Key:
+    """A key that a user gave: a string, or a tuple or list of strings for a nested one."""
+    parts = (given,) if isinstance(given, str) else given
+    if not (isinstance(parts, Sequence) and parts and all(isinstance(p, str) for p in parts)):
+        raise InputError(f"{name} must be a string, or a tuple or list of them, not {given!r}.")
+    return tuple(parts)
 
 
 def count_rows(steps: Steps) -> int:

@@ -1,11 +1,14 @@
 import json
+import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
 from rbtool import InputError, LazyMemmapStorage, LazyTensorStorage, RandomSampler, ReplayBuffer
+from rbtool.buffers.storages.columns import Columns
 from tests.helpers import assert_same, numbered
 
 
@@ -109,3 +112,70 @@ def test_a_custom_part_is_passed_in_and_never_imported(tmp_path):
     with pytest.raises(InputError, match=r"EverySecond, which is not built in.*sampler="):
         ReplayBuffer.load(tmp_path)
     assert ReplayBuffer.load(tmp_path, sampler=EverySecond()).sample(3)["n"].tolist() == [0, 2, 4]
+
+
+def test_saving_one_part_never_deletes_a_whole_buffer(tmp_path):
+    buffer = filled(10, 5)
+    buffer.dumps(tmp_path)
+    for part in (buffer.storage, buffer.writer, buffer.sampler):
+        with pytest.raises(InputError, match="would delete"):
+            part.dumps(tmp_path)
+        part.dumps(tmp_path / part.role)
+        part.loads(tmp_path / part.role)
+    assert len(ReplayBuffer.load(tmp_path)) == len(buffer) == 5
+
+
+@pytest.mark.parametrize(
+    "copying",
+    [
+        lambda buffer, folder: buffer.dumps(folder / "copy"),
+        lambda buffer, folder: buffer.extend(numbered(0, 1)),
+        lambda buffer, folder: buffer.state_dict(),
+        lambda buffer, folder: pickle.dumps(buffer),
+    ],
+)
+def test_damaged_rows_are_never_copied_under_fresh_checksums(tmp_path, copying):
+    filled(10, 5).dumps(tmp_path)
+    column = tmp_path / "g1-c0.npy"
+    column.write_bytes(column.read_bytes()[:-1] + b"\x01")
+    with pytest.raises(InputError, match=r"g1-c0\.npy is damaged"):
+        copying(ReplayBuffer.load(tmp_path), tmp_path)
+
+
+def test_saving_again_mends_a_lost_file_and_leaves_a_linked_copy_alone(tmp_path):
+    buffer, first, linked = filled(10, 5), tmp_path / "first", tmp_path / "linked"
+    buffer.dumps(first)
+    (first / "g1-c0.npy").unlink()
+    buffer.dumps(first)
+    shutil.copytree(first, linked, copy_function=os.link)
+    before = (linked / "g2-c0.npy").read_bytes()
+    buffer.extend(numbered(5, 7))
+    buffer.dumps(first)
+    assert (len(ReplayBuffer.load(first)), (linked / "g2-c0.npy").read_bytes()) == (7, before)
+
+
+@pytest.mark.parametrize("write", ["extend", "assign"])
+def test_ctrl_c_inside_a_write_tears_no_row(monkeypatch, write):
+    buffer, real = filled(4, 4), Columns.write
+
+    def interrupted(columns, slots, rows):
+        monkeypatch.setattr(Columns, "write", real)
+        columns.arrays["n",][slots] = rows["n",]
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Columns, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.extend(numbered(4, 6)) if write == "extend" else buffer.__setitem__(
+            [0, 1], numbered(4, 6)
+        )
+    assert buffer["n"].tolist() == buffer["next", "x"][:, 0].tolist() == [4, 5, 2, 3]
+
+
+def test_episode_ids_stay_unique_across_buffers_and_saves(tmp_path):
+    buffer = filled(10, 1)
+    assert buffer.storage.episodes.reserve_ids(3) == 0
+    buffer.dumps(tmp_path)
+    from_state = filled(10, 1)
+    from_state.load_state_dict(buffer.state_dict())
+    for other in (ReplayBuffer.load(tmp_path), from_state, ReplayBuffer(storage=buffer.storage)):
+        assert other.storage.episodes.reserve_ids(1) == 3

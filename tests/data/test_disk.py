@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import threading
 
 import numpy as np
@@ -173,3 +174,34 @@ def test_readers_beside_a_busy_writer_see_whole_commits(tmp_path):
         numbers = contents(tmp_path)
         assert numbers == list(range(numbers[0], numbers[0] + 4))
     assert contents(tmp_path) == [29, 30, 31, 32]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("append", [False, True])
+def test_a_real_kill_at_each_call_leaves_the_old_or_the_new(tmp_path, append):
+    def save_until(folder, calls_left):
+        def count(frame, event, function):
+            nonlocal calls_left
+            if event == "c_call" and function.__name__ in ("write", "fsync", "replace", "unlink"):
+                calls_left -= 1
+                if calls_left < 0:
+                    os._exit(1)
+
+        sys.setprofile(count)
+        commit(folder, blank(3, 5), append)
+        os._exit(0)
+
+    def blank(start, stop):
+        return rows(start, stop) | {("blank",): np.full(stop - start, "", object)}
+
+    for calls in range(200):
+        folder = tmp_path / str(calls)
+        commit(folder, blank(0, 3))
+        if not (child := os.fork()):
+            save_until(folder, calls)
+        finished = os.waitpid(child, 0)[1] == 0
+        assert contents(folder) in ([0, 1, 2], [0, 1, 2, 3, 4] if append else [3, 4])
+        if finished:
+            break
+    assert finished
+    assert calls > 10

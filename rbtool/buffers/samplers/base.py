@@ -4,7 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ class Sampler(Listener):
     """Picks which rows come out. A subclass implements `sample`, drawing from `self.rng`."""
 
     role = "sampler"
+    needs_episodes: ClassVar[bool] = False
+    ran_out = False
+    """Whether the last sample ended a pass. Iterating over the buffer stops there."""
 
     @abstractmethod
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
@@ -45,7 +48,7 @@ class Sampler(Listener):
             self.register_storage(storage)
         if type(batch_size) is not int or batch_size < 1:
             require_count("batch_size", batch_size)
-        length = len(storage)
+        length = storage.ring.length
         if not length:
             raise InputError("The buffer is empty. Write to it before sampling.")
         return length

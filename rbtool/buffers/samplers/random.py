@@ -13,6 +13,8 @@ from rbtool.buffers.storages.base import Storage
 class RandomSampler(Sampler):
     """Draws each row with equal probability, with replacement."""
 
+    shareable = True
+
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
         length = self.begin(storage, batch_size)
         # Half the time of `rng.integers`, with a bias below length / 2**53.

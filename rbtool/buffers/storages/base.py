@@ -4,43 +4,35 @@ import os
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rbtool.buffers.leaves import Leaf, resolve_device, to_host
 from rbtool.buffers.part import Listener, Part
-from rbtool.buffers.rows import (
-    Layout,
-    Rows,
-    batch_rows,
-    describe_difference,
-    field_name,
-    item_rows,
-    matches,
-    stacked_rows,
-    unfold_time,
-)
+from rbtool.buffers.rows import Layout, Rows, encode_rows, matches, reconcile
 from rbtool.buffers.saving import SaveMark
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.columns import Columns, row_bytes
-from rbtool.buffers.storages.indexing import as_key, as_slots
+from rbtool.buffers.storages.episodes import StorageEpisodes
+from rbtool.buffers.storages.indexing import as_slots, read_index
 from rbtool.buffers.storages.ring import Ring
-from rbtool.buffers.trees import CPU, Tree, describe
+from rbtool.buffers.storages.sharing import SharedFile, SharedRing, require_shareable
+from rbtool.buffers.trees import CPU, Tree, device_of
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.steps import Array, Key, Steps, count_rows, dotted
-from rbtool.errors import InputError, nearest, require_count
-
-# What a sample adds to the rows. Writing a sample back must not count as a change of fields.
-_SAMPLE_KEYS = (("index",), ("write_id",), ("priority_weight",))
+from rbtool.data.growth import capacity_for
+from rbtool.data.steps import Array, Key, Steps
+from rbtool.errors import InputError, require_count
 
 
 class Storage(Part):
     """Holds rows, one array per field. A subclass says where, by implementing `allocate`.
+
+    Users rely on `get`, `set`, `[]`, `len` and the saving methods. The rest is for the other parts.
 
     Args:
         max_size: The most rows it holds. With None it grows without limit.
@@ -48,40 +40,95 @@ class Storage(Part):
     """
 
     role = "storage"
+    holds_items: ClassVar[bool] = False
+    """Whether its one column is of whole items, rather than a column for each field."""
+    sees_all_changes: ClassVar[bool] = True
+    """False where the user may change the rows directly, so that every save must be whole."""
+
+    ring: Ring
+    columns: Columns
+    episodes: StorageEpisodes
+    lock: Any
+    _listeners: list[weakref.ref[Listener]]
 
     def __init__(self, max_size: int | None = None, *, device: str | torch.device = "cpu") -> None:
         if max_size is not None:
             require_count("max_size", max_size)
         self.max_size = max_size and int(max_size)
         self.device = None if device == "auto" else _row_device(resolve_device(device))
-        self.ring = Ring(self.max_size)
         self.tree: Tree | None = None
-        self.columns = Columns({})
         self.episodic = True
         """False once a writer has picked single steps out of their episodes."""
+        self.resets = 0
+        """How often it has been emptied or loaded."""
         self.save_mark: SaveMark | None = None
-        self.lock: Any = threading.RLock()
-        self._listeners: list[weakref.ref[Listener]] = []
+        self._shared: SharedFile | None = None
         self._pid = os.getpid()
+        self._start(Ring(self.max_size), Columns({}))
 
     @abstractmethod
     def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
         """For each field, an array of `capacity` rows with the dtype and shape in `layout`."""
 
     def __len__(self) -> int:
-        return self.ring.length
+        with self.lock:
+            return self.ring.length
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} rows, max_size={self.max_size})"
 
+    # Reading
+
     def get(self, index: Any) -> Any:
         """Copies of filled rows, of the kind that was written, with the index's shape."""
         with self.lock:
-            slots = as_slots(index, self.ring.length)
+            slots = self.ring.locate(as_slots(index, self.ring.length))
+            if self.tree is None:
+                raise IndexError("The storage has no rows yet.")
             if slots.ndim:
-                return self.build(self.columns.gather(slots), slots.shape)
-            leaves = self.columns.gather(slots[None])
-            return self.build({key: rows[0, ...] for key, rows in leaves.items()}, ())
+                return self.tree.build(self.columns.gather(slots), slots.shape, self.device)
+            leaves = {key: rows[0, ...] for key, rows in self.columns.gather(slots[None]).items()}
+            return self.tree.build(leaves, (), self.device)
+
+    def __getitem__(self, index: Any) -> Any:
+        with self.lock:
+            return read_index(self, index, self.get)
+
+    def collate(self, rows: Any, shape: tuple[int, ...]) -> Any:
+        """What `get` gave for an index of this shape, as one batch."""
+        return rows
+
+    def leaves(self, slots: Array) -> tuple[Tree, dict[Key, Leaf]]:
+        """The structure of filled rows, and copies of all their fields."""
+        assert self.tree is not None
+        return self.tree, self.columns.gather(slots)
+
+    def take(self, key: Key, slots: Array) -> Leaf:
+        """Copies of one of the fields that `leaves` gives."""
+        return self.columns.take(key, slots)
+
+    def field(self, key: Key, slots: Array) -> Array | None:
+        """One field of some rows, on the host. None if the rows have no such field."""
+        return to_host(self.columns.take(key, slots)) if key in self.columns.layout else None
+
+    def field_of(self, rows: Rows, key: Key) -> Array | None:
+        """As `field`, for rows on their way in."""
+        values = rows.columns.get(key, rows.unstored.get(key))
+        return None if values is None else to_host(values)
+
+    def row_bytes(self) -> int:
+        return row_bytes(self.columns.layout)
+
+    def chunks(self, start: int = 0) -> Iterator[Steps]:
+        """Copies of the rows on the host, oldest first, leaving out the `start` oldest."""
+        size = rows_per_chunk(self.row_bytes())
+        if start < len(self):
+            self.columns.verify()
+        for first in range(start, len(self), size):
+            leaves = self.columns.gather(self.ring.slots_by_age(first, first + size))
+            yield {key: to_host(rows) for key, rows in leaves.items()}
+
+    # Writing
 
     def set(self, index: Any, data: Any) -> None:
         """Write at the given slots. Writing at the cursor appends; elsewhere it replaces."""
@@ -92,15 +139,6 @@ class Storage(Part):
             else:
                 self.replace(slots, rows)
 
-    def __getitem__(self, index: Any) -> Any:
-        if (key := as_key(index)) is not None:
-            return self._get_field(key)
-        if isinstance(index, tuple):
-            rows, inner = self.get(index[0]), index[1:]
-            leading = 1 if isinstance(index[0], slice) else np.ndim(index[0])
-            return rows[(slice(None),) * leading + inner] if inner else rows
-        return self.get(index)
-
     def __setitem__(self, index: Any, data: Any) -> None:
         with self.lock:
             self.replace(*self._encode_at(index, data))
@@ -108,100 +146,127 @@ class Storage(Part):
     def encode(self, data: Any, *, batched: bool) -> Rows:
         """Data as rows that fit this storage. Nothing is written yet."""
         known = self.columns.layout
-        if batched and isinstance(data, list):
-            rows, example, batched = stacked_rows(data, known), data[0], False
-        else:
-            example = unfold_time(data) if batched else data
-            rows = (batch_rows if batched else item_rows)(example, known)
-        if self.tree is None:
-            rows.tree = describe(example, batched)
-        elif not matches(rows.columns, known):
-            self._reconcile(rows)
+        rows = encode_rows(data, batched, known if self.tree else None)
+        if self.tree is not None and not matches(rows.columns, known):
+            optional = {
+                k: v for part in self.listeners() for k, v in part.optional_fields().items()
+            }
+            reconcile(rows, known, optional)
         return rows
 
     def append(self, rows: Rows) -> Array:
         """Write at the cursor, over the oldest rows once full. Returns each row's slot."""
-        ring, count = self.ring, rows.count
-        slots = kept_slots = ring.next_slots(count)
+        ring, count, before = self.ring, rows.count, self.ring.appended
+        slots = kept = ring.next_slots(count)
         listeners = self._prepare(rows, ring.length + count)
         if self.max_size and count > self.max_size:
-            rows, kept_slots = rows.take(slice(-self.max_size, None)), slots[-self.max_size :]
-        start = int(kept_slots[0])
+            rows, kept = rows.take(slice(-self.max_size, None)), slots[-self.max_size :]
+        start = kept.item(0)
         fits = start + rows.count <= self.columns.capacity
-        self.columns.write(slice(start, start + rows.count) if fits else kept_slots, rows.columns)
-        ring.advance(count)
-        for listener in listeners:
-            listener.on_write(kept_slots, rows)
+        ring.retire(count)
+        try:
+            self.columns.write(slice(start, start + rows.count) if fits else kept, rows.columns)
+            ring.advance(count)
+            self.episodes.on_append(rows, count)
+            for listener in listeners:
+                listener.on_write(kept, rows)
+        except KeyboardInterrupt:
+            self._finish_write(kept, rows, before + count - ring.appended, listeners)
+            raise
         return slots
 
     def replace(self, slots: Array, rows: Rows) -> None:
         """Write over filled rows, leaving the cursor. Slots just past those are filled in turn."""
+        if self.is_shared:
+            raise InputError(
+                "Rows of a shared buffer cannot be assigned to: a kill could tear them."
+            )
         length = len(self)
         new = np.unique(slots[slots >= length])
         if len(new) and new[-1] != length + len(new) - 1:
             raise IndexError(f"Writing row {new[-1]} would leave a gap: {length} rows are filled.")
         listeners = self._prepare(rows, length + len(new))
-        self.columns.write(slots, rows.columns)
+        self.episodes.before_replace(slots, rows)
         self.ring.advance(len(new))
-        if len(new) < len(slots):
-            self.ring.mark_replaced(slots)
-        for listener in listeners:
-            listener.on_write(slots, rows)
+        try:
+            if len(new) < len(slots):
+                self.ring.mark_replaced(slots)
+            self.columns.write(slots, rows.columns)
+            for listener in listeners:
+                listener.on_write(slots, rows)
+        except KeyboardInterrupt:
+            self._finish_write(slots, rows, 0, listeners)
+            raise
 
     def empty(self) -> None:
         with self.lock:
             self.ring.clear()
             self.episodic = True
-            self._release()
+            if not self.is_shared:
+                self.tree, self.columns = None, Columns({})
             self._announce_reset()
 
-    def build(self, leaves: Mapping[Key, Any], shape: tuple[int, ...]) -> Any:
-        if self.tree is None:
-            raise IndexError("The storage has no rows yet.")
-        return self.tree.build(leaves, shape, self.device)
-
-    def field(self, key: Key, slots: Array) -> Array | None:
-        """One field of some rows, on the host. None if the rows have no such field."""
-        return to_host(self.columns.take(key, slots)) if key in self.columns.layout else None
-
-    def row_bytes(self) -> int:
-        return row_bytes(self.columns.layout)
-
-    def chunks(self, start: int = 0) -> Iterator[Steps]:
-        """Copies of the rows on the host, oldest first, leaving out the `start` oldest."""
-        size = rows_per_chunk(self.row_bytes())
-        for first in range(start, len(self), size):
-            leaves = self.columns.gather(self.ring.slots_by_age(first, first + size))
-            yield {key: to_host(rows) for key, rows in leaves.items()}
-
-    def borrow(self, tree: Tree, arrays: Mapping[Key, Any], ring_state: dict[str, Any]) -> None:
+    def borrow(
+        self,
+        tree: Tree,
+        arrays: Mapping[Key, Any],
+        ring_state: Mapping[str, Any],
+        verify: Callable[[], None],
+    ) -> None:
         """Take over rows, oldest first, and copy them only when they are first written to."""
         length = len(next(iter(arrays.values())))
         self.ring.restore(ring_state, length)
         first_slot = self.ring.slots(self.ring.appended - length)
-        self.tree, self.columns = tree, Columns(arrays, borrowed=True, first_slot=first_slot)
-        self.device = self.device or CPU
-        if self.device != CPU:
-            self._reserve(length)
+        self.columns = Columns(arrays, borrowed=True, first_slot=first_slot, verify=verify)
+        self.tree, self.device = tree, self.device or CPU
         self._announce_reset()
+        if self.device != CPU:
+            self.own_columns()
 
-    def as_batch(self, tree: Tree, steps: Steps) -> Any:
-        """Saved rows as something that `extend` takes."""
-        count = count_rows(steps)
-        if tree.kind in ("list", "number"):  # As a batch, these would be taken for other kinds.
-            rows = (
-                {key: column[row, ...] for key, column in steps.items()} for row in range(count)
-            )
-            return [tree.build(leaves, ()) for leaves in rows]
-        return tree.build(steps, (count,))
+    def own_columns(self, length: int = 0) -> None:
+        """Make sure of columns that may be written to, with room for `length` rows."""
+        columns = self.columns
+        if columns.borrowed or (length > columns.capacity and columns.capacity != self.max_size):
+            capacity = capacity_for(max(length, len(self)), self.max_size)
+            self.columns = columns.moved(self.allocate, capacity, len(self))
+
+    # Other parts and other processes
+
+    def listeners(self) -> list[Listener]:
+        return [listener for ref in self._listeners if (listener := ref()) is not None]
 
     def subscribe(self, listener: Listener) -> None:
         """Tell `listener` of each write, for as long as something else keeps it alive."""
+        if self.is_shared:
+            require_shareable(self, [listener])
         self.unsubscribe(listener)
         self._listeners.append(weakref.ref(listener))
 
     def unsubscribe(self, listener: Listener) -> None:
-        self._listeners = [weakref.ref(one) for one in self._alive() if one is not listener]
+        self._listeners = [weakref.ref(one) for one in self.listeners() if one is not listener]
+
+    @property
+    def is_shared(self) -> bool:
+        return self._shared is not None
+
+    def shared_folder(self) -> Path | None:
+        """Where the rows go once they are shared. None is memory."""
+        return None
+
+    def share_memory(self) -> None:
+        with self.lock:
+            if self.is_shared:
+                return
+            require_shareable(self, self.listeners())
+            assert self.max_size is not None
+            shared = SharedFile.create(self.shared_folder(), self.max_size, self.columns.layout)
+            ring = SharedRing(self.max_size, shared.counters)
+            self.columns = self.columns.moved(shared.allocate, self.max_size, len(self))
+            ring.take_over(self.ring)
+            self._shared, self.ring, self.lock = shared, ring, shared.lock
+            self.episodes.clear()
+
+    # State
 
     def state(self) -> dict[str, Any]:
         """Everything but the rows."""
@@ -218,20 +283,30 @@ class Storage(Part):
         restore({"storage": self}, Snapshot.from_state_dict(state))
 
     def __getstate__(self) -> dict[str, Any]:
+        state = {**self.__dict__, "save_mark": None}
         with self.lock:
-            slots = np.arange(len(self))
-            state = {**self.__dict__, "columns": self.columns.gather(slots)}
-            state["ring"] = (self.ring.state(), len(self))
-        del state["lock"], state["_listeners"]
+            if self.is_shared:
+                state["ring"] = state["columns"] = None
+            else:
+                self.columns.verify()
+                state["columns"] = self.columns.gather(np.arange(len(self)))
+        del state["lock"], state["_listeners"], state["episodes"]
         # A copy made to start a process is one whose writes the parent would never see.
-        state["_pid"] = self._pid if get_spawning_popen() else None
-        return state
+        return state | {"_pid": self._pid if get_spawning_popen() else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, lock=threading.RLock(), _listeners=[])
-        self._pid = state["_pid"] or os.getpid()
-        self.ring, self.columns = Ring(self.max_size), Columns(state["columns"], borrowed=True)
-        self.ring.restore(*state["ring"])
+        self.__dict__.update(state, _pid=state["_pid"] or os.getpid())
+        self.device = self.device and _row_device(self.device)
+        if self._shared is None:
+            self._start(self.ring, Columns(state["columns"], borrowed=True))
+        else:
+            ring = SharedRing(self._shared.scratch.capacity, self._shared.counters)
+            self._start(ring, Columns(self._shared.arrays))
+            self.lock = self._shared.lock
+
+    def _start(self, ring: Ring, columns: Columns) -> None:
+        self.ring, self.columns, self.episodes = ring, columns, StorageEpisodes(self)
+        self.lock, self._listeners = threading.RLock(), []
 
     def _encode_at(self, index: Any, data: Any) -> tuple[Array, Rows]:
         slots = as_slots(index, len(self), self.max_size or np.iinfo(np.int64).max)
@@ -243,73 +318,41 @@ class Storage(Part):
             )
         return slots.reshape(-1), rows
 
-    def _reconcile(self, rows: Rows) -> None:
-        """Allow for the fields that a write may add or omit, and refuse any other difference."""
-        known = self.columns.layout
-        optional: dict[Key, float] = dict.fromkeys(_SAMPLE_KEYS, 0.0)
-        for listener in self._alive():
-            optional |= listener.optional_fields()
-        for key, default in optional.items():
-            if key in rows.columns and key not in known:
-                rows.unstored[key] = rows.columns.pop(key)
-            elif key in known and key not in rows.columns and key not in _SAMPLE_KEYS:
-                rows.columns[key] = np.full((rows.count, *known[key][1]), default, known[key][0])
-        if difference := describe_difference(rows.layout(), known, "the buffer"):
-            raise InputError(
-                f"The write was refused: {difference}. Make it like the first write, or use a "
-                "ListStorage for items that differ."
-            )
-
     def _prepare(self, rows: Rows, length: int) -> list[Listener]:
         """Do all that can fail before a write changes anything."""
-        if self._pid != os.getpid():
+        if self._pid != os.getpid() and not self.is_shared:
             raise RuntimeError(
                 "This buffer belongs to another process, which would never see this write. "
                 "Call share_memory() on it before starting the process."
             )
-        listeners = self._alive() if self._listeners else []
+        listeners = self.listeners()
         for listener in listeners:
             listener.check_write(rows)
         if self.tree is None:
-            devices = (leaf.device for leaf in rows.columns.values() if isinstance(leaf, Tensor))
-            self.device = self.device or next(devices, CPU)
-            self.columns = Columns(self.allocate(self._capacity_for(length), rows.layout()))
+            self.device = self.device or device_of(rows.columns)
+            self.columns = Columns(
+                self.allocate(capacity_for(length, self.max_size), rows.layout())
+            )
             self.tree = rows.tree
         else:
-            self._reserve(length)
+            self.own_columns(length)
         return listeners
 
-    def _reserve(self, length: int) -> None:
-        columns = self.columns
-        if columns.borrowed or (length > columns.capacity and columns.capacity != self.max_size):
-            self.columns = columns.moved(self.allocate, self._capacity_for(length), len(self))
-
-    def _capacity_for(self, length: int) -> int:
-        return self.max_size or length + length // 2
-
-    def _release(self) -> None:
-        self.tree, self.columns = None, Columns({})
-
-    def _alive(self) -> list[Listener]:
-        return [listener for ref in self._listeners if (listener := ref()) is not None]
+    def _finish_write(
+        self, slots: Array, rows: Rows, missing: int, listeners: list[Listener]
+    ) -> None:
+        """Ctrl-C has landed inside a write, which must not leave a row half old and half new."""
+        self.columns.write(slots, rows.columns)
+        self.ring.advance(missing)
+        self.episodes.clear()
+        for listener in listeners:
+            listener.on_write(slots, rows)
 
     def _announce_reset(self) -> None:
-        for listener in self._alive():
+        self.resets += 1
+        self.episodes.clear()
+        for listener in self.listeners():
             listener.on_reset()
-
-    def _get_field(self, key: Key) -> Any:
-        with self.lock:
-            tree = self.tree or Tree("dict")
-            for name in key:
-                children = {child.key[-1]: child for _, child in tree.children}
-                if name not in children:
-                    known = map(dotted, self.columns.layout)
-                    raise KeyError(f"The rows have no {field_name(key)}. {nearest(name, known)}")
-                tree = children[name]
-            slots = np.arange(len(self))
-            fields = (field for field in self.columns.layout if field[: len(key)] == key)
-            leaves = {field: self.columns.take(field, slots) for field in fields}
-            return tree.build(leaves, slots.shape, self.device)
 
 
 def _row_device(device: torch.device) -> torch.device:

@@ -8,33 +8,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.buffers.leaves import Leaf, leaf_dtype, to_host, to_tensor
-from rbtool.buffers.rows import Layout, copy_objects
+from rbtool.buffers.copies import copy_objects
+from rbtool.buffers.leaves import Leaf, to_host, to_tensor
+from rbtool.buffers.rows import Layout, layout_of
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Array, Key
 
 Allocate: TypeAlias = Callable[[int, Layout], dict[Key, Leaf]]
 
 
+def trusted() -> None:
+    """The check for rows that come from no file."""
+
+
 class Columns:
     """Reads and writes rows by slot, and knows nothing of which slots are filled.
 
     Borrowed arrays are never written to. They hold the oldest row first, which is in the slot
-    `first_slot`.
+    `first_slot`. `verify` raises if their source is damaged, and is called before they are copied.
     """
 
     def __init__(
-        self, arrays: Mapping[Key, Any], *, borrowed: bool = False, first_slot: int = 0
+        self,
+        arrays: Mapping[Key, Any],
+        *,
+        borrowed: bool = False,
+        first_slot: int = 0,
+        verify: Callable[[], None] = trusted,
     ) -> None:
         self.arrays = dict(arrays)
-        self.borrowed = borrowed
+        self.borrowed, self.verify = borrowed, verify
         self._first_slot = first_slot
         self.capacity = len(next(iter(arrays.values()), ()))
-        self.layout: Layout = {
-            key: (leaf_dtype(rows), (*rows.shape[1:],)) for key, rows in arrays.items()
-        }
+        self.layout = layout_of(arrays)
         self._plain = all(
-            not isinstance(rows, Tensor) and not rows.dtype.hasobject for rows in arrays.values()
+            isinstance(rows, np.ndarray) and rows.flags.c_contiguous and not rows.dtype.hasobject
+            for rows in arrays.values()
         )
 
     def gather(self, slots: Array) -> dict[Key, Leaf]:
@@ -62,6 +71,7 @@ class Columns:
 
     def moved(self, allocate: Allocate, capacity: int, length: int) -> "Columns":
         """The first `length` slots in newly allocated columns."""
+        self.verify()
         moved = Columns(allocate(capacity, self.layout))
         size = rows_per_chunk(row_bytes(self.layout))
         for start in range(0, length, size):
@@ -80,5 +90,7 @@ def row_bytes(layout: Layout) -> int:
 def _take(rows: Any, positions: Array) -> Leaf:
     if isinstance(rows, Tensor):
         return rows[torch.tensor(positions, device=rows.device)]
-    taken: Array = rows.take(positions, 0)
+    # `take` is the faster, but first copies the whole of an array that is not contiguous.
+    is_strided = isinstance(rows, np.ndarray) and not rows.flags.c_contiguous
+    taken: Array = rows[positions] if is_strided else rows.take(positions, 0)
     return copy_objects(taken) if taken.dtype.hasobject else taken

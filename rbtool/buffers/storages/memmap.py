@@ -1,6 +1,7 @@
 """A storage in memory-mapped files."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from rbtool.buffers.leaves import Leaf
 from rbtool.buffers.rows import Layout
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.scratch import ScratchFile
+from rbtool.data.files import make_folder
 from rbtool.data.steps import Key
 
 
@@ -32,11 +34,18 @@ class LazyMemmapStorage(Storage):
     ) -> None:
         super().__init__(max_size, device=device)
         self.scratch_dir = None if scratch_dir is None else Path(scratch_dir).expanduser()
+        if self.scratch_dir is not None:
+            # A loaded buffer needs the folder only at its first write, which may be hours away.
+            for folder in make_folder(self.scratch_dir):
+                folder.rmdir()
+
+    def shared_folder(self) -> Path | None:
+        return self.scratch_dir or Path(tempfile.gettempdir())
 
     def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
         numeric = {key: field for key, field in layout.items() if not field[0].hasobject}
         way_out = "Lower max_size, or set scratch_dir to a folder with more room."
-        mapped = ScratchFile.create(self.scratch_dir, capacity, numeric, way_out).arrays()
+        _, mapped = ScratchFile.create(self.scratch_dir, capacity, numeric, way_out).map()
         return {
             key: mapped[key] if key in mapped else np.zeros((capacity, *shape), dtype)
             for key, (dtype, shape) in layout.items()

@@ -47,13 +47,14 @@ class ScratchFile:
             os.close(descriptor)
         return cls(Path(name), capacity, layout, os.getpid())
 
-    def arrays(self) -> dict[Key, Array]:
+    def map(self) -> tuple[Array, dict[Key, Array]]:
+        """Eight counters that start at 0, and the columns."""
         with self.path.open("r+b") as file:
             mapped = mmap.mmap(file.fileno(), 0)
         weakref.finalize(mapped, _delete, self.path, self._creator)
         self._creator = None
         starts = _offsets(self.capacity, self.layout)
-        return {
+        return np.ndarray(8, np.int64, mapped), {
             key: np.ndarray((self.capacity, *shape), dtype, mapped, start)
             for (key, (dtype, shape)), start in zip(self.layout.items(), starts, strict=False)
         }

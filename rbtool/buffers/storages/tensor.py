@@ -1,15 +1,19 @@
 """Storages in memory."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
-from rbtool.buffers.leaves import Leaf, to_tensor
-from rbtool.buffers.rows import Layout
+from rbtool.buffers.leaves import Leaf, leaf_dtype, to_host, to_tensor
+from rbtool.buffers.rows import Layout, batch_rows
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.storages.columns import row_bytes
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.storages.columns import Columns, row_bytes
+from rbtool.buffers.trees import CPU, Tree, describe, device_of
 from rbtool.data.room import require_memory
-from rbtool.data.steps import Key
+from rbtool.data.steps import Array, Key
+from rbtool.errors import InputError
 
 
 class LazyTensorStorage(Storage):
@@ -29,3 +33,66 @@ class LazyTensorStorage(Storage):
                 like = to_tensor(np.zeros(0, dtype))
                 columns[key] = torch.zeros(capacity, *shape, dtype=like.dtype, device=self.device)
         return columns
+
+
+class TensorStorage(LazyTensorStorage):
+    """Wraps existing data, whose first dimension is the rows, and starts full.
+
+    Writes go into that data. A TensorDict with no keys starts empty, and gets those of the first
+    write.
+    """
+
+    sees_all_changes = False
+
+    def __init__(
+        self, storage: Any, max_size: int | None = None, *, device: str | torch.device = "auto"
+    ) -> None:
+        if storage is None:
+            raise InputError(
+                "TensorStorage needs data to wrap. To start empty, use LazyTensorStorage."
+            )
+        keyless = isinstance(storage, TensorDictBase) and storage.ndim and storage.is_empty()
+        rows = None if keyless else batch_rows(storage, {})
+        count = len(storage) if rows is None else rows.count
+        if max_size not in (None, count):
+            raise InputError(
+                f"max_size is {max_size}, and the data has {count} rows. Leave it out."
+            )
+        super().__init__(count, device=device)
+        self._keyless = storage if keyless else None
+        self._wrapped = Columns({})
+        if rows is not None:
+            self._wrap(describe(storage, batched=True), rows.columns)
+
+    def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
+        if layout != self._wrapped.layout:
+            self._wrapped = Columns(super().allocate(capacity, layout))
+            for key, leaf in self._wrapped.arrays.items():
+                if self._keyless is not None and not layout[key][0].hasobject:
+                    self._keyless.set(key, to_tensor(leaf))
+            self._keyless = None
+        return self._wrapped.arrays
+
+    def borrow(self, *arguments: Any) -> None:
+        super().borrow(*arguments)
+        self.own_columns()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_keyless": None, "_wrapped": Columns({})}
+
+    def _wrap(self, tree: Tree, leaves: dict[Key, Any]) -> None:
+        self.device = self.device or device_of(leaves)
+        for key, leaf in leaves.items():
+            if self.device != CPU and not leaf_dtype(leaf).hasobject:
+                leaves[key] = to_tensor(leaf).to(self.device).contiguous()
+            else:
+                array = to_host(leaf)
+                # The rows of an expanded tensor are one piece of memory, which a write would smear.
+                leaves[key] = array.copy() if _is_expanded(array) else array
+        self.tree, self.columns = tree, Columns(leaves)
+        self._wrapped = self.columns
+        self.ring.advance(self.columns.capacity)
+
+
+def _is_expanded(array: Array) -> bool:
+    return any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))

@@ -1,7 +1,7 @@
 """What every writer does."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ class Writer(Listener):
     """Picks where rows go. A subclass implements `write`."""
 
     role = "writer"
+    keeps_episodes: ClassVar[bool] = True
+    """False for a writer that picks rows one by one."""
 
     @abstractmethod
     def write(self, storage: Storage, rows: Rows) -> Array:

@@ -9,5 +9,7 @@ from rbtool.data.steps import Array
 class RoundRobinWriter(Writer):
     """Keeps the newest rows: once the storage is full, each write replaces the oldest."""
 
+    shareable = True
+
     def write(self, storage: Storage, rows: Rows) -> Array:
         return storage.append(rows)

@@ -29,14 +29,20 @@ class ColumnAppender:
     """Adds rows to all columns alike. Its files close with `stack`."""
 
     def __init__(
-        self, folder: Path, columns: list[Column], stack: ExitStack, allow_pickle: bool
+        self,
+        folder: Path,
+        columns: list[Column],
+        stack: ExitStack,
+        *,
+        create: bool,
+        allow_pickle: bool,
     ) -> None:
         self._folder, self._allow_pickle = folder, allow_pickle
         self._columns = {column.key: column for column in columns}
         self._pickled = {column.key for column in columns if column.pickled}
         self._files: dict[str, LogAppender] = {}
         for log in (log for column in columns for log in column.logs):
-            self._files[log.file] = LogAppender(folder, log)
+            self._files[log.file] = LogAppender(folder, log, create=create)
             stack.callback(self._files[log.file].close)
 
     def append(self, steps: Steps) -> None:
@@ -65,13 +71,14 @@ class ColumnAppender:
         count = count_rows(steps)
         for key in (*self._columns, *steps):
             column, rows = self._columns.get(key), steps.get(key)
-            saved = f"{column.dtype} {[count, *column.shape]}" if column else "absent"
-            new = "absent" if rows is None else f"{dtype_name(rows.dtype)} {list(rows.shape)}"
+            saved = f"{column.dtype} {list(column.shape)}" if column else "absent"
+            new = "absent" if rows is None else f"{dtype_name(rows.dtype)} {list(rows.shape[1:])}"
             if saved != new:
                 raise InputError(
-                    f"'{dotted(key)}' is {new} in the new rows, where {self._folder} needs it "
-                    f"{saved}. Save the new rows to a folder of their own."
+                    f"'{dotted(key)}' is {new} in the new rows, and {saved} in {self._folder}. "
+                    "Save the new rows to a folder of their own."
                 )
+            assert rows is not None and len(rows) == count
 
     def _encode(self, key: Key, value: object) -> bytes:
         try:

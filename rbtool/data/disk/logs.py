@@ -100,12 +100,12 @@ class MappedLog:
 
 
 class LogAppender:
-    """Adds rows after the committed part of a log, creating the file if it has none."""
+    """Adds rows after the committed part of a log."""
 
-    def __init__(self, folder: Path, log: Log) -> None:
+    def __init__(self, folder: Path, log: Log, *, create: bool) -> None:
         self.log = log
         path = folder / log.file
-        if log.rows:
+        if not create:
             MappedLog(folder, log)  # Refuses a shortened file, which appending would hide.
             self._file = path.open("r+b")
         else:
@@ -131,6 +131,15 @@ class LogAppender:
 
     def close(self) -> None:
         self._file.close()
+
+
+def was_never_committed(path: Path) -> bool:
+    """Whether this is a column file whose header, which follows each commit, still says 0 rows."""
+    if not FILE_NAME.fullmatch(path.name):
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return not start or b"'shape': (0," in start
 
 
 def settle(folder: Path, log: Log) -> None:

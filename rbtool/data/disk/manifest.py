@@ -40,9 +40,17 @@ class Column:
     def shape(self) -> tuple[int, ...]:
         return (self.ends or self.data).shape
 
+    def to_json(self) -> dict[str, Any]:
+        return {"encoding": "cells" if self.ends else "plain", **asdict(self)}
+
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
-        ends = entry["ends"] and Log.from_json(entry["ends"])
+        if entry["encoding"] not in ("plain", "cells"):
+            raise NewerFormatError(
+                f"The column {entry['key']} has the encoding {entry['encoding']!r}, which this "
+                "rbtool lacks. Upgrade rbtool."
+            )
+        ends = Log.from_json(entry["ends"]) if entry["encoding"] == "cells" else None
         key = tuple(str(name) for name in entry["key"])
         return cls(key, Log.from_json(entry["data"]), ends, bool(entry["pickled"]))
 
@@ -76,7 +84,7 @@ class Manifest:
             "generation": self.generation,
             "sequence": self.sequence,
             "live": [self.live.start, self.live.stop],
-            "columns": [asdict(column) for column in self.columns],
+            "columns": [column.to_json() for column in self.columns],
             "episodic": self.episodic,
             "next_episode_id": self.next_episode_id,
             "metadata": self.metadata.to_json(),

@@ -19,6 +19,7 @@ class SavedBuffer(Dataset):
     def __init__(self, path: Path, *, allow_pickle: bool = False) -> None:
         self.manifest, self._logs = _map_last_commit(path)
         super().__init__(path, self.manifest.metadata)
+        self._verified: set[str] = set()
         self.episodic = self.manifest.episodic
         self.columns = {
             column.key: self._live_rows(column, allow_pickle) for column in self.manifest.columns
@@ -37,7 +38,17 @@ class SavedBuffer(Dataset):
             yield {key: column[start : start + size] for key, column in self.columns.items()}
 
     def damage(self) -> list[str]:
-        return [message for log in self._logs.values() if (message := log.damage())]
+        found = {file: log.damage() for file, log in self._logs.items()}
+        self._verified = {file for file, message in found.items() if message is None}
+        return [message for message in found.values() if message]
+
+    def verify(self, rows: bool = True) -> None:
+        """Raise on damage. Copying damaged bytes would give them valid checksums of their own."""
+        for log in self.manifest.logs if rows else self.manifest.arrays.values():
+            if log.file not in self._verified:
+                if message := self._logs[log.file].damage():
+                    raise InputError(message)
+                self._verified.add(log.file)
 
     def _live_rows(self, column: Column, allow_pickle: bool) -> Array | ObjectColumn:
         live, data = self.manifest.live, self._logs[column.data.file].array

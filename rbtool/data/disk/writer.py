@@ -1,5 +1,7 @@
 """Committing to a saved buffer, so that a crash at any point leaves the last commit whole."""
 
+import json
+import stat
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -42,6 +44,17 @@ class FolderWriter(FolderLock):
                 "Use another folder."
             ) from None
 
+    def can_add_to(self, manifest: Manifest) -> bool:
+        """Whether a commit's files are all there, and are not links that another save shares."""
+        for log in manifest.logs:
+            try:
+                status = (self.folder / log.file).lstat()
+            except FileNotFoundError:
+                return False
+            if status.st_size < log.end or status.st_nlink > 1 or stat.S_ISLNK(status.st_mode):
+                return False
+        return True
+
     def commit(
         self,
         chunks: Iterable[Steps],
@@ -72,7 +85,11 @@ class FolderWriter(FolderLock):
                 appender = None
                 for steps in chunks:
                     appender = appender or ColumnAppender(
-                        self.folder, columns or new_columns(generation, steps), stack, allow_pickle
+                        self.folder,
+                        columns or new_columns(generation, steps),
+                        stack,
+                        create=not columns,
+                        allow_pickle=allow_pickle,
                     )
                     appender.append(steps)
                     live = range(live.start, live.stop + count_rows(steps))
@@ -93,16 +110,21 @@ class FolderWriter(FolderLock):
                     for number, (name, array) in enumerate((arrays or {}).items())
                 },
             )
+            encoded = manifest.encode()
+            Manifest.from_json(json.loads(encoded))  # Never commit what would not open.
             sync_folder(self.folder)
-            replace_file(self.folder / MANIFEST_FILE, manifest.encode())
+            replace_file(self.folder / MANIFEST_FILE, encoded)
         except BaseException:
-            self._tidy(first_generation=generation)
+            # The manifest may or may not have been replaced, so the disk must say.
+            with suppress(OSError, InputError):
+                self._tidy(self.last_commit(), first_generation=generation)
             raise
-        self._tidy()
+        self._tidy(manifest)
         return manifest
 
     def _write_array(self, file: str, array: Array) -> Log:
-        appender = LogAppender(self.folder, Log(file, dtype_name(array.dtype), array.shape[1:]))
+        log = Log(file, dtype_name(array.dtype), array.shape[1:])
+        appender = LogAppender(self.folder, log, create=True)
         try:
             appender.append(array)
             appender.sync()
@@ -110,10 +132,9 @@ class FolderWriter(FolderLock):
             appender.close()
         return appender.log
 
-    def _tidy(self, first_generation: int = 0) -> None:
+    def _tidy(self, manifest: Manifest | None, first_generation: int = 0) -> None:
         """Bring the files in line with the manifest. What fails waits for the next commit."""
-        with suppress(OSError, InputError):
-            manifest = self.last_commit()
+        with suppress(OSError):
             committed = {log.file: log for log in manifest.logs} if manifest else {}
             for path, generation in self._data_files().items():
                 with suppress(OSError):

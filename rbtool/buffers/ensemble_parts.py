@@ -1,0 +1,155 @@
+"""The storages, samplers and writers of an ensemble's members, each kind as one sequence."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from rbtool.buffers.leaves import to_host
+from rbtool.buffers.samplers.base import Sampler, draw_seed
+from rbtool.buffers.sampling import Function
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.writers.base import Writer
+from rbtool.errors import InputError, require_count, require_number
+
+Member = TypeVar("Member")
+
+
+def pick_members(index: Any, count: int) -> int | list[int]:
+    """The position that an integer means, or the positions that any other index does."""
+    positions = np.arange(count)
+    if isinstance(index, slice) or index is Ellipsis:
+        return positions[index].tolist()
+    chosen = to_host(index)
+    if chosen.dtype.kind not in "iub" or chosen.ndim > 1:
+        raise IndexError(
+            f"Members are picked by an integer, a slice or a flat list, not {index!r}."
+        )
+    if chosen.dtype.kind != "b" and not ((-count <= chosen) & (chosen < count)).all():
+        raise IndexError(f"Member {index} is out of range: the ensemble has {count}.")
+    return positions[chosen].tolist()
+
+
+class Members(Generic[Member]):
+    """An integer index gives the member itself, and any other an ensemble of those members."""
+
+    def __init__(self, *members: Member) -> None:
+        if not members:
+            raise InputError(f"A {type(self).__name__} needs at least one member.")
+        self.members = list(members)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self.members)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            raise IndexError(f"A {type(self).__name__} has no rows to index, only members.")
+        picked = pick_members(index, len(self))
+        if isinstance(picked, Integral):
+            return self.members[int(picked)]
+        assert isinstance(picked, list)
+        return self if picked == list(range(len(self))) else self._subset(picked)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.members))})"
+
+    def _subset(self, picked: list[int]) -> Self:
+        return type(self)(*(self.members[position] for position in picked))
+
+
+class WriterEnsemble(Members[Writer]):
+    """The members' writers."""
+
+
+class StorageEnsemble(Members[Storage]):
+    """The members' storages. `[members, rows]` gives a list with each member's rows.
+
+    Args:
+        transforms: For each storage, None or what to run on the rows that are sampled from it.
+    """
+
+    def __init__(
+        self, *storages: Storage, transforms: Sequence[Function | None] | None = None
+    ) -> None:
+        super().__init__(*storages)
+        self.transforms = one_each("transforms", transforms, len(storages))
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, tuple):
+            return super().__getitem__(index)
+        chosen = self[index[0]]
+        if isinstance(chosen, StorageEnsemble):
+            return [storage[index[1:]] for storage in chosen]
+        return chosen[index[1:]]
+
+    def _subset(self, picked: list[int]) -> Self:
+        transforms = [self.transforms[position] for position in picked]
+        return type(self)(*(self.members[position] for position in picked), transforms=transforms)
+
+
+class SamplerEnsemble(Members[Sampler]):
+    """The members' samplers, and the choice of which members a sample comes from.
+
+    Args:
+        p: Each member's weight; by default all alike.
+        num_buffer_sampled: How many members to draw, with replacement; by default as many as
+            there are.
+        sample_from_all: Take from each member once, in order, instead of drawing.
+    """
+
+    def __init__(
+        self,
+        *samplers: Sampler,
+        p: Sequence[float] | None = None,
+        num_buffer_sampled: int | None = None,
+        sample_from_all: bool = False,
+    ) -> None:
+        super().__init__(*samplers)
+        if sample_from_all and (p is not None or num_buffer_sampled is not None):
+            raise InputError(
+                "sample_from_all draws nothing, so leave out p and num_buffer_sampled."
+            )
+        if num_buffer_sampled is not None:
+            require_count("num_buffer_sampled", num_buffer_sampled)
+        self.p = None if p is None else one_each("p", to_host(p).tolist(), len(samplers))
+        for weight in self.p or ():
+            require_number("Each of p", weight, low=0)
+        if self.p is not None and not sum(self.p):
+            raise InputError("p must give some member a weight above 0.")
+        self.num_buffer_sampled, self.sample_from_all = num_buffer_sampled, sample_from_all
+        self.rng = np.random.default_rng(draw_seed())
+
+    def choose(self) -> list[int]:
+        """The member that each row of the next sample comes from."""
+        if self.sample_from_all:
+            return list(range(len(self)))
+        p = None if self.p is None else np.divide(self.p, sum(self.p))
+        return self.rng.choice(len(self), self.num_buffer_sampled or len(self), p=p).tolist()
+
+    def options(self) -> dict[str, Any]:
+        names = ("p", "num_buffer_sampled", "sample_from_all")
+        return {name: getattr(self, name) for name in names}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": json.dumps(self.rng.bit_generator.state)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rng.bit_generator.state = json.loads(state["rng"])
+
+    def _subset(self, picked: list[int]) -> Self:
+        p = self.p and [self.p[position] for position in picked]
+        options: dict[str, Any] = self.options() | {"p": p}
+        return type(self)(*(self.members[position] for position in picked), **options)
+
+
+def one_each(name: str, values: Sequence[Any] | None, count: int) -> list[Any]:
+    if values is None:
+        return [None] * count
+    if not hasattr(values, "__len__") or len(values) != count:
+        raise InputError(f"{name} must have one entry for each of the {count} members.")
+    return list(values)

@@ -1,0 +1,73 @@
+"""Samplers that go through the data in passes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rbtool.buffers.leaves import to_host
+from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.storages.base import Storage
+from rbtool.data.steps import Array
+from rbtool.errors import InputError
+
+
+class PassSampler(Sampler):
+    """A pass covers what the storage held when it began. Later rows wait for the next one."""
+
+    exclusive = True
+    _entry = "slots.pending"
+
+    def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
+        self.drop_last, self.shuffle = drop_last, shuffle
+        self._pending: Array = np.zeros(0, np.int64)
+
+    def needs_new_pass(self, count: int) -> bool:
+        """Whether too little of the pass is left for a batch of `count`."""
+        return len(self._pending) < (count if self.drop_last else 1)
+
+    def start_pass(self, slots: Array, count: int, unit: str) -> None:
+        if self.drop_last and count > len(slots):
+            raise InputError(
+                f"A batch takes {count:,} {unit} and there are {len(slots):,}, so drop_last would "
+                "drop them all. Lower the batch size, or set drop_last to false."
+            )
+        self._pending = self.rng.permutation(slots) if self.shuffle else slots
+
+    def take(self, count: int) -> Array:
+        taken, self._pending = self._pending[:count].copy(), self._pending[count:]
+        return taken
+
+    def end_batch(self, count: int) -> None:
+        self.ran_out = self.needs_new_pass(count)
+        if self.ran_out:
+            self._pending = np.zeros(0, np.int64)
+
+    def on_reset(self) -> None:
+        self._pending, self.ran_out = np.zeros(0, np.int64), False
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {self._entry: torch.tensor(self._pending)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._pending = to_host(state.get(self._entry, ())).astype(np.int64)
+
+
+class SamplerWithoutReplacement(PassSampler):
+    """Draws each row once in a pass. Iterating over the buffer ends with the pass.
+
+    Args:
+        drop_last: Leave out a pass's last batch if it is short.
+        shuffle: With False, rows come oldest first.
+    """
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
+        self.begin(storage, batch_size)
+        if self.needs_new_pass(batch_size):
+            self.start_pass(storage.ring.slots_by_age(), batch_size, "rows")
+        slots = self.take(batch_size)
+        self.end_batch(batch_size)
+        return torch.from_numpy(slots), {}

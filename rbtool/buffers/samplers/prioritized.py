@@ -1,0 +1,260 @@
+"""Prioritized experience replay."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rbtool.buffers.leaves import to_host
+from rbtool.buffers.reductions import Reduction, reduce_rows, require_reduction
+from rbtool.buffers.rows import Rows
+from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.indexing import as_slots
+from rbtool.data.growth import capacity_for, grown
+from rbtool.data.steps import Array, Key, dotted
+from rbtool.errors import InputError, require_count, require_number
+
+if TYPE_CHECKING:
+    from rbtool.buffers.sum_tree import SumTree
+
+_HIGHEST_WEIGHT = 1e290  # Any number of these still has a finite sum.
+
+
+class PrioritizedSampler(Sampler):
+    """Draws row i in proportion to w_i = (priority_i + eps) ** alpha.
+
+    A sample carries `priority_weight`, which is (min w / w_i) ** beta, and `write_id`. A new row
+    starts at the priority under the buffer's `priority_key`, or else at the highest so far.
+
+    Args:
+        max_capacity: The most rows it may serve. By default any number.
+        beta_end: Where beta arrives, in a straight line, after `beta_steps` samples.
+        reduction: Makes one priority of a row's several values, such as a trajectory's errors.
+    """
+
+    exclusive = True
+
+    def __init__(
+        self,
+        max_capacity: int | None = None,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        *,
+        eps: float = 1e-8,
+        reduction: Reduction = "max",
+        beta_end: float | None = None,
+        beta_steps: int | None = None,
+    ) -> None:
+        if max_capacity is not None:
+            require_count("max_capacity", max_capacity)
+        require_number("eps", eps, low=0)
+        require_reduction(reduction)
+        if beta_end is not None or beta_steps is not None:
+            require_number("beta_end", beta_end, low=0)
+            require_count("beta_steps", beta_steps)
+        self.max_capacity, self.eps, self.reduction = max_capacity, eps, reduction
+        self.beta_end, self.beta_steps = beta_end, beta_steps
+        self.alpha, self.beta = alpha, beta
+        self.priority_key: Key = ("td_error",)
+        self._samples = 0
+        self._highest = 0.0
+        self._priorities: Array | None = None
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        require_number("alpha", alpha, low=0)
+        self._alpha = float(alpha)
+        self._tree: SumTree | None = None
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the next sample's weights. Setting it restarts any annealing there."""
+        if self.beta_end is None or self.beta_steps is None:
+            return self._beta
+        return self._beta + (self.beta_end - self._beta) * min(1, self._samples / self.beta_steps)
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        require_number("beta", beta, low=0)
+        self._beta, self._samples = float(beta), 0
+
+    @property
+    def priorities(self) -> Tensor:
+        """A copy of each filled row's priority."""
+        return torch.tensor(self._table()[: len(self._served())])
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
+        self.begin(storage, batch_size)
+        slots, weights = self._draw(batch_size)
+        return torch.from_numpy(slots), {
+            "priority_weight": torch.from_numpy(weights),
+            "write_id": torch.from_numpy(storage.ring.write_ids(slots)),
+        }
+
+    def update_priority(self, index: Any, priority: Any, write_id: Any = None) -> None:
+        """Set the priorities of rows. With `write_id`, rows replaced since are left alone."""
+        storage = self._served()
+        index, values = to_host(index), to_host(priority)
+        ids = None if write_id is None else to_host(write_id)
+        if ids is not None and ids.shape != index.shape:
+            raise InputError(
+                f"write_id has shape {list(ids.shape)}, and index has {list(index.shape)}. "
+                "Pass both as the sample gave them."
+            )
+        if index.ndim > 1 and index.size and self._is_per_trajectory(index):
+            index = index.reshape(len(index), -1)[:, 0]
+            ids = None if ids is None else ids.reshape(len(index), -1)[:, 0]
+        values = self._one_for_each(values, index.shape)
+        index = index.reshape(-1)
+        with storage.lock:
+            # -1 is the index of a row that the writer did not keep.
+            fresh = index != -1 if ids is None else storage.ring.holds(index, ids.reshape(-1))
+            if not fresh.all():
+                index, values = index[fresh], values[fresh]
+            if len(index):
+                slots = as_slots(index, storage.ring.length)
+                self._set(slots, values, self._checked(values, "A priority"))
+
+    def register_storage(self, storage: Storage) -> None:
+        if self.max_capacity and self.max_capacity < (storage.max_size or len(storage)):
+            raise InputError(
+                f"max_capacity is {self.max_capacity:,}, which is less than the storage holds. "
+                "Leave it out."
+            )
+        if self._priorities is not None and self.storage is None:
+            self._require_count(len(self._priorities), storage)
+        super().register_storage(storage)
+
+    def optional_fields(self) -> dict[Key, float]:
+        return {self.priority_key: self._highest or 1.0}
+
+    def check_write(self, rows: Rows) -> None:
+        storage = self._served()
+        if (
+            self.max_capacity
+            and (storage.max_size or len(storage) + rows.count) > self.max_capacity
+        ):
+            raise InputError(f"max_capacity is {self.max_capacity:,}. Leave it out to grow.")
+        self._table()
+        if (values := storage.field_of(rows, self.priority_key)) is not None:
+            self._first_priorities(values, rows.count)
+
+    def on_write(self, slots: Array, rows: Rows) -> None:
+        storage = self._served()
+        self._priorities = grown(self._table(), len(storage), storage.max_size)
+        if self._tree is not None and self._tree.capacity < len(storage):
+            self._tree = None
+        values = storage.field_of(rows, self.priority_key)
+        self._set(slots, *self._first_priorities(values, len(slots)))
+
+    def on_reset(self) -> None:
+        self._priorities, self._tree, self._highest, self._samples = None, None, 0.0, 0
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"alpha": self._alpha, "beta": self._beta}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {} if self.storage is None else {"rows.priority": self.priorities}
+        return super().state_dict() | state | {"highest": self._highest, "samples": self._samples}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "rows.priority" in state:
+            priorities = to_host(state["rows.priority"]).astype(np.float64)
+            if self.storage is not None:
+                self._require_count(len(priorities), self.storage)
+            self._priorities, self._tree = priorities, None
+            self._highest, self._samples = state["highest"], state["samples"]
+        super().load_state_dict(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_tree": None}
+
+    def _draw(self, count: int) -> tuple[Array, Array]:
+        if self._tree is None:
+            from rbtool.buffers.sum_tree import SumTree
+
+            storage = self._served()
+            weights = self._weights(np.arange(len(storage)), self._table()[: len(storage)])
+            self._tree = SumTree(weights, capacity_for(len(storage), storage.max_size))
+        if not self._tree.total > 0:
+            raise InputError("Every row that could be drawn has weight 0. Raise eps above 0.")
+        slots, ratios = self._tree.draw(self.rng.random(count))
+        weights = (ratios**self.beta).astype(np.float32)
+        self._samples += 1
+        return slots, weights
+
+    def _weights(self, slots: Array, priorities: Array) -> Array:
+        return (priorities + self.eps) ** self._alpha
+
+    def _set(self, slots: Array, priorities: Array, highest: float) -> None:
+        self._table()[slots] = priorities
+        self._highest = max(self._highest, highest)
+        if self._tree is not None:
+            self._tree.set(slots, self._weights(slots, priorities))
+
+    def _table(self) -> Array:
+        """The priorities by slot. Rows that were there before this sampler get theirs now."""
+        if self._priorities is None:
+            storage = self._served()
+            filled = np.arange(len(storage))
+            if not len(filled):
+                self._priorities = np.zeros(0)
+            else:
+                values = storage.field(self.priority_key, filled)
+                self._priorities, self._highest = self._first_priorities(values, len(filled))
+        return self._priorities
+
+    def _first_priorities(self, values: Array | None, count: int) -> tuple[Array, float]:
+        default = self._highest or 1.0
+        if values is None:
+            return np.full(count, default), default
+        priorities = reduce_rows(values, self.reduction, absent=default)
+        return priorities, self._checked(priorities, f"'{dotted(self.priority_key)}'")
+
+    def _checked(self, priorities: Array, name: str) -> float:
+        """The highest of the priorities, once all are known to be usable."""
+        highest = float(np.maximum.reduce(priorities))
+        limit = _HIGHEST_WEIGHT ** (1 / max(1.0, self._alpha))
+        if not (np.minimum.reduce(priorities) >= 0 and highest <= limit):
+            wrong = priorities[~((priorities >= 0) & (priorities <= limit))][0]
+            raise InputError(
+                f"{name} is {'NaN' if np.isnan(wrong) else wrong}, and priorities must be finite "
+                "and not negative. Use the size of the error, and check the loss for divergence."
+            )
+        return highest
+
+    def _one_for_each(self, values: Array, shape: tuple[int, ...]) -> Array:
+        count = int(np.prod(shape)) if len(shape) != 1 else shape[0]
+        if values.shape[: len(shape)] == shape and values.size:
+            return reduce_rows(values.reshape(count, -1), self.reduction)
+        if values.size == 1 or values.shape == shape[: values.ndim]:  # One for all, or per slice.
+            shared = reduce_rows(values.reshape(-1), self.reduction)
+            return shared.repeat(count // max(1, values.size))
+        raise InputError(
+            f"The priorities have shape {list(values.shape)}, which does not start with the "
+            f"index's {list(shape)}. Give one for each index."
+        )
+
+    def _is_per_trajectory(self, index: Array) -> bool:
+        """Whether the index is that of a sample of trajectories, repeated over their steps."""
+        steps = index.reshape(len(index), -1)
+        return bool((steps == steps[:, :1]).all())
+
+    def _require_count(self, count: int, storage: Storage) -> None:
+        if count != len(storage):
+            raise InputError(
+                f"There are {count:,} saved priorities for {len(storage):,} rows. "
+                "Load the storage first."
+            )
+
+    def _served(self) -> Storage:
+        if self.storage is None:
+            raise RuntimeError("The sampler has no storage. Call register_storage(storage) first.")
+        return self.storage

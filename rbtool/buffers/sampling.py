@@ -1,0 +1,112 @@
+"""What a buffer and an ensemble share: the way from drawn rows to the user's batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+
+from rbtool.buffers.prefetching import Draw, Prefetcher
+from rbtool.buffers.samples import pinned
+from rbtool.errors import InputError, require_count
+from rbtool.transforms.base import Transform
+from rbtool.transforms.compose import Compose, as_transform
+
+Function = Callable[[Any], Any]
+
+
+class OnWrite(Transform):
+    """Runs a transform on the way in, and its inverse on the way out."""
+
+    def __init__(self, transform: Function) -> None:
+        super().__init__()
+        self.transform = as_transform(transform)
+
+    def __call__(self, data: Any) -> Any:
+        return self.transform.inv(data)
+
+    @property
+    def has_inverse(self) -> bool:
+        return True
+
+    def inv(self, data: Any) -> Any:
+        return self.transform(data)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.transform.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.transform.load_state_dict(state)
+
+    def __repr__(self) -> str:
+        return f"OnWrite({self.transform!r})"
+
+
+class Sampling(ABC):
+    def __init__(
+        self,
+        batch_size: int | None,
+        transform: Function | Sequence[Function] | None,
+        prefetch: int | None,
+        pin_memory: bool,
+    ) -> None:
+        if batch_size is not None:
+            require_count("batch_size", batch_size)
+        require_count("prefetch", 0 if prefetch is None else prefetch, minimum=0)
+        if prefetch and batch_size is None:
+            raise InputError("prefetch needs to know what to draw. Pass batch_size with it.")
+        if pin_memory and not torch.cuda.is_available():
+            raise InputError("pin_memory needs a CUDA GPU, and torch finds none. Leave it out.")
+        self.batch_size, self.pin_memory = batch_size and int(batch_size), pin_memory
+        members = transform.transforms if isinstance(transform, Compose) else transform
+        self.transform = Compose([] if members is None else members)
+        self._prefetcher = Prefetcher(int(prefetch)) if prefetch else None
+
+    @abstractmethod
+    def draw(self, batch_size: int) -> Draw:
+        """A sample before its transforms."""
+
+    @abstractmethod
+    def _resets(self) -> object:
+        """Changes whenever the rows are emptied or loaded."""
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """A batch of the kind that was written, or with `return_info` a pair of it and a dict."""
+        draw = self._next(batch_size)
+        return (draw.batch, draw.info) if return_info else draw.batch
+
+    def __iter__(self) -> Iterator[Any]:
+        """Samples without end, or to the end of the pass for a sampler without replacement."""
+        while True:
+            draw = self._next(None)
+            yield draw.batch
+            if draw.ends_pass:
+                return
+
+    def append_transform(self, transform: Function, *, invert: bool = False) -> Self:
+        """Run a transform or any callable on each sample, or with `invert` on each write."""
+        return self.insert_transform(len(self.transform), transform, invert=invert)
+
+    def insert_transform(self, index: int, transform: Function, *, invert: bool = False) -> Self:
+        self._forget_prefetched()
+        self.transform.insert(index, OnWrite(transform) if invert else transform)
+        return self
+
+    def _next(self, batch_size: int | None) -> Draw:
+        batch_size = self.batch_size if batch_size is None else batch_size
+        if batch_size is None:
+            raise InputError("No batch size: pass batch_size to the buffer or to sample.")
+        if self._prefetcher is None or batch_size != self.batch_size:
+            return self._draw(batch_size)
+        return self._prefetcher.take(lambda: self._draw(batch_size), self._resets())
+
+    def _draw(self, batch_size: int) -> Draw:
+        draw = self.draw(batch_size)
+        if not (self.transform.transforms or self.pin_memory):
+            return draw
+        batch = self.transform(draw.batch)
+        return draw._replace(batch=pinned(batch) if self.pin_memory else batch)
+
+    def _forget_prefetched(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.clear()

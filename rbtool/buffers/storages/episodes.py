@@ -1,0 +1,139 @@
+"""A storage's episodes: their ids, and indexes that are built at first need and then updated."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from rbtool.buffers.rows import Rows
+from rbtool.data.episodes import id_after
+from rbtool.data.steps import DONE, EPISODE_ID, TERMINATED, TRUNCATED, Array, Key, dotted
+from rbtool.errors import InputError
+
+if TYPE_CHECKING:
+    from rbtool.buffers.storages.base import Storage
+    from rbtool.data.episode_index import EpisodeIndex
+
+_ROWS_AT_ONCE = 1 << 18
+
+
+class _Entry(NamedTuple):
+    links: "EpisodeIndex"
+    id_key: Key | None
+    end_keys: list[Key]
+
+
+class StorageEpisodes:
+    """One index for each way of telling episodes apart that a sampler has asked for."""
+
+    def __init__(self, storage: "Storage") -> None:
+        self._storage: Storage = weakref.proxy(storage)
+        self._entries: dict[tuple[Key | None, Key | None], _Entry] = {}
+        self._ids_seen = (-1, 0)  # The ring's revision, and how many rows had been appended.
+        self.was_edit = False
+        """Whether the last write replaced rows in place, rather than appended them."""
+
+    def index(self, traj_key: Key | None = None, end_key: Key | None = None) -> "EpisodeIndex":
+        if not self._storage.episodic:
+            raise InputError(
+                "A max-value writer picked these rows one by one, so they form no episodes. "
+                "Sample them singly."
+            )
+        entry = self._entries.get((traj_key, end_key))
+        if entry is None:
+            entry = self._entries[traj_key, end_key] = self._build(traj_key, end_key)
+        return entry.links
+
+    def reserve_ids(self, count: int) -> int:
+        """Reserve `count` consecutive episode ids that no row has, and return the first."""
+        with self._storage.lock:
+            ring, (revision, appended) = self._storage.ring, self._ids_seen
+            unseen = ring.appended - appended if revision == ring.revision else ring.length
+            ids = self._storage.field(EPISODE_ID, ring.slots_by_age(max(0, ring.length - unseen)))
+            first = max(ring.next_episode_id, id_after(ids))
+            ring.next_episode_id, self._ids_seen = first + count, (ring.revision, ring.appended)
+            return first
+
+    def was_kept(self, index: "EpisodeIndex") -> bool:
+        return any(entry.links is index for entry in self._entries.values())
+
+    def on_append(self, rows: Rows, count: int) -> None:
+        self.was_edit = False
+        for name, entry in list(self._entries.items()):
+            # Where more rows came than fit, or they lack a key, the next need sorts it out.
+            if count != rows.count or not _append(
+                entry, partial(self._storage.field_of, rows), count
+            ):
+                del self._entries[name]
+
+    def before_replace(self, slots: Array, rows: Rows) -> None:
+        """Drop each index that the new rows' ids or flags would make wrong."""
+        storage, self.was_edit = self._storage, True
+        for name, entry in list(self._entries.items()):
+            keys = [*entry.end_keys, *([entry.id_key] if entry.id_key else [])]
+            if slots.max() >= len(storage) or not all(
+                np.array_equal(storage.field(key, slots), storage.field_of(rows, key))  # type: ignore[arg-type]
+                for key in keys
+            ):
+                del self._entries[name]
+
+    def clear(self) -> None:
+        self._entries = {}
+
+    def _build(self, traj_key: Key | None, end_key: Key | None) -> _Entry:
+        from rbtool.data.episode_index import EpisodeIndex
+
+        storage, ring = self._storage, self._storage.ring
+        if storage.is_shared:
+            raise InputError("A shared buffer does not know its episodes. Sample its rows singly.")
+        index = EpisodeIndex(storage.max_size, ring.appended - ring.length)
+        entry = _Entry(index, *self._choose_keys(traj_key, end_key))
+        for start in range(0, ring.length, _ROWS_AT_ONCE):
+            slots = ring.slots_by_age(start, start + _ROWS_AT_ONCE)
+            if not _append(entry, partial(storage.field, slots=slots), len(slots)):
+                keys = " or ".join(f"'{dotted(k)}'" for k in (entry.id_key, *entry.end_keys) if k)
+                raise InputError(f"Some rows lack one value of {keys}. Give every row its own.")
+        return entry
+
+    def _choose_keys(
+        self, traj_key: Key | None, end_key: Key | None
+    ) -> tuple[Key | None, list[Key]]:
+        id_keys = [traj_key] if traj_key else [EPISODE_ID, ("episode",)]
+        end_keys = [end_key] if end_key else [DONE, TERMINATED, TRUNCATED]
+        fields = {key: self._storage.field(key, np.arange(1)) for key in id_keys + end_keys}
+        sizes = {key: values.size for key, values in fields.items() if values is not None}
+        id_key = next((key for key in id_keys if key in sizes), None)
+        flags = [key for key in end_keys if key in sizes]
+        if id_key and not end_key:  # The ids are enough where the flags are, say, one per agent.
+            flags = [key for key in flags if sizes[key] == 1]
+        for key in (id_key, *flags):
+            if key and sizes[key] != 1:
+                raise InputError(
+                    f"'{dotted(key)}' has {sizes[key]} values in each row, and finding episodes "
+                    "needs one. Write one step per row, or name another traj_key or end_key."
+                )
+        if not flags and (id_key is None or (end_key and not traj_key)):
+            lacking = f"no end flag '{dotted(end_keys[0])}'"
+            if id_key is None:
+                lacking = f"no episode id '{dotted(id_keys[0])}' and {lacking}"
+            raise InputError(f"The rows have {lacking}. Add one, or set traj_key or end_key.")
+        return id_key, flags
+
+
+def _append(entry: _Entry, read: Callable[[Key], Array | None], count: int) -> bool:
+    """Add rows to an index. False, with the index untouched, if they lack what it goes by."""
+    ids, ends = None, np.zeros(count, bool)
+    if entry.id_key is not None:
+        ids = read(entry.id_key)
+        if ids is None or ids.size != count or (ids.dtype.hasobject and None in ids.tolist()):
+            return False
+        ids = ids.reshape(-1)
+    for key in entry.end_keys:
+        flags = read(key)
+        if flags is None or flags.size != count or flags.dtype.hasobject:
+            return False
+        np.logical_or(ends, flags.reshape(-1), out=ends)
+    entry.links.append(ids, ends)
+    return True

@@ -1,0 +1,141 @@
+"""The storage for any Python objects."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.utils import is_non_tensor
+from torch.utils._pytree import tree_map_only
+
+from rbtool.buffers.items import Form, stack_items
+from rbtool.buffers.leaves import Leaf, to_host
+from rbtool.buffers.rows import Layout, Rows, batch_rows, require_rows, stacked_rows, unfold_time
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.columns import row_bytes
+from rbtool.buffers.trees import Tree, describe, device_of, is_tensor_collection, object_array
+from rbtool.data.dataset import rows_per_chunk
+from rbtool.data.room import require_memory
+from rbtool.data.steps import Array, Key, Steps
+
+_ITEMS = Tree("object")
+
+
+class ListStorage(Storage):
+    """Holds any objects, of any shapes. A buffer stacks its samples where it can.
+
+    Args:
+        max_size: The most items it holds. With None it grows without limit.
+        device: Where the items' tensors are kept. "auto" leaves each where it is.
+    """
+
+    holds_items = True
+
+    def __init__(self, max_size: int | None = None, *, device: str | torch.device = "auto") -> None:
+        super().__init__(max_size, device=device)
+        self._item_device = self.device
+        self._form: Form | None = None
+        self._form_covers = (-1, 0)  # The ring's revision, and how many rows had been appended.
+
+    def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
+        require_memory(8 * capacity, "Lower max_size, or leave it out.")
+        return {(): np.empty(capacity, object)}
+
+    def encode(self, data: Any, *, batched: bool) -> Rows:
+        if not batched:
+            items = [data]
+        elif isinstance(data, list):
+            items = data
+        else:
+            data = unfold_time(data)
+            columns = batch_rows(data, {}).columns  # Refuses what is no batch.
+            items = data.unbind(0) if is_tensor_collection(data) else _unbind(data, columns)
+        require_rows(len(items))
+        return Rows({(): object_array(map(self._placed, items))}, len(items), _ITEMS)
+
+    def collate(self, rows: Any, shape: tuple[int, ...]) -> Any:
+        for _ in shape[1:]:
+            rows = [item for nested in rows for item in nested]
+        return stack_items(rows, shape) if shape else rows
+
+    def leaves(self, slots: Array) -> tuple[Tree, dict[Key, Leaf]]:
+        items = self.columns.take((), slots.reshape(-1)).tolist()
+        columns = stacked_rows(items, {}).columns
+        shaped = {key: rows.reshape(*slots.shape, *rows.shape[1:]) for key, rows in columns.items()}
+        return describe(items[0], batched=False), shaped
+
+    def take(self, key: Key, slots: Array) -> Leaf:
+        return self.leaves(slots)[1][key]
+
+    def field(self, key: Key, slots: Array) -> Array | None:
+        return _field(self.columns.arrays[()][slots], key) if len(self) else None
+
+    def field_of(self, rows: Rows, key: Key) -> Array | None:
+        return _field(rows.columns[()], key)
+
+    def row_bytes(self) -> int:
+        return row_bytes(Form.of(self.get(0)).layout) if len(self) else 0
+
+    def chunks(self, start: int = 0) -> Iterator[Steps]:
+        form, size = self._current_form(), rows_per_chunk(self.row_bytes())
+        for first in range(start, len(self), size) if form else ():
+            assert form is not None
+            yield form.to_columns(
+                self.columns.arrays[()][self.ring.slots_by_age(first, first + size)]
+            )
+
+    def state(self) -> dict[str, Any]:
+        form = self._current_form()
+        tree = form and form.tree and form.tree.to_json()
+        return super().state() | {"tree": tree, "regular": form is None or form.regular}
+
+    def borrow(self, tree: Tree, arrays: Mapping[Key, Any], *arguments: Any) -> None:
+        super().borrow(tree, {(): object_array(map(self._placed, arrays[()]))}, *arguments)
+        self.own_columns()
+
+    def _current_form(self) -> Form | None:
+        """The items' common form, from a look at only those that are new since the last call."""
+        ring = self.ring
+        revision, appended = self._form_covers
+        earlier = self._form if revision == ring.revision else None
+        form, unseen = earlier, ring.length if earlier is None else ring.appended - appended
+        for slot in ring.slots_by_age(max(0, ring.length - unseen)):
+            own = Form.of(self.columns.arrays[()][slot])
+            form = own if form is None else form.merged(own)
+        if earlier is not None and form != earlier:
+            ring.revision += 1  # Saved columns of the earlier form cannot be added to.
+        self._form, self._form_covers = form, (ring.revision, ring.appended)
+        return form
+
+    def _placed(self, item: Any) -> Any:
+        device = self._item_device
+        if device is None:
+            return item
+        if is_tensor_collection(item):
+            return item.to(device)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), item)
+
+
+def _unbind(batch: Any, columns: Mapping[Key, Any]) -> list[Any]:
+    tree, device = describe(batch, batched=True), device_of(columns)
+    rows = range(len(next(iter(columns.values()))))
+    return [tree.build({k: c[n, ...] for k, c in columns.items()}, (), device) for n in rows]
+
+
+def _field(items: Array, key: Key) -> Array | None:
+    """One field of some items: stacked if it can be, else as objects, with None where absent."""
+    values = [_lookup(item, key) for item in items]
+    if all(value is None for value in values):
+        return None
+    alike = all(isinstance(v, np.ndarray) and v.shape == np.shape(values[0]) for v in values)
+    return np.stack(values) if alike else object_array(values)
+
+
+def _lookup(item: Any, key: Key) -> Any:
+    for name in key:
+        if is_tensor_collection(item):
+            item = item.get(name, None)
+        else:
+            item = item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
+    item = item.data if is_non_tensor(item) else item
+    return item if item is None or isinstance(item, str) else to_host(item)

@@ -1,0 +1,54 @@
+"""TorchRL's other class names, so that its programs run with only their imports changed."""
+
+from typing import Any
+
+import torch
+
+from rbtool.buffers.reductions import Reduction
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.samplers.prioritized import PrioritizedSampler
+from rbtool.buffers.writers.max_value import MaxValueWriter
+from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.errors import InputError
+
+__all__ = [
+    "PrioritizedReplayBuffer",
+    "TensorDictMaxValueWriter",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+    "TensorDictRoundRobinWriter",
+]
+
+TensorDictRoundRobinWriter = RoundRobinWriter
+TensorDictMaxValueWriter = MaxValueWriter
+
+
+class TensorDictReplayBuffer(ReplayBuffer):
+    """A `ReplayBuffer` that can also draw its seed from a torch `generator`."""
+
+    def __init__(self, *, generator: torch.Generator | None = None, **options: Any) -> None:
+        if generator is not None:
+            if options.get("seed") is not None:
+                raise InputError("generator and seed both seed the buffer. Keep one.")
+            drawn = torch.randint(2**62, (), generator=generator, device=generator.device)
+            options["seed"] = int(drawn)
+        super().__init__(**options)
+
+
+class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
+    """A `ReplayBuffer` with a `PrioritizedSampler`."""
+
+    def __init__(
+        self,
+        *,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        reduction: Reduction = "max",
+        **options: Any,
+    ) -> None:
+        sampler = PrioritizedSampler(alpha=alpha, beta=beta, eps=eps, reduction=reduction)
+        super().__init__(sampler=sampler, **options)
+
+
+PrioritizedReplayBuffer = TensorDictPrioritizedReplayBuffer

@@ -1,0 +1,135 @@
+"""Each row's neighbours in its episode. Importing this imports Numba, so do it at first need."""
+
+import numpy as np
+from numba import njit
+
+from rbtool.data.episodes import EpisodeTracker
+from rbtool.data.growth import grown
+from rbtool.data.steps import Array
+
+NONE = -1
+
+
+class EpisodeIndex:
+    """Links between the slots of a ring, in which row number n is in slot n % max_size.
+
+    It is never saved: the same rows in the same slots always give the same links.
+    """
+
+    def __init__(self, max_size: int | None, first_row: int) -> None:
+        self.max_size = max_size
+        dtype = np.int32 if max_size and max_size < 2**31 else np.int64
+        self.following: Array = np.full(max_size or 0, NONE, dtype)
+        self.previous: Array = np.full(max_size or 0, NONE, dtype)
+        self.orphans: Array = np.zeros(0, np.int64)
+        """The rows that the last append left without their predecessor."""
+        self._tracker = EpisodeTracker(first_row)
+
+    def append(self, ids: Array | None, ends: Array) -> None:
+        """Link the next rows, which take the slots of the oldest. They must fit in the ring."""
+        first = self._tracker.next_row
+        pieces = self._tracker.split(ids, ends)
+        size = self.max_size or self._tracker.next_row
+        self.following = grown(self.following, size, self.max_size, NONE)
+        self.previous = grown(self.previous, size, self.max_size, NONE)
+        self.orphans = _link(
+            self.following, self.previous, size, first, pieces.rows, pieces.starts, pieces.follows
+        )
+        self._tracker.forget_before(self._tracker.next_row - size)
+
+    def forward(self, slots: Array, length: int) -> tuple[Array, Array]:
+        """Windows of `length` rows from each slot on, and how many of those rows exist.
+
+        Past its episode's last row, a window repeats that row.
+        """
+        return _walk(self.following, slots, length)
+
+    def backward(self, slots: Array, length: int) -> tuple[Array, Array]:
+        """As `forward`, but back in time."""
+        return _walk(self.previous, slots, length)
+
+    def count_back(self, slots: Array, most: int) -> Array:
+        """How many rows each slot's episode has up to it, counting no further than `most`."""
+        return _count(self.previous, slots, most)
+
+    def last_rows(self, filled: int) -> Array:
+        """The newest row of each episode. This reads the whole index."""
+        return np.flatnonzero(self.following[:filled] == NONE)
+
+    def random_starts(self, slots: Array, length: int, draws: Array) -> tuple[Array, Array]:
+        """In each slot's episode, a start for a slice by a draw in [0, 1), and its row count."""
+        return _random_starts(self.following, self.previous, slots, length, draws)
+
+
+@njit(cache=True)
+def _link(
+    following: Array,
+    previous: Array,
+    size: int,
+    first: int,
+    rows: Array,
+    starts: Array,
+    follows: Array,
+) -> Array:
+    count = len(rows)
+    orphans, found = np.empty(count, np.int64), 0
+    for row in range(first, first + count):
+        follower = following[row % size]
+        if follower != NONE and (follower - first) % size >= count:
+            previous[follower] = NONE
+            orphans[found] = follower
+            found += 1
+    for piece in range(len(starts)):
+        is_live = follows[piece] >= max(0, first + count - size)
+        before = follows[piece] % size if is_live else NONE
+        for position in range(
+            starts[piece], starts[piece + 1] if piece + 1 < len(starts) else count
+        ):
+            slot = (first + rows[position]) % size
+            previous[slot], following[slot] = before, NONE
+            if before != NONE:
+                following[before] = slot
+            before = slot
+    return orphans[:found]
+
+
+@njit(cache=True)
+def _walk(links: Array, slots: Array, length: int) -> tuple[Array, Array]:
+    windows, lengths = np.empty((len(slots), length), np.int64), np.ones(len(slots), np.int64)
+    windows[:, 0] = slots
+    # Time is the outer loop, so that the windows' cache misses overlap.
+    for step in range(1, length):
+        for window in range(len(slots)):
+            slot = windows[window, step - 1]
+            if links[slot] != NONE:
+                slot = links[slot]
+                lengths[window] += 1
+            windows[window, step] = slot
+    return windows, lengths
+
+
+@njit(cache=True)
+def _count(links: Array, slots: Array, most: int) -> Array:
+    counts = np.ones_like(slots)
+    for position, slot in enumerate(slots):
+        while counts[position] < most and links[slot] != NONE:
+            slot = links[slot]
+            counts[position] += 1
+    return counts
+
+
+@njit(cache=True)
+def _random_starts(
+    following: Array, previous: Array, slots: Array, length: int, draws: Array
+) -> tuple[Array, Array]:
+    starts, counts = np.empty_like(slots), np.ones_like(slots)
+    for episode, slot in enumerate(slots):
+        while following[slot] != NONE:
+            slot = following[slot]
+        while previous[slot] != NONE:
+            slot = previous[slot]
+            counts[episode] += 1
+        for _ in range(int(draws[episode] * (counts[episode] - length + 1))):
+            slot = following[slot]
+        starts[episode] = slot
+    return starts, counts
