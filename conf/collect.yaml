@@ -13,3 +13,6 @@ out: null  # the buffer's folder; null is a new one under data/
 overwrite: false  # replace the buffer in out
 append: false  # add to the buffer in out
 commit_seconds: 5.0  # a crash loses at most about this much collecting
+
+buffer:
+  write_transforms: []  # run on the rows as they are written

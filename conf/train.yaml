@@ -19,3 +19,9 @@ train:
   log_every: 100
   eval_every: null  # null is five times a run where there is an environment; 0 is never
   eval_episodes: 10
+
+buffer:
+  transforms: []  # run on each sample
+  prefetch: 0  # samples to draw ahead, in a thread
+  n_step: null  # steps in each TD target, discounted by agent.gamma
+  frame_stack: null  # observations that the agent sees at once

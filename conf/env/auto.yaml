@@ -2,3 +2,4 @@
 id: auto
 kwargs: {}
 num_envs: 1
+transforms: []

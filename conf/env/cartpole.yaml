@@ -1,3 +1,4 @@
 id: CartPole-v1
 kwargs: {}
 num_envs: 1
+transforms: []

@@ -1,3 +1,4 @@
 id: HalfCheetah-v5
 kwargs: {}
 num_envs: 1
+transforms: []

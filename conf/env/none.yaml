@@ -2,3 +2,4 @@
 id: null
 kwargs: {}
 num_envs: 1
+transforms: []

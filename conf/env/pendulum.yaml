@@ -1,3 +1,4 @@
 id: Pendulum-v1
 kwargs: {}
 num_envs: 1
+transforms: []

@@ -1,3 +1,4 @@
 id: Walker2d-v5
 kwargs: {}
 num_envs: 1
+transforms: []

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rbtool.cli import hydra_options as options
-from rbtool.cli.display import describe_spread, number, print_facts
+from rbtool.cli.display import counted, describe_spread, keep_output_clean, number, print_facts
 
 EPILOG = f"""{options.groups_help("collect")}
 
@@ -34,15 +34,16 @@ def collect(
 def _collect(config: dict[str, Any]) -> bool:
     from rbtool.jobs.collect import run_collect
 
-    result = run_collect(config)
+    with keep_output_clean():
+        result = run_collect(config)
     finished = int(result.episodes.finished.sum())
     start = "Interrupted. Kept" if result.interrupted else "Collected"
     print_facts(
-        f"{start} {result.frames:,} steps of {result.env} in {result.seconds:.1f} s "
+        f"{start} {counted(result.frames, 'step')} of {result.env} in {number(result.seconds)} s "
         f"({number(result.frames / result.seconds)} a second)",
         {
             "Saved to": result.out,
-            "Holds": f"{result.rows:,} steps, {finished:,} finished episodes",
+            "Holds": f"{counted(result.rows, 'step')}, {counted(finished, 'finished episode')}",
             "Return": describe_spread(result.episodes.finished_returns()),
         },
     )

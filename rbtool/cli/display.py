@@ -1,7 +1,9 @@
 """Results on standard output."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
 
 from rbtool.cli.messages import printable
@@ -27,6 +29,15 @@ def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) ->
             for column, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         print(("  " + "  ".join(padded)).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def keep_output_clean() -> AbstractContextManager[Any]:
+    """Send what environments and a user's classes print to standard error, away from results."""
+    return redirect_stdout(sys.stderr)
 
 
 def number(value: float | None) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rbtool.cli.display import describe_spread, print_facts, print_json
+from rbtool.cli.display import counted, describe_spread, keep_output_clean, print_facts, print_json
 
 EPILOG = """\b
 Examples:
@@ -24,14 +24,18 @@ def evaluate(
     """Score a run's final policy, acting deterministically."""
     from rbtool.jobs.evaluate import evaluate
 
-    result = evaluate(run, episodes=episodes, env=env)
+    with keep_output_clean():
+        result = evaluate(run, episodes=episodes, env=env)
     report = result.to_json()
     if as_json:
         print_json(report)
         return
     print_facts(
-        f"Final policy of {run}, over {episodes:,} episodes of {result.env}",
+        f"Final policy of {run}, over {counted(episodes, 'episode')} of {result.env}",
         {
+            "Training": None
+            if result.finished
+            else f"stopped early, after {result.updates} updates",
             "Policy's return": describe_spread(report["return"]),
             "Data's return": describe_spread(result.data_return),
         },

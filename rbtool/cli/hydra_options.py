@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 import typer
 
-from rbtool.config.groups import group_options
+from rbtool.config.groups import TRAIN_ONLY_ENVS, group_options
 
 Overrides: TypeAlias = Annotated[
     list[str] | None,
@@ -33,6 +33,6 @@ def groups_help(*commands: str) -> str:
     for command in commands:
         groups = group_options(command) | groups
     if commands[0] == "collect":
-        groups["env"] = [option for option in groups["env"] if option not in ("auto", "none")]
+        groups["env"] = [option for option in groups["env"] if option not in TRAIN_ONLY_ENVS]
     lines = [f"  {group:<10} {', '.join(options)}" for group, options in groups.items()]
     return "\n".join(["\b", "Config groups, the default first:", *lines])

@@ -10,9 +10,11 @@ import typer
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from rbtool.cli.display import print_table
+from rbtool.cli.display import counted, print_table
 from rbtool.cli.messages import FAILED, report_error, say
 from rbtool.config.composing import quoted, run_with_hydra
+from rbtool.data.disk.manifest import MANIFEST_FILE
+from rbtool.data.files import CONFIG_FILE
 from rbtool.errors import InputError
 from rbtool.jobs.outputs import output_folder
 
@@ -36,16 +38,20 @@ def launch(
             overrides.append(f"{key}={quoted(path)}")
     given = [f"--{name}" if on is True else f"--{name}={on}" for name, on in flags.items() if on]
     with ExitStack() as stack:
-        launcher = _Launcher(command, job, set(overrides), stack)
+        launcher = _Launcher(command, job, {_key(one) for one in overrides if "," in one}, stack)
         run_with_hydra(command, launcher.run, overrides, given)
     launcher.finish()
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
 
 
 @dataclass
 class _Launcher:
     command: str
     job: Job
-    typed_overrides: set[str]
+    swept_keys: set[str]
     stack: ExitStack
     default_out: Path | None = None
     outcomes: list[tuple[str, str, str]] = field(default_factory=list)
@@ -55,8 +61,10 @@ class _Launcher:
         if hydra.mode is not RunMode.MULTIRUN:
             self._run_job(config)
             return
-        swept = " ".join(one for one in hydra.overrides.task if one not in self.typed_overrides)
+        swept = " ".join(one for one in hydra.overrides.task if _key(one) in self.swept_keys)
         out = Path(str(config.get("out") or self._default_out()), str(hydra.job.num))
+        if any((out.parent / name).exists() for name in (MANIFEST_FILE, CONFIG_FILE)):
+            raise InputError(f"{out.parent} holds a buffer or a run. Give the sweep its own out.")
         say(f"Job {hydra.job.num}: {swept}")
         try:
             self._run_job({**config, "out": str(out)})
@@ -68,7 +76,7 @@ class _Launcher:
     def finish(self) -> None:
         if self.outcomes:
             failed = sum(status == "failed" for _, status, _ in self.outcomes)
-            print(f"Sweep of {len(self.outcomes)} jobs, {failed} failed")
+            print(f"Sweep of {counted(len(self.outcomes), 'job')}, {failed} failed")
             print_table(self.outcomes)
             if failed:
                 raise typer.Exit(FAILED)

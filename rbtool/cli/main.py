@@ -11,9 +11,10 @@ from typing import Annotated, NoReturn
 import typer
 
 import rbtool
-from rbtool.cli import collect, evaluate, inspect_buffer, train
+from rbtool.cli import benchmark, collect, evaluate, inspect_buffer, train
 from rbtool.cli.hydra_options import groups_help
 from rbtool.cli.messages import INTERRUPTED, report_error, show_logs
+from rbtool.interrupts import STOP_SIGNALS
 
 app = typer.Typer(
     add_completion=False,
@@ -33,6 +34,7 @@ app.command(epilog=collect.EPILOG)(collect.collect)
 app.command(epilog=inspect_buffer.EPILOG)(inspect_buffer.inspect_buffer)
 app.command(epilog=train.EPILOG)(train.train)
 app.command(epilog=evaluate.EPILOG)(evaluate.evaluate)
+app.command(epilog=benchmark.EPILOG)(benchmark.benchmark)
 
 
 def _print_version(asked: bool) -> None:
@@ -69,6 +71,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    # Schedulers end a job with SIGTERM, which should keep its work as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A scheduler's SIGTERM, or a closed terminal, should keep the work as Ctrl-C does.
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is signal.SIG_DFL:  # nohup has asked to ignore SIGHUP.
+            signal.signal(number, signal.default_int_handler)
     sys.exit(run(sys.argv[1:]))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from rbtool.cli import hydra_options as options
-from rbtool.cli.display import number, print_facts
+from rbtool.cli.display import counted, keep_output_clean, number, print_facts
 
 EPILOG = f"""{options.groups_help("train")}
 
@@ -39,10 +39,13 @@ def train(
 def _train(config: dict[str, Any]) -> bool:
     from rbtool.jobs.train import run_train
 
-    result = run_train(config)
+    with keep_output_clean():
+        result = run_train(config)
     metrics = dict(result.metrics)
     mean, std = metrics.pop("eval_return", None), metrics.pop("eval_return_std", None)
-    score = f"mean {number(mean)}, std {number(std)} over {result.eval_episodes} episodes"
+    score = (
+        f"mean {number(mean)}, std {number(std)} over {counted(result.eval_episodes, 'episode')}"
+    )
     data_return = result.data.episodes.finished_returns()
     start = "Interrupted. Trained" if result.interrupted else "Trained"
     speed = number(result.steps / result.update_seconds if result.steps else None)

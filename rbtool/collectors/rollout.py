@@ -1,28 +1,24 @@
 """The one rollout loop: it steps a simulator and emits flat, valid steps."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from rbtool.collectors.policies import Actor, RandomPolicy
-from rbtool.data.spaces import nest_value
+from rbtool.collectors.block import Block
+from rbtool.collectors.policies import Actor, RandomActions, RandomPolicy
 from rbtool.data.steps import (
-    ACTION,
     EPISODE_ID,
-    NEXT_OBSERVATION,
-    OBSERVATION,
     Array,
-    Key,
     Steps,
     concatenate,
     count_rows,
-    outcome_fields,
     take_rows,
 )
-from rbtool.envs.base import Simulator, as_space_array, empty_leaves
+from rbtool.envs.base import Simulator
 
 
 class Rollout:
@@ -39,20 +35,36 @@ class Rollout:
         seeds: np.random.SeedSequence,
         new_episode_ids: Callable[[int], int],
     ) -> None:
-        self.simulator, self.policy = simulator, policy
+        self.simulator = simulator
         self.waiting = 0
         self._new_episode_ids = new_episode_ids
         env_seeds, action_seeds = seeds.spawn(2)
         self._env_seeds: np.random.SeedSequence | None = env_seeds
-        self._rng = np.random.default_rng(action_seeds)
+        self.policy = (
+            policy
+            if isinstance(policy, Actor)
+            else RandomActions(policy.action_space, action_seeds)
+        )
+        self._steps_per_second = 0.0
         self._width = math.prod(simulator.batch_shape)
         self._blocks: list[Steps] = []
         self._observation: Any = None
 
-    def fill(self, frames: int) -> None:
-        """Step until `frames` are waiting. On an error, the steps made so far still are."""
+    def fill(self, frames: int, seconds: float | None = None) -> None:
+        """Step until `frames` are waiting, or some are and about `seconds` have passed.
+
+        On an error, the steps made so far are still waiting.
+        """
+        started = now = time.perf_counter()
         while self.waiting < frames:
-            self._run(-(-(frames - self.waiting) // self._width))
+            length = -(-(frames - self.waiting) // self._width)
+            if seconds is not None:
+                if self.waiting and now - started >= seconds:
+                    return
+                length = min(length, int(seconds * self._steps_per_second) + 1)
+            self._run(length)
+            before, now = now, time.perf_counter()
+            self._steps_per_second = length / max(now - before, 1e-9)
 
     def take(self, frames: int) -> Steps:
         """The oldest waiting steps, in arrays that are never written to again."""
@@ -63,16 +75,15 @@ class Rollout:
 
     def _run(self, length: int) -> None:
         simulator, policy = self.simulator, self.policy
-        block = _Block(simulator, length)
-        observations = as_space_array(simulator.observation_space, block.observations)
-        successors = as_space_array(simulator.observation_space, block.successors)
+        block = Block(simulator, length)
+        observations, successors = block.observations, block.successors
         rewards, terminated, truncated = block.rewards, block.terminated, block.truncated
         if self._observation is None:
             self._reset()
         observations[0], self._observation = self._observation, None
 
-        if isinstance(policy, RandomPolicy):
-            block.actions = policy.draw((length, *simulator.batch_shape), self._rng)
+        if isinstance(policy, RandomActions):
+            block.actions = policy.take((length, *simulator.batch_shape))
             act = block.copy_of_actions().__getitem__
         else:
 
@@ -88,7 +99,7 @@ class Rollout:
                     )
             t = length
             # After an error this stays None, so that the next call starts new episodes.
-            self._observation = block.observation(length, as_input=False)
+            self._observation = block.observation(length)
         finally:
             if t:
                 self._emit(block, t)
@@ -100,7 +111,7 @@ class Rollout:
         self._starts = np.ones(self._width, bool)
         self._idle = np.zeros(self._width, bool)
 
-    def _emit(self, block: "_Block", length: int) -> None:
+    def _emit(self, block: Block, length: int) -> None:
         steps = block.steps(length)
         ended = (block.terminated[:length] | block.truncated[:length]).reshape(length, -1)
         valid = None
@@ -123,60 +134,6 @@ class Rollout:
             steps = {key: rows.take(kept, 0) for key, rows in steps.items()}
         self._blocks.append(steps)
         self.waiting += count_rows(steps)
-
-
-class _Block:
-    """Arrays for a number of steps of every environment, with time first."""
-
-    def __init__(self, simulator: Simulator, length: int) -> None:
-        self.simulator = simulator
-        shape = (length, *simulator.batch_shape)
-        self.observations = empty_leaves(simulator.observation_space, (length + 1, *shape[1:]))
-        self.successors = empty_leaves(simulator.observation_space, shape)
-        self.actions = empty_leaves(simulator.action_space, shape)
-        self.rewards = np.empty(shape, np.float32)
-        self.terminated, self.truncated = np.empty(shape, bool), np.empty(shape, bool)
-
-    def observation(self, t: int, as_input: bool = True) -> Any:
-        leaves = {key: rows[t, ...].copy() for key, rows in self.observations.items()}
-        if as_input:
-            return leaves
-        plain = {key: leaf[()] for key, leaf in leaves.items()}
-        return nest_value(self.simulator.observation_space, plain)
-
-    def act(self, policy: Actor, t: int) -> Any:
-        """Record the policy's action, and return a copy in the space's dtype for the simulator."""
-        leaves = policy(self.observation(t))
-        for key, rows in self.actions.items():
-            rows[t, ...] = leaves[key]
-            leaves[key] = rows[t, ...].copy()[()]
-        return nest_value(self.simulator.action_space, leaves)
-
-    def copy_of_actions(self) -> Any:
-        """For the simulator, since some environments change an action in place."""
-        copies = {key: rows.copy() for key, rows in self.actions.items()}
-        actions = as_space_array(self.simulator.action_space, copies)
-        return (
-            actions.tolist() if isinstance(actions, np.ndarray) and actions.ndim == 1 else actions
-        )
-
-    def steps(self, length: int) -> Steps:
-        leading = 1 + len(self.simulator.batch_shape)
-
-        def flat(prefix: Key, leaves: dict[Key, Array]) -> Steps:
-            return {
-                prefix + key: rows[:length].reshape(-1, *rows.shape[leading:])
-                for key, rows in leaves.items()
-            }
-
-        return {
-            **flat(OBSERVATION, self.observations),
-            **flat(ACTION, self.actions),
-            **flat(NEXT_OBSERVATION, self.successors),
-            **outcome_fields(
-                self.rewards[:length], self.terminated[:length], self.truncated[:length]
-            ),
-        }
 
 
 def _delayed(flags: Array, before: Array) -> tuple[Array, Array]:

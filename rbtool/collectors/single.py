@@ -1,23 +1,27 @@
 """The collector that runs in the calling process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from rbtool.buffers.leaves import resolve_device
+from rbtool.buffers.leaves import resolve_device, to_host
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.samplers.base import draw_seed
+from rbtool.buffers.sampling import Function
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.collectors.policies import Actor, RandomPolicy
 from rbtool.collectors.rollout import Rollout
-from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.spaces import describe_space, space_to_json
+from rbtool.collectors.source import forget_changed, forget_space, record_source
+from rbtool.collectors.transformed import Transformed
+from rbtool.data.steps import ACTION, Array, Steps, count_rows, take_rows
 from rbtool.envs.making import EnvSource, make_simulator
-from rbtool.errors import InputError, require_count
+from rbtool.errors import require_count
 from rbtool.interrupts import uninterrupted
+from rbtool.transforms.compose import Compose
 
 
 class Collector:
@@ -32,6 +36,7 @@ class Collector:
         total_frames: Exactly how many steps to collect. -1 has no end.
         num_envs: How many copies of the environment to run.
         replay_buffer: Where the steps go. Iterating then yields None instead of the batches.
+        transform: Runs at every reset and step, before the policy acts, and may add keys.
         policy_device: Where the policy runs; by default where its weights are.
         seed: Seeds the environments and random actions. None draws it from torch's generator.
     """
@@ -45,6 +50,7 @@ class Collector:
         total_frames: int = -1,
         num_envs: int = 1,
         replay_buffer: ReplayBuffer | None = None,
+        transform: Function | Sequence[Function] | None = None,
         policy_device: str | torch.device | None = None,
         seed: int | None = None,
     ) -> None:
@@ -58,18 +64,30 @@ class Collector:
         self.replay_buffer = replay_buffer
         self.frames = 0
         """How many steps have been delivered."""
+        self.batch_seconds: float | None = None
+        """When set, a batch that takes longer than about this is delivered short."""
         self._next_episode_id = 0
         self._closed = False
-        self._simulator = simulator = make_simulator(create_env_fn, num_envs)
+        chain = Compose([] if transform is None else transform)
+        simulator = make_simulator(create_env_fn, num_envs)
+        self._simulator = simulator = Transformed(simulator, chain) if len(chain) else simulator
         try:
             if replay_buffer is not None:
-                self._record_source(replay_buffer.metadata, create_env_fn)
+                record_source(replay_buffer.metadata, simulator, create_env_fn)
             policy = RandomPolicy(simulator.action_space) if policy is None else policy
-            actor = policy if type(policy) is RandomPolicy else Actor(policy, simulator, device)
+            actor = (
+                policy
+                if type(policy) is RandomPolicy
+                else Actor(policy, simulator, device, check_range=not chain.has_inverse)
+            )
         except BaseException:
             simulator.close()
             raise
-        ids = self._new_episode_ids if replay_buffer is None else replay_buffer.new_episode_ids
+        ids = (
+            self._new_episode_ids
+            if replay_buffer is None
+            else replay_buffer.storage.episodes.reserve_ids
+        )
         self._rollout = Rollout(simulator, actor, np.random.SeedSequence(int(seed)), ids)
 
     def __iter__(self) -> Iterator[TensorDict | None]:
@@ -81,12 +99,12 @@ class Collector:
                 raise RuntimeError("The collector has been shut down.")
             frames = int(min(self.frames_per_batch, left))
             try:
-                self._rollout.fill(frames)
+                self._rollout.fill(frames, self.batch_seconds)
             except BaseException:
                 if self.replay_buffer is not None and self._rollout.waiting:
                     self._deliver(min(frames, self._rollout.waiting))
                 raise
-            yield self._deliver(frames)
+            yield self._deliver(min(frames, self._rollout.waiting))
 
     def __len__(self) -> int:
         if self.total_frames < 0:
@@ -107,9 +125,14 @@ class Collector:
 
     def _deliver(self, frames: int) -> TensorDict | None:
         with uninterrupted():
-            batch = steps_to_tensordict(self._rollout.take(frames))
+            steps = self._rollout.take(frames)
+            batch = steps_to_tensordict(steps)
             if self.replay_buffer is not None:
-                self.replay_buffer.extend(batch)
+                # A function that transforms writes may do so in place.
+                raw = steps if self.frames else {key: rows.copy() for key, rows in steps.items()}
+                slots = self.replay_buffer.extend(batch)
+                if not self.frames:
+                    self._check_record(self.replay_buffer, raw, to_host(slots))
             self.frames += frames
         return batch.refine_names("time") if self.replay_buffer is None else None
 
@@ -117,15 +140,14 @@ class Collector:
         self._next_episode_id += count
         return self._next_episode_id - count
 
-    def _record_source(self, metadata: Metadata, source: EnvSource) -> None:
-        for name in ("observation_space", "action_space"):
-            space, recorded = getattr(self._simulator, name), getattr(metadata, name)
-            if space_to_json(space) != space_to_json(space if recorded is None else recorded):
-                raise InputError(
-                    f"The environment's {name} is {describe_space(space)}, and the buffer's is "
-                    f"{describe_space(recorded)}. Collect into a buffer of its own."
-                )
-        metadata.observation_space = self._simulator.observation_space
-        metadata.action_space = self._simulator.action_space
-        if metadata.env is None and isinstance(source, str | EnvRecipe):
-            metadata.env = EnvRecipe(source) if isinstance(source, str) else source
+    def _check_record(self, buffer: ReplayBuffer, steps: Steps, slots: Array) -> None:
+        """The recorded spaces and environment hold only for values that no transform changed."""
+        if isinstance(self._simulator, Transformed):
+            raw, transformed = self._simulator.first_reset
+            forget_changed(buffer.metadata, raw, transformed.get)
+            if self._simulator.transform.has_inverse:
+                forget_space(buffer.metadata, ACTION)
+        if buffer.transform.has_inverse and len(slots) == count_rows(steps):
+            last = np.flatnonzero(slots >= 0)[-1:]
+            stored = partial(buffer.storage.field, slots=slots[last])
+            forget_changed(buffer.metadata, take_rows(steps, last), stored)

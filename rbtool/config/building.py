@@ -8,8 +8,10 @@ from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
+from omegaconf import OmegaConf
 
 from rbtool.config.checking import checked_arguments, parameters_of
+from rbtool.config.groups import CONF
 from rbtool.errors import InputError, one_line
 
 
@@ -20,12 +22,13 @@ class Blueprint:
         self.group = group
         self.target = _locate(node.get("_target_"), f"{group}._target_")
         self._parameters, open_ended = parameters_of(self.target)
-        # Switching `_target_` alone leaves the former class's unset keys behind.
-        given = {
-            name: value
-            for name, value in node.items()
-            if name != "_target_" and (value is not None or name in self._parameters or open_ended)
-        }
+        given = {name: value for name, value in node.items() if name != "_target_"}
+        if not (open_ended or node["_target_"].startswith("rbtool.")):
+            # Setting `_target_` alone leaves the defaults of a built-in option behind.
+            leftovers = [
+                pair for pair in _built_in_defaults(group) if pair[0] not in self._parameters
+            ]
+            given = {name: value for name, value in given.items() if (name, value) not in leftovers}
         self.arguments = checked_arguments(self.target, given, group, supplied)
 
     def takes(self, name: str) -> bool:
@@ -34,7 +37,7 @@ class Blueprint:
     def build(self, *positional: Any, **offered: Any) -> Any:
         """Call the target with the node's values, and those of `offered` that it takes."""
         arguments = {
-            name: _build_nested(value, f"{self.group}.{name}")
+            name: build_nested(value, f"{self.group}.{name}")
             for name, value in self.arguments.items()
         }
         arguments |= {name: value for name, value in offered.items() if self.takes(name)}
@@ -54,6 +57,15 @@ def allow_import_from_here(name: str) -> None:
         sys.path.append(str(here))
 
 
+def _built_in_defaults(group: str) -> list[tuple[str, Any]]:
+    options = (
+        OmegaConf.to_container(OmegaConf.load(file)) for file in (CONF / group).glob("*.yaml")
+    )
+    return [
+        (str(k), v) for option in options if isinstance(option, dict) for k, v in option.items()
+    ]
+
+
 def _locate(name: Any, path: str) -> Callable[..., Any]:
     if not isinstance(name, str) or "." not in name.strip("."):
         raise InputError(f"{path} must name a class, as package.module.Class, not {name!r}.")
@@ -67,16 +79,17 @@ def _locate(name: Any, path: str) -> Callable[..., Any]:
         ) from error
     if not callable(target):
         raise InputError(f"{path}={name} is not a class or a function. Name one.")
-    return target  # type: ignore[no-any-return]
+    return target
 
 
-def _build_nested(value: Any, path: str) -> Any:
+def build_nested(value: Any, path: str) -> Any:
+    """A config value, with each `_target_` in it built."""
     if isinstance(value, list):
-        return [_build_nested(item, f"{path}.{number}") for number, item in enumerate(value)]
+        return [build_nested(item, f"{path}.{number}") for number, item in enumerate(value)]
     if not isinstance(value, Mapping):
         return value
     if "_target_" not in value:
-        return {name: _build_nested(item, f"{path}.{name}") for name, item in value.items()}
+        return {name: build_nested(item, f"{path}.{name}") for name, item in value.items()}
     if not value.get("_partial_") and "_args_" not in value:
         return Blueprint(path, value).build()
     _locate(value["_target_"], f"{path}._target_")

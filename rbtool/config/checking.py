@@ -105,7 +105,7 @@ def _convert(value: Any, annotation: Any) -> Any:
             return value
     elif origin in (list, abc.Sequence):
         if isinstance(value, list):
-            return [_convert(element, arguments[0]) for element in value]
+            return [_convert(element, arguments[0]) for element in value] if arguments else value
     elif dict in (origin, annotation):
         if isinstance(value, dict):
             return value

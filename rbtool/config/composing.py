@@ -1,5 +1,6 @@
 """Composing a config through Hydra's own entry, and wording its errors."""
 
+import itertools
 import os
 import re
 import sys
@@ -11,12 +12,13 @@ from typing import Any, cast
 
 import hydra
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rbtool.config.groups import group_options
+from rbtool.config.groups import CONF, TRAIN_ONLY_ENVS, group_options
 from rbtool.errors import InputError, nearest, one_line
 
 # rbtool writes its own output. These are overrides so that they hold for any `--config-name`.
@@ -41,6 +43,7 @@ def run_with_hydra(
 
     def resolve_and_run(config: DictConfig) -> None:
         try:
+            _refuse_shadowed_files(flags)
             resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
             task(cast(dict[str, Any], resolved))
         except Exception as error:
@@ -54,7 +57,7 @@ def run_with_hydra(
         settings = _NO_HYDRA_OUTPUT | {"hydra.sweep.dir": quoted(scratch)}
         own = {override.partition("=")[0].lstrip("+") for override in overrides}
         arguments = [f"{key}={value}" for key, value in settings.items() if key not in own]
-        arguments += [re.sub(r"^(?=env\.kwargs[.=])", "++", override) for override in overrides]
+        arguments += map(_as_meant, overrides)
         try:
             with _command_line([*flags, *arguments]):
                 entry()
@@ -82,6 +85,28 @@ def to_yaml(config: Mapping[str, Any]) -> str:
     return OmegaConf.to_yaml(escaped(config))
 
 
+def _as_meant(override: str) -> str:
+    """Any env.kwargs key is welcome, and a path is text even where it looks like a number."""
+    if path := re.fullmatch(r"(out|data|storage\.scratch_dir)=(?!null$)([\w.+-]+)", override):
+        return f"{path[1]}={quoted(path[2])}"
+    return re.sub(r"^(?=env\.kwargs[.=])", "++", override)
+
+
+def _refuse_shadowed_files(flags: Sequence[str]) -> None:
+    """Hydra takes a built-in file over the user's of the same name, without a word."""
+    settings = HydraConfig.get()
+    names = [f"{group}/{option}" for group, option in settings.runtime.choices.items()]
+    folders = [flag.partition("=")[2] for flag in flags if flag.startswith("--config-dir=")]
+    for folder, name in itertools.product(folders, [*names, settings.job.config_name]):
+        file = f"{name}".removesuffix(".yaml") + ".yaml"
+        own, built_in = Path(folder, file), CONF / file
+        if own.is_file() and built_in.is_file() and own.read_bytes() != built_in.read_bytes():
+            raise InputError(
+                f"{own} has the name of a built-in config, which would be used in its place. "
+                "Give it a name of its own."
+            )
+
+
 def _escape(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
@@ -107,7 +132,8 @@ def _explain(error: Exception, command: str) -> str:
     if isinstance(error, MissingConfigException):
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         if error.options:
-            return f"There is no {group}={option}. {nearest(option, error.options)}"
+            offered = set(error.options) - set(TRAIN_ONLY_ENVS if command == "collect" else ())
+            return f"There is no {group}={option}. {nearest(option, offered)}"
         return f"There is no config '{error.missing_cfg_file}'. Check its name and --config-dir."
     if isinstance(error, OverrideParseException):
         return (
@@ -116,6 +142,8 @@ def _explain(error: Exception, command: str) -> str:
         )
     if unknown := re.match(r"Could not override '(.+?)'", text):
         key, node = unknown[1], getattr(error.__cause__, "parent_node", None)
+        if node is None and key in groups:
+            return f"This config has no choice of {key} to replace. Write +{key}=OPTION instead."
         if node is None:
             return f"{command} has no config group '{key}'. {nearest(key, groups)}"
         return f"Unknown config key '{key}'. {_advise_key(key, node._get_root())}"

@@ -8,13 +8,13 @@ import torch
 
 from rbtool.buffers.leaves import resolve_device
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.config.building import Blueprint, allow_import_from_here
-from rbtool.config.schemas import JobConfig
+from rbtool.config.building import Blueprint, allow_import_from_here, build_nested
+from rbtool.config.schemas import JobConfig, Node
 from rbtool.data.metadata import EnvRecipe
 from rbtool.errors import InputError
 
 
-def build_buffer(config: JobConfig, batch_size: int | None = None) -> ReplayBuffer:
+def build_buffer(config: JobConfig, **options: Any) -> ReplayBuffer:
     storage = Blueprint("storage", config.storage, supplied=["device"])
     device = resolve_device(config.device.storage)
     if device != torch.device("cpu") and not storage.takes("device"):
@@ -23,9 +23,18 @@ def build_buffer(config: JobConfig, batch_size: int | None = None) -> ReplayBuff
         storage=storage.build(device=device),
         writer=Blueprint("writer", config.writer).build(),
         sampler=Blueprint("sampler", config.sampler).build(),
-        batch_size=batch_size,
         seed=config.seed,
+        **options,
     )
+
+
+def build_transforms(nodes: list[Node], path: str) -> list[Any]:
+    for number, node in enumerate(nodes):
+        if "_target_" not in node:
+            raise InputError(
+                f"{path}.{number} has no _target_. Name the transform's class with it."
+            )
+    return build_nested(nodes, path)
 
 
 def env_recipe(env_id: str, kwargs: dict[str, Any]) -> EnvRecipe:

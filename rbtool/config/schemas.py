@@ -24,6 +24,7 @@ class EnvConfig:
     id: str | None
     kwargs: dict[str, Any] = field(default_factory=dict)
     num_envs: int = 1
+    transforms: list[Node] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_count("env.num_envs", self.num_envs)
@@ -60,7 +61,13 @@ class JobConfig:
 
 
 @dataclass(frozen=True)
+class CollectBufferConfig:
+    write_transforms: list[Node] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class CollectConfig(JobConfig):
+    buffer: CollectBufferConfig
     policy: Node
     collector: Node
     append: bool
@@ -93,7 +100,16 @@ class LoopConfig:
 
 
 @dataclass(frozen=True)
+class TrainBufferConfig:
+    transforms: list[Node] = field(default_factory=list)
+    prefetch: int = 0
+    n_step: int | None = None
+    frame_stack: int | None = None
+
+
+@dataclass(frozen=True)
 class TrainConfig(JobConfig):
+    buffer: TrainBufferConfig
     data: Path | None
     agent: Node
     train: LoopConfig
@@ -102,5 +118,7 @@ class TrainConfig(JobConfig):
         super().__post_init__()
         if self.env.num_envs != 1:
             raise InputError("Offline training evaluates in one environment. Remove env.num_envs.")
+        if self.env.transforms:
+            raise InputError("env.transforms is for collect. For samples, use buffer.transforms.")
         if self.env.id is None and self.env.kwargs:
             raise InputError("env.kwargs needs an environment. Set env.id, or remove them.")

@@ -28,6 +28,9 @@ class Simulator(Protocol):
         The values may be overwritten by the next call.
         """
 
+    def reset_where(self, mask: Array) -> Any:
+        """Cut some episodes short, and return every environment's observation to act on next."""
+
     def close(self) -> None: ...
 
 
@@ -63,3 +66,16 @@ def empty_leaves(space: Space, shape: tuple[int, ...]) -> dict[Key, Array]:
 def as_space_array(space: Space, leaves: dict[Key, Array]) -> Any:
     """Leaves as one thing to index. A plain space gets its bare array, which costs nothing."""
     return leaves[()] if subspaces(space) is None else SpaceArray(space, leaves)
+
+
+def leaves_of(space: Space, value: Any, shape: tuple[int, ...]) -> dict[Key, Array]:
+    """A copy of a value of this space, or of a batch of them, in the space's dtypes."""
+    leaves = empty_leaves(space, shape)
+    for key, rows in leaves.items():
+        rows[...] = leaf_value(value, key)
+    return leaves
+
+
+def value_of(space: Space, leaves: dict[Key, Array]) -> Any:
+    """Leaves as the value that an environment takes: nested, and with scalars as scalars."""
+    return nest_value(space, {key: leaf[()] for key, leaf in leaves.items()})

@@ -6,9 +6,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rbtool.data.spaces import leaf_spaces, leaf_value
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, leaf_value
+from rbtool.data.steps import Array
 from rbtool.envs.base import as_space_array, empty_leaves, env_seed
 from rbtool.errors import InputError
 
@@ -24,12 +25,12 @@ class SingleEnv:
     def reset(self, seeds: np.random.SeedSequence | None) -> Any:
         observation = self.env.reset(seed=env_seed(seeds))[0]
         for key, leaf in leaf_spaces(self.observation_space).items():
-            # Storing it would broadcast some wrong shapes without a word.
-            shape = np.shape(leaf_value(observation, key))
-            if leaf.shape is not None and shape != leaf.shape:
+            # Storing it would broadcast or wrap some wrong values without a word.
+            value = np.asarray(leaf_value(observation, key))
+            if leaf.shape is not None and not _fits(value, leaf):
                 raise InputError(
-                    f"{self.env} gave an observation of shape {list(shape)} for the space {leaf}. "
-                    "Correct its observation_space."
+                    f"{self.env} gave an observation, {value.dtype} of shape {list(value.shape)}, "
+                    f"that {describe_space(leaf)} cannot hold. Correct its observation_space."
                 )
         return observation
 
@@ -40,6 +41,9 @@ class SingleEnv:
             successor = copy.deepcopy(successor)
             return successor, reward, terminated, truncated, self.env.reset()[0]
         return successor, reward, terminated, truncated, successor
+
+    def reset_where(self, mask: Array) -> Any:
+        return self.reset(None)
 
     def close(self) -> None:
         self.env.close()
@@ -87,6 +91,11 @@ class EnvList:
             )
         return successors[:], rewards, terminated, truncated, observations[:]
 
+    def reset_where(self, mask: Array) -> Any:
+        for number in np.flatnonzero(mask):
+            self._observations[number] = self.envs[number].reset(None)
+        return self._observations[:]
+
     def close(self) -> None:
         for env in self.envs:
             env.close()
@@ -126,8 +135,26 @@ class VectorEnvs:
                 self._final[number] = info["final_obs"][number]
         return self._final[:], rewards, terminated, truncated, observations
 
+    def reset_where(self, mask: Array) -> Any:
+        # Native vector environments ignore the mask, and reset every member.
+        if self.idles_after_end or not isinstance(
+            self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv
+        ):
+            raise InputError(
+                f"{self.env} cannot reset some of its environments early. Give it a time limit of "
+                "its own, or pass one environment and num_envs."
+            )
+        return self.env.reset(options={"reset_mask": mask.copy()})[0]
+
     def close(self) -> None:
         self.env.close()
+
+
+def _fits(value: Array, space: Space) -> bool:
+    if value.shape != space.shape:
+        return False
+    with np.errstate(invalid="ignore"):
+        return np.dtype(space.dtype).kind == "f" or bool((value.astype(space.dtype) == value).all())
 
 
 class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -31,12 +31,25 @@ def make_env(recipe: EnvRecipe) -> Env:
         )
         raise InputError(f"Gymnasium has no environment '{recipe.id}'. {advice}") from error
     except (gymnasium.error.Error, ImportError) as error:
+        needs_mujoco = "mujoco" in str(
+            getattr(gymnasium.registry.get(recipe.id), "entry_point", "")
+        )
+        if needs_mujoco and isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
+            raise InputError(
+                f'{recipe.id} needs the mujoco extra. In a clone, run: pip install ".[mujoco]"'
+            ) from error
         raise InputError(f"Cannot make {recipe.id}: {one_line(error)}") from error
     except (TypeError, ValueError, AssertionError) as error:
         if not recipe.kwargs:
             raise
         cause = one_line(error).partition(" was raised from the environment creator")[0]
         raise InputError(f"Cannot make {recipe}: {cause}. Check env.kwargs.") from error
+
+
+def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
+    """The recipe with the id that Gymnasium took it for, such as CartPole-v1 for CartPole."""
+    module, colon, name = recipe.id.rpartition(":")
+    return EnvRecipe(module + colon + (env.spec.id if env.spec else name), recipe.kwargs)
 
 
 def make_simulator(source: EnvSource, num_envs: int = 1) -> Simulator:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import FrameStackObservation
 
 from rbtool.data.steps import Array
 from rbtool.envs.making import Env
@@ -15,6 +16,11 @@ TRAINING_SEEDS_START = 10_000
 """Training evaluates on other episodes than `evaluate`, whose seeds start at 0."""
 STEP_LIMIT = 30_000
 """For environments with no time limit, where a deterministic policy can loop for ever."""
+
+
+def stack_frames(env: Env, frames: int | None) -> Env:
+    """The environment as a policy sees it that was trained on a buffer's `frame_stack`."""
+    return env if frames is None else FrameStackObservation(env, frames, padding_type="reset")
 
 
 def episode_returns(
@@ -40,6 +46,6 @@ def episode_returns(
     if cut:
         logger.warning(
             f"{cut} episodes were cut off after {limit:,} steps. "
-            "Set env.kwargs.max_episode_steps to choose a limit."
+            "To choose a limit, train with env.kwargs.max_episode_steps."
         )
     return np.array(returns)

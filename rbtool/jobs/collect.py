@@ -1,5 +1,6 @@
 """Collecting experience into a saved buffer."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,18 +13,29 @@ import rbtool
 from rbtool.analysis.episodes import Episodes, EpisodeTally
 from rbtool.buffers.leaves import resolve_device
 from rbtool.config.building import Blueprint
-from rbtool.config.parts import build_buffer, env_recipe, seeded_torch
+from rbtool.config.parts import build_buffer, build_transforms, env_recipe, seeded_torch
 from rbtool.config.schemas import CollectConfig, typed
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.making import make_env
+from rbtool.data.steps import REWARD
+from rbtool.envs.making import make_env, versioned
 from rbtool.errors import InputError, require_count
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.recording import Recording
 
-_SUPPLIED = ("create_env_fn", "policy", "num_envs", "replay_buffer", "policy_device", "seed")
+logger = logging.getLogger(__name__)
+
+_SUPPLIED = (
+    "create_env_fn",
+    "policy",
+    "num_envs",
+    "replay_buffer",
+    "transform",
+    "policy_device",
+    "seed",
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,13 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
     require_count("collector.total_frames", total_frames)
     device = resolve_device(config.device.policy)
     buffer = build_buffer(config)
+    for transform in build_transforms(config.buffer.write_transforms, "buffer.write_transforms"):
+        buffer.append_transform(transform, invert=True)
+    transforms = build_transforms(config.env.transforms, "env.transforms")
+    if transforms and not collector_plan.takes("transform"):
+        raise InputError("This collector takes no transform. Remove env.transforms.")
     with make_env(recipe) as env:
+        recipe = versioned(recipe, env)
         spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
 
     with output_folder(config.out, "collect", recipe.id) as out, FolderWriter(out) as folder:
@@ -58,12 +76,12 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
             folder,
             _earlier_save(config, folder, recipe),
             config.commit_seconds,
-            on_first_commit=lambda: save_config(out, "collect", raw_config),
+            on_first_commit=lambda: save_config(out, "collect", resolved),
         )
         seed = _run_seed(config.seed, earlier_runs=len(buffer.metadata.provenance))
-        buffer.metadata.provenance.append(
-            {"rbtool": rbtool.__version__, "config": reproducible(raw_config, out)}
-        )
+        env_node = {**raw_config["env"], "id": recipe.id}
+        resolved = reproducible({**raw_config, "seed": seed, "env": env_node}, out)
+        buffer.metadata.provenance.append({"rbtool": rbtool.__version__, "config": resolved})
         with (
             seeded_torch(seed),
             collector_plan.build(
@@ -71,6 +89,7 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
                 policy_plan.build(**spaces),
                 num_envs=config.env.num_envs,
                 replay_buffer=buffer,
+                transform=transforms,
                 policy_device=device,
                 seed=seed,
             ) as collector,
@@ -97,6 +116,8 @@ def _earlier_save(
         what="saved buffer",
         fix="append=true or overwrite=true",
     )
+    if config.append and not is_saved:
+        logger.info(f"{folder.folder} holds no buffer to append to, so this starts one.")
     if not (config.append and is_saved):
         return None
     earlier = SavedBuffer(folder.folder)
@@ -119,4 +140,7 @@ def _episodes(saved: SavedBuffer) -> Episodes:
     tally = EpisodeTally()
     for steps in saved.chunks() if saved.episodic else ():
         tally.update(steps)
-    return tally.episodes()
+    episodes = tally.episodes()
+    if REWARD in saved.columns and not np.isfinite(episodes.returns).all():
+        logger.warning(f"Some rewards are NaN or infinite. See rbtool inspect-buffer {saved.path}")
+    return episodes

@@ -2,10 +2,12 @@
 
 import logging
 import os
-import warnings
 
+from rbtool.buffers.refilling import warn_of_dropped_rows
 from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.saving import open_saved, saved_parts
 from rbtool.buffers.snapshots import Snapshot, restore
+from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.dataset import Dataset
@@ -17,10 +19,17 @@ logger = logging.getLogger(__name__)
 
 
 def load_dataset(source: str | os.PathLike[str]) -> ReplayBuffer:
-    """A saved buffer, or a file of any supported format, as a replay buffer."""
+    """The rows of a saved buffer, or of a file of any supported format, sampled uniformly."""
     dataset = open_dataset(source)
     if isinstance(dataset, SavedBuffer):
-        return ReplayBuffer.load(dataset.path)
+        # Only the rows are wanted, so the parts that they were saved with do not matter.
+        saved = open_saved(dataset.path, allow_pickle=False)
+        storage = saved_parts(saved).get("storage", {"state": {}})
+        irregular = not storage["state"].get("regular", True)
+        buffer = ReplayBuffer(storage=ListStorage() if irregular else LazyTensorStorage())
+        restore(buffer.parts, Snapshot({"storage": storage}, saved.columns, saved.verify))
+        buffer.metadata = saved.metadata
+        return buffer
     buffer = ReplayBuffer(storage=LazyTensorStorage())
     fill_buffer(buffer, dataset)
     for note in dataset.notes:
@@ -31,17 +40,13 @@ def load_dataset(source: str | os.PathLike[str]) -> ReplayBuffer:
 def fill_buffer(buffer: ReplayBuffer, dataset: Dataset) -> None:
     """Give the buffer the dataset's rows as TensorDicts, and none of a save's other state."""
     if isinstance(dataset, SavedBuffer):
-        restore(buffer.parts, Snapshot({}, dataset.columns))
+        restore(buffer.parts, Snapshot({}, dataset.columns, dataset.verify))
     else:
         rows = 0
         for steps in dataset.chunks():
             if count_rows(steps):
                 buffer.extend(steps_to_tensordict(steps))
                 rows += count_rows(steps)
-        if len(buffer) < rows:
-            warnings.warn(
-                f"The storage holds {len(buffer):,} of the {rows:,} rows in {dataset.path}.",
-                stacklevel=2,
-            )
+        warn_of_dropped_rows(buffer.storage, rows)
     buffer.storage.episodic &= dataset.episodic
     buffer.metadata = dataset.metadata

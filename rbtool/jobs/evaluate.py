@@ -12,7 +12,7 @@ from rbtool.data.steps import Array
 from rbtool.envs.making import is_registered, make_env
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError, require_count
-from rbtool.evaluation.rollouts import episode_returns
+from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.jobs.progress import Progress
 
 
@@ -23,6 +23,8 @@ class Evaluation:
     returns: Array
     """Of the final policy's deterministic episodes, episode i reset with seed i."""
     updates: int | None
+    finished: bool
+    """False if training was interrupted or failed."""
     data_return: Spread | None
     """Of the data that the policy was trained on."""
 
@@ -31,6 +33,7 @@ class Evaluation:
             "run": self.run,
             "checkpoint": "final",
             "updates": self.updates,
+            "finished": self.finished,
             "env": self.env.to_json(),
             "episodes": len(self.returns),
             "return": spread(self.returns),
@@ -45,7 +48,7 @@ def evaluate(
     require_count("--episodes", episodes)
     policy = load_policy(run)
     recipe = _choose_env(str(run), policy.metadata.get("env"), env)
-    with make_env(recipe) as environment:
+    with stack_frames(make_env(recipe), policy.metadata.get("frame_stack")) as environment:
         if mismatch := describe_mismatch(policy, environment):
             raise InputError(
                 f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
@@ -55,7 +58,12 @@ def evaluate(
             returns = episode_returns(policy, environment, range(episodes), progress.update)
     metadata = policy.metadata
     return Evaluation(
-        str(run), recipe, returns, metadata.get("updates"), metadata.get("data_return")
+        str(run),
+        recipe,
+        returns,
+        metadata.get("updates"),
+        metadata.get("finished", True),
+        metadata.get("data_return"),
     )
 
 

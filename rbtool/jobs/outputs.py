@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.config.composing import to_yaml
-from rbtool.data.disk.logs import FILE_NAME
-from rbtool.data.files import PARTIAL_SUFFIX, make_folder, replace_file
+from rbtool.data.disk.logs import was_never_committed
+from rbtool.data.files import CONFIG_FILE, PARTIAL_SUFFIX, make_folder, replace_file
 from rbtool.data.folder_lock import LOCK_FILE
 from rbtool.errors import InputError
 
-CONFIG_FILE = "config.yaml"
 DEFAULT_PARENTS = {"collect": Path("data"), "train": Path("runs")}
 
 
@@ -46,7 +45,7 @@ def require_unused(folder: Path, *, is_own: bool, may_replace: bool, what: str, 
     if is_own:
         if not may_replace:
             raise InputError(f"{folder} already holds a {what}. Use another out, or pass {fix}.")
-    elif not all(_is_leftover(path.name) for path in folder.iterdir()):
+    elif not all(_is_leftover(path) for path in folder.iterdir()):
         raise InputError(
             f"{folder} holds files that are not a {what} of rbtool's, so it is left as it is, "
             "even with overwrite=true. Use another out."
@@ -54,24 +53,16 @@ def require_unused(folder: Path, *, is_own: bool, may_replace: bool, what: str, 
 
 
 def save_config(folder: Path, command: str, config: Mapping[str, Any]) -> None:
-    text = _heading(command) + to_yaml(reproducible(config, folder))
-    replace_file(folder / CONFIG_FILE, text.encode())
+    heading = f"# rbtool {command} --config-dir THIS_FOLDER --config-name config out=NEW_FOLDER\n"
+    replace_file(folder / CONFIG_FILE, (heading + to_yaml(config)).encode())
 
 
 def reproducible(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The config as it is saved. Running it again must not replace this output unasked."""
-    return {**config, "out": str(folder), "overwrite": False}
+    """The config as it is saved. Running it again must not change this output unasked."""
+    unasked = {name: False for name in ("overwrite", "append") if name in config}
+    return {**config, "out": str(folder), **unasked}
 
 
-def has_saved_config(folder: Path, command: str) -> bool:
-    path = folder / CONFIG_FILE
-    return path.is_file() and path.read_bytes().startswith(_heading(command).encode())
-
-
-def _heading(command: str) -> str:
-    return f"# rbtool {command} --config-dir THIS_FOLDER --config-name config out=NEW_FOLDER\n"
-
-
-def _is_leftover(name: str) -> bool:
+def _is_leftover(path: Path) -> bool:
     """Whether a job that was killed before it had saved anything could have left this file."""
-    return name == LOCK_FILE or name.endswith(PARTIAL_SUFFIX) or bool(FILE_NAME.fullmatch(name))
+    return path.name == LOCK_FILE or path.name.endswith(PARTIAL_SUFFIX) or was_never_committed(path)

@@ -17,13 +17,16 @@ class Progress:
         if sys.stderr.isatty():
             from rich import progress
             from rich.console import Console
+            from rich.table import Column
 
             self._bar = progress.Progress(
                 progress.TextColumn(self._label),
-                progress.BarColumn(bar_width=20),
+                progress.BarColumn(bar_width=None),
                 progress.TextColumn("{task.completed:,}/{task.total:,} " + self._unit),
                 progress.TimeRemainingColumn(),
-                progress.TextColumn("{task.description}", markup=False),
+                progress.TextColumn(
+                    "{task.description}", markup=False, table_column=Column(overflow="ellipsis")
+                ),
                 console=Console(stderr=True),
                 refresh_per_second=4,
                 redirect_stdout=False,

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rbtool.buffers.refilling import type_name
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.saving import append_parts, commit_parts
+from rbtool.buffers.saving import commit_parts, saved_parts
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.room import require_disk
@@ -37,15 +38,21 @@ class Recording:
         self._commit_seconds, self._on_first_commit = commit_seconds, on_first_commit
         self._onto = None if earlier is None else earlier.manifest
         # State such as priorities covers every row, so keeping it takes the rows as well.
-        self._streams = buffer.storage.max_size is None and not (self._onto and self._onto.arrays)
-        if earlier is not None and self._streams:
-            buffer.metadata = copy.deepcopy(earlier.metadata)
-            buffer.new_episode_ids(0, at_least=earlier.manifest.next_episode_id)
-        elif earlier is not None:
-            buffer.loads(earlier.path)
+        needs_rows = self._onto and (self._onto.arrays or not folder.can_add_to(self._onto))
+        self._streams = buffer.storage.max_size is None and not needs_rows
+        if earlier is not None:
+            _require_continuable(buffer, earlier)
+            if self._streams:
+                buffer.metadata = copy.deepcopy(earlier.metadata)
+                buffer.storage.ring.next_episode_id = earlier.manifest.next_episode_id
+            else:
+                earlier.verify()
+                buffer.loads(earlier.path)
 
     def run(self, collector: Any, on_batch: Callable[[int], None]) -> bool:
         """Collect to the end. However that comes, the steps are saved. True if interrupted."""
+        # So that a slow environment still moves the progress bar, and is saved in time.
+        collector.batch_seconds = min(max(self._commit_seconds / 2, 0.05), 0.5)
         batches, committed_at = iter(collector), time.monotonic()
         try:
             while self._advance(batches, collector):
@@ -67,7 +74,7 @@ class Recording:
     def _advance(self, batches: Any, collector: Any) -> bool:
         try:
             return next(batches, False) is not False
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._commit(collector)
             if isinstance(error, InputError) and not self.frames:
                 raise
@@ -80,18 +87,23 @@ class Recording:
         buffer = self.buffer
         if collector.frames == self.frames:
             return
-        saved: dict[str, Any] = {"metadata": buffer.metadata, "buffer_options": buffer.options()}
         with uninterrupted():
             try:
-                if self._streams:
-                    self._onto = append_parts(buffer.parts, self.folder, self._onto, **saved)
-                    buffer.empty()
-                else:
-                    commit_parts(buffer.parts, self.folder, **saved)
+                self._onto = commit_parts(
+                    # Write transforms have done their work, so loading has no need of them.
+                    {role: part for role, part in buffer.parts.items() if role != "transform"},
+                    self.folder,
+                    metadata=buffer.metadata,
+                    buffer_options=buffer.options(),
+                    streaming=self._streams,
+                    stream_onto=self._onto,
+                )
             except OSError as error:
                 raise JobError(
                     f"Saving failed: {one_line(error)}. {self._what_is_kept()}"
                 ) from error
+            if self._streams:
+                buffer.empty()
             first, self.frames = not self.frames, collector.frames
             if first:
                 self._on_first_commit()
@@ -111,3 +123,18 @@ class Recording:
         if not self.frames:
             return "No steps were saved."
         return f"This run's first {self.frames:,} steps are saved in {self.folder.folder}."
+
+
+def _require_continuable(buffer: ReplayBuffer, earlier: SavedBuffer) -> None:
+    """Refuse to append in a way that would drop saved rows or a part's state at once."""
+    if len(earlier) > (buffer.storage.max_size or len(earlier)):
+        raise InputError(
+            f"{earlier.path} holds {len(earlier):,} rows, and storage.max_size would keep only "
+            f"{buffer.storage.max_size:,}. Raise it, or leave it out."
+        )
+    for role, saved in saved_parts(earlier).items():
+        if role in ("writer", "sampler") and saved["type"] != type_name(buffer.parts[role]):
+            raise InputError(
+                f"{earlier.path} was saved with the {role} {saved['type']}, which this run would "
+                f"replace. Pass the same {role}."
+            )

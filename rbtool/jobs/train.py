@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import FINAL_POLICY_FILE, save_policy
 from rbtool.agents.protocol import Agent
 from rbtool.agents.task import Task
@@ -17,25 +16,27 @@ from rbtool.analysis.summary import Summary, summarize
 from rbtool.buffers.leaves import resolve_device
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.building import Blueprint
-from rbtool.config.parts import build_buffer, env_recipe, seeded_torch
+from rbtool.config.parts import build_buffer, build_transforms, env_recipe, seeded_torch
 from rbtool.config.schemas import LoopConfig, TrainConfig, typed
 from rbtool.data.folder_lock import FolderLock
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.making import Env, is_registered, make_env
+from rbtool.envs.making import Env, is_registered, make_env, versioned
 from rbtool.errors import InputError
-from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns
+from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
 from rbtool.formats.detection import open_dataset
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs.datasets import fill_buffer
-from rbtool.jobs.outputs import has_saved_config, output_folder, require_unused, save_config
+from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.progress import Progress
-from rbtool.training.loop import Trainer
+from rbtool.training.batches import Batches
+from rbtool.training.loop import EvaluationError, Trainer
 from rbtool.training.metrics import CsvLogger
-from rbtool.training.task import find_spaces, observation_stats, require_trainable
+from rbtool.training.run_folder import METRICS_FILE, RunFolder, holds_run
+from rbtool.training.task import find_spaces, observation_stats, require_trainable, with_frame_stack
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.csv"
+_SHOWN = {"td_loss": "TD loss", "q": "Q", "eval_return": "return"}
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ def run_train(raw_config: Mapping[str, Any]) -> TrainResult:
     agent_plan = Blueprint("agent", config.agent, supplied=["task"])
     agent_name = config.agent["_target_"].rpartition(".")[2]
     device = resolve_device(config.device.policy)
-    buffer = build_buffer(config, config.train.batch_size)
+    buffer = _build_buffer(config, agent_plan)
     dataset = open_dataset(config.data)
-    recipe = _choose_env(config, dataset.metadata.env)
+    recipe, frames = _choose_env(config, dataset.metadata.env), config.buffer.frame_stack
 
     with (
         make_env(recipe) if recipe else nullcontext() as env,
@@ -73,43 +74,47 @@ def run_train(raw_config: Mapping[str, Any]) -> TrainResult:
         FolderLock(out),
         seeded_torch(config.seed),
     ):
-        is_run = has_saved_config(out, "train")
         require_unused(
-            out, is_own=is_run, may_replace=config.overwrite, what="run", fix="overwrite=true"
+            out,
+            is_own=holds_run(out),
+            may_replace=config.overwrite,
+            what="run",
+            fix="overwrite=true",
         )
+        recipe = versioned(recipe, env) if recipe and env else None
         summary = summarize(dataset, checksums=True)
         require_trainable(summary)
         observations, actions = find_spaces(summary, env)
         stats = observation_stats(summary, observations)
         task = Task(observations, actions, stats, device, config.train.precision, config.seed)
-        agent = agent_plan.build(task)
-        if not isinstance(agent, Agent):
-            raise InputError(f"{agent_name} is not an agent. Give it `policy` and `update`.")
+        agent = agent_plan.build(with_frame_stack(task, frames))
+        if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
+            raise InputError(
+                f"{agent_name} is not an agent. Give it `update`, and an rbtool.Policy as `policy`."
+            )
         fill_buffer(buffer, dataset)
-        trainer = _trainer(agent, buffer, env, device, config.train, out)
+        batches = Batches(buffer, device)
 
-        # The input is good, so only now does an earlier run make way.
-        for name in (FINAL_POLICY_FILE, METRICS_FILE):
-            (out / name).unlink(missing_ok=True)
-        settings = {**config.agent, **getattr(agent, "settings", {})}
-        resolved = {name: settings[name] for name in config.agent}
-        save_config(out, "train", {**raw_config, "agent": resolved})
-        interrupted = _run(trainer, config.train.steps)
-        with uninterrupted():
-            metadata = {
-                "agent": agent_name,
-                "updates": trainer.step,
-                "env": recipe and recipe.to_json(),
-                "data_return": summary.episodes.finished_returns(),
-            }
-            save_policy(agent.policy, out / FINAL_POLICY_FILE, metadata)
+        facts = {
+            "agent": agent_name,
+            "device": str(device),
+            "precision": getattr(agent, "precision", None),
+            "env": recipe and recipe.to_json(),
+            "frame_stack": frames,
+            "data_return": summary.episodes.finished_returns(),
+        }
+        folder = RunFolder(out, facts)
+        resolved = _resolved(raw_config, config, agent, recipe)
+        save_config(folder.working, "train", reproducible(resolved, out))
+        trainer = _trainer(agent, batches, env and stack_frames(env, frames), config.train, folder)
+        interrupted = _run(trainer, config.train.steps, folder, facts)
 
     return TrainResult(
         out=out,
         agent=agent_name,
         data=summary,
         env=recipe,
-        device=f"{device}, {agent.precision}" if hasattr(agent, "precision") else str(device),
+        device=", ".join(str(facts[name]) for name in ("device", "precision") if facts[name]),
         steps=trainer.step,
         update_seconds=trainer.update_seconds,
         metrics=trainer.latest,
@@ -118,10 +123,28 @@ def run_train(raw_config: Mapping[str, Any]) -> TrainResult:
     )
 
 
+def _build_buffer(config: TrainConfig, agent_plan: Blueprint) -> ReplayBuffer:
+    options = config.buffer
+    gamma = agent_plan.arguments.get("gamma") if options.n_step else None
+    if options.n_step and gamma is None:
+        raise InputError("buffer.n_step discounts by agent.gamma, which is not set. Set it.")
+    return build_buffer(
+        config,
+        batch_size=config.train.batch_size,
+        transform=build_transforms(options.transforms, "buffer.transforms"),
+        prefetch=options.prefetch,
+        n_step=options.n_step,
+        gamma=gamma,
+        frame_stack=options.frame_stack,
+    )
+
+
 def _choose_env(config: TrainConfig, recorded: EnvRecipe | None) -> EnvRecipe | None:
+    """The data's own kwargs hold wherever the environment is the data's."""
     wanted, recipe = config.env, None
     if wanted.id not in (None, "auto"):
-        recipe = env_recipe(str(wanted.id), wanted.kwargs)
+        inherited = recorded.kwargs if recorded and recorded.id == wanted.id else {}
+        recipe = env_recipe(str(wanted.id), inherited | wanted.kwargs)
     elif wanted.id == "auto" and recorded and is_registered(recorded.id):
         recipe = EnvRecipe(recorded.id, recorded.kwargs | wanted.kwargs)
     elif config.train.eval_every or wanted.kwargs:
@@ -135,17 +158,23 @@ def _choose_env(config: TrainConfig, recorded: EnvRecipe | None) -> EnvRecipe | 
     return recipe
 
 
+def _resolved(
+    raw: Mapping[str, Any], config: TrainConfig, agent: Agent, recipe: EnvRecipe | None
+) -> dict[str, Any]:
+    """The config with what was left to the data or the agent filled in."""
+    settings = config.agent | getattr(agent, "settings", {})
+    return {
+        **raw,
+        "data": config.data and str(config.data.absolute()),
+        "env": {**raw["env"], "id": recipe and recipe.id},
+        "agent": {name: settings[name] for name in config.agent},
+    }
+
+
 def _trainer(
-    agent: Agent,
-    buffer: ReplayBuffer,
-    env: Env | None,
-    device: torch.device,
-    loop: LoopConfig,
-    out: Path,
+    agent: Agent, batches: Batches, env: Env | None, loop: LoopConfig, folder: RunFolder
 ) -> Trainer:
-    trainer = Trainer(
-        agent, lambda: buffer.sample().to(device), CsvLogger(out / METRICS_FILE), loop.log_every
-    )
+    trainer = Trainer(agent, batches, CsvLogger(folder.working / METRICS_FILE), loop.log_every)
     if env is not None and loop.eval_every != 0:
         seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + loop.eval_episodes)
         trainer.evaluate = partial(episode_returns, env=env, seeds=seeds)
@@ -153,19 +182,36 @@ def _trainer(
     return trainer
 
 
-def _run(trainer: Trainer, steps: int) -> bool:
-    """Train under a progress bar. True if interrupted."""
-    shown = {"td_loss": "TD loss", "q": "Q", "eval_return": "return"}
+def _run(trainer: Trainer, steps: int, folder: RunFolder, facts: dict[str, Any]) -> bool:
+    """Train under a progress bar, and keep the policy unless it is unsound. True if interrupted."""
 
     def show(step: int, metrics: Mapping[str, float]) -> None:
         status = (
-            f"{label} {metrics[name]:.4g}" for name, label in shown.items() if name in metrics
+            f"{label} {metrics[name]:.4g}" for name, label in _SHOWN.items() if name in metrics
         )
         progress.update(step, "  ".join(status))
+
+    def keep(status: Any) -> None:
+        with uninterrupted():
+            metadata = facts | {"updates": trainer.step, "finished": status == "finished"}
+            save_policy(trainer.agent.policy, folder.working / FINAL_POLICY_FILE, metadata)
+            folder.record(status, trainer.step)
+            folder.promote()
 
     try:
         with Progress("Training", steps, "updates") as progress:
             trainer.run(steps, show)
     except KeyboardInterrupt:
+        keep("interrupted")
         return True
+    except EvaluationError:
+        keep("failed")
+        raise
+    except Exception:
+        if trainer.step:
+            folder.record("failed", trainer.step)
+        else:
+            folder.discard()
+        raise
+    keep("finished")
     return False

@@ -5,14 +5,17 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tensordict import TensorDict
-
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
 from rbtool.data.steps import Array
-from rbtool.errors import JobError
+from rbtool.errors import InputError, JobError, one_line
 from rbtool.interrupts import uninterrupted
+from rbtool.training.batches import TD_ERROR, Batches
 from rbtool.training.metrics import CsvLogger, MetricMeans
+
+
+class EvaluationError(JobError):
+    """The run cannot go on, but its policy is sound."""
 
 
 @dataclass
@@ -20,7 +23,7 @@ class Trainer:
     """Updates an agent, and logs and evaluates at intervals and after the last update."""
 
     agent: Agent
-    sample: Callable[[], TensorDict]
+    batches: Batches
     logger: CsvLogger
     log_every: int
     evaluate: Callable[[Policy], Array] | None = None
@@ -37,14 +40,19 @@ class Trainer:
         while self.step < steps:
             started = time.perf_counter()
             with uninterrupted():
-                means.add(self.agent.update(self.sample()))
+                batch = self.batches.next()
+                metrics = self.agent.update(batch)
+                if not isinstance(metrics, Mapping):
+                    raise InputError("The agent's update must return a dict of metrics, by name.")
+                self.batches.feed_back(batch, metrics.get(TD_ERROR))
+                means.add({name: value for name, value in metrics.items() if name != TD_ERROR})
                 self.step += 1
             evaluating = self.evaluate is not None and self._due(self.eval_every, steps)
             logging = evaluating or self._due(self.log_every, steps)
-            metrics = means.pop() if logging else {}
+            logged = means.pop() if logging else {}
             self.update_seconds += time.perf_counter() - started
             if logging:
-                self._log(metrics, evaluating)
+                self._log(logged, evaluating)
             on_step(self.step, self.latest)
 
     def _due(self, every: int, steps: int) -> bool:
@@ -53,7 +61,14 @@ class Trainer:
     def _log(self, metrics: dict[str, float], evaluating: bool) -> None:
         diverged = [name for name, value in metrics.items() if not math.isfinite(value)]
         if evaluating and self.evaluate and not diverged:
-            returns = self.evaluate(self.agent.policy)
+            try:
+                returns = self.evaluate(self.agent.policy)
+            except (Exception, SystemExit) as error:
+                self.logger.log(self.step, metrics)
+                raise EvaluationError(
+                    f"The environment failed in the evaluation after update {self.step:,}, with "
+                    f"{type(error).__name__}: {one_line(error).rstrip('.')}. The policy is saved."
+                ) from error
             metrics |= {"eval_return": returns.mean(), "eval_return_std": returns.std()}
         self.logger.log(self.step, metrics)
         self.latest |= metrics

@@ -2,10 +2,13 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
+from rbtool.agents.task import Task
 from rbtool.analysis.summary import Summary
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
 from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics
@@ -79,6 +82,17 @@ def observation_stats(summary: Summary, space: Space) -> dict[Key, tuple[Array, 
         for key, leaf in leaf_spaces(space).items()
         if isinstance(leaf, spaces.Box)
     }
+
+
+def with_frame_stack(task: Task, frames: int | None) -> Task:
+    if frames is None:
+        return task
+    stats = {
+        key: (np.stack([mean] * frames), np.stack([std] * frames))
+        for key, (mean, std) in task.observation_stats.items()
+    }
+    space = batch_space(task.observation_space, frames)
+    return replace(task, observation_space=space, observation_stats=stats)
 
 
 def _under(key: Key, root: Key) -> bool:

@@ -1,21 +1,24 @@
 """Running contenders in turn, each in a fresh process."""
 
+import json
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from scripts.benchmarks.peers import ROOT, python_for
 
-Measurement = Callable[[], float]
+Measurement = Callable[[], Any]
+"""Gives one figure, or a dict of several."""
 
 
 def contender(library: str, module: str, *arguments: str) -> Measurement:
-    """Measures with a module of contenders/, whose last line of output is its figure."""
+    """Measures with a module of contenders/, whose last line of output is its figures as JSON."""
     command = [python_for(library), "-m", f"scripts.benchmarks.contenders.{module}", *arguments]
-    return lambda: float(output_of(command).splitlines()[-1])
+    return lambda: json.loads(output_of(command).splitlines()[-1])
 
 
 def wall_time(command: Sequence[str | Path]) -> Measurement:
@@ -31,11 +34,14 @@ def wall_time(command: Sequence[str | Path]) -> Measurement:
 
 def medians(measurements: Mapping[str, Measurement], rounds: int) -> dict[str, float]:
     """Each round runs every contender once, so that a slow spell of the machine hits them all."""
-    figures: dict[str, list[float]] = {name: [] for name in measurements}
+    figures: dict[str, list[float]] = {}
     for number in range(1, rounds + 1):
         for name, measure in measurements.items():
-            figures[name].append(measure())
-            print(f"[{number}/{rounds}] {name}: {figures[name][-1]:.4g}", file=sys.stderr)
+            result = measure()
+            for part, figure in result.items() if isinstance(result, dict) else [("", result)]:
+                label = f"{name} {part}".strip()
+                figures.setdefault(label, []).append(figure)
+                print(f"[{number}/{rounds}] {label}: {figure:.4g}", file=sys.stderr)
     return {name: statistics.median(values) for name, values in figures.items()}
 
 

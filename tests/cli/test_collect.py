@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from rbtool import ReplayBuffer
+from rbtool.interrupts import STOP_SIGNALS
 from rbtool.jobs import recording
-from tests.helpers import assert_same, child_environment
+from tests.helpers import Counter, assert_same, child_environment
 
 
 def rows(folder):
@@ -65,18 +66,18 @@ def test_max_size_keeps_the_newest(cli):
 
 
 def test_without_max_size_only_unsaved_rows_are_in_memory(cli, monkeypatch):
-    held, real = [], recording.append_parts
+    held, real = [], recording.commit_parts
     monkeypatch.setattr(recording, "_MOST_UNSAVED_BYTES", 5000)
     monkeypatch.setattr(
         recording,
-        "append_parts",
+        "commit_parts",
         lambda parts, *rest, **more: (
             held.append(len(parts["storage"])) or real(parts, *rest, **more)
         ),
     )
     for _ in range(2):
         cli.ok("collect collector.total_frames=500 collector.frames_per_batch=50 out=d append=true")
-    assert held == [100] * 10
+    assert 50 < max(held) < 200
     assert len(rows("d")) == 1000
 
 
@@ -101,21 +102,22 @@ def test_two_runs_in_one_second_get_two_folders(cli, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize(("key", "code"), [("fail_at", 1), ("interrupt_at", 130)])
+@pytest.mark.parametrize(("key", "code"), [("fail_at", 1), ("exit_at", 1), ("interrupt_at", 130)])
 def test_every_step_before_a_stop_is_kept(cli, key, code):
     outcome = cli.run(f"collect env.id=Counter-v0 env.kwargs.{key}=50 out=d")
     assert outcome.code == code
     assert "50 steps" in outcome.out + outcome.err
+    assert "Goodbye" not in outcome.out
     assert len(rows("d")) == 50
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_real_signal_leaves_a_whole_buffer(cli, number):
     command = "collect collector.total_frames=100000000 commit_seconds=0.02 out=d"
     with subprocess.Popen(
         [sys.executable, "-m", "rbtool", *command.split()],
         env=child_environment(),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: [signal.signal(one, signal.SIG_DFL) for one in STOP_SIGNALS],
     ) as process:
         while process.poll() is None and not Path("d/config.yaml").exists():
             time.sleep(0.01)
@@ -134,3 +136,38 @@ def test_a_sweep_runs_every_job_and_reports_failures(cli):
     assert outcome.err.count("Error: collector.total_frames") == 2
     assert "3 jobs, 2 failed" in outcome.out
     assert [path.name for path in Path("sweep").iterdir()] == ["1"]
+
+
+def test_appending_never_shrinks_a_buffer(cli):
+    cli.ok("collect collector.total_frames=50 out=2024_01_02")
+    assert "keep only 10" in cli.refused("collect out=2024_01_02 append=true storage.max_size=10")
+    assert "own out" in cli.refused("collect -m seed=0,1 out=2024_01_02")
+
+
+def test_columns_that_lost_their_manifest_are_not_taken_for_leftovers(cli):
+    cli.ok("collect collector.total_frames=50 out=d")
+    for name in ("manifest.json", "config.yaml"):
+        Path("d", name).unlink()
+    assert "left as it is" in cli.refused("collect out=d")
+
+
+def test_a_slow_environment_is_committed_within_a_batch(cli, monkeypatch):
+    committed, step = [], Counter.step
+
+    def slow_step(env, action):
+        time.sleep(0.02)
+        committed.append(Path("d/manifest.json").exists())
+        return step(env, action)
+
+    monkeypatch.setattr(Counter, "step", slow_step)
+    cli.ok("collect env.id=Counter-v0 collector.total_frames=20 commit_seconds=0 out=d")
+    assert committed[-1]
+
+
+def test_an_appending_runs_config_gives_its_own_rows_again(cli):
+    for _ in range(2):
+        cli.ok("collect collector.total_frames=30 out=d append=true")
+    cli.ok("collect --config-dir d --config-name config out=again")
+    assert torch.equal(rows("again")["observation"], rows("d")["observation"][30:])
+    assert "+device=" in cli.refused("collect --config-dir d --config-name config device=cpu")
+    cli.ok("collect --config-dir d --config-name config +storage=memmap out=third")

@@ -100,3 +100,9 @@ def test_help_and_inspect_do_not_import_torch(cli):
         "print('loaded:', {'torch', 'hydra'} & set(sys.modules))"
     )
     assert run_python(code).endswith("loaded: set()\n")
+
+
+def test_own_yaml_is_never_passed_over_for_a_built_in_one(cli):
+    Path("mine/agent").mkdir(parents=True)
+    Path("mine/agent/cql.yaml").write_text("_target_: rbtool.CQL\ngamma: 0.5\n")
+    assert "name of its own" in cli.refused("train data=d --config-dir mine")

@@ -1,7 +1,10 @@
 import csv
+import json
 import re
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -12,9 +15,7 @@ import yaml
 import rbtool
 from rbtool import load_policy
 from rbtool.data.metadata import EnvRecipe
-from tests.helpers import Counter, write_d3rlpy_v1
-
-QUICK = "agent.hidden_sizes=[8] train.batch_size=16 train.eval_episodes=1 train.steps=3"
+from tests.helpers import QUICK_TRAINING, Counter, write_d3rlpy_v1
 
 
 def metrics(run):
@@ -36,7 +37,10 @@ def data(cli):
 )
 def test_collect_train_evaluate(cli, env):
     cli.ok(f"collect {env} collector.total_frames=200 out=d")
-    assert "Final policy's return" in cli.ok(f"train data=d out=r {QUICK} train.eval_every=50").out
+    assert (
+        "Final policy's return"
+        in cli.ok(f"train data=d out=r {QUICK_TRAINING} train.eval_every=50").out
+    )
     (row,) = metrics("r")
     assert row["step"] == "3"
     assert {"td_loss", "penalty", "q", "eval_return"} <= set(row)
@@ -57,29 +61,29 @@ def test_training_and_evaluate_use_different_seeds(cli, monkeypatch):
     cli.ok("collect env.id=Counter-v0 collector.total_frames=30 out=d")
     seeds, reset = [], Counter.reset
     monkeypatch.setattr(Counter, "reset", lambda env, seed, **_: seeds.append(seed) or reset(env))
-    cli.ok(f"train data=d out=r {QUICK} train.eval_every=2 train.eval_episodes=2")
+    cli.ok(f"train data=d out=r {QUICK_TRAINING} train.eval_every=2 train.eval_episodes=2")
     cli.ok("evaluate r --episodes 2")
     assert seeds == [10_000, 10_001, 10_000, 10_001, 0, 1]
     assert [row["step"] for row in metrics("r")] == ["2", "3"]
 
 
 def test_the_saved_config_is_resolved_and_gives_the_same_weights(cli, data):
-    cli.ok(f"train data=d out=a seed=4 {QUICK}")
+    cli.ok(f"train data=d out=a seed=4 {QUICK_TRAINING}")
     assert yaml.safe_load(Path("a/config.yaml").read_text())["agent"]["critic_lr"] > 0
     cli.ok("train --config-dir a --config-name config out=b")
-    cli.ok(f"train data=d out=c seed=4 {QUICK} storage=memmap train.eval_every=0")
-    cli.ok(f"train data=d out=e seed=5 {QUICK}")
+    cli.ok(f"train data=d out=c seed=4 {QUICK_TRAINING} storage=memmap train.eval_every=0")
+    cli.ok(f"train data=d out=e seed=5 {QUICK_TRAINING}")
     assert [torch.equal(weights("a"), weights(run)) for run in "bce"] == [True, True, False]
 
 
 def test_a_run_is_replaced_only_when_asked_and_only_for_good_input(cli, data):
-    cli.ok(f"train data=d out=r {QUICK}")
+    cli.ok(f"train data=d out=r {QUICK_TRAINING}")
     before = weights("r")
     assert "overwrite=true" in cli.refused("train data=d out=r")
     assert "agent.gamma" in cli.refused("train data=d out=r overwrite=true agent.gamma=2")
     assert "left as it is" in cli.refused("train data=d out=d overwrite=true")
     assert torch.equal(weights("r"), before)
-    cli.ok(f"train data=d out=r {QUICK} seed=1 overwrite=true")
+    cli.ok(f"train data=d out=r {QUICK_TRAINING} seed=1 overwrite=true")
     assert not torch.equal(weights("r"), before)
 
 
@@ -122,7 +126,7 @@ def test_damaged_data_is_refused_by_name(cli, data):
 
 def test_without_an_environment_the_inferred_space_is_reported(cli):
     write_d3rlpy_v1("a.h5")
-    assert "Discrete(2) was inferred" in cli.ok(f"train data=a.h5 out=r {QUICK}").err
+    assert "Discrete(2) was inferred" in cli.ok(f"train data=a.h5 out=r {QUICK_TRAINING}").err
     assert "--env" in cli.refused("evaluate r")
     assert "does not fit" in cli.refused("evaluate r --env Pendulum-v1")
     assert cli.json("evaluate r --env CartPole-v1")["episodes"] == 20
@@ -133,7 +137,10 @@ def test_the_recorded_space_decides_and_unseen_actions_are_reported(cli):
     buffer = rbtool.ReplayBuffer.load("d")
     buffer[:] = buffer[:].set("action", buffer["action"] % 2)
     buffer.dumps("d")
-    assert "never takes the actions 2, 3" in cli.ok(f"train data=d out=r env=none {QUICK}").err
+    assert (
+        "never takes the actions 2, 3"
+        in cli.ok(f"train data=d out=r env=none {QUICK_TRAINING}").err
+    )
     assert load_policy("r").action_space.n == 4
 
 
@@ -142,7 +149,7 @@ def test_an_id_in_the_data_is_never_imported(cli, data):
     buffer = rbtool.ReplayBuffer.load("d")
     buffer.metadata.env = EnvRecipe("trap:Env-v0")
     buffer.dumps("d")
-    assert "will not evaluate" in cli.ok(f"train data=d out=r {QUICK}").err
+    assert "will not evaluate" in cli.ok(f"train data=d out=r {QUICK_TRAINING}").err
 
 
 class Stopping(rbtool.CQL):
@@ -163,7 +170,7 @@ class Stopping(rbtool.CQL):
 def stopping(monkeypatch):
     monkeypatch.setattr(rbtool, "Stopping", Stopping, raising=False)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield f"train data=d out=r {QUICK} agent._target_=rbtool.Stopping"
+    yield f"train data=d out=r {QUICK_TRAINING} agent._target_=rbtool.Stopping"
     signal.signal(signal.SIGINT, handler)
 
 
@@ -186,3 +193,45 @@ def test_cql_beats_the_published_data(cli, datasets, name, steps, target):
     file = datasets / "d3rlpy" / f"{name}_v1.1.0.h5"
     cli.ok(f"train --data '{file}' env={name} train.steps={steps} out=r")
     assert cli.json("evaluate r")["return"]["mean"] >= target
+
+
+def test_a_failed_run_leaves_the_one_it_was_to_replace(cli, data, stopping):
+    cli.ok(f"train data=d out=r {QUICK_TRAINING}")
+    before = {path.name: path.read_bytes() for path in Path("r").iterdir()}
+    assert cli.run(f"{stopping} +agent.diverge=true overwrite=true").code == 1
+    assert {
+        path.name: path.read_bytes() for path in Path("r").iterdir() if path.is_file()
+    } == before
+    assert cli.run(f"{stopping} overwrite=true").code == 130
+    assert json.loads(Path("r/run.json").read_text())["status"] == "interrupted"
+    assert cli.json("evaluate r")["finished"] is False
+    assert not any(path.is_dir() for path in Path("r").iterdir())
+
+
+def test_an_environment_that_fails_in_an_evaluation_costs_no_training(cli):
+    cli.ok("collect env.id=Counter-v0 collector.total_frames=30 out=d")
+    outcome = cli.run(
+        f"train data=d out=r {QUICK_TRAINING} env.kwargs.fail_at=1 train.eval_every=2"
+    )
+    assert (outcome.code, "on fire. The policy is saved" in outcome.err) == (1, True)
+    assert load_policy("r").metadata["updates"] == 2
+
+
+def test_naming_the_datas_environment_keeps_its_kwargs(cli):
+    cli.ok("collect env.id=Counter env.kwargs.length=7 collector.total_frames=30 out=d")
+    cli.ok(f"train data=d out=r env.id=Counter-v0 {QUICK_TRAINING}")
+    assert cli.json("evaluate r")["return"]["mean"] == 7
+
+
+class Plain:
+    def __init__(self, task):
+        self.policy = torch.nn.Identity()
+
+    def update(self, batch):
+        return {}
+
+
+def test_an_agent_whose_policy_cannot_be_saved_is_refused_before_training(cli, data, monkeypatch):
+    monkeypatch.setitem(sys.modules, "own_agents", SimpleNamespace(Plain=Plain))
+    assert "rbtool.Policy" in cli.refused("train data=d agent._target_=own_agents.Plain")
+    assert "batch_size" in cli.refused("train data=d train.batch_size=1000000000000")

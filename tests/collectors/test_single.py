@@ -146,3 +146,7 @@ def test_nested_spaces_keep_their_dtypes(policy, num_envs):
     assert_same(steps["action"], steps["next", "observation"])
     assert steps["action", "move"].dtype == torch.float64
     assert steps["action", "pair", "1"].dtype == torch.int8
+
+
+def test_the_data_does_not_depend_on_how_it_is_cut_into_batches():
+    assert_same(*(collect("Pendulum-v1", 300, batch=batch, num_envs=2) for batch in (7, 300)))

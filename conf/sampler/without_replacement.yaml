@@ -1,0 +1,3 @@
+_target_: rbtool.SamplerWithoutReplacement
+drop_last: false  # leave out a short batch at the end of a pass
+shuffle: true

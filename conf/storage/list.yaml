@@ -1,0 +1,2 @@
+_target_: rbtool.ListStorage
+max_size: null  # null keeps every row

@@ -1,0 +1,30 @@
+"""`rbtool benchmark`."""
+
+from typing import Annotated
+
+import typer
+
+from rbtool.cli.display import print_json, print_table
+
+EPILOG = """\b
+Examples:
+  rbtool benchmark
+  rbtool benchmark --rows 10000000 --json
+"""
+
+
+def benchmark(
+    rows: Annotated[int, typer.Option(help="Rows in each buffer, at 175 bytes a row.")] = 1_000_000,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Time the replay buffer on this machine."""
+    from rbtool.jobs.benchmark import benchmark
+    from rbtool.jobs.benchmark_work import BATCH_SIZE, WORK
+
+    times = benchmark(rows)
+    if as_json:
+        print_json({"rows": rows, "batch_size": BATCH_SIZE, "microseconds": times})
+        return
+    print(f"{rows:,} rows, batches of {BATCH_SIZE}, one thread")
+    lines = [(WORK[name], f"{time:,.1f}") for name, time in times.items()]
+    print_table([("Work", "microseconds"), *lines], right_from=1)

@@ -1,0 +1,79 @@
+"""Timing the replay buffer on this machine, through its public interface."""
+
+import itertools
+
+import torch
+
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.samplers.prioritized import PrioritizedSampler
+from rbtool.buffers.samplers.slices import SliceSampler
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.memmap import LazyMemmapStorage
+from rbtool.buffers.storages.tensor import LazyTensorStorage
+from rbtool.buffers.trees import steps_to_tensordict
+from rbtool.errors import require_count
+from rbtool.jobs import benchmark_work as work
+from rbtool.jobs.benchmark_work import Calls
+from rbtool.jobs.progress import Progress
+
+
+def benchmark(rows: int = work.ROWS, seconds: float = 0.5) -> dict[str, float]:
+    """Microseconds a call on one thread, for each name in `WORK`, timed for `seconds` each."""
+    require_count("--rows", rows, minimum=work.LARGE_WRITE)
+    threads, times = torch.get_num_threads(), dict[str, float]()
+    torch.set_num_threads(1)
+    try:
+        with Progress("Timing", len(work.WORK), "kinds of work") as progress:
+            for prepare in (_uniform, _memmap, _prioritized, _slices):
+                times |= work.time_all(prepare(rows), seconds)
+                progress.update(len(times))
+    finally:
+        torch.set_num_threads(threads)
+    return {name: times[name] for name in work.WORK}
+
+
+def _uniform(rows: int) -> Calls:
+    buffer = _filled(LazyTensorStorage(rows), rows)
+    batch = steps_to_tensordict(work.make_steps(0, work.LARGE_WRITE))
+    step = batch[0].clone()
+    return {
+        "uniform": buffer.sample,
+        "add": lambda: buffer.add(step),
+        "extend": lambda: buffer.extend(batch),
+    }
+
+
+def _memmap(rows: int) -> Calls:
+    return {"memmap": _filled(LazyMemmapStorage(rows), rows).sample}
+
+
+def _prioritized(rows: int) -> Calls:
+    sampler = PrioritizedSampler(alpha=work.ALPHA, beta=work.BETA)
+    buffer = _filled(LazyTensorStorage(rows), rows, sampler)
+    errors = torch.from_numpy(work.make_errors())
+
+    def sample_and_update() -> None:
+        batch = buffer.sample()
+        batch["td_error"] = errors
+        buffer.update_tensordict_priority(batch)
+
+    return {"prioritized": sample_and_update}
+
+
+def _slices(rows: int) -> Calls:
+    buffer = _filled(LazyTensorStorage(rows), rows, SliceSampler(slice_len=work.SLICE_LENGTH))
+    writes = itertools.cycle(
+        [steps_to_tensordict(work.make_steps(*span)) for span in work.small_write_ranges(rows)]
+    )
+    return {
+        "slices": buffer.sample,
+        "slices_and_write": lambda: (buffer.extend(next(writes)), buffer.sample()),
+    }
+
+
+def _filled(storage: Storage, rows: int, sampler: Sampler | None = None) -> ReplayBuffer:
+    buffer = ReplayBuffer(storage=storage, sampler=sampler, batch_size=work.BATCH_SIZE, seed=0)
+    for span in work.fill_ranges(rows):
+        buffer.extend(steps_to_tensordict(work.make_steps(*span)))
+    return buffer
