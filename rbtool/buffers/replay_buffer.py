@@ -98,6 +98,10 @@ class ReplayBuffer(Sampling):
         """How many rows have been appended since it was last empty, overwritten ones included."""
         return self.storage.ring.appended
 
+    def reserve_episode_ids(self, count: int) -> int:
+        """Reserve `count` consecutive episode ids that no row has, and return the first."""
+        return self.storage.episodes.reserve_ids(count)
+
     def add(self, item: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
         return self._own_writer().add(self._to_store(item, batched=False))

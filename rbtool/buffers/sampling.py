@@ -60,6 +60,8 @@ class Sampling(ABC):
         self.batch_size, self.pin_memory = batch_size and int(batch_size), pin_memory
         members = transform.transforms if isinstance(transform, Compose) else transform
         self.transform = Compose([] if members is None else members)
+        self.sample_count = 0
+        """How many samples this object has given. A collector in the background keeps its pace."""
         self._prefetcher = Prefetcher(int(prefetch)) if prefetch else None
 
     @abstractmethod
@@ -96,6 +98,7 @@ class Sampling(ABC):
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise InputError("No batch size: pass batch_size to the buffer or to sample.")
+        self.sample_count += 1
         if self._prefetcher is None or batch_size != self.batch_size:
             return self._draw(batch_size)
         return self._prefetcher.take(lambda: self._draw(batch_size), self._resets())
