@@ -25,6 +25,9 @@ MISSING: Key = ("next", "missing")
 DISCOUNT: Key = ("next", "discount")
 STEPS_TO_NEXT: Key = ("next", "steps")
 EPISODE_ID: Key = ("collector", "traj_ids")
+EPISODE_ID_KEYS: tuple[Key, ...] = (EPISODE_ID, ("traj_ids",), ("episode",))
+"""Where an episode id is looked for, in order."""
+END_KEYS: tuple[Key, ...] = (DONE, TERMINATED, TRUNCATED)
 
 
 def dotted(key: Key) -> str:
@@ -34,9 +37,16 @@ def dotted(key: Key) -> str:
 def to_key(name: str, given: object) -> Key:
     """A key that a user gave: a string, or a tuple or list of strings for a nested one."""
     parts = (given,) if isinstance(given, str) else given
-    if not (isinstance(parts, Sequence) and parts and all(isinstance(p, str) for p in parts)):
-        raise InputError(f"{name} must be a string, or a tuple or list of them, not {given!r}.")
-    return tuple(parts)
+    if isinstance(parts, Sequence) and parts and all(isinstance(p, str) and p for p in parts):
+        return tuple(parts)
+    raise InputError(
+        f"{name} takes a string, or a list of strings for a nested key, not {given!r}."
+    )
+
+
+def to_dotted_key(name: str, given: object) -> Key:
+    """As `to_key`, but dots in a string nest. A name that holds a dot goes in a list."""
+    return to_key(name, given.split(".") if isinstance(given, str) else given)
 
 
 def count_rows(steps: Steps) -> int:

@@ -5,10 +5,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from rbtool.data.steps import to_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.base import Transform
 from rbtool.transforms.batch import Batch
-from rbtool.transforms.keys import NestedKey, as_key
+from rbtool.transforms.keys import NestedKey
 
 NOISE = ("_eps_gSDE",)
 
@@ -27,7 +28,7 @@ class DiscreteActionProjection(Transform):
         action_key: NestedKey = "action",
         include_forward: bool = True,
     ) -> None:
-        keys = [as_key("action_key", action_key)]
+        keys = [to_key("action_key", action_key)]
         super().__init__(keys if include_forward else [], in_keys_inv=keys)
         require_count("num_actions_effective", num_actions_effective)
         require_count("max_actions", max_actions, minimum=num_actions_effective)

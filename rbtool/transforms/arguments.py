@@ -12,7 +12,7 @@ from rbtool.errors import InputError
 Numbers: TypeAlias = float | Sequence[Any] | Tensor
 
 
-def as_numbers(name: str, value: Numbers, *, finite: bool = True) -> Tensor:
+def number_tensor(name: str, value: Numbers, *, finite: bool = True) -> Tensor:
     """A float64 copy, which `like` casts to suit the data."""
     try:
         numbers = torch.as_tensor(value, dtype=torch.float64).detach().clone()
@@ -24,7 +24,7 @@ def as_numbers(name: str, value: Numbers, *, finite: bool = True) -> Tensor:
 
 
 def as_scale(value: Numbers, floor: float) -> Tensor:
-    scale = as_numbers("scale", value)
+    scale = number_tensor("scale", value)
     if (scale < 0).any():
         raise InputError(f"scale must not be negative, but is {value!r}.")
     return scale.clamp_min(floor)

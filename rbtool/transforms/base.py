@@ -1,6 +1,8 @@
 """What every transform shares: its keys, and the ways that buffers and collectors call it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
@@ -19,6 +21,18 @@ from rbtool.transforms.keys import (
     spelled,
     without_next,
 )
+
+LEARNING = ContextVar("learning", default=True)
+"""False while rows are only being looked at, which must not change a transform's state."""
+
+
+@contextmanager
+def without_learning() -> Iterator[None]:
+    token = LEARNING.set(False)
+    try:
+        yield
+    finally:
+        LEARNING.reset(token)
 
 
 class Transform:
@@ -87,6 +101,9 @@ class Transform:
                 f"{self._name} keeps no state, but was given {', '.join(state)}. "
                 "Use the transforms that the state was saved from."
             )
+
+    def forget(self) -> None:
+        """Drop what the transform goes on learning from data. Its buffer has been emptied."""
 
     def __repr__(self) -> str:
         keys = ", ".join(map(spelled, self.in_keys))

@@ -1,17 +1,17 @@
 """One way to read and write the keys of every kind of batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensorclass
-from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rbtool.data.steps import Key
 from rbtool.errors import InputError
 from rbtool.transforms.keys import nearest_key, spelled
+from rbtool.transforms.nested import child, find, is_container
 
 Phase = Literal["batch", "reset", "step"]
 
@@ -23,7 +23,7 @@ class Batch:
     """
 
     def __init__(self, data: Any, user: str, phase: Phase = "batch") -> None:
-        if not _is_container(data):
+        if not is_container(data):
             raise InputError(
                 f"{user} works on a TensorDict, a tensorclass or a dict of tensors or arrays, "
                 f"not on a {type(data).__name__}. Store the data under keys, or use a function."
@@ -36,7 +36,7 @@ class Batch:
         )
 
     def __contains__(self, key: Key) -> bool:
-        return self._find(key) is not None
+        return find(self.data, key) is not None
 
     @property
     def ndim(self) -> int:
@@ -50,14 +50,14 @@ class Batch:
     def real_rows(self) -> Tensor | None:
         """False on the padding of a slice sample or a stacked batch. None where there is none."""
         for key in (("mask",), ("collector", "mask")):
-            mask = self._find(key)
+            mask = find(self.data, key)
             if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == self.shape:
                 return mask
         return None
 
     def get(self, key: Key) -> Any:
         """The entry as it is stored: a tensor, an array, a container or any other object."""
-        value = self._find(key)
+        value = find(self.data, key)
         if value is None:
             advice = nearest_key(key, (known for known, _ in self.leaves()))
             raise InputError(f"{self.user} reads {spelled(key)}, which the data lacks. {advice}")
@@ -88,11 +88,11 @@ class Batch:
     def set(self, key: Key, value: Any) -> None:
         node = self.data
         for name in key[:-1]:
-            if _child(node, name) is None:
+            if child(node, name) is None:
                 empty = {} if isinstance(node, dict) else TensorDict({}, node.batch_size)
                 self._set_child(node, name, empty, key)
-            node = _child(node, name)
-            if not _is_container(node):
+            node = child(node, name)
+            if not is_container(node):
                 raise InputError(f"{self.user} cannot write {spelled(key)}: '{name}' is a value.")
         self._set_child(node, key[-1], value, key)
 
@@ -100,21 +100,13 @@ class Batch:
         """Containers that this leaves empty go too."""
         if key not in self:
             return
-        parent = self._find(key[:-1])
+        parent = find(self.data, key[:-1])
         if is_tensorclass(parent):
             parent.set(key[-1], None)
             return
         del parent[key[-1]]
         if len(key) > 1 and not list(parent.keys()):
             self.remove(key[:-1])
-
-    def _find(self, key: Key) -> Any:
-        node = self.data
-        for name in key:
-            if not _is_container(node):
-                return None
-            node = _child(node, name)
-        return node
 
     def _set_child(self, node: Any, name: str, value: Any, key: Key) -> None:
         if isinstance(node, dict):
@@ -140,34 +132,18 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, Tensor | int | float)
 
 
-def _is_container(value: Any) -> bool:
-    if type(value) is TensorDict or isinstance(value, dict):
-        return True
-    if isinstance(value, Tensor) or is_non_tensor(value):
-        return False
-    return isinstance(value, TensorDictBase | Mapping) or bool(is_tensorclass(value))
-
-
-def _child(node: Any, name: str) -> Any:
-    if type(node) is TensorDict:
-        return node._tensordict.get(name)
-    if isinstance(node, dict | TensorDictBase):
-        return node.get(name, None)
-    return node._tensordict.get(name, None)
-
-
 def _leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    if not _is_container(node):
+    if not is_container(node):
         yield key, node
         return
     members = node if isinstance(node, dict | TensorDictBase) else node._tensordict
     for name in list(members.keys()):
         if isinstance(name, str) and (key or not name.startswith("_")):
-            yield from _leaves(_child(node, name), (*key, name))
+            yield from _leaves(child(node, name), (*key, name))
 
 
 def _shallow_copy(data: Any) -> Any:
-    if not _is_container(data):
+    if not is_container(data):
         return data
     if isinstance(data, TensorDictBase) or is_tensorclass(data):
         return data.clone(recurse=False)

@@ -111,6 +111,10 @@ class Compose(Transform):
         for transform, own in zip(self.transforms, states.values(), strict=True):
             transform.load_state_dict(own)
 
+    def forget(self) -> None:
+        for transform in self.transforms:
+            transform.forget()
+
     def __len__(self) -> int:
         return len(self.transforms)
 

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rbtool.data.steps import Key, dotted
+from rbtool.data.steps import Key, dotted, to_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.base import Transform
 from rbtool.transforms.batch import Batch
@@ -14,7 +14,6 @@ from rbtool.transforms.keys import (
     Keys,
     NestedKey,
     Pair,
-    as_key,
     private_key,
     spelled,
     without_next,
@@ -39,8 +38,8 @@ class StepCounter(Transform):
         if max_steps is not None:
             require_count("max_steps", max_steps)
         self.max_steps, self.update_done = max_steps, update_done
-        self.truncated_key = without_next(as_key("truncated_key", truncated_key))
-        self.step_count_key = without_next(as_key("step_count_key", step_count_key))
+        self.truncated_key = without_next(to_key("truncated_key", truncated_key))
+        self.step_count_key = without_next(to_key("step_count_key", step_count_key))
         self._count = (private_key("steps"),)
 
     def on_reset(self, root: TensorDictBase) -> TensorDictBase:

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.data.steps import Key
+from rbtool.data.steps import Key, to_key
 from rbtool.errors import InputError, one_line
 from rbtool.transforms.arguments import require_dim
 from rbtool.transforms.base import Transform
 from rbtool.transforms.batch import Batch
-from rbtool.transforms.keys import NEXT, Keys, NestedKey, Pair, as_key, spelled, without_next
+from rbtool.transforms.keys import NEXT, Keys, NestedKey, Pair, spelled, without_next
 
 
 class RenameTransform(Transform):
@@ -63,7 +63,7 @@ class CatTensors(Transform):
         if not self.in_keys:
             raise InputError("in_keys must name at least one entry to concatenate.")
         require_dim("dim", dim, allow_positive=True)
-        self.out_key = as_key("out_key", out_key)
+        self.out_key = to_key("out_key", out_key)
         self.dim, self.del_keys = dim, del_keys
         self.unsqueeze_if_oor, self.sort = unsqueeze_if_oor, sort
 

@@ -6,12 +6,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rbtool.data.steps import Key, dotted
+from rbtool.data.steps import Key, dotted, to_key
 from rbtool.errors import InputError, require_count, require_number
 from rbtool.transforms.arguments import require_choice, require_dim
 from rbtool.transforms.base import Transform
 from rbtool.transforms.batch import Batch
-from rbtool.transforms.keys import NEXT, Keys, NestedKey, as_key, private_key, spelled, without_next
+from rbtool.transforms.keys import NEXT, Keys, NestedKey, private_key, spelled, without_next
 from rbtool.transforms.timeline import Timeline
 
 Padding = Literal["same", "constant"]
@@ -50,8 +50,8 @@ class CatFrames(Transform):
         require_number("padding_value", padding_value)
         self.N, self.dim, self.padding, self.padding_value = N, dim, padding, padding_value
         self.as_inverse, self.future = as_inverse, future
-        self.done_key = None if done_key is None else without_next(as_key("done_key", done_key))
-        self.mask_key = None if mask_key is None else as_key("mask_key", mask_key)
+        self.done_key = None if done_key is None else without_next(to_key("done_key", done_key))
+        self.mask_key = None if mask_key is None else to_key("mask_key", mask_key)
         self._history = private_key("frames")
 
     @property

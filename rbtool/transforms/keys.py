@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from rbtool.data.steps import Key, dotted
+from rbtool.data.steps import Key, dotted, to_key
 from rbtool.errors import InputError
 
 NestedKey: TypeAlias = str | Sequence[str]
@@ -17,20 +17,12 @@ NEXT: Key = ("next",)
 FLAGS = ("terminated", "truncated", "done")
 
 
-def as_key(name: str, key: object) -> Key:
-    if isinstance(key, str) and key:
-        return (key,)
-    if isinstance(key, Sequence) and key and all(isinstance(part, str) and part for part in key):
-        return tuple(key)
-    raise InputError(f"{name} takes a string, or a list of strings for a nested key, not {key!r}.")
-
-
 def as_keys(name: str, keys: object) -> list[Key]:
     if isinstance(keys, str):
-        return [as_key(name, keys)]
+        return [to_key(name, keys)]
     if not isinstance(keys, Sequence):
         raise InputError(f"{name} must be a key or a list of keys, not {keys!r}.")
-    return [as_key(name, key) for key in keys]
+    return [to_key(name, key) for key in keys]
 
 
 def matching_keys(name: str, keys: object, others_name: str, others: list[Key]) -> list[Key]:

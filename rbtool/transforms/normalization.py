@@ -1,6 +1,5 @@
 """Standardising values, by fixed or by running statistics."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -8,12 +7,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from rbtool.data.steps import Key, dotted
+from rbtool.data.forks import give_lock
+from rbtool.data.steps import Key, dotted, to_key
 from rbtool.errors import InputError, require_count, require_number, require_positive
-from rbtool.transforms.arguments import Numbers, as_numbers, as_scale, like
-from rbtool.transforms.base import Transform
+from rbtool.transforms.arguments import Numbers, as_scale, like, number_tensor
+from rbtool.transforms.base import LEARNING, Transform
 from rbtool.transforms.batch import Batch
-from rbtool.transforms.keys import Keys, NestedKey, Pair, as_key, spelled, without_next
+from rbtool.transforms.keys import Keys, NestedKey, Pair, spelled, without_next
 
 
 class ObservationNorm(Transform):
@@ -40,7 +40,7 @@ class ObservationNorm(Transform):
             raise InputError("Give both loc and scale, or neither and call init_stats(data).")
         self.standard_normal, self.eps = standard_normal, 1e-6 if eps is None else eps
         require_positive("eps", self.eps)
-        self.loc = None if loc is None else as_numbers("loc", loc)
+        self.loc = None if loc is None else number_tensor("loc", loc)
         self.scale = None if scale is None else as_scale(scale, self.eps)
 
     @property
@@ -61,7 +61,7 @@ class ObservationNorm(Transform):
         `keep_dims` stay with size 1, as statistics for each channel of an image need.
         """
         batch = Batch(data, self._name)
-        source = self._only_key(batch) if key is None else as_key("key", key)
+        source = self._only_key(batch) if key is None else to_key("key", key)
         values, real = batch.tensor(source).detach().double(), batch.real_rows()
         if reduce_dim is None and real is not None and not keep_dims:
             values, reduce_dim = values[real], 0
@@ -85,7 +85,7 @@ class ObservationNorm(Transform):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if set(state) == {"loc", "scale"}:
-            self.loc, self.scale = (as_numbers(name, state[name]) for name in ("loc", "scale"))
+            self.loc, self.scale = (number_tensor(name, state[name]) for name in ("loc", "scale"))
         elif state:
             raise InputError(f"ObservationNorm's state is loc and scale, not {', '.join(state)}.")
 
@@ -145,6 +145,7 @@ class VecNorm(Transform):
     """
 
     default_keys = ("observation", "reward")
+    _lock: Any
 
     def __init__(
         self,
@@ -161,7 +162,7 @@ class VecNorm(Transform):
         self.decay, self.eps, self.frozen = decay, eps, False
         self._shapes = {} if shapes is None else _shapes_by_key(shapes, self.in_keys)
         self._moments: dict[str, Moments] = {}
-        self._lock = threading.Lock()
+        give_lock(self, "_lock")
 
     def freeze(self) -> Self:
         """Stop updating the statistics, as for evaluation."""
@@ -172,15 +173,24 @@ class VecNorm(Transform):
         self.frozen = False
         return self
 
-    def state_dict(self) -> dict[str, Any]:
+    def forget(self) -> None:
         with self._lock:
-            return {
+            if not self.frozen:
+                self._moments = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        # Loading never unfreezes: one that was frozen for evaluation must stay so.
+        frozen: dict[str, Any] = {"frozen": True} if self.frozen else {}
+        with self._lock:
+            return frozen | {
                 f"{name}.{field}": part.clone()
                 for name, moments in self._moments.items()
                 for field, part in moments._asdict().items()
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = dict(state)
+        frozen = bool(state.pop("frozen", self.frozen))
         names = dict.fromkeys(name.rpartition(".")[0] for name in state)
         fields = {name: [f"{name}.{field}" for field in Moments._fields] for name in names}
         if set(state) != {field for own in fields.values() for field in own}:
@@ -189,18 +199,19 @@ class VecNorm(Transform):
                 f"not {', '.join(state)}."
             )
         loaded = {
-            name: Moments(*(as_numbers(field, state[field]) for field in own))
+            name: Moments(*(number_tensor(field, state[field]) for field in own))
             for name, own in fields.items()
         }
         with self._lock:
-            self._moments = loaded
+            self._moments, self.frozen = loaded, frozen
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             return {**vars(self), "_moments": dict(self._moments), "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state)
+        give_lock(self, "_lock")
 
     def _transform(self, batch: Batch) -> None:
         sharing: dict[Key, list[Pair]] = {}
@@ -221,7 +232,11 @@ class VecNorm(Transform):
                     f"VecNorm's statistics of {spelled(key)} have the shape {list(shape)}, "
                     f"which does not fit data of shape {list(value.shape)}."
                 )
-            if not self.frozen and len(rows := _usable_rows(value, shape, batch)):
+            if (
+                not self.frozen
+                and LEARNING.get()
+                and len(rows := _usable_rows(value, shape, batch))
+            ):
                 new = Moments.of(rows)
                 moments = new if moments is None else moments.followed_by(new, self.decay)
                 self._moments[name] = moments

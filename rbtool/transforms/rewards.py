@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rbtool.data.steps import Key
 from rbtool.errors import InputError
-from rbtool.transforms.arguments import Numbers, as_numbers, as_scale, like
+from rbtool.transforms.arguments import Numbers, as_scale, like, number_tensor
 from rbtool.transforms.base import Transform
 from rbtool.transforms.keys import Keys
 
@@ -34,7 +34,7 @@ class RewardScaling(RewardTransform):
         standard_normal: bool = False,
     ) -> None:
         super().__init__(in_keys, out_keys)
-        self.loc, self.scale = as_numbers("loc", loc), as_scale(scale, 1e-6)
+        self.loc, self.scale = number_tensor("loc", loc), as_scale(scale, 1e-6)
         self.standard_normal = standard_normal
 
     def _apply_transform(self, value: Tensor) -> Tensor:
@@ -57,8 +57,8 @@ class RewardClipping(RewardTransform):
             raise InputError("RewardClipping needs clamp_min, clamp_max or both.")
         low = -math.inf if clamp_min is None else clamp_min
         high = math.inf if clamp_max is None else clamp_max
-        self.clamp_min = as_numbers("clamp_min", low, finite=False)
-        self.clamp_max = as_numbers("clamp_max", high, finite=False)
+        self.clamp_min = number_tensor("clamp_min", low, finite=False)
+        self.clamp_max = number_tensor("clamp_max", high, finite=False)
         if (self.clamp_min > self.clamp_max).any():
             raise InputError(f"clamp_min ({clamp_min}) must not exceed clamp_max ({clamp_max}).")
 
