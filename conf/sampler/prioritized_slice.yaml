@@ -5,9 +5,9 @@ beta_end: null  # where beta arrives after beta_steps samples; null is no anneal
 beta_steps: null
 eps: 1.0e-8
 reduction: max  # max, min, mean, median or sum
-slice_len: 8  # steps in a slice; null to go by num_slices
+slice_len: null  # steps in a slice; 8 unless this or num_slices is set
 num_slices: null
-traj_key: null  # null is [collector, traj_ids] or episode
+traj_key: null  # null is collector.traj_ids, traj_ids or episode
 end_key: null  # null is the done, terminated and truncated flags under next
 strict_length: true  # false also draws episodes that are shorter than a slice
 flatten: false

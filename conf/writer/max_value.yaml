@@ -1,4 +1,4 @@
 # Needs storage.max_size.
 _target_: rbtool.MaxValueWriter
-rank_key: [next, reward]
+rank_key: next.reward
 reduction: sum  # max, min, mean, median or sum

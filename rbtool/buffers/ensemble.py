@@ -1,35 +1,36 @@
 """Sampling from several replay buffers at once."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
 import numpy as np
-import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 
 from rbtool.buffers.ensemble_parts import (
     SamplerEnsemble,
     StorageEnsemble,
     WriterEnsemble,
+    merged_choice,
     one_each,
     pick_members,
 )
-from rbtool.buffers.items import concatenate_batches, stack_items
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.prefetching import Draw
+from rbtool.buffers.ensemble_samples import draw_from, update_members
+from rbtool.buffers.ensemble_saving import dump_ensemble, open_ensemble
+from rbtool.buffers.items import stack_items
+from rbtool.buffers.loading import Load, construct, warn_of_missing_code
+from rbtool.buffers.prefetching import Draw, Rewind
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.samples import annotate, priority_update
-from rbtool.buffers.sampling import Function, Sampling
-from rbtool.buffers.saving import dump_parts, open_saved, restore_saved, saved_parts
+from rbtool.buffers.sampling import Sampling
+from rbtool.buffers.saving import restore_saved, saved_parts
+from rbtool.buffers.snapshots import all_or_nothing
 from rbtool.data import values
-from rbtool.data.statistics import as_numbers
-from rbtool.data.steps import to_key
+from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError, require_count
-
-# What the rows of a uniform member get, beside those of a prioritized one.
-_UNPRIORITIZED = {"priority_weight": 1.0, "write_id": -1}
+from rbtool.transforms.base import without_learning
+from rbtool.transforms.compose import Function
+from rbtool.transforms.on_write import Chains
 
 
 class ReplayBufferEnsemble(Sampling):
@@ -45,7 +46,8 @@ class ReplayBufferEnsemble(Sampling):
         batch_size: The rows in a sample, over all members.
         transform: Runs on the whole sample, after each member's own transforms.
         collate_fn: Makes a batch of the list of the members' batches, in place of stacking.
-        seed: Seeds the choice of members, and the members that are built from parts.
+        priority_key: Where a sample holds its new priorities; by default each member's own key.
+        seed: Seeds the choice of members, and the members that have no seed of their own.
     """
 
     def __init__(
@@ -63,25 +65,25 @@ class ReplayBufferEnsemble(Sampling):
         collate_fn: Function | None = None,
         prefetch: int | None = None,
         pin_memory: bool = False,
-        priority_key: str | Sequence[str] = "td_error",
+        priority_key: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, transform, prefetch, pin_memory)
-        self.collate_fn, self.priority_key = collate_fn, to_key("priority_key", priority_key)
+        key = None if priority_key is None else to_dotted_key("priority_key", priority_key)
+        self.collate_fn, self.priority_key = collate_fn, key
         choice = {
             "p": p,
             "num_buffer_sampled": num_buffer_sampled,
             "sample_from_all": sample_from_all,
         }
         if isinstance(samplers, SamplerEnsemble):
-            given = {name: v for name, v in choice.items() if v is not None and v is not False}
-            choice = samplers.options() | given
-        if seed is not None:
-            require_count("seed", seed, minimum=0)
+            choice = merged_choice(samplers.options(), choice)
         parts = (storages, samplers, writers, collate_fns)
         if rbs and any(part is not None for part in parts):
             raise InputError("Give an ensemble its buffers or their parts, not both.")
-        self.members = list(rbs) or self._build_members(*parts, batch_size, seed)
+        self.members = list(rbs) or _build_members(
+            *parts, batch_size=batch_size, priority_key=key or "td_error"
+        )
         for member in self.members:
             if not isinstance(member, ReplayBuffer):
                 raise InputError(f"Each member must be a ReplayBuffer of its own, not {member!r}.")
@@ -91,8 +93,9 @@ class ReplayBufferEnsemble(Sampling):
         )
         self.writer = WriterEnsemble(*(member.writer for member in self.members))
         self.sampler = SamplerEnsemble(*(member.sampler for member in self.members), **choice)  # type: ignore[arg-type]
+        self.sampler.require_stackable()
         if seed is not None:
-            self.sampler.rng = np.random.default_rng(seed)
+            self._seed(seed, everyone=False)
 
     def __len__(self) -> int:
         """The rows of all members."""
@@ -108,7 +111,8 @@ class ReplayBufferEnsemble(Sampling):
         if isinstance(picked, int):
             return self.members[picked][tuple(rows)] if rows else self.members[picked]
         if rows:
-            return self.transform(self._stack([self.members[n][tuple(rows)] for n in picked]))
+            with without_learning():
+                return self.transform(self._stack([self.members[n][tuple(rows)] for n in picked]))
         if picked == list(range(len(self.members))):
             return self
         return ReplayBufferEnsemble(
@@ -126,54 +130,56 @@ class ReplayBufferEnsemble(Sampling):
 
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Pass priorities on to the members, for a sample or for the "index" that it carries."""
-        if not (isinstance(index, TensorDictBase) and "buffer_ids" in index):
-            index, priority, write_id = priority_update(
-                index, priority, write_id, self.priority_key
-            )
-        if not (isinstance(index, TensorDictBase) and "buffer_ids" in index) or priority is None:
-            raise InputError("Pass an ensemble's sample, or its 'index' and the priorities.")
-        owners, slots, new = (to_host(v) for v in (index["buffer_ids"], index["index"], priority))
-        # The steps of a trajectory or a slice stay together.
-        owners = owners.reshape(*owners.shape[:2], -1)[..., 0]
-        new = np.broadcast_to(new, owners.shape) if new.ndim == 0 else as_numbers(new)
-        if new.shape[: owners.ndim] != owners.shape:
-            raise InputError(
-                f"The priorities have shape {list(new.shape)}, and the index has "
-                f"{list(slots.shape)}. Give one for each row."
-            )
-        if not (np.isfinite(new) & (new >= 0)).all():
-            raise InputError("Priorities must be finite and not negative. No member was changed.")
-        for owner in np.unique(owners).tolist():
-            own = owners == owner
-            ids = None if write_id is None else to_host(write_id)[own]
-            self.members[owner].update_priority(slots[own], new[own], ids)
+        update_members(self.members, index, priority, write_id, self.priority_key)
 
     def update_tensordict_priority(self, sample: Any) -> None:
         self.update_priority(sample)
 
+    @property
+    def is_prioritized(self) -> bool:
+        """Whether priority updates have any effect."""
+        return any(member.is_prioritized for member in self.members)
+
+    def insert_transform(self, index: int, transform: Function, *, invert: bool = False) -> Self:
+        if invert:
+            raise InputError(
+                "Nothing is written through an ensemble, so invert would never run. "
+                "Add the transform to ensemble[i]."
+            )
+        return super().insert_transform(index, transform)
+
+    def set_seed(self, seed: int) -> None:
+        """Seed the choice of members, and every member."""
+        with self._paused():
+            self._seed(seed, everyone=True)
+
     def empty(self) -> None:
-        self._forget_prefetched()
-        for member in self.members:
-            member.empty()
+        with self._paused():
+            for member in self.members:
+                member.empty()
+            self.transform.forget()
 
     def state_dict(self) -> dict[str, Any]:
-        own = {role: part.state_dict() for role, part in self._parts().items()}
-        return own | {"members": [member.state_dict() for member in self.members]}
+        with self._paused():
+            own = {role: part.state_dict() for role, part in self._parts().items()}
+            return own | {"members": [member.state_dict() for member in self.members]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._require_members(len(state.get("members", ())), "The state")
-        self._forget_prefetched()
-        for member, member_state in zip(self.members, state["members"], strict=True):
-            member.load_state_dict(member_state)
-        for role, part in self._parts().items():
-            part.load_state_dict(state.get(role, {}))
+        with self._loading(len(state.get("members", ())), "The state"):
+            Chains(self.transform).warn_of_unused(state.get("transform", {}))
+            for member, member_state in zip(self.members, state["members"], strict=True):
+                member.load_state_dict(member_state)
+            for role, part in self._parts().items():
+                part.load_state_dict(state.get(role, {}))
 
     def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
-        """Save member i to the subfolder i. Each is crash-safe, and an ordinary saved buffer."""
-        for position, member in enumerate(self.members):
-            member.dumps(Path(path, str(position)), allow_pickle=allow_pickle)
-        options = self._options() | {"members": len(self.members)}
-        dump_parts(self._parts(), path, buffer_options=options)
+        """Save to a folder. A save that fails or is killed leaves the previous one whole."""
+        with self._paused():
+            dump_ensemble(
+                path, self.members, self._parts(), self._options(), self._code(), allow_pickle
+            )
+
+    save = dump = dumps
 
     def loads(
         self,
@@ -182,65 +188,43 @@ class ReplayBufferEnsemble(Sampling):
         types: Iterable[type] = (),
         allow_pickle: bool = False,
     ) -> None:
-        saved, options = _open(path)
-        self._require_members(options["members"], str(path))
-        self._forget_prefetched()
-        for position, member in enumerate(self.members):
-            member.loads(Path(path, str(position)), types=types, allow_pickle=allow_pickle)
-        restore_saved(self._parts(), saved)
+        """Replace every member's rows and state with a save's, or if that fails, none."""
+        (saved, members), types = open_ensemble(path, allow_pickle), list(types)
+        with self._loading(len(members), str(path)):
+            for member, own in zip(self.members, members, strict=True):
+                member._warn_of_unused(saved_parts(own))
+                member._load_saved(own, types)
+            self._warn_of_unused(saved_parts(saved))
+            restore_saved(self._parts(), saved)
 
-    @staticmethod
+    @Load
     def load(
+        cls: Any,
         path: str | os.PathLike[str],
         *,
         types: Iterable[type] = (),
         allow_pickle: bool = False,
+        members: Sequence[Mapping[str, Any] | None] | None = None,
         **options: Any,
     ) -> "ReplayBufferEnsemble":
-        """Open a save with the options it had, except for those given in `options`."""
-        saved, recorded = _open(path)
-        members = [
-            ReplayBuffer.load(Path(path, str(position)), types=types, allow_pickle=allow_pickle)
-            for position in range(recorded.pop("members"))
-        ]
-        choice = saved_parts(saved)["ensemble"]["options"]
-        ensemble = ReplayBufferEnsemble(*members, **recorded | choice | options)
-        seeded = ensemble.sampler.state_dict()
+        """Open a save with the options it had, except for those given. On an instance, `loads`.
+
+        Args:
+            members: For each member, None or the options that `ReplayBuffer.load` would take.
+        """
+        (saved, saves), types = open_ensemble(path, allow_pickle), list(types)
+        buffers = []
+        for position, given in enumerate(one_each("members", members, len(saves))):
+            warn_of_missing_code(saves[position], given or {}, f" in members[{position}], a dict")
+            buffers.append(ReplayBuffer._from_saved(saves[position], types, given or {}))
+        warn_of_missing_code(saved, options)
+        recorded = values.from_json(saved.manifest.buffer["options"])
+        choice = merged_choice(saved_parts(saved)["ensemble"]["options"], options)
+        ensemble = construct(cls, ReplayBufferEnsemble, *buffers, **recorded | choice | options)
         restore_saved(ensemble._parts(), saved)
         if options.get("seed") is not None:
-            ensemble.sampler.load_state_dict(seeded)
+            ensemble.set_seed(options["seed"])
         return ensemble
-
-    def _build_members(
-        self,
-        storages: Any,
-        samplers: Any,
-        writers: Any,
-        collate_fns: Any,
-        batch_size: int | None,
-        seed: int | None,
-    ) -> list[ReplayBuffer]:
-        if not storages:
-            raise InputError("An ensemble needs at least one buffer, or a list of storages.")
-        count = len(storages)
-        columns: dict[str, list[Any]] = {
-            "storage": list(storages),
-            "sampler": one_each("samplers", samplers, count),
-            "writer": one_each("writers", writers, count),
-            "collate_fn": one_each("collate_fns", collate_fns, count),
-            "transform": getattr(storages, "transforms", [None] * count),
-            "seed": [None] * count
-            if seed is None
-            else np.random.SeedSequence(seed).generate_state(count).tolist(),
-        }
-        return [
-            ReplayBuffer(
-                **{name: column[n] for name, column in columns.items()},
-                batch_size=batch_size,
-                priority_key=self.priority_key,
-            )
-            for n in range(count)
-        ]
 
     def draw(self, batch_size: int) -> Draw:
         require_count("batch_size", batch_size)
@@ -250,47 +234,8 @@ class ReplayBufferEnsemble(Sampling):
                 f"batch_size must be a multiple of the {len(owners)} members drawn, "
                 f"not {batch_size}."
             )
-        batches, infos = zip(
-            *(self._from_member(n, batch_size // len(owners)) for n in owners), strict=True
-        )
-        if any("priority_weight" in info for info in infos):
-            for batch, info in zip(batches, infos, strict=True):
-                shape = info["index"].shape
-                absent = {
-                    k: torch.full(shape, v) for k, v in _UNPRIORITIZED.items() if k not in info
-                }
-                info |= absent
-                annotate(batch, absent)
-        shared = [key for key in infos[0] if all(key in info for info in infos)]
-        if len({info["index"].shape for info in infos}) > 1:
-            raise InputError(
-                "The members' samplers give batches of different shapes. Make them alike."
-            )
-        info = {key: torch.stack([one[key] for one in infos]) for key in shared}
-        ids = torch.tensor(owners).reshape(-1, *(1,) * (info["index"].ndim - 1))
-        ids = ids.expand_as(info["index"]).clone()
-        info["index"] = TensorDict({"buffer_ids": ids, "index": info["index"]}, ids.shape)
-        for batch, row in zip(batches, info["index"].unbind(0), strict=True):
-            if isinstance(batch, TensorDictBase):
-                batch.pop("index", None)
-                annotate(batch, {("index", name): value for name, value in row.items()})
-        return Draw(self._stack(list(batches)), info, ends_pass=False)
-
-    def _from_member(self, position: int, rows: int) -> tuple[Any, dict[Any, Any]]:
-        """Exactly `rows` rows, where a sampler without replacement may run into its next pass."""
-        member, parts = self.members[position], []
-        if not len(member):
-            raise InputError(f"Member {position} is empty. Write to it, or give it a p of 0.")
-        while rows > 0:
-            batch, info = member.sample(rows, return_info=True)
-            parts.append((batch, {key: torch.as_tensor(value) for key, value in info.items()}))
-            rows -= (
-                parts[-1][1]["index"].numel() if getattr(member.sampler, "ran_out", False) else rows
-            )
-        if len(parts) == 1:
-            return parts[0]
-        batches, infos = zip(*parts, strict=True)
-        return concatenate_batches(batches), {k: torch.cat([i[k] for i in infos]) for k in infos[0]}
+        batches, info = draw_from(self.members, owners, batch_size // len(owners))
+        return Draw(self._stack(batches), info, ends_pass=False)
 
     def _stack(self, batches: list[Any]) -> Any:
         if self.collate_fn is not None:
@@ -303,23 +248,70 @@ class ReplayBufferEnsemble(Sampling):
     def _resets(self) -> object:
         return [storage.resets for storage in self.storage]
 
+    def _bookmark(self) -> Rewind:
+        rng, random_state, rewinds = self.sampler.rng, self.sampler.rng.bit_generator.state, []
+        for member in self.members:
+            with member._paused():
+                rewinds.append(member._bookmark())
+
+        def rewind() -> None:
+            rng.bit_generator.state = random_state
+            for member, own in zip(self.members, rewinds, strict=True):
+                with member._paused():
+                    own()
+
+        return rewind
+
+    def _seed(self, seed: int, everyone: bool) -> None:
+        require_count("seed", seed, minimum=0)
+        self.sampler.rng = np.random.default_rng(seed)
+        seeds = np.random.SeedSequence(seed).spawn(1)[0].generate_state(len(self.members))
+        for member, own in zip(self.members, seeds.tolist(), strict=True):
+            if everyone or not member._has_own_seed:
+                member.set_seed(own)
+                member._has_own_seed = False
+
     def _options(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size, "priority_key": self.priority_key}
 
     def _parts(self) -> dict[str, Any]:
-        return {"ensemble": self.sampler} | (
-            {"transform": self.transform} if len(self.transform) else {}
-        )
+        return {"ensemble": self.sampler} | self._transform_part()
 
-    def _require_members(self, count: int, source: str) -> None:
+    @contextmanager
+    def _loading(self, count: int, source: str) -> Iterator[None]:
+        """Should a load of `count` members fail, all are put back as they were."""
         if count != len(self.members):
             raise InputError(
                 f"{source} has {count} members, and this ensemble has {len(self.members)}."
             )
+        with ExitStack() as stack:
+            for one in (self, *self.members):
+                stack.enter_context(one._paused())
+            for parts in (self._parts(), *(member.parts for member in self.members)):
+                stack.enter_context(all_or_nothing(parts))
+            metadata = [member.metadata for member in self.members]
+            try:
+                yield
+            except BaseException:
+                for member, own in zip(self.members, metadata, strict=True):
+                    member.metadata = own
+                raise
 
 
-def _open(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
-    saved = open_saved(path, allow_pickle=False)
-    if "ensemble" not in saved_parts(saved):
-        raise InputError(f"{saved.path} holds a single buffer. Open it with ReplayBuffer.load.")
-    return saved, values.from_json(saved.manifest.buffer["options"])
+def _build_members(
+    storages: Any, samplers: Any, writers: Any, collate_fns: Any, **options: Any
+) -> list[ReplayBuffer]:
+    if not storages:
+        raise InputError("An ensemble needs at least one buffer, or a list of storages.")
+    count = len(storages)
+    columns: dict[str, list[Any]] = {
+        "storage": list(storages),
+        "sampler": one_each("samplers", samplers, count),
+        "writer": one_each("writers", writers, count),
+        "collate_fn": one_each("collate_fns", collate_fns, count),
+        "transform": getattr(storages, "transforms", [None] * count),
+    }
+    return [
+        ReplayBuffer(**{name: column[n] for name, column in columns.items()}, **options)
+        for n in range(count)
+    ]

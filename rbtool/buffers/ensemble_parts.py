@@ -1,6 +1,5 @@
 """The storages, samplers and writers of an ensemble's members, each kind as one sequence."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
@@ -8,11 +7,11 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from rbtool.buffers.leaves import to_host
-from rbtool.buffers.samplers.base import Sampler, draw_seed
-from rbtool.buffers.sampling import Function
+from rbtool.buffers.samplers.base import Sampler, draw_seed, rng_from_text, rng_to_text
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.writers.base import Writer
 from rbtool.errors import InputError, require_count, require_number
+from rbtool.transforms.compose import Function
 
 Member = TypeVar("Member")
 
@@ -131,20 +130,38 @@ class SamplerEnsemble(Members[Sampler]):
         p = None if self.p is None else np.divide(self.p, sum(self.p))
         return self.rng.choice(len(self), self.num_buffer_sampled or len(self), p=p).tolist()
 
+    def require_stackable(self) -> None:
+        """Refuse a sampler whose batches vary in length, where several make one sample."""
+        for position, sampler in enumerate(self):
+            varies = getattr(sampler, "flatten", False) and not getattr(sampler, "strict_length", 1)
+            if varies and (self.num_buffer_sampled or len(self)) > 1:
+                raise InputError(
+                    f"Member {position} has flatten=True and strict_length=False, so its batches "
+                    "vary in length and cannot be stacked. Use flatten=False, which pads them."
+                )
+
     def options(self) -> dict[str, Any]:
         names = ("p", "num_buffer_sampled", "sample_from_all")
         return {name: getattr(self, name) for name in names}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rng": json.dumps(self.rng.bit_generator.state)}
+        return {"rng": rng_to_text(self.rng)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.rng.bit_generator.state = json.loads(state["rng"])
+        rng_from_text(self.rng, state["rng"])
 
     def _subset(self, picked: list[int]) -> Self:
         p = self.p and [self.p[position] for position in picked]
         options: dict[str, Any] = self.options() | {"p": p}
         return type(self)(*(self.members[position] for position in picked), **options)
+
+
+def merged_choice(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a `SamplerEnsemble`, less the earlier ones that those given rule out."""
+    given = {name: given[name] for name in earlier if given.get(name) is not None}
+    if given.pop("sample_from_all", False):
+        return given | {"sample_from_all": True}
+    return {**earlier, "sample_from_all": False, **given} if given else dict(earlier)
 
 
 def one_each(name: str, values: Sequence[Any] | None, count: int) -> list[Any]:

@@ -29,14 +29,12 @@ class Neighbours:
     n_step: int | None
     gamma: float
     frame_stack: int | None
-    traj_key: Key | None
-    end_key: Key | None
 
     @classmethod
     def from_options(
-        cls, n_step: int | None, gamma: float | None, frame_stack: int | None, sampler: Any
+        cls, n_step: int | None, gamma: float | None, frame_stack: int | None
     ) -> Self | None:
-        """None where neither is asked for. Episodes are told apart as a slice sampler does."""
+        """None where neither is asked for."""
         for name, count in {"n_step": n_step, "frame_stack": frame_stack}.items():
             if count is not None:
                 require_count(name, count)
@@ -48,18 +46,18 @@ class Neighbours:
                 )
         if n_step is None and frame_stack is None:
             return None
-        slicing = getattr(sampler, "slicing", None)
-        keys = (slicing.traj_key, slicing.end_key) if slicing else (None, None)
         discount = 0.99 if gamma is None else float(gamma)
-        return cls(n_step and int(n_step), discount, frame_stack and int(frame_stack), *keys)
+        return cls(n_step and int(n_step), discount, frame_stack and int(frame_stack))
 
     def options(self) -> dict[str, Any]:
         gamma = self.n_step and self.gamma
         return {"n_step": self.n_step, "gamma": gamma, "frame_stack": self.frame_stack}
 
-    def gather(self, storage: Storage, index: Array) -> tuple[Any, dict[Any, Any]]:
+    def gather(self, storage: Storage, index: Array, sampler: Any) -> tuple[Any, dict[Any, Any]]:
         """The rows at `index`, and the fields that n-step returns add to them."""
-        episodes, slots = storage.episodes.index(self.traj_key, self.end_key), index.reshape(-1)
+        slicing = getattr(sampler, "slicing", None)  # Episodes must be the same ones as its.
+        episodes = slicing.episodes(storage) if slicing else storage.episodes.index()
+        slots = index.reshape(-1)
         tree, leaves = storage.leaves(slots)
         last, added = slots, dict[Key, Array]()
         if self.n_step is not None:
@@ -79,9 +77,9 @@ class Neighbours:
                     stack = leaves[NEXT_OBSERVATION + key[1:]] = storage.take(key, later)
                     stack[:, -1] = successor  # type: ignore[assignment]
         leaves = {key: rows.reshape(*index.shape, *rows.shape[1:]) for key, rows in leaves.items()}
-        fields = {
-            key: torch.from_numpy(rows.reshape(*index.shape, 1)) for key, rows in added.items()
-        }
+        # A last dimension that the reward lacks would make the target broadcast.
+        shape = index.shape + (1,) * (leaves[REWARD].ndim - index.ndim) if added else ()
+        fields = {key: torch.from_numpy(rows.reshape(shape)) for key, rows in added.items()}
         return tree.build(leaves, index.shape, storage.device), fields
 
     def _look_ahead(

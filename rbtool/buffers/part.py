@@ -6,6 +6,7 @@ from abc import ABC
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from rbtool.buffers.moments import detached, recall
 from rbtool.buffers.rows import Rows
 from rbtool.buffers.saving import dump_parts, load_parts
 from rbtool.data.steps import Array, Key
@@ -62,6 +63,8 @@ class Listener(Part):
     """Whether moving on to another storage would lose state."""
     shareable: ClassVar[bool] = False
     """Whether it works without hearing of other processes' writes."""
+    _derived: ClassVar[tuple[str, ...]] = ()
+    """The attributes that follow from the rest, and are built again when they are None."""
 
     def register_storage(self, storage: "Storage") -> None:
         with storage.lock:
@@ -73,7 +76,7 @@ class Listener(Part):
                 )
             storage.subscribe(self)
             if self.storage is not None:
-                self.storage.unsubscribe(self)
+                self.storage.listeners.remove(self)
                 self.on_reset()
             self.storage = storage
 
@@ -89,6 +92,16 @@ class Listener(Part):
 
     def on_reset(self) -> None:
         """The storage has been emptied or loaded, or is another one."""
+
+    def copy_attributes(self) -> dict[str, Any]:
+        """The attributes as they are now, which later writes and draws leave alone."""
+        return {
+            name: None if name in self._derived else detached(value)
+            for name, value in vars(self).items()
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return recall(self) or self.copy_attributes()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -12,7 +12,6 @@ from rbtool.buffers.rows import encode_rows
 from rbtool.buffers.trees import Tree, object_array
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Array, Key
-from rbtool.errors import InputError
 
 if TYPE_CHECKING:
     from rbtool.buffers.snapshots import Parts, Snapshot
@@ -21,16 +20,24 @@ if TYPE_CHECKING:
 
 def type_name(part: Any) -> str:
     """A built-in part's public name, and any other's full name."""
-    cls = type(part)
-    built_in = cls.__module__.startswith("rbtool.")
-    return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
+    return lineage(part)[0]
+
+
+def lineage(part: Any) -> list[str]:
+    """The names of a part's classes, from its own to the nearest built-in one, if it has one."""
+    from rbtool.buffers.registry import NAMES  # It imports every part, and they import this.
+
+    names = []
+    for cls in type(part).__mro__:
+        names.append(NAMES.get(cls) or f"{cls.__module__}.{cls.__qualname__}")
+        if cls in NAMES:
+            return names
+    return names[:1]
 
 
 def restore_rows(parts: "Parts", snapshot: "Snapshot", types: list[type]) -> Array | None:
     """Fill the storage. Returns the saved slot of each row, or None if every row is in it."""
     storage: Storage = parts["storage"]
-    if storage.is_shared:
-        raise InputError("A shared buffer cannot be loaded into. Load it, and then share it.")
     saved = snapshot.parts.get("storage", {}).get("state", {})
     count = len(next(iter(snapshot.columns.values()), ()))
     if not count:
@@ -49,6 +56,7 @@ def restore_rows(parts: "Parts", snapshot: "Snapshot", types: list[type]) -> Arr
         origins = (first_slot + _write_rows(storage, parts.get("writer"), tree, columns)) % count
         storage.ring.next_episode_id = ring.get("next_episode_id", 0)
         storage.episodic &= saved.get("episodic", True)
+        storage.needs_ids = saved.get("needs_ids", False)
         warn_of_dropped_rows(storage, count)
         return origins
     if not (ring["appended"] == count or storage.max_size == ring["max_size"] == count):
@@ -58,6 +66,7 @@ def restore_rows(parts: "Parts", snapshot: "Snapshot", types: list[type]) -> Arr
         origins = np.roll(np.arange(count), -first_slot) if first_slot else None
     storage.borrow(tree, columns, ring, snapshot.verify)
     storage.episodic = saved.get("episodic", True)
+    storage.needs_ids = saved.get("needs_ids", False)
     return origins
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rbtool.buffers.ensemble_parts import SamplerEnsemble
 from rbtool.buffers.samplers.passes import SamplerWithoutReplacement
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.samplers.random import RandomSampler
@@ -13,15 +14,16 @@ from rbtool.buffers.samplers.slices import (
 )
 from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.memmap import LazyMemmapStorage
-from rbtool.buffers.storages.tensor import LazyTensorStorage
+from rbtool.buffers.storages.tensor import LazyTensorStorage, TensorStorage
 from rbtool.buffers.writers.max_value import MaxValueWriter
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.errors import InputError, one_line
+from rbtool.transforms.on_write import Chains
 
 # These names are in saved manifests, so they stay even if a class is renamed.
 BUILT_IN: dict[str, Any] = {
     "ListStorage": ListStorage,
-    "TensorStorage": LazyTensorStorage,  # The data that it wrapped is not there to wrap again.
+    "TensorStorage": TensorStorage,
     "LazyTensorStorage": LazyTensorStorage,
     "LazyMemmapStorage": LazyMemmapStorage,
     "RoundRobinWriter": RoundRobinWriter,
@@ -32,16 +34,21 @@ BUILT_IN: dict[str, Any] = {
     "SliceSampler": SliceSampler,
     "SliceSamplerWithoutReplacement": SliceSamplerWithoutReplacement,
     "PrioritizedSliceSampler": PrioritizedSliceSampler,
+    "SamplerEnsemble": SamplerEnsemble,
+    "Transforms": Chains,
 }
+NAMES = {cls: name for name, cls in BUILT_IN.items()}
 
 
 def rebuild(role: str, saved: Mapping[str, Any]) -> Any:
     cls, options = BUILT_IN.get(saved["type"]), saved["options"]
-    if cls is None or cls.role != role:
+    if cls is None or getattr(cls, "role", None) != role:
         raise InputError(
             f"The buffer was saved with the {role} {saved['type']}, which is not built in. "
             f"Pass one to load, as {role}=..."
         )
+    if cls is TensorStorage:
+        cls = LazyTensorStorage  # The data that it wrapped is not there to wrap again.
     try:
         # A save has no say in which folder or device a storage uses.
         return cls(options["max_size"]) if role == "storage" else cls(**options)

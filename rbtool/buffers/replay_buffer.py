@@ -2,8 +2,9 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +12,14 @@ from torch import Tensor
 
 from rbtool.buffers.combinations import check_combination
 from rbtool.buffers.leaves import to_host
+from rbtool.buffers.loading import Load, buffer_options, construct, warn_of_missing_code
 from rbtool.buffers.neighbours import Neighbours
-from rbtool.buffers.prefetching import Draw
-from rbtool.buffers.registry import rebuild
+from rbtool.buffers.prefetching import Draw, Rewind
 from rbtool.buffers.samplers.base import Sampler, draw_seed
 from rbtool.buffers.samplers.random import RandomSampler
 from rbtool.buffers.samples import annotate, name_time, priority_update
-from rbtool.buffers.sampling import Function, Sampling
-from rbtool.buffers.saving import dump_parts, open_saved, restore_saved, saved_parts
+from rbtool.buffers.sampling import Sampling
+from rbtool.buffers.saving import dump_parts, open_saved, require_role, restore_saved, saved_parts
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.indexing import as_key, as_slots, read_index
@@ -26,11 +27,13 @@ from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.sharing import SharedRing, require_shareable
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
-from rbtool.data import values
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import Array, to_key
+from rbtool.data.steps import Array, to_dotted_key
 from rbtool.errors import InputError, require_count
+from rbtool.transforms.base import without_learning
+from rbtool.transforms.compose import Compose, Function
+from rbtool.transforms.on_write import OnWrite
 
 
 class ReplayBuffer(Sampling):
@@ -42,6 +45,7 @@ class ReplayBuffer(Sampling):
         sampler: Picks which rows come out; by default uniformly.
         batch_size: The size of a sample, where `sample` is given none.
         transform: A transform, any callable, or a list of them, to run on each sample.
+        write_transform: Likewise, to run on each write.
         collate_fn: Makes a batch of what the storage gives, in place of stacking.
         prefetch: How many samples to draw ahead, in a thread.
         pin_memory: Put samples in pinned memory, for a faster copy to the GPU.
@@ -60,6 +64,7 @@ class ReplayBuffer(Sampling):
         sampler: Sampler | None = None,
         batch_size: int | None = None,
         transform: Function | Sequence[Function] | None = None,
+        write_transform: Function | Sequence[Function] | None = None,
         collate_fn: Function | None = None,
         prefetch: int | None = None,
         pin_memory: bool = False,
@@ -70,11 +75,13 @@ class ReplayBuffer(Sampling):
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, transform, prefetch, pin_memory)
-        self.storage = ListStorage() if storage is None else storage
-        self.writer = RoundRobinWriter() if writer is None else writer
-        self.sampler = RandomSampler() if sampler is None else sampler
-        self.collate_fn, self.priority_key = collate_fn, to_key("priority_key", priority_key)
-        self._neighbours = Neighbours.from_options(n_step, gamma, frame_stack, self.sampler)
+        if write_transform is not None and len(on_write := Compose(write_transform)):
+            self.transform.insert(0, OnWrite(on_write))
+        self.storage: Storage = _part(storage, ListStorage)
+        self.writer: Writer = _part(writer, RoundRobinWriter)
+        self.sampler: Sampler = _part(sampler, RandomSampler)
+        self.collate_fn, self.priority_key = collate_fn, to_dotted_key("priority_key", priority_key)
+        self._neighbours = Neighbours.from_options(n_step, gamma, frame_stack)
         check_combination(self, self._neighbours)
         self.metadata = Metadata()
         """The spaces, the environment and the configs that made the rows; saved with them."""
@@ -82,9 +89,12 @@ class ReplayBuffer(Sampling):
         self.writer.register_storage(self.storage)
         if hasattr(self.sampler, "register_storage"):
             self.sampler.register_storage(self.storage)
-        if hasattr(self.sampler, "priority_key"):
+        if hasattr(self.sampler, "use_priority_key"):
+            self.sampler.use_priority_key(self.priority_key)
+        elif hasattr(self.sampler, "priority_key"):
             self.sampler.priority_key = self.priority_key
         self.set_seed(draw_seed() if seed is None else seed)
+        self._has_own_seed = seed is not None
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -108,11 +118,12 @@ class ReplayBuffer(Sampling):
 
     def extend(self, batch: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
+        batch = list(batch) if type(batch) is range else batch
         return self._own_writer().extend(self._to_store(batch, batched=True))
 
     def __getitem__(self, index: Any) -> Any:
         """Filled rows, or one field of them all, after the transforms."""
-        with self.storage.lock:
+        with self.storage.lock, without_learning():
             if (key := as_key(index)) is not None and len(self.transform):
                 rows = self[:]
                 for name in key:
@@ -140,16 +151,23 @@ class ReplayBuffer(Sampling):
     def update_tensordict_priority(self, sample: Any) -> None:
         self.update_priority(sample)
 
+    @property
+    def is_prioritized(self) -> bool:
+        """Whether priority updates have any effect."""
+        return hasattr(self.sampler, "update_priority")
+
     def empty(self) -> None:
         """Drop all rows, and reset every part."""
-        self._forget_prefetched()
-        self.storage.empty()
+        with self._paused():
+            self.storage.empty()
+            self.transform.forget()
 
     def set_seed(self, seed: int) -> None:
         require_count("seed", seed, minimum=0)
-        self._forget_prefetched()
-        if hasattr(self.sampler, "set_seed"):
-            self.sampler.set_seed(int(seed))
+        with self._paused():
+            if hasattr(self.sampler, "set_seed"):
+                self.sampler.set_seed(int(seed))
+        self._has_own_seed = True
 
     def share_memory(self) -> Self:
         """Let other processes that are handed this buffer write and sample it too."""
@@ -159,14 +177,14 @@ class ReplayBuffer(Sampling):
                 "The buffer cannot be shared: n_step and frame_stack would not hear of other "
                 "processes' writes. Leave them out."
             )
-        self._forget_prefetched()
-        self.storage.share_memory()
+        with self._paused():
+            self.storage.share_memory()
         return self
 
     @property
     def parts(self) -> dict[str, Any]:
         parts = {"storage": self.storage, "writer": self.writer, "sampler": self.sampler}
-        return parts | ({"transform": self.transform} if len(self.transform) else {})
+        return parts | self._transform_part()
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments that are saved with the buffer."""
@@ -175,23 +193,32 @@ class ReplayBuffer(Sampling):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the rows and of every part's state."""
-        return Snapshot.take(self.parts).to_state_dict() | {"metadata": self.metadata.to_json()}
+        with self._paused():
+            snapshot = Snapshot.take(self.parts)
+        return snapshot.to_state_dict() | {"metadata": self.metadata.to_json()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._forget_prefetched()
-        restore(self.parts, Snapshot.from_state_dict(state))
-        if "metadata" in state:
-            self.metadata = Metadata.from_json(state["metadata"])
+        """Replace the rows and state. If that fails, the buffer is as it was."""
+        snapshot = Snapshot.from_state_dict(state)
+        metadata = Metadata.from_json(state["metadata"]) if "metadata" in state else self.metadata
+        self._warn_of_unused(snapshot.parts)
+        with self._paused():
+            restore(self.parts, snapshot)
+        self.metadata, self._has_own_seed = metadata, True
 
     def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
         """Save to a folder. A save that fails or is killed leaves the previous one whole."""
-        dump_parts(
-            self.parts,
-            path,
-            metadata=self.metadata,
-            buffer_options=self.options(),
-            allow_pickle=allow_pickle,
-        )
+        with self._paused():
+            dump_parts(
+                self.parts,
+                path,
+                metadata=self.metadata,
+                buffer_options=self.options(),
+                notes={"code": self._code()},
+                allow_pickle=allow_pickle,
+            )
+
+    save = dump = dumps
 
     def loads(
         self,
@@ -206,45 +233,45 @@ class ReplayBuffer(Sampling):
             types: The tensorclasses and named tuples that the rows come back as.
             allow_pickle: Load pickled objects, which can run any code.
         """
-        self._load_saved(open_saved(path, allow_pickle), types)
+        saved = open_saved(path, allow_pickle)
+        self._warn_of_unused(saved_parts(saved))
+        self._load_saved(saved, types)
 
-    @staticmethod
+    @Load
     def load(
+        cls: Any,
         path: str | os.PathLike[str],
         *,
         types: Iterable[type] = (),
         allow_pickle: bool = False,
         **options: Any,
     ) -> "ReplayBuffer":
-        """Open a save with the parts and options it had, except for those given in `options`."""
+        """Open a save with the parts and options it had, except for those given in `options`.
+
+        On an instance, this is `loads`.
+        """
         saved = open_saved(path, allow_pickle)
-        parts = saved_parts(saved)
-        recorded = values.from_json(saved.manifest.buffer.get("options", {}))
-        if "n_step" in options:
-            recorded["gamma"] = options["n_step"] and recorded.get("gamma")
-        options = {name: recorded[name] for name in _SAVED_OPTIONS if name in recorded} | options
-        for role in ("storage", "writer", "sampler"):
-            if role in parts and options.get(role) is None:
-                options[role] = rebuild(role, parts[role])
-        if "transform" in parts and "transform" not in options:
-            warnings.warn(
-                f"{saved.path} was saved with transforms, which are code and so not in the save. "
-                "Pass them as transform=..., or transform=None to go without.",
-                stacklevel=2,
-            )
-        buffer = ReplayBuffer(**options)
+        warn_of_missing_code(saved, options)
+        return cls._from_saved(saved, types, options)
+
+    @classmethod
+    def _from_saved(
+        cls, saved: SavedBuffer, types: Iterable[type], given: Mapping[str, Any]
+    ) -> Self:
+        require_role(saved, "storage")
+        buffer = construct(cls, ReplayBuffer, **buffer_options(saved, given))
         buffer._load_saved(saved, types)
-        if options.get("seed") is not None:
-            buffer.set_seed(options["seed"])
+        if given.get("seed") is not None:
+            buffer.set_seed(given["seed"])
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stream_pid": None}
+        return super().__getstate__() | {"_stream_pid": None}
 
     def _load_saved(self, saved: SavedBuffer, types: Iterable[type]) -> None:
-        self._forget_prefetched()
-        restore_saved(self.parts, saved, types)
-        self.metadata = copy.deepcopy(saved.metadata)
+        with self._paused():
+            restore_saved(self.parts, saved, types)
+        self.metadata, self._has_own_seed = copy.deepcopy(saved.metadata), True
 
     def _own_writer(self) -> Writer:
         if getattr(self.writer, "storage", self.storage) is not self.storage:
@@ -279,7 +306,7 @@ class ReplayBuffer(Sampling):
                 batch = self._read(index)
             else:
                 slots: Array = as_slots(to_host(index), len(storage))
-                batch, added = self._neighbours.gather(storage, slots)
+                batch, added = self._neighbours.gather(storage, slots, sampler)
                 batch = batch if self.collate_fn is None else self.collate_fn(batch)
                 info |= added
             ends_pass = getattr(sampler, "ran_out", False)
@@ -291,5 +318,14 @@ class ReplayBuffer(Sampling):
     def _resets(self) -> object:
         return self.storage.resets
 
+    def _bookmark(self) -> Rewind:
+        with self.storage.lock:
+            return getattr(self.sampler, "bookmark", lambda: lambda: None)()
 
-_SAVED_OPTIONS = ("batch_size", "priority_key", "n_step", "gamma", "frame_stack")
+
+def _part(given: Any, default: type) -> Any:
+    """A part, where a class or a function that makes one may stand for it."""
+    if given is None:
+        return default()
+    is_factory = isinstance(given, type | FunctionType | MethodType | partial)
+    return given() if is_factory else given

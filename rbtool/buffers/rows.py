@@ -10,16 +10,16 @@ from torch import Tensor
 
 from rbtool.buffers.leaves import Leaf, leaf_dtype, to_tensor
 from rbtool.buffers.trees import NUMBERS, describe, flatten, is_tensor_collection, object_array
-from rbtool.data.steps import Key, dotted
+from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Key, dotted
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
+from rbtool.transforms.nested import child, find
 
 Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 """Each field's dtype, and its shape in one row."""
 
-_PADDING_MASK = ("collector", "mask")
-# What a sample adds to the rows. Writing a sample back must not count as a change of fields.
-_SAMPLE_KEYS: list[Key] = [("index",), ("write_id",), ("priority_weight",), ("mask",)]
+SAMPLE_KEYS: list[Key] = [("index",), ("write_id",), ("priority_weight",)]
+"""What a sample says of where its rows came from. Rows with an "index" were once a sample."""
 
 
 @dataclass(slots=True)
@@ -32,6 +32,10 @@ class Rows:
     """The items' structure, on a storage's first write."""
     unstored: dict[Key, Any] = field(default_factory=dict)
     """Fields that parts may read but the storage has no column for."""
+    needs_ids: bool = False
+    """Whether they are from several environments, with no end flag between one and the next."""
+    assigned_to: Any = None
+    """The slots, where the user is assigning to rows and no writer is placing new ones."""
 
     def layout(self) -> Layout:
         return layout_of(self.columns)
@@ -39,7 +43,7 @@ class Rows:
     def take(self, index: Any) -> "Rows":
         columns = {key: rows[index] for key, rows in self.columns.items()}
         unstored = {key: rows[index] for key, rows in self.unstored.items()}
-        return Rows(columns, len(next(iter(columns.values()))), self.tree, unstored)
+        return Rows(columns, len(next(iter(columns.values()))), self.tree, unstored, self.needs_ids)
 
 
 def layout_of(columns: Mapping[Key, Any]) -> Layout:
@@ -53,6 +57,7 @@ def encode_rows(data: Any, batched: bool, known: Layout | None) -> Rows:
     else:
         example = unfold_time(data) if batched else data
         rows = (batch_rows if batched else item_rows)(example, known or {})
+        rows.needs_ids = example is not data and hides_cuts(data)
     if known is None:
         rows.tree = describe(example, batched)
     return rows
@@ -122,8 +127,33 @@ def unfold_time(batch: Any) -> Any:
     if not (is_tensor_collection(batch) and batch.batch_size and batch.names[-1] == "time"):
         return batch
     steps = batch.reshape(-1) if batch.ndim > 1 else batch
-    mask = steps.get(_PADDING_MASK, None)
-    return steps if mask is None else steps.exclude(_PADDING_MASK)[mask.reshape(-1)]
+    for key in _padding_keys(batch):
+        steps = steps.exclude(key)[steps.get(key).reshape(-1)]
+    return steps
+
+
+def hides_cuts(batch: Any) -> bool:
+    """Whether unfolding this batch puts an environment's unfinished episode before another's."""
+    if batch.numel() == batch.shape[-1] or any(find(batch, k) is not None for k in EPISODE_ID_KEYS):
+        return False
+    ends = torch.zeros(batch.shape, dtype=torch.bool)
+    for key in END_KEYS:
+        if (flags := find(batch, key)) is not None:
+            ends |= flags.reshape(*batch.shape, -1).bool().all(-1).cpu()
+    last = torch.full((*batch.shape[:-1], 1), batch.shape[-1] - 1)
+    for key in _padding_keys(batch):
+        last = (batch.get(key).reshape(batch.shape).sum(-1, keepdim=True).cpu() - 1).clamp_min(0)
+    return not ends.gather(-1, last).all()
+
+
+def _padding_keys(batch: Any) -> list[Key]:
+    """A collector's mask, and a slice sample's. Any other "mask" is the user's own field."""
+    keys: list[Key] = [] if find(batch, ("collector", "mask")) is None else [("collector", "mask")]
+    mask = child(batch, "mask")
+    is_sample = isinstance(mask, Tensor) and child(batch, "index") is not None
+    if is_sample and mask.dtype == torch.bool and mask.shape == batch.shape:
+        keys.append(("mask",))
+    return keys
 
 
 def describe_difference(new: Layout, known: Layout, owner: str) -> str | None:
@@ -149,7 +179,8 @@ def matches(columns: Mapping[Key, Any], known: Layout) -> bool:
 
 def reconcile(rows: Rows, known: Layout, optional: Mapping[Key, float]) -> None:
     """Allow for the fields that a write may add or omit, and refuse any other difference."""
-    for key in (*_SAMPLE_KEYS, *optional):
+    # Writing a sample back must not count as a change of fields.
+    for key in (*(SAMPLE_KEYS if ("index",) in rows.columns else ()), *optional):
         if key in rows.columns and key not in known:
             rows.unstored[key] = rows.columns.pop(key)
         elif key in optional and key in known and key not in rows.columns:

@@ -1,6 +1,6 @@
 """Putting what a sampler says about its rows into the sample, and reading it back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,22 +8,30 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rbtool.buffers.rows import SAMPLE_KEYS
 from rbtool.buffers.trees import CPU, is_tensor_collection
 from rbtool.data.steps import DONE, TRUNCATED, Key, dotted
 from rbtool.errors import InputError
+from rbtool.transforms.nested import child, find
 
 
 def annotate(batch: Any, info: Mapping[Any, Any]) -> None:
     """Set each per-row value in a TensorDict. Other kinds of batch take only those under "next"."""
     dense = type(batch) is TensorDict and batch._device is CPU
+    # Rows that were stored from a sample, by us or by TorchRL, have stale values under these.
+    stale = () if child(batch, "index") is None else SAMPLE_KEYS
     for key, value in info.items():
         if dense and type(key) is str and type(value) is Tensor and value.shape == batch.shape:
+            if key in batch._tensordict:
+                _require_replaceable(batch, (key,), stale)
             batch._tensordict[key] = value  # `set` would check it all again.
         elif key == TRUNCATED:
             _mark_slice_ends(batch, value)
         elif isinstance(batch, TensorDictBase):
+            _require_replaceable(batch, (key,) if isinstance(key, str) else key, stale)
             batch.set(key, _per_step(torch.as_tensor(value), batch.batch_size))
-        elif isinstance(key, tuple) and isinstance(following := _member(batch, key[0]), dict):
+        elif isinstance(key, tuple) and isinstance(following := child(batch, key[0]), dict):
+            _require_replaceable(batch, key, stale)
             like_numpy = isinstance(following.get("reward"), np.ndarray)
             following[key[1]] = value.numpy() if like_numpy else value
 
@@ -42,14 +50,12 @@ def name_time(batch: Any) -> None:
 def priority_update(index: Any, priority: Any, write_id: Any, key: Key) -> tuple[Any, Any, Any]:
     """The index, priorities and write ids of an update, where `index` may be a whole sample."""
     if is_tensor_collection(index) or isinstance(index, Mapping):
-        sample, index = index, _member(index, "index")
-        write_id = _member(sample, "write_id") if write_id is None else write_id
+        sample, index = index, child(index, "index")
+        write_id = child(sample, "write_id") if write_id is None else write_id
         if index is None:
             raise InputError("The sample has no 'index'. Keep that key, or pass the index itself.")
         if priority is None:
-            priority = sample
-            for name in key:
-                priority = _member(priority, name)
+            priority = find(sample, key)
     if priority is None:
         raise InputError(f"No priorities: pass them, or set '{dotted(key)}' in the sample.")
     return index, priority, write_id
@@ -61,6 +67,14 @@ def pinned(batch: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, Tensor.pin_memory, batch)
 
 
+def _require_replaceable(batch: Any, key: Key, stale: Sequence[Key]) -> None:
+    if find(batch, key) is not None and key not in stale:
+        raise InputError(
+            f"The rows have a field '{dotted(key)}', which this sampler or n_step would overwrite "
+            "in each sample. Store that field under another name."
+        )
+
+
 def _per_step(value: Tensor, shape: torch.Size) -> Tensor:
     """Where each item is a trajectory, its steps share the item's value."""
     if value.ndim < len(shape):
@@ -69,11 +83,11 @@ def _per_step(value: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _mark_slice_ends(batch: Any, ends: Tensor) -> None:
-    if isinstance(batch, TensorDictBase) and _member(batch, "next") is None:
+    if isinstance(batch, TensorDictBase) and child(batch, "next") is None:
         batch.set("next", {})
-    following = _member(batch, "next")
+    following = child(batch, "next")
     for name in (TRUNCATED[1], DONE[1]):
-        flags = _member(following, name)
+        flags = child(following, name)
         if flags is None:
             if isinstance(following, TensorDictBase):
                 following.set(name, _per_step(ends, following.batch_size))
@@ -85,11 +99,3 @@ def _mark_slice_ends(batch: Any, ends: Tensor) -> None:
             flags[rows.to(flags.device) if isinstance(flags, Tensor) else rows.numpy()] = True
             if isinstance(following, TensorDictBase):  # A lazy stack gave a copy.
                 following.set(name, flags)
-
-
-def _member(container: Any, name: str) -> Any:
-    if type(container) is TensorDict:
-        return container._tensordict.get(name)
-    if isinstance(container, Mapping) or is_tensor_collection(container):
-        return container.get(name, None)
-    return None

@@ -1,48 +1,22 @@
 """What a buffer and an ensemble share: the way from drawn rows to the user's batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
 
-from rbtool.buffers.prefetching import Draw, Prefetcher
+from rbtool.buffers.prefetching import Draw, Prefetcher, Rewind
 from rbtool.buffers.samples import pinned
 from rbtool.errors import InputError, require_count
-from rbtool.transforms.base import Transform
-from rbtool.transforms.compose import Compose, as_transform
-
-Function = Callable[[Any], Any]
-
-
-class OnWrite(Transform):
-    """Runs a transform on the way in, and its inverse on the way out."""
-
-    def __init__(self, transform: Function) -> None:
-        super().__init__()
-        self.transform = as_transform(transform)
-
-    def __call__(self, data: Any) -> Any:
-        return self.transform.inv(data)
-
-    @property
-    def has_inverse(self) -> bool:
-        return True
-
-    def inv(self, data: Any) -> Any:
-        return self.transform(data)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.transform.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        self.transform.load_state_dict(state)
-
-    def __repr__(self) -> str:
-        return f"OnWrite({self.transform!r})"
+from rbtool.transforms.compose import Compose, Function
+from rbtool.transforms.on_write import Chains, OnWrite, code_name
 
 
 class Sampling(ABC):
+    collate_fn: Function | None
+
     def __init__(
         self,
         batch_size: int | None,
@@ -72,10 +46,18 @@ class Sampling(ABC):
     def _resets(self) -> object:
         """Changes whenever the rows are emptied or loaded."""
 
+    @abstractmethod
+    def _bookmark(self) -> Rewind:
+        """A function that takes back the draws made from now on."""
+
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A batch of the kind that was written, or with `return_info` a pair of it and a dict."""
         draw = self._next(batch_size)
         return (draw.batch, draw.info) if return_info else draw.batch
+
+    def next(self) -> Any:
+        """The next sample."""
+        return self.sample()
 
     def __iter__(self) -> Iterator[Any]:
         """Samples without end, or to the end of the pass for a sampler without replacement."""
@@ -90,8 +72,8 @@ class Sampling(ABC):
         return self.insert_transform(len(self.transform), transform, invert=invert)
 
     def insert_transform(self, index: int, transform: Function, *, invert: bool = False) -> Self:
-        self._forget_prefetched()
-        self.transform.insert(index, OnWrite(transform) if invert else transform)
+        with self._paused():
+            self.transform.insert(index, OnWrite(transform) if invert else transform)
         return self
 
     def _next(self, batch_size: int | None) -> Draw:
@@ -99,9 +81,12 @@ class Sampling(ABC):
         if batch_size is None:
             raise InputError("No batch size: pass batch_size to the buffer or to sample.")
         self.sample_count += 1
-        if self._prefetcher is None or batch_size != self.batch_size:
+        if self._prefetcher is None:
             return self._draw(batch_size)
-        return self._prefetcher.take(lambda: self._draw(batch_size), self._resets())
+        if batch_size != self.batch_size:
+            with self._paused():
+                return self._draw(batch_size)
+        return self._prefetcher.take(lambda: self._draw(batch_size), self._bookmark, self._resets())
 
     def _draw(self, batch_size: int) -> Draw:
         draw = self.draw(batch_size)
@@ -110,6 +95,21 @@ class Sampling(ABC):
         batch = self.transform(draw.batch)
         return draw._replace(batch=pinned(batch) if self.pin_memory else batch)
 
-    def _forget_prefetched(self) -> None:
-        if self._prefetcher is not None:
-            self._prefetcher.clear()
+    def _paused(self) -> AbstractContextManager[None]:
+        """Within this, no undelivered sample has been drawn. Enter it before any storage lock."""
+        return self._prefetcher.paused(self._resets()) if self._prefetcher else nullcontext()
+
+    def _transform_part(self) -> dict[str, Any]:
+        return {"transform": Chains(self.transform)} if len(self.transform) else {}
+
+    def _code(self) -> dict[str, list[str]]:
+        """What a save cannot hold, by the option that gives it."""
+        collate = {} if self.collate_fn is None else {"collate_fn": [code_name(self.collate_fn)]}
+        return Chains(self.transform).names() | collate
+
+    def _warn_of_unused(self, saved_parts: Mapping[str, Any]) -> None:
+        Chains(self.transform).warn_of_unused(saved_parts.get("transform", {}).get("state", {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._paused():
+            return dict(vars(self))

@@ -29,14 +29,19 @@ class SaveMark:
 
 def dump_parts(parts: Parts, path: str | os.PathLike[str], **commit_options: Any) -> None:
     with FolderWriter(Path(path).expanduser()) as folder:
-        last = folder.last_commit()
-        saved = [*last.buffer.get("parts", ()), *["storage"] * bool(last.columns)] if last else []
-        if lost := [role for role in saved if role not in (*parts, "transform")]:
-            raise InputError(
-                f"{folder.folder} also holds a {lost[0]}, which this save would delete. "
-                "Save the whole buffer there, or use another folder."
-            )
+        require_replaceable(parts, folder)
         commit_parts(parts, folder, **commit_options)
+
+
+def require_replaceable(parts: Parts, folder: FolderWriter) -> None:
+    last = folder.last_commit()
+    saved = [*last.buffer.get("parts", ()), *["storage"] * bool(last.columns)] if last else []
+    if lost := [role for role in saved if role not in (*parts, "transform")]:
+        held = "an ensemble" if lost[0] == "ensemble" else f"a {lost[0]}"
+        raise InputError(
+            f"{folder.folder} also holds {held}, which this save would delete. "
+            "Save the whole buffer there, or use another folder."
+        )
 
 
 def commit_parts(
@@ -45,6 +50,7 @@ def commit_parts(
     *,
     metadata: Metadata | None = None,
     buffer_options: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
     allow_pickle: bool = False,
     stream_onto: Manifest | None = None,
     streaming: bool = False,
@@ -52,6 +58,7 @@ def commit_parts(
     """Make the folder hold exactly these parts.
 
     Args:
+        notes: Further JSON for the manifest's "buffer".
         streaming: Keep the rows of the commit `stream_onto` too, ahead of the storage's. The parts'
             state is then left out, since it covers only the rows at hand.
     """
@@ -62,7 +69,7 @@ def commit_parts(
         buffer, arrays = _encode(described, buffer_options)
         state: dict[str, Any] = {
             "metadata": metadata or Metadata(),
-            "buffer": buffer,
+            "buffer": buffer | dict(notes or {}),
             "arrays": arrays,
         }
         if (storage := parts.get("storage")) is None:
@@ -102,15 +109,18 @@ def saved_parts(saved: SavedBuffer) -> dict[str, dict[str, Any]]:
     return parts
 
 
-def restore_saved(parts: Parts, saved: SavedBuffer, types: Iterable[type] = ()) -> None:
-    snapshot, role = Snapshot(saved_parts(saved), saved.columns, saved.verify), next(iter(parts))
-    if role not in snapshot.parts and not (role == "storage" and saved.columns):
+def require_role(saved: SavedBuffer, role: str) -> None:
+    roles = saved.manifest.buffer.get("parts", {})
+    if role not in roles and not (role == "storage" and saved.columns):
         advice = (
-            "Open it with ReplayBufferEnsemble.load"
-            if "ensemble" in snapshot.parts
-            else "Check the path"
+            "Open it with ReplayBufferEnsemble.load" if "ensemble" in roles else "Check the path"
         )
         raise InputError(f"{saved.path} holds no {role}. {advice}.")
+
+
+def restore_saved(parts: Parts, saved: SavedBuffer, types: Iterable[type] = ()) -> None:
+    require_role(saved, next(iter(parts)))
+    snapshot = Snapshot(saved_parts(saved), saved.columns, saved.verify)
     saved.verify(rows=False)
     with locked(parts):
         restore(parts, snapshot, types)

@@ -3,8 +3,9 @@
 State dicts and saved folders are two spellings of a snapshot.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from rbtool.buffers.copies import copy_objects
 from rbtool.buffers.leaves import to_host, to_tensor
-from rbtool.buffers.refilling import restore_rows, type_name
+from rbtool.buffers.refilling import lineage, restore_rows, type_name
 from rbtool.data import values
 from rbtool.data.steps import Array, Key, concatenate
 from rbtool.errors import InputError
 
 ROLES = ("storage", "writer", "sampler", "transform")
+_EXTRA = "extra."
+"""Marks the entries that a subclass of a storage adds to its state dict."""
 Parts: TypeAlias = Mapping[str, Any]
 """Some or all of a buffer's parts, by role."""
 
@@ -66,30 +69,82 @@ def locked(parts: Parts) -> AbstractContextManager[Any]:
 
 
 def describe_parts(parts: Parts) -> dict[str, dict[str, Any]]:
-    described = {}
+    described: dict[str, dict[str, Any]] = {}
     for role, part in parts.items():
-        state = part.state() if role == "storage" else getattr(part, "state_dict", dict)()
-        name = type_name(part)
+        state = _storage_state(part) if role == "storage" else getattr(part, "state_dict", dict)()
+        name, *bases = lineage(part)
         described[role] = {
             "type": name,
             "options": {} if "." in name else getattr(part, "options", dict)(),
             "state": {k: to_host(v) if isinstance(v, Tensor) else v for k, v in state.items()},
-        }
+        } | ({"bases": bases} if bases else {})
     return described
 
 
 def restore(parts: Parts, snapshot: Snapshot, types: Iterable[type] = ()) -> None:
     """Replace the parts' state. They need not be of the kinds or sizes that were saved."""
-    with locked(parts):
+    with all_or_nothing(parts):
         origins = restore_rows(parts, snapshot, list(types)) if "storage" in parts else None
         for role, part in parts.items():
-            saved = snapshot.parts.get(role)
-            if role == "storage" or not saved or not hasattr(part, "load_state_dict"):
+            if not (saved := snapshot.parts.get(role)):
                 continue
-            # Built-in parts agree on what each name means. A user's class may change its module.
-            names = {saved["type"], type_name(part)}
-            if len({name.rpartition(".")[2] for name in names}) == 1 or "." not in "".join(names):
-                part.load_state_dict(_part_state(saved["state"], origins))
+            state = saved["state"]
+            if role == "storage":
+                state = {k[len(_EXTRA) :]: v for k, v in state.items() if k.startswith(_EXTRA)}
+                if state and _understands(part, saved) and "." in type_name(part):
+                    with part.only_extras():
+                        part.load_state_dict(_part_state(state, origins))
+                    continue
+            elif _understands(part, saved):
+                part.load_state_dict(_part_state(state, origins))
+                continue
+            if skipped := [name for name in state if name != "rng"]:
+                warnings.warn(
+                    f"The saved {role}'s state ({', '.join(skipped)}) was not loaded: it is that "
+                    f"of a {saved['type']}, not a {type_name(part)}. Use that class to keep it.",
+                    stacklevel=2,
+                )
+
+
+@contextmanager
+def all_or_nothing(parts: Parts) -> Iterator[None]:
+    """Put the parts back as they were, should what is loaded into them fail."""
+    with locked(parts), ExitStack() as undo:
+        listeners = []
+        if (storage := parts.get("storage")) is not None:
+            if storage.is_shared:
+                raise InputError(
+                    "A shared buffer cannot be loaded into. Load it, and then share it."
+                )
+            undo.callback(storage.checkpoint())
+            listeners = storage.listeners()
+        for part in parts.values():
+            covered = any(part is one for one in (storage, *listeners))
+            if not covered and hasattr(part, "load_state_dict") and hasattr(part, "state_dict"):
+                undo.callback(part.load_state_dict, part.state_dict())
+        yield
+        undo.pop_all()
+
+
+def _understands(part: Any, saved: Mapping[str, Any]) -> bool:
+    """Built-in parts agree on what each name means, and so do a class and its subclasses."""
+    if not hasattr(part, "load_state_dict"):
+        return False
+    ours, theirs = lineage(part), [saved["type"], *saved.get("bases", ())]
+    if "." not in ours[0] + theirs[-1] or "." not in ours[-1] + theirs[0]:
+        return True
+    # A user's class may have changed its module.
+    ours, theirs = ([name.rpartition(".")[2] for name in names] for names in (ours, theirs))
+    return ours[0] in theirs or theirs[0] in ours
+
+
+def _storage_state(storage: Any) -> dict[str, Any]:
+    return storage.state() | {_EXTRA + k: v for k, v in _storage_extras(storage).items()}
+
+
+def _storage_extras(storage: Any) -> dict[str, Any]:
+    with storage.only_extras():
+        return storage.state_dict()
 
 
 def _part_state(state: Mapping[str, Any], origins: Array | None) -> dict[str, Any]:

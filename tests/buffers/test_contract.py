@@ -134,15 +134,23 @@ def test_saved_rows_load_into_any_other_parts(storage, sampler, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [names for names in ALLOWED if names[0] in ("list", "tensor")], ids="-".join
+    "names", [names for names in ALLOWED if names[0] != "wrapped"], ids="-".join
 )
 def test_threads_write_and_sample_at_once(names):
     buffer = build(*names)
     use(buffer, 0)
-    writer = threading.Thread(target=lambda: [use(buffer, 13 * n) for n in range(1, 15)])
+    sampled = threading.Semaphore(0)
+
+    def write():
+        for n in range(1, 15):
+            sampled.acquire(timeout=5)  # So that samples fall between all the writes.
+            use(buffer, 13 * n)
+
+    writer = threading.Thread(target=write)
     writer.start()
     while writer.is_alive():
         sample = buffer.sample()
+        sampled.release()
         assert torch.equal(sample["observation"][..., 0], sample["n"].float())
         assert torch.equal(sample["next", "observation"], sample["observation"] + 0.5)
     assert buffer["n"].max() == 13 * 15 - 1

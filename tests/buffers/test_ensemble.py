@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from rbtool import (
     InputError,
     LazyTensorStorage,
+    MaxValueWriter,
     PrioritizedSampler,
     RandomSampler,
     ReplayBuffer,
@@ -137,10 +138,89 @@ def test_saving_and_loading(tmp_path):
         ReplayBufferEnsemble(*members()).loads(tmp_path)
 
 
+def test_a_failed_save_or_load_leaves_all_members_as_they_were(tmp_path):
+    ensemble = ReplayBufferEnsemble(ReplayBuffer(), ReplayBuffer())
+    for _ in range(2):
+        for member in ensemble.members:
+            member.add(1)
+        ensemble.dumps(tmp_path)
+    ensemble[0].add(1)
+    ensemble[1].add(object())
+    with pytest.raises(InputError, match="allow_pickle"):
+        ensemble.dumps(tmp_path)
+    assert len(list(tmp_path.glob("members-*"))) == 1
+    assert [len(member) for member in ReplayBufferEnsemble.load(tmp_path).members] == [2, 2]
+
+    picky = ReplayBuffer(storage=LazyTensorStorage(5), writer=MaxValueWriter())
+    with pytest.raises(InputError, match="ranks rows"):
+        ReplayBufferEnsemble(ensemble[0], picky).load(tmp_path)
+    assert len(ensemble[0]) == 3
+
+
+def test_a_buffers_folder_is_refused_untouched(tmp_path):
+    members()[0].dumps(tmp_path)
+    before = set(tmp_path.iterdir())
+    with pytest.raises(InputError, match="would delete"):
+        ReplayBufferEnsemble(*members()).dumps(tmp_path)
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_load_takes_options_for_the_ensemble_and_for_each_member(tmp_path):
+    ensemble = ReplayBufferEnsemble(*members(None, None), p=[1, 2], transform=print)
+    ensemble[1].append_transform(print)
+    ensemble.dumps(tmp_path)
+    with (
+        pytest.warns(UserWarning, match=r"transform=\.\.\., or"),
+        pytest.warns(UserWarning, match=r"in members\[1\]"),
+    ):
+        ReplayBufferEnsemble.load(tmp_path)
+    own = [None, {"transform": lambda batch: batch.set("n", -batch["n"])}]
+    loaded = ReplayBufferEnsemble.load(tmp_path, members=own, transform=None, sample_from_all=True)
+    assert (loaded.sample(8)["n"][1] <= -100).all()
+
+
+def test_its_seed_reaches_the_members_that_have_none():
+    def make(seed):
+        unseeded = ReplayBuffer(storage=TensorStorage(numbered(0, 999)))
+        return ReplayBufferEnsemble(unseeded, batch_size=8, seed=seed)
+
+    reseeded = make(1)
+    reseeded.set_seed(0)
+    assert make(0).sample()["n"].tolist() == reseeded.sample()["n"].tolist()
+    assert make(0).sample()["n"].tolist() == make(0).sample()["n"].tolist()
+
+
+def test_each_member_has_its_own_priority_key():
+    member = ReplayBuffer(sampler=PrioritizedSampler(), priority_key="error")
+    member.extend(numbered(0, 1))
+    ensemble = ReplayBufferEnsemble(member)
+    ensemble.update_priority(ensemble.sample(2).set("error", torch.full((1, 2), 5.0)))
+    assert (ensemble.is_prioritized, member.sampler.priorities.tolist()) == (True, [5])
+
+
+def test_prefetching_loses_no_row_of_a_members_pass():
+    ensemble = ReplayBufferEnsemble(*members(SamplerWithoutReplacement()), batch_size=1, prefetch=3)
+    seen = []
+    for _ in range(5):
+        seen.append(ensemble.sample()["n"].item())
+        ensemble = pickle.loads(pickle.dumps(ensemble))
+    assert sorted(seen) == [0, 1, 2, 3, 4]
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
         (lambda: ReplayBufferEnsemble(), "at least one"),
+        (
+            lambda: ReplayBufferEnsemble(*members()).append_transform(print, invert=True),
+            "never run",
+        ),
+        (
+            lambda: ReplayBufferEnsemble(
+                *members(None, SliceSampler(flatten=True, strict_length=False))
+            ),
+            "Member 1 has flatten",
+        ),
         (lambda: ReplayBufferEnsemble(*members(), p=[1, 2]), "one entry for each"),
         (lambda: ReplayBufferEnsemble(*members(), p=[1, -2, 1]), "at least 0"),
         (

@@ -66,7 +66,7 @@ def test_an_unshuffled_pass_goes_oldest_first():
             lambda: filled(sampler=SamplerWithoutReplacement(True), batch_size=11).sample(),
             "11 rows",
         ),
-        (lambda: filled(sampler=SamplerWithoutReplacement), "sampler must be an object"),
+        (lambda: filled(sampler="random"), "sampler must be an object"),
         (lambda: filled(gamma=0.5), "n_step"),
         (lambda: filled().insert_transform(2, abs), "index must be"),
     ],

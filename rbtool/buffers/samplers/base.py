@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -22,6 +22,8 @@ class Sampler(Listener):
     needs_episodes: ClassVar[bool] = False
     ran_out = False
     """Whether the last sample ended a pass. Iterating over the buffer stops there."""
+    _progress: ClassVar[tuple[str, ...]] = ()
+    """The attributes that a draw moves on, by assigning to them."""
 
     @abstractmethod
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
@@ -35,12 +37,22 @@ class Sampler(Listener):
         self.rng = np.random.default_rng(seed)
 
     def state_dict(self) -> dict[str, Any]:
-        # As text, since many JSON readers cannot hold 128-bit integers.
-        return {"rng": json.dumps(self.rng.bit_generator.state)}
+        return {"rng": rng_to_text(self.rng)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "rng" in state:
-            self.rng.bit_generator.state = json.loads(state["rng"])
+            rng_from_text(self.rng, state["rng"])
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes back the draws made from now on, but no write or update."""
+        rng, random_state = self.rng, self.rng.bit_generator.state
+        progress = {name: getattr(self, name) for name in self._progress}
+
+        def rewind() -> None:
+            rng.bit_generator.state = random_state
+            vars(self).update(progress)
+
+        return rewind
 
     def begin(self, storage: Storage, batch_size: int) -> int:
         """Check that there is something to draw from `storage`, and return its length."""
@@ -57,3 +69,12 @@ class Sampler(Listener):
 def draw_seed() -> int:
     """A seed from torch's generator, so that `torch.manual_seed` governs whatever has none."""
     return int(torch.randint(2**62, (), device="cpu"))
+
+
+def rng_to_text(rng: np.random.Generator) -> str:
+    """As text, since many JSON readers cannot hold 128-bit integers."""
+    return json.dumps(rng.bit_generator.state)
+
+
+def rng_from_text(rng: np.random.Generator, text: str) -> None:
+    rng.bit_generator.state = json.loads(text)

@@ -1,7 +1,7 @@
 """Samplers that go through the data in passes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ class PassSampler(Sampler):
 
     exclusive = True
     _entry = "slots.pending"
+    _progress: ClassVar[tuple[str, ...]] = ("_pending", "ran_out")
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle

@@ -36,6 +36,8 @@ class PrioritizedSampler(Sampler):
     """
 
     exclusive = True
+    _derived = ("_tree",)
+    _progress = ("_samples",)
 
     def __init__(
         self,
@@ -50,15 +52,19 @@ class PrioritizedSampler(Sampler):
     ) -> None:
         if max_capacity is not None:
             require_count("max_capacity", max_capacity)
-        require_number("eps", eps, low=0)
         require_reduction(reduction)
         if beta_end is not None or beta_steps is not None:
             require_number("beta_end", beta_end, low=0)
             require_count("beta_steps", beta_steps)
         self.max_capacity, self.eps, self.reduction = max_capacity, eps, reduction
         self.beta_end, self.beta_steps = beta_end, beta_steps
+        self._changed: set[str] = set()
         self.alpha, self.beta = alpha, beta
+        # Only exponents that are set later count as state, so that loading overrides no option.
+        self._given, self._changed = {"alpha": self._alpha, "beta": self._beta}, set()
         self.priority_key: Key = ("td_error",)
+        self._key_is_taken = False
+        self._unchanged: Array | None = None
         self._samples = 0
         self._highest = 0.0
         self._priorities: Array | None = None
@@ -71,7 +77,17 @@ class PrioritizedSampler(Sampler):
     def alpha(self, alpha: float) -> None:
         require_number("alpha", alpha, low=0)
         self._alpha = float(alpha)
+        self._changed.add("alpha")
         self._tree: SumTree | None = None
+
+    @property
+    def eps(self) -> float:
+        return self._eps
+
+    @eps.setter
+    def eps(self, eps: float) -> None:
+        require_number("eps", eps, low=0)
+        self._eps, self._tree = float(eps), None
 
     @property
     def beta(self) -> float:
@@ -84,6 +100,7 @@ class PrioritizedSampler(Sampler):
     def beta(self, beta: float) -> None:
         require_number("beta", beta, low=0)
         self._beta, self._samples = float(beta), 0
+        self._changed.add("beta")
 
     @property
     def priorities(self) -> Tensor:
@@ -114,13 +131,23 @@ class PrioritizedSampler(Sampler):
         values = self._one_for_each(values, index.shape)
         index = index.reshape(-1)
         with storage.lock:
-            # -1 is the index of a row that the writer did not keep.
-            fresh = index != -1 if ids is None else storage.ring.holds(index, ids.reshape(-1))
+            if ids is not None:
+                fresh = storage.ring.holds(index, ids.reshape(-1))
+            elif not (fresh := index != -1).all() and _keeps_all(storage):
+                fresh[:] = True  # Only from a writer that picks does -1 mean "not kept".
             if not fresh.all():
                 index, values = index[fresh], values[fresh]
             if len(index):
                 slots = as_slots(index, storage.ring.length)
                 self._set(slots, values, self._checked(values, "A priority"))
+
+    def use_priority_key(self, key: Key) -> None:
+        if self._key_is_taken and key != self.priority_key:
+            raise InputError(
+                f"This sampler already goes by the priority_key '{dotted(self.priority_key)}', "
+                f"not '{dotted(key)}'. Pass the same key, or make a new sampler."
+            )
+        self.priority_key, self._key_is_taken = key, True
 
     def register_storage(self, storage: Storage) -> None:
         if self.max_capacity and self.max_capacity < (storage.max_size or len(storage)):
@@ -143,8 +170,14 @@ class PrioritizedSampler(Sampler):
         ):
             raise InputError(f"max_capacity is {self.max_capacity:,}. Leave it out to grow.")
         self._table()
+        self._unchanged = None
         if (values := storage.field_of(rows, self.priority_key)) is not None:
-            self._first_priorities(values, rows.count)
+            new, _ = self._first_priorities(values, rows.count)
+            if (slots := rows.assigned_to) is not None and slots.max() < len(storage):
+                # A stored value that is assigned back is stale, and the learned priority is not.
+                stored = storage.field(self.priority_key, slots)
+                if stored is not None:
+                    self._unchanged = new == reduce_rows(stored, self.reduction)
 
     def on_write(self, slots: Array, rows: Rows) -> None:
         storage = self._served()
@@ -152,16 +185,20 @@ class PrioritizedSampler(Sampler):
         if self._tree is not None and self._tree.capacity < len(storage):
             self._tree = None
         values = storage.field_of(rows, self.priority_key)
-        self._set(slots, *self._first_priorities(values, len(slots)))
+        priorities, highest = self._first_priorities(values, len(slots))
+        if self._unchanged is not None:
+            priorities = np.where(self._unchanged, self._priorities[slots], priorities)
+        self._set(slots, priorities, highest)
 
     def on_reset(self) -> None:
         self._priorities, self._tree, self._highest, self._samples = None, None, 0.0, 0
 
     def options(self) -> dict[str, Any]:
-        return super().options() | {"alpha": self._alpha, "beta": self._beta}
+        return super().options() | {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {} if self.storage is None else {"rows.priority": self.priorities}
+        state: dict[str, Any] = {} if self.storage is None else {"rows.priority": self.priorities}
+        state |= {name: getattr(self, f"_{name}") for name in sorted(self._changed)}
         return super().state_dict() | state | {"highest": self._highest, "samples": self._samples}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -170,11 +207,12 @@ class PrioritizedSampler(Sampler):
             if self.storage is not None:
                 self._require_count(len(priorities), self.storage)
             self._priorities, self._tree = priorities, None
-            self._highest, self._samples = state["highest"], state["samples"]
+            self._highest = state["highest"]
+        if "samples" in state:
+            for name, given in self._given.items():
+                setattr(self, name, state.get(name, given))
+            self._changed, self._samples = self._given.keys() & state.keys(), state["samples"]
         super().load_state_dict(state)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_tree": None}
 
     def _draw(self, count: int) -> tuple[Array, Array]:
         if self._tree is None:
@@ -191,7 +229,7 @@ class PrioritizedSampler(Sampler):
         return slots, weights
 
     def _weights(self, slots: Array, priorities: Array) -> Array:
-        return (priorities + self.eps) ** self._alpha
+        return (priorities + self._eps) ** self._alpha
 
     def _set(self, slots: Array, priorities: Array, highest: float) -> None:
         self._table()[slots] = priorities
@@ -258,3 +296,8 @@ class PrioritizedSampler(Sampler):
         if self.storage is None:
             raise RuntimeError("The sampler has no storage. Call register_storage(storage) first.")
         return self.storage
+
+
+def _keeps_all(storage: Storage) -> bool:
+    writers = [part for part in storage.listeners() if part.role == "writer"]
+    return storage.episodic and all(getattr(writer, "keeps_all", False) for writer in writers)

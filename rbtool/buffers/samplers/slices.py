@@ -12,7 +12,7 @@ from rbtool.buffers.rows import Rows
 from rbtool.buffers.samplers.base import Sampler
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-from rbtool.buffers.samplers.slicing import Slicing
+from rbtool.buffers.samplers.slicing import SliceOptions, Slicing
 from rbtool.buffers.storages.base import Storage
 from rbtool.data.growth import capacity_for
 from rbtool.data.steps import Array
@@ -23,17 +23,17 @@ if TYPE_CHECKING:
 KeyName = str | Sequence[str] | None
 
 
-class SliceSampler(Sampler):
+class SliceSampler(SliceOptions, Sampler):
     """Draws slices with replacement, every possible slice with equal probability.
 
     A sample has shape [slices, slice_len] and a `mask`. `batch_size` counts steps. A slice's last
     step is marked truncated, in the sample alone.
 
     Args:
-        slice_len: The steps in a slice. Give this or `num_slices`.
+        slice_len: The steps in a slice. Give this or `num_slices`; with neither it is 8.
         num_slices: The slices in a sample.
-        traj_key: The episode id; by default `collector.traj_ids` or `episode`. Where the rows
-            lack it, end flags alone divide them.
+        traj_key: The episode id; by default `collector.traj_ids`, `traj_ids` or `episode`.
+            Where the rows have no id, end flags alone divide them.
         end_key: The end flag; by default `next.done`, `next.terminated` or `next.truncated`.
         strict_length: With False, an episode shorter than a slice is drawn whole, and padded
             with its last step, where `mask` is false.
@@ -41,6 +41,7 @@ class SliceSampler(Sampler):
     """
 
     needs_episodes = True
+    _derived = ("_tree",)
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class SliceSampler(Sampler):
         return self.slicing.options()
 
 
-class SliceSamplerWithoutReplacement(PassSampler):
+class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
     """Draws one slice, at a random place, from each episode in a pass.
 
     It takes the arguments of `SliceSampler` and of `SamplerWithoutReplacement`.
@@ -88,6 +89,7 @@ class SliceSamplerWithoutReplacement(PassSampler):
 
     needs_episodes = True
     _entry = "slots.pending_episodes"
+    _progress = (*PassSampler._progress, "_pass_began")
 
     def __init__(
         self,
@@ -148,7 +150,7 @@ class SliceSamplerWithoutReplacement(PassSampler):
         return starts
 
 
-class PrioritizedSliceSampler(PrioritizedSampler):
+class PrioritizedSliceSampler(SliceOptions, PrioritizedSampler):
     """Draws slices by the priority of their first step, whose weight all their steps carry.
 
     It takes the arguments of `PrioritizedSampler` and of `SliceSampler`.

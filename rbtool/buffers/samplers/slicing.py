@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.steps import TRUNCATED, Array, to_key
+from rbtool.data.steps import TRUNCATED, Array, to_dotted_key
 from rbtool.errors import InputError, require_count
 
 if TYPE_CHECKING:
     from rbtool.buffers.samplers.slice_starts import SliceStarts
     from rbtool.data.episode_index import EpisodeIndex
+
+DEFAULT_SLICE_LEN = 8
 
 
 class Slicing:
@@ -27,17 +29,17 @@ class Slicing:
         flatten: bool,
     ) -> None:
         if slice_len is None and num_slices is None:
-            raise InputError("slice_len or num_slices must be given.")
+            slice_len = DEFAULT_SLICE_LEN
         if slice_len is not None and num_slices is not None:
-            raise InputError("slice_len and num_slices are both given. Set one to None, or null.")
+            raise InputError("slice_len and num_slices are both given. Leave one out.")
         if slice_len is None:
             require_count("num_slices", num_slices)
         else:
             require_count("slice_len", slice_len)
         self.slice_len = slice_len and int(slice_len)
         self.num_slices = num_slices and int(num_slices)
-        self.traj_key = None if traj_key is None else to_key("traj_key", traj_key)
-        self.end_key = None if end_key is None else to_key("end_key", end_key)
+        self.traj_key = None if traj_key is None else to_dotted_key("traj_key", traj_key)
+        self.end_key = None if end_key is None else to_dotted_key("end_key", end_key)
         self.strict_length, self.flatten = bool(strict_length), bool(flatten)
         self._starts: SliceStarts | None = None
 
@@ -107,3 +109,23 @@ class Slicing:
         else:
             info["mask"] = mask
         return torch.from_numpy(slots), {key: torch.from_numpy(v) for key, v in info.items()}
+
+
+def _option(name: str) -> Any:
+    def change(sampler: "SliceOptions", value: Any) -> None:
+        options = sampler.slicing.options()
+        if name in ("slice_len", "num_slices") and value is not None:
+            options |= {"slice_len": None, "num_slices": None}
+        sampler.slicing, sampler._tree = Slicing(**options | {name: value}), None
+
+    return property(lambda sampler: getattr(sampler.slicing, name), change)
+
+
+class SliceOptions:
+    """A slice sampler's options as attributes. Setting one takes effect at the next draw."""
+
+    slicing: Slicing
+    _tree: Any
+    slice_len, num_slices = _option("slice_len"), _option("num_slices")
+    traj_key, end_key = _option("traj_key"), _option("end_key")
+    strict_length, flatten = _option("strict_length"), _option("flatten")

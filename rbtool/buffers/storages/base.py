@@ -1,13 +1,12 @@
 """What every storage does: check writes, keep count of rows, and tell other parts."""
 
+import copy
 import os
-import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from multiprocessing.context import get_spawning_popen
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -17,13 +16,16 @@ from rbtool.buffers.part import Listener, Part
 from rbtool.buffers.rows import Layout, Rows, encode_rows, matches, reconcile
 from rbtool.buffers.saving import SaveMark
 from rbtool.buffers.snapshots import Snapshot, restore
+from rbtool.buffers.storages import copying
 from rbtool.buffers.storages.columns import Columns, row_bytes
 from rbtool.buffers.storages.episodes import StorageEpisodes
 from rbtool.buffers.storages.indexing import as_slots, read_index
+from rbtool.buffers.storages.listeners import Listeners
 from rbtool.buffers.storages.ring import Ring
-from rbtool.buffers.storages.sharing import SharedFile, SharedRing, require_shareable
+from rbtool.buffers.storages.sharing import SharedFile, require_shareable, share
 from rbtool.buffers.trees import CPU, Tree, device_of
 from rbtool.data.dataset import rows_per_chunk
+from rbtool.data.forks import give_lock
 from rbtool.data.growth import capacity_for
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.errors import InputError, require_count
@@ -49,9 +51,12 @@ class Storage(Part):
     columns: Columns
     episodes: StorageEpisodes
     lock: Any
-    _listeners: list[weakref.ref[Listener]]
+    listeners: Listeners
+    _only_extras = False
 
     def __init__(self, max_size: int | None = None, *, device: str | torch.device = "cpu") -> None:
+        if isinstance(max_size, float) and max_size.is_integer():
+            max_size = int(max_size)  # As in 1e6.
         if max_size is not None:
             require_count("max_size", max_size)
         self.max_size = max_size and int(max_size)
@@ -59,6 +64,8 @@ class Storage(Part):
         self.tree: Tree | None = None
         self.episodic = True
         """False once a writer has picked single steps out of their episodes."""
+        self.needs_ids = False
+        """True once environments have been written side by side, which flags cannot tell apart."""
         self.resets = 0
         """How often it has been emptied or loaded."""
         self.save_mark: SaveMark | None = None
@@ -137,11 +144,14 @@ class Storage(Part):
             if np.array_equal(slots, self.ring.next_slots(rows.count)):
                 self.append(rows)
             else:
+                rows.assigned_to = slots
                 self.replace(slots, rows)
 
     def __setitem__(self, index: Any, data: Any) -> None:
         with self.lock:
-            self.replace(*self._encode_at(index, data))
+            slots, rows = self._encode_at(index, data)
+            rows.assigned_to = slots
+            self.replace(slots, rows)
 
     def encode(self, data: Any, *, batched: bool) -> Rows:
         """Data as rows that fit this storage. Nothing is written yet."""
@@ -201,7 +211,7 @@ class Storage(Part):
     def empty(self) -> None:
         with self.lock:
             self.ring.clear()
-            self.episodic = True
+            self.episodic, self.needs_ids = True, False
             if not self.is_shared:
                 self.tree, self.columns = None, Columns({})
             self._announce_reset()
@@ -232,18 +242,11 @@ class Storage(Part):
 
     # Other parts and other processes
 
-    def listeners(self) -> list[Listener]:
-        return [listener for ref in self._listeners if (listener := ref()) is not None]
-
     def subscribe(self, listener: Listener) -> None:
         """Tell `listener` of each write, for as long as something else keeps it alive."""
         if self.is_shared:
             require_shareable(self, [listener])
-        self.unsubscribe(listener)
-        self._listeners.append(weakref.ref(listener))
-
-    def unsubscribe(self, listener: Listener) -> None:
-        self._listeners = [weakref.ref(one) for one in self.listeners() if one is not listener]
+        self.listeners.add(listener)
 
     @property
     def is_shared(self) -> bool:
@@ -255,58 +258,57 @@ class Storage(Part):
 
     def share_memory(self) -> None:
         with self.lock:
-            if self.is_shared:
-                return
-            require_shareable(self, self.listeners())
-            assert self.max_size is not None
-            shared = SharedFile.create(self.shared_folder(), self.max_size, self.columns.layout)
-            ring = SharedRing(self.max_size, shared.counters)
-            self.columns = self.columns.moved(shared.allocate, self.max_size, len(self))
-            ring.take_over(self.ring)
-            self._shared, self.ring, self.lock = shared, ring, shared.lock
-            self.episodes.clear()
+            if not self.is_shared:
+                share(self)
 
     # State
 
     def state(self) -> dict[str, Any]:
         """Everything but the rows."""
         tree = self.tree and self.tree.to_json()
-        return {"tree": tree, "episodic": self.episodic, **self.ring.state()}
+        flags = {"episodic": self.episodic, "needs_ids": self.needs_ids}
+        return {"tree": tree, **flags, **self.ring.state()}
 
     def options(self) -> dict[str, Any]:
         return {"max_size": self.max_size}  # Devices and folders belong to the machine.
 
     def state_dict(self) -> dict[str, Any]:
-        return Snapshot.take({"storage": self}).to_state_dict()
+        with self.lock:
+            return {} if self._only_extras else Snapshot.take({"storage": self}).to_state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        restore({"storage": self}, Snapshot.from_state_dict(state))
+        with self.lock:
+            if not self._only_extras:
+                restore({"storage": self}, Snapshot.from_state_dict(state))
+
+    @contextmanager
+    def only_extras(self) -> Iterator[None]:
+        """Within this, the state dict is just what a subclass adds, without the rows."""
+        self._only_extras = True
+        try:
+            yield
+        finally:
+            self._only_extras = False
+
+    def checkpoint(self) -> Callable[[], None]:
+        return copying.checkpoint(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**self.__dict__, "save_mark": None}
-        with self.lock:
-            if self.is_shared:
-                state["ring"] = state["columns"] = None
-            else:
-                self.columns.verify()
-                state["columns"] = self.columns.gather(np.arange(len(self)))
-        del state["lock"], state["_listeners"], state["episodes"]
-        # A copy made to start a process is one whose writes the parent would never see.
-        return state | {"_pid": self._pid if get_spawning_popen() else None}
+        return copying.copy_state(self, private=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _pid=state["_pid"] or os.getpid())
-        self.device = self.device and _row_device(self.device)
-        if self._shared is None:
-            self._start(self.ring, Columns(state["columns"], borrowed=True))
-        else:
-            ring = SharedRing(self._shared.scratch.capacity, self._shared.counters)
-            self._start(ring, Columns(self._shared.arrays))
-            self.lock = self._shared.lock
+        copying.adopt_state(self, state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = copying.copy_state(self, private=True) if self.is_shared else self.__getstate__()
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
 
     def _start(self, ring: Ring, columns: Columns) -> None:
         self.ring, self.columns, self.episodes = ring, columns, StorageEpisodes(self)
-        self.lock, self._listeners = threading.RLock(), []
+        self.listeners = Listeners()
+        give_lock(self, "lock")
 
     def _encode_at(self, index: Any, data: Any) -> tuple[Array, Rows]:
         slots = as_slots(index, len(self), self.max_size or np.iinfo(np.int64).max)

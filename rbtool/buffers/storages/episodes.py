@@ -9,7 +9,14 @@ import numpy as np
 
 from rbtool.buffers.rows import Rows
 from rbtool.data.episodes import id_after
-from rbtool.data.steps import DONE, EPISODE_ID, TERMINATED, TRUNCATED, Array, Key, dotted
+from rbtool.data.steps import (
+    END_KEYS,
+    EPISODE_ID,
+    EPISODE_ID_KEYS,
+    Array,
+    Key,
+    dotted,
+)
 from rbtool.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,6 +68,8 @@ class StorageEpisodes:
 
     def on_append(self, rows: Rows, count: int) -> None:
         self.was_edit = False
+        if rows.needs_ids:
+            self._note_streams()
         for name, entry in list(self._entries.items()):
             # Where more rows came than fit, or they lack a key, the next need sorts it out.
             if count != rows.count or not _append(
@@ -71,6 +80,8 @@ class StorageEpisodes:
     def before_replace(self, slots: Array, rows: Rows) -> None:
         """Drop each index that the new rows' ids or flags would make wrong."""
         storage, self.was_edit = self._storage, True
+        if rows.needs_ids:
+            self._note_streams()
         for name, entry in list(self._entries.items()):
             keys = [*entry.end_keys, *([entry.id_key] if entry.id_key else [])]
             if slots.max() >= len(storage) or not all(
@@ -81,6 +92,10 @@ class StorageEpisodes:
 
     def clear(self) -> None:
         self._entries = {}
+
+    def _note_streams(self) -> None:
+        self._storage.needs_ids = True
+        self._entries = {name: entry for name, entry in self._entries.items() if entry.id_key}
 
     def _build(self, traj_key: Key | None, end_key: Key | None) -> _Entry:
         from rbtool.data.episode_index import EpisodeIndex
@@ -100,11 +115,16 @@ class StorageEpisodes:
     def _choose_keys(
         self, traj_key: Key | None, end_key: Key | None
     ) -> tuple[Key | None, list[Key]]:
-        id_keys = [traj_key] if traj_key else [EPISODE_ID, ("episode",)]
-        end_keys = [end_key] if end_key else [DONE, TERMINATED, TRUNCATED]
-        fields = {key: self._storage.field(key, np.arange(1)) for key in id_keys + end_keys}
+        id_keys = [traj_key] if traj_key else list(EPISODE_ID_KEYS)
+        end_keys = [end_key] if end_key else list(END_KEYS)
+        fields = {
+            key: self._storage.field(key, np.arange(1))
+            for key in (*id_keys, *EPISODE_ID_KEYS, *end_keys)
+        }
         sizes = {key: values.size for key, values in fields.items() if values is not None}
         id_key = next((key for key in id_keys if key in sizes), None)
+        if id_key is None:
+            self._require_one_stream(id_keys[0], [key for key in EPISODE_ID_KEYS if key in sizes])
         flags = [key for key in end_keys if key in sizes]
         if id_key and not end_key:  # The ids are enough where the flags are, say, one per agent.
             flags = [key for key in flags if sizes[key] == 1]
@@ -120,6 +140,20 @@ class StorageEpisodes:
                 lacking = f"no episode id '{dotted(id_keys[0])}' and {lacking}"
             raise InputError(f"The rows have {lacking}. Add one, or set traj_key or end_key.")
         return id_key, flags
+
+    def _require_one_stream(self, wanted: Key, present: list[Key]) -> None:
+        """End flags alone would join the steps of different environments."""
+        if present:
+            raise InputError(
+                f"traj_key is '{dotted(wanted)}', which the rows lack, and they have the episode "
+                f"id '{dotted(present[0])}'. Set traj_key to that, or leave it out."
+            )
+        if self._storage.needs_ids:
+            raise InputError(
+                f"Several environments' steps were written as one batch with no episode id "
+                f"'{dotted(wanted)}', so their episodes cannot be told apart. Write them with "
+                "ids, or with each environment's last step marked truncated."
+            )
 
 
 def _append(entry: _Entry, read: Callable[[Key], Array | None], count: int) -> bool:

@@ -10,13 +10,22 @@ from torch.utils._pytree import tree_map_only
 
 from rbtool.buffers.items import Form, stack_items
 from rbtool.buffers.leaves import Leaf, to_host
-from rbtool.buffers.rows import Layout, Rows, batch_rows, require_rows, stacked_rows, unfold_time
+from rbtool.buffers.rows import (
+    Layout,
+    Rows,
+    batch_rows,
+    hides_cuts,
+    require_rows,
+    stacked_rows,
+    unfold_time,
+)
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import row_bytes
 from rbtool.buffers.trees import Tree, describe, device_of, is_tensor_collection, object_array
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.room import require_memory
 from rbtool.data.steps import Array, Key, Steps
+from rbtool.transforms.nested import find
 
 _ITEMS = Tree("object")
 
@@ -42,6 +51,7 @@ class ListStorage(Storage):
         return {(): np.empty(capacity, object)}
 
     def encode(self, data: Any, *, batched: bool) -> Rows:
+        given = data
         if not batched:
             items = [data]
         elif isinstance(data, list):
@@ -51,7 +61,9 @@ class ListStorage(Storage):
             columns = batch_rows(data, {}).columns  # Refuses what is no batch.
             items = data.unbind(0) if is_tensor_collection(data) else _unbind(data, columns)
         require_rows(len(items))
-        return Rows({(): object_array(map(self._placed, items))}, len(items), _ITEMS)
+        rows = Rows({(): object_array(map(self._placed, items))}, len(items), _ITEMS)
+        rows.needs_ids = data is not given and hides_cuts(given)
+        return rows
 
     def collate(self, rows: Any, shape: tuple[int, ...]) -> Any:
         for _ in shape[1:]:
@@ -65,7 +77,11 @@ class ListStorage(Storage):
         return describe(items[0], batched=False), shaped
 
     def take(self, key: Key, slots: Array) -> Leaf:
-        return self.leaves(slots)[1][key]
+        values = [find(item, key) for item in self.columns.arrays[()][slots.reshape(-1)]]
+        if not all(isinstance(value, torch.Tensor | np.ndarray) for value in values):
+            return self.leaves(slots)[1][key]  # Other values take their dtype from the whole item.
+        rows: Leaf = stacked_rows(values, {}).columns[()]
+        return rows.reshape(*slots.shape, *rows.shape[1:])
 
     def field(self, key: Key, slots: Array) -> Array | None:
         return _field(self.columns.arrays[()][slots], key) if len(self) else None
@@ -132,10 +148,6 @@ def _field(items: Array, key: Key) -> Array | None:
 
 
 def _lookup(item: Any, key: Key) -> Any:
-    for name in key:
-        if is_tensor_collection(item):
-            item = item.get(name, None)
-        else:
-            item = item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
+    item = find(item, key, attributes=True)
     item = item.data if is_non_tensor(item) else item
     return item if item is None or isinstance(item, str) else to_host(item)

@@ -107,6 +107,15 @@ class Ring:
         self._ids = np.array(state["write_ids"]) if "write_ids" in state else None
         self.revision += 1
 
+    def copy(self) -> "Ring":
+        """A ring of this process's own, whose slots are what this one's `locate` takes."""
+        ring, state = Ring(self.max_size), self.state()
+        if self.length != self.max_size:
+            state["appended"] = self.length
+        ring.restore(state, self.length)
+        ring.revision = self.revision
+        return ring
+
     def _record(self, slots: Array, ids: Array) -> None:
         assert self._ids is not None
         self._ids = grown(self._ids, int(slots.max()) + 1, self.max_size)

@@ -45,6 +45,18 @@ def require_shareable(storage: "Storage", parts: Iterable[Any]) -> None:
     raise InputError(f"The buffer cannot be shared: {cause}.")
 
 
+def share(storage: "Storage") -> None:
+    """Move the rows and the ring to a file that other processes can map."""
+    require_shareable(storage, storage.listeners())
+    assert storage.max_size is not None
+    shared = SharedFile.create(storage.shared_folder(), storage.max_size, storage.columns.layout)
+    ring = SharedRing(storage.max_size, shared.counters)
+    storage.columns = storage.columns.moved(shared.allocate, storage.max_size, len(storage))
+    ring.take_over(storage.ring)
+    storage._shared, storage.ring, storage.lock = shared, ring, shared.lock
+    storage.episodes.clear()
+
+
 class SharedFile:
     """A process's hold on the file with a shared storage's rows and counters."""
 

@@ -18,6 +18,8 @@ class Writer(Listener):
     role = "writer"
     keeps_episodes: ClassVar[bool] = True
     """False for a writer that picks rows one by one."""
+    keeps_all: ClassVar[bool] = False
+    """True for a writer that never gives the index -1."""
 
     @abstractmethod
     def write(self, storage: Storage, rows: Rows) -> Array:

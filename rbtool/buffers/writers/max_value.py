@@ -9,7 +9,7 @@ from rbtool.buffers.reductions import Reduction, reduce_rows, require_reduction
 from rbtool.buffers.rows import Rows
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.writers.base import Writer
-from rbtool.data.steps import REWARD, Array, dotted, to_key
+from rbtool.data.steps import REWARD, Array, dotted, to_dotted_key
 from rbtool.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,12 +24,13 @@ class MaxValueWriter(Writer):
     """
 
     keeps_episodes = False
+    _derived = ("_ranks",)
 
     def __init__(
         self, rank_key: str | Sequence[str] | None = None, reduction: Reduction = "sum"
     ) -> None:
         require_reduction(reduction)
-        self.rank_key = REWARD if rank_key is None else to_key("rank_key", rank_key)
+        self.rank_key = REWARD if rank_key is None else to_dotted_key("rank_key", rank_key)
         self.reduction = reduction
         self._ranks: RankTree | None = None  # Follows from the rows, so it is never saved.
 

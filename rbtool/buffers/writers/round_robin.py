@@ -10,6 +10,7 @@ class RoundRobinWriter(Writer):
     """Keeps the newest rows: once the storage is full, each write replaces the oldest."""
 
     shareable = True
+    keeps_all = True
 
     def write(self, storage: Storage, rows: Rows) -> Array:
         return storage.append(rows)

@@ -1,0 +1,87 @@
+"""What `load` needs, for a buffer and an ensemble: the object that a save describes."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import Any, Generic, TypeVar
+
+from rbtool.buffers.registry import rebuild
+from rbtool.buffers.saving import saved_parts
+from rbtool.data import values
+from rbtool.data.disk.reader import SavedBuffer
+from rbtool.errors import InputError
+
+Loaded = TypeVar("Loaded")
+
+
+class Load(Generic[Loaded]):
+    """Makes `load` a class method that, on an instance, fills it as TorchRL's does."""
+
+    def __init__(self, build: Callable[..., Loaded]) -> None:
+        self._build, self.__doc__ = build, build.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> Callable[..., Loaded]:
+        if instance is None:
+            return self._build.__get__(owner)
+
+        @wraps(instance.loads)
+        def fill(
+            path: str | os.PathLike[str],
+            *,
+            types: Iterable[type] = (),
+            allow_pickle: bool = False,
+            **options: Any,
+        ) -> Any:
+            if options:
+                raise InputError(
+                    f"load fills this buffer, so it cannot take {', '.join(options)}. "
+                    f"To build a new one, call {owner.__name__}.load."
+                )
+            instance.loads(path, types=types, allow_pickle=allow_pickle)
+            return instance
+
+        return fill
+
+
+def buffer_options(saved: SavedBuffer, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments: those given, and else those saved."""
+    recorded = values.from_json(saved.manifest.buffer.get("options", {}))
+    if "n_step" in given:
+        recorded["gamma"] = given["n_step"] and recorded.get("gamma")
+    options, parts = recorded | dict(given), saved_parts(saved)
+    if given.get("storage") is not None and "sampler" in parts:
+        parts["sampler"]["options"].pop("max_capacity", None)  # It was the other storage's.
+    for role in ("storage", "writer", "sampler"):
+        if role in parts and options.get(role) is None:
+            options[role] = rebuild(role, parts[role])
+    return options
+
+
+def construct(cls: Any, base: Any, *members: Any, **options: Any) -> Any:
+    """An instance of `cls`, which is `base` or a subclass."""
+    # The constructors in compat only choose parts, and the save has done that.
+    only_chooses = cls.__module__ == "rbtool.compat"
+    try:
+        inspect.signature(base if only_chooses else cls).bind(*members, **options)
+    except TypeError as error:
+        raise InputError(
+            f"load cannot build a {cls.__name__}: {error}. Correct the options, or build one "
+            "yourself and call its loads."
+        ) from error
+    if not only_chooses:
+        return cls(*members, **options)
+    built = object.__new__(cls)
+    base.__init__(built, *members, **options)
+    return built
+
+
+def warn_of_missing_code(saved: SavedBuffer, given: Mapping[str, Any], where: str = "") -> None:
+    for option, names in saved.manifest.buffer.get("code", {}).items():
+        if option not in given:
+            warnings.warn(
+                f"{saved.path} was saved with a {option} ({', '.join(names)}), which is code and "
+                f"so not in the save. Pass {option}=...{where}, or {option}=None to go without.",
+                stacklevel=3,
+            )
