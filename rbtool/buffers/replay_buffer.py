@@ -15,6 +15,7 @@ from rbtool.buffers.leaves import to_host
 from rbtool.buffers.loading import Load, buffer_options, construct, warn_of_missing_code
 from rbtool.buffers.neighbours import Neighbours
 from rbtool.buffers.prefetching import Draw, Rewind
+from rbtool.buffers.registry import NAMES
 from rbtool.buffers.samplers.base import Sampler, draw_seed
 from rbtool.buffers.samplers.random import RandomSampler
 from rbtool.buffers.samples import annotate, name_time, priority_update
@@ -296,14 +297,19 @@ class ReplayBuffer(Sampling):
     def draw(self, batch_size: int) -> Draw:
         storage, sampler = self.storage, self.sampler
         with storage.lock:
-            if isinstance(storage.ring, SharedRing) and self._stream_pid != os.getpid():
+            if type(storage.ring) is SharedRing and self._stream_pid != os.getpid():
                 self._stream_pid = os.getpid()
                 seeds = [int(sampler.rng.integers(2**62)), storage.ring.new_stream()]
                 sampler.rng = np.random.default_rng(seeds)
             index, info = sampler.sample(storage, batch_size)
             info = {"index": index, **info}
             if self._neighbours is None:
-                batch = self._read(index)
+                # Built-in samplers draw only filled slots, and a subclass may have its own `get`.
+                built_in = type(sampler) in NAMES and type(storage) in NAMES
+                if built_in and self.collate_fn is None and not storage.holds_items:
+                    batch = storage.get_unchecked(index.numpy())
+                else:
+                    batch = self._read(index)
             else:
                 slots: Array = as_slots(to_host(index), len(storage))
                 batch, added = self._neighbours.gather(storage, slots, sampler)

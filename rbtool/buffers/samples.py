@@ -17,11 +17,11 @@ from rbtool.transforms.nested import child, find
 
 def annotate(batch: Any, info: Mapping[Any, Any]) -> None:
     """Set each per-row value in a TensorDict. Other kinds of batch take only those under "next"."""
-    dense = type(batch) is TensorDict and batch._device is CPU
+    dense_shape = batch._batch_size if type(batch) is TensorDict and batch._device is CPU else None
     # Rows that were stored from a sample, by us or by TorchRL, have stale values under these.
     stale = () if child(batch, "index") is None else SAMPLE_KEYS
     for key, value in info.items():
-        if dense and type(key) is str and type(value) is Tensor and value.shape == batch.shape:
+        if type(key) is str and type(value) is Tensor and value.shape == dense_shape:
             if key in batch._tensordict:
                 _require_replaceable(batch, (key,), stale)
             batch._tensordict[key] = value  # `set` would check it all again.

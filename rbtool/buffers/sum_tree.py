@@ -43,53 +43,73 @@ class SumTree:
     def set(self, slots: Array, weights: Array) -> None:
         _set(self._sums, self._minima, self._starts, slots, weights)
 
+    def check(self, slots: Array, filled: int, priorities: Array, limit: float) -> float:
+        """The highest priority, or -1 if a slot is not filled or a priority is out of range."""
+        return _check(slots, filled, priorities, limit)
+
     def draw(self, draws: Array) -> tuple[Array, Array]:
         """A slot for each draw in [0, 1), and the smallest weight over that slot's."""
         return _draw(self._sums, self._minima[-1], self._starts, draws)
 
 
 @njit(cache=True)
+def _check(slots: Array, filled: int, priorities: Array, limit: float) -> float:
+    highest = -1.0
+    for position, slot in enumerate(slots):
+        if not (0 <= slot < filled and 0 <= priorities[position] <= limit):
+            return -1.0
+        highest = max(highest, priorities[position])
+    return highest
+
+
+# The kernels index by unsigned numbers, which spares Numba a check for negative ones at each read.
+
+
+@njit(cache=True)
 def _set(sums: Array, minima: Array, starts: Array, slots: Array, weights: Array) -> None:
     for position, slot in enumerate(slots):
         sums[slot] = weights[position]
-    nodes = slots.copy()
+    nodes, leaves = slots.copy(), starts[1]
     for level in range(len(starts) - 2):
-        parents = (starts[level + 1] - starts[level]) // FANOUT
-        if parents <= len(nodes):
-            nodes = np.arange(parents)
+        start, above = starts[level], starts[level + 1]
+        if (above - start) // FANOUT <= len(nodes):
+            nodes = np.arange((above - start) // FANOUT)
         else:
             nodes >>= 3
         for node in nodes:
-            first, total, lowest = starts[level] + node * FANOUT, 0.0, np.inf
-            children = sums[first : first + FANOUT]
-            for child in range(FANOUT):
-                total += children[child]
+            first, total, lowest = start + node * FANOUT, 0.0, np.inf
             if level == 0:
                 for child in range(FANOUT):
-                    lowest = min(lowest, children[child] if children[child] > 0 else np.inf)
+                    weight = sums[np.uint64(first + child)]
+                    total += weight
+                    weight = weight if weight > 0 else np.inf
+                    lowest = weight if weight < lowest else lowest
             else:
-                below = minima[first - starts[1] :]
                 for child in range(FANOUT):
-                    lowest = min(lowest, below[child])
-            sums[starts[level + 1] + node] = total
-            minima[starts[level + 1] - starts[1] + node] = lowest
+                    total += sums[np.uint64(first + child)]
+                    weight = minima[np.uint64(first - leaves + child)]
+                    lowest = weight if weight < lowest else lowest
+            sums[np.uint64(above + node)] = total
+            minima[np.uint64(above - leaves + node)] = lowest
 
 
 @njit(cache=True)
 def _draw(sums: Array, lowest: float, starts: Array, draws: Array) -> tuple[Array, Array]:
     nodes, rests = np.zeros(len(draws), np.int64), draws * sums[-1]
+    before = np.zeros(FANOUT)
     # Levels are the outer loop, so that the draws' cache misses overlap.
     for level in range(len(starts) - 3, -1, -1):
+        start = starts[level]
         for draw in range(len(draws)):
-            children = sums[starts[level] + nodes[draw] * FANOUT :]
-            rest, passed, chosen, before = rests[draw], 0.0, 0, 0.0
-            for child in range(FANOUT):
-                # Only a positive weight is chosen, wherever rounding has put the draw.
-                reached = (passed <= rest) & (children[child] > 0)
-                chosen = child if reached else chosen
-                before = passed if reached else before
-                passed += children[child]
-            nodes[draw], rests[draw] = nodes[draw] * FANOUT + chosen, rest - before
+            first, rest, passed, chosen = start + nodes[draw] * FANOUT, rests[draw], 0.0, 0
+            for child in range(1, FANOUT):
+                passed += sums[np.uint64(first + child - 1)]
+                before[child] = passed
+                chosen += passed <= rest
+            # Only a positive weight is chosen, wherever rounding has put the draw.
+            while not sums[np.uint64(first + chosen)] > 0 and chosen:
+                chosen -= 1
+            nodes[draw], rests[draw] = first - start + chosen, rest - before[np.uint64(chosen)]
     for draw in range(len(draws)):
         rests[draw] = lowest / sums[nodes[draw]]
     return nodes, rests

@@ -58,19 +58,29 @@ class Tree:
     def _build_tensordict(
         self, leaves: Mapping[Key, Any], shape: tuple[int, ...], device: torch.device
     ) -> TensorDict:
-        members, on_host = {}, device is CPU
+        members, on_host, from_numpy = {}, device is CPU, torch.from_numpy
         for name, child in self.children:
-            if child.kind == "tensor" and on_host:
+            kind = child.kind
+            if kind == "tensor" and on_host:
                 try:
-                    members[name] = torch.from_numpy(leaves[child.key])
+                    members[name] = from_numpy(leaves[child.key])
                 except TypeError:  # bfloat16
                     members[name] = to_tensor(leaves[child.key])
-            elif child.kind == "object":
+            elif kind == "tensordict" and child.cls is None:
+                members[name] = child._build_tensordict(leaves, shape, device)
+            elif kind == "object":
                 members[name] = _non_tensor(leaves[child.key])
             else:
                 members[name] = child.build(leaves, shape, device)
-        # The checking constructor would take longer than gathering the rows did.
-        return TensorDict._new_unsafe(members, torch.Size(shape + self.shape), device, nested=False)
+        size = torch.Size(shape + self.shape)
+        if not on_host:
+            return TensorDict._new_unsafe(members, size, device, nested=False)
+        # All that `_new_unsafe` leaves behind. It takes as long as wrapping the leaves did.
+        built = object.__new__(TensorDict)
+        built.__dict__.update(
+            _device=CPU, _tensordict=members, _batch_size=size, _td_dim_names=None
+        )
+        return built
 
     def find(self, key: Key) -> "Tree | None":
         """The part of this structure under a key."""

@@ -219,3 +219,13 @@ def test_auto_is_the_device_of_the_first_write():
     buffer = ReplayBuffer(storage=LazyTensorStorage(4, device="auto"))
     buffer.extend(torch.ones(2, device="meta"))
     assert buffer.sample(3).is_meta
+
+
+def test_a_sample_is_built_as_tensordict_would_build_it():
+    """Samples skip the constructor, so a tensordict release that adds to it must fail here."""
+    buffer = ReplayBuffer(storage=LazyTensorStorage(2))
+    buffer.extend(TensorDict({"x": torch.zeros(2)}, [2]))
+    own = TensorDict._new_unsafe({}, torch.Size([2]), torch.device("cpu"), nested=False)
+    assert {name: type(value) for name, value in vars(buffer.sample(2)).items()} == {
+        name: type(value) for name, value in vars(own).items()
+    }

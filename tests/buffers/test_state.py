@@ -192,3 +192,11 @@ def test_only_samples_train_a_transform_and_emptying_resets_it():
     assert norm.state_dict()["observation.weight"] == 4
     buffer.empty()
     assert norm.state_dict() == {}
+
+
+def test_a_pass_over_other_rows_is_refused():
+    large, small = (filled(n, sampler=rbtool.SamplerWithoutReplacement()) for n in (20, 2))
+    large.sample()
+    small.sampler.load_state_dict(large.sampler.state_dict())
+    with pytest.raises(InputError, match="rows that this storage lacks"):
+        small.sample()

@@ -39,6 +39,13 @@ class PassSampler(Sampler):
 
     def take(self, count: int) -> Array:
         taken, self._pending = self._pending[:count].copy(), self._pending[count:]
+        # Buffers trust these slots. As unsigned numbers, negative ones are too high as well.
+        if self.storage is not None and (taken.view(np.uint64) >= self.storage.ring.length).any():
+            self.on_reset()
+            raise InputError(
+                "The loaded pass covers rows that this storage lacks, and has been dropped. "
+                "Load the storage that it was saved with."
+            )
         return taken
 
     def end_batch(self, count: int) -> None:

@@ -125,6 +125,8 @@ class PrioritizedSampler(Sampler):
                 f"write_id has shape {list(ids.shape)}, and index has {list(index.shape)}. "
                 "Pass both as the sample gave them."
             )
+        if index.ndim == 1 and self._update_at_once(storage, index, values, ids):
+            return
         if index.ndim > 1 and index.size and self._is_per_trajectory(index):
             index = index.reshape(len(index), -1)[:, 0]
             ids = None if ids is None else ids.reshape(len(index), -1)[:, 0]
@@ -214,6 +216,27 @@ class PrioritizedSampler(Sampler):
             self._changed, self._samples = self._given.keys() & state.keys(), state["samples"]
         super().load_state_dict(state)
 
+    def _update_at_once(
+        self, storage: Storage, slots: Array, values: Array, ids: Array | None
+    ) -> bool:
+        """The usual update, of one good value for each fresh row. False leaves it undone."""
+        one_each = values.shape in (slots.shape, (len(slots), 1))
+        if not (one_each and slots.dtype == np.int64 and values.dtype.kind == "f"):
+            return False
+        priorities = values.astype(np.float64).reshape(-1)
+        with storage.lock:
+            if self._tree is None:
+                return False
+            ring = storage.ring
+            highest = self._tree.check(slots, ring.length, priorities, self._limit())
+            if highest < 0 or (ids is not None and (ring.write_ids(slots) != ids).any()):
+                return False
+            self._set(slots, priorities, highest)
+        return True
+
+    def _limit(self) -> float:
+        return _HIGHEST_WEIGHT ** (1 / max(1.0, self._alpha))
+
     def _draw(self, count: int) -> tuple[Array, Array]:
         if self._tree is None:
             from rbtool.buffers.sum_tree import SumTree
@@ -259,7 +282,7 @@ class PrioritizedSampler(Sampler):
     def _checked(self, priorities: Array, name: str) -> float:
         """The highest of the priorities, once all are known to be usable."""
         highest = float(np.maximum.reduce(priorities))
-        limit = _HIGHEST_WEIGHT ** (1 / max(1.0, self._alpha))
+        limit = self._limit()
         if not (np.minimum.reduce(priorities) >= 0 and highest <= limit):
             wrong = priorities[~((priorities >= 0) & (priorities <= limit))][0]
             raise InputError(

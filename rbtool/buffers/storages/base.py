@@ -97,6 +97,12 @@ class Storage(Part):
             leaves = {key: rows[0, ...] for key, rows in self.columns.gather(slots[None]).items()}
             return self.tree.build(leaves, (), self.device)
 
+    def get_unchecked(self, slots: Array) -> Any:
+        """As `get`, for a batch of slots that are known to be filled. Hold the lock."""
+        assert self.tree is not None
+        leaves = self.columns.gather(self.ring.locate(slots))
+        return self.tree.build(leaves, slots.shape, self.device)
+
     def __getitem__(self, index: Any) -> Any:
         with self.lock:
             return read_index(self, index, self.get)

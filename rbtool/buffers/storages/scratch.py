@@ -14,8 +14,10 @@ import numpy as np
 
 from rbtool.buffers.rows import Layout
 from rbtool.data.files import make_folder
-from rbtool.data.room import require_disk
+from rbtool.data.room import free_memory, require_disk
 from rbtool.data.steps import Array, Key
+
+_LARGE_FILE = 32 << 20
 
 
 @dataclass
@@ -51,6 +53,7 @@ class ScratchFile:
         """Eight counters that start at 0, and the columns."""
         with self.path.open("r+b") as file:
             mapped = mmap.mmap(file.fileno(), 0)
+        _ask_for_huge_pages(mapped)
         weakref.finalize(mapped, _delete, self.path, self._creator)
         self._creator = None
         starts = _offsets(self.capacity, self.layout)
@@ -58,6 +61,16 @@ class ScratchFile:
             key: np.ndarray((self.capacity, *shape), dtype, mapped, start)
             for (key, (dtype, shape)), start in zip(self.layout.items(), starts, strict=False)
         }
+
+
+def _ask_for_huge_pages(mapped: mmap.mmap) -> None:
+    """In 4 kB pages, nearly every sampled field of a large file misses the TLB.
+
+    A file that does not fit in memory is left alone, since each miss would then read 2 MB.
+    """
+    if hasattr(mmap, "MADV_HUGEPAGE") and _LARGE_FILE <= len(mapped) <= (free_memory() or 0) // 2:
+        with suppress(OSError):  # The kernel may have none.
+            mapped.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _offsets(capacity: int, layout: Layout) -> list[int]:
