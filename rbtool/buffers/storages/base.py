@@ -1,4 +1,4 @@
-"""What every storage does: check writes, keep count of rows, and tell other parts."""
+"""What every storage offers to users and to the other parts."""
 
 import copy
 import os
@@ -16,14 +16,14 @@ from rbtool.buffers.part import Listener, Part
 from rbtool.buffers.rows import Layout, Rows, encode_rows, matches, reconcile
 from rbtool.buffers.saving import SaveMark
 from rbtool.buffers.snapshots import Snapshot, restore
-from rbtool.buffers.storages import copying
+from rbtool.buffers.storages import copying, writing
 from rbtool.buffers.storages.columns import Columns, row_bytes
 from rbtool.buffers.storages.episodes import StorageEpisodes
 from rbtool.buffers.storages.indexing import as_slots, read_index
 from rbtool.buffers.storages.listeners import Listeners
 from rbtool.buffers.storages.ring import Ring
 from rbtool.buffers.storages.sharing import SharedFile, require_shareable, share
-from rbtool.buffers.trees import CPU, Tree, device_of
+from rbtool.buffers.trees import CPU, Tree
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.forks import give_lock
 from rbtool.data.growth import capacity_for
@@ -172,47 +172,11 @@ class Storage(Part):
 
     def append(self, rows: Rows) -> Array:
         """Write at the cursor, over the oldest rows once full. Returns each row's slot."""
-        ring, count, before = self.ring, rows.count, self.ring.appended
-        slots = kept = ring.next_slots(count)
-        listeners = self._prepare(rows, ring.length + count)
-        if self.max_size and count > self.max_size:
-            rows, kept = rows.take(slice(-self.max_size, None)), slots[-self.max_size :]
-        start = kept.item(0)
-        fits = start + rows.count <= self.columns.capacity
-        ring.retire(count)
-        try:
-            self.columns.write(slice(start, start + rows.count) if fits else kept, rows.columns)
-            ring.advance(count)
-            self.episodes.on_append(rows, count)
-            for listener in listeners:
-                listener.on_write(kept, rows)
-        except KeyboardInterrupt:
-            self._finish_write(kept, rows, before + count - ring.appended, listeners)
-            raise
-        return slots
+        return writing.append(self, rows)
 
     def replace(self, slots: Array, rows: Rows) -> None:
         """Write over filled rows, leaving the cursor. Slots just past those are filled in turn."""
-        if self.is_shared:
-            raise InputError(
-                "Rows of a shared buffer cannot be assigned to: a kill could tear them."
-            )
-        length = len(self)
-        new = np.unique(slots[slots >= length])
-        if len(new) and new[-1] != length + len(new) - 1:
-            raise IndexError(f"Writing row {new[-1]} would leave a gap: {length} rows are filled.")
-        listeners = self._prepare(rows, length + len(new))
-        self.episodes.before_replace(slots, rows)
-        self.ring.advance(len(new))
-        try:
-            if len(new) < len(slots):
-                self.ring.mark_replaced(slots)
-            self.columns.write(slots, rows.columns)
-            for listener in listeners:
-                listener.on_write(slots, rows)
-        except KeyboardInterrupt:
-            self._finish_write(slots, rows, 0, listeners)
-            raise
+        writing.replace(self, slots, rows)
 
     def empty(self) -> None:
         with self.lock:
@@ -325,36 +289,6 @@ class Storage(Part):
                 "Give a flat index with one slot for each row."
             )
         return slots.reshape(-1), rows
-
-    def _prepare(self, rows: Rows, length: int) -> list[Listener]:
-        """Do all that can fail before a write changes anything."""
-        if self._pid != os.getpid() and not self.is_shared:
-            raise RuntimeError(
-                "This buffer belongs to another process, which would never see this write. "
-                "Call share_memory() on it before starting the process."
-            )
-        listeners = self.listeners()
-        for listener in listeners:
-            listener.check_write(rows)
-        if self.tree is None:
-            self.device = self.device or device_of(rows.columns)
-            self.columns = Columns(
-                self.allocate(capacity_for(length, self.max_size), rows.layout())
-            )
-            self.tree = rows.tree
-        else:
-            self.own_columns(length)
-        return listeners
-
-    def _finish_write(
-        self, slots: Array, rows: Rows, missing: int, listeners: list[Listener]
-    ) -> None:
-        """Ctrl-C has landed inside a write, which must not leave a row half old and half new."""
-        self.columns.write(slots, rows.columns)
-        self.ring.advance(missing)
-        self.episodes.clear()
-        for listener in listeners:
-            listener.on_write(slots, rows)
 
     def _announce_reset(self) -> None:
         self.resets += 1
