@@ -1,5 +1,7 @@
 defaults:
   - _self_
+  - shared/env
+  - shared/collector
   - env: cartpole
   - policy: random
   - collector: single

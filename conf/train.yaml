@@ -1,5 +1,6 @@
 defaults:
   - _self_
+  - shared/env
   - agent: cql
   - env: auto
   - storage: tensor

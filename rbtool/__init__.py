@@ -31,9 +31,11 @@ if TYPE_CHECKING:
     from rbtool.buffers.writers.base import Writer
     from rbtool.buffers.writers.max_value import MaxValueWriter
     from rbtool.buffers.writers.round_robin import RoundRobinWriter
+    from rbtool.collectors.exploration import EpsilonGreedy, GaussianNoise
+    from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
     from rbtool.collectors.policies import RandomPolicy
     from rbtool.collectors.single import Collector
-    from rbtool.errors import InputError
+    from rbtool.errors import InputError, WorkerError
     from rbtool.jobs.datasets import load_dataset
 
 # Exports load at first use, because most of them import torch, which takes seconds.
@@ -41,12 +43,16 @@ _MODULES = {
     "Agent": "agents.protocol",
     "CQL": "agents.cql",
     "Collector": "collectors.single",
+    "EpsilonGreedy": "collectors.exploration",
+    "GaussianNoise": "collectors.exploration",
     "InputError": "errors",
     "LazyMemmapStorage": "buffers.storages.memmap",
     "LazyTensorStorage": "buffers.storages.tensor",
     "ListStorage": "buffers.storages.list",
     "Loss": "agents.loss",
     "MaxValueWriter": "buffers.writers.max_value",
+    "MultiAsyncCollector": "collectors.multi",
+    "MultiSyncCollector": "collectors.multi",
     "Policy": "agents.policy",
     "PrioritizedSampler": "buffers.samplers.prioritized",
     "PrioritizedSliceSampler": "buffers.samplers.slices",
@@ -64,6 +70,7 @@ _MODULES = {
     "StorageEnsemble": "buffers.ensemble_parts",
     "Task": "agents.task",
     "TensorStorage": "buffers.storages.tensor",
+    "WorkerError": "errors",
     "Writer": "buffers.writers.base",
     "WriterEnsemble": "buffers.ensemble_parts",
     "load_dataset": "jobs.datasets",
@@ -74,12 +81,16 @@ __all__ = [
     "CQL",
     "Agent",
     "Collector",
+    "EpsilonGreedy",
+    "GaussianNoise",
     "InputError",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
     "Loss",
     "MaxValueWriter",
+    "MultiAsyncCollector",
+    "MultiSyncCollector",
     "Policy",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",
@@ -97,6 +108,7 @@ __all__ = [
     "StorageEnsemble",
     "Task",
     "TensorStorage",
+    "WorkerError",
     "Writer",
     "WriterEnsemble",
     "load_dataset",

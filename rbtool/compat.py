@@ -9,16 +9,24 @@ from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.writers.max_value import MaxValueWriter
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
+from rbtool.collectors.single import Collector
 from rbtool.errors import InputError
 
 __all__ = [
+    "MultiSyncDataCollector",
+    "MultiaSyncDataCollector",
     "PrioritizedReplayBuffer",
+    "SyncDataCollector",
     "TensorDictMaxValueWriter",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
     "TensorDictRoundRobinWriter",
 ]
 
+SyncDataCollector = Collector
+MultiSyncDataCollector = MultiSyncCollector
+MultiaSyncDataCollector = MultiAsyncCollector
 TensorDictRoundRobinWriter = RoundRobinWriter
 TensorDictMaxValueWriter = MaxValueWriter
 

@@ -14,6 +14,14 @@ class JobError(RuntimeError):
     """Work that started on good input and could not finish."""
 
 
+class WorkerError(JobError):
+    """A collector's worker raised, died or hung. Its traceback follows the message's first line."""
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(f'{what} needs the {extra} extra. In a clone, run: pip install ".[{extra}]"')
+
+
 def nearest(name: str, known: Iterable[str], otherwise: str | None = None) -> str:
     """A sentence that offers the closest of the `known` names. By default it else lists them."""
     by_lower_case = {option.lower(): option for option in known}

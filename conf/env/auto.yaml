@@ -1,5 +1,2 @@
-# For train: the environment that the data records, if Gymnasium knows it, and else none.
+# The environment that the data or the checkpoint records, if Gymnasium knows it, and else none.
 id: auto
-kwargs: {}
-num_envs: 1
-transforms: []

@@ -1,4 +1,1 @@
 id: CartPole-v1
-kwargs: {}
-num_envs: 1
-transforms: []

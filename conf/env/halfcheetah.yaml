@@ -1,4 +1,1 @@
 id: HalfCheetah-v5
-kwargs: {}
-num_envs: 1
-transforms: []

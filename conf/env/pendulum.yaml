@@ -1,4 +1,1 @@
 id: Pendulum-v1
-kwargs: {}
-num_envs: 1
-transforms: []

@@ -1,4 +1,1 @@
 id: Walker2d-v5
-kwargs: {}
-num_envs: 1
-transforms: []

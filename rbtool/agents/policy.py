@@ -50,6 +50,9 @@ class Policy(nn.Module):
     `for_task` makes one to train. The constructor makes a frozen one, for `load_layers` to fill.
     """
 
+    takes_any_dtype = True
+    """So a collector passes float64 observations as they are."""
+
     def __init__(
         self,
         observation_space: Space,
@@ -80,6 +83,11 @@ class Policy(nn.Module):
         for layer in cast("Sequence[Dense]", policy.layers):
             random.initialise(layer.weight, layer.bias)
         return policy.to(task.device).requires_grad_()
+
+    @property
+    def frame_stack(self) -> int | None:
+        """How many of the latest observations it takes at once, if it was trained on stacks."""
+        return self.metadata.get("frame_stack")
 
     def outputs(self, observation: Any) -> Tensor:
         """[B, outputs] of the last layer: each action's score, or actions before the tanh."""

@@ -19,13 +19,16 @@ def evaluate(
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="A Gymnasium id; by default the run's own.")
     ] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Import the environment's code that the run names.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Score a run's final policy, acting deterministically."""
     from rbtool.jobs.evaluate import evaluate
 
     with keep_output_clean():
-        result = evaluate(run, episodes=episodes, env=env)
+        result = evaluate(run, episodes=episodes, env=env, trust=trust)
     report = result.to_json()
     if as_json:
         print_json(report)

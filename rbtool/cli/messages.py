@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rbtool.errors import InputError, JobError, one_line
+from rbtool.errors import InputError, JobError, WorkerError, one_line
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 TRACEBACK_VARIABLE = "RBTOOL_TRACEBACK"
@@ -34,10 +34,20 @@ def report_error(error: Exception) -> int:
     elif (
         isinstance(error, JobError) and error.__cause__ and not isinstance(error.__cause__, OSError)
     ):
-        traceback.print_exception(error.__cause__)  # The user's own environment or policy failed.
-    if expected:
+        _show_cause(error.__cause__)  # The user's own environment or policy failed.
+    if isinstance(error, WorkerError):
+        _show_cause(error)
+        say(f"Error: {str(error).splitlines()[0]}")
+    elif expected:
         say(f"Error: {one_line(error)}")
     return BAD_INPUT if isinstance(error, InputError) else FAILED
+
+
+def _show_cause(error: BaseException) -> None:
+    if not isinstance(error, WorkerError):
+        traceback.print_exception(error)
+    elif trace := str(error).partition("\n")[2]:
+        print(trace, file=sys.stderr)
 
 
 class _Handler(logging.Handler):

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from rbtool.collectors.exploration import Perturb
+from rbtool.collectors.fields import FieldArray, RootArray
 from rbtool.collectors.policies import Actor
-from rbtool.collectors.transformed import FieldArray, Transformed
-from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, outcome_fields
+from rbtool.collectors.transformed import Transformed
+from rbtool.data.steps import ACTION, OBSERVATION, Key, Steps, outcome_fields
 from rbtool.envs.base import Simulator, as_space_array, empty_leaves, value_of
 
 
@@ -17,62 +19,88 @@ class Block:
     """
 
     def __init__(self, simulator: Simulator, length: int) -> None:
-        self._simulator = simulator
-        self._prefix = () if isinstance(simulator, Transformed) else OBSERVATION
-        shape = (length, *simulator.batch_shape)
-        self._observations, self.observations = self._allocate(length + 1)
-        self._successors, self.successors = self._allocate(length)
+        self._simulator, self.length = simulator, length
+        shape, space = (length, *simulator.batch_shape), simulator.observation_space
+        self.observations: Any
+        self.successors: Any
+        if isinstance(simulator, Transformed):
+            self._prefix: Key = ()
+            self.observations = RootArray(length + 1, "transform")
+            self.successors = FieldArray(length, "transform")
+            self._observations, self._successors = self.observations.leaves, self.successors.leaves
+        else:
+            self._prefix = OBSERVATION
+            self._observations = empty_leaves(space, (length + 1, *simulator.batch_shape))
+            self._successors = empty_leaves(space, shape)
+            self.observations = as_space_array(space, self._observations)
+            self.successors = as_space_array(space, self._successors)
         self.actions = empty_leaves(simulator.action_space, shape)
+        self.extras = FieldArray(length, "policy")
         self.rewards = np.empty(shape, np.float32)
         self.terminated, self.truncated = np.empty(shape, bool), np.empty(shape, bool)
 
     def observation(self, t: int) -> Any:
         """A copy of what the simulator gave to act on at `t`."""
+        if not self._prefix:
+            return self.observations[t]
         leaves = {key: rows[t, ...].copy() for key, rows in self._observations.items()}
-        return value_of(self._simulator.observation_space, leaves) if self._prefix else leaves
+        return value_of(self._simulator.observation_space, leaves)
 
-    def act(self, policy: Actor, t: int) -> Any:
+    def fields(self, t: int) -> Steps:
+        """The same, by key."""
+        if not self._prefix:
+            return self.observations[t]
+        return {OBSERVATION + key: rows[t, ...].copy() for key, rows in self._observations.items()}
+
+    def act(self, actor: Actor, perturb: Perturb | None, t: int) -> Any:
         """Record the policy's action, and return a copy in the space's dtype for the simulator."""
-        prefix = self._prefix
-        leaves = policy({prefix + key: v[t, ...].copy() for key, v in self._observations.items()})
+        action, extras = actor(self.fields(t))
+        if extras or self.extras.leaves:
+            self.extras[t] = extras
+        if perturb is not None:
+            action = perturb(t, action)
         for key, rows in self.actions.items():
-            rows[t, ...] = leaves[key]
-            leaves[key] = rows[t, ...].copy()
-        return value_of(self._simulator.action_space, leaves)
+            rows[t, ...] = action[key]
+            action[key] = rows[t, ...].copy()
+        return action[()][()] if () in action else value_of(self._simulator.action_space, action)
 
     def copy_of_actions(self) -> Any:
         """For the simulator, since some environments change an action in place."""
         copies = {key: rows.copy() for key, rows in self.actions.items()}
         actions = as_space_array(self._simulator.action_space, copies)
-        return (
-            actions.tolist() if isinstance(actions, np.ndarray) and actions.ndim == 1 else actions
-        )
+        are_scalars = isinstance(actions, np.ndarray) and actions.ndim == 1
+        return actions.tolist() if are_scalars else actions
+
+    def blank_extras(self, like: Steps) -> None:
+        """Fill the policy's other outputs, in a block where it does not act."""
+        for key, value in like.items():
+            blank = None if value.dtype.hasobject else 0
+            self.extras.leaves[key] = np.full((self.length, *value.shape), blank, value.dtype)
 
     def steps(self, length: int) -> Steps:
-        """The first `length` steps, flat, without a transform's private fields."""
+        """The first `length` steps, flat, without private fields."""
         leading = 1 + len(self._simulator.batch_shape)
         count = self.rewards[:length].size
 
-        def flat(prefix: Key, leaves: dict[Key, Array], private: bool = False) -> Steps:
+        def flat(prefix: Key, leaves: Steps) -> Steps:
             return {
                 prefix + key: rows[:length].reshape(count, *rows.shape[leading:])
                 for key, rows in leaves.items()
-                if not (private and key[0].startswith("_"))
+                if not is_private(prefix + key)
             }
 
         return {
-            **flat(self._prefix, self._observations, private=not self._prefix),
+            **flat((), self.extras.leaves),
+            **flat(self._prefix, self._observations),
             **flat(ACTION, self.actions),
-            **flat(("next", *self._prefix), self._successors, private=not self._prefix),
+            **flat(("next", *self._prefix), self._successors),
             **outcome_fields(
                 self.rewards[:length], self.terminated[:length], self.truncated[:length]
             ),
         }
 
-    def _allocate(self, length: int) -> tuple[dict[Key, Array], Any]:
-        space = self._simulator.observation_space
-        if not self._prefix:
-            array = FieldArray(length, {})
-            return array.leaves, array
-        leaves = empty_leaves(space, (length, *self._simulator.batch_shape))
-        return leaves, as_space_array(space, leaves)
+
+def is_private(key: Key) -> bool:
+    """The names inside an observation or an action are the environment's, and are all kept."""
+    names = key[1:] if key[:1] == ("next",) else key
+    return names[:1] not in (OBSERVATION, ACTION) and any(n.startswith("_") for n in names)

@@ -1,36 +1,23 @@
 """Policies as the rollout loop calls them: arrays in, arrays out."""
 
-import copy
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from rbtool.buffers.leaves import to_host
-from rbtool.buffers.trees import Tree
-from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value
-from rbtool.data.steps import (
-    ACTION,
-    OBSERVATION,
-    Array,
-    Key,
-    Steps,
-    concatenate,
-    count_rows,
-    dotted,
-    take_rows,
-)
-from rbtool.envs.base import Simulator, leaves_of
+from rbtool.buffers.trees import CPU, Tree, flatten
+from rbtool.collectors import weights
+from rbtool.collectors.history import HISTORY
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
+from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted
+from rbtool.envs.base import Simulator
 from rbtool.errors import InputError
-
-_ACTION_VALUES_AT_ONCE = 1 << 15
 
 
 class RandomPolicy:
@@ -41,29 +28,6 @@ class RandomPolicy:
 
     def __call__(self, observation: Any = None) -> Any:
         return self.action_space.sample()
-
-
-class RandomActions:
-    """A stream of random actions, drawn many at a time, and the same however it is cut up."""
-
-    def __init__(self, space: Space, seeds: np.random.SeedSequence) -> None:
-        leaves = leaf_spaces(space).values()
-        size = sum(256 if leaf.shape is None else math.prod(leaf.shape) for leaf in leaves)
-        self._space, self._count = space, max(1, _ACTION_VALUES_AT_ONCE // size)
-        self._batched = batch_space(space, self._count)
-        self._batched.seed(int(seeds.generate_state(1)[0]))
-        self._drawn = self._draw()
-
-    def take(self, shape: tuple[int, ...]) -> dict[Key, Array]:
-        count, chunks = math.prod(shape), [self._drawn]
-        while count_rows(self._drawn) + (len(chunks) - 1) * self._count < count:
-            chunks.append(self._draw())
-        drawn = concatenate(chunks)
-        self._drawn = take_rows(drawn, slice(count, None))
-        return {key: rows[:count].reshape(shape + rows.shape[1:]) for key, rows in drawn.items()}
-
-    def _draw(self) -> Steps:
-        return leaves_of(self._space, self._batched.sample(), (self._count,))
 
 
 class Actor:
@@ -80,66 +44,170 @@ class Actor:
         device: torch.device | None,
         check_range: bool,
     ) -> None:
-        if not callable(policy):
-            raise InputError(f"The policy must be callable or None, not {policy!r}.")
-        weights = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
-        self.device = device or (torch.device("cpu") if weights is None else weights.device)
-        if isinstance(policy, nn.Module) and weights is not None and weights.device != self.device:
-            policy = copy.deepcopy(policy).to(self.device)  # The user's own stays where it is.
-        self.policy, self._simulator, self._check_range = policy, simulator, check_range
-        self._action_leaves = leaf_spaces(simulator.action_space)
+        held_on = weights.device_of(policy)
+        self.device = weights.canonical(device or held_on or CPU)
+        self.policy, self.is_users = policy, True
+        if held_on not in (None, self.device):
+            self.take_copy()
+        self._takes_tensordict = isinstance(policy, TensorDictModuleBase)
+        self._dtype = _input_dtype(policy)
+        self._simulator, self._batch_shape = simulator, simulator.batch_shape
         self._observation_keys = leaf_spaces(simulator.observation_space, OBSERVATION).keys()
+        self._action_has_action = ACTION[0] in (subspaces(simulator.action_space) or ())
+        self._checks = {
+            key: _ActionCheck(key, leaf, simulator.batch_shape, check_range)
+            for key, leaf in leaf_spaces(simulator.action_space).items()
+        }
 
-    def __call__(self, fields: Steps) -> dict[Key, Array]:
-        """The action's leaves, from a step's fields, which the policy may keep or change."""
-        if isinstance(self.policy, TensorDictModuleBase):
+    @property
+    def may_have_extras(self) -> bool:
+        return getattr(self.policy, "out_keys", None) != [ACTION[0]]
+
+    def take_copy(self) -> None:
+        """Go on with a policy of our own, so that the user's is never moved or changed."""
+        if self.is_users and isinstance(self.policy, nn.Module):
+            self.policy, self.is_users = weights.copied(self.policy).to(self.device), False
+
+    def load(self, update: weights.Weights) -> None:
+        if callable(update):
+            self.policy = update
+        else:
+            self.take_copy()
+            assert isinstance(self.policy, nn.Module)
+            self.policy.load_state_dict(update)
+
+    def __call__(self, fields: Steps) -> tuple[Steps, Steps]:
+        """The action's leaves and any other outputs, from fields that the policy may change."""
+        if self._takes_tensordict:
             output = self.policy(self._as_tensordict(fields))
             if ACTION[0] not in output:
                 raise InputError("The policy wrote no 'action'. Add it to the policy's out_keys.")
-            action = output[ACTION]
         else:
-            action = self.policy(self._observation(fields))
-            if isinstance(action, TensorDictBase) and ACTION[0] in action:
-                action = action[ACTION]
-        return {key: self._checked(key, leaf_value(action, key)) for key in self._action_leaves}
+            output = self.policy(self._observation(fields))
+        extras: Steps = {}
+        if type(output) is not torch.Tensor and self._holds_action(output):
+            extras, output = self._extras(output, fields), output[ACTION[0]]
+        return {key: check(output) for key, check in self._checks.items()}, extras
+
+    def _holds_action(self, output: Any) -> bool:
+        is_keyed = isinstance(output, Mapping | TensorDictBase) and ACTION[0] in output
+        return is_keyed and (self._takes_tensordict or not self._action_has_action)
+
+    def _extras(self, output: Any, given: Steps) -> Steps:
+        leaves: dict[Key, Any] = {}
+        flatten(output, False, (), leaves)
+        extras, shape = {}, self._batch_shape
+        for key, leaf in leaves.items():
+            if key in given or key[:1] in (ACTION, OBSERVATION):
+                continue
+            value = _as_array(leaf, shape)
+            if value.shape[: len(shape)] != shape:
+                raise InputError(
+                    f"The policy's '{dotted(key)}' has shape {list(value.shape)}, which does not "
+                    f"start with {list(shape)}. Return one for each environment."
+                )
+            extras[key] = value
+        return extras
 
     def _as_tensordict(self, fields: Steps) -> Any:
+        if self._dtype is not None:
+            fields = {key: self._narrowed(leaf) for key, leaf in fields.items()}
         tree = Tree.of_steps({key: leaf.dtype for key, leaf in fields.items()})
-        return tree.build(fields, self._simulator.batch_shape, self.device)
+        batch = tree.build(fields, self._batch_shape, self.device)
+        for key, leaf in fields.items():
+            if _holds_arrays(leaf) and isinstance(value := self._to_input(leaf), torch.Tensor):
+                batch.set(key, value)
+        return batch
 
     def _observation(self, fields: Steps) -> Any:
-        keys = [key for key in fields if key[:1] == OBSERVATION]
-        if keys != [OBSERVATION] and self._observation_keys != set(keys):  # A transform's doing.
-            root = self._as_tensordict(fields)
-            return root.get(OBSERVATION[0], root)
-        leaves = {key: self._to_input(fields[key]) for key in keys}
-        if keys == [OBSERVATION]:
-            return leaves[OBSERVATION]
-        return nest_value(self._simulator.observation_space, leaves, OBSERVATION)
+        if len(fields) == 1 and OBSERVATION in fields:
+            return self._to_input(fields[OBSERVATION])
+        root = HISTORY if any(key[0] == HISTORY for key in fields) else OBSERVATION[0]
+        leaves = {OBSERVATION + key[1:]: leaf for key, leaf in fields.items() if key[0] == root}
+        if list(leaves) == [OBSERVATION]:
+            return self._to_input(leaves[OBSERVATION])
+        if leaves.keys() != self._observation_keys:  # A transform's doing.
+            batch = self._as_tensordict(fields)
+            return batch.get(root, batch)
+        inputs = {key: self._to_input(leaf) for key, leaf in leaves.items()}
+        return nest_value(self._simulator.observation_space, inputs, OBSERVATION)
 
     def _to_input(self, leaf: Array) -> Any:
-        return leaf.tolist() if leaf.dtype.hasobject else torch.from_numpy(leaf).to(self.device)
+        if leaf.dtype.hasobject:
+            if not _holds_arrays(leaf):
+                return leaf.tolist()
+            cells = [self._to_input(cell.copy()) for cell in leaf.flat]
+            if leaf.ndim and len({cell.shape for cell in cells}) == 1:
+                return torch.stack(cells)
+            return cells if leaf.ndim else cells[0]
+        tensor = torch.from_numpy(leaf if self._dtype is None else self._narrowed(leaf))
+        return tensor if self.device is CPU else tensor.to(self.device)
 
-    def _checked(self, key: Key, value: Any) -> Array:
-        action, space = to_host(value), self._action_leaves[key]
-        shape = self._simulator.batch_shape + (space.shape or ())
-        if action.shape != shape:
-            if [size for size in action.shape if size != 1] != [
-                size for size in shape if size != 1
-            ]:
-                raise InputError(
-                    f"The policy's '{dotted(ACTION + key)}' has shape {list(action.shape)}, and "
-                    f"{space} needs {list(shape)}. Return one action for each environment."
+    def _narrowed(self, leaf: Array) -> Array:
+        return leaf.astype(self._dtype) if leaf.dtype == np.float64 else leaf
+
+
+class _ActionCheck:
+    """Gives one leaf of the policy's action, as an array of the right shape."""
+
+    def __init__(self, key: Key, space: Space, batch: tuple[int, ...], check_range: bool) -> None:
+        self._key, self._space, self._shape = key, space, batch + (space.shape or ())
+        self._whole = space.dtype is not None and space.dtype.kind in "iu"
+        self._range: range | None = None
+        if check_range and isinstance(space, spaces.Discrete):
+            self._range = range(space.start, space.start + space.n)
+
+    def __call__(self, output: Any) -> Array:
+        try:
+            action = to_host(leaf_value(output, self._key))
+        except (LookupError, TypeError, ValueError) as error:
+            raise self._refusal(f"is missing from {output!r}", "Return it.") from error
+        if action.shape != self._shape:
+            if _squeezed(action.shape) != _squeezed(self._shape):
+                raise self._refusal(
+                    f"has shape {list(action.shape)}, and {self._space} needs {list(self._shape)}",
+                    "Return one action for each environment.",
                 )
-            action = action.reshape(shape)
-        whole = space.dtype is not None and space.dtype.kind in "iu"
-        wrong = whole and action.dtype.kind == "f" and (action != np.floor(action)).any()
-        if self._check_range and isinstance(space, spaces.Discrete):
+            action = action.reshape(self._shape)
+        if action.dtype.kind not in "biuf":
+            if self._space.shape is not None:
+                raise self._refusal(f"is {action}", "Return numbers.")
+            return action
+        wrong = self._whole and action.dtype.kind == "f" and (action != np.floor(action)).any()
+        if self._range is not None:
             chosen = action.reshape(-1).tolist()
-            wrong = wrong or min(chosen) < space.start or max(chosen) >= space.start + space.n
+            wrong = wrong or min(chosen) < self._range.start or max(chosen) >= self._range.stop
         if wrong:
-            raise InputError(
-                f"The policy's '{dotted(ACTION + key)}' is {action}, and {space} needs whole "
-                "numbers in its range. Return the chosen action, not its scores."
+            raise self._refusal(
+                f"is {action}, and {self._space} needs whole numbers in its range",
+                "Return the chosen action, not its scores.",
             )
         return action
+
+    def _refusal(self, fault: str, fix: str) -> InputError:
+        return InputError(f"The policy's '{dotted(ACTION + self._key)}' {fault}. {fix}")
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _input_dtype(policy: Any) -> type | None:
+    """Where a float32 network meets float64 observations, such as MuJoCo's, they are narrowed."""
+    if not isinstance(policy, nn.Module) or getattr(policy, "takes_any_dtype", False):
+        return None
+    return np.float32 if {p.dtype for p in policy.parameters()} == {torch.float32} else None
+
+
+def _holds_arrays(leaf: Array) -> bool:
+    return leaf.dtype.hasobject and all(isinstance(cell, np.ndarray) for cell in leaf.flat)
+
+
+def _as_array(leaf: Any, shape: tuple[int, ...]) -> Array:
+    if isinstance(leaf, np.ndarray | torch.Tensor):
+        return to_host(leaf)
+    if isinstance(leaf, int | float):
+        return np.full(shape, leaf)
+    cells = np.empty(shape, object)
+    cells.fill(leaf)
+    return cells

@@ -1,141 +1,167 @@
 """The one rollout loop: it steps a simulator and emits flat, valid steps."""
 
 import math
+import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn import set_interaction_type
 
+from rbtool.buffers.trees import CPU
 from rbtool.collectors.block import Block
-from rbtool.collectors.policies import Actor, RandomActions, RandomPolicy
-from rbtool.data.steps import (
-    EPISODE_ID,
-    Array,
-    Steps,
-    concatenate,
-    count_rows,
-    take_rows,
-)
-from rbtool.envs.base import Simulator
+from rbtool.collectors.chance import Chance, Streams, TorchStream
+from rbtool.collectors.numbering import EpisodeNumbering
+from rbtool.collectors.plan import Plan
+from rbtool.collectors.policies import RandomPolicy
+from rbtool.data.steps import EPISODE_ID, Array, Steps, concatenate, count_rows, take_rows
+from rbtool.envs.making import EnvSource
 
 
 class Rollout:
-    """Steps wait here, oldest first, until they are taken.
+    """Steps wait here, oldest first, until they are taken. Call `begin` before the first `fill`.
 
     Args:
         new_episode_ids: Reserves a number of consecutive episode ids, and returns the first.
     """
 
     def __init__(
-        self,
-        simulator: Simulator,
-        policy: Actor | RandomPolicy,
-        seeds: np.random.SeedSequence,
-        new_episode_ids: Callable[[int], int],
+        self, plan: Plan, source: EnvSource, new_episode_ids: Callable[[int], int]
     ) -> None:
-        self.simulator = simulator
-        self.waiting = 0
-        self._new_episode_ids = new_episode_ids
-        env_seeds, action_seeds = seeds.spawn(2)
-        self._env_seeds: np.random.SeedSequence | None = env_seeds
-        self.policy = (
-            policy
-            if isinstance(policy, Actor)
-            else RandomActions(policy.action_space, action_seeds)
-        )
+        self.plan, self.simulator = plan, plan.simulator(source)
+        try:
+            self.actor = plan.actor(self.simulator)
+        except BaseException:
+            self.simulator.close()
+            raise
+        self.width = math.prod(self.simulator.batch_shape)
+        self.clock = 0.0
+        """The frames that schedules go by, counted over all workers."""
+        self.cut_short = False
+        """Another thread sets this to make `fill` return after the step that it is in."""
+        self.steps_begun = 0
+        self._numbering = EpisodeNumbering(self.simulator.idles_after_end, new_episode_ids)
+        self._extras: Steps | None = None
         self._steps_per_second = 0.0
-        self._width = math.prod(simulator.batch_shape)
-        self._blocks: list[Steps] = []
-        self._observation: Any = None
+
+    def begin(self, streams: Streams, clock: int, share: float = 1.0) -> None:
+        """Start anew from these streams. `share` is this rollout's part of the clock's frames."""
+        policy, simulator = self.plan.policy, self.simulator
+        space = policy.action_space if type(policy) is RandomPolicy else simulator.action_space
+        self._chance = Chance(streams, space, simulator.batch_shape)
+        self._torch = TorchStream(streams.global_seed(), self.actor.device if self.actor else CPU)
+        self._env_seeds: Any = streams.for_envs()
+        self.clock, self._share = clock, share
+        self.reset()
+
+    def reset(self, mask: Array | None = None) -> None:
+        """Leave all episodes unfinished, or those in `mask`, and drop their waiting steps."""
+        if mask is None or mask.all():
+            self._observation: Any = None
+            self._blocks: list[Steps] = []
+            self.waiting = 0
+        elif self._observation is not None and mask.any():
+            with self._torch_stream():
+                self._observation = self.simulator.reset_where(mask)
+            cut = self._numbering.restart(mask)
+            blocks, self._blocks, self.waiting = self._blocks, [], 0
+            for steps in blocks:
+                self._keep(take_rows(steps, ~np.isin(steps[EPISODE_ID], cut)))
 
     def fill(self, frames: int, seconds: float | None = None) -> None:
         """Step until `frames` are waiting, or some are and about `seconds` have passed.
 
         On an error, the steps made so far are still waiting.
         """
+        interaction = set_interaction_type(self.plan.exploration_type, thread_local=True)
         started = now = time.perf_counter()
-        while self.waiting < frames:
-            length = -(-(frames - self.waiting) // self._width)
-            if seconds is not None:
-                if self.waiting and now - started >= seconds:
-                    return
-                length = min(length, int(seconds * self._steps_per_second) + 1)
-            self._run(length)
-            before, now = now, time.perf_counter()
-            self._steps_per_second = length / max(now - before, 1e-9)
+        with torch.no_grad(), interaction, self._torch_stream():
+            while self.waiting < frames and not self.cut_short:
+                length = -(-(frames - self.waiting) // self.width)
+                if seconds is not None:
+                    if self.waiting and now - started >= seconds:
+                        return
+                    length = min(length, int(seconds * self._steps_per_second) + 1)
+                length = self._run(length)
+                before, now = now, time.perf_counter()
+                self._steps_per_second = length / max(now - before, 1e-9)
 
     def take(self, frames: int) -> Steps:
-        """The oldest waiting steps, in arrays that are never written to again."""
-        steps = concatenate(self._blocks)
+        """Up to `frames` of the oldest waiting steps, in arrays that are never written to again."""
+        if not self.waiting:
+            return {}
+        steps, frames = concatenate(self._blocks), min(frames, self.waiting)
         self.waiting -= frames
         self._blocks = [take_rows(steps, slice(frames, None))] if self.waiting else []
         return take_rows(steps, slice(frames)) if self.waiting else steps
 
-    def _run(self, length: int) -> None:
-        simulator, policy = self.simulator, self.policy
-        block = Block(simulator, length)
+    def open_episodes(self) -> Array:
+        """The ids that later steps may have, besides new ones."""
+        waiting = (steps[EPISODE_ID] for steps in self._blocks)
+        return np.unique(np.concatenate([self._numbering.current, *waiting]))
+
+    def _torch_stream(self) -> Any:
+        # The generators are global, so another thread would swap them under the learner's feet.
+        in_main = threading.current_thread() is threading.main_thread()
+        return self._torch.in_use() if in_main else nullcontext()
+
+    def _run(self, length: int) -> int:
+        simulator = self.simulator
+        if self._observation is None:
+            self._observation = simulator.reset(self._env_seeds)
+            self._env_seeds = None  # Seeding again would repeat the same episodes.
+            self._numbering.begin(self.width)
+        block, act = self._prepare(length)
         observations, successors = block.observations, block.successors
         rewards, terminated, truncated = block.rewards, block.terminated, block.truncated
-        if self._observation is None:
-            self._reset()
-        observations[0], self._observation = self._observation, None
-
-        if isinstance(policy, RandomActions):
-            block.actions = policy.take((length, *simulator.batch_shape))
-            act = block.copy_of_actions().__getitem__
-        else:
-
-            def act(t: int) -> Any:
-                return block.act(policy, t)
-
         step, t = simulator.step, 0
         try:
-            with torch.no_grad():
-                for t in range(length):
-                    successors[t], rewards[t], terminated[t], truncated[t], observations[t + 1] = (
-                        step(act(t))
-                    )
-            t = length
+            for t in range(block.length):
+                if self.cut_short:
+                    break
+                self.steps_begun += 1
+                successors[t], rewards[t], terminated[t], truncated[t], observations[t + 1] = step(
+                    act(t)
+                )
+            else:
+                t = block.length
             # After an error this stays None, so that the next call starts new episodes.
-            self._observation = block.observation(length)
+            self._observation = block.observation(t)
         finally:
             if t:
                 self._emit(block, t)
+        return t
 
-    def _reset(self) -> None:
-        self._observation = self.simulator.reset(self._env_seeds)
-        self._env_seeds = None  # Seeding again would repeat the same episodes.
-        self._episode_ids = np.full(self._width, -1)
-        self._starts = np.ones(self._width, bool)
-        self._idle = np.zeros(self._width, bool)
+    def _prepare(self, length: int) -> tuple[Block, Callable[[int], Any]]:
+        """A block of up to `length` steps, all random or all the policy's, and how to act in it."""
+        actor, pace = self.actor, self.width / self._share
+        random_steps = math.ceil(round((self.plan.init_random_frames - self.clock) / pace, 6))
+        length = min(length, random_steps) if random_steps > 0 else length
+        block = Block(self.simulator, length)
+        block.observations[0], self._observation = self._observation, None
+        if actor is not None and random_steps <= 0:
+            noise, frames = self.plan.exploration, self.clock + pace * np.arange(length)
+            perturb = None if noise is None else noise.plan(self._chance, frames)
+            return block, partial(block.act, actor, perturb)
+        if actor is not None and actor.may_have_extras:
+            self._extras = actor(block.fields(0))[1] if self._extras is None else self._extras
+            block.blank_extras(self._extras)
+        block.actions = self._chance.actions(length)
+        return block, block.copy_of_actions().__getitem__
 
     def _emit(self, block: Block, length: int) -> None:
         steps = block.steps(length)
         ended = (block.terminated[:length] | block.truncated[:length]).reshape(length, -1)
-        valid = None
-        if self.simulator.idles_after_end:
-            idle, self._idle = _delayed(ended, self._idle)
-            valid, ended = ~idle.ravel(), idle  # A new episode starts after the idle step.
-        starts, self._starts = _delayed(ended, self._starts)
-
-        ids = np.zeros(starts.shape, np.int64)
-        ids[0] = self._episode_ids
-        count = np.count_nonzero(starts)
-        ids[starts] = self._new_episode_ids(int(count)) + np.arange(count)
-        # Later episodes have higher ids, so this carries each id on to its episode's end.
-        np.maximum.accumulate(ids, axis=0, out=ids)
-        self._episode_ids = ids[-1].copy()
-        steps[EPISODE_ID] = ids.ravel()
-
-        if valid is not None and not valid.all():
-            kept = np.flatnonzero(valid)
+        steps[EPISODE_ID], kept = self._numbering.number(ended)
+        if kept is not None:
             steps = {key: rows.take(kept, 0) for key, rows in steps.items()}
+        self.clock += count_rows(steps) / self._share
+        self._keep(steps)
+
+    def _keep(self, steps: Steps) -> None:
         self._blocks.append(steps)
         self.waiting += count_rows(steps)
-
-
-def _delayed(flags: Array, before: Array) -> tuple[Array, Array]:
-    """Flags moved one step later in time, and the last ones, which wait for the next block."""
-    return np.concatenate([before[None], flags[:-1]]), flags[-1].copy()

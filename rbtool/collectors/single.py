@@ -1,30 +1,19 @@
 """The collector that runs in the calling process."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-import torch
-from tensordict import TensorDict
-
-from rbtool.buffers.leaves import resolve_device, to_host
-from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.samplers.base import draw_seed
-from rbtool.buffers.sampling import Function
-from rbtool.buffers.trees import steps_to_tensordict
-from rbtool.collectors.policies import Actor, RandomPolicy
+from rbtool.collectors import weights
+from rbtool.collectors.base import BaseCollector
+from rbtool.collectors.chance import Streams
 from rbtool.collectors.rollout import Rollout
-from rbtool.collectors.source import forget_changed, forget_space, record_source
-from rbtool.collectors.transformed import Transformed
-from rbtool.data.steps import ACTION, Array, Steps, count_rows, take_rows
-from rbtool.envs.making import EnvSource, make_simulator
-from rbtool.errors import require_count
-from rbtool.interrupts import uninterrupted
-from rbtool.transforms.compose import Compose
+from rbtool.collectors.source import Source, altered_roots
+from rbtool.data.steps import Array, Key, Steps
+from rbtool.envs.making import EnvSource, with_kwargs
+from rbtool.errors import InputError
 
 
-class Collector:
+class Collector(BaseCollector):
     """Runs a policy in one or many environments, a batch of steps at a time.
 
     Args:
@@ -32,13 +21,8 @@ class Collector:
             returns one. The collector closes it.
         policy: A module or function from observations to actions, or a `TensorDictModule`.
             None acts at random.
-        frames_per_batch: Steps in each batch, over all environments.
-        total_frames: Exactly how many steps to collect. -1 has no end.
-        num_envs: How many copies of the environment to run.
-        replay_buffer: Where the steps go. Iterating then yields None instead of the batches.
-        transform: Runs at every reset and step, before the policy acts, and may add keys.
-        policy_device: Where the policy runs; by default where its weights are.
-        seed: Seeds the environments and random actions. None draws it from torch's generator.
+        create_env_kwargs: Arguments for the id or the function.
+        options: `frames_per_batch` and the rest that all collectors take.
     """
 
     def __init__(
@@ -46,108 +30,77 @@ class Collector:
         create_env_fn: EnvSource,
         policy: Callable[..., Any] | None = None,
         *,
-        frames_per_batch: int,
-        total_frames: int = -1,
-        num_envs: int = 1,
-        replay_buffer: ReplayBuffer | None = None,
-        transform: Function | Sequence[Function] | None = None,
-        policy_device: str | torch.device | None = None,
-        seed: int | None = None,
+        create_env_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
-        require_count("frames_per_batch", frames_per_batch)
-        if total_frames != -1:
-            require_count("total_frames", total_frames)
-        seed = draw_seed() if seed is None else seed
-        require_count("seed", seed, minimum=0)
-        device = None if policy_device is None else resolve_device(policy_device)
-        self.frames_per_batch, self.total_frames = int(frames_per_batch), int(total_frames)
-        self.replay_buffer = replay_buffer
-        self.frames = 0
-        """How many steps have been delivered."""
+        super().__init__(policy, **options)
         self.batch_seconds: float | None = None
         """When set, a batch that takes longer than about this is delivered short."""
-        self._next_episode_id = 0
-        self._closed = False
-        chain = Compose([] if transform is None else transform)
-        simulator = make_simulator(create_env_fn, num_envs)
-        self._simulator = simulator = Transformed(simulator, chain) if len(chain) else simulator
+        source = with_kwargs(create_env_fn, create_env_kwargs)
+        self._rollout = Rollout(self._plan, source, self._reserve)
+        self._resettable = self._rollout.width
+        self._pushed: weights.Weights | None = None
+        self._loaded: weights.Weights | None = None
+        self._altered_roots: set[Key] | None = None
         try:
-            if replay_buffer is not None:
-                record_source(replay_buffer.metadata, simulator, create_env_fn)
-            policy = RandomPolicy(simulator.action_space) if policy is None else policy
-            actor = (
-                policy
-                if type(policy) is RandomPolicy
-                else Actor(policy, simulator, device, check_range=not chain.has_inverse)
-            )
+            self._started([Source.of(self._rollout.simulator, source)])
         except BaseException:
-            simulator.close()
+            self._rollout.simulator.close()
             raise
-        ids = (
-            self._new_episode_ids
-            if replay_buffer is None
-            else replay_buffer.storage.episodes.reserve_ids
-        )
-        self._rollout = Rollout(simulator, actor, np.random.SeedSequence(int(seed)), ids)
 
-    def __iter__(self) -> Iterator[TensorDict | None]:
-        while True:
-            left = self.total_frames - self.frames if self.total_frames > 0 else np.inf
-            if not left:
-                return
-            if self._closed:
-                raise RuntimeError("The collector has been shut down.")
-            frames = int(min(self.frames_per_batch, left))
-            try:
-                self._rollout.fill(frames, self.batch_seconds)
-            except BaseException:
-                if self.replay_buffer is not None and self._rollout.waiting:
-                    self._deliver(min(frames, self._rollout.waiting))
-                raise
-            yield self._deliver(min(frames, self._rollout.waiting))
+    def _begin(self, first_frame: int) -> None:
+        streams = Streams(self._seed, range(self._plan.num_envs), first_frame)
+        self._rollout.begin(streams, self.frames)
 
-    def __len__(self) -> int:
-        if self.total_frames < 0:
-            raise TypeError("A collector with no total_frames has no length.")
-        return -(-self.total_frames // self.frames_per_batch)
+    def _gather(self, frames: int) -> None:
+        if (pushed := self._pushed) is not self._loaded:
+            assert self._rollout.actor is not None and pushed is not None
+            self._rollout.actor.load(pushed)
+            self._loaded = pushed
+        self._rollout.fill(frames, None if self.reset_at_each_iter else self.batch_seconds)
 
-    def shutdown(self) -> None:
-        """Close the environments. Calling it again does nothing."""
-        if not self._closed:
-            self._closed = True
-            self._simulator.close()
+    def _take(self, frames: int) -> list[Steps]:
+        return [self._rollout.take(frames)]
 
-    def __enter__(self) -> Self:
-        return self
+    _salvage = _take
 
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
+    def _must_fill_batch(self) -> bool:
+        return False  # It is full, unless `batch_seconds` asked for less.
 
-    def _deliver(self, frames: int) -> TensorDict | None:
-        with uninterrupted():
-            steps = self._rollout.take(frames)
-            batch = steps_to_tensordict(steps)
-            if self.replay_buffer is not None:
-                # A function that transforms writes may do so in place.
-                raw = steps if self.frames else {key: rows.copy() for key, rows in steps.items()}
-                slots = self.replay_buffer.extend(batch)
-                if not self.frames:
-                    self._check_record(self.replay_buffer, raw, to_host(slots))
-            self.frames += frames
-        return batch.refine_names("time") if self.replay_buffer is None else None
+    def _altered(self) -> set[Key]:
+        if self._altered_roots is None:
+            self._altered_roots = altered_roots(self._rollout.simulator)
+        return self._altered_roots
 
-    def _new_episode_ids(self, count: int) -> int:
-        self._next_episode_id += count
-        return self._next_episode_id - count
+    def _reset(self, mask: Array) -> None:
+        self._rollout.reset(mask)
 
-    def _check_record(self, buffer: ReplayBuffer, steps: Steps, slots: Array) -> None:
-        """The recorded spaces and environment hold only for values that no transform changed."""
-        if isinstance(self._simulator, Transformed):
-            raw, transformed = self._simulator.first_reset
-            forget_changed(buffer.metadata, raw, transformed.get)
-            if self._simulator.transform.has_inverse:
-                forget_space(buffer.metadata, ACTION)
-        if buffer.transform.has_inverse and len(slots) == count_rows(steps):
-            last = np.flatnonzero(slots >= 0)[-1:]
-            stored = partial(buffer.storage.field, slots=slots[last])
-            forget_changed(buffer.metadata, take_rows(steps, last), stored)
+    def _push(self, source: Any) -> None:
+        actor = self._rollout.actor
+        is_live = actor is not None and actor.policy is source and self._pushed is self._loaded
+        if not is_live:
+            self._pushed = weights.snapshot(source, self.policy)
+
+    def _leave_policy_to_learner(self) -> None:
+        if self._rollout.actor is not None:
+            self._rollout.actor.take_copy()
+
+    def _acting_weights(self) -> weights.Weights:
+        assert self._rollout.actor is not None
+        is_pending = self._pushed is not self._loaded
+        source = self._pushed if is_pending else self._rollout.actor.policy
+        return weights.snapshot(source, self.policy)
+
+    def _transform_states(self) -> list[dict[str, Any]]:
+        return [self._plan.transform.state_dict()]
+
+    def _load_transform_states(self, states: Sequence[Mapping[str, Any]]) -> None:
+        if len(states) != 1 and any(states):
+            raise InputError(f"The state has the transforms of {len(states)} workers, not of one.")
+        self._plan.transform.load_state_dict(states[0])
+
+    def _interrupt(self) -> None:
+        self._rollout.cut_short = True
+
+    def _close(self, timeout: float) -> None:
+        self._rollout.simulator.close()

@@ -1,25 +1,40 @@
-"""A simulator whose resets and steps pass through a transform."""
+"""A simulator whose resets and steps gain info fields, and pass through a transform."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from rbtool.buffers.leaves import to_host
-from rbtool.buffers.rows import batch_rows, describe_difference, layout_of
-from rbtool.buffers.trees import steps_to_tensordict
+from rbtool.buffers.rows import batch_rows
+from rbtool.buffers.trees import CPU, steps_to_tensordict
+from rbtool.collectors.fields import require_alike
+from rbtool.collectors.infos import InfoReader
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, outcome_fields, take_rows
-from rbtool.envs.base import Simulator, leaves_of, value_of
+from rbtool.envs.base import Info, Seeds, Simulator, leaves_of, value_of
 from rbtool.errors import InputError
-from rbtool.transforms.base import Transform
+from rbtool.transforms.compose import Compose
 
 _OUTCOMES: list[Key] = [("reward",), ("terminated",), ("truncated",), ("done",)]
 
 
 class Transformed:
-    """In place of an observation it gives all of a step's fields, by key, as `FieldArray` takes."""
+    """In place of an observation it gives all of a step's fields, by key, as `FieldArray` takes.
 
-    def __init__(self, simulator: Simulator, transform: Transform) -> None:
+    Args:
+        device: Where the transform gets its tensors.
+    """
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        transform: Compose,
+        info_reader: InfoReader | None,
+        device: torch.device,
+    ) -> None:
         self.inner, self.transform = simulator, transform
+        self._info_reader, self._device = info_reader, device
         self.observation_space = simulator.observation_space
         self.action_space = simulator.action_space
         self.batch_shape, self.idles_after_end = simulator.batch_shape, simulator.idles_after_end
@@ -27,17 +42,17 @@ class Transformed:
         self.first_reset: tuple[Steps, Steps] = ({}, {})
         """The first observations, before and after the transform."""
 
-    def reset(self, seeds: np.random.SeedSequence | None) -> Any:
-        raw = self._fields(OBSERVATION, self.observation_space, self.inner.reset(seeds))
-        self._root = _run(self.transform.on_reset, raw)
+    def reset(self, seeds: Seeds | None) -> Any:
         self._idle = np.zeros(int(np.prod(self.batch_shape)), bool)
+        raw = self._at_reset(self.inner.reset(seeds), ~self._idle)
+        self._root = self._run(self.transform.on_reset, raw)
         self.first_reset = self.first_reset if self.first_reset[0] else (raw, self._root)
         return self._shaped(self._root)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         actions = self._fields(ACTION, self.action_space, action)
         if self.transform.has_inverse:
-            inverted = self._shaped(_run(self.transform.inv, actions))
+            inverted = self._shaped(self._run(self.transform.inv, actions))
             action = value_of(self.action_space, {key[1:]: v for key, v in inverted.items()})
         successor, reward, terminated, truncated, upcoming = self.inner.step(action)
         outcome = outcome_fields(
@@ -64,35 +79,66 @@ class Transformed:
         return (self._shaped(fields), *flags, self._shaped(self._root))  # type: ignore[return-value]
 
     def reset_where(self, mask: Array) -> Any:
-        self._carry_on(self._root, self.inner.reset_where(mask), mask)
+        upcoming = self.inner.reset_where(mask)
+        if self.idles_after_end:
+            self._idle = self._idle | mask
+        else:
+            self._carry_on(self._root, upcoming, mask)
         return self._shaped(self._root)
+
+    def infos(self) -> tuple[Sequence[Info], Sequence[Info]]:
+        return self.inner.infos()
 
     def close(self) -> None:
         self.inner.close()
+
+    def _at_reset(self, observations: Any, chosen: Array) -> Steps:
+        raw = take_rows(self._fields(OBSERVATION, self.observation_space, observations), chosen)
+        if self._info_reader is None:
+            return raw
+        infos = self.infos()[1]
+        return raw | self._info_reader.at_reset([infos[n] for n in np.flatnonzero(chosen).tolist()])
 
     def _on_step(self, root: Steps, raw: Steps) -> Steps:
         """An environment that only resets in this step is kept from the transform."""
         active = np.flatnonzero(~self._idle)
         if not len(active):
             return {**self._last_step}
-        fields = _run(self.transform.on_step, take_rows(root, active), take_rows(raw, active))
+        some_idle = len(active) < len(self._idle)
+        if some_idle:
+            root, raw = take_rows(root, active), take_rows(raw, active)
+        if self._info_reader is not None:
+            infos = self.infos()[0]
+            raw |= self._info_reader.at_step([infos[n] for n in active.tolist()])
+        fields = self._run(self.transform.on_step, root, raw)
         if lost := [key for key in (*_OUTCOMES, *self._root) if key not in fields]:
             raise InputError(
                 f"The transform's step has no '{'.'.join(lost[0])}'. It must keep the reward and "
                 "the end flags, and give at each step what it gives at a reset."
             )
-        # Idle environments get another's row, which the rollout then drops.
-        self._last_step = take_rows(fields, np.maximum(np.cumsum(~self._idle) - 1, 0))
-        return {**self._last_step}
+        if some_idle:  # They get another's row, which the rollout then drops.
+            fields = take_rows(fields, np.maximum(np.cumsum(~self._idle) - 1, 0))
+        self._last_step = fields
+        return {**fields}
 
     def _carry_on(self, fields: Steps, upcoming: Any, restarting: Array) -> None:
         self._root = {key: fields[key].copy() for key in self._root}
         if restarting.any():
-            raw = self._fields(OBSERVATION, self.observation_space, upcoming)
-            fresh = _run(self.transform.on_reset, take_rows(raw, restarting))
-            _require_alike(fresh, self._root)
+            fresh = self._run(self.transform.on_reset, self._at_reset(upcoming, restarting))
+            require_alike(fresh, self._root, "transform")
             for key, rows in self._root.items():
                 rows[restarting] = fresh[key]
+
+    def _run(self, method: Any, *arguments: Steps) -> Steps:
+        if not len(self.transform):
+            return arguments[-1]
+        # On copies, since a function may work in place.
+        copies = ({key: rows.copy() for key, rows in fields.items()} for fields in arguments)
+        batches = map(steps_to_tensordict, copies)
+        if self._device != CPU:
+            batches = (batch.to(self._device) for batch in batches)  # type: ignore[assignment]
+        columns = batch_rows(method(*batches), {}).columns
+        return {key: to_host(rows) for key, rows in columns.items()}
 
     def _fields(self, prefix: Key, space: Any, value: Any) -> Steps:
         """Transforms see one flat batch of environments, even of one."""
@@ -106,30 +152,3 @@ class Transformed:
         return {
             key: rows.reshape(self.batch_shape + rows.shape[1:]) for key, rows in fields.items()
         }
-
-
-class FieldArray:
-    """An array of a transformed simulator's values, allocated once the first shows their fields."""
-
-    def __init__(self, length: int, leaves: dict[Key, Array]) -> None:
-        self._length, self.leaves = length, leaves
-
-    def __setitem__(self, t: int, fields: Steps) -> None:
-        if not self.leaves:
-            for key, value in fields.items():
-                self.leaves[key] = np.empty((self._length, *value.shape), value.dtype)
-        _require_alike({key: value[None] for key, value in fields.items()}, self.leaves)
-        for key, rows in self.leaves.items():
-            rows[t, ...] = fields[key]
-
-
-def _run(method: Any, *arguments: Steps) -> Steps:
-    # On copies, since a function may work in place.
-    copies = ({key: rows.copy() for key, rows in fields.items()} for fields in arguments)
-    result = method(*map(steps_to_tensordict, copies))
-    return {key: to_host(rows) for key, rows in batch_rows(result, {}).columns.items()}
-
-
-def _require_alike(new: Steps, known: Steps) -> None:
-    if difference := describe_difference(layout_of(new), layout_of(known), "an earlier step"):
-        raise InputError(f"The transform's output changed: {difference}. Keep it the same.")

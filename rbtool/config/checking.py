@@ -106,7 +106,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     elif origin in (list, abc.Sequence):
         if isinstance(value, list):
             return [_convert(element, arguments[0]) for element in value] if arguments else value
-    elif dict in (origin, annotation):
+    elif dict in (origin, annotation) or origin is abc.Mapping:
         if isinstance(value, dict):
             return value
     elif annotation in (Path, str) or origin is os.PathLike:

@@ -87,9 +87,11 @@ def to_yaml(config: Mapping[str, Any]) -> str:
 
 def _as_meant(override: str) -> str:
     """Any env.kwargs key is welcome, and a path is text even where it looks like a number."""
-    if path := re.fullmatch(r"(out|data|storage\.scratch_dir)=(?!null$)([\w.+-]+)", override):
+    if path := re.fullmatch(
+        r"(out|data|storage\.scratch_dir|policy\.path)=(?!null$)([\w.+-]+)", override
+    ):
         return f"{path[1]}={quoted(path[2])}"
-    return re.sub(r"^(?=env\.kwargs[.=])", "++", override)
+    return re.sub(r"^(?=env\.kwargs[.=]|collector\.(exploration|postproc)\.)", "++", override)
 
 
 def _refuse_shadowed_files(flags: Sequence[str]) -> None:
@@ -146,6 +148,8 @@ def _explain(error: Exception, command: str) -> str:
             return f"This config has no choice of {key} to replace. Write +{key}=OPTION instead."
         if node is None:
             return f"{command} has no config group '{key}'. {nearest(key, groups)}"
+        if other := _command_with_key(key, command):
+            return f"Unknown config key '{key}'. It belongs to {other}, not to {command}."
         return f"Unknown config key '{key}'. {_advise_key(key, node._get_root())}"
     if ambiguous := re.match(r"Ambiguous value for argument '(.+?)'\n", text):
         return (
@@ -156,6 +160,12 @@ def _explain(error: Exception, command: str) -> str:
         return f"Bad value for '{error.full_key}': {text.splitlines()[0]}. Set it."
     cause = f" ({str(error.__cause__).splitlines()[0]})" if str(error.__cause__ or "") else ""
     return f"Bad config: {one_line(error)}{cause}"
+
+
+def _command_with_key(key: str, besides: str) -> str | None:
+    other = "train" if besides == "collect" else "collect"
+    keys = _dotted_keys(OmegaConf.to_container(OmegaConf.load(CONF / f"{other}.yaml")))
+    return other if key in keys else None
 
 
 def _advise_key(key: str, root: DictConfig) -> str:

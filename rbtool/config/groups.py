@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 CONF = Path(str(import_module("rbtool.conf").__file__)).parent
-TRAIN_ONLY_ENVS = ("auto", "none")
+TRAIN_ONLY_ENVS = ("none",)
 
 
 def group_options(command: str) -> dict[str, list[str]]:

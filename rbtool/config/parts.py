@@ -8,9 +8,8 @@ import torch
 
 from rbtool.buffers.leaves import resolve_device
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.config.building import Blueprint, allow_import_from_here, build_nested
+from rbtool.config.building import Blueprint, build_nested
 from rbtool.config.schemas import JobConfig, Node
-from rbtool.data.metadata import EnvRecipe
 from rbtool.errors import InputError
 
 
@@ -35,13 +34,6 @@ def build_transforms(nodes: list[Node], path: str) -> list[Any]:
                 f"{path}.{number} has no _target_. Name the transform's class with it."
             )
     return build_nested(nodes, path)
-
-
-def env_recipe(env_id: str, kwargs: dict[str, Any]) -> EnvRecipe:
-    """The recipe for an id that the user gave, whose module may therefore be imported."""
-    if ":" in env_id:
-        allow_import_from_here(env_id.partition(":")[0])
-    return EnvRecipe(env_id, kwargs)
 
 
 @contextmanager

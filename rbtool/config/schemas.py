@@ -23,8 +23,10 @@ def typed(schema: type[Schema], config: Mapping[str, Any]) -> Schema:
 class EnvConfig:
     id: str | None
     kwargs: dict[str, Any] = field(default_factory=dict)
-    num_envs: int = 1
+    wrappers: list[Node] = field(default_factory=list)
     transforms: list[Node] = field(default_factory=list)
+    num_envs: int = 1
+    vector: Literal["native", "envpool"] | None = None
 
     def __post_init__(self) -> None:
         require_count("env.num_envs", self.num_envs)
@@ -35,13 +37,6 @@ class DeviceConfig:
     policy: str = "auto"
     env: str = "cpu"
     storage: str = "cpu"
-
-    def __post_init__(self) -> None:
-        if self.env not in ("cpu", "auto"):
-            raise InputError(
-                f"device.env is '{self.env}', but Gymnasium environments run on the CPU. "
-                "Use device.env=cpu."
-            )
 
 
 @dataclass(frozen=True)
@@ -58,6 +53,11 @@ class JobConfig:
     def __post_init__(self) -> None:
         require_count("seed", self.seed, minimum=0)
         require_number("seed", self.seed, 0, 2**63 - 1)
+        if self.device.env != "cpu" and not self.env.transforms:
+            raise InputError(
+                f"device.env is '{self.device.env}', but Gymnasium environments run on the CPU, "
+                "and there are no env.transforms to run there. Use device.env=cpu."
+            )
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,6 @@ class CollectConfig(JobConfig):
             raise InputError("append=true and overwrite=true contradict each other. Keep one.")
         if self.append and self.out is None:
             raise InputError("append=true needs a buffer to add to. Name it with out=FOLDER.")
-        if self.env.id in (None, "auto"):
-            raise InputError("collect needs an environment. Pass env=cartpole or env.id=ID.")
 
 
 @dataclass(frozen=True)
@@ -120,5 +118,5 @@ class TrainConfig(JobConfig):
             raise InputError("Offline training evaluates in one environment. Remove env.num_envs.")
         if self.env.transforms:
             raise InputError("env.transforms is for collect. For samples, use buffer.transforms.")
-        if self.env.id is None and self.env.kwargs:
-            raise InputError("env.kwargs needs an environment. Set env.id, or remove them.")
+        if self.env.id is None and (self.env.kwargs or self.env.wrappers or self.env.vector):
+            raise InputError("The keys under env need an environment. Set env.id, or remove them.")

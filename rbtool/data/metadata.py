@@ -14,6 +14,10 @@ class EnvRecipe:
 
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: list[dict[str, Any]] = field(default_factory=list)
+    """Innermost first: each a `_target_` and its arguments."""
+    vector: str | None = None
+    """Either "native" or "envpool", whose observations may differ from the plain environment's."""
 
     def to_json(self) -> Any:
         return values.to_json(asdict(self))
@@ -21,11 +25,14 @@ class EnvRecipe:
     @classmethod
     def from_json(cls, entry: Any) -> Self:
         recipe = values.from_json(entry)
-        return cls(str(recipe["id"]), dict(recipe["kwargs"]))
+        wrappers = [dict(wrapper) for wrapper in recipe.get("wrappers", ())]
+        return cls(str(recipe["id"]), dict(recipe["kwargs"]), wrappers, recipe.get("vector"))
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={value}" for name, value in self.kwargs.items())
-        return f"{self.id} ({arguments})" if arguments else self.id
+        details = [f"{name}={value}" for name, value in self.kwargs.items()]
+        details += [str(wrapper.get("_target_")).rpartition(".")[2] for wrapper in self.wrappers]
+        details += [self.vector] if self.vector else []
+        return f"{self.id} ({', '.join(details)})" if details else self.id
 
 
 @dataclass

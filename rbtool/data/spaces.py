@@ -84,6 +84,9 @@ def space_to_json(space: Space) -> dict[str, Any]:
         case spaces.Text():
             lengths = {"min_length": space.min_length, "max_length": space.max_length}
             return {"type": "Text", "charset": space.characters, **lengths}
+        case spaces.Sequence():
+            features = space_to_json(space.feature_space)
+            return {"type": "Sequence", "feature_space": features, "stack": space.stack}
         case spaces.Dict():
             if not all(isinstance(name, str) for name in space.spaces):
                 raise InputError(f"The keys of {space} must be strings. Wrap the environment.")
@@ -94,7 +97,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
             return {"type": "Tuple", "subspaces": [space_to_json(member) for member in space]}
     raise InputError(
         f"A {type(space).__name__} space cannot be stored. Wrap the environment so that it uses "
-        "Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or Tuple."
+        "Box, Discrete, MultiDiscrete, MultiBinary, Text, Sequence, Dict or Tuple."
     )
 
 
@@ -116,6 +119,8 @@ def space_from_json(entry: Mapping[str, Any]) -> Space:
             return spaces.Text(
                 entry["max_length"], min_length=entry["min_length"], charset=entry["charset"]
             )
+        case "Sequence":
+            return spaces.Sequence(space_from_json(entry["feature_space"]), stack=entry["stack"])
         case "Dict":
             # A list of pairs keeps the order; Gymnasium would sort a dict.
             members = entry["subspaces"]

@@ -1,11 +1,16 @@
 """The one interface behind which every kind of environment is stepped."""
 
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
 from rbtool.data.steps import Array, Key
+
+Info: TypeAlias = Mapping[str, Any]
+Seeds: TypeAlias = Sequence[np.random.SeedSequence]
+"""One for each of `num_envs`. A vector environment derives all its seeds from the first."""
 
 
 class Simulator(Protocol):
@@ -19,7 +24,7 @@ class Simulator(Protocol):
     idles_after_end: bool
     """Whether the step after an episode's end only resets, and so is not a step at all."""
 
-    def reset(self, seeds: np.random.SeedSequence | None) -> Any:
+    def reset(self, seeds: Seeds | None) -> Any:
         """Start new episodes everywhere, and return their observations."""
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -29,14 +34,20 @@ class Simulator(Protocol):
         """
 
     def reset_where(self, mask: Array) -> Any:
-        """Cut some episodes short, and return every environment's observation to act on next."""
+        """Cut some episodes short, and return every environment's observation to act on next.
+
+        With `idles_after_end`, those environments idle for a step, as after any other end.
+        """
+
+    def infos(self) -> tuple[Sequence[Info], Sequence[Info]]:
+        """Each environment's info from the last step, and that of its observation to act on."""
 
     def close(self) -> None: ...
 
 
-def env_seed(seeds: np.random.SeedSequence | None) -> int | None:
+def env_seed(seeds: np.random.SeedSequence) -> int:
     # Gymnasium wants a Python int, and some simulators no more than 31 bits of one.
-    return None if seeds is None else int(seeds.generate_state(1)[0] >> 2)
+    return int(seeds.generate_state(1)[0] >> 2)
 
 
 class SpaceArray:
@@ -54,7 +65,7 @@ class SpaceArray:
 
 
 def empty_leaves(space: Space, shape: tuple[int, ...]) -> dict[Key, Array]:
-    """For each leaf of the space, room for `shape` values. Text is held as objects."""
+    """For each leaf of the space, room for `shape` values. What has no shape is held as objects."""
     return {
         key: np.empty(shape, object)
         if leaf.shape is None
@@ -72,7 +83,7 @@ def leaves_of(space: Space, value: Any, shape: tuple[int, ...]) -> dict[Key, Arr
     """A copy of a value of this space, or of a batch of them, in the space's dtypes."""
     leaves = empty_leaves(space, shape)
     for key, rows in leaves.items():
-        rows[...] = leaf_value(value, key)
+        rows[... if shape else ()] = leaf_value(value, key)
     return leaves
 
 

@@ -1,4 +1,4 @@
-"""Gymnasium's environments and vector environments as simulators."""
+"""Gymnasium's plain environments as simulators, alone or side by side."""
 
 import copy
 from collections.abc import Sequence
@@ -6,12 +6,34 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, leaf_value
 from rbtool.data.steps import Array
-from rbtool.envs.base import as_space_array, empty_leaves, env_seed
+from rbtool.envs.base import Info, Seeds, as_space_array, empty_leaves, env_seed
 from rbtool.errors import InputError
+
+
+class InfoTap(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps copies of some info keys, since an environment may reuse one dict."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], names: Sequence[str]) -> None:
+        super().__init__(env)
+        self._names = names
+        self.step_info: Info = {}
+        self.latest_info: Info = {}
+
+    def reset(self, **arguments: Any) -> Any:
+        observation, info = self.env.reset(**arguments)
+        self.latest_info = self._copied(info)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        self.step_info = self.latest_info = self._copied(outcome[-1])
+        return outcome
+
+    def _copied(self, info: Info) -> Info:
+        return {**info, **{name: copy.deepcopy(info[name]) for name in self._names if name in info}}
 
 
 class SingleEnv:
@@ -21,32 +43,49 @@ class SingleEnv:
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
+        leaves = leaf_spaces(self.observation_space)
+        self._shaped = {key: leaf for key, leaf in leaves.items() if leaf.shape is not None}
+        self._shape = self.observation_space.shape
 
-    def reset(self, seeds: np.random.SeedSequence | None) -> Any:
-        observation = self.env.reset(seed=env_seed(seeds))[0]
-        for key, leaf in leaf_spaces(self.observation_space).items():
-            # Storing it would broadcast or wrap some wrong values without a word.
-            value = np.asarray(leaf_value(observation, key))
-            if leaf.shape is not None and not _fits(value, leaf):
-                raise InputError(
-                    f"{self.env} gave an observation, {value.dtype} of shape {list(value.shape)}, "
-                    f"that {describe_space(leaf)} cannot hold. Correct its observation_space."
-                )
+    def reset(self, seeds: Seeds | None) -> Any:
+        observation = self.env.reset(seed=env_seed(seeds[0]) if seeds else None)[0]
+        self._check(observation, values=True)
         return observation
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         successor, reward, terminated, truncated, _ = self.env.step(action)
-        if terminated or truncated:
-            # Some environments reuse one array, which the reset would overwrite.
-            successor = copy.deepcopy(successor)
-            return successor, reward, terminated, truncated, self.env.reset()[0]
-        return successor, reward, terminated, truncated, successor
+        plain = type(successor) is np.ndarray and successor.shape == self._shape
+        if not plain:
+            self._check(successor)
+        if not (terminated or truncated):
+            return successor, reward, terminated, truncated, successor
+        # Some environments reuse one array, which the reset would overwrite.
+        successor = successor.copy() if plain else copy.deepcopy(successor)
+        observation = self.env.reset()[0]
+        self._check(observation)
+        return successor, reward, terminated, truncated, observation
 
     def reset_where(self, mask: Array) -> Any:
         return self.reset(None)
 
+    def infos(self) -> tuple[Sequence[Info], Sequence[Info]]:
+        assert isinstance(self.env, InfoTap)
+        return [self.env.step_info], [self.env.latest_info]
+
     def close(self) -> None:
         self.env.close()
+
+    def _check(self, observation: Any, values: bool = False) -> None:
+        """Storing an observation would broadcast or wrap some wrong ones without a word."""
+        for key, leaf in self._shaped.items():
+            value = np.asarray(leaf_value(observation, key))
+            if value.shape != leaf.shape or (values and not _holds(leaf, value)):
+                varying = ", or if its shape varies, collect into a list storage"
+                raise InputError(
+                    f"{self.env} gave an observation, {value.dtype} of shape {list(value.shape)}, "
+                    f"that {describe_space(leaf)} cannot hold. Correct its observation_space"
+                    f"{varying if value.shape != leaf.shape else ''}."
+                )
 
 
 class EnvList:
@@ -56,28 +95,21 @@ class EnvList:
 
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
         self.envs = [SingleEnv(env) for env in envs]
-        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
+        spaces = self.observation_space, self.action_space = _spaces_of(envs[0])
         for env in envs:
-            if (env.observation_space, env.action_space) != (
-                self.observation_space,
-                self.action_space,
-            ):
+            if _spaces_of(env) != spaces:
                 raise InputError(f"{env} and {envs[0]} differ in their spaces. Make them alike.")
         self.batch_shape: tuple[int, ...] = (len(envs),)
         self._successors, self._observations = (
-            as_space_array(
-                self.observation_space, empty_leaves(self.observation_space, (len(envs),))
-            )
-            for _ in range(2)
+            as_space_array(spaces[0], empty_leaves(spaces[0], self.batch_shape)) for _ in range(2)
         )
         self._rewards = np.zeros(len(envs))
         self._terminated, self._truncated = np.zeros((2, len(envs)), bool)
         self._action_keys = list(leaf_spaces(self.action_space))
 
-    def reset(self, seeds: np.random.SeedSequence | None) -> Any:
-        streams = seeds.spawn(len(self.envs)) if seeds else [None] * len(self.envs)
+    def reset(self, seeds: Seeds | None) -> Any:
         for number, env in enumerate(self.envs):
-            self._observations[number] = env.reset(streams[number])
+            self._observations[number] = env.reset(seeds and [seeds[number]])
         return self._observations[:]
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -96,77 +128,19 @@ class EnvList:
             self._observations[number] = self.envs[number].reset(None)
         return self._observations[:]
 
+    def infos(self) -> tuple[Sequence[Info], Sequence[Info]]:
+        pairs = [env.infos() for env in self.envs]
+        return [step[0] for step, _ in pairs], [upcoming[0] for _, upcoming in pairs]
+
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
 
-class VectorEnvs:
-    """A Gymnasium vector environment, in any of its autoreset modes."""
-
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
-        self.env = env
-        self.observation_space = env.single_observation_space
-        self.action_space = env.single_action_space
-        self.batch_shape: tuple[int, ...] = (env.num_envs,)
-        # Some environments share one metadata dict, so the attribute is the more reliable.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self.idles_after_end = self._mode is AutoresetMode.NEXT_STEP
-        if self._mode is AutoresetMode.SAME_STEP:
-            _protect_final_observations(env)
-        self._final = as_space_array(
-            self.observation_space, empty_leaves(self.observation_space, self.batch_shape)
-        )
-
-    def reset(self, seeds: np.random.SeedSequence | None) -> Any:
-        return self.env.reset(seed=env_seed(seeds))[0]
-
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        observations, rewards, terminated, truncated, info = self.env.step(action)
-        if self.idles_after_end or not (ended := terminated | truncated).any():
-            return observations, rewards, terminated, truncated, observations
-        self._final[:] = observations
-        if self._mode is AutoresetMode.DISABLED:
-            rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
-            observations = self.env.reset(options={"reset_mask": ended})[0]
-        else:
-            for number in np.flatnonzero(ended):
-                self._final[number] = info["final_obs"][number]
-        return self._final[:], rewards, terminated, truncated, observations
-
-    def reset_where(self, mask: Array) -> Any:
-        # Native vector environments ignore the mask, and reset every member.
-        if self.idles_after_end or not isinstance(
-            self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv
-        ):
-            raise InputError(
-                f"{self.env} cannot reset some of its environments early. Give it a time limit of "
-                "its own, or pass one environment and num_envs."
-            )
-        return self.env.reset(options={"reset_mask": mask.copy()})[0]
-
-    def close(self) -> None:
-        self.env.close()
+def _spaces_of(env: gymnasium.Env[Any, Any]) -> tuple[Space, Space]:
+    return env.observation_space, env.action_space
 
 
-def _fits(value: Array, space: Space) -> bool:
-    if value.shape != space.shape:
-        return False
+def _holds(space: Space, value: Array) -> bool:
     with np.errstate(invalid="ignore"):
         return np.dtype(space.dtype).kind == "f" or bool((value.astype(space.dtype) == value).all())
-
-
-class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            observation = copy.deepcopy(observation)
-        return observation, reward, terminated, truncated, info
-
-
-def _protect_final_observations(env: VectorEnv[Any, Any, Any]) -> None:
-    """A same-step reset overwrites the final observation of an environment that reuses an array."""
-    inner = env.unwrapped
-    if isinstance(inner, SyncVectorEnv):
-        inner.envs = [_CopyFinalObservation(member) for member in inner.envs]

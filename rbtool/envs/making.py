@@ -1,73 +1,83 @@
-"""Making environments from ids, recipes and factories."""
+"""Making a simulator from ids, recipes, environments and factories."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import TimeLimit
 
 from rbtool.data.metadata import EnvRecipe
 from rbtool.envs.base import Simulator
-from rbtool.envs.gymnasium_envs import EnvList, SingleEnv, VectorEnvs
-from rbtool.errors import InputError, nearest, one_line, require_count
+from rbtool.envs.gymnasium_envs import EnvList, InfoTap, SingleEnv
+from rbtool.envs.ragged import Ragged, has_sequence
+from rbtool.envs.recipes import Env, make_env, make_vector
+from rbtool.envs.vector_envs import Vector, VectorEnvs
+from rbtool.errors import InputError
 
-Env: TypeAlias = gymnasium.Env[Any, Any]
-EnvSource: TypeAlias = str | EnvRecipe | Env | VectorEnv[Any, Any, Any] | Callable[[], Any]
-
-
-def is_registered(env_id: str) -> bool:
-    """Whether making this id imports only what the user's own installation registered."""
-    return env_id in gymnasium.registry
+EnvSource: TypeAlias = str | EnvRecipe | Env | Vector | Callable[..., Any]
 
 
-def make_env(recipe: EnvRecipe) -> Env:
-    try:
-        return gymnasium.make(recipe.id, **copy.deepcopy(recipe.kwargs))
-    except gymnasium.error.UnregisteredEnv as error:
-        advice = nearest(
-            recipe.id, gymnasium.registry, "For one that a package registers, write module:Id."
-        )
-        raise InputError(f"Gymnasium has no environment '{recipe.id}'. {advice}") from error
-    except (gymnasium.error.Error, ImportError) as error:
-        needs_mujoco = "mujoco" in str(
-            getattr(gymnasium.registry.get(recipe.id), "entry_point", "")
-        )
-        if needs_mujoco and isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
-            raise InputError(
-                f'{recipe.id} needs the mujoco extra. In a clone, run: pip install ".[mujoco]"'
-            ) from error
-        raise InputError(f"Cannot make {recipe.id}: {one_line(error)}") from error
-    except (TypeError, ValueError, AssertionError) as error:
-        if not recipe.kwargs:
-            raise
-        cause = one_line(error).partition(" was raised from the environment creator")[0]
-        raise InputError(f"Cannot make {recipe}: {cause}. Check env.kwargs.") from error
+def with_kwargs(source: EnvSource, kwargs: Mapping[str, Any] | None) -> EnvSource:
+    """The source with these arguments bound. An id becomes a recipe."""
+    source = EnvRecipe(source) if isinstance(source, str) else source
+    if not (callable(source) or isinstance(source, EnvRecipe | gymnasium.Env | VectorEnv)):
+        raise _no_environment(source)
+    if not kwargs:
+        return source
+    if isinstance(source, EnvRecipe):
+        return replace(source, kwargs={**source.kwargs, **kwargs})
+    if not callable(source):
+        raise InputError("create_env_kwargs needs an id or a function, not a finished environment.")
+    return partial(source, **kwargs)
 
 
-def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
-    """The recipe with the id that Gymnasium took it for, such as CartPole-v1 for CartPole."""
-    module, colon, name = recipe.id.rpartition(":")
-    return EnvRecipe(module + colon + (env.spec.id if env.spec else name), recipe.kwargs)
+def make_simulator(
+    source: EnvSource,
+    num_envs: int = 1,
+    *,
+    step_limit: int | None = None,
+    info_names: Sequence[str] = (),
+    boxes_vary: bool = False,
+) -> Simulator:
+    """The options are for plain environments. A vector environment is left as it is.
 
-
-def make_simulator(source: EnvSource, num_envs: int = 1) -> Simulator:
-    require_count("num_envs", num_envs)
+    Args:
+        info_names: The keys that `infos` must keep intact.
+        boxes_vary: Whether observations may have other shapes than their Box declares.
+    """
+    if isinstance(source, EnvRecipe) and source.vector:
+        return VectorEnvs(make_vector(source, num_envs))
     with ExitStack() as on_error:
         envs: list[Any] = []
         for _ in range(num_envs):
             env = _make(source)
-            on_error.callback(env.close)
             envs.append(copy.deepcopy(env) if any(env is made for made in envs) else env)
-        if num_envs == 1:
-            simulator: Simulator = VectorEnvs(env) if isinstance(env, VectorEnv) else SingleEnv(env)
-        elif isinstance(env, VectorEnv):
-            raise InputError("A vector environment has its own num_envs. Leave that argument out.")
+            on_error.callback(envs[-1].close)
+        simulator: Simulator
+        if isinstance(env, VectorEnv):
+            if num_envs > 1:
+                raise InputError("A vector environment has its own num_envs. Leave that one out.")
+            if has_sequence(env.single_observation_space):
+                raise InputError("A Sequence space needs a plain environment. Use num_envs.")
+            simulator = VectorEnvs(env)
         else:
-            simulator = EnvList(envs)
+            envs = [_adapted(env, step_limit, info_names, boxes_vary) for env in envs]
+            simulator = EnvList(envs) if num_envs > 1 else SingleEnv(envs[0])
         on_error.pop_all()
     return simulator
+
+
+def _adapted(env: Env, step_limit: int | None, info_names: Sequence[str], boxes_vary: bool) -> Env:
+    if step_limit is not None:
+        env = TimeLimit(env, step_limit)
+    if boxes_vary or has_sequence(env.observation_space):
+        env = Ragged(env, boxes_vary)
+    return InfoTap(env, info_names) if info_names else env
 
 
 def _make(source: EnvSource) -> Any:
@@ -75,8 +85,12 @@ def _make(source: EnvSource) -> Any:
         return make_env(EnvRecipe(source) if isinstance(source, str) else source)
     env = source() if callable(source) else source
     if not isinstance(env, gymnasium.Env | VectorEnv):
-        raise InputError(
-            f"{env!r} is not an environment. Give a Gymnasium id, environment or vector "
-            "environment, or a function that returns one."
-        )
+        raise _no_environment(env)
     return env
+
+
+def _no_environment(given: object) -> InputError:
+    return InputError(
+        f"{given!r} is not an environment. Give a Gymnasium id, environment or vector "
+        "environment, or a function that returns one."
+    )

@@ -5,7 +5,7 @@ from typing import Any
 from gymnasium import spaces
 
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
-from rbtool.envs.making import Env
+from rbtool.envs.recipes import Env
 
 
 def describe_mismatch(owner: Any, env: Env) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.wrappers import FrameStackObservation
 
 from rbtool.data.steps import Array
-from rbtool.envs.making import Env
+from rbtool.envs.recipes import Env
 
 logger = logging.getLogger(__name__)
 

@@ -11,31 +11,21 @@ import numpy as np
 
 import rbtool
 from rbtool.analysis.episodes import Episodes, EpisodeTally
-from rbtool.buffers.leaves import resolve_device
-from rbtool.config.building import Blueprint
-from rbtool.config.parts import build_buffer, build_transforms, env_recipe, seeded_torch
+from rbtool.config.collecting import CollectorPlan, PolicyPlan
+from rbtool.config.environments import choose_env, env_node
+from rbtool.config.parts import build_buffer, build_transforms, seeded_torch
 from rbtool.config.schemas import CollectConfig, typed
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import REWARD
-from rbtool.envs.making import make_env, versioned
-from rbtool.errors import InputError, require_count
+from rbtool.envs.recipes import make_env, versioned
+from rbtool.errors import InputError
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.recording import Recording
 
 logger = logging.getLogger(__name__)
-
-_SUPPLIED = (
-    "create_env_fn",
-    "policy",
-    "num_envs",
-    "replay_buffer",
-    "transform",
-    "policy_device",
-    "seed",
-)
 
 
 @dataclass(frozen=True)
@@ -53,24 +43,20 @@ class CollectResult:
 
 def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
     config = typed(CollectConfig, raw_config)
-    assert config.env.id is not None
-    recipe = env_recipe(config.env.id, config.env.kwargs)
-    collector_plan = Blueprint("collector", config.collector, _SUPPLIED)
-    policy_plan = Blueprint("policy", config.policy, ("observation_space", "action_space"))
-    total_frames = collector_plan.arguments.get("total_frames", 0)
-    require_count("collector.total_frames", total_frames)
-    device = resolve_device(config.device.policy)
-    buffer = build_buffer(config)
-    for transform in build_transforms(config.buffer.write_transforms, "buffer.write_transforms"):
-        buffer.append_transform(transform, invert=True)
-    transforms = build_transforms(config.env.transforms, "env.transforms")
-    if transforms and not collector_plan.takes("transform"):
-        raise InputError("This collector takes no transform. Remove env.transforms.")
-    with make_env(recipe) as env:
-        recipe = versioned(recipe, env)
-        spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    plan = CollectorPlan(config, config.collector)
+    policy_plan = PolicyPlan(config.policy)
+    on_write = build_transforms(config.buffer.write_transforms, "buffer.write_transforms")
+    buffer = build_buffer(config, write_transform=on_write)
+    recipe = choose_env(config.env, policy_plan.recorded_env(), "the policy")
+    if recipe is None:
+        raise InputError("collect needs an environment. Pass env=cartpole or env.id=ID.")
 
-    with output_folder(config.out, "collect", recipe.id) as out, FolderWriter(out) as folder:
+    with (
+        make_env(recipe) as env,
+        output_folder(config.out, "collect", recipe.id) as out,
+        FolderWriter(out) as folder,
+    ):
+        recipe = versioned(recipe, env)
         recording = Recording(
             buffer,
             folder,
@@ -79,29 +65,27 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
             on_first_commit=lambda: save_config(out, "collect", resolved),
         )
         seed = _run_seed(config.seed, earlier_runs=len(buffer.metadata.provenance))
-        env_node = {**raw_config["env"], "id": recipe.id}
-        resolved = reproducible({**raw_config, "seed": seed, "env": env_node}, out)
+        filled_in = {"seed": seed, "env": env_node(raw_config["env"], recipe)}
+        resolved = reproducible({**raw_config, **filled_in, "collector": plan.node}, out)
         buffer.metadata.provenance.append({"rbtool": rbtool.__version__, "config": resolved})
-        with (
-            seeded_torch(seed),
-            collector_plan.build(
-                recipe,
-                policy_plan.build(**spaces),
-                num_envs=config.env.num_envs,
-                replay_buffer=buffer,
-                transform=transforms,
-                policy_device=device,
-                seed=seed,
-            ) as collector,
-            Progress("Collecting", total_frames, "steps") as progress,
-        ):
-            started = time.perf_counter()
-            interrupted = recording.run(collector, progress.update)
-            seconds = time.perf_counter() - started
+        with seeded_torch(seed):
+            policy, noise = policy_plan.build(env, recipe)
+            with plan.build(recipe, policy, buffer, seed, noise) as collector:
+                started = time.perf_counter()
+                interrupted = _record(recording, collector)
+                seconds = time.perf_counter() - started
         saved = SavedBuffer(out)
     return CollectResult(
         out, recipe, recording.frames, seconds, len(saved), _episodes(saved), interrupted
     )
+
+
+def _record(recording: Recording, collector: Any) -> bool:
+    if collector.total_episodes is None:
+        with Progress("Collecting", collector.total_frames, "steps") as progress:
+            return recording.run(collector, lambda: progress.update(collector.frames))
+    with Progress("Collecting", collector.total_episodes, "episodes") as progress:
+        return recording.run(collector, lambda: progress.update(collector.episodes))
 
 
 def _earlier_save(
@@ -126,6 +110,16 @@ def _earlier_save(
             f"{earlier.path} holds steps of {earlier.metadata.env}, and this run would add "
             f"{recipe}. Pass the same env, or use another out."
         )
+    ours = {"env.transforms": config.env.transforms}
+    ours["buffer.write_transforms"] = config.buffer.write_transforms
+    for run in earlier.metadata.provenance[-1:]:
+        for name, transforms in ours.items():
+            group, key = name.split(".")
+            if run.get("config", {}).get(group, {}).get(key, transforms) != transforms:
+                raise InputError(
+                    f"{earlier.path} was collected with other {name}, so its rows would not match "
+                    "this run's. Pass the same, or use another out."
+                )
     return earlier
 
 

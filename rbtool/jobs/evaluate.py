@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rbtool.agents.policy_file import load_policy
-from rbtool.config.parts import env_recipe
+from rbtool.config.environments import allow_imports
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.statistics import Spread, spread
 from rbtool.data.steps import Array
-from rbtool.envs.making import is_registered, make_env
 from rbtool.envs.matching import describe_mismatch
+from rbtool.envs.recipes import make_env, unvetted_part
 from rbtool.errors import InputError, require_count
 from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.jobs.progress import Progress
@@ -42,13 +42,16 @@ class Evaluation:
 
 
 def evaluate(
-    run: str | os.PathLike[str], *, episodes: int = 20, env: str | None = None
+    run: str | os.PathLike[str], *, episodes: int = 20, env: str | None = None, trust: bool = False
 ) -> Evaluation:
-    """`env` is a Gymnasium id; by default the one that the run was trained with."""
+    """`env` is a Gymnasium id; by default the one that the run was trained with.
+
+    `trust` lets the run's file name code to import: an environment's module, or a wrapper.
+    """
     require_count("--episodes", episodes)
     policy = load_policy(run)
-    recipe = _choose_env(str(run), policy.metadata.get("env"), env)
-    with stack_frames(make_env(recipe), policy.metadata.get("frame_stack")) as environment:
+    recipe = _choose_env(str(run), policy.metadata.get("env"), env, trust)
+    with stack_frames(make_env(recipe), policy.frame_stack) as environment:
         if mismatch := describe_mismatch(policy, environment):
             raise InputError(
                 f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
@@ -67,15 +70,15 @@ def evaluate(
     )
 
 
-def _choose_env(run: str, entry: Any, env_id: str | None) -> EnvRecipe:
+def _choose_env(run: str, entry: Any, env_id: str | None, trust: bool) -> EnvRecipe:
     recorded = EnvRecipe.from_json(entry) if entry else None
-    if env_id is not None:
-        return env_recipe(env_id, recorded.kwargs if recorded and recorded.id == env_id else {})
+    if env_id is not None and (recorded is None or recorded.id != env_id):
+        return allow_imports(EnvRecipe(env_id))
     if recorded is None:
         raise InputError(f"{run} was trained without an environment. Name one with --env ID.")
-    if not is_registered(recorded.id):
+    if not trust and (part := unvetted_part(recorded, id_is_given=env_id is not None)):
         raise InputError(
-            f"{run} was trained with {recorded.id}, which Gymnasium does not know yet, and an id "
-            "from a file is never imported. If you trust it, pass it with --env."
+            f"{run} was trained with {part}, and code that a file names is never imported "
+            "unasked. If you trust it, pass --trust."
         )
-    return recorded
+    return allow_imports(recorded)

@@ -7,11 +7,12 @@ from typing import Any
 
 from rbtool.buffers.refilling import type_name
 from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.rows import layout_of
 from rbtool.buffers.saving import commit_parts, saved_parts
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.room import require_disk
-from rbtool.errors import InputError, JobError, one_line
+from rbtool.errors import InputError, JobError, WorkerError, one_line
 from rbtool.interrupts import uninterrupted
 
 _MOST_UNSAVED_BYTES = 32 << 20
@@ -49,10 +50,11 @@ class Recording:
                 earlier.verify()
                 buffer.loads(earlier.path)
 
-    def run(self, collector: Any, on_batch: Callable[[int], None]) -> bool:
+    def run(self, collector: Any, on_batch: Callable[[], None]) -> bool:
         """Collect to the end. However that comes, the steps are saved. True if interrupted."""
         # So that a slow environment still moves the progress bar, and is saved in time.
-        collector.batch_seconds = min(max(self._commit_seconds / 2, 0.05), 0.5)
+        if hasattr(collector, "batch_seconds"):
+            collector.batch_seconds = min(max(self._commit_seconds / 2, 0.05), 0.5)
         batches, committed_at = iter(collector), time.monotonic()
         try:
             while self._advance(batches, collector):
@@ -62,7 +64,7 @@ class Recording:
                 if waited >= self._commit_seconds or self._unsaved_bytes() >= _MOST_UNSAVED_BYTES:
                     self._commit(collector)
                     committed_at = time.monotonic()
-                on_batch(collector.frames)
+                on_batch()
             self._commit(collector)
         except KeyboardInterrupt:
             self._commit(collector)
@@ -78,10 +80,7 @@ class Recording:
             self._commit(collector)
             if isinstance(error, InputError) and not self.frames:
                 raise
-            raise JobError(
-                f"Collecting failed with {type(error).__name__}: {one_line(error).rstrip('.')}. "
-                f"{self._what_is_kept()}"
-            ) from error
+            raise JobError(f"{describe_failure(error)} {self._what_is_kept()}") from error
 
     def _commit(self, collector: Any) -> None:
         buffer = self.buffer
@@ -89,6 +88,8 @@ class Recording:
             return
         with uninterrupted():
             try:
+                if self._streams and self._onto and buffer.storage.holds_items:
+                    self._stop_streaming_if_shapes_differ()
                 self._onto = commit_parts(
                     # Write transforms have done their work, so loading has no need of them.
                     {role: part for role, part in buffer.parts.items() if role != "transform"},
@@ -103,15 +104,27 @@ class Recording:
                     f"Saving failed: {one_line(error)}. {self._what_is_kept()}"
                 ) from error
             if self._streams:
-                buffer.empty()
+                buffer.storage.empty()
             first, self.frames = not self.frames, collector.frames
             if first:
                 self._on_first_commit()
+
+    def _stop_streaming_if_shapes_differ(self) -> None:
+        """A saved column has one shape, so the earlier rows must be written again with these."""
+        buffer, saved = self.buffer, SavedBuffer(self.folder.folder)
+        new, old = layout_of(next(buffer.storage.chunks())), layout_of(saved.columns)
+        if new.keys() == old.keys() and new != old:
+            items = buffer.storage[:]
+            buffer.storage.loads(saved.path)
+            buffer.writer.extend(items)
+            self._streams = False
 
     def _unsaved_bytes(self) -> int:
         return len(self.buffer) * self.buffer.storage.row_bytes() if self._streams else 0
 
     def _require_room(self, collector: Any) -> None:
+        if collector.total_episodes is not None:  # Nobody knows how many rows those make.
+            return
         rows = min(collector.total_frames, self.buffer.storage.max_size or collector.total_frames)
         require_disk(
             self.folder.folder,
@@ -123,6 +136,12 @@ class Recording:
         if not self.frames:
             return "No steps were saved."
         return f"This run's first {self.frames:,} steps are saved in {self.folder.folder}."
+
+
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, WorkerError):
+        return str(error).partition("\n")[0]
+    return f"Collecting failed with {type(error).__name__}: {one_line(error).rstrip('.')}."
 
 
 def _require_continuable(buffer: ReplayBuffer, earlier: SavedBuffer) -> None:

@@ -16,11 +16,12 @@ from rbtool.analysis.summary import Summary, summarize
 from rbtool.buffers.leaves import resolve_device
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.building import Blueprint
-from rbtool.config.parts import build_buffer, build_transforms, env_recipe, seeded_torch
+from rbtool.config.environments import choose_env, env_node
+from rbtool.config.parts import build_buffer, build_transforms, seeded_torch
 from rbtool.config.schemas import LoopConfig, TrainConfig, typed
 from rbtool.data.folder_lock import FolderLock
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.making import Env, is_registered, make_env, versioned
+from rbtool.envs.recipes import Env, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
 from rbtool.formats.detection import open_dataset
@@ -140,20 +141,10 @@ def _build_buffer(config: TrainConfig, agent_plan: Blueprint) -> ReplayBuffer:
 
 
 def _choose_env(config: TrainConfig, recorded: EnvRecipe | None) -> EnvRecipe | None:
-    """The data's own kwargs hold wherever the environment is the data's."""
-    wanted, recipe = config.env, None
-    if wanted.id not in (None, "auto"):
-        inherited = recorded.kwargs if recorded and recorded.id == wanted.id else {}
-        recipe = env_recipe(str(wanted.id), inherited | wanted.kwargs)
-    elif wanted.id == "auto" and recorded and is_registered(recorded.id):
-        recipe = EnvRecipe(recorded.id, recorded.kwargs | wanted.kwargs)
-    elif config.train.eval_every or wanted.kwargs:
-        key = "env.kwargs" if wanted.kwargs else "train.eval_every"
-        raise InputError(f"{key} needs an environment, and there is none. Pass env.id=ID.")
-    elif wanted.id == "auto" and recorded:
-        logger.warning(
-            f"The data comes from {recorded.id}, which Gymnasium does not know yet, so training "
-            "will not evaluate. If you trust it, pass it as env.id."
+    recipe = choose_env(config.env, recorded, "the data")
+    if recipe is None and config.train.eval_every:
+        raise InputError(
+            "train.eval_every needs an environment, and there is none. Pass env.id=ID."
         )
     return recipe
 
@@ -166,7 +157,7 @@ def _resolved(
     return {
         **raw,
         "data": config.data and str(config.data.absolute()),
-        "env": {**raw["env"], "id": recipe and recipe.id},
+        "env": env_node(raw["env"], recipe),
         "agent": {name: settings[name] for name in config.agent},
     }
 

@@ -29,7 +29,7 @@ class Batches:
 
     def __init__(self, buffer: ReplayBuffer, device: torch.device) -> None:
         self.buffer, self.device = buffer, device
-        self._prioritized = hasattr(buffer.sampler, "update_priority")
+        self._prioritized = buffer.is_prioritized
         if len(buffer.transform):
             self._check_transforms()
         try:

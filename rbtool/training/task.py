@@ -22,8 +22,8 @@ from rbtool.data.steps import (
     Key,
     dotted,
 )
-from rbtool.envs.making import Env
 from rbtool.envs.matching import describe_mismatch
+from rbtool.envs.recipes import Env
 from rbtool.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -2,11 +2,16 @@
 
 import argparse
 
-from scripts.benchmarks import buffers, startup, updates
+from scripts.benchmarks import buffers, collectors, startup, updates
 from scripts.benchmarks.report import hardware
 
 # A suite takes the number of rounds and returns Markdown.
-SUITES = {"buffers": buffers.run, "updates": updates.run, "startup": startup.run}
+SUITES = {
+    "buffers": buffers.run,
+    "collectors": collectors.run,
+    "updates": updates.run,
+    "startup": startup.run,
+}
 
 
 def main() -> None:

@@ -28,7 +28,12 @@ def test_collect_then_inspect(cli, storage):
     report = cli.json("inspect-buffer d --strict")
     assert (report["steps"], report["episodes"], report["unfinished_episodes"]) == (42, 10, 2)
     assert report["return"] == {"mean": 4, "std": 0, "min": 4, "max": 4}
-    assert report["env"] == {"id": "Counter-v0", "kwargs": {"length": 4}}
+    assert report["env"] == {
+        "id": "Counter-v0",
+        "kwargs": {"length": 4},
+        "wrappers": [],
+        "vector": None,
+    }
     assert report["problems"] == []
     assert "10 finished" in cli.ok("inspect-buffer d").out
 

@@ -22,7 +22,10 @@ from tests.helpers import run_python
         ("collect env.id=nowhere:Env-v0", "nowhere"),
         ("collect env.kwargs.mass=1", "mass"),
         ("collect env=none", "needs an environment"),
-        ("collect collector.total_frames=many", "total_frames must be a whole number, not 'many'"),
+        (
+            "collect collector.total_frames=many",
+            "total_frames must be a whole number or null, not 'many'",
+        ),
         ("collect collector.frames_per_batch=0", "collector.frames_per_batch must be"),
         ("collect collector.total_frames=1e18", "bytes"),
         ("collect storage.max_size=0", "storage.max_size must be"),

@@ -149,7 +149,7 @@ def test_an_id_in_the_data_is_never_imported(cli, data):
     buffer = rbtool.ReplayBuffer.load("d")
     buffer.metadata.env = EnvRecipe("trap:Env-v0")
     buffer.dumps("d")
-    assert "will not evaluate" in cli.ok(f"train data=d out=r {QUICK_TRAINING}").err
+    assert "without an environment" in cli.ok(f"train data=d out=r {QUICK_TRAINING}").err
 
 
 class Stopping(rbtool.CQL):

@@ -5,28 +5,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 from tensordict.nn import TensorDictModule
 
 from rbtool import Collector, InputError, LazyTensorStorage, ReplayBuffer
+from tests.collectors.support import collect, episodes, vector
 from tests.helpers import Counter, assert_same
-
-
-def collect(env, frames, policy=None, batch=7, seed=0, **options):
-    with Collector(
-        env, policy, frames_per_batch=batch, total_frames=frames, seed=seed, **options
-    ) as collector:
-        return torch.cat(list(collector))
-
-
-def episodes(steps):
-    ids = steps["collector", "traj_ids"]
-    return [steps[ids == episode] for episode in ids.unique()]
-
-
-def vector(mode, **options):
-    return lambda: SyncVectorEnv([partial(Counter, **options)] * 2, autoreset_mode=mode)
-
 
 SOURCES = {
     "one": (Counter, 1),

@@ -1,5 +1,6 @@
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
@@ -49,7 +50,7 @@ def test_state_restarts_with_each_episode(source):
         assert not any(key.startswith("_") for key in (*episode.keys(), *episode["next"].keys()))
 
 
-@pytest.mark.parametrize("source", [name for name in SOURCES if name != "NextStep"])
+@pytest.mark.parametrize("source", SOURCES)
 def test_a_transform_can_end_an_episode(source):
     found = episodes(source, StepCounter(max_steps=2))
     assert len(found) == 6
@@ -59,8 +60,9 @@ def test_a_transform_can_end_an_episode(source):
 
 
 def test_an_environment_that_cannot_be_reset_early_says_so():
+    native = gymnasium.make_vec("CartPole-v1", 2)
     with pytest.raises(InputError, match="num_envs"):
-        episodes("NextStep", StepCounter(max_steps=2))
+        list(Collector(native, frames_per_batch=9, total_frames=9, transform=StepCounter(2)))
 
 
 @pytest.mark.parametrize("source", ["one", "several"])

@@ -59,5 +59,5 @@ def test_spaces_survive_strict_json(space):
 
 
 def test_unsupported_space_is_named():
-    with pytest.raises(InputError, match="Sequence space"):
-        space_to_json(spaces.Sequence(spaces.Discrete(2)))
+    with pytest.raises(InputError, match="Graph space"):
+        space_to_json(spaces.Graph(spaces.Discrete(2), None))

@@ -1,0 +1,4 @@
+_target_: rbtool.MultiAsyncCollector
+num_workers: 2
+max_restarts: 0  # how many failed workers to replace
+worker_timeout: 60.0  # seconds without a step after which a worker counts as hung

@@ -1,0 +1,8 @@
+# @package env
+# The keys of every env option.
+id: null
+kwargs: {}
+wrappers: []  # Gymnasium wrappers, innermost first: each a _target_ and its arguments
+transforms: []  # run at every reset and step of collecting
+num_envs: 1  # in each worker
+vector: null  # native or envpool steps all num_envs at once

@@ -1,0 +1,52 @@
+"""Collecting in a thread, no further ahead of the learner than it allows."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from rbtool.errors import one_line
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 0.002
+
+
+class Background:
+    """Calls `advance` whenever `may_advance`, until it returns False or the thread is stopped."""
+
+    def __init__(self, advance: Callable[[], bool], may_advance: Callable[[], bool]) -> None:
+        self._advance, self._may_advance = advance, may_advance
+        self._stopping = threading.Event()
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="rbtool-collector", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def join(self, timeout: float | None) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+
+    def raise_any_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping.is_set():
+                if not self._may_advance():
+                    self._stopping.wait(_SECONDS_BETWEEN_LOOKS)
+                elif not self._advance():
+                    return
+        except BaseException as error:
+            self._error = error
+            # The learner may be waiting for rows, and not call the collector again.
+            logger.error(f"Collecting in the background has stopped: {one_line(error)}")

@@ -1,0 +1,380 @@
+"""What all collectors share: their options, their counts, and the way from steps to batches."""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
+
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.samplers.base import draw_seed
+from rbtool.buffers.trees import CPU
+from rbtool.collectors import options, weights
+from rbtool.collectors.background import Background
+from rbtool.collectors.batches import up_to_episode
+from rbtool.collectors.delivery import Delivery
+from rbtool.collectors.exploration import Exploration
+from rbtool.collectors.infos import InfoKeys, InfoReader
+from rbtool.collectors.numbering import IdCounter
+from rbtool.collectors.plan import Plan
+from rbtool.collectors.policies import RandomPolicy
+from rbtool.collectors.source import Source, record_sources
+from rbtool.data.steps import DONE, Array, Key, Steps, count_rows
+from rbtool.envs.ragged import has_sequence
+from rbtool.errors import InputError, require_count, require_positive
+from rbtool.interrupts import uninterrupted
+from rbtool.transforms.compose import Compose, Function
+
+Device = str | torch.device | None
+
+
+class BaseCollector(ABC):
+    """Runs a policy in environments, a batch at a time. docs/collectors.md has the options.
+
+    A subclass starts its rollouts, calls `_started`, and implements the abstract methods.
+    """
+
+    def __init__(
+        self,
+        policy: Callable[..., Any] | None = None,
+        *,
+        frames_per_batch: int,
+        total_frames: int | None = -1,
+        total_episodes: int | None = None,
+        replay_buffer: ReplayBuffer | None = None,
+        num_envs: int = 1,
+        transform: Function | Sequence[Function] | None = None,
+        info_keys: InfoKeys = (),
+        init_random_frames: int | None = 0,
+        max_frames_per_traj: int | None = None,
+        reset_at_each_iter: bool = False,
+        exploration_type: str | InteractionType = "random",
+        exploration: Exploration | None = None,
+        postproc: Function | None = None,
+        split_trajs: bool | None = False,
+        use_buffers: bool | None = None,
+        device: Device = None,
+        policy_device: Device = None,
+        env_device: Device = None,
+        storing_device: Device = None,
+        seed: int | None = None,
+    ) -> None:
+        require_count("frames_per_batch", frames_per_batch)
+        require_count("num_envs", num_envs)
+        self.frames_per_batch = int(frames_per_batch)
+        self.total_frames = options.limit("total_frames", total_frames) or -1
+        self.total_episodes = options.limit("total_episodes", total_episodes)
+        self.policy, self.replay_buffer = policy, replay_buffer
+        self.reset_at_each_iter = bool(reset_at_each_iter)
+        self.frames = self.episodes = 0
+        """How many steps and finished episodes have been delivered."""
+        self._seed = options.seed(draw_seed() if seed is None else seed)
+        self._acts = policy is not None and type(policy) is not RandomPolicy
+
+        InfoReader(info_keys)  # Refuses bad keys before any worker starts.
+        options.check_callables(policy=policy, postproc=postproc)
+        options.check_buffer(replay_buffer, split_trajs)
+        chain = Compose([] if transform is None else transform)
+        interaction = options.interaction_type(exploration_type)
+        options.check_exploration(exploration, interaction, self._acts)
+        is_seen = replay_buffer is None or postproc is not None
+        into_list = replay_buffer is not None and replay_buffer.storage.holds_items
+        self._plan = Plan(
+            policy=policy,
+            num_envs=int(num_envs),
+            transform=chain,
+            info_keys=info_keys,
+            init_random_frames=options.limit("init_random_frames", init_random_frames or None) or 0,
+            max_frames_per_traj=options.limit("max_frames_per_traj", max_frames_per_traj),
+            exploration_type=interaction,
+            exploration=exploration,
+            policy_device=options.device(policy_device, device),
+            env_device=options.env_device(env_device, device, has_transform=len(chain) > 0),
+            shapes_may_vary=into_list or use_buffers is False,
+        )
+        storing = options.device(storing_device, device if is_seen else None) or CPU
+        self._delivery = Delivery(replay_buffer, postproc, bool(split_trajs), storing)
+        self._own_ids = IdCounter()
+        self._reserve = (
+            self._own_ids if replay_buffer is None else replay_buffer.reserve_episode_ids
+        )
+        self._background: Background | None = None
+        self._lock, self._turnstile = threading.RLock(), threading.Lock()
+        self._closed = False
+
+    # Collecting
+
+    def __iter__(self) -> Iterator[TensorDictBase | None]:
+        while not self._is_done():
+            if self._background is not None and self._background.is_running:
+                raise RuntimeError("The collector is running in the background. Call wait().")
+            self._require_open()
+            yield self._next_batch()
+
+    def __len__(self) -> int:
+        if self.total_frames < 0 or self.total_episodes is not None:
+            raise TypeError("A collector has a length only where total_frames alone ends it.")
+        return -(-self.total_frames // self.frames_per_batch)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def start(self, *, max_lead: int | None = None, frames_per_sample: float | None = None) -> None:
+        """Fill the buffer from a thread, with a copy of the policy.
+
+        Args:
+            max_lead: The frames that may be collected before the buffer is sampled at all. With
+                None there is no bound.
+            frames_per_sample: How many more each `sample` allows; by default 1.
+        """
+        self._require_open()
+        buffer = self.replay_buffer
+        if buffer is None:
+            raise InputError("start() needs somewhere to put the steps. Pass replay_buffer.")
+        if self._background is not None and self._background.is_running:
+            raise RuntimeError("The collector has already been started.")
+        if max_lead is not None or frames_per_sample is not None:
+            require_count("max_lead", max_lead, minimum=self.frames_per_batch)
+        rate = 1.0 if frames_per_sample is None else frames_per_sample
+        require_positive("frames_per_sample", rate)
+        allowed = self.frames + (max_lead or math.inf) - rate * buffer.sample_count
+
+        def may_advance() -> bool:
+            return self.frames + self._next_size() <= allowed + rate * buffer.sample_count
+
+        def advance() -> bool:
+            if not self._is_done():
+                self._next_batch()
+            return not self._is_done()
+
+        self._leave_policy_to_learner()
+        self._background = Background(advance, may_advance)
+        self._background.start()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for what `start` began, and raise any error that ended it. False on a timeout."""
+        if self._background is None:
+            return True
+        self._background.join(timeout)
+        self._background.raise_any_error()
+        return not self._background.is_running
+
+    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+        """Act with the policy's current weights from now on, or with those given."""
+        self._require_open()
+        if self._acts:
+            source = self.policy if policy_or_weights is None else policy_or_weights
+            self._push(source)
+        elif policy_or_weights is not None:
+            raise InputError(
+                "The collector acts at random, so it takes no weights. Give it a policy."
+            )
+
+    def reset(self, index: Any = None) -> None:
+        """Start new episodes, and leave the present ones unfinished.
+
+        Args:
+            index: Numbers, or one flag each, of environments or else of workers. None is all.
+        """
+        with self._between_batches():
+            self._reset(options.mask(index, self._resettable))
+
+    def set_seed(self, seed: int) -> int:
+        """Start new episodes, with the random streams of a new collector. Returns the seed."""
+        with self._between_batches():
+            self._seed = options.seed(seed)
+            self._begin(first_frame=0)
+        return self._seed
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts, the seed, and the acting policy's and the transforms' state."""
+        with self._between_batches(may_be_closed=True):
+            acting = self._acting_weights() if self._acts else {}
+            return {
+                "frames": self.frames,
+                "episodes": self.episodes,
+                "next_episode_id": self._own_ids.next,
+                "seed": self._seed,
+                "policy": {} if callable(acting) else acting,
+                "transforms": self._transform_states(),
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carry on from a state, in new episodes: an environment's own state cannot be saved."""
+        with self._between_batches():
+            if state["policy"]:
+                self.update_policy_weights_(state["policy"])  # The user's own is left alone.
+            self._load_transform_states(state["transforms"])
+            self.frames, self.episodes, self._seed = (
+                state["frames"],
+                state["episodes"],
+                state["seed"],
+            )
+            self._own_ids.next = max(self._own_ids.next, state["next_episode_id"])
+            self._begin(first_frame=self.frames)
+
+    # Ending
+
+    def shutdown(self, timeout: float = 5.0) -> None:
+        """Close the environments and end any workers, by force after `timeout` seconds."""
+        if self._closed:
+            return
+        self._closed, background = True, self._background
+        if background is not None:
+            background.stop()
+            self._interrupt()
+            background.join(timeout)
+        self._close(timeout)
+        if background is not None:
+            background.raise_any_error()
+
+    def async_shutdown(self, timeout: float = 5.0) -> None:
+        """TorchRL's name for `shutdown` after `start`."""
+        self.shutdown(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    # For subclasses
+
+    _resettable: int
+    """How many things `reset` can pick from."""
+
+    @abstractmethod
+    def _begin(self, first_frame: int) -> None:
+        """Start every rollout anew, from the streams of the seed and this frame."""
+
+    @abstractmethod
+    def _gather(self, frames: int) -> None:
+        """Wait for a batch of about this size."""
+
+    @abstractmethod
+    def _take(self, frames: int) -> list[Steps]:
+        """That batch, in parts that may be empty."""
+
+    @abstractmethod
+    def _salvage(self, frames: int) -> list[Steps]:
+        """Whatever steps there are, once `_gather` has failed or been interrupted."""
+
+    @abstractmethod
+    def _altered(self) -> set[Key]: ...
+
+    @abstractmethod
+    def _reset(self, mask: Array) -> None: ...
+
+    @abstractmethod
+    def _push(self, source: Any) -> None:
+        """Hand over weights, without waiting for the batch in progress."""
+
+    @abstractmethod
+    def _acting_weights(self) -> weights.Weights: ...
+
+    @abstractmethod
+    def _transform_states(self) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def _load_transform_states(self, states: Sequence[Mapping[str, Any]]) -> None: ...
+
+    @abstractmethod
+    def _interrupt(self) -> None:
+        """Make a `_gather` in another thread return soon."""
+
+    @abstractmethod
+    def _close(self, timeout: float) -> None: ...
+
+    def _leave_policy_to_learner(self) -> None:  # noqa: B027
+        """From now on the user's policy may change at any moment."""
+
+    def _must_fill_batch(self) -> bool:
+        """Whether steps are gathered until there are `frames_per_batch` of them."""
+        return self.replay_buffer is not None
+
+    def _started(self, sources: Sequence[Source]) -> None:
+        self.observation_space = sources[0].observation_space
+        self.action_space = sources[0].action_space
+        if (buffer := self.replay_buffer) is not None:
+            if has_sequence(self.observation_space) and not buffer.storage.holds_items:
+                raise InputError(
+                    "A Sequence space changes its shape, which only a list storage can hold. "
+                    "Use ListStorage, or storage=list."
+                )
+            record_sources(buffer.metadata, sources)
+        self._begin(first_frame=0)
+
+    def _frames_left(self) -> float:
+        if self.total_episodes is not None and self.episodes >= self.total_episodes:
+            return 0
+        return max(0, self.total_frames - self.frames) if self.total_frames > 0 else math.inf
+
+    # The way of a batch
+
+    def _is_done(self) -> bool:
+        return not self._frames_left()
+
+    def _next_size(self) -> int:
+        return int(min(self.frames_per_batch, self._frames_left()))
+
+    def _next_batch(self) -> TensorDictBase | None:
+        with self._between_batches(may_be_closed=True):
+            if self.reset_at_each_iter and self.frames:
+                self._reset_for_batch()
+            goal = self.frames + self._next_size()
+            batch = self._collect(goal - self.frames)
+            while self._must_fill_batch() and self.frames < goal:
+                if self._closed or self._is_done():
+                    break
+                self._collect(goal - self.frames)
+            return batch
+
+    def _reset_for_batch(self) -> None:
+        self._reset(np.ones(self._resettable, bool))
+
+    def _collect(self, frames: int) -> TensorDictBase | None:
+        try:
+            self._gather(frames)
+        except BaseException:
+            if self.replay_buffer is not None:
+                with uninterrupted():
+                    self._deliver(self._salvage(frames))
+            raise
+        with uninterrupted():
+            return self._deliver(self._salvage(frames) if self._closed else self._take(frames))
+
+    def _deliver(self, parts: list[Steps]) -> TensorDictBase | None:
+        if self.total_episodes is not None:
+            parts = up_to_episode(parts, self.total_episodes - self.episodes)
+        if not any(parts):
+            return None
+        episodes = sum(int(np.count_nonzero(part[DONE])) for part in parts if part)
+        batch = self._delivery(parts, self._altered())
+        self.frames += sum(map(count_rows, parts))
+        self.episodes += episodes
+        return batch
+
+    @contextmanager
+    def _between_batches(self, may_be_closed: bool = False) -> Iterator[None]:
+        if not may_be_closed:
+            self._require_open()
+        with self._turnstile:  # Or a background thread would take the lock again at once.
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("The collector has been shut down.")
+        if self._background is not None:
+            self._background.raise_any_error()

@@ -1,0 +1,120 @@
+"""A rollout's random streams, which depend on the seed and the environment's number alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from gymnasium.vector.utils import batch_space
+
+from rbtool.data.spaces import Space, leaf_spaces
+from rbtool.data.steps import Array, Steps, concatenate, count_rows, take_rows
+from rbtool.envs.base import leaves_of
+
+_ENV, _ACTIONS, _NOISE, _GLOBAL = range(4)
+
+
+@dataclass(frozen=True)
+class Streams:
+    """So the same environments give the same data, however they are divided among workers."""
+
+    seed: int
+    members: range
+    """The numbers of this rollout's `num_envs` environments, counted over all workers."""
+    first_frame: int = 0
+    """Where collecting resumed. With `restarts`, it keeps a stream from being used twice."""
+    restarts: int = 0
+
+    def of(self, purpose: int) -> list[np.random.SeedSequence]:
+        key = (purpose, self.first_frame, self.restarts)
+        return [np.random.SeedSequence(self.seed, spawn_key=(*key, n)) for n in self.members]
+
+    def for_envs(self) -> list[np.random.SeedSequence]:
+        return self.of(_ENV)
+
+    def global_seed(self) -> int:
+        """For the generators that a policy or an environment may draw from unasked."""
+        return int(self.of(_GLOBAL)[0].generate_state(1)[0])
+
+
+class Chance:
+    """Draws for some steps of every environment, time first. How they are cut up is no matter."""
+
+    def __init__(self, streams: Streams, action_space: Space, batch_shape: tuple[int, ...]) -> None:
+        self._streams, self.action_space, self._batch_shape = streams, action_space, batch_shape
+        self._width = math.prod(batch_shape) // len(streams.members)
+
+    def actions(self, length: int) -> Steps:
+        drawn = [stream.take(length * self._width) for stream in self._action_streams]
+        return {key: self._joined([one[key] for one in drawn], length) for key in drawn[0]}
+
+    def uniform(self, length: int) -> Array:
+        return self._joined([rng.random(length * self._width) for rng in self._rngs], length)
+
+    def normal(self, length: int, shape: tuple[int, ...]) -> Array:
+        size = (length * self._width, *shape)
+        return self._joined([rng.standard_normal(size) for rng in self._rngs], length)
+
+    @cached_property
+    def _action_streams(self) -> list["_ActionStream"]:
+        seeds = self._streams.of(_ACTIONS)
+        return [_ActionStream(self.action_space, self._width, one) for one in seeds]
+
+    @cached_property
+    def _rngs(self) -> list[np.random.Generator]:
+        return [np.random.default_rng(seeds) for seeds in self._streams.of(_NOISE)]
+
+    def _joined(self, members: Sequence[Array], length: int) -> Array:
+        rows = members[0] if len(members) == 1 else np.stack(members, axis=1)
+        return rows.reshape(length, *self._batch_shape, *members[0].shape[1:])
+
+
+class _ActionStream:
+    def __init__(self, space: Space, width: int, seeds: np.random.SeedSequence) -> None:
+        leaves = leaf_spaces(space).values()
+        size = sum(256 if leaf.shape is None else math.prod(leaf.shape) for leaf in leaves)
+        self._space, self._at_once = space, max(1, 4096 // size, 16 * width)
+        self._batched = batch_space(space, self._at_once)
+        self._batched.seed(int(seeds.generate_state(1)[0]))
+        self._drawn = self._draw()
+
+    def take(self, count: int) -> Steps:
+        draws = -(-max(0, count - count_rows(self._drawn)) // self._at_once)
+        drawn = concatenate([self._drawn, *(self._draw() for _ in range(draws))])
+        self._drawn = take_rows(drawn, slice(count, None))
+        return take_rows(drawn, slice(count))
+
+    def _draw(self) -> Steps:
+        return leaves_of(self._space, self._batched.sample(), (self._at_once,))
+
+
+class TorchStream:
+    """A policy's own share of torch's global generators, apart from the learner's draws."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            index = torch.cuda.current_device() if device.index is None else device.index
+            self._generators.append(torch.cuda.default_generators[index])
+        self._states = [
+            torch.Generator(generator.device).manual_seed(seed).get_state()
+            for generator in self._generators
+        ]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for number, generator in enumerate(self._generators):
+            before = generator.get_state()
+            generator.set_state(self._states[number])
+            self._states[number] = before

@@ -1,0 +1,75 @@
+"""What happens to finished steps in the process that owns the collector."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
+
+from rbtool.buffers.leaves import to_host
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.trees import CPU
+from rbtool.collectors import batches
+from rbtool.collectors.source import changed_roots, forget_spaces
+from rbtool.data.steps import Key, Steps, count_rows, dotted, take_rows
+from rbtool.errors import InputError
+
+
+@dataclass
+class Delivery:
+    buffer: ReplayBuffer | None
+    postproc: Callable[[Any], Any] | None
+    split_trajs: bool
+    device: torch.device
+    stacks_parts: bool = False
+    _is_first: bool = field(default=True, init=False)
+
+    def __call__(self, parts: Sequence[Steps], altered: set[Key]) -> TensorDictBase | None:
+        """The batch that these parts make, or None once it is in the buffer.
+
+        Args:
+            altered: The roots whose values are no longer the environment's own.
+        """
+        steps, buffer = batches.joined(parts), self.buffer
+        if buffer is None:
+            return self._finished(steps, parts)
+        if (ragged := batches.ragged_keys(steps)) and not buffer.storage.holds_items:
+            raise InputError(
+                f"'{dotted(ragged[0])}' changes its shape, which only a list storage can hold. "
+                "Use ListStorage, or storage=list."
+            )
+        is_changed = self.postproc is not None or buffer.transform.has_inverse
+        # The functions that change steps may do so in place.
+        last = take_rows(steps, np.array([-1])) if self._is_first and is_changed else None
+        batch = self._finished(steps, parts) if self.postproc else self._placed(steps)
+        is_lazy = isinstance(batch, LazyStackedTensorDict)
+        slots = to_host(buffer.extend(batches.as_items(batch) if is_lazy else batch))
+        if last is not None and not ragged and len(slots) == count_rows(steps) and slots[-1] >= 0:
+            altered = altered | changed_roots(last, partial(buffer.storage.field, slots=slots[-1:]))
+        forget_spaces(buffer.metadata, altered)
+        self._is_first = False
+        return None
+
+    def _placed(self, steps: Steps, groups: Any = None) -> TensorDictBase:
+        batch = batches.as_batch(steps, groups)
+        return batch if self.device == CPU else batch.to(self.device)
+
+    def _finished(self, steps: Steps, parts: Sequence[Steps]) -> Any:
+        groups = None
+        if self.split_trajs:
+            groups = batches.by_episode(steps)
+        elif self.stacks_parts:
+            groups = batches.by_part(parts)
+        batch = batches.named(self._placed(steps, groups))
+        if self.postproc is None:
+            return batch
+        shape = batch.batch_size
+        result = self.postproc(batch)
+        result = batch if result is None else result
+        if not isinstance(result, TensorDictBase):
+            return result
+        result = batches.without_private(result)
+        return batches.named(result) if result.batch_size == shape else result

@@ -1,0 +1,106 @@
+"""Chosen keys of an environment's info, as fields of a fixed dtype and shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rbtool.buffers.trees import object_array
+from rbtool.data.steps import Array, Key, Steps, dotted, to_key
+from rbtool.envs.base import Info
+from rbtool.errors import InputError, nearest
+
+InfoKeys: TypeAlias = Sequence[Any] | Mapping[Any, Any]
+"""Keys, or keys with the value to store where an info lacks them."""
+
+_TAKEN = ("observation", "action", "reward", "terminated", "truncated", "done", "next", "collector")
+_ABSENT: Any = object()
+
+
+class InfoReader:
+    """A field gets its dtype and shape from its default, or else the first reset and step."""
+
+    def __init__(self, keys: InfoKeys) -> None:
+        if isinstance(keys, str):
+            raise InputError(f"info_keys must list keys, as in [{keys!r}].")
+        self._keys = [to_key("Each of info_keys", key) for key in keys]
+        for key in self._keys:
+            if key[0] in _TAKEN or key[0].startswith("_"):
+                raise InputError(
+                    f"info_keys cannot store '{dotted(key)}': that name is taken or private. "
+                    "Rename it in a wrapper."
+                )
+        defaults = keys.values() if isinstance(keys, Mapping) else ()
+        self._defaults = dict(zip(self._keys, defaults, strict=False))
+        self._like = {key: _column([value]) for key, value in self._defaults.items()}
+        self._first_reset: dict[Key, list[Any]] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [name for key in self._keys for name in (key[0], key[0].partition(".")[0])]
+
+    def at_reset(self, infos: Sequence[Info]) -> Steps:
+        """A key that is absent and has no default is 0, or None among objects."""
+        fields = {}
+        for key in self._keys:
+            values = self._values(key, infos)
+            like = self._like.get(key)
+            if like is None:
+                present = self._first_reset[key] = [v for v in values if v is not _ABSENT]
+                like = _column(present or [0.0])
+            blank = None if like.dtype.hasobject else np.zeros_like(like[0])
+            fields[key] = _cast(key, [blank if v is _ABSENT else v for v in values], like)
+        return fields
+
+    def at_step(self, infos: Sequence[Info]) -> Steps:
+        fields = {}
+        for key in self._keys:
+            values = self._values(key, infos)
+            for info, value in zip(infos, values, strict=True):
+                if value is _ABSENT:
+                    advice = nearest(dotted(key), map(str, info), f"It has {sorted(info)}.")
+                    raise InputError(
+                        f"A step's info has no '{dotted(key)}'. {advice} For a key that only some "
+                        f"steps have, give a default, as in info_keys={{{dotted(key)!r}: 0.0}}."
+                    )
+            if key not in self._like:
+                self._like[key] = _column(values + self._first_reset.get(key, []))
+            fields[key] = _cast(key, values, self._like[key])
+        return fields
+
+    def _values(self, key: Key, infos: Sequence[Info]) -> list[Any]:
+        default = self._defaults.get(key, _ABSENT)
+        return [default if (value := _lookup(info, key)) is _ABSENT else value for info in infos]
+
+
+def _lookup(info: Any, key: Key) -> Any:
+    if len(key) == 1 and key[0] not in info:
+        key = tuple(key[0].split("."))
+    for name in key:
+        info = info.get(name, _ABSENT) if isinstance(info, Mapping) else _ABSENT
+    return info
+
+
+def _column(values: list[Any]) -> Array:
+    """Numbers and arrays of one shape as an array, and anything else as objects."""
+    if all(isinstance(value, int | float | np.number | np.bool_ | np.ndarray) for value in values):
+        arrays = [np.asarray(value) for value in values]
+        if len({one.shape for one in arrays}) == 1 and all(a.dtype.kind in "biufc" for a in arrays):
+            return np.stack(arrays)
+    return object_array(values)
+
+
+def _cast(key: Key, values: list[Any], like: Array) -> Array:
+    if like.dtype.hasobject:
+        return object_array(values)
+    column = _column(values)
+    if not column.dtype.hasobject and column.shape[1:] == like.shape[1:]:
+        with np.errstate(all="ignore"):
+            cast = column.astype(like.dtype)
+        if like.dtype.kind in "fc" or (cast == column).all():
+            return cast
+    raise InputError(
+        f"The info's '{dotted(key)}' was {like.dtype} of shape {list(like.shape[1:])}, and is now "
+        f"{values[0] if len(values) == 1 else values!r}. Give a default of the kind to store, as "
+        f"in info_keys={{{dotted(key)!r}: 0.0}}, or None for any object."
+    )

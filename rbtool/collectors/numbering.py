@@ -1,0 +1,89 @@
+"""Episode ids: given to a rollout's steps, and exchanged for the buffer's own."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rbtool.data.steps import Array
+
+Reserve = Callable[[int], int]
+"""Reserves a number of consecutive episode ids, and returns the first."""
+
+
+class IdCounter:
+    """A `Reserve` for steps that go to no buffer."""
+
+    def __init__(self) -> None:
+        self.next = 0
+
+    def __call__(self, count: int) -> int:
+        self.next += count
+        return self.next - count
+
+
+class EpisodeNumbering:
+    """Follows a simulator's episodes from block to block. Ids rise in the order of the rows."""
+
+    def __init__(self, idles_after_end: bool, reserve: Reserve) -> None:
+        self._idles_after_end, self._reserve = idles_after_end, reserve
+        self.begin(0)
+
+    def begin(self, width: int) -> None:
+        self.current = np.full(width, -1)
+        """Each environment's id at its latest step."""
+        self._starts, self._idle = np.ones(width, bool), np.zeros(width, bool)
+
+    def restart(self, mask: Array) -> Array:
+        """These environments have been reset early. Returns the ids that they had."""
+        if self._idles_after_end:
+            self._idle = self._idle | mask
+        else:
+            self._starts = self._starts | mask
+        return self.current[mask]
+
+    def number(self, ended: Array) -> tuple[Array, Array | None]:
+        """From [time, environment] end flags: flat ids, and the rows to keep if not all."""
+        kept = None
+        if self._idles_after_end:
+            ended, self._idle = _delayed(
+                ended, self._idle
+            )  # An episode starts after the idle step.
+            kept = np.flatnonzero(~ended) if ended.any() else None
+        starts, self._starts = _delayed(ended, self._starts)
+        ids = np.zeros(starts.shape, np.int64)
+        ids[0] = self.current
+        count = int(np.count_nonzero(starts))
+        if count:
+            ids[starts] = self._reserve(count) + np.arange(count)
+        # Later episodes have higher ids, so this carries each id on to its episode's end.
+        np.maximum.accumulate(ids, axis=0, out=ids)
+        self.current = ids[-1].copy()
+        return ids.ravel(), kept
+
+
+class IdExchange:
+    """Turns one worker's own ids, which count up from 0, into ids that are unique overall."""
+
+    def __init__(self, reserve: Reserve) -> None:
+        self._reserve, self._unseen = reserve, 0
+        self._theirs = self._ours = np.zeros(0, np.int64)
+
+    def exchange(self, ids: Array, still_open: Array) -> Array:
+        """`still_open` is sorted, and has the ids that the worker may send again."""
+        first_new = self._unseen
+        self._unseen = max(first_new, int(ids.max(initial=-1)) + 1)
+        offset = self._reserve(self._unseen - first_new) - first_new
+
+        def ours(theirs: Array) -> Array:
+            result, old = theirs + offset, theirs < first_new
+            result[old] = self._ours[np.searchsorted(self._theirs, theirs[old])]
+            return result
+
+        kept = still_open[(still_open >= 0) & (still_open < self._unseen)]
+        exchanged, self._ours, self._theirs = ours(ids), ours(kept), kept
+        return exchanged
+
+
+def _delayed(flags: Array, before: Array) -> tuple[Array, Array]:
+    """Flags moved one step later in time, and the last ones, which wait for the next block."""
+    return np.concatenate([before[None], flags[:-1]]), flags[-1].copy()

@@ -1,0 +1,102 @@
+"""Checking the collectors' options."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import InteractionType
+
+from rbtool.buffers.leaves import resolve_device, to_host
+from rbtool.buffers.trees import CPU
+from rbtool.collectors.exploration import Exploration
+from rbtool.collectors.weights import canonical
+from rbtool.data.steps import Array
+from rbtool.errors import InputError, nearest, require_count
+
+
+def limit(name: str, value: int | None) -> int | None:
+    """None for no limit, which TorchRL also spells -1."""
+    if value is None or value == -1:
+        return None
+    require_count(name, value)
+    return int(value)
+
+
+def seed(value: int) -> int:
+    require_count("seed", value, minimum=0)
+    return int(value)
+
+
+def device(own: str | torch.device | None, shorthand: str | torch.device | None) -> Any:
+    chosen = shorthand if own is None else own
+    return None if chosen is None else canonical(resolve_device(chosen))
+
+
+def env_device(own: Any, shorthand: Any, has_transform: bool) -> torch.device:
+    chosen = device(own, shorthand) or CPU
+    if own is not None and chosen != CPU and not has_transform:
+        raise InputError(
+            f"env_device is {chosen}, but a Gymnasium environment runs on the CPU and there is no "
+            "transform to run there. Use the CPU."
+        )
+    return chosen
+
+
+def interaction_type(given: str | InteractionType) -> InteractionType:
+    known = {kind.value: kind for kind in InteractionType}
+    name = str(getattr(given, "value", given)).lower()
+    if name not in known:
+        raise InputError(f"exploration_type cannot be {given!r}. {nearest(name, known)}")
+    return known[name]
+
+
+def check_exploration(exploration: Any, interaction: InteractionType, has_policy: bool) -> None:
+    if exploration is None:
+        return
+    if not isinstance(exploration, Exploration):
+        raise InputError(
+            f"exploration is an EpsilonGreedy or a GaussianNoise, not {exploration!r}."
+        )
+    if not has_policy:
+        raise InputError(
+            "exploration adds noise to a policy, and these actions are random already."
+        )
+    if interaction is not InteractionType.RANDOM:
+        raise InputError(
+            f"exploration adds noise, which exploration_type '{interaction.value}' forbids. "
+            "Keep one."
+        )
+
+
+def check_callables(**given: Any) -> None:
+    for name, value in given.items():
+        if value is not None and not callable(value):
+            raise InputError(f"The {name} must be callable or None, not {value!r}.")
+
+
+def check_buffer(buffer: Any, split_trajs: bool | None) -> None:
+    if buffer is None:
+        return
+    if not hasattr(buffer, "reserve_episode_ids"):
+        raise InputError(
+            f"replay_buffer must be one rbtool buffer, not a {type(buffer).__name__}. For any "
+            "other, extend it with the batches that the collector yields."
+        )
+    if split_trajs:
+        raise InputError(
+            "split_trajs would put padding into replay_buffer. Leave it out, and draw episodes "
+            "with a SliceSampler."
+        )
+
+
+def mask(index: Any, count: int) -> Array:
+    """Flags for an index of numbers or flags. None is all."""
+    flags = np.zeros(count, bool)
+    chosen = np.arange(count) if index is None else to_host(index).reshape(-1)
+    try:
+        flags[chosen if chosen.size else []] = True
+    except IndexError as error:
+        raise InputError(
+            f"index must be numbers below {count}, or {count} flags, not {index!r}."
+        ) from error
+    return flags

@@ -1,0 +1,77 @@
+"""All that is needed to start a rollout, here or in another process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict.nn import InteractionType
+
+from rbtool.collectors.exploration import Exploration
+from rbtool.collectors.history import History
+from rbtool.collectors.infos import InfoKeys, InfoReader
+from rbtool.collectors.policies import Actor, RandomPolicy
+from rbtool.collectors.transformed import Transformed
+from rbtool.envs.base import Simulator
+from rbtool.envs.making import EnvSource, make_simulator
+from rbtool.envs.vector_envs import VectorEnvs
+from rbtool.errors import InputError
+from rbtool.transforms.compose import Compose
+from rbtool.transforms.counters import StepCounter
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fields are the collectors' arguments of the same names."""
+
+    policy: Callable[..., Any] | None
+    num_envs: int
+    transform: Compose
+    info_keys: InfoKeys
+    init_random_frames: int
+    max_frames_per_traj: int | None
+    exploration_type: InteractionType
+    exploration: Exploration | None
+    policy_device: torch.device | None
+    env_device: torch.device
+    shapes_may_vary: bool
+
+    def simulator(self, source: EnvSource) -> Simulator:
+        reader = InfoReader(self.info_keys) if self.info_keys else None
+        chain = list(self.transform)
+        if frames := getattr(self.policy, "frame_stack", None):
+            chain.append(History(frames))
+        simulator = make_simulator(
+            source,
+            self.num_envs,
+            step_limit=self.max_frames_per_traj,
+            info_names=reader.names if reader else (),
+            boxes_vary=self.shapes_may_vary and not chain,  # A transform needs a tensor.
+        )
+        try:
+            if self.max_frames_per_traj is not None and isinstance(simulator, VectorEnvs):
+                simulator.require_early_resets()
+                chain.insert(0, StepCounter(self.max_frames_per_traj, step_count_key="_frames"))
+            self._check_actions(simulator)
+        except InputError:
+            simulator.close()
+            raise
+        if not (chain or reader):
+            return simulator
+        return Transformed(simulator, Compose(chain), reader, self.env_device)
+
+    def actor(self, simulator: Simulator) -> Actor | None:
+        if self.policy is None or type(self.policy) is RandomPolicy:
+            return None
+        return Actor(self.policy, simulator, self.policy_device, not self.transform.has_inverse)
+
+    def _check_actions(self, simulator: Simulator) -> None:
+        if self.exploration is not None:
+            self.exploration.check(simulator.action_space)
+        if type(self.policy) is RandomPolicy:
+            drawn, taken = self.policy.action_space, simulator.action_space
+            if (type(drawn), drawn.shape) != (type(taken), taken.shape):
+                raise InputError(
+                    f"The RandomPolicy draws from {drawn}, and one environment takes {taken}. "
+                    "Leave the policy out."
+                )

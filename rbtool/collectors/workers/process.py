@@ -1,0 +1,149 @@
+"""The collector's handle on one worker process.
+
+A worker is a new interpreter that is given all it needs by cloudpickle. Unlike a fork it inherits
+no threads, locks or CUDA state, and unlike multiprocessing's spawn it does not run the user's
+script again.
+"""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from rbtool.collectors.workers.channel import Receiver, Sender, nameless_file
+from rbtool.collectors.workers.messages import Failure, Stop
+from rbtool.collectors.workers.serving import describe_failure
+
+MOST_OPEN_ORDERS = 2
+CAN_SHARE_MEMORY = os.name == "posix"
+
+# The pipes are put aside before any import can print to them.
+_BOOTSTRAP = """\
+import os, signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+pipes = os.dup(0), os.dup(1)
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+os.dup2(2, 1)
+from rbtool.collectors.workers.child import main
+main(*pipes)
+"""
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class WorkerProcess:
+    """Threads send and receive, so that neither side ever waits for the other to read.
+
+    Args:
+        on_message: Is given this worker and each of its messages, and `EOFError` after the last.
+        board: The file of a `WeightBoard`. With one, steps come through shared memory too.
+    """
+
+    def __init__(self, on_message: Callable[[Any, Any], None], board: int | None) -> None:
+        self.last_heard = time.monotonic()
+        self._is_over = False
+        slabs = [] if board is None else [nameless_file() for _ in range(MOST_OPEN_ORDERS)]
+        self._stack = nameless_file() if CAN_SHARE_MEMORY else None
+        self._files = slabs if self._stack is None else [*slabs, self._stack]
+        settings = {"parent": os.getpid(), "slabs": slabs, "board": board, "stack": self._stack}
+        environment = {
+            **os.environ,
+            **dict.fromkeys(_THREAD_VARIABLES, "1"),
+            "PYTHONPATH": os.pathsep.join(str(path) or "." for path in sys.path),
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=self._files + ([] if board is None else [board]),
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers.
+        )
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        threading.Thread(target=self._speak, daemon=True).start()
+        self._listener = threading.Thread(
+            target=self._listen, args=(on_message, slabs), daemon=True
+        )
+        self._listener.start()
+
+    def send(self, message: Any) -> None:
+        """Bytes are taken to be a pickled message."""
+        self._outbox.put(message if isinstance(message, bytes) else cloudpickle.dumps(message))
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def explain_end(self) -> Failure:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        code = self._process.returncode
+        if code is None or code >= 0:
+            return Failure(f"exited with code {code}", self._read_stack())
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return Failure(f"was killed by {signal.Signals(-code).name}{hint}", self._read_stack())
+
+    def current_stack(self, is_started: bool) -> str:
+        """Where its main thread is. This takes a moment."""
+        if self._stack is not None and is_started:
+            self._process.send_signal(signal.SIGUSR1)
+        time.sleep(0.2)
+        main_thread = self._read_stack().strip().split("\n\n")[-1]
+        frames = main_thread.splitlines()[:0:-1]
+        return "\n".join(["Traceback (most recent call last):", *frames]) if frames else ""
+
+    def ask_to_stop(self) -> None:
+        self.send(Stop())
+        self._outbox.put(None)
+
+    def end(self, seconds: float) -> None:
+        """Wait this long for it to exit, and then kill it and whatever it started."""
+        if self._is_over:
+            return
+        self._is_over = True
+        self._outbox.put(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, seconds))
+        if hasattr(os, "killpg"):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.wait()
+        if threading.current_thread() is not self._listener:
+            self._listener.join(1)
+        while self._files:
+            os.close(self._files.pop())
+        self._stack = None
+
+    def _read_stack(self) -> str:
+        stack = b"" if self._stack is None else os.pread(self._stack, 1 << 20, 0)
+        return stack.decode(errors="replace")
+
+    def _speak(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError), self._process.stdin as pipe:
+            sender = Sender(pipe)
+            while (body := self._outbox.get()) is not None:
+                sender.send_pickled(body)
+
+    def _listen(self, on_message: Callable[[Any, Any], None], slabs: list[int]) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as pipe:
+            receiver = Receiver(pipe, list(slabs))
+            try:
+                while True:
+                    message = receiver.receive()
+                    self.last_heard = time.monotonic()
+                    if message is not None:  # That is only a sign of life.
+                        on_message(self, message)
+            except EOFError as error:
+                on_message(self, error)
+            except Exception as error:
+                on_message(self, describe_failure(error))

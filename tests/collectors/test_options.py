@@ -1,0 +1,270 @@
+import copy
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, TensorDictModule, interaction_type
+from torch import nn
+
+from rbtool import Collector, EpsilonGreedy, GaussianNoise, InputError, MaxValueWriter, ReplayBuffer
+from rbtool.buffers.storages.tensor import LazyTensorStorage
+from rbtool.transforms import VecNorm
+from tests.collectors.support import (
+    Constant,
+    assert_counts_up,
+    collect,
+    episodes,
+    tensor_buffer,
+    vector,
+    wait_until,
+)
+from tests.helpers import Counter, assert_same
+
+WIDE = {"list": {"create_env_fn": partial(Counter, 9), "num_envs": 2}} | {
+    mode.value: {"create_env_fn": vector(mode, length=9)} for mode in AutoresetMode
+}
+
+
+def test_random_frames_come_first_and_have_blank_extras():
+    policy = TensorDictModule(
+        lambda x: (torch.tensor(0), x[0] - 9, x), ["observation"], ["action", "log_prob", "_hidden"]
+    )
+    steps = collect(Counter, 60, policy, init_random_frames=40)
+    assert 5 < steps["action"][:40].sum() < 35
+    assert not steps["action"][40:].any()
+    assert not steps["log_prob"][:40].any()
+    assert steps["log_prob"][40:].tolist() == (steps["observation"][40:, 0] - 9).tolist()
+    assert "_hidden" not in steps
+
+
+@pytest.mark.parametrize("source", WIDE)
+def test_a_step_limit_truncates(source):
+    options = {"frames_per_batch": 5, "total_frames": 12, "max_frames_per_traj": 2}
+    steps = torch.cat(list(Collector(**WIDE[source], **options)))
+    assert set(steps.keys()) == {"observation", "action", "next", "collector"}
+    assert len(episodes(steps)) == 6
+    for episode in episodes(steps):
+        assert episode["next", "observation"].flatten().tolist() == [1, 2]
+        assert episode["next", "truncated"].flatten().tolist() == [False, True]
+        assert not episode["next", "terminated"].any()
+
+
+@pytest.mark.parametrize("transform", [None, lambda step: step])
+@pytest.mark.parametrize("source", WIDE)
+def test_reset_restarts_the_chosen_environments(source, transform):
+    collector = Collector(**WIDE[source], frames_per_batch=5, transform=transform)
+    batches = iter(collector)
+    first = next(batches)
+    collector.reset(index=[1])
+    found = episodes(torch.cat([first, next(batches)]))
+    assert [episode["observation"].flatten().tolist()[:4] for episode in found[:2]] == [
+        [0, 1, 2, 3],
+        [0, 1],
+    ]
+    assert found[2]["observation"].flatten().tolist()[:2] == [0, 1]
+    collector.reset()
+    assert next(batches)["observation"].flatten().tolist() == [0, 0, 1, 1, 2]
+    with pytest.raises(InputError, match="below 2"):
+        collector.reset(2)
+
+
+def test_reset_at_each_iter_starts_every_batch_anew():
+    steps = collect(Counter, 6, batch=2, reset_at_each_iter=True)
+    assert steps["observation"].flatten().tolist() == [0, 1] * 3
+    assert steps["collector", "traj_ids"].tolist() == [0, 0, 1, 1, 2, 2]
+
+
+def test_split_trajs_pads_and_masks():
+    batch = next(iter(Collector(Counter, frames_per_batch=8, num_envs=2, split_trajs=True)))
+    assert batch.names == [None, "time"]
+    assert batch["collector", "mask"].sum(1).tolist() == [3, 3, 1, 1]
+    assert batch["next", "observation"][..., 0].tolist() == [[1, 2, 3]] * 2 + [[1, 0, 0]] * 2
+    assert len(tensor_buffer().extend(batch)) == 8
+
+
+def test_postproc_runs_before_the_write():
+    def postproc(batch):
+        batch["_scratch"] = batch["twice"] = batch["observation"] * 2
+        batch["observation"] += 1
+
+    buffer = tensor_buffer()
+    list(
+        Collector(
+            Counter, frames_per_batch=2, total_frames=3, postproc=postproc, replay_buffer=buffer
+        )
+    )
+    assert buffer["twice"].flatten().tolist() == [0, 2, 4]
+    assert "_scratch" not in buffer[:]
+    assert buffer.metadata.observation_space is None
+
+
+def test_total_episodes_stops_at_the_last_one_s_end():
+    collector = Collector(Counter, frames_per_batch=5, total_episodes=4)
+    assert [len(batch) for batch in collector] == [5, 5, 2]
+    assert (collector.frames, collector.episodes) == (12, 4)
+
+
+def test_any_writer_can_be_filled():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(5), writer=MaxValueWriter())
+    list(
+        Collector("Pendulum-v1", frames_per_batch=20, total_frames=50, replay_buffer=buffer, seed=0)
+    )
+    best = collect("Pendulum-v1", 50)["next", "reward"].flatten().topk(5).values
+    assert sorted(buffer["next", "reward"].flatten().tolist()) == sorted(best.tolist())
+
+
+def test_epsilon_follows_its_schedule():
+    steps = collect(Counter, 6000, Constant(), 500, exploration=EpsilonGreedy(1.0, 0.0, 4000))
+    shares = steps["action"].float().reshape(3, -1).mean(1)
+    torch.testing.assert_close(shares, torch.tensor([0.375, 0.125, 0]), atol=0.04, rtol=0)
+    assert shares[2] == 0
+
+
+def test_gaussian_noise_is_scaled_to_the_bounds_and_clipped():
+    still = lambda x: torch.zeros(*x.shape[:-1], 1)  # noqa: E731
+    options = {"num_envs": 2, "exploration": GaussianNoise(0.1)}
+    runs = [collect("Pendulum-v1", 2000, still, batch, **options) for batch in (7, 500)]
+    assert_same(*runs)
+    assert runs[0]["action"].std() == pytest.approx(0.2, abs=0.02)
+    assert collect("Pendulum-v1", 50, still, exploration=GaussianNoise(9))["action"].max() == 2
+
+
+@pytest.mark.parametrize("kind", ["random", "deterministic", InteractionType.MEAN])
+def test_exploration_type_sets_the_interaction_type(kind):
+    before, seen = interaction_type(), set()
+    collect(Counter, 2, lambda _: seen.add(interaction_type()) or 0, exploration_type=kind)
+    assert seen == {InteractionType(kind)}
+    assert interaction_type() == before
+
+
+def test_a_stochastic_policy_repeats_and_leaves_torch_s_generator_alone():
+    before = torch.get_rng_state()
+    runs = [collect(Counter, 40, lambda _: torch.randint(2, ()), batch) for batch in (3, 40)]
+    assert_same(*runs)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_set_seed_gives_a_new_collector_s_data():
+    collector = Collector("Pendulum-v1", frames_per_batch=7, seed=1)
+    batches = iter(collector)
+    next(batches)
+    assert collector.set_seed(0) == 0
+    assert_same(*(b.exclude("collector") for b in (next(batches), collect("Pendulum-v1", 7))))
+
+
+def test_a_state_carries_on_in_new_episodes():
+    def make(action, seed):
+        options = {"frames_per_batch": 5, "total_frames": 12, "seed": seed}
+        return Collector("CartPole-v1", Constant(action), transform=VecNorm(), **options)
+
+    first = make(1, seed=0)
+    earlier, state = next(iter(first)), first.state_dict()
+    twins = [make(0, seed) for seed in (1, 2)]
+    for twin in twins:
+        twin.load_state_dict(copy.deepcopy(state))
+    rests = [torch.cat(list(twin)) for twin in twins]
+    assert_same(*rests)
+    assert rests[0]["action"].tolist() == [1] * 7
+    assert rests[0]["collector", "traj_ids"].min() > earlier["collector", "traj_ids"].max()
+    assert twins[0].policy.action == 0
+
+
+@pytest.mark.parametrize("form", [lambda m: m, nn.Module.state_dict, TensorDict.from_module])
+def test_given_weights_never_change_the_user_s_policy(form):
+    policy = Constant(0)
+    collector = Collector(Counter, policy, frames_per_batch=2)
+    batches = iter(collector)
+    collector.update_policy_weights_(form(Constant(1)))
+    assert (next(batches)["action"].tolist(), policy.action) == ([1, 1], 0)
+    collector.update_policy_weights_()
+    assert next(batches)["action"].tolist() == [0, 0]
+    with pytest.raises(InputError, match="do not fit"):
+        collector.update_policy_weights_(nn.Linear(1, 1))
+
+
+def test_the_background_keeps_within_its_lead():
+    buffer, policy = tensor_buffer(batch_size=1), Constant(0)
+    options = {"frames_per_batch": 10, "total_frames": 55, "replay_buffer": buffer}
+    with Collector(Counter, policy, **options) as collector:
+        collector.start(max_lead=20, frames_per_sample=10)
+        wait_until(lambda: len(buffer) == 20)
+        assert not collector.wait(0.05)
+        assert len(buffer) == 20
+        policy.action.data.fill_(1)
+        buffer.sample()
+        wait_until(lambda: len(buffer) == 30)
+        collector.update_policy_weights_()
+        for _ in range(3):
+            buffer.sample()
+        assert collector.wait(60)
+    assert buffer["action"].tolist() == [0] * 30 + [1] * 25
+    assert_counts_up(buffer[:])
+
+
+def test_an_error_in_the_background_reaches_the_caller():
+    buffer = tensor_buffer()
+    collector = Collector(Counter(fail_at=50), frames_per_batch=40, replay_buffer=buffer)
+    collector.start()
+    with pytest.raises(RuntimeError, match="on fire"):
+        collector.wait()
+    assert len(buffer) == 50
+
+
+def test_shutdown_ends_an_endless_background():
+    buffer, env = tensor_buffer(), Counter()
+    with Collector(env, frames_per_batch=100, replay_buffer=buffer) as collector:
+        collector.start()
+        wait_until(lambda: len(buffer))
+        assert collector.state_dict()["frames"] >= 100
+    assert (collector.wait(0), env.closed, len(buffer)) == (True, True, env.steps_taken)
+
+
+def test_each_device_gets_what_is_meant_for_it():
+    class Watcher(nn.Linear):
+        def forward(self, observation):
+            assert observation.is_meta and self.weight.is_meta
+            return 1
+
+    policy = Watcher(1, 1)
+    options = {"frames_per_batch": 3, "policy_device": "meta", "storing_device": "meta"}
+    assert next(iter(Collector(Counter, policy, **options)))["action"].is_meta
+    assert policy.weight.is_cpu
+    assert collect(Counter, 3, policy, device="meta", storing_device="cpu")["action"].is_cpu
+
+
+def test_a_float32_network_takes_float64_observations():
+    space = gymnasium.spaces.Box(-9, 9, (3,), np.float64)
+    env = gymnasium.wrappers.TransformObservation(gymnasium.make("Pendulum-v1"), np.float64, space)
+    assert collect(env, 3, nn.Linear(3, 1))["observation"].dtype == torch.float64
+
+
+@pytest.mark.gpu
+def test_everything_can_run_on_a_gpu():
+    policy, seen = nn.Linear(3, 1), set()
+    transform = lambda step: seen.add(step["observation"].device.type)  # noqa: E731
+    steps = collect("Pendulum-v1", 9, policy, device="cuda", transform=transform)
+    assert (steps["action"].is_cuda, policy.weight.is_cpu, seen) == (True, True, {"cuda"})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"split_trajs": True, "replay_buffer": ReplayBuffer()}, "SliceSampler"),
+        ({"replay_buffer": []}, "one rbtool buffer"),
+        ({"exploration": EpsilonGreedy()}, "random already"),
+        ({"policy": Constant(), "exploration": GaussianNoise()}, "EpsilonGreedy"),
+        ({"policy": abs, "exploration": EpsilonGreedy(), "exploration_type": "mode"}, "forbids"),
+        ({"exploration_type": "determinstic"}, "'deterministic'"),
+        ({"env_device": "meta"}, "runs on the CPU"),
+        ({"total_episodes": 0}, "total_episodes"),
+        ({"info_keys": ["reward"]}, "taken"),
+        ({"create_env_kwargs": {"x": 1}, "create_env_fn": Counter()}, "create_env_kwargs"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        Collector(**{"create_env_fn": Counter, "frames_per_batch": 1, **options})
