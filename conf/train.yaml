@@ -1,25 +1,41 @@
 defaults:
-  - _self_
   - shared/env
+  - shared/collector
+  - _self_
   - agent: cql
+  - mode: offline
   - env: auto
   - storage: tensor
   - writer: round_robin
   - sampler: random
+  - collector: single
   - device: auto
+  - logger: csv
+  - preset: none
 
 seed: 0
-data: null  # a saved buffer or a dataset file
+data: null  # a saved buffer or a dataset file, or a list of them
+init_from: null  # an earlier run, whose agent this one starts with
 out: null  # the run's folder; null is a new one under runs/
 overwrite: false  # replace the run in out
 
 train:
-  steps: 10000
+  steps: null  # updates; null is 10,000 offline, and else what collector.total_frames allows
   batch_size: 256
   precision: auto  # of hidden layers: auto, float32 or bfloat16
   log_every: 100
   eval_every: null  # null is five times a run where there is an environment; 0 is never
   eval_episodes: 10
+  checkpoint_every: null  # null is once a minute; 0 is only at the end
+  data_weights: null  # each dataset's share of a batch; null goes by their sizes
+  updates_per_frame: null  # online and finetune; null is 1
+  push_every: null  # the fewest updates between two pushes of weights to the collector; null is 1
+  offline_ratio: null  # finetune: the share of a batch that comes from data; null is 0.5
+
+collector:  # for mode=online and mode=finetune
+  total_frames: null  # null is what train.steps needs, or else 50,000
+  frames_per_batch: 100
+  init_random_frames: null  # null is 1,000, or 0 with init_from
 
 buffer:
   transforms: []  # run on each sample

@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from rbtool.agents.bc import BC
+    from rbtool.agents.calql import CalQL
     from rbtool.agents.cql import CQL
+    from rbtool.agents.dqn import DQN
+    from rbtool.agents.iql import IQL
     from rbtool.agents.loss import Loss
     from rbtool.agents.policy import Policy
     from rbtool.agents.policy_file import load_policy
     from rbtool.agents.protocol import Agent
+    from rbtool.agents.rebrac import ReBRAC
+    from rbtool.agents.sac import SAC
     from rbtool.agents.task import Task
+    from rbtool.agents.td3_bc import TD3BC
     from rbtool.buffers.ensemble import ReplayBufferEnsemble
     from rbtool.buffers.ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble
     from rbtool.buffers.replay_buffer import ReplayBuffer
@@ -35,20 +42,31 @@ if TYPE_CHECKING:
     from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
     from rbtool.collectors.policies import RandomPolicy
     from rbtool.collectors.single import Collector
-    from rbtool.errors import InputError, WorkerError
+    from rbtool.errors import InputError, JobError, WorkerError
     from rbtool.jobs.datasets import load_dataset
+    from rbtool.jobs.evaluate import evaluate
+    from rbtool.jobs.functions import collect, train
+    from rbtool.jobs.inspect_buffer import inspect_buffer
+    from rbtool.training.loggers import CsvLogger, Logger, TensorBoardLogger
 
 # Exports load at first use, because most of them import torch, which takes seconds.
 _MODULES = {
     "Agent": "agents.protocol",
+    "BC": "agents.bc",
     "CQL": "agents.cql",
+    "CalQL": "agents.calql",
     "Collector": "collectors.single",
+    "CsvLogger": "training.loggers",
+    "DQN": "agents.dqn",
     "EpsilonGreedy": "collectors.exploration",
     "GaussianNoise": "collectors.exploration",
+    "IQL": "agents.iql",
     "InputError": "errors",
+    "JobError": "errors",
     "LazyMemmapStorage": "buffers.storages.memmap",
     "LazyTensorStorage": "buffers.storages.tensor",
     "ListStorage": "buffers.storages.list",
+    "Logger": "training.loggers",
     "Loss": "agents.loss",
     "MaxValueWriter": "buffers.writers.max_value",
     "MultiAsyncCollector": "collectors.multi",
@@ -58,9 +76,11 @@ _MODULES = {
     "PrioritizedSliceSampler": "buffers.samplers.slices",
     "RandomPolicy": "collectors.policies",
     "RandomSampler": "buffers.samplers.random",
+    "ReBRAC": "agents.rebrac",
     "ReplayBuffer": "buffers.replay_buffer",
     "ReplayBufferEnsemble": "buffers.ensemble",
     "RoundRobinWriter": "buffers.writers.round_robin",
+    "SAC": "agents.sac",
     "Sampler": "buffers.samplers.base",
     "SamplerEnsemble": "buffers.ensemble_parts",
     "SamplerWithoutReplacement": "buffers.samplers.passes",
@@ -68,25 +88,40 @@ _MODULES = {
     "SliceSamplerWithoutReplacement": "buffers.samplers.slices",
     "Storage": "buffers.storages.base",
     "StorageEnsemble": "buffers.ensemble_parts",
+    "TD3BC": "agents.td3_bc",
     "Task": "agents.task",
+    "TensorBoardLogger": "training.loggers",
     "TensorStorage": "buffers.storages.tensor",
     "WorkerError": "errors",
     "Writer": "buffers.writers.base",
     "WriterEnsemble": "buffers.ensemble_parts",
+    "collect": "jobs.functions",
+    "evaluate": "jobs.evaluate",
+    "inspect_buffer": "jobs.inspect_buffer",
     "load_dataset": "jobs.datasets",
     "load_policy": "agents.policy_file",
+    "train": "jobs.functions",
 }
 
 __all__ = [
+    "BC",
     "CQL",
+    "DQN",
+    "IQL",
+    "SAC",
+    "TD3BC",
     "Agent",
+    "CalQL",
     "Collector",
+    "CsvLogger",
     "EpsilonGreedy",
     "GaussianNoise",
     "InputError",
+    "JobError",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
+    "Logger",
     "Loss",
     "MaxValueWriter",
     "MultiAsyncCollector",
@@ -96,6 +131,7 @@ __all__ = [
     "PrioritizedSliceSampler",
     "RandomPolicy",
     "RandomSampler",
+    "ReBRAC",
     "ReplayBuffer",
     "ReplayBufferEnsemble",
     "RoundRobinWriter",
@@ -107,12 +143,17 @@ __all__ = [
     "Storage",
     "StorageEnsemble",
     "Task",
+    "TensorBoardLogger",
     "TensorStorage",
     "WorkerError",
     "Writer",
     "WriterEnsemble",
+    "collect",
+    "evaluate",
+    "inspect_buffer",
     "load_dataset",
     "load_policy",
+    "train",
 ]
 
 

@@ -38,6 +38,13 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
+def describe_failure(error: BaseException) -> str:
+    """Why collecting stopped, in a sentence."""
+    if isinstance(error, WorkerError):
+        return str(error).partition("\n")[0]
+    return f"Collecting failed with {type(error).__name__}: {one_line(error).rstrip('.')}."
+
+
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

@@ -11,6 +11,21 @@ STOP_SIGNALS = [
 
 
 @contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """Let a scheduler's SIGTERM, or a closed terminal, keep the work as Ctrl-C does."""
+    in_main = threading.current_thread() is threading.main_thread()
+    # A signal with another handler is somebody's own, as SIGHUP is nohup's.
+    numbers = [n for n in STOP_SIGNALS if in_main and signal.getsignal(n) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
 def uninterrupted() -> Iterator[None]:
     """Deliver an interrupt that arrives inside the block only once the block has ended."""
     if threading.current_thread() is not threading.main_thread():

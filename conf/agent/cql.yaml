@@ -17,4 +17,5 @@ action_samples: null  # actions from each of the penalty's three proposals
 max_q_backup: null  # true backs up the best of action_samples next actions
 entropy_backup: null  # true adds the entropy bonus to the TD target
 bc_warmup_steps: null  # updates for which the actor clones the data
+orthogonal_init: null  # true starts the critics with orthogonal weights
 penalty_gradient: null  # sampled (fast, unbiased) or exact

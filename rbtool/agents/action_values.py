@@ -22,7 +22,8 @@ class ActionValues:
     candidates: Tensor
     """[critics, K, B]: Q of every discrete action, or of K sampled continuous ones."""
     log_density: Tensor
-    """[K, B]: of each candidate under the distribution that it came from; 0 if discrete."""
+    """[K, B]: of each candidate under the distribution that it came from; 0 if discrete, or
+    infinite where a mask rules the action out."""
     target: Tensor
     """[B]: the TD target, which has no gradient."""
 
@@ -31,18 +32,30 @@ def discrete_values(core: DoubleQ, batch: Transitions) -> ActionValues:
     candidates = core.q(batch.observation)
     data = candidates.gather(1, batch.action.view(1, 1, -1)).squeeze(1)
     log_density = candidates.new_zeros(candidates.shape[1:])
+    if batch.mask is not None:
+        log_density = log_density.where(batch.mask.t(), torch.inf)
     return ActionValues(data, candidates, log_density, core.td_target(batch))
 
 
-def exact_values(core: SoftActorCritic, batch: Transitions, samples: int) -> ActionValues:
-    """Backpropagates through every candidate, so it suits any function of them."""
+def exact_values(
+    core: SoftActorCritic, batch: Transitions, samples: int, floor: Tensor | None
+) -> ActionValues:
+    """Backpropagates through every candidate, so it suits any function of them.
+
+    Args:
+        floor: [K, B], the least value that each candidate counts as.
+    """
     actions, log_density, target = _propose(core, batch, samples)
     q = core.q(batch.observation, torch.cat([batch.action.unsqueeze(0), actions]))
-    return ActionValues(q[:, 0], q[:, 1:], log_density, target)
+    return ActionValues(q[:, 0], _at_least(q[:, 1:], floor), log_density, target)
 
 
 def sampled_values(
-    core: SoftActorCritic, batch: Transitions, samples: int, temperature: float
+    core: SoftActorCritic,
+    batch: Transitions,
+    samples: int,
+    floor: Tensor | None,
+    temperature: float,
 ) -> ActionValues:
     """The same values as `exact_values`, with a gradient that suits only CQL's logsumexp.
 
@@ -51,7 +64,7 @@ def sampled_values(
     """
     actions, log_density, target = _propose(core, batch, samples)
     with torch.no_grad():
-        scores = core.q(batch.observation, actions)
+        scores = _at_least(core.q(batch.observation, actions), floor)
         shares = (scores / temperature - log_density).softmax(dim=1)
         offsets = core.random.uniform(len(scores), 1, scores.shape[2])
         drawn = systematic_draws(shares, offsets, GRADIENT_DRAWS)
@@ -60,7 +73,8 @@ def sampled_values(
         drawn_actions = functional.embedding(rows, actions.flatten(0, 1))
     stored = batch.action.expand(len(scores), 1, -1, -1)
     q = core.q(batch.observation, torch.cat([stored, drawn_actions], dim=1))
-    drawn_q = q[:, 1:].mean(dim=1, keepdim=True)
+    drawn_floor = None if floor is None else floor.take(rows)
+    drawn_q = _at_least(q[:, 1:], drawn_floor).mean(dim=1, keepdim=True)
     # Adds zero to every score, and gives each of them the draws' gradient.
     candidates = scores + (drawn_q - drawn_q.detach())
     return ActionValues(q[:, 0], candidates, log_density, target)
@@ -74,6 +88,10 @@ def systematic_draws(shares: Tensor, offsets: Tensor, count: int) -> Tensor:
     quantiles = (offsets + torch.arange(count, device=shares.device).view(-1, 1)) / count
     edges = shares[:, :-1].cumsum(dim=1)
     return (edges.unsqueeze(1) <= quantiles.unsqueeze(2)).sum(dim=2)
+
+
+def _at_least(q: Tensor, floor: Tensor | None) -> Tensor:
+    return q if floor is None else q.maximum(floor)
 
 
 @torch.no_grad()

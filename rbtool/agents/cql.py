@@ -1,9 +1,9 @@
 """Conservative Q-learning, CQL(H), for discrete and continuous actions."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
-import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -13,30 +13,30 @@ from rbtool.agents.action_values import (
     exact_values,
     sampled_values,
 )
-from rbtool.agents.actions import DiscreteActions, action_codec
-from rbtool.agents.cql_settings import resolve_settings
+from rbtool.agents.base import BaseAgent
+from rbtool.agents.cql_defaults import CONTINUOUS_ONLY, with_defaults
 from rbtool.agents.discrete_gradient import discrete_gradient
 from rbtool.agents.double_q import DoubleQ
 from rbtool.agents.loss import Loss
-from rbtool.agents.memory import require_room
-from rbtool.agents.observations import ObservationEncoder
+from rbtool.agents.mlp import Layer
 from rbtool.agents.optimizer import Multiplier
 from rbtool.agents.policy import Policy
-from rbtool.agents.precision import hidden_dtype
-from rbtool.agents.randomness import Randomness
+from rbtool.agents.settings import RewardScale, checked_settings
 from rbtool.agents.soft_actor_critic import SoftActorCritic
 from rbtool.agents.task import Task
-from rbtool.agents.transitions import TransitionReader, Transitions
+from rbtool.agents.transitions import Transitions
 from rbtool.errors import InputError
 
 
-class CQL:
+class CQL(BaseAgent):
     """Double Q-learning or soft actor-critic, plus a penalty on actions that the data lacks.
 
     None stands for the default of the kind of action space; `settings` holds what was chosen.
     A subclass may override `penalty`, `critic_loss` and `actor_loss`. docs/cql.md has the
     equations and every option.
     """
+
+    acts_in: ClassVar[tuple[type, ...]] = (spaces.Box, spaces.Discrete)
 
     def __init__(
         self,
@@ -51,51 +51,40 @@ class CQL:
         conservative_weight: float | None = None,
         temperature: float = 1.0,
         lagrange_threshold: float | None = None,
-        reward_scale: float = 1.0,
+        reward_scale: RewardScale = 1.0,
         reward_shift: float = 0.0,
         action_samples: int | None = None,
         max_q_backup: bool | None = None,
         entropy_backup: bool | None = None,
         bc_warmup_steps: int | None = None,
+        orthogonal_init: bool | None = None,
         penalty_gradient: Literal["sampled", "exact"] | None = None,
     ) -> None:
-        options = dict(locals())
-        del options["self"], options["task"]
-        actions = action_codec(task.action_space)
-        discrete = isinstance(actions, DiscreteActions)
-        self.settings = resolve_settings(
-            options, discrete=discrete, custom_penalty=not _is_stock(self.penalty)
+        discrete = isinstance(task.action_space, spaces.Discrete)
+        options = with_defaults(
+            locals(),
+            discrete=discrete,
+            custom_penalty=not _is_stock(self.penalty),
+            online=task.from_scratch,
         )
-        hidden_sizes = self.settings["hidden_sizes"]
-        features = ObservationEncoder(task.observation_space, {}).size
-        # Each network has its weights, their gradient, two Adam moments and a target or a policy.
-        copies = 6 if discrete else 15
-        require_room(features, hidden_sizes, actions.size, task.device, copies)
-        self.policy = Policy(
-            task.observation_space, task.action_space, hidden_sizes, task.observation_stats
-        ).to(task.device)
-        self.transitions = TransitionReader(self.policy, gamma, reward_scale, reward_shift)
-        self.core = self._double_q(task) if discrete else self._soft_actor_critic(task)
-        self.precision = str(self.core.critic.network.dtype).removeprefix("torch.")
+        samples = checked_settings(task, options).get("action_samples")
+        super().__init__(task, options, rows_per_state=6 * samples + 30 if samples else 5)
+        self.settings = dict.fromkeys(CONTINUOUS_ONLY) | self.settings
+        self.core = self._double_q() if discrete else self._soft_actor_critic()
         self.lagrange = None
         if lagrange_threshold is not None:
             self.lagrange = Multiplier(self.settings["critic_lr"], task.device)
-        self.updates = 0
-        self.policy.load_layers(self.core.policy_layers())
+        self.refresh_policy()
 
-    @torch.enable_grad()
-    def update(self, batch: TensorDict) -> dict[str, Tensor]:
-        """One step for the critics, the actor and the multipliers. Returns the metrics."""
-        transitions = self.transitions(batch)
+    def learn(self, steps: TensorDict) -> dict[str, Tensor]:
+        transitions = self.transitions(steps)
         metrics = self._improve_critic(transitions)
         if self.lagrange is not None:
             metrics["lagrange"] = self.lagrange.value
             self._step_lagrange(self.lagrange, transitions, metrics)
         if isinstance(self.core, SoftActorCritic):
             metrics |= self.core.improve_actor(self.actor_loss(transitions))
-        self.policy.load_layers(self.core.policy_layers())
-        self.updates += 1
-        return {name: value.detach() for name, value in metrics.items()}
+        return metrics
 
     def critic_loss(self, batch: Transitions) -> Loss:
         """The sum over critics of TD loss + w * gap. Metrics are means over the critics."""
@@ -105,13 +94,8 @@ class CQL:
         gap = self.penalty(batch, values)
         excess = gap if self.lagrange is None else gap - self.settings["lagrange_threshold"]
         total = batch.average(td_loss + self._penalty_weight() * excess).sum()
-        metrics = {
-            "td_loss": batch.metric(td_loss),
-            "penalty": batch.metric(gap),
-            "q": batch.metric(values.data),
-            "td_error": (values.data.detach() - values.target).abs().mean(dim=0) * batch.usable,
-        }
-        return Loss(total, metrics)
+        metrics = batch.critic_metrics(values.data, values.target, td_loss)
+        return Loss(total, metrics | {"penalty": batch.metric(gap)})
 
     def penalty(self, batch: Transitions, values: ActionValues) -> Tensor:
         """[critics, B] gaps: T * logsumexp(Q / T - log density) - Q(s, a)."""
@@ -129,15 +113,26 @@ class CQL:
         """What `critic_loss` is made from. `sampled_gradient` suits only CQL's own penalty."""
         if isinstance(self.core, DoubleQ):
             return discrete_values(self.core, batch)
-        samples = self.settings["action_samples"]
+        samples, floor = self.settings["action_samples"], self.candidate_floor(batch)
         if sampled_gradient:
-            return sampled_values(self.core, batch, samples, self.settings["temperature"])
-        return exact_values(self.core, batch, samples)
+            return sampled_values(self.core, batch, samples, floor, self.settings["temperature"])
+        return exact_values(self.core, batch, samples, floor)
+
+    def candidate_floor(self, batch: Transitions) -> Tensor | None:
+        """[K, B]: the least value that each sampled action counts as in the penalty."""
+        return None
+
+    def policy_layers(self) -> Sequence[Layer]:
+        return self.core.policy_layers()
+
+    def explorer(self) -> Policy | None:
+        return self.core.explorer(self.policy) if isinstance(self.core, SoftActorCritic) else None
 
     def _improve_critic(self, batch: Transitions) -> dict[str, Tensor]:
         # The closed form stands for all of these, so autograd takes over if any is replaced.
         parts = self.critic_loss, self.penalty, self.action_values, self.core.q, self.core.td_loss
-        if isinstance(self.core, DoubleQ) and _is_stock(*parts):
+        is_plain = batch.mask is None and not self.policy.encoder.vision.images
+        if isinstance(self.core, DoubleQ) and is_plain and _is_stock(*parts):
             weight, temperature = self._penalty_weight(), self.settings["temperature"]
             gradient, metrics = discrete_gradient(self.core, batch, weight, temperature)
             self.core.critic.step(gradient)
@@ -162,32 +157,19 @@ class CQL:
         ) * batch.weight.sum()
         lagrange.step(-self._penalty_weight() * excess)
 
-    def _double_q(self, task: Task) -> DoubleQ:
+    def _double_q(self) -> DoubleQ:
         if not _is_stock(self.actor_loss):
             raise InputError(
                 f"{type(self).__name__} overrides actor_loss, but CQL has no actor for discrete "
                 "actions. Override critic_loss or penalty instead."
             )
-        return DoubleQ(
-            self.policy,
-            hidden_dtype(task, self.policy.hidden_sizes, rows_per_state=5),
-            Randomness(task.seed, task.device),
-            lr=self.settings["critic_lr"],
-            polyak_rate=self.settings["polyak_rate"],
-        )
+        return DoubleQ(self)
 
-    def _soft_actor_critic(self, task: Task) -> SoftActorCritic:
-        samples = self.settings["action_samples"]
+    def _soft_actor_critic(self) -> SoftActorCritic:
+        settings = self.settings
+        samples = settings["action_samples"] if settings["max_q_backup"] else 1
         return SoftActorCritic(
-            self.policy,
-            hidden_dtype(task, self.policy.hidden_sizes, rows_per_state=6 * samples + 30),
-            Randomness(task.seed, task.device),
-            actor_lr=self.settings["actor_lr"],
-            critic_lr=self.settings["critic_lr"],
-            alpha_lr=self.settings["alpha_lr"],
-            polyak_rate=self.settings["polyak_rate"],
-            backup_samples=samples if self.settings["max_q_backup"] else 1,
-            entropy_backup=self.settings["entropy_backup"],
+            self, backup_samples=samples, entropy_backup=settings["entropy_backup"]
         )
 
 

@@ -25,16 +25,22 @@ class MLP:
 
     All weights are in `flat`, so that an optimiser step or a Polyak average is a single call;
     `layers` holds each member's views of it. The backward pass is written out, and cannot be
-    differentiated a second time.
+    differentiated a second time. `flat` ends in `spare` more weights, for a subclass's use.
     """
 
     def __init__(
-        self, sizes: Sequence[int], members: int, dtype: torch.dtype, random: Randomness
+        self,
+        sizes: Sequence[int],
+        members: int,
+        dtype: torch.dtype,
+        random: Randomness,
+        spare: int = 0,
     ) -> None:
         self.sizes = tuple(sizes)
         self.members = members
         self.dtype = dtype
-        self._lengths = [n for a, b in pairwise(sizes) for n in (a * b, b)] * members
+        self.spare = spare
+        self._lengths = [n for a, b in pairwise(sizes) for n in (a * b, b)] * members + [spare]
         self.weights = self._initial_weights(random).to(random.device)
         self.flat = self.weights.detach().requires_grad_()
         self.layers = self.split(self.weights)
@@ -69,7 +75,8 @@ class MLP:
         for_inputs: bool = False,
     ) -> tuple[Tensor | None, Tensor | None]:
         """From the gradient at the outputs to those at `flat` and at each member's inputs."""
-        flat_gradient = torch.empty_like(self.weights) if for_weights else None
+        allocate = torch.zeros_like if self.spare else torch.empty_like
+        flat_gradient = allocate(self.weights) if for_weights else None
         targets = [None] * self.members if flat_gradient is None else self.split(flat_gradient)
         saved, at_inputs = iter(trace), []
         at_outputs = gradient.contiguous().unbind()

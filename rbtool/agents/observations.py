@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rbtool.agents.vision import Image, Vision
 from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.steps import OBSERVATION, Array, Key, dotted
 from rbtool.errors import InputError
@@ -46,6 +48,7 @@ class ObservationEncoder(nn.Module):
     """Joins the leaves of a space in order, then computes (features - mean) / scale.
 
     That is done in float64 where a Box holds values that float32 would round, such as timestamps.
+    Images are only divided by 255, and `vision` says where they lie.
     """
 
     mean: Tensor
@@ -58,18 +61,30 @@ class ObservationEncoder(nn.Module):
         self.space = space
         self.shapes = {key: tuple(leaf.shape or ()) for key, leaf in leaves.items()}
         self.leaf_encoders = nn.ModuleList(encoders.values())
-        self.size = sum(encoder.size for encoder in encoders.values())
+        self._sizes = [encoder.size for encoder in encoders.values()]
+        self.size = sum(self._sizes)
         if self.size == 0:
             raise InputError(f"The observation space {space} is empty. Give it at least one value.")
-        scalings = [
-            _scaling(key, encoders[key].size, stats.get(key), _is_wide(leaf))
-            for key, leaf in leaves.items()
-        ]
-        mean, scale = np.concatenate(scalings, axis=1)
-        dtype = torch.float64 if any(map(_is_wide, leaves.values())) else torch.float32
-        self.register_buffer("mean", torch.tensor(mean, dtype=dtype))
-        self.register_buffer("scale", torch.tensor(scale, dtype=dtype))
+        starts = accumulate(self._sizes, initial=0)
+        self._images = {key: Image.of(leaf, next(starts)) for key, leaf in leaves.items()}
+        self.vision = Vision(tuple(filter(None, self._images.values())), self.size)
         self._leaves = leaves
+        dtype = torch.float64 if any(map(_is_wide, leaves.values())) else torch.float32
+        self.register_buffer("mean", torch.empty(self.size, dtype=dtype))
+        self.register_buffer("scale", torch.empty(self.size, dtype=dtype))
+        self.rescale(stats)
+
+    def rescale(self, stats: Mapping[Key, tuple[Array, Array]]) -> None:
+        """Standardise by each Box leaf's (mean, std) from now on."""
+        scalings = [
+            np.tile([[0.0], [255.0]], size)
+            if self._images[key]
+            else _scaling(key, size, stats.get(key), _is_wide(leaf))
+            for (key, leaf), size in zip(self._leaves.items(), self._sizes, strict=True)
+        ]
+        mean, scale = torch.from_numpy(np.concatenate(scalings, axis=1))
+        self.mean.copy_(mean)
+        self.scale.copy_(scale)
 
     def forward(self, leaves: Sequence[Tensor]) -> Tensor:
         """[B, size] features from one [B, ...] tensor per leaf, in the order of `shapes`."""

@@ -5,9 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from rbtool.agents.state import Stateful
 
-class Adam:
+
+class Adam(Stateful):
     """`torch.optim.Adam` at its defaults, without its import time and per-step bookkeeping."""
+
+    STATE = ("first_moment", "second_moment", "steps")
 
     def __init__(self, parameter: Tensor, lr: float) -> None:
         self.parameter = parameter
@@ -40,9 +44,10 @@ class Adam:
         )
 
 
-class Multiplier:
+class Multiplier(Stateful):
     """A positive weight, learned through its logarithm. It starts at 1."""
 
+    STATE = ("log_value", "optimizer")
     LIMIT = 1e6
 
     def __init__(self, lr: float, device: torch.device) -> None:

@@ -1,6 +1,8 @@
 """A trained policy: raw observations in, deterministic actions out."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Self, cast
 
@@ -11,13 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rbtool.agents.actions import action_codec
+from rbtool.agents.masks import only_allowed
 from rbtool.agents.memory import require_room
 from rbtool.agents.observations import ObservationEncoder
 from rbtool.agents.randomness import Randomness
 from rbtool.agents.task import Task
-from rbtool.data.spaces import Space, leaf_value
-from rbtool.data.steps import OBSERVATION, Array, Key, dotted
+from rbtool.data.spaces import Space, leaf_value, observed_mask
+from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import InputError, require_count
+
+CPU = torch.device("cpu")
 
 
 def require_hidden_sizes(sizes: object) -> None:
@@ -28,13 +33,13 @@ def require_hidden_sizes(sizes: object) -> None:
 
 
 class Dense(nn.Module):
-    """A linear layer that starts at zero, where `nn.Linear` would draw from the global stream."""
+    """A layer's weights, which start at zero: `nn.Linear` would draw from the global stream."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        zeros = torch.zeros(outputs, inputs, dtype=torch.float32)
+        zeros = torch.zeros(shape, dtype=torch.float32)
         self.weight = nn.Parameter(zeros, requires_grad=False)
-        self.bias = nn.Parameter(zeros.new_zeros(outputs), requires_grad=False)
+        self.bias = nn.Parameter(zeros.new_zeros(shape[0]), requires_grad=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.weight, self.bias)
@@ -59,6 +64,8 @@ class Policy(nn.Module):
         action_space: Space,
         hidden_sizes: Sequence[int],
         observation_stats: Mapping[Key, tuple[Array, Array]] | None = None,
+        *,
+        takes_mask: bool = False,
     ) -> None:
         super().__init__()
         require_hidden_sizes(hidden_sizes)
@@ -68,19 +75,33 @@ class Policy(nn.Module):
         self.metadata: dict[str, Any] = {}
         self.encoder = ObservationEncoder(observation_space, observation_stats or {})
         self.actions = action_codec(action_space)
-        inputs, outputs = self.encoder.size, self.actions.size
-        require_room(inputs, self.hidden_sizes, outputs, torch.device("cpu"), copies=1)
+        self.takes_mask = takes_mask
+        """Whether it must be given an action mask beside each observation."""
+        self._mask_key = (
+            ACTION_MASK if takes_mask else observed_mask(observation_space, action_space)
+        )
+        observed = self.encoder.shapes.get(ACTION_MASK, ())
+        self._mask_size = self.actions.size if takes_mask else math.prod(observed)
+        inputs, outputs = self.encoder.vision.size, self.actions.size
+        require_room(inputs, self.hidden_sizes, outputs, CPU, copies=1)
         sizes = (inputs, *self.hidden_sizes, outputs)
-        self.layers = nn.ModuleList(Dense(*pair) for pair in pairwise(sizes))
+        self.vision = nn.ModuleList(map(Dense, self.encoder.vision.weight_shapes()))
+        self.layers = nn.ModuleList(Dense((b, a)) for a, b in pairwise(sizes))
+
+    @classmethod
+    def blank(cls, task: Task, hidden_sizes: Sequence[int]) -> Self:
+        """A frozen policy on the task's device, with its scaling."""
+        given = task.observation_space, task.action_space, hidden_sizes, task.observation_stats
+        return cls(*given, takes_mask=task.takes_mask).to(task.device)
 
     @classmethod
     def for_task(cls, task: Task, hidden_sizes: Sequence[int] = (256, 256)) -> Self:
         """A trainable policy on the task's device, with its scaling and weights from its seed."""
-        policy = cls(
-            task.observation_space, task.action_space, hidden_sizes, task.observation_stats
+        policy, random = (
+            cls.blank(replace(task, device=CPU), hidden_sizes),
+            Randomness(task.seed, CPU),
         )
-        random = Randomness(task.seed, task.device)
-        for layer in cast("Sequence[Dense]", policy.layers):
+        for layer in policy._all_layers():
             random.initialise(layer.weight, layer.bias)
         return policy.to(task.device).requires_grad_()
 
@@ -93,13 +114,21 @@ class Policy(nn.Module):
         """[B, outputs] of the last layer: each action's score, or actions before the tanh."""
         return self._network(self._read(observation)[0])
 
-    def act(self, leaves: Sequence[Tensor]) -> Tensor:
+    def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Tensor:
         """The unchecked tensor program: a batch of each observation leaf in, actions out."""
-        return self.actions(self._network(leaves))
+        if action_mask is None and self._mask_key is not None:
+            observed = leaves[list(self.encoder.shapes).index(ACTION_MASK)]
+            action_mask = self._latest_mask(observed)
+        return self.actions(only_allowed(self._network(leaves), action_mask))
 
-    def forward(self, observation: Any) -> Any:
+    def mask_in(self, steps: Any, prefix: Key = ()) -> Tensor | None:
+        """The [B, actions] flags of a batch, or with the prefix ("next",) of its successors."""
+        return None if self._mask_key is None else self._latest_mask(steps[prefix + self._mask_key])
+
+    def forward(self, observation: Any, action_mask: Any = None) -> Any:
         leaves, is_single, has_tensors = self._read(observation)
-        actions = self.act(leaves)
+        rows = 1 if is_single else len(leaves[0])
+        actions = self.act(leaves, self._given_mask(action_mask, rows))
         if has_tensors:
             return actions[0] if is_single else actions
         arrays = actions.numpy(force=True)
@@ -109,15 +138,39 @@ class Policy(nn.Module):
         return arrays[0] if isinstance(self.action_space, spaces.Discrete) else arrays[0, ...]
 
     def load_layers(self, layers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Copy in a (weight, bias) pair for each layer."""
+        """Copy in a (weight, bias) pair for each layer, those for images first."""
         sources = [tensor for pair in layers for tensor in pair]
-        own = cast("Sequence[Dense]", self.layers)
+        own = self._all_layers()
         targets: list[Tensor] = [tensor for layer in own for tensor in (layer.weight, layer.bias)]
         with torch.no_grad():
             torch._foreach_copy_(targets, sources)
 
+    def _all_layers(self) -> list[Dense]:
+        return cast("list[Dense]", [*self.vision, *self.layers])
+
+    def _latest_mask(self, masks: Tensor) -> Tensor:
+        """A stack of frames has one for each."""
+        return masks.reshape(-1, self._mask_size)[:, -self.actions.size :] != 0
+
+    def _given_mask(self, mask: Any, rows: int) -> Tensor | None:
+        if mask is None and not self.takes_mask:
+            return None
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise InputError("action_mask applies only to discrete actions. Leave it out.")
+        if mask is not None:
+            flags = mask if isinstance(mask, Tensor) else torch.tensor(np.array(mask))
+            if flags.shape[-1:] == (self.actions.size,) and flags[..., 0].numel() in (1, rows):
+                return flags.reshape(-1, self.actions.size).to(self.encoder.mean.device) != 0
+        raise InputError(
+            f"The policy needs an action_mask of {self.actions.size} flags for each observation. "
+            "Call policy(observation, action_mask), or use an environment whose info has one."
+        )
+
     def _network(self, leaves: Sequence[Tensor]) -> Tensor:
-        values = self.encoder(leaves)
+        for_images = cast("Sequence[Dense]", self.vision)
+        values = self.encoder.vision.embed(
+            self.encoder(leaves), [(layer.weight, layer.bias) for layer in for_images]
+        )
         *hidden_layers, head = self.layers
         for layer in hidden_layers:
             values = layer(values).relu()

@@ -1,112 +1,77 @@
-"""A policy as one safetensors file. docs/cql.md describes the format."""
+"""A policy as one safetensors file. docs/formats.md describes the format."""
 
-import hashlib
-import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-import safetensors
-import safetensors.torch
 from gymnasium import spaces
-from torch import Tensor
 
 from rbtool.agents.policy import Policy
-from rbtool.data.files import replace_file
+from rbtool.agents.tensor_file import NewerFileError, TensorFormat
 from rbtool.data.spaces import space_from_json, space_to_json
-from rbtool.errors import InputError, one_line
+from rbtool.errors import InputError
 
-FINAL_POLICY_FILE = "policy-final.safetensors"
-FORMAT = "rbtool-policy"
-VERSION = 1
-
-
-class _NewerPolicyError(InputError):
-    """A sound file that only a later rbtool can read."""
+Which: TypeAlias = Literal["final", "best"]
+POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
+POLICY = TensorFormat("policy", version=1)
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
     """Replace `path` atomically. `metadata` must be strict JSON."""
-    tensors = {name: value.cpu().contiguous() for name, value in policy.state_dict().items()}
     header = {
-        "format": FORMAT,
-        "version": VERSION,
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
         "architecture": _architecture(policy),
         "metadata": metadata,
     }
-    try:
-        text = json.dumps(header, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"A policy's metadata must be strict JSON: {one_line(error)}.") from error
-    entries = {"rbtool": text, "sha256": _checksum(text, tensors)}
-    replace_file(Path(path), safetensors.torch.save(tensors, entries))
+    POLICY.write(Path(path), header, policy.state_dict())
 
 
-def load_policy(path: str | os.PathLike[str]) -> Policy:
-    """Read a policy file, or a run folder's final policy, onto the CPU. No code is run from it."""
-    file = Path(path).expanduser()
-    if file.is_dir():
-        file /= FINAL_POLICY_FILE
-    if not file.is_file():
-        raise InputError(f"There is no policy at {file}. Give a policy file or a finished run.")
-    try:
-        return _read(file)
-    except _NewerPolicyError:
-        raise
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {one_line(error)}.") from error
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"{file} is damaged or is not an rbtool policy ({one_line(error)}). "
-            "Use another copy, or train again."
-        ) from error
+def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -> Policy:
+    """Read a policy file, or a run's policy, onto the CPU. No code is run from it.
 
-
-def _read(file: Path) -> Policy:
-    with safetensors.safe_open(file, framework="pt") as opened:
-        entries = opened.metadata() or {}
-        if "rbtool" not in entries:
-            raise ValueError("it has no rbtool header")
-        tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-    header = json.loads(entries["rbtool"])
-    if header["format"] != FORMAT:
-        raise ValueError(f"its format is {header['format']!r}")
-    if header["version"] > VERSION:
-        raise _NewerPolicyError(
-            f"{file} is a policy of format version {header['version']}, and this rbtool reads up "
-            f"to version {VERSION}. Upgrade rbtool."
+    Args:
+        checkpoint: Which of a run's policies; by default the final one.
+    """
+    file = _locate(Path(path).expanduser(), checkpoint)
+    with POLICY.reading(file) as (header, tensors):
+        policy = Policy(
+            space_from_json(header["observation_space"]),
+            space_from_json(header["action_space"]),
+            header["architecture"]["hidden_sizes"],
+            takes_mask=header["architecture"]["takes_mask"],
         )
-    if entries["sha256"] != _checksum(entries["rbtool"], tensors):
-        raise ValueError("its checksum does not match")
-    policy = Policy(
-        space_from_json(header["observation_space"]),
-        space_from_json(header["action_space"]),
-        header["architecture"]["hidden_sizes"],
-    )
-    if header["architecture"] != _architecture(policy):
-        raise _NewerPolicyError(
-            f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
-        )
-    policy.load_state_dict(tensors)
-    policy.metadata = header["metadata"]
+        if header["architecture"] != _architecture(policy):
+            raise NewerFileError(
+                f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
+            )
+        policy.load_state_dict(tensors)
+        policy.metadata = dict(header["metadata"])
+    if checkpoint not in (None, held := policy.metadata.get("checkpoint", "final")):
+        raise InputError(f"{file} holds a {held} policy. For the {checkpoint} one, name its run.")
     return policy
+
+
+def _locate(path: Path, checkpoint: Which | None) -> Path:
+    if checkpoint not in (None, *POLICY_FILES):
+        raise InputError(f"checkpoint must be final or best, not {checkpoint!r}.")
+    file = path / POLICY_FILES[checkpoint or "final"] if path.is_dir() else path
+    if file.is_file():
+        return file
+    if (path / POLICY_FILES["final"]).is_file():
+        raise InputError(
+            f"{path} has no best policy, since it was never evaluated in an environment. "
+            "Use the final one."
+        )
+    raise InputError(f"There is no policy at {file}. Give a policy file or a finished run.")
 
 
 def _architecture(policy: Policy) -> dict[str, Any]:
     return {
         "type": "mlp",
+        "images": [image.to_json() for image in policy.encoder.vision.images],
         "hidden_sizes": list(policy.hidden_sizes),
         "activation": "relu",
         "output": "argmax" if isinstance(policy.action_space, spaces.Discrete) else "tanh",
+        "takes_mask": policy.takes_mask,
     }
-
-
-def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256(header.encode())
-    for name in sorted(tensors):
-        values = tensors[name].numpy()
-        digest.update(values.astype(values.dtype.newbyteorder("<")).tobytes())
-    return digest.hexdigest()

@@ -12,8 +12,8 @@ from rbtool.agents.policy import Policy
 class Agent(Protocol):
     """A class that is built from a `Task` and its own options.
 
-    Two more members are optional, and a run records them where they exist: `settings`, a dict of
-    the options in force as JSON values, and `precision`, the name of the hidden layers' dtype.
+    docs/agents.md describes the optional members: `state_dict` and `load_state_dict`, `explorer`,
+    `needs`, `settings` and `precision`.
     """
 
     policy: Policy

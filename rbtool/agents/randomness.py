@@ -4,11 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rbtool.agents.state import Stateful
 from rbtool.errors import require_count
 
 
-class Randomness:
+class Randomness(Stateful):
     """Draws on one device from seeded generators, so that torch's global state is never used."""
+
+    STATE = ("generator",)
 
     def __init__(self, seed: int, device: torch.device) -> None:
         require_count("seed", seed, 0)
@@ -21,7 +24,7 @@ class Randomness:
 
     def initialise(self, weight: Tensor, bias: Tensor) -> None:
         """Fill a layer on the CPU as `nn.Linear` would."""
-        bound = weight.shape[1] ** -0.5
+        bound = weight[0].numel() ** -0.5
         weight.uniform_(-bound, bound, generator=self.weight_generator)
         bias.uniform_(-bound, bound, generator=self.weight_generator)
 

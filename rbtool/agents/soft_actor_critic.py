@@ -5,45 +5,39 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rbtool.agents.critic import Critic, score_actions
+from rbtool.agents.base import BaseAgent
+from rbtool.agents.explorer import Explorer
 from rbtool.agents.gaussian import SquashedGaussian
+from rbtool.agents.learner import Learner
 from rbtool.agents.loss import Loss
-from rbtool.agents.mlp import MLP, Layer
+from rbtool.agents.mlp import Layer
 from rbtool.agents.optimizer import Adam, Multiplier
 from rbtool.agents.policy import Policy
-from rbtool.agents.randomness import Randomness
+from rbtool.agents.state import Stateful
 from rbtool.agents.transitions import Transitions
 
 
-class SoftActorCritic:
+class SoftActorCritic(Stateful):
     """Twin critics, a tanh-Gaussian actor and a learned entropy weight, alpha."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        dtype: torch.dtype,
-        random: Randomness,
-        *,
-        actor_lr: float,
-        critic_lr: float,
-        alpha_lr: float,
-        polyak_rate: float,
-        backup_samples: int,
-        entropy_backup: bool,
-    ) -> None:
-        features, hidden, dimensions = policy.encoder.size, policy.hidden_sizes, policy.actions.size
-        twins = MLP((features + dimensions, *hidden, 1), 2, dtype, random)
-        self.critic = Critic(twins, critic_lr, polyak_rate)
-        self.actor = MLP((features, *hidden, 2 * dimensions), 1, dtype, random)
-        self.actor_optimizer = Adam(self.actor.flat, actor_lr)
-        self.alpha = Multiplier(alpha_lr, random.device)
-        self.dimensions = dimensions
+    STATE = ("critic", "actor", "actor_optimizer", "alpha")
+
+    def __init__(self, agent: BaseAgent, *, backup_samples: int, entropy_backup: bool) -> None:
+        settings, self.dimensions = agent.settings, agent.policy.actions.size
+        twins = agent.network(1, members=2, takes_action=True)
+        if settings.get("orthogonal_init"):
+            twins.make_orthogonal(agent.random)
+        self.critic = Learner(twins, settings["critic_lr"], settings["polyak_rate"])
+        self.actor = agent.network(2 * self.dimensions)
+        self.actor_optimizer = Adam(self.actor.flat, settings["actor_lr"])
+        self.alpha = Multiplier(settings["alpha_lr"], agent.random.device)
         self.backup_samples = backup_samples
         self.entropy_backup = entropy_backup
-        self.random = random
+        self.random = agent.random
+        self._explorer: Explorer | None = None
 
     def distribution(self, observation: Tensor) -> SquashedGaussian:
-        return SquashedGaussian.from_outputs(self.actor(observation).squeeze(0))
+        return SquashedGaussian.from_outputs(self.actor.at(observation).squeeze(0))
 
     def sample(self, observation: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """[count, B, dimensions] actions from the actor, and their [count, B] log-densities."""
@@ -52,17 +46,17 @@ class SoftActorCritic:
 
     def q(self, observation: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
         """[2, K, B], for K actions in each state."""
-        return score_actions(self.critic.network, observation, actions, frozen=frozen)
+        return self.critic.network.q(observation, actions, frozen=frozen)
 
     @torch.no_grad()
     def td_target(self, batch: Transitions, next_actions: Tensor, log_density: Tensor) -> Tensor:
         """r + gamma * min Qt(s', a'), for the best of the first `backup_samples` next actions."""
         count = self.backup_samples
-        next_q = score_actions(self.critic.target, batch.next_observation, next_actions[:count])
+        next_q = self.critic.target.q(batch.next_observation, next_actions[:count])
         next_value, best = next_q.amin(dim=0).max(dim=0, keepdim=True)
         if self.entropy_backup:
             next_value = next_value - self.alpha.value * log_density.gather(0, best)
-        return torch.addcmul(batch.reward, batch.discount, next_value.squeeze(0))
+        return batch.target(next_value.squeeze(0))
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         return (q - target).square()
@@ -89,5 +83,9 @@ class SoftActorCritic:
 
     def policy_layers(self) -> Sequence[Layer]:
         """The actor without its log-std outputs."""
-        *hidden, (weight, bias) = self.actor.layers[0]
-        return [*hidden, (weight[: self.dimensions], bias[: self.dimensions])]
+        return self.actor.policy_layers(self.dimensions)
+
+    def explorer(self, policy: Policy) -> Explorer:
+        self._explorer = self._explorer or Explorer(policy)
+        self._explorer.load_layers(self.actor.policy_layers())
+        return self._explorer

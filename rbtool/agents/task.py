@@ -20,3 +20,9 @@ class Task:
     precision: Literal["auto", "float32", "bfloat16"]
     """Of the hidden layers during training. Weights, outputs and losses are always float32."""
     seed: int
+    takes_mask: bool = False
+    """Whether steps carry `action_mask` beside the observation, which the policy then needs too."""
+    return_range: float | None = None
+    """The data's best return minus its worst."""
+    from_scratch: bool = False
+    """Whether all the data will come from the agent's own collecting."""

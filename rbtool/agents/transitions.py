@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rbtool.agents.masks import allowed_with
 from rbtool.agents.policy import Policy
 from rbtool.data.steps import (
     ACTION,
@@ -39,8 +40,15 @@ class Transitions:
     """[B]: each row's share of a critic loss, times its priority weight."""
     metric_weight: Tensor
     """[B]: `weight`, scaled so that it sums to 1 unless it is all 0."""
+    mask: Tensor | None
+    """[B, actions]: the discrete actions that were allowed. Likewise `next_mask`."""
+    next_mask: Tensor | None
     steps: TensorDict
     """The batch as it was given."""
+
+    def target(self, next_value: Tensor) -> Tensor:
+        """r + gamma * next_value, or r alone on termination."""
+        return torch.addcmul(self.reward, self.discount, next_value)
 
     def average(self, values: Tensor) -> Tensor:
         """Reduce [..., B] values over the batch for a critic loss."""
@@ -49,6 +57,11 @@ class Transitions:
     def metric(self, values: Tensor) -> Tensor:
         """The mean of [..., B] values for logging. The size of priority weights cancels out."""
         return (values.detach() @ self.metric_weight).mean()
+
+    def critic_metrics(self, q: Tensor, target: Tensor, td_loss: Tensor) -> dict[str, Tensor]:
+        """What every agent reports of its [critics, B] values of the stored actions."""
+        td_error = (q.detach() - target).abs().mean(dim=0) * self.usable
+        return {"td_loss": self.metric(td_loss), "q": self.metric(q), "td_error": td_error}
 
 
 @dataclass(frozen=True)
@@ -79,15 +92,18 @@ class TransitionReader:
             weight = weight * priority.reshape(-1).float()
             metric_weight = weight / weight.sum().clamp(min=torch.finfo(weight.dtype).tiny)
         discount = steps.get(DISCOUNT, None)
+        action = self.policy.actions.encode(steps.get(ACTION))
         return Transitions(
             observation=observation,
             next_observation=next_observation,
-            action=self.policy.actions.encode(steps.get(ACTION)),
+            action=action,
             reward=self._reward(steps),
             discount=(continues * self.gamma if discount is None else discount.reshape(-1)).float(),
             usable=usable,
             weight=weight,
             metric_weight=metric_weight,
+            mask=allowed_with(action, self.policy.mask_in(steps)),
+            next_mask=self.policy.mask_in(steps, ("next",)),
             steps=steps,
         )
 

@@ -1,9 +1,12 @@
 """`rbtool collect`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rbtool.cli import hydra_options as options
 from rbtool.cli.display import counted, describe_spread, keep_output_clean, number, print_facts
+
+if TYPE_CHECKING:
+    from rbtool.cli.sweeps import Outcome
 
 EPILOG = f"""{options.groups_help("collect")}
 
@@ -27,26 +30,27 @@ def collect(
     cfg: options.Cfg = None,
 ) -> None:
     """Save an environment's steps as a buffer."""
-    from rbtool.cli.launching import launch
+    from rbtool.cli.launching import launch, with_paths
 
     flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}
-    launch("collect", _collect, overrides, {"out": out}, flags)
+    launch("collect", _collect, with_paths(overrides, {"out": out}), flags)
 
 
-def _collect(config: dict[str, Any]) -> bool:
+def _collect(config: dict[str, Any]) -> "Outcome":
+    from rbtool.cli.sweeps import Outcome
     from rbtool.jobs.collect import run_collect
 
     with keep_output_clean():
         result = run_collect(config)
-    finished = int(result.episodes.finished.sum())
+    episodes = counted(result.episodes, "finished episode")
     start = "Interrupted. Kept" if result.interrupted else "Collected"
     print_facts(
         f"{start} {counted(result.frames, 'step')} of {result.env} in {number(result.seconds)} s "
         f"({number(result.frames / result.seconds)} a second)",
         {
             "Saved to": result.out,
-            "Holds": f"{counted(result.rows, 'step')}, {counted(finished, 'finished episode')}",
-            "Return": describe_spread(result.episodes.finished_returns()),
+            "Holds": f"{counted(result.rows, 'step')}, {episodes}",
+            "Return": describe_spread(result.returns),
         },
     )
-    return result.interrupted
+    return Outcome(result.interrupted, result.returns["mean"] if result.returns else None)

@@ -31,6 +31,16 @@ def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) ->
         print(("  " + "  ".join(padded)).rstrip())
 
 
+def print_groups(score: str, groups: Sequence[tuple[Sequence[str], Mapping[str, Any]]]) -> None:
+    """Each group is its settings, and the mean and interval of its runs."""
+    print(f"{score}, over runs that differ only by seed")
+    rows = [("Settings", "Runs", "Mean", "95% interval")]
+    for settings, one in groups:
+        interval = "-" if one["low"] is None else f"{number(one['low'])} to {number(one['high'])}"
+        rows.append((" ".join(settings) or "all", str(one["n"]), number(one["mean"]), interval))
+    print_table(rows, right_from=1)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -25,9 +25,10 @@ def inspect_buffer(
     ] = False,
 ) -> None:
     """Summarise and check a buffer or dataset."""
-    from rbtool.jobs.inspect_buffer import inspect_buffer
+    from rbtool.analysis.summary import summarize
+    from rbtool.jobs.sources import open_source
 
-    summary = inspect_buffer(path, strict=strict)
+    summary = summarize(open_source(path), checksums=strict)
     if as_json:
         print_json(summary.to_json())
     else:

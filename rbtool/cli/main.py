@@ -4,7 +4,6 @@ Commands import their jobs only when they run, so that `--help` stays quick.
 """
 
 import os
-import signal
 import sys
 from typing import Annotated, NoReturn
 
@@ -14,7 +13,7 @@ import rbtool
 from rbtool.cli import benchmark, collect, evaluate, inspect_buffer, train
 from rbtool.cli.hydra_options import groups_help
 from rbtool.cli.messages import INTERRUPTED, report_error, show_logs
-from rbtool.interrupts import STOP_SIGNALS
+from rbtool.interrupts import stop_on_signals
 
 app = typer.Typer(
     add_completion=False,
@@ -71,8 +70,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    # A scheduler's SIGTERM, or a closed terminal, should keep the work as Ctrl-C does.
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) is signal.SIG_DFL:  # nohup has asked to ignore SIGHUP.
-            signal.signal(number, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    with stop_on_signals():
+        code = run(sys.argv[1:])
+    sys.exit(code)

@@ -59,7 +59,8 @@ class _Handler(logging.Handler):
 def show_logs() -> Iterator[None]:
     logger, handler = logging.getLogger("rbtool"), _Handler()
     level = logger.level
-    logger.addHandler(handler)
+    if not any(isinstance(one, _Handler) for one in logger.handlers):
+        logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():

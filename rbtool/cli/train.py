@@ -1,18 +1,27 @@
 """`rbtool train`."""
 
-from typing import Annotated, Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rbtool.cli import hydra_options as options
 from rbtool.cli.display import counted, keep_output_clean, number, print_facts
+from rbtool.errors import InputError
+
+if TYPE_CHECKING:
+    from rbtool.cli.sweeps import Outcome
 
 EPILOG = f"""{options.groups_help("train")}
 
 \b
 Examples:
   rbtool train agent=cql data=data/cartpole out=runs/cql
-  rbtool train data=pendulum.h5 env=pendulum train.steps=5000
+  rbtool train agent=iql data=pendulum.h5 env=pendulum train.steps=5000
+  rbtool train --resume runs/cql train.steps=20000
+  rbtool train mode=online agent=sac env=pendulum collector.total_frames=20000
+  rbtool train mode=finetune init_from=runs/cql collector.total_frames=5000
   rbtool train -m seed=0,1,2 data=data/cartpole out=runs/sweep
   rbtool train --cfg job
 """
@@ -21,44 +30,75 @@ Examples:
 def train(
     overrides: options.Overrides = None,
     data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Sets data, for a path with any characters.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Sets data, for a path with any characters. Repeatable."),
     ] = None,
     out: options.Out = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Go on with a run from its last checkpoint.")
+    ] = None,
     multirun: options.Multirun = False,
     config_dir: options.ConfigDir = None,
     config_name: options.ConfigName = None,
     cfg: options.Cfg = None,
 ) -> None:
-    """Train an agent on a buffer or dataset."""
-    from rbtool.cli.launching import launch
+    """Train an agent, on data or in an environment."""
+    from rbtool.cli.launching import launch, with_paths
+    from rbtool.config.earlier_runs import inheriting, resuming
 
+    given = with_paths(overrides, {"data": data, "out": out})
+    if resume is None:
+        given = inheriting(given)
+    elif multirun or config_dir or config_name:
+        raise InputError(
+            "--resume takes one run and its own config. Remove -m, --config-dir and --config-name."
+        )
+    else:
+        run = Path(resume).expanduser()
+        given, config_dir, config_name = resuming(run, given), str(run), "config"
     flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}
-    launch("train", _train, overrides, {"data": data, "out": out}, flags)
+    launch("train", partial(_train, resuming=resume is not None), given, flags)
 
 
-def _train(config: dict[str, Any]) -> bool:
+def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
+    from rbtool.cli.sweeps import Outcome
     from rbtool.jobs.train import run_train
 
     with keep_output_clean():
-        result = run_train(config)
-    metrics = dict(result.metrics)
-    mean, std = metrics.pop("eval_return", None), metrics.pop("eval_return_std", None)
-    score = (
-        f"mean {number(mean)}, std {number(std)} over {counted(result.eval_episodes, 'episode')}"
-    )
-    data_return = result.data.episodes.finished_returns()
+        result = run_train(config, resuming=resuming)
+    metrics = result.metrics
+    losses = [
+        f"{name} {number(v)}"
+        for name, v in metrics.items()
+        if not name.startswith(("eval_", "frames"))
+    ]
+    final = best = None
+    if result.final_return is not None:
+        episodes = counted(config["train"]["eval_episodes"], "episode")
+        std = number(metrics["eval_return_std"])
+        final = f"mean {number(result.final_return)}, std {std} over {episodes}"
+        if "eval_normalized_return" in metrics:
+            final += f"; normalised {number(metrics['eval_normalized_return'])}"
+    if result.best_return is not None:
+        best = f"mean {number(result.best_return)}, at update {result.best_update:,}"
     start = "Interrupted. Trained" if result.interrupted else "Trained"
-    speed = number(result.steps / result.update_seconds if result.steps else None)
+    speed = f", {number(result.updates_per_second)} a second" if result.updates_per_second else ""
     print_facts(
-        f"{start} {result.agent} for {result.steps:,} updates, {speed} a second ({result.device})",
+        f"{start} {result.agent} for {result.updates:,} updates{speed} ({result.device})",
         {
             "Saved to": result.out,
-            "Data": f"{result.data.source}, {result.data.transitions:,} transitions",
+            "Data": result.data,
+            "Collected": f"{counted(result.frames, 'step')}, in {result.out / 'replay'}"
+            if result.frames
+            else None,
             "Environment": result.env or "none, so the policy was not evaluated",
-            "Last metrics": ", ".join(f"{name} {number(v)}" for name, v in metrics.items()) or None,
-            # After an interrupt, the last evaluation was of an earlier policy.
-            "Final policy's return": None if mean is None or result.interrupted else score,
-            "Data's return": data_return and f"mean {number(data_return['mean'])}",
+            "Last metrics": ", ".join(losses) or None,
+            "Final policy's return": final,
+            "Best policy's return": best,
+            "Data's return": None
+            if result.data_return is None
+            else f"mean {number(result.data_return)}",
+            "To go on": f"rbtool train --resume {result.out}" if result.interrupted else None,
         },
     )
-    return result.interrupted
+    return Outcome(result.interrupted, result.final_return)

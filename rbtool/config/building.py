@@ -8,10 +8,9 @@ from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
-from omegaconf import OmegaConf
 
 from rbtool.config.checking import checked_arguments, parameters_of
-from rbtool.config.groups import CONF
+from rbtool.config.defaults import built_in_options
 from rbtool.errors import InputError, one_line
 
 
@@ -58,12 +57,7 @@ def allow_import_from_here(name: str) -> None:
 
 
 def _built_in_defaults(group: str) -> list[tuple[str, Any]]:
-    options = (
-        OmegaConf.to_container(OmegaConf.load(file)) for file in (CONF / group).glob("*.yaml")
-    )
-    return [
-        (str(k), v) for option in options if isinstance(option, dict) for k, v in option.items()
-    ]
+    return [pair for option in built_in_options(group).values() for pair in option.items()]
 
 
 def _locate(name: Any, path: str) -> Callable[..., Any]:

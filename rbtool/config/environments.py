@@ -7,11 +7,18 @@ from typing import Any
 
 from rbtool.config.building import allow_import_from_here
 from rbtool.config.schemas import EnvConfig
-from rbtool.data.metadata import EnvRecipe
+from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+# D4RL's returns of a random and of an expert policy.
+_D4RL_SCORES = {
+    "HalfCheetah": [-280.178953, 12135.0],
+    "Hopper": [-20.272305, 3234.3],
+    "Walker2d": [1.629008, 4592.3],
+}
 
 
 def choose_env(wanted: EnvConfig, recorded: EnvRecipe | None, owner: str) -> EnvRecipe | None:
@@ -40,6 +47,37 @@ def choose_env(wanted: EnvConfig, recorded: EnvRecipe | None, owner: str) -> Env
         return None
     kwargs, wrappers = recorded.kwargs | wanted.kwargs, wanted.wrappers or recorded.wrappers
     return allow_imports(EnvRecipe(recorded.id, kwargs, wrappers, wanted.vector or recorded.vector))
+
+
+def published_scores(recipe: EnvRecipe) -> list[float] | None:
+    """Another reward or time limit would make them meaningless."""
+    is_stock = not (recipe.kwargs or recipe.wrappers)
+    return _D4RL_SCORES.get(recipe.id.rpartition("-v")[0]) if is_stock else None
+
+
+def reference_scores(
+    wanted: EnvConfig, recipe: EnvRecipe, recorded: list[float] | None
+) -> list[float] | None:
+    """The returns that normalise to 0 and to 100."""
+    if wanted.ref_min_score is not None and wanted.ref_max_score is not None:
+        return [wanted.ref_min_score, wanted.ref_max_score]
+    return recorded or published_scores(recipe)
+
+
+def collected_scores(metadata: Metadata) -> list[float] | None:
+    """The reference scores in the config that collected some data."""
+    for run in reversed(metadata.provenance):
+        match run:
+            case {
+                "config": {
+                    "env": {
+                        "ref_min_score": int() | float() as low,
+                        "ref_max_score": int() | float() as high,
+                    }
+                }
+            } if low < high:
+                return [low, high]
+    return None
 
 
 def allow_imports(recipe: EnvRecipe) -> EnvRecipe:

@@ -7,24 +7,21 @@ from typing import Any
 import torch
 
 from rbtool.buffers.leaves import resolve_device
-from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.building import Blueprint, build_nested
 from rbtool.config.schemas import JobConfig, Node
 from rbtool.errors import InputError
 
 
-def build_buffer(config: JobConfig, **options: Any) -> ReplayBuffer:
+def build_parts(config: JobConfig) -> dict[str, Any]:
     storage = Blueprint("storage", config.storage, supplied=["device"])
     device = resolve_device(config.device.storage)
     if device != torch.device("cpu") and not storage.takes("device"):
         raise InputError(f"{config.storage['_target_']} takes no device. Use device.storage=cpu.")
-    return ReplayBuffer(
-        storage=storage.build(device=device),
-        writer=Blueprint("writer", config.writer).build(),
-        sampler=Blueprint("sampler", config.sampler).build(),
-        seed=config.seed,
-        **options,
-    )
+    return {
+        "storage": storage.build(device=device),
+        "writer": Blueprint("writer", config.writer).build(),
+        "sampler": Blueprint("sampler", config.sampler).build(),
+    }
 
 
 def build_transforms(nodes: list[Node], path: str) -> list[Any]:

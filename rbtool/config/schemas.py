@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from rbtool.config.checking import checked_arguments
-from rbtool.errors import InputError, require_count, require_number
+from rbtool.errors import InputError, require_count, require_number, require_positive
 
 Node: TypeAlias = dict[str, Any]
 Schema = TypeVar("Schema")
@@ -27,9 +27,16 @@ class EnvConfig:
     transforms: list[Node] = field(default_factory=list)
     num_envs: int = 1
     vector: Literal["native", "envpool"] | None = None
+    ref_min_score: float | None = None
+    ref_max_score: float | None = None
 
     def __post_init__(self) -> None:
         require_count("env.num_envs", self.num_envs)
+        if (self.ref_min_score, self.ref_max_score) != (None, None):
+            require_number("env.ref_min_score", self.ref_min_score)
+            require_number("env.ref_max_score", self.ref_max_score)
+            if self.ref_min_score >= self.ref_max_score:  # type: ignore[operator]
+                raise InputError("env.ref_max_score must be above env.ref_min_score.")
 
 
 @dataclass(frozen=True)
@@ -84,17 +91,34 @@ class CollectConfig(JobConfig):
 
 @dataclass(frozen=True)
 class LoopConfig:
-    steps: int
+    steps: int | None
     batch_size: int
     precision: Literal["auto", "float32", "bfloat16"]
     log_every: int
     eval_every: int | None
     eval_episodes: int
+    checkpoint_every: int | None = None
+    data_weights: list[float] | None = None
+    updates_per_frame: float | None = None
+    push_every: int | None = None
+    offline_ratio: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "log_every", "eval_episodes"):
-            require_count(f"train.{name}", getattr(self, name))
-        require_count("train.eval_every", self.eval_every or 0, minimum=0)
+        least = dict.fromkeys(
+            ("steps", "batch_size", "log_every", "eval_episodes", "push_every"), 1
+        )
+        for name, minimum in (least | {"eval_every": 0, "checkpoint_every": 0}).items():
+            if (count := getattr(self, name)) is not None:
+                require_count(f"train.{name}", count, minimum)
+        for weight in self.data_weights or ():
+            require_positive("Each of train.data_weights", weight)
+        if self.updates_per_frame is not None:
+            require_positive("train.updates_per_frame", self.updates_per_frame)
+        if self.offline_ratio is not None and not 0 < self.offline_ratio < 1:
+            raise InputError(
+                f"train.offline_ratio must be between 0 and 1, not {self.offline_ratio}. For fresh "
+                "steps alone, pass mode=online with init_from."
+            )
 
 
 @dataclass(frozen=True)
@@ -108,15 +132,42 @@ class TrainBufferConfig:
 @dataclass(frozen=True)
 class TrainConfig(JobConfig):
     buffer: TrainBufferConfig
-    data: Path | None
+    mode: Literal["offline", "online", "finetune"]
+    data: Path | list[Path] | None
+    init_from: Path | None
     agent: Node
+    collector: Node
+    logger: Node
     train: LoopConfig
+
+    @property
+    def data_paths(self) -> list[Path]:
+        return self.data if isinstance(self.data, list) else [self.data] if self.data else []
+
+    @property
+    def from_scratch(self) -> bool:
+        return self.mode == "online" and self.init_from is None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.env.num_envs != 1:
-            raise InputError("Offline training evaluates in one environment. Remove env.num_envs.")
+        loop, collecting = self.train, ("online", "finetune")
+        for key, (is_set, modes) in {
+            "env.num_envs": (self.env.num_envs != 1, collecting),
+            "train.updates_per_frame": (loop.updates_per_frame, collecting),
+            "train.push_every": (loop.push_every, collecting),
+            "train.offline_ratio": (loop.offline_ratio, ("finetune",)),
+            "train.data_weights": (loop.data_weights, ("offline", "finetune")),
+        }.items():
+            if is_set and self.mode not in modes:
+                raise InputError(
+                    f"{key} is for mode={' or '.join(modes)}, not {self.mode}. Remove it."
+                )
+        if self.mode == "finetune" and self.init_from is None:
+            raise InputError("mode=finetune needs the run to go on from. Pass init_from=RUN.")
         if self.env.transforms:
-            raise InputError("env.transforms is for collect. For samples, use buffer.transforms.")
+            raise InputError(
+                "env.transforms is for collect, since a saved policy would run without them. Use "
+                "env.wrappers, or for samples buffer.transforms."
+            )
         if self.env.id is None and (self.env.kwargs or self.env.wrappers or self.env.vector):
             raise InputError("The keys under env need an environment. Set env.id, or remove them.")

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.data.steps import Array, Key
+from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key
 from rbtool.errors import InputError
 
 Space: TypeAlias = spaces.Space[Any]
@@ -47,6 +47,14 @@ def nest_value(space: Space, leaves: Mapping[Key, Any], prefix: Key = ()) -> Any
         return leaves[prefix]
     values = {name: nest_value(member, leaves, (*prefix, name)) for name, member in members.items()}
     return tuple(values.values()) if isinstance(space, spaces.Tuple) else values
+
+
+def observed_mask(observation_space: Space, action_space: Space) -> Key | None:
+    """The field of a Dict observation that says which discrete actions may be taken, if any."""
+    leaf = leaf_spaces(observation_space).get(ACTION_MASK)
+    if leaf is None or not leaf.shape or not isinstance(action_space, spaces.Discrete):
+        return None
+    return OBSERVATION + ACTION_MASK if leaf.shape[-1] == action_space.n else None
 
 
 def lenient_bounds(box: spaces.Box) -> tuple[Array, Array]:

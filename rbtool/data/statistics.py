@@ -71,6 +71,29 @@ class FieldStatistics:
         self.low = np.minimum(self.low, low.reshape(self.shape))
         self.high = np.maximum(self.high, high.reshape(self.shape))
 
+    def merged(self, other: "FieldStatistics") -> "FieldStatistics":
+        """The statistics of both fields' rows. Each row must hold as many values in both."""
+        both = FieldStatistics(self.dtype, self.shape)
+        both.numeric = self.numeric and other.numeric
+        both.rows, both.non_finite = self.rows + other.rows, self.non_finite + other.non_finite
+        if not both.numeric:
+            return both
+        if BFLOAT16 not in (self.dtype, other.dtype):
+            both.dtype = np.result_type(self.dtype, other.dtype)
+        both.whole = self.whole and other.whole
+        both.distinct = self.distinct and other.distinct and self.distinct | other.distinct
+        for part in (self, other):
+            count, known = part.rows - part.non_finite, both.rows - both.non_finite
+            both.mean = both.mean + part.mean.reshape(self.shape) * count / max(1, known)
+            both.low = np.minimum(both.low, part.low.reshape(self.shape))
+            both.high = np.maximum(both.high, part.high.reshape(self.shape))
+        for part in (self, other):
+            spread = (
+                part.std.reshape(self.shape) ** 2 + (part.mean.reshape(self.shape) - both.mean) ** 2
+            )
+            both._squared_deviations += spread * (part.rows - part.non_finite)
+        return both
+
     def _count_distinct(self, seen: set[int], values: Array, low: float, high: float) -> None:
         if not self.whole or max(high - low, len(seen)) > MOST_DISTINCT:
             self.distinct = None

@@ -24,6 +24,13 @@ DONE: Key = ("next", "done")
 MISSING: Key = ("next", "missing")
 DISCOUNT: Key = ("next", "discount")
 STEPS_TO_NEXT: Key = ("next", "steps")
+ACTION_MASK: Key = ("action_mask",)
+"""True for each discrete action that may be taken. It may also be part of a Dict observation."""
+NEXT_ACTION: Key = ("next", "action")
+HAS_NEXT_ACTION: Key = ("next", "has_action")
+RETURN_TO_GO: Key = ("return_to_go",)
+HORIZON: Key = ("horizon",)
+"""What `RETURN_TO_GO` would be if every reward were 1."""
 EPISODE_ID: Key = ("collector", "traj_ids")
 EPISODE_ID_KEYS: tuple[Key, ...] = (EPISODE_ID, ("traj_ids",), ("episode",))
 """Where an episode id is looked for, in order."""

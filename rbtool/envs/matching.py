@@ -5,10 +5,9 @@ from typing import Any
 from gymnasium import spaces
 
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
-from rbtool.envs.recipes import Env
 
 
-def describe_mismatch(owner: Any, env: Env) -> str | None:
+def describe_mismatch(owner: Any, env: Any) -> str | None:
     """How the spaces that a policy or dataset records differ from an environment's, if they do.
 
     The bounds of observations do not matter, and those of actions may be narrower.
@@ -18,7 +17,9 @@ def describe_mismatch(owner: Any, env: Env) -> str | None:
         "actions": (owner.action_space, env.action_space),
     }
     for name, (recorded, actual) in pairs.items():
-        if recorded is not None and not _alike(recorded, actual, bounds=name == "actions"):
+        if recorded is None or actual is None:
+            continue
+        if not _alike(recorded, actual, bounds=name == "actions"):
             ours, theirs = describe_space(recorded), describe_space(actual)
             return f"its {name} are {ours}, and the environment's are {theirs}"
     return None

@@ -1,13 +1,13 @@
 """Judging a policy by running it."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium.wrappers import FrameStackObservation
 
-from rbtool.data.steps import Array
+from rbtool.data.steps import ACTION_MASK, Array
 from rbtool.envs.recipes import Env
 
 logger = logging.getLogger(__name__)
@@ -23,29 +23,41 @@ def stack_frames(env: Env, frames: int | None) -> Env:
     return env if frames is None else FrameStackObservation(env, frames, padding_type="reset")
 
 
+def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[tuple[float, bool]]:
+    """After the reset and after each step: the reward, and whether the episode has ended."""
+    observation, info = env.reset(seed=seed)
+    yield 0.0, False
+    takes_mask = getattr(policy, "takes_mask", False)
+    for _ in range(_step_limit(env)):
+        action = (
+            policy(observation, info.get(ACTION_MASK[0])) if takes_mask else policy(observation)
+        )
+        observation, reward, terminated, truncated, info = env.step(action)
+        yield float(reward), terminated or truncated
+        if terminated or truncated:
+            return
+
+
 def episode_returns(
-    policy: Callable[[Any], Any],
+    policy: Callable[..., Any],
     env: Env,
     seeds: Iterable[int],
     on_episode: Callable[[int], None] = lambda done: None,
 ) -> Array:
     """The undiscounted return of one episode for each seed."""
-    limit = (env.spec and env.spec.max_episode_steps) or STEP_LIMIT
     returns, cut = [], 0
     for seed in seeds:
-        observation, _ = env.reset(seed=seed)
-        returns.append(0.0)
-        for _ in range(limit):
-            observation, reward, terminated, truncated, _ = env.step(policy(observation))
-            returns[-1] += float(reward)
-            if terminated or truncated:
-                break
-        else:
-            cut += 1
+        rewards, ended = zip(*episode_steps(policy, env, seed), strict=True)
+        returns.append(sum(rewards))
+        cut += not ended[-1]
         on_episode(len(returns))
     if cut:
         logger.warning(
-            f"{cut} episodes were cut off after {limit:,} steps. "
+            f"{cut} episodes were cut off after {_step_limit(env):,} steps. "
             "To choose a limit, train with env.kwargs.max_episode_steps."
         )
     return np.array(returns)
+
+
+def _step_limit(env: Env) -> int:
+    return (env.spec and env.spec.max_episode_steps) or STEP_LIMIT

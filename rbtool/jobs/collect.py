@@ -11,13 +11,15 @@ import numpy as np
 
 import rbtool
 from rbtool.analysis.episodes import Episodes, EpisodeTally
+from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.collecting import CollectorPlan, PolicyPlan
 from rbtool.config.environments import choose_env, env_node
-from rbtool.config.parts import build_buffer, build_transforms, seeded_torch
+from rbtool.config.parts import build_parts, build_transforms, seeded_torch
 from rbtool.config.schemas import CollectConfig, typed
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.metadata import EnvRecipe
+from rbtool.data.statistics import Spread
 from rbtool.data.steps import REWARD
 from rbtool.envs.recipes import make_env, versioned
 from rbtool.errors import InputError
@@ -30,15 +32,21 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CollectResult:
+    """It also serves as the path of the buffer."""
+
     out: Path
-    env: EnvRecipe
+    env: str
     frames: int
     """Collected by this run."""
     seconds: float
     rows: int
-    """In the saved buffer, as are `episodes`."""
-    episodes: Episodes
+    """In the saved buffer, as are `episodes`, the finished ones, and their `returns`."""
+    episodes: int
+    returns: Spread | None
     interrupted: bool
+
+    def __fspath__(self) -> str:
+        return str(self.out)
 
 
 def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
@@ -46,7 +54,7 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
     plan = CollectorPlan(config, config.collector)
     policy_plan = PolicyPlan(config.policy)
     on_write = build_transforms(config.buffer.write_transforms, "buffer.write_transforms")
-    buffer = build_buffer(config, write_transform=on_write)
+    buffer = ReplayBuffer(**build_parts(config), seed=config.seed, write_transform=on_write)
     recipe = choose_env(config.env, policy_plan.recorded_env(), "the policy")
     if recipe is None:
         raise InputError("collect needs an environment. Pass env=cartpole or env.id=ID.")
@@ -75,8 +83,10 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
                 interrupted = _record(recording, collector)
                 seconds = time.perf_counter() - started
         saved = SavedBuffer(out)
+    episodes = _episodes(saved)
+    finished, returns = int(episodes.finished.sum()), episodes.finished_returns()
     return CollectResult(
-        out, recipe, recording.frames, seconds, len(saved), _episodes(saved), interrupted
+        out, str(recipe), recording.frames, seconds, len(saved), finished, returns, interrupted
     )
 
 

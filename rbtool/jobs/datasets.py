@@ -1,7 +1,7 @@
 """Getting a dataset into a replay buffer."""
 
 import logging
-import os
+from typing import Any
 
 from rbtool.buffers.refilling import warn_of_dropped_rows
 from rbtool.buffers.replay_buffer import ReplayBuffer
@@ -13,14 +13,14 @@ from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.steps import count_rows
-from rbtool.formats.detection import open_dataset
+from rbtool.jobs.sources import open_source
 
 logger = logging.getLogger(__name__)
 
 
-def load_dataset(source: str | os.PathLike[str]) -> ReplayBuffer:
-    """The rows of a saved buffer, or of a file of any supported format, sampled uniformly."""
-    dataset = open_dataset(source)
+def load_dataset(source: Any) -> ReplayBuffer:
+    """The rows of a saved buffer, of any supported file or of data in memory, drawn uniformly."""
+    dataset = open_source(source)
     if isinstance(dataset, SavedBuffer):
         # Only the rows are wanted, so the parts that they were saved with do not matter.
         saved = open_saved(dataset.path, allow_pickle=False)

@@ -1,76 +1,135 @@
-"""Scoring a trained policy in an environment."""
+"""Scoring trained policies in an environment."""
 
+import logging
 import os
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from rbtool.agents.policy_file import load_policy
-from rbtool.config.environments import allow_imports
+from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy
+from rbtool.config.earlier_runs import saved_config
+from rbtool.config.environments import allow_imports, published_scores
+from rbtool.data.files import CONFIG_FILE
 from rbtool.data.metadata import EnvRecipe
-from rbtool.data.statistics import Spread, spread
-from rbtool.data.steps import Array
+from rbtool.data.statistics import spread
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import make_env, unvetted_part
 from rbtool.errors import InputError, require_count
 from rbtool.evaluation.rollouts import episode_returns, stack_frames
+from rbtool.evaluation.scores import group_by_config, mean_interval, normalized
+from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.progress import Progress
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Evaluation:
-    run: str
-    env: EnvRecipe
-    returns: Array
-    """Of the final policy's deterministic episodes, episode i reset with seed i."""
-    updates: int | None
-    finished: bool
-    """False if training was interrupted or failed."""
-    data_return: Spread | None
-    """Of the data that the policy was trained on."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "run": self.run,
-            "checkpoint": "final",
-            "updates": self.updates,
-            "finished": self.finished,
-            "env": self.env.to_json(),
-            "episodes": len(self.returns),
-            "return": spread(self.returns),
-            "data_return": self.data_return,
-        }
+Run: TypeAlias = str | os.PathLike[str]
 
 
 def evaluate(
-    run: str | os.PathLike[str], *, episodes: int = 20, env: str | None = None, trust: bool = False
-) -> Evaluation:
-    """`env` is a Gymnasium id; by default the one that the run was trained with.
+    *runs: Run | Sequence[Run],
+    episodes: int = 20,
+    env: str | None = None,
+    checkpoint: Which | None = None,
+    video: str | os.PathLike[str] | None = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """What `rbtool evaluate --json` prints.
 
-    `trust` lets the run's file name code to import: an environment's module, or a wrapper.
+    Args:
+        runs: Folders of runs or of sweeps, or policy files.
+        env: A Gymnasium id; by default the one that each run was trained with.
+        checkpoint: Which of a run's policies; by default the final one.
+        video: A .gif or .mp4 file for the first episode.
+        trust: Let a run's file name code to import: an environment's module, or a wrapper.
     """
     require_count("--episodes", episodes)
-    policy = load_policy(run)
-    recipe = _choose_env(str(run), policy.metadata.get("env"), env, trust)
+    listed = ([one] if isinstance(one, str | os.PathLike) else one for one in runs)
+    given = [Path(run).expanduser() for one in listed for run in one]
+    paths = list(dict.fromkeys(job for path in given for job in _jobs_in(path)))
+    if not paths:
+        raise InputError("There is no run to evaluate. Name a run's folder.")
+    file = None if video is None else Path(video).expanduser()
+    if file is not None:
+        check_video_path(file)
+        if len(paths) > 1:
+            raise InputError("--video records one run. Name only that one.")
+    policies = [load_policy(path, checkpoint) for path in paths]
+    recipes = [
+        _choose_env(p, one.metadata.get("env"), env, trust)
+        for p, one in zip(paths, policies, strict=True)
+    ]
+    reports = [_score(*job, episodes, file) for job in zip(paths, policies, recipes, strict=True)]
+    if len(paths) == 1 and paths == given:
+        return reports[0]
+    return {"runs": reports, "groups": _groups(paths, reports)}
+
+
+def _jobs_in(path: Path) -> list[Path]:
+    """A sweep's runs, or else the path itself."""
+    if not path.is_dir() or (path / CONFIG_FILE).exists():
+        return [path]
+    jobs = sorted(
+        (job for job in path.iterdir() if job.name.isdecimal()), key=lambda job: int(job.name)
+    )
+    trained = [job for job in jobs if (job / POLICY_FILES["final"]).is_file()]
+    for job in jobs if trained else ():
+        if job not in trained:
+            logger.warning(f"{job} has no policy, so it is left out.")
+    return trained or [path]
+
+
+def _score(
+    run: Path, policy: Any, recipe: EnvRecipe, episodes: int, video: Path | None
+) -> dict[str, Any]:
     with stack_frames(make_env(recipe), policy.frame_stack) as environment:
         if mismatch := describe_mismatch(policy, environment):
             raise InputError(
                 f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
                 "Pass an --env that it fits."
             )
+        if video is not None:
+            record_episode(policy, recipe, video)
         with Progress("Evaluating", episodes, "episodes") as progress:
             returns = episode_returns(policy, environment, range(episodes), progress.update)
     metadata = policy.metadata
-    return Evaluation(
-        str(run),
-        recipe,
-        returns,
-        metadata.get("updates"),
-        metadata.get("finished", True),
-        metadata.get("data_return"),
-    )
+    is_own_env = recipe.to_json() == metadata.get("env")
+    reference = metadata.get("reference_scores") if is_own_env else published_scores(recipe)
+    return {
+        "run": str(run),
+        "checkpoint": metadata.get("checkpoint", "final"),
+        "updates": metadata.get("updates"),
+        "finished": metadata.get("finished", True),
+        "env": recipe.to_json(),
+        "episodes": episodes,
+        "return": spread(returns),
+        **({"normalized_return": spread(normalized(returns, reference))} if reference else {}),
+        "data_return": metadata.get("data_return"),
+    }
 
 
-def _choose_env(run: str, entry: Any, env_id: str | None, trust: bool) -> EnvRecipe:
+def _groups(paths: Sequence[Path], reports: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def config_of(path: Path, report: dict[str, Any]) -> dict[str, Any]:
+        folder = path if path.is_dir() else path.parent
+        config = saved_config(folder) if (folder / CONFIG_FILE).is_file() else {"run": str(path)}
+        stopped_at = None if report["finished"] else report["updates"]
+        return config | {"checkpoint": report["checkpoint"], "stopped_at": stopped_at}
+
+    groups = []
+    for settings, members in group_by_config(list(map(config_of, paths, reports))):
+        own = [reports[position] for position in members]
+        group = {"settings": settings, "runs": [report["run"] for report in own]}
+        if not all(report["return"] for report in own):
+            raise InputError(
+                f"A return of {group['runs']} is NaN or infinite. Check the environment."
+            )
+        scores = mean_interval([report["return"]["mean"] for report in own])
+        if all("normalized_return" in report for report in own):
+            scores["normalized"] = mean_interval([one["normalized_return"]["mean"] for one in own])
+        groups.append(group | scores)
+    return groups
+
+
+def _choose_env(run: Path, entry: Any, env_id: str | None, trust: bool) -> EnvRecipe:
     recorded = EnvRecipe.from_json(entry) if entry else None
     if env_id is not None and (recorded is None or recorded.id != env_id):
         return allow_imports(EnvRecipe(env_id))

@@ -1,11 +1,15 @@
 """Summarising and checking a dataset."""
 
-import os
+from typing import Any
 
-from rbtool.analysis.summary import Summary, summarize
-from rbtool.formats.detection import open_dataset
+from rbtool.analysis.summary import summarize
+from rbtool.jobs.sources import open_source
 
 
-def inspect_buffer(source: str | os.PathLike[str], *, strict: bool = False) -> Summary:
-    """`strict` also verifies the checksums."""
-    return summarize(open_dataset(source), checksums=strict)
+def inspect_buffer(source: Any, *, strict: bool = False) -> dict[str, Any]:
+    """What `rbtool inspect-buffer --json` prints, for a path or for data in memory.
+
+    Args:
+        strict: Also verify the checksums.
+    """
+    return summarize(open_source(source), checksums=strict).to_json()

@@ -8,7 +8,8 @@ _SECONDS_PER_LINE = 10.0
 
 
 class Progress:
-    def __init__(self, label: str, total: int, unit: str) -> None:
+    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+        self._done_before = done
         self._label, self._total, self._unit = label, total, unit
         self._bar: Any = None
         self._last_line = time.monotonic()
@@ -32,7 +33,7 @@ class Progress:
                 redirect_stdout=False,
                 transient=True,
             )
-            self._task = self._bar.add_task("", total=self._total)
+            self._task = self._bar.add_task("", total=self._total, completed=self._done_before)
             self._bar.start()
         return self
 

@@ -1,208 +1,291 @@
-"""Training an agent on a dataset."""
+"""Training an agent: offline, online, or fine-tuning."""
 
+import copy
 import logging
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import rbtool
 from rbtool.agents.policy import Policy
-from rbtool.agents.policy_file import FINAL_POLICY_FILE, save_policy
 from rbtool.agents.protocol import Agent
-from rbtool.agents.task import Task
-from rbtool.analysis.summary import Summary, summarize
-from rbtool.buffers.leaves import resolve_device
-from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.building import Blueprint
-from rbtool.config.environments import choose_env, env_node
-from rbtool.config.parts import build_buffer, build_transforms, seeded_torch
-from rbtool.config.schemas import LoopConfig, TrainConfig, typed
+from rbtool.config.environments import choose_env, collected_scores, env_node, reference_scores
+from rbtool.config.online import OnlinePlan, require_no_collecting
+from rbtool.config.parts import seeded_torch
+from rbtool.config.schemas import TrainConfig, typed
+from rbtool.data.dataset import Dataset
 from rbtool.data.folder_lock import FolderLock
-from rbtool.data.metadata import EnvRecipe
+from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.envs.recipes import Env, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
-from rbtool.formats.detection import open_dataset
-from rbtool.interrupts import uninterrupted
-from rbtool.jobs.datasets import fill_buffer
+from rbtool.evaluation.scores import normalized
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.progress import Progress
+from rbtool.jobs.sources import open_source
+from rbtool.jobs.train_agent import AgentPlan
+from rbtool.jobs.train_data import BufferPlan, TrainingData, recorded_env, require_outside
 from rbtool.training.batches import Batches
-from rbtool.training.loop import EvaluationError, Trainer
-from rbtool.training.metrics import CsvLogger
-from rbtool.training.run_folder import METRICS_FILE, RunFolder, holds_run
-from rbtool.training.task import find_spaces, observation_stats, require_trainable, with_frame_stack
+from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
+from rbtool.training.keeping import Keeper
+from rbtool.training.loggers import CsvLogger, Logger
+from rbtool.training.loop import Trainer
+from rbtool.training.run_folder import REPLACEMENT_FOLDER, RunFolder, holds_run, is_unstarted
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_STEPS = 10_000
 _SHOWN = {"td_loss": "TD loss", "q": "Q", "eval_return": "return"}
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """It also serves as the path of the run."""
+
     out: Path
+    policy: Policy
+    """The final one."""
     agent: str
-    data: Summary
-    env: EnvRecipe | None
+    env: str | None
     device: str
-    steps: int
-    update_seconds: float
+    data: str | None
+    data_return: float | None
+    updates: int
+    frames: int | None
+    """Collected, where the run collects."""
+    updates_per_second: float | None
     metrics: dict[str, float]
     """The last logged value of each metric."""
-    eval_episodes: int
+    final_return: float | None
+    """The mean over `train.eval_episodes`, if the final policy was evaluated."""
+    best_return: float | None
+    best_update: int | None
     interrupted: bool
 
+    def __fspath__(self) -> str:
+        return str(self.out)
 
-def run_train(raw_config: Mapping[str, Any]) -> TrainResult:
-    config = typed(TrainConfig, raw_config)
-    if config.data is None:
-        raise InputError(
-            "train needs data. Make some with `rbtool collect env=cartpole out=data/cartpole` and "
-            "pass data=data/cartpole, or pass data=FILE for a dataset that you have."
-        )
-    agent_plan = Blueprint("agent", config.agent, supplied=["task"])
-    agent_name = config.agent["_target_"].rpartition(".")[2]
-    device = resolve_device(config.device.policy)
-    buffer = _build_buffer(config, agent_plan)
-    dataset = open_dataset(config.data)
-    recipe, frames = _choose_env(config, dataset.metadata.env), config.buffer.frame_stack
 
-    with (
-        make_env(recipe) if recipe else nullcontext() as env,
-        output_folder(config.out, "train", agent_name) as out,
-        FolderLock(out),
-        seeded_torch(config.seed),
-    ):
-        require_unused(
-            out,
-            is_own=holds_run(out),
-            may_replace=config.overwrite,
-            what="run",
-            fix="overwrite=true",
-        )
-        recipe = versioned(recipe, env) if recipe and env else None
-        summary = summarize(dataset, checksums=True)
-        require_trainable(summary)
-        observations, actions = find_spaces(summary, env)
-        stats = observation_stats(summary, observations)
-        task = Task(observations, actions, stats, device, config.train.precision, config.seed)
-        agent = agent_plan.build(with_frame_stack(task, frames))
-        if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
-            raise InputError(
-                f"{agent_name} is not an agent. Give it `update`, and an rbtool.Policy as `policy`."
+def run_train(
+    raw_config: Mapping[str, Any], *, in_memory: Sequence[Any] = (), resuming: bool = False
+) -> TrainResult:
+    """`in_memory` takes the place of the config's `data`."""
+    with ExitStack() as stack:
+        return _Job(raw_config, resuming, stack).run(in_memory)
+
+
+class _Job:
+    """Whatever it opens goes on the stack, and so is closed on every way out."""
+
+    def __init__(self, raw_config: Mapping[str, Any], resuming: bool, stack: ExitStack) -> None:
+        self.raw_config, self.resuming, self.stack = raw_config, resuming, stack
+        config = self.config = typed(TrainConfig, raw_config)
+        stack.enter_context(seeded_torch(config.seed))
+        self.agent_plan = AgentPlan(config)
+        self.buffer_plan = BufferPlan(config, self.agent_plan.needs, self.agent_plan.gamma)
+        self.logger_plan = Blueprint("logger", config.logger, supplied=["folder", "start"])
+        self.online = None if config.mode == "offline" else OnlinePlan(config)
+        if self.online is None:
+            require_no_collecting(config)
+        self.steps = self.online.steps if self.online else config.train.steps or DEFAULT_STEPS
+
+    def run(self, in_memory: Sequence[Any]) -> TrainResult:
+        config, stack, plan = self.config, self.stack, self.agent_plan
+        datasets = self._open_data(in_memory)
+        out = self._claim_out(datasets)
+        checkpoint = self._checkpoint(out)
+        earlier = checkpoint or (Checkpoint.load(config.init_from) if config.init_from else None)
+        recipe, env, reference = self._environment(datasets, earlier)
+        data = TrainingData.read(datasets, "reward" in plan.needs) if datasets else None
+        if data and checkpoint:
+            data.require_unchanged(checkpoint.facts["fingerprints"])
+
+        agent, task = plan.build(data, env, earlier, bool(self.online and self.online.stores_masks))
+        if earlier is not None:
+            earlier.restore(agent, keep_random=checkpoint is None)
+        buffers = self.buffer_plan.build(data)
+        resolved = reproducible(self._resolved(agent, recipe), out)
+        trainer = Trainer(agent, Batches(buffers, plan.device), self.steps, config.train.log_every)
+        if self.online and recipe:
+            buffers[-1].metadata.provenance.append(
+                {"rbtool": rbtool.__version__, "config": resolved}
             )
-        fill_buffer(buffer, dataset)
-        batches = Batches(buffer, device)
+            trainer.experience = self.online.start(recipe, agent, buffers[-1])
+            stack.enter_context(trainer.experience.collector)
 
         facts = {
-            "agent": agent_name,
-            "device": str(device),
+            "agent": plan.name,
+            "mode": config.mode,
+            "device": str(plan.device),
             "precision": getattr(agent, "precision", None),
             "env": recipe and recipe.to_json(),
-            "frame_stack": frames,
-            "data_return": summary.episodes.finished_returns(),
+            "reference_scores": reference,
+            "frame_stack": config.buffer.frame_stack,
+            "takes_mask": task.takes_mask,
+            "data_return": data and data.summary.episodes.finished_returns(),
+            "fingerprints": data.fingerprints if data else [],
         }
-        folder = RunFolder(out, facts)
-        resolved = _resolved(raw_config, config, agent, recipe)
-        save_config(folder.working, "train", reproducible(resolved, out))
-        trainer = _trainer(agent, batches, env and stack_frames(env, frames), config.train, folder)
-        interrupted = _run(trainer, config.train.steps, folder, facts)
-
-    return TrainResult(
-        out=out,
-        agent=agent_name,
-        data=summary,
-        env=recipe,
-        device=", ".join(str(facts[name]) for name in ("device", "precision") if facts[name]),
-        steps=trainer.step,
-        update_seconds=trainer.update_seconds,
-        metrics=trainer.latest,
-        eval_episodes=config.train.eval_episodes,
-        interrupted=interrupted,
-    )
-
-
-def _build_buffer(config: TrainConfig, agent_plan: Blueprint) -> ReplayBuffer:
-    options = config.buffer
-    gamma = agent_plan.arguments.get("gamma") if options.n_step else None
-    if options.n_step and gamma is None:
-        raise InputError("buffer.n_step discounts by agent.gamma, which is not set. Set it.")
-    return build_buffer(
-        config,
-        batch_size=config.train.batch_size,
-        transform=build_transforms(options.transforms, "buffer.transforms"),
-        prefetch=options.prefetch,
-        n_step=options.n_step,
-        gamma=gamma,
-        frame_stack=options.frame_stack,
-    )
-
-
-def _choose_env(config: TrainConfig, recorded: EnvRecipe | None) -> EnvRecipe | None:
-    recipe = choose_env(config.env, recorded, "the data")
-    if recipe is None and config.train.eval_every:
-        raise InputError(
-            "train.eval_every needs an environment, and there is none. Pass env.id=ID."
+        keeper = Keeper(
+            trainer,
+            RunFolder(out, facts, self.resuming),
+            Metadata(task.observation_space, task.action_space, recipe),
+            buffers[: len(datasets)],
+            config.train.checkpoint_every,
         )
-    return recipe
+        if self.resuming:
+            keeper.resume(checkpoint)
+            self._check_what_is_left(trainer.step)
+        if env is not None and config.train.eval_every != 0:
+            self._evaluate_in(env, reference, keeper)
+        stack.callback(keeper.end)
+        self._start_loggers(trainer, keeper.folder)
+        save_config(keeper.folder.working, "train", resolved)
+        return self._train(keeper, data)
 
+    def _open_data(self, in_memory: Sequence[Any]) -> list[Dataset]:
+        sources = in_memory or self.config.data_paths
+        if self.config.mode == "online" and sources:
+            raise InputError(
+                "mode=online reads no data. Remove data, or train on it first and then pass "
+                "mode=finetune init_from=RUN."
+            )
+        if self.config.mode != "online" and not sources:
+            if self.resuming or self.config.init_from:
+                raise InputError("The earlier run's data was in memory. Pass it again as data.")
+            raise InputError(
+                "train needs data. Make some with `rbtool collect env=cartpole out=data/cartpole` "
+                "and pass data=data/cartpole, or pass data=FILE for a dataset that you have. "
+                "mode=online env=cartpole needs none."
+            )
+        return [open_source(source) for source in sources]
 
-def _resolved(
-    raw: Mapping[str, Any], config: TrainConfig, agent: Agent, recipe: EnvRecipe | None
-) -> dict[str, Any]:
-    """The config with what was left to the data or the agent filled in."""
-    settings = config.agent | getattr(agent, "settings", {})
-    return {
-        **raw,
-        "data": config.data and str(config.data.absolute()),
-        "env": env_node(raw["env"], recipe),
-        "agent": {name: settings[name] for name in config.agent},
-    }
+    def _claim_out(self, datasets: Sequence[Dataset]) -> Path:
+        config = self.config
+        out = self.stack.enter_context(output_folder(config.out, "train", self.agent_plan.name))
+        self.stack.enter_context(FolderLock(out))
+        is_run = holds_run(out)
+        if not self.resuming:
+            fix = f"overwrite=true, or go on with --resume {out}"
+            require_unused(out, is_own=is_run, may_replace=config.overwrite, what="run", fix=fix)
+            require_outside(datasets, out)
+        elif (out / REPLACEMENT_FOLDER / CHECKPOINT_FILE).exists():
+            logger.warning(
+                f"A run that was to replace this one stopped in {out / REPLACEMENT_FOLDER}. To go "
+                "on with that one, resume that folder."
+            )
+        return out
 
+    def _checkpoint(self, out: Path) -> Checkpoint | None:
+        """A run that was killed before its first checkpoint starts over."""
+        return Checkpoint.load(out) if self.resuming and not is_unstarted(out) else None
 
-def _trainer(
-    agent: Agent, batches: Batches, env: Env | None, loop: LoopConfig, folder: RunFolder
-) -> Trainer:
-    trainer = Trainer(agent, batches, CsvLogger(folder.working / METRICS_FILE), loop.log_every)
-    if env is not None and loop.eval_every != 0:
-        seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + loop.eval_episodes)
-        trainer.evaluate = partial(episode_returns, env=env, seeds=seeds)
-        trainer.eval_every = loop.eval_every or -(-loop.steps // 5)
-    return trainer
-
-
-def _run(trainer: Trainer, steps: int, folder: RunFolder, facts: dict[str, Any]) -> bool:
-    """Train under a progress bar, and keep the policy unless it is unsound. True if interrupted."""
-
-    def show(step: int, metrics: Mapping[str, float]) -> None:
-        status = (
-            f"{label} {metrics[name]:.4g}" for name, label in _SHOWN.items() if name in metrics
-        )
-        progress.update(step, "  ".join(status))
-
-    def keep(status: Any) -> None:
-        with uninterrupted():
-            metadata = facts | {"updates": trainer.step, "finished": status == "finished"}
-            save_policy(trainer.agent.policy, folder.working / FINAL_POLICY_FILE, metadata)
-            folder.record(status, trainer.step)
-            folder.promote()
-
-    try:
-        with Progress("Training", steps, "updates") as progress:
-            trainer.run(steps, show)
-    except KeyboardInterrupt:
-        keep("interrupted")
-        return True
-    except EvaluationError:
-        keep("failed")
-        raise
-    except Exception:
-        if trainer.step:
-            folder.record("failed", trainer.step)
+    def _environment(
+        self, datasets: Sequence[Dataset], earlier: Checkpoint | None
+    ) -> tuple[EnvRecipe | None, Env | None, list[float] | None]:
+        wanted = self.config.env
+        recorded: EnvRecipe | None
+        if earlier is not None and earlier.problem.env is not None:
+            owner, recorded = "the earlier run", earlier.problem.env
+            known = earlier.facts["reference_scores"]
         else:
-            folder.discard()
-        raise
-    keep("finished")
-    return False
+            owner, recorded = "the data", recorded_env(datasets, must_agree=wanted.id == "auto")
+            known = next(filter(None, (collected_scores(one.metadata) for one in datasets)), None)
+        # A resumed run's config is its user's own, and already complete.
+        recipe = choose_env(wanted, None if self.resuming else recorded, owner)
+        if recipe is None:
+            if self.online or self.config.train.eval_every or wanted.ref_max_score is not None:
+                key = "train.eval_every" if self.config.train.eval_every else "env.ref_max_score"
+                key = f"mode={self.config.mode}" if self.online else key
+                raise InputError(f"{key} needs an environment, and there is none. Pass env.id=ID.")
+            return None, None, None
+        env = self.stack.enter_context(make_env(recipe))
+        recipe = versioned(recipe, env)
+        return recipe, env, reference_scores(wanted, recipe, known if recipe == recorded else None)
+
+    def _resolved(self, agent: Agent, recipe: EnvRecipe | None) -> dict[str, Any]:
+        """The config with what was left to the data or the agent filled in."""
+        config, raw = self.config, self.raw_config
+        settings = config.agent | getattr(agent, "settings", {})
+        paths = [str(path.absolute()) for path in config.data_paths]
+        return {
+            **raw,
+            "data": paths if isinstance(config.data, list) else next(iter(paths), None),
+            "init_from": config.init_from and str(config.init_from.absolute()),
+            "env": env_node(raw["env"], recipe),
+            "agent": {name: settings[name] for name in config.agent},
+        }
+
+    def _check_what_is_left(self, done: int) -> None:
+        keys = "train.steps or collector.total_frames" if self.online else "train.steps"
+        if done > self.steps:
+            raise InputError(f"The run has already made {done:,} updates. Raise {keys}.")
+        if done == self.steps:
+            logger.info(f"The run has made all its {done:,} updates. For more, raise {keys}.")
+
+    def _evaluate_in(self, env: Env, reference: list[float] | None, keeper: Keeper) -> None:
+        loop, env = self.config.train, stack_frames(env, self.config.buffer.frame_stack)
+        seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + loop.eval_episodes)
+
+        def evaluate(policy: Policy) -> dict[str, float]:
+            returns = episode_returns(policy, env, seeds)
+            scores = {"eval_return": returns.mean(), "eval_return_std": returns.std()}
+            if reference:
+                scores["eval_normalized_return"] = normalized(returns, reference).mean()
+            return {name: float(score) for name, score in scores.items()}
+
+        keeper.trainer.evaluate, keeper.trainer.on_return = evaluate, keeper.keep_if_best
+        keeper.trainer.eval_every = loop.eval_every or -(-self.steps // 5)
+
+    def _start_loggers(self, trainer: Trainer, folder: RunFolder) -> None:
+        start = trainer.logged_at + 1
+        if self.logger_plan.target is not CsvLogger:
+            try:
+                own = self.logger_plan.build(folder=folder.working, start=start)
+                self.stack.callback(getattr(own, "close", lambda: None))
+                if not isinstance(own, Logger):
+                    raise InputError(
+                        f"{type(own).__name__} is not a logger. Give it log(step, metrics)."
+                    )
+            except BaseException:
+                folder.discard()
+                raise
+            trainer.loggers = [own]
+        trainer.loggers = [CsvLogger(folder.working, start), *trainer.loggers]
+
+    def _train(self, keeper: Keeper, data: TrainingData | None) -> TrainResult:
+        trainer, facts, first_step = keeper.trainer, keeper.folder.facts, keeper.trainer.step
+
+        def show() -> None:
+            latest = trainer.latest
+            status = (
+                f"{label} {latest[name]:.4g}" for name, label in _SHOWN.items() if name in latest
+            )
+            progress.update(trainer.step, "  ".join(status))
+
+        with Progress("Training", self.steps, "updates", done=first_step) as progress:
+            # The policy that a run starts from is the one to beat.
+            evaluate_first = bool(self.config.init_from and trainer.evaluate)
+            interrupted = keeper.run(show, evaluate_first)
+        made, best = trainer.step - first_step, keeper.best or (None, None)
+        return TrainResult(
+            out=keeper.folder.out,
+            policy=copy.deepcopy(trainer.agent.policy).cpu().requires_grad_(False),
+            agent=facts["agent"],
+            env=str(keeper.problem.env) if keeper.problem.env else None,
+            device=", ".join(facts[name] for name in ("device", "precision") if facts[name]),
+            data=data.summary.source if data else None,
+            data_return=facts["data_return"] and facts["data_return"]["mean"],
+            updates=trainer.step,
+            frames=trainer.experience.collector.frames if trainer.experience else None,
+            updates_per_second=made / trainer.update_seconds if made else None,
+            metrics=trainer.latest,
+            final_return=trainer.latest["eval_return"]
+            if trainer.evaluated_at == trainer.step
+            else None,
+            best_return=best[0],
+            best_update=best[1],
+            interrupted=interrupted,
+        )

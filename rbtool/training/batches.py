@@ -1,12 +1,12 @@
-"""From a buffer's samples to an agent's batches, and TD errors back to the buffer."""
+"""From buffers' samples to an agent's batches, and TD errors back to the buffers."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.data.steps import (
     ACTION,
     NEXT_OBSERVATION,
@@ -16,7 +16,10 @@ from rbtool.data.steps import (
     dotted,
     to_key,
 )
-from rbtool.errors import InputError, JobError
+from rbtool.errors import InputError
+from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.health import DivergenceError
+from rbtool.training.mixing import join
 
 logger = logging.getLogger(__name__)
 
@@ -25,26 +28,20 @@ TD_ERROR = "td_error"
 
 
 class Batches:
-    """Construction draws the first batch, so that what cannot be sampled fails before any work."""
+    """Each batch has a sample of each buffer, of that buffer's `batch_size`."""
 
-    def __init__(self, buffer: ReplayBuffer, device: torch.device) -> None:
-        self.buffer, self.device = buffer, device
-        self._prioritized = buffer.is_prioritized
-        if len(buffer.transform):
-            self._check_transforms()
-        try:
-            self._first: TensorDict | None = self._draw()
-        except MemoryError as error:
-            raise InputError(
-                f"A batch of {buffer.batch_size:,} does not fit in memory. Lower train.batch_size."
-            ) from error
+    def __init__(self, buffers: Sequence[TrainingBuffer], device: torch.device) -> None:
+        self.buffers, self.device = buffers, device
+        self._prioritized = buffers[0].is_prioritized
+        self._samples: list[TensorDict] = []
 
     def next(self) -> TensorDict:
         """A flat batch of steps on the agent's device."""
-        batch, self._first = self._first, None
-        return self._draw() if batch is None else batch
+        self._samples = [_flat(buffer.sample()).to(self.device) for buffer in self.buffers]
+        return join(self._samples)
 
-    def feed_back(self, batch: TensorDict, td_error: Tensor | None) -> None:
+    def feed_back(self, td_error: Tensor | None) -> None:
+        """Give the rows of the last batch their new priorities."""
         if not self._prioritized:
             return
         if td_error is None:
@@ -53,37 +50,54 @@ class Batches:
                 "gives none. Use another sampler."
             )
         if not td_error.isfinite().all():
-            raise JobError(
-                "Training diverged: a TD error is no longer finite. Lower the agent's learning "
-                "rates or its reward_scale."
-            )
-        self.buffer.update_priority(batch, td_error)
+            raise DivergenceError("a TD error is no longer finite")
+        errors = td_error.split([len(sample) for sample in self._samples])
+        for buffer, sample, own in zip(self.buffers, self._samples, errors, strict=True):
+            buffer.update_priority(sample, own)
 
-    def _draw(self) -> TensorDict:
-        batch = self.buffer.sample()
-        if batch.ndim > 1:  # Slices, whose steps an agent learns from one by one.
-            batch = batch[batch["mask"]] if "mask" in batch else batch.reshape(-1)
-        return batch.to(self.device)
 
-    def _check_transforms(self) -> None:
-        """The saved policy sees the environment's own values, whatever training saw."""
-        raw = self.buffer.draw(self.buffer.batch_size or 1).batch
-        transformed = self.buffer.transform(raw.clone())
-        fields = [to_key("key", name) for name in raw.keys(True, True)]
-        for root in (OBSERVATION, NEXT_OBSERVATION, ACTION, REWARD, TERMINATED):
-            keys = [key for key in fields if key[: len(root)] == root]
-            for key in keys:
-                value = (
-                    transformed.get(key, None) if isinstance(transformed, TensorDictBase) else None
+def try_sampling(buffer: TrainingBuffer) -> None:
+    """Refuse what cannot be sampled before any work, and leave the buffer as it was."""
+    state = buffer.sampling_state()
+    try:
+        raw = buffer.draw(buffer.batch_size or 1).batch
+    except MemoryError as error:
+        raise InputError(
+            f"A batch of {buffer.batch_size:,} does not fit in memory. Lower train.batch_size."
+        ) from error
+    if len(buffer.transform):
+        _check_transforms(buffer, raw)
+    buffer.load_sampling_state(state)
+
+
+def _flat(batch: TensorDict) -> TensorDict:
+    if batch.ndim == 1:
+        return batch
+    return batch[batch["mask"]] if "mask" in batch else batch.reshape(-1)  # Slices, step by step.
+
+
+def _check_transforms(buffer: TrainingBuffer, raw: TensorDict) -> None:
+    """The saved policy sees the environment's own values, whatever training saw."""
+    transformed = buffer.transform(raw.clone())
+    fields = [to_key("key", name) for name in raw.keys(True, True)]
+    for root in (OBSERVATION, NEXT_OBSERVATION, ACTION, REWARD, TERMINATED):
+        for key in [key for key in fields if key[: len(root)] == root]:
+            value = transformed.get(key, None) if isinstance(transformed, TensorDictBase) else None
+            if not isinstance(value, Tensor) or value.shape != raw[key].shape:
+                raise InputError(
+                    f"buffer.transforms drops or reshapes '{dotted(key)}', which the agent "
+                    "needs as the data has it. Transform the data when collecting it."
                 )
-                if not isinstance(value, Tensor) or value.shape != raw[key].shape:
-                    raise InputError(
-                        f"buffer.transforms drops or reshapes '{dotted(key)}', which the agent "
-                        "needs as the data has it. Transform the data when collecting it."
-                    )
-                changed = not torch.allclose(value.cpu().double(), raw[key].cpu().double())
-                if changed and root in (OBSERVATION, ACTION):
-                    logger.warning(
-                        f"buffer.transforms changes '{dotted(key)}'. The saved policy does not "
-                        "include that transform, and is evaluated without it."
-                    )
+            if torch.allclose(value.cpu().double(), raw[key].cpu().double()):
+                continue
+            if {REWARD: "return_to_go", ACTION: "next_action"}.get(root) in buffer.needs:
+                raise InputError(
+                    f"buffer.transforms changes '{dotted(key)}', which this agent also reads, "
+                    "unchanged, from later steps. Use agent.reward_scale, or transform the data "
+                    "when collecting it."
+                )
+            if root in (OBSERVATION, ACTION):
+                logger.warning(
+                    f"buffer.transforms changes '{dotted(key)}'. The saved policy does not "
+                    "include that transform, and is evaluated without it."
+                )

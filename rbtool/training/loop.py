@@ -1,21 +1,26 @@
-"""The training loop."""
+"""The one training loop."""
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
-from rbtool.data.steps import Array
 from rbtool.errors import InputError, JobError, one_line
 from rbtool.interrupts import uninterrupted
 from rbtool.training.batches import TD_ERROR, Batches
-from rbtool.training.metrics import CsvLogger, MetricMeans
+from rbtool.training.health import DivergenceError, ValueWatch
+from rbtool.training.loggers import Logger
+from rbtool.training.metrics import MetricMeans
+from rbtool.training.online import Experience
 
 
 class EvaluationError(JobError):
-    """The run cannot go on, but its policy is sound."""
+    """The run cannot go on, but its agent is sound."""
 
 
 @dataclass
@@ -24,57 +29,104 @@ class Trainer:
 
     agent: Agent
     batches: Batches
-    logger: CsvLogger
+    steps: int
     log_every: int
-    evaluate: Callable[[Policy], Array] | None = None
-    """Gives a policy's returns."""
+    loggers: Sequence[Logger] = ()
+    experience: Experience | None = None
+    evaluate: Callable[[Policy], dict[str, float]] | None = None
+    """Gives a policy's scores, as metrics."""
+    on_return: Callable[[float], None] = lambda mean: None
+    """Hears each evaluation's mean return."""
     eval_every: int = 0
     step: int = 0
     update_seconds: float = 0.0
+    """Spent in the agent's `update`, by this process."""
     latest: dict[str, float] = field(default_factory=dict)
     """The last logged value of each metric."""
+    logged_at: int = -1
+    evaluated_at: int = -1
+    _means: MetricMeans = field(default_factory=MetricMeans)
 
-    def run(self, steps: int, on_step: Callable[[int, Mapping[str, float]], None]) -> None:
-        """Train until `steps` updates are done. An interrupt lands between two updates."""
-        means = MetricMeans()
-        while self.step < steps:
-            started = time.perf_counter()
+    def __post_init__(self) -> None:
+        self._watch = ValueWatch(getattr(self.agent, "settings", {}), self.batches.buffers)
+
+    def run(self, after_update: Callable[[], None]) -> None:
+        """An interrupt lands between two updates."""
+        while self.step < self.steps:
+            if self.experience is not None:
+                self.experience.prepare(self.step)
             with uninterrupted():
-                batch = self.batches.next()
-                metrics = self.agent.update(batch)
-                if not isinstance(metrics, Mapping):
-                    raise InputError("The agent's update must return a dict of metrics, by name.")
-                self.batches.feed_back(batch, metrics.get(TD_ERROR))
-                means.add({name: value for name, value in metrics.items() if name != TD_ERROR})
-                self.step += 1
-            evaluating = self.evaluate is not None and self._due(self.eval_every, steps)
-            logging = evaluating or self._due(self.log_every, steps)
-            logged = means.pop() if logging else {}
-            self.update_seconds += time.perf_counter() - started
-            if logging:
-                self._log(logged, evaluating)
-            on_step(self.step, self.latest)
+                self._update()
+            evaluating = self._due(self.eval_every)
+            if evaluating or self._due(self.log_every):
+                self.report(evaluating)
+            after_update()
+        if self.logged_at != self.step:  # An interrupt fell into the last evaluation.
+            self.report(evaluating=True)
 
-    def _due(self, every: int, steps: int) -> bool:
-        return self.step % every == 0 or self.step == steps
-
-    def _log(self, metrics: dict[str, float], evaluating: bool) -> None:
+    def report(self, evaluating: bool) -> None:
+        metrics = self._means.read()
         diverged = [name for name, value in metrics.items() if not math.isfinite(value)]
+        if self.experience is not None:
+            metrics = {"frames": self.experience.collector.frames, **metrics}
         if evaluating and self.evaluate and not diverged:
-            try:
-                returns = self.evaluate(self.agent.policy)
-            except (Exception, SystemExit) as error:
-                self.logger.log(self.step, metrics)
-                raise EvaluationError(
-                    f"The environment failed in the evaluation after update {self.step:,}, with "
-                    f"{type(error).__name__}: {one_line(error).rstrip('.')}. The policy is saved."
-                ) from error
-            metrics |= {"eval_return": returns.mean(), "eval_return_std": returns.std()}
-        self.logger.log(self.step, metrics)
-        self.latest |= metrics
+            metrics |= self._scores(self.evaluate)
+        with uninterrupted():
+            for logger in self.loggers:
+                logger.log(self.step, metrics)
+            self.latest |= metrics
+            if "eval_return" in metrics:
+                self.evaluated_at = self.step
+                self.on_return(metrics["eval_return"])
+            self.logged_at, self._means = self.step, MetricMeans()
         if diverged:
-            raise JobError(
-                f"Training diverged by update {self.step:,}: {diverged[0]} is "
-                f"{metrics[diverged[0]]}. Lower the agent's learning rates or its reward_scale. "
-                f"The metrics so far are in {self.logger.path}."
-            )
+            value = metrics[diverged[0]]
+            raise DivergenceError(f"{diverged[0]} is {value} by update {self.step:,}")
+        if "q" in metrics:
+            self._watch.check(metrics["q"])
+
+    def require_sound(self) -> None:
+        if not all(map(math.isfinite, self._means.read().values())):
+            self.report(evaluating=False)
+        if not all(weights.isfinite().all() for weights in self.agent.policy.parameters()):
+            raise DivergenceError(f"the policy is no longer finite by update {self.step:,}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "logged_at": self.logged_at,
+            "evaluated_at": self.evaluated_at,
+            "latest": {name: float(value) for name, value in self.latest.items()},
+            "sums": {name: (float(total), n) for name, (total, n) in self._means.totals.items()},
+            "torch": torch.get_rng_state(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.logged_at, self.latest = state["step"], state["logged_at"], state["latest"]
+        self.evaluated_at, self._means.totals = state["evaluated_at"], state["sums"]
+        torch.set_rng_state(state["torch"])
+
+    def _update(self) -> None:
+        batch = self.batches.next()
+        started = time.perf_counter()
+        metrics = self.agent.update(batch)
+        self.update_seconds += time.perf_counter() - started
+        if not isinstance(metrics, Mapping):
+            raise InputError("The agent's update must return a dict of metrics, by name.")
+        self.batches.feed_back(metrics.get(TD_ERROR))
+        self._means.add({name: value for name, value in metrics.items() if name != TD_ERROR})
+        self.step += 1
+
+    def _due(self, every: int) -> bool:
+        return every > 0 and (self.step % every == 0 or self.step == self.steps)
+
+    def _scores(self, evaluate: Callable[[Policy], dict[str, float]]) -> dict[str, float]:
+        self.require_sound()
+        try:
+            with torch.random.fork_rng(()):  # So that when it runs makes no difference to training.
+                return evaluate(self.agent.policy)
+        except (Exception, SystemExit) as error:
+            raise EvaluationError(
+                f"The environment failed in the evaluation after update {self.step:,}, with "
+                f"{type(error).__name__}: {one_line(error).rstrip('.')}."
+            ) from error

@@ -1,19 +1,28 @@
 """A training run's folder."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-from rbtool.agents.policy_file import FINAL_POLICY_FILE
+from rbtool.agents.policy_file import POLICY_FILES
+from rbtool.data.disk.logs import FILE_NAME
+from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, PARTIAL_SUFFIX, replace_file
 from rbtool.errors import InputError
+from rbtool.training.checkpoint import CHECKPOINT_FILE
+from rbtool.training.curves import CURVES_FILE
+from rbtool.training.loggers import METRICS_FILE, TENSORBOARD_FOLDER
+
+Status: TypeAlias = Literal["running", "finished", "interrupted", "failed"]
 
 RUN_FILE = "run.json"
-METRICS_FILE = "metrics.csv"
+REPLAY_FOLDER = "replay"
+REPLACEMENT_FOLDER = f"new{PARTIAL_SUFFIX}"
 FORMAT = "rbtool-run"
 VERSION = 1
-_FILES = (FINAL_POLICY_FILE, METRICS_FILE, CONFIG_FILE, RUN_FILE)
+_FILES = (CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE, CONFIG_FILE, RUN_FILE)
 
 
 def holds_run(folder: Path) -> bool:
@@ -30,37 +39,59 @@ def holds_run(folder: Path) -> bool:
     return is_run
 
 
-class RunFolder:
-    """Where the run replaces an earlier policy, it works in a subfolder until it has its own."""
+def is_unstarted(folder: Path) -> bool:
+    """Whether a run ended before it had saved anything that it learned."""
+    return not any((folder / name).exists() for name in (CHECKPOINT_FILE, POLICY_FILES["final"]))
 
-    def __init__(self, out: Path, facts: dict[str, Any]) -> None:
-        self.out, self._facts = out, facts
-        replacing = (out / FINAL_POLICY_FILE).exists()
-        self.working = out / f"new{PARTIAL_SUFFIX}" if replacing else out
+
+class RunFolder:
+    """Where the run replaces an earlier policy, it works in a subfolder until it has ended."""
+
+    def __init__(self, out: Path, facts: dict[str, Any], resuming: bool) -> None:
+        self.out, self.facts, self._resuming = out, facts, resuming
+        self.working = out if resuming or is_unstarted(out) else out / REPLACEMENT_FOLDER
         self.discard()
         self.working.mkdir(exist_ok=True)
-        self.record("running", 0)
 
-    def record(
-        self, status: Literal["running", "finished", "interrupted", "failed"], updates: int
-    ) -> None:
+    def record(self, status: Status, updates: int) -> None:
         record = {"format": FORMAT, "version": VERSION, "status": status, "updates": updates}
-        replace_file(self.working / RUN_FILE, json.dumps(record | self._facts, indent=1).encode())
+        replace_file(self.working / RUN_FILE, json.dumps(record | self.facts, indent=1).encode())
 
     def promote(self) -> None:
         """Let this run's files take the place of the earlier run's."""
         if self.working != self.out:
-            for name in _FILES:
-                if (self.working / name).exists():
-                    (self.working / name).replace(self.out / name)
-                else:
-                    (self.out / name).unlink(missing_ok=True)
-            self.discard()
+            _delete_run(self.out, keep=RUN_FILE)
+            _move_into(self.working, self.out)
 
     def discard(self) -> None:
-        """Delete what a run wrote in the working folder, and nothing else."""
-        for name in _FILES:
-            (self.working / name).unlink(missing_ok=True)
-        if self.working != self.out:
-            with suppress(OSError):
-                self.working.rmdir()
+        """Delete what a new run wrote in the working folder, and nothing else."""
+        if not self._resuming:
+            _delete_run(self.working)
+            if self.working != self.out:
+                with suppress(OSError):
+                    self.working.rmdir()
+
+
+def _own_files(folder: Path) -> Iterator[Path]:
+    replay = folder / REPLAY_FOLDER
+    yield replay / MANIFEST_FILE
+    yield from (path for path in replay.glob("*") if FILE_NAME.fullmatch(path.name))
+    yield from (folder / TENSORBOARD_FOLDER).glob("events.out.tfevents.*")
+
+
+def _delete_run(folder: Path, keep: str | None = None) -> None:
+    for path in [*(folder / name for name in _FILES if name != keep), *_own_files(folder)]:
+        if not path.parent.is_symlink() or path.parent == folder:
+            path.unlink(missing_ok=True)
+    for name in (REPLAY_FOLDER, TENSORBOARD_FOLDER):
+        with suppress(OSError):
+            (folder / name).rmdir()
+
+
+def _move_into(source: Path, target: Path) -> None:
+    for path in sorted(source.iterdir(), key=lambda path: path.name == CHECKPOINT_FILE):
+        if path.is_dir() and (target / path.name).is_dir():
+            _move_into(path, target / path.name)
+        else:
+            path.replace(target / path.name)
+    source.rmdir()

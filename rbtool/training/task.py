@@ -14,6 +14,7 @@ from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bound
 from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics
 from rbtool.data.steps import (
     ACTION,
+    ACTION_MASK,
     NEXT_OBSERVATION,
     OBSERVATION,
     REWARD,
@@ -29,19 +30,20 @@ from rbtool.errors import InputError
 logger = logging.getLogger(__name__)
 
 
-def require_trainable(summary: Summary) -> None:
+def require_trainable(summary: Summary, needs_rewards: bool) -> None:
     source = summary.source
-    used = (OBSERVATION, ACTION, NEXT_OBSERVATION, REWARD, TERMINATED)
+    used = [OBSERVATION, ACTION, *[NEXT_OBSERVATION, REWARD, TERMINATED] * needs_rewards]
     unused = {dotted(key) for key in summary.fields if not any(_under(key, root) for root in used)}
     for problem in summary.problems:
         if problem.severity == "error" and problem.field not in unused:
             raise InputError(f"Cannot train on {source}: {problem.message}")
-    if not summary.transitions:
+    if not (summary.transitions if needs_rewards else summary.steps):
         raise InputError(f"{source} holds no transitions to train on. Collect some first.")
     for root in used:
         fields = _fields_under(summary, root)
         if not fields:
-            raise InputError(f"{source} has no '{dotted(root)}', which training needs. Add it.")
+            fix = "Add it" if root in (OBSERVATION, ACTION) else "Add it, or use agent=bc"
+            raise InputError(f"{source} has no '{dotted(root)}', which training needs. {fix}.")
         if root in (REWARD, TERMINATED) and any(math.prod(f.shape) != 1 for f in fields.values()):
             raise InputError(
                 f"'{dotted(root)}' in {source} has several values in a row, and training needs "
@@ -49,11 +51,12 @@ def require_trainable(summary: Summary) -> None:
             )
 
 
-def find_spaces(summary: Summary, env: Env | None) -> tuple[Space, Space]:
+def find_spaces(
+    summary: Summary, env: Env | None, owner: str = "the spaces it records"
+) -> tuple[Space, Space]:
     """The environment's spaces, else the recorded ones, else what the values suggest."""
     recorded = summary.metadata
     if env is None:
-        owner = "the spaces it records"
         observations, actions = recorded.observation_space, recorded.action_space
         if observations is None:
             observations = _infer_observations(_fields_under(summary, OBSERVATION))
@@ -84,6 +87,20 @@ def observation_stats(summary: Summary, space: Space) -> dict[Key, tuple[Array, 
     }
 
 
+def has_masks(summary: Summary, actions: Space, needs_successors: bool) -> bool:
+    """Whether the steps say, beside their observations, which actions were allowed."""
+    field = summary.fields.get(ACTION_MASK)
+    if field is None or not isinstance(actions, spaces.Discrete):
+        return False
+    for key in (ACTION_MASK, *[("next", *ACTION_MASK)] * needs_successors):
+        if key not in summary.fields or summary.fields[key].shape != (actions.n,):
+            raise InputError(
+                f"{summary.source} has action masks, so it needs {actions.n} flags a step in "
+                f"'{dotted(key)}'. Correct that field, or drop 'action_mask'."
+            )
+    return True
+
+
 def with_frame_stack(task: Task, frames: int | None) -> Task:
     if frames is None:
         return task
@@ -105,6 +122,8 @@ def _fields_under(summary: Summary, root: Key) -> dict[Key, FieldStatistics]:
 
 def _misfit(summary: Summary, root: Key, space: Space) -> str | None:
     fields, leaves = _fields_under(summary, root), leaf_spaces(space)
+    if root == NEXT_OBSERVATION and not fields:
+        return None
     if fields.keys() != leaves.keys():
         names = ", ".join(f"'{dotted(root + key)}'" for key in fields)
         return f"it has {names}, and the space is {describe_space(space)}"
@@ -148,6 +167,8 @@ def _report_unseen_actions(summary: Summary, space: Space) -> None:
 
 def _infer_observations(fields: dict[Key, FieldStatistics]) -> Space:
     if () in fields:
+        if fields[()].dtype == np.uint8:
+            return spaces.Box(0, 255, fields[()].shape, np.uint8)
         return spaces.Box(-np.inf, np.inf, fields[()].shape)
     members = {
         name: _infer_observations({key[1:]: f for key, f in fields.items() if key[0] == name})

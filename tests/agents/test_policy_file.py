@@ -14,7 +14,8 @@ from gymnasium.spaces import Box, Discrete
 
 from rbtool.agents import policy_file
 from rbtool.agents.cql import CQL
-from rbtool.agents.policy_file import FINAL_POLICY_FILE, load_policy, save_policy
+from rbtool.agents.policy_file import POLICY_FILES, load_policy, save_policy
+from rbtool.agents.tensor_file import TensorFormat
 from rbtool.errors import InputError
 from tests.agents.support import make_task, random_batch
 
@@ -27,7 +28,7 @@ print(load_policy(sys.argv[1])(json.loads(sys.argv[2])).tolist())
 
 @pytest.fixture
 def saved(tmp_path):
-    path = tmp_path / FINAL_POLICY_FILE
+    path = tmp_path / POLICY_FILES["final"]
     save_policy(CQL(make_task(), hidden_sizes=[8]).policy, path, {"updates": 7})
     return path
 
@@ -41,7 +42,7 @@ def test_subclass_policy_gives_the_same_actions_in_a_new_process(tmp_path):
     task = make_task(Box(999, 1001, (2,)), Box(0, 100, (1,)), stats=stats, precision="bfloat16")
     agent, batch = Local(task, hidden_sizes=[8, 8]), random_batch(task, rows=4)
     agent.update(batch)
-    save_policy(agent.policy, tmp_path / FINAL_POLICY_FILE, {})
+    save_policy(agent.policy, tmp_path / POLICY_FILES["final"], {})
     observations = batch["observation"].tolist()
     command = [sys.executable, "-c", LOAD_AND_ACT, tmp_path, json.dumps(observations)]
     actions = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -69,7 +70,14 @@ def test_reads_version_1_as_documented(tmp_path):
         "layers.1.weight": np.float32([[0.5, 3]]),
     }
     box = {"type": "Box", "dtype": "float32", "shape": [1], "low": 0.0, "high": 100.0}
-    architecture = {"type": "mlp", "hidden_sizes": [2], "activation": "relu", "output": "tanh"}
+    architecture = {
+        "type": "mlp",
+        "hidden_sizes": [2],
+        "activation": "relu",
+        "images": [],
+        "takes_mask": False,
+        "output": "tanh",
+    }
     header = {"format": "rbtool-policy", "version": 1, "architecture": architecture, "metadata": {}}
     text = json.dumps(header | {"observation_space": box, "action_space": box})
     content = text.encode() + b"".join(tensor.tobytes() for tensor in tensors.values())
@@ -91,21 +99,21 @@ def test_reads_version_1_as_documented(tmp_path):
 )
 def test_damaged_file_is_named(saved, damage):
     saved.write_bytes(damage(saved.read_bytes()))
-    with pytest.raises(InputError, match=f"{FINAL_POLICY_FILE} is damaged"):
+    with pytest.raises(InputError, match="safetensors is damaged"):
         load_policy(saved)
 
 
 def test_missing_file_is_named(tmp_path):
-    with pytest.raises(InputError, match=f"no policy at .*{FINAL_POLICY_FILE}"):
+    with pytest.raises(InputError, match=r"no policy at .*policy-final"):
         load_policy(tmp_path)
 
 
 def test_newer_version_is_refused(saved, monkeypatch):
     policy = load_policy(saved)
     with monkeypatch.context() as patch:
-        patch.setattr(policy_file, "VERSION", 2)
+        patch.setattr(policy_file, "POLICY", TensorFormat("policy", 2))
         save_policy(policy, saved, {})
-    with pytest.raises(InputError, match=f"{FINAL_POLICY_FILE} .* version 2"):
+    with pytest.raises(InputError, match=r"safetensors .* version 2"):
         load_policy(saved)
 
 

@@ -43,7 +43,7 @@ from tests.helpers import run_python
         ("collect --config-name nothing", "nothing"),
         ("collect --frames 5", "--frames"),
         ("train", "rbtool collect"),
-        ("train collector=single", "no config group 'collector'"),
+        ("train policy=random", "no config group 'policy'"),
         ("train data=d agent.hidden_sizes=[a]", "agent.hidden_sizes must be a list"),
         ("train data=d train.precision=half", "one of auto, float32, bfloat16"),
         ("train data=nothing.h5", "nothing.h5 does not exist"),

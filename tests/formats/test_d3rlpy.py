@@ -25,7 +25,7 @@ def column(buffer, *key):
     ],
 )
 def test_published_files(datasets, name, counts, mean_return):
-    report = inspect_buffer(datasets / "d3rlpy" / f"{name}_v1.1.0.h5").to_json()
+    report = inspect_buffer(datasets / "d3rlpy" / f"{name}_v1.1.0.h5")
     names = ("steps", "transitions", "episodes", "terminated", "truncated")
     assert [report[name] for name in names] == counts
     assert report["return"]["mean"] == pytest.approx(mean_return, abs=5e-5)
@@ -43,13 +43,13 @@ def test_v1_ends_only_on_an_episodes_last_row(tmp_path, any_chunk_size):
     assert column(buffer, "next", "terminated") == [0, 0, 1, 0, 0, 0]
     assert column(buffer, "next", "truncated") == [0, 0, 0, 0, 0, 1]
     assert column(buffer, "collector", "traj_ids") == [0, 0, 0, 1, 1, 1]
-    assert [p.rows for p in inspect_buffer(path).problems if p.kind == "terminal_before_end"] == [
-        [1]
-    ]
+    assert [
+        p["rows"] for p in inspect_buffer(path)["problems"] if p["kind"] == "terminal_before_end"
+    ] == [[1]]
 
 
 def test_v1_without_episode_terminals_has_an_unfinished_tail(tmp_path):
-    report = inspect_buffer(write_d3rlpy_v1(tmp_path / "a.h5", episode_terminals=None)).to_json()
+    report = inspect_buffer(write_d3rlpy_v1(tmp_path / "a.h5", episode_terminals=None))
     assert (report["episodes"], report["unfinished_episodes"], report["transitions"]) == (1, 1, 5)
 
 

@@ -1,0 +1,8 @@
+# Double DQN; see docs/agents.md.
+_target_: rbtool.DQN
+hidden_sizes: [128, 128]
+gamma: 0.99
+critic_lr: 1e-3
+polyak_rate: 0.005
+reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
+reward_shift: 0.0

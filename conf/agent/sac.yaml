@@ -1,0 +1,10 @@
+# Soft actor-critic; see docs/agents.md.
+_target_: rbtool.SAC
+hidden_sizes: [256, 256]
+gamma: 0.99
+actor_lr: 3e-4
+critic_lr: 1e-3
+alpha_lr: 1e-3  # learning rate of the entropy weight
+polyak_rate: 0.005
+reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
+reward_shift: 0.0

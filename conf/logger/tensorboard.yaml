@@ -1,0 +1,2 @@
+# Beside metrics.csv, which every run has.
+_target_: rbtool.TensorBoardLogger

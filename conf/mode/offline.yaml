@@ -1,0 +1,3 @@
+# @package _global_
+# Learn from data alone.
+mode: offline

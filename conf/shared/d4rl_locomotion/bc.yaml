@@ -1,0 +1,2 @@
+agent:
+  actor_lr: 3e-4

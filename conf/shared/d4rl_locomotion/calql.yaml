@@ -1,0 +1,2 @@
+defaults:
+  - cql@_global_

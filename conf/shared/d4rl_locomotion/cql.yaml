@@ -1,0 +1,7 @@
+agent:
+  hidden_sizes: [256, 256, 256]
+  actor_lr: 3e-5
+  alpha_lr: 3e-5
+  critic_lr: 3e-4
+  conservative_weight: 10.0
+  orthogonal_init: true

@@ -1,0 +1,5 @@
+# The two penalties were tuned for each dataset, so tune them for yours.
+agent:
+  hidden_sizes: [256, 256, 256]
+train:
+  batch_size: 1024

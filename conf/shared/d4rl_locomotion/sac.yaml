@@ -1,0 +1,3 @@
+agent:
+  critic_lr: 3e-4
+  alpha_lr: 3e-4

@@ -1,0 +1,58 @@
+"""CQL's defaults for each kind of action space."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rbtool.errors import InputError
+
+DISCRETE: dict[str, Any] = {
+    "hidden_sizes": (128, 128),
+    "critic_lr": 1e-3,
+    "conservative_weight": 2.0,
+}
+CONTINUOUS_ONLY: dict[str, Any] = {
+    "actor_lr": 3e-4,
+    "alpha_lr": 3e-3,
+    "action_samples": 10,
+    "max_q_backup": False,
+    "entropy_backup": False,
+    "bc_warmup_steps": 0,
+    "orthogonal_init": False,
+    "penalty_gradient": "sampled",
+}
+CONTINUOUS: dict[str, Any] = {
+    "hidden_sizes": (256, 256),
+    "critic_lr": 3e-4,
+    "conservative_weight": 1.0,
+    **CONTINUOUS_ONLY,
+}
+
+
+def with_defaults(
+    given: Mapping[str, Any], *, discrete: bool, custom_penalty: bool, online: bool
+) -> dict[str, Any]:
+    """The options that apply, with a default in place of each None."""
+    defaults = DISCRETE if discrete else CONTINUOUS
+    if online:
+        # Fresh data corrects wrong values, and a strong penalty holds on to the first habits.
+        defaults = {**defaults, "conservative_weight": 0.1}
+    if discrete:
+        for name in CONTINUOUS_ONLY:
+            if given[name] is not None:
+                raise InputError(
+                    f"{name} applies only to continuous actions, and these are discrete. "
+                    "Leave it out."
+                )
+        given = {name: value for name, value in given.items() if name not in CONTINUOUS_ONLY}
+    elif custom_penalty:
+        if given["penalty_gradient"] == "sampled":
+            raise InputError(
+                "penalty_gradient=sampled is right only for CQL's own penalty, which this agent "
+                "overrides. Set it to exact or leave it out."
+            )
+        defaults = {**defaults, "penalty_gradient": "exact"}
+    if given["lagrange_threshold"] is not None and given["conservative_weight"] == 0:
+        raise InputError(
+            "lagrange_threshold has no effect with conservative_weight=0. Leave one out."
+        )
+    return {name: defaults.get(name) if value is None else value for name, value in given.items()}

@@ -1,0 +1,146 @@
+"""Running a sweep through Hydra's sweeper and launcher, and summing it up."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import typer
+from hydra.core.hydra_config import HydraConfig
+
+from rbtool.cli.display import counted, number, print_groups, print_table
+from rbtool.cli.messages import FAILED, report_error, say, show_logs
+from rbtool.config.composing import run_with_hydra
+from rbtool.config.overrides import key_of, values_given
+from rbtool.data.disk.manifest import MANIFEST_FILE
+from rbtool.data.files import CONFIG_FILE, make_folder, replace_file
+from rbtool.errors import InputError
+from rbtool.evaluation.scores import group_by_config, mean_interval
+from rbtool.interrupts import stop_on_signals
+from rbtool.jobs.outputs import output_folder
+
+_SCORES = {"collect": "Data's return", "train": "Final policy's return"}
+
+
+class Outcome(NamedTuple):
+    interrupted: bool
+    score: float | None
+
+
+Job = Callable[[dict[str, Any]], Outcome]
+"""Runs one config, and prints its result."""
+
+
+def sweep(command: str, job: Job, overrides: Sequence[str], flags: Sequence[str]) -> None:
+    with _folders(command, overrides) as (default_out, scratch):
+        swept = frozenset(
+            key_of(one) for one in overrides if len(values_given([one], key_of(one))) > 1
+        )
+        try:
+            run_with_hydra(
+                command, _Task(job, default_out, scratch, swept), overrides, flags, scratch
+            )
+        finally:
+            files = sorted(scratch.glob("job-*.json"), key=lambda file: int(file.stem[4:]))
+            records = [json.loads(file.read_bytes()) for file in files]
+            _print_results(command, records)
+    if any(record["status"] == "interrupted" for record in records):
+        raise KeyboardInterrupt
+    if any(record["status"] != "done" for record in records):
+        raise typer.Exit(FAILED)
+
+
+@contextmanager
+def _folders(command: str, overrides: Sequence[str]) -> Iterator[tuple[Path, Path]]:
+    """The sweep's folder, and one in it for Hydra, where other machines can reach it too."""
+    named = values_given(overrides, "out")
+    is_plain = len(named) == 1 and named[0] and "${" not in str(named[0])
+    with output_folder(
+        Path(str(named[0])).expanduser() if is_plain else None, command, "sweep"
+    ) as out:
+        _require_free(out)
+        created = make_folder(out)
+        scratch = Path(tempfile.mkdtemp(prefix=".hydra-", dir=out)).absolute()
+        try:
+            yield out, scratch
+        finally:
+            if not (scratch / ".submitit").exists():  # Or it has the jobs' only logs.
+                shutil.rmtree(scratch, ignore_errors=True)
+            with suppress(OSError):
+                for folder in created:
+                    folder.rmdir()
+
+
+def _require_free(out: Path) -> None:
+    if any((out / name).exists() for name in (MANIFEST_FILE, CONFIG_FILE)):
+        raise InputError(f"{out} holds a buffer or a run. Give the sweep its own out.")
+
+
+@dataclass(frozen=True)
+class _Task:
+    """A launcher may run it in another process, so each job leaves its record in a file."""
+
+    job: Job
+    default_out: Path
+    scratch: Path
+    swept_keys: frozenset[str]
+
+    def __call__(self, config: dict[str, Any]) -> float:
+        """Gives the score, for a sweeper that optimises."""
+        hydra = HydraConfig.get()
+        out = Path(str(config.get("out") or self.default_out), str(hydra.job.num)).expanduser()
+        record = {"out": str(out), "overrides": list(hydra.overrides.task), "config": config}
+
+        def note(status: str, score: float | None = None) -> None:
+            content = json.dumps(record | {"status": status, "score": score}, default=str)
+            replace_file(self.scratch / f"job-{hydra.job.num}.json", content.encode())
+
+        note("killed")  # Unless it lives to say otherwise.
+        shown = (one for one in hydra.overrides.task if key_of(one) in self.swept_keys)
+        say(f"Job {hydra.job.num}: {' '.join(shown)}".removesuffix(": "))
+        try:
+            with show_logs(), stop_on_signals():
+                _require_free(out.parent)
+                outcome = self.job({**config, "out": str(out)})
+        except KeyboardInterrupt:
+            outcome = Outcome(True, None)
+        except Exception as error:
+            report_error(error)
+            note("failed")
+            return math.nan
+        note("interrupted" if outcome.interrupted else "done", outcome.score)
+        if outcome.interrupted:
+            raise KeyboardInterrupt
+        return math.nan if outcome.score is None else outcome.score
+
+
+def _print_results(command: str, records: Sequence[Mapping[str, Any]]) -> None:
+    if not records:
+        return
+    failed = sum(record["status"] in ("failed", "killed") for record in records)
+    print(f"Sweep of {counted(len(records), 'job')}, {failed} failed")
+    common = set.intersection(*(set(record["overrides"]) for record in records))
+    settings = [[one for one in record["overrides"] if one not in common] for record in records]
+    rows = [
+        (record["out"], " ".join(own), record["status"], number(record["score"]))
+        for record, own in zip(records, settings, strict=True)
+    ]
+    print_table([("Folder", "Settings", "Status", _SCORES[command]), *rows], right_from=3)
+
+    done = [
+        n for n, one in enumerate(records) if one["status"] == "done" and one["score"] is not None
+    ]
+    groups = [
+        (
+            [one for one in settings[done[members[0]]] if key_of(one) != "seed"],
+            mean_interval([records[done[member]]["score"] for member in members]),
+        )
+        for _, members in group_by_config([records[n]["config"] for n in done])
+    ]
+    if any(scores["n"] > 1 for _, scores in groups):
+        print_groups(_SCORES[command], groups)

@@ -1,0 +1,76 @@
+"""Wording Hydra's errors as one line with the fix."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rbtool.config.defaults import built_in_options
+from rbtool.config.groups import CONF, TRAIN_ONLY_ENVS, group_options
+from rbtool.errors import nearest, one_line
+
+
+def explain(error: Exception, command: str) -> str:
+    text = str(error)
+    groups = group_options(command)
+    if isinstance(error, MissingConfigException):
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if group.startswith("shared/"):
+            preset = group.removeprefix("shared/")
+            return f"preset={preset} has no recipe for agent={option}. Remove it."
+        if error.options:
+            offered = set(error.options) - set(TRAIN_ONLY_ENVS if command == "collect" else ())
+            return f"There is no {group}={option}. {nearest(option, offered)}"
+        return f"There is no config '{error.missing_cfg_file}'. Check its name and --config-dir."
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Hydra cannot read the override {error.override!r}. Quote the value, as in "
+            "\"key='a b'\", or give a path with --out or --data."
+        )
+    if unknown := re.match(r"Could not override '(.+?)'", text):
+        key, node = unknown[1], getattr(error.__cause__, "parent_node", None)
+        if node is None and key in groups:
+            return f"This config has no choice of {key} to replace. Write +{key}=OPTION instead."
+        if node is None:
+            return f"{command} has no config group '{key}'. {nearest(key, groups)}"
+        if other := _command_with_key(key, command):
+            return f"Unknown config key '{key}'. It belongs to {other}, not to {command}."
+        return f"Unknown config key '{key}'. {_advise_key(key, node._get_root())}"
+    if ambiguous := re.match(r"Ambiguous value for argument '(.+?)'\n", text):
+        return (
+            f"'{ambiguous[1]}' has several values. Add -m to sweep over them, or write a list as "
+            "[a,b], or give a path with --out or --data."
+        )
+    if isinstance(error, OmegaConfBaseException):
+        return f"Bad value for '{error.full_key}': {text.splitlines()[0]}. Set it."
+    cause = f" ({str(error.__cause__).splitlines()[0]})" if str(error.__cause__ or "") else ""
+    return f"Bad config: {one_line(error)}{cause}"
+
+
+def _command_with_key(key: str, besides: str) -> str | None:
+    other = "train" if besides == "collect" else "collect"
+    keys = _dotted_keys(OmegaConf.to_container(OmegaConf.load(CONF / f"{other}.yaml")))
+    return other if key in keys else None
+
+
+def _advise_key(key: str, root: DictConfig) -> str:
+    known = [
+        name for name in _dotted_keys(OmegaConf.to_container(root)) if not name.startswith("hydra")
+    ]
+    same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+    group, _, name = key.partition(".")
+    if owners := [one for one, keys in built_in_options(group).items() if name in keys]:
+        return f"It belongs to {group}={' or '.join(owners)}."
+    if same_name:
+        return f"Did you mean '{same_name[0]}'?"
+    return nearest(key, known, f"See --cfg job for the keys; a class of your own takes +{key}=...")
+
+
+def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(node, dict):
+        for name, value in node.items():
+            yield f"{prefix}{name}"
+            yield from _dotted_keys(value, f"{prefix}{name}.")

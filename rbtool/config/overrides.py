@@ -1,0 +1,64 @@
+"""Writing and reading Hydra's overrides."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from rbtool.errors import InputError
+
+_PATH_KEYS = r"out|data|init_from|storage\.scratch_dir|policy\.path"
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def values_given(overrides: Iterable[str], key: str) -> list[Any]:
+    """What the last override of a key sets it to: no value, one, or a sweep's several."""
+    for override in reversed([one for one in overrides if key_of(one) == key]):
+        try:
+            parsed = OverridesParser.create().parse_override(as_meant(override))
+        except HydraException:
+            break  # Composing will explain it.
+        if not parsed.is_sweep_override():
+            return [parsed.value()]
+        if parsed.is_discrete_sweep():
+            return [getattr(one, "text", one) for one in parsed.sweep_iterator()]
+    return []
+
+
+def spelled(value: Any) -> str:
+    """A Python value as an override's."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, Real):
+        return str(int(value)) if isinstance(value, Integral) else repr(float(value))
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(escaped(os.fspath(value)), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{spelled(one)}" for name, one in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(spelled, value)) + "]"
+    raise InputError(
+        f"A config holds only plain values, not {value!r}. Name a class with its _target_."
+    )
+
+
+def escaped(text: str) -> str:
+    """So that OmegaConf takes none of it for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def as_meant(override: str) -> str:
+    """Any env.kwargs key is welcome, and a path is text even where it looks like a number."""
+    if "=" not in override and not override.startswith("~"):
+        raise InputError(f"'{override}' is not an override. Write KEY=VALUE; see --help.")
+    if path := re.fullmatch(rf"({_PATH_KEYS})=(?!null$)([\w.+-]+)", override):
+        return f"{path[1]}={spelled(path[2])}"
+    return re.sub(r"^(?=env\.kwargs[.=]|collector\.(exploration|postproc)\.)", "++", override)

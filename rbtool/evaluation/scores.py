@@ -1,0 +1,63 @@
+"""Putting returns on a common scale, and taking their mean over seeds."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rbtool.data.steps import Array
+
+
+def normalized(returns: Array, reference: Sequence[float]) -> Array:
+    """0 at the lower reference score and 100 at the higher."""
+    low, high = reference
+    return 100 * (returns - low) / (high - low)
+
+
+def mean_interval(values: Sequence[float]) -> dict[str, Any]:
+    """The mean, and Student's 95% interval for it. One value has none."""
+    count, mean = len(values), float(np.mean(values))
+    if count < 2:
+        return {"n": count, "mean": mean, "low": None, "high": None}
+    radius = float(_t_quantile(count - 1) * np.std(values, ddof=1) / np.sqrt(count))
+    return {"n": count, "mean": mean, "low": mean - radius, "high": mean + radius}
+
+
+def group_by_config(configs: Sequence[Mapping[str, Any]]) -> list[tuple[dict[str, Any], list[int]]]:
+    """The positions of configs that differ only by seed, with what sets each group apart."""
+    flat = [
+        {k: v for k, v in _flat(one) if k not in ("seed", "out", "overwrite")} for one in configs
+    ]
+    groups: dict[str, list[int]] = {}
+    for position, config in enumerate(flat):
+        groups.setdefault(json.dumps(config, sort_keys=True, default=str), []).append(position)
+    keys = dict.fromkeys(key for config in flat for key in config)
+    varied = [key for key in keys if any(one.get(key) != flat[0].get(key) for one in flat)]
+    # Another class brings other options, which would only be noise.
+    classes = tuple(key.removesuffix("_target_") for key in varied if key.endswith("._target_"))
+
+    def label(own: Mapping[str, Any]) -> dict[str, Any]:
+        def matters(key: str) -> bool:
+            kinds = [f"{prefix}_target_" for prefix in classes if key.startswith(prefix)]
+            peers = [one for one in flat if all(one.get(k) == own.get(k) for k in kinds)]
+            return key in kinds or any(one.get(key) != own.get(key) for one in peers)
+
+        return {key: own.get(key) for key in varied if matters(key)}
+
+    return [(label(flat[members[0]]), members) for members in groups.values()]
+
+
+def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in node.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _t_quantile(freedom: int) -> float:
+    """With t = sqrt(freedom) * tan(angle), the density of the angle is cos^(freedom - 1)."""
+    edges = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return float(np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))

@@ -1,0 +1,113 @@
+"""A training run's agent: the task that it is given, and any checkpoint that it starts from."""
+
+import inspect
+import logging
+from dataclasses import replace
+
+from gymnasium import spaces
+
+from rbtool.agents.dqn import DQN
+from rbtool.agents.policy import Policy
+from rbtool.agents.protocol import Agent
+from rbtool.agents.sac import SAC
+from rbtool.agents.task import Task
+from rbtool.buffers.leaves import resolve_device
+from rbtool.config.building import Blueprint
+from rbtool.config.schemas import TrainConfig
+from rbtool.data.metadata import Metadata
+from rbtool.data.spaces import Space
+from rbtool.envs.matching import describe_mismatch
+from rbtool.envs.recipes import Env
+from rbtool.errors import InputError, nearest
+from rbtool.jobs.train_data import TrainingData
+from rbtool.training.buffer import NEEDS
+from rbtool.training.checkpoint import Checkpoint
+from rbtool.training.task import find_spaces, has_masks, observation_stats, with_frame_stack
+
+logger = logging.getLogger(__name__)
+
+
+class AgentPlan:
+    def __init__(self, config: TrainConfig) -> None:
+        self._config, self._blueprint = config, Blueprint("agent", config.agent, supplied=["task"])
+        target = self._blueprint.target
+        self.name = config.agent["_target_"].rpartition(".")[2]
+        self.device = resolve_device(config.device.policy)
+        self.needs = tuple(getattr(target, "needs", ("reward",)))
+        for need in set(self.needs) - set(NEEDS):
+            raise InputError(f"{self.name}.needs cannot hold '{need}'. {nearest(str(need), NEEDS)}")
+        if "reward" not in self.needs and config.mode != "offline":
+            raise InputError(
+                f"{self.name} reads no rewards, so its own steps would teach it nothing. Use "
+                "mode=offline, or another agent."
+            )
+        own_gamma = inspect.signature(target).parameters.get("gamma")
+        default = (
+            own_gamma.default if own_gamma and own_gamma.default is not own_gamma.empty else None
+        )
+        self.gamma: float | None = self._blueprint.arguments.get("gamma", default)
+
+    def build(
+        self,
+        data: TrainingData | None,
+        env: Env | None,
+        earlier: Checkpoint | None,
+        env_gives_masks: bool,
+    ) -> tuple[Agent, Task]:
+        """The agent, and its task before any frame stack."""
+        config = self._config
+        observations, actions = _spaces(data, env, earlier)
+        if data is None:
+            takes_mask = env_gives_masks and isinstance(actions, spaces.Discrete)
+        else:
+            takes_mask = has_masks(data.summary, actions, "reward" in self.needs)
+        if earlier is not None:
+            if data is not None and takes_mask != earlier.facts["takes_mask"]:
+                raise InputError(
+                    f"Only one of {data.summary.source} and {earlier.path.parent} has action "
+                    "masks. Use data of the same kind."
+                )
+            takes_mask = earlier.facts["takes_mask"]
+        task = Task(
+            observations,
+            actions,
+            observation_stats(data.summary, observations) if data else {},
+            self.device,
+            config.train.precision,
+            config.seed,
+            takes_mask=takes_mask,
+            return_range=data.return_range() if data else None,
+            from_scratch=config.from_scratch,
+        )
+        agent = self._blueprint.build(with_frame_stack(task, config.buffer.frame_stack))
+        if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
+            raise InputError(
+                f"{self.name} is not an agent. Give it `update`, and an rbtool.Policy as `policy`."
+            )
+        agent.policy.metadata["frame_stack"] = config.buffer.frame_stack
+        if type(agent) in (SAC, DQN) and config.mode == "offline":
+            logger.warning(
+                f"{self.name} overrates actions that the data lacks. Offline, agent=cql is safer."
+            )
+        return agent, task
+
+
+def _spaces(
+    data: TrainingData | None, env: Env | None, earlier: Checkpoint | None
+) -> tuple[Space, Space]:
+    if earlier is None:
+        if data is not None:
+            return find_spaces(data.summary, env)
+        assert env is not None
+        return env.observation_space, env.action_space
+    # Its weights mean something only with the bounds that they were trained in.
+    own, run = earlier.problem, earlier.path.parent
+    if env is not None and (mismatch := describe_mismatch(own, env)):
+        raise InputError(
+            f"{run} does not fit this environment: {mismatch}. Pass its env, or env=auto."
+        )
+    if data is not None:
+        metadata = Metadata(own.observation_space, own.action_space)
+        find_spaces(replace(data.summary, metadata=metadata), None, owner=f"the agent of {run}")
+    assert own.observation_space is not None and own.action_space is not None
+    return own.observation_space, own.action_space

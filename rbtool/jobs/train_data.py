@@ -1,0 +1,136 @@
+"""The data of a training run: opened, checked, and put into buffers."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from rbtool.analysis.pooling import pooled
+from rbtool.analysis.summary import Summary, summarize
+from rbtool.config.parts import build_parts, build_transforms
+from rbtool.config.schemas import TrainConfig
+from rbtool.data.dataset import Dataset
+from rbtool.data.fingerprint import fingerprint
+from rbtool.data.metadata import EnvRecipe
+from rbtool.data.steps import ACTION_MASK
+from rbtool.envs.matching import describe_mismatch
+from rbtool.errors import InputError
+from rbtool.jobs.datasets import fill_buffer
+from rbtool.training.batches import try_sampling
+from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.mixing import divide
+from rbtool.training.task import require_trainable
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    datasets: Sequence[Dataset]
+    summaries: Sequence[Summary]
+    summary: Summary
+    """Of them all."""
+    fingerprints: list[str]
+
+    @classmethod
+    def read(cls, datasets: Sequence[Dataset], needs_rewards: bool) -> Self:
+        summaries = [summarize(dataset, checksums=True) for dataset in datasets]
+        summary = pooled(summaries)
+        for one in summaries:
+            require_trainable(one, needs_rewards)
+            if describe_mismatch(one.metadata, summary.metadata):
+                raise InputError(f"{summary.source} record different spaces. Use data of one task.")
+            if ACTION_MASK in one.fields and ACTION_MASK not in summary.fields:
+                raise InputError(
+                    f"{one.source} has action masks, and other data has none. Make them alike."
+                )
+        return cls(datasets, summaries, summary, [fingerprint(one) for one in datasets])
+
+    def return_range(self) -> float | None:
+        episodes = self.summary.episodes
+        returns = episodes.returns[episodes.finished & np.isfinite(episodes.returns)]
+        return float(np.ptp(returns)) if len(returns) else None
+
+    def require_unchanged(self, recorded: Sequence[str]) -> None:
+        if list(recorded) != self.fingerprints:
+            raise InputError(
+                f"{self.summary.source} is not the data that the run was trained on. Restore it, or "
+                "start a new run from this one's agent, with init_from=RUN in place of --resume."
+            )
+
+
+def recorded_env(datasets: Sequence[Dataset], must_agree: bool) -> EnvRecipe | None:
+    recipes = [one.metadata.env for one in datasets if one.metadata.env]
+    for other in recipes[1:]:
+        if replace(other, vector=recipes[0].vector) != recipes[0]:
+            if must_agree:
+                raise InputError(
+                    f"The datasets come from {recipes[0]} and from {other}. Pass the env to "
+                    "evaluate in, or env=none."
+                )
+            return None
+    return recipes[0] if recipes else None
+
+
+def require_outside(datasets: Sequence[Dataset], out: Path) -> None:
+    for dataset in datasets:
+        if dataset.path.resolve().is_relative_to(out.resolve()) and dataset.path.exists():
+            raise InputError(
+                f"{dataset.path} is inside {out}, which this run replaces. Use another out."
+            )
+
+
+class BufferPlan:
+    """One buffer for each dataset, and a last one for a collector, all of the configured parts."""
+
+    def __init__(self, config: TrainConfig, needs: Collection[str], gamma: float | None) -> None:
+        self._config, self._needs, self._gamma = config, needs, gamma
+        if gamma is None and (config.buffer.n_step or "return_to_go" in needs):
+            raise InputError(
+                "buffer.n_step and returns-to-go discount by agent.gamma, and this agent has none. "
+                "Remove n_step, or use an agent that learns values."
+            )
+        sampler = self._buffer(0, config.train.batch_size, is_growing=False).sampler
+        slicing: Any = getattr(sampler, "slicing", None)
+        self._unit = (slicing.slice_len or slicing.num_slices) if slicing else 1
+
+    def build(self, data: TrainingData | None) -> list[TrainingBuffer]:
+        datasets = data.datasets if data else ()
+        sizes = divide(self._config.train.batch_size, self._shares(data), self._unit)
+        buffers = [self._buffer(n, size, n == len(datasets)) for n, size in enumerate(sizes)]
+        for buffer, dataset in zip(buffers, datasets, strict=False):
+            fill_buffer(buffer, dataset)
+            try_sampling(buffer)
+        return buffers
+
+    def _shares(self, data: TrainingData | None) -> list[float]:
+        if data is None:
+            return [1.0]
+        loop = self._config.train
+        weights = loop.data_weights or [float(one.steps) for one in data.summaries]
+        if len(weights) != len(data.summaries):
+            raise InputError(
+                f"train.data_weights lists {len(weights)} for {len(data.summaries)} datasets. "
+                "Give one each."
+            )
+        if self._config.mode == "offline":
+            return weights
+        ratio = loop.offline_ratio or 0.5
+        return [*(ratio * weight / sum(weights) for weight in weights), 1 - ratio]
+
+    def _buffer(self, number: int, batch_size: int, is_growing: bool) -> TrainingBuffer:
+        config, options = self._config, self._config.buffer
+        seeds = np.random.SeedSequence([config.seed, number])
+        return TrainingBuffer(
+            needs=self._needs,
+            return_gamma=self._gamma or 0.0,
+            is_growing=is_growing,
+            **build_parts(config),
+            seed=int(seeds.generate_state(1)[0]) if number else config.seed,
+            batch_size=batch_size,
+            transform=build_transforms(options.transforms, "buffer.transforms"),
+            prefetch=options.prefetch,
+            n_step=options.n_step,
+            gamma=self._gamma if options.n_step else None,
+            frame_stack=options.frame_stack,
+        )

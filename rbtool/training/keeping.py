@@ -1,0 +1,160 @@
+"""What a run saves and when, and the way back from it."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy, save_policy
+from rbtool.data.disk.manifest import MANIFEST_FILE
+from rbtool.data.metadata import Metadata
+from rbtool.errors import InputError, JobError, one_line
+from rbtool.interrupts import uninterrupted
+from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_resumable
+from rbtool.training.curves import draw_curves
+from rbtool.training.health import DivergenceError
+from rbtool.training.loop import EvaluationError, Trainer
+from rbtool.training.online import CollectingError
+from rbtool.training.run_folder import REPLAY_FOLDER, RunFolder, Status
+
+_SECONDS_BETWEEN_CHECKPOINTS = 60.0
+
+
+@dataclass
+class Keeper:
+    """Runs a trainer, and keeps whatever is sound however that ends."""
+
+    trainer: Trainer
+    folder: RunFolder
+    problem: Metadata
+    datasets: list[TrainingBuffer]
+    """The buffers whose rows are not saved with the run."""
+    checkpoint_every: int | None
+    best: tuple[float, int] | None = None
+    """The highest mean return of any evaluation, and its update."""
+    _ended_with_policy: bool = False
+    _saved_step: int | None = None
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def resume(self, checkpoint: Checkpoint | None) -> None:
+        """Take up all of a checkpoint but the agent. With None, the run had saved no update."""
+        trainer, working = self.trainer, self.folder.working
+        state = checkpoint.state if checkpoint else {}
+        if checkpoint is not None:
+            trainer.load_state_dict(state["loop"])
+            self._saved_step = trainer.step
+            for buffer, own in zip(self.datasets, state["samplers"], strict=True):
+                buffer.load_sampling_state(own)
+        if (experience := trainer.experience) is not None:
+            if (working / REPLAY_FOLDER / MANIFEST_FILE).exists() or trainer.step:
+                ours = experience.buffer.metadata.provenance
+                experience.buffer.loads(working / REPLAY_FOLDER)
+                experience.buffer.metadata.provenance += ours
+            experience.resume(state.get("collector"))
+        if (working / POLICY_FILES["best"]).exists():
+            saved = load_policy(working, "best").metadata
+            self.best = saved["eval_return"], saved["updates"]
+
+    def run(self, on_update: Callable[[], None], evaluate_first: bool) -> bool:
+        """True if it was interrupted."""
+
+        def after_update() -> None:
+            if self._is_checkpoint_due():
+                self._save("running")
+            on_update()
+
+        trainer = self.trainer
+        self.folder.record("running", trainer.step)
+        try:
+            try:
+                if evaluate_first and trainer.logged_at < 0:
+                    trainer.report(evaluating=True)
+                trainer.run(after_update)
+            except KeyboardInterrupt:
+                self._save("interrupted")
+                return True
+            except (EvaluationError, CollectingError) as error:
+                self._save("failed")
+                raise JobError(
+                    f"{error} The policy is saved. {self._way_on()}"
+                ) from error.__cause__
+            self._save("finished")
+        except Exception as error:
+            self._give_up(error)
+            if isinstance(error, DivergenceError):
+                raise JobError(f"{error} {self._way_on()}") from None
+            raise
+        return False
+
+    def end(self) -> None:
+        """Once the loggers are closed."""
+        if self._ended_with_policy:
+            self.folder.promote()
+
+    def keep_if_best(self, mean_return: float) -> None:
+        if math.isfinite(mean_return) and (self.best is None or mean_return >= self.best[0]):
+            self._save_policy("best", eval_return=mean_return)
+            self.best = mean_return, self.trainer.step
+
+    def _is_checkpoint_due(self) -> bool:
+        if self.trainer.step == self.trainer.steps:
+            return False
+        if self.checkpoint_every is None:
+            return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
+        return self.checkpoint_every > 0 and self.trainer.step % self.checkpoint_every == 0
+
+    def _save(self, status: Status) -> None:
+        trainer = self.trainer
+        with uninterrupted():
+            trainer.require_sound()
+            try:
+                self._save_checkpoint()
+                self._save_policy("final", finished=status == "finished")
+                self.folder.record(status, trainer.step)
+            except OSError as error:
+                raise JobError(f"Saving failed: {one_line(error)}. {self._way_on()}") from error
+            self._saved_at, self._ended_with_policy = time.monotonic(), status != "running"
+            if status != "running":
+                self._draw()
+
+    def _save_checkpoint(self) -> None:
+        trainer, agent, working = self.trainer, self.trainer.agent, self.folder.working
+        collector = trainer.experience and trainer.experience.save(working / REPLAY_FOLDER)
+        if is_resumable(agent):
+            state = {
+                "agent": agent.state_dict(),  # type: ignore[attr-defined]
+                "policy": agent.policy.state_dict(),
+                "loop": trainer.state_dict(),
+                "samplers": [buffer.sampling_state() for buffer in self.datasets],
+                "collector": collector,
+            }
+            Checkpoint(working / CHECKPOINT_FILE, self.problem, self.folder.facts, state).save()
+            self._saved_step = trainer.step
+
+    def _save_policy(self, which: Which, **facts: object) -> None:
+        metadata = self.folder.facts | {"checkpoint": which, "updates": self.trainer.step} | facts
+        save_policy(self.trainer.agent.policy, self.folder.working / POLICY_FILES[which], metadata)
+
+    def _give_up(self, error: Exception) -> None:
+        """The agent may be half updated or diverged, so the last checkpoint stays as it is."""
+        trainer = self.trainer
+        if self._ended_with_policy or isinstance(error.__cause__, OSError):
+            return
+        if isinstance(error, InputError) and not trainer.step:
+            self.folder.discard()
+            return
+        if trainer.experience is not None and isinstance(error, DivergenceError):
+            trainer.experience.save(self.folder.working / REPLAY_FOLDER)
+        self.folder.record("failed", trainer.step)
+        self._draw()
+
+    def _draw(self) -> None:
+        data_return = self.folder.facts["data_return"]
+        draw_curves(self.folder.working, data_return and data_return["mean"])
+
+    def _way_on(self) -> str:
+        folder = self.folder.out if self._ended_with_policy else self.folder.working
+        if self._saved_step is None:
+            return f"The metrics so far are in {folder}."
+        return f"`rbtool train --resume {folder}` goes on from update {self._saved_step:,}."

@@ -1,0 +1,124 @@
+"""Collecting in step with training."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rbtool.agents.policy import Policy
+from rbtool.agents.protocol import Agent
+from rbtool.collectors.exploration import EpsilonGreedy, Exploration, GaussianNoise
+from rbtool.data.spaces import leaf_spaces
+from rbtool.data.statistics import FieldStatistics
+from rbtool.data.steps import NEXT_OBSERVATION, OBSERVATION, REWARD, Array, Key, dotted
+from rbtool.errors import InputError, JobError, describe_failure
+from rbtool.training.batches import try_sampling
+from rbtool.training.buffer import TrainingBuffer
+
+
+class CollectingError(JobError):
+    """The run cannot go on, but its agent is sound."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    warm_up: int
+    """Random frames, before the first update."""
+    updates_per_frame: float
+    push_every: int
+    """The fewest updates between two pushes of the weights."""
+
+    def updates_after(self, frames: int) -> int:
+        return math.floor(round((frames - self.warm_up) * self.updates_per_frame, 6))
+
+    def frames_for(self, updates: int) -> int:
+        return self.warm_up + math.ceil(round(updates / self.updates_per_frame, 6))
+
+
+def acting_policy(agent: Agent) -> Policy:
+    return getattr(agent, "explorer", lambda: None)() or agent.policy
+
+
+def default_noise(agent: Agent, from_scratch: bool) -> Exploration | None:
+    if acting_policy(agent) is not agent.policy:
+        return None
+    if not isinstance(agent.policy.action_space, spaces.Discrete):
+        return GaussianNoise(0.1)
+    return EpsilonGreedy(1.0, 0.05, 10_000) if from_scratch else EpsilonGreedy(0.05)
+
+
+class Experience:
+    """A collector that fills `buffer` with a copy of the agent's policy."""
+
+    def __init__(
+        self, collector: Any, buffer: TrainingBuffer, agent: Agent, pace: Pace, from_scratch: bool
+    ) -> None:
+        self.collector, self.buffer, self._agent, self._pace = collector, buffer, agent, pace
+        self._from_scratch = from_scratch
+        self._batches = iter(collector)
+        self._pushed_at = 0
+        self._is_sampled = False
+
+    def prepare(self, step: int) -> None:
+        """Collect until one more update is due."""
+        while step >= self._pace.updates_after(self.collector.frames):
+            if step - self._pushed_at >= self._pace.push_every:
+                self.collector.update_policy_weights_(acting_policy(self._agent))
+                self._pushed_at = step
+            self._collect(step)
+        if not self._is_sampled:
+            try_sampling(self.buffer)
+            self._is_sampled = True
+            if self._from_scratch and not step:
+                self._agent.policy.encoder.rescale(self._warm_up_stats())
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Commit the buffer, and give the collector's state."""
+        if len(self.buffer):
+            self.buffer.dumps(folder)
+        return {**self.collector.state_dict(), "policy": {}}
+
+    def resume(self, state: dict[str, Any] | None) -> None:
+        """The buffer has been loaded, and may be ahead of the checkpoint."""
+        state = state or {**self.collector.state_dict(), "policy": {}}
+        frames = max(state["frames"], self.buffer.write_count)
+        self.collector.load_state_dict(state | {"frames": frames})
+
+    def _collect(self, step: int) -> None:
+        before = self.collector.frames
+        try:
+            next(self._batches)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, InputError) and not step:
+                raise
+            raise CollectingError(describe_failure(error)) from error
+        self._require_finite(self.collector.frames - before)
+
+    def _require_finite(self, newest: int) -> None:
+        """Or the first sign would be a divergence, with the wrong advice."""
+        storage = self.buffer.storage
+        slots = storage.ring.slots_by_age(max(0, len(storage) - newest))
+        leaves = leaf_spaces(self.collector.observation_space, NEXT_OBSERVATION)
+        for key in (REWARD, *leaves):
+            rows = storage.field(key, slots)
+            if rows is not None and rows.dtype.kind == "f" and not np.isfinite(rows).all():
+                raise JobError(
+                    f"The environment gave NaN or infinity in '{dotted(key)}', by frame "
+                    f"{self.collector.frames:,}. Correct it, or add a wrapper that does."
+                )
+
+    def _warm_up_stats(self) -> dict[Key, tuple[Array, Array]]:
+        """Random steps cover a corner of the space, so a small spread is not magnified."""
+        stats, storage = {}, self.buffer.storage
+        frames = self._agent.policy.frame_stack or 1
+        for key, leaf in leaf_spaces(self.collector.observation_space).items():
+            rows = storage.field(OBSERVATION + key, np.arange(min(len(storage), 2000)))
+            if isinstance(leaf, spaces.Box) and rows is not None:
+                field = FieldStatistics(rows.dtype, rows.shape[1:])
+                field.update(rows)
+                mean, std = field.mean, np.maximum(field.std, 1)
+                stats[key] = np.stack([mean] * frames), np.stack([std] * frames)
+        return stats
