@@ -8,6 +8,6 @@ max_frames_per_traj: null
 reset_at_each_iter: false
 exploration_type: random
 exploration: null  # a _target_, rbtool.EpsilonGreedy or rbtool.GaussianNoise, and its arguments
-info_keys: []  # keys of the environment's info to store
+info_keys: null  # keys of the environment's info to store: [cost], or with defaults {success:false}
 postproc: null  # a _target_ to run on each batch
 use_buffers: null  # false sends steps through pipes, and lets observations change shape

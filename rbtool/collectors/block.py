@@ -53,12 +53,14 @@ class Block:
         return {OBSERVATION + key: rows[t, ...].copy() for key, rows in self._observations.items()}
 
     def act(self, actor: Actor, perturb: Perturb | None, t: int) -> Any:
-        """Record the policy's action, and return a copy in the space's dtype for the simulator."""
+        """Record what the policy gives, and return the action for the simulator."""
         action, extras = actor(self.fields(t))
         if extras or self.extras.leaves:
             self.extras[t] = extras
-        if perturb is not None:
-            action = perturb(t, action)
+        return self.record(t, action if perturb is None else perturb(t, action))
+
+    def record(self, t: int, action: Steps) -> Any:
+        """Returns a copy in the space's dtype, for the simulator."""
         for key, rows in self.actions.items():
             rows[t, ...] = action[key]
             action[key] = rows[t, ...].copy()

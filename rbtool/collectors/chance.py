@@ -1,20 +1,22 @@
 """A rollout's random streams, which depend on the seed and the environment's number alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from rbtool.collectors.masks import MaskAt, pick_allowed
 from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.steps import Array, Steps, concatenate, count_rows, take_rows
 from rbtool.envs.base import leaves_of
 
-_ENV, _ACTIONS, _NOISE, _GLOBAL = range(4)
+_ENV, _ACTIONS, _NOISE, _GLOBAL, _ALLOWED = range(5)
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,17 @@ class Chance:
         drawn = [stream.take(length * self._width) for stream in self._action_streams]
         return {key: self._joined([one[key] for one in drawn], length) for key in drawn[0]}
 
+    def actions_by_step(self, length: int, mask_at: MaskAt | None) -> Callable[[int], Steps]:
+        """From a step's number to a random action, among those that its mask allows."""
+        if mask_at is None:
+            drawn = self.actions(length)
+            return lambda t: {key: rows[t] for key, rows in drawn.items()}
+        assert isinstance(self.action_space, spaces.Discrete)
+        start, draws = self.action_space.start, self._uniform(self._allowed_rngs, length)
+        return lambda t: {(): start + pick_allowed(mask_at(t), draws[t])}
+
     def uniform(self, length: int) -> Array:
-        return self._joined([rng.random(length * self._width) for rng in self._rngs], length)
+        return self._uniform(self._rngs, length)
 
     def normal(self, length: int, shape: tuple[int, ...]) -> Array:
         size = (length * self._width, *shape)
@@ -66,6 +77,13 @@ class Chance:
     @cached_property
     def _rngs(self) -> list[np.random.Generator]:
         return [np.random.default_rng(seeds) for seeds in self._streams.of(_NOISE)]
+
+    @cached_property
+    def _allowed_rngs(self) -> list[np.random.Generator]:
+        return [np.random.default_rng(seeds) for seeds in self._streams.of(_ALLOWED)]
+
+    def _uniform(self, rngs: Sequence[np.random.Generator], length: int) -> Array:
+        return self._joined([rng.random(length * self._width) for rng in rngs], length)
 
     def _joined(self, members: Sequence[Array], length: int) -> Array:
         rows = members[0] if len(members) == 1 else np.stack(members, axis=1)

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.collectors.chance import Chance
+from rbtool.collectors.masks import MaskAt
 from rbtool.data.spaces import Space, describe_space
 from rbtool.data.steps import Array, Steps
 from rbtool.errors import InputError, require_count, require_number
@@ -35,12 +36,12 @@ class Exploration(ABC):
         """Refuse a space that this noise makes no sense in."""
 
     @abstractmethod
-    def plan(self, chance: Chance, frames: Array) -> Perturb:
+    def plan(self, chance: Chance, frames: Array, mask_at: MaskAt | None) -> Perturb:
         """Draw the noise for a block, whose steps are taken after these many frames."""
 
 
 class EpsilonGreedy(Exploration):
-    """Takes a uniformly random action in place of the policy's, with probability epsilon."""
+    """Takes a random allowed action in place of the policy's, with probability epsilon."""
 
     def __init__(
         self,
@@ -50,15 +51,16 @@ class EpsilonGreedy(Exploration):
     ) -> None:
         super().__init__("eps", eps_init, eps_end, annealing_num_steps, most=1)
 
-    def plan(self, chance: Chance, frames: Array) -> Perturb:
-        draws, random = chance.uniform(len(frames)), chance.actions(len(frames))
+    def plan(self, chance: Chance, frames: Array, mask_at: MaskAt | None) -> Perturb:
+        draws, random = chance.uniform(len(frames)), chance.actions_by_step(len(frames), mask_at)
         explores = draws < _leading(self.level(frames), draws.ndim)
 
         def perturb(t: int, action: Steps) -> Steps:
             if not explores[t].any():
                 return action
+            drawn = random(t)
             return {
-                key: np.where(_leading(explores[t], leaf.ndim), random[key][t], leaf)
+                key: np.where(_leading(explores[t], leaf.ndim), drawn[key], leaf)
                 for key, leaf in action.items()
             }
 
@@ -86,7 +88,7 @@ class GaussianNoise(Exploration):
                 f"{describe_space(action_space)}. Use EpsilonGreedy."
             )
 
-    def plan(self, chance: Chance, frames: Array) -> Perturb:
+    def plan(self, chance: Chance, frames: Array, mask_at: MaskAt | None) -> Perturb:
         box = chance.action_space
         assert isinstance(box, spaces.Box)
         radius = np.where(box.bounded_below & box.bounded_above, box.high / 2 - box.low / 2, 1)

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rbtool.buffers.trees import object_array
-from rbtool.data.steps import Array, Key, Steps, dotted, to_key
+from rbtool.data.steps import ACTION_MASK, Array, Key, Steps, dotted, to_key
 from rbtool.envs.base import Info
 from rbtool.errors import InputError, nearest
 
-InfoKeys: TypeAlias = Sequence[Any] | Mapping[Any, Any]
+InfoKeys: TypeAlias = Sequence[Any] | Mapping[Any, Any] | None
 """Keys, or keys with the value to store where an info lacks them."""
 
 _TAKEN = ("observation", "action", "reward", "terminated", "truncated", "done", "next", "collector")
@@ -18,12 +18,16 @@ _ABSENT: Any = object()
 
 
 class InfoReader:
-    """A field gets its dtype and shape from its default, or else the first reset and step."""
+    """A field gets its dtype and shape from its default, or else the first reset and step.
 
-    def __init__(self, keys: InfoKeys) -> None:
+    Args:
+        wants_mask: Also read the action mask, if the first reset's info has one.
+    """
+
+    def __init__(self, keys: InfoKeys, wants_mask: bool = False) -> None:
         if isinstance(keys, str):
             raise InputError(f"info_keys must list keys, as in [{keys!r}].")
-        self._keys = [to_key("Each of info_keys", key) for key in keys]
+        self._keys = [to_key("Each of info_keys", key) for key in keys or ()]
         for key in self._keys:
             if key[0] in _TAKEN or key[0].startswith("_"):
                 raise InputError(
@@ -34,13 +38,18 @@ class InfoReader:
         self._defaults = dict(zip(self._keys, defaults, strict=False))
         self._like = {key: _column([value]) for key, value in self._defaults.items()}
         self._first_reset: dict[Key, list[Any]] = {}
+        self._seeks_mask = wants_mask and ACTION_MASK not in self._keys
 
     @property
     def names(self) -> list[str]:
-        return [name for key in self._keys for name in (key[0], key[0].partition(".")[0])]
+        keys = [*self._keys, ACTION_MASK] if self._seeks_mask else self._keys
+        return [name for key in keys for name in (key[0], key[0].partition(".")[0])]
 
     def at_reset(self, infos: Sequence[Info]) -> Steps:
         """A key that is absent and has no default is 0, or None among objects."""
+        if self._seeks_mask and any(ACTION_MASK[0] in info for info in infos):
+            self._keys.append(ACTION_MASK)
+        self._seeks_mask = False
         fields = {}
         for key in self._keys:
             values = self._values(key, infos)
@@ -70,7 +79,10 @@ class InfoReader:
 
     def _values(self, key: Key, infos: Sequence[Info]) -> list[Any]:
         default = self._defaults.get(key, _ABSENT)
-        return [default if (value := _lookup(info, key)) is _ABSENT else value for info in infos]
+        values = [default if (value := _lookup(info, key)) is _ABSENT else value for info in infos]
+        if key == ACTION_MASK:  # Or a list would be stored as an object, which no agent can read.
+            return [np.array(one) if isinstance(one, list | tuple) else one for one in values]
+        return values
 
 
 def _lookup(info: Any, key: Key) -> Any:

@@ -10,7 +10,7 @@ from tensordict.nn import InteractionType
 from rbtool.collectors.exploration import Exploration
 from rbtool.collectors.history import History
 from rbtool.collectors.infos import InfoKeys, InfoReader
-from rbtool.collectors.policies import Actor, RandomPolicy
+from rbtool.collectors.policies import Actor, RandomPolicy, takes_mask
 from rbtool.collectors.transformed import Transformed
 from rbtool.envs.base import Simulator
 from rbtool.envs.making import EnvSource, make_simulator
@@ -37,7 +37,8 @@ class Plan:
     shapes_may_vary: bool
 
     def simulator(self, source: EnvSource) -> Simulator:
-        reader = InfoReader(self.info_keys) if self.info_keys else None
+        wants_mask = takes_mask(self.policy)
+        reader = InfoReader(self.info_keys, wants_mask) if self.info_keys or wants_mask else None
         chain = list(self.transform)
         if frames := getattr(self.policy, "frame_stack", None):
             chain.append(History(frames))

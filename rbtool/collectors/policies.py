@@ -14,6 +14,7 @@ from rbtool.buffers.leaves import to_host
 from rbtool.buffers.trees import CPU, Tree, flatten
 from rbtool.collectors import weights
 from rbtool.collectors.history import HISTORY
+from rbtool.collectors.masks import MaskReader
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted
 from rbtool.envs.base import Simulator
@@ -28,6 +29,11 @@ class RandomPolicy:
 
     def __call__(self, observation: Any = None) -> Any:
         return self.action_space.sample()
+
+
+def takes_mask(policy: Any) -> bool:
+    """Whether it is called with an action mask beside the observation."""
+    return bool(getattr(policy, "takes_mask", False))
 
 
 class Actor:
@@ -50,6 +56,8 @@ class Actor:
         if held_on not in (None, self.device):
             self.take_copy()
         self._takes_tensordict = isinstance(policy, TensorDictModuleBase)
+        self._takes_mask = takes_mask(policy)
+        self._masks = MaskReader(simulator, simulator.action_space)
         self._dtype = _input_dtype(policy)
         self._simulator, self._batch_shape = simulator, simulator.batch_shape
         self._observation_keys = leaf_spaces(simulator.observation_space, OBSERVATION).keys()
@@ -82,6 +90,9 @@ class Actor:
             output = self.policy(self._as_tensordict(fields))
             if ACTION[0] not in output:
                 raise InputError("The policy wrote no 'action'. Add it to the policy's out_keys.")
+        elif self._takes_mask:
+            mask = self._to_input(self._masks.flags(fields))
+            output = self.policy(self._observation(fields), mask)
         else:
             output = self.policy(self._observation(fields))
         extras: Steps = {}

@@ -15,6 +15,7 @@ from tensordict.nn import set_interaction_type
 from rbtool.buffers.trees import CPU
 from rbtool.collectors.block import Block
 from rbtool.collectors.chance import Chance, Streams, TorchStream
+from rbtool.collectors.masks import MaskAt, MaskReader
 from rbtool.collectors.numbering import EpisodeNumbering
 from rbtool.collectors.plan import Plan
 from rbtool.collectors.policies import RandomPolicy
@@ -53,6 +54,7 @@ class Rollout:
         policy, simulator = self.plan.policy, self.simulator
         space = policy.action_space if type(policy) is RandomPolicy else simulator.action_space
         self._chance = Chance(streams, space, simulator.batch_shape)
+        self._masks = MaskReader(simulator, space)
         self._torch = TorchStream(streams.global_seed(), self.actor.device if self.actor else CPU)
         self._env_seeds: Any = streams.for_envs()
         self.clock, self._share = clock, share
@@ -145,13 +147,23 @@ class Rollout:
         block.observations[0], self._observation = self._observation, None
         if actor is not None and random_steps <= 0:
             noise, frames = self.plan.exploration, self.clock + pace * np.arange(length)
-            perturb = None if noise is None else noise.plan(self._chance, frames)
+            perturb = (
+                None if noise is None else noise.plan(self._chance, frames, self._masks_of(block))
+            )
             return block, partial(block.act, actor, perturb)
         if actor is not None and actor.may_have_extras:
             self._extras = actor(block.fields(0))[1] if self._extras is None else self._extras
             block.blank_extras(self._extras)
+        if (mask_at := self._masks_of(block)) is not None:
+            draw = self._chance.actions_by_step(length, mask_at)
+            return block, lambda t: block.record(t, draw(t))
         block.actions = self._chance.actions(length)
         return block, block.copy_of_actions().__getitem__
+
+    def _masks_of(self, block: Block) -> MaskAt | None:
+        if not self._masks.finds_mask(block.fields(0)):
+            return None
+        return lambda t: self._masks.flags(block.fields(t))
 
     def _emit(self, block: Block, length: int) -> None:
         steps = block.steps(length)
