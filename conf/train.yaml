@@ -12,6 +12,7 @@ defaults:
   - device: auto
   - logger: csv
   - preset: none
+  - optional shared/recipes@_global_: ${preset}/${agent}
 
 seed: 0
 data: null  # a saved buffer or a dataset file, or a list of them

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import hydra
 import yaml
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
@@ -86,7 +87,9 @@ def compose(
         with hydra.initialize_config_module("rbtool.conf", command, version_base="1.3"):
             loader = GlobalHydra.instance().config_loader()
             for folder in folders:
-                loader.get_search_path().append("user", f"file://{folder}")
+                # Where Hydra's own --config-dir goes: after the built-in configs.
+                after = SearchPathQuery(provider="main")
+                loader.get_search_path().append("command-line", f"file://{folder}", after)
                 loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
             given = [as_meant(override) for override in overrides]
             config = hydra.compose(config_name or command, given, return_hydra_config=True)

@@ -18,9 +18,6 @@ def explain(error: Exception, command: str) -> str:
     groups = group_options(command)
     if isinstance(error, MissingConfigException):
         group, _, option = str(error.missing_cfg_file).rpartition("/")
-        if group.startswith("shared/"):
-            preset = group.removeprefix("shared/")
-            return f"preset={preset} has no recipe for agent={option}. Remove it."
         if error.options:
             offered = set(error.options) - set(TRAIN_ONLY_ENVS if command == "collect" else ())
             return f"There is no {group}={option}. {nearest(option, offered)}"

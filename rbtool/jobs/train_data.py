@@ -42,7 +42,7 @@ class TrainingData:
                 raise InputError(f"{summary.source} record different spaces. Use data of one task.")
             if ACTION_MASK in one.fields and ACTION_MASK not in summary.fields:
                 raise InputError(
-                    f"{one.source} has action masks, and other data has none. Make them alike."
+                    f"Of {summary.source}, only some have action masks. Add or drop them."
                 )
         return cls(datasets, summaries, summary, [fingerprint(one) for one in datasets])
 
@@ -54,8 +54,8 @@ class TrainingData:
     def require_unchanged(self, recorded: Sequence[str]) -> None:
         if list(recorded) != self.fingerprints:
             raise InputError(
-                f"{self.summary.source} is not the data that the run was trained on. Restore it, or "
-                "start a new run from this one's agent, with init_from=RUN in place of --resume."
+                f"{self.summary.source} is not the data that the run was trained on. Restore it, "
+                "or start a new run from its agent, with init_from=RUN in place of --resume."
             )
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from scripts.benchmarks import buffers, collectors, startup, updates
+from scripts.benchmarks import baselines, buffers, collectors, startup, updates
 from scripts.benchmarks.report import hardware
 
 # A suite takes the number of rounds and returns Markdown.
@@ -10,6 +10,7 @@ SUITES = {
     "buffers": buffers.run,
     "collectors": collectors.run,
     "updates": updates.run,
+    "baselines": baselines.run,
     "startup": startup.run,
 }
 

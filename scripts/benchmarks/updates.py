@@ -1,4 +1,4 @@
-"""CQL updates per second. contenders/cql_work.py fixes the networks and the batch."""
+"""CQL updates per second. contenders/update_work.py fixes the networks and the batch."""
 
 from scripts.benchmarks.measure import contender, medians
 from scripts.benchmarks.report import table

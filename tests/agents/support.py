@@ -3,6 +3,8 @@
 import torch
 from gymnasium.spaces import Box, Discrete
 from tensordict import TensorDict
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from rbtool.agents.cql import CQL
 from rbtool.agents.task import Task
@@ -119,3 +121,18 @@ def critic_gradient(agent, batch):
 
 def td_targets(agent, batch):
     return agent.action_values(agent.transitions(batch)).target.tolist()
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the devices and dtypes that operators are given."""
+
+    def __init__(self):
+        super().__init__()
+        self.devices, self.dtypes = set(), set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, torch.Tensor):
+                self.devices.add(value.device.type)
+                self.dtypes.add(value.dtype)
+        return func(*args, **(kwargs or {}))

@@ -1,23 +1,18 @@
 """What the training loop relies on: settings, seeds, spaces, devices, and that it learns."""
 
-import inspect
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete
-from omegaconf import OmegaConf
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from rbtool.agents import precision
 from rbtool.agents.cql import CQL
 from rbtool.agents.protocol import Agent
 from rbtool.errors import InputError
-from tests.agents.support import FOUR, UNIT, make_batch, make_task, random_batch
+from tests.agents.support import FOUR, UNIT, Recorder, make_batch, make_task, random_batch
 
 NESTED = spaces.Dict(
     image=Box(0, 255, (2, 2), np.uint8),
@@ -39,21 +34,6 @@ VARIANTS = {
 }
 variants = pytest.mark.parametrize(("actions", "options"), VARIANTS.values(), ids=VARIANTS)
 precisions = pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-
-
-class Recorder(TorchDispatchMode):
-    """Notes the devices and dtypes that operators are given."""
-
-    def __init__(self):
-        super().__init__()
-        self.devices, self.dtypes = set(), set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        for value in tree_leaves((args, kwargs)):
-            if isinstance(value, torch.Tensor):
-                self.devices.add(value.device.type)
-                self.dtypes.add(value.dtype)
-        return func(*args, **(kwargs or {}))
 
 
 def trained_weights(task, updates=3, **options):
@@ -145,14 +125,6 @@ def test_update_on_cuda_never_waits_for_the_device(actions, options, precision):
 def test_auto_precision(monkeypatch, hardware, hidden_sizes, expected):
     monkeypatch.setattr(precision, "has_bfloat16", lambda device: hardware)
     assert CQL(make_task(precision="auto"), hidden_sizes=hidden_sizes).precision == expected
-
-
-def test_config_lists_every_option_at_its_default():
-    config = OmegaConf.load(Path(__file__).parents[2] / "conf" / "agent" / "cql.yaml")
-    _, *parameters = inspect.signature(CQL).parameters.values()
-    defaults = {parameter.name: parameter.default for parameter in parameters}
-    assert dict(config) == {"_target_": "rbtool.CQL", **defaults}
-    assert set(CQL(make_task()).settings) == set(defaults)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from rbtool import ReplayBuffer
 from rbtool.config.groups import group_options
@@ -69,7 +70,8 @@ def test_help_lists_the_groups_and_each_option_composes(cli, command):
     for group, options in group_options(command).items():
         assert f"{group:<10} {options[0]}" in text
         for option in options:
-            assert f"\n{group}:" in cli.ok(f"{command} {group}={option} --cfg job").out
+            config = yaml.safe_load(cli.ok(f"{command} {group}={option} --cfg job").out)
+            assert group in config or group == "preset"
 
 
 def test_own_classes_and_yaml_plug_in(cli):

@@ -1,4 +1,3 @@
-import csv
 import json
 import re
 import signal
@@ -16,15 +15,7 @@ import rbtool
 from rbtool import load_policy
 from rbtool.data.metadata import EnvRecipe
 from tests.helpers import QUICK_TRAINING, Counter, write_d3rlpy_v1
-
-
-def metrics(run):
-    with Path(run, "metrics.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def weights(run):
-    return torch.cat([value.flatten() for value in load_policy(run).state_dict().values()])
+from tests.jobs.support import metrics, weights
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any
 import d3rlpy
 import numpy as np
 
-from scripts.benchmarks.contenders import cql_work as work
+from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
 

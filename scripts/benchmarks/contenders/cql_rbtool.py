@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 from rbtool.agents.cql import CQL
 from rbtool.agents.task import Task
-from scripts.benchmarks.contenders import cql_work as work
+from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
 

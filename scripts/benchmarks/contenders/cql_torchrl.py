@@ -9,7 +9,7 @@ from torchrl.data import Bounded, Categorical
 from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 from torchrl.objectives import CQLLoss, DiscreteCQLLoss, SoftUpdate
 
-from scripts.benchmarks.contenders import cql_work as work
+from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
 TRAINED_LOSSES = ("loss_qvalue", "loss_cql", "loss_actor", "loss_alpha")

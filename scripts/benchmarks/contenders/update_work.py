@@ -1,4 +1,4 @@
-"""The work that every library's CQL is given: HalfCheetah's sizes, and batches made beforehand."""
+"""The work that every agent is given: HalfCheetah's sizes, and batches made beforehand."""
 
 from typing import TYPE_CHECKING, Any
 

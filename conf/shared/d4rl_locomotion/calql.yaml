@@ -1,2 +1,0 @@
-defaults:
-  - cql@_global_

@@ -1,0 +1,87 @@
+"""Each suite gives rows of: the run, its updates, the data's return, its returns, d3rlpy's."""
+
+import csv
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import mean
+
+from scripts.score_tables.runs import Runs
+
+Rows = Iterator[list[str]]
+SEEDS = (0, 1, 2)
+FILES = {
+    "cartpole": ("CartPole-v1", {"cql": 6000, "bc": 6000}),
+    "pendulum": (
+        "Pendulum-v1",
+        {"cql": 5000, "calql": 5000, "iql": 10000, "td3_bc": 10000, "rebrac": 10000, "bc": 5000},
+    ),
+}
+
+
+def online(runs: Runs, datasets: Path) -> Rows:
+    for env, agent, frames in (
+        ("cartpole", "cql", 30_000),
+        ("pendulum", "cql", 6_000),
+        ("pendulum", "sac", 6_000),
+    ):
+        line = f"train mode=online env={env} agent={agent} collector.total_frames={frames}"
+        trained = [runs.rbtool(f"{line} train.eval_every=0 seed={seed}") for seed in SEEDS]
+        yield _row(runs, f"Online `{agent}`, {env}, {frames:,} frames", trained)
+
+
+def offline(runs: Runs, datasets: Path) -> Rows:
+    for env, (env_id, agents) in FILES.items():
+        for agent, updates in agents.items():
+            trained = [_offline_run(runs, datasets, env, agent, seed) for seed in _seeds(agent)]
+            peer = runs.d3rlpy(agent, _file(datasets, env), env_id, updates)
+            yield _row(runs, f"Offline `{agent}`, {env}", trained, peer)
+
+
+def finetune(runs: Runs, datasets: Path) -> Rows:
+    start = _offline_run(runs, datasets, "pendulum", "calql", seed=0)
+    line = f"train mode=finetune init_from={shlex.quote(str(start))} collector.total_frames=3000"
+    run = runs.rbtool(f"{line} train.eval_every=250")
+    with (run / "metrics.csv").open() as file:
+        first, *later = [float(r["eval_return"]) for r in csv.DictReader(file) if r["eval_return"]]
+    label = f"Fine-tuning that `calql`; evaluations start at {first:.1f}, lowest {min(later):.1f}"
+    yield _row(runs, label, [run])
+
+
+def hopper(runs: Runs, datasets: Path) -> Rows:
+    teacher = runs.rbtool(
+        "train mode=online env=hopper agent=sac collector.total_frames=50000 train.eval_every=0"
+    )
+    yield _row(runs, "Online `sac`, hopper, 50,000 frames", [teacher])
+    acting = f"policy=checkpoint policy.path={shlex.quote(str(teacher))} policy.noise=0.2"
+    data = runs.rbtool(f"collect env=hopper {acting} collector.total_frames=100000")
+    for agent, updates in (("cql", 10_000), ("rebrac", 20_000), ("bc", 10_000)):
+        options = f"agent={agent} train.steps={updates} train.eval_every=0"
+        run = runs.rbtool(f"train --data {shlex.quote(str(data))} {options}")
+        yield _row(runs, f"Offline `{agent}`, 100,000 steps of that policy with noise 0.2", [run])
+
+
+def _seeds(agent: str) -> tuple[int, ...]:
+    return SEEDS[:1] if agent == "calql" else SEEDS
+
+
+def _file(datasets: Path, env: str) -> Path:
+    return datasets / "d3rlpy" / f"{env}_v1.1.0.h5"
+
+
+def _offline_run(runs: Runs, datasets: Path, env: str, agent: str, seed: int) -> Path:
+    options = f"agent={agent} train.steps={FILES[env][1][agent]} train.eval_every=0 seed={seed}"
+    return runs.rbtool(f"train --data {shlex.quote(str(_file(datasets, env)))} env={env} {options}")
+
+
+def _row(runs: Runs, label: str, trained: list[Path], peer: float | None = None) -> list[str]:
+    reports = [runs.evaluate(run) for run in trained]
+    returns, data = [report["return"]["mean"] for report in reports], reports[0]["data_return"]
+    return [
+        label,
+        f"{reports[0]['updates']:,}",
+        f"{data['mean']:.1f}" if data else "",
+        ", ".join(f"{one:.1f}" for one in returns),
+        f"{mean(returns):.1f}",
+        "" if peer is None else f"{peer:.1f}",
+    ]

@@ -1,0 +1,97 @@
+"""What the training loop relies on in every agent."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import rbtool
+from rbtool.agents.policy_file import save_policy
+from rbtool.config.checking import parameters_of
+from rbtool.config.defaults import built_in_options
+from tests.agents.support import FOUR, LINE, UNIT, Recorder, make_task, random_batch
+
+CONTINUOUS = ("CQL", "CalQL", "IQL", "TD3BC", "ReBRAC", "BC", "SAC")
+AGENTS = [*((name, UNIT) for name in CONTINUOUS), *((name, FOUR) for name in ("CQL", "BC", "DQN"))]
+PIXELS = spaces.Dict(image=spaces.Box(0, 255, (12, 14, 3), np.uint8), speed=LINE)
+agents = pytest.mark.parametrize(("name", "actions"), AGENTS)
+
+
+def full_batch(task):
+    batch, ones = random_batch(task, rows=8), torch.ones(8, device=task.device)
+    following = {"action": batch["action"], "has_action": ones[:, None].bool()}
+    return batch.update({"return_to_go": ones, "horizon": ones, "next": following})
+
+
+def build(name, task):
+    return getattr(rbtool, name)(task, hidden_sizes=[8])
+
+
+@agents
+@pytest.mark.parametrize("observations", [LINE, PIXELS], ids=["vector", "pixels"])
+def test_state_carries_on_exactly_and_the_policy_is_saved(name, actions, observations, tmp_path):
+    task = make_task(observations, actions)
+    agent, twin = build(name, task), build(name, make_task(observations, actions, seed=1))
+    batch, first = full_batch(task), copy.deepcopy(agent.policy.state_dict())
+    original = batch.clone()
+    for _ in range(3):
+        agent.update(batch)
+    twin.load_state_dict(copy.deepcopy(agent.state_dict()))
+    for _ in range(3):
+        torch.testing.assert_close(twin.update(batch), agent.update(batch), rtol=0, atol=0)
+    assert (batch == original).all()
+    for key, weights in agent.policy.named_parameters():
+        assert not torch.equal(weights, first[key]), f"{key} did not learn"
+
+    save_policy(agent.policy, tmp_path / "policy", {})
+    loaded = rbtool.load_policy(tmp_path / "policy")
+    assert torch.equal(loaded(batch["observation"]), agent.policy(batch["observation"]))
+
+
+@agents
+def test_update_stays_on_its_device(name, actions):
+    task = make_task(PIXELS, actions, device="meta")
+    agent, batch = build(name, task), full_batch(task)
+    with Recorder() as seen:
+        agent.update(batch)
+    assert seen.devices == {"meta"}
+
+
+@pytest.mark.parametrize(("name", "actions"), [pair for pair in AGENTS if pair[0] != "BC"])
+def test_rows_of_weight_0_teach_the_critic_nothing(name, actions):
+    task = make_task(actions=actions)
+    agent, batch = build(name, task), full_batch(task).set("priority_weight", torch.zeros(8))
+    critic = getattr(agent, "core", agent).critic.network
+    before = critic.weights.clone()
+    assert agent.update(batch)["td_error"].shape == (8,)
+    assert torch.equal(critic.weights, before)
+
+
+@pytest.mark.parametrize("node", built_in_options("agent").values(), ids=built_in_options("agent"))
+def test_each_config_lists_every_option_at_its_default(node):
+    options = dict(node)
+    agent_class = getattr(rbtool, options.pop("_target_").removeprefix("rbtool."))
+    assert options.keys() == parameters_of(agent_class)[0].keys() - {"task"}
+    task = make_task(actions=FOUR if agent_class is rbtool.DQN else UNIT)
+    assert agent_class(task, **options).settings == agent_class(task).settings
+    assert agent_class(task).settings.keys() == options.keys()
+
+
+@pytest.mark.parametrize(("name", "actions"), [("DQN", UNIT), ("IQL", FOUR), ("CalQL", FOUR)])
+def test_the_wrong_kind_of_action_is_refused(name, actions):
+    with pytest.raises(rbtool.InputError, match=f"{name} cannot act in .* Use agent="):
+        build(name, make_task(actions=actions))
+
+
+def test_a_subclass_gets_its_own_state_saved():
+    class WithExtras(rbtool.CQL):
+        def __init__(self, task):
+            super().__init__(task, hidden_sizes=[2])
+            self.extra, self.weight = torch.nn.Linear(1, 1), 1.0
+
+    agent, twin = WithExtras(make_task()), WithExtras(make_task())
+    agent.weight = 0.5
+    twin.load_state_dict(agent.state_dict())
+    assert (twin.weight, twin.extra.bias) == (0.5, agent.extra.bias)
