@@ -18,6 +18,7 @@ class Background:
         self._advance, self._may_advance = advance, may_advance
         self._stopping = threading.Event()
         self._error: BaseException | None = None
+        self._is_abandoned = False
         self._thread = threading.Thread(target=self._run, name="rbtool-collector", daemon=True)
 
     def start(self) -> None:
@@ -29,6 +30,10 @@ class Background:
 
     def stop(self) -> None:
         self._stopping.set()
+
+    def abandon(self) -> None:
+        """However it ends from now on, that is no error to report."""
+        self._is_abandoned = True
 
     def join(self, timeout: float | None) -> None:
         if threading.current_thread() is not self._thread:
@@ -47,6 +52,8 @@ class Background:
                 elif not self._advance():
                     return
         except BaseException as error:
+            if self._is_abandoned:
+                return
             self._error = error
             # The learner may be waiting for rows, and not call the collector again.
             logger.error(f"Collecting in the background has stopped: {one_line(error)}")

@@ -1,7 +1,7 @@
 """What all collectors share: their options, their counts, and the way from steps to batches."""
 
 import math
-import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ from rbtool.buffers.trees import CPU
 from rbtool.collectors import options, weights
 from rbtool.collectors.background import Background
 from rbtool.collectors.batches import up_to_episode
+from rbtool.collectors.counts import frame_count
 from rbtool.collectors.delivery import Delivery
 from rbtool.collectors.exploration import Exploration
 from rbtool.collectors.infos import InfoKeys, InfoReader
@@ -25,6 +26,7 @@ from rbtool.collectors.numbering import IdCounter
 from rbtool.collectors.plan import Plan
 from rbtool.collectors.policies import RandomPolicy
 from rbtool.collectors.source import Source, record_sources
+from rbtool.collectors.turns import FairLock
 from rbtool.data.steps import DONE, Array, Key, Steps, count_rows
 from rbtool.envs.ragged import has_sequence
 from rbtool.errors import InputError, require_count, require_positive
@@ -32,6 +34,8 @@ from rbtool.interrupts import uninterrupted
 from rbtool.transforms.compose import Compose, Function
 
 Device = str | torch.device | None
+
+_STATE_KEYS = ("frames", "episodes", "next_episode_id", "seed", "policy", "transforms")
 
 
 class BaseCollector(ABC):
@@ -50,7 +54,7 @@ class BaseCollector(ABC):
         replay_buffer: ReplayBuffer | None = None,
         num_envs: int = 1,
         transform: Function | Sequence[Function] | None = None,
-        info_keys: InfoKeys = (),
+        info_keys: InfoKeys = None,
         init_random_frames: int | None = 0,
         max_frames_per_traj: int | None = None,
         reset_at_each_iter: bool = False,
@@ -65,17 +69,17 @@ class BaseCollector(ABC):
         storing_device: Device = None,
         seed: int | None = None,
     ) -> None:
-        require_count("frames_per_batch", frames_per_batch)
         require_count("num_envs", num_envs)
-        self.frames_per_batch = int(frames_per_batch)
+        self.frames_per_batch = frame_count("frames_per_batch", frames_per_batch)
         self.total_frames = options.limit("total_frames", total_frames) or -1
         self.total_episodes = options.limit("total_episodes", total_episodes)
-        self.policy, self.replay_buffer = policy, replay_buffer
+        self._policy, self._replay_buffer = policy, replay_buffer
         self.reset_at_each_iter = bool(reset_at_each_iter)
         self.frames = self.episodes = 0
         """How many steps and finished episodes have been delivered."""
         self._seed = options.seed(draw_seed() if seed is None else seed)
-        self._acts = policy is not None and type(policy) is not RandomPolicy
+        random_space = policy.action_space if type(policy) is RandomPolicy else None
+        self._acts = policy is not None and random_space is None
 
         InfoReader(info_keys)  # Refuses bad keys before any worker starts.
         options.check_callables(policy=policy, postproc=postproc)
@@ -86,7 +90,8 @@ class BaseCollector(ABC):
         is_seen = replay_buffer is None or postproc is not None
         into_list = replay_buffer is not None and replay_buffer.storage.holds_items
         self._plan = Plan(
-            policy=policy,
+            policy=policy if self._acts else None,
+            random_space=random_space,
             num_envs=int(num_envs),
             transform=chain,
             info_keys=info_keys,
@@ -105,17 +110,32 @@ class BaseCollector(ABC):
             self._own_ids if replay_buffer is None else replay_buffer.reserve_episode_ids
         )
         self._background: Background | None = None
-        self._lock, self._turnstile = threading.RLock(), threading.Lock()
-        self._closed = False
+        self._lock = FairLock()
+        self._closed = self._has_lost_steps = False
+
+    @property
+    def policy(self) -> Callable[..., Any] | None:
+        """The one that was given. `update_policy_weights_` changes what acts."""
+        return self._policy
+
+    @property
+    def replay_buffer(self) -> ReplayBuffer | None:
+        return self._replay_buffer
 
     # Collecting
 
     def __iter__(self) -> Iterator[TensorDictBase | None]:
         while not self._is_done():
-            if self._background is not None and self._background.is_running:
-                raise RuntimeError("The collector is running in the background. Call wait().")
-            self._require_open()
-            yield self._next_batch()
+            yield self.next()
+
+    def next(self) -> TensorDictBase | None:
+        """One more batch. None where it went into the buffer, or collecting is over."""
+        if self._is_done():
+            return None
+        if self._background is not None and self._background.is_running:
+            raise RuntimeError("The collector is running in the background. Call wait().")
+        self._require_open()
+        return self._next_batch()
 
     def __len__(self) -> int:
         if self.total_frames < 0 or self.total_episodes is not None:
@@ -140,7 +160,7 @@ class BaseCollector(ABC):
         if self._background is not None and self._background.is_running:
             raise RuntimeError("The collector has already been started.")
         if max_lead is not None or frames_per_sample is not None:
-            require_count("max_lead", max_lead, minimum=self.frames_per_batch)
+            max_lead = frame_count("max_lead", max_lead, minimum=self.frames_per_batch)
         rate = 1.0 if frames_per_sample is None else frames_per_sample
         require_positive("frames_per_sample", rate)
         allowed = self.frames + (max_lead or math.inf) - rate * buffer.sample_count
@@ -209,6 +229,10 @@ class BaseCollector(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from a state, in new episodes: an environment's own state cannot be saved."""
+        if missing := [k for k in _STATE_KEYS if not isinstance(state, Mapping) or k not in state]:
+            raise InputError(
+                f"The state has no '{missing[0]}'. Pass what an rbtool collector's state_dict gave."
+            )
         with self._between_batches():
             if state["policy"]:
                 self.update_policy_weights_(state["policy"])  # The user's own is left alone.
@@ -224,15 +248,26 @@ class BaseCollector(ABC):
     # Ending
 
     def shutdown(self, timeout: float = 5.0) -> None:
-        """Close the environments and end any workers, by force after `timeout` seconds."""
+        """Close the environments and end any workers, by force after `timeout` seconds.
+
+        Nothing is written to the buffer afterwards.
+        """
         if self._closed:
             return
         self._closed, background = True, self._background
+        deadline = time.monotonic() + timeout
+        self._interrupt()
         if background is not None:
             background.stop()
-            self._interrupt()
             background.join(timeout)
-        self._close(timeout)
+        if self._lock.acquire(deadline - time.monotonic()):
+            self._lock.release()
+            self._close(deadline - time.monotonic())
+        else:
+            if background is not None:
+                background.abandon()
+            self._delivery.close()
+            self._close_while_busy()
         if background is not None:
             background.raise_any_error()
 
@@ -293,7 +328,12 @@ class BaseCollector(ABC):
     @abstractmethod
     def _close(self, timeout: float) -> None: ...
 
-    def _leave_policy_to_learner(self) -> None:  # noqa: B027
+    @abstractmethod
+    def _close_while_busy(self) -> None:
+        """Close without waiting, though another thread is still making a batch."""
+
+    @abstractmethod
+    def _leave_policy_to_learner(self) -> None:
         """From now on the user's policy may change at any moment."""
 
     def _must_fill_batch(self) -> bool:
@@ -327,7 +367,12 @@ class BaseCollector(ABC):
 
     def _next_batch(self) -> TensorDictBase | None:
         with self._between_batches(may_be_closed=True):
-            if self.reset_at_each_iter and self.frames:
+            if self._closed:
+                return None
+            if self._has_lost_steps:  # Or their episodes would go on after a hole.
+                self._reset(np.ones(self._resettable, bool))
+                self._has_lost_steps = False
+            elif self.reset_at_each_iter and self.frames:
                 self._reset_for_batch()
             goal = self.frames + self._next_size()
             batch = self._collect(goal - self.frames)
@@ -345,11 +390,17 @@ class BaseCollector(ABC):
             self._gather(frames)
         except BaseException:
             if self.replay_buffer is not None:
-                with uninterrupted():
-                    self._deliver(self._salvage(frames))
+                self._hand_on(self._salvage, frames)
             raise
+        return self._hand_on(self._salvage if self._closed else self._take, frames)
+
+    def _hand_on(self, take: Callable[[int], list[Steps]], frames: int) -> TensorDictBase | None:
         with uninterrupted():
-            return self._deliver(self._salvage(frames) if self._closed else self._take(frames))
+            self._has_lost_steps = True
+            batch = self._deliver(take(frames))
+            self._has_lost_steps = batch is not None  # An interrupt that was held back drops it.
+        self._has_lost_steps = False
+        return batch
 
     def _deliver(self, parts: list[Steps]) -> TensorDictBase | None:
         if self.total_episodes is not None:
@@ -366,12 +417,8 @@ class BaseCollector(ABC):
     def _between_batches(self, may_be_closed: bool = False) -> Iterator[None]:
         if not may_be_closed:
             self._require_open()
-        with self._turnstile:  # Or a background thread would take the lock again at once.
-            self._lock.acquire()
-        try:
+        with self._lock:
             yield
-        finally:
-            self._lock.release()
 
     def _require_open(self) -> None:
         if self._closed:

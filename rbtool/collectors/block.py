@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rbtool.collectors.exploration import Perturb
 from rbtool.collectors.fields import FieldArray, RootArray
-from rbtool.collectors.policies import Actor
+from rbtool.collectors.policies import Act
 from rbtool.collectors.transformed import Transformed
 from rbtool.data.steps import ACTION, OBSERVATION, Key, Steps, outcome_fields
 from rbtool.envs.base import Simulator, as_space_array, empty_leaves, value_of
@@ -34,6 +35,8 @@ class Block:
             self._successors = empty_leaves(space, shape)
             self.observations = as_space_array(space, self._observations)
             self.successors = as_space_array(space, self._successors)
+        self._only_observation = self._observations.get(()) if self._prefix else None
+        self._is_discrete = isinstance(simulator.action_space, spaces.Discrete)
         self.actions = empty_leaves(simulator.action_space, shape)
         self.extras = FieldArray(length, "policy")
         self.rewards = np.empty(shape, np.float32)
@@ -48,11 +51,13 @@ class Block:
 
     def fields(self, t: int) -> Steps:
         """The same, by key."""
+        if self._only_observation is not None:
+            return {OBSERVATION: self._only_observation[t, ...].copy()}
         if not self._prefix:
             return self.observations[t]
         return {OBSERVATION + key: rows[t, ...].copy() for key, rows in self._observations.items()}
 
-    def act(self, actor: Actor, perturb: Perturb | None, t: int) -> Any:
+    def act(self, actor: Act, perturb: Perturb | None, t: int) -> Any:
         """Record what the policy gives, and return the action for the simulator."""
         action, extras = actor(self.fields(t))
         if extras or self.extras.leaves:
@@ -61,6 +66,9 @@ class Block:
 
     def record(self, t: int, action: Steps) -> Any:
         """Returns a copy in the space's dtype, for the simulator."""
+        if self._is_discrete and (rows := self.actions[()]).ndim == 1:
+            rows[t] = action[()]
+            return rows.item(t)
         for key, rows in self.actions.items():
             rows[t, ...] = action[key]
             action[key] = rows[t, ...].copy()
@@ -79,14 +87,14 @@ class Block:
             blank = None if value.dtype.hasobject else 0
             self.extras.leaves[key] = np.full((self.length, *value.shape), blank, value.dtype)
 
-    def steps(self, length: int) -> Steps:
-        """The first `length` steps, flat, without private fields."""
+    def steps(self, span: slice) -> Steps:
+        """These steps, flat, without private fields."""
         leading = 1 + len(self._simulator.batch_shape)
-        count = self.rewards[:length].size
+        count = self.rewards[span].size
 
         def flat(prefix: Key, leaves: Steps) -> Steps:
             return {
-                prefix + key: rows[:length].reshape(count, *rows.shape[leading:])
+                prefix + key: rows[span].reshape(count, *rows.shape[leading:])
                 for key, rows in leaves.items()
                 if not is_private(prefix + key)
             }
@@ -96,9 +104,7 @@ class Block:
             **flat(self._prefix, self._observations),
             **flat(ACTION, self.actions),
             **flat(("next", *self._prefix), self._successors),
-            **outcome_fields(
-                self.rewards[:length], self.terminated[:length], self.truncated[:length]
-            ),
+            **outcome_fields(self.rewards[span], self.terminated[span], self.truncated[span]),
         }
 
 

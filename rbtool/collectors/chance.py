@@ -16,7 +16,9 @@ from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.steps import Array, Steps, concatenate, count_rows, take_rows
 from rbtool.envs.base import leaves_of
 
-_ENV, _ACTIONS, _NOISE, _GLOBAL, _ALLOWED = range(5)
+_ENV, _ACTIONS, _NOISE, _ALLOWED = range(4)
+_ENV_SEED_BITS = 30
+_GOLDEN_SHARE = 0x9E3779B97F4A7C15  # Of 2**64.
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Streams:
     seed: int
     members: range
     """The numbers of this rollout's `num_envs` environments, counted over all workers."""
+    places: range
+    """The same, counting each member of a vector environment."""
+    all_places: int
     first_frame: int = 0
     """Where collecting resumed. With `restarts`, it keeps a stream from being used twice."""
     restarts: int = 0
@@ -34,12 +39,20 @@ class Streams:
         key = (purpose, self.first_frame, self.restarts)
         return [np.random.SeedSequence(self.seed, spawn_key=(*key, n)) for n in self.members]
 
-    def for_envs(self) -> list[np.random.SeedSequence]:
-        return self.of(_ENV)
+    def for_envs(self) -> range:
+        """Some simulators take only 31 bits, in which drawn seeds would collide. So they count up.
+
+        Steps of the golden ratio keep the starts of any thousand neighbouring seeds at least
+        400,000 apart.
+        """
+        shift = np.random.SeedSequence([_ENV, self.first_frame]).generate_state(1, np.uint64).item()
+        start = (self.seed * _GOLDEN_SHARE + shift) % 2**64 >> (64 - _ENV_SEED_BITS)
+        start += self.restarts * self.all_places
+        return range(start + self.places.start, start + self.places.stop)
 
     def global_seed(self) -> int:
         """For the generators that a policy or an environment may draw from unasked."""
-        return int(self.of(_GLOBAL)[0].generate_state(1)[0])
+        return 2**31 + self.for_envs()[0]
 
 
 class Chance:
@@ -96,7 +109,11 @@ class _ActionStream:
         size = sum(256 if leaf.shape is None else math.prod(leaf.shape) for leaf in leaves)
         self._space, self._at_once = space, max(1, 4096 // size, 16 * width)
         self._batched = batch_space(space, self._at_once)
-        self._batched.seed(int(seeds.generate_state(1)[0]))
+        # Leaf by leaf, since a Dict or Tuple would pass only 31 bits on to each.
+        batched_leaves = leaf_spaces(self._batched).values()
+        states = seeds.generate_state(len(batched_leaves), np.uint64).tolist()
+        for leaf, state in zip(batched_leaves, states, strict=True):
+            leaf.seed(state)
         self._drawn = self._draw()
 
     def take(self, count: int) -> Steps:

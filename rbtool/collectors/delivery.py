@@ -1,5 +1,6 @@
 """What happens to finished steps in the process that owns the collector."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ from rbtool.buffers.leaves import to_host
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import batches
-from rbtool.collectors.source import changed_roots, forget_spaces
+from rbtool.collectors.altered import changed_roots, forget_spaces
 from rbtool.data.steps import Key, Steps, count_rows, dotted, take_rows
 from rbtool.errors import InputError
 
@@ -26,6 +27,13 @@ class Delivery:
     device: torch.device
     stacks_parts: bool = False
     _is_first: bool = field(default=True, init=False)
+    _is_closed: bool = field(default=False, init=False)
+    _writing: Any = field(default_factory=threading.RLock, init=False)
+
+    def close(self) -> None:
+        """Nothing reaches the buffer once this returns."""
+        with self._writing:
+            self._is_closed = True
 
     def __call__(self, parts: Sequence[Steps], altered: set[Key]) -> TensorDictBase | None:
         """The batch that these parts make, or None once it is in the buffer.
@@ -46,7 +54,10 @@ class Delivery:
         last = take_rows(steps, np.array([-1])) if self._is_first and is_changed else None
         batch = self._finished(steps, parts) if self.postproc else self._placed(steps)
         is_lazy = isinstance(batch, LazyStackedTensorDict)
-        slots = to_host(buffer.extend(batches.as_items(batch) if is_lazy else batch))
+        with self._writing:
+            if self._is_closed:
+                raise RuntimeError("The collector has been shut down.")
+            slots = to_host(buffer.extend(batches.as_items(batch) if is_lazy else batch))
         if last is not None and not ragged and len(slots) == count_rows(steps) and slots[-1] >= 0:
             altered = altered | changed_roots(last, partial(buffer.storage.field, slots=slots[-1:]))
         forget_spaces(buffer.metadata, altered)

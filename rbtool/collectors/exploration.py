@@ -8,10 +8,11 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.collectors.chance import Chance
+from rbtool.collectors.counts import frame_count
 from rbtool.collectors.masks import MaskAt
 from rbtool.data.spaces import Space, describe_space
 from rbtool.data.steps import Array, Steps
-from rbtool.errors import InputError, require_count, require_number
+from rbtool.errors import InputError, require_number
 
 Perturb: TypeAlias = Callable[[int, Steps], Steps]
 """From a block's step number and the policy's action to the action to take."""
@@ -26,7 +27,7 @@ class Exploration(ABC):
         require_number(f"{name}_init", start, 0, most)
         if end is not None or frames is not None:
             require_number(f"{name}_end", end, 0, most)
-            require_count("annealing_num_steps", frames)
+            frames = frame_count("annealing_num_steps", frames)
         self._schedule = [0, frames or 1], [start, start if end is None else end]
 
     def level(self, frames: Array) -> Array:

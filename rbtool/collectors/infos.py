@@ -27,15 +27,16 @@ class InfoReader:
     def __init__(self, keys: InfoKeys, wants_mask: bool = False) -> None:
         if isinstance(keys, str):
             raise InputError(f"info_keys must list keys, as in [{keys!r}].")
-        self._keys = [to_key("Each of info_keys", key) for key in keys or ()]
+        self._defaults = _flattened(keys) if isinstance(keys, Mapping) else {}
+        self._keys = list(self._defaults) or [
+            to_key("Each of info_keys", key) for key in keys or ()
+        ]
         for key in self._keys:
             if key[0] in _TAKEN or key[0].startswith("_"):
                 raise InputError(
                     f"info_keys cannot store '{dotted(key)}': that name is taken or private. "
                     "Rename it in a wrapper."
                 )
-        defaults = keys.values() if isinstance(keys, Mapping) else ()
-        self._defaults = dict(zip(self._keys, defaults, strict=False))
         self._like = {key: _column([value]) for key, value in self._defaults.items()}
         self._first_reset: dict[Key, list[Any]] = {}
         self._seeks_mask = wants_mask and ACTION_MASK not in self._keys
@@ -70,7 +71,7 @@ class InfoReader:
                     advice = nearest(dotted(key), map(str, info), f"It has {sorted(info)}.")
                     raise InputError(
                         f"A step's info has no '{dotted(key)}'. {advice} For a key that only some "
-                        f"steps have, give a default, as in info_keys={{{dotted(key)!r}: 0.0}}."
+                        f"steps have, give a default, as in {_with_default(key)}."
                     )
             if key not in self._like:
                 self._like[key] = _column(values + self._first_reset.get(key, []))
@@ -83,6 +84,21 @@ class InfoReader:
         if key == ACTION_MASK:  # Or a list would be stored as an object, which no agent can read.
             return [np.array(one) if isinstance(one, list | tuple) else one for one in values]
         return values
+
+
+def _flattened(defaults: Mapping[Any, Any], prefix: Key = ()) -> dict[Key, Any]:
+    flat: dict[Key, Any] = {}
+    for name, value in defaults.items():
+        key = prefix + to_key("Each of info_keys", name)
+        flat |= _flattened(value, key) if isinstance(value, Mapping) and value else {key: value}
+    return flat
+
+
+def _with_default(key: Key) -> str:
+    example: Any = 0.0
+    for name in reversed(key):
+        example = {name: example}
+    return f"info_keys={example}"
 
 
 def _lookup(info: Any, key: Key) -> Any:
@@ -111,8 +127,14 @@ def _cast(key: Key, values: list[Any], like: Array) -> Array:
             cast = column.astype(like.dtype)
         if like.dtype.kind in "fc" or (cast == column).all():
             return cast
+    if entries := next((list(value) for value in values if isinstance(value, Mapping)), None):
+        parts = tuple(key[0].split(".")) if len(key) == 1 else key
+        raise InputError(
+            f"The info's '{dotted(key)}' is a dict of {entries}. Name each entry to store, as in "
+            f"{_with_default((*parts, entries[0]))}."
+        )
     raise InputError(
         f"The info's '{dotted(key)}' was {like.dtype} of shape {list(like.shape[1:])}, and is now "
         f"{values[0] if len(values) == 1 else values!r}. Give a default of the kind to store, as "
-        f"in info_keys={{{dotted(key)!r}: 0.0}}, or None for any object."
+        f"in {_with_default(key)}, or None for any object."
     )

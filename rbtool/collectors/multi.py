@@ -13,6 +13,7 @@ from rbtool.buffers.trees import CPU
 from rbtool.collectors import weights
 from rbtool.collectors.base import BaseCollector
 from rbtool.collectors.chance import Streams
+from rbtool.collectors.options import check_names
 from rbtool.collectors.source import require_joinable
 from rbtool.collectors.workers.messages import Begin
 from rbtool.collectors.workers.pool import Job, Pool
@@ -49,6 +50,7 @@ class MultiCollector(BaseCollector):
         worker_timeout: float | None = 60.0,
         **options: Any,
     ) -> None:
+        check_names(type(self), options)
         super().__init__(policy, **options)
         require_count("max_restarts", max_restarts, minimum=0)
         if worker_timeout is not None:
@@ -96,9 +98,11 @@ class MultiCollector(BaseCollector):
 
     def _begin(self, first_frame: int) -> None:
         self._drop_jobs(range(self.num_workers))
-        count = self._plan.num_envs
+        count, edges = self._plan.num_envs, [0, *np.cumsum(self._widths).tolist()]
         for worker, seat in enumerate(self._pool.seats):
-            streams = Streams(self._seed, range(worker * count, (worker + 1) * count), first_frame)
+            members = range(worker * count, (worker + 1) * count)
+            places = range(edges[worker], edges[worker + 1])
+            streams = Streams(self._seed, members, places, edges[-1], first_frame)
             begin = Begin(streams, self.frames, self._share(worker), seat.transform_state)
             self._pool.begin(worker, begin)
 
@@ -115,8 +119,7 @@ class MultiCollector(BaseCollector):
         self._pool.wind_down(_SECONDS_TO_SALVAGE)
         # A worker that is still busy keeps its job, in case collecting goes on.
         still_open = [job for seat in self._pool.seats for job in seat.jobs]
-        jobs = [job for job in self._jobs if job not in still_open]
-        self._jobs = [job for job in self._jobs if job in still_open]
+        jobs, self._jobs = self._jobs, [job for job in self._jobs if job in still_open]
         return [self._pool.steps_of(job) for job in jobs]
 
     def _drop_jobs(self, workers: Sequence[int]) -> None:
@@ -139,6 +142,13 @@ class MultiCollector(BaseCollector):
         self._pool.push(update)
         self._weights = update
 
+    def _leave_policy_to_learner(self) -> None:
+        if self._update_at_each_batch:
+            raise InputError(
+                "With start(), update_at_each_batch would push weights in the middle of an "
+                "optimiser step. Leave it out, and call update_policy_weights_() between steps."
+            )
+
     def _acting_weights(self) -> weights.Weights:
         return weights.snapshot(self._weights, self.policy)
 
@@ -160,6 +170,9 @@ class MultiCollector(BaseCollector):
     def _close(self, timeout: float) -> None:
         self._finalizer.detach()
         self._pool.close(timeout)
+
+    def _close_while_busy(self) -> None:
+        self._close(0)
 
 
 class MultiSyncCollector(MultiCollector):
@@ -201,18 +214,17 @@ class MultiSyncCollector(MultiCollector):
 
     def _begin(self, first_frame: int) -> None:
         super()._begin(first_frame)
-        self._dealt = 0
+        self._dealt, self._frames_expected = 0, self.frames
+        self._out_of_step: set[int] = set()
+        """The workers that cannot tell the count of frames from their own steps."""
 
     def _reset(self, mask: Array) -> None:
         super()._reset(mask)
-        self._dealt = 0
+        self._dealt, self._out_of_step = 0, set(range(self.num_workers))
 
     def _gather(self, frames: int) -> None:
         if not self._jobs:  # Or an interrupt has left a batch half made.
-            self._before_orders()
-            counts = self._deal(self._dealt + frames) - self._deal(self._dealt)
-            self._dealt += frames
-            self._jobs = [self._pool.submit(Job(n, int(count))) for n, count in enumerate(counts)]
+            self._order(frames)
         jobs = [job for job in self._jobs if job.frames]
         enough = max(1, math.ceil(round(self._threshold * len(jobs), 6)))
         self._wait(lambda: sum(job.finished_at is not None for job in jobs) >= enough)
@@ -222,6 +234,20 @@ class MultiSyncCollector(MultiCollector):
     def _take(self, frames: int) -> list[Steps]:
         jobs, self._jobs = self._jobs, []
         return [self._pool.steps_of(job) for job in jobs]
+
+    def _order(self, frames: int) -> None:
+        self._before_orders()
+        random_left = self._plan.init_random_frames - self.frames
+        if self._threshold < 1 and random_left > 0:  # No worker knows how many the others make.
+            frames = min(frames, random_left)
+        if self.frames != self._frames_expected:
+            self._out_of_step = set(range(self.num_workers))
+        counts = self._deal(self._dealt + frames) - self._deal(self._dealt)
+        self._dealt, self._frames_expected = self._dealt + frames, self.frames + frames
+        for worker, count in enumerate(counts.tolist()):
+            clock = self.frames if worker in self._out_of_step else None
+            self._jobs.append(self._pool.submit(Job(worker, count, clock)))
+        self._out_of_step -= set(np.flatnonzero(counts).tolist())
 
     def _deal(self, frames: int) -> Array:
         """Each worker's part of the first frames, dealt to all environments in turn."""

@@ -1,5 +1,8 @@
 """Checking the collectors' options."""
 
+import inspect
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,18 +11,29 @@ from tensordict.nn import InteractionType
 
 from rbtool.buffers.leaves import resolve_device, to_host
 from rbtool.buffers.trees import CPU
+from rbtool.collectors.counts import frame_count
 from rbtool.collectors.exploration import Exploration
 from rbtool.collectors.weights import canonical
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest, require_count
 
 
-def limit(name: str, value: int | None) -> int | None:
-    """None for no limit, which TorchRL also spells -1."""
-    if value is None or value == -1:
-        return None
-    require_count(name, value)
-    return int(value)
+def check_names(collector: type, given: Iterable[str]) -> None:
+    known = {
+        name
+        for base in collector.__mro__
+        for name, parameter in inspect.signature(base.__init__).parameters.items()  # type: ignore[misc]
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
+    for name in given:
+        if name not in known:
+            advice = nearest(name, known, "See docs/collectors.md and docs/porting.md.")
+            raise InputError(f"{collector.__name__} has no option '{name}'. {advice}")
+
+
+def limit(name: str, value: float | None) -> int | None:
+    """None for no limit, which TorchRL also spells -1 or infinity."""
+    return None if value is None or value in (-1, math.inf) else frame_count(name, value)
 
 
 def seed(value: int) -> int:

@@ -10,8 +10,9 @@ from tensordict.nn import InteractionType
 from rbtool.collectors.exploration import Exploration
 from rbtool.collectors.history import History
 from rbtool.collectors.infos import InfoKeys, InfoReader
-from rbtool.collectors.policies import Actor, RandomPolicy, takes_mask
+from rbtool.collectors.policies import Actor, takes_mask
 from rbtool.collectors.transformed import Transformed
+from rbtool.data.spaces import Space
 from rbtool.envs.base import Simulator
 from rbtool.envs.making import EnvSource, make_simulator
 from rbtool.envs.vector_envs import VectorEnvs
@@ -25,6 +26,9 @@ class Plan:
     """The fields are the collectors' arguments of the same names."""
 
     policy: Callable[..., Any] | None
+    """None where the actions are random."""
+    random_space: Space | None
+    """What a `RandomPolicy` draws from, if one was given."""
     num_envs: int
     transform: Compose
     info_keys: InfoKeys
@@ -62,15 +66,15 @@ class Plan:
         return Transformed(simulator, Compose(chain), reader, self.env_device)
 
     def actor(self, simulator: Simulator) -> Actor | None:
-        if self.policy is None or type(self.policy) is RandomPolicy:
+        if self.policy is None:
             return None
         return Actor(self.policy, simulator, self.policy_device, not self.transform.has_inverse)
 
     def _check_actions(self, simulator: Simulator) -> None:
         if self.exploration is not None:
             self.exploration.check(simulator.action_space)
-        if type(self.policy) is RandomPolicy:
-            drawn, taken = self.policy.action_space, simulator.action_space
+        if self.random_space is not None:
+            drawn, taken = self.random_space, simulator.action_space
             if (type(drawn), drawn.shape) != (type(taken), taken.shape):
                 raise InputError(
                     f"The RandomPolicy draws from {drawn}, and one environment takes {taken}. "

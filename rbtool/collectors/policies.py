@@ -1,11 +1,11 @@
 """Policies as the rollout loop calls them: arrays in, arrays out."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
@@ -13,12 +13,20 @@ from torch import nn
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.trees import CPU, Tree, flatten
 from rbtool.collectors import weights
+from rbtool.collectors.actions import ActionCheck
 from rbtool.collectors.history import HISTORY
 from rbtool.collectors.masks import MaskReader
-from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
+from rbtool.collectors.numpy_layers import with_numpy_layers
+from rbtool.collectors.stand_ins import StandInBuffers
+from rbtool.data.spaces import Space, leaf_spaces, nest_value, subspaces
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted
 from rbtool.envs.base import Simulator
 from rbtool.errors import InputError
+
+Act = Callable[[Steps], tuple[Steps, Steps]]
+"""From a step's fields to the action's leaves and any other outputs."""
+
+_ARRAY_TYPES = frozenset({torch.Tensor, np.ndarray})
 
 
 class RandomPolicy:
@@ -55,7 +63,8 @@ class Actor:
         self.policy, self.is_users = policy, True
         if held_on not in (None, self.device):
             self.take_copy()
-        self._takes_tensordict = isinstance(policy, TensorDictModuleBase)
+        self._takes_tensordict = _takes_tensordict(policy)
+        self._stand_ins = StandInBuffers()
         self._takes_mask = takes_mask(policy)
         self._masks = MaskReader(simulator, simulator.action_space)
         self._dtype = _input_dtype(policy)
@@ -63,13 +72,33 @@ class Actor:
         self._observation_keys = leaf_spaces(simulator.observation_space, OBSERVATION).keys()
         self._action_has_action = ACTION[0] in (subspaces(simulator.action_space) or ())
         self._checks = {
-            key: _ActionCheck(key, leaf, simulator.batch_shape, check_range)
+            key: ActionCheck(key, leaf, simulator.batch_shape, check_range)
             for key, leaf in leaf_spaces(simulator.action_space).items()
         }
 
     @property
     def may_have_extras(self) -> bool:
         return getattr(self.policy, "out_keys", None) != [ACTION[0]]
+
+    def leaving_users_unchanged(self) -> AbstractContextManager[None]:
+        if self.is_users and isinstance(self.policy, nn.Module):
+            return self._stand_ins.in_use(self.policy)
+        return nullcontext()
+
+    def for_block(self, example: Steps) -> Act:
+        """The fastest way to call the policy as it is now, on fields like these."""
+        observation = example.get(OBSERVATION)
+        is_special = self._takes_tensordict or self._takes_mask or (HISTORY,) in example
+        if is_special or observation is None or self.device is not CPU:
+            return self.__call__
+        dtype = self._narrowed(observation).dtype if self._dtype else observation.dtype
+        forward = with_numpy_layers(self.policy, observation.astype(dtype, copy=False))
+        if forward is None:
+            return self.__call__
+        checked = self._checked
+        return lambda fields: checked(
+            forward(fields[OBSERVATION].astype(dtype, copy=False)), fields
+        )
 
     def take_copy(self) -> None:
         """Go on with a policy of our own, so that the user's is never moved or changed."""
@@ -87,7 +116,8 @@ class Actor:
     def __call__(self, fields: Steps) -> tuple[Steps, Steps]:
         """The action's leaves and any other outputs, from fields that the policy may change."""
         if self._takes_tensordict:
-            output = self.policy(self._as_tensordict(fields))
+            batch = self._as_tensordict(fields)
+            output = batch if (returned := self.policy(batch)) is None else returned
             if ACTION[0] not in output:
                 raise InputError("The policy wrote no 'action'. Add it to the policy's out_keys.")
         elif self._takes_mask:
@@ -95,10 +125,16 @@ class Actor:
             output = self.policy(self._observation(fields), mask)
         else:
             output = self.policy(self._observation(fields))
+        return self._checked(output, fields)
+
+    def _checked(self, output: Any, fields: Steps) -> tuple[Steps, Steps]:
+        action: Steps = {}
         extras: Steps = {}
-        if type(output) is not torch.Tensor and self._holds_action(output):
+        if type(output) not in _ARRAY_TYPES and self._holds_action(output):
             extras, output = self._extras(output, fields), output[ACTION[0]]
-        return {key: check(output) for key, check in self._checks.items()}, extras
+        for key, check in self._checks.items():
+            action[key] = check(output)
+        return action, extras
 
     def _holds_action(self, output: Any) -> bool:
         is_keyed = isinstance(output, Mapping | TensorDictBase) and ACTION[0] in output
@@ -158,49 +194,9 @@ class Actor:
         return leaf.astype(self._dtype) if leaf.dtype == np.float64 else leaf
 
 
-class _ActionCheck:
-    """Gives one leaf of the policy's action, as an array of the right shape."""
-
-    def __init__(self, key: Key, space: Space, batch: tuple[int, ...], check_range: bool) -> None:
-        self._key, self._space, self._shape = key, space, batch + (space.shape or ())
-        self._whole = space.dtype is not None and space.dtype.kind in "iu"
-        self._range: range | None = None
-        if check_range and isinstance(space, spaces.Discrete):
-            self._range = range(space.start, space.start + space.n)
-
-    def __call__(self, output: Any) -> Array:
-        try:
-            action = to_host(leaf_value(output, self._key))
-        except (LookupError, TypeError, ValueError) as error:
-            raise self._refusal(f"is missing from {output!r}", "Return it.") from error
-        if action.shape != self._shape:
-            if _squeezed(action.shape) != _squeezed(self._shape):
-                raise self._refusal(
-                    f"has shape {list(action.shape)}, and {self._space} needs {list(self._shape)}",
-                    "Return one action for each environment.",
-                )
-            action = action.reshape(self._shape)
-        if action.dtype.kind not in "biuf":
-            if self._space.shape is not None:
-                raise self._refusal(f"is {action}", "Return numbers.")
-            return action
-        wrong = self._whole and action.dtype.kind == "f" and (action != np.floor(action)).any()
-        if self._range is not None:
-            chosen = action.reshape(-1).tolist()
-            wrong = wrong or min(chosen) < self._range.start or max(chosen) >= self._range.stop
-        if wrong:
-            raise self._refusal(
-                f"is {action}, and {self._space} needs whole numbers in its range",
-                "Return the chosen action, not its scores.",
-            )
-        return action
-
-    def _refusal(self, fault: str, fix: str) -> InputError:
-        return InputError(f"The policy's '{dotted(ACTION + self._key)}' {fault}. {fix}")
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
+def _takes_tensordict(policy: Any) -> bool:
+    has_keys = hasattr(policy, "in_keys") and hasattr(policy, "out_keys")
+    return has_keys or isinstance(policy, TensorDictModuleBase)
 
 
 def _input_dtype(policy: Any) -> type | None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,18 @@ from rbtool.collectors.chance import Chance, Streams, TorchStream
 from rbtool.collectors.masks import MaskAt, MaskReader
 from rbtool.collectors.numbering import EpisodeNumbering
 from rbtool.collectors.plan import Plan
-from rbtool.collectors.policies import RandomPolicy
 from rbtool.data.steps import EPISODE_ID, Array, Steps, concatenate, count_rows, take_rows
+from rbtool.envs.base import ResetError
 from rbtool.envs.making import EnvSource
+
+
+@dataclass
+class _Running:
+    block: Block
+    first_step: int
+    """The rollout's `steps_begun` before this block."""
+    steps_emitted: int = 0
+    rows_emitted: int = 0
 
 
 class Rollout:
@@ -45,14 +55,17 @@ class Rollout:
         self.cut_short = False
         """Another thread sets this to make `fill` return after the step that it is in."""
         self.steps_begun = 0
+        self.lock = threading.Lock()
+        """Held by another thread while it calls `emit_finished` and takes steps."""
+        self._running: _Running | None = None
         self._numbering = EpisodeNumbering(self.simulator.idles_after_end, new_episode_ids)
         self._extras: Steps | None = None
         self._steps_per_second = 0.0
 
     def begin(self, streams: Streams, clock: int, share: float = 1.0) -> None:
         """Start anew from these streams. `share` is this rollout's part of the clock's frames."""
-        policy, simulator = self.plan.policy, self.simulator
-        space = policy.action_space if type(policy) is RandomPolicy else simulator.action_space
+        simulator, drawn = self.simulator, self.plan.random_space
+        space = simulator.action_space if drawn is None else drawn
         self._chance = Chance(streams, space, simulator.batch_shape)
         self._masks = MaskReader(simulator, space)
         self._torch = TorchStream(streams.global_seed(), self.actor.device if self.actor else CPU)
@@ -67,6 +80,7 @@ class Rollout:
             self._blocks: list[Steps] = []
             self.waiting = 0
         elif self._observation is not None and mask.any():
+            self._observation = None  # If a reset fails, all start anew.
             with self._torch_stream():
                 self._observation = self.simulator.reset_where(mask)
             cut = self._numbering.restart(mask)
@@ -81,16 +95,25 @@ class Rollout:
         """
         interaction = set_interaction_type(self.plan.exploration_type, thread_local=True)
         started = now = time.perf_counter()
-        with torch.no_grad(), interaction, self._torch_stream():
-            while self.waiting < frames and not self.cut_short:
-                length = -(-(frames - self.waiting) // self.width)
+        acting = self.actor.leaving_users_unchanged() if self.actor else nullcontext()
+        wanted = frames - self.waiting
+        with torch.no_grad(), interaction, self._torch_stream(), acting:
+            while wanted > 0 and not self.cut_short:
+                length = -(-wanted // self.width)
                 if seconds is not None:
                     if self.waiting and now - started >= seconds:
                         return
                     length = min(length, int(seconds * self._steps_per_second) + 1)
-                length = self._run(length)
+                ran = self._run(length)
+                wanted -= ran.rows_emitted
                 before, now = now, time.perf_counter()
-                self._steps_per_second = length / max(now - before, 1e-9)
+                self._steps_per_second = ran.steps_emitted / max(now - before, 1e-9)
+
+    def emit_finished(self) -> bool:
+        """From another thread, have the steps made so far wait. False if none is being made."""
+        if (running := self._running) is not None:
+            self._emit(running, self.steps_begun - running.first_step - 1)
+        return running is not None
 
     def take(self, frames: int) -> Steps:
         """Up to `frames` of the oldest waiting steps, in arrays that are never written to again."""
@@ -111,7 +134,7 @@ class Rollout:
         in_main = threading.current_thread() is threading.main_thread()
         return self._torch.in_use() if in_main else nullcontext()
 
-    def _run(self, length: int) -> int:
+    def _run(self, length: int) -> _Running:
         simulator = self.simulator
         if self._observation is None:
             self._observation = simulator.reset(self._env_seeds)
@@ -120,7 +143,8 @@ class Rollout:
         block, act = self._prepare(length)
         observations, successors = block.observations, block.successors
         rewards, terminated, truncated = block.rewards, block.terminated, block.truncated
-        step, t = simulator.step, 0
+        step, t, failure = simulator.step, 0, None
+        running = self._running = _Running(block, self.steps_begun)
         try:
             for t in range(block.length):
                 if self.cut_short:
@@ -131,12 +155,21 @@ class Rollout:
                 )
             else:
                 t = block.length
-            # After an error this stays None, so that the next call starts new episodes.
-            self._observation = block.observation(t)
+        except ResetError as error:
+            successors[t], rewards[t], terminated[t], truncated[t], observations[t + 1] = (
+                error.outcome
+            )
+            t, failure = t + 1, error.cause
         finally:
-            if t:
-                self._emit(block, t)
-        return t
+            with self.lock:
+                self._running = None
+                self._emit(running, t)
+            self.clock += running.rows_emitted / self._share
+        if failure is not None:
+            raise failure
+        # After an error this stays None, so that the next call starts new episodes.
+        self._observation = block.observation(t)
+        return running
 
     def _prepare(self, length: int) -> tuple[Block, Callable[[int], Any]]:
         """A block of up to `length` steps, all random or all the policy's, and how to act in it."""
@@ -150,7 +183,7 @@ class Rollout:
             perturb = (
                 None if noise is None else noise.plan(self._chance, frames, self._masks_of(block))
             )
-            return block, partial(block.act, actor, perturb)
+            return block, partial(block.act, actor.for_block(block.fields(0)), perturb)
         if actor is not None and actor.may_have_extras:
             self._extras = actor(block.fields(0))[1] if self._extras is None else self._extras
             block.blank_extras(self._extras)
@@ -165,13 +198,17 @@ class Rollout:
             return None
         return lambda t: self._masks.flags(block.fields(t))
 
-    def _emit(self, block: Block, length: int) -> None:
-        steps = block.steps(length)
-        ended = (block.terminated[:length] | block.truncated[:length]).reshape(length, -1)
+    def _emit(self, running: _Running, until: int) -> None:
+        block, span = running.block, slice(running.steps_emitted, until)
+        if until <= span.start:
+            return
+        steps = block.steps(span)
+        ended = (block.terminated[span] | block.truncated[span]).reshape(-1, self.width)
         steps[EPISODE_ID], kept = self._numbering.number(ended)
         if kept is not None:
             steps = {key: rows.take(kept, 0) for key, rows in steps.items()}
-        self.clock += count_rows(steps) / self._share
+        running.steps_emitted = until
+        running.rows_emitted += count_rows(steps)
         self._keep(steps)
 
     def _keep(self, steps: Steps) -> None:

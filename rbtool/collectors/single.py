@@ -1,13 +1,16 @@
 """The collector that runs in the calling process."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rbtool.collectors import weights
+from rbtool.collectors.altered import altered_roots
 from rbtool.collectors.base import BaseCollector
 from rbtool.collectors.chance import Streams
+from rbtool.collectors.options import check_names
 from rbtool.collectors.rollout import Rollout
-from rbtool.collectors.source import Source, altered_roots
+from rbtool.collectors.source import Source
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.envs.making import EnvSource, with_kwargs
 from rbtool.errors import InputError
@@ -33,9 +36,9 @@ class Collector(BaseCollector):
         create_env_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
+        check_names(type(self), options)
         super().__init__(policy, **options)
-        self.batch_seconds: float | None = None
-        """When set, a batch that takes longer than about this is delivered short."""
+        self._batch_seconds: float | None = None
         source = with_kwargs(create_env_fn, create_env_kwargs)
         self._rollout = Rollout(self._plan, source, self._reserve)
         self._resettable = self._rollout.width
@@ -49,7 +52,8 @@ class Collector(BaseCollector):
             raise
 
     def _begin(self, first_frame: int) -> None:
-        streams = Streams(self._seed, range(self._plan.num_envs), first_frame)
+        members, width = range(self._plan.num_envs), self._rollout.width
+        streams = Streams(self._seed, members, range(width), width, first_frame)
         self._rollout.begin(streams, self.frames)
 
     def _gather(self, frames: int) -> None:
@@ -57,7 +61,8 @@ class Collector(BaseCollector):
             assert self._rollout.actor is not None and pushed is not None
             self._rollout.actor.load(pushed)
             self._loaded = pushed
-        self._rollout.fill(frames, None if self.reset_at_each_iter else self.batch_seconds)
+        self._rollout.clock = self.frames + self._rollout.waiting  # Dropped steps do not count.
+        self._rollout.fill(frames, None if self.reset_at_each_iter else self._batch_seconds)
 
     def _take(self, frames: int) -> list[Steps]:
         return [self._rollout.take(frames)]
@@ -65,7 +70,7 @@ class Collector(BaseCollector):
     _salvage = _take
 
     def _must_fill_batch(self) -> bool:
-        return False  # It is full, unless `batch_seconds` asked for less.
+        return False  # It is full, unless `limit_batch_seconds` asked for less.
 
     def _altered(self) -> set[Key]:
         if self._altered_roots is None:
@@ -104,3 +109,16 @@ class Collector(BaseCollector):
 
     def _close(self, timeout: float) -> None:
         self._rollout.simulator.close()
+
+    def _close_while_busy(self) -> None:
+        def close_after_the_step() -> None:
+            with self._lock:
+                self._rollout.simulator.close()
+
+        threading.Thread(target=close_after_the_step, daemon=True).start()
+
+
+def limit_batch_seconds(collector: object, seconds: float) -> None:
+    """Have a `Collector` deliver a batch short where it takes longer than about this."""
+    if isinstance(collector, Collector):
+        collector._batch_seconds = seconds

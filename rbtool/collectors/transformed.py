@@ -12,7 +12,7 @@ from rbtool.buffers.trees import CPU, steps_to_tensordict
 from rbtool.collectors.fields import require_alike
 from rbtool.collectors.infos import InfoReader
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, outcome_fields, take_rows
-from rbtool.envs.base import Info, Seeds, Simulator, leaves_of, value_of
+from rbtool.envs.base import Info, ResetError, Seeds, Simulator, leaves_of, value_of
 from rbtool.errors import InputError
 from rbtool.transforms.compose import Compose
 
@@ -54,7 +54,14 @@ class Transformed:
         if self.transform.has_inverse:
             inverted = self._shaped(self._run(self.transform.inv, actions))
             action = value_of(self.action_space, {key[1:]: v for key, v in inverted.items()})
-        successor, reward, terminated, truncated, upcoming = self.inner.step(action)
+        failure = None
+        try:
+            successor, reward, terminated, truncated, upcoming = self.inner.step(action)
+        except ResetError as error:
+            (successor, reward, terminated, truncated, upcoming), failure = (
+                error.outcome,
+                error.cause,
+            )
         outcome = outcome_fields(
             np.array(reward, np.float32), np.array(terminated, bool), np.array(truncated, bool)
         )
@@ -68,15 +75,17 @@ class Transformed:
         truncated = (
             truncated.astype(bool) | ((done.astype(bool) | had_ended) & ~terminated)
         ) & ~self._idle
-        ended = terminated | truncated
-        if (cut_short := ended & ~had_ended).any():
-            upcoming = self.inner.reset_where(cut_short)
-        restarting, self._idle = (
-            (self._idle, ended) if self.idles_after_end else (ended, self._idle)
-        )
-        self._carry_on(fields, upcoming, restarting)
-        flags = (rows.reshape(self.batch_shape) for rows in (reward, terminated, truncated))
-        return (self._shaped(fields), *flags, self._shaped(self._root))  # type: ignore[return-value]
+        flags = [rows.reshape(self.batch_shape) for rows in (reward, terminated, truncated)]
+        if failure is None:
+            try:
+                self._restart_ended(fields, upcoming, terminated | truncated, had_ended)
+            except BaseException as error:
+                failure = error
+        root = self._root if failure is None else {key: fields[key] for key in self._root}
+        step: Any = self._shaped(fields), *flags, self._shaped(root)
+        if failure is not None:
+            raise ResetError(failure, step)
+        return step
 
     def reset_where(self, mask: Array) -> Any:
         upcoming = self.inner.reset_where(mask)
@@ -120,6 +129,14 @@ class Transformed:
             fields = take_rows(fields, np.maximum(np.cumsum(~self._idle) - 1, 0))
         self._last_step = fields
         return {**fields}
+
+    def _restart_ended(self, fields: Steps, upcoming: Any, ended: Array, had_ended: Array) -> None:
+        if (cut_short := ended & ~had_ended).any():
+            upcoming = self.inner.reset_where(cut_short)
+        restarting, self._idle = (
+            (self._idle, ended) if self.idles_after_end else (ended, self._idle)
+        )
+        self._carry_on(fields, upcoming, restarting)
 
     def _carry_on(self, fields: Steps, upcoming: Any, restarting: Array) -> None:
         self._root = {key: fields[key].copy() for key in self._root}

@@ -9,8 +9,19 @@ from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subsp
 from rbtool.data.steps import Array, Key
 
 Info: TypeAlias = Mapping[str, Any]
-Seeds: TypeAlias = Sequence[np.random.SeedSequence]
-"""One for each of `num_envs`. A vector environment derives all its seeds from the first."""
+Seeds: TypeAlias = Sequence[int]
+"""Consecutive, and one for each environment: a native vector one counts on from the first."""
+
+
+class ResetError(Exception):
+    """A step ended an episode, and the reset after it raised `cause`. The step itself is sound.
+
+    `outcome` is what `step` would have returned, with the successor as the next observation.
+    """
+
+    def __init__(self, cause: BaseException, outcome: tuple[Any, ...]) -> None:
+        super().__init__(cause)
+        self.cause, self.outcome = cause, outcome
 
 
 class Simulator(Protocol):
@@ -30,7 +41,7 @@ class Simulator(Protocol):
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         """The true successor, reward, terminated, truncated, and the observation to act on next.
 
-        The values may be overwritten by the next call.
+        The values may be overwritten by the next call. It may raise `ResetError`.
         """
 
     def reset_where(self, mask: Array) -> Any:
@@ -43,11 +54,6 @@ class Simulator(Protocol):
         """Each environment's info from the last step, and that of its observation to act on."""
 
     def close(self) -> None: ...
-
-
-def env_seed(seeds: np.random.SeedSequence) -> int:
-    # Gymnasium wants a Python int, and some simulators no more than 31 bits of one.
-    return int(seeds.generate_state(1)[0] >> 2)
 
 
 class SpaceArray:

@@ -7,9 +7,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rbtool.data.spaces import Space, describe_space, leaf_spaces, leaf_value
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value
 from rbtool.data.steps import Array
-from rbtool.envs.base import Info, Seeds, as_space_array, empty_leaves, env_seed
+from rbtool.envs.base import Info, ResetError, Seeds, as_space_array, empty_leaves
+from rbtool.envs.checks import NUMBER_TYPES, as_reward, refuse_old_step, require_held
 from rbtool.errors import InputError
 
 
@@ -45,25 +46,32 @@ class SingleEnv:
         self.observation_space, self.action_space = env.observation_space, env.action_space
         leaves = leaf_spaces(self.observation_space)
         self._shaped = {key: leaf for key, leaf in leaves.items() if leaf.shape is not None}
-        self._shape = self.observation_space.shape
+        self._shape, dtype = self.observation_space.shape, self.observation_space.dtype
+        self._whole_dtype = dtype if dtype is not None and dtype.kind != "f" else None
 
     def reset(self, seeds: Seeds | None) -> Any:
-        observation = self.env.reset(seed=env_seed(seeds[0]) if seeds else None)[0]
-        self._check(observation, values=True)
-        return observation
+        return self._observed(self.env.reset(seed=seeds[0] if seeds else None))
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        successor, reward, terminated, truncated, _ = self.env.step(action)
+        try:
+            successor, reward, terminated, truncated, _ = self.env.step(action)
+        except ValueError as error:
+            refuse_old_step(self.env, error)
+            raise
         plain = type(successor) is np.ndarray and successor.shape == self._shape
-        if not plain:
+        if not plain or (self._whole_dtype is not None and successor.dtype != self._whole_dtype):
             self._check(successor)
+        if type(reward) not in NUMBER_TYPES:
+            reward = as_reward(self.env, reward)
         if not (terminated or truncated):
             return successor, reward, terminated, truncated, successor
         # Some environments reuse one array, which the reset would overwrite.
         successor = successor.copy() if plain else copy.deepcopy(successor)
-        observation = self.env.reset()[0]
-        self._check(observation)
-        return successor, reward, terminated, truncated, observation
+        try:
+            return successor, reward, terminated, truncated, self._observed(self.env.reset())
+        except BaseException as error:
+            outcome = successor, reward, terminated, truncated, successor
+            raise ResetError(error, outcome) from error
 
     def reset_where(self, mask: Array) -> Any:
         return self.reset(None)
@@ -75,17 +83,18 @@ class SingleEnv:
     def close(self) -> None:
         self.env.close()
 
-    def _check(self, observation: Any, values: bool = False) -> None:
-        """Storing an observation would broadcast or wrap some wrong ones without a word."""
+    def _observed(self, from_reset: Any) -> Any:
+        if not (isinstance(from_reset, tuple | list) and len(from_reset) == 2):
+            raise InputError(
+                f"{self.env} gave no pair from reset, as in the old Gym. Return observation and "
+                "info."
+            )
+        self._check(from_reset[0])
+        return from_reset[0]
+
+    def _check(self, observation: Any) -> None:
         for key, leaf in self._shaped.items():
-            value = np.asarray(leaf_value(observation, key))
-            if value.shape != leaf.shape or (values and not _holds(leaf, value)):
-                varying = ", or if its shape varies, collect into a list storage"
-                raise InputError(
-                    f"{self.env} gave an observation, {value.dtype} of shape {list(value.shape)}, "
-                    f"that {describe_space(leaf)} cannot hold. Correct its observation_space"
-                    f"{varying if value.shape != leaf.shape else ''}."
-                )
+            require_held(self.env, leaf, np.asarray(leaf_value(observation, key)))
 
 
 class EnvList:
@@ -117,11 +126,18 @@ class EnvList:
         actions = as_space_array(self.action_space, leaves)
         successors, rewards, observations = self._successors, self._rewards, self._observations
         terminated, truncated = self._terminated, self._truncated
+        failure = None
+        outcome: Any
         for n, env in enumerate(self.envs):
-            successors[n], rewards[n], terminated[n], truncated[n], observations[n] = env.step(
-                actions[n]
-            )
-        return successors[:], rewards, terminated, truncated, observations[:]
+            try:
+                outcome = env.step(actions[n])
+            except ResetError as error:
+                outcome, failure = error.outcome, failure or error
+            successors[n], rewards[n], terminated[n], truncated[n], observations[n] = outcome
+        outcome = successors[:], rewards, terminated, truncated, observations[:]
+        if failure is not None:
+            raise ResetError(failure.cause, outcome)
+        return outcome
 
     def reset_where(self, mask: Array) -> Any:
         for number in np.flatnonzero(mask):
@@ -139,8 +155,3 @@ class EnvList:
 
 def _spaces_of(env: gymnasium.Env[Any, Any]) -> tuple[Space, Space]:
     return env.observation_space, env.action_space
-
-
-def _holds(space: Space, value: Array) -> bool:
-    with np.errstate(invalid="ignore"):
-        return np.dtype(space.dtype).kind == "f" or bool((value.astype(space.dtype) == value).all())

@@ -17,6 +17,7 @@ from rbtool.envs.gymnasium_envs import EnvList, InfoTap, SingleEnv
 from rbtool.envs.ragged import Ragged, has_sequence
 from rbtool.envs.recipes import Env, make_env, make_vector
 from rbtool.envs.vector_envs import Vector, VectorEnvs
+from rbtool.envs.vector_infos import keep_info_values
 from rbtool.errors import InputError
 
 EnvSource: TypeAlias = str | EnvRecipe | Env | Vector | Callable[..., Any]
@@ -44,7 +45,7 @@ def make_simulator(
     info_names: Sequence[str] = (),
     boxes_vary: bool = False,
 ) -> Simulator:
-    """The options are for plain environments. A vector environment is left as it is.
+    """`step_limit` and `boxes_vary` are for plain environments alone.
 
     Args:
         info_names: The keys that `infos` must keep intact.
@@ -64,6 +65,8 @@ def make_simulator(
                 raise InputError("A vector environment has its own num_envs. Leave that one out.")
             if has_sequence(env.single_observation_space):
                 raise InputError("A Sequence space needs a plain environment. Use num_envs.")
+            if info_names:
+                keep_info_values(env)
             simulator = VectorEnvs(env)
         else:
             envs = [_adapted(env, step_limit, info_names, boxes_vary) for env in envs]

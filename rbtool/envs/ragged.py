@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value
+from rbtool.envs.checks import require_held
 from rbtool.errors import InputError
 
 
@@ -20,11 +21,12 @@ class Cell(spaces.Space[Any]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Cell) and other.declared == self.declared
 
-    def array(self, value: Any) -> Any:
-        if not isinstance(self.declared, spaces.Sequence):
-            return np.array(value, self.declared.dtype)
-        features = self.declared.feature_space
-        return np.array(value, features.dtype).reshape(len(value), *features.shape or ())
+    def array(self, env: object, value: Any) -> Any:
+        is_sequence = isinstance(self.declared, spaces.Sequence)
+        features = getattr(self.declared, "feature_space", self.declared)
+        require_held(env, features, np.asarray(value), any_shape=True)
+        array = np.array(value, features.dtype)
+        return array.reshape(len(value), *features.shape or ()) if is_sequence else array
 
 
 class Ragged(gymnasium.ObservationWrapper[Any, Any, Any]):
@@ -39,7 +41,7 @@ class Ragged(gymnasium.ObservationWrapper[Any, Any, Any]):
         values = {key: leaf_value(observation, key) for key in self._leaves}
         for key, leaf in self._leaves.items():
             if isinstance(leaf, Cell):
-                values[key] = leaf.array(values[key])
+                values[key] = leaf.array(self.env, values[key])
         return nest_value(self.observation_space, values)
 
 

@@ -10,7 +10,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 
 from rbtool.data.steps import Array
-from rbtool.envs.base import Info, Seeds, as_space_array, empty_leaves, env_seed, leaves_of
+from rbtool.envs.base import Info, ResetError, Seeds, as_space_array, empty_leaves, leaves_of
+from rbtool.envs.checks import refuse_old_step, reward_refusal
+from rbtool.envs.vector_infos import member_info
 from rbtool.errors import InputError
 
 Vector = VectorEnv[Any, Any, Any]
@@ -42,9 +44,9 @@ class VectorEnvs:
         self._overdue: Array | None = None
 
     def reset(self, seeds: Seeds | None) -> Any:
-        seed: Any = env_seed(seeds[0]) if seeds else None
+        seed: Any = seeds[0] if seeds else None
         if seeds and self._takes_mask:
-            seed = [env_seed(stream) for stream in seeds[0].spawn(self.env.num_envs)]
+            seed = list(seeds)
         elif seeds and _is_envpool(self.env.unwrapped):
             self.env, seed = _reseeded_envpool(self.env, seed), None
         self._observations, self._info = self.env.reset(seed=seed)
@@ -52,7 +54,13 @@ class VectorEnvs:
         return self._observations
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        observations, rewards, terminated, truncated, self._info = self.env.step(action)
+        try:
+            observations, rewards, terminated, truncated, self._info = self.env.step(action)
+        except ValueError as error:
+            refuse_old_step(self.env, error)
+            raise
+        if len(getattr(rewards, "shape", ())) > 1:
+            raise reward_refusal(self.env, rewards[0])
         self._observations, self._resets = observations, []
         overdue, self._overdue = self._overdue, None
         if self.idles_after_end and overdue is None:
@@ -64,12 +72,15 @@ class VectorEnvs:
         rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
         if overdue is not None:
             terminated[overdue] = truncated[overdue] = False
-            self._reset_some(overdue)
-        elif self._mode is AutoresetMode.DISABLED:
-            self._reset_some(ended)
-        else:
+        if overdue is None and self._mode is AutoresetMode.SAME_STEP:
             for number in np.flatnonzero(ended):
                 self._final[number] = self._info["final_obs"][number]
+        else:
+            try:
+                self._reset_some(ended if overdue is None else overdue)
+            except BaseException as error:
+                outcome = self._final[:], rewards, terminated, truncated, self._final[:]
+                raise ResetError(error, outcome) from error
         return self._final[:], rewards, terminated, truncated, self._observations
 
     def reset_where(self, mask: Array) -> Any:
@@ -88,11 +99,11 @@ class VectorEnvs:
             )
 
     def infos(self) -> tuple[Sequence[Info], Sequence[Info]]:
-        latest = [_member_info(self._info, number) for number in range(self.env.num_envs)]
+        latest = [member_info(self._info, number) for number in range(self.env.num_envs)]
         steps = [info.get("final_info", info) for info in latest]
         for mask, info in self._resets:
             for number in np.flatnonzero(mask).tolist():
-                latest[number] = _member_info(info, number)
+                latest[number] = member_info(info, number)
         return steps, latest
 
     def close(self) -> None:
@@ -112,7 +123,10 @@ class OneOfVector(gymnasium.Env[Any, Any]):
         self.action_space = self._inner.action_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        seeds = None if seed is None else [np.random.SeedSequence(seed)]
+        # Some simulators take no more than 31 bits.
+        seeds = (
+            None if seed is None else [np.random.SeedSequence(seed).generate_state(1).item() >> 2]
+        )
         return self._only(self._inner.reset(seeds)), {}
 
     def step(self, action: Any) -> Any:
@@ -137,16 +151,6 @@ class _CopyFinalStep(gymnasium.Wrapper[Any, Any, Any, Any]):
         if terminated or truncated:
             observation, info = copy.deepcopy(observation), dict(info)
         return observation, reward, terminated, truncated, info
-
-
-def _member_info(info: Info, number: int) -> Info:
-    """One environment's share of a vector's info, where "_key" masks "key"."""
-    return {
-        name: _member_info(values, number) if isinstance(values, dict) else values[number]
-        for name, values in info.items()
-        if not (name.startswith("_") and name[1:] in info)
-        and (f"_{name}" not in info or info[f"_{name}"][number])
-    }
 
 
 def _batch_size(env: Any) -> int:

@@ -9,10 +9,11 @@ from rbtool.buffers.refilling import type_name
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.rows import layout_of
 from rbtool.buffers.saving import commit_parts, saved_parts
+from rbtool.collectors.single import limit_batch_seconds
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.room import require_disk
-from rbtool.errors import InputError, JobError, WorkerError, one_line
+from rbtool.errors import InputError, JobError, describe_failure, one_line
 from rbtool.interrupts import uninterrupted
 
 _MOST_UNSAVED_BYTES = 32 << 20
@@ -53,8 +54,7 @@ class Recording:
     def run(self, collector: Any, on_batch: Callable[[], None]) -> bool:
         """Collect to the end. However that comes, the steps are saved. True if interrupted."""
         # So that a slow environment still moves the progress bar, and is saved in time.
-        if hasattr(collector, "batch_seconds"):
-            collector.batch_seconds = min(max(self._commit_seconds / 2, 0.05), 0.5)
+        limit_batch_seconds(collector, min(max(self._commit_seconds / 2, 0.05), 0.5))
         batches, committed_at = iter(collector), time.monotonic()
         try:
             while self._advance(batches, collector):
@@ -136,12 +136,6 @@ class Recording:
         if not self.frames:
             return "No steps were saved."
         return f"This run's first {self.frames:,} steps are saved in {self.folder.folder}."
-
-
-def describe_failure(error: BaseException) -> str:
-    if isinstance(error, WorkerError):
-        return str(error).partition("\n")[0]
-    return f"Collecting failed with {type(error).__name__}: {one_line(error).rstrip('.')}."
 
 
 def _require_continuable(buffer: ReplayBuffer, earlier: SavedBuffer) -> None:

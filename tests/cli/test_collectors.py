@@ -15,6 +15,7 @@ class Halved(gymnasium.ObservationWrapper):
 """
 
 
+@pytest.mark.slow
 def test_workers_collect_and_append(cli):
     cli.ok("collect collector=sync collector.total_frames=250 env.num_envs=2 out=d")
     cli.ok(
@@ -27,6 +28,7 @@ def test_workers_collect_and_append(cli):
     assert ids[250:].min() > ids[:250].max()
 
 
+@pytest.mark.slow
 def test_a_worker_s_failure_keeps_the_steps(cli):
     line = "env.id=tests.helpers:Counter-v0 env.kwargs.fail_at=50 collector.frames_per_batch=40"
     outcome = cli.run(f"collect {line} collector=async collector.num_workers=1 out=d")
@@ -36,6 +38,21 @@ def test_a_worker_s_failure_keeps_the_steps(cli):
     assert len(load_dataset("d")) == 50
 
 
+@pytest.mark.parametrize(
+    ("keys", "stored"),
+    [
+        ("{success:false}", "success"),
+        ("{episode:{r:0.0}}", ("episode", "r")),
+        ("{episode.r:0.0}", "episode.r"),
+    ],
+)
+def test_info_keys_can_have_defaults(cli, keys, stored):
+    wrapper = "'env.wrappers=[{_target_:gymnasium.wrappers.RecordEpisodeStatistics}]'"
+    cli.ok(f"collect collector.total_frames=2e2 {wrapper} 'collector.info_keys={keys}' out=d")
+    after = load_dataset("d")[:]["next"]
+    assert torch.equal(after[stored] > 0, after["done"][:, 0] & (stored != "success"))
+
+
 def test_total_episodes_lifts_the_default_limit_on_frames(cli):
     cli.ok("collect collector.total_episodes=600 out=d")
     report = cli.json("inspect-buffer d")
@@ -43,7 +60,7 @@ def test_total_episodes_lifts_the_default_limit_on_frames(cli):
     assert report["steps"] > 10_000
 
 
-@pytest.mark.parametrize("frames", ["null", "3"])
+@pytest.mark.parametrize("frames", ["null", pytest.param("3", marks=pytest.mark.slow)])
 def test_a_checkpoint_collects_with_noise(cli, frames):
     cli.ok("collect env=pendulum collector.total_frames=400 out=d")
     cli.ok(f"train data=d {QUICK_TRAINING} buffer.frame_stack={frames} out=r")

@@ -1,4 +1,5 @@
 import os
+import sys
 import time
 from functools import partial
 
@@ -58,6 +59,17 @@ class Constant(nn.Module):
         return self.action.long().expand(observation.shape[:-1])
 
 
+class FailsOnce:
+    """A postproc that raises on its second batch."""
+
+    calls = 0
+
+    def __call__(self, batch):
+        self.calls += 1
+        if self.calls == 2:
+            raise ValueError("just this once")
+
+
 class Chatty(Counter):
     """Reuses one info dict, as some environments do."""
 
@@ -111,7 +123,11 @@ class Troubled(Counter):
     def raises(self):
         raise RuntimeError("the motor is on fire")
 
+    def quits(self):
+        sys.exit(3)
+
     def exits(self):
+        time.sleep(1)  # Steps of the last moments before a hard exit are lost.
         os._exit(3)
 
     def hangs(self):

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rbtool import Collector, InputError, ReplayBuffer
+from rbtool.transforms import StepCounter
 from tests.collectors.support import Chatty, Growing, collect, episodes, tensor_buffer, vector
+from tests.helpers import Counter
 
 SOURCES = {"one": (Chatty, 1), "several": (Chatty, 2)} | {
     mode.value: (vector(mode, Chatty), 1) for mode in AutoresetMode
@@ -38,6 +40,36 @@ def test_a_key_that_only_some_steps_have_needs_a_default():
         collect(Chatty, 3, info_keys=["won"])
     with pytest.raises(InputError, match="was int64"):
         collect(Chatty, 3, info_keys={"share": 0})
+
+
+class Telling(Counter):
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def step(self, action):
+        return *super().step(action)[:4], {"value": self.value, "nested": {"value": self.value}}
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_s_info_is_not_cast_to_its_first_member_s_dtype(mode):
+    env = SyncVectorEnv([partial(Telling, 1), partial(Telling, 1.5)], autoreset_mode=mode)
+    after = collect(env, 6, info_keys=["value", ("nested", "value")])["next"]
+    assert after["value"].tolist() == after["nested", "value"].tolist() == [1, 1.5] * 3
+
+
+def test_the_advice_for_a_dict_in_the_info_works():
+    with pytest.raises(InputError, match=r"info_keys=\{'nested': \{'value': 0.0\}\}"):
+        collect(Telling(2), 1, info_keys={"nested": 0.0})
+    for keys in ({"nested": {"value": 0.0}}, {("nested", "value"): 0.0}):
+        assert collect(Telling(2), 1, info_keys=keys)["next", "nested", "value"] == 2
+
+
+def test_the_advice_for_changing_shapes_with_a_transform_works():
+    options = {"frames_per_batch": 4, "transform": StepCounter()}
+    with pytest.raises(InputError, match="declare the space a Sequence"):
+        Collector(Growing(False), replay_buffer=ReplayBuffer(), **options).next()
+    Collector(Growing(True), replay_buffer=ReplayBuffer(), **options).next()
 
 
 class Everything(gymnasium.Env):

@@ -10,7 +10,17 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, TensorDictModule, interaction_type
 from torch import nn
 
-from rbtool import Collector, EpsilonGreedy, GaussianNoise, InputError, MaxValueWriter, ReplayBuffer
+from rbtool import (
+    Collector,
+    EpsilonGreedy,
+    GaussianNoise,
+    InputError,
+    MaxValueWriter,
+    MultiAsyncCollector,
+    MultiSyncCollector,
+    ReplayBuffer,
+    compat,
+)
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.transforms import VecNorm
 from tests.collectors.support import (
@@ -106,6 +116,45 @@ def test_total_episodes_stops_at_the_last_one_s_end():
     collector = Collector(Counter, frames_per_batch=5, total_episodes=4)
     assert [len(batch) for batch in collector] == [5, 5, 2]
     assert (collector.frames, collector.episodes) == (12, 4)
+
+
+def test_whole_floats_count_frames():
+    options = {"init_random_frames": 1e0, "max_frames_per_traj": 2.0}
+    noise = EpsilonGreedy(1.0, 0.0, 1e3)
+    assert len(collect(Counter, 1e1, Constant(), 4.0, exploration=noise, **options)) == 10
+
+
+def test_next_gives_one_batch_and_none_at_the_end():
+    collector = Collector(Counter, frames_per_batch=3, total_frames=4)
+    assert (len(collector.next()), len(collector.next()), collector.next()) == (3, 1, None)
+
+
+def test_steps_that_a_reset_drops_do_not_count_as_random_frames():
+    policy = lambda seen: {"action": seen[..., 0] * 0, "acted": 1}  # noqa: E731
+    options = {"num_envs": 4, "reset_at_each_iter": True, "init_random_frames": 20}
+    assert collect(Counter, 25, policy, 5, **options)["acted"].tolist() == [0] * 20 + [1] * 5
+
+
+@pytest.mark.parametrize("name", ["policy", "replay_buffer"])
+def test_parts_cannot_be_swapped(name):
+    with pytest.raises(AttributeError):
+        setattr(Collector(Counter, frames_per_batch=1), name, None)
+
+
+def test_a_state_of_another_kind_is_refused():
+    with pytest.raises(InputError, match="no 'frames'"):
+        Collector(Counter, frames_per_batch=1).load_state_dict({})
+
+
+def test_torchrl_s_old_names_are_the_same_collectors():
+    assert compat.SyncDataCollector is Collector
+    assert compat.MultiSyncDataCollector is MultiSyncCollector
+    assert compat.MultiaSyncDataCollector is MultiAsyncCollector
+
+
+def test_create_env_kwargs_reach_an_id_or_a_function():
+    assert len(episodes(collect(Counter, 8, create_env_kwargs={"length": 2}))) == 4
+    assert len(episodes(collect("Pendulum-v1", 8, create_env_kwargs={"max_episode_steps": 4}))) == 2
 
 
 def test_any_writer_can_be_filled():
@@ -260,6 +309,8 @@ def test_everything_can_run_on_a_gpu():
         ({"policy": abs, "exploration": EpsilonGreedy(), "exploration_type": "mode"}, "forbids"),
         ({"exploration_type": "determinstic"}, "'deterministic'"),
         ({"env_device": "meta"}, "runs on the CPU"),
+        ({"total_frames": 1.5}, "whole number"),
+        ({"total_frame": 1}, "Collector has no option 'total_frame'. Did you mean 'total_frames'"),
         ({"total_episodes": 0}, "total_episodes"),
         ({"info_keys": ["reward"]}, "taken"),
         ({"create_env_kwargs": {"x": 1}, "create_env_fn": Counter()}, "create_env_kwargs"),

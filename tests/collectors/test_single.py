@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 from tensordict.nn import TensorDictModule
 
 from rbtool import Collector, InputError, LazyTensorStorage, ReplayBuffer
+from rbtool.collectors.chance import Streams
 from tests.collectors.support import collect, episodes, vector
 from tests.helpers import Counter, assert_same
 
@@ -60,6 +61,22 @@ def test_a_seed_repeats_and_neighbouring_seeds_share_no_stream():
     runs = [collect("CartPole-v1", 40, seed=seed, num_envs=4) for seed in (0, 0, 1)]
     assert_same(runs[0], runs[1])
     assert len(torch.cat([run["observation"][:4] for run in runs[1:]]).unique(dim=0)) == 8
+
+
+def test_no_two_environments_get_one_seed():
+    seeds = np.concatenate(
+        [
+            np.arange(found.start, found.stop)
+            for seed in range(30)
+            for restarts in (0, 1)
+            for places in (range(8000), range(8000, 16_000))
+            for found in [Streams(seed, range(1), places, 16_000, restarts=restarts).for_envs()]
+        ]
+    )
+    assert len(np.unique(seeds)) == len(seeds) == 30 * 2 * 16_000
+    assert seeds.max() < 2**31
+    starts = sorted(Streams(seed, range(1), range(1), 1).for_envs()[0] for seed in range(1000))
+    assert np.diff(starts).min() > 400_000
 
 
 def test_collecting_again_starts_fresh_episodes(tmp_path):

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from rbtool.transforms import StepCounter
 from tests.collectors.support import (
     Chatty,
     Constant,
+    FailsOnce,
     Growing,
     Troubled,
     assert_counts_up,
@@ -36,6 +38,8 @@ from tests.collectors.support import (
     wait_until,
 )
 from tests.helpers import Counter, assert_same, child_environment
+
+slow = pytest.mark.slow
 
 
 def is_alive(pid):
@@ -81,6 +85,7 @@ def test_sync_gives_the_data_of_single():
         assert_same(*pair)
 
 
+@slow
 def test_sync_stacks_exact_batches_of_any_environments():
     sources = [vector(mode) for mode in AutoresetMode]
     with MultiSyncCollector(sources, frames_per_batch=7, total_frames=25) as collector:
@@ -91,7 +96,8 @@ def test_sync_stacks_exact_batches_of_any_environments():
 
 
 @pytest.mark.parametrize(
-    ("kind", "use_buffers"), [(MultiSyncCollector, False), (MultiAsyncCollector, True)]
+    ("kind", "use_buffers"),
+    [pytest.param(MultiSyncCollector, False, marks=slow), (MultiAsyncCollector, True)],
 )
 def test_workers_fill_a_buffer_with_every_kind_of_field(kind, use_buffers):
     name = f"Late{kind.__name__}-v0"
@@ -113,6 +119,7 @@ def test_workers_fill_a_buffer_with_every_kind_of_field(kind, use_buffers):
     assert buffer.metadata.action_space == Counter.action_space
 
 
+@slow
 @pytest.mark.parametrize(
     ("kind", "use_buffers", "lag"),
     [(MultiSyncCollector, True, 0), (MultiAsyncCollector, False, 2)],
@@ -144,6 +151,7 @@ def test_weights_resets_seeds_and_state_reach_the_workers(kind, use_buffers, lag
         assert collector.frames == state["frames"] + 4
 
 
+@slow
 def test_async_workers_go_on_in_the_background_with_changing_shapes():
     buffer = ReplayBuffer()
     options = {"frames_per_batch": 5, "total_frames": 23, "reset_at_each_iter": True}
@@ -156,6 +164,7 @@ def test_async_workers_go_on_in_the_background_with_changing_shapes():
     assert sizes == [1, 2, 3, 1, 2] * 4 + [1, 2, 3]
 
 
+@slow
 def test_a_slow_worker_is_cut_short():
     sources = [Troubled, partial(Troubled, pause=0.05)]
     with MultiSyncCollector(sources, frames_per_batch=4000, preemptive_threshold=0.5) as collector:
@@ -165,6 +174,7 @@ def test_a_slow_worker_is_cut_short():
     assert_counts_up(torch.cat([batch[batch["collector", "mask"]] for batch in batches]))
 
 
+@slow
 def test_large_batches_are_never_overwritten_and_a_break_leaves_nothing():
     collector = MultiAsyncCollector(["CartPole-v1"], frames_per_batch=3000, seed=0)
     batches = [batch for batch, _ in zip(collector, range(4), strict=False)]
@@ -173,23 +183,132 @@ def test_large_batches_are_never_overwritten_and_a_break_leaves_nothing():
     assert_same(torch.cat(batches), collect("CartPole-v1", 12_000, batch=3000, kind=Collector))
 
 
+@slow
 @pytest.mark.parametrize(
-    ("trouble", "message", "kept"),
+    ("trouble", "message"),
     [
-        ("raises", r"(?s)Worker 1 raised RuntimeError: the motor is on fire.*in raises", 50),
-        ("exits", "Worker 1 exited with code 3", 40),
-        ("hangs", r"(?s)Worker 1 hung.*in hangs", 40),
+        ("raises", r"(?s)Worker 1 raised RuntimeError: the motor is on fire.*in raises"),
+        ("quits", "Worker 1 raised SystemExit"),
+        ("exits", "Worker 1 exited with code 3"),
+        ("hangs", r"(?s)Worker 1 hung.*in hangs"),
     ],
 )
-def test_a_failure_names_the_worker_and_keeps_the_rows(trouble, message, kept):
+def test_a_failure_names_the_worker_and_keeps_the_rows(trouble, message):
     buffer, sources = tensor_buffer(), [Counter, partial(Troubled, trouble)]
-    options = {"frames_per_batch": 40, "replay_buffer": buffer, "worker_timeout": 1.5}
+    options = {"frames_per_batch": 2000, "replay_buffer": buffer, "worker_timeout": 1.5}
     with pytest.raises(WorkerError, match=message), MultiSyncCollector(sources, **options) as one:
         list(iter(one))
-    assert kept + 40 <= len(buffer) <= kept + 60
+    own = buffer["collector", "traj_ids"].flip(0).unique_consecutive(return_counts=True)[1]
+    assert own[:17].tolist() == [2] + [3] * 16  # The failed worker's 50 steps come last.
     assert_counts_up(buffer[:])
 
 
+@slow
+@pytest.mark.parametrize("use_buffers", [True, False])
+def test_a_batch_handed_over_in_parts_is_the_same_batch(use_buffers):
+    def make(pause):
+        def enlarge(observation):
+            time.sleep(pause)
+            return observation.repeat(500)
+
+        space = gymnasium.spaces.Box(-9, 9, (2000,))
+        return gymnasium.wrappers.TransformObservation(
+            gymnasium.make("CartPole-v1"), enlarge, space
+        )
+
+    options = {"batch": 101, "num_envs": 2, "transform": StepCounter(), "use_buffers": use_buffers}
+    parts = collect(
+        [make], 404, kind=MultiAsyncCollector, create_env_kwargs={"pause": 0.004}, **options
+    )
+    assert_same(parts, collect(make, 404, create_env_kwargs={"pause": 0}, **options))
+
+
+@slow
+def test_workers_that_wait_for_a_slow_learner_are_not_hung():
+    sources = [partial(Troubled, pause=0.002)] * 2
+    options = {"frames_per_batch": 50, "total_frames": 500, "worker_timeout": 1}
+    with MultiAsyncCollector(sources, **options) as collector:
+        for number, _ in enumerate(collector):
+            time.sleep(1.5 if number in (0, 4) else 0)
+    assert collector.frames == 500
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (MultiSyncCollector, {"preemptive_threshold": 0.5, "cat_results": 0}),
+        (MultiSyncCollector, {"reset_at_each_iter": True, "num_envs": 4, "cat_results": 0}),
+        (MultiAsyncCollector, {}),
+    ],
+)
+def test_random_frames_are_counted_over_all_workers(kind, options):
+    sources = [Troubled, partial(Troubled, pause=0.01)]
+    policy = lambda seen: {"action": seen[..., 0] * 0, "acted": 1}  # noqa: E731
+    steps = collect(sources, 300, policy, 25, kind=kind, init_random_frames=200, **options)
+    assert steps["acted"].sum() == 100
+    assert kind is MultiAsyncCollector or steps["acted"][200:].all()
+
+
+@slow
+def test_each_sync_batch_gets_new_weights_and_new_episodes():
+    policy, options = Constant(0), {"update_at_each_batch": True, "reset_at_each_iter": True}
+    lengths = [{"length": 2}, {"length": 9}]
+    with MultiSyncCollector(
+        [Counter] * 2, policy, frames_per_batch=6, create_env_kwargs=lengths, **options
+    ) as collector:
+        for action in (0, 1, 0):
+            policy.action.data.fill_(action)
+            batch = collector.next()
+            assert (batch["action"] == action).all()
+            assert batch["observation"][..., 0].tolist() == [[0, 1, 0], [0, 1, 2]]
+
+
+@slow
+def test_the_background_refuses_to_push_weights_by_itself():
+    options = {
+        "frames_per_batch": 5,
+        "replay_buffer": tensor_buffer(),
+        "update_at_each_batch": True,
+    }
+    collector = MultiSyncCollector([Counter], Constant(), **options)
+    with collector, pytest.raises(InputError, match="update_policy_weights_"):
+        collector.start()
+
+
+@slow
+def test_a_worker_has_the_command_line_and_all_the_time_given_to_close(tmp_path):
+    class SlowToClose(Counter):
+        def close(self):
+            time.sleep(4)
+            (tmp_path / "argv").write_text(repr(sys.argv))
+
+    MultiSyncCollector([SlowToClose], frames_per_batch=5).shutdown(timeout=30)
+    assert (tmp_path / "argv").read_text() == repr(sys.argv)
+
+
+@slow
+def test_a_shutdown_does_not_wait_for_a_hung_worker():
+    buffer, sources = tensor_buffer(), [partial(Troubled, "hangs")]
+    collector = MultiAsyncCollector(sources, frames_per_batch=40, replay_buffer=buffer)
+    collector.start()
+    wait_until(lambda: len(buffer))
+    collector.shutdown(timeout=0.3)
+    assert (collector.wait(10), len(buffer)) == (True, 40)
+
+
+@slow
+def test_a_failed_postproc_ends_the_workers_episodes():
+    options = {"frames_per_batch": 4, "postproc": FailsOnce(), "replay_buffer": tensor_buffer()}
+    with MultiAsyncCollector([Counter], **options) as collector:
+        collector.next()
+        with pytest.raises(ValueError, match="once"):
+            collector.next()
+        collector.next()
+    assert_counts_up(collector.replay_buffer[:])
+
+
+@slow
 def test_a_failed_worker_is_replaced():
     policy, options = Constant(0), {"frames_per_batch": 40, "total_frames": 90, "max_restarts": 1}
     with MultiAsyncCollector([partial(Troubled, "raises")], policy, **options) as collector:
@@ -202,6 +321,7 @@ def test_a_failed_worker_is_replaced():
     assert steps["action"].all()
 
 
+@slow
 def test_bad_input_in_a_worker_stays_bad_input():
     with pytest.raises(InputError, match="Did you mean 'CartPole-v1'"):
         MultiAsyncCollector(["CartPol-v1"], frames_per_batch=1, max_restarts=3)
@@ -224,6 +344,7 @@ list(rbtool.MultiAsyncCollector([make], frames_per_batch=1, total_frames=1))
 """
 
 
+@slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent(how):
     command = [sys.executable, "-c", SCRIPT]

@@ -17,6 +17,8 @@ import cloudpickle
 import numpy as np
 
 _COUNTS = struct.Struct("<2q")
+_ENVELOPE = struct.Struct("<4q")
+"""The pickle's length, and the number, slab and offset of the arrays that lie outside it."""
 _SMALLEST_SHARED_BYTES = 4096
 
 
@@ -28,13 +30,19 @@ def nameless_file() -> int:
 
 
 class Sender:
-    """Uses its slabs in turn, so no more messages than that may wait in them unread."""
+    """Fills its slabs in turn, so no more turns than that may wait in them unread."""
 
     def __init__(self, pipe: IO[bytes], slabs: Sequence[int] = ()) -> None:
-        self._pipe, self._slabs, self._turn = pipe, slabs, 0
+        self._pipe, self._slabs = pipe, slabs
+        self._slab = self._offset = 0
         self._lock = threading.Lock()
 
+    def end_turn(self) -> None:
+        if self._offset:
+            self._slab, self._offset = (self._slab + 1) % len(self._slabs), 0
+
     def send(self, message: Any, *, through_slab: bool = False) -> None:
+        """Only one thread at a time may send through the slabs."""
         large: list[memoryview] = []
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -45,33 +53,31 @@ class Sender:
             return False
 
         body = cloudpickle.dumps(message, protocol=5, buffer_callback=stays_in_pickle)
-        offset = 0
-        self._turn += bool(large)
+        start = self._offset
         for view in large:
-            _write(self._slabs[self._turn % len(self._slabs)], view, offset)
-            offset += view.nbytes
-        self.send_pickled(body, [view.nbytes for view in large])
+            _write(self._slabs[self._slab], view, self._offset)
+            self._offset += view.nbytes
+        self.send_pickled(body, [view.nbytes for view in large], start)
 
-    def send_pickled(self, body: bytes, shared_sizes: Sequence[int] = ()) -> None:
-        sizes = struct.pack(f"<{len(shared_sizes)}q", *shared_sizes)
+    def send_pickled(self, body: bytes, shared_sizes: Sequence[int] = (), offset: int = 0) -> None:
+        envelope = _ENVELOPE.pack(len(body), len(shared_sizes), self._slab, offset)
         with self._lock:
-            self._pipe.write(_COUNTS.pack(len(body), len(shared_sizes)) + sizes)
+            self._pipe.write(envelope + struct.pack(f"<{len(shared_sizes)}q", *shared_sizes))
             self._pipe.write(body)
             self._pipe.flush()
 
 
 class Receiver:
     def __init__(self, pipe: IO[bytes], slabs: Sequence[int] = ()) -> None:
-        self._pipe, self._slabs, self._turn = pipe, slabs, 0
+        self._pipe, self._slabs = pipe, slabs
 
     def receive(self) -> Any:
         """Raises EOFError once the other side has gone."""
-        length, count = _COUNTS.unpack(self._read(_COUNTS.size))
+        length, count, slab, offset = _ENVELOPE.unpack(self._read(_ENVELOPE.size))
         sizes = struct.unpack(f"<{count}q", self._read(8 * count))
-        body, buffers, offset = self._read(length), [], 0
-        self._turn += bool(sizes)
+        body, buffers = self._read(length), []
         for size in sizes:
-            buffers.append(_read(self._slabs[self._turn % len(self._slabs)], size, offset))
+            buffers.append(_read(self._slabs[slab], size, offset))
             offset += size
         return pickle.loads(body, buffers=buffers)
 

@@ -14,15 +14,27 @@ from typing import Any
 import torch
 
 from rbtool.collectors.workers.channel import Receiver, Sender, WeightBoard
-from rbtool.collectors.workers.messages import Begin, Cut, NewWeights, Order, Reset, Start, Stop
-from rbtool.collectors.workers.serving import Server, describe_failure
+from rbtool.collectors.workers.messages import (
+    Begin,
+    CommandLine,
+    Cut,
+    Failure,
+    NewWeights,
+    Order,
+    Reply,
+    Reset,
+    Start,
+    Stop,
+)
+from rbtool.collectors.workers.serving import Server
 
-_SECONDS_TO_CLOSE = 3.0
-_SECONDS_BETWEEN_PULSES = 0.1
+_SECONDS_FOR_AN_ORPHAN_TO_CLOSE = 3.0
+_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_REPORTS = 0.1
 
 
 class Child:
-    """The main thread works. One more listens, and one watches both it and the parent."""
+    """The main thread works. One more listens, one reports its progress, one watches the parent."""
 
     def __init__(self, inward: int, outward: int, settings: dict[str, Any]) -> None:
         self._receiver = Receiver(os.fdopen(inward, "rb"))
@@ -30,13 +42,13 @@ class Child:
         self._board = None if settings["board"] is None else WeightBoard(settings["board"])
         self._parent = settings["parent"]
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._stopping = threading.Event()
+        self._stopping, self._orphaned = threading.Event(), threading.Event()
         self._server: Server | None = None
         self._weights: list[bytes] = []
         self._last_cut = -1
 
     def run(self) -> None:
-        for target in (self._listen, self._watch):
+        for target in (self._listen, self._report, self._watch):
             threading.Thread(target=target, daemon=True).start()
         try:
             while not isinstance(message := self._inbox.get(), Stop):
@@ -44,7 +56,7 @@ class Child:
                     break
         except BaseException as error:
             with suppress(OSError):
-                self._sender.send(describe_failure(error))
+                self._sender.send(Failure.of(error))
         finally:
             self._stopping.set()
             if self._server is not None:
@@ -55,7 +67,7 @@ class Child:
         if isinstance(message, BaseException):
             raise message
         if isinstance(message, Start):
-            self._server = Server(message)
+            self._server = Server(message, self._send_reply)
             self._sender.send(self._server.source)
         server = self._server
         assert server is not None
@@ -67,10 +79,13 @@ class Child:
             if (news := self._new_weights()) is not None:
                 server.load(news)
             server.cut(self._last_cut)
-            reply = server.fulfil(message)
-            self._sender.send(reply, through_slab=True)
-            return reply.failure is None
+            return server.fulfil(message)
         return True
+
+    def _send_reply(self, reply: Reply) -> None:
+        self._sender.send(reply, through_slab=True)
+        if reply.is_last:
+            self._sender.end_turn()
 
     def _new_weights(self) -> Any:
         if self._board is not None:
@@ -82,28 +97,38 @@ class Child:
             while not isinstance(message := self._receiver.receive(), Stop):
                 if isinstance(message, Cut):
                     self._cut(message.last_order)
+                elif isinstance(message, CommandLine):
+                    sys.argv[:] = message.argv
                 elif isinstance(message, NewWeights):
                     self._weights[:] = [message.pickled]
                 else:
                     self._inbox.put(message)
         except EOFError:
-            pass
+            self._orphaned.set()
         except BaseException as error:  # The message could not be unpickled.
             self._inbox.put(error)
             return
         self._stop()
 
-    def _watch(self) -> None:
-        """Tell the parent of any progress, and make sure that stopping ends the process."""
+    def _report(self) -> None:
+        """Hand over the steps made so far, and give a sign of life if there has been a step."""
         reported = 0
-        while not self._stopping.wait(_SECONDS_BETWEEN_PULSES):
+        while not self._stopping.wait(_SECONDS_BETWEEN_REPORTS):
+            if (server := self._server) is not None:
+                server.hand_over()
+                if server.rollout.steps_begun != reported:
+                    reported = server.rollout.steps_begun
+                    with suppress(OSError):
+                        self._sender.send(None)
+
+    def _watch(self) -> None:
+        """End the process once the parent, which would otherwise see to that, has gone."""
+        while not self._orphaned.wait(_SECONDS_BETWEEN_LOOKS):
+            # A fork of the parent may be keeping the pipe open.
             if os.name == "posix" and os.getppid() != self._parent:
-                self._stop()  # A fork of the parent may be keeping the pipe open.
-            elif self._server is not None and self._server.rollout.steps_begun != reported:
-                reported = self._server.rollout.steps_begun
-                with suppress(OSError):
-                    self._sender.send(None)
-        time.sleep(_SECONDS_TO_CLOSE)
+                break
+        self._stop()
+        time.sleep(_SECONDS_FOR_AN_ORPHAN_TO_CLOSE)
         if hasattr(os, "killpg"):
             os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)

@@ -1,13 +1,15 @@
 """What a collector and its workers say to each other."""
 
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from rbtool.collectors.chance import Streams
 from rbtool.collectors.plan import Plan
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.envs.making import EnvSource
+from rbtool.errors import InputError, one_line
 
 # To a worker, which carries them out in order
 
@@ -37,7 +39,7 @@ class Reset:
 
 @dataclass(frozen=True)
 class Order:
-    """Answered with a `Reply`."""
+    """Answered with a `Reply`, or with several where it takes long."""
 
     number: int
     frames: int
@@ -47,6 +49,13 @@ class Order:
 
 
 # To a worker, which acts on them at once
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """The parent's, which a module may read while the next message is being unpickled."""
+
+    argv: list[str]
 
 
 @dataclass(frozen=True)
@@ -75,11 +84,20 @@ class Failure:
     traceback: str
     is_bad_input: bool = False
 
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        trace = "".join(traceback.format_exception(error))
+        if isinstance(error, InputError):
+            return cls(one_line(error), trace, is_bad_input=True)
+        return cls(f"raised {type(error).__name__}: {one_line(error).rstrip('.')}", trace)
+
 
 @dataclass(frozen=True)
 class Reply:
     steps: Steps
     open_episodes: Array
-    transform_state: dict[str, Any]
     altered: set[Key]
+    is_last: bool
+    """Whether it ends its order. Only such a reply has the transform's state."""
+    transform_state: dict[str, Any] | None = None
     failure: Failure | None = None

@@ -43,10 +43,8 @@ class Job:
     finished_at: int | None = None
     """Its place in the order in which jobs finished."""
     replies: list[tuple[IdExchange, Reply]] = field(default_factory=list)
-
-    @property
-    def received(self) -> int:
-        return sum(count_rows(reply.steps) for _, reply in self.replies)
+    """Those whose steps have not been taken yet."""
+    received: int = 0
 
 
 @dataclass
@@ -112,8 +110,7 @@ class Pool:
         if not job.frames:
             job.finished_at = next(self._finishes)
             return job
-        if not seat.jobs:
-            seat.process.last_heard = time.monotonic()
+        seat.process.last_heard = time.monotonic()  # It may have been idle until now.
         seat.jobs.append(job)
         self._order(seat, job)
         return job
@@ -128,10 +125,11 @@ class Pool:
                 seat.process.send(message)
 
     def steps_of(self, job: Job) -> Steps:
-        """A job's steps under their final episode ids. Call it once, in each worker's order."""
-        parts = []
-        for ids, reply in job.replies:
-            self.seats[job.worker].transform_state = reply.transform_state
+        """Take a job's steps, under their final episode ids. Go in each worker's order."""
+        parts, replies, job.replies = [], job.replies, []
+        for ids, reply in replies:
+            if reply.is_last:
+                self.seats[job.worker].transform_state = reply.transform_state
             self.altered |= reply.altered
             if reply.steps:
                 exchanged = ids.exchange(reply.steps[EPISODE_ID], reply.open_episodes)
@@ -189,11 +187,14 @@ class Pool:
         seat.process.send(messages.Order(next(self._numbers), frames, clock, job.reset_first))
 
     def _attend(self, seconds: float) -> None:
+        # All of them, or a worker whose reply waits here would be taken for hung.
         with suppress(queue.Empty):
-            process, message = self._events.get(timeout=seconds)
-            for worker, seat in enumerate(self.seats):
-                if seat.process is process:
-                    self._receive(worker, message)
+            while True:
+                process, message = self._events.get(timeout=seconds)
+                seconds = 0
+                for worker, seat in enumerate(self.seats):
+                    if seat.process is process:
+                        self._receive(worker, message)
         for worker, seat in enumerate(self.seats):
             if self._error is None and (seat.jobs or not seat.is_started):
                 self._look_at(worker)
@@ -204,10 +205,11 @@ class Pool:
             seat.source, seat.is_started = message, True
         elif isinstance(message, Reply) and seat.jobs:
             seat.jobs[0].replies.append((seat.ids, message))
-            if message.failure is None:
-                seat.jobs.popleft().finished_at = next(self._finishes)
-            else:
+            seat.jobs[0].received += count_rows(message.steps)
+            if message.failure is not None:
                 self._fail(worker, message.failure)
+            elif message.is_last:
+                seat.jobs.popleft().finished_at = next(self._finishes)
         elif isinstance(message, Failure):
             self._fail(worker, message)
         elif isinstance(message, EOFError):

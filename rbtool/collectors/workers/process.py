@@ -20,8 +20,7 @@ from typing import Any
 import cloudpickle
 
 from rbtool.collectors.workers.channel import Receiver, Sender, nameless_file
-from rbtool.collectors.workers.messages import Failure, Stop
-from rbtool.collectors.workers.serving import describe_failure
+from rbtool.collectors.workers.messages import CommandLine, Failure, Stop
 
 MOST_OPEN_ORDERS = 2
 CAN_SHARE_MEMORY = os.name == "posix"
@@ -73,6 +72,7 @@ class WorkerProcess:
             target=self._listen, args=(on_message, slabs), daemon=True
         )
         self._listener.start()
+        self.send(CommandLine(list(sys.argv)))
 
     def send(self, message: Any) -> None:
         """Bytes are taken to be a pickled message."""
@@ -146,4 +146,4 @@ class WorkerProcess:
             except EOFError as error:
                 on_message(self, error)
             except Exception as error:
-                on_message(self, describe_failure(error))
+                on_message(self, Failure.of(error))

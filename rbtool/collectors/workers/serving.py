@@ -2,23 +2,25 @@
 
 import pickle
 import random
-import traceback
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
 
+from rbtool.collectors.altered import altered_roots
 from rbtool.collectors.numbering import IdCounter
 from rbtool.collectors.rollout import Rollout
-from rbtool.collectors.source import Source, altered_roots
+from rbtool.collectors.source import Source
 from rbtool.collectors.workers.messages import Begin, Failure, Order, Reply, Start
-from rbtool.data.steps import Key
-from rbtool.errors import InputError, one_line
+from rbtool.data.steps import Key, count_rows
 
 
 class Server:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, send: Callable[[Reply], None]) -> None:
+        self._send = send
         # Importing a package registers its ids again.
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for pickled in start.env_specs:
@@ -31,6 +33,8 @@ class Server:
             self.rollout.actor.is_users = False
         self._altered: set[Key] | None = None
         self._order = self._last_cut = -1
+        self._frames_owed = 0
+        self._error: Exception | None = None
 
     def begin(self, begin: Begin) -> None:
         random.seed(begin.streams.global_seed())
@@ -49,8 +53,10 @@ class Server:
         if self._order <= last_order:
             self.rollout.cut_short = True
 
-    def fulfil(self, order: Order) -> Reply:
+    def fulfil(self, order: Order) -> bool:
+        """False if the rollout has failed."""
         rollout, failure = self.rollout, None
+        self._frames_owed = order.frames
         if order.reset_first:
             rollout.reset()
         if order.clock is not None:
@@ -61,16 +67,29 @@ class Server:
         try:
             rollout.fill(order.frames)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
-            failure = describe_failure(error)
+            failure = Failure.of(error)
+        with rollout.lock:
+            if self._error is not None:
+                raise self._error
+            reply = self._reply(is_last=True)
+            state = rollout.plan.transform.state_dict()
+            self._send(replace(reply, transform_state=state, failure=failure))
+        return failure is None
+
+    def hand_over(self) -> None:
+        """From another thread, send the steps made so far, so that a hang or a kill spares them."""
+        with self.rollout.lock:
+            if self.rollout.emit_finished() and self.rollout.waiting and self._frames_owed:
+                try:
+                    self._send(self._reply(is_last=False))
+                except Exception as error:
+                    self._frames_owed = 0  # Later steps would follow a hole.
+                    self._error, self.rollout.cut_short = error, True
+
+    def _reply(self, is_last: bool) -> Reply:
+        rollout = self.rollout
         if self._altered is None and rollout.waiting:
             self._altered = altered_roots(rollout.simulator)
-        steps = rollout.take(order.frames)
-        state = rollout.plan.transform.state_dict()
-        return Reply(steps, rollout.open_episodes(), state, self._altered or set(), failure)
-
-
-def describe_failure(error: BaseException) -> Failure:
-    trace = "".join(traceback.format_exception(error))
-    if isinstance(error, InputError):
-        return Failure(one_line(error), trace, is_bad_input=True)
-    return Failure(f"raised {type(error).__name__}: {one_line(error).rstrip('.')}", trace)
+        steps = rollout.take(self._frames_owed) if self._frames_owed else {}
+        self._frames_owed -= count_rows(steps)
+        return Reply(steps, rollout.open_episodes(), self._altered or set(), is_last)

@@ -1,0 +1,92 @@
+"""A small network's first layers on NumPy, where torch's overhead would exceed the arithmetic."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+from rbtool.data.steps import Array
+
+# Above this, torch is as fast, and NumPy's BLAS would start threads of its own.
+_MOST_MULTIPLICATIONS = 1 << 17
+_ZERO = np.zeros((), np.float32)
+
+Layer = Callable[[Array], Array]
+_ACTIVATIONS: dict[type, Layer] = {
+    nn.ReLU: lambda values: np.maximum(values, _ZERO),
+    nn.Tanh: np.tanh,
+    nn.Identity: lambda values: values,
+}
+
+
+def with_numpy_layers(policy: Any, example: Array) -> Callable[[Array], Any] | None:
+    """The policy as a function of arrays like this one, or None where NumPy cannot stand in.
+
+    It reads the weights where they now lie, so make it anew once the user's code has had a turn.
+    """
+    if type(policy) is not nn.Sequential or not _runs_as_written(policy) or _is_intercepted():
+        return None
+    if example.dtype != np.float32 or not example.ndim or not example.size:
+        return None
+    modules, width = list(policy), example.shape[-1]
+    rows = example.size // width
+    layers: list[Layer] = []
+    for module in modules:
+        if not _runs_as_written(module):
+            break
+        if type(module) in _ACTIVATIONS:
+            layers.append(_ACTIVATIONS[type(module)])
+        elif type(module) is nn.Linear and _is_small_and_plain(module, rows, width):
+            layers.append(_linear(module))
+            width = len(module.weight)
+        else:
+            break
+    rest = modules[len(layers) :]
+
+    def forward(values: Any) -> Any:
+        for layer in layers:
+            values = layer(values)
+        if rest:
+            values = torch.from_numpy(values)
+            for module in rest:
+                values = module(values)
+        return values
+
+    return forward if layers else None
+
+
+def _runs_as_written(module: nn.Module) -> bool:
+    is_replaced = "forward" in vars(module) or getattr(module, "_compiled_call_impl", None)
+    return not (is_replaced or module._forward_hooks or module._forward_pre_hooks)
+
+
+def _is_intercepted() -> bool:
+    has_hooks = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
+    return bool(has_hooks) or torch.is_autocast_enabled("cpu")
+
+
+def _is_small_and_plain(linear: nn.Linear, rows: int, width: int) -> bool:
+    weight, bias = linear.weight, linear.bias
+    return (
+        _is_plain(weight)
+        and (bias is None or _is_plain(bias))
+        and weight.shape[1:] == (width,)
+        and rows * weight.numel() <= _MOST_MULTIPLICATIONS
+    )
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) is nn.Parameter and tensor.layout is torch.strided
+    return is_dense and tensor.is_cpu and tensor.dtype is torch.float32
+
+
+def _linear(linear: nn.Linear) -> Layer:
+    # Not `numpy()`, which would stop the user's tensor from ever being resized.
+    weight = np.from_dlpack(linear.weight.detach()).T
+    if linear.bias is None:
+        return lambda values: values.dot(weight)
+    bias = np.from_dlpack(linear.bias.detach())
+    return lambda values: values.dot(weight) + bias
