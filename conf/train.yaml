@@ -41,5 +41,5 @@ collector:  # for mode=online and mode=finetune
 buffer:
   transforms: []  # run on each sample
   prefetch: 0  # samples to draw ahead, in a thread
-  n_step: null  # steps in each TD target, discounted by agent.gamma
+  n_step: null  # steps in each TD target; null is 1, or 3 online with discrete actions
   frame_stack: null  # observations that the agent sees at once

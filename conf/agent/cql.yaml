@@ -10,6 +10,9 @@ lagrange_threshold: null  # learn a multiplier that holds the penalty here; null
 reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
 reward_shift: 0.0
 
+# Discrete actions only.
+huber_delta: null  # the TD error beyond which its loss grows only in a line
+
 # Continuous actions only.
 actor_lr: null
 alpha_lr: null  # learning rate of the entropy weight

@@ -4,5 +4,6 @@ hidden_sizes: [128, 128]
 gamma: 0.99
 critic_lr: 1e-3
 polyak_rate: 0.005
+huber_delta: 100.0  # the TD error beyond which its loss grows only in a line
 reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
 reward_shift: 0.0

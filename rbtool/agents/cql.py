@@ -14,7 +14,7 @@ from rbtool.agents.action_values import (
     sampled_values,
 )
 from rbtool.agents.base import BaseAgent
-from rbtool.agents.cql_defaults import CONTINUOUS_ONLY, with_defaults
+from rbtool.agents.cql_defaults import CONTINUOUS_ONLY, DISCRETE_ONLY, with_defaults
 from rbtool.agents.discrete_gradient import discrete_gradient
 from rbtool.agents.double_q import DoubleQ
 from rbtool.agents.loss import Loss
@@ -53,6 +53,7 @@ class CQL(BaseAgent):
         lagrange_threshold: float | None = None,
         reward_scale: RewardScale = 1.0,
         reward_shift: float = 0.0,
+        huber_delta: float | None = None,
         action_samples: int | None = None,
         max_q_backup: bool | None = None,
         entropy_backup: bool | None = None,
@@ -69,7 +70,7 @@ class CQL(BaseAgent):
         )
         samples = checked_settings(task, options).get("action_samples")
         super().__init__(task, options, rows_per_state=6 * samples + 30 if samples else 5)
-        self.settings = dict.fromkeys(CONTINUOUS_ONLY) | self.settings
+        self.settings = dict.fromkeys(CONTINUOUS_ONLY | DISCRETE_ONLY) | self.settings
         self.core = self._double_q() if discrete else self._soft_actor_critic()
         self.lagrange = None
         if lagrange_threshold is not None:

@@ -5,10 +5,12 @@ from typing import Any
 
 from rbtool.errors import InputError
 
+DISCRETE_ONLY: dict[str, Any] = {"huber_delta": 1.0}
 DISCRETE: dict[str, Any] = {
     "hidden_sizes": (128, 128),
     "critic_lr": 1e-3,
     "conservative_weight": 2.0,
+    **DISCRETE_ONLY,
 }
 CONTINUOUS_ONLY: dict[str, Any] = {
     "actor_lr": 3e-4,
@@ -26,6 +28,10 @@ CONTINUOUS: dict[str, Any] = {
     "conservative_weight": 1.0,
     **CONTINUOUS_ONLY,
 }
+# Fresh data corrects wrong values, so the penalty can be lighter. A good policy seldom terminates,
+# and a narrow Huber loss would take those steps for outliers.
+ONLINE_DISCRETE: dict[str, Any] = {"conservative_weight": 1.0, "huber_delta": 100.0}
+ONLINE_CONTINUOUS: dict[str, Any] = {"conservative_weight": 0.1, "critic_lr": 1e-3}
 
 
 def with_defaults(
@@ -34,17 +40,16 @@ def with_defaults(
     """The options that apply, with a default in place of each None."""
     defaults = DISCRETE if discrete else CONTINUOUS
     if online:
-        # Fresh data corrects wrong values, and a strong penalty holds on to the first habits.
-        defaults = {**defaults, "conservative_weight": 0.1}
-    if discrete:
-        for name in CONTINUOUS_ONLY:
-            if given[name] is not None:
-                raise InputError(
-                    f"{name} applies only to continuous actions, and these are discrete. "
-                    "Leave it out."
-                )
-        given = {name: value for name, value in given.items() if name not in CONTINUOUS_ONLY}
-    elif custom_penalty:
+        defaults = defaults | (ONLINE_DISCRETE if discrete else ONLINE_CONTINUOUS)
+    foreign = CONTINUOUS_ONLY if discrete else DISCRETE_ONLY
+    for name in foreign:
+        if given[name] is not None:
+            theirs, ours = ("continuous", "discrete") if discrete else ("discrete", "continuous")
+            raise InputError(
+                f"{name} applies only to {theirs} actions, and these are {ours}. Leave it out."
+            )
+    given = {name: value for name, value in given.items() if name not in foreign}
+    if custom_penalty and not discrete:
         if given["penalty_gradient"] == "sampled":
             raise InputError(
                 "penalty_gradient=sampled is right only for CQL's own penalty, which this agent "

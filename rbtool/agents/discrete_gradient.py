@@ -12,7 +12,7 @@ def discrete_gradient(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The gradient and metrics of huber(Q(s, a) - y) + w * (T * logsumexp(Q / T) - Q(s, a)).
 
-    At Q(s, k), that is w * softmax(Q / T)[k], plus clip(Q(s, a) - y, -1, 1) - w where k is a.
+    At Q(s, k), that is w * softmax(Q / T)[k], plus clip(Q(s, a) - y, delta) - w where k is a.
     """
     network = core.critic.network
     with torch.inference_mode():
@@ -22,7 +22,7 @@ def discrete_gradient(
         q_data = q.gather(0, stored)
         scores = q / temperature
         error = q_data - target
-        slope = error.clamp(-1, 1)
+        slope = error.clamp(-core.huber_delta, core.huber_delta)
 
         at_q = scores.softmax(dim=0).mul_(weight).scatter_add_(0, stored, slope - weight)
         gradient, _ = network.backward_pass(trace, at_q.mul_(batch.weight).t().unsqueeze(0))

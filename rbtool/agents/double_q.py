@@ -21,6 +21,7 @@ class DoubleQ(Stateful):
 
     def __init__(self, agent: BaseAgent) -> None:
         network, settings = agent.network(agent.policy.actions.size), agent.settings
+        self.huber_delta: float = settings["huber_delta"]
         self.critic = Learner(network, settings["critic_lr"], settings["polyak_rate"])
 
     def q(self, observation: Tensor) -> Tensor:
@@ -35,7 +36,9 @@ class DoubleQ(Stateful):
         return batch.target(self.critic.target.at(batch.next_observation).gather(2, best).view(-1))
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        return functional.huber_loss(q, target.expand_as(q), reduction="none")
+        return functional.huber_loss(
+            q, target.expand_as(q), reduction="none", delta=self.huber_delta
+        )
 
     def policy_layers(self) -> Sequence[Layer]:
         """The averaged weights, whose greedy action is far steadier than the latest weights'."""

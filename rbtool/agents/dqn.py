@@ -24,6 +24,7 @@ class DQN(BaseAgent):
         gamma: float = 0.99,
         critic_lr: float = 1e-3,
         polyak_rate: float = 0.005,
+        huber_delta: float = 100.0,
         reward_scale: RewardScale = 1.0,
         reward_shift: float = 0.0,
     ) -> None:

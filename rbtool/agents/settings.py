@@ -30,7 +30,8 @@ def _require_gradient(name: str, value: object) -> None:
 
 _CHECKS: dict[Callable[[str, Any], None], str] = {
     lambda _, sizes: require_hidden_sizes(sizes): "hidden_sizes",
-    require_positive: "actor_lr critic_lr alpha_lr temperature reward_scale q_weight max_weight",
+    require_positive: "actor_lr critic_lr alpha_lr temperature reward_scale q_weight max_weight "
+    "huber_delta",
     require_number: "reward_shift lagrange_threshold",
     partial(require_number, low=0): "conservative_weight advantage_weight target_noise "
     "noise_clip actor_penalty critic_penalty",

@@ -106,7 +106,7 @@ class _Job:
         agent, task = plan.build(data, env, earlier, bool(self.online and self.online.stores_masks))
         if earlier is not None:
             earlier.restore(agent, keep_random=checkpoint is None)
-        buffers = self.buffer_plan.build(data)
+        buffers = self.buffer_plan.build(data, task.action_space)
         resolved = reproducible(self._resolved(agent, recipe), out)
         trainer = Trainer(agent, Batches(buffers, plan.device), self.steps, config.train.log_every)
         if self.online and recipe:
@@ -215,6 +215,7 @@ class _Job:
             "data": paths if isinstance(config.data, list) else next(iter(paths), None),
             "init_from": config.init_from and str(config.init_from.absolute()),
             "env": env_node(raw["env"], recipe),
+            "buffer": {**raw["buffer"], "n_step": self.buffer_plan.n_step},
             "agent": {name: settings[name] for name in config.agent},
         }
 

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from gymnasium import spaces
 
 from rbtool.analysis.pooling import pooled
 from rbtool.analysis.summary import Summary, summarize
+from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.config.parts import build_parts, build_transforms
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset
 from rbtool.data.fingerprint import fingerprint
 from rbtool.data.metadata import EnvRecipe
+from rbtool.data.spaces import Space
 from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
@@ -22,6 +25,9 @@ from rbtool.training.batches import try_sampling
 from rbtool.training.buffer import TrainingBuffer
 from rbtool.training.mixing import divide
 from rbtool.training.task import require_trainable
+
+# One-step targets leave online Q-learning swinging from one evaluation to the next.
+ONLINE_DISCRETE_N_STEP = 3
 
 
 @dataclass(frozen=True)
@@ -85,16 +91,21 @@ class BufferPlan:
 
     def __init__(self, config: TrainConfig, needs: Collection[str], gamma: float | None) -> None:
         self._config, self._needs, self._gamma = config, needs, gamma
+        self.n_step = config.buffer.n_step
         if gamma is None and (config.buffer.n_step or "return_to_go" in needs):
             raise InputError(
                 "buffer.n_step and returns-to-go discount by agent.gamma, and this agent has none. "
                 "Remove n_step, or use an agent that learns values."
             )
-        sampler = self._buffer(0, config.train.batch_size, is_growing=False).sampler
-        slicing: Any = getattr(sampler, "slicing", None)
+        trial = self._buffer(0, config.train.batch_size, is_growing=False)
+        self._keeps_episodes = type(trial.writer) is RoundRobinWriter
+        slicing: Any = getattr(trial.sampler, "slicing", None)
         self._unit = (slicing.slice_len or slicing.num_slices) if slicing else 1
 
-    def build(self, data: TrainingData | None) -> list[TrainingBuffer]:
+    def build(self, data: TrainingData | None, actions: Space) -> list[TrainingBuffer]:
+        may_look_ahead = self._gamma is not None and self._keeps_episodes
+        if self._config.from_scratch and isinstance(actions, spaces.Discrete) and may_look_ahead:
+            self.n_step = self.n_step or ONLINE_DISCRETE_N_STEP
         datasets = data.datasets if data else ()
         sizes = divide(self._config.train.batch_size, self._shares(data), self._unit)
         buffers = [self._buffer(n, size, n == len(datasets)) for n, size in enumerate(sizes)]
@@ -130,7 +141,7 @@ class BufferPlan:
             batch_size=batch_size,
             transform=build_transforms(options.transforms, "buffer.transforms"),
             prefetch=options.prefetch,
-            n_step=options.n_step,
-            gamma=self._gamma if options.n_step else None,
+            n_step=self.n_step,
+            gamma=self._gamma if self.n_step else None,
             frame_stack=options.frame_stack,
         )

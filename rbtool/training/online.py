@@ -111,7 +111,7 @@ class Experience:
                 )
 
     def _warm_up_stats(self) -> dict[Key, tuple[Array, Array]]:
-        """Random steps cover a corner of the space, so a small spread is not magnified."""
+        """Random steps cover a corner of the space, so a tiny spread is not trusted."""
         stats, storage = {}, self.buffer.storage
         frames = self._agent.policy.frame_stack or 1
         for key, leaf in leaf_spaces(self.collector.observation_space).items():
@@ -119,6 +119,6 @@ class Experience:
             if isinstance(leaf, spaces.Box) and rows is not None:
                 field = FieldStatistics(rows.dtype, rows.shape[1:])
                 field.update(rows)
-                mean, std = field.mean, np.maximum(field.std, 1)
+                mean, std = field.mean, np.maximum(field.std, 0.1)
                 stats[key] = np.stack([mean] * frames), np.stack([std] * frames)
         return stats

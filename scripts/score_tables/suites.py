@@ -21,7 +21,7 @@ FILES = {
 
 def online(runs: Runs, datasets: Path) -> Rows:
     for env, agent, frames in (
-        ("cartpole", "cql", 30_000),
+        ("cartpole", "cql", 20_000),
         ("pendulum", "cql", 6_000),
         ("pendulum", "sac", 6_000),
     ):
@@ -62,7 +62,7 @@ def hopper(runs: Runs, datasets: Path) -> Rows:
 
 
 def _seeds(agent: str) -> tuple[int, ...]:
-    return SEEDS[:1] if agent == "calql" else SEEDS
+    return SEEDS if agent == "cql" else SEEDS[:1]
 
 
 def _file(datasets: Path, env: str) -> Path:

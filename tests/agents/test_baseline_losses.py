@@ -53,7 +53,7 @@ def test_sac():
 
 
 def test_dqn_picks_with_one_network_and_values_with_the_other():
-    metrics = metrics_of(discrete_agent(DQN), make_batch([1], [2], [3], [2]))
+    metrics = metrics_of(discrete_agent(DQN, huber_delta=1), make_batch([1], [2], [3], [2]))
     # y = 3 + 0.9 * (2 + 10), and Q = 3.
     assert metrics == approx({"td_loss": 10.8 - 0.5, "q": 3, "td_error": 10.8})
 
