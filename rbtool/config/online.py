@@ -4,12 +4,13 @@ import copy
 import logging
 
 from rbtool.agents.protocol import Agent
+from rbtool.collectors.counts import frame_count
 from rbtool.config.collecting import CollectorPlan
 from rbtool.config.defaults import training_collector
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import ACTION_MASK
-from rbtool.errors import InputError, require_count
+from rbtool.errors import InputError
 from rbtool.training.buffer import TrainingBuffer
 from rbtool.training.online import Experience, Pace, acting_policy, default_noise
 
@@ -39,11 +40,11 @@ class OnlinePlan:
         if node.get("init_random_frames") is None:
             node["init_random_frames"] = DEFAULT_WARM_UP if config.from_scratch else 0
         warm_up, frames = node["init_random_frames"], node.get("total_frames")
-        warm_up = _count("collector.init_random_frames", warm_up, minimum=0)
+        warm_up = frame_count("collector.init_random_frames", warm_up, minimum=0)
         self.pace = Pace(warm_up, loop.updates_per_frame or 1.0, loop.push_every or 1)
         if frames is None:
             frames = DEFAULT_FRAMES if loop.steps is None else self.pace.frames_for(loop.steps)
-        frames = _count("collector.total_frames", frames, minimum=1)
+        frames = frame_count("collector.total_frames", frames)
         allowed = self.pace.updates_after(frames)
         if allowed < 1:
             raise InputError(
@@ -66,10 +67,3 @@ class OnlinePlan:
         policy = copy.deepcopy(acting_policy(agent))
         collector = self._collector.build(recipe, policy, buffer, config.seed, noise)
         return Experience(collector, buffer, agent, self.pace, config.from_scratch)
-
-
-def _count(name: str, value: object, minimum: int) -> int:
-    value = int(value) if isinstance(value, float) and value.is_integer() else value  # As in 1e6.
-    require_count(name, value, minimum)
-    assert isinstance(value, int)
-    return value
