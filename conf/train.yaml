@@ -17,6 +17,7 @@ defaults:
 seed: 0
 data: null  # a saved buffer or a dataset file, or a list of them
 init_from: null  # an earlier run, whose agent this one starts with
+inherit: true  # with init_from, keys at their defaults take that run's values
 out: null  # the run's folder; null is a new one under runs/
 overwrite: false  # replace the run in out
 
@@ -29,7 +30,7 @@ train:
   eval_episodes: 10
   checkpoint_every: null  # null is once a minute; 0 is only at the end
   data_weights: null  # each dataset's share of a batch; null goes by their sizes
-  updates_per_frame: null  # online and finetune; null is 1
+  updates_per_frame: null  # online and finetune; null is 1, or 0.25 for discrete actions
   push_every: null  # the fewest updates between two pushes of weights to the collector; null is 1
   offline_ratio: null  # finetune: the share of a batch that comes from data; null is 0.5
 

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = [
@@ -23,6 +23,22 @@ def stop_on_signals() -> Iterator[None]:
     finally:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def on_stop_signals(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` for each of those signals that the process does not ignore."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {
+        number: signal.signal(number, lambda *_: action())
+        for number in STOP_SIGNALS
+        if in_main and signal.getsignal(number) not in (None, signal.SIG_IGN)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Implicit Q-learning (Kostrikov et al., 2022), which values only the data's own actions."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -16,8 +15,7 @@ from rbtool.agents.optimizer import Adam
 from rbtool.agents.settings import RewardScale
 from rbtool.agents.task import Task
 from rbtool.agents.transitions import Transitions
-
-logger = logging.getLogger(__name__)
+from rbtool.errors import InputError
 
 
 class IQL(BaseAgent):
@@ -79,15 +77,18 @@ class IQL(BaseAgent):
     def policy_layers(self) -> Sequence[Layer]:
         return self.actor.policy_layers()
 
+    def check_plan(self, updates: int) -> None:
+        length, planned = self.settings["actor_decay_steps"], self.updates + updates
+        if length is not None and planned > length:
+            raise InputError(
+                f"The actor would stop learning after agent.actor_decay_steps={length}, and the "
+                f"run goes on to update {planned:,}. Raise that, or set it to null."
+            )
+
     def _step_actor(self, loss: Tensor) -> None:
         share, length = 1.0, self.settings["actor_decay_steps"]
         if length is not None:
             share = (1 + math.cos(math.pi * min(self.updates / length, 1))) / 2
-            if not share and self.actor_optimizer.lr:
-                logger.warning(
-                    f"The actor has stopped learning, after agent.actor_decay_steps={length}. "
-                    "Raise that, or set it to null."
-                )
         gradients = torch.autograd.grad(loss, (self.actor.flat, self.log_std))
         optimizers = self.actor_optimizer, self.std_optimizer
         for optimizer, gradient in zip(optimizers, gradients, strict=True):

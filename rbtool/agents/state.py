@@ -1,5 +1,6 @@
 """Saving and restoring all that an agent has learned."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,8 +13,8 @@ from rbtool.errors import InputError
 class Stateful:
     """Its state is the attributes in `STATE`, or by default all that can hold any.
 
-    Those are tensors, generators, numbers and whatever has a `state_dict`, so a subclass's own
-    networks, optimisers and counters are saved without more ado.
+    Those are tensors, generators, whatever has a `state_dict`, lists and dicts of such, and numbers
+    that are not named like an option. So a subclass's own networks and counters are saved too.
     """
 
     STATE: ClassVar[tuple[str, ...] | None] = None
@@ -26,33 +27,57 @@ class Stateful:
         for name, value in self._members().items():
             if name not in state:
                 raise InputError(f"it has no '{name}'")
-            saved = state[name]
-            if hasattr(value, "load_state_dict"):
-                value.load_state_dict(saved)
-            elif isinstance(value, torch.Generator):
-                _restore_generator(value, saved)
-            elif isinstance(value, Tensor):
-                if value.shape != saved.shape:
-                    raise InputError("its networks are of another size")
-                value.detach().copy_(saved)
-            else:
-                setattr(self, name, saved)
+            setattr(self, name, _restored(value, state[name]))
 
     def _members(self) -> dict[str, Any]:
         if self.STATE is not None:
             return {name: getattr(self, name) for name in self.STATE}
+        constructors = (
+            vars(cls)["__init__"] for cls in type(self).__mro__[:-1] if "__init__" in vars(cls)
+        )
+        options = {name for one in constructors for name in inspect.signature(one).parameters}
         return {
             name: value
             for name, value in vars(self).items()
-            if isinstance(value, Tensor | torch.Generator | int | float)
-            or hasattr(value, "load_state_dict")
+            if _holds_state(value)
+            or (isinstance(value, int | float) and name.lstrip("_") not in options)
         }
+
+
+def _holds_state(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_state, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor | torch.Generator) or hasattr(value, "load_state_dict")
 
 
 def _state_of(value: Any) -> Any:
     if hasattr(value, "state_dict"):
         return value.state_dict()
+    if isinstance(value, dict):
+        return {name: _state_of(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_state_of(member) for member in value]
     return value.get_state() if isinstance(value, torch.Generator) else value
+
+
+def _restored(value: Any, saved: Any) -> Any:
+    """In place wherever that is possible, since optimisers hold on to their tensors."""
+    if hasattr(value, "load_state_dict"):
+        value.load_state_dict(saved)
+    elif isinstance(value, torch.Generator):
+        _restore_generator(value, saved)
+    elif isinstance(value, Tensor):
+        if value.shape != saved.shape:
+            raise InputError("its networks are of another size")
+        value.detach().copy_(saved)
+    elif isinstance(value, dict):
+        value.update({name: _restored(value.get(name), member) for name, member in saved.items()})
+    elif isinstance(value, list | tuple):
+        members = [_restored(*pair) for pair in zip(value, saved, strict=True)]
+        return value if isinstance(value, tuple) else members
+    else:
+        return saved
+    return value
 
 
 def _restore_generator(generator: torch.Generator, saved: Tensor) -> None:

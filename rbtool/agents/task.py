@@ -10,7 +10,7 @@ from rbtool.data.spaces import Space
 from rbtool.data.steps import Array, Key
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     observation_space: Space
     action_space: Space

@@ -37,7 +37,7 @@ def print_groups(score: str, groups: Sequence[tuple[Sequence[str], Mapping[str, 
     rows = [("Settings", "Runs", "Mean", "95% interval")]
     for settings, one in groups:
         interval = "-" if one["low"] is None else f"{number(one['low'])} to {number(one['high'])}"
-        rows.append((" ".join(settings) or "all", str(one["n"]), number(one["mean"]), interval))
+        rows.append((" ".join(settings) or "-", str(one["n"]), number(one["mean"]), interval))
     print_table(rows, right_from=1)
 
 

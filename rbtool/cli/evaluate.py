@@ -90,10 +90,18 @@ def _print_runs(report: dict[str, Any]) -> None:
         rows.append([run["run"], run["checkpoint"], _updates(run) or "-", *map(number, scores)])
     normalised = any("normalized_return" in run for run in runs)
     print_table([row if normalised else row[:-1] for row in rows], right_from=2)
-    labels = (
-        [f"{key}={value}" for key, value in one["settings"].items()] for one in report["groups"]
-    )
-    print_groups("Return", list(zip(labels, report["groups"], strict=True)))
+    print_groups("Return", [(_label(group["settings"]), group) for group in report["groups"]])
+
+
+def _label(settings: dict[str, Any]) -> list[str]:
+    """The first few settings, with classes and the mode ahead of the rest. --json has them all."""
+    ordered = sorted(settings, key=lambda key: not key.endswith(("._target_", "mode")))
+    parts = [
+        f"{key.removesuffix('._target_')}={str(settings[key]).removeprefix('rbtool.')}"
+        for key in ordered
+        if settings[key] is not None
+    ]
+    return parts if len(parts) <= 4 else [*parts[:3], "..."]
 
 
 def _updates(report: dict[str, Any]) -> str | None:

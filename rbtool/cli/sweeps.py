@@ -15,13 +15,13 @@ from hydra.core.hydra_config import HydraConfig
 
 from rbtool.cli.display import counted, number, print_groups, print_table
 from rbtool.cli.messages import FAILED, report_error, say, show_logs
+from rbtool.cli.shared_stop import SharedStop
 from rbtool.config.composing import run_with_hydra
 from rbtool.config.overrides import key_of, values_given
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.files import CONFIG_FILE, make_folder, replace_file
+from rbtool.data.files import CONFIG_FILE, SWEEP_FILE, make_folder, replace_file
 from rbtool.errors import InputError
-from rbtool.evaluation.scores import group_by_config, mean_interval
-from rbtool.interrupts import stop_on_signals
+from rbtool.evaluation.scores import mean_interval
 from rbtool.jobs.outputs import output_folder
 
 _SCORES = {"collect": "Data's return", "train": "Final policy's return"}
@@ -41,16 +41,17 @@ def sweep(command: str, job: Job, overrides: Sequence[str], flags: Sequence[str]
         swept = frozenset(
             key_of(one) for one in overrides if len(values_given([one], key_of(one))) > 1
         )
+        task, stop = _Task(job, default_out, scratch, swept), SharedStop(scratch / "stop")
         try:
-            run_with_hydra(
-                command, _Task(job, default_out, scratch, swept), overrides, flags, scratch
-            )
+            with stop.passed_on():
+                run_with_hydra(command, task, overrides, flags, scratch)
         finally:
             files = sorted(scratch.glob("job-*.json"), key=lambda file: int(file.stem[4:]))
             records = [json.loads(file.read_bytes()) for file in files]
+            _list_jobs(records)
             _print_results(command, records)
-    if any(record["status"] == "interrupted" for record in records):
-        raise KeyboardInterrupt
+        if stop.is_set():
+            raise KeyboardInterrupt
     if any(record["status"] != "done" for record in records):
         raise typer.Exit(FAILED)
 
@@ -94,17 +95,21 @@ class _Task:
         """Gives the score, for a sweeper that optimises."""
         hydra = HydraConfig.get()
         out = Path(str(config.get("out") or self.default_out), str(hydra.job.num)).expanduser()
-        record = {"out": str(out), "overrides": list(hydra.overrides.task), "config": config}
+        record = {"out": str(out), "overrides": list(hydra.overrides.task)}
 
         def note(status: str, score: float | None = None) -> None:
-            content = json.dumps(record | {"status": status, "score": score}, default=str)
+            content = json.dumps(record | {"status": status, "score": score})
             replace_file(self.scratch / f"job-{hydra.job.num}.json", content.encode())
 
+        stop = SharedStop(self.scratch / "stop")
+        if stop.is_set():
+            note("not run")
+            return math.nan
         note("killed")  # Unless it lives to say otherwise.
         shown = (one for one in hydra.overrides.task if key_of(one) in self.swept_keys)
         say(f"Job {hydra.job.num}: {' '.join(shown)}".removesuffix(": "))
         try:
-            with show_logs(), stop_on_signals():
+            with show_logs(), stop.obeyed():
                 _require_free(out.parent)
                 outcome = self.job({**config, "out": str(out)})
         except KeyboardInterrupt:
@@ -115,8 +120,16 @@ class _Task:
             return math.nan
         note("interrupted" if outcome.interrupted else "done", outcome.score)
         if outcome.interrupted:
-            raise KeyboardInterrupt
+            stop.set()
         return math.nan if outcome.score is None else outcome.score
+
+
+def _list_jobs(records: Sequence[Mapping[str, Any]]) -> None:
+    """So that `evaluate` can tell this sweep's runs from those left by one that it overwrote."""
+    done = [Path(one["out"]) for one in records if one["status"] in ("done", "interrupted")]
+    for folder in {job.parent for job in done if job.exists()}:
+        names = "".join(f"{job.name}\n" for job in done if job.parent == folder)
+        replace_file(folder / SWEEP_FILE, names.encode())
 
 
 def _print_results(command: str, records: Sequence[Mapping[str, Any]]) -> None:
@@ -132,15 +145,10 @@ def _print_results(command: str, records: Sequence[Mapping[str, Any]]) -> None:
     ]
     print_table([("Folder", "Settings", "Status", _SCORES[command]), *rows], right_from=3)
 
-    done = [
-        n for n, one in enumerate(records) if one["status"] == "done" and one["score"] is not None
-    ]
-    groups = [
-        (
-            [one for one in settings[done[members[0]]] if key_of(one) != "seed"],
-            mean_interval([records[done[member]]["score"] for member in members]),
-        )
-        for _, members in group_by_config([records[n]["config"] for n in done])
-    ]
-    if any(scores["n"] > 1 for _, scores in groups):
-        print_groups(_SCORES[command], groups)
+    scores: dict[tuple[str, ...], list[float]] = {}
+    for record, own in zip(records, settings, strict=True):
+        if record["status"] == "done" and record["score"] is not None:
+            besides_seed = tuple(one for one in own if key_of(one) != "seed")
+            scores.setdefault(besides_seed, []).append(record["score"])
+    if any(len(own) > 1 for own in scores.values()):
+        print_groups(_SCORES[command], [(name, mean_interval(own)) for name, own in scores.items()])

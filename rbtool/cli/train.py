@@ -44,11 +44,12 @@ def train(
 ) -> None:
     """Train an agent, on data or in an environment."""
     from rbtool.cli.launching import launch, with_paths
-    from rbtool.config.earlier_runs import inheriting, resuming
+    from rbtool.config.earlier_runs import resuming
+    from rbtool.config.inheriting import agent_choice
 
     given = with_paths(overrides, {"data": data, "out": out})
     if resume is None:
-        given = inheriting(given)
+        given = given if config_name else [*agent_choice(given), *given]
     elif multirun or config_dir or config_name:
         raise InputError(
             "--resume takes one run and its own config. Remove -m, --config-dir and --config-name."
@@ -61,9 +62,13 @@ def train(
 
 
 def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
+    from hydra.core.hydra_config import HydraConfig
+
     from rbtool.cli.sweeps import Outcome
+    from rbtool.config.inheriting import inherited
     from rbtool.jobs.train import run_train
 
+    config = inherited(config, list(HydraConfig.get().overrides.task))
     with keep_output_clean():
         result = run_train(config, resuming=resuming)
     metrics = result.metrics
@@ -81,16 +86,15 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
             final += f"; normalised {number(metrics['eval_normalized_return'])}"
     if result.best_return is not None:
         best = f"mean {number(result.best_return)}, at update {result.best_update:,}"
+    device = ", ".join(filter(None, (result.device, result.precision)))
     start = "Interrupted. Trained" if result.interrupted else "Trained"
     speed = f", {number(result.updates_per_second)} a second" if result.updates_per_second else ""
     print_facts(
-        f"{start} {result.agent} for {result.updates:,} updates{speed} ({result.device})",
+        f"{start} {result.agent} for {result.updates:,} updates{speed} ({device})",
         {
             "Saved to": result.out,
             "Data": result.data,
-            "Collected": f"{counted(result.frames, 'step')}, in {result.out / 'replay'}"
-            if result.frames
-            else None,
+            "Collected": counted(result.frames, "step") if result.frames else None,
             "Environment": result.env or "none, so the policy was not evaluated",
             "Last metrics": ", ".join(losses) or None,
             "Final policy's return": final,

@@ -3,13 +3,15 @@
 import copy
 import logging
 
+from gymnasium import spaces
+
 from rbtool.agents.protocol import Agent
 from rbtool.collectors.counts import frame_count
 from rbtool.config.collecting import CollectorPlan
 from rbtool.config.defaults import training_collector
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.metadata import EnvRecipe
-from rbtool.data.steps import ACTION_MASK
+from rbtool.data.spaces import Space
 from rbtool.errors import InputError
 from rbtool.training.buffer import TrainingBuffer
 from rbtool.training.online import Experience, Pace, acting_policy, default_noise
@@ -31,7 +33,7 @@ def require_no_collecting(config: TrainConfig) -> None:
 
 
 class OnlinePlan:
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, actions: Space) -> None:
         self._config, node, loop = config, dict(config.collector), config.train
         if node.get("total_episodes") is not None:
             raise InputError(
@@ -41,7 +43,9 @@ class OnlinePlan:
             node["init_random_frames"] = DEFAULT_WARM_UP if config.from_scratch else 0
         warm_up, frames = node["init_random_frames"], node.get("total_frames")
         warm_up = frame_count("collector.init_random_frames", warm_up, minimum=0)
-        self.pace = Pace(warm_up, loop.updates_per_frame or 1.0, loop.push_every or 1)
+        # Q-learning overfits its few rows at one update a frame. DQN makes one in four.
+        ratio = 0.25 if isinstance(actions, spaces.Discrete) else 1.0
+        self.pace = Pace(warm_up, loop.updates_per_frame or ratio, loop.push_every or 1)
         if frames is None:
             frames = DEFAULT_FRAMES if loop.steps is None else self.pace.frames_for(loop.steps)
         frames = frame_count("collector.total_frames", frames)
@@ -58,7 +62,6 @@ class OnlinePlan:
                 "train.steps."
             )
         self._collector = CollectorPlan(config, node | {"total_frames": frames})
-        self.stores_masks = ACTION_MASK[0] in (node.get("info_keys") or ())
 
     def start(self, recipe: EnvRecipe, agent: Agent, buffer: TrainingBuffer) -> Experience:
         config, node = self._config, self._config.collector

@@ -135,6 +135,7 @@ class TrainConfig(JobConfig):
     mode: Literal["offline", "online", "finetune"]
     data: Path | list[Path] | None
     init_from: Path | None
+    inherit: bool
     agent: Node
     collector: Node
     logger: Node

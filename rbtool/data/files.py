@@ -6,6 +6,8 @@ from pathlib import Path
 from rbtool.errors import InputError
 
 CONFIG_FILE = "config.yaml"
+SWEEP_FILE = "jobs.txt"
+"""In a sweep's folder: the numbers of its jobs, one to a line."""
 PARTIAL_SUFFIX = ".partial"
 
 

@@ -25,10 +25,8 @@ def mean_interval(values: Sequence[float]) -> dict[str, Any]:
 
 
 def group_by_config(configs: Sequence[Mapping[str, Any]]) -> list[tuple[dict[str, Any], list[int]]]:
-    """The positions of configs that differ only by seed, with what sets each group apart."""
-    flat = [
-        {k: v for k, v in _flat(one) if k not in ("seed", "out", "overwrite")} for one in configs
-    ]
+    """The positions of equal configs, with what sets each group apart."""
+    flat = [dict(_flat(one)) for one in configs]
     groups: dict[str, list[int]] = {}
     for position, config in enumerate(flat):
         groups.setdefault(json.dumps(config, sort_keys=True, default=str), []).append(position)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy
-from rbtool.config.earlier_runs import saved_config
+from rbtool.config.earlier_runs import lineage, saved_config
 from rbtool.config.environments import allow_imports, published_scores
-from rbtool.data.files import CONFIG_FILE
+from rbtool.data.files import CONFIG_FILE, SWEEP_FILE
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.statistics import spread
 from rbtool.envs.matching import describe_mismatch
@@ -43,6 +43,8 @@ def evaluate(
         trust: Let a run's file name code to import: an environment's module, or a wrapper.
     """
     require_count("--episodes", episodes)
+    if not all(isinstance(one, str | os.PathLike | list | tuple) for one in runs):
+        raise InputError("evaluate takes the paths of runs or of policy files. Pass those.")
     listed = ([one] if isinstance(one, str | os.PathLike) else one for one in runs)
     given = [Path(run).expanduser() for one in listed for run in one]
     paths = list(dict.fromkeys(job for path in given for job in _jobs_in(path)))
@@ -61,7 +63,7 @@ def evaluate(
     reports = [_score(*job, episodes, file) for job in zip(paths, policies, recipes, strict=True)]
     if len(paths) == 1 and paths == given:
         return reports[0]
-    return {"runs": reports, "groups": _groups(paths, reports)}
+    return {"runs": reports, "groups": _groups(paths, policies, reports)}
 
 
 def _jobs_in(path: Path) -> list[Path]:
@@ -71,6 +73,10 @@ def _jobs_in(path: Path) -> list[Path]:
     jobs = sorted(
         (job for job in path.iterdir() if job.name.isdecimal()), key=lambda job: int(job.name)
     )
+    for job in jobs if (path / SWEEP_FILE).is_file() else ():
+        if job.name not in (path / SWEEP_FILE).read_text().split():
+            logger.warning(f"{job} is from an earlier sweep, so it is left out.")
+            jobs = [one for one in jobs if one != job]
     trained = [job for job in jobs if (job / POLICY_FILES["final"]).is_file()]
     for job in jobs if trained else ():
         if job not in trained:
@@ -107,15 +113,27 @@ def _score(
     }
 
 
-def _groups(paths: Sequence[Path], reports: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    def config_of(path: Path, report: dict[str, Any]) -> dict[str, Any]:
+def _groups(
+    paths: Sequence[Path], policies: Sequence[Any], reports: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    configs, seeds = [], []
+    for path, policy, report in zip(paths, policies, reports, strict=True):
         folder = path if path.is_dir() else path.parent
-        config = saved_config(folder) if (folder / CONFIG_FILE).is_file() else {"run": str(path)}
+        is_run = (folder / CONFIG_FILE).is_file()
+        config: dict[str, Any] = lineage(folder) if is_run else {"run": str(path)}
+        if is_run and not saved_config(folder).get("data"):  # In memory, or none.
+            config["data"] = (
+                " ".join(one[:8] for one in policy.metadata.get("fingerprints", ())) or None
+            )
         stopped_at = None if report["finished"] else report["updates"]
-        return config | {"checkpoint": report["checkpoint"], "stopped_at": stopped_at}
+        configs.append(config | {"checkpoint": report["checkpoint"], "stopped_at": stopped_at})
+        seeds.append(saved_config(folder).get("seed") if is_run else None)
 
     groups = []
-    for settings, members in group_by_config(list(map(config_of, paths, reports))):
+    for settings, members in group_by_config(configs):
+        if len({seeds[position] for position in members}) < len(members):
+            runs = ", ".join(str(paths[position]) for position in members)
+            logger.warning(f"Some of {runs} have the same seed, so their interval is too narrow.")
         own = [reports[position] for position in members]
         group = {"settings": settings, "runs": [report["run"] for report in own]}
         if not all(report["return"] for report in own):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from rbtool.config.composing import compose
-from rbtool.config.earlier_runs import inheriting, resuming
+from rbtool.config.earlier_runs import resuming
 from rbtool.config.groups import group_options
+from rbtool.config.inheriting import agent_choice, inherited
 from rbtool.config.overrides import key_of, spelled
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
@@ -58,13 +59,13 @@ def train(
             raise InputError("data is given twice. Keep one.")
         given.append(f"data={spelled(None if in_memory else data)}")
     if resume is None:
-        given = inheriting(given)
+        given = given if config_name else [*agent_choice(given), *given]
     elif config_dir is None and config_name is None:
         config_dir, config_name = Path(resume).expanduser(), "config"
         given = resuming(config_dir, given)
     else:
         raise InputError("resume uses the run's own config. Leave out config_dir and config_name.")
-    config = compose("train", given, config_dir, config_name)
+    config = inherited(compose("train", given, config_dir, config_name), given)
     with stop_on_signals():
         result = run_train(config, in_memory=in_memory, resuming=resume is not None)
     if result.interrupted:

@@ -59,7 +59,7 @@ def save_config(folder: Path, command: str, config: Mapping[str, Any]) -> None:
 
 def reproducible(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The config as it is saved. Running it again must not change this output unasked."""
-    unasked = {name: False for name in ("overwrite", "append") if name in config}
+    unasked = {name: False for name in ("overwrite", "append", "inherit") if name in config}
     return {**config, "out": str(folder), **unasked}
 
 

@@ -27,13 +27,20 @@ from rbtool.jobs.outputs import output_folder, reproducible, require_unused, sav
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import open_source
 from rbtool.jobs.train_agent import AgentPlan
-from rbtool.jobs.train_data import BufferPlan, TrainingData, recorded_env, require_outside
+from rbtool.jobs.train_buffers import BufferPlan
+from rbtool.jobs.train_data import TrainingData, recorded_env, require_outside
 from rbtool.training.batches import Batches
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
 from rbtool.training.keeping import Keeper
 from rbtool.training.loggers import CsvLogger, Logger
 from rbtool.training.loop import Trainer
-from rbtool.training.run_folder import REPLACEMENT_FOLDER, RunFolder, holds_run, is_unstarted
+from rbtool.training.run_folder import (
+    REPLACEMENT_FOLDER,
+    RunFolder,
+    destination,
+    holds_run,
+    is_unstarted,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +58,7 @@ class TrainResult:
     agent: str
     env: str | None
     device: str
+    precision: str | None
     data: str | None
     data_return: float | None
     updates: int
@@ -87,25 +95,30 @@ class _Job:
         self.agent_plan = AgentPlan(config)
         self.buffer_plan = BufferPlan(config, self.agent_plan.needs, self.agent_plan.gamma)
         self.logger_plan = Blueprint("logger", config.logger, supplied=["folder", "start"])
-        self.online = None if config.mode == "offline" else OnlinePlan(config)
-        if self.online is None:
+        self.online: OnlinePlan | None = None
+        self.steps = config.train.steps or DEFAULT_STEPS
+        if config.mode == "offline":
             require_no_collecting(config)
-        self.steps = self.online.steps if self.online else config.train.steps or DEFAULT_STEPS
 
     def run(self, in_memory: Sequence[Any]) -> TrainResult:
         config, stack, plan = self.config, self.stack, self.agent_plan
         datasets = self._open_data(in_memory)
         out = self._claim_out(datasets)
-        checkpoint = self._checkpoint(out)
+        checkpoint = self._checkpoint()
         earlier = checkpoint or (Checkpoint.load(config.init_from) if config.init_from else None)
         recipe, env, reference = self._environment(datasets, earlier)
+        if config.mode != "offline" and env is not None:
+            self.online = OnlinePlan(config, env.action_space)
+            self.steps = self.online.steps
         data = TrainingData.read(datasets, "reward" in plan.needs) if datasets else None
         if data and checkpoint:
             data.require_unchanged(checkpoint.facts["fingerprints"])
 
-        agent, task = plan.build(data, env, earlier, bool(self.online and self.online.stores_masks))
+        agent, task = plan.build(data, env, earlier)
         if earlier is not None:
             earlier.restore(agent, keep_random=checkpoint is None)
+        done = checkpoint.state["loop"]["step"] if checkpoint else 0
+        self._check_what_is_left(agent, done)
         buffers = self.buffer_plan.build(data, task.action_space)
         resolved = reproducible(self._resolved(agent, recipe), out)
         trainer = Trainer(agent, Batches(buffers, plan.device), self.steps, config.train.log_every)
@@ -128,21 +141,21 @@ class _Job:
             "data_return": data and data.summary.episodes.finished_returns(),
             "fingerprints": data.fingerprints if data else [],
         }
+        folder = RunFolder(out, facts, config.out if self.resuming else None)
         keeper = Keeper(
             trainer,
-            RunFolder(out, facts, self.resuming),
+            folder,
             Metadata(task.observation_space, task.action_space, recipe),
             buffers[: len(datasets)],
             config.train.checkpoint_every,
+            lambda: save_config(folder.working, "train", resolved),
         )
         if self.resuming:
             keeper.resume(checkpoint)
-            self._check_what_is_left(trainer.step)
         if env is not None and config.train.eval_every != 0:
             self._evaluate_in(env, reference, keeper)
         stack.callback(keeper.end)
-        self._start_loggers(trainer, keeper.folder)
-        save_config(keeper.folder.working, "train", resolved)
+        self._start_loggers(trainer, folder)
         return self._train(keeper, data)
 
     def _open_data(self, in_memory: Sequence[Any]) -> list[Dataset]:
@@ -165,22 +178,24 @@ class _Job:
     def _claim_out(self, datasets: Sequence[Dataset]) -> Path:
         config = self.config
         out = self.stack.enter_context(output_folder(config.out, "train", self.agent_plan.name))
+        out = destination(out) if self.resuming else out
         self.stack.enter_context(FolderLock(out))
         is_run = holds_run(out)
         if not self.resuming:
             fix = f"overwrite=true, or go on with --resume {out}"
             require_unused(out, is_own=is_run, may_replace=config.overwrite, what="run", fix=fix)
             require_outside(datasets, out)
-        elif (out / REPLACEMENT_FOLDER / CHECKPOINT_FILE).exists():
+        elif out == config.out and (out / REPLACEMENT_FOLDER / CHECKPOINT_FILE).exists():
             logger.warning(
                 f"A run that was to replace this one stopped in {out / REPLACEMENT_FOLDER}. To go "
                 "on with that one, resume that folder."
             )
         return out
 
-    def _checkpoint(self, out: Path) -> Checkpoint | None:
+    def _checkpoint(self) -> Checkpoint | None:
         """A run that was killed before its first checkpoint starts over."""
-        return Checkpoint.load(out) if self.resuming and not is_unstarted(out) else None
+        run = self.config.out
+        return Checkpoint.load(run) if run and self.resuming and not is_unstarted(run) else None
 
     def _environment(
         self, datasets: Sequence[Dataset], earlier: Checkpoint | None
@@ -196,9 +211,10 @@ class _Job:
         # A resumed run's config is its user's own, and already complete.
         recipe = choose_env(wanted, None if self.resuming else recorded, owner)
         if recipe is None:
-            if self.online or self.config.train.eval_every or wanted.ref_max_score is not None:
+            collects = self.config.mode != "offline"
+            if collects or self.config.train.eval_every or wanted.ref_max_score is not None:
                 key = "train.eval_every" if self.config.train.eval_every else "env.ref_max_score"
-                key = f"mode={self.config.mode}" if self.online else key
+                key = f"mode={self.config.mode}" if collects else key
                 raise InputError(f"{key} needs an environment, and there is none. Pass env.id=ID.")
             return None, None, None
         env = self.stack.enter_context(make_env(recipe))
@@ -216,15 +232,20 @@ class _Job:
             "init_from": config.init_from and str(config.init_from.absolute()),
             "env": env_node(raw["env"], recipe),
             "buffer": {**raw["buffer"], "n_step": self.buffer_plan.n_step},
+            "train": {
+                **raw["train"],
+                "updates_per_frame": self.online and self.online.pace.updates_per_frame,
+            },
             "agent": {name: settings[name] for name in config.agent},
         }
 
-    def _check_what_is_left(self, done: int) -> None:
+    def _check_what_is_left(self, agent: Agent, done: int) -> None:
         keys = "train.steps or collector.total_frames" if self.online else "train.steps"
         if done > self.steps:
             raise InputError(f"The run has already made {done:,} updates. Raise {keys}.")
         if done == self.steps:
             logger.info(f"The run has made all its {done:,} updates. For more, raise {keys}.")
+        getattr(agent, "check_plan", lambda updates: None)(self.steps - done)
 
     def _evaluate_in(self, env: Env, reference: list[float] | None, keeper: Keeper) -> None:
         loop, env = self.config.train, stack_frames(env, self.config.buffer.frame_stack)
@@ -272,11 +293,12 @@ class _Job:
             interrupted = keeper.run(show, evaluate_first)
         made, best = trainer.step - first_step, keeper.best or (None, None)
         return TrainResult(
-            out=keeper.folder.out,
+            out=keeper.folder.working if interrupted else keeper.folder.out,
             policy=copy.deepcopy(trainer.agent.policy).cpu().requires_grad_(False),
             agent=facts["agent"],
             env=str(keeper.problem.env) if keeper.problem.env else None,
-            device=", ".join(facts[name] for name in ("device", "precision") if facts[name]),
+            device=facts["device"],
+            precision=facts["precision"],
             data=data.summary.source if data else None,
             data_return=facts["data_return"] and facts["data_return"]["mean"],
             updates=trainer.step,

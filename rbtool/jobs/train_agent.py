@@ -16,6 +16,7 @@ from rbtool.config.building import Blueprint
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space
+from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import Env
 from rbtool.errors import InputError, nearest
@@ -52,13 +53,13 @@ class AgentPlan:
         data: TrainingData | None,
         env: Env | None,
         earlier: Checkpoint | None,
-        env_gives_masks: bool,
     ) -> tuple[Agent, Task]:
         """The agent, and its task before any frame stack."""
         config = self._config
         observations, actions = _spaces(data, env, earlier)
         if data is None:
-            takes_mask = env_gives_masks and isinstance(actions, spaces.Discrete)
+            stores_masks = ACTION_MASK[0] in (config.collector.get("info_keys") or ())
+            takes_mask = stores_masks and isinstance(actions, spaces.Discrete)
         else:
             takes_mask = has_masks(data.summary, actions, "reward" in self.needs)
         if earlier is not None:
@@ -68,13 +69,19 @@ class AgentPlan:
                     "masks. Use data of the same kind."
                 )
             takes_mask = earlier.facts["takes_mask"]
+        evaluates = env is not None and (config.train.eval_every != 0 or config.mode != "offline")
+        if takes_mask and env and evaluates and ACTION_MASK[0] not in env.reset(seed=0)[1]:
+            raise InputError(
+                "The policy needs action masks, and the environment's info has no 'action_mask'. "
+                "Add a wrapper that gives one, or pass env=none."
+            )
         task = Task(
-            observations,
-            actions,
-            observation_stats(data.summary, observations) if data else {},
-            self.device,
-            config.train.precision,
-            config.seed,
+            observation_space=observations,
+            action_space=actions,
+            observation_stats=observation_stats(data.summary, observations) if data else {},
+            device=self.device,
+            precision=config.train.precision,
+            seed=config.seed,
             takes_mask=takes_mask,
             return_range=data.return_range() if data else None,
             from_scratch=config.from_scratch,

@@ -1,33 +1,21 @@
-"""The data of a training run: opened, checked, and put into buffers."""
+"""The data of a training run: opened, summarised and checked."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from gymnasium import spaces
 
 from rbtool.analysis.pooling import pooled
 from rbtool.analysis.summary import Summary, summarize
-from rbtool.buffers.writers.round_robin import RoundRobinWriter
-from rbtool.config.parts import build_parts, build_transforms
-from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset
 from rbtool.data.fingerprint import fingerprint
 from rbtool.data.metadata import EnvRecipe
-from rbtool.data.spaces import Space
 from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
-from rbtool.jobs.datasets import fill_buffer
-from rbtool.training.batches import try_sampling
-from rbtool.training.buffer import TrainingBuffer
-from rbtool.training.mixing import divide
 from rbtool.training.task import require_trainable
-
-# One-step targets leave online Q-learning swinging from one evaluation to the next.
-ONLINE_DISCRETE_N_STEP = 3
 
 
 @dataclass(frozen=True)
@@ -84,64 +72,3 @@ def require_outside(datasets: Sequence[Dataset], out: Path) -> None:
             raise InputError(
                 f"{dataset.path} is inside {out}, which this run replaces. Use another out."
             )
-
-
-class BufferPlan:
-    """One buffer for each dataset, and a last one for a collector, all of the configured parts."""
-
-    def __init__(self, config: TrainConfig, needs: Collection[str], gamma: float | None) -> None:
-        self._config, self._needs, self._gamma = config, needs, gamma
-        self.n_step = config.buffer.n_step
-        if gamma is None and (config.buffer.n_step or "return_to_go" in needs):
-            raise InputError(
-                "buffer.n_step and returns-to-go discount by agent.gamma, and this agent has none. "
-                "Remove n_step, or use an agent that learns values."
-            )
-        trial = self._buffer(0, config.train.batch_size, is_growing=False)
-        self._keeps_episodes = type(trial.writer) is RoundRobinWriter
-        slicing: Any = getattr(trial.sampler, "slicing", None)
-        self._unit = (slicing.slice_len or slicing.num_slices) if slicing else 1
-
-    def build(self, data: TrainingData | None, actions: Space) -> list[TrainingBuffer]:
-        may_look_ahead = self._gamma is not None and self._keeps_episodes
-        if self._config.from_scratch and isinstance(actions, spaces.Discrete) and may_look_ahead:
-            self.n_step = self.n_step or ONLINE_DISCRETE_N_STEP
-        datasets = data.datasets if data else ()
-        sizes = divide(self._config.train.batch_size, self._shares(data), self._unit)
-        buffers = [self._buffer(n, size, n == len(datasets)) for n, size in enumerate(sizes)]
-        for buffer, dataset in zip(buffers, datasets, strict=False):
-            fill_buffer(buffer, dataset)
-            try_sampling(buffer)
-        return buffers
-
-    def _shares(self, data: TrainingData | None) -> list[float]:
-        if data is None:
-            return [1.0]
-        loop = self._config.train
-        weights = loop.data_weights or [float(one.steps) for one in data.summaries]
-        if len(weights) != len(data.summaries):
-            raise InputError(
-                f"train.data_weights lists {len(weights)} for {len(data.summaries)} datasets. "
-                "Give one each."
-            )
-        if self._config.mode == "offline":
-            return weights
-        ratio = loop.offline_ratio or 0.5
-        return [*(ratio * weight / sum(weights) for weight in weights), 1 - ratio]
-
-    def _buffer(self, number: int, batch_size: int, is_growing: bool) -> TrainingBuffer:
-        config, options = self._config, self._config.buffer
-        seeds = np.random.SeedSequence([config.seed, number])
-        return TrainingBuffer(
-            needs=self._needs,
-            return_gamma=self._gamma or 0.0,
-            is_growing=is_growing,
-            **build_parts(config),
-            seed=int(seeds.generate_state(1)[0]) if number else config.seed,
-            batch_size=batch_size,
-            transform=build_transforms(options.transforms, "buffer.transforms"),
-            prefetch=options.prefetch,
-            n_step=self.n_step,
-            gamma=self._gamma if self.n_step else None,
-            frame_stack=options.frame_stack,
-        )

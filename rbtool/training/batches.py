@@ -78,6 +78,8 @@ def _flat(batch: TensorDict) -> TensorDict:
 
 def _check_transforms(buffer: TrainingBuffer, raw: TensorDict) -> None:
     """The saved policy sees the environment's own values, whatever training saw."""
+    if (rewards := raw.get(REWARD, None)) is not None:  # A clip may leave one batch's as they are.
+        raw[REWARD] = torch.linspace(-1e3, 2e3, rewards.numel()).view_as(rewards).to(rewards)
     transformed = buffer.transform(raw.clone())
     fields = [to_key("key", name) for name in raw.keys(True, True)]
     for root in (OBSERVATION, NEXT_OBSERVATION, ACTION, REWARD, TERMINATED):
@@ -95,6 +97,11 @@ def _check_transforms(buffer: TrainingBuffer, raw: TensorDict) -> None:
                     f"buffer.transforms changes '{dotted(key)}', which this agent also reads, "
                     "unchanged, from later steps. Use agent.reward_scale, or transform the data "
                     "when collecting it."
+                )
+            if root == REWARD and (buffer.options().get("n_step") or 1) > 1:
+                raise InputError(
+                    "buffer.transforms would change the sum of buffer.n_step rewards, not each "
+                    "one. Use agent.reward_scale or env.wrappers, or set buffer.n_step=1."
                 )
             if root in (OBSERVATION, ACTION):
                 logger.warning(

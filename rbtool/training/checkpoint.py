@@ -16,6 +16,7 @@ from rbtool.training.health import DivergenceError
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CHECKPOINT = TensorFormat("checkpoint", version=1)
+_RUINED = 1e10  # No learning rate brings a network back from weights of this size.
 _TENSOR = "$tensor"
 
 
@@ -36,8 +37,10 @@ class Checkpoint:
             raise InputError(
                 f"A state_dict holds {error}. Keep it to tensors, arrays and plain values."
             ) from error
-        if any(t.isnan().any() for name, t in tensors.items() if name.startswith("agent")):
-            raise DivergenceError("a weight is NaN")
+        for name, tensor in tensors.items():
+            is_ruined = name.endswith("weights") and not (tensor.abs() < _RUINED).all()
+            if name.startswith("agent") and (is_ruined or tensor.isnan().any()):
+                raise DivergenceError("a weight is huge or NaN")
         header = {"problem": self.problem.to_json(), "facts": self.facts, "state": state}
         CHECKPOINT.write(self.path, header, tensors)
 
@@ -58,6 +61,8 @@ class Checkpoint:
         if not is_resumable(agent):
             raise InputError(f"{type(agent).__name__} has no load_state_dict. Give it one.")
         state, own = dict(self.state["agent"]), agent.state_dict()  # type: ignore[attr-defined]
+        if state.keys() <= own.keys():  # What a new option or a subclass adds starts fresh.
+            state = own | state
         if keep_random and "random" in own:
             state["random"] = own["random"]
         try:

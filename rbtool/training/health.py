@@ -21,6 +21,10 @@ class DivergenceError(JobError):
         super().__init__(f"Training diverged: {symptom}. {_ADVICE}.")
 
 
+class OutsideError(JobError):
+    """An environment or a logger has failed. The run cannot go on, but its agent is sound."""
+
+
 class ValueWatch:
     """Warns once when the mean Q has left what any sequence of the rewards could earn."""
 

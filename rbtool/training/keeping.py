@@ -13,9 +13,8 @@ from rbtool.interrupts import uninterrupted
 from rbtool.training.buffer import TrainingBuffer
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_resumable
 from rbtool.training.curves import draw_curves
-from rbtool.training.health import DivergenceError
-from rbtool.training.loop import EvaluationError, Trainer
-from rbtool.training.online import CollectingError
+from rbtool.training.health import DivergenceError, OutsideError
+from rbtool.training.loop import Trainer
 from rbtool.training.run_folder import REPLAY_FOLDER, RunFolder, Status
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
@@ -31,9 +30,11 @@ class Keeper:
     datasets: list[TrainingBuffer]
     """The buffers whose rows are not saved with the run."""
     checkpoint_every: int | None
+    save_config: Callable[[], None]
     best: tuple[float, int] | None = None
     """The highest mean return of any evaluation, and its update."""
-    _ended_with_policy: bool = False
+    status: Status = "running"
+    """As it was last saved."""
     _saved_step: int | None = None
     _saved_at: float = field(default_factory=time.monotonic)
 
@@ -52,7 +53,9 @@ class Keeper:
                 experience.buffer.loads(working / REPLAY_FOLDER)
                 experience.buffer.metadata.provenance += ours
             experience.resume(state.get("collector"))
-        if (working / POLICY_FILES["best"]).exists():
+        if checkpoint is None:
+            (working / POLICY_FILES["best"]).unlink(missing_ok=True)
+        elif (working / POLICY_FILES["best"]).exists():
             saved = load_policy(working, "best").metadata
             self.best = saved["eval_return"], saved["updates"]
 
@@ -66,6 +69,8 @@ class Keeper:
 
         trainer = self.trainer
         self.folder.record("running", trainer.step)
+        if self._saved_step is None:
+            self.save_config()
         try:
             try:
                 if evaluate_first and trainer.logged_at < 0:
@@ -74,7 +79,7 @@ class Keeper:
             except KeyboardInterrupt:
                 self._save("interrupted")
                 return True
-            except (EvaluationError, CollectingError) as error:
+            except OutsideError as error:
                 self._save("failed")
                 raise JobError(
                     f"{error} The policy is saved. {self._way_on()}"
@@ -89,7 +94,7 @@ class Keeper:
 
     def end(self) -> None:
         """Once the loggers are closed."""
-        if self._ended_with_policy:
+        if self.status == "finished":
             self.folder.promote()
 
     def keep_if_best(self, mean_return: float) -> None:
@@ -114,7 +119,7 @@ class Keeper:
                 self.folder.record(status, trainer.step)
             except OSError as error:
                 raise JobError(f"Saving failed: {one_line(error)}. {self._way_on()}") from error
-            self._saved_at, self._ended_with_policy = time.monotonic(), status != "running"
+            self._saved_at, self.status = time.monotonic(), status
             if status != "running":
                 self._draw()
 
@@ -130,6 +135,9 @@ class Keeper:
                 "collector": collector,
             }
             Checkpoint(working / CHECKPOINT_FILE, self.problem, self.folder.facts, state).save()
+            # A resumed run's changes count once they have made sound updates.
+            if self._saved_step not in (None, trainer.step):
+                self.save_config()
             self._saved_step = trainer.step
 
     def _save_policy(self, which: Which, **facts: object) -> None:
@@ -139,7 +147,7 @@ class Keeper:
     def _give_up(self, error: Exception) -> None:
         """The agent may be half updated or diverged, so the last checkpoint stays as it is."""
         trainer = self.trainer
-        if self._ended_with_policy or isinstance(error.__cause__, OSError):
+        if self.status != "running" or isinstance(error.__cause__, OSError):
             return
         if isinstance(error, InputError) and not trainer.step:
             self.folder.discard()
@@ -154,7 +162,7 @@ class Keeper:
         draw_curves(self.folder.working, data_return and data_return["mean"])
 
     def _way_on(self) -> str:
-        folder = self.folder.out if self._ended_with_policy else self.folder.working
+        folder = self.folder.working
         if self._saved_step is None:
             return f"The metrics so far are in {folder}."
         return f"`rbtool train --resume {folder}` goes on from update {self._saved_step:,}."

@@ -10,17 +10,13 @@ import torch
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
-from rbtool.errors import InputError, JobError, one_line
+from rbtool.errors import InputError, one_line
 from rbtool.interrupts import uninterrupted
 from rbtool.training.batches import TD_ERROR, Batches
-from rbtool.training.health import DivergenceError, ValueWatch
+from rbtool.training.health import DivergenceError, OutsideError, ValueWatch
 from rbtool.training.loggers import Logger
 from rbtool.training.metrics import MetricMeans
 from rbtool.training.online import Experience
-
-
-class EvaluationError(JobError):
-    """The run cannot go on, but its agent is sound."""
 
 
 @dataclass
@@ -72,13 +68,13 @@ class Trainer:
         if evaluating and self.evaluate and not diverged:
             metrics |= self._scores(self.evaluate)
         with uninterrupted():
-            for logger in self.loggers:
-                logger.log(self.step, metrics)
             self.latest |= metrics
             if "eval_return" in metrics:
                 self.evaluated_at = self.step
                 self.on_return(metrics["eval_return"])
             self.logged_at, self._means = self.step, MetricMeans()
+            for logger in self.loggers:
+                self._log(logger, metrics)
         if diverged:
             value = metrics[diverged[0]]
             raise DivergenceError(f"{diverged[0]} is {value} by update {self.step:,}")
@@ -117,6 +113,15 @@ class Trainer:
         self._means.add({name: value for name, value in metrics.items() if name != TD_ERROR})
         self.step += 1
 
+    def _log(self, logger: Logger, metrics: Mapping[str, float]) -> None:
+        try:
+            logger.log(self.step, metrics)
+        except Exception as error:
+            raise OutsideError(
+                f"The logger {type(logger).__name__} failed after update {self.step:,}, with "
+                f"{type(error).__name__}: {one_line(error).rstrip('.')}."
+            ) from error
+
     def _due(self, every: int) -> bool:
         return every > 0 and (self.step % every == 0 or self.step == self.steps)
 
@@ -126,7 +131,7 @@ class Trainer:
             with torch.random.fork_rng(()):  # So that when it runs makes no difference to training.
                 return evaluate(self.agent.policy)
         except (Exception, SystemExit) as error:
-            raise EvaluationError(
+            raise OutsideError(
                 f"The environment failed in the evaluation after update {self.step:,}, with "
                 f"{type(error).__name__}: {one_line(error).rstrip('.')}."
             ) from error

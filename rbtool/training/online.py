@@ -17,10 +17,7 @@ from rbtool.data.steps import NEXT_OBSERVATION, OBSERVATION, REWARD, Array, Key,
 from rbtool.errors import InputError, JobError, describe_failure
 from rbtool.training.batches import try_sampling
 from rbtool.training.buffer import TrainingBuffer
-
-
-class CollectingError(JobError):
-    """The run cannot go on, but its agent is sound."""
+from rbtool.training.health import OutsideError
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ class Experience:
         except (Exception, SystemExit) as error:
             if isinstance(error, InputError) and not step:
                 raise
-            raise CollectingError(describe_failure(error)) from error
+            raise OutsideError(describe_failure(error)) from error
         self._require_finite(self.collector.frames - before)
 
     def _require_finite(self, newest: int) -> None:

@@ -44,12 +44,21 @@ def is_unstarted(folder: Path) -> bool:
     return not any((folder / name).exists() for name in (CHECKPOINT_FILE, POLICY_FILES["final"]))
 
 
-class RunFolder:
-    """Where the run replaces an earlier policy, it works in a subfolder until it has ended."""
+def destination(run: Path) -> Path:
+    """Where a run will be once it has finished."""
+    return run.parent if run.name == REPLACEMENT_FOLDER and holds_run(run.parent) else run
 
-    def __init__(self, out: Path, facts: dict[str, Any], resuming: bool) -> None:
-        self.out, self.facts, self._resuming = out, facts, resuming
-        self.working = out if resuming or is_unstarted(out) else out / REPLACEMENT_FOLDER
+
+class RunFolder:
+    """A run that replaces an earlier policy works in a subfolder until it has finished.
+
+    Args:
+        resumed: The folder of the run to go on with, which may be such a subfolder.
+    """
+
+    def __init__(self, out: Path, facts: dict[str, Any], resumed: Path | None) -> None:
+        self.out, self.facts, self._resuming = out, facts, resumed is not None
+        self.working = resumed or (out if is_unstarted(out) else out / REPLACEMENT_FOLDER)
         self.discard()
         self.working.mkdir(exist_ok=True)
 

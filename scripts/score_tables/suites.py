@@ -21,7 +21,7 @@ FILES = {
 
 def online(runs: Runs, datasets: Path) -> Rows:
     for env, agent, frames in (
-        ("cartpole", "cql", 20_000),
+        ("cartpole", "cql", 50_000),
         ("pendulum", "cql", 6_000),
         ("pendulum", "sac", 6_000),
     ):

@@ -17,7 +17,13 @@ FOUR = Discrete(4)
 
 def make_task(observations=LINE, actions=UNIT, *, stats=None, device="cpu", **overrides):
     rest = {"precision": "float32", "seed": 0} | overrides
-    return Task(observations, actions, stats or {}, torch.device(device), **rest)
+    return Task(
+        observation_space=observations,
+        action_space=actions,
+        observation_stats=stats or {},
+        device=torch.device(device),
+        **rest,
+    )
 
 
 def make_batch(observation, action, reward, next_observation, **flags):

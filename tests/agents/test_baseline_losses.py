@@ -74,13 +74,12 @@ def test_iql(value_at_1, value_loss, weight):
     assert metrics["actor_loss"] == approx(-weight * log_density, rel=1e-5)
 
 
-def test_iql_actor_rate_follows_a_cosine(caplog):
+def test_iql_actor_rate_follows_a_cosine():
     agent, rates = IQL(make_task(), hidden_sizes=[2], actor_lr=1, actor_decay_steps=3), []
     for _ in range(5):
         agent.update(STEP)
         rates.append(agent.actor_optimizer.lr)
     assert rates == approx([1, 0.75, 0.25, 0, 0])
-    assert caplog.text.count("stopped learning") == 1
 
 
 def twin_delayed(agent, noise):

@@ -87,11 +87,11 @@ def test_the_wrong_kind_of_action_is_refused(name, actions):
 
 def test_a_subclass_gets_its_own_state_saved():
     class WithExtras(rbtool.CQL):
-        def __init__(self, task):
+        def __init__(self, task, strength):
             super().__init__(task, hidden_sizes=[2])
-            self.extra, self.weight = torch.nn.Linear(1, 1), 1.0
+            self.extras, self.count, self.strength = [torch.nn.Linear(1, 1)], 0, strength
 
-    agent, twin = WithExtras(make_task()), WithExtras(make_task())
-    agent.weight = 0.5
+    agent, twin = WithExtras(make_task(), strength=1), WithExtras(make_task(), strength=2)
+    agent.count = 5
     twin.load_state_dict(agent.state_dict())
-    assert (twin.weight, twin.extra.bias) == (0.5, agent.extra.bias)
+    assert (twin.count, twin.strength, twin.extras[0].bias) == (5, 2, agent.extras[0].bias)

@@ -21,7 +21,7 @@ def test_one_run_has_no_interval():
 
 def test_groups_are_named_by_what_sets_them_apart():
     agents = [{"_target_": "A", "w": 1}, {"_target_": "A", "w": 2}, {"_target_": "B", "lr": 3}]
-    configs = [{"seed": seed, "out": seed, "agent": one} for one in agents for seed in (0, 1)]
+    configs = [{"agent": one} for one in agents for _ in (0, 1)]
     assert group_by_config(configs) == [
         ({"agent._target_": "A", "agent.w": 1}, [0, 1]),
         ({"agent._target_": "A", "agent.w": 2}, [2, 3]),

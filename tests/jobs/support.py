@@ -57,6 +57,11 @@ class Notes:
         self.file.close()
 
 
+class Down:
+    def log(self, step, metrics):
+        raise ConnectionError("the tracker is down")
+
+
 def metrics(run):
     with Path(run, "metrics.csv").open() as file:
         return list(csv.DictReader(file))

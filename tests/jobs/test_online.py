@@ -25,6 +25,7 @@ def replay(run):
         "env=cartpole sampler=prioritized buffer.n_step=3 env.num_envs=3",
         "env=cartpole agent=dqn buffer.frame_stack=2 storage=memmap",
         "env=pendulum agent=sac buffer.frame_stack=2 buffer.prefetch=1",
+        "env.id=Blackjack-v1 agent=dqn",
         "env=pendulum agent=calql",
         "env=pendulum agent=rebrac",
         pytest.param("env=pendulum collector=async", marks=pytest.mark.slow),

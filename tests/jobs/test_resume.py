@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from pytest import approx
 
 import rbtool
@@ -83,6 +84,9 @@ def test_divergence_keeps_the_last_good_checkpoint(cli, data, monkeypatch):
     assert "Lower the agent's learning rates" in outcome.err and "from update 2" in outcome.err
     assert json.loads(Path("r/run.json").read_text())["status"] == "failed"
     assert weights("r").isfinite().all()
+    config = Path("r/config.yaml").read_text()
+    assert cli.run("train --resume r agent.critic_lr=1e30").code == 1
+    assert Path("r/config.yaml").read_text() == config
     monkeypatch.delenv("FAULT")
     cli.ok("train --resume r agent.critic_lr=1e-5")
 
@@ -105,7 +109,8 @@ def test_what_cannot_be_resumed(cli, data):
     assert "all its 4 updates" in cli.ok("train --resume r device=cpu").err
 
     Path("d").rename("moved")
-    cli.ok("train --resume r data=moved")
+    cli.ok("train --resume r data=moved train.steps=5")
+    before = weights("r")
     cli.ok("collect env=pendulum collector.total_frames=5 out=moved append=true")
     assert "init_from" in cli.refused("train --resume r train.steps=9")
     assert torch.equal(weights("r"), before)
@@ -132,6 +137,44 @@ def test_init_from_takes_the_agent_and_its_scaling_to_new_data(cli, data):
     assert "does not fit this BC" in cli.refused("train init_from=a agent=bc")
     cli.ok("collect collector.total_frames=50 out=other")
     assert "does not fit" in cli.refused("train init_from=a data=other")
+
+
+def test_what_a_new_run_inherits(cli, data):
+    def config(run):
+        return yaml.safe_load(Path(run, "config.yaml").read_text())
+
+    scaled = "buffer.transforms=[{_target_:rbtool.transforms.RewardScaling,loc:0,scale:9}]"
+    own = f"agent.gamma=0.5 agent.actor_lr=0.01 sampler=prioritized {scaled}"
+    cli.ok(f"train data=d out=a {SMALL} {own} train.steps=1 env=none")
+    Path("tuned.yaml").write_text(
+        "defaults: [train, _self_]\ninit_from: a\nagent: {actor_lr: 0.02, lagrange_threshold: 1}\n"
+    )
+    cli.ok("train --config-dir . --config-name tuned out=b train.steps=1 env=none")
+    a, b = config("a"), config("b")
+    assert b["agent"] == a["agent"] | {"actor_lr": 0.02, "lagrange_threshold": 1}
+    assert all(a[key] == b[key] for key in ("buffer", "sampler", "data"))
+
+    cli.ok("train init_from=a out=c agent.gamma=0.99 train.steps=1 env=none")
+    cli.ok("train --config-dir c --config-name config out=again")
+    assert config("again")["agent"]["gamma"] == 0.99
+    cli.ok("train init_from=a agent._target_=tests.jobs.support.MeanGap train.steps=1 env=none")
+    assert "sum of buffer.n_step" in cli.refused("train init_from=a buffer.n_step=2")
+
+
+def test_a_finished_decay_is_not_carried_into_a_run_that_could_not_learn(cli, data):
+    cli.ok(f"train data=d out=a agent=iql agent.actor_decay_steps=2 {SMALL} train.steps=2 env=none")
+    assert "actor_decay_steps" in cli.refused("train --resume a train.steps=3")
+    cli.ok("train init_from=a out=b train.steps=1 env=none")
+    assert not torch.equal(weights("a"), weights("b"))
+
+
+def test_a_logger_that_fails_costs_no_training(cli, data):
+    outcome = cli.run(
+        f"train data=d out=r {SMALL} train.log_every=2 logger._target_=tests.jobs.support.Down"
+    )
+    assert (outcome.code, "logger Down failed" in outcome.err) == (1, True)
+    cli.ok("train --resume r logger=csv train.steps=3")
+    assert [row["step"] for row in metrics("r")] == ["2", "3"]
 
 
 def test_the_best_policy_is_kept_and_named(cli):

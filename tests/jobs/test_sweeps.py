@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ def test_runs_that_differ_only_by_seed_are_grouped(cli):
         ["agent.gamma=0.5", "2"],
         ["agent.gamma=0.9", "2"],
     ]
-    assert sorted(path.name for path in Path("s").iterdir()) == ["0", "1", "2", "3"]
+    assert sorted(path.name for path in Path("s").iterdir()) == ["0", "1", "2", "3", "jobs.txt"]
     report = cli.json("evaluate s --episodes 2")
     first = report["groups"][0]
     assert (first["settings"], first["runs"]) == ({"agent.gamma": 0.5}, ["s/0", "s/2"])
@@ -28,8 +29,35 @@ def test_runs_that_differ_only_by_seed_are_grouped(cli):
     assert first["low"] <= first["mean"] <= first["high"]
     assert "agent.gamma=0.9" in cli.ok("evaluate s/0 s/1 --episodes 1").out
 
-    cli.ok("train -m init_from=s/0,s/2 train.steps=1 train.eval_every=0 out=t")
-    assert "differ in agent.gamma" in cli.refused("train -m init_from=s/0,s/1")
+
+def test_each_seed_is_finetuned_from_its_own_run_and_grouped(cli):
+    cli.ok(SWEEP)
+    cli.ok("train -m seed=0,1 mode=finetune 'init_from=s/${seed}' train.steps=2 out=t")
+    assert [group["n"] for group in cli.json("evaluate t --episodes 1")["groups"]] == [2]
+
+
+def test_jobs_of_an_overwritten_sweep_are_not_counted(cli):
+    cli.ok(SWEEP)
+    cli.ok(SWEEP.replace("seed=0,1", "seed=1 overwrite=true"))
+    assert [run["run"] for run in cli.json("evaluate s --episodes 1")["runs"]] == ["s/0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["", "hydra/launcher=joblib hydra.launcher.n_jobs=2"])
+def test_sigterm_lets_running_jobs_save_and_starts_no_more(launcher):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    line = f"{SWEEP},2 {launcher}".replace("train.steps=2", "train.steps=1000000")
+    running = ["s/0", "s/1"] if launcher else ["s/0"]
+    command = [sys.executable, "-m", "rbtool", *line.split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not all(
+            Path(job, "metrics.csv").exists() for job in running
+        ):
+            time.sleep(0.1)
+        process.terminate()
+        table = process.communicate(timeout=120)[0]
+    assert (process.returncode, table.count("not run")) == (130, 3 - len(running))
+    assert all(Path(job, "checkpoint.safetensors").exists() for job in running)
 
 
 @pytest.mark.slow
@@ -41,4 +69,4 @@ def test_a_launcher_in_other_processes_reports_every_job():
     )
     assert (done.returncode, done.stderr.count("Error: agent.gamma")) == (1, 2), done.stderr
     assert "Sweep of 4 jobs, 2 failed" in done.stdout
-    assert sorted(path.name for path in Path("s").iterdir()) == ["0", "2"]
+    assert sorted(path.name for path in Path("s").iterdir()) == ["0", "2", "jobs.txt"]

@@ -4,21 +4,15 @@ import sys
 from itertools import cycle
 from typing import Any
 
-import torch
-from gymnasium.spaces import Box, Discrete
-
 from rbtool.agents.cql import CQL
-from rbtool.agents.task import Task
 from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
 
 def main(kind: str, precision: Any, penalty_gradient: Any = None) -> None:
     discrete = kind == "discrete"
-    observations = Box(-10, 10, (work.FEATURES,))
-    actions = Discrete(work.ACTIONS) if discrete else Box(-1, 1, (work.ACTIONS,))
     agent = CQL(
-        Task(observations, actions, {}, torch.device("cpu"), precision, seed=0),
+        work.rbtool_task(discrete, precision),
         hidden_sizes=work.HIDDEN_SIZES,
         critic_lr=work.LEARNING_RATE,
         polyak_rate=work.POLYAK_RATE,

@@ -18,6 +18,22 @@ LEARNING_RATE = 3e-4
 POLYAK_RATE = 0.005
 
 
+def rbtool_task(discrete: bool, precision: Any) -> Any:
+    import torch
+    from gymnasium.spaces import Box, Discrete
+
+    from rbtool import Task
+
+    return Task(
+        observation_space=Box(-10, 10, (FEATURES,)),
+        action_space=Discrete(ACTIONS) if discrete else Box(-1, 1, (ACTIONS,)),
+        observation_stats={},
+        device=torch.device("cpu"),
+        precision=precision,
+        seed=0,
+    )
+
+
 def array_batches(discrete: bool) -> list[dict[str, NDArray[Any]]]:
     random = np.random.default_rng(0)
     shape = (BATCHES, BATCH_SIZE)
