@@ -14,7 +14,7 @@ FILES = {
     "cartpole": ("CartPole-v1", {"cql": 6000, "bc": 6000}),
     "pendulum": (
         "Pendulum-v1",
-        {"cql": 5000, "calql": 5000, "iql": 10000, "td3_bc": 10000, "rebrac": 10000, "bc": 5000},
+        {"cql": 5000, "calql": 3000, "iql": 10000, "td3_bc": 10000, "rebrac": 10000, "bc": 5000},
     ),
 }
 
@@ -22,8 +22,8 @@ FILES = {
 def online(runs: Runs, datasets: Path) -> Rows:
     for env, agent, frames in (
         ("cartpole", "cql", 50_000),
-        ("pendulum", "cql", 6_000),
-        ("pendulum", "sac", 6_000),
+        ("pendulum", "cql", 10_000),
+        ("pendulum", "sac", 10_000),
     ):
         line = f"train mode=online env={env} agent={agent} collector.total_frames={frames}"
         trained = [runs.rbtool(f"{line} train.eval_every=0 seed={seed}") for seed in SEEDS]
@@ -33,7 +33,8 @@ def online(runs: Runs, datasets: Path) -> Rows:
 def offline(runs: Runs, datasets: Path) -> Rows:
     for env, (env_id, agents) in FILES.items():
         for agent, updates in agents.items():
-            trained = [_offline_run(runs, datasets, env, agent, seed) for seed in _seeds(agent)]
+            seeds = SEEDS if env == "cartpole" else SEEDS[:1]
+            trained = [_offline_run(runs, datasets, env, agent, seed) for seed in seeds]
             peer = runs.d3rlpy(agent, _file(datasets, env), env_id, updates)
             yield _row(runs, f"Offline `{agent}`, {env}", trained, peer)
 
@@ -55,14 +56,16 @@ def hopper(runs: Runs, datasets: Path) -> Rows:
     yield _row(runs, "Online `sac`, hopper, 50,000 frames", [teacher])
     acting = f"policy=checkpoint policy.path={shlex.quote(str(teacher))} policy.noise=0.2"
     data = runs.rbtool(f"collect env=hopper {acting} collector.total_frames=100000")
-    for agent, updates in (("cql", 10_000), ("rebrac", 20_000), ("bc", 10_000)):
+    for agent, updates in (
+        ("cql", 10_000),
+        ("cql preset=narrow_data", 10_000),
+        ("rebrac", 20_000),
+        ("rebrac preset=narrow_data", 20_000),
+        ("bc", 10_000),
+    ):
         options = f"agent={agent} train.steps={updates} train.eval_every=0"
         run = runs.rbtool(f"train --data {shlex.quote(str(data))} {options}")
-        yield _row(runs, f"Offline `{agent}`, 100,000 steps of that policy with noise 0.2", [run])
-
-
-def _seeds(agent: str) -> tuple[int, ...]:
-    return SEEDS if agent == "cql" else SEEDS[:1]
+        yield _row(runs, f"Offline `{agent}`, that hopper's data", [run])
 
 
 def _file(datasets: Path, env: str) -> Path:

@@ -1,0 +1,2 @@
+defaults:
+  - narrow_data/cql@_global_

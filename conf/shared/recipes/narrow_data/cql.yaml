@@ -1,0 +1,2 @@
+agent:
+  conservative_weight: 10.0

@@ -1,0 +1,2 @@
+agent:
+  actor_penalty: 0.2
