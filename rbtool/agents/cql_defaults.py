@@ -28,9 +28,9 @@ CONTINUOUS: dict[str, Any] = {
     "conservative_weight": 1.0,
     **CONTINUOUS_ONLY,
 }
-# Fresh data corrects wrong values, so the penalty can be lighter. A good policy seldom terminates,
-# and a narrow Huber loss would take those steps for outliers.
-ONLINE_DISCRETE: dict[str, Any] = {"conservative_weight": 1.0, "huber_delta": 100.0}
+# A good policy seldom terminates, and a narrow Huber loss would take those steps for outliers.
+ONLINE_DISCRETE: dict[str, Any] = {"huber_delta": 100.0}
+# Fresh data corrects wrong values, so the penalty can be lighter.
 ONLINE_CONTINUOUS: dict[str, Any] = {"conservative_weight": 0.1, "critic_lr": 1e-3}
 
 
