@@ -167,7 +167,7 @@ def test_bad_hidden_sizes_are_refused(hidden_sizes):
 
 
 def test_the_manuals_own_agent_learns_and_is_saved(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "cql.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
     example = manual.split("## Your own agent")[1].split("```python")[1].split("```")[0]
     names = {"Policy": Policy}
     exec(example.replace("from rbtool import Policy", ""), names)
