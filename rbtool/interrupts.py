@@ -26,11 +26,11 @@ def stop_on_signals() -> Iterator[None]:
 
 
 @contextmanager
-def on_stop_signals(action: Callable[[], None]) -> Iterator[None]:
-    """Call `action` for each of those signals that the process does not ignore."""
+def on_stop_signals(action: Callable[[int], None]) -> Iterator[None]:
+    """Call `action` with each of those signals that the process does not ignore."""
     in_main = threading.current_thread() is threading.main_thread()
     handlers = {
-        number: signal.signal(number, lambda *_: action())
+        number: signal.signal(number, lambda number, _: action(number))
         for number in STOP_SIGNALS
         if in_main and signal.getsignal(number) not in (None, signal.SIG_IGN)
     }
@@ -44,19 +44,10 @@ def on_stop_signals(action: Callable[[], None]) -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Deliver an interrupt that arrives inside the block only once the block has ended."""
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Python runs signal handlers in the main thread alone.
-        return
     received: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in STOP_SIGNALS
-        if signal.getsignal(number) is not None
-    }
     try:
-        yield
+        with on_stop_signals(received.append):
+            yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])

@@ -29,7 +29,7 @@ class SharedStop:
         """Around the launcher. A second signal no longer waits for the jobs."""
         signalled = False
 
-        def pass_on() -> None:
+        def pass_on(_: int) -> None:
             nonlocal signalled
             if signalled:
                 raise KeyboardInterrupt
@@ -44,7 +44,7 @@ class SharedStop:
         """Around a job, which a signal or the file interrupts, but not both."""
         over = threading.Event()
 
-        def interrupt() -> None:
+        def interrupt(_: int) -> None:
             if not over.is_set():
                 over.set()
                 raise KeyboardInterrupt
