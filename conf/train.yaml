@@ -27,7 +27,7 @@ train:
   precision: auto  # of hidden layers: auto, float32 or bfloat16
   log_every: 100
   eval_every: null  # null is five times a run where there is an environment; 0 is never
-  eval_episodes: 10
+  eval_episodes: null  # null is 10
   checkpoint_every: null  # null is once a minute; 0 is only at the end
   data_weights: null  # each dataset's share of a batch; null goes by their sizes
   updates_per_frame: null  # online and finetune; null is 1, or 0.25 for discrete actions

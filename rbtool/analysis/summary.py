@@ -9,7 +9,7 @@ from rbtool.analysis.episodes import Episodes, EpisodeTally, one_per_row
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.metadata import Metadata
 from rbtool.data.statistics import FieldStatistics, spread
-from rbtool.data.steps import MISSING, TERMINATED, Key, Steps, count_rows, dotted
+from rbtool.data.steps import MISSING, TERMINATED, Key, Steps, count_rows, dotted, is_under
 
 
 @dataclass
@@ -24,6 +24,10 @@ class Summary:
     fields: dict[Key, FieldStatistics]
     problems: list[Problem] = field(default_factory=list)
     skipped_checks: list[str] = field(default_factory=list)
+
+    def fields_under(self, root: Key) -> dict[Key, FieldStatistics]:
+        """By what follows `root` in their keys."""
+        return {key[len(root) :]: one for key, one in self.fields.items() if is_under(key, root)}
 
     def to_json(self) -> dict[str, Any]:
         finished, terminated = self.episodes.finished, self.episodes.terminated

@@ -1,7 +1,6 @@
 """`rbtool train`."""
 
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -44,19 +43,12 @@ def train(
 ) -> None:
     """Train an agent, on data or in an environment."""
     from rbtool.cli.launching import launch, with_paths
-    from rbtool.config.earlier_runs import resuming
-    from rbtool.config.inheriting import agent_choice
+    from rbtool.config.starting import training_start
 
+    if resume is not None and multirun:
+        raise InputError("--resume takes one run. Remove -m.")
     given = with_paths(overrides, {"data": data, "out": out})
-    if resume is None:
-        given = given if config_name else [*agent_choice(given), *given]
-    elif multirun or config_dir or config_name:
-        raise InputError(
-            "--resume takes one run and its own config. Remove -m, --config-dir and --config-name."
-        )
-    else:
-        run = Path(resume).expanduser()
-        given, config_dir, config_name = resuming(run, given), str(run), "config"
+    given, config_dir, config_name = training_start(given, resume, config_dir, config_name)
     flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}
     launch("train", partial(_train, resuming=resume is not None), given, flags)
 
@@ -79,7 +71,7 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
     ]
     final = best = None
     if result.final_return is not None:
-        episodes = counted(config["train"]["eval_episodes"], "episode")
+        episodes = counted(result.eval_episodes, "episode")
         std = number(metrics["eval_return_std"])
         final = f"mean {number(result.final_return)}, std {std} over {episodes}"
         if "eval_normalized_return" in metrics:

@@ -22,6 +22,7 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from rbtool.config.defaults import read_yaml
 from rbtool.config.explaining import explain
 from rbtool.config.groups import CONF
 from rbtool.config.overrides import as_meant, escaped, key_of, spelled
@@ -55,7 +56,7 @@ def run_with_hydra(
             settings = HydraConfig.get()
             if settings.mode is RunMode.MULTIRUN and sweep_folder is None:
                 raise InputError("The config asks for a sweep. Pass -m.")
-            _refuse_shadowed_files(settings, folders)
+            _refuse_ignored_choices(settings, folders)
             return task(_resolved(config))
         except Exception as error:
             if os.getpid() != parent:
@@ -93,7 +94,7 @@ def compose(
                 loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
             given = [as_meant(override) for override in overrides]
             config = hydra.compose(config_name or command, given, return_hydra_config=True)
-        _refuse_shadowed_files(config.hydra, folders)
+        _refuse_ignored_choices(config.hydra, folders)
         with open_dict(config):
             del config["hydra"]
         return _resolved(config)
@@ -135,6 +136,17 @@ def to_yaml(config: Mapping[str, Any]) -> str:
         return escaped(value) if isinstance(value, str) else value
 
     return OmegaConf.to_yaml(plain(config))
+
+
+def _refuse_ignored_choices(settings: Any, folders: Sequence[str]) -> None:
+    _refuse_shadowed_files(settings, folders)
+    preset, agent = (settings.runtime.choices.get(group) for group in ("preset", "agent"))
+    recipes = sorted(file.stem for file in (CONF / f"shared/recipes/{preset}").glob("*.yaml"))
+    if recipes and agent not in recipes and not read_yaml(CONF / f"preset/{preset}.yaml"):
+        raise InputError(
+            f"preset={preset} sets nothing for agent={agent}. Remove it, or use "
+            f"agent={' or '.join(recipes)}."
+        )
 
 
 def _refuse_shadowed_files(settings: Any, folders: Sequence[str]) -> None:

@@ -96,7 +96,7 @@ class LoopConfig:
     precision: Literal["auto", "float32", "bfloat16"]
     log_every: int
     eval_every: int | None
-    eval_episodes: int
+    eval_episodes: int | None
     checkpoint_every: int | None = None
     data_weights: list[float] | None = None
     updates_per_frame: float | None = None

@@ -41,6 +41,10 @@ def dotted(key: Key) -> str:
     return ".".join(key)
 
 
+def is_under(key: Key, root: Key) -> bool:
+    return key[: len(root)] == root
+
+
 def to_key(name: str, given: object) -> Key:
     """A key that a user gave: a string, or a tuple or list of strings for a nested one."""
     parts = (given,) if isinstance(given, str) else given

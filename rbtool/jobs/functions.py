@@ -1,15 +1,13 @@
 """`collect` and `train` as Python functions."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from rbtool.config.composing import compose
-from rbtool.config.earlier_runs import resuming
 from rbtool.config.groups import group_options
-from rbtool.config.inheriting import agent_choice, inherited
+from rbtool.config.inheriting import inherited
 from rbtool.config.overrides import key_of, spelled
+from rbtool.config.starting import Folder, training_start
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 from rbtool.jobs.collect import CollectResult, run_collect
@@ -17,7 +15,6 @@ from rbtool.jobs.sources import is_path
 from rbtool.jobs.train import TrainResult, run_train
 
 Overrides: TypeAlias = str | Sequence[str] | Mapping[str, Any]
-Folder: TypeAlias = str | os.PathLike[str] | None
 
 
 def collect(
@@ -58,14 +55,8 @@ def train(
         if "data" in map(key_of, given):
             raise InputError("data is given twice. Keep one.")
         given.append(f"data={spelled(None if in_memory else data)}")
-    if resume is None:
-        given = given if config_name else [*agent_choice(given), *given]
-    elif config_dir is None and config_name is None:
-        config_dir, config_name = Path(resume).expanduser(), "config"
-        given = resuming(config_dir, given)
-    else:
-        raise InputError("resume uses the run's own config. Leave out config_dir and config_name.")
-    config = inherited(compose("train", given, config_dir, config_name), given)
+    start = training_start(given, resume, config_dir, config_name)
+    config = inherited(compose("train", *start), start.overrides)
     with stop_on_signals():
         result = run_train(config, in_memory=in_memory, resuming=resume is not None)
     if result.interrupted:

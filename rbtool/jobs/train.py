@@ -45,6 +45,7 @@ from rbtool.training.run_folder import (
 logger = logging.getLogger(__name__)
 
 DEFAULT_STEPS = 10_000
+DEFAULT_EVAL_EPISODES = 10
 _SHOWN = {"td_loss": "TD loss", "q": "Q", "eval_return": "return"}
 
 
@@ -68,7 +69,8 @@ class TrainResult:
     metrics: dict[str, float]
     """The last logged value of each metric."""
     final_return: float | None
-    """The mean over `train.eval_episodes`, if the final policy was evaluated."""
+    """The mean over `eval_episodes`, if the final policy was evaluated."""
+    eval_episodes: int
     best_return: float | None
     best_update: int | None
     interrupted: bool
@@ -97,6 +99,7 @@ class _Job:
         self.logger_plan = Blueprint("logger", config.logger, supplied=["folder", "start"])
         self.online: OnlinePlan | None = None
         self.steps = config.train.steps or DEFAULT_STEPS
+        self.eval_episodes = config.train.eval_episodes or DEFAULT_EVAL_EPISODES
         if config.mode == "offline":
             require_no_collecting(config)
 
@@ -154,6 +157,8 @@ class _Job:
             keeper.resume(checkpoint)
         if env is not None and config.train.eval_every != 0:
             self._evaluate_in(env, reference, keeper)
+        elif env is None and config.train.eval_episodes is not None:
+            logger.warning("With no environment, nothing is evaluated: train.eval_episodes is unused.")
         stack.callback(keeper.end)
         self._start_loggers(trainer, folder)
         return self._train(keeper, data)
@@ -249,7 +254,7 @@ class _Job:
 
     def _evaluate_in(self, env: Env, reference: list[float] | None, keeper: Keeper) -> None:
         loop, env = self.config.train, stack_frames(env, self.config.buffer.frame_stack)
-        seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + loop.eval_episodes)
+        seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + self.eval_episodes)
 
         def evaluate(policy: Policy) -> dict[str, float]:
             returns = episode_returns(policy, env, seeds)
@@ -308,6 +313,7 @@ class _Job:
             final_return=trainer.latest["eval_return"]
             if trainer.evaluated_at == trainer.step
             else None,
+            eval_episodes=self.eval_episodes,
             best_return=best[0],
             best_update=best[1],
             interrupted=interrupted,

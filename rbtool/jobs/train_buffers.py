@@ -61,6 +61,8 @@ class BufferPlan:
                 f"train.data_weights lists {len(weights)} for {len(data.summaries)} datasets. "
                 "Give one each."
             )
+        if loop.data_weights and len(weights) == 1:
+            raise InputError("train.data_weights divides a batch among several datasets. Remove it.")
         if self._config.mode == "offline":
             return weights
         ratio = loop.offline_ratio or 0.5

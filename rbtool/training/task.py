@@ -9,9 +9,9 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from rbtool.agents.task import Task
+from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
 from rbtool.analysis.summary import Summary
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
-from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
@@ -22,6 +22,7 @@ from rbtool.data.steps import (
     Array,
     Key,
     dotted,
+    is_under,
 )
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import Env
@@ -33,14 +34,14 @@ logger = logging.getLogger(__name__)
 def require_trainable(summary: Summary, needs_rewards: bool) -> None:
     source = summary.source
     used = [OBSERVATION, ACTION, *[NEXT_OBSERVATION, REWARD, TERMINATED] * needs_rewards]
-    unused = {dotted(key) for key in summary.fields if not any(_under(key, root) for root in used)}
+    unused = {dotted(key) for key in summary.fields if not any(is_under(key, root) for root in used)}
     for problem in summary.problems:
         if problem.severity == "error" and problem.field not in unused:
             raise InputError(f"Cannot train on {source}: {problem.message}")
     if not (summary.transitions if needs_rewards else summary.steps):
         raise InputError(f"{source} holds no transitions to train on. Collect some first.")
     for root in used:
-        fields = _fields_under(summary, root)
+        fields = summary.fields_under(root)
         if not fields:
             fix = "Add it" if root in (OBSERVATION, ACTION) else "Add it, or use agent=bc"
             raise InputError(f"{source} has no '{dotted(root)}', which training needs. {fix}.")
@@ -59,9 +60,14 @@ def find_spaces(
     if env is None:
         observations, actions = recorded.observation_space, recorded.action_space
         if observations is None:
-            observations = _infer_observations(_fields_under(summary, OBSERVATION))
+            observations = infer_observation_space(summary)
         if actions is None:
-            actions = _infer_actions(summary)
+            actions = infer_action_space(summary)
+            logger.warning(
+                f"{summary.source} records no action space, so {describe_space(actions)} was "
+                "inferred from its actions. Pass env=... to use an environment's own, or give "
+                "the bounds in a schema."
+            )
     else:
         owner = env.spec.id if env.spec else "the environment"
         observations, actions = env.observation_space, env.action_space
@@ -79,7 +85,7 @@ def find_spaces(
 
 
 def observation_stats(summary: Summary, space: Space) -> dict[Key, tuple[Array, Array]]:
-    fields = _fields_under(summary, OBSERVATION)
+    fields = summary.fields_under(OBSERVATION)
     return {
         key: (np.reshape(fields[key].mean, leaf.shape), np.reshape(fields[key].std, leaf.shape))
         for key, leaf in leaf_spaces(space).items()
@@ -112,16 +118,8 @@ def with_frame_stack(task: Task, frames: int | None) -> Task:
     return replace(task, observation_space=space, observation_stats=stats)
 
 
-def _under(key: Key, root: Key) -> bool:
-    return key[: len(root)] == root
-
-
-def _fields_under(summary: Summary, root: Key) -> dict[Key, FieldStatistics]:
-    return {key[len(root) :]: field for key, field in summary.fields.items() if _under(key, root)}
-
-
 def _misfit(summary: Summary, root: Key, space: Space) -> str | None:
-    fields, leaves = _fields_under(summary, root), leaf_spaces(space)
+    fields, leaves = summary.fields_under(root), leaf_spaces(space)
     if root == NEXT_OBSERVATION and not fields:
         return None
     if fields.keys() != leaves.keys():
@@ -163,39 +161,3 @@ def _report_unseen_actions(summary: Summary, space: Space) -> None:
                 f"{summary.source} never takes the actions {', '.join(unseen[:10])}{more}, so the "
                 "agent cannot learn what they do."
             )
-
-
-def _infer_observations(fields: dict[Key, FieldStatistics]) -> Space:
-    if () in fields:
-        if fields[()].dtype == np.uint8:
-            return spaces.Box(0, 255, fields[()].shape, np.uint8)
-        return spaces.Box(-np.inf, np.inf, fields[()].shape)
-    members = {
-        name: _infer_observations({key[1:]: f for key, f in fields.items() if key[0] == name})
-        for name in dict.fromkeys(key[0] for key in fields)
-    }
-    is_tuple = list(members) == [str(position) for position in range(len(members))]
-    return spaces.Tuple(members.values()) if is_tuple else spaces.Dict(members)
-
-
-def _infer_actions(summary: Summary) -> Space:
-    field = summary.fields.get(ACTION)
-    if field is None or not field.numeric:
-        raise InputError(f"The actions in {summary.source} are not one array of numbers.")
-    space: Space
-    if field.dtype.kind in "biu" and math.prod(field.shape) == 1:
-        start = min(0, int(field.low.min()))
-        space = spaces.Discrete(int(field.high.max()) - start + 1, start=start)
-        if space.n > MOST_DISTINCT:
-            raise InputError(
-                f"The actions in {summary.source} are whole numbers up to {field.high.max():.0f}, "
-                "too many to be discrete. Pass the env, or store them as floats."
-            )
-    else:
-        low, high = (np.asarray(bound, np.float32) for bound in (field.low, field.high))
-        space = spaces.Box(low, high, field.shape)
-    logger.warning(
-        f"{summary.source} records no action space, so {describe_space(space)} was inferred from "
-        "its actions. Pass env=... to use an environment's own."
-    )
-    return space

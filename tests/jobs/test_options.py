@@ -36,6 +36,9 @@ def test_datasets_of_different_tasks_are_refused(cli, data):
     assert "CartPole-v1 and from Pendulum-v1" in cli.refused("train --data d --data p")
     assert "differ in" in cli.refused("train data=[d,p] env=none")
     assert "lists 1 for 2" in cli.refused("train data=[d,d] train.data_weights=[1]")
+    assert "several datasets" in cli.refused("train data=d train.data_weights=[2]")
+    assert "eval_episodes is unused" in cli.ok(f"train data=d env=none {SMALL} train.steps=1").err
+    assert "sets nothing for agent=dqn" in cli.refused("train data=d agent=dqn preset=narrow_data")
     assert "agent.gamma" in cli.refused("train data=d agent=bc buffer.n_step=2")
     assert "agent=iql" in cli.refused("train data=d agent.expectile=0.8")
 
