@@ -1,7 +1,8 @@
 """The matrix products of a ReLU network, each on the fastest route that torch offers.
 
-On the CPU that is oneDNN, which fuses the ReLU and, on AMD processors, multiplies float32 twice as
-fast as torch's default library. Any other device or build takes the plain operators.
+oneDNN fuses the ReLU, and takes bfloat16. In float32 it is twice as fast as torch's default library
+on AMD processors with AVX-512, which that library leaves unused there. Elsewhere their products are
+level, and oneDNN's calls cost more to start. Any other device or build takes the plain operators.
 """
 
 import torch
@@ -14,9 +15,13 @@ def _onednn_dtypes() -> frozenset[torch.dtype]:
         torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     ):
         return frozenset()
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return frozenset({torch.float32, torch.bfloat16})
-    return frozenset({torch.float32})
+    capabilities = torch.cpu.get_capabilities()
+    # Only AMD's processors have SSE4a.
+    pays = {
+        torch.float32: capabilities.get("avx512_f") and capabilities.get("sse4a"),
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    }
+    return frozenset(dtype for dtype in pays if pays[dtype])
 
 
 ONEDNN_DTYPES = _onednn_dtypes()
@@ -24,6 +29,10 @@ ONEDNN_DTYPES = _onednn_dtypes()
 MIN_ONEDNN_PRODUCTS = 450_000
 # A layer with fewer inputs or outputs than this is cheap to transpose on that side.
 NARROW = 64
+
+
+def has_onednn(dtype: torch.dtype) -> bool:
+    return dtype in ONEDNN_DTYPES
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,18 +51,20 @@ def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     return gradient * weight if len(weight) == 1 else linear(gradient, weight.t())
 
 
-def weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
-    """gradient.T @ inputs."""
-    outputs, features = gradient.shape[1], inputs.shape[1]
-    # Torch already sends bfloat16 products to oneDNN.
-    if inputs.dtype != torch.float32 or not _suits_onednn(inputs, outputs):
-        return gradient.t() @ inputs
+def weight_gradient(gradient: Tensor, inputs: Tensor, out: Tensor) -> None:
+    """Put gradient.T @ inputs in `out`, which is float32."""
+    outputs, features = out.shape
+    if inputs.dtype != torch.float32:  # Torch already sends bfloat16 products to oneDNN.
+        out.copy_(gradient.t() @ inputs)
+    elif not _suits_onednn(inputs, outputs):
+        torch.mm(gradient.t(), inputs, out=out)
     # oneDNN's linear layer copies its first operand into row order, so that is the narrow one.
-    if outputs < NARROW:
-        return linear(gradient.t(), inputs.t())
-    if features < NARROW:
-        return linear(inputs.t(), gradient.t()).t()
-    return _convolution_weight_gradient(gradient, inputs)
+    elif outputs < NARROW:
+        out.copy_(linear(gradient.t(), inputs.t()))
+    elif features < NARROW:
+        out.copy_(linear(inputs.t(), gradient.t()).t())
+    else:
+        out.copy_(_convolution_weight_gradient(gradient, inputs))
 
 
 def relu_gradient_(gradient: Tensor, outputs: Tensor) -> Tensor:

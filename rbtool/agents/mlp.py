@@ -18,6 +18,8 @@ Layer: TypeAlias = tuple[Tensor, Tensor]
 # pattern that malloc reuses, where equal temporaries are paged in afresh on every update.
 BLOCK_ROWS = 8192
 CHUNK_ROWS = 2048
+# Unlike oneDNN, the plain operators can fill work arrays, so they need no temporaries at all.
+WORK_ROWS = 1024
 
 
 class MLP:
@@ -48,6 +50,7 @@ class MLP:
         pairs = zip(self.split(self._cast_weights), self.layers, strict=True)
         self._cast_layers = [[*cast[:-1], exact[-1]] for cast, exact in pairs]
         self._head_inputs = self.weights.new_empty(CHUNK_ROWS, sizes[-2])
+        self._work = [self._cast_weights.new_empty(WORK_ROWS, size) for size in sizes[1:-1]]
 
     def __call__(self, inputs: Tensor, *, frozen: bool = False) -> Tensor:
         """[members, rows, outputs] from [rows, inputs], or from [members, rows, inputs].
@@ -111,11 +114,13 @@ class MLP:
     def _infer(self, inputs: Tensor) -> Tensor:
         outputs = []
         for layers, rows in self._pair_with_members(inputs):
-            if rows.is_cpu and len(rows) > CHUNK_ROWS:
+            if not rows.is_cpu or len(rows) <= CHUNK_ROWS:
+                outputs.append(_forward(layers, rows)[-1])
+            elif kernels.has_onednn(self.dtype):
                 for block in _divide(rows, BLOCK_ROWS):
                     outputs += self._infer_in_chunks(layers, block)
             else:
-                outputs.append(_forward(layers, rows)[-1])
+                outputs += [self._infer_in_place(layers, one) for one in _divide(rows, WORK_ROWS)]
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.view(self.members, -1, self.sizes[-1])
 
@@ -129,6 +134,11 @@ class MLP:
                 values = self._head_inputs[: len(values)].copy_(values)
             outputs.append(kernels.linear(values, *head))
         return outputs
+
+    def _infer_in_place(self, layers: Sequence[Layer], values: Tensor) -> Tensor:
+        for (weight, bias), work in zip(layers, self._work, strict=False):
+            values = torch.addmm(bias, values, weight.t(), out=work[: len(values)]).relu_()
+        return kernels.linear(values.float(), *layers[-1])
 
 
 def _divide(rows: Tensor, limit: int) -> Sequence[Tensor]:
@@ -157,7 +167,7 @@ def _backward(
         inputs = layer_inputs[depth]
         if layer_gradients is not None:
             weight_gradient, bias_gradient = layer_gradients[depth]
-            weight_gradient.copy_(kernels.weight_gradient(gradient, inputs))
+            kernels.weight_gradient(gradient, inputs, out=weight_gradient)
             bias_gradient.copy_(gradient.sum(dim=0))
         if depth > 0:
             gradient = kernels.input_gradient(gradient, layers[depth][0])

@@ -17,6 +17,8 @@ TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.1}
 def route(request, monkeypatch):
     if request.param == "portable":
         monkeypatch.setattr(kernels, "ONEDNN_DTYPES", frozenset())
+    elif torch.backends.mkldnn.is_available():
+        monkeypatch.setattr(kernels, "ONEDNN_DTYPES", kernels.ONEDNN_DTYPES | {torch.float32})
 
 
 @pytest.fixture
