@@ -15,7 +15,9 @@ defaults:
   - optional shared/recipes@_global_: ${preset}/${agent}
 
 seed: 0
-data: null  # a saved buffer or a dataset file, or a list of them
+data: null  # a saved buffer, a dataset or a log, or a list of them
+schema: null  # a file that says how to read the data
+allow_pickle: false  # read data that is a pickle, which can run any code
 init_from: null  # an earlier run, whose agent this one starts with
 inherit: true  # with init_from, keys at their defaults take that run's values
 out: null  # the run's folder; null is a new one under runs/

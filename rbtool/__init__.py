@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from rbtool.collectors.policies import RandomPolicy
     from rbtool.collectors.single import Collector
     from rbtool.errors import InputError, JobError, WorkerError
+    from rbtool.jobs.convert import convert
     from rbtool.jobs.datasets import load_dataset
     from rbtool.jobs.evaluate import evaluate
     from rbtool.jobs.functions import collect, train
@@ -96,6 +97,7 @@ _MODULES = {
     "Writer": "buffers.writers.base",
     "WriterEnsemble": "buffers.ensemble_parts",
     "collect": "jobs.functions",
+    "convert": "jobs.convert",
     "evaluate": "jobs.evaluate",
     "inspect_buffer": "jobs.inspect_buffer",
     "load_dataset": "jobs.datasets",
@@ -149,6 +151,7 @@ __all__ = [
     "Writer",
     "WriterEnsemble",
     "collect",
+    "convert",
     "evaluate",
     "inspect_buffer",
     "load_dataset",

@@ -6,27 +6,28 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.analysis.summary import Summary
-from rbtool.data.spaces import Space
+from rbtool.data.spaces import Space, space_of_leaves
 from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics
-from rbtool.data.steps import ACTION, OBSERVATION, Key
+from rbtool.data.steps import ACTION, OBSERVATION
+from rbtool.data.values import BFLOAT16
 from rbtool.errors import InputError
 
 
 def infer_observation_space(summary: Summary) -> Space:
-    return _space_of(summary.fields_under(OBSERVATION))
+    fields = summary.fields_under(OBSERVATION)
+    return space_of_leaves({key: _space_of(field) for key, field in fields.items()})
 
 
-def _space_of(fields: dict[Key, FieldStatistics]) -> Space:
-    if () in fields:
-        if fields[()].dtype == np.uint8:
-            return spaces.Box(0, 255, fields[()].shape, np.uint8)
-        return spaces.Box(-np.inf, np.inf, fields[()].shape)
-    members = {
-        name: _space_of({key[1:]: f for key, f in fields.items() if key[0] == name})
-        for name in dict.fromkeys(key[0] for key in fields)
-    }
-    is_tuple = list(members) == [str(position) for position in range(len(members))]
-    return spaces.Tuple(members.values()) if is_tuple else spaces.Dict(members)
+def _space_of(field: FieldStatistics) -> Space:
+    if field.dtype.hasobject:
+        raise InputError(
+            "The observations hold text or objects, and the data records no space for them. "
+            "Leave that part out with `rbtool convert --drop`."
+        )
+    if field.dtype == np.uint8:
+        return spaces.Box(0, 255, field.shape, np.uint8)
+    is_wide = field.dtype != BFLOAT16 and not np.can_cast(field.dtype, np.float32)
+    return spaces.Box(-np.inf, np.inf, field.shape, np.float64 if is_wide else np.float32)
 
 
 def infer_action_space(summary: Summary) -> Space:

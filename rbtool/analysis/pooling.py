@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from rbtool.analysis.episodes import Episodes
 from rbtool.analysis.summary import Summary
 from rbtool.data.steps import ACTION, OBSERVATION, dotted
@@ -27,14 +25,13 @@ def pooled(summaries: Sequence[Summary]) -> Summary:
                     "datasets of one task."
                 )
     described = (one for one in summaries if one.metadata.action_space is not None)
-    episodes = zip(*(one.episodes for one in summaries), strict=True)
     return replace(
         first,
         source=", ".join(one.source for one in summaries),
         metadata=next(described, first).metadata,
         steps=sum(one.steps for one in summaries),
         transitions=sum(one.transitions for one in summaries),
-        episodes=Episodes(*map(np.concatenate, episodes)),
+        episodes=Episodes.joined([one.episodes for one in summaries]),
         fields={key: fields[key] for key in first.fields if key in fields},
         problems=[problem for one in summaries for problem in one.problems],
     )

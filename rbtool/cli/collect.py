@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from rbtool.cli import hydra_options as options
-from rbtool.cli.display import counted, describe_spread, keep_output_clean, number, print_facts
+from rbtool.cli.display import keep_output_clean, print_facts
+from rbtool.wording import counted, describe_spread, number
 
 if TYPE_CHECKING:
     from rbtool.cli.sweeps import Outcome

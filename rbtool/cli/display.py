@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
 
-from rbtool.cli.messages import printable
+from rbtool.wording import number, printable
 
 
 def print_json(result: Any) -> None:
@@ -41,23 +41,6 @@ def print_groups(score: str, groups: Sequence[tuple[Sequence[str], Mapping[str, 
     print_table(rows, right_from=1)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def keep_output_clean() -> AbstractContextManager[Any]:
     """Send what environments and a user's classes print to standard error, away from results."""
     return redirect_stdout(sys.stderr)
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-
-
-def describe_spread(spread: Mapping[str, float | None] | None) -> str | None:
-    if spread is None:
-        return None
-    mean, std, low, high = (number(spread[name]) for name in ("mean", "std", "min", "max"))
-    return f"mean {mean}, std {std}, from {low} to {high}"

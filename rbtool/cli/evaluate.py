@@ -4,16 +4,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rbtool.cli.display import (
-    counted,
-    describe_spread,
-    keep_output_clean,
-    number,
-    print_facts,
-    print_groups,
-    print_json,
-    print_table,
-)
+from rbtool.cli.display import keep_output_clean, print_facts, print_groups, print_json, print_table
+from rbtool.wording import counted, describe_spread, number
 
 EPILOG = """\b
 Examples:

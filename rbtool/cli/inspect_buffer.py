@@ -1,74 +1,60 @@
 """`rbtool inspect-buffer`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from rbtool.cli.display import describe_spread, number, print_facts, print_json, print_table
-from rbtool.cli.messages import FAILED, printable
-
-if TYPE_CHECKING:
-    from rbtool.analysis.summary import Summary
+from rbtool.cli import data_options
+from rbtool.cli.display import print_json
+from rbtool.cli.messages import FAILED, say
+from rbtool.errors import InputError
 
 EPILOG = """\b
 Examples:
   rbtool inspect-buffer data/cartpole --strict
-  rbtool inspect-buffer pendulum.h5 --json
+  rbtool inspect-buffer pendulum.h5 --html report.html
+  rbtool inspect-buffer log.csv --write-schema schema.yaml
+  rbtool inspect-buffer "logs/*.csv" --schema schema.yaml --episode 0
 """
 
 
 def inspect_buffer(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A saved buffer or a dataset file.")],
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A saved buffer, a dataset, or log files.")
+    ],
+    schema: data_options.Schema = None,
+    allow_pickle: data_options.AllowPickle = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Verify checksums; exit 1 on a warning or an error.")
     ] = False,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write a page with plots.")
+    ] = None,
+    write_schema: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write how a table was read, to edit.")
+    ] = None,
+    episode: Annotated[
+        int | None, typer.Option(metavar="N", help="Print the steps of episode N, from 0, instead.")
+    ] = None,
 ) -> None:
-    """Summarise and check a buffer or dataset."""
-    from rbtool.analysis.summary import summarize
+    """Summarise and check a buffer, a dataset or a log."""
+    from rbtool.cli.inspection import print_episode, print_summary
+    from rbtool.jobs.inspect_buffer import run_inspection
     from rbtool.jobs.sources import open_source
 
-    summary = summarize(open_source(path), checksums=strict)
+    dataset = open_source(path, schema, allow_pickle=allow_pickle)
+    if episode is not None:
+        if strict or html or write_schema:
+            raise InputError("--episode only prints steps. Remove it, or the options that check.")
+        print_episode(dataset, episode, as_json)
+        return
+    summary = run_inspection(dataset, strict, html, write_schema)
     if as_json:
         print_json(summary.to_json())
     else:
-        _print_summary(summary)
+        print_summary(summary)
+    for file in filter(None, (html, write_schema)):
+        say(f"Wrote {file}")
     if strict and any(problem.severity != "info" for problem in summary.problems):
         raise typer.Exit(FAILED)
-
-
-def _print_summary(summary: "Summary") -> None:
-    from rbtool.data.spaces import describe_space
-
-    report, metadata = summary.to_json(), summary.metadata
-    spaces = {"Observations": metadata.observation_space, "Actions": metadata.action_space}
-    print_facts(
-        f"{summary.source} ({summary.format})",
-        {
-            "Steps": "{steps:,}, of which {transitions:,} are transitions".format_map(report),
-            "Episodes": "{episodes:,} finished ({terminated:,} terminated, {truncated:,} "
-            "truncated), {unfinished_episodes:,} unfinished".format_map(report),
-            "Return": describe_spread(report["return"]),
-            "Length": describe_spread(report["length"]),
-            "Environment": metadata.env or "not recorded",
-            **{
-                label: "space not recorded" if space is None else describe_space(space)
-                for label, space in spaces.items()
-            },
-        },
-    )
-    figures = ("mean", "std", "min", "max")
-    rows = [
-        (key, str(field["shape"]), field["dtype"], *(number(field[name]) for name in figures))
-        for key, field in report["fields"].items()
-    ]
-    if rows:
-        print()
-        print_table([("Field", "shape", "dtype", *figures), *rows], right_from=3)
-    print()
-    for problem in summary.problems:
-        print(printable(f"{problem.severity.capitalize()}: {problem.message}"))
-    if all(problem.severity == "info" for problem in summary.problems):
-        print("No problems found.")
-    for check in summary.skipped_checks:
-        print(f"Not checked: {check}.")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rbtool.errors import InputError, JobError, WorkerError, one_line
+from rbtool.wording import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 TRACEBACK_VARIABLE = "RBTOOL_TRACEBACK"
@@ -16,11 +17,6 @@ TRACEBACK_VARIABLE = "RBTOOL_TRACEBACK"
 
 def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Text that may come from a file, with nothing in it that a terminal would act on."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def report_error(error: Exception) -> int:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import typer
 from hydra.core.hydra_config import HydraConfig
 
-from rbtool.cli.display import counted, number, print_groups, print_table
+from rbtool.cli.display import print_groups, print_table
 from rbtool.cli.messages import FAILED, report_error, say, show_logs
 from rbtool.cli.shared_stop import SharedStop
 from rbtool.config.composing import run_with_hydra
@@ -23,6 +23,7 @@ from rbtool.data.files import CONFIG_FILE, SWEEP_FILE, make_folder, replace_file
 from rbtool.errors import InputError
 from rbtool.evaluation.scores import mean_interval
 from rbtool.jobs.outputs import output_folder
+from rbtool.wording import counted, number
 
 _SCORES = {"collect": "Data's return", "train": "Final policy's return"}
 

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rbtool.cli import data_options
 from rbtool.cli import hydra_options as options
-from rbtool.cli.display import counted, keep_output_clean, number, print_facts
+from rbtool.cli.display import keep_output_clean, print_facts
 from rbtool.errors import InputError
+from rbtool.wording import counted, number
 
 if TYPE_CHECKING:
     from rbtool.cli.sweeps import Outcome
@@ -32,6 +34,8 @@ def train(
         list[str] | None,
         typer.Option(metavar="PATH", help="Sets data, for a path with any characters. Repeatable."),
     ] = None,
+    schema: data_options.Schema = None,
+    allow_pickle: data_options.AllowPickle = False,
     out: options.Out = None,
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Go on with a run from its last checkpoint.")
@@ -47,7 +51,8 @@ def train(
 
     if resume is not None and multirun:
         raise InputError("--resume takes one run. Remove -m.")
-    given = with_paths(overrides, {"data": data, "out": out})
+    given = with_paths(overrides, {"data": data, "schema": schema, "out": out})
+    given += ["allow_pickle=true"] * allow_pickle
     given, config_dir, config_name = training_start(given, resume, config_dir, config_name)
     flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}
     launch("train", partial(_train, resuming=resume is not None), given, flags)

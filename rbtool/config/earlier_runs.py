@@ -14,7 +14,7 @@ from rbtool.errors import InputError, one_line
 
 # Changing any other key would be ignored, or would make it another run.
 _RESUMABLE = (
-    *("train", "agent.", "collector", "device", "logger", "data"),
+    *("train", "agent.", "collector", "device", "logger", "data", "allow_pickle"),
     *("buffer.prefetch", "storage.scratch_dir", "hydra"),
 )
 _SETTLED = (

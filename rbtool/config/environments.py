@@ -65,7 +65,9 @@ def reference_scores(
 
 
 def collected_scores(metadata: Metadata) -> list[float] | None:
-    """The reference scores in the config that collected some data."""
+    """The reference scores that some data records, itself or in the config that collected it."""
+    if metadata.reference_scores:
+        return metadata.reference_scores
     for run in reversed(metadata.provenance):
         match run:
             case {

@@ -59,6 +59,8 @@ def inherited(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
                 "train", config["train"], defaults["train"], offered, given, run
             )
         config["data"] = data
+    if config.get("schema") is None and config.get("data") and "schema" not in given:
+        config["schema"] = None if "data" in given else earlier.get("schema")
     return config
 
 

@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 
 from rbtool.errors import InputError
 
-_PATH_KEYS = r"out|data|init_from|storage\.scratch_dir|policy\.path"
+_PATH_KEYS = r"out|data|schema|init_from|storage\.scratch_dir|policy\.path"
 
 
 def key_of(override: str) -> str:

@@ -134,6 +134,8 @@ class TrainConfig(JobConfig):
     buffer: TrainBufferConfig
     mode: Literal["offline", "online", "finetune"]
     data: Path | list[Path] | None
+    schema: Path | dict[str, Any] | None
+    allow_pickle: bool
     init_from: Path | None
     inherit: bool
     agent: Node

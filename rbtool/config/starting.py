@@ -23,7 +23,7 @@ def training_start(
 ) -> Start:
     if resume is None:
         agent = [] if config_name else agent_choice(overrides)
-        return Start([*agent, *overrides], os.fspath(config_dir or '') or None, config_name)
+        return Start([*agent, *overrides], os.fspath(config_dir or "") or None, config_name)
     if config_dir or config_name:
         raise InputError(
             "A resumed run uses its own config. Remove --config-dir and --config-name."

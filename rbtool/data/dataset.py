@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Steps
@@ -43,11 +43,17 @@ class Dataset(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[Steps]:
-        """All rows, oldest first, in chunks of about `CHUNK_BYTES`."""
+        """All rows, oldest first, in chunks of about `CHUNK_BYTES` that agree in their fields."""
 
     def damage(self) -> list[str] | None:
         """One message for each file that fails its checksum. None if the format has none."""
         return None
 
+    def inferred_schema(self) -> dict[str, Any] | None:
+        """For a table whose chunks have been read: a schema that says how. Otherwise None."""
+        return None
+
     def note(self, problem: Problem) -> None:
-        self.notes = [note for note in self.notes if note.kind != problem.kind] + [problem]
+        """It replaces any note of its kind and field, so chunks may be read again."""
+        about = problem.kind, problem.field
+        self.notes = [one for one in self.notes if (one.kind, one.field) != about] + [problem]

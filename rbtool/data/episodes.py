@@ -15,7 +15,7 @@ class Pieces(NamedTuple):
     starts: Array
     """Where each piece starts in `rows`."""
     episodes: Array
-    """The number of each piece's episode, counted from 0 over all chunks."""
+    """The number of each piece's episode, counted from 0 in the order in which they begin."""
     follows: Array
     """The row before each piece in its episode, counted over all chunks, or -1."""
 
@@ -53,17 +53,17 @@ class EpisodeTracker:
         lasts = closes.nonzero()[0]
 
         names = [None] * len(lasts) if ids is None else ids[lasts].tolist()
-        episodes, follows = [], []
-        for name, last, ended in zip(names, rows[lasts].tolist(), ends[lasts], strict=True):
-            episode, before = self._open.pop(name, (self.episodes, -1))
-            self.episodes += before < 0
-            if not ended:
-                self._open[name] = (episode, self.next_row + last)
-            episodes.append(episode)
-            follows.append(before)
-        self.next_row += count
         starts = np.zeros(len(lasts), np.int64)
         starts[1:] = lasts[:-1] + 1
+        last_rows, ended = (self.next_row + rows[lasts]).tolist(), ends[lasts].tolist()
+        episodes, follows = [0] * len(lasts), [0] * len(lasts)
+        for piece in np.argsort(rows[starts]).tolist():
+            episode, before = self._open.pop(names[piece], (self.episodes, -1))
+            self.episodes += before < 0
+            if not ended[piece]:
+                self._open[names[piece]] = (episode, last_rows[piece])
+            episodes[piece], follows[piece] = episode, before
+        self.next_row += count
         return Pieces(rows, starts, np.array(episodes), np.array(follows))
 
     def forget_before(self, row: int) -> None:

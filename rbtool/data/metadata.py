@@ -7,6 +7,8 @@ from typing import Any, Self
 from rbtool.data import values
 from rbtool.data.spaces import Space, space_from_json, space_to_json
 
+NAMES = ("observation_names", "action_names", "action_labels")
+
 
 @dataclass(frozen=True)
 class EnvRecipe:
@@ -43,7 +45,23 @@ class Metadata:
     action_space: Space | None = None
     env: EnvRecipe | None = None
     provenance: list[dict[str, Any]] = field(default_factory=list)
-    """One entry for each run that added rows, with its config."""
+    """One entry for each run that added rows, with its config, and for each conversion."""
+    observation_names: list[str] | None = None
+    """What each value of a flat observation is called, such as a log's columns."""
+    action_names: list[str] | None = None
+    action_labels: list[str] | None = None
+    """What each discrete action is called, from the space's first on."""
+    reference_scores: list[float] | None = None
+    """The returns that normalise to 0 and to 100."""
+
+    def names(self) -> dict[str, list[str] | None]:
+        return {name: getattr(self, name) for name in NAMES}
+
+    def other_names_than(self, other: "Metadata") -> str | None:
+        """The kind of names that both have, and that differ, if there is one."""
+        theirs = other.names()
+        differing = (k for k, own in self.names().items() if own and theirs[k] not in (None, own))
+        return next((kind.replace("_", " ") for kind in differing), None)
 
     def to_json(self) -> dict[str, Any]:
         observations, actions = self.observation_space, self.action_space
@@ -52,6 +70,8 @@ class Metadata:
             "action_space": None if actions is None else space_to_json(actions),
             "env": self.env and self.env.to_json(),
             "provenance": values.to_json(self.provenance),
+            **self.names(),
+            "reference_scores": self.reference_scores,
         }
 
     @classmethod
@@ -61,4 +81,10 @@ class Metadata:
             entry["action_space"] and space_from_json(entry["action_space"]),
             entry["env"] and EnvRecipe.from_json(entry["env"]),
             list(values.from_json(entry["provenance"])),
+            **{name: _listed(str, entry[name]) for name in NAMES},
+            reference_scores=_listed(float, entry["reference_scores"]),
         )
+
+
+def _listed(kind: type, entries: Any) -> Any:
+    return None if entries is None else [kind(entry) for entry in entries]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key
+from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, fields_under
 from rbtool.errors import InputError
 
 Space: TypeAlias = spaces.Space[Any]
@@ -31,6 +31,17 @@ def leaf_spaces(space: Space, prefix: Key = ()) -> dict[Key, Space]:
         for name, member in members.items()
         for key, leaf in leaf_spaces(member, (*prefix, name)).items()
     }
+
+
+def space_of_leaves(leaves: Mapping[Key, Space]) -> Space:
+    """The reverse of `leaf_spaces`."""
+    if () in leaves:
+        return leaves[()]
+    names = list(dict.fromkeys(key[0] for key in leaves))
+    members = [space_of_leaves(fields_under(leaves, (name,))) for name in names]
+    if names == [str(position) for position in range(len(names))]:
+        return spaces.Tuple(members)
+    return spaces.Dict(dict(zip(names, members, strict=True)))
 
 
 def leaf_value(value: Any, key: Key) -> Any:
@@ -59,8 +70,19 @@ def observed_mask(observation_space: Space, action_space: Space) -> Key | None:
 
 def lenient_bounds(box: spaces.Box) -> tuple[Array, Array]:
     """A Box's bounds, widened by what rounding can add."""
-    slack = 1e-4 * (box.high.astype(np.float64) - box.low)
+    width = box.high.astype(np.float64) - box.low
+    # Gymnasium also marks an open side with the largest float32.
+    slack = np.where(width < 1e30, 1e-4 * width, 1e-4)
     return box.low - slack, box.high + slack
+
+
+def value_bounds(leaf: Space) -> tuple[Array, Array]:
+    """The lowest and highest values of an array-valued space, lenient for a Box."""
+    if isinstance(leaf, spaces.Box):
+        return lenient_bounds(leaf)
+    start = np.asarray(getattr(leaf, "start", 0))
+    counts = getattr(leaf, "nvec", leaf.n if isinstance(leaf, spaces.Discrete) else 2)
+    return start, start + counts - 1
 
 
 def describe_space(space: Space) -> str:

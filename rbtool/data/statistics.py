@@ -128,6 +128,19 @@ def spread(values: Array) -> Spread | None:
     return _spread(values.mean(), values.std(), values.min(), values.max())
 
 
+def histogram(values: Array, most_bins: int) -> tuple[Array, Array]:
+    """Counts and edges for the finite values. Whole numbers fill equal numbers of values a bin."""
+    values = values[np.isfinite(values)].astype(np.float64)
+    low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
+    if (values == np.floor(values)).all() and max(-low, high) < 1e15:
+        width = (high - low) // most_bins + 1
+        edges = low - 0.5 + width * np.arange((high - low) // width + 2)
+    else:
+        margin = 1e-3 * abs(low) + 1e-30 if high - low <= 1e-12 * abs(low) else 0
+        edges = 2 * np.linspace(low / 2 - margin, high / 2 + margin, most_bins + 1)
+    return np.histogram(values, edges)[0], edges
+
+
 def _spread(mean: Any, std: Any, low: Any, high: Any) -> Spread:
     figures = {"mean": mean, "std": std, "min": low, "max": high}
     return {name: float(value) if np.isfinite(value) else None for name, value in figures.items()}

@@ -1,7 +1,7 @@
 """The step layout that collectors, buffers, readers and agents share."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ Key: TypeAlias = tuple[str, ...]
 """A field's path, such as ("next", "reward"). A part may itself contain dots."""
 Steps: TypeAlias = dict[Key, Array]
 """A chunk of rows: one array per field, all of the same length."""
+Field = TypeVar("Field")
 
 OBSERVATION: Key = ("observation",)
 ACTION: Key = ("action",)
@@ -31,6 +32,8 @@ HAS_NEXT_ACTION: Key = ("next", "has_action")
 RETURN_TO_GO: Key = ("return_to_go",)
 HORIZON: Key = ("horizon",)
 """What `RETURN_TO_GO` would be if every reward were 1."""
+TIMESTAMP: Key = ("timestamp",)
+"""Seconds, as float64: since 1970 in UTC for a date, and otherwise on the data's own clock."""
 EPISODE_ID: Key = ("collector", "traj_ids")
 EPISODE_ID_KEYS: tuple[Key, ...] = (EPISODE_ID, ("traj_ids",), ("episode",))
 """Where an episode id is looked for, in order."""
@@ -43,6 +46,17 @@ def dotted(key: Key) -> str:
 
 def is_under(key: Key, root: Key) -> bool:
     return key[: len(root)] == root
+
+
+def fields_under(fields: Mapping[Key, Field], root: Key) -> dict[Key, Field]:
+    """By what follows `root` in their keys."""
+    return {key[len(root) :]: field for key, field in fields.items() if is_under(key, root)}
+
+
+def one_per_row(steps: Steps, key: Key) -> Array | None:
+    """A field as a flat array, if it is there with a single value in each row."""
+    rows = steps.get(key)
+    return None if rows is None or rows.size != len(rows) else rows.reshape(-1)
 
 
 def to_key(name: str, given: object) -> Key:

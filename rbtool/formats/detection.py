@@ -1,43 +1,84 @@
 """Opening data of any supported format, which is told from its content."""
 
+import glob
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.errors import InputError, nearest
-from rbtool.formats.d3rlpy import open_d3rlpy
+from rbtool.formats.schema import Schema, apply_schema
+
+_KNOWN = (
+    "a saved buffer; Minari, D4RL, d3rlpy, TorchRL, robomimic, imitation, RLlib, LeRobot or "
+    "Stable-Baselines data; or a log as CSV, Parquet, JSON Lines or npz"
+)
 
 
-def _open_saved_buffer(path: Path) -> Dataset | None:
-    return SavedBuffer(path) if (path / MANIFEST_FILE).is_file() else None
-
-
-# Each reader returns None for content that is not its own.
-READERS: dict[str, Callable[[Path], Dataset | None]] = {
-    f"a saved buffer (a folder with {MANIFEST_FILE})": _open_saved_buffer,
-    "a d3rlpy HDF5 file": open_d3rlpy,
-}
-
-
-def open_dataset(source: str | os.PathLike[str]) -> Dataset:
+def open_dataset(
+    source: str | os.PathLike[str], schema: Schema | None = None, *, allow_pickle: bool = False
+) -> Dataset:
+    """`source` is a file, a folder, a glob pattern, or the id of a local Minari dataset."""
     path = Path(source).expanduser()
     try:
-        if not path.exists():
-            raise InputError(f"{path} does not exist. {_suggest(path)}")
-        for reader in READERS.values():
-            if (dataset := reader(path)) is not None:
-                return dataset
+        paths = _matches(path)
+        found = next(filter(_is_found, _read_as_library_data(path, paths, allow_pickle)), None)
+        if found is not None:
+            return found if schema is None else apply_schema(found, schema)
+
+        from rbtool.formats.tables.opening import open_tables
+
+        if (found := open_tables(path, paths, schema)) is not None:
+            return found
     except OSError as error:
         raise InputError(
-            f"Cannot read {error.filename or path}: {error.strerror}. Check the path and its "
-            "permissions."
+            f"Cannot read {error.filename or path}: {error.strerror or error}. Check the path and "
+            "its permissions."
         ) from error
-    raise InputError(f"{path} is not data that rbtool reads. Give {' or '.join(READERS)}.")
+    raise InputError(f"{path} is not data that rbtool reads. Give {_KNOWN}.")
 
 
-def _suggest(path: Path) -> str:
+def _matches(path: Path) -> list[Path]:
+    if path.exists():
+        return [path]
+
+    from rbtool.formats.minari.reading import local_dataset
+
+    if (folder := local_dataset(path.as_posix())) is not None:
+        return [folder]
+    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
+        return [Path(match) for match in matches]
+    if glob.escape(str(path)) != str(path):
+        raise InputError(f"No file matches {path}. Check the pattern.")
     siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    return nearest(path.name, siblings, otherwise="Check the path.")
+    raise InputError(f"{path} does not exist. {nearest(path.name, siblings, 'Check the path.')}")
+
+
+def _read_as_library_data(
+    source: Path, paths: list[Path], allow_pickle: bool
+) -> Iterator[Dataset | None]:
+    """Each reader gives None for content that is not its own. Few files need them all."""
+    path = paths[0]
+    if len(paths) == 1 and (path / MANIFEST_FILE).is_file():
+        yield SavedBuffer(path, allow_pickle=allow_pickle)
+
+    from rbtool.formats import d3rlpy, d4rl, lerobot, npz, rllib, robomimic, sb3, torchrl
+    from rbtool.formats.minari import reading as minari
+
+    if len(paths) == 1:
+        yield minari.open_minari(path)
+        yield d3rlpy.open_d3rlpy(path)
+        yield robomimic.open_robomimic(path)
+        yield d4rl.open_d4rl(path)
+        yield torchrl.open_torchrl(path)
+        yield lerobot.open_lerobot(path)
+        yield npz.open_npz(path)
+        yield sb3.open_sb3(path, allow_pickle)
+    yield rllib.open_rllib(source, paths, allow_pickle)
+
+
+def _is_found(dataset: Dataset | None) -> bool:
+    """An empty saved buffer is false."""
+    return dataset is not None

@@ -11,6 +11,7 @@ import numpy as np
 
 import rbtool
 from rbtool.analysis.episodes import Episodes, EpisodeTally
+from rbtool.analysis.walking import walk
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.collecting import CollectorPlan, PolicyPlan
 from rbtool.config.environments import choose_env, env_node
@@ -141,9 +142,9 @@ def _run_seed(seed: int, earlier_runs: int) -> int:
 
 
 def _episodes(saved: SavedBuffer) -> Episodes:
-    tally = EpisodeTally()
-    for steps in saved.chunks() if saved.episodic else ():
-        tally.update(steps)
+    tally = EpisodeTally(digests=False)
+    for chunk in walk(saved):
+        tally.update(chunk)
     episodes = tally.episodes()
     if REWARD in saved.columns and not np.isfinite(episodes.returns).all():
         logger.warning(f"Some rewards are NaN or infinite. See rbtool inspect-buffer {saved.path}")

@@ -18,12 +18,17 @@ from rbtool.jobs.sources import open_source
 logger = logging.getLogger(__name__)
 
 
-def load_dataset(source: Any) -> ReplayBuffer:
-    """The rows of a saved buffer, of any supported file or of data in memory, drawn uniformly."""
-    dataset = open_source(source)
+def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> ReplayBuffer:
+    """The rows of a saved buffer, of any supported file or of data in memory, drawn uniformly.
+
+    Args:
+        schema: A schema file, or its content as a dict.
+        allow_pickle: Read pickles, which can run any code.
+    """
+    dataset = open_source(source, schema, allow_pickle=allow_pickle)
     if isinstance(dataset, SavedBuffer):
         # Only the rows are wanted, so the parts that they were saved with do not matter.
-        saved = open_saved(dataset.path, allow_pickle=False)
+        saved = open_saved(dataset.path, allow_pickle=allow_pickle)
         storage = saved_parts(saved).get("storage", {"state": {}})
         irregular = not storage["state"].get("regular", True)
         buffer = ReplayBuffer(storage=ListStorage() if irregular else LazyTensorStorage())
@@ -33,7 +38,7 @@ def load_dataset(source: Any) -> ReplayBuffer:
     buffer = ReplayBuffer(storage=LazyTensorStorage())
     fill_buffer(buffer, dataset)
     for note in dataset.notes:
-        logger.info(note.message)
+        logger.log(logging.INFO if note.severity == "info" else logging.WARNING, note.message)
     return buffer
 
 

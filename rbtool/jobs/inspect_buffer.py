@@ -1,15 +1,89 @@
 """Summarising and checking a dataset."""
 
+import os
+from pathlib import Path
 from typing import Any
 
-from rbtool.analysis.summary import summarize
+from rbtool.analysis.summarizing import summarize
+from rbtool.analysis.summary import Summary
+from rbtool.data.dataset import Dataset
+from rbtool.data.files import make_folder, replace_file
+from rbtool.errors import InputError
+from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import open_source
 
+File = str | os.PathLike[str] | None
 
-def inspect_buffer(source: Any, *, strict: bool = False) -> dict[str, Any]:
+
+def inspect_buffer(
+    source: Any,
+    *,
+    schema: Any = None,
+    allow_pickle: bool = False,
+    strict: bool = False,
+    html: File = None,
+    write_schema: File = None,
+) -> dict[str, Any]:
     """What `rbtool inspect-buffer --json` prints, for a path or for data in memory.
 
     Args:
+        schema: A schema file, or its content as a dict.
         strict: Also verify the checksums.
+        html: A file for the report, with plots.
+        write_schema: A new file for the schema that was inferred from a table.
     """
-    return summarize(open_source(source), checksums=strict).to_json()
+    dataset = open_source(source, schema, allow_pickle=allow_pickle)
+    return run_inspection(dataset, strict, html, write_schema).to_json()
+
+
+def run_inspection(dataset: Dataset, strict: bool, html: File, write_schema: File) -> Summary:
+    page_file, schema_file = (
+        Path(one).expanduser() if one else None for one in (html, write_schema)
+    )
+    if page_file and page_file.exists() and not _is_report(page_file):
+        raise InputError(f"{page_file} exists, and is not a report of rbtool's. Use another name.")
+    if schema_file and schema_file.exists():
+        raise InputError(f"{schema_file} already exists. Use another name, or delete it.")
+    summary = summarize_with_progress(dataset, checksums=strict)
+    if schema_file:
+        _write(schema_file, _schema_text(dataset))
+    if page_file:
+        from rbtool.analysis.report import page
+
+        _write(page_file, page(dataset, summary))
+    return summary
+
+
+def summarize_with_progress(dataset: Dataset, *, checksums: bool) -> Summary:
+    with Progress("Reading", None, "steps") as progress:
+        return summarize(
+            dataset,
+            checksums=checksums,
+            on_chunk=lambda chunk: progress.update(chunk.first_row + len(chunk)),
+        )
+
+
+def _is_report(file: Path) -> bool:
+    from rbtool.analysis.report import MARK
+
+    if not file.is_file():
+        return False
+    with file.open("rb") as content:
+        return MARK.encode() in content.read(200)
+
+
+def _schema_text(dataset: Dataset) -> str:
+    import yaml
+
+    if (schema := dataset.inferred_schema()) is None:
+        raise InputError(
+            f"{dataset.path} is {dataset.format} data, whose layout needs no schema. Only a "
+            "table's is inferred."
+        )
+    text = yaml.safe_dump(schema, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    return f"# How rbtool read the data. Edit it, and pass it with --schema.\n{text}"
+
+
+def _write(file: Path, text: str) -> None:
+    make_folder(file.parent)
+    replace_file(file, text.encode())

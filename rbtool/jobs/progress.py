@@ -2,15 +2,18 @@
 
 import sys
 import time
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
 
 _SECONDS_PER_LINE = 10.0
+Item = TypeVar("Item")
 
 
 class Progress:
-    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+    def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._done_before = done
-        self._label, self._total, self._unit = label, total, unit
+        self._label, self._total = label, total
+        self._of_total = f" {unit}" if total is None else f"/{total:,} {unit}"
         self._bar: Any = None
         self._last_line = time.monotonic()
 
@@ -23,7 +26,7 @@ class Progress:
             self._bar = progress.Progress(
                 progress.TextColumn(self._label),
                 progress.BarColumn(bar_width=None),
-                progress.TextColumn("{task.completed:,}/{task.total:,} " + self._unit),
+                progress.TextColumn("{task.completed:,}" + self._of_total),
                 progress.TimeRemainingColumn(),
                 progress.TextColumn(
                     "{task.description}", markup=False, table_column=Column(overflow="ellipsis")
@@ -41,10 +44,16 @@ class Progress:
         if self._bar is not None:
             self._bar.stop()
 
+    def follow(self, items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[Item]:
+        done = 0
+        for item in items:
+            yield item
+            self.update(done := done + size(item))
+
     def update(self, done: int, status: str = "") -> None:
         if self._bar is not None:
             self._bar.update(self._task, completed=done, description=status)
         elif time.monotonic() - self._last_line >= _SECONDS_PER_LINE:
             self._last_line = time.monotonic()
-            line = f"{self._label} {done:,}/{self._total:,} {self._unit} {status}"
+            line = f"{self._label} {done:,}{self._of_total} {status}"
             print(line.rstrip(), file=sys.stderr, flush=True)

@@ -1,8 +1,10 @@
 """Opening whatever a user gives as data. Paths need no torch."""
 
 import copy
+import glob
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,55 @@ from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory, from_columns
 from rbtool.formats.detection import open_dataset
+from rbtool.formats.schema import apply_schema, load_schema
+
+_BARE_STEPS = {"observation", "action", "action_mask", "collector"}
 
 
 def is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def open_source(source: Any) -> Dataset:
-    """A path, a `ReplayBuffer`, or a TensorDict or dict of arrays in the step layout."""
-    if is_path(source):
-        return open_dataset(source)
+def open_source(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> Dataset:
+    """A path, a `ReplayBuffer`, a DataFrame, a TensorDict or a dict of arrays.
 
+    Args:
+        schema: A schema file, or its content as a dict.
+    """
+    rules = None if schema is None else load_schema(schema)
+    if is_path(source):
+        return open_dataset(source, rules, allow_pickle=allow_pickle)
+    if _is_table(source):
+        from rbtool.formats.tables.opening import open_frame
+
+        return open_frame(source, rules)
+    dataset = _steps_in_memory(source)
+    return dataset if rules is None else apply_schema(dataset, rules)
+
+
+def source_name(path: Path) -> str:
+    """As it can be opened again from any folder. A Minari id is no path, and stays as it is."""
+    is_path = path.exists() or glob.escape(str(path)) != str(path)
+    return str(path.absolute()) if is_path else path.as_posix()
+
+
+def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
+    """So that a run keeps the schema that it was trained with."""
+    import yaml
+
+    return schema if isinstance(schema, dict) else yaml.safe_load(schema.read_bytes())
+
+
+def _is_table(source: Any) -> bool:
+    """Whether it is a DataFrame, or a dict of a log's columns rather than of the step layout."""
+    if not isinstance(source, dict):
+        return hasattr(source, "columns") and not hasattr(source, "batch_size")
+    roots = {name[0] if isinstance(name, tuple) else str(name).split(".")[0] for name in source}
+    is_nested = any(isinstance(value, Mapping) for value in source.values())
+    return not is_nested and "next" not in roots and not roots <= _BARE_STEPS
+
+
+def _steps_in_memory(source: Any) -> Dataset:
     from tensordict import TensorDictBase
 
     from rbtool.buffers.replay_buffer import ReplayBuffer
@@ -43,8 +83,8 @@ def open_source(source: Any) -> Dataset:
     if isinstance(source, Mapping):
         return from_columns(dict(_columns(source, ())))
     raise InputError(
-        f"Data is a path, a ReplayBuffer, a TensorDict or a dict of arrays, not a "
-        f"{type(source).__name__}."
+        f"Data is a path, a ReplayBuffer, a DataFrame, a TensorDict or a dict of arrays, "
+        f"not a {type(source).__name__}."
     )
 
 

@@ -18,14 +18,14 @@ from rbtool.config.parts import seeded_torch
 from rbtool.config.schemas import TrainConfig, typed
 from rbtool.data.dataset import Dataset
 from rbtool.data.folder_lock import FolderLock
-from rbtool.data.metadata import EnvRecipe, Metadata
+from rbtool.data.metadata import NAMES, EnvRecipe, Metadata
 from rbtool.envs.recipes import Env, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.progress import Progress
-from rbtool.jobs.sources import open_source
+from rbtool.jobs.sources import open_source, schema_content, source_name
 from rbtool.jobs.train_agent import AgentPlan
 from rbtool.jobs.train_buffers import BufferPlan
 from rbtool.jobs.train_data import TrainingData, recorded_env, require_outside
@@ -123,6 +123,8 @@ class _Job:
         done = checkpoint.state["loop"]["step"] if checkpoint else 0
         self._check_what_is_left(agent, done)
         buffers = self.buffer_plan.build(data, task.action_space)
+        if data and not self.resuming:
+            data.report_problems()
         resolved = reproducible(self._resolved(agent, recipe), out)
         trainer = Trainer(agent, Batches(buffers, plan.device), self.steps, config.train.log_every)
         if self.online and recipe:
@@ -142,6 +144,7 @@ class _Job:
             "frame_stack": config.buffer.frame_stack,
             "takes_mask": task.takes_mask,
             "data_return": data and data.summary.episodes.finished_returns(),
+            **_names(data, earlier),
             "fingerprints": data.fingerprints if data else [],
         }
         folder = RunFolder(out, facts, config.out if self.resuming else None)
@@ -158,13 +161,18 @@ class _Job:
         if env is not None and config.train.eval_every != 0:
             self._evaluate_in(env, reference, keeper)
         elif env is None and config.train.eval_episodes is not None:
-            logger.warning("With no environment, nothing is evaluated: train.eval_episodes is unused.")
+            logger.warning(
+                "With no environment, nothing is evaluated: train.eval_episodes is unused."
+            )
         stack.callback(keeper.end)
         self._start_loggers(trainer, folder)
         return self._train(keeper, data)
 
     def _open_data(self, in_memory: Sequence[Any]) -> list[Dataset]:
-        sources = in_memory or self.config.data_paths
+        config = self.config
+        sources, schema = in_memory or config.data_paths, config.schema
+        if config.mode == "online" and (schema or config.allow_pickle):
+            raise InputError("mode=online reads no data. Remove schema and allow_pickle.")
         if self.config.mode == "online" and sources:
             raise InputError(
                 "mode=online reads no data. Remove data, or train on it first and then pass "
@@ -178,7 +186,7 @@ class _Job:
                 "and pass data=data/cartpole, or pass data=FILE for a dataset that you have. "
                 "mode=online env=cartpole needs none."
             )
-        return [open_source(source) for source in sources]
+        return [open_source(source, schema, allow_pickle=config.allow_pickle) for source in sources]
 
     def _claim_out(self, datasets: Sequence[Dataset]) -> Path:
         config = self.config
@@ -230,10 +238,11 @@ class _Job:
         """The config with what was left to the data or the agent filled in."""
         config, raw = self.config, self.raw_config
         settings = config.agent | getattr(agent, "settings", {})
-        paths = [str(path.absolute()) for path in config.data_paths]
+        paths = [source_name(path) for path in config.data_paths]
         return {
             **raw,
             "data": paths if isinstance(config.data, list) else next(iter(paths), None),
+            "schema": config.schema and schema_content(config.schema),
             "init_from": config.init_from and str(config.init_from.absolute()),
             "env": env_node(raw["env"], recipe),
             "buffer": {**raw["buffer"], "n_step": self.buffer_plan.n_step},
@@ -318,3 +327,15 @@ class _Job:
             best_update=best[1],
             interrupted=interrupted,
         )
+
+
+def _names(data: TrainingData | None, earlier: Checkpoint | None) -> dict[str, Any]:
+    """Of columns and actions. An earlier agent's weights hold only for its own."""
+    own = data.summary.metadata if data else Metadata()
+    inherited = Metadata(**{name: earlier.facts[name] for name in NAMES} if earlier else {})
+    if data and earlier and (differing := own.other_names_than(inherited)):
+        raise InputError(
+            f"{data.summary.source} has other {differing} than {earlier.path.parent} was trained "
+            "on. Give a schema that lists the earlier ones."
+        )
+    return {name: names or getattr(inherited, name) for name, names in own.names().items()}

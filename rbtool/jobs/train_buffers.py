@@ -62,7 +62,9 @@ class BufferPlan:
                 "Give one each."
             )
         if loop.data_weights and len(weights) == 1:
-            raise InputError("train.data_weights divides a batch among several datasets. Remove it.")
+            raise InputError(
+                "train.data_weights divides a batch among several datasets. Remove it."
+            )
         if self._config.mode == "offline":
             return weights
         ratio = loop.offline_ratio or 0.5

@@ -1,5 +1,6 @@
 """The data of a training run: opened, summarised and checked."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,15 +8,19 @@ from typing import Self
 
 import numpy as np
 
+from rbtool.analysis.checks.actions import is_discrete
 from rbtool.analysis.pooling import pooled
-from rbtool.analysis.summary import Summary, summarize
-from rbtool.data.dataset import Dataset
-from rbtool.data.fingerprint import fingerprint
+from rbtool.analysis.summarizing import summarize
+from rbtool.analysis.summary import Summary
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.training.task import require_trainable
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,17 +33,29 @@ class TrainingData:
 
     @classmethod
     def read(cls, datasets: Sequence[Dataset], needs_rewards: bool) -> Self:
-        summaries = [summarize(dataset, checksums=True) for dataset in datasets]
+        summaries, fingerprints = zip(*map(_examine, datasets), strict=True)
         summary = pooled(summaries)
         for one in summaries:
             require_trainable(one, needs_rewards)
             if describe_mismatch(one.metadata, summary.metadata):
                 raise InputError(f"{summary.source} record different spaces. Use data of one task.")
+            if (differing := one.metadata.other_names_than(summary.metadata)) is not None:
+                raise InputError(
+                    f"{summary.source} differ in their {differing}. Give them one schema that "
+                    "lists those."
+                )
             if ACTION_MASK in one.fields and ACTION_MASK not in summary.fields:
                 raise InputError(
                     f"Of {summary.source}, only some have action masks. Add or drop them."
                 )
-        return cls(datasets, summaries, summary, [fingerprint(one) for one in datasets])
+        return cls(datasets, summaries, summary, list(fingerprints))
+
+    def report_problems(self) -> None:
+        """Unseen actions are reported later, once the action space is settled."""
+        for summary in self.summaries:
+            for problem in summary.problems:
+                if problem.severity == "warning" and not _is_of_unseen_choices(problem, summary):
+                    logger.warning(f"{summary.source}: {problem.message}")
 
     def return_range(self) -> float | None:
         episodes = self.summary.episodes
@@ -51,6 +68,21 @@ class TrainingData:
                 f"{self.summary.source} is not the data that the run was trained on. Restore it, "
                 "or start a new run from its agent, with init_from=RUN in place of --resume."
             )
+
+
+def _examine(dataset: Dataset) -> tuple[Summary, str]:
+    fingerprint = Fingerprint()
+    summary = summarize(
+        dataset,
+        checksums=True,
+        thorough=False,
+        on_chunk=lambda chunk: fingerprint.update(chunk.steps),
+    )
+    return summary, str(fingerprint)
+
+
+def _is_of_unseen_choices(problem: Problem, summary: Summary) -> bool:
+    return problem.kind == "unseen_actions" and is_discrete(summary)
 
 
 def recorded_env(datasets: Sequence[Dataset], must_agree: bool) -> EnvRecipe | None:

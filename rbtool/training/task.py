@@ -9,9 +9,10 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from rbtool.agents.task import Task
+from rbtool.analysis.checks.actions import describe_unseen
 from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
 from rbtool.analysis.summary import Summary
-from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
@@ -34,7 +35,9 @@ logger = logging.getLogger(__name__)
 def require_trainable(summary: Summary, needs_rewards: bool) -> None:
     source = summary.source
     used = [OBSERVATION, ACTION, *[NEXT_OBSERVATION, REWARD, TERMINATED] * needs_rewards]
-    unused = {dotted(key) for key in summary.fields if not any(is_under(key, root) for root in used)}
+    unused = {
+        dotted(key) for key in summary.fields if not any(is_under(key, root) for root in used)
+    }
     for problem in summary.problems:
         if problem.severity == "error" and problem.field not in unused:
             raise InputError(f"Cannot train on {source}: {problem.message}")
@@ -80,7 +83,8 @@ def find_spaces(
     if misfit:
         fix = "Pick the env that made the data, or env=none." if env else "Correct the data."
         raise InputError(f"{summary.source} does not fit {owner}: {misfit}. {fix}")
-    _report_unseen_actions(summary, actions)
+    if isinstance(actions, spaces.Discrete) and (unseen := describe_unseen(summary, actions)):
+        logger.warning(f"{summary.source}: {unseen}")
     return observations, actions
 
 
@@ -133,31 +137,15 @@ def _misfit(summary: Summary, root: Key, space: Space) -> str | None:
         if not field.numeric or not (field.shape == leaf.shape or one_value):
             found = f"{field.dtype} of shape {list(field.shape)}"
             return f"its {name} is {found}, and the space is {describe_space(leaf)}"
-        if isinstance(leaf, spaces.Box):
-            # Environments often exceed their own bounds on observations, which nothing relies on.
-            if root != ACTION:
-                continue
-            low, high = lenient_bounds(leaf)
-        elif not field.whole:
+        # Environments often exceed their own bounds on observations, which nothing relies on.
+        if isinstance(leaf, spaces.Box) and root != ACTION:
+            continue
+        if not isinstance(leaf, spaces.Box) and not field.whole:
             return f"its {name} holds fractions, and the space is {describe_space(leaf)}"
-        else:
-            start = np.asarray(getattr(leaf, "start", 0))
-            counts = getattr(leaf, "nvec", leaf.n if isinstance(leaf, spaces.Discrete) else 2)
-            low, high = start, start + counts - 1
+        low, high = value_bounds(leaf)
         if np.any(field.low < low) or np.any(field.high > high):
             found = f"its {name} runs from {field.low.min():.4g} to {field.high.max():.4g}"
             if not isinstance(leaf, spaces.Box) or summary.metadata.action_space is None:
                 return f"{found}, outside {describe_space(leaf)}"
             logger.warning(f"In {summary.source}, {found}: training clips it to its space.")
     return None
-
-
-def _report_unseen_actions(summary: Summary, space: Space) -> None:
-    if isinstance(space, spaces.Discrete) and (seen := summary.fields[ACTION].distinct):
-        unseen = [str(n) for n in range(space.start, space.start + space.n) if n not in seen]
-        if unseen:
-            more = f" and {len(unseen) - 10:,} more" if len(unseen) > 10 else ""
-            logger.warning(
-                f"{summary.source} never takes the actions {', '.join(unseen[:10])}{more}, so the "
-                "agent cannot learn what they do."
-            )

@@ -57,9 +57,7 @@ def hopper(runs: Runs, datasets: Path) -> Rows:
     acting = f"policy=checkpoint policy.path={shlex.quote(str(teacher))} policy.noise=0.2"
     data = runs.rbtool(f"collect env=hopper {acting} collector.total_frames=100000")
     for agent, updates in (
-        ("cql", 10_000),
-        ("cql preset=narrow_data", 10_000),
-        ("rebrac", 20_000),
+        ("cql preset=narrow_data", 20_000),
         ("rebrac preset=narrow_data", 20_000),
         ("bc", 10_000),
     ):

@@ -1,23 +1,9 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from rbtool.analysis.summary import summarize
-from rbtool.data.dataset import Dataset
-from rbtool.data.steps import EPISODE_ID, OBSERVATION, count_rows, outcome_fields, take_rows
-
-
-class Chunked(Dataset):
-    format = "test"
-
-    def __init__(self, steps, size):
-        super().__init__(Path("test"))
-        self.steps, self.size = steps, size
-
-    def chunks(self):
-        for start in range(0, count_rows(self.steps), self.size):
-            yield take_rows(self.steps, slice(start, start + self.size))
+from rbtool.analysis.summarizing import summarize
+from rbtool.data.steps import EPISODE_ID, OBSERVATION, outcome_fields
+from tests.analysis.support import Chunked
 
 
 def outcomes(rewards, terminated, truncated):
@@ -58,4 +44,4 @@ def test_non_finite_rows_are_named_and_left_out_of_the_statistics():
     (problem,) = summary.problems
     assert (problem.kind, problem.severity, problem.rows) == ("non_finite", "error", [1, 3])
     assert summary.to_json()["fields"]["observation"]["mean"] == 2
-    assert any(check.startswith("episodes") for check in summary.skipped_checks)
+    assert any("no episode ids" in check for check in summary.skipped_checks)

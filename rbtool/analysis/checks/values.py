@@ -1,0 +1,142 @@
+"""Values that are not numbers, not in their space, or not there."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import spaces
+
+from rbtool.analysis.checks.base import Check, Rows, Skipped
+from rbtool.analysis.summary import Summary
+from rbtool.analysis.walking import Chunk
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
+from rbtool.data.statistics import as_numbers
+from rbtool.data.steps import (
+    ACTION,
+    MISSING,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    TERMINATED,
+    Array,
+    Key,
+    dotted,
+)
+from rbtool.wording import listed
+
+
+class NonFinite(Check):
+    name = "NaN and infinity"
+
+    def problems(self, summary: Summary) -> Iterator[Problem]:
+        for key, field in summary.fields.items():
+            if field.non_finite:
+                rows = Rows.of(np.array(field.first_non_finite))
+                rows.count = field.non_finite
+                message = (
+                    f"'{dotted(key)}' holds NaN or infinity in {rows}. Correct those steps, or "
+                    "remove them with `missing: split` in a schema."
+                )
+                yield Problem("non_finite", "error", message, rows.first, dotted(key))
+
+
+class Spaces(Check):
+    name = "spaces"
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._outside: dict[Key, Rows] = defaultdict(Rows)
+
+    def update(self, chunk: Chunk) -> None:
+        for key, leaf in self._leaves().items():
+            rows = chunk.steps.get(key)
+            if rows is not None and rows.dtype.kind != "O" and _fits(rows.shape[1:], leaf):
+                self._outside[key].mark(chunk, _is_outside(as_numbers(rows), leaf))
+
+    def problems(self, summary: Summary) -> Iterator[Problem]:
+        leaves = self._leaves()
+        for key, rows in self._outside.items():
+            if rows:
+                field = summary.fields[key]
+                message = (
+                    f"'{dotted(key)}' is outside {describe_space(leaves[key])} in {rows}; it runs "
+                    f"from {field.low.min():.4g} to {field.high.max():.4g}. Check its units, or "
+                    "correct the space."
+                )
+                yield Problem("outside_space", "warning", message, rows.first, dotted(key))
+        yield from self._misfits(summary)
+        named = {
+            "observation": self.metadata.observation_space,
+            "action": self.metadata.action_space,
+        }
+        if absent := [name for name, space in named.items() if space is None]:
+            raise Skipped(f"the data records no {' or '.join(absent)} space")
+
+    def _recorded(self) -> dict[Key, Space]:
+        observations, actions = self.metadata.observation_space, self.metadata.action_space
+        roots = {OBSERVATION: observations, NEXT_OBSERVATION: observations, ACTION: actions}
+        return {root: space for root, space in roots.items() if space is not None}
+
+    def _leaves(self) -> dict[Key, Space]:
+        parts = (leaf_spaces(space, root) for root, space in self._recorded().items())
+        return {key: leaf for part in parts for key, leaf in part.items()}
+
+    def _misfits(self, summary: Summary) -> Iterator[Problem]:
+        for root, space in self._recorded().items():
+            fields, leaves = summary.fields_under(root), leaf_spaces(space)
+            if not fields or (
+                fields.keys() == leaves.keys()
+                and all(
+                    one.shape is None or _fits(fields[k].shape, one) for k, one in leaves.items()
+                )
+            ):
+                continue
+            held = [f"'{dotted(root + key)}' of shape {list(f.shape)}" for key, f in fields.items()]
+            message = (
+                f"The recorded space is {describe_space(space)}, and the data has {listed(held)}. "
+                "Export the data again with its own spaces."
+            )
+            yield Problem("metadata_mismatch", "warning", message, (), dotted(root))
+
+
+class MissingSuccessors(Check):
+    name = "missing successors"
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._rows = Rows()
+
+    @staticmethod
+    def unusable(chunk: Chunk) -> Array:
+        return chunk.flags(MISSING) & ~chunk.flags(TERMINATED)
+
+    def update(self, chunk: Chunk) -> None:
+        self._rows.mark(chunk, self.unusable(chunk))
+
+    def problems(self, summary: Summary) -> Iterator[Problem]:
+        if self._rows:
+            message = (
+                f"A step that is not terminal has no stored successor in {self._rows}. Such steps "
+                "count toward returns, and value updates leave them out. To use them, record final "
+                "observations."
+            )
+            yield Problem("missing_successors", "info", message, self._rows.first)
+
+
+def _fits(shape: tuple[int, ...], leaf: Space) -> bool:
+    if leaf.shape is None:
+        return False
+    return shape == leaf.shape or math.prod(shape) == math.prod(leaf.shape) == 1
+
+
+def _is_outside(rows: Array, leaf: Space) -> Array:
+    low, high = (np.ravel(bound) for bound in value_bounds(leaf))
+    values = rows.reshape(len(rows), -1)
+    is_box = isinstance(leaf, spaces.Box)
+    if not values.size or (is_box and low.max() <= values.min() and values.max() <= high.min()):
+        return np.zeros(0, bool)
+    outside = (values < low) | (values > high)
+    if not is_box and values.dtype.kind == "f":
+        outside |= values > np.floor(values)
+    return outside

@@ -1,0 +1,104 @@
+"""`rbtool convert`."""
+
+from typing import Annotated, Any, Literal
+
+import typer
+
+from rbtool.cli import data_options
+from rbtool.cli.display import print_facts, print_json
+from rbtool.errors import InputError
+from rbtool.wording import counted
+
+EPILOG = """\b
+Examples:
+  rbtool convert "logs/*.csv" data/plant --schema schema.yaml
+  rbtool convert data/hopper datasets/hopper-medium-v0 --to minari
+  rbtool convert a.hdf5 b.hdf5 best.parquet --top 0.1 --drop infos
+  rbtool convert data/plant data/train --validation data/valid --split-by time
+"""
+
+Format = Literal["rbtool", "minari", "d4rl", "d3rlpy", "torchrl", "parquet"]
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def convert(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="SOURCE... TARGET", help="Several sources are merged.")
+    ],
+    to: Annotated[
+        Format | None,
+        _option("FORMAT", "rbtool (the default), minari, d4rl, d3rlpy, torchrl or parquet."),
+    ] = None,
+    schema: data_options.Schema = None,
+    allow_pickle: data_options.AllowPickle = False,
+    min_return: Annotated[float | None, _option("R", "Keep episodes of at least R.")] = None,
+    max_return: Annotated[float | None, _option("R", "Keep episodes of at most R.")] = None,
+    min_length: Annotated[int | None, _option("N", "Keep episodes of at least N steps.")] = None,
+    max_length: Annotated[int | None, _option("N", "Keep episodes of at most N steps.")] = None,
+    top: Annotated[float | None, _option("SHARE", "Keep the best episodes, as in 0.1.")] = None,
+    dedupe: Annotated[bool, typer.Option("--dedupe", help="Keep one of equal episodes.")] = False,
+    drop: Annotated[list[str] | None, _option("FIELD", "Leave a field out. Repeatable.")] = None,
+    rename: Annotated[list[str] | None, _option("OLD=NEW", "Rename a field. Repeatable.")] = None,
+    validation: Annotated[
+        str | None, _option("PATH", "A second target, for held-out steps.")
+    ] = None,
+    validation_fraction: Annotated[
+        float | None, _option("SHARE", "How much to hold out; by default 0.1.")
+    ] = None,
+    split_by: Annotated[
+        str | None, _option("HOW", "episode (the default), time, FIELD or FIELD=VALUE.")
+    ] = None,
+    seed: Annotated[int | None, _option("N", "Of a random split; by default 0.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the targets.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Write data in another format: merged, filtered, split or repaired."""
+    from rbtool.jobs.convert import convert
+
+    # As `collect` and `train` spell it. It would otherwise be taken for the target.
+    overwrite |= "overwrite=true" in paths
+    *sources, target = [path for path in paths if path != "overwrite=true"] or [""]
+    for pair in rename or ():
+        if "=" not in pair:
+            raise InputError(f"--rename takes OLD=NEW, not '{pair}'.")
+    report = convert(
+        sources,
+        target,
+        to=to,
+        schema=schema,
+        allow_pickle=allow_pickle,
+        min_return=min_return,
+        max_return=max_return,
+        min_length=min_length,
+        max_length=max_length,
+        top=top,
+        dedupe=dedupe,
+        drop=drop or (),
+        rename=dict(pair.split("=", 1) for pair in rename or ()),
+        validation=validation,
+        validation_fraction=validation_fraction,
+        split_by=split_by,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    if as_json:
+        print_json(report)
+        return
+    dropped = [f"{count:,} {reason}" for reason, count in report["dropped_episodes"].items()]
+    steps = sum(source["steps"] for source in report["sources"])
+    print_facts(
+        f"Converted {counted(steps, 'step')} from {counted(len(sources), 'source')}",
+        {
+            "Saved to": _describe(report["target"]),
+            "Validation": report["validation"] and _describe(report["validation"]),
+            "Episodes dropped": ", ".join(dropped) or None,
+        },
+    )
+
+
+def _describe(output: dict[str, Any]) -> str:
+    episodes = f" in {counted(output['episodes'], 'episode')}" if output["episodes"] else ""
+    return f"{output['path']} ({output['format']}): {counted(output['steps'], 'step')}{episodes}"

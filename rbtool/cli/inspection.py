@@ -1,0 +1,106 @@
+"""A dataset's summary, or one of its episodes, in the terminal."""
+
+import math
+import shutil
+import sys
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from rbtool.analysis.episode_steps import ROW, episode_steps
+from rbtool.analysis.facts import FIELD_COLUMNS, facts, field_rows
+from rbtool.analysis.summary import Summary
+from rbtool.cli.display import print_facts, print_json, print_table
+from rbtool.data.dataset import Dataset
+from rbtool.data.statistics import as_numbers, histogram
+from rbtool.data.steps import ACTION, DONE, EPISODE_ID, TIMESTAMP, Array, Key, dotted
+from rbtool.wording import number, printable
+
+_BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+_MOST_SHOWN = 8
+_FLAGS = ("terminated", "truncated", "missing")
+
+
+def print_summary(summary: Summary) -> None:
+    print_facts(f"{summary.source} ({summary.format})", facts(summary))
+    episodes = summary.episodes
+    spreads = {"Returns": episodes.returns, "Lengths": episodes.lengths}
+    drawn = [_histogram(label, values[episodes.finished]) for label, values in spreads.items()]
+    for rows, right_from in ((list(filter(None, drawn)), None), (field_rows(summary), 3)):
+        if rows:
+            print()
+            print_table([FIELD_COLUMNS, *rows] if right_from else rows, right_from)
+    print()
+    for problem in summary.problems:
+        rows_named = f" (Rows {', '.join(map(str, problem.rows))}.)" * (len(problem.rows) > 1)
+        _print_wrapped(f"{problem.severity.capitalize()}: {problem.message}{rows_named}")
+    if all(problem.severity == "info" for problem in summary.problems):
+        print("No problems found.")
+    by_reason: dict[str, list[str]] = {}
+    for check in summary.skipped_checks:
+        name, _, reason = check.partition(": ")
+        by_reason.setdefault(reason, []).append(name)
+    for reason, names in by_reason.items():
+        _print_wrapped(f"Not checked: {', '.join(names)}: {reason}.")
+
+
+def print_episode(dataset: Dataset, episode: int, as_json: bool) -> None:
+    steps = {key: as_numbers(rows) for key, rows in episode_steps(dataset, episode).items()}
+    rows = steps.pop(ROW).tolist()
+    if as_json:
+        fields = {dotted(key): _strict(values.tolist()) for key, values in steps.items()}
+        print_json({"episode": episode, "rows": rows, "fields": fields})
+        return
+    flags = {name: steps.pop(("next", name)) for name in _FLAGS if ("next", name) in steps}
+    shown = {
+        key: rows
+        for key, rows in steps.items()
+        if key != EPISODE_ID and not (flags and key == DONE)
+    }
+    columns = [
+        [str(row) for row in rows],
+        *([_cell(dataset, key, value) for value in values] for key, values in shown.items()),
+        [" ".join(name for name in flags if flags[name][n].any()) for n in range(len(rows))],
+    ]
+    print(printable(f"Episode {episode} of {dataset.path}: {len(rows):,} steps"))
+    print_table([("row", *map(dotted, shown), "flags"), *zip(*columns, strict=True)])
+
+
+def _histogram(label: str, values: Array) -> list[str]:
+    values = values[np.isfinite(values)]
+    if len(values) < 2 or values.min() == values.max():
+        return []
+    counts, _ = histogram(values, 40)
+    can_draw = (sys.stdout.encoding or "").lower().startswith("utf")
+    heights = np.ceil(8 * counts / counts.max()).astype(int)
+    bars = "".join((_BARS if can_draw else _PLAIN_BARS)[height] for height in heights)
+    return [label, number(values.min()), f"|{bars}|", number(values.max())]
+
+
+def _print_wrapped(text: str) -> None:
+    """A pipe gets each message on one line, for grep."""
+    text, width = printable(text), min(110, shutil.get_terminal_size().columns)
+    print(textwrap.fill(text, width, subsequent_indent="  ") if sys.stdout.isatty() else text)
+
+
+def _cell(dataset: Dataset, key: Key, value: Any) -> str:
+    values, metadata = np.ravel(value).tolist(), dataset.metadata
+    if key == ACTION and metadata.action_labels and len(values) == 1:
+        labels = dict(enumerate(metadata.action_labels, getattr(metadata.action_space, "start", 0)))
+        return str(labels.get(values[0], values[0]))
+    if key == TIMESTAMP and len(values) == 1 and isinstance(values[0], float):
+        is_date = 1e8 < values[0] < 1e10
+        return f"{np.datetime64(round(values[0]), 's')}Z" if is_date else f"{values[0]:.10g}"
+    if np.ndim(value) > 1 and len(values) > 4 * _MOST_SHOWN:
+        return f"{list(np.shape(value))} {np.asarray(value).dtype}"
+    parts = [f"{one:.4g}" if isinstance(one, float) else str(one)[:60] for one in values]
+    return " ".join(parts[:_MOST_SHOWN]) + " ..." * (len(parts) > _MOST_SHOWN)
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_strict(one) for one in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else repr(value)

@@ -1,0 +1,161 @@
+"""Where `convert` writes: in which format, and so that nothing is half written or lost."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
+from rbtool.analysis.summary import Summary
+from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.files import PARTIAL_SUFFIX, sync_folder
+from rbtool.data.folder_lock import LOCK_FILE, FolderLock
+from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, dotted
+from rbtool.errors import InputError, nearest
+from rbtool.formats.writing import Export, Write
+from rbtool.interrupts import uninterrupted
+from rbtool.jobs.converting.rows import Arranged
+from rbtool.jobs.outputs import require_unused
+
+# The module in rbtool.formats that has write_<format>.
+_WRITERS = {
+    "minari": "minari.writing",
+    "d4rl": "d4rl",
+    "d3rlpy": "d3rlpy_writing",
+    "torchrl": "torchrl_writing",
+    "parquet": "tables.parquet_writing",
+}
+FORMATS = ("rbtool", *_WRITERS)
+_FOLDERS = ("rbtool", "minari", "torchrl")
+_UNWRITTEN_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".npz", ".pkl", ".pt")
+
+
+def choose_format(target: Path, asked: str | None) -> str:
+    suffix = target.suffix.lower()
+    if asked is not None:
+        if asked not in FORMATS:
+            raise InputError(f"rbtool does not write '{asked}'. {nearest(asked, FORMATS)}")
+        return asked
+    if suffix in (".h5", ".hdf5"):
+        raise InputError(f"{target} could be either of two formats. Pass --to d4rl or --to d3rlpy.")
+    if suffix in _UNWRITTEN_SUFFIXES:
+        raise InputError(
+            f"rbtool writes no {suffix} files. Choose --to from: {', '.join(FORMATS)}."
+        )
+    return "parquet" if suffix in (".parquet", ".pq") else "rbtool"
+
+
+class Target:
+    """`write` does the work that may fail, and `publish` then puts it in place."""
+
+    def __init__(self, path: Path, format: str, overwrite: bool) -> None:
+        self.path, self.format, self._overwrite = path, format, overwrite
+        self._written: Path | None = None
+        if path.exists() and path.is_dir() != (format in _FOLDERS):
+            kind, needed = ("folder", "file") if path.is_dir() else ("file", "folder")
+            raise InputError(
+                f"{path} is a {kind}, and {format} data is a {needed}. Use another name."
+            )
+        if format == "rbtool" and path.exists():
+            self._require_unused(FolderWriter(path))
+        elif path.exists() and not overwrite and (path.is_file() or any(path.iterdir())):
+            raise InputError(f"{path} already exists. Use another name, or pass --overwrite.")
+
+    def write(
+        self, data: Arranged, summary: Summary, scratch: Path, allow_pickle: bool
+    ) -> list[str]:
+        """Gives what the format could not hold. `summary` describes the fields."""
+        if self.format == "rbtool":
+            with FolderWriter(self.path) as folder:
+                self._require_unused(folder)
+                folder.commit(
+                    data.chunks(),
+                    metadata=data.metadata,
+                    episodic=data.episodic,
+                    allow_pickle=allow_pickle,
+                )
+            return []
+        scratch.mkdir()
+        self._written = scratch / self.path.name
+        module = import_module(f"rbtool.formats.{_WRITERS[self.format]}")
+        write: Write = getattr(module, f"write_{self.format}")
+        losses = write(self._export(data, summary), self._written)
+        for file in _files(self._written).values():
+            with file.open("r+b") as content:
+                os.fsync(content.fileno())
+        if self.path.is_dir() and (
+            others := _files(self.path).keys() - _files(self._written).keys()
+        ):
+            raise InputError(
+                f"{self.path} holds {min(others)}, which is no part of this {self.format} data, so "
+                "it is left as it is, even with --overwrite. Use another name."
+            )
+        return losses
+
+    def publish(self) -> None:
+        if self._written is not None:
+            with uninterrupted():
+                if self.path.is_dir():
+                    self.path.rename(self._written.with_name(f"{self.path.name}.replaced"))
+                self._written.replace(self.path)
+            sync_folder(self.path.parent)
+
+    def _require_unused(self, folder: FolderWriter) -> None:
+        require_unused(
+            self.path,
+            is_own=folder.holds_save(),
+            may_replace=self._overwrite,
+            what="buffer",
+            fix="--overwrite",
+        )
+
+    def _export(self, data: Arranged, summary: Summary) -> Export:
+        for root in (OBSERVATION, ACTION):
+            if not summary.fields_under(root):
+                raise InputError(
+                    f"{self.format} data needs '{dotted(root)}', and there is none. Name it with "
+                    f"--rename FIELD={dotted(root)}."
+                )
+        if EPISODE_ID not in data.layout or not data.episodic:
+            raise InputError(
+                f"The rows form no episodes, which {self.format} data needs. Use --to rbtool."
+            )
+        observations, actions = data.metadata.observation_space, data.metadata.action_space
+        summary = replace(summary, metadata=data.metadata)
+        return Export(
+            data,
+            self.path.name,
+            data.layout,
+            data.lengths,
+            infer_observation_space(summary) if observations is None else observations,
+            infer_action_space(summary) if actions is None else actions,
+        )
+
+
+@contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """An empty folder on the target's disk. Its name is fixed, so a killed run's is cleared."""
+    folder = target.absolute().with_name(f".{target.absolute().name}.rbtool{PARTIAL_SUFFIX}")
+    with FolderLock(folder):
+        _clear(folder)
+        try:
+            yield folder
+        finally:
+            _clear(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _clear(folder: Path) -> None:
+    for entry in folder.iterdir():
+        if entry.name != LOCK_FILE:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _files(path: Path) -> dict[Path, Path]:
+    found = path.rglob("*") if path.is_dir() else [path]
+    return {
+        file.relative_to(path): file for file in found if not file.is_dir() or file.is_symlink()
+    }

@@ -1,0 +1,104 @@
+import base64
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import rbtool
+from rbtool.data.metadata import Metadata
+from rbtool.data.steps import ACTION, NEXT_OBSERVATION, OBSERVATION
+from tests.analysis.support import interleaved, save, walks
+from tests.helpers import QUICK_TRAINING
+
+HOSTILE = "<script>\x1b[2J$\\x$"
+
+
+def pictures(page):
+    found = re.findall(r'alt="([^"]*)" src="data:image/svg\+xml;base64,([^"]*)"', page)
+    return {title: base64.b64decode(svg).decode() for title, svg in found}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "env=cartpole env.num_envs=3",
+        "env=pendulum storage.max_size=900",
+        "env.id=Counter-v0 env.num_envs=2",
+        "env.id=FrozenLake-v1",
+        "env.id=Blackjack-v1",
+        "env.id=MountainCar-v0 collector.reset_at_each_iter=true",
+    ],
+)
+def test_collected_data_raises_no_warning(cli, options):
+    cli.ok(f"collect {options} collector.total_frames=1000 out=d")
+    cli.ok(f"collect {options} collector.total_frames=333 out=d append=true")
+    cli.ok("convert d e")
+    for path in "de":
+        problems = cli.json(f"inspect-buffer {path}")["problems"]
+        assert [one for one in problems if one["severity"] != "info"] == []
+
+
+def test_the_screen_has_the_origin_the_parts_and_histograms(cli):
+    cli.ok("collect sampler=prioritized storage.max_size=600 collector.total_frames=500 seed=3 out=d")
+    screen = cli.ok("inspect-buffer d").out
+    assert "rbtool collect, RandomPolicy, seed 3" in screen
+    assert re.search(r"Sampler +PrioritizedSampler\(.*alpha=", screen)
+    assert re.search(r"Priorities +mean 1, std 0", screen)
+    assert re.search(r"Lengths +\d+ +\|.*█.*\|", screen)
+
+
+def test_an_episode_is_picked_out_of_interleaved_rows(cli):
+    save("d", interleaved(walks()))
+    episode = cli.json("inspect-buffer d --episode 1")
+    assert episode["rows"][:2] == [1, 7]
+    np.testing.assert_array_equal(episode["fields"]["observation"], walks()[OBSERVATION][50:111])
+    lines = cli.ok("inspect-buffer d --episode 1").out.splitlines()
+    assert (len(lines), lines[-1].split()[-1]) == (63, "terminated")
+    assert "from 0 to 5" in cli.refused("inspect-buffer d --episode 6")
+
+
+def test_text_from_a_file_stays_text(cli):
+    steps = walks()
+    steps[ACTION] = (steps[ACTION][:, 0] > 0).astype(int)
+    steps[HOSTILE,] = np.full(len(steps[ACTION]), HOSTILE, object)
+    names = [HOSTILE, "温度", "c"]
+    save("d", steps, Metadata(None, spaces.Discrete(3), None, [{HOSTILE: 1}], names, None, names))
+    shown = (
+        cli.ok("inspect-buffer d --html r.html").out + cli.ok("inspect-buffer d --episode 0").out
+    )
+    assert "<script>\\x1b[2J" in shown
+    assert "\x1b" not in shown
+    page = Path("r.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert len(pictures(page)) == 3
+    assert not any("<script" in text for text in (page, *pictures(page).values()))
+    assert "http" not in page.replace("http-equiv", "").split("<img")[0]
+
+
+def test_the_page_shows_frames_and_replaces_only_its_own_kind(cli):
+    steps = walks([30, 20])
+    steps[OBSERVATION] = steps[NEXT_OBSERVATION] = np.zeros((50, 32, 32, 3), np.uint8)
+    save("d", steps, Metadata())
+    Path("mine.html").write_text("keep")
+    assert "not a report" in cli.refused("inspect-buffer d --html mine.html")
+    Path("r.html").write_text('<meta name="generator" content="rbtool">')
+    cli.ok("inspect-buffer d --html r.html")
+    assert "<image" in pictures(Path("r.html").read_text())["Frames of &#x27;observation&#x27;"]
+
+
+def test_train_runs_the_checks_first_and_keeps_its_schema(cli):
+    pytest.importorskip("pyarrow")
+    rows = [f"{n / 10},{n % 7},{'hot' if n % 3 else 'cold'},{n % 10 == 9}" for n in range(50)]
+    Path("log.csv").write_text("\n".join(["temp,flow,mode,done", *rows]))
+    Path("s.yaml").write_text("{observation: [temp, flow], action: [mode], reward: -temp}")
+    line = f"train --data log.csv --schema s.yaml {QUICK_TRAINING} out=r"
+    assert "time_limit: 10" in cli.ok(line).err
+    Path("s.yaml").unlink()
+    cli.ok("train --resume r train.steps=5")
+    metadata = rbtool.load_policy("r").metadata
+    assert (metadata["observation_names"], metadata["action_labels"]) == (
+        ["temp", "flow"],
+        ["cold", "hot"],
+    )
