@@ -1,38 +1,50 @@
-"""d3rlpy's HDF5 files. They hold no successors, spaces or environment id."""
+"""Reading d3rlpy's HDF5 files. They hold no successors, spaces or environment id."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rbtool.data.dataset import Dataset, Problem, rows_per_chunk
+from rbtool.data import limits
+from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import (
     ACTION,
     EPISODE_ID,
     MISSING,
     OBSERVATION,
     Array,
-    Key,
     Steps,
     outcome_fields,
     take_rows,
 )
 from rbtool.errors import InputError
-from rbtool.formats.hdf5 import get_array, get_rows, is_hdf5, open_hdf5
+from rbtool.formats.gathering import gathered
+from rbtool.formats.hdf5 import is_hdf5, open_hdf5
+from rbtool.formats.hdf5_groups import Group
+from rbtool.formats.stored_columns import (
+    Column,
+    Columns,
+    block_size,
+    blocks,
+    common_length,
+    read_choices,
+    read_flags,
+    read_rewards,
+)
+from rbtool.formats.successors import episode_ids, with_successors
 
 
 def open_d3rlpy(path: Path) -> Dataset | None:
     if not is_hdf5(path):
         return None
-    with open_hdf5(path) as file:
-        if "num_episodes" in file and "columns" in file:
+    with open_hdf5(path) as root:
+        if "num_episodes" in root and "columns" in root:
             return D3rlpyV2(path)
-        if "episode_terminals" in file or "discrete_action" in file:
+        if "episode_terminals" in root or "discrete_action" in root:
             return D3rlpyV1(path)
-        if "total_size" in file and "version" in file:
+        if "total_size" in root and "version" in root:
             raise InputError(
                 f"{path} has d3rlpy's layout 2.0, which d3rlpy itself no longer reads. "
                 "Export the dataset again with a current d3rlpy."
@@ -46,28 +58,29 @@ class D3rlpyV1(Dataset):
     format = "d3rlpy-v1"
 
     def chunks(self) -> Iterator[Steps]:
-        with open_hdf5(self.path) as file:
-            ends_name = "episode_terminals" if "episode_terminals" in file else "terminals"
-            arrays = get_rows(file, ["observations", "actions", "rewards", "terminals", ends_name])
-            discrete = "discrete_action" in file and bool(get_array(file, "discrete_action")[()])
-            size = _chunk_size(arrays)
+        with open_hdf5(self.path) as root:
+            ends_name = "episode_terminals" if "episode_terminals" in root else "terminals"
+            names = ["observations", "actions", "rewards", "terminals", ends_name]
+            arrays = {name: root.array(name) for name in names}
+            discrete = "discrete_action" in root and bool(root.array("discrete_action").value())
+            length, size = common_length(arrays.values()), block_size(arrays.values())
             episodes, stray = 0, list[int]()
-            for start in range(0, len(arrays["actions"]), size):
-                # The extra row is the successor of the chunk's last.
-                raw = {name: array[start : start + size + 1] for name, array in arrays.items()}
-                ends = self._flags(raw, ends_name, start)
-                terminals = self._flags(raw, "terminals", start)
+            for start, stop in blocks(length, size):
+                span = start, stop + 1  # The extra row is the successor of the chunk's last.
+                ends = read_flags(arrays[ends_name], *span)
+                terminals = read_flags(arrays["terminals"], *span)
                 stray += (start + np.flatnonzero((terminals & ~ends)[:size])).tolist()
-                steps = _with_successors(
-                    {OBSERVATION: raw["observations"]},
-                    _discrete(self.path, raw["actions"], start) if discrete else raw["actions"],
-                    _one_per_row(self.path, "rewards", raw["rewards"]),
-                    terminals,
-                    ends,
-                )
-                steps[EPISODE_ID] = episodes + np.cumsum(ends) - ends
+                steps = {
+                    OBSERVATION: arrays["observations"].read(*span),
+                    ACTION: _read_actions(arrays["actions"], discrete, *span),
+                    **outcome_fields(
+                        read_rewards(arrays["rewards"], *span), ends & terminals, ends & ~terminals
+                    ),
+                    EPISODE_ID: episode_ids(ends, episodes),
+                }
+                steps = with_successors(steps, ends)
                 episodes += int(ends[:size].sum())
-                if "version" in file:
+                if "version" in root:
                     yield take_rows(steps, slice(size))
                 else:
                     yield self._realign(steps, ends, size)
@@ -77,11 +90,6 @@ class D3rlpyV1(Dataset):
                 "Only an episode's last row was taken as terminal."
             )
             self.note(Problem("terminal_before_end", "info", message, stray[:5]))
-
-    def _flags(self, raw: dict[str, Array], name: str, start: int) -> Array:
-        flags = _one_per_row(self.path, name, raw[name])
-        _refuse(self.path, name, flags, (flags != 0) & (flags != 1), start, "0 or 1")
-        return flags.astype(bool)
 
     def _realign(self, steps: Steps, ends: Array, size: int) -> Steps:
         """Up to d3rlpy 1.0.0, a step's outcome was in the following row."""
@@ -100,53 +108,52 @@ class D3rlpyV2(Dataset):
     """A set of arrays for each episode."""
 
     format = "d3rlpy-v2"
+    _discrete: bool | None = None
 
     def chunks(self) -> Iterator[Steps]:
-        with open_hdf5(self.path) as file:
-            episodes = range(int(get_array(file, "num_episodes")[()]))
-            discrete = self._is_discrete(file, episodes)
-            first_row, layout = 0, None
-            for episode in episodes:
-                for steps in self._episode(file, episode, discrete, first_row):
-                    found = {key: (rows.dtype, rows.shape[1:]) for key, rows in steps.items()}
-                    if found != (layout := layout or found):
-                        raise InputError(
-                            f"Episode {episode} of {self.path} differs from the first in its "
-                            "shapes or dtypes. Export episodes of one kind to each file."
-                        )
-                    first_row += len(steps[ACTION])
-                    yield steps
+        with open_hdf5(self.path, by_episode=True) as root:
+            count = root.array("num_episodes").value()
+            limits.require_size(self.path, "num_episodes", [count], 1)
+            if self._discrete is None:
+                self._discrete = self._is_discrete(root, count)
+            pieces = (piece for episode in range(count) for piece in self._pieces(root, episode))
+            yield from gathered(self, pieces)
 
-    def _episode(self, file: Any, episode: int, discrete: bool, first_row: int) -> Iterator[Steps]:
-        name, actions, rewards = (f"{n}_{episode}" for n in ("observations", "actions", "rewards"))
-        parts = itertools.takewhile(lambda part: f"{name}_{part}" in file, itertools.count())
-        members: dict[Key, str] = {(*OBSERVATION, str(part)): f"{name}_{part}" for part in parts}
-        members = members or {OBSERVATION: name}
-        arrays = get_rows(file, [*members.values(), actions, rewards])
-        terminated = bool(get_array(file, f"terminated_{episode}")[()])
-        length, size = len(arrays[actions]), _chunk_size(arrays)
-        for start in range(0, length, size):
-            raw = {name: array[start : start + size + 1] for name, array in arrays.items()}
-            ends = np.arange(start, start + len(raw[actions])) == length - 1
-            steps = _with_successors(
-                {key: raw[member] for key, member in members.items()},
-                _discrete(self.path, raw[actions], first_row + start) if discrete else raw[actions],
-                _one_per_row(self.path, rewards, raw[rewards]),
-                ends & terminated,
-                ends,
-            )
-            steps[EPISODE_ID] = np.full(len(ends), episode)
-            yield take_rows(steps, slice(size))
+    def _pieces(self, root: Group, episode: int) -> Iterator[tuple[int, Steps]]:
+        observations = self._observations(root, f"observations_{episode}")
+        actions, rewards = root.array(f"actions_{episode}"), root.array(f"rewards_{episode}")
+        terminated = bool(root.array(f"terminated_{episode}").value())
+        columns = [*observations.values(), actions, rewards]
+        length = common_length(columns)
+        for start, stop in blocks(length, block_size(columns)):
+            span = start, min(stop + 1, length)
+            ends = np.arange(*span) == length - 1
+            steps = {
+                **{key: column.read(*span) for key, column in observations.items()},
+                ACTION: _read_actions(actions, bool(self._discrete), *span),
+                **outcome_fields(
+                    read_rewards(rewards, *span), ends & terminated, ends & (not terminated)
+                ),
+            }
+            yield episode, take_rows(with_successors(steps, ends), slice(stop - start))
 
-    def _is_discrete(self, file: Any, episodes: range) -> bool:
+    def _observations(self, root: Group, name: str) -> Columns:
+        parts = list(itertools.takewhile(lambda part: f"{name}_{part}" in root, itertools.count()))
+        limits.require_field_count(self.path, len(parts))
+        if not parts:
+            return {OBSERVATION: root.array(name)}
+        return {(*OBSERVATION, str(part)): root.array(f"{name}_{part}") for part in parts}
+
+    def _is_discrete(self, root: Group, episodes: int) -> bool:
         """The file does not say. d3rlpy goes by the first episode's values; this goes by all."""
-        for episode in episodes:
-            array = get_array(file, f"actions_{episode}")
-            if math.prod(array.shape[1:]) != 1 or array.dtype.kind not in "biuf":
+        for episode in range(episodes):
+            array = root.array(f"actions_{episode}")
+            if math.prod(array.shape[1:]) != 1:
                 return False
-            actions = array[()]
-            if not (np.isfinite(actions) & (actions >= 0) & (actions == np.floor(actions))).all():
-                return False
+            for span in blocks(common_length([array]), block_size([array])):
+                values = array.read(*span)
+                if not (np.isfinite(values) & (values >= 0) & (values == np.floor(values))).all():
+                    return False
         message = (
             "The file does not say whether its actions are discrete. All are whole numbers, so "
             "they were read as discrete. Training with an env goes by that env's space instead."
@@ -155,48 +162,5 @@ class D3rlpyV2(Dataset):
         return True
 
 
-def _with_successors(
-    observations: Steps, actions: Array, rewards: Array, terminals: Array, ends: Array
-) -> Steps:
-    """Pair each row with the one after it. A row with none keeps its own observation."""
-    missing = ends.copy()
-    missing[-1] = True
-    successors = np.arange(len(ends)) + ~missing
-    return {
-        **observations,
-        ACTION: actions,
-        **{("next", *key): rows[successors] for key, rows in observations.items()},
-        **outcome_fields(rewards, ends & terminals, ends & ~terminals),
-        MISSING: missing[:, None],
-    }
-
-
-def _chunk_size(arrays: dict[str, Any]) -> int:
-    return rows_per_chunk(
-        2 * sum(a.dtype.itemsize * math.prod(a.shape[1:]) for a in arrays.values())
-    )
-
-
-def _discrete(path: Path, actions: Array, start: int) -> Array:
-    actions = _one_per_row(path, "actions", actions)
-    wrong = ~np.isfinite(actions) | (actions != np.floor(actions))
-    _refuse(path, "actions", actions, wrong, start, "a whole number")
-    return actions.astype(np.int64)
-
-
-def _one_per_row(path: Path, name: str, rows: Array) -> Array:
-    if rows.size != len(rows):
-        raise InputError(
-            f"'{name}' in {path} has rows of shape {list(rows.shape[1:])}, not one value per "
-            "step. Export the dataset again."
-        )
-    return rows.reshape(-1)
-
-
-def _refuse(path: Path, name: str, rows: Array, wrong: Array, start: int, expected: str) -> None:
-    if wrong.any():
-        row = int(wrong.argmax())
-        found = "NaN" if np.isnan(rows[row]) else rows[row]
-        raise InputError(
-            f"'{name}' in {path} is {found} at row {start + row}, not {expected}. Correct that row."
-        )
+def _read_actions(column: Column, discrete: bool, start: int, stop: int) -> Array:
+    return read_choices(column, start, stop) if discrete else column.read(start, stop)

@@ -1,4 +1,4 @@
-"""Opening HDF5 files and their arrays, with errors that name the file."""
+"""Opening HDF5 files, with errors that name the file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.errors import InputError, one_line
+from rbtool.formats.hdf5_groups import Group
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_METADATA_CACHE_BYTES = 1 << 20
 
 
 def is_hdf5(path: Path) -> bool:
@@ -18,13 +20,16 @@ def is_hdf5(path: Path) -> bool:
 
 
 @contextmanager
-def open_hdf5(path: Path) -> Iterator[Any]:
+def open_hdf5(path: Path, *, by_episode: bool = False) -> Iterator[Group]:
+    """`by_episode` suits many small arrays, each of which would set up a cache of its own."""
     import h5py  # Slow to import, and most commands never need it.
 
+    cache = {"rdcc_nslots": 61} if by_episode else {}
     try:
-        with h5py.File(path, "r", locking="best-effort") as file:
-            yield file
-    except InputError:
+        with h5py.File(path, "r", locking="best-effort", **cache) as file:
+            limit_metadata_cache(file)
+            yield Group.root(file)
+    except (InputError, PermissionError):
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
@@ -32,34 +37,9 @@ def open_hdf5(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def get_array(file: Any, name: str) -> Any:
-    """An array whose data is in this very file, unread."""
-    import h5py
-
-    link = file.get(name, getlink=True)
-    if link is None:
-        raise InputError(f"{file.filename} has no '{name}' array. Export the dataset again.")
-    array = file[name] if isinstance(link, h5py.HardLink) else None
-    if not isinstance(array, h5py.Dataset) or array.external or array.is_virtual:
-        raise InputError(
-            f"'{name}' in {file.filename} is a link or a group, not an array stored in the file. "
-            "Export the dataset again as one file."
-        )
-    return array
-
-
-def get_rows(file: Any, names: list[str]) -> dict[str, Any]:
-    """Numeric arrays that have one row per step, unread."""
-    arrays = {name: get_array(file, name) for name in names}
-    for name, array in arrays.items():
-        if not array.shape or array.dtype.kind not in "biuf":
-            raise InputError(
-                f"'{name}' in {file.filename} is not an array of numbers with one row per step. "
-                "Export the dataset again."
-            )
-        if len(array) != len(arrays[names[0]]):
-            raise InputError(
-                f"'{name}' in {file.filename} has {len(array):,} rows, and '{names[0]}' has "
-                f"{len(arrays[names[0]]):,}. Export the dataset again with one row per step."
-            )
-    return arrays
+def limit_metadata_cache(file: Any) -> None:
+    """HDF5 counts its cache in bytes on disk, and each takes about twenty in memory."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)

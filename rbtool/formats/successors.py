@@ -49,6 +49,24 @@ def paired_chunks(chunks: Iterable[Steps]) -> Iterator[Steps]:
         yield with_successors(held, _ends(held))
 
 
+def with_missing(steps: Steps, missing: Array) -> Steps:
+    """Flag stored successors as lost, and replace each by a copy of its observation."""
+    marked = steps | {MISSING: missing[:, None]}
+    for key, rows in steps.items():
+        if is_under(key, OBSERVATION):
+            marked["next", *key] = steps["next", *key].copy()
+            marked["next", *key][missing] = rows[missing]
+    return marked
+
+
+def rows_differ(first: Array, second: Array) -> Array:
+    """For each row, whether any of its values differs. NaN equals NaN."""
+    differs = first != second
+    if first.dtype.kind == "f" and differs.any():
+        differs &= ~(np.isnan(first) & np.isnan(second))
+    return differs.any(axis=tuple(range(1, differs.ndim)))
+
+
 def episode_ids(ends: Array, first: int) -> Array:
     """An id for each row, counted up from `first` after each end."""
     return first + np.cumsum(ends, dtype=np.int64) - ends

@@ -1,0 +1,33 @@
+"""Episodes in main_data.hdf5: a group for each."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from rbtool.data.steps import Key
+from rbtool.formats.hdf5 import open_hdf5
+from rbtool.formats.hdf5_groups import Group
+from rbtool.formats.minari.episodes import Episode
+
+MAIN_FILE = "main_data.hdf5"
+EPISODE_PREFIX = "episode_"
+TUPLE_PREFIX = "_index_"
+
+
+@contextmanager
+def hdf5_episodes(path: Path) -> Iterator[Iterator[Episode]]:
+    with open_hdf5(path, by_episode=True) as root:
+        names = root.numbered(EPISODE_PREFIX)
+        yield (_episode(number, root.group(name)) for number, name in names)
+
+
+def _episode(number: int, group: Group) -> Episode:
+    columns = {_key(path): array for path, array in group.arrays().items()}
+    return Episode(number, group, columns, group.count_attribute("total_steps"))
+
+
+@lru_cache(maxsize=1024)
+def _key(path: Key) -> Key:
+    return tuple(re.sub(rf"^{TUPLE_PREFIX}(?=\d+$)", "", name) for name in path)

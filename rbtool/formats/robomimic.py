@@ -1,0 +1,187 @@
+"""Reading robomimic's HDF5 files and Isaac Lab's variant: a group for each demonstration."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.metadata import EnvRecipe
+from rbtool.data.steps import (
+    ACTION,
+    DONE,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Key,
+    Steps,
+    take_rows,
+)
+from rbtool.formats.extras import INFO, Extras
+from rbtool.formats.gathering import gathered
+from rbtool.formats.hdf5 import is_hdf5, open_hdf5
+from rbtool.formats.hdf5_groups import Group
+from rbtool.formats.stored_columns import (
+    Columns,
+    block_size,
+    blocks,
+    columns_under,
+    common_length,
+    read_rewards,
+    require_members,
+    require_successors,
+)
+from rbtool.formats.successors import with_successors
+from rbtool.formats.tallies import RowTally
+
+_ROOTS = {"obs": OBSERVATION, "actions": ACTION, "next_obs": NEXT_OBSERVATION}
+_OWN = (*_ROOTS, "rewards")
+_SPLIT: Key = ("split",)
+
+
+def open_robomimic(path: Path) -> Dataset | None:
+    if not is_hdf5(path):
+        return None
+    with open_hdf5(path) as root:
+        if not root.has_group("data"):
+            return None
+        data = root.group("data")
+        attributes = data.attributes()
+        if "env_args" in attributes or data.numbered("demo_"):
+            return Robomimic(path, attributes)
+    return None
+
+
+class Robomimic(Dataset):
+    format = "robomimic"
+
+    def __init__(self, path: Path, attributes: dict[str, Any]) -> None:
+        super().__init__(path)
+        self._declared_total = attributes.get("total")
+        self._extras: Extras | None = None
+        if "env_args" in attributes:
+            self._read_env(attributes["env_args"])
+
+    def chunks(self) -> Iterator[Steps]:
+        with open_hdf5(self.path, by_episode=True) as root:
+            yield from gathered(self, self._pieces(root))
+
+    def _pieces(self, root: Group) -> Iterator[tuple[int, Steps]]:
+        data = root.group("data")
+        demos = data.numbered("demo_")
+        extras = self._extras = self._extras or self._survey(data, demos)
+        splits = self._splits(root, extras, {name for _, name in demos})
+        extras.report(self)
+        total, misdeclared = 0, RowTally()
+        for number, name in demos:
+            demo = data.group(name)
+            arrays = demo.arrays()
+            length = _length(demo, arrays)
+            if demo.count_attribute("num_samples") not in (None, length):
+                misdeclared.add_row(total)
+            for start, stop in blocks(length, block_size(arrays.values())):
+                steps = _read_steps(arrays, start, stop, length)
+                for key, extra in extras.kept.items():
+                    rows = arrays[key].read(start, stop)
+                    steps[INFO + key] = rows.astype(extra.dtype, copy=False)
+                for key, members in splits.items():
+                    steps[_SPLIT + key] = np.full(stop - start, name in members)
+                yield number, steps
+            total += length
+        if misdeclared.count:
+            message = f"In {misdeclared.count:,} demos, 'num_samples' is not the number of actions."
+            self._note_mismatch("num_samples", message, misdeclared.first)
+        if self._declared_total not in (None, total):
+            message = f"The file declares {self._declared_total} steps, and holds {total:,}."
+            self._note_mismatch("total", message, [])
+
+    def _survey(self, data: Group, demos: list[tuple[int, str]]) -> Extras:
+        extras, names = Extras(), set[str]()
+        for _, name in demos:
+            demo = data.group(name)
+            arrays = demo.arrays()
+            if length := _length(demo, arrays):
+                extras.see({key: one for key, one in arrays.items() if key[0] not in _OWN}, length)
+                names |= {key[0] for key in arrays}
+            else:
+                extras.skip((name,), "no steps")
+        # Isaac Lab's has one row, so it would pass for a field where each demo has one step.
+        for key in [key for key in extras.kept if key[0] == "initial_state"]:
+            extras.skip(key, "not per step")
+        message = "The file has no end flags, so each demo counts as one truncated episode."
+        if "dones" in names:
+            kept = " It is kept as 'info.dones'." if ("dones",) in extras.kept else ""
+            message = (
+                "Each demo counts as one truncated episode. 'dones' can mean success, the last "
+                f"step or either, so it ends and terminates nothing.{kept}"
+            )
+        self.note(Problem("inferred_episode_ends", "info", message))
+        if names and "obs" not in names:
+            message = (
+                "The demos have no 'obs', and 'states' is the simulator's state. To train on them, "
+                "extract observations with robomimic's dataset_states_to_obs.py."
+            )
+            self.note(Problem("no_observations", "warning", message))
+        return extras
+
+    def _splits(self, root: Group, extras: Extras, demos: set[str]) -> dict[Key, set[str]]:
+        """The demos that each mask lists."""
+        splits: dict[Key, set[str]] = {}
+        for key, array in (root.group("mask").arrays() if "mask" in root else {}).items():
+            if len(array.shape) != 1 or (array.shape[0] and array.content != "text"):
+                extras.skip(("mask", *key), "not a list of demos")
+                continue
+            spans = blocks(array.shape[0], block_size([array]))
+            splits[key] = {name for span in spans for name in array.read(*span)}
+            if absent := splits[key] - demos:
+                message = (
+                    f"'{array.name}' lists {len(absent):,} demos that the file lacks, such as "
+                    f"'{min(absent)}'."
+                )
+                self._note_mismatch(array.name, message, [])
+        return splits
+
+    def _read_env(self, text: Any) -> None:
+        try:
+            arguments = json.loads(text)
+            name, kwargs = arguments["env_name"], dict(arguments.get("env_kwargs") or {})
+        except (ValueError, TypeError, KeyError, RecursionError):
+            message = "'env_args' is not JSON with an 'env_name', so the environment is unknown."
+            self.note(Problem("skipped_metadata", "warning", message, field="env_args"))
+            return
+        self.metadata.env = EnvRecipe(str(name), kwargs) if name else None
+        details = {key: value for key, value in arguments.items() if key != "env_kwargs"}
+        self.metadata.provenance.append(details | {"format": self.format})
+
+    def _note_mismatch(self, name: str, message: str, rows: list[int]) -> None:
+        advice = "The data was read as it is. Check that the file is whole."
+        self.note(Problem("metadata_mismatch", "warning", f"{message} {advice}", rows, name))
+
+
+def _length(demo: Group, arrays: Columns) -> int:
+    if not arrays:
+        return 0
+    actions = require_members(arrays, "actions", demo)
+    require_successors(columns_under(arrays, "obs"), columns_under(arrays, "next_obs"), demo)
+    own = (array for key, array in arrays.items() if key[0] in _OWN)
+    return common_length([*actions.values(), *own])
+
+
+def _read_steps(arrays: Columns, start: int, stop: int, length: int) -> Steps:
+    span = start, min(stop + 1, length)  # The extra row is the successor of the block's last.
+    ends = (np.arange(*span) == length - 1)[:, None]
+    steps = {
+        root + key: array.read(*span)
+        for name, root in _ROOTS.items()
+        for key, array in columns_under(arrays, name).items()
+    }
+    if ("rewards",) in arrays:
+        steps[REWARD] = read_rewards(arrays["rewards",], *span)[:, None]
+    steps |= {TERMINATED: np.zeros_like(ends), TRUNCATED: ends, DONE: ends}
+    if not columns_under(arrays, "next_obs"):
+        steps = with_successors(steps, ends)
+    return take_rows(steps, slice(stop - start))
