@@ -1,9 +1,11 @@
 """The columns of a Parquet file as NumPy arrays, a batch at a time."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,23 +44,16 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
 def record_batches(path: Path, file: Any, names: Sequence[str] | None = None) -> Iterator[Any]:
     """Batches of about `CHUNK_BYTES`, of the named columns or of all."""
-    metadata = file.metadata
-    for number in range(metadata.num_row_groups):
-        group = metadata.row_group(number)
-        if not group.num_rows:
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        if group.num_rows < 1:
             continue
-        # Encoded columns can be far smaller than their values, so the values are counted too.
-        size = sum(
-            max(column.total_uncompressed_size, 4 * column.num_values)
-            for column in map(group.column, range(group.num_columns))
-            if names is None
-            or f"{column.path_in_schema}.".startswith(tuple(f"{n}." for n in names))
-        )
-        row_size = size // group.num_rows
-        limits.require_size(path, "its columns", [metadata.num_rows, row_size], 1)
-        yield from file.iter_batches(
-            rows_per_chunk(2 * row_size), row_groups=[number], columns=names, use_threads=False
-        )
+        declared = [file.metadata.num_rows, group.total_byte_size // group.num_rows]
+        limits.require_size(path, "its columns", declared, 1)
+        read = partial(file.iter_batches, row_groups=[number], columns=names, use_threads=False)
+        # Encoded columns can be far smaller than their values, so a row is measured.
+        for first in itertools.islice(read(1), 1):
+            yield from filter(len, read(rows_per_chunk(2 * first.nbytes)))
 
 
 def batch_arrays(path: Path, batch: Any) -> dict[Key, Array | None]:
@@ -121,5 +116,6 @@ def _tensor_shape(field: Any) -> Sequence[int] | None:
             shape = json.loads(entry) if entry.startswith(b"[") else load_plain(entry)
         except (ValueError, RecursionError, NotPlainPickleError):
             return None
-    is_shape = isinstance(shape, list | tuple) and len(shape) <= limits.MOST_DEPTH
-    return shape if is_shape and all(type(size) is int and size > 0 for size in shape) else None
+    if not isinstance(shape, list | tuple) or len(shape) > limits.MOST_DEPTH:
+        return None
+    return shape if all(type(size) is int and size > 0 for size in shape) else None

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rbtool.data import limits
-from rbtool.data.dataset import Dataset
+from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
     ACTION,
@@ -54,8 +54,11 @@ class Rllib(Dataset):
         self._shards, self._allow_pickle = list(filter(is_shard, files)), allow_pickle
         entry = notes.origin(self.format, source, files=len(self._shards))
         super().__init__(source, Metadata(provenance=[entry]))
-        if others := sorted(file.name for file in set(files) - set(self._shards)):
-            self.note(notes.skipped_fields(others, "not RLlib data", "skipped_files"))
+        if others := sorted(set(files) - set(self._shards)):
+            message = f"Skipped {notes.listed(file.name for file in others)}: not RLlib data."
+            suffixes = {shard.suffix for shard in self._shards}
+            may_be_damaged = any(file.suffix in suffixes for file in others)
+            self.note(Problem("skipped_files", "warning" if may_be_damaged else "info", message))
 
     def chunks(self) -> Iterator[Steps]:
         chunks = gathered(self._steps())

@@ -1,9 +1,10 @@
 """RLlib's JSON Lines and Parquet files as batches of arrays, under RLlib's own names."""
 
+import itertools
 import json
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,15 @@ END_FLAGS = ("dones", "terminateds", "truncateds")
 ESSENTIAL = {"obs", "new_obs", "actions", "rewards", "eps_id", *END_FLAGS}
 _BATCH_TYPES = ("SampleBatch", "MultiAgentBatch")
 _MOST_LINE_BYTES = 1 << 30
+_MOST_STACKED_STEPS = 256
+
+
+class _Record(NamedTuple):
+    """A line or a row: one step, or a batch of them."""
+
+    place: str
+    content: dict[str, Any]
+    size: int
 
 
 def is_shard(path: Path) -> bool:
@@ -43,7 +53,7 @@ def is_shard(path: Path) -> bool:
     if any(f'"{name}"'.encode() in start for name in _BATCH_TYPES):
         return True
     try:
-        record = next(_json_records(path))[1]
+        record = next(_json_records(path)).content
     except InputError:
         return False
     return record.get("type") in _BATCH_TYPES or _has_own_columns(record)
@@ -60,7 +70,7 @@ def read_shard(path: Path, allow_pickle: bool) -> Iterator[Batch]:
             if _is_batch(first) or any(map(is_packed, first.values())):
                 size = batch.nbytes // len(batch)
                 rows = enumerate(batch.to_pylist(), row)
-                records = ((f"row {number} of {path}", record, size) for number, record in rows)
+                records = (_Record(f"row {number} of {path}", one, size) for number, one in rows)
                 yield from _join(records, allow_pickle)
             else:
                 yield batch_arrays(path, batch)
@@ -73,8 +83,7 @@ def _has_own_columns(names: Collection[str]) -> bool:
     return has_steps and any(name in names for name in END_FLAGS)
 
 
-def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any], int]]:
-    """Each line's place, content and size."""
+def _json_records(path: Path) -> Iterator[_Record]:
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_BYTES), b""), 1):
             if line.isspace():
@@ -87,16 +96,14 @@ def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any], int]]:
                 raise damaged(path, f"line {number} is not JSON ({cause})") from error
             if not isinstance(record, dict):
                 raise damaged(path, f"line {number} is not a JSON object")
-            yield place, record, len(line)
+            yield _Record(place, record, len(line))
 
 
-def _join(
-    records: Iterable[tuple[str, dict[str, Any], int]], allow_pickle: bool
-) -> Iterator[Batch]:
-    """Gather records that have the same columns. A record is one step, or a batch of them."""
+def _join(records: Iterable[_Record], allow_pickle: bool) -> Iterator[Batch]:
+    """Gather records that have the same columns."""
     held: dict[Key, list[Any] | None] = {}
     held_bytes = 0
-    for place, record, size in records:
+    for place, record, size in _as_batches(records):
         for part in _by_policy(place, record):
             columns = _columns(place, part, allow_pickle)
             # Python's objects take several times the room of their text.
@@ -115,6 +122,24 @@ def _join(
         yield {key: _to_array(rows) for key, rows in held.items()}
 
 
+def _as_batches(records: Iterable[_Record]) -> Iterator[_Record]:
+    """Stack runs of single steps, which would be slow to take apart one by one."""
+    for names, run in itertools.groupby(records, _names_of_step):
+        if names is None:
+            yield from run
+            continue
+        for first in run:
+            count = min(rows_per_chunk(2 * first.size), _MOST_STACKED_STEPS)
+            steps = [first, *itertools.islice(run, count - 1)]  # noqa: B031
+            columns = {name: [step.content[name] for step in steps] for name in names}
+            size = sum(step.size for step in steps)
+            yield _Record(f"the run of steps from {first.place}", columns, size)
+
+
+def _names_of_step(record: _Record) -> list[str] | None:
+    return None if _is_batch(record.content) else list(record.content)
+
+
 def _by_policy(place: str, record: dict[str, Any]) -> list[dict[str, Any]]:
     batches = record.get(POLICY[0])
     if batches is None:
@@ -126,12 +151,11 @@ def _by_policy(place: str, record: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _is_batch(record: dict[str, Any]) -> bool:
     marker = record.get("eps_id", record.get("rewards"))
-    return isinstance(marker, list) or is_packed(marker)
+    return isinstance(marker, list) or is_packed(marker) or POLICY[0] in record
 
 
 def _columns(place: str, record: dict[str, Any], allow_pickle: bool) -> dict[Key, Any]:
     """Each column's rows, or None for one that does not have a row for each step."""
-    is_batch = _is_batch(record)
     columns: dict[Key, Any] = {}
 
     def add(key: Key, rows: Any) -> None:
@@ -152,7 +176,7 @@ def _columns(place: str, record: dict[str, Any], allow_pickle: bool) -> dict[Key
 
     for name, value in record.items():
         if name not in ("type", *POLICY):
-            add((name,), value if is_batch else [value])
+            add((name,), value)
     limits.require_field_count(place, len(columns))
 
     essential = [key for key in columns if key[0] in ESSENTIAL]
@@ -172,7 +196,6 @@ def _columns(place: str, record: dict[str, Any], allow_pickle: bool) -> dict[Key
 
 def _to_array(rows: list[Any] | None) -> Array | None:
     try:
-        array = None if rows is None else np.array(rows)
+        return None if rows is None else np.array(rows)
     except ValueError:
         return None
-    return array

@@ -227,3 +227,11 @@ def test_a_persons_log_is_not_claimed(tmp_path):
     (tmp_path / "settings.json").write_text("{\n}")
     assert open_rllib(path, [path], False) is None
     assert open_rllib(tmp_path, [tmp_path], False) is None
+
+
+def test_a_file_like_the_shards_that_is_not_read_is_a_warning(tmp_path):
+    write_lines(tmp_path / "0.json", [batch()])
+    (tmp_path / "1.json").write_text('{"eps_id": [1, ')
+    (note,) = open_rllib(tmp_path, [tmp_path], False).notes
+    assert (note.kind, note.severity) == ("skipped_files", "warning")
+    assert "'1.json'" in note.message
