@@ -22,7 +22,7 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError
 from rbtool.formats.gathering import gathered
 from rbtool.formats.hdf5 import is_hdf5, open_hdf5
-from rbtool.formats.hdf5_groups import Group
+from rbtool.formats.hdf5_groups import Group, single_value
 from rbtool.formats.stored_columns import (
     Column,
     Columns,
@@ -62,7 +62,9 @@ class D3rlpyV1(Dataset):
             ends_name = "episode_terminals" if "episode_terminals" in root else "terminals"
             names = ["observations", "actions", "rewards", "terminals", ends_name]
             arrays = {name: root.array(name) for name in names}
-            discrete = "discrete_action" in root and bool(root.array("discrete_action").value())
+            discrete = "discrete_action" in root and bool(
+                single_value(root.array("discrete_action"))
+            )
             length, size = common_length(arrays.values()), block_size(arrays.values())
             episodes, stray = 0, list[int]()
             for start, stop in blocks(length, size):
@@ -111,8 +113,8 @@ class D3rlpyV2(Dataset):
     _discrete: bool | None = None
 
     def chunks(self) -> Iterator[Steps]:
-        with open_hdf5(self.path, by_episode=True) as root:
-            count = root.array("num_episodes").value()
+        with open_hdf5(self.path) as root:
+            count = single_value(root.array("num_episodes"))
             limits.require_size(self.path, "num_episodes", [count], 1)
             if self._discrete is None:
                 self._discrete = self._is_discrete(root, count)
@@ -122,7 +124,7 @@ class D3rlpyV2(Dataset):
     def _pieces(self, root: Group, episode: int) -> Iterator[tuple[int, Steps]]:
         observations = self._observations(root, f"observations_{episode}")
         actions, rewards = root.array(f"actions_{episode}"), root.array(f"rewards_{episode}")
-        terminated = bool(root.array(f"terminated_{episode}").value())
+        terminated = bool(single_value(root.array(f"terminated_{episode}")))
         columns = [*observations.values(), actions, rewards]
         length = common_length(columns)
         for start, stop in blocks(length, block_size(columns)):

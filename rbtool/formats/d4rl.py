@@ -23,7 +23,7 @@ from rbtool.data.steps import (
 )
 from rbtool.formats.extras import INFO, RESERVED_NAMES, SUCCESSOR_MISSING, Extras
 from rbtool.formats.hdf5 import is_hdf5, open_hdf5
-from rbtool.formats.hdf5_groups import Group, StoredArray
+from rbtool.formats.hdf5_groups import Group, single_value
 from rbtool.formats.stored_columns import (
     Columns,
     block_size,
@@ -55,7 +55,7 @@ def open_d4rl(path: Path) -> Dataset | None:
         values = {
             "/".join(key): value
             for key, array in arrays.items()
-            if isinstance(array, StoredArray) and (value := array.value()) is not None
+            if (value := single_value(array)) is not None
         }
     return D4rl(path, Metadata(provenance=[values | {"format": "d4rl"}] if values else []))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.steps import Key
+from rbtool.data.steps import Key, dotted
 from rbtool.formats.stored_columns import Column
 
 INFO: Key = ("info",)
@@ -77,3 +77,27 @@ def listed(names: Iterable[str]) -> str:
     names = list(names)
     rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + rest
+
+
+def info_paths(keys: Iterable[Key]) -> dict[Key, Key]:
+    """Where each field goes among a format's infos. One whose place is taken gets none."""
+    paths: dict[Key, Key] = {}
+    arrays, groups = {SUCCESSOR_MISSING}, set[Key]()
+    for key in keys:
+        path = key[1:] if key[:1] == INFO and key != INFO else key
+        parents = {path[:depth] for depth in range(1, len(path))}
+        if path not in arrays and path not in groups and not parents & arrays:
+            paths[key] = path
+            arrays.add(path)
+            groups |= parents
+    return paths
+
+
+def moved_to_infos(paths: Mapping[Key, Key], target: str) -> list[str]:
+    """A sentence on the fields that will read back under another name."""
+    names = listed(f"'{dotted(key)}'" for key in paths if key[:1] != INFO)
+    return (
+        [f"These fields were put among the infos, the only place {target} has: {names}."]
+        if names
+        else []
+    )

@@ -20,15 +20,14 @@ def is_hdf5(path: Path) -> bool:
 
 
 @contextmanager
-def open_hdf5(path: Path, *, by_episode: bool = False) -> Iterator[Group]:
-    """`by_episode` suits many small arrays, each of which would set up a cache of its own."""
+def open_hdf5(path: Path) -> Iterator[Group]:
     import h5py  # Slow to import, and most commands never need it.
 
-    cache = {"rdcc_nslots": 61} if by_episode else {}
     try:
-        with h5py.File(path, "r", locking="best-effort", **cache) as file:
+        with h5py.File(path, "r", locking="best-effort") as file, path.open("rb") as raw:
             limit_metadata_cache(file)
-            yield Group.root(file)
+            is_usual = file.id.get_create_plist().get_sizes() == (8, 8) and not file.userblock_size
+            yield Group(path, "", h5py.h5g.open(file.id, b"/"), raw if is_usual else None)
     except (InputError, PermissionError):
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -4,63 +4,26 @@ This uses h5py's low-level API: its high-level objects cost more than reading a 
 """
 
 import re
-from functools import lru_cache
-from typing import Any, Self
+from collections import deque
+from collections.abc import Container
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from rbtool.data import limits
-from rbtool.data.steps import Array, Key
+from rbtool.data.steps import Key
 from rbtool.errors import InputError
-from rbtool.formats.stored_columns import Columns, Content
+from rbtool.formats.hdf5_arrays import StoredArray, not_stored
+from rbtool.formats.hdf5_small import small_array
+from rbtool.formats.stored_columns import Column, Columns
 
-
-class StoredArray:
-    """A `Column` in an HDF5 file."""
-
-    def __init__(self, source: object, name: str, handle: Any) -> None:
-        import h5py
-
-        self.source, self.name, self._handle = source, name, handle
-        creation = handle.get_create_plist()
-        if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
-            raise _not_stored(source, name)
-        self._space = handle.get_space()
-        self.shape: tuple[int, ...] = self._space.shape or ()
-        self.dtype, self.content, self._memory_type = _described(handle.get_type().encode())
-        limits.require_size(source, name, self.shape, self.dtype.itemsize)
-
-    def read(self, start: int, stop: int) -> Array:
-        import h5py
-
-        rows = np.empty((min(stop, self.shape[0]) - start, *self.shape[1:]), self.dtype)
-        if rows.shape == self.shape:
-            self._handle.read(h5py.h5s.ALL, h5py.h5s.ALL, rows, self._memory_type)
-        elif rows.size:
-            self._space.select_hyperslab((start,) + (0,) * (rows.ndim - 1), rows.shape)
-            memory = h5py.h5s.create_simple(rows.shape)
-            self._handle.read(memory, self._space, rows, self._memory_type)
-        return _decoded(rows) if self.content == "text" else rows
-
-    def value(self) -> Any:
-        """A single number or text as a Python value. None for any other array."""
-        import h5py
-
-        if self.content not in ("numbers", "text") or self._space.get_simple_extent_npoints() != 1:
-            return None
-        return plain(np.asarray(h5py.Dataset(self._handle)[()]).item())
+_HARD_LINK = 0
 
 
 class Group:
-    def __init__(self, source: object, name: str, handle: Any, known_groups: set[str]) -> None:
-        self.source, self.name, self._handle = source, name, handle
-        self._known_groups = known_groups
-
-    @classmethod
-    def root(cls, file: Any) -> Self:
-        import h5py
-
-        return cls(file.filename, "", h5py.h5g.open(file.id, b"/"), set())
+    def __init__(self, source: object, name: str, handle: Any, raw: BinaryIO | None) -> None:
+        """`raw` is the file, opened again to read small arrays from its bytes."""
+        self.source, self.name, self._handle, self._raw = source, name, handle, raw
 
     def __str__(self) -> str:
         return f"'{self.name}' in {self.source}" if self.name else str(self.source)
@@ -75,35 +38,34 @@ class Group:
         return sorted((int(match[1]), match[0]) for match in matches if match)
 
     def has_group(self, name: str) -> bool:
-        return isinstance(self._member(name, is_group=True), Group)
+        return name in self and isinstance(self._member(name), Group)
 
     def group(self, name: str) -> "Group":
-        member = self._member(name, is_group=True)
+        member = self._member(name) if name in self else None
         if not isinstance(member, Group):
             raise InputError(f"{self} has no '{name}' group. Export the dataset again.")
         return member
 
-    def array(self, name: str) -> StoredArray:
-        member = self._member(name, is_group=False)
-        if not isinstance(member, StoredArray):
+    def array(self, name: str) -> Column:
+        member = self._member(name) if name in self else None
+        if member is None or isinstance(member, Group):
             raise InputError(f"{self} has no '{name}' array. Export the dataset again.")
         return member
 
-    def arrays(self) -> Columns:
-        """Every array below this group, by its path."""
+    def arrays(self, skipping: Container[str] = ()) -> Columns:
+        """Every array below this group, by its path, but for the members named in `skipping`."""
         found: Columns = {}
-        waiting: list[tuple[Key, Group]] = [((), self)]
+        waiting: deque[tuple[Key, Group]] = deque([((), self)])
         seen = 0
         while waiting:
-            path, group = waiting.pop()
+            path, group = waiting.popleft()
             links = group._links()
             # A cycle of groups meets one of these limits.
             limits.require_depth(self.source, len(path))
             limits.require_field_count(self.source, seen := seen + len(links))
-            for name, link_type in links.items():
-                member = group._open(name, link_type, is_group=name in self._known_groups)
+            for name, address in links.items():
+                member = None if not path and name in skipping else group._open(name, address)
                 if isinstance(member, Group):
-                    self._known_groups.add(name)
                     waiting.append(((*path, name), member))
                 elif member is not None:
                     found[*path, name] = member
@@ -130,36 +92,44 @@ class Group:
             return None
         return int(values[0]) if values[0] >= 0 and values[1] == -1 else None
 
-    def _links(self) -> dict[str, int]:
-        links: dict[str, int] = {}
+    def _links(self) -> dict[str, int | None]:
+        links: dict[str, int | None] = {}
 
         def add(name: bytes, link: Any) -> None:
-            links[name.decode()] = link.type
+            links[name.decode()] = _address(link)
 
-        self._handle.links.iterate(add, info=True)
+        if len(self._handle):
+            self._handle.links.iterate(add, info=True)
         return links
 
-    def _member(self, name: str, is_group: bool) -> "Group | StoredArray | None":
-        if name not in self:
-            return None
-        return self._open(name, self._handle.links.get_info(name.encode()).type, is_group)
+    def _member(self, name: str) -> "Group | Column | None":
+        return self._open(name, _address(self._handle.links.get_info(name.encode())))
 
-    def _open(self, name: str, link_type: int, is_group: bool) -> "Group | StoredArray | None":
-        """`is_group` is a guess, which saves time where it is right."""
+    def _open(self, name: str, address: int | None) -> "Group | Column | None":
         import h5py
 
         path = f"{self.name}/{name}" if self.name else name
-        if link_type != h5py.h5l.TYPE_HARD or "/" in name:
-            raise _not_stored(self.source, path)
-        try:
-            handle = (h5py.h5g if is_group else h5py.h5d).open(self._handle, name.encode())
-        except (KeyError, ValueError):
-            handle = h5py.h5o.open(self._handle, name.encode())
+        if address is None or "/" in name:
+            raise not_stored(self.source, path)
+        if self._raw and (array := small_array(self._raw, path, address)):
+            return array
+        handle = h5py.h5o.open(self._handle, name.encode())
         if isinstance(handle, h5py.h5d.DatasetID):
             return StoredArray(self.source, path, handle)
         if isinstance(handle, h5py.h5g.GroupID):
-            return Group(self.source, path, handle, self._known_groups)
+            return Group(self.source, path, handle, self._raw)
         return None
+
+
+def single_value(column: Column) -> Any:
+    """An array of one number or text, as a Python value. None for any other."""
+    is_single = column.content in ("numbers", "text") and column.shape in ((), (1,))
+    return column.read(0, 1).item() if is_single else None
+
+
+def _address(link: Any) -> int | None:
+    """Only a hard link has one. Any other may lead out of the file."""
+    return link.u if link.type == _HARD_LINK else None
 
 
 def plain(value: Any) -> Any:
@@ -171,31 +141,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if isinstance(value, str | int | float) else None
-
-
-@lru_cache(maxsize=256)
-def _described(encoded_type: bytes) -> tuple[np.dtype[Any], Content, Any]:
-    """The dtype to read an HDF5 type as, what it holds, and that dtype as an HDF5 type."""
-    import h5py
-
-    dtype = h5py.h5t.decode(encoded_type).dtype
-    content: Content = "other"
-    if dtype.kind in "biuf":
-        dtype, content = np.dtype(dtype.name), "numbers"  # In native byte order.
-    elif h5py.check_string_dtype(dtype):
-        content = "text"
-    elif h5py.check_vlen_dtype(dtype) == np.uint8:
-        content = "bytes"
-    return dtype, content, h5py.h5t.py_create(dtype)
-
-
-def _decoded(rows: Array) -> Array:
-    texts = (bytes(text).decode() for text in rows.flat)
-    return np.fromiter(texts, object, rows.size).reshape(rows.shape)
-
-
-def _not_stored(source: object, name: str) -> InputError:
-    return InputError(
-        f"'{name}' in {source} is a link, or has its data in other files, and rbtool follows "
-        "neither. Export the dataset again as one file."
-    )

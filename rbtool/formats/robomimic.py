@@ -67,7 +67,7 @@ class Robomimic(Dataset):
             self._read_env(attributes["env_args"])
 
     def chunks(self) -> Iterator[Steps]:
-        with open_hdf5(self.path, by_episode=True) as root:
+        with open_hdf5(self.path) as root:
             yield from gathered(self, self._pieces(root))
 
     def _pieces(self, root: Group) -> Iterator[tuple[int, Steps]]:

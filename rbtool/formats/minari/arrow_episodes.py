@@ -50,7 +50,7 @@ def arrow_episodes(folder: Path, suffix: str, metadata: Metadata) -> Iterator[It
             with ExitStack() as files:
                 table = _Table(current, files)
                 columns = table.columns(table.schema, (), shapes)
-                yield Episode(number, current, columns, _declared_steps(folder, name))
+                yield Episode(number, current, columns, partial(_declared_steps, folder, name))
 
     try:
         yield episodes()

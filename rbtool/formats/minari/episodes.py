@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class Episode(NamedTuple):
     """Where it is, for messages."""
     columns: Columns
     """By their paths. A Tuple's members are named "0", "1" and so on."""
-    declared_steps: int | None
+    declared_steps: Callable[[], int | None]
 
 
 class StepReader:

@@ -1,7 +1,7 @@
 """Reading Minari's datasets, in HDF5, Arrow and Parquet."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -100,15 +100,15 @@ class Minari(Dataset):
             yield from gathered(self, self._pieces(episodes, extras))
         extras.report(self)
 
-    def _episodes(self) -> AbstractContextManager[Iterator[Episode]]:
+    def _episodes(self, skipping: Container[str] = ()) -> AbstractContextManager[Iterator[Episode]]:
         if self._stored.is_dir():
             return arrow_episodes(self._stored, self._entries["data_format"], self.metadata)
-        return hdf5_episodes(self._stored)
+        return hdf5_episodes(self._stored, skipping)
 
     def _survey(self) -> Extras:
         """A field must be in every episode, so infos take a pass of their own."""
         extras = Extras(most_surplus=1)
-        with self._episodes() as episodes:
+        with self._episodes(skipping=_OWN - {"rewards"}) as episodes:
             for episode in episodes:
                 extras.see(_extras_of(episode), _length(episode))
                 for key in [key for key in extras.kept if key[0] != "infos"]:
@@ -125,7 +125,7 @@ class Minari(Dataset):
             length, start = _length(episode), rows
             if not extras.kept:  # The survey may have stopped before this episode.
                 extras.see(_extras_of(episode), length)
-            if episode.declared_steps not in (None, length):
+            if episode.declared_steps() not in (None, length):
                 misdeclared.add_row(start)
             if self._time_limit and length > self._time_limit:
                 overlong.add_row(start + self._time_limit)
