@@ -1,0 +1,267 @@
+"""A log's tables as a dataset. They are parsed once, when it is opened."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    EPISODE_ID,
+    MISSING,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    TIMESTAMP,
+    Array,
+    Steps,
+    outcome_fields,
+)
+from rbtool.errors import InputError
+from rbtool.formats.schema import Schema
+from rbtool.formats.tables import reporting
+from rbtool.formats.tables.actions import bounded_space
+from rbtool.formats.tables.arranging import Arrangement
+from rbtool.formats.tables.dtypes import are_choices, narrowest_dtype, whole_range
+from rbtool.formats.tables.files import Column, Table
+from rbtool.formats.tables.names import counted, listed, shown
+from rbtool.formats.tables.ordering import Ordering, order_by_time
+from rbtool.formats.tables.records import RecordReader
+from rbtool.formats.tables.roles import Assignment
+from rbtool.formats.tables.scratch import blocks, build
+from rbtool.formats.tables.vectors import parse_numbers
+
+_RESERVED = {"observation", "action", "action_mask", "next", "collector", "timestamp"}
+
+
+class Log(Dataset):
+    def __init__(self, path: Path, tables: Sequence[Table], schema: Schema) -> None:
+        super().__init__(path)
+        self.format, self._schema = tables[0].format, schema
+        self._assignment = assignment = Assignment(tables[0].header, schema)
+        self._roles = roles = assignment.roles
+        if not roles.observation:
+            assignment.observe_the_rest(_numeric_columns(tables[0], assignment).__contains__)
+            self.notes.append(reporting.guessed_observation(roles.observation))
+        if clash := _RESERVED.intersection(roles.keep):
+            raise InputError(f"keep names {listed(clash)}, which is a field of every step.")
+        if schema.encoding and all(table.is_typed for table in tables):
+            raise InputError(f"{tables[0].source} is not text. Remove encoding from the schema.")
+
+        reader = RecordReader(tables, assignment, schema)
+        self._records = records = reader.read()
+        self._arrays = records.arrays
+        self._check_widths()
+        ordering = Ordering(None, None, [])
+        if roles.time:
+            ordering = order_by_time(records, reader.times, roles.time, schema)
+        self._seconds, self._time_rules = ordering.seconds, reader.times.rules
+        if self._seconds is None:
+            roles.time = []
+            self._arrays.pop("unplaced", None)
+        formula = assignment.formula
+        self._reads_next = formula is not None and any(term.is_next for term in formula.terms)
+        self._arrangement = Arrangement(
+            records, self._seconds, ordering.order, schema, final_rows=self._reads_next
+        )
+        if not self._arrangement.timeline.kept.any():
+            causes = " ".join(note.message for note in self._arrangement.notes)
+            raise InputError(f"No step of {path} is left. {causes} Change the schema.")
+
+        self.notes += reporting.describe_tables(tables, assignment)
+        self.notes += ordering.notes + self._arrangement.notes
+        self._recoded = {role: labels.sort() for role, labels in records.labels.items()}
+        self._dtypes = {
+            "observation": self._dtype_of("observation", "next_observation"),
+            "action": self._describe_actions(),
+            **{f"kept:{name}": self._kept_dtype(name) for name in roles.keep},
+        }
+        if self._dtypes["observation"] == np.float64 and not records.typed & {*roles.observation}:
+            message = "Observations are float64, since float32 would blur a column's differences."
+            self.notes.append(Problem("wide_observations", "info", message))
+        self.metadata.observation_names = self._value_names("observation")
+        self._rewards = self._find_rewards()
+
+    def chunks(self) -> Iterator[Steps]:
+        timeline = self._arrangement.timeline
+        row_bytes = 2 * sum(values[0].nbytes for values in self._arrays.values())
+        for block in blocks(len(self._records), row_bytes):
+            positions = timeline.positions(block)
+            if len(positions := positions[timeline.kept[positions]]):
+                yield self._steps(positions)
+
+    def inferred_schema(self) -> dict[str, Any]:
+        labels = self.metadata.action_labels
+        return reporting.as_schema(self._schema, self._assignment, self._time_rules, labels)
+
+    def _steps(self, positions: Array) -> Steps:
+        arrangement, arrays = self._arrangement, self._arrays
+        timeline, is_followed = arrangement.timeline, arrangement.is_followed[positions]
+        rows = arrangement.records_at(positions)
+        following = arrangement.records_at(positions + is_followed)
+        dtype, is_stored = self._dtypes["observation"], "next_observation" in arrays
+        observations = arrays["observation"][rows].astype(dtype, copy=False)
+        successors = (
+            arrays["next_observation"][rows] if is_stored else arrays["observation"][following]
+        )
+        actions = self._values("action", rows)
+        steps = {
+            OBSERVATION: observations,
+            ACTION: actions.reshape(-1) if actions.dtype == np.int64 else actions,
+            NEXT_OBSERVATION: successors.astype(dtype, copy=False).reshape(observations.shape),
+            **outcome_fields(
+                positions if self._rewards is None else self._rewards[positions],
+                timeline.terminated[positions],
+                timeline.truncated[positions],
+            ),
+            EPISODE_ID: arrangement.episodes[positions],
+        }
+        if self._rewards is None:
+            del steps[REWARD]
+        if not is_stored and not self._reads_next:
+            steps[MISSING] = ~is_followed[:, None]
+        if "lost" in arrays:
+            steps[MISSING] = steps.get(MISSING, False) | (arrays["lost"][rows, None] > 0)
+        if "next_action_mask" in arrays:
+            steps["next", *ACTION_MASK] = arrays["next_action_mask"][rows] != 0
+        elif "action_mask" in arrays:  # After an episode's last row, no action is ruled out.
+            steps["next", *ACTION_MASK] = (arrays["action_mask"][following] != 0) | ~is_followed[
+                :, None
+            ]
+        if "action_mask" in arrays:
+            steps[ACTION_MASK] = arrays["action_mask"][rows] != 0
+        if self._seconds is not None:
+            steps[TIMESTAMP] = self._seconds[rows]
+        for name in self._roles.keep:
+            values = self._values(f"kept:{name}", rows)
+            if labels := self._records.labels.get(f"kept:{name}"):
+                values = np.array(labels.names, object)[values]
+            steps[(name,)] = values.reshape(len(rows), *self._records.shapes[name])
+        return steps
+
+    def _values(self, role: str, rows: Array) -> Array:
+        values = self._arrays[role][rows].astype(self._dtypes[role], copy=False)
+        return self._recoded[role][values] if role in self._recoded else values
+
+    def _check_widths(self) -> None:
+        for role in ("observation", "action_mask"):
+            now, after = self._arrays.get(role), self._arrays.get(f"next_{role}")
+            if now is not None and after is not None and now[0].size != after[0].size:
+                raise InputError(
+                    f"In {self.path}, the {role} has {counted(now[0].size, 'value')} and the next "
+                    f"one, in {listed(getattr(self._roles, f'next_{role}'))}, has {after[0].size}. "
+                    f"Name matching columns in a schema, as {role} and next_{role}."
+                )
+
+    def _dtype_of(self, *roles: str) -> np.dtype[Any]:
+        is_typed = not self._records.typed.isdisjoint(getattr(self._roles, roles[0]))
+        arrays = [self._arrays[role] for role in roles if role in self._arrays]
+        return narrowest_dtype(*arrays, exact=is_typed)
+
+    def _kept_dtype(self, name: str) -> np.dtype[Any]:
+        values = self._arrays[f"kept:{name}"]
+        whole = whole_range(values) if values.dtype == np.float64 else None
+        return np.dtype(np.int64) if whole and max(map(abs, whole)) < 2**53 else values.dtype
+
+    def _value_names(self, role: str) -> list[str] | None:
+        if self._arrays[role].ndim > 2:
+            return None
+        return [
+            f"{name}[{position}]" if self._records.shapes[name] else name
+            for name in getattr(self._roles, role)
+            for position in range(math.prod(self._records.shapes[name]))
+        ]
+
+    def _describe_actions(self) -> np.dtype[Any]:
+        """Fills in the metadata, and gives the actions' dtype."""
+        values, metadata = self._arrays["action"], self.metadata
+        metadata.action_names = self._value_names("action")
+        entries, labels = self._assignment.actions, self._records.labels.get("action")
+        is_bounded = any(action.low for action in entries.values())
+        if labels and is_bounded:
+            raise InputError(
+                f"The schema gives bounds for {listed(self._roles.action)}, which holds labels "
+                f"such as {shown(labels.names[0])}. Give `labels` instead."
+            )
+        whole = whole_range(values) if values[0].size == 1 and not is_bounded else None
+        is_discrete = bool(labels or (whole and are_choices(*whole)))
+        if labels:
+            metadata.action_labels = labels.names
+            metadata.action_space = spaces.Discrete(len(labels.names))
+        if whole and not (labels and labels.are_given):
+            self.notes.append(reporting.inferred_actions(metadata.action_labels, is_discrete))
+        if "action_mask" in self._arrays:
+            self._check_masks(whole if is_discrete else None)
+        if is_discrete:
+            return np.dtype(np.int64)
+        dtype = np.result_type(self._dtype_of("action"), np.float32)
+        if is_bounded:
+            covered = list(dict.fromkeys(entries.values()))
+            width = {name: math.prod(self._records.shapes[name]) for name in entries}
+            parts = [(one, sum(width[n] for n in entries if entries[n] is one)) for one in covered]
+            metadata.action_space = bounded_space(parts, values.shape[1:], dtype)
+        return dtype
+
+    def _check_masks(self, actions: tuple[int, int] | None) -> None:
+        count, labels = self._arrays["action_mask"][0].size, self._records.labels.get("action")
+        fits = actions is not None and actions[0] >= 0 and actions[1] < count
+        if not fits or (labels and not (labels.are_given and len(labels.names) == count)):
+            raise InputError(
+                f"The mask in {listed(self._roles.action_mask)} has {counted(count, 'flag')}, so "
+                f"the actions in {self.path} must be 0 to {count - 1}, or as many labels, which a "
+                "schema lists in the mask's order. Correct that, or `ignore` the mask."
+            )
+        self.metadata.action_space = spaces.Discrete(count)
+
+    def _find_rewards(self) -> Array | None:
+        """By position."""
+        formula, arrangement = self._assignment.formula, self._arrangement
+        if formula is None and not self._roles.reward:
+            self.notes.append(reporting.NO_REWARD)
+            return None
+        dtype = np.float64 if formula else self._dtype_of("reward")
+
+        def part(block: slice) -> Array:
+            positions = np.arange(block.start, block.stop)
+            rows = arrangement.records_at(positions)
+            if formula is None:
+                return self._arrays["reward"][rows].astype(dtype)
+            following = arrangement.records_at(positions + arrangement.is_followed[positions])
+            values = {
+                term: self._arrays["terms"][following if term.is_next else rows, place]
+                for place, term in enumerate(formula.terms)
+            }
+            with np.errstate(over="ignore"):
+                rewards = formula.compute(values, len(rows)).astype(np.float32)
+            if (wrong := ~np.isfinite(rewards) & arrangement.timeline.kept[block]).any():
+                raise InputError(
+                    f"{self._records.place(int(rows[wrong.argmax()]))}: the reward "
+                    f"{shown(formula.text)} is {rewards[wrong.argmax()]}. Guard its divisions, "
+                    "roots and logarithms with max or where."
+                )
+            return rewards
+
+        return build(len(self._records), part, 128)
+
+
+def _numeric_columns(table: Table, assignment: Assignment) -> set[str]:
+    """Those that start with numbers. A stray word among them is reported later, with its row."""
+    names = [name for name in table.header.columns if name not in assignment.ignored]
+    numeric = set()
+    for batch in table.batches(names):
+        for name in names:
+            for start in range(0, min(len(batch.rows), 30), 10):
+                some = slice(start, start + 10)
+                column = Column(table, name, batch.cells[name][some], batch.rows[some])
+                try:
+                    if not np.isnan(parse_numbers(column, table.decimal or ".")).all():
+                        numeric.add(name)
+                except InputError:
+                    continue
+        break
+    return numeric

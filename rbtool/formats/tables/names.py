@@ -1,0 +1,117 @@
+"""Matching names and labels however they are spelled, and wording lists of them."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+
+from rbtool.errors import InputError
+
+_UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*[^\d\[\]][^\[\]]*\])\s*$")
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+@lru_cache(maxsize=1 << 16)
+def name_key(name: str) -> str:
+    """The same for 'Next Obs[0]' and 'next_obs_0'."""
+    words = re.sub(r"(?<=\w)'", "_next_", _folded(name))
+    return re.sub(r"[\W_]+", "_", words).strip("_")
+
+
+def bare_key(name: str) -> str:
+    """Without a unit at the end: the same for 'Temp (°C)' and 'temp'."""
+    return name_key(_UNIT.sub("", name))
+
+
+def label_key(label: str) -> str:
+    """The same for ' Idle' and 'idle', and for '1.0' and '1'."""
+    return re.sub(r"^(-?\d+)[.,]0*$", r"\1", _folded(label))
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Sorts 2 before 10."""
+    parts = re.split(r"([0-9]{1,30})", name)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
+
+
+def in_vector_order(columns: Sequence[str]) -> list[str]:
+    """By number where the names differ in nothing else, and otherwise as they are."""
+    if len({re.sub(r"\d+", "", name_key(column)) for column in columns}) > 1:
+        return list(columns)
+    return sorted(columns, key=lambda column: natural_key(name_key(column)))
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    quoted = [shown(name) for name in names]
+    more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more
+
+
+def shown(cell: object) -> str:
+    """Text from a file, made fit for a message of one line."""
+    text = " ".join(str(cell).split())
+    return f"'{text[:60]}...'" if len(text) > 63 else f"'{text}'"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Header:
+    """A table's column names."""
+
+    def __init__(self, source: object, columns: Sequence[str]) -> None:
+        self.source, self.columns = source, list(columns)
+        self._indexes: list[dict[str, list[str]]] = [{} for _ in _SPELLINGS]
+        for column in columns:
+            for index, spelling in zip(self._indexes, _SPELLINGS, strict=True):
+                index.setdefault(spelling(column), []).append(column)
+
+    def find(self, name: str) -> str | None:
+        """The column of that name, if need be in another case or with a unit."""
+        wanted = (name, _folded(name), name_key(name), name_key(name))
+        for index, key in zip(self._indexes, wanted, strict=True):
+            if key and (found := index.get(key)):
+                if len(found) > 1:
+                    raise InputError(
+                        f"{self.source} has {len(found)} columns that could be {shown(name)}: "
+                        f"{listed(found)}. Give each a name of its own."
+                    )
+                return found[0]
+        return None
+
+    def matching(self, pattern: str) -> list[str]:
+        """A `*` stands for any text."""
+        if "*" not in pattern or pattern in self._indexes[0]:
+            return [column] if (column := self.find(pattern)) else []
+        for spelling in (_folded, lambda name: re.sub(r"[^\w*]+", "_", _folded(name))):
+            expression = re.compile(".*".join(map(re.escape, re.split(r"\*+", spelling(pattern)))))
+            if found := [one for one in self.columns if expression.fullmatch(spelling(one))]:
+                return in_vector_order(found)
+        return []
+
+    def suggest(self, name: str, otherwise: str | None = None) -> str:
+        """A sentence that offers the nearest column. A long unit must not hide it."""
+        close = difflib.get_close_matches(bare_key(name), self._indexes[-1], n=1)
+        if close:
+            return f"Did you mean {shown(self._indexes[-1][close[0]][0])}?"
+        return otherwise or f"It has {listed(self.columns, 20)}."
+
+    def require(self, key: str, patterns: Iterable[str]) -> list[str]:
+        """The columns that a key of the schema names."""
+        columns: list[str] = []
+        for pattern in patterns:
+            if not (found := self.matching(pattern)):
+                raise InputError(
+                    f"{self.source} has no column {shown(pattern)}, which the schema gives as "
+                    f"{key}. {self.suggest(pattern)}"
+                )
+            columns += found
+        return list(dict.fromkeys(columns))
+
+
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _folded, name_key, bare_key)

@@ -1,0 +1,108 @@
+"""Putting a log's rows in time order."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rbtool.data.dataset import Problem
+from rbtool.data.steps import Array
+from rbtool.errors import InputError
+from rbtool.formats.schema import Schema
+from rbtool.formats.tables.names import counted, listed
+from rbtool.formats.tables.records import Records
+from rbtool.formats.tables.scratch import blocks, gathered, stable_order
+from rbtool.formats.tables.timeline import Timeline, hold_values
+from rbtool.formats.tables.times import TimeReader
+from rbtool.formats.tables.zones import localize, refuse_clock_change
+
+_SPREADSHEET_DAYS = 30_000, 60_000
+
+
+class Ordering(NamedTuple):
+    seconds: Array | None
+    """None where a column that was only named like a time turned out not to be one."""
+    order: Array | None
+    """The rows, oldest first. None where they already are."""
+    notes: list[Problem]
+
+
+def order_by_time(
+    records: Records, times: TimeReader, columns: list[str], schema: Schema
+) -> Ordering:
+    seconds, local = times.finish()
+    unplaced, ids = records.arrays["unplaced"], records.arrays.get("episode")
+    if unplaced.all():
+        raise InputError(f"Every cell of {listed(columns)} is empty. `ignore` it in a schema.")
+    notes = []
+    if zone := times.rules.zone:
+        if repeated := localize(seconds, local, ids, zone, records.place):
+            message = (
+                f"{counted(repeated, 'row')} fell in an hour that a clock change repeated. Their "
+                "order in the log told the two passes apart."
+            )
+            notes.append(Problem("clock_change", "info", message))
+    elif times.has_local and times.has_absolute:
+        raise InputError(
+            f"{records.place(int(local.argmax()))}: this time has no offset from UTC, and others "
+            "do. In a schema, put its time zone under `time`, such as `zone: Europe/Berlin`."
+        )
+    elif times.has_local:
+        refuse_clock_change(seconds, np.array(records.starts), ids, records.place)
+    notes.append(_describe(times, seconds, columns, schema))
+    if unplaced.any():  # Such a row is dropped, beside the one that it was written after.
+        seconds[0] = seconds[unplaced.argmin()]
+        hold_values(seconds, np.zeros(len(seconds), bool))
+
+    back = seconds[1:] < seconds[:-1]
+    if not back.any() or (not times.is_dated and _restarts_with_episodes(records, seconds)):
+        return Ordering(seconds, None, notes)
+    where = records.place(int(back.argmax()) + 1)
+    if schema.time is None and not times.is_dated:
+        message = (
+            f"{listed(columns)} goes back at {where}, so it was not taken as the time. To sort "
+            "the rows by it, name it as `time` in a schema."
+        )
+        return Ordering(None, None, [Problem("time_not_used", "info", message)])
+    order = stable_order(seconds)
+    if ids is None and 2 * _count_repeats(seconds, order) >= len(seconds):
+        raise InputError(
+            f"{where}: the time goes back, and most times occur more than once, so the log holds "
+            "several series. Name the column that tells them apart as `episode` in a schema, or "
+            "remove the rows that are copies."
+        )
+    back[[start - 1 for start in records.starts if 0 < start < len(seconds)]] = False
+    if back.any():
+        where = records.place(int(back.argmax()) + 1)
+        message = f"The rows were sorted by time, which goes back {back.sum():,} times"
+        notes.append(Problem("rows_sorted", "info", f"{message}, first at {where}."))
+    return Ordering(seconds, order, notes)
+
+
+def _describe(times: TimeReader, seconds: Array, columns: list[str], schema: Schema) -> Problem:
+    message = f"{listed(columns)} is the time. It reads {times.describe(seconds)}."
+    sample = seconds[:1000][np.isfinite(seconds[:1000])]
+    could_be_days = (
+        len(sample) > 1
+        and not (schema.time and schema.time.unit)
+        and _SPREADSHEET_DAYS[0] < sample.min() <= sample.max() < _SPREADSHEET_DAYS[1]
+        and np.median(np.abs(np.diff(sample))) <= 1
+    )
+    if could_be_days:
+        message += " These could be a spreadsheet's days: put `unit: d` or `unit: s` under `time`."
+    return Problem("time_column", "warning" if could_be_days else "info", message)
+
+
+def _restarts_with_episodes(records: Records, seconds: Array) -> bool:
+    """Whether the clock only goes back between episodes."""
+    timeline = Timeline(len(records), records.arrays.get("episode"))
+    ends = timeline.last
+    for role in ("terminated", "truncated", "done"):
+        if role in records.arrays:
+            ends |= timeline.by_position(records.arrays[role] > 0)
+    seconds = gathered(seconds, timeline.rows)
+    return not ((seconds[1:] < seconds[:-1]) & ~ends[:-1]).any()
+
+
+def _count_repeats(seconds: Array, order: Array) -> int:
+    parts = (seconds[order[block.start : block.stop + 1]] for block in blocks(len(order)))
+    return sum(int(np.count_nonzero(part[1:] == part[:-1])) for part in parts)

@@ -1,0 +1,75 @@
+"""Parquet files, read a batch at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rbtool.data.dataset import rows_per_chunk
+from rbtool.data.limits import require_depth, require_field_count, require_size
+from rbtool.errors import InputError, one_line
+from rbtool.formats.tables.files import Batch, Table, flattened, plain
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    with path.open("rb"):  # So that a lack of permission is not called damage.
+        pass
+    try:
+        with pq.ParquetFile(path, buffer_size=1 << 18, pre_buffer=False) as file:
+            require_field_count(path, file.metadata.num_columns)
+            for field in file.schema_arrow:
+                _require_limits(path, field.name, field.type, [file.metadata.num_rows], 1)
+            yield file
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} is a damaged Parquet file: {one_line(error).rstrip('.')}. Write it again."
+        ) from error
+
+
+def _require_limits(path: Path, name: str, kind: pa.DataType, shape: list[int], depth: int) -> None:
+    require_depth(path, depth)
+    shape = [*shape, kind.list_size] if pa.types.is_fixed_size_list(kind) else shape
+    require_size(path, name, shape, 1)
+    for position in range(kind.num_fields):
+        _require_limits(path, name, kind.field(position).type, shape, depth + 1)
+
+
+def read_batches(file: pq.ParquetFile, columns: Sequence[str]) -> Iterator[pa.Table]:
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        values = sum(group.column(i).num_values for i in range(group.num_columns))
+        # Decoding takes several bytes for each value, however small the value is.
+        row_bytes = max(16 * values, group.total_byte_size) / max(1, group.num_rows)
+        size = rows_per_chunk(math.ceil(row_bytes))
+        for batch in file.iter_batches(size, [number], list(columns), use_threads=False):
+            if len(batch):
+                yield pa.Table.from_batches([batch])
+
+
+class ParquetFile(Table):
+    format = "parquet"
+
+    def __init__(self, path: Path) -> None:
+        with open_parquet(path) as file:
+            schema = file.schema_arrow
+        self._path, self.metadata = path, schema.metadata or {}
+        roots = [
+            (name, field.name)
+            for field in schema
+            for name in flattened(pa.schema([field]).empty_table()).column_names
+        ]
+        self._roots = dict(roots)
+        super().__init__(path, [name for name, _ in roots])
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        start = 0
+        with open_parquet(self._path) as file:
+            roots = list(dict.fromkeys(self._roots[name] for name in columns))
+            for batch in map(flattened, read_batches(file, roots)):
+                rows = np.arange(start, start := start + len(batch))
+                yield Batch({name: plain(batch[name]) for name in columns}, rows)

@@ -1,0 +1,238 @@
+"""Every file's rows, parsed once, as an array for each role."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rbtool.data.steps import Array
+from rbtool.errors import InputError
+from rbtool.formats.schema import Schema, Time
+from rbtool.formats.tables.files import Column, Table
+from rbtool.formats.tables.formula import pick
+from rbtool.formats.tables.labels import NO_ID, Labels, holds_label, holds_labels, parse_ids
+from rbtool.formats.tables.names import listed, shown
+from rbtool.formats.tables.roles import Assignment
+from rbtool.formats.tables.scratch import Spool
+from rbtool.formats.tables.times import TimeReader
+from rbtool.formats.tables.vectors import parse_numbers
+
+VECTOR_ROLES = ("observation", "next_observation", "action", "action_mask", "next_action_mask")
+FLAG_ROLES = ("terminated", "truncated", "done", "lost")
+EMPTY_FLAG = -1
+_LABELS_FIX = "Correct the cell. If the actions are labels, list them in a schema."
+
+
+@dataclass
+class Records:
+    """Rows in the order of the files. NaN marks an empty cell."""
+
+    tables: Sequence[Table]
+    arrays: dict[str, Array] = field(default_factory=dict)
+    """By role, and also "terms" of the formula, "kept:<column>", "row" and "unplaced"."""
+    starts: list[int] = field(default_factory=list)
+    """Each table's first row."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of a cell, by column."""
+    typed: set[str] = field(default_factory=set)
+    """The columns that held numbers with a dtype."""
+    labels: dict[str, Labels] = field(default_factory=dict)
+    """For the action and the kept columns, where they hold labels."""
+
+    def __len__(self) -> int:
+        return len(self.arrays["row"])
+
+    def place(self, row: int) -> str:
+        table = self.tables[int(np.searchsorted(self.starts, row, "right")) - 1]
+        return table.place(int(self.arrays["row"][row]))
+
+
+class RecordReader:
+    def __init__(self, tables: Sequence[Table], assignment: Assignment, schema: Schema) -> None:
+        self._assignment, self._roles, self._schema = assignment, assignment.roles, schema
+        self.records = Records(tables)
+        self.times = TimeReader(schema.time or Time(), schema.decimal)
+        self._spools: dict[str, Spool] = {}
+        self._rows, self._last_id = 0, NO_ID
+        self._parsed: dict[str, Array] = {}
+        if schema.action and (labels := schema.action[0].labels):
+            if len(self._roles.action) > 1:
+                raise InputError(
+                    f"The schema gives labels for an action of several columns, "
+                    f"{listed(self._roles.action)}. Name one column."
+                )
+            self.records.labels["action"] = Labels(labels)
+
+    def read(self) -> Records:
+        self._find_shapes()
+        for table in self.records.tables:
+            self.records.starts.append(self._rows)
+            for columns in self._batches(table, self._assignment.columns()):
+                self._parsed = {}
+                for name, rows in self._parse(columns):
+                    self._append(name, rows, table)
+                self._rows += len(next(iter(columns.values())).rows)
+        if not self._rows:
+            source = self.records.tables[0].source
+            raise InputError(f"{source} has no rows under its header. Give a log with some steps.")
+        self.records.arrays = {name: spool.finish() for name, spool in self._spools.items()}
+        pa.default_memory_pool().release_unused()
+        return self.records
+
+    def _batches(self, table: Table, names: list[str]) -> Iterator[dict[str, Column]]:
+        own = {name: table.header.find(name) or "" for name in names}
+        if absent := [name for name in names if not own[name]]:
+            raise InputError(
+                f"{table.source} has no column {listed(absent)}, unlike "
+                f"{self._assignment.header.source}. Add it, or leave that file out."
+            )
+        for batch in table.batches(list(dict.fromkeys(own.values()))):
+            yield {n: Column(table, own[n], batch.cells[own[n]], batch.rows) for n in names}
+
+    def _find_shapes(self) -> None:
+        """A batch of empty cells does not show whether they would be vectors."""
+        vectors = [name for role in VECTOR_ROLES for name in getattr(self._roles, role)]
+        unknown = list(dict.fromkeys(vectors + self._roles.keep))
+        for table in self.records.tables:
+            for columns in self._batches(table, list(unknown)):
+                for name in list(unknown):
+                    if self._find_shape(name, columns[name]):
+                        unknown.remove(name)
+                if not unknown:
+                    return
+        if len(unknown) < len({*vectors, *self._roles.keep}):
+            raise InputError(
+                f"Every cell of {listed(unknown)} in {self.records.tables[0].source} is empty. "
+                "Leave it out with `ignore` in a schema."
+            )
+
+    def _find_shape(self, name: str, column: Column) -> bool:
+        roles = ["action"] * (self._roles.action == [name])
+        roles += [f"kept:{name}"] * (name in self._roles.keep)
+        if roles and (roles[0] in self.records.labels or holds_labels(column)):
+            for role in roles:
+                self.records.labels.setdefault(role, Labels())
+            self.records.shapes[name] = ()
+            return True
+        values = self._numbers_of(name, column)
+        if values.ndim == 1 and values.dtype.kind == "f" and np.isnan(values).all():
+            return False
+        self.records.shapes[name] = values.shape[1:]
+        return True
+
+    def _parse(self, columns: dict[str, Column]) -> Iterator[tuple[str, Array]]:
+        roles, rows = self._roles, next(iter(columns.values())).rows
+        yield "row", rows
+        groups = {role: getattr(roles, role) for role in (*VECTOR_ROLES, "reward")}
+        for role, names in (groups | {f"kept:{name}": [name] for name in roles.keep}).items():
+            if role in self.records.labels:
+                codes = self.records.labels[role].encode(columns[names[0]])
+                yield role, self._checked(columns[names[0]], codes)[:, None]
+            elif names:
+                yield role, self._vector(role, names, columns)
+        for role in FLAG_ROLES:
+            if names := getattr(roles, role):
+                flags = np.array([self._flags(name, columns[name]) for name in names])
+                yield role, np.where(flags.max(axis=0) > 0, 1, flags.min(axis=0)).astype(np.int8)
+        if (formula := self._assignment.formula) and formula.terms:
+            terms = [
+                pick(term, self._numbers(term.column, columns[term.column]))
+                if term.equals is None
+                else self._checked(one := columns[term.column], holds_label(one, term.equals))
+                for term in formula.terms
+            ]
+            yield "terms", np.stack(terms, axis=1)
+        if roles.time:
+            empty = self.times.read([columns[name] for name in roles.time])
+            self._check(columns[roles.time[-1]], empty)
+            yield "unplaced", empty
+        if roles.episode:
+            ids = parse_ids([columns[name] for name in roles.episode])
+            self._check(columns[roles.episode[-1]], ids == NO_ID)
+            yield "without_id", ids == NO_ID
+            yield "episode", self._held_ids(ids)
+
+    def _numbers_of(self, name: str, column: Column) -> Array:
+        if name in self._roles.action:
+            return parse_numbers(column, self._schema.decimal, _LABELS_FIX)
+        return parse_numbers(column, self._schema.decimal)
+
+    def _numbers(self, name: str, column: Column) -> Array:
+        if name not in self._parsed:
+            values = self._numbers_of(name, column)
+            shape = self.records.shapes.setdefault(name, values.shape[1:])
+            if values.ndim == 1 and shape and np.isnan(values).all():
+                values = np.full((len(values), *shape), np.nan)
+            if values.size != len(values) * math.prod(shape):
+                column.refuse(
+                    0,
+                    f"the cell has the shape {list(values.shape[1:])}, and earlier ones have "
+                    f"{list(shape)}. Give every row the same number of values.",
+                )
+            is_text = isinstance(column.cells, pa.Array) and pa.types.is_string(column.cells.type)
+            if column.table.is_typed and not is_text:
+                self.records.typed.add(name)
+            self._parsed[name] = self._checked(column, values.reshape(len(values), *shape))
+        return self._parsed[name]
+
+    def _vector(self, role: str, names: list[str], columns: dict[str, Column]) -> Array:
+        parts = [self._numbers(name, columns[name]) for name in names]
+        if role == "reward" and parts[0].size != len(parts[0]):
+            columns[names[0]].refuse(0, "a reward is one value. Pick one, such as `reward: r[0]`.")
+        if len(parts) == 1 and _is_image(parts[0]):
+            return parts[0]
+        if len(parts) == 1 and parts[0].ndim > 2 and role != "reward":
+            return parts[0].astype(np.float64)
+        return np.concatenate([one.reshape(len(one), -1) for one in parts], 1, dtype=np.float64)
+
+    def _flags(self, name: str, column: Column) -> Array:
+        values = self._numbers(name, column)
+        if values.size != len(values):
+            column.refuse(0, "a flag is one value. Name another column in a schema.")
+        values = values.reshape(-1).astype(np.float64)
+        if (wrong := (values != 0) & (values != 1) & ~np.isnan(values)).any():
+            row = int(wrong.argmax())
+            column.refuse(
+                row,
+                f"{column.cell(row)} is not a flag. Write 0 or 1, or true or false, or `ignore` "
+                "the column in a schema.",
+            )
+        return np.nan_to_num(values, nan=EMPTY_FLAG)
+
+    def _held_ids(self, ids: Array) -> Array:
+        """A row without an id stays with the one before it."""
+        if (empty := ids == NO_ID).any():
+            ids = np.append(self._last_id, ids)
+            ids = ids[np.maximum.accumulate(np.where(empty, 0, np.arange(1, len(ids))))]
+        self._last_id = int(ids[-1])
+        return ids
+
+    def _checked(self, column: Column, values: Array) -> Array:
+        if values.dtype.kind == "f":
+            self._check(column, np.asarray(np.isnan(values).reshape(len(values), -1).any(axis=1)))
+        return values
+
+    def _check(self, column: Column, empty: Array) -> None:
+        if self._schema.missing in (None, "error") and empty.any():
+            column.refuse(
+                int(empty.argmax()),
+                "the cell is empty or NaN. Fill it, or put `missing: split` (drop the row and "
+                "truncate the episode) or `missing: hold` (repeat the last value) in a schema.",
+            )
+
+    def _append(self, name: str, rows: Array, table: Table) -> None:
+        spool = self._spools.setdefault(name, Spool())
+        if spool.dtype is not None and not np.can_cast(rows.dtype, spool.dtype):
+            raise InputError(
+                f"The {shown(name)} in {table.source} has empty cells or changes its dtype from "
+                f"{spool.dtype} to {rows.dtype}. Save every row with one dtype."
+            )
+        spool.append(rows)
+
+
+def _is_image(rows: np.ndarray[Any, Any]) -> bool:
+    """Whether it is too large to widen to float64."""
+    return rows.ndim > 2 and rows.dtype in (np.uint8, np.float32)
