@@ -64,7 +64,7 @@ class D4rl(Dataset):
     format = "d4rl"
 
     def chunks(self) -> Iterator[Steps]:
-        breaks, resets = RowTally(), RowTally()
+        breaks, resets, known_ends = RowTally(), RowTally(), 0
         with open_hdf5(self.path) as root:
             file = _File(root)
             file.extras.report(self)
@@ -77,6 +77,7 @@ class D4rl(Dataset):
                 if file.successors:
                     broken, continued = file.continuity(steps)
                     resets.add(ends & continued, start)
+                    known_ends += int((ends & (broken | continued)).sum())
                     if splits_at_breaks:
                         breaks.add(broken & ~ends, start)
                         steps[TRUNCATED][broken & ~ends] = True
@@ -94,7 +95,7 @@ class D4rl(Dataset):
                 "the following observation, so an episode was taken to be truncated there."
             )
             self.note(Problem("inferred_episode_ends", "info", message, breaks.first))
-        if resets.count:
+        if 2 * resets.count > known_ends:  # Where states are few, some match by chance.
             message = (
                 f"At the end of {resets.count:,} episodes, the stored successor is the following "
                 "episode's first observation, as qlearning_dataset leaves it. It was kept, and is "

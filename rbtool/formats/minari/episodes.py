@@ -93,11 +93,8 @@ class StepReader:
         for path, column in require_members(episode.columns, name, episode.place).items():
             key = ROOTS[name] + path
             # The metadata's flag is newer than the encoding, so only the stored shape can tell.
-            is_encoded = column.content == "bytes" or (len(column.shape), column.dtype) == (
-                2,
-                np.uint8,
-            )
-            if key in self._images and is_encoded:
+            is_byte_matrix = len(column.shape) == 2 and column.dtype == np.uint8
+            if key in self._images and (column.content == "bytes" or is_byte_matrix):
                 column = _Frames(column, self._leaves[key].shape or ())
                 message = "Images are stored as JPEG, so they differ slightly from what was seen."
                 self._dataset.note(Problem("lossy_images", "info", message, field=dotted(key)))
@@ -147,7 +144,7 @@ class _Frames:
         self.shape = (*encoded.shape[:1], *shape)
 
     def read(self, start: int, stop: int) -> Array:
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
 
         encoded = self._encoded.read(start, stop)
         frames = np.empty((len(encoded), *self.shape[1:]), np.uint8)
@@ -158,7 +155,7 @@ class _Frames:
                         raise ValueError(f"it is {image.height} by {image.width}")
                     frames[row] = np.asarray(image).reshape(self.shape[1:])
             except (OSError, ValueError, Image.DecompressionBombError) as error:
-                is_unknown = isinstance(error, Image.UnidentifiedImageError)
+                is_unknown = isinstance(error, UnidentifiedImageError)
                 cause = "" if is_unknown else f": {one_line(error)}"
                 raise InputError(
                     f"Row {start + row} of '{self.name}' in {self.source} is not a JPEG image of "
