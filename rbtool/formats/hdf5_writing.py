@@ -1,5 +1,6 @@
 """Creating HDF5 files of many small arrays, through h5py's low-level API for its speed."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rbtool.data.steps import Array, Key
-from rbtool.errors import one_line
 from rbtool.formats.hdf5 import limit_metadata_cache
 
 
@@ -17,15 +17,55 @@ from rbtool.formats.hdf5 import limit_metadata_cache
 def create_hdf5(path: Path) -> Iterator["NewGroup"]:
     import h5py
 
-    try:
-        # Tracking the order indexes the root's links in a tree, not in one growing block.
-        with h5py.File(path, "w", locking="best-effort", track_order=True) as file:
-            limit_metadata_cache(file)
-            yield NewGroup(h5py.h5g.open(file.id, b"/"))
-    except RuntimeError as error:
-        if "errno" not in str(error):
-            raise
-        raise OSError(one_line(error)) from error  # h5py's way to report a full disk on closing.
+    # Tracking the order indexes the root's links in a tree, not in one growing block.
+    with _Disk(path) as disk, h5py.File(disk, "w", track_order=True) as file:
+        limit_metadata_cache(file)
+        yield NewGroup(h5py.h5g.open(file.id, b"/"), disk)
+    disk.raise_failure()
+
+
+class _Disk(io.FileIO):
+    """A file whose writes never fail in HDF5's sight, since a full disk crashes that library.
+
+    From the first failure on, writes are kept in memory until the file can be closed.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self._failure: OSError | None = None
+        self._unwritten: list[tuple[int, bytes]] = []
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def write(self, data: Any) -> int:
+        rest = view = memoryview(data)
+        try:
+            while rest and not self._failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error.with_traceback(None)
+        if rest:
+            self._unwritten.append((self.tell(), bytes(rest)))
+        return len(view)
+
+    def readinto(self, buffer: Any) -> int:
+        view, start = memoryview(buffer), self.tell()
+        count = super().readinto(view) or 0
+        view[count:] = bytes(len(view) - count)
+        for offset, data in self._unwritten:
+            low, high = max(start, offset), min(start + len(view), offset + len(data))
+            if low < high:
+                view[low - start : high - start] = data[low - offset : high - offset]
+        return len(view)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+            return size or 0
 
 
 def is_storable(path: Key) -> bool:
@@ -34,20 +74,21 @@ def is_storable(path: Key) -> bool:
 
 
 class NewGroup:
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+    def __init__(self, handle: Any, disk: _Disk) -> None:
+        self._handle, self._disk = handle, disk
         self._groups: dict[str, NewGroup] = {}
         self._unfilled: dict[Key, Any] = {}
 
     def new_group(self, name: str) -> "NewGroup":
         import h5py
 
-        return NewGroup(h5py.h5g.create(self._handle, name.encode()))
+        return NewGroup(h5py.h5g.create(self._handle, name.encode()), self._disk)
 
     def write(self, path: Key, rows: Array, start: int = 0, length: int | None = None) -> None:
         """Part of an array of `length` rows, by default all. Parts must come in order."""
         import h5py
 
+        self._disk.raise_failure()
         rows = np.asarray(rows, h5py.string_dtype() if rows.dtype.hasobject else None, order="C")
         shape = rows.shape if length is None else (length, *rows.shape[1:])
         stored_type, memory_type = _types(rows.dtype)
