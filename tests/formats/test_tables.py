@@ -132,7 +132,7 @@ def test_ids_that_start_again_in_each_file_are_new_episodes(tmp_path):
 
 
 def test_labels(tmp_path, any_chunk_size):
-    path = csv(tmp_path, "obs,action / 0,low / 1, High / 2,none / 3,LOW")
+    path = csv(tmp_path, "obs,action / 0,low / 1, High / 2,none / 3,LOW.\0")
     read = Read(path)
     assert (read["action"], read.data.metadata.action_labels) == (
         [1, 0, 2, 1],
@@ -235,7 +235,7 @@ def test_images_keep_their_shape_and_dtype():
 
 
 def test_nested_json_gives_dotted_columns(tmp_path):
-    path = csv(tmp_path, '{"state": {"x": 1, "v": [2, 3]}, "action": "left"}')
+    path = csv(tmp_path, '# Made by hand / {"state": {"x": 1, "v": [2, 3]}, "action": "left"}')
     assert Read(path).data.metadata.observation_names == ["state.x", "state.v[0]", "state.v[1]"]
 
 

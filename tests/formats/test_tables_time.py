@@ -174,6 +174,7 @@ def test_a_skipped_hour_is_no_gap(tmp_path):
         (["2024-01-01 00:00", "soon"], {}, "row 3.*'soon' is not a time"),
         (["2024-01-01 00:00 IST"], {}, "is not a time"),
         (["1710423000"], {"zone": "UTC"}, "time.zone is for dates with no offset"),
+        ([45362.25, 45362.5], {"max_gap": "1.2e+04s"}, "seconds or a spreadsheet's days"),
         ([0, 1, 2, 0, 1, 2], {}, "several series"),
     ],
 )
@@ -207,6 +208,7 @@ TABLE = {
         ("next.obs[1] - obs[0] ** 2", [3, -3]),
         ("max(flow_rate, 0.5, obs[-1] - 3) + (2 < power <= 4)", [1, 2, 3]),
         ("-1 if action == 'high' else clip(power, 0, 5)", [2, -1, 5]),
+        ("1 \N{EN DASH} power", [-1, -3, -5]),
         (1, [1, 1, 1]),
     ],
 )

@@ -15,6 +15,7 @@ from rbtool.errors import InputError, nearest
 from rbtool.formats.tables.names import Header, shown
 
 _MOST_CHARACTERS = 10_000
+_TYPOGRAPHY = str.maketrans("\u2212\u2013\u00d7\u2018\u2019\u201c\u201d", "--*''\"\"")
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
@@ -104,7 +105,8 @@ class Formula:
             self._stand_ins[stand_in] = name
             return stand_in
 
-        return " ".join(re.sub(pattern, stand_in_for, text, flags=re.IGNORECASE).split())
+        text = re.sub(pattern, stand_in_for, text, flags=re.IGNORECASE)
+        return " ".join(text.translate(_TYPOGRAPHY).split())
 
     def _part(self, node: ast.expr) -> _Part:
         match node:

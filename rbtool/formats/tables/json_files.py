@@ -18,9 +18,13 @@ _BYTES_PER_CHARACTER = 8
 
 def open_json(path: Path, encoding: str) -> Table | None:
     with open_text(path, encoding) as file:
-        start = "".join(file.read(4096).split())
+        start = "".join("".join(filter(_is_data, file.read(4096).splitlines())).split())
     is_array = start.startswith('[{"')
     return JsonFile(path, encoding, is_array) if is_array or start.startswith('{"') else None
+
+
+def _is_data(line: str) -> bool:
+    return bool(line := line.strip()) and not line.startswith(("#", "//"))
 
 
 class JsonFile(Table):
@@ -51,7 +55,7 @@ class JsonFile(Table):
                 return
             first = 1
             while lines := file.readlines(rows_per_chunk(_BYTES_PER_CHARACTER)):
-                filled = {row: line for row, line in enumerate(lines, first) if line.strip()}
+                filled = {row: line for row, line in enumerate(lines, first) if _is_data(line)}
                 first += len(lines)
                 if filled:
                     entries = map(self._decode, filled.values(), filled)

@@ -28,13 +28,14 @@ from rbtool.formats.tables import reporting
 from rbtool.formats.tables.actions import bounded_space
 from rbtool.formats.tables.arranging import Arrangement
 from rbtool.formats.tables.dtypes import are_choices, narrowest_dtype, whole_range
-from rbtool.formats.tables.files import Column, Table
+from rbtool.formats.tables.files import Table
 from rbtool.formats.tables.names import counted, listed, shown
 from rbtool.formats.tables.ordering import Ordering, order_by_time
 from rbtool.formats.tables.records import RecordReader
+from rbtool.formats.tables.rewards import compute_rewards
 from rbtool.formats.tables.roles import Assignment
-from rbtool.formats.tables.scratch import blocks, build
-from rbtool.formats.tables.vectors import parse_numbers
+from rbtool.formats.tables.scratch import blocks, build, gathered
+from rbtool.formats.tables.vectors import numeric_columns
 
 _RESERVED = {"observation", "action", "action_mask", "next", "collector", "timestamp"}
 
@@ -46,7 +47,7 @@ class Log(Dataset):
         self._assignment = assignment = Assignment(tables[0].header, schema)
         self._roles = roles = assignment.roles
         if not roles.observation:
-            assignment.observe_the_rest(_numeric_columns(tables[0], assignment).__contains__)
+            assignment.observe_the_rest(numeric_columns(tables[0], assignment.ignored).__contains__)
             self.notes.append(reporting.guessed_observation(roles.observation))
         if clash := _RESERVED.intersection(roles.keep):
             raise InputError(f"keep names {listed(clash)}, which is a field of every step.")
@@ -220,48 +221,13 @@ class Log(Dataset):
 
     def _find_rewards(self) -> Array | None:
         """By position."""
-        formula, arrangement = self._assignment.formula, self._arrangement
-        if formula is None and not self._roles.reward:
+        if formula := self._assignment.formula:
+            return compute_rewards(formula, self._records, self._arrangement)
+        if not self._roles.reward:
             self.notes.append(reporting.NO_REWARD)
             return None
-        dtype = np.float64 if formula else self._dtype_of("reward")
-
-        def part(block: slice) -> Array:
-            positions = np.arange(block.start, block.stop)
-            rows = arrangement.records_at(positions)
-            if formula is None:
-                return self._arrays["reward"][rows].astype(dtype)
-            following = arrangement.records_at(positions + arrangement.is_followed[positions])
-            values = {
-                term: self._arrays["terms"][following if term.is_next else rows, place]
-                for place, term in enumerate(formula.terms)
-            }
-            with np.errstate(over="ignore"):
-                rewards = formula.compute(values, len(rows)).astype(np.float32)
-            if (wrong := ~np.isfinite(rewards) & arrangement.timeline.kept[block]).any():
-                raise InputError(
-                    f"{self._records.place(int(rows[wrong.argmax()]))}: the reward "
-                    f"{shown(formula.text)} is {rewards[wrong.argmax()]}. Guard its divisions, "
-                    "roots and logarithms with max or where."
-                )
-            return rewards
-
-        return build(len(self._records), part, 128)
-
-
-def _numeric_columns(table: Table, assignment: Assignment) -> set[str]:
-    """Those that start with numbers. A stray word among them is reported later, with its row."""
-    names = [name for name in table.header.columns if name not in assignment.ignored]
-    numeric = set()
-    for batch in table.batches(names):
-        for name in names:
-            for start in range(0, min(len(batch.rows), 30), 10):
-                some = slice(start, start + 10)
-                column = Column(table, name, batch.cells[name][some], batch.rows[some])
-                try:
-                    if not np.isnan(parse_numbers(column, table.decimal or ".")).all():
-                        numeric.add(name)
-                except InputError:
-                    continue
-        break
-    return numeric
+        rewards, dtype = (
+            gathered(self._arrays["reward"], self._arrangement.rows),
+            self._dtype_of("reward"),
+        )
+        return build(len(rewards), lambda block: rewards[block].astype(dtype))

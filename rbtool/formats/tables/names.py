@@ -9,6 +9,8 @@ from functools import lru_cache
 from rbtool.errors import InputError
 
 _UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*[^\d\[\]][^\[\]]*\])\s*$")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0*$")
 
 
 def _folded(text: str) -> str:
@@ -28,8 +30,8 @@ def bare_key(name: str) -> str:
 
 
 def label_key(label: str) -> str:
-    """The same for ' Idle' and 'idle', and for '1.0' and '1'."""
-    return re.sub(r"^(-?\d+)[.,]0*$", r"\1", _folded(label))
+    """The same for ' Idle.' and 'idle', and for '1.0' and '1'."""
+    return _WHOLE_NUMBER.sub(r"\1", _folded(_INVISIBLE.sub("", label))).removesuffix(".")
 
 
 def natural_key(name: str) -> list[str | int]:

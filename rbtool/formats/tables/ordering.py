@@ -81,15 +81,17 @@ def order_by_time(
 def _describe(times: TimeReader, seconds: Array, columns: list[str], schema: Schema) -> Problem:
     message = f"{listed(columns)} is the time. It reads {times.describe(seconds)}."
     sample = seconds[:1000][np.isfinite(seconds[:1000])]
-    could_be_days = (
-        len(sample) > 1
-        and not (schema.time and schema.time.unit)
-        and _SPREADSHEET_DAYS[0] < sample.min() <= sample.max() < _SPREADSHEET_DAYS[1]
-        and np.median(np.abs(np.diff(sample))) <= 1
+    could_be_days = ((sample > _SPREADSHEET_DAYS[0]) & (sample < _SPREADSHEET_DAYS[1])).all()
+    is_bare_number = times.rules.unit and not (schema.time and schema.time.unit)
+    if not (len(sample) and could_be_days and is_bare_number):
+        return Problem("time_column", "info", message)
+    doubt = (
+        f"The times in {listed(columns)}, such as {times.example}, could be seconds or a "
+        "spreadsheet's days. In a schema, put `unit: s` or `unit: d` under `time`."
     )
-    if could_be_days:
-        message += " These could be a spreadsheet's days: put `unit: d` or `unit: s` under `time`."
-    return Problem("time_column", "warning" if could_be_days else "info", message)
+    if schema.time and schema.time.max_gap:
+        raise InputError(doubt)
+    return Problem("time_column", "warning", f"{doubt} They were read as seconds.")
 
 
 def _restarts_with_episodes(records: Records, seconds: Array) -> bool:

@@ -18,7 +18,7 @@ from rbtool.formats.tables.names import label_key, listed
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _UNIT_WORDS = {"sec": "s", "second": "s", "m": "min", "minute": "min", "hr": "h", "hour": "h"}
 _UNIT_WORDS |= {"day": "d", "millisecond": "ms"}
-_AMOUNT = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*")
+_AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]+)\s*")
 
 Parser = Callable[[str, Any], Any]
 
@@ -110,7 +110,7 @@ def _duration(key: str, value: Any) -> float:
         seconds = sum(float(amount) * _seconds_in(unit) for amount, unit in _AMOUNT.findall(text))
     else:
         seconds = _number(key, value, expected)
-    return seconds if seconds > 0 else _refuse(key, value, expected)
+    return seconds if 0 < seconds < math.inf else _refuse(key, value, expected)
 
 
 def _seconds_in(unit: str) -> float:

@@ -80,3 +80,11 @@ def gathered(values: Array, rows: Array | None) -> Array:
 def stable_order(values: Array) -> Array:
     order = np.argsort(values, kind="stable")
     return build(len(order), order.__getitem__)
+
+
+def inverse(order: Array) -> Array:
+    """Where each row is in an order of all rows."""
+    places = build(len(order), lambda block: np.zeros_like(order[block]))
+    for block in blocks(len(order)):
+        places[order[block]] = np.arange(block.start, block.stop)
+    return places

@@ -85,17 +85,18 @@ class Plan:
     def _flag_ends(self, source: Dataset, *, terminal: bool) -> None:
         timeline = self.timeline
         ends = timeline.last & ~timeline.flagged
-        if any(note.kind == "ends_not_recorded" for note in source.notes):
+        is_unrecorded = any(note.kind == "ends_not_recorded" for note in source.notes)
+        if is_unrecorded or source.format == "robomimic":  # It has no flag for truncation.
             ends |= timeline.truncated & ~timeline.terminated  # Only the reader flagged these.
             timeline.truncated &= ~ends
         timeline.flag_ends(ends, terminal=terminal)
-        word = "terminal" if terminal else "truncated"
-        timeline.report(
-            ends,
-            lambda count: Problem(
-                "unflagged_ends", "info", f"`ends: {word}` flagged {counted(count, 'episode end')}."
-            ),
-        )
+        word, count = "terminal" if terminal else "truncated", int(ends.sum())
+        message = f"`ends: {word}` flagged {counted(count, 'episode end')}."
+        if terminal and not count:
+            problem = Problem("unflagged_ends", "warning", f"{message} All had flags. Remove it.")
+        else:
+            problem = Problem("unflagged_ends", "info", message)
+        timeline.report(ends, lambda _: problem)
 
     def _split(self, non_finite: Array) -> None:
         dropped = f"`missing: split` dropped {counted(int(non_finite.sum()), 'step')}"

@@ -10,7 +10,7 @@ from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.schema import Schema
 from rbtool.formats.tables.names import counted
-from rbtool.formats.tables.scratch import blocks, build, gathered, stable_order
+from rbtool.formats.tables.scratch import blocks, build, gathered, inverse, stable_order
 
 _FIRST_ROWS = 5
 
@@ -60,7 +60,7 @@ class Timeline:
 
     @cached_property
     def _positions(self) -> Array | None:
-        return None if self.rows is None else stable_order(self.rows)
+        return None if self.rows is None else inverse(self.rows)
 
     def positions(self, rows: slice) -> Array:
         return (

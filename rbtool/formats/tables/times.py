@@ -32,7 +32,7 @@ class TimeReader:
         """With `unit` and `day_first` filled in, once the cells have shown them."""
         self.is_dated = self.has_local = self.has_absolute = False
         self.example = ""
-        """How the first cell was read."""
+        """The first cell."""
         self._given = rules
         self._readings = {True: Spool(), False: Spool()}  # By whether the day is first.
         self._local = Spool()
@@ -81,7 +81,7 @@ class TimeReader:
         seconds = self._readings[self.rules.day_first is not False].finish()
         if self._first is not None:
             self._check_keys(self._first[0])
-            self.example = f"{self._first[0].cell(self._first[1])}"
+            self.example = self._first[0].cell(self._first[1])
         return seconds, self._local.finish()
 
     def describe(self, seconds: Array) -> str:

@@ -1,5 +1,7 @@
 """A column as an array of numbers, whether each cell holds one or a whole vector."""
 
+import contextlib
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +10,8 @@ import pyarrow.compute as pc
 
 from rbtool.data.limits import require_size
 from rbtool.data.steps import Array
-from rbtool.formats.tables.files import Column, plain
+from rbtool.errors import InputError
+from rbtool.formats.tables.files import Column, Table, plain
 from rbtool.formats.tables.numbers import EMPTY_WORDS, SCALAR, is_in, matches, parse_scalars
 
 _NUMBER = r"[+-]?[\d.]+([eE][+-]?\d+)?"
@@ -95,3 +98,17 @@ def _parse_lists(column: Column, decimal: str | None, fix: str) -> Array:
     padded = np.full((len(lengths), *values.shape[1:]), np.nan, np.result_type(values, np.float32))
     padded[filled] = values
     return padded
+
+
+def numeric_columns(table: Table, ignored: list[str]) -> set[str]:
+    """Those that start with numbers. A stray word among them is reported later, with its row."""
+    names = [name for name in table.header.columns if name not in ignored]
+    numeric = set()
+    for batch in itertools.islice(table.batches(names), 1):
+        for name, start in itertools.product(names, range(0, min(len(batch.rows), 30), 10)):
+            some = slice(start, start + 10)
+            column = Column(table, name, batch.cells[name][some], batch.rows[some])
+            with contextlib.suppress(InputError):
+                if not np.isnan(parse_numbers(column, table.decimal or ".")).all():
+                    numeric.add(name)
+    return numeric
