@@ -31,6 +31,8 @@ train:
   eval_every: null  # null is five times a run where there is an environment; 0 is never
   eval_episodes: null  # null is 10
   checkpoint_every: null  # null is once a minute; 0 is only at the end
+  holdout: 0.0  # the share of the data to keep out of training, and to report on
+  holdout_by: null  # episode or time; null is time for dated logs or few episodes
   data_weights: null  # each dataset's share of a batch; null goes by their sizes
   updates_per_frame: null  # online and finetune; null is 1, or 0.25 for discrete actions
   push_every: null  # the fewest updates between two pushes of weights to the collector; null is 1

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from rbtool.jobs.convert import convert
     from rbtool.jobs.datasets import load_dataset
     from rbtool.jobs.evaluate import evaluate
+    from rbtool.jobs.export import export
     from rbtool.jobs.functions import collect, train
     from rbtool.jobs.inspect_buffer import inspect_buffer
     from rbtool.training.loggers import CsvLogger, Logger, TensorBoardLogger
@@ -99,6 +100,7 @@ _MODULES = {
     "collect": "jobs.functions",
     "convert": "jobs.convert",
     "evaluate": "jobs.evaluate",
+    "export": "jobs.export",
     "inspect_buffer": "jobs.inspect_buffer",
     "load_dataset": "jobs.datasets",
     "load_policy": "agents.policy_file",
@@ -153,6 +155,7 @@ __all__ = [
     "collect",
     "convert",
     "evaluate",
+    "export",
     "inspect_buffer",
     "load_dataset",
     "load_policy",

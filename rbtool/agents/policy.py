@@ -121,6 +121,13 @@ class Policy(nn.Module):
             action_mask = self._latest_mask(observed)
         return self.actions(only_allowed(self._network(leaves), action_mask))
 
+    def features(self, leaves: Sequence[Tensor]) -> Tensor:
+        """What the dense layers are given: standardised values, and each image's features."""
+        for_images = cast("Sequence[Dense]", self.vision)
+        return self.encoder.vision.embed(
+            self.encoder(leaves), [(layer.weight, layer.bias) for layer in for_images]
+        )
+
     def mask_in(self, steps: Any, prefix: Key = ()) -> Tensor | None:
         """The [B, actions] flags of a batch, or with the prefix ("next",) of its successors."""
         return None if self._mask_key is None else self._latest_mask(steps[prefix + self._mask_key])
@@ -167,10 +174,7 @@ class Policy(nn.Module):
         )
 
     def _network(self, leaves: Sequence[Tensor]) -> Tensor:
-        for_images = cast("Sequence[Dense]", self.vision)
-        values = self.encoder.vision.embed(
-            self.encoder(leaves), [(layer.weight, layer.bias) for layer in for_images]
-        )
+        values = self.features(leaves)
         *hidden_layers, head = self.layers
         for layer in hidden_layers:
             values = layer(values).relu()

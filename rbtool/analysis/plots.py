@@ -121,7 +121,7 @@ def _signals(summary: Summary, found: dict[int, Steps], labels: dict[int, str]) 
             if (values := as_vectors(steps, root)) is not None:
                 axes.plot(steps[ROW], values[:, column], color=colour, label=labels[number], lw=1)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    yield _plot("The worst, a middling and the best episode, step by step", figure)
+    yield _plot("The episodes of lowest, median and highest return, step by step", figure)
 
 
 def _frames(key: Key, found: dict[int, Steps]) -> Plot:

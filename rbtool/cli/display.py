@@ -1,7 +1,9 @@
 """Results on standard output."""
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
@@ -29,6 +31,12 @@ def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) ->
             for column, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         print(("  " + "  ".join(padded)).rstrip())
+
+
+def print_wrapped(text: str) -> None:
+    """A pipe gets each message on one line, for grep."""
+    text, width = printable(text), min(110, shutil.get_terminal_size().columns)
+    print(textwrap.fill(text, width, subsequent_indent="  ") if sys.stdout.isatty() else text)
 
 
 def print_groups(score: str, groups: Sequence[tuple[Sequence[str], Mapping[str, Any]]]) -> None:

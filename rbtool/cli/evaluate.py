@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from rbtool.cli import data_options
 from rbtool.cli.display import keep_output_clean, print_facts, print_groups, print_json, print_table
+from rbtool.cli.estimates import print_estimate, print_ranking
 from rbtool.wording import counted, describe_spread, number
 
 EPILOG = """\b
@@ -13,6 +15,7 @@ Examples:
   rbtool evaluate runs/cql --episodes 100 --env CartPole-v1 --json
   rbtool evaluate runs/cql --checkpoint best --video episode.gif
   rbtool evaluate runs/sweep
+  rbtool evaluate runs/cql --data logs/
 """
 
 
@@ -21,7 +24,9 @@ def evaluate(
         list[str],
         typer.Argument(metavar="RUN...", help="Folders of runs or of sweeps, or policy files."),
     ],
-    episodes: Annotated[int, typer.Option(help="Episode i is reset with seed i.")] = 20,
+    episodes: Annotated[
+        int | None, typer.Option(help="By default 20. Episode i is reset with seed i.")
+    ] = None,
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="A Gymnasium id; by default the run's own.")
     ] = None,
@@ -35,21 +40,54 @@ def evaluate(
     trust: Annotated[
         bool, typer.Option("--trust", help="Import the environment's code that the run names.")
     ] = False,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Judge on this data, with no environment. Repeatable."),
+    ] = None,
+    schema: data_options.Schema = None,
+    allow_pickle: data_options.AllowPickle = False,
+    part: Annotated[
+        Literal["all", "holdout"] | None,
+        typer.Option(help="Of the data; by default several runs are ranked on what they held out."),
+    ] = None,
+    starts: Annotated[
+        Literal["episodes", "all"] | None,
+        typer.Option(help="The states to value; by default all if episodes are few and long."),
+    ] = None,
+    gamma: Annotated[
+        float | None, typer.Option(help="The discount of values; by default the run's.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Of the resampling; by default 0.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Score the policies of runs, acting deterministically."""
+    """Score the policies of runs, in an environment or on logged data."""
     from rbtool.jobs.evaluate import evaluate
 
     with keep_output_clean():
         report = evaluate(
-            runs, episodes=episodes, env=env, checkpoint=checkpoint, video=video, trust=trust
+            runs,
+            episodes=episodes,
+            env=env,
+            checkpoint=checkpoint,
+            video=video,
+            trust=trust,
+            data=data or None,
+            schema=schema,
+            allow_pickle=allow_pickle,
+            part=part,
+            starts=starts,
+            gamma=gamma,
+            seed=seed,
         )
     if as_json:
         print_json(report)
     elif "runs" in report:
         _print_runs(report)
     else:
-        _print_run(report, video)
+        if "return" in report:
+            _print_run(report, video)
+        if "estimate" in report:
+            print_estimate(report)
 
 
 def _print_run(report: dict[str, Any], video: str | None) -> None:
@@ -71,6 +109,15 @@ def _print_run(report: dict[str, Any], video: str | None) -> None:
 
 def _print_runs(report: dict[str, Any]) -> None:
     runs = report["runs"]
+    if "return" in runs[0]:
+        _print_returns(runs)
+    if is_judged := "estimate" in runs[0]:
+        print_ranking(runs)
+    groups = [(_label(group["settings"]), group) for group in report["groups"]]
+    print_groups("Estimated value" if is_judged else "Return", groups)
+
+
+def _print_returns(runs: list[dict[str, Any]]) -> None:
     print(f"{counted(len(runs), 'run')}, over {counted(runs[0]['episodes'], 'episode')} each")
     rows = [["Run", "Policy", "Updates", "Return", "Std", "Normalised"]]
     for run in runs:
@@ -82,7 +129,6 @@ def _print_runs(report: dict[str, Any]) -> None:
         rows.append([run["run"], run["checkpoint"], _updates(run) or "-", *map(number, scores)])
     normalised = any("normalized_return" in run for run in runs)
     print_table([row if normalised else row[:-1] for row in rows], right_from=2)
-    print_groups("Return", [(_label(group["settings"]), group) for group in report["groups"]])
 
 
 def _label(settings: dict[str, Any]) -> list[str]:

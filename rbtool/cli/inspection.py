@@ -1,9 +1,7 @@
 """A dataset's summary, or one of its episodes, in the terminal."""
 
 import math
-import shutil
 import sys
-import textwrap
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ import numpy as np
 from rbtool.analysis.episode_steps import ROW, episode_steps
 from rbtool.analysis.facts import FIELD_COLUMNS, facts, field_rows
 from rbtool.analysis.summary import Summary
-from rbtool.cli.display import print_facts, print_json, print_table
+from rbtool.cli.display import print_facts, print_json, print_table, print_wrapped
 from rbtool.data.dataset import Dataset
 from rbtool.data.statistics import as_numbers, histogram
 from rbtool.data.steps import ACTION, DONE, EPISODE_ID, TIMESTAMP, Array, Key, dotted
@@ -34,7 +32,7 @@ def print_summary(summary: Summary) -> None:
     print()
     for problem in summary.problems:
         rows_named = f" (Rows {', '.join(map(str, problem.rows))}.)" * (len(problem.rows) > 1)
-        _print_wrapped(f"{problem.severity.capitalize()}: {problem.message}{rows_named}")
+        print_wrapped(f"{problem.severity.capitalize()}: {problem.message}{rows_named}")
     if all(problem.severity == "info" for problem in summary.problems):
         print("No problems found.")
     by_reason: dict[str, list[str]] = {}
@@ -42,7 +40,7 @@ def print_summary(summary: Summary) -> None:
         name, _, reason = check.partition(": ")
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():
-        _print_wrapped(f"Not checked: {', '.join(names)}: {reason}.")
+        print_wrapped(f"Not checked: {', '.join(names)}: {reason}.")
 
 
 def print_episode(dataset: Dataset, episode: int, as_json: bool) -> None:
@@ -76,12 +74,6 @@ def _histogram(label: str, values: Array) -> list[str]:
     heights = np.ceil(8 * counts / counts.max()).astype(int)
     bars = "".join((_BARS if can_draw else _PLAIN_BARS)[height] for height in heights)
     return [label, number(values.min()), f"|{bars}|", number(values.max())]
-
-
-def _print_wrapped(text: str) -> None:
-    """A pipe gets each message on one line, for grep."""
-    text, width = printable(text), min(110, shutil.get_terminal_size().columns)
-    print(textwrap.fill(text, width, subsequent_indent="  ") if sys.stdout.isatty() else text)
 
 
 def _cell(dataset: Dataset, key: Key, value: Any) -> str:

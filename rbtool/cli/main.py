@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import rbtool
-from rbtool.cli import benchmark, collect, convert, evaluate, inspect_buffer, train
+from rbtool.cli import benchmark, collect, convert, evaluate, export, inspect_buffer, train
 from rbtool.cli.hydra_options import groups_help
 from rbtool.cli.messages import INTERRUPTED, report_error, show_logs
 from rbtool.interrupts import stop_on_signals
@@ -34,6 +34,7 @@ app.command(epilog=inspect_buffer.EPILOG)(inspect_buffer.inspect_buffer)
 app.command(epilog=convert.EPILOG)(convert.convert)
 app.command(epilog=train.EPILOG)(train.train)
 app.command(epilog=evaluate.EPILOG)(evaluate.evaluate)
+app.command(epilog=export.EPILOG)(export.export)
 app.command(epilog=benchmark.EPILOG)(benchmark.benchmark)
 
 

@@ -72,7 +72,7 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
     losses = [
         f"{name} {number(v)}"
         for name, v in metrics.items()
-        if not name.startswith(("eval_", "frames"))
+        if not name.startswith(("eval_", "frames", "holdout_"))
     ]
     final = best = None
     if result.final_return is not None:
@@ -94,6 +94,7 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
             "Collected": counted(result.frames, "step") if result.frames else None,
             "Environment": result.env or "none, so the policy was not evaluated",
             "Last metrics": ", ".join(losses) or None,
+            "Held out": _held_out(result.held_out_steps, metrics),
             "Final policy's return": final,
             "Best policy's return": best,
             "Data's return": None
@@ -103,3 +104,14 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
         },
     )
     return Outcome(result.interrupted, result.final_return)
+
+
+def _held_out(steps: int | None, metrics: dict[str, float]) -> str | None:
+    if steps is None:
+        return None
+    parts = [counted(steps, "step")]
+    if "holdout_td_error" in metrics:
+        parts.append(f"TD error {number(metrics['holdout_td_error'])}")
+    if "holdout_action_agreement" in metrics:
+        parts.append(f"action agreement {metrics['holdout_action_agreement']:.0%}")
+    return ", ".join(parts)

@@ -59,6 +59,12 @@ def inherited(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
                 "train", config["train"], defaults["train"], offered, given, run
             )
         config["data"] = data
+        if earlier.get("mode") != "online" and isinstance(config.get("train"), Mapping):
+            offered = {key: earlier["train"].get(key) for key in ("holdout", "holdout_by")}
+            offered = {} if "train.holdout" in given else offered
+            config["train"] = _merged(
+                "train", config["train"], defaults["train"], offered, given, run
+            )
     if config.get("schema") is None and config.get("data") and "schema" not in given:
         config["schema"] = None if "data" in given else earlier.get("schema")
     return config

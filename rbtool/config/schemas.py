@@ -102,6 +102,8 @@ class LoopConfig:
     updates_per_frame: float | None = None
     push_every: int | None = None
     offline_ratio: float | None = None
+    holdout: float = 0.0
+    holdout_by: Literal["episode", "time"] | None = None
 
     def __post_init__(self) -> None:
         least = dict.fromkeys(
@@ -114,6 +116,10 @@ class LoopConfig:
             require_positive("Each of train.data_weights", weight)
         if self.updates_per_frame is not None:
             require_positive("train.updates_per_frame", self.updates_per_frame)
+        if not 0 <= self.holdout < 1:
+            raise InputError(f"train.holdout is a share from 0 up to 1, not {self.holdout}.")
+        if self.holdout_by and not self.holdout:
+            raise InputError("train.holdout_by needs a share to hold out. Set train.holdout=0.2.")
         if self.offline_ratio is not None and not 0 < self.offline_ratio < 1:
             raise InputError(
                 f"train.offline_ratio must be between 0 and 1, not {self.offline_ratio}. For fresh "
@@ -159,6 +165,7 @@ class TrainConfig(JobConfig):
             "train.updates_per_frame": (loop.updates_per_frame, collecting),
             "train.push_every": (loop.push_every, collecting),
             "train.offline_ratio": (loop.offline_ratio, ("finetune",)),
+            "train.holdout": (loop.holdout, ("offline", "finetune")),
             "train.data_weights": (loop.data_weights, ("offline", "finetune")),
         }.items():
             if is_set and self.mode not in modes:

@@ -54,6 +54,12 @@ class Metadata:
     reference_scores: list[float] | None = None
     """The returns that normalise to 0 and to 100."""
 
+    @classmethod
+    def of_names(cls, entries: Mapping[str, Any]) -> Self:
+        """With only the names that are among `entries`."""
+        names: dict[str, Any] = {name: _listed(str, entries.get(name)) for name in NAMES}
+        return cls(**names)
+
     def names(self) -> dict[str, list[str] | None]:
         return {name: getattr(self, name) for name in NAMES}
 

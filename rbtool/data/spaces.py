@@ -44,6 +44,18 @@ def space_of_leaves(leaves: Mapping[Key, Space]) -> Space:
     return spaces.Dict(dict(zip(names, members, strict=True)))
 
 
+def unstacked(space: Space) -> Space:
+    """The space of one frame of a stack."""
+
+    def frame(leaf: Space) -> Space:
+        if isinstance(leaf, spaces.MultiDiscrete):
+            return leaf[0]
+        assert isinstance(leaf, spaces.Box)
+        return spaces.Box(leaf.low[0], leaf.high[0], leaf.shape[1:], leaf.dtype.type)
+
+    return space_of_leaves({key: frame(leaf) for key, leaf in leaf_spaces(space).items()})
+
+
 def leaf_value(value: Any, key: Key) -> Any:
     """The part of a nested value at a key from `leaf_spaces`."""
     for name in key:

@@ -20,7 +20,7 @@ def mean_interval(values: Sequence[float]) -> dict[str, Any]:
     count, mean = len(values), float(np.mean(values))
     if count < 2:
         return {"n": count, "mean": mean, "low": None, "high": None}
-    radius = float(_t_quantile(count - 1) * np.std(values, ddof=1) / np.sqrt(count))
+    radius = float(t_quantile(count - 1) * np.std(values, ddof=1) / np.sqrt(count))
     return {"n": count, "mean": mean, "low": mean - radius, "high": mean + radius}
 
 
@@ -54,8 +54,9 @@ def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield f"{prefix}{name}", value
 
 
-def _t_quantile(freedom: int) -> float:
-    """With t = sqrt(freedom) * tan(angle), the density of the angle is cos^(freedom - 1)."""
+def t_quantile(freedom: int) -> float:
+    """The half-width of Student's 95% interval."""
+    # With t = sqrt(freedom) * tan(angle), the density of the angle is cos^(freedom - 1).
     edges = np.linspace(0, np.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return float(np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))

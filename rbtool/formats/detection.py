@@ -18,7 +18,11 @@ _KNOWN = (
 
 
 def open_dataset(
-    source: str | os.PathLike[str], schema: Schema | None = None, *, allow_pickle: bool = False
+    source: str | os.PathLike[str],
+    schema: Schema | None = None,
+    table_schema: Schema | None = None,
+    *,
+    allow_pickle: bool = False,
 ) -> Dataset:
     """`source` is a file, a folder, a glob pattern, or the id of a local Minari dataset."""
     path = Path(source).expanduser()
@@ -30,7 +34,7 @@ def open_dataset(
 
         from rbtool.formats.tables.opening import open_tables
 
-        if (found := open_tables(path, paths, schema)) is not None:
+        if (found := open_tables(path, paths, table_schema or schema)) is not None:
             return found
     except OSError as error:
         raise InputError(

@@ -48,7 +48,9 @@ class Export:
             while row < rows:
                 left = int(self.lengths[episode]) - start
                 count = min(left, rows - row)
-                yield Piece(episode, start, take_rows(chunk, slice(row, row + count)), count == left)
+                yield Piece(
+                    episode, start, take_rows(chunk, slice(row, row + count)), count == left
+                )
                 row += count
                 episode, start = (episode + 1, 0) if count == left else (episode, start + count)
 

@@ -1,10 +1,10 @@
-"""Scoring trained policies in an environment."""
+"""Scoring trained policies, in an environment or on data."""
 
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy
 from rbtool.config.earlier_runs import lineage, saved_config
@@ -15,34 +15,43 @@ from rbtool.data.statistics import spread
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import make_env, unvetted_part
 from rbtool.errors import InputError, require_count
+from rbtool.evaluation.logged import Starts
 from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.evaluation.scores import group_by_config, mean_interval, normalized
 from rbtool.evaluation.video import check_video_path, record_episode
+from rbtool.jobs.estimating import DataOptions, estimate
 from rbtool.jobs.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 Run: TypeAlias = str | os.PathLike[str]
+DEFAULT_EPISODES = 20
 
 
 def evaluate(
     *runs: Run | Sequence[Run],
-    episodes: int = 20,
+    episodes: int | None = None,
     env: str | None = None,
     checkpoint: Which | None = None,
     video: str | os.PathLike[str] | None = None,
     trust: bool = False,
+    data: Any = None,
+    schema: Any = None,
+    allow_pickle: bool = False,
+    part: Literal["all", "holdout"] | None = None,
+    starts: Starts | None = None,
+    gamma: float | None = None,
+    seed: int | None = None,
 ) -> dict[str, Any]:
-    """What `rbtool evaluate --json` prints.
+    """What `rbtool evaluate --json` prints. docs/commands.md has the options.
 
     Args:
         runs: Folders of runs or of sweeps, or policy files.
-        env: A Gymnasium id; by default the one that each run was trained with.
-        checkpoint: Which of a run's policies; by default the final one.
-        video: A .gif or .mp4 file for the first episode.
-        trust: Let a run's file name code to import: an environment's module, or a wrapper.
+        data: A path or data in memory, or a list of those, to judge the policies on.
     """
-    require_count("--episodes", episodes)
+    on_data = DataOptions(data, schema, allow_pickle, part, starts, gamma, seed)
+    if episodes is not None:
+        require_count("--episodes", episodes)
     if not all(isinstance(one, str | os.PathLike | list | tuple) for one in runs):
         raise InputError("evaluate takes the paths of runs or of policy files. Pass those.")
     listed = ([one] if isinstance(one, str | os.PathLike) else one for one in runs)
@@ -56,14 +65,41 @@ def evaluate(
         if len(paths) > 1:
             raise InputError("--video records one run. Name only that one.")
     policies = [load_policy(path, checkpoint) for path in paths]
-    recipes = [
-        _choose_env(p, one.metadata.get("env"), env, trust)
-        for p, one in zip(paths, policies, strict=True)
-    ]
-    reports = [_score(*job, episodes, file) for job in zip(paths, policies, recipes, strict=True)]
-    if len(paths) == 1 and paths == given:
+    is_single = len(paths) == 1 and paths == given
+    asks_rollouts = (episodes, env, video, trust) != (None, None, None, False)
+    lacks_env = not all(policy.metadata.get("env") for policy in policies)
+    judges = (
+        data is not None or part is not None or (lacks_env and not (is_single or asks_rollouts))
+    )
+    for option in () if judges else on_data.given():
+        raise InputError(f"{option} is for judging on data. Pass --data PATH, or remove it.")
+
+    reports = [_describe(*run) for run in zip(paths, policies, strict=True)]
+    if asks_rollouts or not judges:
+        recipes = [
+            _choose_env(path, policy.metadata.get("env"), env, trust)
+            for path, policy in zip(paths, policies, strict=True)
+        ]
+        for report, path, policy, recipe in zip(reports, paths, policies, recipes, strict=True):
+            report |= _score(path, policy, recipe, episodes or DEFAULT_EPISODES, file)
+    if judges:
+        for report, found in zip(reports, estimate(paths, policies, on_data), strict=True):
+            report |= found
+    if is_single:
         return reports[0]
+    if judges:
+        for rank, report in enumerate(sorted(reports, key=lambda r: -r["estimate"]["value"]), 1):
+            report["rank"] = rank
     return {"runs": reports, "groups": _groups(paths, policies, reports)}
+
+
+def _describe(run: Path, policy: Any) -> dict[str, Any]:
+    return {
+        "run": str(run),
+        "checkpoint": policy.metadata.get("checkpoint", "final"),
+        "updates": policy.metadata.get("updates"),
+        "finished": policy.metadata.get("finished", True),
+    }
 
 
 def _jobs_in(path: Path) -> list[Path]:
@@ -101,10 +137,6 @@ def _score(
     is_own_env = recipe.to_json() == metadata.get("env")
     reference = metadata.get("reference_scores") if is_own_env else published_scores(recipe)
     return {
-        "run": str(run),
-        "checkpoint": metadata.get("checkpoint", "final"),
-        "updates": metadata.get("updates"),
-        "finished": metadata.get("finished", True),
         "env": recipe.to_json(),
         "episodes": episodes,
         "return": spread(returns),
@@ -136,6 +168,9 @@ def _groups(
             logger.warning(f"Some of {runs} have the same seed, so their interval is too narrow.")
         own = [reports[position] for position in members]
         group = {"settings": settings, "runs": [report["run"] for report in own]}
+        if "estimate" in own[0]:
+            groups.append(group | mean_interval([one["estimate"]["value"] for one in own]))
+            continue
         if not all(report["return"] for report in own):
             raise InputError(
                 f"A return of {group['runs']} is NaN or infinite. Check the environment."
@@ -152,7 +187,10 @@ def _choose_env(run: Path, entry: Any, env_id: str | None, trust: bool) -> EnvRe
     if env_id is not None and (recorded is None or recorded.id != env_id):
         return allow_imports(EnvRecipe(env_id))
     if recorded is None:
-        raise InputError(f"{run} was trained without an environment. Name one with --env ID.")
+        raise InputError(
+            f"{run} was trained without an environment. Name one with --env ID, or judge it on a "
+            "log with --data PATH."
+        )
     if not trust and (part := unvetted_part(recorded, id_is_given=env_id is not None)):
         raise InputError(
             f"{run} was trained with {part}, and code that a file names is never imported "

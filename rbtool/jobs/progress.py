@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
+from rbtool.wording import printable
+
 _SECONDS_PER_LINE = 10.0
 Item = TypeVar("Item")
 
@@ -12,8 +14,7 @@ Item = TypeVar("Item")
 class Progress:
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._done_before = done
-        self._label, self._total = label, total
-        self._of_total = f" {unit}" if total is None else f"/{total:,} {unit}"
+        self._label, self._total, self._unit = printable(label), total, unit
         self._bar: Any = None
         self._last_line = time.monotonic()
 
@@ -24,9 +25,11 @@ class Progress:
             from rich.table import Column
 
             self._bar = progress.Progress(
-                progress.TextColumn(self._label),
+                progress.TextColumn(
+                    self._label.replace("{", "{{").replace("}", "}}"), markup=False
+                ),
                 progress.BarColumn(bar_width=None),
-                progress.TextColumn("{task.completed:,}" + self._of_total),
+                progress.TextColumn(self._count("{task.completed:,}", "{task.total:,}")),
                 progress.TimeRemainingColumn(),
                 progress.TextColumn(
                     "{task.description}", markup=False, table_column=Column(overflow="ellipsis")
@@ -50,10 +53,14 @@ class Progress:
             yield item
             self.update(done := done + size(item))
 
-    def update(self, done: int, status: str = "") -> None:
+    def update(self, done: int, status: str = "", total: int | None = None) -> None:
+        self._total = total or self._total
         if self._bar is not None:
-            self._bar.update(self._task, completed=done, description=status)
+            self._bar.update(self._task, completed=done, total=self._total, description=status)
         elif time.monotonic() - self._last_line >= _SECONDS_PER_LINE:
             self._last_line = time.monotonic()
-            line = f"{self._label} {done:,}{self._of_total} {status}"
-            print(line.rstrip(), file=sys.stderr, flush=True)
+            count = self._count(f"{done:,}", f"{self._total or 0:,}")
+            print(f"{self._label} {count} {status}".rstrip(), file=sys.stderr, flush=True)
+
+    def _count(self, done: str, total: str) -> str:
+        return f"{done} {self._unit}" if self._total is None else f"{done}/{total} {self._unit}"

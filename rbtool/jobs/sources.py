@@ -23,19 +23,23 @@ def is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def open_source(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> Dataset:
+def open_source(
+    source: Any, schema: Any = None, *, allow_pickle: bool = False, table_schema: Any = None
+) -> Dataset:
     """A path, a `ReplayBuffer`, a DataFrame, a TensorDict or a dict of arrays.
 
     Args:
         schema: A schema file, or its content as a dict.
+        table_schema: Stands in for `schema` if the source turns out to be a table.
     """
     rules = None if schema is None else load_schema(schema)
+    table_rules = rules if schema is not None or table_schema is None else load_schema(table_schema)
     if is_path(source):
-        return open_dataset(source, rules, allow_pickle=allow_pickle)
+        return open_dataset(source, rules, table_rules, allow_pickle=allow_pickle)
     if _is_table(source):
         from rbtool.formats.tables.opening import open_frame
 
-        return open_frame(source, rules)
+        return open_frame(source, table_rules)
     dataset = _steps_in_memory(source)
     return dataset if rules is None else apply_schema(dataset, rules)
 
@@ -48,9 +52,9 @@ def source_name(path: Path) -> str:
 
 def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
     """So that a run keeps the schema that it was trained with."""
-    import yaml
+    from rbtool.formats.tables.schema_file import read_schema_file
 
-    return schema if isinstance(schema, dict) else yaml.safe_load(schema.read_bytes())
+    return schema if isinstance(schema, dict) else read_schema_file(schema)
 
 
 def _is_table(source: Any) -> bool:

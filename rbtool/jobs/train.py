@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from rbtool.config.parts import seeded_torch
 from rbtool.config.schemas import TrainConfig, typed
 from rbtool.data.dataset import Dataset
 from rbtool.data.folder_lock import FolderLock
-from rbtool.data.metadata import NAMES, EnvRecipe, Metadata
+from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.envs.recipes import Env, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
@@ -31,6 +32,7 @@ from rbtool.jobs.train_buffers import BufferPlan
 from rbtool.jobs.train_data import TrainingData, recorded_env, require_outside
 from rbtool.training.batches import Batches
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
+from rbtool.training.holdout import holdout_scores
 from rbtool.training.keeping import Keeper
 from rbtool.training.loggers import CsvLogger, Logger
 from rbtool.training.loop import Trainer
@@ -62,6 +64,7 @@ class TrainResult:
     precision: str | None
     data: str | None
     data_return: float | None
+    held_out_steps: int | None
     updates: int
     frames: int | None
     """Collected, where the run collects."""
@@ -116,6 +119,10 @@ class _Job:
         data = TrainingData.read(datasets, "reward" in plan.needs) if datasets else None
         if data and checkpoint:
             data.require_unchanged(checkpoint.facts["fingerprints"])
+        if data and config.train.holdout:
+            data = data.split(config.train.holdout, config.train.holdout_by)
+        if checkpoint and checkpoint.facts["holdout"] != (data and data.holdout):
+            raise InputError("A resumed run cannot change what it holds out. Start a new run.")
 
         agent, task = plan.build(data, env, earlier)
         if earlier is not None:
@@ -144,6 +151,8 @@ class _Job:
             "frame_stack": config.buffer.frame_stack,
             "takes_mask": task.takes_mask,
             "data_return": data and data.summary.episodes.finished_returns(),
+            "gamma": plan.gamma,
+            "holdout": data and data.holdout,
             **_names(data, earlier),
             "fingerprints": data.fingerprints if data else [],
         }
@@ -158,9 +167,8 @@ class _Job:
         )
         if self.resuming:
             keeper.resume(checkpoint)
-        if env is not None and config.train.eval_every != 0:
-            self._evaluate_in(env, reference, keeper)
-        elif env is None and config.train.eval_episodes is not None:
+        self._evaluate(env, reference, data, keeper)
+        if env is None and config.train.eval_episodes is not None:
             logger.warning(
                 "With no environment, nothing is evaluated: train.eval_episodes is unused."
             )
@@ -225,8 +233,9 @@ class _Job:
         recipe = choose_env(wanted, None if self.resuming else recorded, owner)
         if recipe is None:
             collects = self.config.mode != "offline"
-            if collects or self.config.train.eval_every or wanted.ref_max_score is not None:
-                key = "train.eval_every" if self.config.train.eval_every else "env.ref_max_score"
+            evaluates = self.config.train.eval_every and not self.config.train.holdout
+            if collects or evaluates or wanted.ref_max_score is not None:
+                key = "train.eval_every" if evaluates else "env.ref_max_score"
                 key = f"mode={self.config.mode}" if collects else key
                 raise InputError(f"{key} needs an environment, and there is none. Pass env.id=ID.")
             return None, None, None
@@ -261,19 +270,24 @@ class _Job:
             logger.info(f"The run has made all its {done:,} updates. For more, raise {keys}.")
         getattr(agent, "check_plan", lambda updates: None)(self.steps - done)
 
-    def _evaluate_in(self, env: Env, reference: list[float] | None, keeper: Keeper) -> None:
-        loop, env = self.config.train, stack_frames(env, self.config.buffer.frame_stack)
-        seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + self.eval_episodes)
-
-        def evaluate(policy: Policy) -> dict[str, float]:
-            returns = episode_returns(policy, env, seeds)
-            scores = {"eval_return": returns.mean(), "eval_return_std": returns.std()}
-            if reference:
-                scores["eval_normalized_return"] = normalized(returns, reference).mean()
-            return {name: float(score) for name, score in scores.items()}
-
-        keeper.trainer.evaluate, keeper.trainer.on_return = evaluate, keeper.keep_if_best
-        keeper.trainer.eval_every = loop.eval_every or -(-self.steps // 5)
+    def _evaluate(
+        self,
+        env: Env | None,
+        reference: list[float] | None,
+        data: TrainingData | None,
+        keeper: Keeper,
+    ) -> None:
+        trainer = keeper.trainer
+        every = self.config.train.eval_every
+        if env is not None and every != 0:
+            seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + self.eval_episodes)
+            stacked = stack_frames(env, self.config.buffer.frame_stack)
+            trainer.evaluate = partial(_rollout_scores, stacked, seeds, reference)
+            trainer.on_return = keeper.keep_if_best
+        if data and data.held_out:
+            trainer.validate = partial(holdout_scores, batch=self.buffer_plan.held_out_batch(data))
+        if trainer.evaluate or trainer.validate:
+            trainer.eval_every = self.steps if every == 0 else every or -(-self.steps // 5)
 
     def _start_loggers(self, trainer: Trainer, folder: RunFolder) -> None:
         start = trainer.logged_at + 1
@@ -315,6 +329,9 @@ class _Job:
             precision=facts["precision"],
             data=data.summary.source if data else None,
             data_return=facts["data_return"] and facts["data_return"]["mean"],
+            held_out_steps=data.summary.steps - sum(one.steps for one in data.trained)
+            if data and data.holdout
+            else None,
             updates=trainer.step,
             frames=trainer.experience.collector.frames if trainer.experience else None,
             updates_per_second=made / trainer.update_seconds if made else None,
@@ -329,10 +346,20 @@ class _Job:
         )
 
 
+def _rollout_scores(
+    env: Env, seeds: range, reference: list[float] | None, policy: Policy
+) -> dict[str, float]:
+    returns = episode_returns(policy, env, seeds)
+    scores = {"eval_return": returns.mean(), "eval_return_std": returns.std()}
+    if reference:
+        scores["eval_normalized_return"] = normalized(returns, reference).mean()
+    return {name: float(score) for name, score in scores.items()}
+
+
 def _names(data: TrainingData | None, earlier: Checkpoint | None) -> dict[str, Any]:
     """Of columns and actions. An earlier agent's weights hold only for its own."""
     own = data.summary.metadata if data else Metadata()
-    inherited = Metadata(**{name: earlier.facts[name] for name in NAMES} if earlier else {})
+    inherited = Metadata.of_names(earlier.facts if earlier else {})
     if data and earlier and (differing := own.other_names_than(inherited)):
         raise InputError(
             f"{data.summary.source} has other {differing} than {earlier.path.parent} was trained "

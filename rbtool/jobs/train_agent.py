@@ -11,6 +11,7 @@ from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
 from rbtool.agents.sac import SAC
 from rbtool.agents.task import Task
+from rbtool.analysis.pooling import pooled
 from rbtool.buffers.leaves import resolve_device
 from rbtool.config.building import Blueprint
 from rbtool.config.schemas import TrainConfig
@@ -78,7 +79,7 @@ class AgentPlan:
         task = Task(
             observation_space=observations,
             action_space=actions,
-            observation_stats=observation_stats(data.summary, observations) if data else {},
+            observation_stats=observation_stats(pooled(data.trained), observations) if data else {},
             device=self.device,
             precision=config.train.precision,
             seed=config.seed,

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from tensordict import TensorDict
 
+from rbtool.buffers.leaves import resolve_device
+from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.config.parts import build_parts, build_transforms
 from rbtool.config.schemas import TrainConfig
@@ -15,7 +18,8 @@ from rbtool.jobs.datasets import fill_buffer
 from rbtool.jobs.train_data import TrainingData
 from rbtool.training.batches import try_sampling
 from rbtool.training.buffer import TrainingBuffer
-from rbtool.training.mixing import divide
+from rbtool.training.holdout import ROWS
+from rbtool.training.mixing import divide, join
 
 # One-step targets leave online Q-learning swinging from one evaluation to the next.
 ONLINE_DISCRETE_N_STEP = 3
@@ -51,11 +55,21 @@ class BufferPlan:
             try_sampling(buffer)
         return buffers
 
+    def held_out_batch(self, data: TrainingData) -> TensorDict:
+        """One fixed, uniform sample, in the form that the agent's batches have."""
+        samples, config = [], self._config
+        for dataset in data.held_out:
+            size = ROWS // len(data.held_out)
+            buffer = self._buffer(0, size, is_growing=False, parts={"storage": LazyTensorStorage()})
+            fill_buffer(buffer, dataset)
+            samples.append(buffer.sample().to(resolve_device(config.device.policy)))
+        return join(samples)
+
     def _shares(self, data: TrainingData | None) -> list[float]:
         if data is None:
             return [1.0]
         loop = self._config.train
-        weights = loop.data_weights or [float(one.steps) for one in data.summaries]
+        weights = loop.data_weights or [float(one.steps) for one in data.trained]
         if len(weights) != len(data.summaries):
             raise InputError(
                 f"train.data_weights lists {len(weights)} for {len(data.summaries)} datasets. "
@@ -70,18 +84,21 @@ class BufferPlan:
         ratio = loop.offline_ratio or 0.5
         return [*(ratio * weight / sum(weights) for weight in weights), 1 - ratio]
 
-    def _buffer(self, number: int, batch_size: int, is_growing: bool) -> TrainingBuffer:
+    def _buffer(
+        self, number: int, batch_size: int, is_growing: bool, parts: dict[str, Any] | None = None
+    ) -> TrainingBuffer:
+        """With `parts`, it is for measuring: the same in every run of a sweep."""
         config, options = self._config, self._config.buffer
         seeds = np.random.SeedSequence([config.seed, number])
         return TrainingBuffer(
             needs=self._needs,
             return_gamma=self._gamma or 0.0,
             is_growing=is_growing,
-            **build_parts(config),
-            seed=int(seeds.generate_state(1)[0]) if number else config.seed,
+            **(parts or build_parts(config)),
+            seed=0 if parts else int(seeds.generate_state(1)[0]) if number else config.seed,
             batch_size=batch_size,
             transform=build_transforms(options.transforms, "buffer.transforms"),
-            prefetch=options.prefetch,
+            prefetch=0 if parts else options.prefetch,
             n_step=self.n_step,
             gamma=self._gamma if self.n_step else None,
             frame_stack=options.frame_stack,

@@ -4,20 +4,23 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from rbtool.analysis.checks.actions import is_discrete
+from rbtool.analysis.holdout import By, hold_out, usual_split
 from rbtool.analysis.pooling import pooled
 from rbtool.analysis.summarizing import summarize
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
+from rbtool.formats.arrays import InMemory
 from rbtool.training.task import require_trainable
 
 logger = logging.getLogger(__name__)
@@ -30,6 +33,11 @@ class TrainingData:
     summary: Summary
     """Of them all."""
     fingerprints: list[str]
+    trained: Sequence[Summary]
+    """Of `datasets`, where those are only a part of the data."""
+    held_out: Sequence[Dataset] = ()
+    holdout: dict[str, Any] | None = None
+    """Its `fraction`, and `by` what it was split."""
 
     @classmethod
     def read(cls, datasets: Sequence[Dataset], needs_rewards: bool) -> Self:
@@ -48,7 +56,22 @@ class TrainingData:
                 raise InputError(
                     f"Of {summary.source}, only some have action masks. Add or drop them."
                 )
-        return cls(datasets, summaries, summary, list(fingerprints))
+        return cls(datasets, summaries, summary, list(fingerprints), summaries)
+
+    def split(self, fraction: float, by: By | None) -> Self:
+        by = by or usual_split(self.summaries[0])
+        pairs = zip(self.datasets, self.summaries, strict=True)
+        training, held_out = zip(
+            *(hold_out(_parsed_once(one), summary, fraction, by) for one, summary in pairs),
+            strict=True,
+        )
+        return replace(
+            self,
+            datasets=training,
+            trained=[summarize(one, thorough=False) for one in training],
+            held_out=held_out,
+            holdout={"fraction": fraction, "by": by},
+        )
 
     def report_problems(self) -> None:
         """Unseen actions are reported later, once the action space is settled."""
@@ -58,7 +81,7 @@ class TrainingData:
                     logger.warning(f"{summary.source}: {problem.message}")
 
     def return_range(self) -> float | None:
-        episodes = self.summary.episodes
+        episodes = pooled(self.trained).episodes
         returns = episodes.returns[episodes.finished & np.isfinite(episodes.returns)]
         return float(np.ptp(returns)) if len(returns) else None
 
@@ -79,6 +102,16 @@ def _examine(dataset: Dataset) -> tuple[Summary, str]:
         on_chunk=lambda chunk: fingerprint.update(chunk.steps),
     )
     return summary, str(fingerprint)
+
+
+def _parsed_once(dataset: Dataset) -> Dataset:
+    """Splitting takes several passes."""
+    if isinstance(dataset, SavedBuffer):
+        return dataset
+    chunks = list(dataset.chunks())
+    kept = InMemory(lambda: iter(chunks), dataset.metadata)
+    kept.path, kept.format = dataset.path, dataset.format
+    return kept
 
 
 def _is_of_unseen_choices(problem: Problem, summary: Summary) -> bool:

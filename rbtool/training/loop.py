@@ -31,6 +31,8 @@ class Trainer:
     experience: Experience | None = None
     evaluate: Callable[[Policy], dict[str, float]] | None = None
     """Gives a policy's scores, as metrics."""
+    validate: Callable[[Agent], dict[str, float]] | None = None
+    """Gives the agent's scores on held-out steps, whenever an evaluation is due."""
     on_return: Callable[[float], None] = lambda mean: None
     """Hears each evaluation's mean return."""
     eval_every: int = 0
@@ -67,6 +69,9 @@ class Trainer:
             metrics = {"frames": self.experience.collector.frames, **metrics}
         if evaluating and self.evaluate and not diverged:
             metrics |= self._scores(self.evaluate)
+        if evaluating and self.validate and not diverged:
+            with torch.random.fork_rng(()):
+                metrics |= self.validate(self.agent)
         with uninterrupted():
             self.latest |= metrics
             if "eval_return" in metrics:

@@ -126,8 +126,7 @@ def test_constant_and_frozen_signals_go_by_their_names(found, arrange, row):
     problems = found(arrange(steps), metadata)
     assert rows_of(problems) == {"constant_dimensions": [0], "frozen_signal": [row]}
     assert "'flow'" in problems["constant_dimensions"].message
-    assert "'temp' usually" in problems["frozen_signal"].message
-    assert "up to 30 steps" in problems["frozen_signal"].message
+    assert "up to 30 steps in 'temp'," in problems["frozen_signal"].message
 
 
 def test_timestamps_that_repeat_or_jump(found):

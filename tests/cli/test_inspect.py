@@ -41,7 +41,9 @@ def test_collected_data_raises_no_warning(cli, options):
 
 
 def test_the_screen_has_the_origin_the_parts_and_histograms(cli):
-    cli.ok("collect sampler=prioritized storage.max_size=600 collector.total_frames=500 seed=3 out=d")
+    cli.ok(
+        "collect sampler=prioritized storage.max_size=600 collector.total_frames=500 seed=3 out=d"
+    )
     screen = cli.ok("inspect-buffer d").out
     assert "rbtool collect, RandomPolicy, seed 3" in screen
     assert re.search(r"Sampler +PrioritizedSampler\(.*alpha=", screen)

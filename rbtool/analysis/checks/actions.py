@@ -120,14 +120,15 @@ def _box_problems(summary: Summary, actions: Array, space: Space | None) -> Iter
     if saturated := np.flatnonzero(shares >= SATURATED_SHARE).tolist():
         rows = Rows.of(summary.sample.rows[at_limit[:, saturated].any(1)])
         message = (
-            f"{dimension_names(summary, ACTION, saturated)} is at a limit in up to "
+            f"Actions are at a limit of {dimension_names(summary, {ACTION: saturated})} in up to "
             f"{shares.max():.0%} of steps, such as row {rows.first[0]}. Check that the bounds are "
             "the real ones, and that the log holds what was applied."
         )
         yield Problem("saturated_actions", severity, message, rows.first, "action")
     if narrow := np.flatnonzero((used > 0) & (used < NARROW_SHARE * (high - low))).tolist():
         message = (
-            f"{dimension_names(summary, ACTION, narrow)} covers under {NARROW_SHARE:.0%} of its "
-            "range, so an agent cannot learn what the rest does. Check its units and bounds."
+            f"Actions cover under {NARROW_SHARE:.0%} of the range of "
+            f"{dimension_names(summary, {ACTION: narrow})}, so an agent cannot learn what the rest "
+            "does. Check the units and bounds."
         )
         yield Problem("unseen_actions", severity, message, (), "action")

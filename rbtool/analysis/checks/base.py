@@ -1,7 +1,7 @@
 """What the checks share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -87,9 +87,14 @@ def trait_severity(summary: Summary) -> Literal["info", "warning"]:
     return "info" if summary.is_collected else "warning"
 
 
-def dimension_names(summary: Summary, key: Key, dimensions: Sequence[int]) -> str:
-    names = {OBSERVATION: summary.metadata.observation_names, ACTION: summary.metadata.action_names}
-    known, size = names.get(key) or (), summary.fields[key].mean.size
-    if len(known) == size:
-        return listed([f"'{known[number]}'" for number in dimensions])
-    return listed([f"'{dotted(key)}'" + f"[{number}]" * (size > 1) for number in dimensions])
+def dimension_names(summary: Summary, dimensions: Mapping[Key, Sequence[int]]) -> str:
+    given = {OBSERVATION: summary.metadata.observation_names, ACTION: summary.metadata.action_names}
+    names = []
+    for key, numbers in dimensions.items():
+        known, size = given.get(key) or (), summary.fields[key].mean.size
+        if len(known) == size:
+            names += [f"'{known[number]}'" for number in numbers]
+        else:
+            some = f"[{listed(list(map(str, numbers)))}]" * (len(numbers) < size)
+            names.append(f"'{dotted(key)}'{some}")
+    return listed(names, 5)

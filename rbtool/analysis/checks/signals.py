@@ -1,7 +1,7 @@
 """Observations that stand still, and clocks that do not run evenly."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -39,18 +39,21 @@ class Constants(Check):
     def problems(self, summary: Summary) -> Iterator[Problem]:
         if summary.steps < FEWEST_STEPS:
             raise Skipped(f"the data has fewer than {FEWEST_STEPS} steps")
+        found = {}
         for key, field in summary.fields.items():
-            if not (field.numeric and (is_under(key, OBSERVATION) or is_under(key, ACTION))):
-                continue
-            constant = np.flatnonzero(field.low == field.high).tolist()
-            # Parts of any picture are constant.
-            if constant and (field.low.size <= MOST_VALUES or len(constant) == field.low.size):
-                message = (
-                    f"There is only ever one value in {dimension_names(summary, key, constant)}, "
-                    "so nothing can be learned from that. Check the source, or leave it out."
-                )
-                severity = trait_severity(summary)
-                yield Problem("constant_dimensions", severity, message, [0], dotted(key))
+            if field.numeric and (is_under(key, OBSERVATION) or is_under(key, ACTION)):
+                is_constant = field.low == field.high
+                # Parts of any picture are constant.
+                if is_constant.all() or (is_constant.any() and is_constant.size <= MOST_VALUES):
+                    found[key] = np.flatnonzero(is_constant).tolist()
+        if found:
+            message = (
+                f"There is only ever one value in {dimension_names(summary, found)}, so nothing "
+                "can be learned from that. Check the source, or leave it out."
+            )
+            yield Problem(
+                "constant_dimensions", trait_severity(summary), message, [0], _only(found)
+            )
 
 
 class FrozenSignals(Check):
@@ -72,19 +75,26 @@ class FrozenSignals(Check):
         episodes = episodes_in(summary)
         if not self._watches:
             raise Skipped("the observations hold no vector of floats")
+        found, starts, longest = {}, [], 0
         for key, watch in self._watches.items():
             moving = summary.steps - len(episodes.lengths) - watch.frozen
             # A signal that often rests, such as a contact or a setting, is not frozen.
             is_lively = (moving >= FEWEST_STEPS) & (watch.repeats - watch.frozen < 0.3 * moving)
             if stuck := np.flatnonzero(is_lively & (watch.frozen > 0)).tolist():
-                rows = Rows.of(np.unique(np.concatenate([watch.starts[n].numbers for n in stuck])))
-                message = (
-                    f"{dimension_names(summary, key, stuck)} usually changes at each step, but "
-                    f"stands still for up to {watch.longest[stuck].max() + 1:,} steps, first from "
-                    f"row {rows.first[0]}. Check for a stuck sensor, and remove those stretches."
-                )
-                severity = trait_severity(summary)
-                yield Problem("frozen_signal", severity, message, rows.first, dotted(key))
+                found[key], longest = stuck, max(longest, watch.longest[stuck].max() + 1)
+                starts += [watch.starts[number].numbers for number in stuck]
+        if found:
+            rows = Rows.of(np.unique(np.concatenate(starts))).first
+            message = (
+                f"What usually changes at each step stands still for up to {longest:,} steps in "
+                f"{dimension_names(summary, found)}, first from row {rows[0]}. If a sensor was "
+                "stuck, remove those stretches."
+            )
+            yield Problem("frozen_signal", trait_severity(summary), message, rows, _only(found))
+
+
+def _only(fields: Collection[Key]) -> str | None:
+    return dotted(next(iter(fields))) if len(fields) == 1 else None
 
 
 class _Standstills:

@@ -1,0 +1,76 @@
+"""Estimates from data, and their verdicts, in the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rbtool.cli.display import print_facts, print_table, print_wrapped
+from rbtool.wording import number
+
+_VERDICTS = {
+    "better": "the policy is better than the behaviour in the data.",
+    "worse": "the policy is worse than the behaviour in the data.",
+    "cannot tell": "this data cannot tell whether the policy is better or worse.",
+}
+
+
+def print_estimate(report: Mapping[str, Any]) -> None:
+    estimate = report["estimate"]
+    state = "converged" if estimate["converged"] else "NOT converged"
+    print_facts(
+        f"{report['checkpoint'].capitalize()} policy of {report['run']}, judged on {_data(report)}",
+        {
+            "Policy's value": _interval(estimate),
+            "Data's value": _interval(estimate["data_value"]),
+            "Improvement": _interval(estimate["improvement"]),
+            "Fit": f"{state}, after {estimate['backups']:,} backups"
+            if estimate["backups"]
+            else None,
+        },
+    )
+    _print_meaning(estimate)
+    for warning in estimate["warnings"]:
+        print_wrapped(warning)
+    is_close = estimate["verdict"] == "cannot tell" and not estimate["warnings"]
+    reason = " The improvement's interval includes 0." * is_close
+    print_wrapped(f"Verdict: {_VERDICTS[estimate['verdict']]}{reason}")
+
+
+def print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
+    ranked = sorted(runs, key=lambda run: run["rank"])
+    warnings = [(run["rank"], text) for run in ranked for text in run["estimate"]["warnings"]]
+    print_facts(
+        f"{len(runs)} runs, ranked on {_data(runs[0])}",
+        {"Data's value": _interval(runs[0]["estimate"]["data_value"])},
+    )
+    rows = [("Rank", "Run", "Policy", "Value", "Improvement", "Verdict")]
+    for run in ranked:
+        estimate = run["estimate"]
+        figures = _interval(estimate), _interval(estimate["improvement"]), estimate["verdict"]
+        rows.append((str(run["rank"]), run["run"], run["checkpoint"], *figures))
+    print_table(rows)
+    _print_meaning(runs[0]["estimate"])
+    for text in dict.fromkeys(text for _, text in warnings):
+        ranks = ", ".join(str(rank) for rank, own in warnings if own == text)
+        print_wrapped(f"Rank {ranks}: {text}")
+
+
+def _data(report: Mapping[str, Any]) -> str:
+    held = "held-out " * (report["part"] == "holdout")
+    return f"{report['estimate']['steps']:,} {held}steps of {report['data']}"
+
+
+def _interval(figures: Mapping[str, float]) -> str:
+    value, low, high = (number(figures[name]) for name in ("value", "low", "high"))
+    return f"{value} ({low} to {high})"
+
+
+def _print_meaning(estimate: Mapping[str, Any]) -> None:
+    starts = "any logged step" if estimate["starts"] == "all" else "an episode's start"
+    print()
+    print_wrapped(
+        f"A value is the sum of rewards from {starts}, discounted by {estimate['gamma']} a step "
+        f"and not cut off at time limits. In brackets is a {estimate['level']:.0%} interval, from "
+        f"fitting anew on resamples of the {estimate['blocks']:,} {estimate['resampled']}. It "
+        "covers the luck of the data and of the fit, but not what the log leaves out."
+    )
+    print()

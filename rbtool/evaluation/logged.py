@@ -1,0 +1,159 @@
+"""A dataset as the tensors that judging a policy needs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.nn import functional
+
+from rbtool.agents.policy import Policy
+from rbtool.analysis.walking import walk
+from rbtool.data.dataset import Dataset, rows_per_chunk
+from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.spaces import leaf_spaces
+from rbtool.data.statistics import as_numbers
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    MISSING,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    Array,
+    Key,
+    concatenate,
+)
+
+Starts: TypeAlias = Literal["episodes", "all"]
+
+MOST_ROWS = 300_000
+"""More add time and memory, and little that the small critics could use."""
+FEWEST_BLOCKS = 40
+
+
+@dataclass(frozen=True)
+class Layout:
+    """For each row of some datasets, counted through: its episode, and its neighbours in it."""
+
+    episode: Array
+    position: Array
+    previous: Array
+    """Itself at an episode's start. Likewise `following`, at its end."""
+    following: Array
+
+    @classmethod
+    def of(cls, datasets: Sequence[Dataset]) -> Self:
+        episodes, positions, known = [], [], 0
+        for dataset in datasets:
+            first = known
+            for chunk in walk(dataset):
+                assert chunk.links is not None
+                episodes.append(first + chunk.links.episodes)
+                positions.append(chunk.links.positions)
+                known = max(known, int(episodes[-1].max()) + 1)
+        episode, position = np.concatenate(episodes), np.concatenate(positions)
+        order = np.argsort(episode, kind="stable")
+        earlier, later = (rows[position[order[1:]] > 0] for rows in (order[:-1], order[1:]))
+        previous, following = np.arange(len(order)), np.arange(len(order))
+        previous[later], following[earlier] = earlier, later
+        return cls(episode, position, previous, following)
+
+    def blocks(self, horizon: float) -> Array:
+        """What is resampled as one: an episode, or a stretch of one where they are few and long."""
+        length = max(horizon, len(self.episode) / (2 * FEWEST_BLOCKS))
+        pieces = np.maximum(1, np.bincount(self.episode) // length).astype(np.int64)
+        if len(pieces) >= FEWEST_BLOCKS and pieces.max() <= 4:
+            return self.episode
+        shares = self.position / np.bincount(self.episode)[self.episode]
+        firsts = np.cumsum(pieces) - pieces
+        return firsts[self.episode] + (shares * pieces[self.episode]).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """States as features, with what was logged there and what the policy would do."""
+
+    state: Tensor
+    logged: Tensor
+    """One-hot, or in [-1, 1]. Likewise `chosen`."""
+    chosen: Tensor
+
+
+class Log:
+    """The transitions and start states to fit and judge on, apart from any policy."""
+
+    def __init__(self, datasets: Sequence[Dataset], starts: Starts | None, gamma: float) -> None:
+        self._columns, self.layout = _columns(datasets), Layout.of(datasets)
+        layout, random = self.layout, np.random.default_rng(0)
+        self.steps, self.episodes = len(layout.episode), int(layout.episode.max()) + 1
+        horizon = 1 / (1 - gamma)
+        self.block = layout.blocks(horizon)
+        self.blocks = int(self.block.max()) + 1
+        are_few = self.episodes < FEWEST_BLOCKS and self.steps > 2 * horizon * self.episodes
+        self.starts: Starts = starts or ("all" if are_few or self.episodes < 5 else "episodes")
+
+        def some(flags: Array, most: int) -> Array:
+            rows = np.flatnonzero(flags)
+            return np.sort(random.choice(rows, most, replace=False)) if len(rows) > most else rows
+
+        terminated = self._flags(TERMINATED)
+        self.rows = some(terminated | ~self._flags(MISSING), MOST_ROWS)
+        self.start_rows = some((layout.position == 0) | (self.starts == "all"), 10_000)
+        self.reward = torch.tensor(as_numbers(self._columns[REWARD][self.rows]).ravel()).double()
+        self.continues = torch.from_numpy(~terminated[self.rows])
+        self.has_next_action = torch.from_numpy(layout.following[self.rows] != self.rows)
+
+    def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
+        """With `successors`, a last step's own action stands in for the one after it."""
+        row_bytes = 4 * max(policy.encoder.size, *policy.hidden_sizes)
+        parts = np.array_split(rows, math.ceil(len(rows) / rows_per_chunk(row_bytes)))
+        found = [self._choices(policy, part, successors) for part in parts]
+        return Choices(*(torch.cat(column) for column in zip(*found, strict=True)))
+
+    def _flags(self, key: Key) -> Array:
+        column = self._columns.get(key)
+        return np.zeros(self.steps, bool) if column is None else column.reshape(-1) != 0
+
+    @torch.no_grad()
+    def _choices(self, policy: Policy, rows: Array, successors: bool) -> tuple[Tensor, ...]:
+        leaves = list(self._leaves(policy, rows, successors))
+        mask = (
+            self._tensor(("next",) * successors + ACTION_MASK, rows) if policy.takes_mask else None
+        )
+        chosen = policy.act(leaves, None if mask is None else mask != 0)
+        logged = self._tensor(ACTION, self.layout.following[rows] if successors else rows)
+        codes = [policy.actions.encode(actions) for actions in (logged, chosen)]
+        if isinstance(policy.action_space, spaces.Discrete):
+            codes = [functional.one_hot(one, policy.actions.size).float() for one in codes]
+        return policy.features(leaves), *codes
+
+    def _leaves(self, policy: Policy, rows: Array, successors: bool) -> Iterator[Tensor]:
+        history = [rows]
+        for _ in range((policy.frame_stack or 1) - 1):
+            history.insert(0, self.layout.previous[history[0]])
+        for key, leaf in leaf_spaces(policy.observation_space).items():
+            frames = [self._tensor(OBSERVATION + key, one) for one in history[successors:]]
+            frames += [self._tensor(NEXT_OBSERVATION + key, rows)] if successors else []
+            yield torch.stack(frames, dim=1).reshape(len(rows), *(leaf.shape or ()))
+
+    def _tensor(self, key: Key, rows: Array) -> Tensor:
+        return torch.from_numpy(as_numbers(self._columns[key][rows]))
+
+
+def _columns(datasets: Sequence[Dataset]) -> dict[Key, Array]:
+    """A saved buffer's stay on disk."""
+    if len(datasets) == 1 and isinstance(datasets[0], SavedBuffer):
+        return {k: v for k, v in datasets[0].columns.items() if isinstance(v, np.ndarray)}
+    chunks = [chunk for dataset in datasets for chunk in dataset.chunks()]
+    for chunk in chunks:
+        chunk.setdefault(MISSING, np.zeros_like(chunk[TERMINATED]))
+    shared = [key for key in chunks[0] if all(key in chunk for chunk in chunks)]
+    return concatenate(
+        [{k: chunk[k].reshape(len(chunk[k]), -1) for k in shared} for chunk in chunks]
+    )

@@ -1,0 +1,40 @@
+"""Writing a trained policy as a program that runs without rbtool."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from rbtool.agents.policy_file import Which, load_policy
+from rbtool.data.files import make_folder, replace_file
+from rbtool.errors import InputError
+from rbtool.evaluation.export import interface, to_onnx, to_torch_export
+
+_FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}
+
+
+def export(
+    run: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    checkpoint: Which | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """What `rbtool export --json` does and prints.
+
+    Args:
+        run: A run's folder, or a policy file.
+        target: A file whose name ends in .onnx, or in .pt2 for a `torch.export` program.
+    """
+    file = Path(target).expanduser()
+    if file.suffix.lower() not in _FORMATS:
+        raise InputError(f"{file} must end in .onnx, or in .pt2 for a torch.export program.")
+    if file.is_dir() or (file.exists() and not overwrite):
+        fix = "" if file.is_dir() else ", or pass --overwrite"
+        raise InputError(f"{file} already exists. Use another name{fix}.")
+    format, encode = _FORMATS[file.suffix.lower()]
+    policy = load_policy(run, checkpoint)
+    content = encode(policy)
+    make_folder(file.parent)
+    replace_file(file, content)
+    source = {"run": os.fspath(run), "checkpoint": policy.metadata.get("checkpoint", "final")}
+    return {"path": str(file), "format": format, **source, **interface(policy)}
