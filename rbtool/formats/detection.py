@@ -48,7 +48,7 @@ def _matches(path: Path) -> list[Path]:
     if path.exists():
         return [path]
 
-    from rbtool.formats.minari.reading import local_dataset
+    from rbtool.formats.minari.locations import local_dataset
 
     if (folder := local_dataset(path.as_posix())) is not None:
         return [folder]
@@ -68,19 +68,26 @@ def _read_as_library_data(
     if len(paths) == 1 and (path / MANIFEST_FILE).is_file():
         yield SavedBuffer(path, allow_pickle=allow_pickle)
 
-    from rbtool.formats import d3rlpy, d4rl, lerobot, npz, rllib, robomimic, sb3, torchrl
-    from rbtool.formats.minari import reading as minari
+    from rbtool.formats.d3rlpy.reading import open_d3rlpy
+    from rbtool.formats.d4rl.reading import open_d4rl
+    from rbtool.formats.lerobot.reading import open_lerobot
+    from rbtool.formats.minari.reading import open_minari
+    from rbtool.formats.npz import open_npz
+    from rbtool.formats.rllib.reading import open_rllib
+    from rbtool.formats.robomimic import open_robomimic
+    from rbtool.formats.sb3.reading import open_sb3
+    from rbtool.formats.torchrl.reading import open_torchrl
 
     if len(paths) == 1:
-        yield minari.open_minari(path)
-        yield d3rlpy.open_d3rlpy(path)
-        yield robomimic.open_robomimic(path)
-        yield d4rl.open_d4rl(path)
-        yield torchrl.open_torchrl(path)
-        yield lerobot.open_lerobot(path)
-        yield npz.open_npz(path)
-        yield sb3.open_sb3(path, allow_pickle)
-    yield rllib.open_rllib(source, paths, allow_pickle)
+        yield open_minari(path)
+        yield open_d3rlpy(path)
+        yield open_robomimic(path)
+        yield open_d4rl(path)
+        yield open_torchrl(path)
+        yield open_lerobot(path)
+        yield open_npz(path)
+        yield open_sb3(path, allow_pickle)
+    yield open_rllib(source, paths, allow_pickle)
 
 
 def _is_found(dataset: Dataset | None) -> bool:

@@ -22,16 +22,16 @@ from rbtool.data.steps import (
     Steps,
 )
 from rbtool.errors import InputError
-from rbtool.formats import library_notes as notes
-from rbtool.formats.library_columns import (
+from rbtool.formats.common import notes
+from rbtool.formats.common.columns import (
     as_flags,
     complete_flags,
     one_per_step,
     require_equal_lengths,
 )
-from rbtool.formats.library_files import first_bytes
-from rbtool.formats.npz_members import Member, member_names, open_members
-from rbtool.formats.successors import paired_chunks
+from rbtool.formats.common.files import first_bytes
+from rbtool.formats.common.npz_members import Member, member_names, open_members
+from rbtool.formats.common.successors import paired_chunks
 
 _IMITATION = {"obs", "acts", "indices", "terminal"}
 _BASELINES = {"obs", "actions", "rewards", "episode_starts"}

@@ -21,11 +21,9 @@ from rbtool.data.steps import (
     Steps,
     take_rows,
 )
-from rbtool.formats.extras import INFO, Extras
-from rbtool.formats.gathering import gathered
-from rbtool.formats.hdf5 import is_hdf5, open_hdf5
-from rbtool.formats.hdf5_groups import Group
-from rbtool.formats.stored_columns import (
+from rbtool.formats.common.extras import INFO, Extras
+from rbtool.formats.common.gathering import gathered
+from rbtool.formats.common.stored_columns import (
     Columns,
     block_size,
     blocks,
@@ -35,8 +33,10 @@ from rbtool.formats.stored_columns import (
     require_members,
     require_successors,
 )
-from rbtool.formats.successors import with_successors
-from rbtool.formats.tallies import RowTally
+from rbtool.formats.common.successors import with_successors
+from rbtool.formats.common.tallies import RowTally
+from rbtool.formats.hdf5.groups import Group
+from rbtool.formats.hdf5.opening import is_hdf5, open_hdf5
 
 _ROOTS = {"obs": OBSERVATION, "actions": ACTION, "next_obs": NEXT_OBSERVATION}
 _OWN = (*_ROOTS, "rewards")

@@ -52,7 +52,7 @@ def source_name(path: Path) -> str:
 
 def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
     """So that a run keeps the schema that it was trained with."""
-    from rbtool.formats.tables.schema_file import read_schema_file
+    from rbtool.formats.schema.yaml_files import read_schema_file
 
     return schema if isinstance(schema, dict) else read_schema_file(schema)
 

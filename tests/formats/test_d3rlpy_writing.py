@@ -6,8 +6,8 @@ from gymnasium import spaces
 from rbtool import InputError
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION, NEXT_OBSERVATION, OBSERVATION
-from rbtool.formats.d3rlpy import open_d3rlpy
-from rbtool.formats.d3rlpy_writing import write_d3rlpy
+from rbtool.formats.d3rlpy.reading import open_d3rlpy
+from rbtool.formats.d3rlpy.writing import write_d3rlpy
 from tests.formats.support import (
     any_chunk_size,
     first_values,

@@ -6,8 +6,8 @@ from rbtool import InputError
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.steps import ACTION, DONE, MISSING, NEXT_OBSERVATION, OBSERVATION, REWARD
 from rbtool.data.values import BFLOAT16
-from rbtool.formats.d4rl import open_d4rl
-from rbtool.formats.d4rl_writing import write_d4rl
+from rbtool.formats.d4rl.reading import open_d4rl
+from rbtool.formats.d4rl.writing import write_d4rl
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.support import (
     any_chunk_size,

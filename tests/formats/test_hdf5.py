@@ -4,8 +4,8 @@ import pytest
 
 from rbtool import InputError
 from rbtool.data import limits
-from rbtool.formats.hdf5 import open_hdf5
-from rbtool.formats.hdf5_small import SmallArray
+from rbtool.formats.hdf5.opening import open_hdf5
+from rbtool.formats.hdf5.small_arrays import SmallArray
 
 
 def read(path, name="x", start=0, stop=10**9):

@@ -6,7 +6,7 @@ WRITE_PAST_A_LIMIT = """
 import errno, resource, sys
 from pathlib import Path
 import numpy as np
-from rbtool.formats.hdf5_writing import create_hdf5
+from rbtool.formats.hdf5.writing import create_hdf5
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))
 try:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rbtool import InputError
-from rbtool.formats.lerobot import open_lerobot
+from rbtool.formats.lerobot.reading import open_lerobot
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rbtool import InputError
-from rbtool.formats import rllib_packing
-from rbtool.formats.rllib import open_rllib
+from rbtool.formats.rllib import packing
+from rbtool.formats.rllib.reading import open_rllib
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.support import (
     any_chunk_size,
@@ -152,7 +152,7 @@ def test_packed_columns_that_are_cut_or_too_large(tmp_path, arrow, monkeypatch):
     text = packed(arrow, np.zeros((5, 1000)))
     with pytest.raises(InputError, match=r"line 1 of .* cut short"):
         read(write_lines(tmp_path / "a.json", [batch() | {"obs": text[:60]}]))
-    monkeypatch.setattr(rllib_packing, "MOST_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(packing, "MOST_UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="limit"):
         read(write_lines(tmp_path / "a.json", [batch() | {"obs": text}]))
 

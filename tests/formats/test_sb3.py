@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 from rbtool import InputError
-from rbtool.formats.sb3 import open_sb3
+from rbtool.formats.sb3.reading import open_sb3
 from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
 
 

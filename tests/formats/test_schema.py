@@ -7,7 +7,7 @@ from gymnasium import spaces
 from rbtool import InputError
 from rbtool.data.steps import concatenate, dotted
 from rbtool.formats.arrays import from_columns
-from rbtool.formats.library_notes import ENDS_NOT_RECORDED
+from rbtool.formats.common.notes import ENDS_NOT_RECORDED
 from rbtool.formats.schema import Action, Time, apply_schema, load_schema
 from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
 from tests.helpers import write_d3rlpy_v1

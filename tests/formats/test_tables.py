@@ -15,7 +15,7 @@ from gymnasium import spaces
 from rbtool import InputError, load_dataset
 from rbtool.data import dataset
 from rbtool.data.steps import concatenate, dotted
-from rbtool.formats.tables import scratch
+from rbtool.formats.common import scratch
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from rbtool.jobs.sources import open_source
 
@@ -291,7 +291,7 @@ def test_other_content_is_no_table(tmp_path):
 
 def test_schemas_and_repairs_need_no_table_library():
     code = (
-        "import sys, rbtool.formats.repairs, rbtool.formats.tables.opening\n"
+        "import sys, rbtool.formats.schema.repairs, rbtool.formats.tables.opening\n"
         "from rbtool.formats.schema import load_schema; load_schema({'time_limit': 3})\n"
         "assert not {'pandas', 'pyarrow'} & set(sys.modules)"
     )

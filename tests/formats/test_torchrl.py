@@ -9,8 +9,8 @@ from tensordict import NonTensorData, TensorDict
 from rbtool import InputError
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.values import BFLOAT16
-from rbtool.formats.torchrl import open_torchrl
-from rbtool.formats.torchrl_writing import write_torchrl
+from rbtool.formats.torchrl.reading import open_torchrl
+from rbtool.formats.torchrl.writing import write_torchrl
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.support import (
     any_chunk_size,

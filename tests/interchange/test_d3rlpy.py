@@ -15,7 +15,7 @@ from rbtool.data.steps import (
     is_under,
     take_rows,
 )
-from rbtool.formats.d3rlpy_writing import write_d3rlpy
+from rbtool.formats.d3rlpy.writing import write_d3rlpy
 from rbtool.formats.detection import open_dataset
 from tests.formats.support import make_export, make_steps, read_all
 

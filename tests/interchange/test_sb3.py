@@ -2,7 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rbtool.formats.sb3 import open_sb3
+from rbtool.formats.sb3.reading import open_sb3
 from tests.formats.support import notes_of, read_all
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,8 @@ from tensordict import TensorDict, tensorclass
 from rbtool import InputError, load_dataset
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.values import BFLOAT16
-from rbtool.formats.torchrl import open_torchrl
-from rbtool.formats.torchrl_writing import write_torchrl
+from rbtool.formats.torchrl.reading import open_torchrl
+from rbtool.formats.torchrl.writing import write_torchrl
 from tests.formats.support import make_export, make_steps, notes_of, read_all
 from tests.helpers import assert_same
 

@@ -17,9 +17,9 @@ from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError, missing_extra, one_line
+from rbtool.formats.common.stored_columns import Columns, Content
 from rbtool.formats.minari.episodes import OUTCOMES, Episode
 from rbtool.formats.minari.locations import METADATA_FILE, require_inside
-from rbtool.formats.stored_columns import Columns, Content
 
 _PADDED = ("actions", *OUTCOMES)
 """Their last row only fills the table up to the final observation."""

@@ -11,9 +11,8 @@ from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted, outcome_fields
 from rbtool.errors import InputError, one_line
-from rbtool.formats.extras import INFO, SUCCESSOR_MISSING, Extra
-from rbtool.formats.minari.spaces import may_be_jpeg
-from rbtool.formats.stored_columns import (
+from rbtool.formats.common.extras import INFO, SUCCESSOR_MISSING, Extra
+from rbtool.formats.common.stored_columns import (
     Column,
     Columns,
     Content,
@@ -25,7 +24,8 @@ from rbtool.formats.stored_columns import (
     require_column,
     require_members,
 )
-from rbtool.formats.successors import with_missing
+from rbtool.formats.common.successors import with_missing
+from rbtool.formats.minari.spaces import may_be_jpeg
 
 ROOTS = {"observations": OBSERVATION, "actions": ACTION}
 OUTCOMES = ("rewards", "terminations", "truncations")

@@ -7,8 +7,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from rbtool.data.steps import Key
-from rbtool.formats.hdf5 import open_hdf5
-from rbtool.formats.hdf5_groups import Group
+from rbtool.formats.hdf5.groups import Group
+from rbtool.formats.hdf5.opening import open_hdf5
 from rbtool.formats.minari.episodes import Episode
 
 MAIN_FILE = "main_data.hdf5"

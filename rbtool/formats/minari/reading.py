@@ -9,9 +9,11 @@ from typing import Any
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import DONE, TRUNCATED, Steps, count_rows
 from rbtool.errors import InputError, one_line
-from rbtool.formats.extras import Extras
-from rbtool.formats.gathering import gathered
-from rbtool.formats.hdf5 import is_hdf5, open_hdf5
+from rbtool.formats.common.extras import Extras
+from rbtool.formats.common.gathering import gathered
+from rbtool.formats.common.stored_columns import Columns, common_length, require_column
+from rbtool.formats.common.tallies import RowTally
+from rbtool.formats.hdf5.opening import is_hdf5, open_hdf5
 from rbtool.formats.minari.arrow_episodes import arrow_episodes
 from rbtool.formats.minari.episodes import OUTCOMES, ROOTS, Episode, StepReader
 from rbtool.formats.minari.hdf5_episodes import EPISODE_PREFIX, MAIN_FILE, hdf5_episodes
@@ -22,8 +24,6 @@ from rbtool.formats.minari.locations import (
     require_inside,
 )
 from rbtool.formats.minari.metadata import read_metadata
-from rbtool.formats.stored_columns import Columns, common_length, require_column
-from rbtool.formats.tallies import RowTally
 
 __all__ = ["local_dataset", "open_minari"]
 

@@ -10,14 +10,14 @@ from gymnasium import spaces
 from rbtool.data.spaces import Space, leaf_spaces, subspaces
 from rbtool.data.steps import MISSING, REWARD, TERMINATED, TRUNCATED, Array, Key, Steps, dotted
 from rbtool.errors import InputError
-from rbtool.formats.completing import Completed
-from rbtool.formats.extras import SUCCESSOR_MISSING, info_paths, listed, moved_to_infos
-from rbtool.formats.hdf5_writing import NewGroup, create_hdf5, is_storable
+from rbtool.formats.common.completing import Completed
+from rbtool.formats.common.extras import SUCCESSOR_MISSING, info_paths, listed, moved_to_infos
+from rbtool.formats.common.successors import rows_differ
+from rbtool.formats.hdf5.writing import NewGroup, create_hdf5, is_storable
 from rbtool.formats.minari.episodes import OUTCOMES, ROOTS
 from rbtool.formats.minari.hdf5_episodes import EPISODE_PREFIX, MAIN_FILE, TUPLE_PREFIX
 from rbtool.formats.minari.locations import DATA_FOLDER, METADATA_FILE
 from rbtool.formats.minari.metadata import write_metadata
-from rbtool.formats.successors import rows_differ
 from rbtool.formats.writing import Export, Piece
 
 

@@ -7,17 +7,17 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.formats.common.names import counted
+from rbtool.formats.common.scratch import blocks, build, gathered
 from rbtool.formats.schema import Schema
-from rbtool.formats.tables.names import counted
-from rbtool.formats.tables.records import EMPTY_FLAG, FLAG_ROLES, Records
-from rbtool.formats.tables.scratch import blocks, build, gathered
-from rbtool.formats.tables.timeline import (
+from rbtool.formats.schema.timeline import (
     Timeline,
     are_finite,
     are_interleaved,
     hold_values,
     moved,
 )
+from rbtool.formats.tables.records import EMPTY_FLAG, FLAG_ROLES, Records
 
 _END_ROLES = ("terminated", "truncated", "done")
 

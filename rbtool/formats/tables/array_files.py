@@ -14,9 +14,9 @@ import pyarrow as pa
 from rbtool.data.limits import require_field_count, require_size
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, one_line
+from rbtool.formats.common.names import shown
+from rbtool.formats.common.scratch import blocks
 from rbtool.formats.tables.files import Batch, Cells, Table, flattened, from_objects, plain
-from rbtool.formats.tables.names import shown
-from rbtool.formats.tables.scratch import blocks
 
 
 class _Member(NamedTuple):

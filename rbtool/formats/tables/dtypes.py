@@ -7,7 +7,7 @@ import numpy as np
 
 from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
-from rbtool.formats.tables.scratch import blocks
+from rbtool.formats.common.scratch import blocks
 
 _HARMLESS_ROUNDING = 1e-4
 """As a share of a column's range."""

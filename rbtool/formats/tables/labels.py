@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
 from rbtool.errors import nearest
+from rbtool.formats.common.names import label_key, natural_key
 from rbtool.formats.tables.files import Column
-from rbtool.formats.tables.names import label_key, natural_key
 from rbtool.formats.tables.numbers import EMPTY_WORDS, SCALAR, is_in, matches
 from rbtool.formats.tables.vectors import holds_vectors
 

@@ -23,18 +23,18 @@ from rbtool.data.steps import (
     outcome_fields,
 )
 from rbtool.errors import InputError
+from rbtool.formats.common.names import counted, listed, shown
+from rbtool.formats.common.scratch import blocks, build, gathered
 from rbtool.formats.schema import Schema
+from rbtool.formats.schema.actions import bounded_space
 from rbtool.formats.tables import reporting
-from rbtool.formats.tables.actions import bounded_space
 from rbtool.formats.tables.arranging import Arrangement
 from rbtool.formats.tables.dtypes import are_choices, narrowest_dtype, whole_range
 from rbtool.formats.tables.files import Table
-from rbtool.formats.tables.names import counted, listed, shown
 from rbtool.formats.tables.ordering import Ordering, order_by_time
 from rbtool.formats.tables.records import RecordReader
 from rbtool.formats.tables.rewards import compute_rewards
 from rbtool.formats.tables.roles import Assignment
-from rbtool.formats.tables.scratch import blocks, build, gathered
 from rbtool.formats.tables.vectors import numeric_columns
 
 _RESERVED = {"observation", "action", "action_mask", "next", "collector", "timestamp"}

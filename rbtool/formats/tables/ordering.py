@@ -7,11 +7,11 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.formats.common.names import counted, listed
+from rbtool.formats.common.scratch import blocks, gathered, stable_order
 from rbtool.formats.schema import Schema
-from rbtool.formats.tables.names import counted, listed
+from rbtool.formats.schema.timeline import Timeline, hold_values
 from rbtool.formats.tables.records import Records
-from rbtool.formats.tables.scratch import blocks, gathered, stable_order
-from rbtool.formats.tables.timeline import Timeline, hold_values
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.zones import localize, refuse_clock_change
 

@@ -16,8 +16,8 @@ from rbtool.data.limits import require_depth, require_field_count, require_size
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, Key, Steps, to_key
 from rbtool.errors import InputError, one_line
+from rbtool.formats.common.names import shown
 from rbtool.formats.tables.files import Table, plain
-from rbtool.formats.tables.names import shown
 from rbtool.formats.tables.parquet_files import ParquetFile, open_parquet, read_batches
 
 METADATA_KEY, VERSION = b"rbtool", 1

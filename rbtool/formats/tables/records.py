@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.formats.common.names import listed, shown
+from rbtool.formats.common.scratch import Spool
 from rbtool.formats.schema import Schema, Time
+from rbtool.formats.schema.formula import pick
 from rbtool.formats.tables.files import Column, Table
-from rbtool.formats.tables.formula import pick
 from rbtool.formats.tables.labels import NO_ID, Labels, holds_label, holds_labels, parse_ids
-from rbtool.formats.tables.names import listed, shown
 from rbtool.formats.tables.roles import Assignment
-from rbtool.formats.tables.scratch import Spool
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.vectors import parse_numbers
 

@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from rbtool.data.dataset import Problem
+from rbtool.formats.common.names import counted, listed
 from rbtool.formats.schema import Schema, Time
+from rbtool.formats.schema.keys import SECONDS
 from rbtool.formats.tables.files import Table
-from rbtool.formats.tables.names import counted, listed
 from rbtool.formats.tables.roles import Assignment
-from rbtool.formats.tables.schema_keys import SECONDS
 
 NO_REWARD = Problem(
     "no_reward",

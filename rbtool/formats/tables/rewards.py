@@ -4,11 +4,11 @@ import numpy as np
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.formats.common.names import shown
+from rbtool.formats.common.scratch import build
+from rbtool.formats.schema.formula import Formula
 from rbtool.formats.tables.arranging import Arrangement
-from rbtool.formats.tables.formula import Formula
-from rbtool.formats.tables.names import shown
 from rbtool.formats.tables.records import Records
-from rbtool.formats.tables.scratch import build
 
 
 def compute_rewards(formula: Formula, records: Records, arrangement: Arrangement) -> Array:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 
 from rbtool.errors import InputError
+from rbtool.formats.common.names import Header, bare_key, in_vector_order, listed, name_key, shown
 from rbtool.formats.schema import Action, Schema
-from rbtool.formats.tables.formula import Formula
-from rbtool.formats.tables.names import Header, bare_key, in_vector_order, listed, name_key, shown
+from rbtool.formats.schema.formula import Formula
 
 _OBSERVATIONS = ("observations?", "obs", "states?", "s", "o")
 _NEXT = r"(next|new)_?"

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.formats.common.scratch import Spool
 from rbtool.formats.schema import Time
+from rbtool.formats.schema.keys import SECONDS
 from rbtool.formats.tables.dates import parse_dates, seconds_of
 from rbtool.formats.tables.files import Column
 from rbtool.formats.tables.labels import as_text
 from rbtool.formats.tables.numbers import EMPTY_WORDS, SCALAR, is_in, matches
-from rbtool.formats.tables.schema_keys import SECONDS
-from rbtool.formats.tables.scratch import Spool
 from rbtool.formats.tables.vectors import parse_numbers
 
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}

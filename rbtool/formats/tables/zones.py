@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.formats.common.scratch import blocks
 from rbtool.formats.tables.dates import seconds_of
-from rbtool.formats.tables.scratch import blocks
 
 _HOUR, _DAY = 3600, 86400
 

@@ -23,9 +23,9 @@ from rbtool.jobs.outputs import require_unused
 # The module in rbtool.formats that has write_<format>.
 _WRITERS = {
     "minari": "minari.writing",
-    "d4rl": "d4rl_writing",
-    "d3rlpy": "d3rlpy_writing",
-    "torchrl": "torchrl_writing",
+    "d4rl": "d4rl.writing",
+    "d3rlpy": "d3rlpy.writing",
+    "torchrl": "torchrl.writing",
     "parquet": "tables.parquet_writing",
 }
 FORMATS = ("rbtool", *_WRITERS)

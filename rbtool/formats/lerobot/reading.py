@@ -1,0 +1,190 @@
+"""The tables of a LeRobot dataset, v2 or v3. They hold no final observations."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.steps import (
+    ACTION,
+    DONE,
+    END_KEYS,
+    EPISODE_ID,
+    MISSING,
+    OBSERVATION,
+    REWARD,
+    TIMESTAMP,
+    TRUNCATED,
+    Array,
+    Key,
+    Steps,
+    dotted,
+)
+from rbtool.errors import InputError
+from rbtool.formats.common import notes
+from rbtool.formats.common.columns import as_flags, complete_flags, gathered, one_per_step
+from rbtool.formats.common.files import read_json_object
+from rbtool.formats.common.parquet_arrays import batch_arrays, open_parquet, record_batches
+from rbtool.formats.common.successors import paired_chunks
+from rbtool.formats.lerobot.metadata import INFO_FILE, data_files, declared_lengths, read_features
+
+_FLAGS: dict[Key, Key] = {key: ("stored", key[-1]) for key in END_KEYS}
+"""Where the stored flags wait until it is known which rows end their episodes."""
+_SCALARS = {"episode_index": EPISODE_ID, "timestamp": TIMESTAMP, dotted(REWARD): REWARD}
+_SCALARS |= {dotted(key): stored for key, stored in _FLAGS.items()}
+_RESERVED = {OBSERVATION[0], ACTION[0], REWARD[0], EPISODE_ID[0]}
+
+
+def open_lerobot(path: Path) -> Dataset | None:
+    if not (path / INFO_FILE).is_file():
+        return None
+    info = read_json_object(path / INFO_FILE)
+    if "codebase_version" not in info:
+        return None
+    if not str(info["codebase_version"]).startswith(("v2.", "v3.")):
+        raise InputError(
+            f"{path} has LeRobot's layout {info['codebase_version']!r}, and rbtool reads v2 and "
+            "v3. Convert it with LeRobot's own scripts."
+        )
+    return LeRobot(path, info)
+
+
+class LeRobot(Dataset):
+    format = "lerobot"
+
+    def __init__(self, path: Path, info: dict[str, Any]) -> None:
+        super().__init__(path)
+        self._info, self._features = info, read_features(path, info)
+        self._files = data_files(path, info)
+        numeric = [name for name, feature in self._features.items() if feature.is_numeric]
+        self._keys = _step_keys(numeric)
+        by_key = {key: self._features.get(name) for name, key in self._keys.items()}
+        observation, action = by_key.get(OBSERVATION), by_key.get(ACTION)
+        self.metadata.observation_names = observation.names if observation else None
+        self.metadata.action_names = action.names if action else None
+        details = {name: info.get(name) for name in ("codebase_version", "robot_type", "fps")}
+        self.metadata.provenance.append(notes.origin(self.format, path, **details))
+
+        skipped = [name for name in self._features if name not in {*self._keys, "index"}]
+        if videos := [name for name in skipped if self._features[name].dtype in ("video", "image")]:
+            self.note(notes.skipped_fields(videos, "video is not decoded", "skipped_videos"))
+        if others := [name for name in skipped if name not in videos]:
+            self.note(notes.skipped_fields(others, "not numbers, or a name that steps reserve"))
+        self._flags = [key for key, stored in _FLAGS.items() if stored in by_key]
+        if not self._flags:
+            self.note(notes.ENDS_NOT_RECORDED)
+        elif self._flags == [DONE]:
+            self.note(notes.ends_not_told_apart(dotted(DONE)))
+
+    def chunks(self) -> Iterator[Steps]:
+        lengths, row = Counter[int](), 0
+        stray_count, stray_rows = 0, list[int]()
+        for steps in paired_chunks(gathered(self._frames())):
+            ends = steps[MISSING][:, 0]
+            flags = {
+                key: as_flags(self.path, dotted(key), steps.pop(_FLAGS[key]), row)
+                for key in self._flags
+            }
+            stored = complete_flags(flags or {DONE: np.zeros_like(ends)})
+            steps |= {key: flag & ends[:, None] for key, flag in stored.items()}
+            steps[TRUNCATED] |= ends[:, None] & ~stored[DONE]
+            steps[DONE] = ends[:, None].copy()
+
+            stray = np.flatnonzero(stored[DONE][:, 0] & ~ends)
+            stray_count += len(stray)
+            stray_rows = [*stray_rows, *(row + stray[:5]).tolist()][:5]
+            episodes, counts = np.unique(steps[EPISODE_ID], return_counts=True)
+            lengths.update(dict(zip(episodes.tolist(), counts.tolist(), strict=True)))
+            row += len(ends)
+            yield steps
+        if stray_count:
+            message = (
+                f"{stray_count:,} rows are flagged as an end before their episode's last row. "
+                "Only an episode's last row was taken as its end."
+            )
+            self.note(Problem("terminal_before_end", "info", message, stray_rows))
+        self._compare_totals(lengths)
+
+    def _frames(self) -> Iterator[Steps]:
+        for path in self._files:
+            with open_parquet(path) as file:
+                if absent := [name for name in self._keys if name not in file.schema_arrow.names]:
+                    raise InputError(
+                        f"{path} lacks {notes.listed(absent)}, which {INFO_FILE} lists. Download "
+                        "it again, or correct the features."
+                    )
+                for batch in record_batches(path, file, list(self._keys)):
+                    arrays = batch_arrays(path, batch)
+                    yield {
+                        key: self._shaped(path, name, arrays.get((name,)))
+                        for name, key in self._keys.items()
+                    }
+
+    def _shaped(self, path: Path, name: str, rows: Array | None) -> Array:
+        """A column in its feature's dtype and shape, so that all files agree."""
+        if rows is None or rows.dtype.kind not in "biuf":
+            raise InputError(
+                f"'{name}' in {path} has empty values, text, or rows of several shapes. Give it "
+                "numbers of one shape in every frame."
+            )
+        key = self._keys[name]
+        if key in _SCALARS.values():
+            rows = one_per_step(path, name, rows)
+            if key == REWARD:
+                is_double = self._features[name].dtype == "float64"
+                return rows.astype(np.float64 if is_double else np.float32)[:, None]
+            return rows.astype(np.int64 if key == EPISODE_ID else np.float64)
+
+        feature = self._features[name]
+        if rows.size != len(rows) * math.prod(feature.shape):
+            raise InputError(
+                f"'{name}' in {path} has rows of shape {list(rows.shape[1:])}, and {INFO_FILE} "
+                f"declares {list(feature.shape)}. Correct the feature's shape."
+            )
+        if not np.can_cast(rows.dtype, feature.dtype, "same_kind"):
+            with np.errstate(invalid="ignore"):
+                if (rows.astype(feature.dtype) != rows).any():
+                    raise InputError(
+                        f"'{name}' in {path} holds {rows.dtype} values, and {INFO_FILE} declares "
+                        f"{feature.dtype}. Correct the feature's dtype."
+                    )
+        # LeRobot declares the shape [1] for any scalar, such as a counter or a discrete action.
+        is_scalar = feature.shape == (1,) and not feature.dtype.startswith("float")
+        return rows.astype(feature.dtype).reshape(len(rows), *(() if is_scalar else feature.shape))
+
+    def _compare_totals(self, lengths: Counter[int]) -> None:
+        for name, found in [("total_frames", lengths.total()), ("total_episodes", len(lengths))]:
+            if (declared := self._info.get(name, found)) != found:
+                message = f"{INFO_FILE} gives {name} as {declared!r}, and the data has {found}"
+                self.note(notes.metadata_mismatch(name, message))
+        listed = declared_lengths(self.path)
+        if wrong := sorted(one for one, length in listed.items() if lengths[one] != length):
+            message = (
+                f"{len(wrong):,} episodes differ from their listed length, first episode "
+                f"{wrong[0]}, with {lengths[wrong[0]]:,} frames for {listed[wrong[0]]:,}"
+            )
+            self.note(notes.metadata_mismatch("length", message))
+
+
+def _step_keys(names: list[str]) -> dict[str, Key]:
+    """Each column's key. Several observations or actions nest, and one stands alone."""
+    keys = {name: key for name, key in _SCALARS.items() if name in names}
+    keys["episode_index"] = EPISODE_ID
+    for root, alias in [(OBSERVATION, "state"), (ACTION, "actions"), (REWARD, "reward")]:
+        prefix = f"{dotted(root)}."
+        parts = [name for name in names if name.startswith(prefix) and root != REWARD]
+        if dotted(root) in names:
+            keys[dotted(root)] = root
+        elif len(parts) > 1:
+            keys |= {name: (*root, name.removeprefix(prefix)) for name in parts}
+        elif parts or alias in names:
+            keys[parts[0] if parts else alias] = root
+    for name in names:
+        if name not in keys and name not in {"index", dotted(MISSING), *_RESERVED}:
+            is_outcome = name.startswith("next.") and not name.startswith("next.observation")
+            keys[name] = ("next", name.removeprefix("next.")) if is_outcome else (name,)
+    return keys

@@ -1,0 +1,184 @@
+"""RLlib's offline data: JSON Lines or Parquet, in shards that may cut through episodes."""
+
+import itertools
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from rbtool.data import limits
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.metadata import Metadata
+from rbtool.data.steps import (
+    ACTION,
+    DONE,
+    END_KEYS,
+    EPISODE_ID,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    Array,
+    Key,
+    Steps,
+    dotted,
+)
+from rbtool.errors import InputError
+from rbtool.formats.common import notes
+from rbtool.formats.common.columns import Layout, as_flags, complete_flags, gathered, one_per_step
+from rbtool.formats.common.files import in_number_order
+from rbtool.formats.common.successors import paired_chunks
+from rbtool.formats.rllib.shards import END_FLAGS, ESSENTIAL, POLICY, Batch, is_shard, read_shard
+
+_FIELDS = {"obs": OBSERVATION, "new_obs": NEXT_OBSERVATION, "actions": ACTION, "rewards": REWARD}
+_FLAGS = dict(zip(END_FLAGS, END_KEYS, strict=True))
+_LABELS: tuple[Key, ...] = (("eps_id",), ("agent_index",), ("agent_id",), POLICY)
+"""What tells one agent's episode from all others."""
+_NOT_FIELDS = {*_LABELS, ("module_id",), ("type",)}
+_RESERVED = {OBSERVATION[0], ACTION[0], REWARD[0], EPISODE_ID[0]}
+_FILES_TRIED = 8
+_FOLDER_DEPTH = 3
+
+
+def open_rllib(source: Path, paths: list[Path], allow_pickle: bool) -> Dataset | None:
+    """`paths` are files, or folders of them."""
+    if not any(map(is_shard, itertools.islice(_files(paths), _FILES_TRIED))):
+        return None
+    return Rllib(source, list(_files(paths)), allow_pickle)
+
+
+class Rllib(Dataset):
+    format = "rllib"
+
+    def __init__(self, source: Path, files: list[Path], allow_pickle: bool) -> None:
+        self._shards, self._allow_pickle = list(filter(is_shard, files)), allow_pickle
+        entry = notes.origin(self.format, source, files=len(self._shards))
+        super().__init__(source, Metadata(provenance=[entry]))
+        if others := sorted(set(files) - set(self._shards)):
+            message = f"Skipped {notes.listed(file.name for file in others)}: not RLlib data."
+            suffixes = {shard.suffix for shard in self._shards}
+            may_be_damaged = any(file.suffix in suffixes for file in others)
+            self.note(Problem("skipped_files", "warning" if may_be_damaged else "info", message))
+
+    def chunks(self) -> Iterator[Steps]:
+        chunks = gathered(self._steps())
+        has_successors = any(key[0] == "new_obs" for key in self._layout)
+        return chunks if has_successors else paired_chunks(chunks)
+
+    def _steps(self) -> Iterator[Steps]:
+        episodes, row = _EpisodeNumbers(), 0
+        for shard, batch in self._batches():
+            columns = {key: rows for key, rows in batch.items() if rows is not None}
+            steps = {
+                _FIELDS.get(key[0], key[:1]) + key[1:]: columns[key].astype(dtype, copy=False)
+                for key, (dtype, _) in self._layout.items()
+            }
+            if REWARD in steps:
+                rewards = one_per_step(shard, "rewards", steps[REWARD])[:, None]
+                steps[REWARD] = rewards if rewards.dtype.kind == "f" else rewards.astype(float)
+            flags = {
+                key: as_flags(self.path, name, columns[name,], row)
+                for name, key in _FLAGS.items()
+                if (name,) in columns
+            }
+            if list(flags) == [DONE]:
+                self.note(notes.ends_not_told_apart("dones"))
+            steps |= complete_flags(flags)
+            labels = [
+                one_per_step(shard, key[0], columns[key]) for key in _LABELS if key in columns
+            ]
+            steps[EPISODE_ID] = episodes.ids(labels, steps[DONE][:, 0])
+            row += len(steps[DONE])
+            yield steps
+
+    def _batches(self) -> Iterator[tuple[Path, Batch]]:
+        for shard in self._shards:
+            for batch in read_shard(shard, self._allow_pickle):
+                yield shard, batch
+
+    @cached_property
+    def _layout(self) -> Layout:
+        """The fields that every batch has. JSON declares none, so this reads all of it once."""
+        shared: Layout | None = None
+        seen: dict[Key, None] = {}
+        for shard, batch in self._batches():
+            layout = _fields_of(shard, batch)
+            seen |= dict.fromkeys(key for key in batch if key[0] not in ESSENTIAL)
+            limits.require_field_count(self.path, len(seen))
+            shared = layout if shared is None else _common_fields(shard, shared, layout)
+        shared = shared or {}
+        if skipped := [dotted(key) for key in seen if key not in shared and key not in _NOT_FIELDS]:
+            self.note(notes.skipped_fields(skipped, "not numbers of one shape in every step"))
+        return shared
+
+
+class _EpisodeNumbers:
+    """RLlib's ids are random numbers or text. These count from 0, in the order of first steps."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[tuple[object, ...], int] = {}
+        self._numbers = itertools.count()
+
+    def ids(self, labels: list[Array], ends: Array) -> Array:
+        closes_run = ends.copy()
+        for label in labels:
+            closes_run[:-1] |= label[:-1] != label[1:]
+        closes_run[-1] = True
+        lasts = np.flatnonzero(closes_run)
+        numbers = []
+        columns = [column[lasts].tolist() for column in (ends, *labels)]
+        for ended, *parts in zip(*columns, strict=True):
+            name = tuple(map(str, parts))
+            numbers.append(self._unfinished.pop(name, -1))
+            if numbers[-1] < 0:
+                numbers[-1] = next(self._numbers)
+            if not ended:
+                self._unfinished[name] = numbers[-1]
+        return np.repeat(np.array(numbers, np.int64), np.diff(lasts, prepend=-1))
+
+
+def _files(paths: list[Path], depth: int = 0) -> Iterator[Path]:
+    """Lazily, so that a large folder of something else costs little."""
+    for path in sorted(paths, key=in_number_order):
+        if depth and path.name.startswith("."):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and depth <= _FOLDER_DEPTH:
+            yield from _files(list(path.iterdir()), depth + 1)
+
+
+def _fields_of(shard: Path, batch: Batch) -> Layout:
+    names = {key[0] for key in batch}
+    for needed in (("obs",), ("actions",), END_FLAGS):
+        if names.isdisjoint(needed):
+            raise InputError(f"{shard} has steps without '{needed[0]}'. Record the data again.")
+    layout = {}
+    for key, rows in batch.items():
+        is_numeric = rows is not None and rows.dtype.kind in "biuf"
+        if key[0] in ESSENTIAL and not (is_numeric or (key == ("eps_id",) and rows is not None)):
+            raise InputError(
+                f"'{dotted(key)}' in {shard} has empty values, text, or rows of several shapes. "
+                "Give it numbers of one shape in every step."
+            )
+        if key in _NOT_FIELDS or key[0] in _RESERVED or key[0] in _FLAGS:
+            continue
+        if rows is not None and is_numeric:
+            limits.require_size(shard, dotted(key), rows.shape, rows.itemsize)
+            layout[key] = rows.dtype.newbyteorder("="), rows.shape[1:]
+    return layout
+
+
+def _common_fields(shard: Path, earlier: Layout, later: Layout) -> Layout:
+    common = {}
+    for key in earlier | later:
+        before, now = (one[key][1] if key in one else None for one in (earlier, later))
+        if before == now:
+            common[key] = np.result_type(earlier[key][0], later[key][0]), later[key][1]
+        elif key[0] in ESSENTIAL:
+            was, is_now = ("absent" if s is None else f"of shape {list(s)}" for s in (before, now))
+            raise InputError(
+                f"'{dotted(key)}' is {is_now} in {shard}, and {was} in earlier steps. Give data "
+                "from one environment at a time."
+            )
+    return common

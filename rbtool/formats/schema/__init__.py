@@ -1,0 +1,83 @@
+"""The schema: what a log cannot say about itself, and the repairs that data needs."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from rbtool.data.dataset import Dataset
+from rbtool.errors import InputError
+
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Action:
+    column: str | None
+    """A name or a pattern. None stands for whatever the data calls its action."""
+    low: tuple[float, ...] = ()
+    """One bound for all of the column's values, or one for each. Likewise `high`."""
+    high: tuple[float, ...] = ()
+    labels: Names = ()
+
+
+@dataclass(frozen=True)
+class Time:
+    column: Names = ()
+    """Two columns are a date and a time of day."""
+    max_gap: float | None = None
+    """In seconds."""
+    zone: str | None = None
+    format: str | None = None
+    day_first: bool | None = None
+    unit: str | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Each key is None or empty where it was left out. docs/logs.md explains them."""
+
+    observation: Names = ()
+    next_observation: Names = ()
+    action: tuple[Action, ...] = ()
+    action_mask: Names = ()
+    next_action_mask: Names = ()
+    reward: str | None = None
+    episode: Names = ()
+    terminated: Names | Literal[False] = ()
+    truncated: Names = ()
+    done: Names = ()
+    time: Time | None = None
+    missing: Literal["error", "split", "hold"] | None = None
+    time_limit: int | None = None
+    ends: Literal["truncated", "terminal"] | None = None
+    shift_flags: int | None = None
+    keep: Names = ()
+    ignore: Names = ()
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    path: Path | None = field(default=None, compare=False)
+    """The file that it was read from."""
+
+
+def load_schema(source: "str | os.PathLike[str] | Mapping[str, Any] | Schema") -> Schema:
+    """From a YAML file, or from its content as a dict."""
+    from rbtool.formats.schema.keys import parse_schema
+    from rbtool.formats.schema.yaml_files import read_schema_file
+
+    if isinstance(source, Schema):
+        return source
+    if isinstance(source, Mapping):
+        return parse_schema(source, None)
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        return parse_schema(read_schema_file(path), path)
+    raise InputError(f"A schema is a YAML file's path or a dict, not a {type(source).__name__}.")
+
+
+def apply_schema(dataset: Dataset, schema: Schema) -> Dataset:
+    """Repair steps that are not a table. Keys that only tables take are refused."""
+    from rbtool.formats.schema.repairs import Repaired
+
+    return Repaired(dataset, schema)

@@ -1,0 +1,133 @@
+"""What a schema does to the flags and episodes of steps that are not a table."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.steps import (
+    DONE,
+    EPISODE_ID_KEYS,
+    MISSING,
+    TERMINATED,
+    TIMESTAMP,
+    TRUNCATED,
+    Array,
+    Key,
+    Steps,
+    count_rows,
+    dotted,
+)
+from rbtool.errors import InputError
+from rbtool.formats.common.names import counted
+from rbtool.formats.common.scratch import Spool, gathered
+from rbtool.formats.schema import Schema
+from rbtool.formats.schema.timeline import Timeline, are_finite
+
+
+def flag(steps: Steps, key: Key) -> Array:
+    """Flat, and false where the steps lack it."""
+    if key not in steps:
+        return np.zeros(count_rows(steps), bool)
+    return _one_per_row(steps, key) != 0
+
+
+def _one_per_row(steps: Steps, key: Key) -> Array:
+    if steps[key].size != len(steps[key]):
+        raise InputError(
+            f"'{dotted(key)}' has several values in a row, and a schema needs one step per row. "
+            "Save steps, not whole trajectories."
+        )
+    return steps[key].reshape(-1)
+
+
+class Plan:
+    """Made in one pass. Its arrays are by position on the timeline."""
+
+    def __init__(
+        self, source: Dataset, schema: Schema, checked: Sequence[Key], reads_next: bool
+    ) -> None:
+        facts = _gather(source, schema, checked)
+        self.timeline = timeline = Timeline(len(facts["lost"]), facts.get("ids"))
+        timeline.last |= not source.episodic
+        timeline.terminated |= timeline.by_position(facts["terminated"])
+        timeline.truncated |= timeline.by_position(facts["truncated"])
+        lost = timeline.by_position(facts["lost"])
+        self.lost: Array | None = None
+        """Which steps have no successor, where that changes."""
+
+        if schema.shift_flags:
+            ends = timeline.flagged
+            timeline.shift_flags(schema.shift_flags, source.path)
+            if timeline.rows is None and lost[ends].all():  # Successors were the following rows.
+                self.lost = lost = (lost & ~ends) | timeline.flagged | timeline.last
+        if schema.ends:
+            self._flag_ends(source, terminal=schema.ends == "terminal")
+        if schema.time and schema.time.max_gap:
+            seconds = gathered(facts["seconds"], timeline.rows)
+            gaps = timeline.truncate_at_gaps(seconds, schema.time.max_gap)
+            self.lost = lost = lost | gaps
+        timeline.correct_terminals(schema)
+        if schema.missing == "split":
+            self._split(timeline.by_position(facts["non_finite"]))
+        if reads_next and lost.any():
+            timeline.drop(lost & ~timeline.flagged & ~timeline.last)
+            timeline.drop_final_rows(lost)
+        if not timeline.kept.any():
+            raise InputError(f"The schema leaves no step of {source.path}. Change it.")
+
+        self.problems = timeline.problems()
+        is_cut = schema.shift_flags or schema.time or not timeline.kept.all()
+        needs_ids = source.episodic and (is_cut or schema.missing == "hold")
+        self.episodes = timeline.episode_numbers() if needs_ids else None
+
+    def _flag_ends(self, source: Dataset, *, terminal: bool) -> None:
+        timeline = self.timeline
+        ends = timeline.last & ~timeline.flagged
+        is_unrecorded = any(note.kind == "ends_not_recorded" for note in source.notes)
+        if is_unrecorded or source.format == "robomimic":  # It has no flag for truncation.
+            ends |= timeline.truncated & ~timeline.terminated  # Only the reader flagged these.
+            timeline.truncated &= ~ends
+        timeline.flag_ends(ends, terminal=terminal)
+        word, count = "terminal" if terminal else "truncated", int(ends.sum())
+        message = f"`ends: {word}` flagged {counted(count, 'episode end')}."
+        if terminal and not count:
+            problem = Problem("unflagged_ends", "warning", f"{message} All had flags. Remove it.")
+        else:
+            problem = Problem("unflagged_ends", "info", message)
+        timeline.report(ends, lambda _: problem)
+
+    def _split(self, non_finite: Array) -> None:
+        dropped = f"`missing: split` dropped {counted(int(non_finite.sum()), 'step')}"
+        self.timeline.report(
+            self.timeline.drop(non_finite),
+            lambda count: Problem(
+                "rows_dropped",
+                "info",
+                f"{dropped} with NaN or infinity. That truncated {counted(count, 'episode')}.",
+            ),
+        )
+
+
+def _gather(source: Dataset, schema: Schema, checked: Sequence[Key]) -> dict[str, Array]:
+    spools: defaultdict[str, Spool] = defaultdict(Spool)
+    for steps in filter(count_rows, source.chunks()):
+        terminated, truncated, done = (flag(steps, key) for key in (TERMINATED, TRUNCATED, DONE))
+        terminated = terminated if TERMINATED in steps else done & ~truncated
+        spools["terminated"].append(terminated)
+        spools["truncated"].append(truncated | (done & ~terminated))
+        spools["lost"].append(flag(steps, MISSING))
+        if source.episodic and (key := next((k for k in EPISODE_ID_KEYS if k in steps), None)):
+            ids = _one_per_row(steps, key)
+            spools["ids"].append(
+                np.fromiter(map(hash, ids), np.int64) if ids.dtype.hasobject else ids
+            )
+        if schema.time:
+            spools["seconds"].append(_one_per_row(steps, TIMESTAMP))
+        if schema.missing == "split":
+            finite = np.ones(len(done), bool)
+            for key in checked:
+                finite &= are_finite(steps[key])
+            spools["non_finite"].append(~finite)
+    return {name: spool.finish() for name, spool in spools.items()}
