@@ -110,6 +110,11 @@ class Policy(nn.Module):
         """How many of the latest observations it takes at once, if it was trained on stacks."""
         return self.metadata.get("frame_stack")
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether it keeps to a mask, given beside the observation or inside it."""
+        return self._mask_key is not None
+
     def outputs(self, observation: Any) -> Tensor:
         """[B, outputs] of the last layer: each action's score, or actions before the tanh."""
         return self._network(self._read(observation)[0])

@@ -6,6 +6,7 @@ from typing import Any
 from rbtool.cli.display import print_facts, print_table, print_wrapped
 from rbtool.wording import number
 
+_METHODS = {"model": "simulators learned from the data", "fqe": "fitted Q evaluation"}
 _VERDICTS = {
     "better": "the policy is better than the behaviour in the data.",
     "worse": "the policy is worse than the behaviour in the data.",
@@ -15,16 +16,13 @@ _VERDICTS = {
 
 def print_estimate(report: Mapping[str, Any]) -> None:
     estimate = report["estimate"]
-    state = "converged" if estimate["converged"] else "NOT converged"
     print_facts(
         f"{report['checkpoint'].capitalize()} policy of {report['run']}, judged on {_data(report)}",
         {
             "Policy's value": _interval(estimate),
             "Data's value": _interval(estimate["data_value"]),
             "Improvement": _interval(estimate["improvement"]),
-            "Fit": f"{state}, after {estimate['backups']:,} backups"
-            if estimate["backups"]
-            else None,
+            "Method": _method(estimate),
         },
     )
     _print_meaning(estimate)
@@ -40,7 +38,10 @@ def print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
     warnings = [(run["rank"], text) for run in ranked for text in run["estimate"]["warnings"]]
     print_facts(
         f"{len(runs)} runs, ranked on {_data(runs[0])}",
-        {"Data's value": _interval(runs[0]["estimate"]["data_value"])},
+        {
+            "Data's value": _interval(runs[0]["estimate"]["data_value"]),
+            "Method": _METHODS[runs[0]["estimate"]["method"]],
+        },
     )
     rows = [("Rank", "Run", "Policy", "Value", "Improvement", "Verdict")]
     for run in ranked:
@@ -57,6 +58,10 @@ def print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
 def _data(report: Mapping[str, Any]) -> str:
     held = "held-out " * (report["part"] == "holdout")
     return f"{report['estimate']['steps']:,} {held}steps of {report['data']}"
+
+
+def _method(estimate: Mapping[str, Any]) -> str:
+    return f"{_METHODS[estimate['method']]}, {'' if estimate['converged'] else 'not '}converged"
 
 
 def _interval(figures: Mapping[str, float]) -> str:

@@ -54,6 +54,10 @@ def evaluate(
         Literal["episodes", "all"] | None,
         typer.Option(help="The states to value; by default all if episodes are few and long."),
     ] = None,
+    method: Annotated[
+        Literal["model", "fqe"] | None,
+        typer.Option(help="By default a learned model where one fits, else fitted Q evaluation."),
+    ] = None,
     gamma: Annotated[
         float | None, typer.Option(help="The discount of values; by default the run's.")
     ] = None,
@@ -76,6 +80,7 @@ def evaluate(
             allow_pickle=allow_pickle,
             part=part,
             starts=starts,
+            method=method,
             gamma=gamma,
             seed=seed,
         )

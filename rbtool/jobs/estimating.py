@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,8 +13,8 @@ from rbtool.data.files import CONFIG_FILE
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import unstacked
 from rbtool.errors import InputError, require_count, require_number
-from rbtool.evaluation.judging import Judge
-from rbtool.evaluation.logged import Log, Starts
+from rbtool.evaluation.judging.judge import Method, judge
+from rbtool.evaluation.judging.logged import Log, Starts
 from rbtool.formats.renaming import with_names
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import is_path, open_source
@@ -36,6 +35,7 @@ class DataOptions:
     allow_pickle: bool = False
     part: Literal["all", "holdout"] | None = None
     starts: Starts | None = None
+    method: Method | None = None
     gamma: float | None = None
     seed: int | None = None
 
@@ -44,6 +44,8 @@ class DataOptions:
             raise InputError(f"--part must be all or holdout, not {self.part!r}.")
         if self.starts not in (None, "episodes", "all"):
             raise InputError(f"--starts must be episodes or all, not {self.starts!r}.")
+        if self.method not in (None, "model", "fqe"):
+            raise InputError(f"--method must be model or fqe, not {self.method!r}.")
         if self.gamma is not None:
             require_number("--gamma", self.gamma, 0, 0.9999)
         require_count("--seed", self.seed or 0, minimum=0)
@@ -66,19 +68,19 @@ def estimate(
     datasets, part = _choose_part(data, runs, policies, options.part)
     gamma = _common_gamma(policies) if options.gamma is None else options.gamma
 
-    with ExitStack() as stack:
-        bars: dict[str, Progress] = {}
-
-        def show(what: str, done: int, total: int) -> None:
-            if done == 1:
-                stack.close()
-                bars[what] = stack.enter_context(Progress(f"Valuing {what}", total, "rounds"))
-            bars[what].update(done, total=total)
-
-        judge = Judge(Log(datasets, options.starts, gamma), gamma, options.seed or 0, show)
-        estimates = [
-            judge.estimate(policy, str(run)) for run, policy in zip(runs, policies, strict=True)
-        ]
+    seed = options.seed or 0
+    log, named = (
+        Log(datasets, options.starts, gamma, seed),
+        dict(zip(map(str, runs), policies, strict=True)),
+    )
+    with Progress("Judging", 1, "") as progress:
+        estimates = judge(
+            log,
+            named,
+            options.method,
+            seed,
+            lambda what, done, total: progress.update(done, what, total),
+        )
     return [{"data": data.summary.source, "part": part, "estimate": one} for one in estimates]
 
 

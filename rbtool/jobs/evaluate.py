@@ -15,7 +15,8 @@ from rbtool.data.statistics import spread
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import make_env, unvetted_part
 from rbtool.errors import InputError, require_count
-from rbtool.evaluation.logged import Starts
+from rbtool.evaluation.judging.judge import Method
+from rbtool.evaluation.judging.logged import Starts
 from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.evaluation.scores import group_by_config, mean_interval, normalized
 from rbtool.evaluation.video import check_video_path, record_episode
@@ -40,6 +41,7 @@ def evaluate(
     allow_pickle: bool = False,
     part: Literal["all", "holdout"] | None = None,
     starts: Starts | None = None,
+    method: Method | None = None,
     gamma: float | None = None,
     seed: int | None = None,
 ) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def evaluate(
         runs: Folders of runs or of sweeps, or policy files.
         data: A path or data in memory, or a list of those, to judge the policies on.
     """
-    on_data = DataOptions(data, schema, allow_pickle, part, starts, gamma, seed)
+    on_data = DataOptions(data, schema, allow_pickle, part, starts, method, gamma, seed)
     if episodes is not None:
         require_count("--episodes", episodes)
     if not all(isinstance(one, str | os.PathLike | list | tuple) for one in runs):

@@ -63,4 +63,8 @@ class Progress:
             print(f"{self._label} {count} {status}".rstrip(), file=sys.stderr, flush=True)
 
     def _count(self, done: str, total: str) -> str:
-        return f"{done} {self._unit}" if self._total is None else f"{done}/{total} {self._unit}"
+        return (
+            f"{done} {self._unit}"
+            if self._total is None
+            else f"{done}/{total} {self._unit}".strip()
+        )

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shlex
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,18 +26,24 @@ class Runs:
         return out
 
     def evaluate(self, run: Path) -> dict:
-        kept = self._paths(f"evaluate {run}")[1]
-        if not kept.exists():
-            kept.write_text(self._run("evaluate", str(run), "--json"))
-        return json.loads(kept.read_text())
+        return json.loads(self.output("evaluate", run, "--json"))
+
+    def output(self, *arguments: object) -> str:
+        """What a command prints."""
+        words = list(map(str, arguments))
+        return self.kept(" ".join(words), self._run, *words)
 
     def d3rlpy(self, *arguments: object) -> float:
-        kept = self._paths(f"d3rlpy {arguments}")[1]
-        if not kept.exists():
-            print("d3rlpy", *arguments, file=sys.stderr)
-            module = "scripts.score_tables.d3rlpy_run"
-            kept.write_text(output_of([python_for("d3rlpy"), "-m", module, *map(str, arguments)]))
-        return float(kept.read_text().splitlines()[-1])
+        command = [python_for("d3rlpy"), "-m", "scripts.score_tables.d3rlpy_run"]
+        printed = self.kept(f"d3rlpy {arguments}", output_of, [*command, *map(str, arguments)])
+        return float(printed.splitlines()[-1])
+
+    def kept(self, name: str, work: Callable[..., object], *arguments: object) -> str:
+        file = self._paths(name)[1]
+        if not file.exists():
+            print(name, file=sys.stderr)
+            file.write_text(str(work(*arguments)))
+        return file.read_text()
 
     def _run(self, *arguments: str) -> str:
         return output_of([sys.executable, "-m", "rbtool", *arguments])

@@ -7,9 +7,7 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
-from torch.nn import functional
 
 from rbtool.agents.policy import Policy
 from rbtool.analysis.walking import walk
@@ -29,12 +27,14 @@ from rbtool.data.steps import (
     Key,
     concatenate,
 )
+from rbtool.errors import InputError
+from rbtool.evaluation.judging.estimator import MEMBERS
 
 Starts: TypeAlias = Literal["episodes", "all"]
 
 MOST_ROWS = 300_000
 """More add time and memory, and little that the small critics could use."""
-FEWEST_BLOCKS = 40
+FEWEST_BLOCKS, FEWEST_TRANSITIONS = 40, 20
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,13 @@ class Choices:
 class Log:
     """The transitions and start states to fit and judge on, apart from any policy."""
 
-    def __init__(self, datasets: Sequence[Dataset], starts: Starts | None, gamma: float) -> None:
+    def __init__(
+        self, datasets: Sequence[Dataset], starts: Starts | None, gamma: float, seed: int
+    ) -> None:
         self._columns, self.layout = _columns(datasets), Layout.of(datasets)
         layout, random = self.layout, np.random.default_rng(0)
         self.steps, self.episodes = len(layout.episode), int(layout.episode.max()) + 1
-        horizon = 1 / (1 - gamma)
+        self.gamma, horizon = gamma, 1 / (1 - gamma)
         self.block = layout.blocks(horizon)
         self.blocks = int(self.block.max()) + 1
         are_few = self.episodes < FEWEST_BLOCKS and self.steps > 2 * horizon * self.episodes
@@ -108,6 +110,50 @@ class Log:
         self.reward = torch.tensor(as_numbers(self._columns[REWARD][self.rows]).ravel()).double()
         self.continues = torch.from_numpy(~terminated[self.rows])
         self.has_next_action = torch.from_numpy(layout.following[self.rows] != self.rows)
+        if (known := int((self.has_next_action | ~self.continues).sum())) < FEWEST_TRANSITIONS:
+            raise InputError(
+                f"Judging needs {FEWEST_TRANSITIONS} steps that are terminal or are followed by "
+                f"another, and the data has {known}. Give more data."
+            )
+        self.can_end = not self.continues.all()
+        # The Bayesian bootstrap, in which no resample loses a rare stretch altogether.
+        draws = np.random.default_rng(seed).exponential(size=(MEMBERS, self.blocks))
+        self._resamples = torch.from_numpy(draws).float()
+
+    @property
+    def possible(self) -> tuple[float, float]:
+        """The lowest and highest value that the rewards allow."""
+        limits = [end.item() for end in self.reward.aminmax()]
+        endless = [end / (1 - self.gamma) for end in limits] if self.continues.any() else []
+        return min(values := endless + limits * self.can_end), max(values)
+
+    def resampled(self, rows: Array) -> Tensor:
+        """[MEMBERS, rows] weights."""
+        return self._resamples[:, self.block[rows]]
+
+    def opening_returns(self) -> tuple[int, Array]:
+        """A number of steps that the log has after most starts, and their discounted rewards.
+
+        That is NaN for a start after which the log stops sooner, without a terminal.
+        """
+        layout, terminated = self.layout, self._flags(TERMINATED)
+        rewards = as_numbers(self._columns[REWARD]).reshape(-1)
+        episodes = layout.episode[self.start_rows]
+        left = np.bincount(layout.episode)[episodes] - layout.position[self.start_rows]
+        is_cut = np.bincount(layout.episode, terminated)[episodes] == 0
+        steps = int(
+            min(1 / (1 - self.gamma) + 0.5, np.median(left[is_cut]) if is_cut.any() else 1e9)
+        )
+        returns, rows = np.zeros(len(left)), self.start_rows
+        for step in range(steps):
+            returns += self.gamma**step * rewards[rows] * (step < left)
+            rows = layout.following[rows]
+        return steps, np.where(is_cut & (left < steps), np.nan, returns)
+
+    def vectors(self, policy: Policy, rows: Array, *, successors: bool = False) -> Tensor:
+        """Observations in their own units, flat and in float64."""
+        leaves = self._leaves(policy, rows, successors)
+        return torch.cat([leaf.reshape(len(rows), -1).double() for leaf in leaves], dim=1)
 
     def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
         """With `successors`, a last step's own action stands in for the one after it."""
@@ -128,10 +174,7 @@ class Log:
         )
         chosen = policy.act(leaves, None if mask is None else mask != 0)
         logged = self._tensor(ACTION, self.layout.following[rows] if successors else rows)
-        codes = [policy.actions.encode(actions) for actions in (logged, chosen)]
-        if isinstance(policy.action_space, spaces.Discrete):
-            codes = [functional.one_hot(one, policy.actions.size).float() for one in codes]
-        return policy.features(leaves), *codes
+        return policy.features(leaves), *map(policy.actions.as_features, (logged, chosen))
 
     def _leaves(self, policy: Policy, rows: Array, successors: bool) -> Iterator[Tensor]:
         history = [rows]

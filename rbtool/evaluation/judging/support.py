@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
-from rbtool.evaluation.logged import Choices
+from rbtool.evaluation.judging.estimator import Scaling
+from rbtool.evaluation.judging.logged import Choices
 
 _QUERIES, _REFERENCES, _NEIGHBOURS, _ANCHORS = 2000, 30_000, 32, 1000
 
 
-def unsupported_share(choices: Choices, states: Tensor, generator: torch.Generator) -> float:
+def unsupported_share(choices: Choices, generator: torch.Generator) -> float:
     """The share of states where the policy strays further from the actions that were logged in
-    like states than the log's own actions do. `states` are standardised."""
-    rows = torch.randperm(len(states), generator=generator)[:_REFERENCES]
-    states, logged, chosen = states[rows], choices.logged[rows], choices.chosen[rows]
+    like states than the log's own actions do."""
+    rows = torch.randperm(len(choices.state), generator=generator)[:_REFERENCES]
+    states = Scaling.of(choices.state)(choices.state[rows])
+    logged, chosen = choices.logged[rows], choices.chosen[rows]
     count = min(_NEIGHBOURS, len(rows) - 1)
     gaps = []
     for queries in torch.arange(min(_QUERIES, len(rows))).split(250):

@@ -1,4 +1,4 @@
-"""Fitted Q evaluation, once for each resample of the data. docs/judging.md has the method."""
+"""Fitted Q evaluation, once for each resample of the data."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from rbtool.data.steps import Array
-from rbtool.evaluation.critics import TARGET_RATE, Critics
+from rbtool.evaluation.judging.critics import TARGET_RATE, Critics
+from rbtool.evaluation.judging.estimator import MEMBERS, evenly_drawn
 
-MEMBERS = 8
 BATCH_SIZE = 256
 LEARNING_RATE = 5e-3
 PRIOR_ROWS = 8000
@@ -36,15 +36,13 @@ class Problem:
     start_inputs: Tensor
     start_weights: Tensor
     gamma: float
+    possible: tuple[float, float]
 
 
 class Fit(NamedTuple):
     values: Array
     """Each member's mean over the start states."""
     converged: bool
-    backups: int
-    possible: tuple[float, float]
-    """The lowest and highest value that the rewards allow."""
 
 
 def round_length(gamma: float) -> int:
@@ -58,7 +56,7 @@ def fit(problem: Problem, seed: int, on_round: Callable[[int, int], None]) -> Fi
     """`on_round` is told the rounds done, and how many are now expected."""
     fitting = _Fitting(problem, seed)
     if fitting.is_settled:
-        return Fit(fitting.values(), True, 0, fitting.possible)
+        return Fit(fitting.values(), True)
     history: list[Array] = []
     converged = False
     while not converged and len(history) < MOST_ROUNDS:
@@ -70,8 +68,7 @@ def fit(problem: Problem, seed: int, on_round: Callable[[int, int], None]) -> Fi
     for number in range(SETTLING_ROUNDS):
         history.append(fitting.round(*LEARNING_RATE * rates[number : number + 2]))
         on_round(len(history), total)
-    backups = round(total * round_length(problem.gamma) * TARGET_RATE)
-    return Fit(history[-1], converged, backups, fitting.possible)
+    return Fit(history[-1], converged)
 
 
 def _is_steady(history: list[Array], negligible: float) -> bool:
@@ -96,14 +93,10 @@ class _Fitting:
         """Whether one value fits every step, as where the reward never changes."""
         self.scale = (size or 1.0) * max(1.0, 0.15 * horizon)
 
-        limits = [end.item() for end in reward.aminmax()]
-        possible = [end / (1 - problem.gamma) for end in limits] if discount.any() else []
-        possible += limits if not discount.all() else []
-        self.possible = min(possible), max(possible)
-        self._low, self._high = ((end - self._centre) / self.scale for end in self.possible)
+        self._low, self._high = ((end - self._centre) / self.scale for end in problem.possible)
         columns = (surprise[:, None] / self.scale, discount[:, None])
         self._rows = torch.cat([problem.inputs, problem.next_inputs, *columns], dim=1).float()
-        self._pool = torch.stack([self._systematic(own) for own in problem.weights])
+        self._pool = evenly_drawn(problem.weights, _POOL)
         decay = min(2.0, PRIOR_ROWS / len(reward))
         self._critics = Critics(MEMBERS, problem.inputs.shape[1], decay, self._generator)
 
@@ -123,9 +116,3 @@ class _Fitting:
         found = self._critics.target(starts.expand(MEMBERS, -1, -1)).clamp(self._low, self._high)
         mean = (found.double() * weights).sum(dim=1) / weights.sum(dim=1)
         return (self._centre + self.scale * mean).numpy()
-
-    def _systematic(self, weights: Tensor) -> Tensor:
-        """Row numbers, each as often as its weight says. Drawing from these is quick."""
-        edges = weights.double().cumsum(0)
-        quantiles = (torch.arange(_POOL, dtype=torch.float64) + 0.5) * (edges[-1] / _POOL)
-        return torch.searchsorted(edges, quantiles, out_int32=True)

@@ -1,0 +1,1 @@
+"""Judging a policy on a log alone. docs/judging.md has the methods."""

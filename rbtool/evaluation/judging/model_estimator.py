@@ -1,0 +1,135 @@
+"""Valuing a policy by running it in simulators that were learned from the log."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rbtool.agents.policy import Policy
+from rbtool.data.spaces import leaf_spaces
+from rbtool.data.steps import Array
+from rbtool.evaluation.judging.estimator import OnProgress, Scaling, Values, evenly_drawn
+from rbtool.evaluation.judging.logged import Log
+from rbtool.evaluation.judging.world import STAGES, Experience, World, learn
+
+MOST_FEATURES, FEWEST_ROWS = 64, 500
+ROLLOUTS = 256
+_LEFT_OVER = 0.01
+
+Controller = Callable[[World, Tensor, torch.Generator], Tensor]
+
+
+def why_no_model(log: Log, policy: Policy) -> str | None:
+    leaves = leaf_spaces(policy.observation_space).values()
+    if policy.frame_stack or policy.is_masked:
+        return "the policy takes stacks of frames or action masks"
+    if policy.encoder.size > MOST_FEATURES or not all(isinstance(x, spaces.Box) for x in leaves):
+        return f"the observations are not a vector of up to {MOST_FEATURES} measurements"
+    if len(log.rows) < FEWEST_ROWS:
+        return f"the data has fewer than {FEWEST_ROWS} transitions"
+    if any(1 < len(column.unique()) <= 24 for column in log.vectors(policy, log.rows).t()):
+        return "part of the observation takes only a few values"
+    return None
+
+
+class ModelEstimator:
+    """`policy` only says how observations and actions are laid out."""
+
+    method = "model"
+
+    def __init__(self, log: Log, policy: Policy, seed: int, on_progress: OnProgress) -> None:
+        self._log, self._seed, self._on_progress = log, seed, on_progress
+        before, after = (log.vectors(policy, log.rows, successors=one) for one in (False, True))
+        self._state, self._reward = Scaling.of(before), Scaling.of(log.reward)
+        states, goes_on = self._state(before), log.continues
+        changes = (self._state(after) - states) * goes_on[:, None]
+        self._change = Scaling.of(changes[goes_on] if goes_on.any() else changes)
+        self._low, self._high = (end(states, dim=0) for end in (torch.amin, torch.amax))
+        self._moves = (changes != 0).any(dim=0)
+        steps = Experience(
+            state=states,
+            action=log.choices(policy, log.rows).logged,
+            outcome=torch.cat([self._change(changes), self._reward(log.reward)[:, None]], dim=1),
+            terminal=(~goes_on).float(),
+            weights=log.resampled(log.rows),
+            is_discrete=isinstance(policy.action_space, spaces.Discrete),
+        )
+        stages = learn(steps, seed, partial(on_progress, "Learning the system"))
+        self._world = cache(lambda stage: next(stages))
+        self._of_data = cache(self._run_controller)
+
+        self._horizon, self._logged = log.opening_returns()
+        # In order of their outcome, an even draw of the starts is a fair one.
+        order = np.argsort(self._logged, kind="stable")
+        self._picks = torch.from_numpy(order)[
+            evenly_drawn(log.resampled(log.start_rows[order]), ROLLOUTS)
+        ]
+        self._starts = self._state(log.vectors(policy, log.start_rows))[self._picks]
+
+    def values(self, policy: Policy, name: str) -> Values:
+        """Learning goes on until the policy's value and the data's no longer change."""
+        negligible = 0.01 * self._reward.std.item() * len(self._log.rows) / self._expected_ends()
+        earlier = None
+        for stage in range(len(STAGES)):
+            rewards = self._run(stage, partial(self._act, policy), f"Running {name}")
+            found = np.stack(
+                [one.sum(dim=(0, 2)) / ROLLOUTS for one in (rewards, self._of_data(stage)[0])]
+            )
+            change = np.abs(found.mean(1) - (np.inf if earlier is None else earlier.mean(1)))
+            if converged := bool((change <= np.maximum(found.std(1, ddof=1), negligible)).all()):
+                break
+            earlier = found
+        errors = np.maximum(self._of_data(stage)[1], change).tolist()
+        return Values(found[0], found[1], converged, *errors)
+
+    def reproduces_log(self) -> bool:
+        """Whether the learned controller, in the learned system, earns what the log shows."""
+        return any(self._of_data(stage)[2] for stage in range(2))
+
+    def _expected_ends(self) -> float:
+        return (1 - self._log.gamma * self._log.continues.double()).sum().item()
+
+    def _run_controller(self, stage: int) -> tuple[Tensor, float, bool]:
+        """Its rewards, by how much they miss the log's, and whether that is little."""
+        rewards = self._run(stage, World.act, "Running the logged controller")
+        logged = self._logged[self._picks.numpy()]
+        is_known = np.isfinite(logged)
+        simulated = rewards[0].numpy()
+        gaps: Array = np.where(is_known, simulated - logged, 0).sum(1) / is_known.sum(1).clip(1)
+        gap, chance = abs(gaps.mean()), gaps.std(ddof=1)
+        spread = logged[is_known].std() if is_known.any() else 0
+        is_little = gap <= 2 * chance + 0.15 * spread + 0.01 * np.abs(simulated).mean()
+        return rewards, gap / (1 - self._log.gamma**self._horizon), bool(is_little)
+
+    def _act(self, policy: Policy, world: World, states: Tensor, _: torch.Generator) -> Tensor:
+        vectors, shapes = self._state.undo(states.flatten(0, 1)), policy.encoder.shapes.values()
+        parts = vectors.split([math.prod(shape) for shape in shapes], dim=1)
+        leaves = [part.reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
+        return policy.actions.as_features(policy.act(leaves)).unflatten(0, states.shape[:2])
+
+    @torch.no_grad()
+    def _run(self, stage: int, control: Controller, label: str) -> Tensor:
+        """Discounted rewards, as [stretches, members, rollouts]: the opening, and all the rest."""
+        log, world = self._log, self._world(stage)
+        # Every run meets the same disturbances, which sharpens their differences.
+        noise, choice = (torch.Generator().manual_seed(self._seed + n) for n in (0, 1))
+        length = math.ceil(math.log(_LEFT_OVER) / math.log(log.gamma)) if log.gamma else 1
+        states, limits = self._starts, log.reward.aminmax()
+        weight = torch.ones(states.shape[:2], dtype=torch.float64)
+        totals = weight.new_zeros(2, *weight.shape)
+        for step in range(length):
+            change, reward, ending = world.step(states, control(world, states, choice), noise)
+            reward = self._reward.undo(reward.double()).clamp(*limits)
+            totals[int(step >= self._horizon)] += weight * reward
+            goes_on = 1 - ending if log.can_end and log.continues.any() else float(not log.can_end)
+            weight *= log.gamma * goes_on
+            states = (states + self._change.undo(change) * self._moves).clamp(self._low, self._high)
+            self._on_progress(label, step + 1, length)
+            if weight.mean() < _LEFT_OVER**2:
+                break
+        totals[1] += weight * reward / (1 - log.gamma * goes_on)
+        return totals
