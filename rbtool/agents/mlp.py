@@ -1,8 +1,9 @@
 """ReLU networks for training: one flat tensor and one autograd node for a whole ensemble."""
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -88,6 +89,12 @@ class MLP:
             if for_inputs:
                 at_inputs.append(kernels.input_gradient(first, layers[0][0]))
         return flat_gradient, torch.stack(at_inputs).float() if for_inputs else None
+
+    def first_member(self) -> Self:
+        """A view for frozen calls, which does not compute the other members."""
+        view = copy.copy(self)
+        view.members, view._cast_layers = 1, self._cast_layers[:1]
+        return view
 
     def split(self, flat: Tensor) -> list[list[Layer]]:
         """Each member's layers, as views of a tensor that is laid out like `self.flat`."""

@@ -48,7 +48,7 @@ class ReBRAC(BaseAgent):
         metrics = core.improve_critic(batch, target)
 
         if self.updates % settings["actor_every"] == 0:
-            action, q = core.act(batch)
+            action, q = core.act(batch, core.critic.network)
             distance = (action - batch.action).square().sum(dim=1)
             loss = settings["actor_penalty"] * distance - relative(q.min(dim=0).values)
             metrics |= core.improve_actor(loss.mean())

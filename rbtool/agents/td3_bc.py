@@ -39,9 +39,9 @@ class TD3BC(BaseAgent):
         metrics = core.improve_critic(batch, batch.target(next_q))
 
         if self.updates % self.settings["actor_every"] == 0:
-            action, q = core.act(batch)
+            action, q = core.act(batch, core.critic.network.first_member())
             cloning = (action - batch.action).square().mean()
-            loss = cloning - self.settings["q_weight"] * relative(q[0]).mean()
+            loss = cloning - self.settings["q_weight"] * relative(q).mean()
             metrics |= core.improve_actor(loss)
         return metrics
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rbtool.agents.base import BaseAgent
 from rbtool.agents.learner import Learner
+from rbtool.agents.network import Network
 from rbtool.agents.state import Stateful
 from rbtool.agents.transitions import Transitions
 
@@ -37,10 +38,10 @@ class TwinDelayed(Stateful):
         self.critic.optimizer.minimise(batch.average(td_loss).sum())
         return batch.critic_metrics(q, target, td_loss)
 
-    def act(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """The actor's [B, dimensions] actions, and their [2, B] values."""
+    def act(self, batch: Transitions, critics: Network) -> tuple[Tensor, Tensor]:
+        """The actor's [B, dimensions] actions, and their [critics, B] values."""
         action = self.actor.network.at(batch.observation).tanh()
-        return action[0], self.critic.network.q(batch.observation, action, frozen=True).squeeze(1)
+        return action[0], critics.q(batch.observation, action, frozen=True).squeeze(1)
 
     def improve_actor(self, loss: Tensor) -> dict[str, Tensor]:
         self.actor.minimise(loss)
