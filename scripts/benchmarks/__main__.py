@@ -2,7 +2,7 @@
 
 import argparse
 
-from scripts.benchmarks import baselines, buffers, collectors, startup, updates
+from scripts.benchmarks import baselines, buffers, collectors, judging, startup, updates
 from scripts.benchmarks.report import hardware
 
 # A suite takes the number of rounds and returns Markdown.
@@ -11,6 +11,7 @@ SUITES = {
     "collectors": collectors.run,
     "updates": updates.run,
     "baselines": baselines.run,
+    "judging": judging.run,
     "startup": startup.run,
 }
 
