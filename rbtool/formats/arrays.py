@@ -7,6 +7,7 @@ from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Steps, count_rows, dotted, take_rows
 from rbtool.errors import InputError
+from rbtool.wording import counted
 
 
 class InMemory(Dataset):
@@ -32,7 +33,7 @@ def from_columns(columns: Steps) -> InMemory:
             raise InputError(f"'{dotted(key)}' is one value. Give it a row for each step.")
         if len(rows) != len(columns[first]):
             raise InputError(
-                f"'{dotted(key)}' has {len(rows):,} rows, and '{dotted(first)}' has "
+                f"'{dotted(key)}' has {counted(len(rows), 'row')}, and '{dotted(first)}' has "
                 f"{len(columns[first]):,}. Give every field a row for each step."
             )
     size = rows_per_chunk(sum(rows[:1].nbytes for rows in columns.values()))

@@ -32,6 +32,7 @@ from rbtool.formats.common.columns import (
 from rbtool.formats.common.files import first_bytes
 from rbtool.formats.common.npz_members import Member, member_names, open_members
 from rbtool.formats.common.successors import paired_chunks
+from rbtool.wording import counted
 
 _IMITATION = {"obs", "acts", "indices", "terminal"}
 _BASELINES = {"obs", "actions", "rewards", "episode_starts"}
@@ -114,16 +115,17 @@ class Imitation(_Npz):
         stops = np.append(indices, steps)
         if not ((np.diff(stops, prepend=0) > 0) & (stops == np.floor(stops))).all():
             raise InputError(
-                f"'indices' in {self.path} does not split the {steps:,} rows of 'acts' into "
-                "episodes of at least one step. Export the data again."
+                f"'indices' in {self.path} does not split the {counted(steps, 'row')} of 'acts' "
+                "into episodes of at least one step. Export the data again."
             )
         episodes = len(stops)
         lengths = [("obs", observations, steps + episodes), ("terminal", flags, episodes)]
         for name, found, needed in lengths:
             if found != needed:
                 raise InputError(
-                    f"'{name}' in {self.path} has {found:,} rows, and {steps:,} steps in "
-                    f"{episodes:,} episodes need {needed:,}. Export the data again."
+                    f"'{name}' in {self.path} has {counted(found, 'row')}, and needs {needed:,} "
+                    f"for {counted(steps, 'step')} in {counted(episodes, 'episode')}. Export the "
+                    "data again."
                 )
         return stops.astype(np.int64)
 
@@ -169,12 +171,14 @@ class StableBaselines(_Npz):
 
     def _compare_returns(self, declared: Array, found: Array) -> None:
         if len(found) - len(declared) not in (0, 1):
-            disagreement = f"has {len(declared):,} episodes, and the data has {len(found):,}"
+            disagreement = (
+                f"has {counted(len(declared), 'episode')}, and the data has {len(found):,}"
+            )
         elif (wrong := ~np.isclose(declared, found[: len(declared)], 1e-3, 1e-3)).any():
             first = int(wrong.argmax())
             disagreement = (
-                f"differs from the sum of the rewards in {wrong.sum():,} episodes, first in "
-                f"episode {first}: {declared[first]:g} against {found[first]:g}"
+                f"differs from the sum of the rewards in {counted(wrong.sum(), 'episode')}, "
+                f"first in episode {first}: {declared[first]:g} against {found[first]:g}"
             )
         else:
             return

@@ -37,6 +37,7 @@ from rbtool.formats.common.successors import with_successors
 from rbtool.formats.common.tallies import RowTally
 from rbtool.formats.hdf5.groups import Group
 from rbtool.formats.hdf5.opening import is_hdf5, open_hdf5
+from rbtool.wording import counted
 
 _ROOTS = {"obs": OBSERVATION, "actions": ACTION, "next_obs": NEXT_OBSERVATION}
 _OWN = (*_ROOTS, "rewards")
@@ -93,10 +94,11 @@ class Robomimic(Dataset):
                 yield number, steps
             total += length
         if misdeclared.count:
-            message = f"In {misdeclared.count:,} demos, 'num_samples' is not the number of actions."
+            message = f"In {counted(misdeclared.count, 'demo')}, 'num_samples' is not the length."
             self._note_mismatch("num_samples", message, misdeclared.first)
         if self._declared_total not in (None, total):
-            message = f"The file declares {self._declared_total} steps, and holds {total:,}."
+            held = counted(total, "step")
+            message = f"The file declares a total of {self._declared_total}, and holds {held}."
             self._note_mismatch("total", message, [])
 
     def _survey(self, data: Group, demos: list[tuple[int, str]]) -> Extras:
@@ -139,8 +141,8 @@ class Robomimic(Dataset):
             splits[key] = {name for span in spans for name in array.read(*span)}
             if absent := splits[key] - demos:
                 message = (
-                    f"'{array.name}' lists {len(absent):,} demos that the file lacks, such as "
-                    f"'{min(absent)}'."
+                    f"'{array.name}' lists {counted(len(absent), 'demo')} that the file lacks, "
+                    f"such as '{min(absent)}'."
                 )
                 self._note_mismatch(array.name, message, [])
         return splits

@@ -30,8 +30,8 @@ def test_a_truncated_episode_keeps_its_final_observation(tmp_path, monkeypatch, 
     assert first_values(found, "observation") == [0, 1, 2, 10, 11, 12]
     assert first_values(found, "next", "reward") == [1, 2, 3, 4, 5, 0]
     assert first_values(found, "next", "terminated") == [0, 0, 1, 0, 0, 0]
-    assert "1 truncated episodes got one more row" in losses
-    assert "1 terminated episodes lost their final observation" in losses
+    assert "1 truncated episode got one more row" in losses
+    assert "1 terminated episode lost the final observation" in losses
     assert "following observation" not in losses
 
 
@@ -40,7 +40,7 @@ def test_no_row_is_added_for_an_unknown_final_observation(tmp_path):
     del steps[NEXT_OBSERVATION]
     found, losses = written(tmp_path, steps)
     assert first_values(found, "observation") == [0, 1, 2, 10, 11]
-    assert losses.startswith("1 truncated episodes have no known final observation")
+    assert losses.startswith("In 1 truncated episode the final observation is unknown")
 
 
 @any_chunk_size
@@ -48,7 +48,7 @@ def test_replaced_successors_are_counted(tmp_path, monkeypatch, chunk_bytes):
     set_chunk_bytes(monkeypatch, chunk_bytes)
     steps = make_steps()
     steps[NEXT_OBSERVATION][[0, 3]] = 99
-    assert "2 steps have a successor that is unknown" in written(tmp_path, steps)[1]
+    assert "In 2 steps the successor is unknown" in written(tmp_path, steps)[1]
 
 
 def test_discrete_actions_are_a_column_counted_from_zero(tmp_path):
@@ -72,7 +72,7 @@ def test_a_dict_observation_becomes_a_tuple(tmp_path):
         steps[*root, "pos"], steps[*root, "gear"] = steps.pop(root), np.ones(5, int)
     found, losses = written(tmp_path, steps)
     assert [found["observation", part].shape for part in "01"] == [(6, 2), (6, 1)]
-    assert "observation.pos, observation.gear" in losses
+    assert "'observation.pos', 'observation.gear'" in losses
 
 
 def test_nested_actions_are_refused(tmp_path):

@@ -8,6 +8,7 @@ from rbtool.data.steps import ACTION, DONE, MISSING, NEXT_OBSERVATION, OBSERVATI
 from rbtool.data.values import BFLOAT16
 from rbtool.formats.d4rl.reading import open_d4rl
 from rbtool.formats.d4rl.writing import write_d4rl
+from rbtool.jobs.convert import convert
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.support import (
     any_chunk_size,
@@ -42,7 +43,26 @@ def test_published_file(datasets):
     assert [report[name] for name in names] == ["d4rl", 10_000, 9999, 136, 136, 1]
     assert report["return"]["mean"] == pytest.approx(5.9926, abs=5e-5)
     assert report["fields"]["info.goal"]["shape"] == [2]
-    assert "no_timeouts" in {problem["kind"] for problem in report["problems"]}
+
+
+def test_the_published_file_gains_no_warning_by_being_written_again(datasets, tmp_path):
+    path = datasets / "d4rl" / "maze2d-umaze-v1-sparse.hdf5"
+    steps = read_all(data := open_d4rl(path))
+    assert set(notes_of(data)) == {"no_timeouts"}
+    convert(path, tmp_path / "a.h5", to="d4rl")
+    assert read_all(open_d4rl(tmp_path / "a.h5"))[MISSING].tolist() == steps[MISSING].tolist()
+    kinds = [problem["kind"] for problem in inspect_buffer(tmp_path / "a.h5")["problems"]]
+    assert "reset_as_successor" not in kinds
+
+
+def test_resets_stored_as_successors_are_reported_once(tmp_path):
+    time = np.arange(301)
+    observations = np.float32(time % 50 + time // 50 / 10)[:, None]
+    arrays = {"observations": observations[:-1], "next_observations": observations[1:]}
+    arrays |= {"actions": np.zeros((300, 1)), "rewards": np.ones(300)}
+    arrays |= {"terminals": np.zeros(300, bool), "timeouts": time[:-1] % 50 == 49}
+    report = inspect_buffer(write_hdf5(tmp_path / "a.h5", **arrays))
+    assert [problem["kind"] for problem in report["problems"]].count("reset_as_successor") == 1
 
 
 @any_chunk_size
@@ -77,7 +97,7 @@ def test_qlearning_datasets_output_is_split_at_its_breaks(tmp_path, monkeypatch,
     assert first_values(steps, "next", "truncated") == [0, 0, 0, 1, 0, 0]
     assert first_values(steps, "next", "done") == [0, 1, 0, 1, 0, 0]
     rows = {note.kind: note.rows for note in data.notes}
-    assert rows == {"inferred_episode_ends": [3], "reset_as_successor": [1]}
+    assert rows == {"inferred_episode_ends": [3]}
 
 
 def test_shuffled_transitions_are_not_split_at_every_row(tmp_path):
@@ -158,7 +178,7 @@ def test_what_was_filled_in_is_said(tmp_path, monkeypatch, chunk_bytes):
     found, losses = written(tmp_path, steps, metadata)
     assert first_values(found, *NEXT_OBSERVATION) == [1, 1, 11, 11]
     assert first_values(found, *MISSING) == first_values(found, *DONE) == [0, 1, 0, 1]
-    for words in ("no rewards", "1 unfinished", "2 steps have no known", "'remark'"):
+    for words in ("no rewards", "1 unfinished", "No successor is known for 2 steps", "'remark'"):
         assert words in losses
     assert "environment, column names" in losses
 
@@ -169,7 +189,7 @@ def test_nested_observations_are_joined(tmp_path):
         steps[*root, "b"], steps[*root, "a"] = steps.pop(root), np.arange(5)
     found, losses = written(tmp_path, steps)
     assert found[OBSERVATION][4].tolist() == [11, -1, 4]
-    assert "observation.b, observation.a" in losses
+    assert "'observation.b', 'observation.a'" in losses
 
 
 def test_bfloat16_is_widened(tmp_path):

@@ -62,7 +62,7 @@ def test_published_dataset(datasets):
     assert report["env"]["kwargs"] == {"reward_type": "dense", "max_episode_steps": 200}
     assert report["reference_scores"] == pytest.approx([-45.807, 2940.578], abs=1e-3)
     assert report["provenance"][0]["author"] == ["Rodrigo de Lazcano"]
-    assert any("limit of 200 steps" in problem["message"] for problem in report["problems"])
+    assert any("limit of 200," in problem["message"] for problem in report["problems"])
 
 
 @any_chunk_size
@@ -209,7 +209,7 @@ def nested(depth):
     ("options", "message"),
     [
         ({"changes": {"episode_1/observations": np.ones((2, 1))}}, "2 observations for 2 actions"),
-        ({"changes": {"episode_1/actions": [0]}}, "has 1 rows, and 'episode_1/rewards' has 2"),
+        ({"changes": {"episode_1/actions": [0]}}, "has 1 row, and 'episode_1/rewards' has 2"),
         ({"changes": {"episode_1/actions": [0, 0.5]}}, "'action' is float64, not int64"),
         ({"changes": {"episode_1/truncations": None}}, "'episode_1' in .* no 'truncations'"),
         ({"changes": {"episode_2": h5py.ExternalLink("other.h5", "/")}}, "is a link"),

@@ -65,7 +65,7 @@ def test_lost_successors_stay_flagged(tmp_path, monkeypatch, chunk_bytes):
     steps[NEXT_OBSERVATION][[0, 4]] = steps[OBSERVATION][[0, 4]]
     data, losses = written(tmp_path, steps)
     assert_same_steps(read_all(data), steps)
-    assert losses.startswith("2 steps have no known successor")
+    assert losses.startswith("No successor is known for 2 steps")
     assert "differ" not in losses
 
 
@@ -88,8 +88,8 @@ def test_what_minari_cannot_hold_is_said(tmp_path, monkeypatch, chunk_bytes):
     assert first_values(found, "next", "info", "cost") == [0, 1, 2, 3, 4]
     for words in (
         "no place for them: 'remark'",
-        "1 unfinished episodes",
-        "1 successors differ",
+        "1 unfinished episode as",
+        "In 1 step the successor differs",
         "replace 'next.info.x'",
         "repeated in 'timestamp', 'cost'",
         "no action space",

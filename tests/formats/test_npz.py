@@ -124,7 +124,7 @@ def test_returns_that_disagree_with_the_rewards(tmp_path, returns, words):
     ("write", "changes", "words"),
     [
         (write_imitation, {"rews": np.ones(5)}, "'rews' .* has 5 rows, and 'acts' has 6"),
-        (write_imitation, {"obs": np.ones(6)}, "'obs' .* has 6 rows, .* need 9"),
+        (write_imitation, {"obs": np.ones(6)}, "'obs' .* has 6 rows, and needs 9"),
         (write_imitation, {"indices": [3, 2]}, "'indices' .* does not split"),
         (write_imitation, {"obs": np.array([{}] * 9)}, "'obs' .* not an array of numbers"),
         (write_baselines, {"obs": np.ones(4)}, "'obs' .* has 4 rows, and 'actions' has 5"),

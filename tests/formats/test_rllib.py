@@ -201,7 +201,7 @@ def test_parquet_that_cannot_be_read_says_why(tmp_path, arrow, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        (batch(rewards=[1.0]), "'rewards' in line 2 of .* has 1 rows, and 'eps_id' has 5"),
+        (batch(rewards=[1.0]), "'rewards' in line 2 of .* has 1 row, and 'eps_id' has 5"),
         (batch(obs=[[1.0]] * 5), "'obs' .* several shapes"),
         (batch(rewards=[None] * 5), "'rewards' .* empty values"),
         (batch(actions=None), "without 'actions'"),

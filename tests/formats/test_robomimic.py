@@ -85,7 +85,7 @@ def test_declarations_that_disagree_are_reported(tmp_path):
         del file["data/demo_10/states"]
     steps = read_all(data := open_robomimic(tmp_path / "a"))
     notes = notes_of(data)
-    for words in ("declares 9 steps, and holds 5", "'num_samples'", "'demo_3'"):
+    for words in ("a total of 9, and holds 5 steps", "'num_samples'", "'demo_3'"):
         assert words in notes["metadata_mismatch"]
     assert "'env_args'" in notes["skipped_metadata"]
     assert "'states' (not in every episode)" in notes["skipped_fields"]
@@ -95,7 +95,7 @@ def test_declarations_that_disagree_are_reported(tmp_path):
 @pytest.mark.parametrize(
     ("name", "rows", "message"),
     [
-        ("rewards", np.ones(1), "rewards' in .* has 1 rows, and 'data/demo_10/actions' has 2"),
+        ("rewards", np.ones(1), "rewards' in .* has 1 row, and 'data/demo_10/actions' has 2"),
         ("actions", None, "'data/demo_10' in .* has no 'actions'"),
         ("actions", np.ones((2, 6)), r"Episode 10 .* 'action' has the shape \[6\], not \[7\]"),
         ("rewards", None, "Episode 10 .* lacks 'next.reward'"),

@@ -16,6 +16,7 @@ from rbtool import InputError, load_dataset
 from rbtool.data import dataset
 from rbtool.data.steps import concatenate, dotted
 from rbtool.formats.common import scratch
+from rbtool.formats.schema import UnnamedColumnsError
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from rbtool.jobs.sources import open_source
 
@@ -252,6 +253,18 @@ def test_the_inferred_schema_gives_the_same_steps(tmp_path):
     assert "inferred_columns" not in again.notes
 
 
+def test_a_table_with_no_known_action_gives_a_draft_to_fill_in(tmp_path):
+    path = csv(tmp_path, "ts,temp,valve,reward / 0,70,0.5,1 / 1,71,0.25,2")
+    with pytest.raises(UnnamedColumnsError) as refusal:
+        Read(path, {"missing": "split"})
+    draft = refusal.value.draft
+    assert '# Columns with no role yet: ["temp", "valve"]' in draft
+    (tmp_path / "schema.yaml").write_text(draft.replace("\naction:\n", "\naction: valve\n"))
+    read = Read(path, tmp_path / "schema.yaml")
+    assert (read["observation"], read["action"], read["reward"]) == ([70, 71], [0.5, 0.25], [1, 2])
+    assert "rows_dropped" in read.notes
+
+
 @pytest.mark.parametrize(
     ("source", "schema", "message"),
     [
@@ -260,12 +273,12 @@ def test_the_inferred_schema_gives_the_same_steps(tmp_path):
         ("obs,act", None, "no rows under its header"),
         ("obs,act,act / 1,2,3", None, "2 columns that could be 'act'"),
         ("obs,act,done / 1,2,0 / 1,2,2", None, "row 3, column 'done': '2' is not a flag"),
-        ("obs,act / [1 2],0 / [1 2],0 / [1],0", None, "row 4.*has 1 values, and most have 2"),
+        ("obs,act / [1 2],0 / [1 2],0 / [1],0", None, "row 4.*has 1 value, and most have 2"),
         ("obs,act / [1 ... 2],0", None, "printed with '...'"),
         ("obs,next_obs,act / [1 2],1,0", None, "observation has 2 values and the next one"),
         ("obs,act / 1,0", {"shift_flags": 1}, "no end flags to move"),
         ('{"obs": 1, "act": 0} / {"obs": 1', None, "row 2 is not JSON"),
-        ({"obs": [1, 2], "act": [0]}, None, "'act' in the table has 1 rows, and 'obs' has 2"),
+        ({"obs": [1, 2], "act": [0]}, None, "'act' in the table has 1 row, and 'obs' has 2"),
         ({"obs": [1, np.nan], "act": [0, 0]}, None, "row 1, column 'obs'.*missing: split"),
     ],
 )

@@ -1,5 +1,7 @@
 """A table as people really save it gives what a clean one gives."""
 
+import re
+
 import pytest
 
 from rbtool import InputError
@@ -34,6 +36,14 @@ VARIANTS = {
     "joined files": CLEAN.replace("\n5", f"\n{HEADER}\n5"),
     "trailing separators": CLEAN.replace("\n", ",\n").replace("done,", "done"),
     "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
+    "numpy scalars": "\n".join(
+        [HEADER, *(re.sub(r"[^,]+", r"np.float64(\g<0>)", r) for r in ROWS)]
+    ),
+    "numpy flags": CLEAN.replace(",0\n", ",np.False_\n").replace(",1\n", ",np.True_\n"),
+    "torch scalars": CLEAN.replace(",1,", ",\"tensor(1, device='cuda:0')\",").replace(
+        "0.25", "tensor(0.25)"
+    ),
+    "not done": "obs_0,obs_1,action,reward,not_done\n1.5,-2,0,0.25,1\n1200.5,4,1,1,0\n5,6,1,2,1\n",
     "savetxt": "# " + CLEAN.replace(",", " "),
 }
 
@@ -67,6 +77,13 @@ def test_variants(tmp_path, name):
 def test_vectors_in_one_cell(tmp_path, cell):
     path = csv(tmp_path, f'state,action / "{cell}",0 / "{cell}",1')
     assert Read(path)["observation"] == [[1.5, -2, 3]] * 2
+
+
+def test_printed_ids_labels_and_flags(tmp_path):
+    rows = 'np.int64(7),"[np.True_, np.False_]",np.str_(\'up\') / 7,"[np.False_, np.True_]",down'
+    read = Read(csv(tmp_path, f"episode,obs,action / {rows}"))
+    assert (read["ids"], read["observation"]) == ([0, 0], [[1, 0], [0, 1]])
+    assert read.data.metadata.action_labels == ["down", "up"]
 
 
 def test_what_was_skipped_is_said(tmp_path):

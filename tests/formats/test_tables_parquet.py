@@ -65,6 +65,23 @@ def test_pandas_reads_it_and_what_pandas_saves_is_read(tmp_path):
     Read(tmp_path / "b").assert_equals(Read(tmp_path / "a", {"ends": "truncated"}))
 
 
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_changed_byte_fails_its_checksum(tmp_path, is_own):
+    path = tmp_path / "a"
+    write(path, PLAIN)
+    if not is_own:
+        table = pq.read_table(path).replace_schema_metadata()
+        pq.write_table(table, path)
+        assert Read(path).data.damage() is None
+        pq.write_table(table, path, compression="none", write_page_checksum=True)
+    assert Read(path).data.damage() == []
+    first, content = pq.read_metadata(path).row_group(0).column(0), bytearray(path.read_bytes())
+    content[3 + first.total_compressed_size] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=r"damaged.*checksum"):
+        Read(path)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

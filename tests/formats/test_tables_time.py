@@ -183,6 +183,32 @@ def test_bad_times_name_the_fix(tmp_path, cells, rules, message):
         times(tmp_path, cells, **rules)
 
 
+@pytest.mark.parametrize(
+    ("cells", "rules"),
+    [
+        (["23:40", "23:50", "00:00", "00:10"], {}),
+        (["11:40 PM", "11:50 PM", "12:00 AM", "12:10 am"], {}),
+        (["23h40", "23h50", "00h00", "00h10"], {"format": "%Hh%M"}),
+    ],
+)
+@pytest.mark.usefixtures("any_chunk_size")
+def test_times_of_day_run_on_past_midnight(tmp_path, cells, rules):
+    read = times(tmp_path, cells, max_gap="15min", **rules)
+    assert read["timestamp"] == [85200, 85800, 86400, 87000]
+    assert (read["observation"], read["ids"]) == ([0, 1, 2, 3], [0] * 4)
+    assert "pass midnight 1 time:" in read.notes["midnight_passed"].message
+    assert times(tmp_path, cells[::-1], **rules)["observation"] == [3, 2, 1, 0]
+
+
+def test_times_of_day_that_may_be_of_other_days_are_never_sorted(tmp_path):
+    cells = ["08:00", "17:00", "08:10", "17:10"]
+    read = Read({"time": cells, "obs": [0, 1, 2, 3], "act": [0] * 4})
+    assert read["observation"] == [0, 1, 2, 3]
+    assert "Add the dates" in read.notes["time_not_used"].message
+    with pytest.raises(InputError, match=r"no dates and goes back at .*row 4.*Add the dates"):
+        times(tmp_path, cells)
+
+
 def test_a_clock_that_restarts_with_each_episode_sorts_nothing():
     table = {"time": [0, 1, 0, 1], "obs": [0, 1, 2, 3], "act": [0] * 4}
     assert Read(table | {"done": [0, 1, 0, 1]})["timestamp"] == [0, 1, 0, 1]

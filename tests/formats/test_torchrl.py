@@ -153,7 +153,7 @@ def tensor(*shape):
     ("file", "changes", "words"),
     [
         ("meta.json", {"action": tensor(2, 1)}, "'action' .* 2 rows, and 'observation' has 3"),
-        ("meta.json", {"action": tensor(3, 3)}, "'action' has 1 rows of the 3 declared"),
+        ("meta.json", {"action": tensor(3, 3)}, "'action' has 1 row of the 3 declared"),
         ("meta.json", {"action": tensor(3, 10**12)}, "limit"),
         ("meta.json", {"action": tensor(3, -1)}, "declares the shape"),
         ("meta.json", {"../outside": tensor(3)}, r"\.\.%2Foutside"),
@@ -206,6 +206,6 @@ def test_the_writer_says_what_torchrl_cannot_hold(tmp_path):
     _, text, reserved, lost, integers = write_torchrl(make_export(steps), tmp_path / "dump")
     assert "'label'" in text
     assert "'shape'" in reserved
-    assert "in 1 steps" in lost
+    assert "in 1 step." in lost
     assert "categorical" in integers
     assert set(read_all(open_torchrl(tmp_path / "dump"))) == set(steps) - {("label",), ("shape",)}

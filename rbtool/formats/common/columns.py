@@ -18,6 +18,7 @@ from rbtool.data.steps import (
     count_rows,
 )
 from rbtool.errors import InputError
+from rbtool.wording import counted
 
 Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 """Each field's dtype, and the shape of a row."""
@@ -51,7 +52,7 @@ def require_equal_lengths(source: object, lengths: Mapping[str, int]) -> None:
     for name, length in lengths.items():
         if length != lengths[longest]:
             raise InputError(
-                f"'{name}' in {source} has {length:,} rows, and '{longest}' has "
+                f"'{name}' in {source} has {counted(length, 'row')}, and '{longest}' has "
                 f"{lengths[longest]:,}. Export the data again with one row per step."
             )
 

@@ -27,9 +27,10 @@ from rbtool.data.steps import (
 )
 from rbtool.data.values import BFLOAT16
 from rbtool.errors import InputError
-from rbtool.formats.common.extras import listed
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import paired_chunks, rows_differ
 from rbtool.formats.writing import Export, Piece
+from rbtool.wording import counted
 
 _OUTCOMES = (REWARD, TERMINATED, TRUNCATED, DONE, MISSING)
 
@@ -97,7 +98,7 @@ class Completed(Dataset):
     def losses(self, dropped: Iterable[Key]) -> list[str]:
         """What every such format has to say, given the fields that it left out."""
         target, fields, losses = self._target, self._export.fields, []
-        if names := listed(f"'{dotted(key)}'" for key in dropped):
+        if names := listed(map(dotted, dropped)):
             losses.append(
                 f"These fields were dropped, since {target} has no place for them: {names}."
             )
@@ -110,8 +111,8 @@ class Completed(Dataset):
             losses.append("The data does not say which steps are terminal, so none was marked so.")
         if self.unfinished:
             losses.append(
-                f"{self.unfinished:,} unfinished episodes were marked truncated, since {target} "
-                "cannot leave them open."
+                f"{target} cannot leave an episode open, so it holds "
+                f"{counted(self.unfinished, 'unfinished episode')} as truncated."
             )
         if any(dtype == BFLOAT16 for dtype, _ in fields.values()):
             losses.append(f"{target} has no bfloat16, so such values were written as float32.")

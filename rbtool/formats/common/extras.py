@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rbtool import wording
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import Key, dotted
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.stored_columns import Column
 
 INFO: Key = ("info",)
@@ -53,7 +55,9 @@ class Extras:
 
     def report(self, dataset: Dataset) -> None:
         if self._skipped:
-            names = listed(f"'{'/'.join(key)}' ({why})" for key, why in self._skipped.items())
+            names = wording.listed(
+                [f"'{'/'.join(key)}' ({why})" for key, why in self._skipped.items()], _MOST_NAMED
+            )
             dataset.note(Problem("skipped_fields", "info", f"These arrays were skipped: {names}."))
 
     def _objection(self, key: Key, column: Column, steps: int) -> str | None:
@@ -63,20 +67,13 @@ class Extras:
             return "a single value"
         surplus = column.shape[0] - steps
         if not 0 <= surplus <= self._most_surplus:
-            return f"length {column.shape[0]:,} for {steps:,} steps"
+            return f"length {column.shape[0]:,} for {wording.counted(steps, 'step')}"
         if self._is_first:
             return None
         if key not in self.kept:
             return "not in every episode"
         is_alike = (self.kept[key].shape, self.kept[key].surplus) == (column.shape[1:], surplus)
         return None if is_alike else "its shape varies"
-
-
-def listed(names: Iterable[str]) -> str:
-    """The first few, for a message."""
-    names = list(names)
-    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + rest
 
 
 def info_paths(keys: Iterable[Key]) -> dict[Key, Key]:
@@ -95,7 +92,7 @@ def info_paths(keys: Iterable[Key]) -> dict[Key, Key]:
 
 def moved_to_infos(paths: Mapping[Key, Key], target: str) -> list[str]:
     """A sentence on the fields that will read back under another name."""
-    names = listed(f"'{dotted(key)}'" for key in paths if key[:1] != INFO)
+    names = listed(dotted(key) for key in paths if key[:1] != INFO)
     return (
         [f"These fields were put among the infos, the only place {target} has: {names}."]
         if names

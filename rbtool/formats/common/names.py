@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
+from rbtool import wording
 from rbtool.errors import InputError
 
 _UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*[^\d\[\]][^\[\]]*\])\s*$")
@@ -48,19 +49,13 @@ def in_vector_order(columns: Sequence[str]) -> list[str]:
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    quoted = [shown(name) for name in names]
-    more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + more
+    return wording.listed([shown(name) for name in names], most)
 
 
 def shown(cell: object) -> str:
     """Text from a file, made fit for a message of one line."""
     text = " ".join(str(cell).split())
     return f"'{text[:60]}...'" if len(text) > 63 else f"'{text}'"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Header:

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rbtool.data.dataset import Problem
-
-_MOST_NAMED = 12
+from rbtool.formats.common.names import listed
 
 ENDS_NOT_RECORDED = Problem(
     "ends_not_recorded",
@@ -30,7 +29,7 @@ def ends_not_told_apart(flag: str) -> Problem:
 
 
 def skipped_fields(names: Iterable[str], reason: str, kind: str = "skipped_fields") -> Problem:
-    return Problem(kind, "info", f"Skipped {listed(names)}: {reason}.")
+    return Problem(kind, "info", f"Skipped {listed(names, 12)}: {reason}.")
 
 
 def metadata_mismatch(field: str, disagreement: str) -> Problem:
@@ -42,9 +41,3 @@ def origin(format_name: str, path: Path, **details: object) -> dict[str, object]
     """A provenance entry. Details that were not recorded are left out."""
     recorded = {name: value for name, value in details.items() if value is not None}
     return {"format": format_name, "source": path.absolute().name, **recorded}
-
-
-def listed(names: Iterable[str]) -> str:
-    quoted = [f"'{name}'" for name in names]
-    more = len(quoted) - _MOST_NAMED
-    return ", ".join(quoted[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

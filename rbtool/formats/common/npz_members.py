@@ -69,13 +69,13 @@ class Member:
 
 
 def member_names(path: Path) -> set[str]:
-    with _open_archive(path) as archive:
+    with open_archive(path) as archive:
         return set(_entries(archive))
 
 
 @contextmanager
 def open_members(path: Path) -> Iterator[dict[str, Member]]:
-    with _open_archive(path) as archive, ExitStack() as streams:
+    with open_archive(path) as archive, ExitStack() as streams:
         entries = _entries(archive)
         limits.require_field_count(path, len(entries))
         yield {
@@ -90,7 +90,7 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 
 
 @contextmanager
-def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive

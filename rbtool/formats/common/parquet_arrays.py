@@ -33,7 +33,9 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
     with path.open("rb") as stream:
         try:
-            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            file = pq.ParquetFile(
+                stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
             limits.require_field_count(path, file.metadata.num_columns)
             yield file
         except InputError:

@@ -31,7 +31,8 @@ class Spool:
             self.dtype, self.shape = rows.dtype, rows.shape[1:]
         self._parts.append(np.ascontiguousarray(rows, self.dtype))
         self._rows += len(rows)
-        if self._rows * self.dtype.itemsize * math.prod(self.shape) > MOST_BYTES_IN_MEMORY:
+        size = self._rows * self.dtype.itemsize * math.prod(self.shape)
+        if size > MOST_BYTES_IN_MEMORY and not self.dtype.hasobject:
             self._flush()
 
     def finish(self) -> Array:

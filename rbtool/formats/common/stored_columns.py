@@ -9,6 +9,7 @@ import numpy as np
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
+from rbtool.wording import counted
 
 Content: TypeAlias = Literal["numbers", "text", "bytes", "other"]
 _OBJECT_BYTES = 256  # A guess, since a text's length is not known until it is read.
@@ -69,7 +70,7 @@ def common_length(columns: Iterable[Column], *, allow_text: bool = False) -> int
             )
         if column.shape[0] != first.shape[0]:
             raise InputError(
-                f"'{column.name}' in {column.source} has {column.shape[0]:,} rows, and "
+                f"'{column.name}' in {column.source} has {counted(column.shape[0], 'row')}, and "
                 f"'{first.name}' has {first.shape[0]:,}. Export the dataset again with one row "
                 "per step."
             )

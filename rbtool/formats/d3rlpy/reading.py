@@ -34,6 +34,7 @@ from rbtool.formats.common.stored_columns import (
 from rbtool.formats.common.successors import episode_ids, with_successors
 from rbtool.formats.hdf5.groups import Group, single_value
 from rbtool.formats.hdf5.opening import is_hdf5, open_hdf5
+from rbtool.wording import counted
 
 
 def open_d3rlpy(path: Path) -> Dataset | None:
@@ -88,7 +89,7 @@ class D3rlpyV1(Dataset):
                     yield self._realign(steps, ends, size)
         if stray:
             message = (
-                f"{len(stray):,} rows are flagged terminal before their episode's last row. "
+                f"'terminals' flags {counted(len(stray), 'row')} before an episode's last. "
                 "Only an episode's last row was taken as terminal."
             )
             self.note(Problem("terminal_before_end", "info", message, stray[:5]))

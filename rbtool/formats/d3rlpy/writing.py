@@ -8,25 +8,25 @@ from gymnasium import spaces
 from rbtool.data.steps import ACTION, MISSING, OBSERVATION, REWARD, TERMINATED, Array, dotted
 from rbtool.errors import InputError
 from rbtool.formats.common.completing import Completed, undescribed
-from rbtool.formats.common.extras import listed
+from rbtool.formats.common.names import listed
 from rbtool.formats.hdf5.writing import create_hdf5
 from rbtool.formats.writing import Export, Piece
+from rbtool.wording import counted
 
 _COLUMNS = ["observations", "actions", "rewards", "terminated"]
 _EXTRA_ROW = (
-    "truncated episodes got one more row for their final observation, with the last action "
-    "repeated and a reward of 0. d3rlpy does not train on it, but it reads back as a step."
+    "{} got one more row for the final observation, with the last action repeated and a reward of "
+    "0. d3rlpy does not train on it, but it reads back as a step."
 )
-_NO_FINAL_OBSERVATION = "terminated episodes lost their final observation, which d3rlpy omits."
+_NO_FINAL_OBSERVATION = "{} lost the final observation, which d3rlpy omits."
 _NO_LAST_TRANSITION = (
-    "truncated episodes have no known final observation, so d3rlpy will not train on their last "
-    "step."
+    "In {} the final observation is unknown, so d3rlpy will not train on the last step."
 )
 _REPLACED_SUCCESSOR = (
-    "steps have a successor that is unknown, or is not the following observation. d3rlpy pairs "
-    "them with the following observation all the same."
+    "In {} the successor is unknown, or is not the following observation. d3rlpy takes the "
+    "following observation all the same."
 )
-_EARLY_END = "end flags before their episode's last step were dropped."
+_EARLY_END = "d3rlpy has no place for {} before an episode's last step."
 
 
 def write_d3rlpy(export: Export, path: Path) -> list[str]:
@@ -62,14 +62,14 @@ def write_d3rlpy(export: Export, path: Path) -> list[str]:
 
     losses = data.losses(dropped=data.extras)
     losses += _layout_losses(export, data, first_action, looks_discrete)
-    counted = {
-        _EXTRA_ROW: has_extra_row.sum(),
-        _NO_FINAL_OBSERVATION: (terminated & ~missing).sum(),
-        _NO_LAST_TRANSITION: (~terminated & missing).sum(),
-        _REPLACED_SUCCESSOR: data.discontinuities + data.lost_successors - missing.sum(),
-        _EARLY_END: data.early_ends,
-    }
-    losses += [f"{count:,} {sentence}" for sentence, count in counted.items() if count]
+    counts = [
+        (_EXTRA_ROW, has_extra_row.sum(), "truncated episode"),
+        (_NO_FINAL_OBSERVATION, (terminated & ~missing).sum(), "terminated episode"),
+        (_NO_LAST_TRANSITION, (~terminated & missing).sum(), "truncated episode"),
+        (_REPLACED_SUCCESSOR, data.discontinuities + data.lost_successors - missing.sum(), "step"),
+        (_EARLY_END, data.early_ends, "end flag"),
+    ]
+    losses += [sentence.format(counted(count, noun)) for sentence, count, noun in counts if count]
     return losses + undescribed(data.metadata, "d3rlpy")
 
 

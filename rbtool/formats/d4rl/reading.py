@@ -38,6 +38,7 @@ from rbtool.formats.common.successors import episode_ids, rows_differ, with_miss
 from rbtool.formats.common.tallies import RowTally
 from rbtool.formats.hdf5.groups import Group, single_value
 from rbtool.formats.hdf5.opening import is_hdf5, open_hdf5
+from rbtool.wording import counted
 
 _OWN = ("observations", "next_observations", "actions", "rewards", "terminals", "timeouts")
 _MISSING: Key = ("infos", *SUCCESSOR_MISSING)
@@ -64,7 +65,7 @@ class D4rl(Dataset):
     format = "d4rl"
 
     def chunks(self) -> Iterator[Steps]:
-        breaks, resets, known_ends = RowTally(), RowTally(), 0
+        breaks = RowTally()
         with open_hdf5(self.path) as root:
             file = _File(root)
             file.extras.report(self)
@@ -74,15 +75,12 @@ class D4rl(Dataset):
                 # The extra row follows the chunk's last.
                 steps, count = file.read(start, stop + 1), stop - start
                 ends = steps[DONE][:, 0]
-                if file.successors:
-                    broken, continued = file.continuity(steps)
-                    resets.add(ends & continued, start)
-                    known_ends += int((ends & (broken | continued)).sum())
-                    if splits_at_breaks:
-                        breaks.add(broken & ~ends, start)
-                        steps[TRUNCATED][broken & ~ends] = True
-                        ends |= broken
-                else:
+                if splits_at_breaks:
+                    broken = file.continuity(steps)[0] & ~ends
+                    breaks.add(broken, start)
+                    steps[TRUNCATED][broken] = True
+                    ends |= broken
+                elif not file.successors:
                     steps = with_successors(steps, ends)
                 steps[EPISODE_ID] = episode_ids(ends, episodes)
                 episodes += int(ends[:count].sum())
@@ -91,17 +89,11 @@ class D4rl(Dataset):
                 self.note(Problem("no_timeouts", "warning", _NO_TIMEOUTS))
         if breaks.count:
             message = (
-                f"The file has no 'timeouts'. At {breaks.count:,} rows the successor differs from "
-                "the following observation, so an episode was taken to be truncated there."
+                f"The file has no 'timeouts'. At {counted(breaks.count, 'row')} the successor "
+                "differs from the following observation, so an episode was taken to be truncated "
+                "there."
             )
             self.note(Problem("inferred_episode_ends", "info", message, breaks.first))
-        if 2 * resets.count > known_ends:  # Where states are few, some match by chance.
-            message = (
-                f"At the end of {resets.count:,} episodes, the stored successor is the following "
-                "episode's first observation, as qlearning_dataset leaves it. It was kept, and is "
-                "harmless only on a terminal step. Prefer the file that this one was made from."
-            )
-            self.note(Problem("reset_as_successor", "warning", message, resets.first))
 
 
 _NO_TIMEOUTS = (

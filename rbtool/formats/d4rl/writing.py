@@ -19,9 +19,11 @@ from rbtool.data.steps import (
     dotted,
 )
 from rbtool.formats.common.completing import Completed, undescribed
-from rbtool.formats.common.extras import SUCCESSOR_MISSING, info_paths, listed, moved_to_infos
+from rbtool.formats.common.extras import SUCCESSOR_MISSING, info_paths, moved_to_infos
+from rbtool.formats.common.names import listed
 from rbtool.formats.hdf5.writing import create_hdf5, is_storable
 from rbtool.formats.writing import Export
+from rbtool.wording import counted
 
 
 def write_d4rl(export: Export, path: Path) -> list[str]:
@@ -57,14 +59,14 @@ def write_d4rl(export: Export, path: Path) -> list[str]:
             )
     if data.lost_successors:
         losses.append(
-            f"{data.lost_successors:,} steps have no known successor, so 'next_observations' "
-            "repeats their observation. 'infos/successor_missing' flags them, which only rbtool "
-            "heeds."
+            f"No successor is known for {counted(data.lost_successors, 'step')}, so "
+            "'next_observations' repeats the observation there. 'infos/successor_missing' flags "
+            "that, which only rbtool heeds."
         )
     if data.early_ends:
         losses.append(
-            f"{data.early_ends:,} steps have an end flag before their episode's last step. D4RL "
-            "has no episode ids, so it ends an episode at each."
+            f"The data has {counted(data.early_ends, 'end flag')} before an episode's last step. "
+            "D4RL has no episode ids, so it ends an episode at each."
         )
     return losses + moved_to_infos(infos, "D4RL") + undescribed(data.metadata, "D4RL")
 

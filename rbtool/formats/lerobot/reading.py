@@ -28,9 +28,11 @@ from rbtool.errors import InputError
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import as_flags, complete_flags, gathered, one_per_step
 from rbtool.formats.common.files import read_json_object
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.parquet_arrays import batch_arrays, open_parquet, record_batches
 from rbtool.formats.common.successors import paired_chunks
 from rbtool.formats.lerobot.metadata import INFO_FILE, data_files, declared_lengths, read_features
+from rbtool.wording import counted
 
 _FLAGS: dict[Key, Key] = {key: ("stored", key[-1]) for key in END_KEYS}
 """Where the stored flags wait until it is known which rows end their episodes."""
@@ -103,7 +105,7 @@ class LeRobot(Dataset):
             yield steps
         if stray_count:
             message = (
-                f"{stray_count:,} rows are flagged as an end before their episode's last row. "
+                f"An end is flagged in {counted(stray_count, 'row')} before an episode's last. "
                 "Only an episode's last row was taken as its end."
             )
             self.note(Problem("terminal_before_end", "info", message, stray_rows))
@@ -114,7 +116,7 @@ class LeRobot(Dataset):
             with open_parquet(path) as file:
                 if absent := [name for name in self._keys if name not in file.schema_arrow.names]:
                     raise InputError(
-                        f"{path} lacks {notes.listed(absent)}, which {INFO_FILE} lists. Download "
+                        f"{path} lacks {listed(absent)}, which {INFO_FILE} lists. Download "
                         "it again, or correct the features."
                     )
                 for batch in record_batches(path, file, list(self._keys)):
@@ -161,11 +163,11 @@ class LeRobot(Dataset):
             if (declared := self._info.get(name, found)) != found:
                 message = f"{INFO_FILE} gives {name} as {declared!r}, and the data has {found}"
                 self.note(notes.metadata_mismatch(name, message))
-        listed = declared_lengths(self.path)
-        if wrong := sorted(one for one, length in listed.items() if lengths[one] != length):
+        given = declared_lengths(self.path)
+        if wrong := sorted(one for one, length in given.items() if lengths[one] != length):
             message = (
-                f"{len(wrong):,} episodes differ from their listed length, first episode "
-                f"{wrong[0]}, with {lengths[wrong[0]]:,} frames for {listed[wrong[0]]:,}"
+                f"The listed length is wrong for {counted(len(wrong), 'episode')}, first episode "
+                f"{wrong[0]}, with {counted(lengths[wrong[0]], 'frame')} for {given[wrong[0]]:,}"
             )
             self.note(notes.metadata_mismatch("length", message))
 

@@ -83,7 +83,7 @@ class _Table:
         if path.suffix == ".parquet":
             import pyarrow.parquet as pq
 
-            file = pq.ParquetFile(source)
+            file = pq.ParquetFile(source, page_checksum_verification=True)
             self.schema, self._read = (
                 file.schema_arrow,
                 partial(file.read_row_group, use_threads=False),

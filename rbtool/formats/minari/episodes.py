@@ -26,6 +26,7 @@ from rbtool.formats.common.stored_columns import (
 )
 from rbtool.formats.common.successors import with_missing
 from rbtool.formats.minari.spaces import may_be_jpeg
+from rbtool.wording import counted
 
 ROOTS = {"observations": OBSERVATION, "actions": ACTION}
 OUTCOMES = ("rewards", "terminations", "truncations")
@@ -64,8 +65,8 @@ class StepReader:
         common_length([rewards, *actions.values()], allow_text=True)
         if (rows := common_length(observations.values(), allow_text=True)) != length + 1:
             raise InputError(
-                f"{place} has {rows:,} observations for {length:,} actions, and Minari stores one "
-                "more, the final observation. Export the dataset again."
+                f"{place} has {counted(rows, 'observation')} for {counted(length, 'action')}, and "
+                "Minari stores one more, the final observation. Export the dataset again."
             )
         if not self._compared:
             self._compare_with_spaces(observations | actions)

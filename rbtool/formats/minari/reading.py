@@ -24,6 +24,7 @@ from rbtool.formats.minari.locations import (
     require_inside,
 )
 from rbtool.formats.minari.metadata import read_metadata
+from rbtool.wording import counted
 
 __all__ = ["local_dataset", "open_minari"]
 
@@ -140,21 +141,21 @@ class Minari(Dataset):
         self._compare_totals(episodes=count, steps=rows)
         if misdeclared.count:
             message = (
-                f"{misdeclared.count:,} episodes declare a 'total_steps' that is not their length. "
-                "They were read as they are stored. Check that the dataset is whole."
+                f"In {counted(misdeclared.count, 'episode')}, 'total_steps' is not the length. "
+                "The steps were read as they are stored. Check that the dataset is whole."
             )
             self._note_mismatch("episode_steps", message, misdeclared.first)
         if overlong.count:
             message = (
-                f"{overlong.count:,} episodes are longer than the environment's limit of "
-                f"{self._time_limit:,} steps, the longest with {longest:,}. Their returns do not "
+                f"{counted(overlong.count, 'episode')} ran longer than the environment's limit of "
+                f"{self._time_limit:,}, for up to {longest:,} steps. Such returns do not "
                 "compare with an evaluation's, unless you raise env.kwargs.max_episode_steps."
             )
             self._note_mismatch("max_episode_steps", message, overlong.first)
         if unflagged.count:
             message = (
-                f"{unflagged.count:,} episodes end with neither flag. They count as truncated, "
-                "which is how Minari marks an interrupted episode."
+                f"{counted(unflagged.count, 'episode')} ended with neither flag. That counts as "
+                "truncated, which is how Minari marks an interrupted episode."
             )
             self.note(Problem("inferred_episode_ends", "info", message, unflagged.first))
 
@@ -163,8 +164,8 @@ class Minari(Dataset):
             if (declared := self._entries.get(f"total_{name}", total)) != total:
                 shown = f"{declared:,}" if isinstance(declared, int) else repr(declared)
                 message = (
-                    f"The metadata declares {shown} {name}, and the dataset holds {total:,}. "
-                    "Check that it is whole."
+                    f"The metadata gives 'total_{name}' as {shown}, and the dataset holds "
+                    f"{total:,}. Check that it is whole."
                 )
                 self._note_mismatch(f"total_{name}", message)
 

@@ -11,7 +11,8 @@ from rbtool.data.spaces import Space, leaf_spaces, subspaces
 from rbtool.data.steps import MISSING, REWARD, TERMINATED, TRUNCATED, Array, Key, Steps, dotted
 from rbtool.errors import InputError
 from rbtool.formats.common.completing import Completed
-from rbtool.formats.common.extras import SUCCESSOR_MISSING, info_paths, listed, moved_to_infos
+from rbtool.formats.common.extras import SUCCESSOR_MISSING, info_paths, moved_to_infos
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import rows_differ
 from rbtool.formats.hdf5.writing import NewGroup, create_hdf5, is_storable
 from rbtool.formats.minari.episodes import OUTCOMES, ROOTS
@@ -19,6 +20,7 @@ from rbtool.formats.minari.hdf5_episodes import EPISODE_PREFIX, MAIN_FILE, TUPLE
 from rbtool.formats.minari.locations import DATA_FOLDER, METADATA_FILE
 from rbtool.formats.minari.metadata import write_metadata
 from rbtool.formats.writing import Export, Piece
+from rbtool.wording import counted
 
 
 def write_minari(export: Export, path: Path) -> list[str]:
@@ -82,20 +84,20 @@ class _EpisodeWriter:
         losses = data.losses(dropped=(key for key in data.extras if key not in self._kept))
         if data.lost_successors:
             losses.append(
-                f"{data.lost_successors:,} steps have no known successor. Where Minari needs a "
-                "final observation, the last one is repeated. 'infos/successor_missing' flags "
-                "them, which only rbtool heeds."
+                f"No successor is known for {counted(data.lost_successors, 'step')}. Where Minari "
+                "needs a final observation, the last one is repeated. 'infos/successor_missing' "
+                "flags that, which only rbtool heeds."
             )
         if data.discontinuities:
             losses.append(
-                f"{data.discontinuities:,} successors differ from the following observation. "
-                "Minari stores each observation once, so they were replaced by it."
+                f"In {counted(data.discontinuities, 'step')} the successor differs from the "
+                "following observation. Minari stores each observation once, so that replaced it."
             )
-        if names := listed(f"'next.{dotted(key)}'" for key in self._overwritten):
+        if names := listed(f"next.{dotted(key)}" for key in self._overwritten):
             losses.append(
                 f"Where they differ from the following step's values, those replace {names}."
             )
-        if names := listed(f"'{dotted(key)}'" for key in self._infos if not self._is_paired(key)):
+        if names := listed(dotted(key) for key in self._infos if not self._is_paired(key)):
             losses.append(
                 "Minari's infos have one more row than an episode has steps, so the value at one "
                 f"end of each episode is repeated in {names}."

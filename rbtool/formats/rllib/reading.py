@@ -27,6 +27,7 @@ from rbtool.errors import InputError
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import Layout, as_flags, complete_flags, gathered, one_per_step
 from rbtool.formats.common.files import in_number_order
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import paired_chunks
 from rbtool.formats.rllib.shards import END_FLAGS, ESSENTIAL, POLICY, Batch, is_shard, read_shard
 
@@ -55,7 +56,7 @@ class Rllib(Dataset):
         entry = notes.origin(self.format, source, files=len(self._shards))
         super().__init__(source, Metadata(provenance=[entry]))
         if others := sorted(set(files) - set(self._shards)):
-            message = f"Skipped {notes.listed(file.name for file in others)}: not RLlib data."
+            message = f"Skipped {listed(file.name for file in others)}: not RLlib data."
             suffixes = {shard.suffix for shard in self._shards}
             may_be_damaged = any(file.suffix in suffixes for file in others)
             self.note(Problem("skipped_files", "warning" if may_be_damaged else "info", message))

@@ -32,6 +32,7 @@ from rbtool.formats.common import notes
 from rbtool.formats.common.columns import StreamEpisodes, as_flags, require_equal_lengths
 from rbtool.formats.common.files import damaged, first_bytes
 from rbtool.formats.sb3.unpickling import load_buffer, rebuild_space
+from rbtool.wording import counted
 
 _PICKLE_MARK = b"\x80"
 
@@ -164,7 +165,9 @@ class Sb3Buffer(Dataset):
         """Counted on past the ring's end."""
         position = self._state.get("pos")
         if not isinstance(position, int | np.integer) or not 0 <= position <= self._capacity:
-            raise damaged(self.path, f"its position is {position!r}, of {self._capacity:,} rows")
+            raise damaged(
+                self.path, f"its position is {position!r}, of {counted(self._capacity, 'row')}"
+            )
         if not self._state.get("full"):
             return range(position)
         # With shared observations, the newest successor has overwritten the oldest step's.

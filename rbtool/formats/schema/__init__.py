@@ -12,6 +12,15 @@ from rbtool.errors import InputError
 Names = tuple[str, ...]
 
 
+class UnnamedColumnsError(InputError):
+    """A table has no column that is named like one that it needs."""
+
+    def __init__(self, message: str, draft: str = "") -> None:
+        super().__init__(message)
+        self.draft = draft
+        """The text of a schema file, with a blank for those columns."""
+
+
 @dataclass(frozen=True)
 class Action:
     column: str | None
@@ -48,11 +57,14 @@ class Schema:
     terminated: Names | Literal[False] = ()
     truncated: Names = ()
     done: Names = ()
+    not_done: Names = ()
+    step: Names = ()
     time: Time | None = None
     missing: Literal["error", "split", "hold"] | None = None
     time_limit: int | None = None
     ends: Literal["truncated", "terminal"] | None = None
     shift_flags: int | None = None
+    reset_rows: Literal["drop"] | None = None
     keep: Names = ()
     ignore: Names = ()
     decimal: Literal[".", ","] | None = None

@@ -8,8 +8,8 @@ from gymnasium import spaces
 from numpy.typing import DTypeLike
 
 from rbtool.errors import InputError
-from rbtool.formats.common.names import counted
 from rbtool.formats.schema import Action
+from rbtool.wording import counted
 
 
 def bounded_space(

@@ -13,6 +13,7 @@ import numpy as np
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
 from rbtool.formats.common.names import Header, shown
+from rbtool.wording import counted
 
 _MOST_CHARACTERS = 10_000
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\u00d7\u2018\u2019\u201c\u201d", "--*''\"\"")
@@ -145,7 +146,9 @@ class Formula:
             self._refuse(f"calls the unknown function '{name}'. {nearest(name, _FUNCTIONS)}")
         function, count = _FUNCTIONS[name.lower()]
         if len(arguments) != (count or max(2, len(arguments))):
-            self._refuse(f"gives {name} {len(arguments)} values. Give {count or 'two or more'}.")
+            self._refuse(
+                f"gives {name} {counted(len(arguments), 'value')}. Give {count or 'two or more'}."
+            )
         return _apply(function, *map(self._part, arguments))
 
     def _read(self, term: Term) -> _Part:

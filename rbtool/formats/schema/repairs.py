@@ -11,7 +11,6 @@ from rbtool.data.steps import (
     DONE,
     EPISODE_ID,
     MISSING,
-    OBSERVATION,
     REWARD,
     TERMINATED,
     TIMESTAMP,
@@ -19,17 +18,17 @@ from rbtool.data.steps import (
     Array,
     Steps,
     count_rows,
-    is_under,
     take_rows,
 )
 from rbtool.errors import InputError
-from rbtool.formats.common.names import counted
 from rbtool.formats.schema import Schema, Time
-from rbtool.formats.schema.step_plan import Plan, flag
+from rbtool.formats.schema.final_observations import FinalObservations, Paired
+from rbtool.formats.schema.step_plan import Plan, flag, paired_keys
 from rbtool.formats.schema.step_values import ActionRule, Holder, RewardRule, value_keys
 from rbtool.formats.schema.timeline import are_finite
+from rbtool.wording import counted
 
-_EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "time")
+_EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
 _TAKEN = ("action", "reward", "missing", "terminated", *_EPISODE_KEYS)
 
 
@@ -42,6 +41,9 @@ class Repaired(Dataset):
         self._source, self._schema = source, schema
         first = next(filter(count_rows, source.chunks()), None)
         self._check_keys(first)
+        if schema.reset_rows and first is not None and not paired_keys(first):
+            self._source = Paired(source)
+            first = next(self._source.chunks())
         self._actions = self._reward = None
         if first is not None and schema.action:
             self._actions = ActionRule(schema.action, first, source)
@@ -54,6 +56,7 @@ class Repaired(Dataset):
         needs_plan |= schema.terminated is False or any(getattr(schema, k) for k in _EPISODE_KEYS)
         self._needs_plan = needs_plan and first is not None
         self._plan: Plan | None = None
+        self._finals: FinalObservations | None = None
 
     def damage(self) -> list[str] | None:
         return self._source.damage()
@@ -61,6 +64,10 @@ class Repaired(Dataset):
     def chunks(self) -> Iterator[Steps]:
         if self._needs_plan and self._plan is None:
             self._plan = Plan(self._source, self._schema, self._checked, self._reads_next)
+            if self._plan.finals is not None:
+                self._finals = FinalObservations(
+                    self._source, self._plan.timeline, *self._plan.finals
+                )
         holder = Holder(self._checked) if self._schema.missing == "hold" else None
         start = unheld = 0
         chunks = filter(count_rows, self._source.chunks())
@@ -145,6 +152,8 @@ class Repaired(Dataset):
             steps[EPISODE_ID] = plan.episodes[positions]
         if plan.lost is not None:
             _pair_anew(steps, following, plan.lost[positions])
+        if self._finals is not None:
+            self._finals.fill(steps, numbers)
         return np.array(timeline.kept[positions])
 
     def _refuse_non_finite(self, steps: Steps, numbers: Array) -> None:
@@ -159,7 +168,7 @@ class Repaired(Dataset):
 def _pair_anew(steps: Steps, following: Steps | None, lost: Array) -> None:
     """A step that now ends an episode loses its successor, and one that no longer does gets it."""
     found = flag(steps, MISSING) & ~lost
-    for key in [key for key in steps if is_under(key, OBSERVATION) and ("next", *key) in steps]:
+    for key in paired_keys(steps):
         observations, successors = steps[key], np.array(steps["next", *key])
         later = np.concatenate([observations[1:], (following or steps)[key][:1]])
         successors[found], successors[lost] = later[found], observations[lost]

@@ -7,9 +7,12 @@ import numpy as np
 
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import (
+    ACTION_MASK,
     DONE,
     EPISODE_ID_KEYS,
     MISSING,
+    OBSERVATION,
+    REWARD,
     TERMINATED,
     TIMESTAMP,
     TRUNCATED,
@@ -18,12 +21,14 @@ from rbtool.data.steps import (
     Steps,
     count_rows,
     dotted,
+    is_under,
 )
 from rbtool.errors import InputError
-from rbtool.formats.common.names import counted
 from rbtool.formats.common.scratch import Spool, gathered
 from rbtool.formats.schema import Schema
+from rbtool.formats.schema.reset_rows import Evidence, are_rewarded, drop_reset_rows, fingerprints
 from rbtool.formats.schema.timeline import Timeline, are_finite
+from rbtool.wording import counted
 
 
 def flag(steps: Steps, key: Key) -> Array:
@@ -31,6 +36,12 @@ def flag(steps: Steps, key: Key) -> Array:
     if key not in steps:
         return np.zeros(count_rows(steps), bool)
     return _one_per_row(steps, key) != 0
+
+
+def paired_keys(steps: Steps) -> list[Key]:
+    """The observations and action masks that have a successor."""
+    keys = (key for key in steps if is_under(key, OBSERVATION) or key == ACTION_MASK)
+    return [key for key in keys if ("next", *key) in steps]
 
 
 def _one_per_row(steps: Steps, key: Key) -> Array:
@@ -62,6 +73,10 @@ class Plan:
             timeline.shift_flags(schema.shift_flags, source.path)
             if timeline.rows is None and lost[ends].all():  # Successors were the following rows.
                 self.lost = lost = (lost & ~ends) | timeline.flagged | timeline.last
+        self.finals: tuple[Array, Array] | None = None
+        """The positions of ends, and of the dropped rows that hold their final observations."""
+        if schema.reset_rows:
+            lost = self._drop_reset_rows(source, facts, lost)
         if schema.ends:
             self._flag_ends(source, terminal=schema.ends == "terminal")
         if schema.time and schema.time.max_gap:
@@ -70,7 +85,7 @@ class Plan:
             self.lost = lost = lost | gaps
         timeline.correct_terminals(schema)
         if schema.missing == "split":
-            self._split(timeline.by_position(facts["non_finite"]))
+            self._split(timeline.by_position(facts["non_finite"]) & timeline.kept)
         if reads_next and lost.any():
             timeline.drop(lost & ~timeline.flagged & ~timeline.last)
             timeline.drop_final_rows(lost)
@@ -82,9 +97,29 @@ class Plan:
         needs_ids = source.episodic and (is_cut or schema.missing == "hold")
         self.episodes = timeline.episode_numbers() if needs_ids else None
 
+    def _drop_reset_rows(self, source: Dataset, facts: dict[str, Array], lost: Array) -> Array:
+        """Gives which steps still have no successor."""
+        timeline = self.timeline
+        known = {n: timeline.by_position(facts[n]) for n in Evidence._fields if n in facts}
+        if lost[timeline.flagged].any():
+            known.pop("successors", None)
+
+        def place(position: int) -> str:
+            return f"{source.path}, row {timeline.rows_at(np.array(position))}"
+
+        evidence = Evidence(*map(known.get, Evidence._fields))
+        ends, rows = drop_reset_rows(timeline, evidence, source.path, place)
+        needed = lost[ends]
+        if "non_finite" in facts:
+            needed &= ~timeline.by_position(facts["non_finite"])[rows]
+        if needed.any():
+            self.finals = ends[needed], rows[needed]
+            self.lost = lost = lost & ~timeline.marks(ends[needed])
+        return lost
+
     def _flag_ends(self, source: Dataset, *, terminal: bool) -> None:
         timeline = self.timeline
-        ends = timeline.last & ~timeline.flagged
+        ends = timeline.last & timeline.kept & ~timeline.flagged
         is_unrecorded = any(note.kind == "ends_not_recorded" for note in source.notes)
         if is_unrecorded or source.format == "robomimic":  # It has no flag for truncation.
             ends |= timeline.truncated & ~timeline.terminated  # Only the reader flagged these.
@@ -123,6 +158,9 @@ def _gather(source: Dataset, schema: Schema, checked: Sequence[Key]) -> dict[str
             spools["ids"].append(
                 np.fromiter(map(hash, ids), np.int64) if ids.dtype.hasobject else ids
             )
+        if schema.reset_rows:
+            for name, values in _signs_of_resets(steps).items():
+                spools[name].append(values)
         if schema.time:
             spools["seconds"].append(_one_per_row(steps, TIMESTAMP))
         if schema.missing == "split":
@@ -131,3 +169,12 @@ def _gather(source: Dataset, schema: Schema, checked: Sequence[Key]) -> dict[str
                 finite &= are_finite(steps[key])
             spools["non_finite"].append(~finite)
     return {name: spool.finish() for name, spool in spools.items()}
+
+
+def _signs_of_resets(steps: Steps) -> dict[str, Array]:
+    """By the fields of `Evidence`."""
+    signs = {"rewarded": are_rewarded(steps[REWARD])} if REWARD in steps else {}
+    keys = [k for k in paired_keys(steps) if k != ACTION_MASK and steps[k].dtype.kind in "biuf"]
+    for name, root in {"observations": (), "successors": ("next",)}.items() if keys else ():
+        signs[name] = np.sum([fingerprints(steps[*root, *key]) for key in keys], axis=0)
+    return signs

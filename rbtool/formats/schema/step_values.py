@@ -24,11 +24,12 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.errors import InputError, nearest
-from rbtool.formats.common.names import Header, counted, label_key, shown
+from rbtool.formats.common.names import Header, label_key, shown
 from rbtool.formats.schema import Action
 from rbtool.formats.schema.actions import bounded_space
 from rbtool.formats.schema.formula import Formula, Term, in_each_row, pick
 from rbtool.formats.schema.timeline import are_finite, changes, hold_values, moved
+from rbtool.wording import counted
 
 
 class ActionRule:
@@ -56,7 +57,7 @@ class ActionRule:
             self._space = spaces.Discrete(len(self._labels), start=self._start)
             if isinstance(recorded, spaces.Discrete) and recorded.n != len(self._labels):
                 raise InputError(
-                    f"{source.path} has {recorded.n} actions, and the schema gives "
+                    f"{source.path} has {counted(int(recorded.n), 'action')}, and the schema gives "
                     f"{counted(len(self._labels), 'label')}. Give one for each."
                 )
         else:

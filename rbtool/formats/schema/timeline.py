@@ -8,9 +8,9 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import counted
 from rbtool.formats.common.scratch import blocks, build, gathered, inverse, stable_order
 from rbtool.formats.schema import Schema
+from rbtool.wording import counted
 
 _FIRST_ROWS = 5
 
@@ -67,8 +67,16 @@ class Timeline:
             np.arange(rows.start, rows.stop) if self._positions is None else self._positions[rows]
         )
 
+    def rows_at(self, positions: Array) -> Array:
+        return positions if self.rows is None else self.rows[positions]
+
     def by_position(self, values: Array) -> Array:
         return values if self.rows is None else values[self.rows]
+
+    def marks(self, positions: Array) -> Array:
+        marked = np.zeros_like(self.kept)
+        marked[positions] = True
+        return marked
 
     def report(self, marked: Array, problem: Callable[[int], Problem | None]) -> None:
         """`problem` words how many positions a rule applied to."""
@@ -126,18 +134,19 @@ class Timeline:
         gaps = build(len(seconds), part) & ~self.flagged & ~self.last
         self.truncated |= gaps
         message = f"time.max_gap truncated an episode at {counted(int(gaps.sum()), 'gap')}"
-        problem = Problem("time_gaps", "info", f"{message} of over {longest:g} seconds.")
+        problem = Problem("time_gaps", "info", f"{message} of over {longest:g} s.")
         self.report(gaps.copy(), lambda _: problem)
         return gaps
 
-    def correct_terminals(self, schema: Schema, *, final_rows: bool = False) -> None:
-        """With `final_rows`, each episode's last row is no step, and adds nothing to its length."""
+    def correct_terminals(self, schema: Schema, final_rows: Array | None = None) -> None:
+        """An episode's last row adds nothing to its length where `final_rows` marks it."""
         if schema.terminated is False:
             wrong, kind, rule = self.terminated.copy(), "terminals_cleared", "terminated: false"
         elif schema.time_limit:
             ends = np.flatnonzero(self.flagged | self.last)
             wrong = np.zeros_like(self.terminated)
-            wrong[ends[np.diff(ends, prepend=-1) == schema.time_limit + final_rows]] = True
+            lengths = np.diff(ends, prepend=-1) - (0 if final_rows is None else final_rows[ends])
+            wrong[ends[lengths == schema.time_limit]] = True
             wrong &= self.terminated
             kind, rule = "time_limit_applied", f"time_limit: {schema.time_limit}"
         else:
@@ -146,7 +155,7 @@ class Timeline:
         self.truncated |= wrong
 
         def describe(count: int) -> Problem:
-            message = f"`{rule}` turned {counted(count, 'terminal')} into truncations."
+            message = f"`{rule}` marked {counted(count, 'terminal')} as truncated instead."
             if count or schema.terminated is False:
                 return Problem(kind, "info", message)
             return Problem(kind, "warning", f"{message} Check the length, or remove the key.")
@@ -160,6 +169,11 @@ class Timeline:
         self.kept &= ~dropped
         return cut
 
+    def set_aside(self, ends: Array, rows: Array) -> None:
+        """These rows are no steps, and belong to no episode. Episodes stop at `ends`."""
+        self.last[ends] = self.last[rows] = self.last[rows[rows > 0] - 1] = True
+        self.kept[rows] = False
+
     def drop_final_rows(self, final: Array) -> None:
         """These last rows are only observations. The step before each takes over its ending."""
         final = final & self.kept
@@ -167,6 +181,8 @@ class Timeline:
         for marked in (self.terminated, self.truncated, *(marks for marks, _ in self._reports)):
             marked[:] = (marked & ~final) | (heirs & moved(marked & final, -1))
         self.kept &= ~final
+        if not final.any():
+            return
         message = (
             f"The reward reads `next.`, so in {counted(int(final.sum()), 'episode')} the last row "
             "is only the final observation, not a step."

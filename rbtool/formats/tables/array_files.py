@@ -1,10 +1,8 @@
 """Tables of named arrays: npz files, and frames and dicts in memory."""
 
 import math
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -13,10 +11,12 @@ import pyarrow as pa
 
 from rbtool.data.limits import require_field_count, require_size
 from rbtool.data.steps import Array
-from rbtool.errors import InputError, one_line
+from rbtool.errors import InputError
 from rbtool.formats.common.names import shown
+from rbtool.formats.common.npz_members import open_archive
 from rbtool.formats.common.scratch import blocks
 from rbtool.formats.tables.files import Batch, Cells, Table, flattened, from_objects, plain
+from rbtool.wording import counted
 
 
 class _Member(NamedTuple):
@@ -26,7 +26,7 @@ class _Member(NamedTuple):
 
 
 def open_npz(path: Path) -> Table | None:
-    with _open_archive(path) as archive:
+    with open_archive(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
         require_field_count(path, len(names))
         members = {}
@@ -34,19 +34,6 @@ def open_npz(path: Path) -> Table | None:
             with archive.open(name) as file:
                 members[name.removesuffix(".npy")] = _read_header(file)
     return NpzFile(path, members) if members else None
-
-
-@contextmanager
-def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is a damaged archive: {one_line(error).rstrip('.')}. Save it again."
-        ) from error
 
 
 def _read_header(file: IO[bytes]) -> _Member:
@@ -72,7 +59,7 @@ class NpzFile(Table):
                     "Save it as one array of numbers or text."
                 )
         shapes = {name: member.shape for name, member in members.items()}
-        with _open_archive(self._path) as archive, ExitStack() as stack:
+        with open_archive(self._path) as archive, ExitStack() as stack:
             files = {name: stack.enter_context(archive.open(f"{name}.npy")) for name in columns}
             whole = {}
             for name, file in files.items():
@@ -178,7 +165,7 @@ def _blocks_of(source: object, shapes: Mapping[str, tuple[int, ...]]) -> Iterato
             raise InputError(f"{shown(name)} in {source} is one value. Give one for each step.")
         if shape[0] != shapes[first][0]:
             raise InputError(
-                f"{shown(name)} in {source} has {shape[0]:,} rows, and {shown(first)} has "
+                f"{shown(name)} in {source} has {counted(shape[0], 'row')}, and {shown(first)} has "
                 f"{shapes[first][0]:,}. Give every array a row for each step."
             )
     return blocks(shapes[first][0], 16 * sum(math.prod(shape[1:]) for shape in shapes.values()))

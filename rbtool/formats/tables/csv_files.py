@@ -17,13 +17,13 @@ from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import counted
 from rbtool.formats.schema import Schema
 from rbtool.formats.tables.csv_header import DELIMITERS, Layout, find_layout, split_rows
 from rbtool.formats.tables.files import Batch, Table, plain
 from rbtool.formats.tables.numbers import decimal_mark, matches
 from rbtool.formats.tables.roles import count_known
 from rbtool.formats.tables.text_files import encoding_name, open_text
+from rbtool.wording import counted
 
 _SAMPLE_LINES = 200
 _BLANK = r"^\s*([-=_]{3,}\s*)?$"

@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rbtool.formats.tables.numbers import PRINTED
+
 DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 _MOST_TITLE_ROWS = 50
-_VALUE = re.compile(r"[\s\[(+\-−.,]*\d[\d\s.,;:+\-eETZ/\[\]()]*")  # noqa: RUF001
+_VALUE = re.compile(rf"[\s\[(+\-−.,]*(\d[\d\s.,;:+\-eETZ/\[\]()]*|({PRINTED})\(.*)")  # noqa: RUF001
 
 
 class Layout(NamedTuple):

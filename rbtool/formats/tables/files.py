@@ -27,6 +27,8 @@ class Table(ABC):
     format: str
     is_typed = True
     """Whether its numbers have dtypes, which text does not."""
+    has_checksums = False
+    """Reading verifies them, and refuses a file that fails."""
     decimal: str | None = None
     """The decimal mark that its first rows show."""
 

@@ -11,7 +11,7 @@ from rbtool.data.steps import Array
 from rbtool.errors import nearest
 from rbtool.formats.common.names import label_key, natural_key
 from rbtool.formats.tables.files import Column
-from rbtool.formats.tables.numbers import EMPTY_WORDS, SCALAR, is_in, matches
+from rbtool.formats.tables.numbers import EMPTY_WORDS, SCALAR, is_in, matches, unwrapped
 from rbtool.formats.tables.vectors import holds_vectors
 
 NO_ID = 0
@@ -30,7 +30,7 @@ def as_text(column: Column) -> pa.Array:
         cells = cells.cast(pa.string())
     except pa.ArrowException:
         cells = pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()])
-    return pc.utf8_trim_whitespace(pc.fill_null(cells, ""))
+    return pc.utf8_trim_whitespace(unwrapped(pc.fill_null(cells, "")))
 
 
 def distinct(column: Column) -> tuple[list[str], Array]:

@@ -23,12 +23,13 @@ from rbtool.data.steps import (
     outcome_fields,
 )
 from rbtool.errors import InputError
-from rbtool.formats.common.names import counted, listed, shown
+from rbtool.formats.common.names import listed, shown
 from rbtool.formats.common.scratch import blocks, build, gathered
 from rbtool.formats.schema import Schema
 from rbtool.formats.schema.actions import bounded_space
 from rbtool.formats.tables import reporting
 from rbtool.formats.tables.arranging import Arrangement
+from rbtool.formats.tables.drafts import require_roles
 from rbtool.formats.tables.dtypes import are_choices, narrowest_dtype, whole_range
 from rbtool.formats.tables.files import Table
 from rbtool.formats.tables.ordering import Ordering, order_by_time
@@ -36,6 +37,7 @@ from rbtool.formats.tables.records import RecordReader
 from rbtool.formats.tables.rewards import compute_rewards
 from rbtool.formats.tables.roles import Assignment
 from rbtool.formats.tables.vectors import numeric_columns
+from rbtool.wording import counted
 
 _RESERVED = {"observation", "action", "action_mask", "next", "collector", "timestamp"}
 
@@ -46,9 +48,14 @@ class Log(Dataset):
         self.format, self._schema = tables[0].format, schema
         self._assignment = assignment = Assignment(tables[0].header, schema)
         self._roles = roles = assignment.roles
+        require_roles(assignment, schema, "action", *["time"] * bool(schema.time))
+        require_roles(assignment, schema, *["action_mask"] * bool(roles.next_action_mask))
         if not roles.observation:
             assignment.observe_the_rest(numeric_columns(tables[0], assignment.ignored).__contains__)
+            require_roles(assignment, schema, "observation")
             self.notes.append(reporting.guessed_observation(roles.observation))
+        if not roles.step:
+            assignment.suspect_counters(table.header for table in tables)
         if clash := _RESERVED.intersection(roles.keep):
             raise InputError(f"keep names {listed(clash)}, which is a field of every step.")
         if schema.encoding and all(table.is_typed for table in tables):
@@ -68,7 +75,7 @@ class Log(Dataset):
         formula = assignment.formula
         self._reads_next = formula is not None and any(term.is_next for term in formula.terms)
         self._arrangement = Arrangement(
-            records, self._seconds, ordering.order, schema, final_rows=self._reads_next
+            records, assignment, ordering, schema, final_rows=self._reads_next
         )
         if not self._arrangement.timeline.kept.any():
             causes = " ".join(note.message for note in self._arrangement.notes)
@@ -96,6 +103,9 @@ class Log(Dataset):
             if len(positions := positions[timeline.kept[positions]]):
                 yield self._steps(positions)
 
+    def damage(self) -> list[str] | None:
+        return [] if all(table.has_checksums for table in self._records.tables) else None
+
     def inferred_schema(self) -> dict[str, Any]:
         labels = self.metadata.action_labels
         return reporting.as_schema(self._schema, self._assignment, self._time_rules, labels)
@@ -104,7 +114,7 @@ class Log(Dataset):
         arrangement, arrays = self._arrangement, self._arrays
         timeline, is_followed = arrangement.timeline, arrangement.is_followed[positions]
         rows = arrangement.records_at(positions)
-        following = arrangement.records_at(positions + is_followed)
+        following = arrangement.records_after(positions)
         dtype, is_stored = self._dtypes["observation"], "next_observation" in arrays
         observations = arrays["observation"][rows].astype(dtype, copy=False)
         successors = (

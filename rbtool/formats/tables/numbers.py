@@ -16,6 +16,19 @@ _PLAIN = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)$"
 _OTHER = {".": ",", ",": "."}
 SCALAR = rf"^\s*[+\-−]?(\d{{1,3}}([.,' ]\d{{3}})+|\d*)([.,]\d*)?{_EXPONENT}\s*$"  # noqa: RUF001
 
+PRINTED = r"(?:np|numpy)\.\w+|tensor|array"
+"""What NumPy and torch print before a value in parentheses."""
+_PRINTED_SCALAR = rf"""^\s*(?:{PRINTED})\(\s*['"]?([^\[\](),'"]*)['"]?(?:,\s*\w+=.*)?\)\s*$"""
+
+
+def unwrapped(texts: pa.Array) -> pa.Array:
+    """With 1.0 for np.float64(1.0) or tensor(1.0), and True for np.True_."""
+    if pc.any(pc.match_substring(texts, "(")).as_py():
+        texts = pc.replace_substring_regex(texts, _PRINTED_SCALAR, r"\1")
+    if pc.any(pc.match_substring(texts, "e_")).as_py():
+        texts = pc.replace_substring_regex(texts, r"^\s*(?:np|numpy)\.(True|False)_\s*$", r"\1")
+    return texts
+
 
 def matches(texts: pa.Array, pattern: str) -> Array:
     return np.asarray(pc.fill_null(pc.match_substring_regex(texts, pattern), False))
@@ -47,7 +60,7 @@ def parse_scalars(column: Column, decimal: str | None, fix: str) -> Array:
     texts = column.cells
     if (values := _parse_plain(texts, decimal or column.table.decimal)) is not None:
         return values
-    texts = pc.utf8_lower(pc.utf8_trim_whitespace(pc.fill_null(texts, "")))
+    texts = pc.utf8_lower(pc.utf8_trim_whitespace(unwrapped(pc.fill_null(texts, ""))))
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pc.replace_substring(pc.utf8_normalize(texts, "NFKC"), "−", "-")  # noqa: RUF001
     mark = decimal or decimal_mark(texts) or column.table.decimal

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.errors import InputError, missing_extra
-from rbtool.formats.common.names import counted, listed, natural_key
+from rbtool.formats.common.names import listed, natural_key
 from rbtool.formats.schema import Schema, apply_schema
+from rbtool.wording import counted
 
 if TYPE_CHECKING:
     from rbtool.formats.tables.files import Table

@@ -7,13 +7,16 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import counted, listed
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.scratch import blocks, gathered, stable_order
 from rbtool.formats.schema import Schema
 from rbtool.formats.schema.timeline import Timeline, hold_values
-from rbtool.formats.tables.records import Records
+from rbtool.formats.tables.clocks import DAY, first_open_day, pass_midnights
+from rbtool.formats.tables.endings import before_restarts
+from rbtool.formats.tables.records import END_ROLES, Records
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.zones import localize, refuse_clock_change
+from rbtool.wording import counted
 
 _SPREADSHEET_DAYS = 30_000, 60_000
 
@@ -52,10 +55,19 @@ def order_by_time(
     if unplaced.any():  # Such a row is dropped, beside the one that it was written after.
         seconds[0] = seconds[unplaced.argmin()]
         hold_values(seconds, np.zeros(len(seconds), bool))
+    is_time_of_day = times.is_clock and seconds.max() <= DAY
+    if is_time_of_day and (days := pass_midnights(seconds)):
+        message = (
+            f"{listed(columns)} has no dates, and was taken to pass midnight "
+            f"{counted(days, 'time')}: wherever it falls by over 12 hours from one row to the next."
+        )
+        notes.append(Problem("midnight_passed", "info", message))
 
     back = seconds[1:] < seconds[:-1]
     if not back.any() or (not times.is_dated and _restarts_with_episodes(records, seconds)):
         return Ordering(seconds, None, notes)
+    if is_time_of_day and (row := first_open_day(seconds)) is not None:
+        return _without_dates(records.place(row), columns, schema)
     where = records.place(int(back.argmax()) + 1)
     if schema.time is None and not times.is_dated:
         message = (
@@ -73,9 +85,20 @@ def order_by_time(
     back[[start - 1 for start in records.starts if 0 < start < len(seconds)]] = False
     if back.any():
         where = records.place(int(back.argmax()) + 1)
-        message = f"The rows were sorted by time, which goes back {back.sum():,} times"
+        message = (
+            f"The rows were sorted by time, which goes back {counted(int(back.sum()), 'time')}"
+        )
         notes.append(Problem("rows_sorted", "info", f"{message}, first at {where}."))
     return Ordering(seconds, order, notes)
+
+
+def _without_dates(where: str, columns: list[str], schema: Schema) -> Ordering:
+    doubt = f"{listed(columns)} has no dates and goes back at {where}, perhaps to another day"
+    fix = "Add the dates as a column, and name both in a schema: `time: {column: [date, time]}`."
+    if schema.time:
+        raise InputError(f"{doubt}, so the rows cannot be ordered by it. {fix}")
+    message = f"{doubt}, so it was not taken as the time, and the rows keep their order. {fix}"
+    return Ordering(None, None, [Problem("time_not_used", "info", message)])
 
 
 def _describe(times: TimeReader, seconds: Array, columns: list[str], schema: Schema) -> Problem:
@@ -98,7 +121,9 @@ def _restarts_with_episodes(records: Records, seconds: Array) -> bool:
     """Whether the clock only goes back between episodes."""
     timeline = Timeline(len(records), records.arrays.get("episode"))
     ends = timeline.last
-    for role in ("terminated", "truncated", "done"):
+    for counts in records.counters.values():
+        ends |= before_restarts(gathered(counts, timeline.rows))
+    for role in END_ROLES:
         if role in records.arrays:
             ends |= timeline.by_position(records.arrays[role] > 0)
     seconds = gathered(seconds, timeline.rows)

@@ -1,6 +1,7 @@
 """Parquet files, read a batch at a time."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,12 @@ import pyarrow.parquet as pq
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.limits import require_depth, require_field_count, require_size
 from rbtool.errors import InputError, one_line
+from rbtool.formats.common.files import first_bytes
 from rbtool.formats.tables.files import Batch, Table, flattened, plain
+
+# PyArrow does not say whether pages have checksums. In Thrift, a page's header starts with three
+# integers, and a checksum is a fourth.
+_CHECKED_FIRST_PAGE = re.compile(rb"PAR1(\x15[\x80-\xff]{0,4}[\x00-\x7f]){4}")
 
 
 @contextmanager
@@ -20,7 +26,9 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     with path.open("rb"):  # So that a lack of permission is not called damage.
         pass
     try:
-        with pq.ParquetFile(path, buffer_size=1 << 18, pre_buffer=False) as file:
+        with pq.ParquetFile(
+            path, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
+        ) as file:
             require_field_count(path, file.metadata.num_columns)
             for field in file.schema_arrow:
                 _require_limits(path, field.name, field.type, [file.metadata.num_rows], 1)
@@ -58,6 +66,7 @@ class ParquetFile(Table):
         with open_parquet(path) as file:
             schema = file.schema_arrow
         self._path, self.metadata = path, schema.metadata or {}
+        self.has_checksums = bool(_CHECKED_FIRST_PAGE.match(first_bytes(path, 32)))
         roots = [
             (name, field.name)
             for field in schema

@@ -112,7 +112,7 @@ def open_steps(tables: Sequence[Table]) -> Dataset | None:
         ) from error
     if {field.column for field in fields} != set(table.header.columns):
         return None
-    steps = ParquetSteps(path, fields, metadata)
+    steps = ParquetSteps(path, fields, metadata, table.has_checksums)
     steps.episodic = episodic
     return steps
 
@@ -120,9 +120,14 @@ def open_steps(tables: Sequence[Table]) -> Dataset | None:
 class ParquetSteps(Dataset):
     format = "parquet"
 
-    def __init__(self, path: Path, fields: list[StoredField], metadata: Metadata) -> None:
+    def __init__(
+        self, path: Path, fields: list[StoredField], metadata: Metadata, has_checksums: bool
+    ) -> None:
         super().__init__(path, metadata)
-        self._fields = fields
+        self._fields, self._has_checksums = fields, has_checksums
+
+    def damage(self) -> list[str] | None:
+        return [] if self._has_checksums else None  # Reading refuses a page that fails.
 
     def chunks(self) -> Iterator[Steps]:
         with open_parquet(self.path) as file:

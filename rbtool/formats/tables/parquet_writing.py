@@ -37,7 +37,9 @@ def write_parquet(export: Export, path: Path) -> list[str]:
         [(field.column, field.cell_type) for field in fields.values()],
         {METADATA_KEY: json.dumps(description)},
     )
-    with pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False) as writer:
+    with pq.ParquetWriter(
+        path, schema, compression="zstd", use_dictionary=False, write_page_checksum=True
+    ) as writer:
         # A source's chunks may be as small as an episode, which would make poor row groups.
         waiting, size = [], 0
         for chunk in filter(count_rows, export.data.chunks()):

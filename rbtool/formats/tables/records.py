@@ -14,6 +14,8 @@ from rbtool.formats.common.names import listed, shown
 from rbtool.formats.common.scratch import Spool
 from rbtool.formats.schema import Schema, Time
 from rbtool.formats.schema.formula import pick
+from rbtool.formats.schema.reset_rows import are_rewarded
+from rbtool.formats.schema.timeline import are_finite
 from rbtool.formats.tables.files import Column, Table
 from rbtool.formats.tables.labels import NO_ID, Labels, holds_label, holds_labels, parse_ids
 from rbtool.formats.tables.roles import Assignment
@@ -21,8 +23,14 @@ from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.vectors import parse_numbers
 
 VECTOR_ROLES = ("observation", "next_observation", "action", "action_mask", "next_action_mask")
-FLAG_ROLES = ("terminated", "truncated", "done", "lost")
+END_ROLES = ("terminated", "truncated", "done", "not_done")
+"""In the records, each is 1 at an end."""
+FLAG_ROLES = (*END_ROLES, "lost")
 EMPTY_FLAG = -1
+EMPTY_CELL = (
+    "the cell is empty or NaN. Fill it, or put `missing: split` (drop the row and truncate the "
+    "episode) or `missing: hold` (repeat the last value) in a schema."
+)
 _LABELS_FIX = "Correct the cell. If the actions are labels, list them in a schema."
 
 
@@ -32,7 +40,10 @@ class Records:
 
     tables: Sequence[Table]
     arrays: dict[str, Array] = field(default_factory=dict)
-    """By role, and also "terms" of the formula, "kept:<column>", "row" and "unplaced"."""
+    """By role, and also "terms" of the formula, "kept:<column>", "row", "unplaced" and "bare",
+    which marks the rows that have an observation, but no action and no reward."""
+    counters: dict[str, Array] = field(default_factory=dict)
+    """The columns that may count an episode's steps."""
     starts: list[int] = field(default_factory=list)
     """Each table's first row."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -58,6 +69,7 @@ class RecordReader:
         self._spools: dict[str, Spool] = {}
         self._rows, self._last_id = 0, NO_ID
         self._parsed: dict[str, Array] = {}
+        self._empties: list[tuple[Column, Array]] = []
         if schema.action and (labels := schema.action[0].labels):
             if len(self._roles.action) > 1:
                 raise InputError(
@@ -71,14 +83,19 @@ class RecordReader:
         for table in self.records.tables:
             self.records.starts.append(self._rows)
             for columns in self._batches(table, self._assignment.columns()):
-                self._parsed = {}
-                for name, rows in self._parse(columns):
+                self._parsed, self._empties = {}, []
+                parsed = dict(self._parse(columns))
+                parsed["bare"] = bare = _are_bare(parsed)
+                for column, empty in self._empties:  # A bare row may be a final observation.
+                    self._check(column, empty & ~bare)
+                for name, rows in parsed.items():
                     self._append(name, rows, table)
                 self._rows += len(next(iter(columns.values())).rows)
         if not self._rows:
             source = self.records.tables[0].source
             raise InputError(f"{source} has no rows under its header. Give a log with some steps.")
         self.records.arrays = {name: spool.finish() for name, spool in self._spools.items()}
+        self.records.counters = {n: self.records.arrays.pop(f"step:{n}") for n in self._roles.step}
         pa.default_memory_pool().release_unused()
         return self.records
 
@@ -136,6 +153,8 @@ class RecordReader:
         for role in FLAG_ROLES:
             if names := getattr(roles, role):
                 flags = np.array([self._flags(name, columns[name]) for name in names])
+                if role == "not_done":
+                    flags = np.where(flags == EMPTY_FLAG, flags, 1 - flags)
                 yield role, np.where(flags.max(axis=0) > 0, 1, flags.min(axis=0)).astype(np.int8)
         if (formula := self._assignment.formula) and formula.terms:
             terms = [
@@ -145,6 +164,8 @@ class RecordReader:
                 for term in formula.terms
             ]
             yield "terms", np.stack(terms, axis=1)
+        for name in roles.step:
+            yield f"step:{name}", self._counts(columns[name])
         if roles.time:
             empty = self.times.read([columns[name] for name in roles.time])
             self._check(columns[roles.time[-1]], empty)
@@ -202,6 +223,18 @@ class RecordReader:
             )
         return np.nan_to_num(values, nan=EMPTY_FLAG)
 
+    def _counts(self, column: Column) -> Array:
+        """NaN throughout where a column that is only named like a counter holds something else."""
+        try:
+            values = parse_numbers(column, self._schema.decimal)
+            if values.size != len(values):
+                column.refuse(0, "a step count is one value. Name another column in the schema.")
+        except InputError:
+            if self._schema.step:
+                raise
+            return np.full(len(column.rows), np.nan)
+        return values.reshape(-1).astype(np.float64)
+
     def _held_ids(self, ids: Array) -> Array:
         """A row without an id stays with the one before it."""
         if (empty := ids == NO_ID).any():
@@ -212,16 +245,12 @@ class RecordReader:
 
     def _checked(self, column: Column, values: Array) -> Array:
         if values.dtype.kind == "f":
-            self._check(column, np.asarray(np.isnan(values).reshape(len(values), -1).any(axis=1)))
+            self._empties.append((column, np.asarray(_empty_values(values).any(axis=1))))
         return values
 
     def _check(self, column: Column, empty: Array) -> None:
         if self._schema.missing in (None, "error") and empty.any():
-            column.refuse(
-                int(empty.argmax()),
-                "the cell is empty or NaN. Fill it, or put `missing: split` (drop the row and "
-                "truncate the episode) or `missing: hold` (repeat the last value) in a schema.",
-            )
+            column.refuse(int(empty.argmax()), EMPTY_CELL)
 
     def _append(self, name: str, rows: Array, table: Table) -> None:
         spool = self._spools.setdefault(name, Spool())
@@ -231,6 +260,19 @@ class RecordReader:
                 f"{spool.dtype} to {rows.dtype}. Save every row with one dtype."
             )
         spool.append(rows)
+
+
+def _empty_values(rows: Array) -> Array:
+    return np.asarray(np.isnan(rows).reshape(len(rows), -1))
+
+
+def _are_bare(parsed: dict[str, Array]) -> Array:
+    bare = np.asarray(_empty_values(parsed["action"]).all(axis=1))
+    if bare.any():
+        bare &= are_finite(parsed["observation"])
+        if "reward" in parsed:
+            bare &= ~are_rewarded(parsed["reward"])
+    return bare
 
 
 def _is_image(rows: np.ndarray[Any, Any]) -> bool:

@@ -5,11 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from rbtool.data.dataset import Problem
-from rbtool.formats.common.names import counted, listed
+from rbtool.formats.common.names import listed
 from rbtool.formats.schema import Schema, Time
 from rbtool.formats.schema.keys import SECONDS
 from rbtool.formats.tables.files import Table
 from rbtool.formats.tables.roles import Assignment
+from rbtool.wording import counted
 
 NO_REWARD = Problem(
     "no_reward",
@@ -17,7 +18,7 @@ NO_REWARD = Problem(
     "No column is named like a reward, so the log is fit for agent=bc only. A schema's `reward` "
     "names a column, or computes one.",
 )
-_COPIED_KEYS = ("missing", "time_limit", "ends", "shift_flags", "decimal", "encoding")
+_COPIED_KEYS = ("missing", "time_limit", "ends", "shift_flags", "reset_rows", "decimal", "encoding")
 
 
 def guessed_observation(columns: list[str]) -> Problem:

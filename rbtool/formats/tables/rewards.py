@@ -17,7 +17,7 @@ def compute_rewards(formula: Formula, records: Records, arrangement: Arrangement
     def part(block: slice) -> Array:
         positions = np.arange(block.start, block.stop)
         rows = arrangement.records_at(positions)
-        following = arrangement.records_at(positions + arrangement.is_followed[positions])
+        following = arrangement.records_after(positions)
         values = {
             term: records.arrays["terms"][following if term.is_next else rows, place]
             for place, term in enumerate(formula.terms)

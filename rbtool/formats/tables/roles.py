@@ -26,6 +26,7 @@ _SCALARS = {
     "terminated": ("(next_|is_?)?(terminated|terminals?|terminations?)", "term"),
     "truncated": ("(next_|is_?)?(truncated|truncations?|time_?outs?)", "trunc", ".*_truncated"),
     "done": ("(next_|is_?)?dones?", "episode_?(end|done)s?", "is_?last", "d"),
+    "not_done": ("(next_|is_?)?no[tn]_?(dones?|terminals?|terminated)",),
     "lost": ("next_missing",),
     "episode": (
         "(collector_)?(episode|eps?|traj|trajectory)s?_?(ids?|idx|index|num|number|no)?",
@@ -35,7 +36,11 @@ _SCALARS = {
     "time": ("time_?stamps?(_[a-z]+)?", "date_?time(_[a-z]+)?", "ts", "time", "date"),
 }
 _NOT_AN_ACTION = re.compile(r"mask|prob|log_?p|logit|name|label|space|dist|value|next|prev")
-_COUNTER = re.compile(r"|unnamed_\d+|index(_level_0)?|idx|id|row|i|n|t|(time_?)?steps?|frame")
+_COUNTER = re.compile(r"|unnamed_\d+|index(_level_0)?|idx|id|row|i|n")
+
+_STEP = re.compile(
+    r"t|((ep|episode)_?)?((time_?)?steps?|frame)_?(id|idx|index|count|num|number|no)?"
+)
 
 
 @dataclass
@@ -52,6 +57,9 @@ class Roles:
     terminated: list[str] = field(default_factory=list)
     truncated: list[str] = field(default_factory=list)
     done: list[str] = field(default_factory=list)
+    not_done: list[str] = field(default_factory=list)
+    step: list[str] = field(default_factory=list)
+    """Until the values have been seen, every column that is named like a step counter."""
     lost: list[str] = field(default_factory=list)
     """The step layout's next.missing."""
     episode: list[str] = field(default_factory=list)
@@ -94,7 +102,11 @@ class Assignment:
         successors = set(self._successors(rest).values())
         self.roles.observation = [name for name in rest if name not in successors]
         self._pair_successors()
-        self._require("observation", "observation: [temp, flow]")
+
+    @property
+    def names_episodes(self) -> bool:
+        """Whether an id is one episode's. A run, an environment or a machine may have many."""
+        return any(re.fullmatch(_SCALARS["episode"][0], bare_key(n)) for n in self.roles.episode)
 
     def _follow(self, schema: Schema) -> None:
         for role in (one.name for one in fields(Roles)):
@@ -124,7 +136,7 @@ class Assignment:
         roles.episode = roles.episode or (
             self._scalar(_SCALARS["stream"]) + self._scalar(_SCALARS["episode"])
         )
-        for role in ("reward", "terminated", "truncated", "done", "lost"):
+        for role in ("reward", "terminated", "truncated", "done", "not_done", "lost"):
             if not getattr(roles, role) and not (role == "reward" and self.formula):
                 setattr(roles, role, self._scalar(_SCALARS[role]))
         for role in ("action_mask", "next_action_mask", "action"):
@@ -136,19 +148,14 @@ class Assignment:
             self._pair_successors()
             roles.next_observation = roles.next_observation or self._vector("next_observation")
         self._pair_successors()
-        self._require("action", "action: [valve]")
-        if schema.time:
-            self._require("time", "time: {column: ts}")
-        if roles.next_action_mask:
-            self._require("action_mask", "action_mask: mask_*")
 
-    def _require(self, role: str, example: str) -> None:
-        if not getattr(self.roles, role):
-            raise InputError(
-                f"No column of {self.header.source} is named like the {role}. It has "
-                f"{listed(self.header.columns, 20)}. Name the {role} in a schema file, such as "
-                f"`{example}`, and pass that as the schema."
-            )
+    def suspect_counters(self, headers: Iterable[Header]) -> None:
+        """Gives `step` the columns of every file that are named like a step counter."""
+        names = [name for name in self._free() if _STEP.fullmatch(bare_key(name))]
+        for header in headers:
+            names = [name for name in names if header.find(name)]
+        self.roles.step = names
+        self.recognised.append("step")
 
     def _free(self) -> list[str]:
         roles = self.roles.by_name()
@@ -211,7 +218,7 @@ def _is_successor(key: str) -> bool:
 
 
 def is_counter(name: str) -> bool:
-    return bool(_COUNTER.fullmatch(name_key(name)))
+    return bool(_COUNTER.fullmatch(name_key(name)) or _STEP.fullmatch(name_key(name)))
 
 
 _USUAL = re.compile(

@@ -1,5 +1,6 @@
 """A time column as seconds. What one row leaves open, the whole column may settle."""
 
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NoReturn
@@ -21,7 +22,8 @@ from rbtool.formats.tables.vectors import parse_numbers
 
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?$"
-_CLOCK = r"^(?P<h>\d+):(?P<m>\d\d)(?::(?P<s>\d\d(?:\.\d+)?))?$"
+_CLOCK = r"^(?P<h>\d+):(?P<m>\d\d)(?::(?P<s>\d\d(?:\.\d+)?))?\s?(?P<half>[AaPp][Mm])?$"
+_DATE_DIRECTIVE = re.compile("%[-#]?[dmyYbBjxcsFDUWGV]|^[^%]*$")
 _EPOCH_FLOORS = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
 _FIX = "Correct the cell, give its spelling in a schema as time.format, or `ignore` the column."
 
@@ -31,6 +33,8 @@ class TimeReader:
         self.rules, self._decimal = rules, decimal
         """With `unit` and `day_first` filled in, once the cells have shown them."""
         self.is_dated = self.has_local = self.has_absolute = False
+        self.is_clock = False
+        """Whether the cells are hours and minutes, with no date."""
         self.example = ""
         """The first cell."""
         self._given = rules
@@ -88,7 +92,7 @@ class TimeReader:
         """How the first time was read."""
         first = float(seconds[self._first_row])
         if not self.is_dated or not 0 < first < _EPOCH_FLOORS["ms"]:
-            return f"{self.example} as {first:g} seconds on the log's own clock"
+            return f"{self.example} as {first:g} s on the log's own clock"
         zone = " UTC" if self.rules.zone or not self.has_local else ", with no time zone"
         return f"{self.example} as {datetime.fromtimestamp(first, UTC):%d %B %Y %H:%M:%S}{zone}"
 
@@ -130,11 +134,16 @@ class TimeReader:
             return _one_reading(self._scaled(parse_numbers(column, self._decimal, _FIX)), False)
         elif not pattern and matches(sample, _CLOCK).mean() > 0.5:
             self._require_only(column, None)
-            seconds = _parse_clock(texts)
-            return seconds, seconds, np.zeros(len(texts), bool), empty
+            return self._as_clock(_parse_clock(texts), empty)
         self._require_only(column, "format", "day_first")
+        if pattern and not _DATE_DIRECTIVE.search(pattern):
+            return self._as_clock(parse_dates(texts, pattern)[0] % SECONDS["d"], empty)
         self.is_dated = True
         return *parse_dates(texts, pattern), empty
+
+    def _as_clock(self, seconds: Array, empty: Array) -> tuple[Array, Array, Array, Array]:
+        self.is_clock = True
+        return seconds, seconds, np.zeros(len(seconds), bool), empty
 
     def _require_only(self, column: Column, *allowed: str | None) -> None:
         for key in ("format", "day_first", "unit"):
@@ -157,9 +166,13 @@ def _one_reading(seconds: Array, is_local: bool) -> tuple[Array, Array, Array, A
 
 
 def _parse_clock(texts: pa.Array) -> Array:
-    parts = [pc.utf8_lpad(part, 1, "0") for part in pc.extract_regex(texts, _CLOCK).flatten()]
-    values = [part.cast(pa.float64()).to_numpy(zero_copy_only=False) for part in parts]
-    return np.asarray(3600 * values[0] + 60 * values[1] + values[2])
+    *parts, half = pc.extract_regex(texts, _CLOCK).flatten()
+    hours, minutes, seconds = (
+        pc.utf8_lpad(part, 1, "0").cast(pa.float64()).to_numpy(zero_copy_only=False)
+        for part in parts
+    )
+    hours = np.where(matches(half, "."), hours % 12 + 12 * matches(half, "[Pp]"), hours)
+    return np.asarray(3600 * hours + 60 * minutes + seconds)
 
 
 def _joined(columns: list[Column]) -> Column:

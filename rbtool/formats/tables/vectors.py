@@ -12,12 +12,21 @@ from rbtool.data.limits import require_size
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.tables.files import Column, Table, plain
-from rbtool.formats.tables.numbers import EMPTY_WORDS, SCALAR, is_in, matches, parse_scalars
+from rbtool.formats.tables.numbers import (
+    EMPTY_WORDS,
+    PRINTED,
+    SCALAR,
+    is_in,
+    matches,
+    parse_scalars,
+)
+from rbtool.wording import counted
 
 _NUMBER = r"[+-]?[\d.]+([eE][+-]?\d+)?"
-_BRACKETED = r"^\s*((array|tensor)\(|[\[{]|\(.*[,\s])"
+_FILLED = r"(?i)\d|true|false"
+_BRACKETED = r"^\s*((array|tensor)\(\s*\[|[\[{]|\(.*[,\s])"
 _UNBRACKETED = rf"^\s*{_NUMBER}([\s,;|]+{_NUMBER})+\s*$"
-_WRAPPING = r",\s*(dtype|device|requires_grad|shape)=[^)]*|(np\.\w+|array|tensor)\(|[\[\](){}]"
+_WRAPPING = rf",\s*(dtype|device|requires_grad|grad_fn|shape)=[^)]*|({PRINTED})\(|[\[\](){{}}]"
 _FIX = "Correct the cell, or leave the column out in a schema."
 
 
@@ -39,8 +48,8 @@ def parse_numbers(column: Column, decimal: str | None = None, fix: str = _FIX) -
     if pa.types.is_string(kind):
         # A few cells from all over, since the first ones may be empty.
         sample = cells.take(np.linspace(0, len(cells) - 1, min(len(cells), 64)).astype(int))
-        sample = sample.filter(matches(sample, r"\d"))
-        sample = sample if len(sample) else cells.filter(matches(cells, r"\d"))[:64]
+        sample = sample.filter(matches(sample, _FILLED))
+        sample = sample if len(sample) else cells.filter(matches(cells, _FILLED))[:64]
         if 2 * holds_vectors(sample).sum() > len(sample):
             return _parse_printed(column, decimal, fix)
         return parse_scalars(column, decimal, fix)
@@ -85,9 +94,8 @@ def _parse_lists(column: Column, decimal: str | None, fix: str) -> Array:
     width = int(sizes[counts.argmax()])
     if (wrong := filled & (lengths != width)).any():
         row = int(wrong.argmax())
-        column.refuse(
-            row, f"the vector has {lengths[row]} values, and most have {width}. Correct the cell."
-        )
+        found = counted(lengths[row], "value")
+        column.refuse(row, f"the vector has {found}, and most have {width}. Correct the cell.")
     require_size(column.table.source, column.name, [len(lengths), width], 8)
     rows = np.repeat(column.rows[filled], width)
     items = replace(column, cells=plain(column.cells.flatten()), rows=rows)

@@ -9,9 +9,8 @@ import pyarrow as pa
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.common.scratch import blocks
+from rbtool.formats.tables.clocks import DAY, HOUR
 from rbtool.formats.tables.dates import seconds_of
-
-_HOUR, _DAY = 3600, 86400
 
 
 def localize(
@@ -43,7 +42,7 @@ def localize(
             )
         seconds[rows] += early - whole
         for row, delay in zip(rows[early != late], (late - early)[early != late], strict=True):
-            night = 0 if ids is None else int(ids[row]), int(seconds[row] // (30 * _DAY))
+            night = 0 if ids is None else int(ids[row]), int(seconds[row] // (30 * DAY))
             nights.setdefault(night, []).append((int(row), float(delay)))
     for entries in nights.values():
         rows, delays = map(np.array, zip(*entries[::direction], strict=True))
@@ -67,8 +66,8 @@ def refuse_clock_change(
     usual = np.nanmedian(np.abs(np.diff(seconds[:1000]))) if len(back) else 0
     for row in back[~np.isin(back, file_starts)].tolist():
         jump = seconds[row - 1] - seconds[row]
-        is_an_hour = jump <= _HOUR and jump + 2 * usual >= 0.9 * _HOUR
-        at_night = (seconds[row] + _HOUR) % _DAY < 5 * _HOUR
+        is_an_hour = jump <= HOUR and jump + 2 * usual >= 0.9 * HOUR
+        at_night = (seconds[row] + HOUR) % DAY < 5 * HOUR
         if is_an_hour and at_night and (ids is None or ids[row] in ids[max(0, row - 999) : row]):
             raise InputError(
                 f"{place(row)}: the time goes back to {_wall(seconds[row])}, as when clocks "

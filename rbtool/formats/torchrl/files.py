@@ -14,6 +14,7 @@ from rbtool.data.steps import Array, Key, dotted
 from rbtool.data.values import named_dtype
 from rbtool.errors import InputError
 from rbtool.formats.common.files import damaged, read_json_object
+from rbtool.wording import counted
 
 BUFFER_FILE = "buffer_metadata.json"
 STORAGE_FILE = "storage_metadata.json"
@@ -106,7 +107,9 @@ class StoredTensors:
         needed = dtype.itemsize * math.prod(shape)
         if needed and (size := path.stat().st_size) < needed:
             rows = size // (needed // shape[0])
-            raise damaged(path, f"'{dotted(key)}' has {rows:,} rows of the {shape[0]:,} declared")
+            raise damaged(
+                path, f"'{dotted(key)}' has {counted(rows, 'row')} of the {shape[0]:,} declared"
+            )
         self.tensors[key] = StoredTensor(path, dtype, shape)
 
 

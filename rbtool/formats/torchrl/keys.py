@@ -15,7 +15,8 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.formats.common.columns import Layout
-from rbtool.formats.common.notes import listed, skipped_fields
+from rbtool.formats.common.names import listed
+from rbtool.formats.common.notes import skipped_fields
 
 _SINGLE_TENSOR: Key = ("_-single-tensor-_",)
 _PIXELS = "pixels"

@@ -31,6 +31,7 @@ from rbtool.errors import InputError, one_line
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import StreamEpisodes, as_flags, complete_flags, gathered
 from rbtool.formats.common.files import damaged, read_json_object
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import episode_ids, paired_chunks
 from rbtool.formats.torchrl.files import BUFFER_FILE, METADATA_KEY, STORAGE_FILE, WRITER_FILE
 from rbtool.formats.torchrl.keys import step_keys
@@ -158,7 +159,7 @@ class TorchRLDump(Dataset):
         keys = [key for key in self._keys if is_under(key, ACTION) and self._is_one_hot(key)]
         if keys:
             message = (
-                f"Each row of {notes.listed(map(dotted, keys))} is one-hot, so it was read as the "
+                f"Each row of {listed(map(dotted, keys))} is one-hot, so it was read as the "
                 "number of a discrete action."
             )
             self.note(Problem("one_hot_actions", "info", message))

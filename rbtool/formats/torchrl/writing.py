@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rbtool.data.steps import MISSING, TERMINATED, Key, Steps, dotted
 from rbtool.data.values import dtype_name, named_dtype
-from rbtool.formats.common.notes import listed
+from rbtool.formats.common.names import listed
 from rbtool.formats.torchrl.files import (
     BUFFER_FILE,
     DTYPES,
@@ -20,6 +20,7 @@ from rbtool.formats.torchrl.files import (
     file_name,
 )
 from rbtool.formats.writing import Export
+from rbtool.wording import counted
 
 _TENSORDICT = "<class 'tensordict._td.TensorDict'>"
 _RESERVED_NAMES = {"shape", "device", "_type", "_tensordict", TENSORDICT_FILE, STORAGE_FILE}
@@ -54,7 +55,7 @@ def write_torchrl(export: Export, path: Path) -> list[str]:
     _write_json(path / BUFFER_FILE, {"batch_size": None, METADATA_KEY: metadata})
 
     sentences = [
-        f"TorchRL loads the dump only into a storage of exactly {steps:,} steps, such as "
+        f"TorchRL loads the dump only into a storage of exactly {counted(steps, 'step')}, such as "
         f"LazyMemmapStorage({steps}). Loading clears the buffer's batch size, so pass one to "
         "sample()."
     ]
@@ -68,7 +69,7 @@ def write_torchrl(export: Export, path: Path) -> list[str]:
     if lost:
         sentences.append(
             f"TorchRL's losses ignore 'next.missing', so they would take the observation as its "
-            f"own successor in {lost:,} steps. Leave those rows out of value updates."
+            f"own successor in {counted(lost, 'step')}. Leave those rows out of value updates."
         )
     if isinstance(export.action_space, spaces.Discrete):
         sentences.append(
