@@ -48,8 +48,10 @@ def are_determined(observations: Array, actions: Array, rows: Array, discrete: b
 
 def _standardised(values: Array) -> Array:
     """Without constant columns, and reduced to the main directions if there are many."""
-    values = values[:, values.std(0) > 0] if len(values) else values
-    values = (values - values.mean(0)) / values.std(0) if values.size else values
+    if len(values):
+        values = values[:, values.max(0) > values.min(0)]
+        values = values / np.abs(values).max(0)  # Squares of huge values would overflow.
+        values = (values - values.mean(0)) / values.std(0)
     if values.shape[1] > 3 * _MOST_FEATURES:
         values = values @ np.linalg.eigh(values.T @ values)[1][:, -_MOST_FEATURES:]
     return values

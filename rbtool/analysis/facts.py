@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from rbtool.analysis.summary import Summary
 from rbtool.data.spaces import Space, describe_space
 from rbtool.data.statistics import FieldStatistics
 from rbtool.data.steps import dotted
-from rbtool.wording import describe_spread, listed, number
+from rbtool.wording import counted, describe_spread, listed, number
 
 FIELD_COLUMNS = ("Field", "shape", "dtype", "mean", "std", "min", "max")
 
@@ -15,7 +17,7 @@ FIELD_COLUMNS = ("Field", "shape", "dtype", "mean", "std", "min", "max")
 def facts(summary: Summary) -> dict[str, str]:
     report, metadata = summary.to_json(), summary.metadata
     found = {
-        "Steps": "{steps:,}, of which {transitions:,} are transitions".format_map(report),
+        "Steps": f"{summary.steps:,}, with {counted(summary.transitions, 'transition')}",
         "Episodes": "{episodes:,} finished ({terminated:,} terminated, {truncated:,} "
         "truncated), {unfinished_episodes:,} unfinished".format_map(report),
         "Return": describe_spread(report["return"]),
@@ -30,6 +32,7 @@ def facts(summary: Summary) -> dict[str, str]:
     return {label: str(fact) for label, fact in found.items() if fact}
 
 
+@np.errstate(all="ignore")
 def field_rows(summary: Summary) -> list[list[str]]:
     """A row for each field, and under it one for each value that has a name."""
     metadata, rows = summary.metadata, []

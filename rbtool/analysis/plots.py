@@ -48,7 +48,7 @@ def _outcomes(summary: Summary) -> Iterator[Plot]:
     found = {
         "Return": returns,
         "Length": episodes.lengths[episodes.finished],
-        "Reward": np.zeros(0) if rewards is None else rewards.ravel(),
+        _of_sample("Reward", summary): np.zeros(0) if rewards is None else rewards.ravel(),
     }
     found = {name: values for name, values in found.items() if np.isfinite(values).any()}
     if found:
@@ -57,8 +57,10 @@ def _outcomes(summary: Summary) -> Iterator[Plot]:
             _histogram(axes, name, values)
         if "Return" in found:
             shown = np.arange(len(returns))[:: len(returns) // 1000 + 1]
-            panels[-1].plot(shown, returns[shown], ".", markersize=3, color=_COLOURS[1])
-            panels[-1].set_title("Return, episode by episode")
+            unit = _unit(returns)
+            panels[-1].plot(shown, returns[shown] / unit, ".", markersize=3, color=_COLOURS[1])
+            panels[-1].set_title(_in_units("Return, episode by episode", unit))
+            panels[-1].locator_params("x", integer=True, min_n_ticks=1)
         yield _plot("Returns, lengths and rewards", figure)
 
 
@@ -71,17 +73,20 @@ def _actions(summary: Summary) -> Iterator[Plot]:
     pairs = min(3, states.shape[1]) if states is not None and len(names) == 1 else 0
     figure, panels = _grid(len(names) + pairs)
     for number, (axes, name) in enumerate(zip(panels, names, strict=False)):
-        _histogram(axes, name, actions[:, number])
+        _histogram(axes, _of_sample(name, summary), actions[:, number])
         for bound in (np.ravel(getattr(space, side, ())) for side in ("low", "high")):
             if len(bound) == actions.shape[1] and abs(bound[number]) < 1e30:
-                axes.axvline(bound[number], color="grey", linestyle="--")
+                line = float(bound[number]) / _unit(actions[:, number])
+                axes.axvline(line, color="grey", linestyle="--")
     if (labels := summary.metadata.action_labels) and len(labels) <= 12 and is_discrete(summary):
         panels[0].set_xticks(np.arange(len(labels)) + getattr(space, "start", 0), _short(labels))
     for number, name in enumerate(_names(summary, OBSERVATION)[:pairs]):
         assert states is not None
-        points = states[:3000, number], actions[:3000, 0]
+        across, up = states[:3000, number], actions[:3000, 0]
+        points = across / _unit(across), up / _unit(up)
         panels[1 + number].plot(*points, ".", markersize=2, alpha=0.3, rasterized=True)
-        panels[1 + number].set_title(f"{names[0]} against {name}")
+        titles = _in_units(names[0], _unit(up)), _in_units(name, _unit(across))
+        panels[1 + number].set_title(" against ".join(titles))
     yield _plot("Action coverage", figure)
 
 
@@ -116,10 +121,14 @@ def _signals(summary: Summary, found: dict[int, Steps], labels: dict[int, str]) 
         return
     figure, panels = _grid(len(shown))
     for axes, (root, column, name) in zip(panels, shown, strict=True):
-        axes.set_title(name)
-        for colour, (number, steps) in zip(_COLOURS, found.items(), strict=False):
-            if (values := as_vectors(steps, root)) is not None:
-                axes.plot(steps[ROW], values[:, column], color=colour, label=labels[number], lw=1)
+        each = {number: as_vectors(steps, root) for number, steps in found.items()}
+        lines = {number: one[:, column] for number, one in each.items() if one is not None}
+        unit = max(map(_unit, lines.values()))
+        axes.set_title(_in_units(name, unit))
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        for colour, (number, values) in zip(_COLOURS, lines.items(), strict=False):
+            style = {"color": colour, "lw": 1, "marker": "." * (len(values) == 1)}
+            axes.plot(found[number][ROW], values / unit, label=labels[number], **style)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     yield _plot("The episodes of lowest, median and highest return, step by step", figure)
 
@@ -149,7 +158,7 @@ def _as_image(frame: Array) -> Array:
         frame = frame if frame.shape[-1] == 3 else frame[..., -1]
     if frame.dtype == np.uint8:
         return frame
-    values = np.nan_to_num(frame.astype(np.float64))
+    values = np.nan_to_num(frame.astype(np.float64)) / 2  # So that the range cannot overflow.
     return (values - values.min()) / (np.ptp(values) or 1)
 
 
@@ -164,6 +173,10 @@ def _names(summary: Summary, root: Key) -> list[str]:
     return _short(given if given and len(given) == len(names) else names)
 
 
+def _of_sample(title: str, summary: Summary) -> str:
+    return f"{title}, sampled" if len(summary.sample.rows) < summary.steps else title
+
+
 def _short(names: Sequence[str]) -> list[str]:
     return [printable(name)[:28] for name in names]
 
@@ -175,9 +188,36 @@ def _grid(count: int) -> tuple[Figure, list[Any]]:
 
 
 def _histogram(axes: Any, title: str, values: Array) -> None:
-    counts, edges = histogram(values, 30)
-    axes.stairs(counts, edges, fill=True, color=_COLOURS[1])
+    unit = _unit(values)
+    values = values[np.isfinite(values)] / unit
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) == 1:
+        value = float(distinct[0])
+        room = max(1.0, abs(value))
+        axes.bar(value, counts, room / 10, color=_COLOURS[1])
+        axes.update_datalim([(value - room, 0), (value + room, 0)])
+        title = f"{title}: always {value * unit:.6g}"
+        axes.xaxis.set_ticks([value], [f"{value * unit:.6g}"])
+    else:
+        title = _in_units(title, unit)
+        if (distinct == np.floor(distinct)).all():
+            axes.locator_params("x", integer=True)
+        if len(distinct) and np.ptp(distinct) < 12 and (np.diff(distinct) == 1).all():
+            axes.bar(distinct, counts, 0.7, color=_COLOURS[1])
+        else:
+            axes.stairs(*histogram(values, 30), fill=True, color=_COLOURS[1])
+    axes.locator_params("y", integer=True)
     axes.set_title(title)
+
+
+def _unit(values: Array) -> float:
+    """Matplotlib's axes overflow near the largest floats, so those are drawn in a power of ten."""
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    return 10.0 ** math.floor(math.log10(largest)) if float(largest) > 1e100 else 1.0
+
+
+def _in_units(title: str, unit: float) -> str:
+    return title if unit == 1 else f"{title} / {unit:.0e}"
 
 
 def _plot(title: str, figure: Figure) -> Plot:

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -58,9 +59,10 @@ def page(dataset: Dataset, summary: Summary) -> str:
 
 def _problem(problem: Problem) -> str:
     rows = f" Rows {', '.join(map(str, problem.rows))}." if len(problem.rows) > 1 else ""
+    message = re.sub(r"`([^`]+)`", r"<code>\1</code>", _text(problem.message))
     return (
         f'<p class="problem {problem.severity}"><b>{problem.severity.capitalize()}.</b> '
-        f"{_text(problem.message)} <small>{rows} {_text(problem.kind)}</small></p>"
+        f"{message} <small>{rows} {_text(problem.kind)}</small></p>"
     )
 
 

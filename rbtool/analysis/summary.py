@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from rbtool.analysis.episodes import Episodes
 from rbtool.analysis.sample import Sample
 from rbtool.data.dataset import Problem
@@ -40,6 +42,7 @@ class Summary:
     def fields_under(self, root: Key) -> dict[Key, FieldStatistics]:
         return fields_under(self.fields, root)
 
+    @np.errstate(all="ignore")  # A figure that overflows is null.
     def to_json(self) -> dict[str, Any]:
         finished, terminated = self.episodes.finished, self.episodes.terminated
         return {

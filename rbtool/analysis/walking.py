@@ -9,7 +9,18 @@ import numpy as np
 from rbtool.data.dataset import Dataset
 from rbtool.data.episodes import EpisodeTracker, Pieces, end_flags
 from rbtool.data.growth import grown
-from rbtool.data.steps import EPISODE_ID, Array, Key, Steps, count_rows, one_per_row
+from rbtool.data.steps import (
+    EPISODE_ID,
+    MISSING,
+    NEXT_OBSERVATION,
+    TERMINATED,
+    Array,
+    Key,
+    Steps,
+    count_rows,
+    fields_under,
+    one_per_row,
+)
 
 # Episodes that never end would pile up, so only the latest are followed across chunks.
 MOST_OPEN_EPISODES = 4096
@@ -66,6 +77,12 @@ class Chunk:
         """False where the field is absent."""
         found = one_per_row(self.steps, key)
         return np.zeros(len(self), bool) if found is None else found != 0
+
+    @cached_property
+    def are_transitions(self) -> Array:
+        """Whether a value update can use each step: it is terminal, or its successor is known."""
+        has_successors = bool(fields_under(self.steps, NEXT_OBSERVATION))
+        return self.flags(TERMINATED) | (~self.flags(MISSING) & has_successors)
 
 
 class Recall:

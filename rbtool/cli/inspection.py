@@ -13,7 +13,7 @@ from rbtool.cli.display import print_facts, print_json, print_table, print_wrapp
 from rbtool.data.dataset import Dataset
 from rbtool.data.statistics import as_numbers, histogram
 from rbtool.data.steps import ACTION, DONE, EPISODE_ID, TIMESTAMP, Array, Key, dotted
-from rbtool.wording import number, printable
+from rbtool.wording import counted, number, printable
 
 _BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _MOST_SHOWN = 8
@@ -61,15 +61,16 @@ def print_episode(dataset: Dataset, episode: int, as_json: bool) -> None:
         *([_cell(dataset, key, value) for value in values] for key, values in shown.items()),
         [" ".join(name for name in flags if flags[name][n].any()) for n in range(len(rows))],
     ]
-    print(printable(f"Episode {episode} of {dataset.path}: {len(rows):,} steps"))
+    print(printable(f"Episode {episode} of {dataset.path}: {counted(len(rows), 'step')}"))
     print_table([("row", *map(dotted, shown), "flags"), *zip(*columns, strict=True)])
 
 
+@np.errstate(all="ignore")
 def _histogram(label: str, values: Array) -> list[str]:
     values = values[np.isfinite(values)]
     if len(values) < 2 or values.min() == values.max():
         return []
-    counts, _ = histogram(values, 40)
+    counts, _ = histogram(values / 4 if np.abs(values).max() > 1e300 else values, 40)
     can_draw = (sys.stdout.encoding or "").lower().startswith("utf")
     heights = np.ceil(8 * counts / counts.max()).astype(int)
     bars = "".join((_BARS if can_draw else _PLAIN_BARS)[height] for height in heights)

@@ -44,7 +44,7 @@ def test_shifted_flags_name_the_true_ends(found, has_ids, shift, advice):
     steps[TERMINATED] = steps[DONE] = np.roll(steps[DONE], shift)
     if not has_ids:
         del steps[EPISODE_ID]
-    problem = found(steps)["successor_mismatch"]
+    problem = found(steps)["misplaced_end_flags"]
     assert problem.rows == ENDS[:5].tolist()
     assert advice in problem.message
 
@@ -137,7 +137,7 @@ def test_timestamps_that_repeat_or_jump(found):
     assert rows_of(found(steps)) == {"timestamp_repeats": [20], "timestamp_jumps": [70]}
 
 
-def test_unseen_saturated_and_masked_actions(found):
+def test_unseen_saturated_and_forbidden_actions(found):
     steps = walks()
     steps[ACTION] = (3 * steps[ACTION]).clip(-1, 1)
     assert list(found(steps)) == ["saturated_actions"]
@@ -146,7 +146,7 @@ def test_unseen_saturated_and_masked_actions(found):
     steps[ACTION_MASK] = np.ones((len(steps[ACTION]), 4), bool)
     steps[ACTION_MASK][9] = False
     problems = found(steps, Metadata(action_space=spaces.Discrete(4)))
-    assert rows_of(problems) == {"unseen_actions": [], "masked_actions": [9]}
+    assert rows_of(problems) == {"unseen_actions": [], "forbidden_actions": [9]}
     assert "actions 2, 3" in problems["unseen_actions"].message
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rbtool.analysis.summarizing import summarize
-from rbtool.data.steps import EPISODE_ID, OBSERVATION, outcome_fields
+from rbtool.data.steps import EPISODE_ID, OBSERVATION, REWARD, outcome_fields
 from tests.analysis.support import Chunked
 
 
@@ -45,3 +45,14 @@ def test_non_finite_rows_are_named_and_left_out_of_the_statistics():
     assert (problem.kind, problem.severity, problem.rows) == ("non_finite", "error", [1, 3])
     assert summary.to_json()["fields"]["observation"]["mean"] == 2
     assert any("no episode ids" in check for check in summary.skipped_checks)
+
+
+def test_a_return_that_overflows_is_reported():
+    steps = outcomes([0, 0, 0], [0, 2], []) | {REWARD: np.array([[1], [1e308], [1e308]])}
+    (problem,) = summarize(Chunked(steps, 3)).problems
+    assert (problem.kind, problem.rows) == ("non_finite", [1])
+
+
+def test_without_successors_only_terminal_steps_are_transitions():
+    steps = outcomes([1, 2, 3, 4], terminated=[0], truncated=[2]) | {OBSERVATION: np.arange(4.0)}
+    assert summarize(Chunked(steps, 3)).transitions == 1

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import rbtool
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import ACTION, NEXT_OBSERVATION, OBSERVATION
+from rbtool.data.steps import ACTION, NEXT_OBSERVATION, OBSERVATION, REWARD
 from tests.analysis.support import interleaved, save, walks
 from tests.helpers import QUICK_TRAINING
 
@@ -38,6 +38,19 @@ def test_collected_data_raises_no_warning(cli, options):
     for path in "de":
         problems = cli.json(f"inspect-buffer {path}")["problems"]
         assert [one for one in problems if one["severity"] != "info"] == []
+
+
+@pytest.mark.parametrize("env", ["cartpole", "pendulum"])
+@pytest.mark.parametrize(
+    "collector",
+    ["single", *(pytest.param(one, marks=pytest.mark.slow) for one in ("sync", "async"))],
+)
+def test_a_policy_with_noise_raises_no_warning(cli, env, collector):
+    cli.ok(f"collect env={env} collector.total_frames=300 out=d")
+    cli.ok(f"train agent=bc data=d {QUICK_TRAINING} out=r")
+    policy = "policy=checkpoint policy.path=r policy.noise=0.1 env.num_envs=2"
+    cli.ok(f"collect env={env} collector={collector} {policy} collector.total_frames=2000 out=e")
+    cli.ok("inspect-buffer e --strict")
 
 
 def test_the_screen_has_the_origin_the_parts_and_histograms(cli):
@@ -103,4 +116,26 @@ def test_train_runs_the_checks_first_and_keeps_its_schema(cli):
     assert (metadata["observation_names"], metadata["action_labels"]) == (
         ["temp", "flow"],
         ["cold", "hot"],
+    )
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "values", [[1.7e308], [-1.79e308, 1.79e308, 1], [1e308, np.inf], [5e-324, 0]]
+)
+def test_the_page_takes_any_float(cli, values):
+    steps = walks([60, 1, 1, 60])
+    for key in (OBSERVATION, NEXT_OBSERVATION, ACTION, REWARD):
+        steps[key] = np.resize(np.float64(values), steps[key].shape)
+    save("d", steps, Metadata())
+    assert "Warning" not in cli.ok("inspect-buffer d --html r.html").err
+    assert len(pictures(Path("r.html").read_text())) == 3
+
+
+def test_one_step_is_worded_and_drawn_as_one(cli):
+    save("d", walks([1]))
+    assert "with 1 transition\n" in cli.ok("inspect-buffer d --html r.html").out
+    assert ": 1 step\n" in cli.ok("inspect-buffer d --episode 0").out
+    assert (
+        "Length: always 1" in pictures(Path("r.html").read_text())["Returns, lengths and rewards"]
     )

@@ -60,7 +60,7 @@ class MaskedActions(Check):
                 f"The action is one that its mask forbids in {self._rows}. Check that the mask is "
                 "true for what is allowed, and belongs to that row."
             )
-            yield Problem("masked_actions", "warning", message, self._rows.first, "action")
+            yield Problem("forbidden_actions", "warning", message, self._rows.first, "action")
 
 
 class DeterminedActions(Check):
@@ -100,9 +100,12 @@ def describe_unseen(summary: Summary, space: Space | None) -> str | None:
     unseen = [str(labels.get(action, action)) for action in known[:100_000] if action not in seen]
     if not unseen:
         return None
+    noun, they_do, them = (
+        ("actions", "they do", "them") if unseen[1:] else ("action", "it does", "it")
+    )
     return (
-        f"The data never takes the actions {listed(unseen, 10)}, so an agent cannot learn what "
-        "they do. Log some steps with them."
+        f"The data never takes the {noun} {listed(unseen, 10)}, so an agent cannot learn what "
+        f"{they_do}. Log some steps with {them}."
     )
 
 

@@ -35,10 +35,10 @@ class Check(ABC):
 
 
 class Rows:
-    """A count of the rows with some fault, and the first `limit` of them."""
+    """A count of the rows with some fault, and the first of them."""
 
-    def __init__(self, limit: int = FIRST_ROWS) -> None:
-        self.count, self._limit = 0, limit
+    def __init__(self) -> None:
+        self.count = 0
         self.numbers: Array = np.zeros(0, np.int64)
 
     @classmethod
@@ -50,7 +50,7 @@ class Rows:
     def add(self, numbers: Array) -> None:
         if len(numbers):
             self.count += len(numbers)
-            self.numbers = np.sort(np.append(self.numbers, numbers))[: self._limit]
+            self.numbers = np.sort(np.append(self.numbers, numbers))[:FIRST_ROWS]
 
     def mark(self, chunk: Chunk, faulty: Array) -> None:
         """`faulty` has a flag, or an array of them, for each row."""
@@ -58,7 +58,7 @@ class Rows:
 
     @property
     def first(self) -> list[int]:
-        return self.numbers[:FIRST_ROWS].tolist()
+        return self.numbers.tolist()
 
     def __bool__(self) -> bool:
         return self.count > 0

@@ -11,6 +11,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.analysis.walking import Chunk
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import DONE, END_KEYS, OBSERVATION, TERMINATED, TRUNCATED, Array
+from rbtool.wording import counted
 
 
 class EndFlags(Check):
@@ -28,8 +29,8 @@ class EndFlags(Check):
     def problems(self, summary: Summary) -> Iterator[Problem]:
         if self._rows:
             message = (
-                f"'next.done' is not 'next.terminated' or 'next.truncated' in {self._rows}. Any of "
-                "them ends an episode, and only the second stops bootstrapping. Make them agree."
+                f"'next.done' disagrees with 'next.terminated' and 'next.truncated' in {self._rows}"
+                ". Any of them ends an episode. Set it where either of those is set."
             )
             yield Problem("inconsistent_flags", "warning", message, self._rows.first)
 
@@ -39,7 +40,7 @@ class StepsAfterEnd(Check):
 
     def problems(self, summary: Summary) -> Iterator[Problem]:
         episodes = episodes_in(summary)
-        if rows := Rows.of(episodes.first_rows[continued_ends(episodes)[1]]):
+        if rows := Rows.of(episodes.first_rows[_continuations(episodes)]):
             message = (
                 f"An episode's id goes on after its end flag in {rows}. What follows was read as a "
                 "new episode. Remove those steps or the flag, or give each episode its own id."
@@ -64,10 +65,11 @@ class TimeLimits(Check):
         is_known = limit == self._environments_limit()
         if is_pile or is_known:
             rows = Rows.of(episodes.last_rows[longest])
+            finished = counted(int(episodes.finished.sum()), "episode")
             message = (
-                f"{count:,} of {episodes.finished.sum():,} episodes are terminal at exactly "
-                f"{limit:,} steps, first at row {rows.first[0]}, and none is longer. If that is a "
-                f"time limit, values stop short there: put `time_limit: {limit}` in a schema."
+                f"A terminal comes at exactly {limit:,} steps in {count:,} of {finished}, first at "
+                f"row {rows.first[0]}, and no episode is longer. If that is a time limit, values "
+                f"stop short there: put `time_limit: {limit}` in a schema."
             )
             severity = "warning" if is_known else trait_severity(summary)
             yield Problem("time_limit_as_terminal", severity, message, rows.first)
@@ -92,20 +94,20 @@ class Duplicates(Check):
             is_likely = all(field.whole for field in observations)
             is_likely |= summary.is_collected and _starts_alike(summary)
             message = (
-                f"{rows.count:,} of {len(copies):,} episodes repeat an earlier one step for step, "
-                f"first at row {rows.first[0]}. If they were stored twice, remove them with "
-                "`rbtool convert --dedupe`."
+                f"An earlier episode is repeated step for step in {rows.count:,} of "
+                f"{len(copies):,} episodes, first at row {rows.first[0]}. If it was stored twice, "
+                "remove the copies with `rbtool convert --dedupe`."
             )
             yield Problem(
                 "duplicate_episodes", "info" if is_likely else "warning", message, rows.first
             )
 
 
-def continued_ends(episodes: Episodes) -> tuple[Array, Array]:
-    """The episodes whose id is used again, and those that use it."""
+def _continuations(episodes: Episodes) -> Array:
+    """The episodes that have an earlier one's id."""
     order = np.argsort(episodes.ids, kind="stable")
     again = np.flatnonzero(np.diff(episodes.ids[order]) == 0)
-    return order[again], order[again + 1]
+    return order[again + 1]
 
 
 def _starts_alike(summary: Summary) -> bool:

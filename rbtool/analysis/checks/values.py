@@ -15,15 +15,14 @@ from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
     ACTION,
-    MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
-    TERMINATED,
+    REWARD,
     Array,
     Key,
     dotted,
 )
-from rbtool.wording import listed
+from rbtool.wording import counted, listed
 
 
 class NonFinite(Check):
@@ -39,6 +38,15 @@ class NonFinite(Check):
                     "remove them with `missing: split` in a schema."
                 )
                 yield Problem("non_finite", "error", message, rows.first, dotted(key))
+        episodes, rewards = summary.episodes, summary.fields.get(REWARD)
+        rows = Rows.of(episodes.first_rows[~np.isfinite(episodes.returns)])
+        if rows and rewards and rewards.mean.size == 1 and not rewards.non_finite:
+            message = (
+                f"The rewards add up to infinity in {counted(rows.count, 'episode')}, first "
+                f"from row {rows.first[0]}, which the figures on returns leave out. Correct "
+                "or scale the rewards."
+            )
+            yield Problem("non_finite", "error", message, rows.first, dotted(REWARD))
 
 
 class Spaces(Check):
@@ -107,14 +115,12 @@ class MissingSuccessors(Check):
         super().__init__(dataset)
         self._rows = Rows()
 
-    @staticmethod
-    def unusable(chunk: Chunk) -> Array:
-        return chunk.flags(MISSING) & ~chunk.flags(TERMINATED)
-
     def update(self, chunk: Chunk) -> None:
-        self._rows.mark(chunk, self.unusable(chunk))
+        self._rows.mark(chunk, ~chunk.are_transitions)
 
     def problems(self, summary: Summary) -> Iterator[Problem]:
+        if not summary.fields_under(NEXT_OBSERVATION):
+            raise Skipped("the data has no 'next.observation'")
         if self._rows:
             message = (
                 f"A step that is not terminal has no stored successor in {self._rows}. Such steps "
