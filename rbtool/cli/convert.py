@@ -11,7 +11,7 @@ from rbtool.wording import counted
 
 EPILOG = """\b
 Examples:
-  rbtool convert "logs/*.csv" data/plant --schema schema.yaml
+  rbtool convert logs/*.csv data/plant --schema schema.yaml
   rbtool convert data/hopper datasets/hopper-medium-v0 --to minari
   rbtool convert a.hdf5 b.hdf5 best.parquet --top 0.1 --drop infos
   rbtool convert data/plant data/train --validation data/valid --split-by time
@@ -26,7 +26,10 @@ def _option(metavar: str, text: str) -> Any:
 
 def convert(
     paths: Annotated[
-        list[str], typer.Argument(metavar="SOURCE... TARGET", help="Several sources are merged.")
+        list[str],
+        typer.Argument(
+            metavar="SOURCE... TARGET", help="Log files are joined, and other sources merged."
+        ),
     ],
     to: Annotated[
         Format | None,
@@ -56,14 +59,19 @@ def convert(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Write data in another format: merged, filtered, split or repaired."""
+    from rbtool.analysis.selection import describe_dropped
     from rbtool.jobs.convert import convert
 
     # As `collect` and `train` spell it. It would otherwise be taken for the target.
     overwrite |= "overwrite=true" in paths
     *sources, target = [path for path in paths if path != "overwrite=true"] or [""]
+    new_names: dict[str, str] = {}
     for pair in rename or ():
-        if "=" not in pair:
+        old, has_new, new = pair.partition("=")
+        if not has_new:
             raise InputError(f"--rename takes OLD=NEW, not '{pair}'.")
+        if new_names.setdefault(old, new) != new:
+            raise InputError(f"--rename gives '{old}' two names. Keep one.")
     report = convert(
         sources,
         target,
@@ -77,7 +85,7 @@ def convert(
         top=top,
         dedupe=dedupe,
         drop=drop or (),
-        rename=dict(pair.split("=", 1) for pair in rename or ()),
+        rename=new_names,
         validation=validation,
         validation_fraction=validation_fraction,
         split_by=split_by,
@@ -87,14 +95,13 @@ def convert(
     if as_json:
         print_json(report)
         return
-    dropped = [f"{count:,} {reason}" for reason, count in report["dropped_episodes"].items()]
     steps = sum(source["steps"] for source in report["sources"])
     print_facts(
-        f"Converted {counted(steps, 'step')} from {counted(len(sources), 'source')}",
+        f"Converted {counted(steps, 'step')} from {counted(len(report['sources']), 'source')}",
         {
             "Saved to": _describe(report["target"]),
             "Validation": report["validation"] and _describe(report["validation"]),
-            "Episodes dropped": ", ".join(dropped) or None,
+            "Episodes dropped": describe_dropped(report["dropped_episodes"]) or None,
         },
     )
 

@@ -19,8 +19,9 @@ Examples:
 
 
 def inspect_buffer(
-    path: Annotated[
-        str, typer.Argument(metavar="PATH", help="A saved buffer, a dataset, or log files.")
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="PATH...", help="A saved buffer, a dataset, or log files."),
     ],
     schema: data_options.Schema = None,
     allow_pickle: data_options.AllowPickle = False,
@@ -40,13 +41,12 @@ def inspect_buffer(
 ) -> None:
     """Summarise and check a buffer, a dataset or a log."""
     from rbtool.cli.inspection import print_episode, print_summary
-    from rbtool.jobs.inspect_buffer import run_inspection
-    from rbtool.jobs.sources import open_source
+    from rbtool.jobs.inspect_buffer import open_one, run_inspection
 
-    dataset = open_source(path, schema, allow_pickle=allow_pickle)
+    if episode is not None and (strict or html or write_schema):
+        raise InputError("--episode only prints steps. Remove it, or the options that check.")
+    dataset = open_one(paths, schema, allow_pickle)
     if episode is not None:
-        if strict or html or write_schema:
-            raise InputError("--episode only prints steps. Remove it, or the options that check.")
         print_episode(dataset, episode, as_json)
         return
     summary = run_inspection(dataset, strict, html, write_schema)

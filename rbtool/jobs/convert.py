@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from rbtool.analysis.episodes import Episodes
-from rbtool.analysis.selection import Filters
+from rbtool.analysis.selection import Filters, describe_dropped
 from rbtool.analysis.splitting import split_by_episode, split_by_field, split_by_time
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError, require_count
 from rbtool.jobs.converting.fields import Fields, find_field
+from rbtool.jobs.converting.joining import open_joined
 from rbtool.jobs.converting.rows import Arranged
 from rbtool.jobs.converting.sources import Source
 from rbtool.jobs.converting.targets import Target, choose_format, scratch_beside
-from rbtool.jobs.sources import is_path, open_source
+from rbtool.jobs.sources import is_path
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def convert(
     paths = [Path(one).expanduser() for one in (target, validation) if one is not None]
     _require_apart(given, paths)
     targets = [Target(path, choose_format(path, to), overwrite) for path in paths]
-    datasets = [open_source(one, schema, allow_pickle=allow_pickle) for one in given]
+    datasets = open_joined(given, schema, allow_pickle=allow_pickle)
 
     with ExitStack() as stack:
         scratches = [stack.enter_context(scratch_beside(path)) for path in paths]
@@ -146,8 +147,9 @@ def _choose_steps(
     episodes = Episodes.joined([source.summary.episodes for source in sources])
     kept, dropped = filters.select(episodes)
     if not kept.any():
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
-        raise InputError(f"The filters leave no episode ({reasons}). Loosen them.")
+        raise InputError(
+            f"The filters leave no episode ({describe_dropped(dropped)}). Loosen them."
+        )
     if split is None:
         return [(zeros, lengths * kept)], dropped
     cuts = split.cuts(sources, episodes, kept) * kept

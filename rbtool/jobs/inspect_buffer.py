@@ -24,7 +24,7 @@ def inspect_buffer(
     html: File = None,
     write_schema: File = None,
 ) -> dict[str, Any]:
-    """What `rbtool inspect-buffer --json` prints, for a path or for data in memory.
+    """What `rbtool inspect-buffer --json` prints, for a path, a log's files or data in memory.
 
     Args:
         schema: A schema file, or its content as a dict.
@@ -32,14 +32,32 @@ def inspect_buffer(
         html: A file for the report, with plots.
         write_schema: A new file for the schema that was inferred from a table.
     """
-    dataset = open_source(source, schema, allow_pickle=allow_pickle)
+    dataset = open_one(source, schema, allow_pickle)
     return run_inspection(dataset, strict, html, write_schema).to_json()
+
+
+def open_one(source: Any, schema: Any, allow_pickle: bool) -> Dataset:
+    """Several paths must be the files of one log."""
+    given = source if isinstance(source, list | tuple) and source else [source]
+    if len(given) == 1:
+        return open_source(given[0], schema, allow_pickle=allow_pickle)
+    from rbtool.jobs.converting.joining import open_joined
+
+    first, *others = open_joined(given, schema, allow_pickle=allow_pickle)
+    if others:
+        raise InputError(
+            f"{first.path} and {others[0].path} are not files of one log. Inspect each alone, or "
+            "merge them with `rbtool convert`."
+        )
+    return first
 
 
 def run_inspection(dataset: Dataset, strict: bool, html: File, write_schema: File) -> Summary:
     page_file, schema_file = (
         Path(one).expanduser() if one else None for one in (html, write_schema)
     )
+    if page_file and schema_file and page_file.resolve() == schema_file.resolve():
+        raise InputError(f"{page_file} cannot be both the page and the schema. Use two names.")
     if page_file and page_file.exists() and not _is_report(page_file):
         raise InputError(f"{page_file} exists, and is not a report of rbtool's. Use another name.")
     if schema_file and schema_file.exists():

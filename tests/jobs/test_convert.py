@@ -62,17 +62,17 @@ def test_what_a_format_cannot_hold_is_named(cli, data):
 
 
 @pytest.mark.parametrize(
-    ("options", "kept"),
+    ("options", "kept", "dropped"),
     [
-        ("--min-return 144 --max-return 376", [2, 3, 4]),
-        ("--min-length 61 --max-length 72", [1, 2]),
-        ("--max-length 94 --top 0.4", [3, 4]),
+        ("--min-return 144 --max-return 376", [2, 3, 4], {"min_return": 2, "max_return": 1}),
+        ("--min-length 61 --max-length 72", [1, 2], {"min_length": 1, "max_length": 3}),
+        ("--max-length 94 --top 0.4", [3, 4], {"max_length": 1, "top": 3}),
     ],
 )
-def test_filters(cli, data, options, kept):
+def test_filters(cli, data, options, kept, dropped):
     report = cli.json(f"convert d out {options}")
     assert paying("out") == kept
-    assert sum(report["dropped_episodes"].values()) == 6 - len(kept)
+    assert report["dropped_episodes"] == dropped
 
 
 def test_merging_gives_new_ids_and_dedupe_undoes_it(cli, data):
@@ -80,7 +80,7 @@ def test_merging_gives_new_ids_and_dedupe_undoes_it(cli, data):
     assert "has no 'site'" in cli.ok("convert d e d all").err
     merged = read("all")
     assert (merged[EPISODE_ID].max(), merged[REWARD].dtype) == (17, np.float64)
-    assert cli.json("convert all once --dedupe")["dropped_episodes"] == {"duplicates": 6}
+    assert cli.json("convert all once --dedupe")["dropped_episodes"] == {"dedupe": 6}
 
 
 def test_a_source_without_lost_successors_merges_with_one_that_has_some(cli):
@@ -136,6 +136,7 @@ def test_a_schema_repairs_time_limits(cli):
         ("d out --top 10", "from 0 to 1"),
         ("d out --drop sit", "'site'"),
         ("d out --rename site=action", "both"),
+        ("d out --rename site=a --rename site=b", "two names"),
         ("d out --split-by time", "--validation"),
         ("d out --validation v --split-by site=west", "north"),
         ("d out --validation v --split-by timestamp", "changes inside episode"),
