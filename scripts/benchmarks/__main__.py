@@ -12,6 +12,7 @@ SUITES = {
     "updates": updates.run,
     "baselines": baselines.run,
     "judging": judging.run,
+    "datasets": datasets.run,
     "startup": startup.run,
 }
 
