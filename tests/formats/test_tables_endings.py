@@ -73,6 +73,12 @@ def test_a_column_that_is_only_named_like_a_counter_is_unused(column):
     assert "'t'" in read.notes["unused_columns"].message
 
 
+def test_a_log_saved_newest_first_is_sorted_before_its_counter_is_read():
+    read = log({"time": "time"}, time=[5, 4, 3, 2, 1, 0], step=[2, 1, 0, 2, 1, 0])
+    assert (read["observation"], read["ids"]) == ([5, 4, 3, 2, 1, 0], [0, 0, 0, 1, 1, 1])
+    assert log({"time": "time"}, time=[2, 1, 0], step=[2, 1, 0])["observation"] == [2, 1, 0]
+
+
 def test_a_counter_of_batches_ends_no_episode():
     assert log(step=[0, 1, 2, 3, 4, 5, 0, 1, 2], done=flags(2))["ids"] == [0] * 3 + [1] * 6
 

@@ -140,14 +140,14 @@ class Arrangement:
             if self._schema.step or counts_steps(counts, restarts, known):
                 roles.step = [name]
                 timeline.last |= restarts
-                return f"where {shown(name)} restarts, or their rows end"
+                return f"where {shown(name)} restarts or the rows end"
         if "episode" in arrays:
-            return "where their id or the log ends"
+            return "where the id or the log ends"
         if "next_observation" in arrays and not {"truncated", "done"} & set(arrays):
             return None
         if not self._is_timed and not set(END_ROLES) & set(arrays):
             timeline.last[np.array(self._records.starts) - 1] = True
-            return "with their file"
+            return "with the file"
         return "with the log"
 
     def _drop_bare_rows(self) -> None:

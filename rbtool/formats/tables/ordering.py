@@ -12,7 +12,7 @@ from rbtool.formats.common.scratch import blocks, gathered, stable_order
 from rbtool.formats.schema import Schema
 from rbtool.formats.schema.timeline import Timeline, hold_values
 from rbtool.formats.tables.clocks import DAY, first_open_day, pass_midnights
-from rbtool.formats.tables.endings import before_restarts
+from rbtool.formats.tables.endings import before_restarts, counts_steps
 from rbtool.formats.tables.records import END_ROLES, Records
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.zones import localize, refuse_clock_change
@@ -64,7 +64,7 @@ def order_by_time(
         notes.append(Problem("midnight_passed", "info", message))
 
     back = seconds[1:] < seconds[:-1]
-    if not back.any() or (not times.is_dated and _restarts_with_episodes(records, seconds)):
+    if not back.any() or (not times.is_dated and _restarts_with_episodes(records, seconds, schema)):
         return Ordering(seconds, None, notes)
     if is_time_of_day and (row := first_open_day(seconds)) is not None:
         return _without_dates(records.place(row), columns, schema)
@@ -117,12 +117,14 @@ def _describe(times: TimeReader, seconds: Array, columns: list[str], schema: Sch
     return Problem("time_column", "warning", f"{doubt} They were read as seconds.")
 
 
-def _restarts_with_episodes(records: Records, seconds: Array) -> bool:
+def _restarts_with_episodes(records: Records, seconds: Array, schema: Schema) -> bool:
     """Whether the clock only goes back between episodes."""
     timeline = Timeline(len(records), records.arrays.get("episode"))
     ends = timeline.last
     for counts in records.counters.values():
-        ends |= before_restarts(gathered(counts, timeline.rows))
+        restarts = before_restarts(counts := gathered(counts, timeline.rows))
+        if schema.step or counts_steps(counts, restarts, np.zeros_like(ends)):
+            ends |= restarts
     for role in END_ROLES:
         if role in records.arrays:
             ends |= timeline.by_position(records.arrays[role] > 0)
