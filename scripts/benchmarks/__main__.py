@@ -2,7 +2,7 @@
 
 import argparse
 
-from scripts.benchmarks import baselines, buffers, collectors, judging, startup, updates
+from scripts.benchmarks import baselines, buffers, collectors, datasets, judging, startup, updates
 from scripts.benchmarks.report import hardware
 
 # A suite takes the number of rounds and returns Markdown.
