@@ -41,8 +41,9 @@ def require_trainable(summary: Summary, needs_rewards: bool) -> None:
     for problem in summary.problems:
         if problem.severity == "error" and problem.field not in unused:
             raise InputError(f"Cannot train on {source}: {problem.message}")
-    if not (summary.transitions if needs_rewards else summary.steps):
-        raise InputError(f"{source} holds no transitions to train on. Collect some first.")
+    empty = f"{source} holds no transitions to train on. Collect some first."
+    if not summary.steps:
+        raise InputError(empty)
     for root in used:
         fields = summary.fields_under(root)
         if not fields:
@@ -53,6 +54,8 @@ def require_trainable(summary: Summary, needs_rewards: bool) -> None:
                 f"'{dotted(root)}' in {source} has several values in a row, and training needs "
                 "one step per row. Write steps to the buffer, not whole trajectories."
             )
+    if needs_rewards and not summary.transitions:  # An absent field is the likelier cause.
+        raise InputError(empty)
 
 
 def find_spaces(
