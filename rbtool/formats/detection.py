@@ -3,14 +3,19 @@
 import glob
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.errors import InputError, nearest
+from rbtool.formats.common.files import first_bytes
 from rbtool.formats.schema import Schema, apply_schema
 
+PartKind = Literal["table", "shard"]
+_PICKLE = b"\x80"
 _KNOWN = (
     "a saved buffer; Minari, D4RL, d3rlpy, TorchRL, robomimic, imitation, RLlib, LeRobot or "
     "Stable-Baselines data; or a log as CSV, Parquet, JSON Lines or npz"
@@ -26,22 +31,58 @@ def open_dataset(
 ) -> Dataset:
     """`source` is a file, a folder, a glob pattern, or the id of a local Minari dataset."""
     path = Path(source).expanduser()
-    try:
+    with _reading(path):
         paths = _matches(path)
-        found = next(filter(_is_found, _read_as_library_data(path, paths, allow_pickle)), None)
+    return open_paths(path, paths, schema, table_schema, allow_pickle=allow_pickle)
+
+
+def open_paths(
+    name: Path,
+    paths: list[Path],
+    schema: Schema | None = None,
+    table_schema: Schema | None = None,
+    *,
+    allow_pickle: bool = False,
+) -> Dataset:
+    """The one dataset that `paths` form together."""
+    with _reading(name):
+        found = next(filter(_is_found, _read_as_library_data(name, paths, allow_pickle)), None)
         if found is not None:
             return found if schema is None else apply_schema(found, schema)
 
         from rbtool.formats.tables.opening import open_tables
 
-        if (found := open_tables(path, paths, table_schema or schema)) is not None:
+        if (found := open_tables(name, paths, table_schema or schema)) is not None:
             return found
+    raise InputError(f"{name} is not data that rbtool reads. Give {_KNOWN}.")
+
+
+def part_kind(path: Path) -> PartKind | None:
+    """None for whatever is a whole dataset, or is better refused when it is opened alone."""
+    from rbtool.formats.hdf5.opening import is_hdf5
+    from rbtool.formats.npz import open_npz
+    from rbtool.formats.rllib.shards import is_shard
+    from rbtool.formats.tables.opening import holds_steps
+
+    try:
+        if not path.is_file() or is_hdf5(path) or open_npz(path) is not None:
+            return None
+        if is_shard(path):
+            return "shard"
+        return None if first_bytes(path, 1) == _PICKLE or holds_steps(path) else "table"
+    except OSError:
+        return None
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror or error}. Check the path and "
             "its permissions."
         ) from error
-    raise InputError(f"{path} is not data that rbtool reads. Give {_KNOWN}.")
 
 
 def _matches(path: Path) -> list[Path]:

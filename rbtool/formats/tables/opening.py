@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.errors import InputError, missing_extra
+from rbtool.formats.common.files import first_bytes
 from rbtool.formats.common.names import listed, natural_key
 from rbtool.formats.schema import Schema, apply_schema
 from rbtool.wording import counted
@@ -50,6 +51,17 @@ def open_frame(table: Any, schema: Schema | None) -> Dataset:
     from rbtool.formats.tables.log import Log
 
     return Log(Path("the table"), [Frame(table)], schema or Schema())
+
+
+def holds_steps(path: Path) -> bool:
+    """Whether it is Parquet that rbtool wrote, which is a whole dataset."""
+    if first_bytes(path, len(_PARQUET)) != _PARQUET:
+        return False
+    require_libraries(f"Reading {path} as a table")
+    from rbtool.formats.tables.parquet_files import ParquetFile
+    from rbtool.formats.tables.parquet_steps import open_steps
+
+    return open_steps([ParquetFile(path)]) is not None
 
 
 def require_libraries(what: str) -> None:
