@@ -45,11 +45,10 @@ def inspect_buffer(
 
     if episode is not None and (strict or html or write_schema):
         raise InputError("--episode only prints steps. Remove it, or the options that check.")
-    dataset = open_one(paths, schema, allow_pickle)
     if episode is not None:
-        print_episode(dataset, episode, as_json)
+        print_episode(open_one(paths, schema, allow_pickle), episode, as_json)
         return
-    summary = run_inspection(dataset, strict, html, write_schema)
+    summary = run_inspection(paths, schema, allow_pickle, strict, html, write_schema)
     if as_json:
         print_json(summary.to_json())
     else:

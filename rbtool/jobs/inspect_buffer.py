@@ -9,6 +9,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import make_folder, replace_file
 from rbtool.errors import InputError
+from rbtool.formats.schema import UnnamedColumnsError
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import open_source
 
@@ -30,10 +31,10 @@ def inspect_buffer(
         schema: A schema file, or its content as a dict.
         strict: Also verify the checksums.
         html: A file for the report, with plots.
-        write_schema: A new file for the schema that was inferred from a table.
+        write_schema: A new file for the schema that was inferred from a table. If columns must
+            be named first, it gets a draft, and the InputError says so.
     """
-    dataset = open_one(source, schema, allow_pickle)
-    return run_inspection(dataset, strict, html, write_schema).to_json()
+    return run_inspection(source, schema, allow_pickle, strict, html, write_schema).to_json()
 
 
 def open_one(source: Any, schema: Any, allow_pickle: bool) -> Dataset:
@@ -52,7 +53,9 @@ def open_one(source: Any, schema: Any, allow_pickle: bool) -> Dataset:
     return first
 
 
-def run_inspection(dataset: Dataset, strict: bool, html: File, write_schema: File) -> Summary:
+def run_inspection(
+    source: Any, schema: Any, allow_pickle: bool, strict: bool, html: File, write_schema: File
+) -> Summary:
     page_file, schema_file = (
         Path(one).expanduser() if one else None for one in (html, write_schema)
     )
@@ -62,6 +65,15 @@ def run_inspection(dataset: Dataset, strict: bool, html: File, write_schema: Fil
         raise InputError(f"{page_file} exists, and is not a report of rbtool's. Use another name.")
     if schema_file and schema_file.exists():
         raise InputError(f"{schema_file} already exists. Use another name, or delete it.")
+    try:
+        dataset = open_one(source, schema, allow_pickle)
+    except UnnamedColumnsError as error:
+        if not schema_file:
+            raise
+        _write(schema_file, error.draft)
+        raise InputError(
+            f"{error.cause} Wrote a draft to {schema_file}: fill it in, and pass it as the schema."
+        ) from None
     summary = summarize_with_progress(dataset, checksums=strict)
     if schema_file:
         _write(schema_file, _schema_text(dataset))

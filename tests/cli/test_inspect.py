@@ -139,3 +139,19 @@ def test_one_step_is_worded_and_drawn_as_one(cli):
     assert (
         "Length: always 1" in pictures(Path("r.html").read_text())["Returns, lengths and rewards"]
     )
+
+
+@pytest.mark.parametrize("files", ["a.csv", "a.csv b.csv"])
+def test_a_log_with_no_known_action_gets_a_draft_schema(cli, files):
+    pytest.importorskip("pyarrow")
+    for name in files.split():
+        Path(name).write_text("temp,valve,reward\n70,0.5,1\n71,0.25,2\n")
+    assert "Name the action" in cli.refused(f"inspect-buffer {files}")
+    outcome = cli.run(f"inspect-buffer {files} --write-schema s.yaml")
+    assert (outcome.code, outcome.err.count("Wrote a draft to s.yaml")) == (2, 1)
+    with pytest.raises(rbtool.InputError, match=r"like the action.*Wrote a draft to t\.yaml"):
+        rbtool.inspect_buffer(files.split(), write_schema="t.yaml")
+    filled = Path("t.yaml").read_text().replace("\naction:\n", "\naction: valve\n")
+    Path("s.yaml").write_text(filled)
+    assert "already exists" in cli.refused("inspect-buffer a.csv --write-schema s.yaml")
+    assert cli.json(f"inspect-buffer {files} --schema s.yaml")["action_names"] == ["valve"]

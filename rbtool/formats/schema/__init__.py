@@ -15,8 +15,9 @@ Names = tuple[str, ...]
 class UnnamedColumnsError(InputError):
     """A table has no column that is named like one that it needs."""
 
-    def __init__(self, message: str, draft: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, fix: str = "", draft: str = "") -> None:
+        super().__init__(f"{cause} {fix}".rstrip())
+        self.cause = cause
         self.draft = draft
         """The text of a schema file, with a blank for those columns."""
 

@@ -24,8 +24,9 @@ def require_roles(assignment: Assignment, schema: Schema, *wanted: str) -> None:
             header = assignment.header
             raise UnnamedColumnsError(
                 f"No column of {header.source} is named like the {role}. It has "
-                f"{listed(header.columns, 20)}. Name the {role} in a schema file, such as "
-                f"`{_EXAMPLES[role]}`, and pass that as the schema.",
+                f"{listed(header.columns, 20)}.",
+                f"Name the {role} in a schema file, such as `{_EXAMPLES[role]}`, and pass that as "
+                "the schema.",
                 _draft(assignment, schema, role),
             )
 
