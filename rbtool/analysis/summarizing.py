@@ -17,6 +17,7 @@ from rbtool.analysis.sample import Sampling
 from rbtool.analysis.summary import Summary
 from rbtool.analysis.walking import Chunk, walk
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.statistics import FieldStatistics
 from rbtool.data.steps import Key
 
@@ -91,9 +92,13 @@ def _conclude(summary: Summary, checks: list[Check], notes: list[Problem]) -> No
 
 
 def _verify(dataset: Dataset, summary: Summary, checksums: bool) -> None:
-    damage = dataset.damage() if checksums else None
-    if damage is None:
-        has_some = dataset.format == "rbtool"
-        reason = "pass --strict to verify them" if has_some else "the format has none"
+    # Only a saved buffer's take a pass of their own. Reading verifies the others.
+    if not checksums and (dataset.format == "rbtool" or isinstance(dataset, SavedBuffer)):
+        summary.skipped_checks.append("checksums: pass --strict to verify them")
+        return
+    if (damage := dataset.damage()) is None:
+        reason = "the data has none, beyond any that were verified as it was read"
+        if dataset.format == "parquet":
+            reason = "a file was written without them"
         summary.skipped_checks.append(f"checksums: {reason}")
     summary.problems += [Problem("damaged_file", "error", message) for message in damage or ()]

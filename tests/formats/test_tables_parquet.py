@@ -15,6 +15,7 @@ from rbtool.data.values import BFLOAT16
 from rbtool.formats.arrays import from_columns
 from rbtool.formats.tables.parquet_writing import write_parquet
 from rbtool.formats.writing import Export
+from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
 
 PLAIN = {
@@ -98,3 +99,17 @@ def test_its_metadata_is_checked(tmp_path, change, message):
     pq.write_table(table.replace_schema_metadata({"rbtool": json.dumps(entry)}), tmp_path / "a")
     with pytest.raises(InputError, match=message):
         Read(tmp_path / "a")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_checksums_are_listed_as_skipped_only_where_a_file_lacks_them(tmp_path, strict):
+    def skipped(name):
+        checks = inspect_buffer(tmp_path / name, strict=strict)["skipped_checks"]
+        return [check for check in checks if check.startswith("checksums")]
+
+    write(tmp_path / "own", PLAIN)
+    table = pq.read_table(tmp_path / "own").replace_schema_metadata()
+    pq.write_table(table, tmp_path / "with", write_page_checksum=True)
+    pq.write_table(table, tmp_path / "without")
+    assert skipped("own") == skipped("with") == []
+    assert skipped("without") == ["checksums: a file was written without them"]
