@@ -130,7 +130,7 @@ def test_successors_come_from_the_following_step_without_new_obs(tmp_path):
     assert first_values(steps, "next", "missing") == [0, 1]
 
 
-@pytest.mark.parametrize("protocol", [3, 5])
+@pytest.mark.parametrize("protocol", [2, 3, 5])
 def test_packed_arrays_are_read_without_allow_pickle(tmp_path, arrow, protocol):
     frames = np.zeros((5, 200, 200), np.uint8)
     frames[:, 50:60] = np.random.default_rng(0).integers(0, 256, (5, 10, 200))
@@ -139,6 +139,15 @@ def test_packed_arrays_are_read_without_allow_pickle(tmp_path, arrow, protocol):
     steps = read(write_lines(tmp_path / "a.json", [record]))
     for name, rows in seen.items():
         np.testing.assert_array_equal(steps["observation", name], rows, strict=True)
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_packed_arrays_of_objects_keep_their_shape(tmp_path, arrow, by_row):
+    seen = np.arange(20).reshape(5, 2, 2).astype(object)
+    column = [packed(arrow, row) for row in seen] if by_row else packed(arrow, seen)
+    record = batch() | dict.fromkeys(("obs", "new_obs"), column)
+    steps = read(write_lines(tmp_path / "a.json", [record]))
+    np.testing.assert_array_equal(steps["observation",], seen.astype(int), strict=True)
 
 
 def test_other_pickles_need_allow_pickle(tmp_path, arrow):

@@ -169,6 +169,9 @@ def _columns(place: str, record: dict[str, Any], allow_pickle: bool) -> dict[Key
             rows = unpack(place, rows, allow_pickle)
         elif isinstance(rows, list) and rows and is_packed(rows[0]):
             rows = [unpack(place, row, allow_pickle) if is_packed(row) else row for row in rows]
+        rows = _as_lists(rows)
+        if isinstance(rows, list) and rows and isinstance(rows[0], np.ndarray):
+            rows = list(map(_as_lists, rows))
         if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
             names = dict.fromkeys(name for row in rows for name in row)
             limits.require_field_count(place, len(columns) + len(names))
@@ -197,6 +200,11 @@ def _columns(place: str, record: dict[str, Any], allow_pickle: bool) -> dict[Key
     return {
         key: None if rows is None or len(rows) != count else rows for key, rows in columns.items()
     }
+
+
+def _as_lists(value: Any) -> Any:
+    """An array of objects may hold numbers or dicts, which are read as JSON's are."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype.hasobject else value
 
 
 def _to_array(rows: list[Any] | None) -> Array | None:
