@@ -10,6 +10,8 @@ from rbtool.data.values import BFLOAT16, dtype_name
 
 FIRST_ROWS = 5
 MOST_DISTINCT = 10_000
+_HUGE, _HUGE_UNIT = 1e140, 2.0**600
+"""Sums of squares overflow beyond the first, so such values are counted in the second."""
 Spread: TypeAlias = dict[str, float | None]
 """The "mean", "std", "min" and "max" of some values, each None where it is not finite."""
 
@@ -31,10 +33,13 @@ class FieldStatistics:
         self.low: Array = np.full(shape, np.inf)
         self.high: Array = np.full(shape, -np.inf)
         self._squared_deviations = np.zeros(shape)
+        self._units: Array | None = None
+        """Those of the deviations, once some value is huge."""
 
     @property
     def std(self) -> Array:
-        return np.sqrt(self._squared_deviations / max(1, self.rows - self.non_finite))
+        std = np.sqrt(self._squared_deviations / max(1, self.rows - self.non_finite))
+        return std if self._units is None else std * self._units
 
     def update(self, rows: Array) -> None:
         first_row, known = self.rows, self.rows - self.non_finite
@@ -45,7 +50,7 @@ class FieldStatistics:
         # NumPy reduces a long, contiguous axis many times faster than a short one.
         values = values.T.astype(np.float64, order="C" if len(rows) > values.shape[1] else "K")
         low, high = values.min(1), values.max(1)
-        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        if not (low.min() > -_HUGE and high.max() < _HUGE):  # Also true of NaN.
             finite = np.isfinite(values).all(0)
             bad = first_row + np.flatnonzero(~finite)
             self.non_finite += len(bad)
@@ -54,6 +59,7 @@ class FieldStatistics:
             if not finite.any():
                 return
             low, high = values.min(1), values.max(1)
+            self._widen_units(_units_for(low, high).reshape(self.shape))
 
         if self.whole and rows.dtype.kind not in "biu":
             self.whole = all((part == np.floor(part)).all() for part in (low, values))
@@ -61,15 +67,29 @@ class FieldStatistics:
         if self.distinct is not None:
             self._count_distinct(self.distinct, values[0], low[0], high[0])
 
-        # Chan's pairwise update stays exact where the mean dwarfs the spread.
-        count, mean = values.shape[1], values.mean(1)
-        values -= mean[:, None]
-        shift = mean.reshape(self.shape) - self.mean
-        self._squared_deviations += np.einsum("ij,ij->i", values, values).reshape(self.shape)
-        self._squared_deviations += shift**2 * (known * count / (known + count))
-        self.mean = self.mean + shift * (count / (known + count))
+        if self._units is None:
+            self.mean = self._add_moments(values, self.mean, known)
+        else:
+            values /= self._units.reshape(-1, 1)
+            self.mean = self._add_moments(values, self.mean / self._units, known) * self._units
         self.low = np.minimum(self.low, low.reshape(self.shape))
         self.high = np.maximum(self.high, high.reshape(self.shape))
+
+    def _add_moments(self, values: Array, before: Array, known: int) -> Array:
+        """Gives the new mean. Chan's pairwise update stays exact where it dwarfs the spread."""
+        count, mean = values.shape[1], values.mean(1)
+        values -= mean[:, None]
+        shift = mean.reshape(self.shape) - before
+        self._squared_deviations += np.einsum("ij,ij->i", values, values).reshape(self.shape)
+        self._squared_deviations += shift**2 * (known * count / (known + count))
+        return before + shift * (count / (known + count))
+
+    def _widen_units(self, units: Array) -> None:
+        old = 1.0 if self._units is None else self._units
+        if (units > old).any():
+            self._units = np.maximum(units, old)
+            ratio = old / self._units
+            self._squared_deviations = self._squared_deviations * ratio * ratio
 
     def merged(self, other: "FieldStatistics") -> "FieldStatistics":
         """The statistics of both fields' rows. Each row must hold as many values in both."""
@@ -84,13 +104,13 @@ class FieldStatistics:
         both.distinct = self.distinct and other.distinct and self.distinct | other.distinct
         for part in (self, other):
             count, known = part.rows - part.non_finite, both.rows - both.non_finite
-            both.mean = both.mean + part.mean.reshape(self.shape) * count / max(1, known)
+            both.mean = both.mean + part.mean.reshape(self.shape) * (count / max(1, known))
             both.low = np.minimum(both.low, part.low.reshape(self.shape))
             both.high = np.maximum(both.high, part.high.reshape(self.shape))
+        both._widen_units(units := _units_for(both.low, both.high))
         for part in (self, other):
-            spread = (
-                part.std.reshape(self.shape) ** 2 + (part.mean.reshape(self.shape) - both.mean) ** 2
-            )
+            std, mean = (one.reshape(self.shape) / units for one in (part.std, part.mean))
+            spread = std**2 + (mean - both.mean / units) ** 2
             both._squared_deviations += spread * (part.rows - part.non_finite)
         return both
 
@@ -107,8 +127,11 @@ class FieldStatistics:
         """The shape and dtype, and statistics pooled over all dimensions."""
         pooled: Spread = dict.fromkeys(("mean", "std", "min", "max"))
         if self.numeric and self.rows > self.non_finite:
-            std = np.sqrt(np.mean(self.std**2) + np.var(self.mean))
-            pooled = _spread(np.mean(self.mean), std, np.min(self.low), np.max(self.high))
+            low, high = np.min(self.low), np.max(self.high)
+            unit = _units_for(low, high)
+            means = self.mean / unit
+            std = np.sqrt(np.mean((self.std / unit) ** 2) + np.var(means))
+            pooled = _spread(np.mean(means) * unit, std * unit, low, high)
         layout = {"shape": list(self.shape), "dtype": dtype_name(self.dtype)}
         return {**layout, **pooled, "non_finite_rows": self.non_finite}
 
@@ -125,7 +148,12 @@ def spread(values: Array) -> Spread | None:
     values = values[np.isfinite(values)]
     if not len(values):
         return None
-    return _spread(values.mean(), values.std(), values.min(), values.max())
+    low, high = float(values.min()), float(values.max())
+    if max(-low, high) < 1e12:  # Even float32 can sum these squares.
+        return _spread(values.mean(), values.std(), low, high)
+    unit = _units_for(low, high)
+    values = values.astype(np.float64) / unit
+    return _spread(values.mean() * unit, values.std() * unit, low, high)
 
 
 def histogram(values: Array, most_bins: int) -> tuple[Array, Array]:
@@ -139,6 +167,10 @@ def histogram(values: Array, most_bins: int) -> tuple[Array, Array]:
         margin = 1e-3 * abs(low) + 1e-30 if high - low <= 1e-12 * abs(low) else 0
         edges = 2 * np.linspace(low / 2 - margin, high / 2 + margin, most_bins + 1)
     return np.histogram(values, edges)[0], edges
+
+
+def _units_for(low: Any, high: Any) -> Array:
+    return np.where((low <= -_HUGE) | (high >= _HUGE), _HUGE_UNIT, 1.0)
 
 
 def _spread(mean: Any, std: Any, low: Any, high: Any) -> Spread:

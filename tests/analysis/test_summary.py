@@ -1,7 +1,10 @@
+import statistics
+
 import numpy as np
 import pytest
 
 from rbtool.analysis.summarizing import summarize
+from rbtool.data.statistics import spread
 from rbtool.data.steps import EPISODE_ID, OBSERVATION, REWARD, outcome_fields
 from tests.analysis.support import Chunked
 
@@ -56,3 +59,24 @@ def test_a_return_that_overflows_is_reported():
 def test_without_successors_only_terminal_steps_are_transitions():
     steps = outcomes([1, 2, 3, 4], terminated=[0], truncated=[2]) | {OBSERVATION: np.arange(4.0)}
     assert summarize(Chunked(steps, 3)).transitions == 1
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize(
+    "values",
+    [[1.7e308] * 4, [1, 2, 1.7e308, -1.6e308], [1e308, 1.5e308, 3, 4], [1e139, 0, 1e141, 0]],
+)
+def test_statistics_of_huge_values(values, size):
+    def exact(numbers):
+        figures = {"mean": statistics.mean(numbers), "std": statistics.pstdev(numbers)}
+        return pytest.approx(figures | {"min": min(numbers), "max": max(numbers)})
+
+    small = [0.0, 0.0, 0.5, 0.5]
+    field = summarize(Chunked({OBSERVATION: np.array([values, small]).T}, size)).fields[OBSERVATION]
+    for one in (field, field.merged(field)):
+        assert one.std.tolist() == pytest.approx([statistics.pstdev(values), 0.25])
+        pooled = {name: one.to_json()[name] for name in ("mean", "std", "min", "max")}
+        assert pooled == exact(values + small)
+    assert spread(np.array(values)) == exact(values)
+    assert spread(np.float32([1e38, 3e38])) == exact([1e38, 3e38])
