@@ -13,6 +13,7 @@ from rbtool.formats.schema import Schema
 from rbtool.formats.schema.timeline import Timeline, hold_values
 from rbtool.formats.tables.clocks import DAY, first_open_day, pass_midnights
 from rbtool.formats.tables.endings import before_restarts, counts_steps
+from rbtool.formats.tables.overlaps import check_overlaps
 from rbtool.formats.tables.records import END_ROLES, Records
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.zones import localize, refuse_clock_change
@@ -76,6 +77,8 @@ def order_by_time(
         )
         return Ordering(None, None, [Problem("time_not_used", "info", message)])
     order = stable_order(seconds)
+    lacks_zone = times.has_local and not zone and not is_time_of_day
+    notes += check_overlaps(records, seconds, order, schema, lacks_zone=lacks_zone)
     if ids is None and 2 * _count_repeats(seconds, order) >= len(seconds):
         raise InputError(
             f"{where}: the time goes back, and most times occur more than once, so the log holds "
