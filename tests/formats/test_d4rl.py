@@ -10,6 +10,7 @@ from rbtool.formats.d4rl.reading import open_d4rl
 from rbtool.formats.d4rl.writing import write_d4rl
 from rbtool.jobs.convert import convert
 from rbtool.jobs.inspect_buffer import inspect_buffer
+from rbtool.jobs.sources import open_source
 from tests.formats.support import (
     any_chunk_size,
     assert_same_steps,
@@ -202,3 +203,22 @@ def test_bfloat16_is_widened(tmp_path):
 def test_text_actions_are_refused(tmp_path):
     with pytest.raises(InputError, match="'action' is not an array of numbers"):
         written(tmp_path, make_steps() | {ACTION: np.array(list("abcde"), object)})
+
+
+@any_chunk_size
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_shift_flags_leaves_the_ends_found_at_breaks(tmp_path, monkeypatch, chunk_bytes, shift):
+    set_chunk_bytes(monkeypatch, chunk_bytes)
+    time = np.arange(200)
+    observations = np.float32(time % 10 + time // 10 / 100)[:, None]
+    terminals = (time % 10 == 9) & (time > 50) & (time < 190)  # The first five timed out.
+    arrays = {"observations": observations, "next_observations": observations + 1}
+    arrays["next_observations"][:-1][time[1:] % 10 != 0] = observations[1:][time[1:] % 10 != 0]
+    arrays |= {"actions": observations, "rewards": np.ones(200)}
+    true = write_hdf5(tmp_path / "true.h5", **arrays, terminals=terminals)
+    path = write_hdf5(tmp_path / "a.h5", **arrays, terminals=np.roll(terminals, -shift))
+    problems = {one["kind"]: one["message"] for one in inspect_buffer(path)["problems"]}
+    assert f"`shift_flags: {shift}`" in problems["misplaced_end_flags"]
+    data = open_source(path, {"shift_flags": shift})
+    assert_same_steps(read_all(data), read_all(open_d4rl(true)))
+    assert "5 episodes" in notes_of(data)["inferred_episode_ends"]

@@ -10,6 +10,7 @@ from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import REWARD
 from rbtool.formats.minari.reading import local_dataset, open_minari
 from rbtool.jobs.inspect_buffer import inspect_buffer
+from rbtool.jobs.sources import open_source
 from tests.formats.support import (
     any_chunk_size,
     assert_same_steps,
@@ -145,6 +146,14 @@ def test_rounding_to_the_first_episodes_dtype_is_reported(tmp_path):
     changes = {"episode_1/observations": np.full((3, 1), 0.1)}
     read_all(data := open_minari(write_dataset(tmp_path, changes=changes)))
     assert "float64 in later ones" in notes_of(data)["narrowed_dtype"]
+
+
+def test_shift_flags_leaves_the_ends_of_groups(tmp_path):
+    changes = {"episode_0/terminations": [True, False], "episode_1/truncations": [False, False]}
+    steps = read_all(open_source(write_dataset(tmp_path, changes=changes), {"shift_flags": 1}))
+    assert first_values(steps, "next", "terminated") == [0, 1, 0, 0]
+    assert first_values(steps, "next", "truncated") == [0, 0, 0, 1]
+    assert first_values(steps, "collector", "traj_ids") == [0, 0, 1, 1]
 
 
 def test_an_unflagged_end_is_truncated(tmp_path):

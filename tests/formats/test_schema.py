@@ -194,3 +194,10 @@ def test_rows_that_form_no_episodes_take_no_episode_rules():
     with pytest.raises(InputError, match="form no episodes"):
         repaired(source, time_limit=1)
     assert repaired(source, terminated=False)[1]["next.truncated"] == [1, 0]
+
+
+def test_each_key_that_does_nothing_is_reported():
+    data, _ = repaired(steps([0, 0], terminals=[1]), time_limit=5, ends="terminal")
+    assert [(note.kind, note.severity) for note in data.notes] == [
+        ("unused_schema_key", "warning")
+    ] * 2

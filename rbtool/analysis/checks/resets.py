@@ -10,6 +10,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.analysis.walking import Chunk
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import Array
+from rbtool.formats.common.inferred_ends import inferred_ends
 from rbtool.wording import counted
 
 MISPLACED_FLAGS, RESET_ROWS = "misplaced_end_flags", "reset_rows"
@@ -32,8 +33,7 @@ class Resets(Check):
             raise Skipped("the data has no 'observation'")
         if not len(seams.ends):
             return
-        notes = self._dataset.notes
-        if cause := _reset_rows(seams) or _misplaced_flags(seams, notes):
+        if cause := _reset_rows(seams) or _misplaced_flags(seams, self._dataset):
             yield cause
         elif seams.is_smooth:
             yield from _ends_that_run_on(seams)
@@ -80,7 +80,7 @@ def _lead_to_one_start(seams: Seams, extra: Array, opening: Array) -> bool:
     return bool((after == start).all() and (before != start).any(1).mean() > 0.5)
 
 
-def _misplaced_flags(seams: Seams, notes: list[Problem]) -> Problem | None:
+def _misplaced_flags(seams: Seams, dataset: Dataset) -> Problem | None:
     """Most flags sit where nothing breaks, at one distance from a break."""
     stray = seams.ends[~seams.breaks[seams.ends]]
     for shift in (sign * rows for rows in range(1, REACH + 1) for sign in (1, -1)):
@@ -97,18 +97,19 @@ def _misplaced_flags(seams: Seams, notes: list[Problem]) -> Problem | None:
     message = (
         f"End flags look {distance} {'early' if shift > 0 else 'late'}: the observations run on "
         f"through them, and start anew {distance} {'later' if shift > 0 else 'earlier'}, first "
-        f"after row {rows[0]}. {_repair(seams, true_ends, others, shift, notes)}"
+        f"after row {rows[0]}. {_repair(seams, true_ends, others, shift, dataset)}"
     )
     return Problem(MISPLACED_FLAGS, "warning", message, rows)
 
 
-def _repair(seams: Seams, true_ends: Array, others: Array, shift: int, notes: list[Problem]) -> str:
-    """`shift_flags` moves every flag, and only within its id where ids are interleaved."""
-    rows = seams.samples.rows[true_ends]
-    noted = {note.kind for note in notes if np.isin(note.rows, rows).any()}
-    if "inferred_episode_ends" in noted:  # The reader's own flags would move too.
-        return "Move them in the file itself."
-    if seams.is_flagged[true_ends].mean() > 0.5 and "unflagged_ends" not in noted:
+def _repair(seams: Seams, true_ends: Array, others: Array, shift: int, dataset: Dataset) -> str:
+    """`shift_flags` moves every flag in the file, and only within its id if ids are interleaved."""
+    rows, notes = seams.samples.rows, dataset.notes
+    is_inferred = np.isin(rows, inferred_ends(dataset)) & ~seams.is_terminal
+    others = others[~is_inferred[others]]
+    noted = {note.kind for note in notes if np.isin(note.rows, rows[true_ends]).any()}
+    is_readers = not noted.isdisjoint(("unflagged_ends", "inferred_episode_ends"))
+    if (seams.is_flagged & ~is_inferred)[true_ends].mean() > 0.5 and not is_readers:
         return "Those rows are flagged too, so remove the extra flags and export the data again."
     if seams.mismatches[others].sum() > 0.1 * len(others):
         return "Other flags are in place, so move only these and export the data again."

@@ -100,7 +100,7 @@ class D3rlpyV1(Dataset):
             "The file has no version, so it was read as d3rlpy wrote up to 1.0.0: an action's "
             "reward is in the following row, and an episode's last row is its final observation."
         )
-        self.note(Problem("shifted_layout", "info", message))
+        self.note(Problem("old_d3rlpy_layout", "info", message))
         rows = np.flatnonzero(~ends[:-1][:size])
         kept = {key: column[rows] for key, column in steps.items() if key != MISSING}
         outcomes = [key for key in kept if key[0] == "next" and key[1] != "observation"]

@@ -64,8 +64,12 @@ def open_d4rl(path: Path) -> Dataset | None:
 class D4rl(Dataset):
     format = "d4rl"
 
+    def __init__(self, path: Path, metadata: Metadata) -> None:
+        super().__init__(path, metadata)
+        self.inferred_ends: list[int] = []
+
     def chunks(self) -> Iterator[Steps]:
-        breaks = RowTally()
+        breaks, inferred = RowTally(), []
         with open_hdf5(self.path) as root:
             file = _File(root)
             file.extras.report(self)
@@ -76,7 +80,9 @@ class D4rl(Dataset):
                 steps, count = file.read(start, stop + 1), stop - start
                 ends = steps[DONE][:, 0]
                 if splits_at_breaks:
-                    broken = file.continuity(steps)[0] & ~ends
+                    broken = file.continuity(steps)[0]
+                    inferred += (start + np.flatnonzero(broken)).tolist()
+                    broken &= ~ends
                     breaks.add(broken, start)
                     steps[TRUNCATED][broken] = True
                     ends |= broken
@@ -87,6 +93,7 @@ class D4rl(Dataset):
                 yield take_rows(steps, slice(count))
             if file.timeouts is None and not splits_at_breaks:
                 self.note(Problem("no_timeouts", "warning", _NO_TIMEOUTS))
+        self.inferred_ends = inferred
         if breaks.count:
             message = (
                 f"The file has no 'timeouts'. At {counted(breaks.count, 'row')} the successor "

@@ -94,6 +94,7 @@ class Minari(Dataset):
         self._stored, self._entries = stored, entries
         self._time_limit = read_metadata(self, entries)
         self._extras: Extras | None = None
+        self.inferred_ends: list[int] = []
 
     def chunks(self) -> Iterator[Steps]:
         extras = self._extras = self._extras or self._survey()
@@ -122,6 +123,7 @@ class Minari(Dataset):
         reader = StepReader(self)
         misdeclared, overlong, unflagged = RowTally(), RowTally(), RowTally()
         count = rows = longest = 0
+        inferred = []
         for episode in episodes:
             length, start = _length(episode), rows
             if not extras.kept:  # The survey may have stopped before this episode.
@@ -134,10 +136,12 @@ class Minari(Dataset):
                 rows += count_rows(steps)
                 if rows == start + length and not steps[DONE][-1, 0]:
                     unflagged.add_row(rows - 1)
+                    inferred.append(rows - 1)
                     steps[TRUNCATED] = steps[TRUNCATED].copy()
                     steps[TRUNCATED][-1] = steps[DONE][-1] = True
                 yield episode.number, steps
             count, longest = count + 1, max(longest, length)
+        self.inferred_ends = inferred
         self._compare_totals(episodes=count, steps=rows)
         if misdeclared.count:
             message = (

@@ -21,6 +21,7 @@ from rbtool.data.steps import (
     take_rows,
 )
 from rbtool.errors import InputError
+from rbtool.formats.common.inferred_ends import inferred_ends
 from rbtool.formats.schema import Schema, Time
 from rbtool.formats.schema.final_observations import FinalObservations, Paired
 from rbtool.formats.schema.step_plan import Plan, flag, paired_keys
@@ -93,8 +94,8 @@ class Repaired(Dataset):
                 steps[REWARD] = self._reward.compute(steps, numbers)
             yield steps
         self._sync()
-        for problem in self._plan.problems if self._plan else ():
-            self.note(problem)
+        if self._plan is not None:
+            self.notes += self._plan.problems  # `note` would keep only one of several unused keys.
         if holder is not None:
             message = f"`missing: hold` filled NaN or infinity in {counted(holder.rows, 'step')}"
             message += f", and dropped {unheld:,} with nothing to hold." if unheld else "."
@@ -108,6 +109,8 @@ class Repaired(Dataset):
         changes = self._actions.metadata if self._actions else {}
         self.metadata = dataclasses.replace(self._source.metadata, **changes)
         settled = {"inferred_discrete_actions"} if self._actions else set()
+        if self._schema.shift_flags and len(inferred_ends(self._source)):
+            settled.add("inferred_episode_ends")
         if self._schema.ends:
             settled.add("ends_not_recorded")
         if self._schema.time_limit or self._schema.terminated is False:

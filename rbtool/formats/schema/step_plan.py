@@ -24,10 +24,11 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.errors import InputError
+from rbtool.formats.common.inferred_ends import inferred_ends
 from rbtool.formats.common.scratch import Spool, gathered
 from rbtool.formats.schema import Schema
 from rbtool.formats.schema.reset_rows import Evidence, are_rewarded, drop_reset_rows, fingerprints
-from rbtool.formats.schema.timeline import Timeline, are_finite
+from rbtool.formats.schema.timeline import Timeline, are_finite, unused_key
 from rbtool.wording import counted
 
 
@@ -70,7 +71,7 @@ class Plan:
 
         if schema.shift_flags:
             ends = timeline.flagged
-            timeline.shift_flags(schema.shift_flags, source.path)
+            self._shift_flags(source, schema.shift_flags)
             if timeline.rows is None and lost[ends].all():  # Successors were the following rows.
                 self.lost = lost = (lost & ~ends) | timeline.flagged | timeline.last
         self.finals: tuple[Array, Array] | None = None
@@ -96,6 +97,25 @@ class Plan:
         is_cut = schema.shift_flags or schema.time or not timeline.kept.all()
         needs_ids = source.episodic and (is_cut or schema.missing == "hold")
         self.episodes = timeline.episode_numbers() if needs_ids else None
+
+    def _shift_flags(self, source: Dataset, rows: int) -> None:
+        """Only the file's flags move. The ends that the reader found stay where they are."""
+        timeline = self.timeline
+        found = timeline.by_position(timeline.marks(inferred_ends(source)))
+        timeline.truncated &= ~found
+        timeline.shift_flags(rows, source.path)
+        timeline.last |= found
+        unflagged = found & ~timeline.flagged
+        timeline.flag_ends(unflagged, terminal=False)
+
+        def describe(count: int) -> Problem | None:
+            message = (
+                f"After shift_flags, {counted(count, 'episode')} ended with no flag. Such an end "
+                "counts as truncated."
+            )
+            return Problem("inferred_episode_ends", "info", message) if count else None
+
+        timeline.report(unflagged, describe)
 
     def _drop_reset_rows(self, source: Dataset, facts: dict[str, Array], lost: Array) -> Array:
         """Gives which steps still have no successor."""
@@ -128,7 +148,7 @@ class Plan:
         word, count = "terminal" if terminal else "truncated", int(ends.sum())
         message = f"`ends: {word}` flagged {counted(count, 'episode end')}."
         if terminal and not count:
-            problem = Problem("unflagged_ends", "warning", f"{message} All had flags. Remove it.")
+            problem = unused_key(f"{message} All had flags. Remove it.")
         else:
             problem = Problem("unflagged_ends", "info", message)
         timeline.report(ends, lambda _: problem)

@@ -15,6 +15,10 @@ from rbtool.wording import counted
 _FIRST_ROWS = 5
 
 
+def unused_key(message: str) -> Problem:
+    return Problem("unused_schema_key", "warning", message)
+
+
 def are_interleaved(ids: Array) -> bool:
     """Whether an id comes back after another one."""
     for some in (ids[:100_000], ids):  # The start usually tells, in little memory.
@@ -158,7 +162,7 @@ class Timeline:
             message = f"`{rule}` marked {counted(count, 'terminal')} as truncated instead."
             if count or schema.terminated is False:
                 return Problem(kind, "info", message)
-            return Problem(kind, "warning", f"{message} Check the length, or remove the key.")
+            return unused_key(f"{message} Check the length, or remove the key.")
 
         self.report(wrong, describe)
 

@@ -116,7 +116,7 @@ class Arrangement:
                 "The done flags do not say whether an episode failed or ran out of time, and were "
                 "taken as terminals. A schema's `time_limit` or `terminated: false` corrects that."
             )
-            self.notes.append(Problem("done_as_terminal", "info", message))
+            self.notes.append(Problem("ends_not_told_apart", "info", message))
 
     def _drop_reset_rows(self) -> None:
         evidence = Evidence(
