@@ -7,7 +7,7 @@ from tests.helpers import ROOT
 # The ways in which the source spells a kind.
 SPELLINGS = (
     r'Problem\(\s*"(\w+)"',
-    r'\bkind(?:: str = |=|, rule = )"(\w+)"',
+    r'\bkind(?:: str = |=|, rule = )"(?!stable)(\w+)"',
     r'kind, rule = [^"\n]+"(\w+)"',
     r'skipped_fields\([^()]*(?:\([^()]*\)[^()]*)*, "(skipped_\w+)"',
     r'MISPLACED_FLAGS, RESET_ROWS = "(\w+)"',
