@@ -34,3 +34,12 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [*sys.path])
     return Cli(capsys)
+
+
+@pytest.fixture
+def hasty_judging(monkeypatch):
+    """Cuts fitting short, for tests that are not about an estimate's accuracy."""
+    for module in ("world", "model_estimator"):
+        monkeypatch.setattr(f"rbtool.evaluation.judging.{module}.STAGES", (10, 10))
+    monkeypatch.setattr("rbtool.evaluation.judging.fitted_q.round_length", lambda gamma: 5)
+    monkeypatch.setattr("rbtool.evaluation.judging.fitted_q.MOST_ROUNDS", 1)

@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+from pytest import approx
+
+import rbtool
+from tests.evaluation.support import (
+    GAMMA,
+    always,
+    as_steps,
+    drift_log,
+    jittery,
+    linear_policy,
+    true_value,
+)
+from tests.jobs.support import SMALL
+
+hasty = pytest.mark.usefixtures("hasty_judging")
+methods = pytest.mark.parametrize("method", ["model", "fqe"])
+
+
+def holds(interval, truth):
+    return interval["low"] <= truth <= interval["high"]
+
+
+@hasty
+def test_time_limits_do_not_make_a_policy_look_better(cli):
+    env = "env.id=Counter-v0 +env.kwargs.length=99 +env.kwargs.max_episode_steps=20"
+    cli.ok(f"collect {env} collector.total_frames=1000 out=d")
+    cli.ok(f"train data=d {SMALL} train.steps=2 agent.gamma=0.9 out=r")
+    estimate = cli.json("evaluate r --data d")["estimate"]
+    assert (estimate["value"], estimate["data_value"]["value"]) == approx((10, 10))
+    assert (estimate["verdict"], estimate["gamma"]) == ("cannot tell", 0.9)
+    assert "this data cannot tell" in cli.ok("evaluate r --data d").out
+
+
+@pytest.mark.slow
+@methods
+def test_values_and_verdicts_match_the_simulator(method, tmp_path):
+    gains, log = [0.5, -1.0], drift_log(episodes=400, length=10)
+    files = [linear_policy(tmp_path / str(gain), [gain], [0.0]) for gain in gains]
+    runs = rbtool.evaluate(files, data=log, method=method)["runs"]
+    logged = true_value(jittery)
+    for gain, run in zip(gains, runs, strict=True):
+        estimate, truth = run["estimate"], true_value(lambda x, _, k=gain: np.tanh(k * x))
+        assert estimate["value"] == approx(truth, abs=0.25)
+        assert holds(estimate, truth) and holds(estimate["data_value"], logged)
+        assert holds(estimate["improvement"], truth - logged)
+        assert (estimate["method"], estimate["converged"]) == (method, True)
+    assert [run["estimate"]["verdict"] for run in runs] == ["worse", "better"]
+    assert [run["rank"] for run in runs] == [2, 1]
+
+
+@pytest.mark.slow
+def test_one_long_episode_is_resampled_in_blocks_of_time(tmp_path):
+    policy, log = linear_policy(tmp_path / "p", [-1.0], [0.0]), drift_log(episodes=1, length=2000)
+    estimate = rbtool.evaluate(policy, data=log)["estimate"]
+    assert (estimate["starts"], estimate["resampled"]) == ("all", "blocks of time")
+    assert (estimate["method"], estimate["blocks"], estimate["verdict"]) == ("model", 80, "better")
+    assert holds(estimate["data_value"], log["next"]["reward"].mean() / (1 - GAMMA))
+
+
+@hasty
+@pytest.mark.parametrize("starts", ["episodes", "all"])
+def test_the_start_states_can_be_chosen(starts, tmp_path):
+    policy = linear_policy(tmp_path / "p", [-1.0], [0.0])
+    report = rbtool.evaluate(policy, data=drift_log(), starts=starts, method="model")
+    assert report["estimate"]["starts"] == starts
+
+
+@pytest.mark.parametrize(
+    ("control", "doubt"),
+    [
+        (lambda x, random: random.uniform(-1, -0.5, x.shape), "leave the data"),
+        (lambda x, random: np.tanh(-x), "never vary"),
+    ],
+)
+@hasty
+def test_a_log_that_does_not_show_the_policy_cannot_tell(control, doubt, tmp_path):
+    policy = linear_policy(tmp_path / "p", [-1.2], [0.0])
+    estimate = rbtool.evaluate(policy, data=drift_log(control))["estimate"]
+    assert estimate["verdict"] == "cannot tell"
+    assert doubt in " ".join(estimate["warnings"])
+
+
+@hasty
+def test_an_estimate_that_is_still_moving_says_so(tmp_path):
+    policy = linear_policy(tmp_path / "p", [-1.0], [0.0])
+    estimate = rbtool.evaluate(policy, data=drift_log(), method="fqe")["estimate"]
+    assert (estimate["converged"], estimate["verdict"]) == (False, "cannot tell")
+    assert "not converged" in estimate["warnings"][0]
+
+
+@pytest.mark.slow
+@methods
+def test_a_terminal_step_is_worth_its_reward_alone(method, tmp_path):
+    random = np.random.default_rng(0)
+    context, arm = random.uniform(0, 1, (2000, 1)).astype(np.float32), random.integers(2, size=2000)
+    ends = np.ones((2000, 1), bool)
+    log = as_steps(context, arm, context + arm[:, None], context, ends, ~ends)
+    files = [always(tmp_path / str(arm), arm) for arm in (0, 1)]
+    runs = rbtool.evaluate(files, data=log, method=method)["runs"]
+    assert [run["estimate"]["value"] for run in runs] == approx([0.5, 1.5], abs=0.05)
+    assert runs[0]["estimate"]["data_value"]["value"] == approx(1, abs=0.05)
+
+
+@hasty
+@methods
+def test_a_seed_repeats_an_estimate(method, tmp_path):
+    policy, log = linear_policy(tmp_path / "p", [-1.0], [0.0]), drift_log()
+    first, again, other = (
+        rbtool.evaluate(policy, data=log, method=method, seed=seed) for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("collecting", "training"),
+    [
+        ("env=pendulum", "buffer.frame_stack=2"),
+        ("env.id=Blackjack-v1", ""),
+        ("env.id=Taxi-v4 collector.info_keys=[action_mask]", ""),
+    ],
+)
+@hasty
+def test_observations_that_no_model_simulates_are_fitted(collecting, training, cli):
+    cli.ok(f"collect {collecting} collector.total_frames=600 out=d")
+    cli.ok(f"train data=d {SMALL} train.steps=2 {training} out=r")
+    estimate = cli.json("evaluate r --data d --gamma 0")["estimate"]
+    assert estimate["method"] == "fqe" and estimate["low"] <= estimate["value"] <= estimate["high"]
+    assert "--method model cannot be used" in cli.run("evaluate r --data d --method model").err
+
+
+def test_bad_requests_are_refused(cli):
+    cli.ok("collect collector.total_frames=200 out=d")
+    cli.ok("collect collector.total_frames=9 out=few")
+    cli.ok("collect env=pendulum collector.total_frames=200 out=other")
+    cli.ok(f"train data=d {SMALL} train.steps=2 out=r")
+    for options, cause in {
+        "--starts all": "--starts is for judging on data",
+        "--data d --gamma 1": "--gamma",
+        "--data d --part holdout": "train.holdout",
+        "--data few": "Judging needs 20 steps",
+        "--data other": "the policy of r",
+        "--data nowhere": "nowhere",
+    }.items():
+        outcome = cli.run(f"evaluate r {options}")
+        assert (outcome.code, cause in outcome.err) == (2, True), outcome.err

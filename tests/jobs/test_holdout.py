@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import rbtool
+from tests.evaluation.support import drift_log
+from tests.jobs.support import WATCHED, metrics
+
+SIZES = "agent.hidden_sizes=[8] train.batch_size=64"
+
+
+def write_log(episodes, length):
+    """Each observation is its row's number. The action is 1 in all but the last fifth."""
+    total, random = episodes * length, np.random.default_rng(0)
+    rows = [f"{n // length},{n},{int(n < 0.8 * total)},{random.random():.3f}" for n in range(total)]
+    Path("log.csv").write_text("\n".join(["episode,obs,action,reward", *rows]))
+
+
+def seen(batches):
+    trained_on = (batch["observation"] for batch in batches if len(batch) == 64)
+    return torch.cat(list(trained_on)).unique().long()
+
+
+def test_held_out_episodes_are_never_trained_on(cli, batches):
+    write_log(episodes=30, length=4)
+    out = cli.ok(f"train data=log.csv {WATCHED} {SIZES} train.steps=40 train.holdout=0.2 out=r").out
+    episodes = (seen(batches) // 4).unique()
+    assert (len(seen(batches)), len(episodes)) == (96, 24) and episodes.max() > 23
+    assert "24 steps, TD error" in out
+    assert float(metrics("r")[-1]["holdout_td_error"]) > 0
+
+
+def test_a_long_episode_gives_up_its_latest_stretch(cli, batches):
+    write_log(episodes=1, length=100)
+    options = "train.steps=60 train.holdout=0.2 agent.critic_lr=0.1 agent.polyak_rate=1"
+    cli.ok(f"train data=log.csv {WATCHED} {SIZES} {options} out=r")
+    assert seen(batches).tolist() == list(range(80))
+    assert float(metrics("r")[-1]["holdout_action_agreement"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("data=log.csv train.holdout=1", "share from 0 up to 1"),
+        ("data=log.csv train.holdout_by=time", "needs a share"),
+        ("mode=online env=cartpole train.holdout=0.2", "train.holdout"),
+    ],
+)
+def test_a_holdout_that_makes_no_sense_is_refused(options, cause, cli):
+    write_log(episodes=2, length=9)
+    assert cause in cli.refused(f"train {options} out=r")
+
+
+def test_a_sweep_without_an_environment_is_ranked_on_what_it_held_out(cli, hasty_judging):
+    rbtool.load_dataset(drift_log()).dumps("d")
+    cli.ok(f"train -m seed=0,1 data=d agent=bc {SIZES} train.steps=2 train.holdout=0.2 out=s")
+    report = cli.json("evaluate s --gamma 0")
+    assert {(run["part"], run["estimate"]["steps"]) for run in report["runs"]} == {("holdout", 400)}
+    ranked = sorted(report["runs"], key=lambda run: run["rank"])
+    assert ranked[0]["estimate"]["value"] > ranked[1]["estimate"]["value"]
+    assert report["groups"][0]["n"] == 2
+    assert "ranked on 400 held-out steps" in cli.ok("evaluate s --gamma 0").out
