@@ -71,11 +71,12 @@ def _interval(figures: Mapping[str, float]) -> str:
 
 def _print_meaning(estimate: Mapping[str, Any]) -> None:
     starts = "any logged step" if estimate["starts"] == "all" else "an episode's start"
+    blocks = "blocks of time" if estimate["resampled"] == "time" else "episodes"
     print()
     print_wrapped(
         f"A value is the sum of rewards from {starts}, discounted by {estimate['gamma']} a step "
         f"and not cut off at time limits. In brackets is a {estimate['level']:.0%} interval, from "
-        f"fitting anew on resamples of the {estimate['blocks']:,} {estimate['resampled']}. It "
+        f"fitting anew on resamples of the {estimate['blocks']:,} {blocks}. It "
         "covers the luck of the data and of the fit, but not what the log leaves out."
     )
     print()

@@ -48,7 +48,7 @@ def evaluate(
     allow_pickle: data_options.AllowPickle = False,
     part: Annotated[
         Literal["all", "holdout"] | None,
-        typer.Option(help="Of the data; by default several runs are ranked on what they held out."),
+        typer.Option(help="Of the data; by default what the runs held out, where there is some."),
     ] = None,
     starts: Annotated[
         Literal["episodes", "all"] | None,
@@ -116,10 +116,10 @@ def _print_runs(report: dict[str, Any]) -> None:
     runs = report["runs"]
     if "return" in runs[0]:
         _print_returns(runs)
-    if is_judged := "estimate" in runs[0]:
+    if "estimate" in runs[0]:
         print_ranking(runs)
     groups = [(_label(group["settings"]), group) for group in report["groups"]]
-    print_groups("Estimated value" if is_judged else "Return", groups)
+    print_groups("Return" if "return" in runs[0] else "Estimated value", groups)
 
 
 def _print_returns(runs: list[dict[str, Any]]) -> None:

@@ -46,7 +46,7 @@ class Dataset(ABC):
         """All rows, oldest first, in chunks of about `CHUNK_BYTES` that agree in their fields."""
 
     def damage(self) -> list[str] | None:
-        """One message for each file that fails its checksum. None if the format has none."""
+        """One message for each file that fails its checksum. None if no checksums are known."""
         return None
 
     def inferred_schema(self) -> dict[str, Any] | None:

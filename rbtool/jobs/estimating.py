@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from gymnasium import spaces
+
 from rbtool.agents.policy import Policy
 from rbtool.config.earlier_runs import saved_config
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import CONFIG_FILE
 from rbtool.data.metadata import Metadata
-from rbtool.data.spaces import unstacked
+from rbtool.data.spaces import describe_space, unstacked
 from rbtool.errors import InputError, require_count, require_number
 from rbtool.evaluation.judging.judge import Method, judge
 from rbtool.evaluation.judging.logged import Log, Starts
@@ -20,6 +22,7 @@ from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import is_path, open_source
 from rbtool.jobs.train_data import TrainingData
 from rbtool.training.task import find_spaces, has_masks
+from rbtool.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -60,19 +63,24 @@ class DataOptions:
 def estimate(
     runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions
 ) -> list[dict[str, Any]]:
-    """For each run: the `data`, the `part` of it that was used, and the `estimate`."""
-    data = TrainingData.read(_open(runs, policies, options), needs_rewards=True)
+    """For each run: the `data`, the `part` used, whether it was `trained_on`, the `estimate`."""
+    data = TrainingData.read(_open(runs, policies, options), needs_rewards=True, purpose="judging")
     for run, policy in zip(runs, policies, strict=True):
         _require_fit(run, policy, data)
+    _require_comparable(runs, policies)
     data.report_problems()
-    datasets, part = _choose_part(data, runs, policies, options.part)
+    datasets, part = _choose_part(data, policies, options.part)
+    was_seen = [_was_trained_on(policy, data, part) for policy in policies]
+    if any(was_seen):
+        logger.info(
+            "Judging on steps that were trained on can flatter a policy that has fitted their "
+            "noise. Other data avoids that, as does a run that has always had train.holdout=0.2."
+        )
     gamma = _common_gamma(policies) if options.gamma is None else options.gamma
 
     seed = options.seed or 0
-    log, named = (
-        Log(datasets, options.starts, gamma, seed),
-        dict(zip(map(str, runs), policies, strict=True)),
-    )
+    log = Log(datasets, options.starts, gamma, seed)
+    named = dict(zip(map(str, runs), policies, strict=True))
     with Progress("Judging", 1, "") as progress:
         estimates = judge(
             log,
@@ -81,20 +89,29 @@ def estimate(
             seed,
             lambda what, done, total: progress.update(done, what, total),
         )
-    return [{"data": data.summary.source, "part": part, "estimate": one} for one in estimates]
+    return [
+        {"data": data.summary.source, "part": part, "trained_on": seen, "estimate": one}
+        for seen, one in zip(was_seen, estimates, strict=True)
+    ]
 
 
 def _open(runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions) -> list[Dataset]:
-    """Without a schema of its own, a log is read as the first run read its own."""
-    folder = runs[0] if runs[0].is_dir() else runs[0].parent
-    config = saved_config(folder) if (folder / CONFIG_FILE).is_file() else {}
-    own, sources = _listed(config.get("data")), _listed(options.data)
+    """Without a schema of its own, a log is read as the runs read theirs."""
+    folders = (run if run.is_dir() else run.parent for run in runs)
+    configs = [saved_config(one) if (one / CONFIG_FILE).is_file() else {} for one in folders]
+    own, sources = _listed(configs[0].get("data")), _listed(options.data)
     if not sources:
         if len({str(policy.metadata.get("fingerprints")) for policy in policies}) > 1:
             raise InputError("The runs were trained on different data. Name one with --data PATH.")
         if not own:
             raise InputError(f"{runs[0]} names no data. Give some with --data PATH.")
-    schema = config.get("schema") if isinstance(config.get("schema"), dict) else None
+    schemas = [config["schema"] for config in configs if isinstance(config.get("schema"), dict)]
+    schema = schemas[0] if schemas else None
+    if options.schema is None and any(other != schema for other in schemas):
+        raise InputError(
+            "The runs read their data by different schemas. Name the one to judge them all by, "
+            "with --schema FILE."
+        )
     names = Metadata.of_names(policies[0].metadata)
     datasets = []
     for source in sources or own:
@@ -103,6 +120,12 @@ def _open(runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions
         dataset = open_source(
             source, chosen, allow_pickle=options.allow_pickle, table_schema=schema
         )
+        known, logged = names.observation_names or [], dataset.metadata.observation_names or []
+        if known and set(known) < set(logged):
+            logger.warning(
+                f"The policy does not observe {listed([n for n in logged if n not in known])}, so "
+                "judging does not either. If the logged controller did, the estimate may be wrong."
+            )
         datasets.append(with_names(dataset, names))
     return datasets
 
@@ -136,26 +159,41 @@ def _require_fit(run: Path, policy: Policy, data: TrainingData) -> None:
         raise InputError(f"{summary.source} has no action masks, which {owner} needs. Add them.")
 
 
+def _require_comparable(runs: Sequence[Path], policies: Sequence[Policy]) -> None:
+    """Bounds may differ, since continuous actions are judged in the log's own range."""
+    first = policies[0].action_space
+    for run, policy in zip(runs, policies, strict=True):
+        pair = first, policy.action_space
+        if pair[0] != pair[1] and any(isinstance(space, spaces.Discrete) for space in pair):
+            raise InputError(
+                f"{runs[0]} acts in {describe_space(pair[0])}, and {run} in "
+                f"{describe_space(pair[1])}. Judge them one at a time."
+            )
+
+
 def _choose_part(
-    data: TrainingData, runs: Sequence[Path], policies: Sequence[Policy], asked: str | None
+    data: TrainingData, policies: Sequence[Policy], asked: str | None
 ) -> tuple[Sequence[Dataset], str]:
-    facts = [policy.metadata for policy in policies]
-    is_theirs = all(one.get("fingerprints") == data.fingerprints for one in facts)
-    holdout = facts[0].get("holdout")
-    is_shared = is_theirs and holdout and all(one.get("holdout") == holdout for one in facts)
-    if asked == "holdout" and not is_shared:
+    holdout = policies[0].metadata.get("holdout")
+    is_shared = all(
+        policy.metadata.get("holdout") == holdout
+        and set(policy.metadata.get("fingerprints", ())) >= set(data.fingerprints)
+        for policy in policies
+    )
+    if holdout and is_shared and asked != "all":
+        return data.split(holdout["fraction"], holdout["by"]).held_out, "holdout"
+    if asked == "holdout":
         raise InputError(
             "--part holdout needs the data that the runs were trained on, all with the same "
             "train.holdout. Remove it."
         )
-    if holdout and is_shared and (asked or ("holdout" if len(runs) > 1 else "all")) == "holdout":
-        return data.split(holdout["fraction"], holdout["by"]).held_out, "holdout"
-    if is_theirs and len(runs) > 1 and asked is None:
-        logger.info(
-            "The runs are ranked on their own training data, which can favour one that has fitted "
-            "its noise. Train them all with train.holdout=0.2 to avoid that."
-        )
     return data.datasets, "all"
+
+
+def _was_trained_on(policy: Policy, data: TrainingData, part: str) -> bool:
+    if part == "holdout":
+        return bool(policy.metadata.get("holdout_was_seen"))
+    return not set(policy.metadata.get("fingerprints", ())).isdisjoint(data.fingerprints)
 
 
 def _common_gamma(policies: Sequence[Policy]) -> float:

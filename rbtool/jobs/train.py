@@ -141,6 +141,11 @@ class _Job:
             trainer.experience = self.online.start(recipe, agent, buffers[-1])
             stack.enter_context(trainer.experience.collector)
 
+        was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
+        if was_seen and not self.resuming:
+            logger.warning(
+                "The earlier run trained on the held-out steps, so they are no fair test."
+            )
         facts = {
             "agent": plan.name,
             "mode": config.mode,
@@ -153,6 +158,7 @@ class _Job:
             "data_return": data and data.summary.episodes.finished_returns(),
             "gamma": plan.gamma,
             "holdout": data and data.holdout,
+            "holdout_was_seen": was_seen,
             **_names(data, earlier),
             "fingerprints": data.fingerprints if data else [],
         }

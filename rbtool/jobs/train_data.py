@@ -1,7 +1,7 @@
 """The data of a training run: opened, summarised and checked."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -21,7 +21,7 @@ from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory
-from rbtool.training.task import require_trainable
+from rbtool.training.task import require_usable
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,13 @@ class TrainingData:
     """Its `fraction`, and `by` what it was split."""
 
     @classmethod
-    def read(cls, datasets: Sequence[Dataset], needs_rewards: bool) -> Self:
+    def read(
+        cls, datasets: Sequence[Dataset], needs_rewards: bool, purpose: str = "training"
+    ) -> Self:
         summaries, fingerprints = zip(*map(_examine, datasets), strict=True)
         summary = pooled(summaries)
         for one in summaries:
-            require_trainable(one, needs_rewards)
+            require_usable(one, needs_rewards, purpose)
             if describe_mismatch(one.metadata, summary.metadata):
                 raise InputError(f"{summary.source} record different spaces. Use data of one task.")
             if (differing := one.metadata.other_names_than(summary.metadata)) is not None:
@@ -59,7 +61,7 @@ class TrainingData:
         return cls(datasets, summaries, summary, list(fingerprints), summaries)
 
     def split(self, fraction: float, by: By | None) -> Self:
-        by = by or usual_split(self.summaries[0])
+        by = by or usual_split(self.summary)
         pairs = zip(self.datasets, self.summaries, strict=True)
         training, held_out = zip(
             *(hold_out(_parsed_once(one), summary, fraction, by) for one, summary in pairs),
@@ -72,6 +74,12 @@ class TrainingData:
             held_out=held_out,
             holdout={"fraction": fraction, "by": by},
         )
+
+    def holdout_was_seen(self, earlier: Mapping[str, Any]) -> bool:
+        """Whether an agent, whose run has these facts, has learned from the held-out steps."""
+        is_shared = not set(earlier["fingerprints"]).isdisjoint(self.fingerprints)
+        was_held = earlier.get("holdout") == self.holdout and not earlier.get("holdout_was_seen")
+        return bool(self.holdout) and is_shared and not was_held
 
     def report_problems(self) -> None:
         """Unseen actions are reported later, once the action space is settled."""

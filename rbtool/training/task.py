@@ -32,7 +32,7 @@ from rbtool.errors import InputError
 logger = logging.getLogger(__name__)
 
 
-def require_trainable(summary: Summary, needs_rewards: bool) -> None:
+def require_usable(summary: Summary, needs_rewards: bool, purpose: str) -> None:
     source = summary.source
     used = [OBSERVATION, ACTION, *[NEXT_OBSERVATION, REWARD, TERMINATED] * needs_rewards]
     unused = {
@@ -40,18 +40,19 @@ def require_trainable(summary: Summary, needs_rewards: bool) -> None:
     }
     for problem in summary.problems:
         if problem.severity == "error" and problem.field not in unused:
-            raise InputError(f"Cannot train on {source}: {problem.message}")
-    empty = f"{source} holds no transitions to train on. Collect some first."
+            raise InputError(f"{source} cannot be used for {purpose}: {problem.message}")
+    empty = f"{source} holds no transitions for {purpose}. Collect some first."
     if not summary.steps:
         raise InputError(empty)
     for root in used:
         fields = summary.fields_under(root)
         if not fields:
-            fix = "Add it" if root in (OBSERVATION, ACTION) else "Add it, or use agent=bc"
-            raise InputError(f"{source} has no '{dotted(root)}', which training needs. {fix}.")
+            suits_bc = purpose == "training" and root not in (OBSERVATION, ACTION)
+            fix = "Add it, or use agent=bc" if suits_bc else "Add it"
+            raise InputError(f"{source} has no '{dotted(root)}', which {purpose} needs. {fix}.")
         if root in (REWARD, TERMINATED) and any(math.prod(f.shape) != 1 for f in fields.values()):
             raise InputError(
-                f"'{dotted(root)}' in {source} has several values in a row, and training needs "
+                f"'{dotted(root)}' in {source} has several values in a row, and {purpose} needs "
                 "one step per row. Write steps to the buffer, not whole trajectories."
             )
     if needs_rewards and not summary.transitions:  # An absent field is the likelier cause.

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from gymnasium import spaces
 from pytest import approx
 
 import rbtool
@@ -36,7 +37,7 @@ def test_time_limits_do_not_make_a_policy_look_better(cli):
 @pytest.mark.slow
 @methods
 def test_values_and_verdicts_match_the_simulator(method, tmp_path):
-    gains, log = [0.5, -1.0], drift_log(episodes=400, length=10)
+    gains, log = [0.15, -1.0], drift_log(episodes=400, length=10)
     files = [linear_policy(tmp_path / str(gain), [gain], [0.0]) for gain in gains]
     runs = rbtool.evaluate(files, data=log, method=method)["runs"]
     logged = true_value(jittery)
@@ -54,7 +55,7 @@ def test_values_and_verdicts_match_the_simulator(method, tmp_path):
 def test_one_long_episode_is_resampled_in_blocks_of_time(tmp_path):
     policy, log = linear_policy(tmp_path / "p", [-1.0], [0.0]), drift_log(episodes=1, length=2000)
     estimate = rbtool.evaluate(policy, data=log)["estimate"]
-    assert (estimate["starts"], estimate["resampled"]) == ("all", "blocks of time")
+    assert (estimate["starts"], estimate["resampled"]) == ("all", "time")
     assert (estimate["method"], estimate["blocks"], estimate["verdict"]) == ("model", 80, "better")
     assert holds(estimate["data_value"], log["next"]["reward"].mean() / (1 - GAMMA))
 
@@ -103,6 +104,47 @@ def test_a_terminal_step_is_worth_its_reward_alone(method, tmp_path):
     assert runs[0]["estimate"]["data_value"]["value"] == approx(1, abs=0.05)
 
 
+@pytest.mark.slow
+def test_familiar_actions_that_lead_beyond_the_log_cannot_tell(tmp_path):
+    random = np.random.default_rng(0)
+    pushes = random.uniform(-1, 1, (100, 20)).astype(np.float32)
+    after = 0.1 * pushes.cumsum(axis=1)
+    before, pushes, after = (one.reshape(-1, 1) for one in (after - 0.1 * pushes, pushes, after))
+    is_last = (np.arange(2000) % 20 == 19)[:, None]
+    log = as_steps(before, pushes, after, after, np.zeros_like(is_last), is_last)
+    files = [linear_policy(tmp_path / str(push), [0.0], [push]) for push in (1.0, -0.1)]
+    runs = rbtool.evaluate(files, data=log, gamma=0.9)["runs"]
+    assert [run["estimate"]["warning_kinds"] for run in runs] == [["unseen_states"], []]
+    assert runs[0]["estimate"]["value"] > runs[1]["estimate"]["value"]
+    assert [run["rank"] for run in runs] == [2, 1]
+
+
+@pytest.mark.slow
+def test_short_episodes_that_may_terminate_do_not_lower_the_datas_value(tmp_path):
+    random = np.random.default_rng(0)
+    ends = random.random((4000, 5)) < 0.1
+    is_logged = ends.cumsum(axis=1) - ends == 0
+    terminated, truncated = (one[is_logged, None] for one in (ends, ~ends & (np.arange(5) == 4)))
+    seen = random.normal(size=(2, len(terminated), 1)).astype(np.float32)
+    actions = random.integers(2, size=len(terminated))
+    log = as_steps(seen[0], actions, np.ones_like(seen[0]), seen[1], terminated, truncated)
+    report = rbtool.evaluate(always(tmp_path / "p", 1), data=log, gamma=0.9, method="fqe")
+    assert report["estimate"]["data_value"]["value"] == approx(1 / (1 - 0.9 * 0.9), rel=0.04)
+    assert report["estimate"]["verdict"] == "cannot tell"
+
+
+@pytest.mark.slow
+def test_each_policy_acts_in_its_own_bounds(tmp_path):
+    bounds = {0.02: -5.0, 4.0: -0.1}
+    files = [
+        linear_policy(tmp_path / str(limit), [gain], [0.0], spaces.Box(-limit, limit, (1,)))
+        for limit, gain in bounds.items()
+    ]
+    runs = rbtool.evaluate(files, data=drift_log(episodes=400, length=10))["runs"]
+    truths = [true_value(lambda x, _, b=b: b * np.tanh(bounds[b] * x)) for b in bounds]
+    assert [run["estimate"]["value"] for run in runs] == approx(truths, abs=0.15)
+
+
 @hasty
 @methods
 def test_a_seed_repeats_an_estimate(method, tmp_path):
@@ -139,6 +181,7 @@ def test_bad_requests_are_refused(cli):
         "--starts all": "--starts is for judging on data",
         "--data d --gamma 1": "--gamma",
         "--data d --part holdout": "train.holdout",
+        "--data d --episodes 0": "--episodes",
         "--data few": "Judging needs 20 steps",
         "--data other": "the policy of r",
         "--data nowhere": "nowhere",

@@ -53,6 +53,31 @@ def test_a_holdout_that_makes_no_sense_is_refused(options, cause, cli):
     assert cause in cli.refused(f"train {options} out=r")
 
 
+def test_a_report_says_whether_the_judged_steps_were_trained_on(cli, hasty_judging):
+    rbtool.load_dataset(drift_log()).dumps("d")
+    training = f"train data=d agent=bc {SIZES} train.steps=2"
+    cli.ok(f"{training} out=whole")
+    cli.ok(f"{training} train.holdout=0.2 out=held")
+    assert "no fair test" in cli.ok(f"{training} train.holdout=0.2 init_from=whole out=late").err
+    for arguments, expected in {
+        "whole": ("all", True),
+        "held": ("holdout", False),
+        "held --part all": ("all", True),
+        "late": ("holdout", True),
+    }.items():
+        report = cli.json(f"evaluate {arguments} --data d --gamma 0")
+        assert (report["part"], report["trained_on"]) == expected
+    assert "--episodes needs an environment" in cli.refused("evaluate held --data d --episodes 2")
+
+
+def test_runs_with_different_rewards_need_one_schema_to_be_ranked(cli):
+    write_log(episodes=30, length=4)
+    for name, reward in (("a", "reward"), ("b", "-reward")):
+        Path(f"{name}.yaml").write_text(f"reward: '{reward}'")
+        cli.ok(f"train data=log.csv schema={name}.yaml {SIZES} train.steps=2 out={name}")
+    assert "different schemas" in cli.refused("evaluate a b --data log.csv")
+
+
 def test_a_sweep_without_an_environment_is_ranked_on_what_it_held_out(cli, hasty_judging):
     rbtool.load_dataset(drift_log()).dumps("d")
     cli.ok(f"train -m seed=0,1 data=d agent=bc {SIZES} train.steps=2 train.holdout=0.2 out=s")
@@ -60,5 +85,5 @@ def test_a_sweep_without_an_environment_is_ranked_on_what_it_held_out(cli, hasty
     assert {(run["part"], run["estimate"]["steps"]) for run in report["runs"]} == {("holdout", 400)}
     ranked = sorted(report["runs"], key=lambda run: run["rank"])
     assert ranked[0]["estimate"]["value"] > ranked[1]["estimate"]["value"]
-    assert report["groups"][0]["n"] == 2
+    assert (report["groups"][0]["n"], report["groups"][0]["measure"]) == (2, "estimate")
     assert "ranked on 400 held-out steps" in cli.ok("evaluate s --gamma 0").out

@@ -25,6 +25,8 @@ class Values(NamedTuple):
     policy_error: float = 0.0
     """What is known of an error that the members share, which their spread cannot show."""
     data_error: float = 0.0
+    outside_share: float | None = None
+    """Of the policy's discounted time, that spent beyond the logged states. None if unknown."""
 
 
 @dataclass(frozen=True)

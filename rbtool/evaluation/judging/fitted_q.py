@@ -43,6 +43,8 @@ class Fit(NamedTuple):
     values: Array
     """Each member's mean over the start states."""
     converged: bool
+    error: float = 0.0
+    """How far the members moved together while they settled."""
 
 
 def round_length(gamma: float) -> int:
@@ -63,12 +65,25 @@ def fit(problem: Problem, seed: int, on_round: Callable[[int, int], None]) -> Fi
         history.append(fitting.round(LEARNING_RATE, LEARNING_RATE))
         converged = len(history) >= FEWEST_ROUNDS and _is_steady(history, 0.005 * fitting.scale)
         on_round(len(history), max(FEWEST_ROUNDS, len(history) + (not converged)) + SETTLING_ROUNDS)
+    unsettled = np.mean(history[-_WINDOW:])
     # A falling rate takes the noise of the steps out of the values.
     rates, total = np.linspace(1, 0.02, SETTLING_ROUNDS + 1), len(history) + SETTLING_ROUNDS
     for number in range(SETTLING_ROUNDS):
         history.append(fitting.round(*LEARNING_RATE * rates[number : number + 2]))
         on_round(len(history), total)
-    return Fit(history[-1], converged)
+    values = history[-1]
+    converged = converged and not _has_run_away(problem, values)
+    return Fit(values, converged, float(abs(values.mean() - unsettled)))
+
+
+def _has_run_away(problem: Problem, values: Array) -> bool:
+    """Whether a member rests on a limit that only an unbroken run of a rare reward could reach."""
+    tolerance = 1e-5 * (problem.possible[1] - problem.possible[0])
+    return any(
+        (np.abs(values - limit) <= tolerance).any()
+        and (problem.reward == end).float().mean() < 0.01
+        for limit, end in zip(problem.possible, problem.reward.aminmax(), strict=True)
+    )
 
 
 def _is_steady(history: list[Array], negligible: float) -> bool:

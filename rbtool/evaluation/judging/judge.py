@@ -12,7 +12,7 @@ from rbtool.agents.policy import Policy
 from rbtool.analysis.determinism import are_determined
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.evaluation.judging.estimator import MEMBERS, OnProgress
+from rbtool.evaluation.judging.estimator import MEMBERS, OnProgress, Values
 from rbtool.evaluation.judging.logged import Choices, Log
 from rbtool.evaluation.judging.model_estimator import ModelEstimator, why_no_model
 from rbtool.evaluation.judging.q_estimator import QEstimator
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 Method: TypeAlias = Literal["model", "fqe"]
 
 LEVEL = 0.95
-MOST_UNSUPPORTED = 0.1
+MOST_UNSUPPORTED, MOST_OUTSIDE = 0.1, 0.05
 FEWEST_RESAMPLED = 8
 _POOR_MODEL = "a learned simulator does not reproduce the log's own returns"
 
@@ -41,20 +41,9 @@ def judge(
         unsupported = unsupported_share(choices, torch.Generator().manual_seed(seed))
         if is_determined is None:
             is_determined = _is_determined(log, policy, choices)
-        doubts = {
-            f"The policy's actions leave the data: in about {unsupported:.0%} of the logged "
-            "states, nothing like them was tried.": unsupported > MOST_UNSUPPORTED,
-            "The log's actions never vary for a given state, so it does not show what other "
-            "actions would do.": is_determined,
-            f"The data is only {log.blocks} episodes or stretches of time, too few to say how "
-            "another such log would differ.": log.blocks < FEWEST_RESAMPLED,
-            "The estimate has not converged: it was still moving when fitting stopped.": (
-                not values.converged
-            ),
-            f"The estimate is unreliable: {_POOR_MODEL}. Try --method fqe.": is_poor,
-        }
-        warnings = [message for message, holds in doubts.items() if holds]
-        improvement = _interval(values.policy - values.data, values.policy_error)
+        warnings = _doubts(log, values, unsupported, is_determined, is_poor)
+        known_error = max(values.policy_error, values.data_error)
+        improvement = _interval(values.policy - values.data, known_error)
         estimates.append(
             {
                 **_interval(values.policy, values.policy_error, log.possible),
@@ -63,17 +52,51 @@ def judge(
                 "improvement": improvement,
                 "verdict": "cannot tell" if warnings else _verdict(improvement, values.policy),
                 "converged": values.converged,
-                "warnings": warnings,
+                "warnings": list(warnings.values()),
+                "warning_kinds": list(warnings),
                 "method": estimator.method,
                 "level": LEVEL,
                 "unsupported_share": unsupported,
+                "outside_share": values.outside_share,
                 "starts": log.starts,
-                "resampled": "episodes" if log.blocks == log.episodes else "blocks of time",
+                "resampled": "episodes" if log.blocks == log.episodes else "time",
                 "blocks": log.blocks,
                 "steps": log.steps,
             }
         )
     return estimates
+
+
+def _doubts(
+    log: Log, values: Values, unsupported: float, is_determined: bool, is_poor: bool
+) -> dict[str, str]:
+    """Each reason to give no verdict, by its kind."""
+    doubts = {}
+    if unsupported > MOST_UNSUPPORTED:
+        doubts["unsupported_actions"] = (
+            f"The policy's actions leave the data: in about {unsupported:.0%} of the logged "
+            "states, nothing like them was tried."
+        )
+    if (values.outside_share or 0) > MOST_OUTSIDE:
+        doubts["unseen_states"] = (
+            f"The policy's actions lead out of the data: about {values.outside_share:.0%} of its "
+            "time would be spent beyond the logged range of the observations."
+        )
+    if is_determined:
+        doubts["determined_actions"] = (
+            "The log's actions never vary for a given state, so it does not show what other "
+            "actions would do."
+        )
+    if log.blocks < FEWEST_RESAMPLED:
+        doubts["few_episodes"] = (
+            f"The data has too few episodes or blocks of time, {log.blocks}, to say how another "
+            "such log would differ."
+        )
+    if not values.converged:
+        doubts["not_converged"] = "The estimate has not converged: fitting reached its limit first."
+    if is_poor:
+        doubts["poor_model"] = f"The estimate is unreliable: {_POOR_MODEL}. Try --method fqe."
+    return doubts
 
 
 def _choose(

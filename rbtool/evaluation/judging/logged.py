@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from rbtool.agents.policy import Policy
-from rbtool.analysis.walking import walk
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.spaces import leaf_spaces
@@ -26,53 +26,18 @@ from rbtool.data.steps import (
     Array,
     Key,
     concatenate,
+    is_under,
 )
 from rbtool.errors import InputError
 from rbtool.evaluation.judging.estimator import MEMBERS
+from rbtool.evaluation.judging.layout import FEWEST_BLOCKS, Layout
 
 Starts: TypeAlias = Literal["episodes", "all"]
 
 MOST_ROWS = 300_000
 """More add time and memory, and little that the small critics could use."""
-FEWEST_BLOCKS, FEWEST_TRANSITIONS = 40, 20
-
-
-@dataclass(frozen=True)
-class Layout:
-    """For each row of some datasets, counted through: its episode, and its neighbours in it."""
-
-    episode: Array
-    position: Array
-    previous: Array
-    """Itself at an episode's start. Likewise `following`, at its end."""
-    following: Array
-
-    @classmethod
-    def of(cls, datasets: Sequence[Dataset]) -> Self:
-        episodes, positions, known = [], [], 0
-        for dataset in datasets:
-            first = known
-            for chunk in walk(dataset):
-                assert chunk.links is not None
-                episodes.append(first + chunk.links.episodes)
-                positions.append(chunk.links.positions)
-                known = max(known, int(episodes[-1].max()) + 1)
-        episode, position = np.concatenate(episodes), np.concatenate(positions)
-        order = np.argsort(episode, kind="stable")
-        earlier, later = (rows[position[order[1:]] > 0] for rows in (order[:-1], order[1:]))
-        previous, following = np.arange(len(order)), np.arange(len(order))
-        previous[later], following[earlier] = earlier, later
-        return cls(episode, position, previous, following)
-
-    def blocks(self, horizon: float) -> Array:
-        """What is resampled as one: an episode, or a stretch of one where they are few and long."""
-        length = max(horizon, len(self.episode) / (2 * FEWEST_BLOCKS))
-        pieces = np.maximum(1, np.bincount(self.episode) // length).astype(np.int64)
-        if len(pieces) >= FEWEST_BLOCKS and pieces.max() <= 4:
-            return self.episode
-        shares = self.position / np.bincount(self.episode)[self.episode]
-        firsts = np.cumsum(pieces) - pieces
-        return firsts[self.episode] + (shares * pieces[self.episode]).astype(np.int64)
+FEWEST_TRANSITIONS = 20
+_USED = (OBSERVATION, ACTION, ACTION_MASK, ("next",))
 
 
 @dataclass(frozen=True)
@@ -81,7 +46,7 @@ class Choices:
 
     state: Tensor
     logged: Tensor
-    """One-hot, or in [-1, 1]. Likewise `chosen`."""
+    """As `Log.action_features` gives them. Likewise `chosen`."""
     chosen: Tensor
 
 
@@ -115,6 +80,8 @@ class Log:
                 f"Judging needs {FEWEST_TRANSITIONS} steps that are terminal or are followed by "
                 f"another, and the data has {known}. Give more data."
             )
+        actions = self._tensor(ACTION, self.rows).reshape(len(self.rows), -1).double()
+        self._action_range = actions.aminmax(dim=0)
         self.can_end = not self.continues.all()
         # The Bayesian bootstrap, in which no resample loses a rare stretch altogether.
         draws = np.random.default_rng(seed).exponential(size=(MEMBERS, self.blocks))
@@ -130,6 +97,12 @@ class Log:
     def resampled(self, rows: Array) -> Tensor:
         """[MEMBERS, rows] weights."""
         return self._resamples[:, self.block[rows]]
+
+    def eras(self, rows: Array) -> Tensor:
+        """When rows were logged, as two features. One dwells on the start, where a learner changes
+        fastest."""
+        share = torch.from_numpy(rows / self.steps).float()
+        return torch.stack([2 * share - 1, (share + 0.01).log() + 1], dim=-1)
 
     def opening_returns(self) -> tuple[int, Array]:
         """A number of steps that the log has after most starts, and their discounted rewards.
@@ -155,8 +128,17 @@ class Log:
         leaves = self._leaves(policy, rows, successors)
         return torch.cat([leaf.reshape(len(rows), -1).double() for leaf in leaves], dim=1)
 
+    def action_features(self, policy: Policy, actions: Tensor) -> Tensor:
+        """One-hot, or with the logged range as [-1, 1]: the same scale for any policy's bounds."""
+        if isinstance(policy.action_space, spaces.Discrete):
+            return policy.actions.as_features(actions)
+        low, high = self._action_range
+        centre, radius = (high + low) / 2, (high - low) / 2
+        radius = radius.where(radius > 0, 1e-3 * (1 + centre.abs()))
+        return ((actions.reshape(len(actions), -1) - centre) / radius).clamp(-3, 3).float()
+
     def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
-        """With `successors`, a last step's own action stands in for the one after it."""
+        """With `successors`, `logged` means something only where `has_next_action`."""
         row_bytes = 4 * max(policy.encoder.size, *policy.hidden_sizes)
         parts = np.array_split(rows, math.ceil(len(rows) / rows_per_chunk(row_bytes)))
         found = [self._choices(policy, part, successors) for part in parts]
@@ -174,7 +156,8 @@ class Log:
         )
         chosen = policy.act(leaves, None if mask is None else mask != 0)
         logged = self._tensor(ACTION, self.layout.following[rows] if successors else rows)
-        return policy.features(leaves), *map(policy.actions.as_features, (logged, chosen))
+        actions = (self.action_features(policy, one) for one in (logged, chosen))
+        return policy.features(leaves), *actions
 
     def _leaves(self, policy: Policy, rows: Array, successors: bool) -> Iterator[Tensor]:
         history = [rows]
@@ -193,7 +176,11 @@ def _columns(datasets: Sequence[Dataset]) -> dict[Key, Array]:
     """A saved buffer's stay on disk."""
     if len(datasets) == 1 and isinstance(datasets[0], SavedBuffer):
         return {k: v for k, v in datasets[0].columns.items() if isinstance(v, np.ndarray)}
-    chunks = [chunk for dataset in datasets for chunk in dataset.chunks()]
+    chunks = [
+        {key: chunk[key] for key in chunk if any(is_under(key, root) for root in _USED)}
+        for dataset in datasets
+        for chunk in dataset.chunks()
+    ]
     for chunk in chunks:
         chunk.setdefault(MISSING, np.zeros_like(chunk[TERMINATED]))
     shared = [key for key in chunks[0] if all(key in chunk for chunk in chunks)]

@@ -1,12 +1,11 @@
-"""Where the data is thin, and whether a policy's actions stay among those that it holds."""
+"""Whether a policy's actions stay among those that the log holds."""
 
 import torch
-from torch import Tensor
 
 from rbtool.evaluation.judging.estimator import Scaling
 from rbtool.evaluation.judging.logged import Choices
 
-_QUERIES, _REFERENCES, _NEIGHBOURS, _ANCHORS = 2000, 30_000, 32, 1000
+_QUERIES, _REFERENCES, _NEIGHBOURS = 2000, 30_000, 32
 
 
 def unsupported_share(choices: Choices, generator: torch.Generator) -> float:
@@ -27,21 +26,3 @@ def unsupported_share(choices: Choices, generator: torch.Generator) -> float:
     # One-hot actions are 0 or 1 apart. Others are in [-1, 1], where a hair's breadth is no matter.
     limit = own.quantile(0.95).clamp(0.5 * logged.std(dim=0).max().clamp(max=0.2).item(), 0.99)
     return max(0.0, ((theirs > limit).float().mean() - (own > limit).float().mean()).item())
-
-
-def rarity(states: Tensor, generator: torch.Generator) -> Tensor:
-    """Weights that give thinly logged states more of a critic's attention. Their mean is 1.
-
-    A log is mostly of where its controller settles, and another policy may be elsewhere.
-    """
-    anchors = states[torch.randperm(len(states), generator=generator)[:_ANCHORS]]
-    count = min(5, len(anchors))
-    parts = (torch.cdist(part, anchors).topk(count, largest=False) for part in states.split(4096))
-    distances = torch.cat([part.values.mean(dim=1) for part in parts])
-    relative = (distances / distances.mean().clamp(min=1e-3)).clamp(0.05, 10)
-    return relative / relative.mean()
-
-
-def closeness(logged: Tensor, chosen: Tensor) -> Tensor:
-    """Weights that favour steps whose action is near the policy's. Both are standardised."""
-    return (-(logged - chosen).square().mean(dim=1) / 2).exp() + 0.02

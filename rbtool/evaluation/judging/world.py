@@ -25,6 +25,8 @@ class Experience:
     state: Tensor
     action: Tensor
     """One-hot, or in [-1, 1]."""
+    era: Tensor
+    """When the step was logged. The controller may have changed, as in a learner's replay."""
     outcome: Tensor
     """The change of state, and then the reward."""
     terminal: Tensor
@@ -52,9 +54,9 @@ class World:
         drawn = torch.addcmul(mean, log_std.exp(), self.surprises[:, draws])
         return drawn[..., :-1], mean[..., -1], logit.sigmoid()
 
-    def act(self, state: Tensor, generator: torch.Generator) -> Tensor:
+    def act(self, state: Tensor, era: Tensor, generator: torch.Generator) -> Tensor:
         """As the logged controller would."""
-        outputs = _forward(self.controller, state)
+        outputs = _forward(self.controller, torch.cat([state, era], dim=2))
         if self.is_discrete:
             return functional.one_hot(_pick(outputs, generator), outputs.shape[2]).float()
         logits, means, log_stds = _mixture(outputs)
@@ -70,7 +72,7 @@ def learn(steps: Experience, seed: int, on_updates: Callable[[int, int], None]) 
     width = 64 if states <= 8 else 128
     dynamics = _layers([states + actions, width, width, 2 * states + 3], generator)
     choices = actions if steps.is_discrete else _COMPONENTS * (1 + 2 * actions)
-    controller = _layers([states, width, width, choices], generator)
+    controller = _layers([states + steps.era.shape[1], width, width, choices], generator)
     decay = min(1.0, _PRIOR_ROWS / len(steps.state))
     optimizers = [
         torch.optim.AdamW(layers, weight_decay=decay, fused=True)
@@ -109,7 +111,8 @@ def _dynamics_loss(layers: list[Tensor], steps: Experience, rows: Tensor) -> Ten
 
 
 def _controller_loss(layers: list[Tensor], steps: Experience, rows: Tensor) -> Tensor:
-    outputs, action = _forward(layers, steps.state[rows]), steps.action[rows]
+    inputs = torch.cat([steps.state[rows], steps.era[rows]], dim=2)
+    outputs, action = _forward(layers, inputs), steps.action[rows]
     if steps.is_discrete:
         return -(outputs.log_softmax(dim=2) * action).sum(dim=2).mean()
     logits, means, log_stds = _mixture(outputs)
