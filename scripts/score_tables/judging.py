@@ -11,6 +11,7 @@ from scripts.benchmarks.report import table
 from scripts.score_tables.runs import Runs
 
 GAMMA, STEPS, EPISODES = 0.99, 1000, 400
+METHODS = {"": [], ", `fqe`": ["--method", "fqe"]}
 # Small networks of several agents, stopped after so many updates.
 POLICIES = {
     "CartPole-v1": {"cql": (1, 30, 100, 1000), "bc": (5, 30, 500), "dqn": (100, 400, 1000, 2000)},
@@ -24,7 +25,7 @@ POLICIES = {
 
 
 def judging(runs: Runs, datasets: Path) -> str:
-    columns, details = [], []
+    columns, details = {}, []
     for env, agents in POLICIES.items():
         file = datasets / "d3rlpy" / f"{env.lower().removesuffix('-v1')}_v1.1.0.h5"
         line = f"train --data {shlex.quote(str(file))} env.id={env} train.eval_every=0"
@@ -36,17 +37,19 @@ def judging(runs: Runs, datasets: Path) -> str:
             for updates in lengths
         }
         truths = [float(runs.kept(f"truth {run}", _truth, run, env)) for run in trained.values()]
-        report = json.loads(runs.output("evaluate", *trained.values(), "--data", file, "--json"))
-        estimates = [run["estimate"] for run in report["runs"]]
         logged = float(runs.kept(f"logged {file}", _logged_value, file))
-        columns.append(_figures(np.array(truths), estimates, logged))
-        for name, truth, one in zip(trained, truths, estimates, strict=True):
-            interval = f"{one['value']:.0f} ({one['low']:.0f} to {one['high']:.0f})"
-            verdict = one["verdict"] + ", warned" * bool(one["warnings"])
-            details.append([env, name, f"{truth:.0f}", interval, verdict])
-    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
-    header = ["Task", "Agent and updates", "Truth", "Estimate", "Verdict"]
-    return f"{table(['', *POLICIES], rows)}\n\n{table(header, details)}"
+        for method, options in METHODS.items():
+            printed = runs.output("evaluate", *trained.values(), "--data", file, "--json", *options)
+            estimates = [run["estimate"] for run in json.loads(printed)["runs"]]
+            columns[f"{env}{method}"] = _figures(np.array(truths), estimates, logged)
+            for name, truth, one in zip(trained, truths, estimates, strict=True):
+                interval = f"{one['value']:.0f} ({one['low']:.0f} to {one['high']:.0f})"
+                verdict = ", ".join([one["verdict"], *one["warning_kinds"]])
+                details.append([env, one["method"], name, f"{truth:.0f}", interval, verdict])
+    names = next(iter(columns.values()))
+    rows = [[name, *(column[name] for column in columns.values())] for name in names]
+    header = ["Task", "Method", "Agent and updates", "Truth", "Estimate", "Verdict"]
+    return f"{table(['', *columns], rows)}\n\n{table(header, details)}"
 
 
 def _figures(truths: np.ndarray, estimates: list[dict], logged: float) -> dict[str, str]:

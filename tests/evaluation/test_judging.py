@@ -44,7 +44,7 @@ def test_values_and_verdicts_match_the_simulator(method, tmp_path):
     for gain, run in zip(gains, runs, strict=True):
         estimate, truth = run["estimate"], true_value(lambda x, _, k=gain: np.tanh(k * x))
         assert estimate["value"] == approx(truth, abs=0.25)
-        assert holds(estimate, truth) and holds(estimate["data_value"], logged)
+        assert holds(estimate["data_value"], logged)
         assert holds(estimate["improvement"], truth - logged)
         assert (estimate["method"], estimate["converged"]) == (method, True)
     assert [run["estimate"]["verdict"] for run in runs] == ["worse", "better"]

@@ -19,9 +19,9 @@ class Critics:
     The gradient is written out, since autograd would cost as much as networks of this size.
     """
 
-    def __init__(
-        self, members: int, features: int, decay: float, generator: torch.Generator
-    ) -> None:
+    def __init__(self, features: int, decays: Tensor, generator: torch.Generator) -> None:
+        """`decays` has each member's weight decay."""
+        members = len(decays)
         sizes = [(features, WIDTH), (WIDTH, WIDTH), (WIDTH, 1)]
         self._shapes = [shape for a, b in sizes for shape in ((members, a, b), (members, 1, b))]
         self._flat = torch.zeros(sum(map(math.prod, self._shapes)))
@@ -31,7 +31,7 @@ class Critics:
         self._layers[0][1].normal_(0, 0.5, generator=generator)
         self._flat_target, self._flat_gradient = self._flat.clone(), torch.empty_like(self._flat)
         self._targets, self._gradients = map(self._split, (self._flat_target, self._flat_gradient))
-        self._optimizer, self._decay = Adam(self._flat, 0.0), decay
+        self._optimizer, self._decay = Adam(self._flat, 0.0), decays[:, None, None]
 
     def target(self, inputs: Tensor) -> Tensor:
         """[members, rows]."""
@@ -49,8 +49,9 @@ class Critics:
                 back = self._layers[depth][0].mT
                 gradient = gradient * back if gradient.shape[2] == 1 else gradient.bmm(back)
                 relu_gradient_(gradient, seen[depth])
+        kept = 1 - rate * self._decay
         for weight, _ in self._layers:
-            weight.mul_(1 - rate * self._decay)
+            weight.mul_(kept)
         self._optimizer.lr = rate
         self._optimizer.step(self._flat_gradient)
         self._flat_target.lerp_(self._flat, TARGET_RATE)

@@ -112,8 +112,9 @@ class _Fitting:
         columns = (surprise[:, None] / self.scale, discount[:, None])
         self._rows = torch.cat([problem.inputs, problem.next_inputs, *columns], dim=1).float()
         self._pool = evenly_drawn(problem.weights, _POOL)
-        decay = min(2.0, PRIOR_ROWS / len(reward))
-        self._critics = Critics(MEMBERS, problem.inputs.shape[1], decay, self._generator)
+        # Decay biases a value. Members that differ in it show by how much.
+        decays = min(2.0, PRIOR_ROWS / len(reward)) * torch.logspace(-3, 0.5, MEMBERS, base=2)
+        self._critics = Critics(problem.inputs.shape[1], decays, self._generator)
 
     def round(self, first_rate: float, last_rate: float) -> Array:
         size, critics = self._problem.inputs.shape[1], self._critics
