@@ -1,10 +1,10 @@
 """Estimates from data, and their verdicts, in the terminal."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rbtool.cli.display import print_facts, print_table, print_wrapped
-from rbtool.wording import number
 
 _METHODS = {"model": "simulators learned from the data", "fqe": "fitted Q evaluation"}
 _VERDICTS = {
@@ -29,7 +29,7 @@ def print_estimate(report: Mapping[str, Any]) -> None:
     for warning in estimate["warnings"]:
         print_wrapped(warning)
     is_close = estimate["verdict"] == "cannot tell" and not estimate["warnings"]
-    reason = " The improvement's interval includes 0." * is_close
+    reason = " The improvement's interval includes 0, and more data would narrow it." * is_close
     print_wrapped(f"Verdict: {_VERDICTS[estimate['verdict']]}{reason}")
 
 
@@ -65,7 +65,10 @@ def _method(estimate: Mapping[str, Any]) -> str:
 
 
 def _interval(figures: Mapping[str, float]) -> str:
-    value, low, high = (number(figures[name]) for name in ("value", "low", "high"))
+    # The digits end where the interval makes them meaningless.
+    width = figures["high"] - figures["low"]
+    places = max(0, 1 - math.floor(math.log10(width))) if width > 0 else 2
+    value, low, high = (f"{figures[name]:z,.{places}f}" for name in ("value", "low", "high"))
     return f"{value} ({low} to {high})"
 
 
@@ -79,4 +82,9 @@ def _print_meaning(estimate: Mapping[str, Any]) -> None:
         f"fitting anew on resamples of the {estimate['blocks']:,} {blocks}. It "
         "covers the luck of the data and of the fit, but not what the log leaves out."
     )
+    if estimate["method"] == "fqe":
+        print_wrapped(
+            "Fitted Q evaluation cannot see whether a policy leads beyond the logged states. If "
+            "it does, its value may be far off."
+        )
     print()

@@ -118,6 +118,8 @@ def _print_runs(report: dict[str, Any]) -> None:
         _print_returns(runs)
     if "estimate" in runs[0]:
         print_ranking(runs)
+    if "return" not in runs[0] and len(report["groups"]) == len(runs):
+        return
     groups = [(_label(group["settings"]), group) for group in report["groups"]]
     print_groups("Return" if "return" in runs[0] else "Estimated value", groups)
 

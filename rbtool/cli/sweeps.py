@@ -26,6 +26,7 @@ from rbtool.jobs.outputs import output_folder
 from rbtool.wording import counted, number
 
 _SCORES = {"collect": "Data's return", "train": "Final policy's return"}
+_SWEEPERS_RESULT = "optimization_results.yaml"
 
 
 class Outcome(NamedTuple):
@@ -71,6 +72,8 @@ def _folders(command: str, overrides: Sequence[str]) -> Iterator[tuple[Path, Pat
         try:
             yield out, scratch
         finally:
+            for verdict in scratch.glob(_SWEEPERS_RESULT):
+                verdict.replace(out / verdict.name)
             if not (scratch / ".submitit").exists():  # Or it has the jobs' only logs.
                 shutil.rmtree(scratch, ignore_errors=True)
             with suppress(OSError):
@@ -145,6 +148,9 @@ def _print_results(command: str, records: Sequence[Mapping[str, Any]]) -> None:
         for record, own in zip(records, settings, strict=True)
     ]
     print_table([("Folder", "Settings", "Status", _SCORES[command]), *rows], right_from=3)
+    done = [record for record in records if record["status"] == "done"]
+    if command == "train" and done and all(record["score"] is None for record in done):
+        print(f"To rank them on their data: rbtool evaluate {Path(done[0]['out']).parent}")
 
     scores: dict[tuple[str, ...], list[float]] = {}
     for record, own in zip(records, settings, strict=True):

@@ -61,6 +61,13 @@ def interface(policy: Policy) -> dict[str, Any]:
     }
 
 
+def is_blurred_by_float32(policy: Policy) -> bool:
+    """Whether rounding a wider input moves it by over a hundredth of its deviation."""
+    mean, scale = policy.encoder.mean, policy.encoder.scale
+    rounding = mean.abs() * torch.finfo(torch.float32).eps
+    return mean.dtype != torch.float32 and bool((rounding > 0.01 * scale).any())
+
+
 def to_torch_export(policy: Policy) -> bytes:
     content = io.BytesIO()
     metadata = {METADATA_FILE: json.dumps(interface(policy))}

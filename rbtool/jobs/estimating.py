@@ -150,9 +150,12 @@ def _require_fit(run: Path, policy: Policy, data: TrainingData) -> None:
     own.observation_space = unstacked(seen) if policy.frame_stack else seen
     own.action_space = policy.action_space
     if differing := own.other_names_than(summary.metadata):
+        logged, known = (
+            one.names()[differing.replace(" ", "_")] for one in (summary.metadata, own)
+        )
         raise InputError(
-            f"{summary.source} has other {differing} than {owner}. Give a --schema that lists "
-            "the policy's."
+            f"{summary.source} has the {differing} {listed(logged or [], 20)}, and {owner} has "
+            f"{listed(known or [], 20)}. Give a --schema that lists the policy's."
         )
     find_spaces(replace(summary, metadata=own), None, owner)
     if policy.takes_mask and not has_masks(summary, policy.action_space, needs_successors=True):
@@ -190,10 +193,11 @@ def _choose_part(
     return data.datasets, "all"
 
 
-def _was_trained_on(policy: Policy, data: TrainingData, part: str) -> bool:
+def _was_trained_on(policy: Policy, data: TrainingData, part: str) -> bool | None:
+    """None is unknown, since other data may hold some of the same steps."""
     if part == "holdout":
         return bool(policy.metadata.get("holdout_was_seen"))
-    return not set(policy.metadata.get("fingerprints", ())).isdisjoint(data.fingerprints)
+    return not set(policy.metadata.get("fingerprints", ())).isdisjoint(data.fingerprints) or None
 
 
 def _common_gamma(policies: Sequence[Policy]) -> float:

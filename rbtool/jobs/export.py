@@ -1,13 +1,16 @@
 """Writing a trained policy as a program that runs without rbtool."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from rbtool.agents.policy_file import Which, load_policy
 from rbtool.data.files import make_folder, replace_file
-from rbtool.errors import InputError
-from rbtool.evaluation.export import interface, to_onnx, to_torch_export
+from rbtool.errors import InputError, JobError
+from rbtool.evaluation.export import interface, is_blurred_by_float32, to_onnx, to_torch_export
+
+logger = logging.getLogger(__name__)
 
 _FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}
 
@@ -35,6 +38,14 @@ def export(
     policy = load_policy(run, checkpoint)
     content = encode(policy)
     make_folder(file.parent)
-    replace_file(file, content)
+    try:
+        replace_file(file, content)
+    except OSError as error:
+        raise JobError(f"Cannot write {file}: {error.strerror}. Use another folder.") from error
+    if is_blurred_by_float32(policy):
+        logger.warning(
+            "An observation varies too little for its size to survive float32, so the program's "
+            "actions will differ from the policy's. Subtract that column's offset, and train again."
+        )
     source = {"run": os.fspath(run), "checkpoint": policy.metadata.get("checkpoint", "final")}
     return {"path": str(file), "format": format, **source, **interface(policy)}

@@ -114,6 +114,13 @@ def test_columns_and_labels_travel_with_the_policy(cli):
     assert json.loads(metadata["action_labels"]) == ["high", "idle"]
 
 
+def test_an_input_that_float32_would_blur_is_reported(tmp_path, caplog):
+    policy = rbtool.Policy.for_task(make_task(VECTOR, WIDE), [8])
+    policy.encoder.mean[0] = 1e9
+    exported(policy, tmp_path, "p.pt2")
+    assert "survive float32" in caplog.text
+
+
 def test_a_file_is_replaced_only_when_asked(cli):
     cli.ok("collect collector.total_frames=50 out=d")
     cli.ok(f"train data=d {SMALL} train.steps=2 out=r")

@@ -120,6 +120,21 @@ def test_familiar_actions_that_lead_beyond_the_log_cannot_tell(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_flag_that_the_action_switches_is_simulated(tmp_path):
+    random = np.random.default_rng(0)
+    actions = random.integers(2, size=4000)
+    flags = [0]
+    for action, luck in zip(actions, random.random(4000), strict=True):
+        flags.append(action if luck < 0.3 else flags[-1])
+    seen, ends = np.array(flags, np.float32)[:, None], np.zeros((4000, 1), bool)
+    log = as_steps(seen[:-1], actions, seen[:-1], seen[1:], ends, ends)
+    estimate = rbtool.evaluate(always(tmp_path / "p", 1), data=log)["estimate"]
+    truth = 1 / (1 - GAMMA) - (1 - seen.mean()) / (1 - 0.7 * GAMMA)
+    assert (estimate["method"], estimate["verdict"]) == ("model", "better")
+    assert estimate["value"] == approx(truth, rel=0.03)
+
+
+@pytest.mark.slow
 def test_short_episodes_that_may_terminate_do_not_lower_the_datas_value(tmp_path):
     random = np.random.default_rng(0)
     ends = random.random((4000, 5)) < 0.1

@@ -80,7 +80,9 @@ def test_runs_with_different_rewards_need_one_schema_to_be_ranked(cli):
 
 def test_a_sweep_without_an_environment_is_ranked_on_what_it_held_out(cli, hasty_judging):
     rbtool.load_dataset(drift_log()).dumps("d")
-    cli.ok(f"train -m seed=0,1 data=d agent=bc {SIZES} train.steps=2 train.holdout=0.2 out=s")
+    options = f"data=d agent=bc {SIZES} train.steps=2 train.holdout=0.2"
+    assert "rbtool evaluate s" in cli.ok(f"train -m seed=0,1 {options} out=s").out
+    assert "such as s/0" in cli.refused("export s p.pt2")
     report = cli.json("evaluate s --gamma 0")
     assert {(run["part"], run["estimate"]["steps"]) for run in report["runs"]} == {("holdout", 400)}
     ranked = sorted(report["runs"], key=lambda run: run["rank"])

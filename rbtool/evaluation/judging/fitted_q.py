@@ -77,9 +77,11 @@ def fit(problem: Problem, seed: int, on_round: Callable[[int, int], None]) -> Fi
 
 
 def _has_run_away(problem: Problem, values: Array) -> bool:
-    """Whether a member rests on a limit that only an unbroken run of a rare reward could reach."""
-    tolerance = 1e-5 * (problem.possible[1] - problem.possible[0])
-    return any(
+    """Whether the members lie all over what is possible, or one rests on a limit that only an
+    unbroken run of a rare reward could reach."""
+    span = problem.possible[1] - problem.possible[0]
+    tolerance = 1e-5 * span
+    return values.std(ddof=1) > 0.1 * span or any(
         (np.abs(values - limit) <= tolerance).any()
         and (problem.reward == end).float().mean() < 0.01
         for limit, end in zip(problem.possible, problem.reward.aminmax(), strict=True)

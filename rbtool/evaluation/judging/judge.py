@@ -105,7 +105,7 @@ def _choose(
     if method != "fqe":
         reason = next(filter(None, (why_no_model(log, policy) for policy in policies)), None)
         if reason and method == "model":
-            raise InputError(f"--method model cannot be used, since {reason}. Remove it.")
+            raise InputError(f"--method model cannot be used, since {reason}. Use --method fqe.")
         if reason is None:
             model = ModelEstimator(log, policies[0], seed, on_progress)
             if method == "model" or model.reproduces_log():

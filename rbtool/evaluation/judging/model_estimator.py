@@ -15,12 +15,13 @@ from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import Array
 from rbtool.evaluation.judging.estimator import OnProgress, Scaling, Values, evenly_drawn
 from rbtool.evaluation.judging.logged import Log
+from rbtool.evaluation.judging.modes import MOST_MODES, Modes, stepped_columns
 from rbtool.evaluation.judging.world import STAGES, Experience, World, learn
+from rbtool.wording import listed
 
 MOST_FEATURES, FEWEST_ROWS = 64, 500
 ROLLOUTS = 256
 _LEFT_OVER = 0.01
-_FEW_VALUES = 24
 _MARGIN = 0.05
 """A state is outside the log once it is this share of a feature's range beyond it."""
 
@@ -52,8 +53,13 @@ def why_no_model(log: Log, policy: Policy) -> str | None:
         return f"the observations are not a vector of up to {MOST_FEATURES} measurements"
     if len(log.rows) < FEWEST_ROWS:
         return f"the data has fewer than {FEWEST_ROWS} transitions"
-    if any(1 < len(column.unique()) <= _FEW_VALUES for column in log.vectors(policy, log.rows).t()):
-        return "part of the observation takes only a few values"
+    states = log.vectors(policy, log.rows)
+    if (columns := stepped_columns(states)) and len(states[:, columns].unique(dim=0)) > MOST_MODES:
+        names = policy.metadata.get("observation_names") or range(states.shape[1])
+        return (
+            f"the few-valued columns ({listed([str(names[n]) for n in columns])}) take over "
+            f"{MOST_MODES} combinations"
+        )
     return None
 
 
@@ -66,11 +72,14 @@ class ModelEstimator:
         self._log, self._seed, self._on_progress = log, seed, on_progress
         before, after = (log.vectors(policy, log.rows, successors=one) for one in (False, True))
         self._state, self._reward = Scaling.of(before), Scaling.of(log.reward)
-        states, goes_on = self._state(before), log.continues
-        changes = (self._state(after) - states) * goes_on[:, None]
+        states, successors, goes_on = self._state(before), self._state(after), log.continues
+        stepped = stepped_columns(before)
+        changes = (successors - states) * goes_on[:, None]
+        changes[:, stepped] = 0
         self._change = Scaling.of(changes[goes_on] if goes_on.any() else changes)
         self._low, self._high = (end(states, dim=0) for end in (torch.amin, torch.amax))
         self._moves = (changes != 0).any(dim=0)
+        has_modes = stepped and goes_on.any()
         steps = Experience(
             state=states,
             action=log.choices(policy, log.rows).logged,
@@ -79,6 +88,8 @@ class ModelEstimator:
             terminal=(~goes_on).float(),
             weights=log.resampled(log.rows),
             is_discrete=isinstance(policy.action_space, spaces.Discrete),
+            modes=Modes.of(states[goes_on], successors[goes_on], stepped) if has_modes else None,
+            next_state=successors,
         )
         self._learning = learn(steps, seed, partial(on_progress, "Learning the system"))
         self._worlds: list[World] = []
@@ -155,7 +166,7 @@ class ModelEstimator:
         opening, rest, time, time_outside = weight.new_zeros(4, *weight.shape)
         held_back, margin = torch.zeros_like(states), _MARGIN * (self._high - self._low)
         for step in range(length):
-            change, reward, ending = world.step(states, control(world, states, choice), noise)
+            change, mode, reward, ending = world.step(states, control(world, states, choice), noise)
             reward = self._reward.undo(reward.double()).clamp(*limits)
             (opening if step < self._horizon else rest).add_(weight * reward)
             time += weight
@@ -165,6 +176,8 @@ class ModelEstimator:
             moved = states + self._change.undo(change) * self._moves
             states = moved.clamp(self._low, self._high)
             held_back = (held_back + (moved - states).abs()) * (moved != states)
+            if world.modes:
+                states[..., world.modes.columns] = world.modes.values[mode]
             self._on_progress(label, step + 1, length)
             if weight.mean() < _LEFT_OVER**2:
                 break

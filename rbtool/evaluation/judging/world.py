@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rbtool.evaluation.judging.estimator import MEMBERS, evenly_drawn
+from rbtool.evaluation.judging.modes import Modes
 
 STAGES = (1000, 2000, 4000, 8000)
 """The updates of each. A stage goes on from the one before, and ends with its rate at 0."""
@@ -33,6 +35,18 @@ class Experience:
     weights: Tensor
     """[MEMBERS, rows]."""
     is_discrete: bool
+    modes: Modes | None
+    next_state: Tensor
+
+
+class Step(NamedTuple):
+    change: Tensor
+    """Drawn, as is `mode`."""
+    mode: Tensor | None
+    reward: Tensor
+    """Expected."""
+    ending: Tensor
+    """The chance of termination."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +58,16 @@ class World:
     surprises: Tensor
     """Logged outcomes' errors, in predicted deviations. They keep the noise's true shape."""
     is_discrete: bool
+    modes: Modes | None
 
-    def step(
-        self, state: Tensor, action: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """A drawn change of state, the expected reward, and the chance of termination."""
-        mean, log_std, logit = _outcomes(self.dynamics, state, action)
+    def step(self, state: Tensor, action: Tensor, generator: torch.Generator) -> Step:
+        mean, log_std, logit, switches = _outcomes(self.dynamics, state, action)
         draws = torch.randint(self.surprises.shape[1], state.shape[1:2], generator=generator)
         drawn = torch.addcmul(mean, log_std.exp(), self.surprises[:, draws])
-        return drawn[..., :-1], mean[..., -1], logit.sigmoid()
+        mode = None
+        if self.modes:
+            mode = _pick(switches + self.modes.log_chances[self.modes.number(state)], generator)
+        return Step(drawn[..., :-1], mode, mean[..., -1], logit.sigmoid())
 
     def act(self, state: Tensor, era: Tensor, generator: torch.Generator) -> Tensor:
         """As the logged controller would."""
@@ -70,7 +85,8 @@ def learn(steps: Experience, seed: int, on_updates: Callable[[int, int], None]) 
     generator = torch.Generator().manual_seed(seed)
     states, actions = steps.state.shape[1], steps.action.shape[1]
     width = 64 if states <= 8 else 128
-    dynamics = _layers([states + actions, width, width, 2 * states + 3], generator)
+    outputs = 2 * states + 3 + (len(steps.modes.values) if steps.modes else 0)
+    dynamics = _layers([states + actions, width, width, outputs], generator)
     choices = actions if steps.is_discrete else _COMPONENTS * (1 + 2 * actions)
     controller = _layers([states + steps.era.shape[1], width, width, choices], generator)
     decay = min(1.0, _PRIOR_ROWS / len(steps.state))
@@ -90,7 +106,8 @@ def learn(steps: Experience, seed: int, on_updates: Callable[[int, int], None]) 
             on_updates(done + 1, updates)
         frozen = ([one.detach().clone() for one in layers] for layers in (dynamics, controller))
         own = next(frozen)
-        yield World(own, next(frozen), _surprises(own, steps, generator), steps.is_discrete)
+        surprises = _surprises(own, steps, generator)
+        yield World(own, next(frozen), surprises, steps.is_discrete, steps.modes)
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
@@ -101,13 +118,18 @@ def _descend(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float) -> Non
 
 
 def _dynamics_loss(layers: list[Tensor], steps: Experience, rows: Tensor) -> Tensor:
-    mean, log_std, logit = _outcomes(layers, steps.state[rows], steps.action[rows])
+    state = steps.state[rows]
+    mean, log_std, logit, switches = _outcomes(layers, state, steps.action[rows])
     std, terminal = log_std.exp(), steps.terminal[rows]
     # Weighting by the deviation keeps a network from calling what is hard to fit noise.
     surprise = (((mean - steps.outcome[rows]) / std).square() / 2 + log_std) * std.detach()
-    of_state = surprise[..., :-1].mean(dim=2) * (1 - terminal)
+    of_state = surprise[..., :-1].mean(dim=2)
+    if modes := steps.modes:
+        logits = switches + modes.log_chances[modes.number(state)]
+        after = modes.number(steps.next_state[rows])
+        of_state = of_state + functional.cross_entropy(logits.mT, after, reduction="none")
     ending = functional.binary_cross_entropy_with_logits(logit, terminal)
-    return of_state.mean() + surprise[..., -1].mean() / 2 + ending
+    return (of_state * (1 - terminal)).mean() + surprise[..., -1].mean() / 2 + ending
 
 
 def _controller_loss(layers: list[Tensor], steps: Experience, rows: Tensor) -> Tensor:
@@ -123,15 +145,16 @@ def _controller_loss(layers: list[Tensor], steps: Experience, rows: Tensor) -> T
 def _surprises(layers: list[Tensor], steps: Experience, generator: torch.Generator) -> Tensor:
     rows = (1.001 - steps.terminal).multinomial(_SURPRISES, True, generator=generator)
     rows = rows.expand(MEMBERS, -1)
-    mean, log_std, _ = _outcomes(layers, steps.state[rows], steps.action[rows])
+    mean, log_std, *_ = _outcomes(layers, steps.state[rows], steps.action[rows])
     surprises = ((steps.outcome[rows] - mean) / log_std.exp()).clamp(-20, 20)
     return surprises - surprises.mean(dim=1, keepdim=True)
 
 
-def _outcomes(layers: list[Tensor], state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _outcomes(layers: list[Tensor], state: Tensor, action: Tensor) -> tuple[Tensor, ...]:
+    """The outcome's mean and log-deviation, and the logits of ending and of each next mode."""
     outputs, size = _forward(layers, torch.cat([state, 2 * action], dim=2)), state.shape[2] + 1
-    mean, log_std, logit = outputs.split([size, size, 1], dim=2)
-    return mean, _bounded(log_std, -6, 2), logit.squeeze(2)
+    mean, log_std, logit, switches = outputs.tensor_split([size, 2 * size, 2 * size + 1], dim=2)
+    return mean, _bounded(log_std, -6, 2), logit.squeeze(2), switches
 
 
 def _mixture(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
