@@ -99,6 +99,11 @@ def write_d3rlpy_v1(path, **changes):
     return write_hdf5(path, **arrays | changes)
 
 
+def faults(report):
+    """An inspection's problems, without those that are only information."""
+    return [problem for problem in report["problems"] if problem["severity"] != "info"]
+
+
 def child_environment():
     """Lets another Python import these helpers."""
     return {**os.environ, "PYTHONPATH": str(ROOT)}

@@ -11,7 +11,7 @@ import torch
 from rbtool import ReplayBuffer
 from rbtool.interrupts import STOP_SIGNALS
 from rbtool.jobs import recording
-from tests.helpers import Counter, assert_same, child_environment
+from tests.helpers import Counter, assert_same, child_environment, faults
 
 
 def rows(folder):
@@ -34,7 +34,7 @@ def test_collect_then_inspect(cli, storage):
         "wrappers": [],
         "vector": None,
     }
-    assert report["problems"] == []
+    assert faults(report) == []
     assert "10 finished" in cli.ok("inspect-buffer d").out
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rbtool import load_dataset, load_policy
-from tests.helpers import QUICK_TRAINING, assert_same
+from tests.helpers import QUICK_TRAINING, assert_same, faults
 
 WRAPPER = """
 import gymnasium
@@ -23,7 +23,7 @@ def test_workers_collect_and_append(cli):
         "append=true"
     )
     report = cli.json("inspect-buffer d --strict")
-    assert (report["steps"], report["problems"]) == (349, [])
+    assert (report["steps"], faults(report)) == (349, [])
     ids = load_dataset("d")["collector", "traj_ids"]
     assert ids[250:].min() > ids[:250].max()
 

@@ -6,7 +6,7 @@ import torch
 
 from rbtool import InputError, ReplayBuffer, load_dataset
 from tests.collectors.support import collect, episodes
-from tests.helpers import QUICK_TRAINING, assert_same
+from tests.helpers import QUICK_TRAINING, assert_same, faults
 
 
 def assert_continuous(steps):
@@ -22,7 +22,7 @@ def test_the_mujoco_presets(cli, env):
     steps = ReplayBuffer.load("d")[:]
     assert_continuous(steps)
     assert steps["next", "x_velocity"].abs().sum() > 0
-    assert cli.json("inspect-buffer d --strict")["problems"] == []
+    assert faults(cli.json("inspect-buffer d --strict")) == []
 
 
 def test_the_atari_preset(cli):
