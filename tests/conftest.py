@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from rbtool.interrupts import STOP_SIGNALS
 from tests.helpers import Cli
 
 
@@ -17,6 +18,15 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    """TorchRL's memmap storage installs handlers that would end the run in a later test."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def test_time_limits_do_not_make_a_policy_look_better(cli):
 @pytest.mark.slow
 @methods
 def test_values_and_verdicts_match_the_simulator(method, tmp_path):
-    gains, log = [0.15, -1.0], drift_log(episodes=400, length=10)
+    gains, log = [0.28, -1.0], drift_log(episodes=400, length=10)
     files = [linear_policy(tmp_path / str(gain), [gain], [0.0]) for gain in gains]
     runs = rbtool.evaluate(files, data=log, method=method)["runs"]
     logged = true_value(jittery)
