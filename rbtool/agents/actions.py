@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.nn import functional
 
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError
@@ -24,9 +23,6 @@ class DiscreteActions(nn.Module):
 
     def encode(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1).long() - self.start
-
-    def as_features(self, actions: Tensor) -> Tensor:
-        return functional.one_hot(self.encode(actions), self.size).float()
 
     def forward(self, scores: Tensor) -> Tensor:
         return (scores.argmax(dim=1) + self.start).to(self.dtype)
@@ -60,8 +56,6 @@ class BoxActions(nn.Module):
     def encode(self, actions: Tensor) -> Tensor:
         unit = (actions.reshape(-1, self.size) - self.centre) / self.radius
         return unit.where(self.radius > 0, 0.0).clamp(-1, 1).float()
-
-    as_features = encode
 
     def forward(self, outputs: Tensor) -> Tensor:
         actions = (self.centre + self.radius * outputs.tanh()).clamp(self.low, self.high)

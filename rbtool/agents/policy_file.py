@@ -63,7 +63,7 @@ def _locate(path: Path, checkpoint: Which | None) -> Path:
             f"{path} has no best policy, since it was never evaluated in an environment. "
             "Use the final one."
         )
-    for job in sorted(path.glob(f"*/{POLICY_FILES['final']}"))[:1]:
+    if job := min(path.glob(f"*/{POLICY_FILES['final']}"), default=None):
         raise InputError(f"{path} holds runs, and is none itself. Name one, such as {job.parent}.")
     raise InputError(f"There is no policy at {file}. Give a policy file or a finished run.")
 

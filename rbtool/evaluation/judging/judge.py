@@ -103,7 +103,7 @@ def _choose(
     log: Log, policies: list[Policy], method: Method | None, seed: int, on_progress: OnProgress
 ) -> ModelEstimator | QEstimator:
     if method != "fqe":
-        reason = next(filter(None, (why_no_model(log, policy) for policy in policies)), None)
+        reason = why_no_model(log, policies)
         if reason and method == "model":
             raise InputError(f"--method model cannot be used, since {reason}. Use --method fqe.")
         if reason is None:

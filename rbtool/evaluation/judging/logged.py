@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
+from torch.nn import functional
 
 from rbtool.agents.policy import Policy
 from rbtool.data.dataset import Dataset, rows_per_chunk
@@ -131,7 +132,7 @@ class Log:
     def action_features(self, policy: Policy, actions: Tensor) -> Tensor:
         """One-hot, or with the logged range as [-1, 1]: the same scale for any policy's bounds."""
         if isinstance(policy.action_space, spaces.Discrete):
-            return policy.actions.as_features(actions)
+            return functional.one_hot(policy.actions.encode(actions), policy.actions.size).float()
         low, high = self._action_range
         centre, radius = (high + low) / 2, (high - low) / 2
         radius = radius.where(radius > 0, 1e-3 * (1 + centre.abs()))

@@ -1,7 +1,7 @@
 """Valuing a policy by running it in simulators that were learned from the log."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -45,17 +45,20 @@ class _Reenactment(NamedTuple):
     is_faithful: bool
 
 
-def why_no_model(log: Log, policy: Policy) -> str | None:
-    leaves = leaf_spaces(policy.observation_space).values()
-    if policy.frame_stack or policy.is_masked:
-        return "the policy takes stacks of frames or action masks"
-    if policy.encoder.size > MOST_FEATURES or not all(isinstance(x, spaces.Box) for x in leaves):
-        return f"the observations are not a vector of up to {MOST_FEATURES} measurements"
+def why_no_model(log: Log, policies: Sequence[Policy]) -> str | None:
+    for policy in policies:
+        leaves = leaf_spaces(policy.observation_space).values()
+        if policy.frame_stack or policy.is_masked:
+            return "the policy takes stacks of frames or action masks"
+        if policy.encoder.size > MOST_FEATURES or not all(
+            isinstance(x, spaces.Box) for x in leaves
+        ):
+            return f"the observations are not a vector of up to {MOST_FEATURES} measurements"
     if len(log.rows) < FEWEST_ROWS:
         return f"the data has fewer than {FEWEST_ROWS} transitions"
-    states = log.vectors(policy, log.rows)
+    states = log.vectors(policies[0], log.rows)
     if (columns := stepped_columns(states)) and len(states[:, columns].unique(dim=0)) > MOST_MODES:
-        names = policy.metadata.get("observation_names") or range(states.shape[1])
+        names = policies[0].metadata.get("observation_names") or range(states.shape[1])
         return (
             f"the few-valued columns ({listed([str(names[n]) for n in columns])}) take over "
             f"{MOST_MODES} combinations"
