@@ -1,0 +1,1 @@
+"""A replay buffer whose rows are in Ray actors."""
