@@ -8,6 +8,7 @@ import torch
 
 from rbtool.interrupts import STOP_SIGNALS
 from tests.helpers import Cli
+from tests.ray_fixtures import local_ray, skip_unless_ray_may_start, two_nodes  # noqa: F401
 
 
 def pytest_configure():
@@ -18,6 +19,8 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("ray"):
+        skip_unless_ray_may_start()
 
 
 @pytest.fixture(autouse=True)
