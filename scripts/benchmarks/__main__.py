@@ -2,7 +2,16 @@
 
 import argparse
 
-from scripts.benchmarks import baselines, buffers, collectors, datasets, judging, startup, updates
+from scripts.benchmarks import (
+    baselines,
+    buffers,
+    collectors,
+    datasets,
+    gpu,
+    judging,
+    startup,
+    updates,
+)
 from scripts.benchmarks.report import hardware
 
 # A suite takes the number of rounds and returns Markdown.
@@ -11,6 +20,7 @@ SUITES = {
     "collectors": collectors.run,
     "updates": updates.run,
     "baselines": baselines.run,
+    "gpu": gpu.run,
     "judging": judging.run,
     "datasets": datasets.run,
     "startup": startup.run,

@@ -2,6 +2,7 @@
 
 import sys
 from itertools import cycle
+from typing import Any
 
 import d3rlpy
 
@@ -9,12 +10,24 @@ from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.cql_d3rlpy import mini_batch
 from scripts.benchmarks.contenders.timing import calls_per_second
 
-name = sys.argv[1]
-config = getattr(d3rlpy.algos, f"{name.replace('BC', 'PlusBC')}Config")
-networks = ["actor", "critic", *["value"] * (name == "IQL")]
-encoder = d3rlpy.models.VectorEncoderFactory(work.HIDDEN_SIZES)
-encoders = {f"{network}_encoder_factory": encoder for network in networks}
-algorithm = config(batch_size=work.BATCH_SIZE, **encoders).create(device="cpu:0")
-algorithm.create_impl((work.FEATURES,), work.ACTIONS)
-batches = cycle([mini_batch(batch) for batch in work.array_batches(discrete=False)])
-print(calls_per_second(lambda: algorithm.update(next(batches))))
+
+def make_algorithm(name: str, device: str = "cpu:0", compiled: bool = False) -> Any:
+    config = getattr(d3rlpy.algos, f"{name.replace('BC', 'PlusBC')}Config")
+    networks = ["actor", "critic", *["value"] * (name == "IQL")]
+    encoder = d3rlpy.models.VectorEncoderFactory(work.HIDDEN_SIZES)
+    encoders = {f"{network}_encoder_factory": encoder for network in networks}
+    algorithm = config(batch_size=work.BATCH_SIZE, compile_graph=compiled, **encoders).create(
+        device
+    )
+    algorithm.create_impl((work.FEATURES,), work.ACTIONS)
+    return algorithm
+
+
+def main(name: str) -> None:
+    algorithm = make_algorithm(name)
+    batches = cycle([mini_batch(batch) for batch in work.array_batches(discrete=False)])
+    print(calls_per_second(lambda: algorithm.update(next(batches))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

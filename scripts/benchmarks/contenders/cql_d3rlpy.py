@@ -11,11 +11,14 @@ from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
 
-def make_algorithm(discrete: bool) -> Any:
+def make_algorithm(discrete: bool, device: str = "cpu:0", compiled: bool = False) -> Any:
     encoder = d3rlpy.models.VectorEncoderFactory(work.HIDDEN_SIZES)
     if discrete:
         config = d3rlpy.algos.DiscreteCQLConfig(
-            encoder_factory=encoder, learning_rate=work.LEARNING_RATE, batch_size=work.BATCH_SIZE
+            encoder_factory=encoder,
+            learning_rate=work.LEARNING_RATE,
+            batch_size=work.BATCH_SIZE,
+            compile_graph=compiled,
         )
     else:
         config = d3rlpy.algos.CQLConfig(
@@ -28,8 +31,9 @@ def make_algorithm(discrete: bool) -> Any:
             conservative_weight=1.0,
             # No Lagrange multiplier, as for the others. It would score every action twice.
             alpha_learning_rate=0.0,
+            compile_graph=compiled,
         )
-    algorithm = config.create(device="cpu:0")
+    algorithm = config.create(device=device)
     algorithm.create_impl((work.FEATURES,), work.ACTIONS)
     return algorithm
 

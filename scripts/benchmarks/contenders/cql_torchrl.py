@@ -1,9 +1,11 @@
 """TorchRL's CQL losses, with one backward pass and fused Adam. Argument: continuous or discrete."""
 
 import sys
+from collections.abc import Callable
 from itertools import cycle
 
 import torch
+from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.data import Bounded, Categorical
 from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
@@ -38,23 +40,33 @@ def continuous_loss() -> CQLLoss:
     return CQLLoss(actor, critic, loss_function="l2", num_random=work.ACTION_SAMPLES)
 
 
-def main(kind: str) -> None:
-    discrete = kind == "discrete"
-    loss = discrete_loss() if discrete else continuous_loss()
-    loss.make_value_estimator(gamma=0.99)
-    targets = SoftUpdate(loss, tau=work.POLYAK_RATE)
-    optimizer = torch.optim.Adam(loss.parameters(), work.LEARNING_RATE, fused=True)
-    batches = cycle(work.tensordict_batches(discrete))
+def make_update(
+    discrete: bool, device: str = "cpu", capturable: bool = False
+) -> Callable[[TensorDict], TensorDict]:
+    with torch.device(device):
+        loss = discrete_loss() if discrete else continuous_loss()
+        loss.make_value_estimator(gamma=0.99)
+    targets = SoftUpdate(loss.to(device), tau=work.POLYAK_RATE)
+    optimizer = torch.optim.Adam(
+        loss.parameters(), work.LEARNING_RATE, fused=True, capturable=capturable
+    )
 
-    def update() -> None:
+    def update(batch: TensorDict) -> TensorDict:
         # A shallow copy, because the loss writes into its batch.
-        terms = loss(next(batches).copy())
+        terms = loss(batch.copy())
         optimizer.zero_grad()
         sum(value for name, value in terms.items() if name in TRAINED_LOSSES).backward()
         optimizer.step()
         targets.step()
+        return terms.detach() if capturable else terms
 
-    print(calls_per_second(update))
+    return update
+
+
+def main(kind: str) -> None:
+    discrete = kind == "discrete"
+    update, batches = make_update(discrete), cycle(work.tensordict_batches(discrete))
+    print(calls_per_second(lambda: update(next(batches))))
 
 
 if __name__ == "__main__":

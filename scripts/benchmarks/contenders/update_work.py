@@ -18,7 +18,7 @@ LEARNING_RATE = 3e-4
 POLYAK_RATE = 0.005
 
 
-def rbtool_task(discrete: bool, precision: Any) -> Any:
+def rbtool_task(discrete: bool, precision: Any, device: str = "cpu") -> Any:
     import torch
     from gymnasium.spaces import Box, Discrete
 
@@ -28,7 +28,7 @@ def rbtool_task(discrete: bool, precision: Any) -> Any:
         observation_space=Box(-10, 10, (FEATURES,)),
         action_space=Discrete(ACTIONS) if discrete else Box(-1, 1, (ACTIONS,)),
         observation_stats={},
-        device=torch.device("cpu"),
+        device=torch.device(device),
         precision=precision,
         seed=0,
     )

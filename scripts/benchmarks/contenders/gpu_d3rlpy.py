@@ -1,0 +1,26 @@
+"""d3rlpy's agents on a GPU. Its `compile_graph` is torch.compile inside CUDA graphs."""
+
+import json
+from itertools import cycle
+
+from scripts.benchmarks.contenders import baselines_d3rlpy, cql_d3rlpy
+from scripts.benchmarks.contenders import update_work as work
+from scripts.benchmarks.contenders.gpu_work import AGENTS, updates_per_second
+
+
+def update_rate(name: str, discrete: bool, compiled: bool) -> float:
+    if name == "CQL":
+        algorithm = cql_d3rlpy.make_algorithm(discrete, "cuda:0", compiled)
+    else:
+        algorithm = baselines_d3rlpy.make_algorithm(name, "cuda:0", compiled)
+    batches = cycle([cql_d3rlpy.mini_batch(batch) for batch in work.array_batches(discrete)])
+    return updates_per_second(lambda: algorithm.update(next(batches)))
+
+
+if __name__ == "__main__":
+    rates = {
+        f"{mode} {row}": update_rate(*agent, compiled=mode == "graphs")
+        for mode in ("eager", "graphs")
+        for row, agent in AGENTS.items()
+    }
+    print(json.dumps(rates))

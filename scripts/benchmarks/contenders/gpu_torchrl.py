@@ -1,0 +1,29 @@
+"""TorchRL's CQL on a GPU, eager and as torch.compile inside a CUDA graph."""
+
+import json
+from itertools import cycle
+
+import torch
+from tensordict.nn import CudaGraphModule
+
+from scripts.benchmarks.contenders import update_work as work
+from scripts.benchmarks.contenders.cql_torchrl import make_update
+from scripts.benchmarks.contenders.gpu_work import AGENTS, updates_per_second
+
+
+def update_rate(discrete: bool, compiled: bool) -> float:
+    update = make_update(discrete, "cuda", capturable=compiled)
+    if compiled:
+        update = CudaGraphModule(torch.compile(update), warmup=10, in_keys=[], out_keys=[])
+    batches = cycle(work.tensordict_batches(discrete))
+    return updates_per_second(lambda: update(next(batches).to("cuda")))
+
+
+if __name__ == "__main__":
+    rates = {
+        f"{mode} {row}": update_rate(discrete, compiled=mode == "graphs")
+        for mode in ("eager", "graphs")
+        for row, (name, discrete) in AGENTS.items()
+        if name == "CQL"
+    }
+    print(json.dumps(rates))
