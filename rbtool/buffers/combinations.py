@@ -28,6 +28,8 @@ def check_combination(buffer: "ReplayBuffer", neighbours: Neighbours | None) -> 
     needs_episodes = type(sampler).__name__ if getattr(sampler, "needs_episodes", False) else None
     if neighbours is not None:
         needs_episodes = "n_step" if neighbours.n_step else "frame_stack"
+    if storage.framing.store_once:
+        needs_episodes = needs_episodes or "storing each observation once"
     if needs_episodes and not getattr(writer, "keeps_episodes", True):
         raise InputError(
             f"{type(writer).__name__} picks single rows out of their episodes, which "

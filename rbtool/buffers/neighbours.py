@@ -8,6 +8,7 @@ import torch
 
 from rbtool.buffers.leaves import Leaf, to_host, to_tensor
 from rbtool.buffers.storages.base import Storage
+from rbtool.data.frames.reading import read_frames
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
     DISCOUNT,
@@ -58,12 +59,17 @@ class Neighbours:
         slicing = getattr(sampler, "slicing", None)  # Episodes must be the same ones as its.
         episodes = slicing.episodes(storage) if slicing else storage.episodes.index()
         slots = index.reshape(-1)
-        tree, leaves = storage.leaves(slots)
+        # Frames are moved about as their numbers, and each is read once, at the end.
+        columns, tree = storage.columns, storage.tree
+        if columns.frames and tree is not None:
+            leaves, take = columns.gather_stored(slots), columns.take_stored
+        else:
+            (tree, leaves), take = storage.leaves(slots), storage.take
         last, added = slots, dict[Key, Array]()
         if self.n_step is not None:
             _require(leaves, (REWARD, TERMINATED), "n_step")
             last, reward, added = self._look_ahead(storage, *episodes.forward(slots, self.n_step))
-            leaves |= {key: storage.take(key, last) for key in leaves if key[:1] == ("next",)}
+            leaves |= {key: take(key, last) for key in leaves if key[:1] == ("next",)}
             leaves[REWARD] = _like(reward, leaves[REWARD])
         if self.frame_stack is not None:
             frames = [key for key in leaves if key[:1] == OBSERVATION]
@@ -72,10 +78,11 @@ class Neighbours:
             # The successor's stack drops the oldest frame, and ends in the successor itself.
             later = np.roll(episodes.backward(last, self.frame_stack)[0][:, ::-1], -1, axis=1)
             for key in frames:
-                leaves[key] = storage.take(key, history)
+                leaves[key] = take(key, history)
                 if (successor := leaves.get(NEXT_OBSERVATION + key[1:])) is not None:
-                    stack = leaves[NEXT_OBSERVATION + key[1:]] = storage.take(key, later)
+                    stack = leaves[NEXT_OBSERVATION + key[1:]] = take(key, later)
                     stack[:, -1] = successor  # type: ignore[assignment]
+        leaves = read_frames(leaves, columns.frames) if columns.frames else leaves
         leaves = {key: rows.reshape(*index.shape, *rows.shape[1:]) for key, rows in leaves.items()}
         # A last dimension that the reward lacks would make the target broadcast.
         shape = index.shape + (1,) * (leaves[REWARD].ndim - index.ndim) if added else ()

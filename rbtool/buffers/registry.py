@@ -12,6 +12,7 @@ from rbtool.buffers.samplers.slices import (
     SliceSampler,
     SliceSamplerWithoutReplacement,
 )
+from rbtool.buffers.storages.compressed import CompressedStorage
 from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.memmap import LazyMemmapStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage, TensorStorage
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, Any] = {
     "TensorStorage": TensorStorage,
     "LazyTensorStorage": LazyTensorStorage,
     "LazyMemmapStorage": LazyMemmapStorage,
+    "CompressedStorage": CompressedStorage,
     "RoundRobinWriter": RoundRobinWriter,
     "MaxValueWriter": MaxValueWriter,
     "RandomSampler": RandomSampler,
@@ -38,6 +40,7 @@ BUILT_IN: dict[str, Any] = {
     "Transforms": Chains,
 }
 NAMES = {cls: name for name, cls in BUILT_IN.items()}
+_STORAGE_OPTIONS = ("max_size", "store_once", "compression_level")
 
 
 def rebuild(role: str, saved: Mapping[str, Any]) -> Any:
@@ -49,10 +52,11 @@ def rebuild(role: str, saved: Mapping[str, Any]) -> Any:
         )
     if cls is TensorStorage:
         cls = LazyTensorStorage  # The data that it wrapped is not there to wrap again.
+    if role == "storage":  # A save has no say in which folder or device it uses.
+        options = {name: options[name] for name in options if name in _STORAGE_OPTIONS}
     try:
-        # A save has no say in which folder or device a storage uses.
-        return cls(options["max_size"]) if role == "storage" else cls(**options)
-    except (TypeError, KeyError) as error:
+        return cls(**options)
+    except TypeError as error:
         raise InputError(
             f"The saved options of the {role} are not this rbtool's: {one_line(error)}. "
             f"Upgrade rbtool, or pass {role}=..."

@@ -82,6 +82,7 @@ def commit_parts(
             episodic=storage.episodic and (onto is None or onto.episodic),
             next_episode_id=storage.ring.next_episode_id,
             allow_pickle=allow_pickle,
+            framing=storage.framing,
             **state,
         )
         if not streaming:
@@ -148,7 +149,8 @@ def _rows_since(storage: Any, folder: FolderWriter) -> tuple[Manifest | None, in
     if mark and last and (mark.commit, mark.revision) == (last.commit, ring.revision):
         new_rows = ring.appended - mark.appended
         dead_rows = last.live.stop + new_rows - len(storage)
-        if max(new_rows, dead_rows) <= len(storage) and folder.can_add_to(last):
+        is_worthwhile = max(new_rows, dead_rows) <= len(storage)
+        if is_worthwhile and last.is_framed_as(storage.framing) and folder.can_add_to(last):
             return last, new_rows
     return None, len(storage)
 

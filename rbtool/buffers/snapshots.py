@@ -12,11 +12,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from rbtool.buffers.copies import copy_objects
 from rbtool.buffers.leaves import to_host, to_tensor
+from rbtool.buffers.packing import is_numeric, pack, pack_rows, unpack, unpack_rows
 from rbtool.buffers.refilling import lineage, restore_rows, type_name
-from rbtool.data import values
-from rbtool.data.steps import Array, Key, concatenate
+from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 
 ROLES = ("storage", "writer", "sampler", "transform")
@@ -38,16 +37,16 @@ class Snapshot:
     @classmethod
     def take(cls, parts: Parts) -> Self:
         with locked(parts):
-            chunks = list(parts["storage"].chunks()) if "storage" in parts else []
-            return cls(describe_parts(parts), concatenate(chunks) if chunks else {})
+            rows = parts["storage"].copy_rows() if "storage" in parts else {}
+            return cls(describe_parts(parts), rows)
 
     def to_state_dict(self) -> dict[str, Any]:
         """Only tensors and plain containers, which `torch.load` accepts by default."""
         state: dict[str, Any] = {
-            role: {**part, "state": {name: _pack(value) for name, value in part["state"].items()}}
+            role: {**part, "state": {name: pack(value) for name, value in part["state"].items()}}
             for role, part in self.parts.items()
         }
-        return state | {"rows": {key: _pack(rows) for key, rows in self.columns.items()}}
+        return state | {"rows": pack_rows(self.columns)}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
@@ -57,11 +56,11 @@ class Snapshot:
                 "Pass what state_dict() returned."
             )
         parts = {
-            role: {**part, "state": {name: _unpack(value) for name, value in part["state"].items()}}
+            role: {**part, "state": {name: unpack(value) for name, value in part["state"].items()}}
             for role in ROLES
             if (part := state.get(role))
         }
-        return cls(parts, {key: _unpack(rows) for key, rows in state["rows"].items()})
+        return cls(parts, unpack_rows(state["rows"]))
 
 
 def locked(parts: Parts) -> AbstractContextManager[Any]:
@@ -154,40 +153,4 @@ def _part_state(state: Mapping[str, Any], origins: Array | None) -> dict[str, An
             for name, value in state.items()
             if not name.startswith("slots.")
         }
-    return {k: to_tensor(np.array(v)) if _is_numeric(v) else v for k, v in state.items()}
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and (
-        value.dtype.kind in "biufc" or value.dtype == values.BFLOAT16
-    )
-
-
-def _pack(value: Any) -> Any:
-    if _is_numeric(value):
-        return to_tensor(value)
-    if isinstance(value, np.ndarray):
-        cells = [_pack_cell(cell) for cell in value.ravel().tolist()]
-        return {"$cells": cells, "shape": value.shape, "dtype": value.dtype.name}
-    return value
-
-
-def _unpack(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return to_host(value).copy()
-    if isinstance(value, dict) and "$cells" in value:
-        cells = copy_objects(np.fromiter(map(_unpack_cell, value["$cells"]), object))
-        return cells.astype(value["dtype"]).reshape(value["shape"])
-    return value
-
-
-def _pack_cell(cell: Any) -> Any:
-    """A cell may hold NumPy arrays, which `torch.load` would refuse."""
-    try:
-        return values.to_json(cell)
-    except values.NotPlainError:
-        return (cell,)
-
-
-def _unpack_cell(packed: Any) -> Any:
-    return packed[0] if isinstance(packed, tuple) else values.from_json(packed)
+    return {k: to_tensor(np.array(v)) if is_numeric(v) else v for k, v in state.items()}

@@ -40,6 +40,11 @@ class SumTree:
     def total(self) -> float:
         return self._sums.item(-1)
 
+    @property
+    def lowest(self) -> float:
+        """The smallest weight above 0, or infinity."""
+        return self._minima.item(-1)
+
     def set(self, slots: Array, weights: Array) -> None:
         _set(self._sums, self._minima, self._starts, slots, weights)
 

@@ -5,6 +5,17 @@ from pathlib import Path
 
 from rbtool.errors import InputError
 
+# Where a cap is stated, where its use is, and that use's unit: cgroups 2 and 1, and `ulimit -d`.
+_CAPS = (
+    (("/sys/fs/cgroup/memory.max", ""), ("/sys/fs/cgroup/memory.stat", "anon "), 1),
+    (
+        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", ""),
+        ("/sys/fs/cgroup/memory/memory.stat", "total_rss "),
+        1,
+    ),
+    (("/proc/self/limits", "Max data size"), ("/proc/self/status", "VmData:"), 1024),
+)
+
 
 def format_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
@@ -26,14 +37,15 @@ def require_disk(folder: Path, needed: int, way_out: str) -> None:
 
 
 def free_memory() -> int | None:
-    """Bytes that can be had without swapping, within a container's cap. None outside Linux."""
+    """Bytes that can be had without swapping, within any cap that is set. None outside Linux."""
     available = _read_number("/proc/meminfo", "MemAvailable:")
     if available is None:
         return None
-    cap = _read_number("/sys/fs/cgroup/memory.max")
-    if cap is None:
-        return available * 1024
-    return min(available * 1024, cap - (_read_number("/sys/fs/cgroup/memory.stat", "anon ") or 0))
+    free = available * 1024
+    for cap, used, unit in _CAPS:
+        if (most := _read_number(*cap)) is not None:
+            free = min(free, most - (_read_number(*used) or 0) * unit)
+    return free
 
 
 def _require(needed: int, free: int, where: str, way_out: str) -> None:

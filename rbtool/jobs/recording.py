@@ -40,7 +40,11 @@ class Recording:
         self._commit_seconds, self._on_first_commit = commit_seconds, on_first_commit
         self._onto = None if earlier is None else earlier.manifest
         # State such as priorities covers every row, so keeping it takes the rows as well.
-        needs_rows = self._onto and (self._onto.arrays or not folder.can_add_to(self._onto))
+        needs_rows = self._onto and (
+            self._onto.arrays
+            or not folder.can_add_to(self._onto)
+            or not self._onto.is_framed_as(buffer.storage.framing)
+        )
         self._streams = buffer.storage.max_size is None and not needs_rows
         if earlier is not None:
             _require_continuable(buffer, earlier)

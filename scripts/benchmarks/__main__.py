@@ -9,6 +9,7 @@ from scripts.benchmarks import (
     datasets,
     gpu,
     judging,
+    pixels,
     startup,
     updates,
 )
@@ -17,6 +18,7 @@ from scripts.benchmarks.report import hardware
 # A suite takes the number of rounds and returns Markdown.
 SUITES = {
     "buffers": buffers.run,
+    "pixels": pixels.run,
     "collectors": collectors.run,
     "updates": updates.run,
     "baselines": baselines.run,

@@ -11,7 +11,7 @@ MUJOCO = ["gymnasium[mujoco]==1.4.0", "mujoco==4.2.0"]
 # Each list starts with what is installed first, so that nothing else picks its version.
 REQUIREMENTS = {
     "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
-    "torchrl": [TORCH, "torchrl==0.15.0", "tensordict==0.15.7", *MUJOCO],
+    "torchrl": [TORCH, "torchrl==0.15.0", "tensordict==0.15.7", "zstandard==0.26.0", *MUJOCO],
     # TorchRL's prioritized sampler loads only on the torch that it was built against.
     "torchrl-buffers": ["torch==2.14.1", "torchrl==0.14.1"],
     "sb3": [TORCH, "stable-baselines3==2.9.0"],

@@ -17,17 +17,19 @@ from rbtool.buffers.rows import Layout, Rows, encode_rows, matches, reconcile
 from rbtool.buffers.saving import SaveMark
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages import copying, writing
-from rbtool.buffers.storages.columns import Columns, row_bytes
+from rbtool.buffers.storages.columns import Columns, Pools, row_bytes
 from rbtool.buffers.storages.episodes import StorageEpisodes
 from rbtool.buffers.storages.indexing import as_slots, read_index
 from rbtool.buffers.storages.listeners import Listeners
+from rbtool.buffers.storages.pools import Pool
 from rbtool.buffers.storages.ring import Ring
 from rbtool.buffers.storages.sharing import SharedFile, require_shareable, share
 from rbtool.buffers.trees import CPU, Tree
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.forks import give_lock
+from rbtool.data.frames.framing import Framing
 from rbtool.data.growth import capacity_for
-from rbtool.data.steps import Array, Key, Steps
+from rbtool.data.steps import Array, Key, Steps, concatenate
 from rbtool.errors import InputError, require_count
 
 
@@ -52,6 +54,8 @@ class Storage(Part):
     episodes: StorageEpisodes
     lock: Any
     listeners: Listeners
+    framing = Framing()
+    """Which fields are kept as frames: in saves, and here if `new_pool` gives a place for them."""
     _only_extras = False
 
     def __init__(self, max_size: int | None = None, *, device: str | torch.device = "cpu") -> None:
@@ -76,6 +80,10 @@ class Storage(Part):
     @abstractmethod
     def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
         """For each field, an array of `capacity` rows with the dtype and shape in `layout`."""
+
+    def new_pool(self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Pool | None:
+        """A place for the frames of `capacity` rows. With None, their fields are plain arrays."""
+        return None
 
     def __len__(self) -> int:
         with self.lock:
@@ -130,16 +138,24 @@ class Storage(Part):
         return None if values is None else to_host(values)
 
     def row_bytes(self) -> int:
-        return row_bytes(self.columns.layout)
+        """What a filled row takes here, on average."""
+        return self.columns.held_bytes(len(self)) // max(1, len(self))
 
     def chunks(self, start: int = 0) -> Iterator[Steps]:
         """Copies of the rows on the host, oldest first, leaving out the `start` oldest."""
-        size = rows_per_chunk(self.row_bytes())
+        size = rows_per_chunk(row_bytes(self.columns.layout))
         if start < len(self):
             self.columns.verify()
         for first in range(start, len(self), size):
             leaves = self.columns.gather(self.ring.slots_by_age(first, first + size))
             yield {key: to_host(rows) for key, rows in leaves.items()}
+
+    def copy_rows(self) -> dict[Key, Any]:
+        """All the rows on the host, oldest first, with frames as compact as they are here."""
+        if self.columns.frames and len(self):
+            return self.columns.copy(self.ring.slots_by_age())
+        chunks = list(self.chunks())
+        return concatenate(chunks) if chunks else {}
 
     # Writing
 
@@ -208,7 +224,13 @@ class Storage(Part):
         columns = self.columns
         if columns.borrowed or (length > columns.capacity and columns.capacity != self.max_size):
             capacity = capacity_for(max(length, len(self)), self.max_size)
-            self.columns = columns.moved(self.allocate, capacity, len(self))
+            pools = self._new_pools(capacity, columns.layout) if columns.borrowed else columns.pools
+            self.columns = columns.moved(self.allocate, capacity, len(self), pools)
+
+    def start_columns(self, layout: Layout, length: int) -> None:
+        capacity = capacity_for(length, self.max_size)
+        pools = self._new_pools(capacity, layout)
+        self.columns = Columns.allocated(self.allocate, capacity, layout, pools)
 
     # Other parts and other processes
 
@@ -240,7 +262,9 @@ class Storage(Part):
         return {"tree": tree, **flags, **self.ring.state()}
 
     def options(self) -> dict[str, Any]:
-        return {"max_size": self.max_size}  # Devices and folders belong to the machine.
+        """Devices and folders belong to the machine, and are left out."""
+        chosen = {} if self.framing.store_once is None else {"store_once": self.framing.store_once}
+        return {"max_size": self.max_size, **chosen}
 
     def state_dict(self) -> dict[str, Any]:
         with self.lock:
@@ -279,6 +303,11 @@ class Storage(Part):
         self.ring, self.columns, self.episodes = ring, columns, StorageEpisodes(self)
         self.listeners = Listeners()
         give_lock(self, "lock")
+
+    def _new_pools(self, capacity: int, layout: Layout) -> Pools:
+        groups = self.framing.groups(layout)
+        pools = {keys: self.new_pool(capacity, *layout[keys[0]]) for keys in groups}
+        return {keys: pool for keys, pool in pools.items() if pool is not None}
 
     def _encode_at(self, index: Any, data: Any) -> tuple[Array, Rows]:
         slots = as_slots(index, len(self), self.max_size or np.iinfo(np.int64).max)

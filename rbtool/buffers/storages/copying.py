@@ -23,8 +23,7 @@ def copy_state(storage: "Storage", private: bool) -> dict[str, Any]:
         if storage.is_shared and not private:
             state["ring"] = state["columns"] = None
         else:
-            storage.columns.verify()
-            rows = storage.columns.gather(storage.ring.locate(np.arange(len(storage))))
+            rows = storage.columns.copy(storage.ring.locate(np.arange(len(storage))))
             state |= {"columns": rows, "ring": storage.ring.copy(), "_shared": None}
         state["listeners"] = [SetAside(listener) for listener in storage.listeners()]
     del state["lock"], state["episodes"]

@@ -37,11 +37,7 @@ class ScratchFile:
         make_folder(folder)
         descriptor, name = tempfile.mkstemp(".scratch", "rbtool-", folder)
         try:
-            # A sparse file on a disk that fills later would kill the process with SIGBUS.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, 0, size)
-            else:
-                os.ftruncate(descriptor, size)
+            reserve(descriptor, folder, size, way_out)
         except BaseException:
             _delete(Path(name), os.getpid())
             raise
@@ -61,6 +57,15 @@ class ScratchFile:
             key: np.ndarray((self.capacity, *shape), dtype, mapped, start)
             for (key, (dtype, shape)), start in zip(self.layout.items(), starts, strict=False)
         }
+
+
+def reserve(descriptor: int, folder: Path, size: int, way_out: str) -> None:
+    """Grow a file. A sparse one on a disk that fills later would kill the process with SIGBUS."""
+    require_disk(folder, size - os.fstat(descriptor).st_size, way_out)
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        os.ftruncate(descriptor, size)
 
 
 def _ask_for_huge_pages(mapped: mmap.mmap) -> None:

@@ -27,6 +27,10 @@ def require_shareable(storage: "Storage", parts: Iterable[Any]) -> None:
     objects = [key for key, (dtype, _) in storage.columns.layout.items() if dtype.hasobject]
     if storage.holds_items:
         cause = "a ListStorage holds Python objects. Use a tensor or memmap storage"
+    elif storage.framing.store_once:
+        cause = (
+            "its frames are this process's own. Use a tensor or memmap storage without store_once"
+        )
     elif unfit:
         cause = (
             f"a {type(unfit[0]).__name__} would not hear of other processes' writes. "
@@ -51,7 +55,7 @@ def share(storage: "Storage") -> None:
     assert storage.max_size is not None
     shared = SharedFile.create(storage.shared_folder(), storage.max_size, storage.columns.layout)
     ring = SharedRing(storage.max_size, shared.counters)
-    storage.columns = storage.columns.moved(shared.allocate, storage.max_size, len(storage))
+    storage.columns = storage.columns.moved(shared.allocate, storage.max_size, len(storage), {})
     ring.take_over(storage.ring)
     storage._shared, storage.ring, storage.lock = shared, ring, shared.lock
     storage.episodes.clear()

@@ -10,29 +10,59 @@ from rbtool.buffers.leaves import Leaf, leaf_dtype, to_host, to_tensor
 from rbtool.buffers.rows import Layout, batch_rows
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import Columns, row_bytes
+from rbtool.buffers.storages.pools import MemoryPool, Pool
 from rbtool.buffers.trees import CPU, Tree, describe, device_of
+from rbtool.data.frames.framing import Framing
 from rbtool.data.room import require_memory
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 
+_WAY_OUT = "Lower max_size, or use storage=memmap (LazyMemmapStorage), which keeps rows on disk."
+
 
 class LazyTensorStorage(Storage):
-    """Rows in the memory of `device`, allocated at the first write."""
+    """Rows in the memory of `device`, allocated at the first write.
+
+    Args:
+        max_size: The most rows it holds. With None it grows without limit.
+        store_once: Keep one copy of an observation that is also the step before's successor.
+            With None, that is done on the CPU for those of 4 KiB or more.
+        device: Where the rows are. "auto" is the device of the first write.
+    """
+
+    def __init__(
+        self,
+        max_size: int | None = None,
+        *,
+        store_once: bool | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        super().__init__(max_size, device=device)
+        self.framing = Framing(store_once)
 
     def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
         if self.device == CPU:
-            way_out = (
-                "Lower max_size, or keep the rows on disk (storage=memmap, LazyMemmapStorage)."
-            )
-            require_memory(capacity * row_bytes(layout), way_out)
+            return host_columns(capacity, layout)
         columns: dict[Key, Leaf] = {}
         for key, (dtype, shape) in layout.items():
-            if self.device == CPU or dtype.hasobject:
+            if dtype.hasobject:
                 columns[key] = np.zeros((capacity, *shape), dtype)
             else:
                 like = to_tensor(np.zeros(0, dtype))
                 columns[key] = torch.zeros(capacity, *shape, dtype=like.dtype, device=self.device)
         return columns
+
+    def new_pool(self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Pool | None:
+        if self.device == CPU:
+            pool = MemoryPool(dtype, shape)
+            require_memory(capacity * pool.frame_bytes, _WAY_OUT)
+            return pool
+        if self.framing.store_once:
+            raise InputError(
+                f"store_once keeps frames in the host's memory, not on {self.device}. Leave it "
+                "out, or use a memmap or compressed storage, which move each sample."
+            )
+        return None
 
 
 class TensorStorage(LazyTensorStorage):
@@ -73,6 +103,9 @@ class TensorStorage(LazyTensorStorage):
             self._keyless = None
         return self._wrapped.arrays
 
+    def new_pool(self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        """The user's data has a column for each field."""
+
     def borrow(self, *arguments: Any) -> None:
         super().borrow(*arguments)
         self.own_columns()
@@ -92,6 +125,11 @@ class TensorStorage(LazyTensorStorage):
         self.tree, self.columns = tree, Columns(leaves)
         self._wrapped = self.columns
         self.ring.advance(self.columns.capacity)
+
+
+def host_columns(capacity: int, layout: Layout) -> dict[Key, Leaf]:
+    require_memory(capacity * row_bytes(layout), _WAY_OUT)
+    return {key: np.zeros((capacity, *shape), dtype) for key, (dtype, shape) in layout.items()}
 
 
 def _is_expanded(array: Array) -> bool:

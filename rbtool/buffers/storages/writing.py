@@ -7,9 +7,7 @@ import numpy as np
 
 from rbtool.buffers.part import Listener
 from rbtool.buffers.rows import Rows
-from rbtool.buffers.storages.columns import Columns
 from rbtool.buffers.trees import device_of
-from rbtool.data.growth import capacity_for
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 
@@ -23,11 +21,12 @@ def append(storage: "Storage", rows: Rows) -> Array:
     listeners = _prepare(storage, rows, ring.length + count)
     if storage.max_size and count > storage.max_size:
         rows, kept = rows.take(slice(-storage.max_size, None)), slots[-storage.max_size :]
+    stored = storage.columns.to_stored(rows.columns, ring.length)
     start = kept.item(0)
     fits = start + rows.count <= storage.columns.capacity
     ring.retire(count)
     try:
-        storage.columns.write(slice(start, start + rows.count) if fits else kept, rows.columns)
+        storage.columns.write(slice(start, start + rows.count) if fits else kept, stored)
         ring.advance(count)
         storage.episodes.on_append(rows, count)
         for listener in listeners:
@@ -46,12 +45,13 @@ def replace(storage: "Storage", slots: Array, rows: Rows) -> None:
     if len(new) and new[-1] != length + len(new) - 1:
         raise IndexError(f"Writing row {new[-1]} would leave a gap: {length} rows are filled.")
     listeners = _prepare(storage, rows, length + len(new))
+    stored = storage.columns.to_stored(rows.columns, length)
     storage.episodes.before_replace(slots, rows)
     storage.ring.advance(len(new))
     try:
         if len(new) < len(slots):
             storage.ring.mark_replaced(slots)
-        storage.columns.write(slots, rows.columns)
+        storage.columns.write(slots, stored)
         for listener in listeners:
             listener.on_write(slots, rows)
     except KeyboardInterrupt:
@@ -71,9 +71,7 @@ def _prepare(storage: "Storage", rows: Rows, length: int) -> list[Listener]:
         listener.check_write(rows)
     if storage.tree is None:
         storage.device = storage.device or device_of(rows.columns)
-        storage.columns = Columns(
-            storage.allocate(capacity_for(length, storage.max_size), rows.layout())
-        )
+        storage.start_columns(rows.layout(), length)
         storage.tree = rows.tree
     else:
         storage.own_columns(length)
@@ -84,7 +82,7 @@ def _finish_write(
     storage: "Storage", slots: Array, rows: Rows, missing: int, listeners: list[Listener]
 ) -> None:
     """Ctrl-C has landed inside a write, which must not leave a row half old and half new."""
-    storage.columns.write(slots, rows.columns)
+    storage.columns.write(slots, storage.columns.to_stored(rows.columns, len(storage)))
     storage.ring.advance(missing)
     storage.episodes.clear()
     for listener in listeners:

@@ -16,7 +16,7 @@ from rbtool.data.values import named_dtype
 from rbtool.errors import InputError
 
 BLOCK_BYTES = 16 << 20
-FILE_NAME = re.compile(r"g(\d+)-(c\d+(-ends)?|s\d+-\d+)\.npy")
+FILE_NAME = re.compile(r"g(\d+)-(c\d+(-frames)?(-ends)?|s\d+-\d+)\.npy")
 _MAGIC = b"\x93NUMPY\x01\x00"
 _MOST_ROWS = 2**63
 

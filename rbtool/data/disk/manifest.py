@@ -6,9 +6,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
+from rbtool.data.disk.frames import FrameLog
 from rbtool.data.disk.logs import Log
+from rbtool.data.frames.framing import Framing
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Key
+from rbtool.data.values import named_dtype
 from rbtool.errors import InputError, one_line
 
 MANIFEST_FILE = "manifest.json"
@@ -27,32 +32,45 @@ class Column:
     ends: Log | None = None
     """For a column of objects: where each cell ends in `data`, which then holds bytes."""
     pickled: bool = False
+    frames: FrameLog | None = None
+    """What `data` has the numbers of. A field and its successor share them."""
 
     @property
     def logs(self) -> list[Log]:
-        return [self.data, self.ends] if self.ends else [self.data]
+        return [self.data, *([self.ends] if self.ends else self.frames.logs if self.frames else [])]
 
     @property
     def dtype(self) -> str:
-        return "object" if self.ends else self.data.dtype
+        return "object" if self.ends else (self.frames or self.data).dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.ends or self.data).shape
+        return (self.frames or self.ends or self.data).shape
+
+    @property
+    def encoding(self) -> str:
+        if self.frames is None:
+            return "cells" if self.ends else "plain"
+        return "zstd" if self.frames.ends else "frames"
 
     def to_json(self) -> dict[str, Any]:
-        return {"encoding": "cells" if self.ends else "plain", **asdict(self)}
+        return {"encoding": self.encoding, **asdict(self)}
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
-        if entry["encoding"] not in ("plain", "cells"):
+        key, encoding = tuple(str(name) for name in entry["key"]), entry["encoding"]
+        if encoding not in ("plain", "cells", "frames", "zstd"):
             raise NewerFormatError(
-                f"The column {entry['key']} has the encoding {entry['encoding']!r}, which this "
+                f"The column {entry['key']} has the encoding {encoding!r}, which this "
                 "rbtool lacks. Upgrade rbtool."
             )
-        ends = Log.from_json(entry["ends"]) if entry["encoding"] == "cells" else None
-        key = tuple(str(name) for name in entry["key"])
-        return cls(key, Log.from_json(entry["data"]), ends, bool(entry["pickled"]))
+        data = Log.from_json(entry["data"])
+        if encoding in ("plain", "cells"):
+            ends = Log.from_json(entry["ends"]) if encoding == "cells" else None
+            return cls(key, data, ends, bool(entry["pickled"]))
+        if (data.dtype, data.shape) != ("int64", ()):
+            raise ValueError(f"{data.file} holds no frame numbers")
+        return cls(key, data, frames=FrameLog.from_json(entry["frames"], encoding == "zstd"))
 
 
 @dataclass(frozen=True)
@@ -74,7 +92,22 @@ class Manifest:
 
     @property
     def logs(self) -> list[Log]:
-        return [log for column in self.columns for log in column.logs] + [*self.arrays.values()]
+        of_columns = (log for column in self.columns for log in column.logs)
+        return [*dict.fromkeys(of_columns), *self.arrays.values()]
+
+    @property
+    def layout(self) -> dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]:
+        return {column.key: (named_dtype(column.dtype), column.shape) for column in self.columns}
+
+    @property
+    def compression_level(self) -> int | None:
+        return next((column.frames.level for column in self.columns if column.frames), None)
+
+    def is_framed_as(self, framing: Framing) -> bool:
+        """Whether adding to these columns honours it. The default takes them as they are."""
+        wanted = {key: framing.level for keys in framing.groups(self.layout) for key in keys}
+        found = {column.key: column.frames.level for column in self.columns if column.frames}
+        return framing == Framing() or wanted == found
 
     def encode(self) -> bytes:
         content = {

@@ -1,5 +1,6 @@
 """Opening a saved buffer."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.logs import MappedLog
 from rbtool.data.disk.manifest import Column, Manifest, read_manifest
 from rbtool.data.disk.objects import ObjectColumn
+from rbtool.data.frames.reading import FrameColumn
 from rbtool.data.steps import Array, Steps
 from rbtool.errors import InputError
 
@@ -21,6 +23,9 @@ class SavedBuffer(Dataset):
         super().__init__(path, self.manifest.metadata)
         self._verified: set[str] = set()
         self.episodic = self.manifest.episodic
+        self._frames = {
+            c.frames: c.frames.open(self._logs) for c in self.manifest.columns if c.frames
+        }
         self.columns = {
             column.key: self._live_rows(column, allow_pickle) for column in self.manifest.columns
         }
@@ -32,8 +37,12 @@ class SavedBuffer(Dataset):
         return len(self.manifest.live)
 
     def chunks(self) -> Iterator[Steps]:
-        stored = sum(log.end for column in self.manifest.columns for log in column.logs)
-        size = rows_per_chunk(stored // max(1, self.manifest.live.stop))
+        columns = self.manifest.columns
+        objects = sum(column.data.end for column in columns if column.ends)
+        arrays = sum(
+            dtype.itemsize * math.prod(shape) for dtype, shape in self.manifest.layout.values()
+        )
+        size = rows_per_chunk(arrays + objects // max(1, self.manifest.live.stop))
         for start in range(0, len(self), size):
             yield {key: column[start : start + size] for key, column in self.columns.items()}
 
@@ -50,8 +59,10 @@ class SavedBuffer(Dataset):
                     raise InputError(message)
                 self._verified.add(log.file)
 
-    def _live_rows(self, column: Column, allow_pickle: bool) -> Array | ObjectColumn:
+    def _live_rows(self, column: Column, allow_pickle: bool) -> Array | ObjectColumn | FrameColumn:
         live, data = self.manifest.live, self._logs[column.data.file].array
+        if column.frames is not None:
+            return FrameColumn(data[live.start : live.stop], self._frames[column.frames])
         if column.ends is None:
             return data[live.start : live.stop]
         return ObjectColumn(data, self._logs[column.ends.file].array, live, allow_pickle)

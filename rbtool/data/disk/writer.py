@@ -14,6 +14,7 @@ from rbtool.data.disk.manifest import MANIFEST_FILE, Manifest, NewerFormatError,
 from rbtool.data.episodes import id_after
 from rbtool.data.files import replace_file, sync_folder
 from rbtool.data.folder_lock import FolderLock
+from rbtool.data.frames.framing import Framing
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import EPISODE_ID, Array, Steps, count_rows
 from rbtool.data.values import dtype_name
@@ -67,12 +68,14 @@ class FolderWriter(FolderLock):
         buffer: Mapping[str, Any] | None = None,
         arrays: Mapping[str, Array] | None = None,
         allow_pickle: bool = False,
+        framing: Framing | None = None,
     ) -> Manifest:
         """Save rows and state.
 
         Args:
             onto: The folder's last commit, to add to its rows. None starts a new generation.
             keep_last: How many of the newest rows are live afterwards; by default all that were.
+            framing: For a new generation; by default large observations are stored once.
         """
         last = self.last_commit()
         generation = onto.generation if onto else self._unused_generation(last)
@@ -86,7 +89,7 @@ class FolderWriter(FolderLock):
                 for steps in chunks:
                     appender = appender or ColumnAppender(
                         self.folder,
-                        columns or new_columns(generation, steps),
+                        columns or new_columns(generation, steps, framing or Framing()),
                         stack,
                         create=not columns,
                         allow_pickle=allow_pickle,

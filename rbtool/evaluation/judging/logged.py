@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -173,10 +173,10 @@ class Log:
         return torch.from_numpy(as_numbers(self._columns[key][rows]))
 
 
-def _columns(datasets: Sequence[Dataset]) -> dict[Key, Array]:
+def _columns(datasets: Sequence[Dataset]) -> dict[Key, Any]:
     """A saved buffer's stay on disk."""
     if len(datasets) == 1 and isinstance(datasets[0], SavedBuffer):
-        return {k: v for k, v in datasets[0].columns.items() if isinstance(v, np.ndarray)}
+        return {k: v for k, v in datasets[0].columns.items() if not v.dtype.hasobject}
     chunks = [
         {key: chunk[key] for key in chunk if any(is_under(key, root) for root in _USED)}
         for dataset in datasets

@@ -75,6 +75,7 @@ class Target:
                     data.chunks(),
                     metadata=data.metadata,
                     episodic=data.episodic,
+                    framing=data.framing,
                     allow_pickle=allow_pickle,
                 )
             return []

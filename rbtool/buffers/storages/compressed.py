@@ -1,0 +1,48 @@
+"""A storage that compresses its large fields."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rbtool.buffers.leaves import Leaf
+from rbtool.buffers.rows import Layout
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.pools import CompressedPool, Pool
+from rbtool.buffers.storages.tensor import host_columns
+from rbtool.data.frames.compression import require_zstd
+from rbtool.data.frames.framing import Framing
+from rbtool.data.steps import Key
+from rbtool.errors import require_count, require_number
+
+
+class CompressedStorage(Storage):
+    """Rows in the host's memory, with each observation stored once and under lossless zstd.
+
+    Args:
+        max_size: The most rows it holds. With None it grows without limit.
+        compression_level: From 1 to 22. Higher ones write more slowly, and read as fast.
+        device: Where sampled rows are moved to.
+    """
+
+    def __init__(
+        self,
+        max_size: int | None = None,
+        *,
+        compression_level: int = 3,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        require_zstd("CompressedStorage")
+        require_count("compression_level", compression_level)
+        require_number("compression_level", compression_level, 1, 22)
+        super().__init__(max_size, device=device)
+        self.framing = Framing(store_once=True, level=int(compression_level))
+
+    def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
+        return host_columns(capacity, layout)
+
+    def new_pool(self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Pool | None:
+        return CompressedPool(dtype, shape, self.framing.level)
+
+    def options(self) -> dict[str, Any]:
+        return {"max_size": self.max_size, "compression_level": self.framing.level}
