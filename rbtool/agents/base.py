@@ -1,7 +1,7 @@
 """What the built-in agents share: their settings, their policy and the frame of an update."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rbtool.agents.actions import action_codec
+from rbtool.agents.graphs import Graphs
 from rbtool.agents.memory import require_room
 from rbtool.agents.mlp import Layer
 from rbtool.agents.network import Network
@@ -35,6 +36,8 @@ class BaseAgent(Stateful, ABC):
 
     needs: ClassVar[tuple[str, ...]] = ("reward",)
     acts_in: ClassVar[tuple[type, ...]] = (spaces.Box,)
+    cuda_graphs: ClassVar[bool | None] = None
+    """Whether a GPU replays recorded updates. With None, only if all of the agent is built in."""
 
     def __init__(self, task: Task, options: Mapping[str, Any], rows_per_state: int) -> None:
         actions = action_codec(task.action_space)
@@ -56,15 +59,29 @@ class BaseAgent(Stateful, ABC):
         self.dtype = hidden_dtype(task, self.policy.hidden_sizes, rows_per_state)
         self.precision = str(self.dtype).removeprefix("torch.")
         self.random = Randomness(task.seed, task.device)
+        self.graphs = Graphs(task.device) if task.device.type == "cuda" else None
         self.updates = 0
 
     @torch.enable_grad()
     def update(self, batch: TensorDict) -> dict[str, Tensor]:
-        """One step for each network. Returns the metrics."""
+        """One step for each network. Returns the metrics. The batch may be on the host."""
+        self.set_rates()
+        metrics = self.run_update(batch) if self.graphs is None else self.graphs.step(self, batch)
+        self.updates += 1
+        return metrics
+
+    def run_update(self, batch: TensorDict) -> dict[str, Tensor]:
+        """The part of an update that a CUDA graph records."""
         metrics = self.learn(batch)
         self.refresh_policy()
-        self.updates += 1
         return {name: value.detach() for name, value in metrics.items()}
+
+    def set_rates(self) -> None:
+        """Before each update, for an agent whose learning rates follow a schedule."""
+
+    def graph_phase(self) -> Hashable:
+        """All that `learn` makes of `updates`. Each phase gets a CUDA graph of its own."""
+        return None
 
     @abstractmethod
     def learn(self, steps: TensorDict) -> dict[str, Tensor]: ...

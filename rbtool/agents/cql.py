@@ -123,6 +123,9 @@ class CQL(BaseAgent):
         """[K, B]: the least value that each sampled action counts as in the penalty."""
         return None
 
+    def graph_phase(self) -> bool:
+        return self.updates < (self.settings["bc_warmup_steps"] or 0)
+
     def policy_layers(self) -> Sequence[Layer]:
         return self.core.policy_layers()
 

@@ -85,13 +85,15 @@ class IQL(BaseAgent):
                 f"run goes on to update {planned:,}. Raise that, or set it to null."
             )
 
-    def _step_actor(self, loss: Tensor) -> None:
-        share, length = 1.0, self.settings["actor_decay_steps"]
-        if length is not None:
+    def set_rates(self) -> None:
+        if (length := self.settings["actor_decay_steps"]) is not None:
             share = (1 + math.cos(math.pi * min(self.updates / length, 1))) / 2
+            for optimizer in (self.actor_optimizer, self.std_optimizer):
+                optimizer.set_rate(share * self.settings["actor_lr"])
+
+    def _step_actor(self, loss: Tensor) -> None:
         gradients = torch.autograd.grad(loss, (self.actor.flat, self.log_std))
         optimizers = self.actor_optimizer, self.std_optimizer
         for optimizer, gradient in zip(optimizers, gradients, strict=True):
-            optimizer.lr = share * self.settings["actor_lr"]
             optimizer.step(gradient)
         self.log_std.detach().clamp_(*LOG_STD_RANGE)

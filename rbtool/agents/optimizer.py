@@ -15,10 +15,17 @@ class Adam(Stateful):
 
     def __init__(self, parameter: Tensor, lr: float) -> None:
         self.parameter = parameter
-        self.lr = lr
+        self.lr: float | Tensor = lr
         self.first_moment = torch.zeros_like(parameter)
         self.second_moment = torch.zeros_like(parameter)
         self.steps = parameter.new_zeros(())
+
+    def set_rate(self, lr: float) -> None:
+        """For schedules. On a GPU the rate is kept there, where a CUDA graph sees it change."""
+        if isinstance(self.lr, Tensor):
+            self.lr.fill_(lr)
+        else:
+            self.lr = self.steps.new_full((), lr) if self.steps.is_cuda else lr
 
     def minimise(self, loss: Tensor) -> None:
         (gradient,) = torch.autograd.grad(loss, self.parameter)

@@ -45,5 +45,8 @@ class TD3BC(BaseAgent):
             metrics |= core.improve_actor(loss)
         return metrics
 
+    def graph_phase(self) -> bool:
+        return self.updates % self.settings["actor_every"] == 0
+
     def policy_layers(self) -> Sequence[Layer]:
         return self.core.actor.network.policy_layers()

@@ -35,10 +35,10 @@ class Batches:
         self._prioritized = buffers[0].is_prioritized
         self._samples: list[TensorDict] = []
 
-    def next(self) -> TensorDict:
-        """A flat batch of steps on the agent's device."""
-        self._samples = [_flat(buffer.sample()).to(self.device) for buffer in self.buffers]
-        return join(self._samples)
+    def next(self, move: bool = True) -> TensorDict:
+        """A flat batch of steps on the agent's device, or without `move` on the storage's."""
+        self._samples = [_flat(buffer.sample()) for buffer in self.buffers]
+        return join(self._samples).to(self.device) if move else join(self._samples)
 
     def feed_back(self, td_error: Tensor | None) -> None:
         """Give the rows of the last batch their new priorities."""
@@ -49,6 +49,7 @@ class Batches:
                 f"A prioritized sampler needs '{TD_ERROR}' from the agent's update, and this agent "
                 "gives none. Use another sampler."
             )
+        td_error = td_error.cpu()  # One wait for a GPU, rather than one for each use.
         if not td_error.isfinite().all():
             raise DivergenceError("a TD error is no longer finite")
         errors = td_error.split([len(sample) for sample in self._samples])

@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rbtool.agents.base import BaseAgent
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
 from rbtool.errors import InputError, one_line
@@ -38,7 +40,7 @@ class Trainer:
     eval_every: int = 0
     step: int = 0
     update_seconds: float = 0.0
-    """Spent in the agent's `update`, by this process."""
+    """Spent in the agent's `update` by this process, and on a GPU in what overlaps with that."""
     latest: dict[str, float] = field(default_factory=dict)
     """The last logged value of each metric."""
     logged_at: int = -1
@@ -47,6 +49,10 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._watch = ValueWatch(getattr(self.agent, "settings", {}), self.batches.buffers)
+        self._on_gpu = self.batches.device.type == "cuda"
+        # The built-in update moves a batch itself, straight to where its CUDA graph reads it.
+        is_built_in = getattr(self.agent.update, "__func__", None) is BaseAgent.update
+        self._moves_batches = not (self._on_gpu and is_built_in)
 
     def run(self, after_update: Callable[[], None]) -> None:
         """An interrupt lands between two updates."""
@@ -63,7 +69,10 @@ class Trainer:
             self.report(evaluating=True)
 
     def report(self, evaluating: bool) -> None:
+        started = time.perf_counter()
         metrics = self._means.read()
+        if self._on_gpu:  # Reading waits for the updates that are still queued.
+            self.update_seconds += time.perf_counter() - started
         diverged = [name for name, value in metrics.items() if not math.isfinite(value)]
         if self.experience is not None:
             metrics = {"frames": self.experience.collector.frames, **metrics}
@@ -98,25 +107,28 @@ class Trainer:
             "logged_at": self.logged_at,
             "evaluated_at": self.evaluated_at,
             "latest": {name: float(value) for name, value in self.latest.items()},
-            "sums": {name: (float(total), n) for name, (total, n) in self._means.totals.items()},
+            "sums": self._means.sums(),
             "torch": torch.get_rng_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.logged_at, self.latest = state["step"], state["logged_at"], state["latest"]
-        self.evaluated_at, self._means.totals = state["evaluated_at"], state["sums"]
+        self.evaluated_at, self._means = state["evaluated_at"], MetricMeans(state["sums"])
         torch.set_rng_state(state["torch"])
 
     def _update(self) -> None:
-        batch = self.batches.next()
         started = time.perf_counter()
+        batch = self.batches.next(move=self._moves_batches)
+        sampled = time.perf_counter()
         metrics = self.agent.update(batch)
-        self.update_seconds += time.perf_counter() - started
+        updated = time.perf_counter()
         if not isinstance(metrics, Mapping):
             raise InputError("The agent's update must return a dict of metrics, by name.")
         self.batches.feed_back(metrics.get(TD_ERROR))
         self._means.add({name: value for name, value in metrics.items() if name != TD_ERROR})
         self.step += 1
+        # A GPU works on while the host does the rest, so `update` alone would flatter it.
+        self.update_seconds += time.perf_counter() - started if self._on_gpu else updated - sampled
 
     def _log(self, logger: Logger, metrics: Mapping[str, float]) -> None:
         try:
@@ -132,9 +144,13 @@ class Trainer:
 
     def _scores(self, evaluate: Callable[[Policy], dict[str, float]]) -> dict[str, float]:
         self.require_sound()
+        policy = self.agent.policy
+        # One vector at a time, the trip to a GPU and back takes longer than the network does.
+        if self._on_gpu and not policy.encoder.vision.images:
+            policy = copy.deepcopy(policy).cpu()
         try:
             with torch.random.fork_rng(()):  # So that when it runs makes no difference to training.
-                return evaluate(self.agent.policy)
+                return evaluate(policy)
         except (Exception, SystemExit) as error:
             raise OutsideError(
                 f"The environment failed in the evaluation after update {self.step:,}, with "

@@ -1,0 +1,64 @@
+"""What an agent is made of, as far as a recording of its update depends on that."""
+
+from collections.abc import Collection
+from inspect import isfunction
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from rbtool.agents.state import Stateful
+
+_PLAIN = (type(None), int, float, str, list, tuple, set, dict)
+_KNOWN_PACKAGES = ("rbtool", "torch", "gymnasium")
+
+
+class Makeup:
+    """Every attribute of an agent and of its parts, such as settings, rates and tensors.
+
+    Args:
+        ignored: The agent's own attributes that are left out.
+    """
+
+    def __init__(self, agent: Stateful, ignored: Collection[str]) -> None:
+        self._ignored, self._classes = ignored, {type(agent)}
+        self._namespaces: dict[int, Collection[Any]] = {}
+        for value in self._own_values(agent):
+            self._explore(value)
+        self._values = self._read(agent)
+
+    def describes(self, agent: Stateful) -> bool:
+        """Whether nothing has been assigned since. Changes inside a tensor do not count."""
+        values = self._read(agent)
+        return len(values) == len(self._values) and all(map(is_, values, self._values))
+
+    def is_built_in(self) -> bool:
+        """Whether no class, method or part is the user's own."""
+        classes = {base for cls in self._classes for base in cls.__mro__}
+        methods = filter(isfunction, chain.from_iterable(vars(cls).values() for cls in classes))
+        kinds = {type(value) for value in self._values if not isinstance(value, _PLAIN)}
+        return all(
+            code.__module__.partition(".")[0] in _KNOWN_PACKAGES
+            for code in (*self._classes, *methods, *kinds)
+        )
+
+    def _explore(self, value: Any) -> None:
+        if isinstance(value, Stateful | nn.Module):
+            self._classes.add(type(value))
+            value = vars(value)
+        if isinstance(value, dict) and id(value) not in self._namespaces:
+            self._namespaces[id(value)] = value.values()
+            for member in value.values():
+                self._explore(member)
+
+    def _own_values(self, agent: Stateful) -> list[Any]:
+        return [value for name, value in vars(agent).items() if name not in self._ignored]
+
+    def _read(self, agent: Stateful) -> list[Any]:
+        return list(chain(self._own_values(agent), *self._namespaces.values()))
+
+    def generators(self) -> list[torch.Generator]:
+        found = {id(one): one for one in self._values if isinstance(one, torch.Generator)}
+        return list(found.values())

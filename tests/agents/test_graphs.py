@@ -1,0 +1,182 @@
+"""Updates that are replayed as CUDA graphs give what ordinary ones give."""
+
+import copy
+import gc
+
+import pytest
+import torch
+
+import rbtool
+from rbtool.agents.graphs import MOST_GRAPHS, REHEARSALS
+from rbtool.agents.makeup import Makeup
+from tests.agents.support import FOUR, LINE, UNIT, FixedRandomness, make_task, random_batch
+from tests.agents.test_contract import PIXELS
+from tests.agents.test_cql import EVERY_OPTION, NESTED
+
+# Each has a class, its actions, its options, and the number of its phases.
+VARIANTS = {
+    "cql": ("CQL", UNIT, {}, 1),
+    "cql exact": ("CQL", UNIT, {"penalty_gradient": "exact"}, 1),
+    "cql options": ("CQL", UNIT, EVERY_OPTION | {"bc_warmup_steps": 6, "reward_shift": 1}, 2),
+    "cql discrete": ("CQL", FOUR, {"lagrange_threshold": 1.0}, 1),
+    "calql": ("CalQL", UNIT, {}, 1),
+    "iql": ("IQL", UNIT, {"actor_decay_steps": 16}, 1),
+    "td3_bc": ("TD3BC", UNIT, {"actor_every": 3}, 2),
+    "rebrac": ("ReBRAC", UNIT, {}, 2),
+    "sac": ("SAC", UNIT, {}, 1),
+    "dqn": ("DQN", FOUR, {}, 1),
+    "bc": ("BC", UNIT, {}, 1),
+    "bc discrete": ("BC", FOUR, {}, 1),
+}
+variants = pytest.mark.parametrize(
+    ("name", "actions", "options", "phases"), VARIANTS.values(), ids=VARIANTS
+)
+
+
+class MeanGap(rbtool.CQL):
+    def penalty(self, batch, values):
+        return values.candidates.mean(dim=1) - values.data
+
+
+class Branching(rbtool.CQL):
+    def penalty(self, batch, values):
+        return super().penalty(batch, values) * (2 if batch.reward.mean().item() > 0 else 1)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+def batches(task, count, rows=16):
+    for seed in range(count):
+        batch = random_batch(task, rows, seed)
+        numbers = batch["next", "reward"][:, 0].abs()
+        following = {"action": batch["action"].flip(0), "has_action": numbers[:, None] > 0.1}
+        extras = {"return_to_go": numbers, "horizon": numbers, "priority_weight": numbers}
+        yield batch.update({**extras, "next": following})
+
+
+def twins(agent_class, task, **options):
+    """An agent, and one like it that records no graphs."""
+    eager = type("Eager", (agent_class,), {"cuda_graphs": False})
+    return [kind(task, hidden_sizes=[32, 32], **options) for kind in (agent_class, eager)]
+
+
+def assert_in_step(agent, twin, steps):
+    # Compared only at the end, since later updates must leave earlier metrics alone.
+    pairs = [(agent.update(batch), twin.update(batch.cuda())) for batch in steps]
+    torch.testing.assert_close(*zip(*pairs, strict=True), rtol=0, atol=0)
+    torch.testing.assert_close(agent.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@variants
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("observations", [NESTED, PIXELS], ids=["vector", "pixels"])
+def test_graphs_change_no_result(name, actions, options, phases, precision, observations):
+    task = make_task(observations, actions, device="cuda", precision=precision)
+    agent, eager = twins(getattr(rbtool, name), task, **options)
+    steps = [batch.cpu() if n % 5 else batch for n, batch in enumerate(batches(task, 16))]
+    assert_in_step(agent, eager, steps)
+    assert (len(agent.graphs), len(eager.graphs)) == (phases, 0)
+
+
+@pytest.mark.gpu
+@variants
+def test_a_gpu_computes_what_a_cpu_does(name, actions, options, phases):
+    tasks = [make_task(NESTED, actions, device=device) for device in ("cpu", "cuda")]
+    on_cpu, on_gpu = (twins(getattr(rbtool, name), task, **options)[1] for task in tasks)
+    noise = copy.deepcopy(on_cpu.random)
+    on_gpu.random.normal = lambda *shape: noise.normal(*shape).cuda()
+    on_gpu.random.uniform = lambda *shape, **bounds: noise.uniform(*shape, **bounds).cuda()
+    for batch in batches(tasks[0], 8):
+        torch.testing.assert_close(
+            on_gpu.update(batch), on_cpu.update(batch), rtol=1e-3, atol=1e-3, check_device=False
+        )
+
+
+@pytest.mark.gpu
+def test_a_state_can_be_loaded_or_copied_between_replays():
+    task = make_task(device="cuda")
+    agent, eager = twins(rbtool.CQL, task)
+    steps = list(batches(task, 8))
+    assert_in_step(agent, eager, steps)
+    earlier = copy.deepcopy(agent.state_dict())
+    assert_in_step(copy.deepcopy(agent), copy.deepcopy(eager), steps)
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert_in_step(agent, eager, steps)
+    for one in (agent, eager):
+        one.load_state_dict(earlier)
+    assert_in_step(agent, eager, steps)
+
+
+@pytest.mark.gpu
+def test_a_setting_that_is_changed_between_replays_takes_effect():
+    task = make_task(device="cuda")
+    agent, eager = twins(rbtool.CQL, task)
+    assert_in_step(agent, eager, batches(task, 6))
+    for one in (agent, eager):
+        one.settings["conservative_weight"] = 5.0
+    assert_in_step(agent, eager, batches(task, 6))
+    assert len(agent.graphs) == 1
+
+
+@pytest.mark.gpu
+def test_batches_of_many_sizes_make_only_so_many_graphs():
+    task = make_task(device="cuda")
+    agent, eager = twins(rbtool.SAC, task)
+    sizes = [next(batches(task, 1, rows)).cpu() for rows in range(1, MOST_GRAPHS + 3)]
+    assert_in_step(agent, eager, sizes * (REHEARSALS + 3))
+    assert len(agent.graphs) == MOST_GRAPHS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("agent_class", "graphs"),
+    [(Branching, 0), (MeanGap, 0), (type("Recorded", (MeanGap,), {"cuda_graphs": True}), 1)],
+)
+def test_a_subclass_is_recorded_only_if_it_asks(agent_class, graphs):
+    task = make_task(device="cuda")
+    agent, eager = twins(agent_class, task)
+    assert_in_step(agent, eager, batches(task, 8))
+    assert len(agent.graphs) == graphs
+
+
+@variants
+def test_an_update_leaves_a_built_in_agents_makeup_alone(name, actions, options, phases):
+    task = make_task(PIXELS, actions)
+    options = {key: value for key, value in options.items() if key != "actor_decay_steps"}
+    agent, seen = getattr(rbtool, name)(task, hidden_sizes=[8], **options), set()
+    makeup = Makeup(agent, ignored=["updates"])
+    for batch in batches(task, 7, rows=2):
+        seen.add(agent.graph_phase())
+        agent.update(batch)
+    assert makeup.is_built_in() and makeup.describes(agent)
+    assert len(seen) == phases
+
+
+@pytest.mark.parametrize(
+    ("change", "stays_built_in"),
+    [
+        (lambda agent: agent.settings.update(temperature=2.0), True),
+        (lambda agent: setattr(agent.core.critic.optimizer, "lr", 0.1), True),
+        (lambda agent: agent.policy.double().float(), True),
+        (lambda agent: setattr(agent, "penalty", lambda batch, values: values.data), False),
+        (lambda agent: setattr(agent.core, "random", FixedRandomness([], [])), False),
+        (lambda agent: agent.policy.encoder.register_forward_hook(print), False),
+    ],
+)
+def test_any_assignment_changes_the_makeup(change, stays_built_in):
+    agent = rbtool.CQL(make_task(LINE), hidden_sizes=[2])
+    makeup = Makeup(agent, ignored=[])
+    change(agent)
+    assert not makeup.describes(agent)
+    assert Makeup(agent, ignored=[]).is_built_in() == stays_built_in
+
+
+def test_neither_a_subclass_nor_a_patched_class_is_built_in(monkeypatch):
+    assert not Makeup(MeanGap(make_task()), ignored=[]).is_built_in()
+    monkeypatch.setattr(rbtool.CQL, "penalty", MeanGap.penalty)
+    assert not Makeup(rbtool.CQL(make_task()), ignored=[]).is_built_in()
