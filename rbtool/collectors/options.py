@@ -48,12 +48,7 @@ def device(own: str | torch.device | None, shorthand: str | torch.device | None)
 
 def env_device(own: Any, shorthand: Any, has_transform: bool) -> torch.device:
     chosen = device(own, shorthand) or CPU
-    if own is not None and chosen != CPU and not has_transform:
-        raise InputError(
-            f"env_device is {chosen}, but a Gymnasium environment runs on the CPU and there is no "
-            "transform to run there. Use the CPU."
-        )
-    return chosen
+    return chosen if own is not None or has_transform else CPU
 
 
 def interaction_type(given: str | InteractionType) -> InteractionType:

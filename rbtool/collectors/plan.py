@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict.nn import InteractionType
 
+from rbtool.buffers.trees import CPU
 from rbtool.collectors.exploration import Exploration
 from rbtool.collectors.history import History
 from rbtool.collectors.infos import InfoKeys, InfoReader
@@ -52,12 +53,14 @@ class Plan:
             step_limit=self.max_frames_per_traj,
             info_names=reader.names if reader else (),
             boxes_vary=self.shapes_may_vary and not chain,  # A transform needs a tensor.
+            device=self.env_device,
         )
         try:
             if self.max_frames_per_traj is not None and isinstance(simulator, VectorEnvs):
                 simulator.require_early_resets()
                 chain.insert(0, StepCounter(self.max_frames_per_traj, step_count_key="_frames"))
             self._check_actions(simulator)
+            self._check_device(simulator)
         except InputError:
             simulator.close()
             raise
@@ -69,6 +72,15 @@ class Plan:
         if self.policy is None:
             return None
         return Actor(self.policy, simulator, self.policy_device, not self.transform.has_inverse)
+
+    def _check_device(self, simulator: Simulator) -> None:
+        own = getattr(simulator, "device", CPU)
+        if self.env_device not in (CPU, own) and not len(self.transform):
+            where = "the CPU" if own == CPU else own
+            raise InputError(
+                f"env_device is {self.env_device}, but the environment runs on {where} and there "
+                f"is no transform to run there. Use {where}."
+            )
 
     def _check_actions(self, simulator: Simulator) -> None:
         if self.exploration is not None:

@@ -26,7 +26,7 @@ class EnvConfig:
     wrappers: list[Node] = field(default_factory=list)
     transforms: list[Node] = field(default_factory=list)
     num_envs: int = 1
-    vector: Literal["native", "envpool"] | None = None
+    vector: Literal["native", "envpool", "brax"] | None = None
     ref_min_score: float | None = None
     ref_max_score: float | None = None
 
@@ -60,7 +60,8 @@ class JobConfig:
     def __post_init__(self) -> None:
         require_count("seed", self.seed, minimum=0)
         require_number("seed", self.seed, 0, 2**63 - 1)
-        if self.device.env != "cpu" and not self.env.transforms:
+        may_be_brax = self.env.vector == "brax" or self.env.id == "auto"
+        if self.device.env != "cpu" and not (self.env.transforms or may_be_brax):
             raise InputError(
                 f"device.env is '{self.device.env}', but Gymnasium environments run on the CPU, "
                 "and there are no env.transforms to run there. Use device.env=cpu."
@@ -68,7 +69,25 @@ class JobConfig:
 
 
 @dataclass(frozen=True)
-class CollectBufferConfig:
+class ShardsConfig:
+    """The keys under `buffer` that put a collector's steps in Ray actors."""
+
+    num_shards: int | None = None
+    address: str | None = None
+    remote_configs: Node | list[Node] | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_shards is not None:
+            require_count("buffer.num_shards", self.num_shards)
+        for key in ("address", "remote_configs"):
+            if self.num_shards is None and getattr(self, key) is not None:
+                raise InputError(
+                    f"buffer.{key} is for a remote buffer. Set buffer.num_shards, or remove it."
+                )
+
+
+@dataclass(frozen=True)
+class CollectBufferConfig(ShardsConfig):
     write_transforms: list[Node] = field(default_factory=list)
 
 
@@ -128,9 +147,9 @@ class LoopConfig:
 
 
 @dataclass(frozen=True)
-class TrainBufferConfig:
+class TrainBufferConfig(ShardsConfig):
     transforms: list[Node] = field(default_factory=list)
-    prefetch: int = 0
+    prefetch: int | None = None
     n_step: int | None = None
     frame_stack: int | None = None
 
@@ -162,6 +181,8 @@ class TrainConfig(JobConfig):
         loop, collecting = self.train, ("online", "finetune")
         for key, (is_set, modes) in {
             "env.num_envs": (self.env.num_envs != 1, collecting),
+            "device.env": (self.device.env != "cpu", collecting),
+            "buffer.num_shards": (self.buffer.num_shards, collecting),
             "train.updates_per_frame": (loop.updates_per_frame, collecting),
             "train.push_every": (loop.push_every, collecting),
             "train.offline_ratio": (loop.offline_ratio, ("finetune",)),

@@ -1,5 +1,6 @@
 """The one interface behind which every kind of environment is stepped."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -54,6 +55,14 @@ class Simulator(Protocol):
         """Each environment's info from the last step, and that of its observation to act on."""
 
     def close(self) -> None: ...
+
+
+class BatchedEnv(ABC):
+    """An environment that is not Gymnasium's, and has its own batch and device."""
+
+    @abstractmethod
+    def _simulator(self, step_limit: int | None) -> Simulator:
+        """A simulator of the same task that shares no state with it. It has a `device`."""
 
 
 class SpaceArray:

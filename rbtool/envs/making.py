@@ -8,25 +8,29 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import gymnasium
+import torch
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
+from rbtool.buffers.trees import CPU
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.base import Simulator
+from rbtool.envs.base import BatchedEnv, Simulator
 from rbtool.envs.gymnasium_envs import EnvList, InfoTap, SingleEnv
 from rbtool.envs.ragged import Ragged, has_sequence
-from rbtool.envs.recipes import Env, make_env, make_vector
+from rbtool.envs.recipes import Env, make_brax, make_env, make_vector
 from rbtool.envs.vector_envs import Vector, VectorEnvs
 from rbtool.envs.vector_infos import keep_info_values
 from rbtool.errors import InputError
 
-EnvSource: TypeAlias = str | EnvRecipe | Env | Vector | Callable[..., Any]
+EnvSource: TypeAlias = str | EnvRecipe | Env | Vector | BatchedEnv | Callable[..., Any]
+
+_ENV_TYPES = (gymnasium.Env, VectorEnv, BatchedEnv)
 
 
 def with_kwargs(source: EnvSource, kwargs: Mapping[str, Any] | None) -> EnvSource:
     """The source with these arguments bound. An id becomes a recipe."""
     source = EnvRecipe(source) if isinstance(source, str) else source
-    if not (callable(source) or isinstance(source, EnvRecipe | gymnasium.Env | VectorEnv)):
+    if not (callable(source) or isinstance(source, (EnvRecipe, *_ENV_TYPES))):
         raise _no_environment(source)
     if not kwargs:
         return source
@@ -44,19 +48,27 @@ def make_simulator(
     step_limit: int | None = None,
     info_names: Sequence[str] = (),
     boxes_vary: bool = False,
+    device: torch.device = CPU,
 ) -> Simulator:
-    """`step_limit` and `boxes_vary` are for plain environments alone.
+    """Gymnasium's vector environments take neither `step_limit` nor `boxes_vary`.
 
     Args:
         info_names: The keys that `infos` must keep intact.
         boxes_vary: Whether observations may have other shapes than their Box declares.
+        device: Where a recipe of Brax runs.
     """
+    if isinstance(source, EnvRecipe) and source.vector == "brax":
+        return make_brax(source, num_envs, device, step_limit).compiled()
     if isinstance(source, EnvRecipe) and source.vector:
         return VectorEnvs(make_vector(source, num_envs))
     with ExitStack() as on_error:
         envs: list[Any] = []
         for _ in range(num_envs):
             env = _make(source)
+            if isinstance(env, BatchedEnv):
+                if num_envs > 1:
+                    raise InputError("A BraxEnv has its own batch_size. Leave num_envs out.")
+                return env._simulator(step_limit)
             envs.append(copy.deepcopy(env) if any(env is made for made in envs) else env)
             on_error.callback(envs[-1].close)
         simulator: Simulator
@@ -87,7 +99,7 @@ def _make(source: EnvSource) -> Any:
     if isinstance(source, str | EnvRecipe):
         return make_env(EnvRecipe(source) if isinstance(source, str) else source)
     env = source() if callable(source) else source
-    if not isinstance(env, gymnasium.Env | VectorEnv):
+    if not isinstance(env, _ENV_TYPES):
         raise _no_environment(env)
     return env
 
@@ -95,5 +107,5 @@ def _make(source: EnvSource) -> Any:
 def _no_environment(given: object) -> InputError:
     return InputError(
         f"{given!r} is not an environment. Give a Gymnasium id, environment or vector "
-        "environment, or a function that returns one."
+        "environment, a BraxEnv, or a function that returns one."
     )

@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.vector_envs import OneOfVector, Vector
+from rbtool.envs.brax_loading import import_brax
+from rbtool.envs.vector_envs import OneOfVector, Vector, VectorEnvs
 from rbtool.errors import InputError, missing_extra, nearest, one_line
+
+if TYPE_CHECKING:
+    import torch
+
+    from rbtool.envs.brax_simulator import BraxSimulator
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -34,15 +41,22 @@ def unvetted_part(recipe: EnvRecipe, id_is_given: bool = False) -> str | None:
     if recipe.id.startswith("ALE/"):
         with suppress(ImportError):
             import_module("ale_py")
-    if not (id_is_given or recipe.vector == "envpool" or recipe.id in gymnasium.registry):
+    is_looked_up = recipe.vector == "envpool" or (recipe.vector == "brax" and ":" not in recipe.id)
+    if not (id_is_given or is_looked_up or recipe.id in gymnasium.registry):
         return recipe.id
     targets = (str(wrapper.get("_target_")) for wrapper in recipe.wrappers)
     return next((target for target in targets if target not in _HARMLESS_WRAPPERS), None)
 
 
 def make_env(recipe: EnvRecipe, **options: Any) -> Env:
+    if recipe.vector == "brax":
+        simulator = make_brax(recipe, 1, "cpu")  # A GPU is slower at one environment.
+        one = OneOfVector(simulator)
+        name = recipe.id.rpartition(":")[2]
+        one.spec = EnvSpec(name, max_episode_steps=simulator.episode_length)
+        return one
     if recipe.vector:
-        return OneOfVector(make_vector(recipe, 1))
+        return OneOfVector(VectorEnvs(make_vector(recipe, 1)))
     with _explained(recipe):
         env = gymnasium.make(recipe.id, **copy.deepcopy(recipe.kwargs) | options)
     with ExitStack() as on_error:
@@ -54,11 +68,7 @@ def make_env(recipe: EnvRecipe, **options: Any) -> Env:
 
 
 def make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
-    if recipe.wrappers:
-        raise InputError(
-            f"env.vector={recipe.vector} takes no wrappers. Pass env.wrappers=[], and set its own "
-            "preprocessing in env.kwargs."
-        )
+    _require_no_wrappers(recipe)
     kwargs = copy.deepcopy(recipe.kwargs)
     if recipe.vector == "envpool":
         return _make_envpool(recipe, num_envs, kwargs)
@@ -71,11 +81,31 @@ def make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
         return gymnasium.make_vec(recipe.id, num_envs, "vector_entry_point", **kwargs)
 
 
+def make_brax(
+    recipe: EnvRecipe, num_envs: int, device: "torch.device | str", step_limit: int | None = None
+) -> "BraxSimulator":
+    _require_no_wrappers(recipe)
+    import_brax()
+    from rbtool.envs.brax_simulator import BraxSimulator
+    from rbtool.envs.brax_tasks import dynamics_of, resolve_task
+
+    dynamics = dynamics_of(resolve_task(recipe.id), recipe.kwargs, device)
+    return BraxSimulator(dynamics, (num_envs,), step_limit)
+
+
 def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
     """The recipe with the id that Gymnasium took it for, such as CartPole-v1 for CartPole."""
     module, colon, name = recipe.id.rpartition(":")
     spec = env.unwrapped.spec
     return replace(recipe, id=module + colon + (spec.id if spec else name))
+
+
+def _require_no_wrappers(recipe: EnvRecipe) -> None:
+    if recipe.wrappers:
+        raise InputError(
+            f"env.vector={recipe.vector} takes no wrappers. Pass env.wrappers=[], and set its own "
+            "preprocessing in env.kwargs."
+        )
 
 
 def _make_envpool(recipe: EnvRecipe, num_envs: int, kwargs: dict[str, Any]) -> Vector:

@@ -10,7 +10,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 
 from rbtool.data.steps import Array
-from rbtool.envs.base import Info, ResetError, Seeds, as_space_array, empty_leaves, leaves_of
+from rbtool.envs.base import (
+    Info,
+    ResetError,
+    Seeds,
+    Simulator,
+    as_space_array,
+    empty_leaves,
+    leaves_of,
+)
 from rbtool.envs.checks import refuse_old_step, reward_refusal
 from rbtool.envs.vector_infos import member_info
 from rbtool.errors import InputError
@@ -115,10 +123,10 @@ class VectorEnvs:
 
 
 class OneOfVector(gymnasium.Env[Any, Any]):
-    """A vector environment of one member as a plain environment, to evaluate in."""
+    """A simulator with a batch of one as a plain environment, to evaluate in."""
 
-    def __init__(self, env: Vector) -> None:
-        self._inner = VectorEnvs(env)
+    def __init__(self, simulator: Simulator) -> None:
+        self._inner = simulator
         self.observation_space = self._inner.observation_space
         self.action_space = self._inner.action_space
 
