@@ -77,7 +77,12 @@ class Columns:
         positions = self._positions(slots)
         if self._plain:
             return {key: rows.take(positions, 0) for key, rows in self.arrays.items()}
-        return {key: _take(rows, positions) for key, rows in self.arrays.items()}
+        first = next((rows for rows in self.arrays.values() if isinstance(rows, Tensor)), None)
+        index = None if first is None else _beside(first, positions)
+        return {
+            key: rows[index] if isinstance(rows, Tensor) else _take(rows, positions)
+            for key, rows in self.arrays.items()
+        }
 
     def copy(self, slots: Array) -> dict[Key, Any]:
         """As `gather`, with the frames as compact as they are here."""
@@ -139,9 +144,14 @@ def row_bytes(layout: Layout) -> int:
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout.values())
 
 
+def _beside(rows: Tensor, positions: Array) -> Tensor:
+    """On the device of `rows`, without waiting for what a GPU is still doing."""
+    return torch.tensor(positions).to(rows.device, non_blocking=rows.is_cuda)
+
+
 def _take(rows: Any, positions: Array) -> Leaf:
     if isinstance(rows, Tensor):
-        return rows[torch.tensor(positions, device=rows.device)]
+        return rows[_beside(rows, positions)]
     # `take` is the faster, but first copies the whole of an array that is not contiguous.
     is_strided = isinstance(rows, np.ndarray) and not rows.flags.c_contiguous
     taken: Array = rows[positions] if is_strided else rows.take(positions, 0)
