@@ -23,7 +23,8 @@ class Makeup:
     """
 
     def __init__(self, agent: Stateful, ignored: Collection[str]) -> None:
-        self._ignored, self._classes = ignored, {type(agent)}
+        self._ignored = ignored
+        self._classes: set[type] = {type(agent)}
         self._namespaces: dict[int, Collection[Any]] = {}
         for value in self._own_values(agent):
             self._explore(value)
@@ -44,6 +45,9 @@ class Makeup:
             for code in (*self._classes, *methods, *kinds)
         )
 
+    def generators(self) -> set[torch.Generator]:
+        return {value for value in self._values if isinstance(value, torch.Generator)}
+
     def _explore(self, value: Any) -> None:
         if isinstance(value, Stateful | nn.Module):
             self._classes.add(type(value))
@@ -58,7 +62,3 @@ class Makeup:
 
     def _read(self, agent: Stateful) -> list[Any]:
         return list(chain(self._own_values(agent), *self._namespaces.values()))
-
-    def generators(self) -> list[torch.Generator]:
-        found = {id(one): one for one in self._values if isinstance(one, torch.Generator)}
-        return list(found.values())
