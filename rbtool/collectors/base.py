@@ -110,6 +110,8 @@ class BaseCollector(ABC):
             self._own_ids if replay_buffer is None else replay_buffer.reserve_episode_ids
         )
         self._background: Background | None = None
+        self._most_frames: Callable[[], float] = lambda: math.inf
+        """The count of frames that `max_lead` allows by now."""
         self._lock = FairLock()
         self._closed = self._has_lost_steps = False
 
@@ -166,7 +168,7 @@ class BaseCollector(ABC):
         allowed = self.frames + (max_lead or math.inf) - rate * buffer.sample_count
 
         def may_advance() -> bool:
-            return self.frames + self._next_size() <= allowed + rate * buffer.sample_count
+            return self.frames + self._next_size() <= self._most_frames()
 
         def advance() -> bool:
             if not self._is_done():
@@ -174,6 +176,7 @@ class BaseCollector(ABC):
             return not self._is_done()
 
         self._leave_policy_to_learner()
+        self._most_frames = lambda: allowed + rate * buffer.sample_count
         self._background = Background(advance, may_advance)
         self._background.start()
 
@@ -374,6 +377,8 @@ class BaseCollector(ABC):
                 self._has_lost_steps = False
             elif self.reset_at_each_iter and self.frames:
                 self._reset_for_batch()
+            if self._is_done():  # A reset counts the steps that workers had written ahead.
+                return None
             goal = self.frames + self._next_size()
             batch = self._collect(goal - self.frames)
             while self._must_fill_batch() and self.frames < goal:

@@ -20,6 +20,7 @@ from rbtool.data.steps import (
     Steps,
     concatenate,
     count_rows,
+    dotted,
     take_rows,
 )
 from rbtool.errors import InputError
@@ -50,6 +51,14 @@ def ragged_keys(steps: Steps) -> list[Key]:
         and (key[:1] == OBSERVATION or key[:2] == NEXT_OBSERVATION)
         and isinstance(rows.flat[0], np.ndarray)
     ]
+
+
+def require_fixed_shapes(steps: Steps) -> None:
+    if ragged := ragged_keys(steps):
+        raise InputError(
+            f"'{dotted(ragged[0])}' changes its shape, which only a list storage can hold. "
+            "Use ListStorage, or storage=list."
+        )
 
 
 def up_to_episode(parts: Sequence[Steps], episodes: int) -> list[Steps]:

@@ -17,6 +17,7 @@ from rbtool.data.steps import Array, Steps, concatenate, count_rows, take_rows
 from rbtool.envs.base import leaves_of
 
 _ENV, _ACTIONS, _NOISE, _ALLOWED = range(4)
+_MANY_MEMBERS, _STEPS_AHEAD = 16, 256
 _ENV_SEED_BITS = 30
 _GOLDEN_SHARE = 0x9E3779B97F4A7C15  # Of 2**64.
 
@@ -61,10 +62,18 @@ class Chance:
     def __init__(self, streams: Streams, action_space: Space, batch_shape: tuple[int, ...]) -> None:
         self._streams, self.action_space, self._batch_shape = streams, action_space, batch_shape
         self._width = math.prod(batch_shape) // len(streams.members)
+        self._ahead: Steps = {}
 
     def actions(self, length: int) -> Steps:
-        drawn = [stream.take(length * self._width) for stream in self._action_streams]
-        return {key: self._joined([one[key] for one in drawn], length) for key in drawn[0]}
+        if len(self._streams.members) < _MANY_MEMBERS:
+            return self._draw_actions(length)
+        # A large batch has short blocks, and visiting each stream would cost more than stepping.
+        if not self._ahead:
+            self._ahead = self._draw_actions(length + _STEPS_AHEAD)
+        elif count_rows(self._ahead) < length:
+            self._ahead = concatenate([self._ahead, self._draw_actions(length + _STEPS_AHEAD)])
+        drawn, self._ahead = self._ahead, take_rows(self._ahead, slice(length, None))
+        return take_rows(drawn, slice(length))
 
     def actions_by_step(self, length: int, mask_at: MaskAt | None) -> Callable[[int], Steps]:
         """From a step's number to a random action, among those that its mask allows."""
@@ -94,6 +103,10 @@ class Chance:
     @cached_property
     def _allowed_rngs(self) -> list[np.random.Generator]:
         return [np.random.default_rng(seeds) for seeds in self._streams.of(_ALLOWED)]
+
+    def _draw_actions(self, length: int) -> Steps:
+        drawn = [stream.take(length * self._width) for stream in self._action_streams]
+        return {key: self._joined([one[key] for one in drawn], length) for key in drawn[0]}
 
     def _uniform(self, rngs: Sequence[np.random.Generator], length: int) -> Array:
         return self._joined([rng.random(length * self._width) for rng in rngs], length)

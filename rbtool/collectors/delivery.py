@@ -15,8 +15,7 @@ from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import batches
 from rbtool.collectors.altered import changed_roots, forget_spaces
-from rbtool.data.steps import Key, Steps, count_rows, dotted, take_rows
-from rbtool.errors import InputError
+from rbtool.data.steps import Key, Steps, count_rows, take_rows
 
 
 @dataclass
@@ -44,11 +43,9 @@ class Delivery:
         steps, buffer = batches.joined(parts), self.buffer
         if buffer is None:
             return self._finished(steps, parts)
-        if (ragged := batches.ragged_keys(steps)) and not buffer.storage.holds_items:
-            raise InputError(
-                f"'{dotted(ragged[0])}' changes its shape, which only a list storage can hold. "
-                "Use ListStorage, or storage=list."
-            )
+        ragged = batches.ragged_keys(steps)
+        if ragged and not buffer.storage.holds_items:
+            batches.require_fixed_shapes(steps)
         is_changed = self.postproc is not None or buffer.transform.has_inverse
         # The functions that change steps may do so in place.
         last = take_rows(steps, np.array([-1])) if self._is_first and is_changed else None

@@ -54,6 +54,8 @@ class Rollout:
         """The frames that schedules go by, counted over all workers."""
         self.cut_short = False
         """Another thread sets this to make `fill` return after the step that it is in."""
+        self.owns_process = False
+        """Whether no learner runs in this process."""
         self.steps_begun = 0
         self.lock = threading.Lock()
         """Held by another thread while it calls `emit_finished` and takes steps."""
@@ -132,7 +134,7 @@ class Rollout:
     def _torch_stream(self) -> Any:
         # The generators are global, so another thread would swap them under the learner's feet.
         in_main = threading.current_thread() is threading.main_thread()
-        return self._torch.in_use() if in_main else nullcontext()
+        return self._torch.in_use() if in_main or self.owns_process else nullcontext()
 
     def _run(self, length: int) -> _Running:
         simulator = self.simulator

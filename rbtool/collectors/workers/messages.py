@@ -91,6 +91,20 @@ class Failure:
             return cls(one_line(error), trace, is_bad_input=True)
         return cls(f"raised {type(error).__name__}: {one_line(error).rstrip('.')}", trace)
 
+    @classmethod
+    def hang(cls, seconds: float, stack: str) -> Self:
+        return cls(f"hung, with no step for {seconds:g} s (worker_timeout)", stack)
+
+
+@dataclass(frozen=True)
+class Tally:
+    steps: int = 0
+    episodes: int = 0
+    """The finished ones."""
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.steps + other.steps, self.episodes + other.episodes)
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -101,3 +115,5 @@ class Reply:
     """Whether it ends its order. Only such a reply has the transform's state."""
     transform_state: dict[str, Any] | None = None
     failure: Failure | None = None
+    written: Tally | None = None
+    """All that the worker has written so far, if it writes to a buffer itself."""

@@ -4,7 +4,6 @@ import itertools
 import logging
 import os
 import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +18,8 @@ from rbtool.collectors.numbering import IdExchange, Reserve
 from rbtool.collectors.plan import Plan
 from rbtool.collectors.source import Source
 from rbtool.collectors.workers import messages
-from rbtool.collectors.workers.channel import WeightBoard, nameless_file
-from rbtool.collectors.workers.messages import Failure, Reply
-from rbtool.collectors.workers.process import WorkerProcess
+from rbtool.collectors.workers.hosting import Host, Worker
+from rbtool.collectors.workers.messages import Failure, Reply, Tally
 from rbtool.data.steps import EPISODE_ID, Key, Steps, concatenate, count_rows
 from rbtool.envs.making import EnvSource
 from rbtool.errors import InputError, WorkerError, one_line
@@ -45,6 +43,8 @@ class Job:
     replies: list[tuple[IdExchange, Reply]] = field(default_factory=list)
     """Those whose steps have not been taken yet."""
     received: int = 0
+    written: Tally = field(default_factory=Tally)
+    """What its worker has put into the buffer itself, and the collector has yet to count."""
 
 
 @dataclass
@@ -52,8 +52,10 @@ class _Seat:
     """A place in the pool, and the process that now holds it."""
 
     start: bytes
-    process: WorkerProcess
+    process: Worker
     ids: IdExchange
+    written: Tally = field(default_factory=Tally)
+    """By that process, as far as it is known."""
     source: Source | None = None
     is_started: bool = False
     begin: messages.Begin | None = None
@@ -68,7 +70,7 @@ class Pool:
         sources: Sequence[EnvSource],
         reserve: Reserve,
         *,
-        share_memory: bool,
+        make_host: Callable[[], Host],
         timeout: float | None,
         max_restarts: int,
     ) -> None:
@@ -76,18 +78,18 @@ class Pool:
         starts = [_pickled(messages.Start(plan, source, specs)) for source in sources]
         self._reserve, self._timeout, self._max_restarts = reserve, timeout, max_restarts
         self.restarts = 0
+        self.clock = 0
+        """The count of frames at which a replacement's schedules start."""
         self.altered: set[Key] = set()
-        self._events: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        self._board = WeightBoard(nameless_file()) if share_memory else None
-        self._weights: bytes | None = None
-        self._weights_lock = threading.Lock()
+        self._events: queue.SimpleQueue[tuple[int, Worker, Any]] = queue.SimpleQueue()
+        self._host = make_host()
         self._numbers, self._finishes = itertools.count(), itertools.count()
         self._error: Exception | None = None
         self._owner = os.getpid()
         self.seats: list[_Seat] = []
         try:
-            for start in starts:
-                self.seats.append(_Seat(start, self._launch(start), IdExchange(reserve)))
+            for worker, start in enumerate(starts):
+                self.seats.append(_Seat(start, self._launch(worker, start), IdExchange(reserve)))
         except BaseException:
             self.close(0)
             raise
@@ -99,7 +101,7 @@ class Pool:
 
     def begin(self, worker: int, begin: messages.Begin) -> None:
         seat = self.seats[worker]
-        seat.begin = begin
+        seat.begin, self.clock = begin, begin.clock
         seat.process.send(begin)
 
     def reset(self, worker: int) -> None:
@@ -137,14 +139,7 @@ class Pool:
         return concatenate(parts) if parts else {}
 
     def push(self, weights: Any) -> None:
-        pickled = _pickled(weights)
-        with self._weights_lock:
-            if self._board is not None:
-                self._board.post(pickled)
-                return
-            self._weights = pickled
-            for seat in self.seats:
-                seat.process.send(messages.NewWeights(pickled))
+        self._host.push(_pickled(weights))
 
     def wait(self, is_enough: Callable[[], bool]) -> None:
         """Take in replies until the condition holds. Raises if a worker fails for good."""
@@ -169,15 +164,15 @@ class Pool:
         deadline = time.monotonic() + timeout
         for seat in self.seats:
             seat.process.end(deadline - time.monotonic() if seat.is_started else 0)
-        with self._weights_lock:
-            if self._board is not None:
-                os.close(self._board.file)
-                self._board = None
+        for seat in self.seats:
+            self._credit(seat, seat.process.stop_writing())
+        self._host.close()
 
-    def _launch(self, start: bytes) -> WorkerProcess:
+    def _launch(self, worker: int, start: bytes) -> Worker:
         put = self._events.put
-        board = None if self._board is None else self._board.file
-        process = WorkerProcess(lambda process, message: put((process, message)), board)
+        process = self._host.launch(
+            worker, lambda process, message: put((worker, process, message))
+        )
         process.send(start)
         return process
 
@@ -190,11 +185,10 @@ class Pool:
         # All of them, or a worker whose reply waits here would be taken for hung.
         with suppress(queue.Empty):
             while True:
-                process, message = self._events.get(timeout=seconds)
+                worker, process, message = self._events.get(timeout=seconds)
                 seconds = 0
-                for worker, seat in enumerate(self.seats):
-                    if seat.process is process:
-                        self._receive(worker, message)
+                if self.seats[worker].process is process:
+                    self._receive(worker, message)
         for worker, seat in enumerate(self.seats):
             if self._error is None and (seat.jobs or not seat.is_started):
                 self._look_at(worker)
@@ -206,6 +200,8 @@ class Pool:
         elif isinstance(message, Reply) and seat.jobs:
             seat.jobs[0].replies.append((seat.ids, message))
             seat.jobs[0].received += count_rows(message.steps)
+            if message.written is not None:
+                self._credit(seat, message.written)
             if message.failure is not None:
                 self._fail(worker, message.failure)
             elif message.is_last:
@@ -214,6 +210,21 @@ class Pool:
             self._fail(worker, message)
         elif isinstance(message, EOFError):
             self._fail(worker, seat.process.explain_end())
+
+    def _credit(self, seat: _Seat, written: Tally) -> None:
+        """Share what the worker has written since it was last known among its open jobs."""
+        steps, episodes = (
+            written.steps - seat.written.steps,
+            written.episodes - seat.written.episodes,
+        )
+        if steps <= 0:
+            return
+        seat.written = written
+        for job in seat.jobs:
+            own = min(steps, job.frames - job.received)
+            job.received += own
+            job.written += Tally(own, episodes)
+            steps, episodes = steps - own, 0
 
     def _look_at(self, worker: int) -> None:
         seat = self.seats[worker]
@@ -225,14 +236,15 @@ class Pool:
             return
         limit = self._timeout if seat.is_started else max(self._timeout, _LEAST_SECONDS_TO_START)
         if silence > limit and not process.has_ended():
-            stack = process.current_stack(seat.is_started)
+            failure = process.explain_silence(limit, seat.is_started)
             if process.last_heard == heard:  # Or it was this process that had been paused.
                 process.end(0)
-                summary = f"hung, with no step for {limit:g} s (worker_timeout)"
-                self._fail(worker, Failure(summary, stack))
+                self._fail(worker, failure)
 
     def _fail(self, worker: int, failure: Failure) -> None:
         seat = self.seats[worker]
+        # It may have been lost between a write and its report.
+        self._credit(seat, seat.process.stop_writing())
         is_final = failure.is_bad_input or seat.begin is None or self.restarts >= self._max_restarts
         if self._error is None and not is_final:
             self.restarts += 1
@@ -240,7 +252,7 @@ class Pool:
                 f"Worker {worker} {failure.summary}. It is being replaced "
                 f"({self.restarts} of {self._max_restarts} restarts)."
             )
-            self._replace(seat)
+            self._replace(worker)
             return
         seat.jobs.clear()
         if self._error is None and failure.is_bad_input:
@@ -251,19 +263,16 @@ class Pool:
             message = f"Worker {worker} {failure.summary}.{spent}\n{failure.traceback}"
             self._error = WorkerError(message.strip())
 
-    def _replace(self, seat: _Seat) -> None:
+    def _replace(self, worker: int) -> None:
+        seat = self.seats[worker]
         assert seat.begin is not None
         seat.process.ask_to_stop()
         seat.process.end(1)
-        with self._weights_lock:
-            seat.process = self._launch(seat.start)
-            if self._weights is not None:
-                seat.process.send(messages.NewWeights(self._weights))
+        seat.process, seat.written = self._launch(worker, seat.start), Tally()
         seat.ids, seat.is_started = IdExchange(self._reserve), False
         streams = replace(seat.begin.streams, restarts=self.restarts)
-        seat.process.send(
-            replace(seat.begin, streams=streams, transform_state=seat.transform_state)
-        )
+        begin = replace(seat.begin, streams=streams, clock=self.clock)
+        seat.process.send(replace(begin, transform_state=seat.transform_state))
         for job in seat.jobs:
             self._order(seat, job)
 

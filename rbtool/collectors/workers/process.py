@@ -1,4 +1,4 @@
-"""The collector's handle on one worker process.
+"""Workers as processes of this machine.
 
 A worker is a new interpreter that is given all it needs by cloudpickle. Unlike a fork it inherits
 no threads, locks or CUDA state, and unlike multiprocessing's spawn it does not run the user's
@@ -13,14 +13,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 
-from rbtool.collectors.workers.channel import Receiver, Sender, nameless_file
-from rbtool.collectors.workers.messages import CommandLine, Failure, Stop
+from rbtool.collectors.workers.channel import Receiver, Sender, WeightBoard, nameless_file
+from rbtool.collectors.workers.hosting import OnMessage
+from rbtool.collectors.workers.messages import CommandLine, Failure, NewWeights, Stop, Tally
+from rbtool.collectors.workers.surroundings import ONE_THREAD
 
 MOST_OPEN_ORDERS = 2
 CAN_SHARE_MEMORY = os.name == "posix"
@@ -35,18 +36,49 @@ os.dup2(2, 1)
 from rbtool.collectors.workers.child import main
 main(*pipes)
 """
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class ProcessHost:
+    """Weights go on a board in shared memory, or else through each worker's pipe."""
+
+    def __init__(self, share_memory: bool) -> None:
+        self._board = WeightBoard(nameless_file()) if share_memory else None
+        self._weights: bytes | None = None
+        self._processes: dict[int, WorkerProcess] = {}
+        self._lock = threading.Lock()
+
+    def launch(self, number: int, on_message: OnMessage) -> "WorkerProcess":
+        with self._lock:
+            process = WorkerProcess(on_message, self._board.file if self._board else None)
+            self._processes[number] = process
+            if self._weights is not None:
+                process.send(NewWeights(self._weights))
+        return process
+
+    def push(self, pickled_weights: bytes) -> None:
+        with self._lock:
+            if self._board is not None:
+                self._board.post(pickled_weights)
+                return
+            self._weights = pickled_weights
+            for process in self._processes.values():
+                process.send(NewWeights(pickled_weights))
+
+    def close(self) -> None:
+        with self._lock:
+            if self._board is not None:
+                os.close(self._board.file)
+                self._board = None
 
 
 class WorkerProcess:
     """Threads send and receive, so that neither side ever waits for the other to read.
 
     Args:
-        on_message: Is given this worker and each of its messages, and `EOFError` after the last.
         board: The file of a `WeightBoard`. With one, steps come through shared memory too.
     """
 
-    def __init__(self, on_message: Callable[[Any, Any], None], board: int | None) -> None:
+    def __init__(self, on_message: OnMessage, board: int | None) -> None:
         self.last_heard = time.monotonic()
         self._is_over = False
         slabs = [] if board is None else [nameless_file() for _ in range(MOST_OPEN_ORDERS)]
@@ -55,7 +87,7 @@ class WorkerProcess:
         settings = {"parent": os.getpid(), "slabs": slabs, "board": board, "stack": self._stack}
         environment = {
             **os.environ,
-            **dict.fromkeys(_THREAD_VARIABLES, "1"),
+            **ONE_THREAD,
             "PYTHONPATH": os.pathsep.join(str(path) or "." for path in sys.path),
         }
         self._process = subprocess.Popen(
@@ -75,7 +107,6 @@ class WorkerProcess:
         self.send(CommandLine(list(sys.argv)))
 
     def send(self, message: Any) -> None:
-        """Bytes are taken to be a pickled message."""
         self._outbox.put(message if isinstance(message, bytes) else cloudpickle.dumps(message))
 
     def has_ended(self) -> bool:
@@ -90,14 +121,14 @@ class WorkerProcess:
         hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
         return Failure(f"was killed by {signal.Signals(-code).name}{hint}", self._read_stack())
 
-    def current_stack(self, is_started: bool) -> str:
-        """Where its main thread is. This takes a moment."""
+    def explain_silence(self, seconds: float, is_started: bool) -> Failure:
         if self._stack is not None and is_started:
             self._process.send_signal(signal.SIGUSR1)
         time.sleep(0.2)
         main_thread = self._read_stack().strip().split("\n\n")[-1]
         frames = main_thread.splitlines()[:0:-1]
-        return "\n".join(["Traceback (most recent call last):", *frames]) if frames else ""
+        stack = "\n".join(["Traceback (most recent call last):", *frames]) if frames else ""
+        return Failure.hang(seconds, stack)
 
     def ask_to_stop(self) -> None:
         self.send(Stop())
@@ -122,6 +153,9 @@ class WorkerProcess:
             os.close(self._files.pop())
         self._stack = None
 
+    def stop_writing(self) -> Tally:
+        return Tally()
+
     def _read_stack(self) -> str:
         stack = b"" if self._stack is None else os.pread(self._stack, 1 << 20, 0)
         return stack.decode(errors="replace")
@@ -133,7 +167,7 @@ class WorkerProcess:
             while (body := self._outbox.get()) is not None:
                 sender.send_pickled(body)
 
-    def _listen(self, on_message: Callable[[Any, Any], None], slabs: list[int]) -> None:
+    def _listen(self, on_message: OnMessage, slabs: list[int]) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
             receiver = Receiver(pipe, list(slabs))

@@ -28,6 +28,7 @@ class Server:
                 spec = pickle.loads(pickled)
                 gymnasium.registry[spec.id] = spec
         self.rollout = Rollout(start.plan, start.source, IdCounter())
+        self.rollout.owns_process = True
         self.source = Source.of(self.rollout.simulator, start.source)
         if self.rollout.actor is not None:
             self.rollout.actor.is_users = False

@@ -1,0 +1,61 @@
+"""A worker that writes its steps to a remote buffer itself, and reports only their count."""
+
+import time
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from rbtool.collectors import batches
+from rbtool.collectors.numbering import IdExchange
+from rbtool.collectors.workers.messages import Reply, Tally
+from rbtool.data.steps import DONE, EPISODE_ID, Steps, count_rows
+
+_IDS_AT_ONCE = 61
+"""A prime, since an id picks the shard: workers then start on different ones."""
+_SECONDS_TO_NOTICE_A_LOST_SHARD = 120.0
+
+
+class WriteHandle(Protocol):
+    """What a `RemoteReplayBuffer` gives for one worker."""
+
+    def reserve_episode_ids(self, count: int) -> int: ...
+
+    def write(self, steps: Steps) -> None: ...
+
+    def retire(self) -> tuple[int, int]:
+        """Refuse later writes, and count the steps and finished episodes of the earlier ones."""
+
+
+class DirectWriter:
+    def __init__(self, handle: WriteHandle) -> None:
+        self._handle, self._ids = handle, IdExchange(self._reserve)
+        self._spare_ids = range(0)
+        self._written = Tally()
+        self._writing_since: float | None = None
+
+    def write(self, reply: Reply) -> Reply:
+        """The reply, once its steps are committed, with a count in their place."""
+        if reply.steps:
+            self._writing_since = time.monotonic()
+            try:
+                steps = batches.joined([reply.steps])
+                batches.require_fixed_shapes(steps)
+                ids = self._ids.exchange(steps[EPISODE_ID], reply.open_episodes)
+                self._handle.write({**steps, EPISODE_ID: ids})
+            finally:
+                self._writing_since = None
+            self._written += Tally(count_rows(steps), int(np.count_nonzero(steps[DONE])))
+        return replace(reply, steps={}, written=self._written)
+
+    def is_waiting_for_buffer(self) -> bool:
+        """For a while, that is no sign of a hung worker."""
+        since = self._writing_since
+        return since is not None and time.monotonic() - since < _SECONDS_TO_NOTICE_A_LOST_SHARD
+
+    def _reserve(self, count: int) -> int:
+        if count > len(self._spare_ids):
+            first = self._handle.reserve_episode_ids(count + _IDS_AT_ONCE - 1)
+            self._spare_ids = range(first, first + count + _IDS_AT_ONCE - 1)
+        first, self._spare_ids = self._spare_ids.start, self._spare_ids[count:]
+        return first
