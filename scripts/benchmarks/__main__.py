@@ -10,6 +10,7 @@ from scripts.benchmarks import (
     gpu,
     judging,
     pixels,
+    simulators,
     startup,
     updates,
 )
@@ -20,6 +21,7 @@ SUITES = {
     "buffers": buffers.run,
     "pixels": pixels.run,
     "collectors": collectors.run,
+    "simulators": simulators.run,
     "updates": updates.run,
     "baselines": baselines.run,
     "gpu": gpu.run,
