@@ -29,9 +29,9 @@ def run(rounds: int) -> str:
             },
             rounds,
         )
-    rows = [
-        [name, *(f"{figures[f'{name} {part}']:,.0f}" for part in ("held", "saved", "32", "256"))]
-        for name in STORAGES
-    ]
+    rows = []
+    for name in STORAGES:
+        cells = (figures.get(f"{name} {part}") for part in ("held", "saved", "32", "256"))
+        rows.append([name, *("" if cell is None else f"{cell:,.0f}" for cell in cells)])
     header = ["Storage", "Bytes a step, held", "Saved", "Microseconds for 32 steps", "For 256"]
     return table(header, rows)

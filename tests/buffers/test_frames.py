@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import sys
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -131,6 +132,15 @@ def test_a_ring_holds_about_one_frame_a_step_however_long_it_runs(storage):
     for start in range(0, 6000, 10):
         buffer.extend(play(10, start, length=100))
     assert FRAME < buffer.storage.row_bytes() < 1.1 * FRAME
+
+
+def test_compressed_frames_keep_no_spare_memory():
+    buffer, rows = ReplayBuffer(storage=CompressedStorage(2000)), play(2000)
+    tracemalloc.start()
+    buffer.extend(rows)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2000 * 400
 
 
 @compact

@@ -78,10 +78,16 @@ class MemoryPool(Pool):
         return list(map(self._cells.__getitem__, numbers.ravel().tolist()))
 
     def read(self, *numbers: Array) -> list[Array]:
-        return [
-            np.ndarray((*some.shape, *self.shape), self.dtype, bytearray().join(self.cells(some)))
-            for some in numbers
-        ]
+        # Joining the bytes would be shorter, but only NumPy asks for huge pages for a large batch.
+        found, size = (
+            [np.empty((*some.shape, *self.shape), self.dtype) for some in numbers],
+            self.frame_bytes,
+        )
+        for some, frames in zip(numbers, found, strict=True):
+            target = frames.reshape(-1).view(np.uint8).data
+            for start, cell in zip(range(0, len(target), size), self.cells(some), strict=True):
+                target[start : start + size] = cell
+        return found
 
     def _put(self, numbers: list[int], cells: list[bytes]) -> None:
         for number, cell in zip(numbers, cells, strict=True):

@@ -30,7 +30,9 @@ class Zstd:
         self._dictionary = self._zstd.ZstdCompressionDict(sample, dict_type=raw) if sample else None
 
     def encoder(self, level: int) -> Callable[[bytes], bytes]:
-        return self._zstd.ZstdCompressor(level=level, dict_data=self._dictionary).compress
+        compress = self._zstd.ZstdCompressor(level=level, dict_data=self._dictionary).compress
+        # What it returns keeps the memory of the worst case, so only a copy is small.
+        return lambda frame: bytes(memoryview(compress(frame)))
 
     def decode(self, cells: Iterable[Any], frames: Array) -> None:
         """Fill the array, or raise ValueError. A cell that holds more is never expanded further."""

@@ -41,9 +41,9 @@ class Numbering:
         return numbers
 
     def remember(self, cell: bytes, number: int) -> None:
-        self._recent_bytes += 0 if cell in self._recent else len(cell)
+        self._claim(cell)
         self._recent[cell] = number
-        self._recent.move_to_end(cell)
+        self._recent_bytes += len(cell)
         while len(self._recent) > MOST_REMEMBERED or self._recent_bytes > _MOST_REMEMBERED_BYTES:
             self._recent_bytes -= len(self._recent.popitem(last=False)[0])
 
@@ -51,6 +51,12 @@ class Numbering:
         """Forget the numbers that are about to be given to other frames."""
         self._recent = OrderedDict((c, n) for c, n in self._recent.items() if is_live[n])
         self._recent_bytes = sum(map(len, self._recent))
+
+    def _claim(self, cell: bytes) -> int:
+        """The number that it is remembered by, once. Otherwise -1."""
+        number = self._recent.pop(cell, -1)
+        self._recent_bytes -= len(cell) * (number >= 0)
+        return number
 
     def _encoder(self, field: Array, store: Store) -> Callable[[bytes], bytes]:
         if self._level is None:
@@ -70,9 +76,11 @@ class Numbering:
             [[places.setdefault(f.tobytes(), len(places)) for f in row] for row in rows]
         ).T
         cells = [encode(frame) for frame in places]
-        numbers = np.array([self._recent.get(cell, -1) for cell in cells])
+        numbers = np.array([self._claim(cell) for cell in cells])
         new = np.flatnonzero(numbers < 0)
         numbers[new] = store([cells[place] for place in new])
-        for place in found[-1].tolist():
+        latest = np.full((2, len(cells)), -1)
+        latest[0, found[0]] = latest[1, found[-1]] = np.arange(found.shape[1])
+        for place in np.flatnonzero(latest[1] >= latest[0]).tolist():  # No later row began with it.
             self.remember(cells[place], numbers.item(place))
         return numbers[found]

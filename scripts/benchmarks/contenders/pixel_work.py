@@ -20,11 +20,13 @@ def folder_bytes(folder):
     return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
 
 
-def report(buffer, held_bytes):
+def report(buffer, held_bytes, can_save=True):
     figures = {"held": held_bytes / STEPS}
     for size in (32, 256):
         assert buffer.sample(size)["observation"].shape == (size, STACK, 84, 84)
         figures[str(size)] = 1e6 / calls_per_second(lambda size=size: buffer.sample(size))
-    with tempfile.TemporaryDirectory() as folder:
-        buffer.dumps(folder)
-        print(json.dumps(figures | {"saved": folder_bytes(folder) / STEPS}))
+    if can_save:
+        with tempfile.TemporaryDirectory() as folder:
+            buffer.dumps(folder)
+            figures["saved"] = folder_bytes(folder) / STEPS
+    print(json.dumps(figures))

@@ -47,4 +47,6 @@ else:  # Before Python 3.14 its default is zlib, which is slower than the zstd g
 buffer, steps = data.ReplayBuffer(storage=storage), work.read_steps(sys.argv[1])
 for rows in np.arange(work.STEPS).reshape(-1, work.WRITE):
     buffer.extend(batch := stacked(steps, rows))
-work.report(buffer, sum(compressed_sizes) or batch.bytes() * work.STEPS / work.WRITE)
+held = sum(compressed_sizes) or batch.bytes() * work.STEPS / work.WRITE
+# Saving the compressed storage maps a file for each field of each row, and runs out of memory.
+work.report(buffer, held, can_save=not compressed_sizes)
