@@ -5,6 +5,7 @@ import argparse
 from scripts.benchmarks import (
     baselines,
     buffers,
+    cluster,
     collectors,
     datasets,
     gpu,
@@ -22,6 +23,7 @@ SUITES = {
     "pixels": pixels.run,
     "collectors": collectors.run,
     "simulators": simulators.run,
+    "cluster": cluster.run,
     "updates": updates.run,
     "baselines": baselines.run,
     "gpu": gpu.run,
