@@ -18,3 +18,6 @@ commit_seconds: 5.0  # a crash loses at most about this much collecting
 
 buffer:
   write_transforms: []  # run on the rows as they are written
+  num_shards: null  # Ray actors that hold the steps; null keeps them in this process
+  address: null  # the shards' Ray cluster; null is collector.address, or else a local instance
+  remote_configs: null  # Ray's actor options for all shards, or a list with those of each

@@ -45,6 +45,9 @@ collector:  # for mode=online and mode=finetune
 
 buffer:
   transforms: []  # run on each sample
-  prefetch: 0  # samples to draw ahead, in a thread
+  prefetch: null  # samples to draw ahead, in a thread; null is 0, or 2 from shards
   n_step: null  # steps in each TD target; null is 1, or 3 online with discrete actions
   frame_stack: null  # observations that the agent sees at once
+  num_shards: null  # Ray actors that hold the collected steps; null keeps them in this process
+  address: null  # the shards' Ray cluster; null is collector.address, or else a local instance
+  remote_configs: null  # Ray's actor options for all shards, or a list with those of each

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rbtool.buffers.reductions import Reduction
+from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.writers.max_value import MaxValueWriter
@@ -17,6 +18,7 @@ __all__ = [
     "MultiSyncDataCollector",
     "MultiaSyncDataCollector",
     "PrioritizedReplayBuffer",
+    "RemoteTensorDictReplayBuffer",
     "SyncDataCollector",
     "TensorDictMaxValueWriter",
     "TensorDictPrioritizedReplayBuffer",
@@ -35,12 +37,14 @@ class TensorDictReplayBuffer(ReplayBuffer):
     """A `ReplayBuffer` that can also draw its seed from a torch `generator`."""
 
     def __init__(self, *, generator: torch.Generator | None = None, **options: Any) -> None:
-        if generator is not None:
-            if options.get("seed") is not None:
-                raise InputError("generator and seed both seed the buffer. Keep one.")
-            drawn = torch.randint(2**62, (), generator=generator, device=generator.device)
-            options["seed"] = int(drawn)
-        super().__init__(**options)
+        super().__init__(**_seeded(options, generator))
+
+
+class RemoteTensorDictReplayBuffer(RemoteReplayBuffer):
+    """A `RemoteReplayBuffer` that can also draw its seed from a torch `generator`."""
+
+    def __init__(self, *, generator: torch.Generator | None = None, **options: Any) -> None:
+        super().__init__(**_seeded(options, generator))
 
 
 class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
@@ -60,3 +64,12 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
 
 PrioritizedReplayBuffer = TensorDictPrioritizedReplayBuffer
+
+
+def _seeded(options: dict[str, Any], generator: torch.Generator | None) -> dict[str, Any]:
+    if generator is None:
+        return options
+    if options.get("seed") is not None:
+        raise InputError("generator and seed both seed the buffer. Keep one.")
+    drawn = torch.randint(2**62, (), generator=generator, device=generator.device)
+    return options | {"seed": int(drawn)}

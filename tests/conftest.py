@@ -8,6 +8,7 @@ import torch
 
 from rbtool.interrupts import STOP_SIGNALS
 from tests.helpers import Cli
+from tests.pretend_ray import pretend_ray  # noqa: F401
 from tests.ray_fixtures import local_ray, skip_unless_ray_may_start, two_nodes  # noqa: F401
 
 

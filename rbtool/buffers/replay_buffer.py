@@ -78,9 +78,9 @@ class ReplayBuffer(Sampling):
         super().__init__(batch_size, transform, prefetch, pin_memory)
         if write_transform is not None and len(on_write := Compose(write_transform)):
             self.transform.insert(0, OnWrite(on_write))
-        self.storage: Storage = _part(storage, ListStorage)
-        self.writer: Writer = _part(writer, RoundRobinWriter)
-        self.sampler: Sampler = _part(sampler, RandomSampler)
+        self.storage: Storage = part_or_default(storage, ListStorage)
+        self.writer: Writer = part_or_default(writer, RoundRobinWriter)
+        self.sampler: Sampler = part_or_default(sampler, RandomSampler)
         self.collate_fn, self.priority_key = collate_fn, to_dotted_key("priority_key", priority_key)
         self._neighbours = Neighbours.from_options(n_step, gamma, frame_stack)
         check_combination(self, self._neighbours)
@@ -329,7 +329,7 @@ class ReplayBuffer(Sampling):
             return getattr(self.sampler, "bookmark", lambda: lambda: None)()
 
 
-def _part(given: Any, default: type) -> Any:
+def part_or_default(given: Any, default: type) -> Any:
     """A part, where a class or a function that makes one may stand for it."""
     if given is None:
         return default()

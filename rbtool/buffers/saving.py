@@ -66,7 +66,7 @@ def commit_parts(
         described = describe_parts(parts)
         for part in described.values() if streaming else ():
             part["state"] = {k: v for k, v in part["state"].items() if k in ("tree", "regular")}
-        buffer, arrays = _encode(described, buffer_options)
+        buffer, arrays = encode_parts(described, buffer_options)
         state: dict[str, Any] = {
             "metadata": metadata or Metadata(),
             "buffer": buffer | dict(notes or {}),
@@ -155,7 +155,7 @@ def _rows_since(storage: Any, folder: FolderWriter) -> tuple[Manifest | None, in
     return None, len(storage)
 
 
-def _encode(
+def encode_parts(
     parts: dict[str, dict[str, Any]], buffer_options: Mapping[str, Any] | None
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """Split the parts' state into what goes in the manifest and what goes in files."""

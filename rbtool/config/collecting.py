@@ -5,6 +5,7 @@ from typing import Any
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import load_policy
+from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.collectors.exploration import Exploration, noise_for
 from rbtool.config.building import Blueprint
@@ -41,7 +42,7 @@ class CollectorPlan:
         self,
         recipe: EnvRecipe,
         policy: Any,
-        buffer: ReplayBuffer,
+        buffer: ReplayBuffer | RemoteReplayBuffer,
         seed: int,
         exploration: Exploration | None = None,
     ) -> Any:

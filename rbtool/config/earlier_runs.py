@@ -15,6 +15,7 @@ from rbtool.errors import InputError, one_line
 # Changing any other key would be ignored, or would make it another run.
 _RESUMABLE = (
     *("train", "agent.", "collector", "device", "logger", "data", "allow_pickle"),
+    *("buffer.num_shards", "buffer.address", "buffer.remote_configs"),
     *("buffer.prefetch", "storage.scratch_dir", "hydra"),
 )
 _SETTLED = (
@@ -64,5 +65,8 @@ def resuming(run: Path, overrides: Sequence[str]) -> list[str]:
     options = built_in_options("collector")
     for chosen in values_given(overrides, "collector"):
         others = {key for one in options.values() for key in one} - set(options.get(chosen, ()))
-        given += [f"~collector.{key}" for key in others & set(config.get("collector", ()))]
+        for key in others & set(config.get("collector", ())):
+            if config["collector"][key] is None:  # Hydra takes a null key for an absent one.
+                given.append(f"collector.{key}=0")
+            given.append(f"~collector.{key}")
     return [*given, f"out={spelled(run)}"]

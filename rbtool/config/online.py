@@ -13,7 +13,7 @@ from rbtool.config.schemas import TrainConfig
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError
-from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.online import Experience, Pace, acting_policy, default_noise
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class OnlinePlan:
             )
         self._collector = CollectorPlan(config, node | {"total_frames": frames})
 
-    def start(self, recipe: EnvRecipe, agent: Agent, buffer: TrainingBuffer) -> Experience:
+    def start(self, recipe: EnvRecipe, agent: Agent, buffer: AnyTrainingBuffer) -> Experience:
         config, node = self._config, self._config.collector
         has_own = node.get("exploration") or node.get("exploration_type", "random") != "random"
         noise = None if has_own else default_noise(agent, config.from_scratch)

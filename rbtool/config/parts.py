@@ -8,7 +8,7 @@ import torch
 
 from rbtool.buffers.leaves import resolve_device
 from rbtool.config.building import Blueprint, build_nested
-from rbtool.config.schemas import JobConfig, Node
+from rbtool.config.schemas import CollectConfig, JobConfig, Node, TrainConfig
 from rbtool.errors import InputError
 
 
@@ -21,6 +21,19 @@ def build_parts(config: JobConfig) -> dict[str, Any]:
         "storage": storage.build(device=device),
         "writer": Blueprint("writer", config.writer).build(),
         "sampler": Blueprint("sampler", config.sampler).build(),
+    }
+
+
+def shard_options(config: CollectConfig | TrainConfig) -> dict[str, Any] | None:
+    """What a remote buffer takes besides a local one's options. None for a local buffer."""
+    keys = config.buffer
+    if keys.num_shards is None:
+        return None
+    address = keys.address or config.collector.get("address")
+    return {
+        "num_shards": keys.num_shards,
+        "address": address,
+        "remote_configs": keys.remote_configs,
     }
 
 

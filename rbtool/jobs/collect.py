@@ -2,8 +2,10 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ import numpy as np
 import rbtool
 from rbtool.analysis.episodes import Episodes, EpisodeTally
 from rbtool.analysis.walking import walk
+from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.collecting import CollectorPlan, PolicyPlan
 from rbtool.config.environments import choose_env, env_node
-from rbtool.config.parts import build_parts, build_transforms, seeded_torch
+from rbtool.config.parts import build_parts, build_transforms, seeded_torch, shard_options
 from rbtool.config.schemas import CollectConfig, typed
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
@@ -26,7 +29,7 @@ from rbtool.envs.recipes import make_env, versioned
 from rbtool.errors import InputError
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.progress import Progress
-from rbtool.jobs.recording import Recording
+from rbtool.jobs.recording import Recording, RemoteRecording
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +58,7 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
     plan = CollectorPlan(config, config.collector)
     policy_plan = PolicyPlan(config.policy)
     on_write = build_transforms(config.buffer.write_transforms, "buffer.write_transforms")
-    buffer = ReplayBuffer(**build_parts(config), seed=config.seed, write_transform=on_write)
+    local = ReplayBuffer(**build_parts(config), seed=config.seed, write_transform=on_write)
     recipe = choose_env(config.env, policy_plan.recorded_env(), "the policy")
     if recipe is None:
         raise InputError("collect needs an environment. Pass env=cartpole or env.id=ID.")
@@ -64,18 +67,28 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
         make_env(recipe) as env,
         output_folder(config.out, "collect", recipe.id) as out,
         FolderWriter(out) as folder,
+        ExitStack() as stack,
     ):
         recipe = versioned(recipe, env)
-        recording = Recording(
-            buffer,
+        earlier = _earlier_save(config, folder, recipe)
+        start: Callable[..., Recording] = Recording
+        if shards := shard_options(config):
+            options = {**build_parts(config), "seed": config.seed, "write_transform": on_write}
+            remote = stack.enter_context(RemoteReplayBuffer(**shards, **options))
+            start = partial(RemoteRecording, remote)
+        recording = start(
+            local,
             folder,
-            _earlier_save(config, folder, recipe),
+            earlier,
             config.commit_seconds,
             on_first_commit=lambda: save_config(out, "collect", resolved),
         )
+        buffer = recording.buffer
         seed = _run_seed(config.seed, earlier_runs=len(buffer.metadata.provenance))
         filled_in = {"seed": seed, "env": env_node(raw_config["env"], recipe)}
-        resolved = reproducible({**raw_config, **filled_in, "collector": plan.node}, out)
+        resolved: dict[str, Any] = reproducible(
+            {**raw_config, **filled_in, "collector": plan.node}, out
+        )
         buffer.metadata.provenance.append({"rbtool": rbtool.__version__, "config": resolved})
         with seeded_torch(seed):
             policy, noise = policy_plan.build(env, recipe)

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from rbtool.buffers.refilling import type_name
+from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.rows import layout_of
 from rbtool.buffers.saving import commit_parts, saved_parts
+from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.collectors.single import limit_batch_seconds
+from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.room import require_disk
@@ -34,7 +37,7 @@ class Recording:
         commit_seconds: float,
         on_first_commit: Callable[[], None],
     ) -> None:
-        self.buffer, self.folder = buffer, folder
+        self._local, self.folder = buffer, folder
         self.frames = 0
         """How many of the collector's steps have been committed."""
         self._commit_seconds, self._on_first_commit = commit_seconds, on_first_commit
@@ -49,11 +52,16 @@ class Recording:
         if earlier is not None:
             _require_continuable(buffer, earlier)
             if self._streams:
-                buffer.metadata = copy.deepcopy(earlier.metadata)
+                self.buffer.metadata = copy.deepcopy(earlier.metadata)
                 buffer.storage.ring.next_episode_id = earlier.manifest.next_episode_id
             else:
                 earlier.verify()
-                buffer.loads(earlier.path)
+                self.buffer.loads(earlier.path)
+
+    @property
+    def buffer(self) -> ReplayBuffer | RemoteReplayBuffer:
+        """The one that the collector fills."""
+        return self._local
 
     def run(self, collector: Any, on_batch: Callable[[], None]) -> bool:
         """Collect to the end. However that comes, the steps are saved. True if interrupted."""
@@ -87,35 +95,38 @@ class Recording:
             raise JobError(f"{describe_failure(error)} {self._what_is_kept()}") from error
 
     def _commit(self, collector: Any) -> None:
-        buffer = self.buffer
         if collector.frames == self.frames:
             return
         with uninterrupted():
             try:
-                if self._streams and self._onto and buffer.storage.holds_items:
-                    self._stop_streaming_if_shapes_differ()
-                self._onto = commit_parts(
-                    # Write transforms have done their work, so loading has no need of them.
-                    {role: part for role, part in buffer.parts.items() if role != "transform"},
-                    self.folder,
-                    metadata=buffer.metadata,
-                    buffer_options=buffer.options(),
-                    streaming=self._streams,
-                    stream_onto=self._onto,
-                )
+                self._onto = self._save()
             except OSError as error:
                 raise JobError(
                     f"Saving failed: {one_line(error)}. {self._what_is_kept()}"
                 ) from error
-            if self._streams:
-                buffer.storage.empty()
             first, self.frames = not self.frames, collector.frames
             if first:
                 self._on_first_commit()
 
+    def _save(self) -> Manifest:
+        local = self._local
+        if self._streams and self._onto and local.storage.holds_items:
+            self._stop_streaming_if_shapes_differ()
+        manifest = commit_parts(
+            _saved_parts(local),
+            self.folder,
+            metadata=self.buffer.metadata,
+            buffer_options=local.options(),
+            streaming=self._streams,
+            stream_onto=self._onto,
+        )
+        if self._streams:
+            local.storage.empty()
+        return manifest
+
     def _stop_streaming_if_shapes_differ(self) -> None:
         """A saved column has one shape, so the earlier rows must be written again with these."""
-        buffer, saved = self.buffer, SavedBuffer(self.folder.folder)
+        buffer, saved = self._local, SavedBuffer(self.folder.folder)
         new, old = layout_of(next(buffer.storage.chunks())), layout_of(saved.columns)
         if new.keys() == old.keys() and new != old:
             items = buffer.storage[:]
@@ -140,6 +151,37 @@ class Recording:
         if not self.frames:
             return "No steps were saved."
         return f"This run's first {self.frames:,} steps are saved in {self.folder.folder}."
+
+
+class RemoteRecording(Recording):
+    """The collector fills `remote`. Rows that move to the folder pass through the local buffer."""
+
+    def __init__(self, remote: RemoteReplayBuffer, *arguments: Any, **options: Any) -> None:
+        self._remote = remote
+        super().__init__(*arguments, **options)
+        self._drain = remote.drain(self._local.storage.ring.next_episode_id)
+
+    @property
+    def buffer(self) -> RemoteReplayBuffer:
+        return self._remote
+
+    def _save(self) -> Manifest:
+        try:
+            if not self._streams:
+                return self._remote.commit(self.folder, _saved_parts(self._remote), {})
+            if steps := self._drain.take():
+                self._local.writer.extend(steps_to_tensordict(steps))  # Past the write transforms.
+        except JobError as error:
+            raise JobError(f"Every shard of the buffer is lost. {self._what_is_kept()}") from error
+        return super()._save()
+
+    def _unsaved_bytes(self) -> int:
+        return self._drain.waiting_bytes() if self._streams else 0
+
+
+def _saved_parts(buffer: ReplayBuffer | RemoteReplayBuffer) -> dict[str, Any]:
+    """Write transforms have done their work, so loading has no need of them."""
+    return {role: part for role, part in buffer.parts.items() if role != "transform"}
 
 
 def _require_continuable(buffer: ReplayBuffer, earlier: SavedBuffer) -> None:

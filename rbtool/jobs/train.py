@@ -129,7 +129,7 @@ class _Job:
             earlier.restore(agent, keep_random=checkpoint is None)
         done = checkpoint.state["loop"]["step"] if checkpoint else 0
         self._check_what_is_left(agent, done)
-        buffers = self.buffer_plan.build(data, task.action_space)
+        buffers = self.buffer_plan.build(data, task.action_space, stack)
         if data and not self.resuming:
             data.report_problems()
         resolved = reproducible(self._resolved(agent, recipe), out)

@@ -1,6 +1,7 @@
 """The buffers that feed a training run."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,20 @@ from tensordict import TensorDict
 from rbtool.buffers.leaves import resolve_device
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
-from rbtool.config.parts import build_parts, build_transforms
+from rbtool.config.parts import build_parts, build_transforms, shard_options
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError
 from rbtool.jobs.datasets import fill_buffer
 from rbtool.jobs.train_data import TrainingData
 from rbtool.training.batches import try_sampling
-from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.buffer import AnyTrainingBuffer, RemoteTrainingBuffer, TrainingBuffer
 from rbtool.training.holdout import ROWS
 from rbtool.training.mixing import divide, join
 
 # One-step targets leave online Q-learning swinging from one evaluation to the next.
 ONLINE_DISCRETE_N_STEP = 3
+REMOTE_PREFETCH = 2
 
 
 class BufferPlan:
@@ -41,7 +43,9 @@ class BufferPlan:
         slicing: Any = getattr(trial.sampler, "slicing", None)
         self._unit = (slicing.slice_len or slicing.num_slices) if slicing else 1
 
-    def build(self, data: TrainingData | None, actions: Space) -> list[TrainingBuffer]:
+    def build(
+        self, data: TrainingData | None, actions: Space, stack: ExitStack
+    ) -> list[AnyTrainingBuffer]:
         may_look_ahead = (
             self._gamma is not None and self._keeps_episodes and not self._config.buffer.transforms
         )
@@ -49,10 +53,13 @@ class BufferPlan:
             self.n_step = self.n_step or ONLINE_DISCRETE_N_STEP
         datasets = data.datasets if data else ()
         sizes = divide(self._config.train.batch_size, self._shares(data), self._unit)
-        buffers = [self._buffer(n, size, n == len(datasets)) for n, size in enumerate(sizes)]
-        for buffer, dataset in zip(buffers, datasets, strict=False):
+        buffers: list[AnyTrainingBuffer] = []
+        for number, dataset in enumerate(datasets):
+            buffers.append(buffer := self._buffer(number, sizes[number], is_growing=False))
             fill_buffer(buffer, dataset)
             try_sampling(buffer)
+        if len(sizes) > len(datasets):
+            buffers.append(self._collectors_buffer(len(datasets), sizes[-1], stack))
         return buffers
 
     def held_out_batch(self, data: TrainingData) -> TensorDict:
@@ -84,13 +91,28 @@ class BufferPlan:
         ratio = loop.offline_ratio or 0.5
         return [*(ratio * weight / sum(weights) for weight in weights), 1 - ratio]
 
+    def _collectors_buffer(
+        self, number: int, batch_size: int, stack: ExitStack
+    ) -> AnyTrainingBuffer:
+        if (shards := shard_options(self._config)) is None:
+            return self._buffer(number, batch_size, is_growing=True)
+        options = self._options(number, batch_size, is_growing=True, parts=None)
+        if options["prefetch"] is None:
+            options["prefetch"] = REMOTE_PREFETCH
+        return stack.enter_context(RemoteTrainingBuffer(**shards, **options))
+
     def _buffer(
         self, number: int, batch_size: int, is_growing: bool, parts: dict[str, Any] | None = None
     ) -> TrainingBuffer:
+        return TrainingBuffer(**self._options(number, batch_size, is_growing, parts))
+
+    def _options(
+        self, number: int, batch_size: int, is_growing: bool, parts: dict[str, Any] | None
+    ) -> dict[str, Any]:
         """With `parts`, it is for measuring: the same in every run of a sweep."""
         config, options = self._config, self._config.buffer
         seeds = np.random.SeedSequence([config.seed, number])
-        return TrainingBuffer(
+        return dict(
             needs=self._needs,
             return_gamma=self._gamma or 0.0,
             is_growing=is_growing,

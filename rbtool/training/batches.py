@@ -17,7 +17,7 @@ from rbtool.data.steps import (
     to_key,
 )
 from rbtool.errors import InputError
-from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.health import DivergenceError
 from rbtool.training.mixing import join
 
@@ -30,7 +30,7 @@ TD_ERROR = "td_error"
 class Batches:
     """Each batch has a sample of each buffer, of that buffer's `batch_size`."""
 
-    def __init__(self, buffers: Sequence[TrainingBuffer], device: torch.device) -> None:
+    def __init__(self, buffers: Sequence[AnyTrainingBuffer], device: torch.device) -> None:
         self.buffers, self.device = buffers, device
         self._prioritized = buffers[0].is_prioritized
         self._samples: list[TensorDict] = []
@@ -57,7 +57,7 @@ class Batches:
             buffer.update_priority(sample, own)
 
 
-def try_sampling(buffer: TrainingBuffer) -> None:
+def try_sampling(buffer: AnyTrainingBuffer) -> None:
     """Refuse what cannot be sampled before any work, and leave the buffer as it was."""
     state = buffer.sampling_state()
     try:
@@ -77,7 +77,7 @@ def _flat(batch: TensorDict) -> TensorDict:
     return batch[batch["mask"]] if "mask" in batch else batch.reshape(-1)  # Slices, step by step.
 
 
-def _check_transforms(buffer: TrainingBuffer, raw: TensorDict) -> None:
+def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict) -> None:
     """The saved policy sees the environment's own values, whatever training saw."""
     if (rewards := raw.get(REWARD, None)) is not None:  # A clip may leave one batch's as they are.
         raw[REWARD] = torch.linspace(-1e3, 2e3, rewards.numel()).view_as(rewards).to(rewards)

@@ -1,28 +1,52 @@
 """A replay buffer whose samples carry what an agent needs from the rest of their episodes."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from rbtool.buffers.leaves import to_host, to_tensor
 from rbtool.buffers.prefetching import Draw
+from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.sampling import Sampling
 from rbtool.data.steps import (
     ACTION,
     HAS_NEXT_ACTION,
     HORIZON,
     NEXT_ACTION,
     RETURN_TO_GO,
+    REWARD,
     STEPS_TO_NEXT,
     Array,
+    Key,
 )
 
 NEEDS = ("reward", "next_action", "return_to_go")
+_ROWS_AT_ONCE = 4096
 
 
-class TrainingBuffer(ReplayBuffer):
+class _Resumable(Sampling):
+    sampler: Any
+
+    def sampling_state(self) -> dict[str, Any]:
+        """All that decides the next samples, besides the rows."""
+        with self._paused():
+            return {role: part.state_dict() for role, part in self._sampling_parts().items()}
+
+    def load_sampling_state(self, state: dict[str, Any]) -> None:
+        with self._paused():
+            for role, part in self._sampling_parts().items():
+                part.load_state_dict(state[role])
+
+    def _sampling_parts(self) -> dict[str, Any]:
+        parts = {"sampler": self.sampler} | self._transform_part()
+        return {role: part for role, part in parts.items() if hasattr(part, "load_state_dict")}
+
+
+class TrainingBuffer(ReplayBuffer, _Resumable):
     """Takes a `ReplayBuffer`'s options too.
 
     Args:
@@ -52,19 +76,20 @@ class TrainingBuffer(ReplayBuffer):
                     draw.batch.set(key, torch.from_numpy(values))
         return draw
 
-    def sampling_state(self) -> dict[str, Any]:
-        """All that decides the next samples, besides the rows."""
-        with self._paused():
-            return {role: part.state_dict() for role, part in self._sampling_parts().items()}
+    def first_non_finite(self, keys: Sequence[Key], newest: int) -> Key | None:
+        """The first of these fields that has NaN or infinity in the `newest` rows."""
+        storage = self.storage
+        for start in range(max(0, len(storage) - newest), len(storage), _ROWS_AT_ONCE):
+            slots = storage.ring.slots_by_age(start, start + _ROWS_AT_ONCE)
+            for key in keys:
+                rows = storage.field(key, slots)
+                if rows is not None and rows.dtype.kind == "f" and not np.isfinite(rows).all():
+                    return key
+        return None
 
-    def load_sampling_state(self, state: dict[str, Any]) -> None:
-        with self._paused():
-            for role, part in self._sampling_parts().items():
-                part.load_state_dict(state[role])
-
-    def _sampling_parts(self) -> dict[str, Any]:
-        parts = {"sampler": self.sampler} | self._transform_part()
-        return {role: part for role, part in parts.items() if hasattr(part, "load_state_dict")}
+    def rewards(self) -> Array | None:
+        with self.storage.lock:
+            return self.storage.field(REWARD, np.arange(len(self)))
 
     def _add_next_action(self, batch: Any, slots: Array) -> None:
         """The action taken in `next.observation`, which with n-step returns is further on."""
@@ -74,3 +99,39 @@ class TrainingBuffer(ReplayBuffer):
         following = window[np.arange(slots.size), spans].reshape(slots.shape)
         batch.set(NEXT_ACTION, to_tensor(to_host(self.storage.take(ACTION, following))))
         batch.set(HAS_NEXT_ACTION, torch.from_numpy(lengths > spans).view(*slots.shape, 1))
+
+
+class _TrainingShard(TrainingBuffer):
+    _checked = 0
+
+    def first_new_non_finite(self, keys: Sequence[Key]) -> Key | None:
+        newest, self._checked = self.write_count - self._checked, self.write_count
+        return self.first_non_finite(keys, newest)
+
+
+class RemoteTrainingBuffer(RemoteReplayBuffer, _Resumable):
+    """Each shard has whole episodes, and so can be a `TrainingBuffer` of its own."""
+
+    def __init__(
+        self, *, needs: Collection[str], return_gamma: float, is_growing: bool, **options: Any
+    ) -> None:
+        self.needs = needs
+        self._shard_options: dict[str, Any] = {
+            "return_gamma": return_gamma,
+            "is_growing": is_growing,
+        }
+        super().__init__(**options)
+
+    def first_non_finite(self, keys: Sequence[Key], newest: int) -> Key | None:
+        """Only a shard knows how many of the newest rows it was given."""
+        found = self._shards.ask_all("on_buffer", "first_new_non_finite", keys)
+        return next(filter(None, found.values()), None)
+
+    def rewards(self) -> Array | None:
+        return self.storage.field(REWARD, slice(None))
+
+    def _shard_class(self) -> Callable[..., ReplayBuffer]:
+        return partial(_TrainingShard, needs=self.needs, **self._shard_options)
+
+
+AnyTrainingBuffer: TypeAlias = TrainingBuffer | RemoteTrainingBuffer

@@ -4,12 +4,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.data.statistics import as_numbers
-from rbtool.data.steps import REWARD
 from rbtool.errors import JobError
+from rbtool.training.buffer import AnyTrainingBuffer
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +25,7 @@ class OutsideError(JobError):
 class ValueWatch:
     """Warns once when the mean Q has left what any sequence of the rewards could earn."""
 
-    def __init__(self, settings: Mapping[str, Any], buffers: Sequence[ReplayBuffer]) -> None:
+    def __init__(self, settings: Mapping[str, Any], buffers: Sequence[AnyTrainingBuffer]) -> None:
         self._settings, self._buffers = settings, buffers
         self._low = self._high = 0.0
         self._is_on = settings.get("gamma", 1) < 1 and not len(buffers[0].transform)
@@ -52,9 +49,7 @@ class ValueWatch:
     def _read_rewards(self) -> None:
         settings, earned = self._settings, [0.0]
         for buffer in self._buffers:
-            with buffer.storage.lock:
-                rewards = buffer.storage.field(REWARD, np.arange(len(buffer)))
-            if rewards is not None:
+            if (rewards := buffer.rewards()) is not None:
                 scaled = as_numbers(rewards) * settings.get("reward_scale", 1)
                 earned += [
                     end + settings.get("reward_shift", 0) for end in (scaled.min(), scaled.max())

@@ -10,7 +10,7 @@ from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, JobError, one_line
 from rbtool.interrupts import uninterrupted
-from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_resumable
 from rbtool.training.curves import draw_curves
 from rbtool.training.health import DivergenceError, OutsideError
@@ -27,7 +27,7 @@ class Keeper:
     trainer: Trainer
     folder: RunFolder
     problem: Metadata
-    datasets: list[TrainingBuffer]
+    datasets: list[AnyTrainingBuffer]
     """The buffers whose rows are not saved with the run."""
     checkpoint_every: int | None
     save_config: Callable[[], None]

@@ -16,7 +16,7 @@ from rbtool.data.statistics import FieldStatistics
 from rbtool.data.steps import NEXT_OBSERVATION, OBSERVATION, REWARD, Array, Key, dotted
 from rbtool.errors import InputError, JobError, describe_failure
 from rbtool.training.batches import try_sampling
-from rbtool.training.buffer import TrainingBuffer
+from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.health import OutsideError
 
 
@@ -51,7 +51,12 @@ class Experience:
     """A collector that fills `buffer` with a copy of the agent's policy."""
 
     def __init__(
-        self, collector: Any, buffer: TrainingBuffer, agent: Agent, pace: Pace, from_scratch: bool
+        self,
+        collector: Any,
+        buffer: AnyTrainingBuffer,
+        agent: Agent,
+        pace: Pace,
+        from_scratch: bool,
     ) -> None:
         self.collector, self.buffer, self._agent, self._pace = collector, buffer, agent, pace
         self._from_scratch = from_scratch
@@ -96,16 +101,12 @@ class Experience:
 
     def _require_finite(self, newest: int) -> None:
         """Or the first sign would be a divergence, with the wrong advice."""
-        storage = self.buffer.storage
-        slots = storage.ring.slots_by_age(max(0, len(storage) - newest))
         leaves = leaf_spaces(self.collector.observation_space, NEXT_OBSERVATION)
-        for key in (REWARD, *leaves):
-            rows = storage.field(key, slots)
-            if rows is not None and rows.dtype.kind == "f" and not np.isfinite(rows).all():
-                raise JobError(
-                    f"The environment gave NaN or infinity in '{dotted(key)}', by frame "
-                    f"{self.collector.frames:,}. Correct it, or add a wrapper that does."
-                )
+        if key := self.buffer.first_non_finite([REWARD, *leaves], newest):
+            raise JobError(
+                f"The environment gave NaN or infinity in '{dotted(key)}', by frame "
+                f"{self.collector.frames:,}. Correct it, or add a wrapper that does."
+            )
 
     def _warm_up_stats(self) -> dict[Key, tuple[Array, Array]]:
         """Random steps cover a corner of the space, so a tiny spread is not trusted."""

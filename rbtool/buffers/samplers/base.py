@@ -4,7 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,14 @@ from torch import Tensor
 from rbtool.buffers.part import Listener
 from rbtool.buffers.storages.base import Storage
 from rbtool.errors import InputError, require_count
+
+
+class Mass(NamedTuple):
+    """What a storage's possible draws weigh, for sharing a sample out among several storages."""
+
+    total: float
+    lowest: float = 1.0
+    """The smallest weight above 0."""
 
 
 class Sampler(Listener):

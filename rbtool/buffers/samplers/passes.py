@@ -1,5 +1,6 @@
 """Samplers that go through the data in passes."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -18,16 +19,30 @@ class PassSampler(Sampler):
     """A pass covers what the storage held when it began. Later rows wait for the next one."""
 
     exclusive = True
-    _entry = "slots.pending"
-    _progress: ClassVar[tuple[str, ...]] = ("_pending", "ran_out")
+    entry = "slots.pending"
+    _progress: ClassVar[tuple[str, ...]] = ("pending", "ran_out")
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
-        self._pending: Array = np.zeros(0, np.int64)
+        self.pending: Array = np.zeros(0, np.int64)
+
+    @abstractmethod
+    def candidates(self, storage: Storage, batch_size: int) -> Array:
+        """The slots that a pass would cover if it began now, oldest first."""
+
+    def line_up(self, storage: Storage, slots: Array, batch_size: int, began: int) -> Array:
+        """Make these the rest of a pass that is kept elsewhere. Says which can still be drawn.
+
+        Args:
+            began: How many rows had been appended when that pass began.
+        """
+        usable = slots < len(storage)
+        self.pending = slots[usable]
+        return usable
 
     def needs_new_pass(self, count: int) -> bool:
         """Whether too little of the pass is left for a batch of `count`."""
-        return len(self._pending) < (count if self.drop_last else 1)
+        return len(self.pending) < (count if self.drop_last else 1)
 
     def start_pass(self, slots: Array, count: int, unit: str) -> None:
         if self.drop_last and count > len(slots):
@@ -35,10 +50,10 @@ class PassSampler(Sampler):
                 f"A batch takes {count:,} {unit} and there are {len(slots):,}, so drop_last would "
                 "drop them all. Lower the batch size, or set drop_last to false."
             )
-        self._pending = self.rng.permutation(slots) if self.shuffle else slots
+        self.pending = self.rng.permutation(slots) if self.shuffle else slots
 
     def take(self, count: int) -> Array:
-        taken, self._pending = self._pending[:count].copy(), self._pending[count:]
+        taken, self.pending = self.pending[:count].copy(), self.pending[count:]
         # Buffers trust these slots. As unsigned numbers, negative ones are too high as well.
         if self.storage is not None and (taken.view(np.uint64) >= self.storage.ring.length).any():
             self.on_reset()
@@ -51,17 +66,17 @@ class PassSampler(Sampler):
     def end_batch(self, count: int) -> None:
         self.ran_out = self.needs_new_pass(count)
         if self.ran_out:
-            self._pending = np.zeros(0, np.int64)
+            self.pending = np.zeros(0, np.int64)
 
     def on_reset(self) -> None:
-        self._pending, self.ran_out = np.zeros(0, np.int64), False
+        self.pending, self.ran_out = np.zeros(0, np.int64), False
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {self._entry: torch.tensor(self._pending)}
+        return super().state_dict() | {self.entry: torch.tensor(self.pending)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._pending = to_host(state.get(self._entry, ())).astype(np.int64)
+        self.pending = to_host(state.get(self.entry, ())).astype(np.int64)
 
 
 class SamplerWithoutReplacement(PassSampler):
@@ -75,7 +90,10 @@ class SamplerWithoutReplacement(PassSampler):
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
         self.begin(storage, batch_size)
         if self.needs_new_pass(batch_size):
-            self.start_pass(storage.ring.slots_by_age(), batch_size, "rows")
+            self.start_pass(self.candidates(storage, batch_size), batch_size, "rows")
         slots = self.take(batch_size)
         self.end_batch(batch_size)
         return torch.from_numpy(slots), {}
+
+    def candidates(self, storage: Storage, batch_size: int) -> Array:
+        return storage.ring.slots_by_age()

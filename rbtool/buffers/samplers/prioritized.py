@@ -10,7 +10,7 @@ from torch import Tensor
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.reductions import Reduction, reduce_rows, require_reduction
 from rbtool.buffers.rows import Rows
-from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.samplers.base import Mass, Sampler
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.indexing import as_slots
 from rbtool.data.growth import capacity_for, grown
@@ -107,6 +107,15 @@ class PrioritizedSampler(Sampler):
         """A copy of each filled row's priority."""
         return torch.tensor(self._table()[: len(self._served())])
 
+    @property
+    def highest(self) -> float:
+        """The highest priority so far, here or in any storage that is sampled with this one."""
+        return self._highest
+
+    @highest.setter
+    def highest(self, priority: float) -> None:
+        self._highest = priority
+
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
         self.begin(storage, batch_size)
         slots, weights = self._draw(batch_size)
@@ -115,33 +124,47 @@ class PrioritizedSampler(Sampler):
             "write_id": torch.from_numpy(storage.ring.write_ids(slots)),
         }
 
+    def mass(self, storage: Storage, batch_size: int) -> Mass:
+        tree = self._weights_tree()
+        return Mass(tree.total, tree.lowest)
+
+    def count_sample(self) -> None:
+        """Move `beta` on."""
+        self._samples += 1
+
     def update_priority(self, index: Any, priority: Any, write_id: Any = None) -> None:
         """Set the priorities of rows. With `write_id`, rows replaced since are left alone."""
         storage = self._served()
         index, values = to_host(index), to_host(priority)
         ids = None if write_id is None else to_host(write_id)
-        if ids is not None and ids.shape != index.shape:
-            raise InputError(
-                f"write_id has shape {list(ids.shape)}, and index has {list(index.shape)}. "
-                "Pass both as the sample gave them."
-            )
         if index.ndim == 1 and self._update_at_once(storage, index, values, ids):
             return
-        if index.ndim > 1 and index.size and self._is_per_trajectory(index):
-            index = index.reshape(len(index), -1)[:, 0]
-            ids = None if ids is None else ids.reshape(len(index), -1)[:, 0]
-        values = self._one_for_each(values, index.shape)
-        index = index.reshape(-1)
+        index, values, ids = self.flat_update(index, values, ids)
         with storage.lock:
             if ids is not None:
-                fresh = storage.ring.holds(index, ids.reshape(-1))
+                fresh = storage.ring.holds(index, ids)
             elif not (fresh := index != -1).all() and _keeps_all(storage):
                 fresh[:] = True  # Only from a writer that picks does -1 mean "not kept".
             if not fresh.all():
                 index, values = index[fresh], values[fresh]
             if len(index):
                 slots = as_slots(index, storage.ring.length)
-                self._set(slots, values, self._checked(values, "A priority"))
+                self._set(slots, values, self.checked(values, "A priority"))
+
+    def flat_update(
+        self, index: Array, values: Array, ids: Array | None
+    ) -> tuple[Array, Array, Array | None]:
+        """An update as flat arrays, with one priority for each index."""
+        if ids is not None and ids.shape != index.shape:
+            raise InputError(
+                f"write_id has shape {list(ids.shape)}, and index has {list(index.shape)}. "
+                "Pass both as the sample gave them."
+            )
+        if index.ndim > 1 and index.size and self._is_per_trajectory(index):
+            index = index.reshape(len(index), -1)[:, 0]
+            ids = None if ids is None else ids.reshape(len(index), -1)[:, 0]
+        values = self._one_for_each(values, index.shape)
+        return index.reshape(-1), values, None if ids is None else ids.reshape(-1)
 
     def use_priority_key(self, key: Key) -> None:
         if self._key_is_taken and key != self.priority_key:
@@ -174,7 +197,7 @@ class PrioritizedSampler(Sampler):
         self._table()
         self._unchanged = None
         if (values := storage.field_of(rows, self.priority_key)) is not None:
-            new, _ = self._first_priorities(values, rows.count)
+            new, _ = self.first_priorities(values, rows.count)
             if (slots := rows.assigned_to) is not None and slots.max() < len(storage):
                 # A stored value that is assigned back is stale, and the learned priority is not.
                 stored = storage.field(self.priority_key, slots)
@@ -187,7 +210,7 @@ class PrioritizedSampler(Sampler):
         if self._tree is not None and self._tree.capacity < len(storage):
             self._tree = None
         values = storage.field_of(rows, self.priority_key)
-        priorities, highest = self._first_priorities(values, len(slots))
+        priorities, highest = self.first_priorities(values, len(slots))
         if self._unchanged is not None:
             priorities = np.where(self._unchanged, self._priorities[slots], priorities)
         self._set(slots, priorities, highest)
@@ -223,6 +246,8 @@ class PrioritizedSampler(Sampler):
         one_each = values.shape in (slots.shape, (len(slots), 1))
         if not (one_each and slots.dtype == np.int64 and values.dtype.kind == "f"):
             return False
+        if ids is not None and ids.shape != slots.shape:
+            return False
         priorities = values.astype(np.float64).reshape(-1)
         with storage.lock:
             if self._tree is None:
@@ -237,16 +262,20 @@ class PrioritizedSampler(Sampler):
     def _limit(self) -> float:
         return _HIGHEST_WEIGHT ** (1 / max(1.0, self._alpha))
 
-    def _draw(self, count: int) -> tuple[Array, Array]:
+    def _weights_tree(self) -> "SumTree":
         if self._tree is None:
             from rbtool.buffers.sum_tree import SumTree
 
             storage = self._served()
             weights = self._weights(np.arange(len(storage)), self._table()[: len(storage)])
             self._tree = SumTree(weights, capacity_for(len(storage), storage.max_size))
-        if not self._tree.total > 0:
+        return self._tree
+
+    def _draw(self, count: int) -> tuple[Array, Array]:
+        tree = self._weights_tree()
+        if not tree.total > 0:
             raise InputError("Every row that could be drawn has weight 0. Raise eps above 0.")
-        slots, ratios = self._tree.draw(self.rng.random(count))
+        slots, ratios = tree.draw(self.rng.random(count))
         weights = (ratios**self.beta).astype(np.float32)
         self._samples += 1
         return slots, weights
@@ -269,17 +298,17 @@ class PrioritizedSampler(Sampler):
                 self._priorities = np.zeros(0)
             else:
                 values = storage.field(self.priority_key, filled)
-                self._priorities, self._highest = self._first_priorities(values, len(filled))
+                self._priorities, self._highest = self.first_priorities(values, len(filled))
         return self._priorities
 
-    def _first_priorities(self, values: Array | None, count: int) -> tuple[Array, float]:
+    def first_priorities(self, values: Array | None, count: int) -> tuple[Array, float]:
         default = self._highest or 1.0
         if values is None:
             return np.full(count, default), default
         priorities = reduce_rows(values, self.reduction, absent=default)
-        return priorities, self._checked(priorities, f"'{dotted(self.priority_key)}'")
+        return priorities, self.checked(priorities, f"'{dotted(self.priority_key)}'")
 
-    def _checked(self, priorities: Array, name: str) -> float:
+    def checked(self, priorities: Array, name: str) -> float:
         """The highest of the priorities, once all are known to be usable."""
         highest = float(np.maximum.reduce(priorities))
         limit = self._limit()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.samplers.base import Mass, Sampler
 from rbtool.buffers.storages.base import Storage
 
 
@@ -19,3 +19,6 @@ class RandomSampler(Sampler):
         length = self.begin(storage, batch_size)
         # Half the time of `rng.integers`, with a bias below length / 2**53.
         return torch.from_numpy((self.rng.random(batch_size) * length).astype(np.int64)), {}
+
+    def mass(self, storage: Storage, batch_size: int) -> Mass:
+        return Mass(len(storage))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rbtool.buffers.reductions import Reduction
 from rbtool.buffers.rows import Rows
-from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.samplers.base import Mass, Sampler
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.samplers.slicing import SliceOptions, Slicing
@@ -57,17 +57,16 @@ class SliceSampler(SliceOptions, Sampler):
         self._tree: SumTree | None = None
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
-        filled = self.begin(storage, batch_size)
+        self.begin(storage, batch_size)
         count, length = self.slicing.shape(batch_size)
-        if self.slicing.find_starts(storage, length) or self._tree is None:
-            from rbtool.buffers.sum_tree import SumTree
-
-            weights = self.slicing.allowed(slice(filled))
-            self._tree = SumTree(weights, capacity_for(filled, storage.max_size))
-        if not self._tree.total:
+        tree = self._starts_tree(storage, length)
+        if not tree.total:
             raise self.slicing.too_short(length)
-        starts, _ = self._tree.draw(self.rng.random(count))
+        starts, _ = tree.draw(self.rng.random(count))
         return self.slicing.cut(storage, starts, length)
+
+    def mass(self, storage: Storage, batch_size: int) -> Mass:
+        return Mass(self._starts_tree(storage, self.slicing.shape(batch_size)[1]).total)
 
     def on_write(self, slots: Array, rows: Rows) -> None:
         assert self.storage is not None
@@ -80,6 +79,14 @@ class SliceSampler(SliceOptions, Sampler):
     def options(self) -> dict[str, Any]:
         return self.slicing.options()
 
+    def _starts_tree(self, storage: Storage, length: int) -> "SumTree":
+        if self.slicing.find_starts(storage, length) or self._tree is None:
+            from rbtool.buffers.sum_tree import SumTree
+
+            weights = self.slicing.allowed(slice(len(storage)))
+            self._tree = SumTree(weights, capacity_for(len(storage), storage.max_size))
+        return self._tree
+
 
 class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
     """Draws one slice, at a random place, from each episode in a pass.
@@ -88,7 +95,7 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
     """
 
     needs_episodes = True
-    _entry = "slots.pending_episodes"
+    entry = "slots.pending_episodes"
     _progress = (*PassSampler._progress, "_pass_began")
 
     def __init__(
@@ -112,7 +119,7 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
         count, length = self.slicing.shape(batch_size)
         starts = self._next_starts(storage, count, length)
         if len(starts) < (count if self.drop_last else 1):
-            self._begin_pass(storage, count, length)
+            self._begin_pass(storage, batch_size)
             starts = self._next_starts(storage, count, length)
         self.end_batch(count)
         return self.slicing.cut(storage, starts, length)
@@ -127,15 +134,28 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
         super().load_state_dict(state)
         self._pass_began = state.get("pass_began", 0)
 
-    def _begin_pass(self, storage: Storage, count: int, length: int) -> None:
+    def candidates(self, storage: Storage, batch_size: int) -> Array:
         """An episode is known by its newest row, which is the last to be overwritten."""
-        episodes = self.slicing.episodes(storage)
+        episodes, length = self.slicing.episodes(storage), self.slicing.shape(batch_size)[1]
         newest = episodes.last_rows(len(storage))
         if self.slicing.strict_length:
             newest = newest[episodes.count_back(newest, length) == length]
-        if not len(newest):
+        return newest[np.argsort(storage.ring.numbers(newest))]
+
+    def line_up(self, storage: Storage, slots: Array, batch_size: int, began: int) -> Array:
+        usable = (slots < len(storage)) & (storage.ring.numbers(slots) < began)
+        if self.slicing.strict_length:
+            episodes, length = self.slicing.episodes(storage), self.slicing.shape(batch_size)[1]
+            _, rows = episodes.random_starts(slots[usable], length, np.zeros(usable.sum()))
+            usable[np.flatnonzero(usable)[rows < length]] = False
+        self.pending, self._pass_began = slots[usable], began
+        return usable
+
+    def _begin_pass(self, storage: Storage, batch_size: int) -> None:
+        count, length = self.slicing.shape(batch_size)
+        if not len(newest := self.candidates(storage, batch_size)):
             raise self.slicing.too_short(length)
-        self.start_pass(newest[np.argsort(storage.ring.numbers(newest))], count, "episodes")
+        self.start_pass(newest, count, "episodes")
         self._pass_began = storage.ring.appended
 
     def _next_starts(self, storage: Storage, count: int, length: int) -> Array:
@@ -192,6 +212,11 @@ class PrioritizedSliceSampler(SliceOptions, PrioritizedSampler):
         if "mask" in info:
             ids[~info["mask"].numpy()] = -1  # So that an update leaves the padding out.
         return index, info | {"write_id": torch.from_numpy(ids)}
+
+    def mass(self, storage: Storage, batch_size: int) -> Mass:
+        if self.slicing.find_starts(storage, self.slicing.shape(batch_size)[1]):
+            self._tree = None
+        return super().mass(storage, batch_size)
 
     def on_write(self, slots: Array, rows: Rows) -> None:
         changed = self.slicing.update_starts(self._served(), slots)

@@ -1,0 +1,420 @@
+"""The replay buffer whose rows are in Ray actors."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rbtool.buffers.leaves import to_host
+from rbtool.buffers.loading import Load, buffer_options, construct, warn_of_missing_code
+from rbtool.buffers.prefetching import Draw, Rewind
+from rbtool.buffers.remote.actors import RemoteConfigs, Shards
+from rbtool.buffers.remote.draining import Drain
+from rbtool.buffers.remote.drawing import Drawer
+from rbtool.buffers.remote.indices import by_shard
+from rbtool.buffers.remote.loading import Dealing, Loaded, learner_parts
+from rbtool.buffers.remote.recipe import Recipe
+from rbtool.buffers.remote.saving import Mark, gather
+from rbtool.buffers.remote.view import StorageView
+from rbtool.buffers.remote.writing import WriteHandle, router_for
+from rbtool.buffers.replay_buffer import ReplayBuffer, part_or_default
+from rbtool.buffers.samplers.base import Sampler, draw_seed
+from rbtool.buffers.samplers.passes import PassSampler
+from rbtool.buffers.samplers.prioritized import PrioritizedSampler
+from rbtool.buffers.samplers.random import RandomSampler
+from rbtool.buffers.samples import priority_update
+from rbtool.buffers.sampling import Sampling
+from rbtool.buffers.saving import open_saved, require_replaceable, require_role, saved_parts
+from rbtool.buffers.snapshots import Snapshot, all_or_nothing, restore
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.indexing import as_key
+from rbtool.buffers.storages.tensor import LazyTensorStorage
+from rbtool.buffers.writers.base import Writer
+from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.data.disk.manifest import Manifest
+from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.forks import give_lock
+from rbtool.data.metadata import Metadata
+from rbtool.data.steps import to_dotted_key
+from rbtool.errors import InputError, require_count
+from rbtool.transforms.base import without_learning
+from rbtool.transforms.compose import Compose, Function
+from rbtool.transforms.on_write import OnWrite
+
+
+class RemoteReplayBuffer(Sampling):
+    """A replay buffer spread over Ray actors, and sampled as if it were one.
+
+    Each episode stays on one shard. Pickling gives a handle to the same rows, for other Ray tasks.
+    The options that are not listed here are those of `ReplayBuffer`.
+
+    Args:
+        num_shards: How many actors hold the rows.
+        address: The Ray cluster to join. By default the one that this process is connected to,
+            or else a new local instance.
+        remote_configs: Ray's actor options for all shards, or a list with those of each.
+        storage: Each shard gets an empty copy, with an equal share of its `max_size`. By default
+            a `LazyTensorStorage` with no size limit.
+    """
+
+    collate_fn = None
+    _drawing: Any
+    _mark: Mark | None
+
+    def __init__(
+        self,
+        *,
+        num_shards: int = 1,
+        address: str | None = None,
+        remote_configs: RemoteConfigs = None,
+        storage: Storage | None = None,
+        writer: Writer | None = None,
+        sampler: Sampler | None = None,
+        batch_size: int | None = None,
+        transform: Function | Sequence[Function] | None = None,
+        write_transform: Function | Sequence[Function] | None = None,
+        prefetch: int | None = None,
+        pin_memory: bool = False,
+        priority_key: str | Sequence[str] = "td_error",
+        n_step: int | None = None,
+        gamma: float | None = None,
+        frame_stack: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(batch_size, transform, prefetch, pin_memory)
+        require_count("num_shards", num_shards)
+        require_count("seed", 0 if seed is None else seed, minimum=0)
+        if write_transform is not None and len(on_write := Compose(write_transform)):
+            self.transform.insert(0, OnWrite(on_write))
+        self.num_shards = int(num_shards)
+        self.priority_key = to_dotted_key("priority_key", priority_key)
+        self.writer: Writer = part_or_default(writer, RoundRobinWriter)
+        self.sampler: Sampler = part_or_default(sampler, RandomSampler)
+        storage = part_or_default(storage, LazyTensorStorage)
+        options: dict[str, Any] = {"batch_size": batch_size, "priority_key": self.priority_key}
+        options |= {"n_step": n_step, "gamma": gamma, "frame_stack": frame_stack}
+        self._recipe = Recipe(
+            self._shard_class(), storage, self.writer, self.sampler, options, self.num_shards
+        )
+        self._recipe.check()
+        self._options = self._recipe.build(0).options()  # Refuses bad ones before Ray starts.
+        if isinstance(self.sampler, PrioritizedSampler):
+            self.sampler.use_priority_key(self.priority_key)
+        self.sampler.set_seed(draw_seed() if seed is None else int(seed))
+        self.metadata = Metadata()
+        """The spaces, the environment and the configs that made the rows; saved with them."""
+        self._reset_count = 0
+        self._attach(Shards.start(self._recipe, address, remote_configs))
+
+    def __len__(self) -> int:
+        return len(self.storage)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(num_shards={self.num_shards}, "
+            f"max_size={self.storage.max_size}, sampler={self.sampler!r}, "
+            f"batch_size={self.batch_size})"
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the shards, and with them the rows. Closing a pickled handle ends only that."""
+        with self._paused():
+            self._shards.close()
+
+    @property
+    def shard_lengths(self) -> list[int | None]:
+        """How many rows each shard holds, or None for one that is lost."""
+        lengths = {shard: status.length for shard, status in self.storage.statuses().items()}
+        return [lengths.get(shard) for shard in range(self.num_shards)]
+
+    @property
+    def write_count(self) -> int:
+        """How many rows the surviving shards have been given since they were emptied or loaded."""
+        return sum(status.written for status in self.storage.statuses().values())
+
+    @property
+    def is_prioritized(self) -> bool:
+        """Whether priority updates have any effect."""
+        return isinstance(self.sampler, PrioritizedSampler)
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The storage among them is the empty one that the shards have copies of."""
+        return self._recipe.parts | self._transform_part()
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments that are saved with the buffer."""
+        return self._options | {"batch_size": self.batch_size}
+
+    # Writing
+
+    def add(self, item: Any) -> int:
+        """Write one item. Returns its index, or -1 if the writer did not keep it."""
+        return int(self._writing.append(self._to_store(item, batched=False))[0])
+
+    def extend(self, batch: Any) -> Tensor:
+        """Write a list of items, or a batch along its first dimension. Returns their indices."""
+        batch = list(batch) if type(batch) is range else batch
+        return torch.from_numpy(self._writing.append(self._to_store(batch, batched=True)))
+
+    def reserve_episode_ids(self, count: int) -> int:
+        """Reserve `count` consecutive episode ids that no row has, and return the first."""
+        self._writing.avoid_ids_below(self._unused_episode_id())
+        return self._writing.reserve_episode_ids(count)
+
+    def write_handle(self, number: int) -> WriteHandle:
+        """A new writer, for a collector's worker to reach the shards without this process."""
+        require_count("number", number, minimum=0)
+        if self.transform.has_inverse:
+            raise InputError(
+                "The buffer has write transforms, whose state must be in one process. Write "
+                "through extend, or give the collector those transforms."
+            )
+        shards = self._shards.silent_copy()
+        return WriteHandle.for_worker(shards, self.sampler, number, self._unused_episode_id())
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        """Replace filled rows. The length and the cursors stay as they are."""
+        if as_key(index) is not None:
+            raise InputError("Whole rows are assigned, not fields: use buffer[index] = rows.")
+        owners, slots = self.storage.locate(index)
+        rows = self._to_store(data, batched=slots.ndim > 0)
+        if slots.ndim > 1 or rows.count != slots.size:
+            raise InputError(
+                f"An index of shape {list(slots.shape)} cannot take {rows.count} rows. "
+                "Give a flat index with one slot for each row."
+            )
+        self._writing.assign(rows, owners.reshape(-1), slots.reshape(-1))
+        self.storage.require_surviving(owners)
+
+    def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
+        """Set the priorities of rows, given by index or as a sample that holds `priority_key`.
+
+        Rows of a lost shard are left alone, and with `write_id` so are those replaced since.
+        """
+        if not isinstance(sampler := self.sampler, PrioritizedSampler):
+            return
+        index, priority, ids = priority_update(index, priority, write_id, self.priority_key)
+        ids = None if ids is None else to_host(ids)
+        index, values, ids = sampler.flat_update(to_host(index), to_host(priority), ids)
+        if ids is not None:  # A slice's padding has the id -1.
+            index, values, ids = index[ids >= 0], values[ids >= 0], ids[ids >= 0]
+        if not len(index):
+            return
+        sampler.checked(values, "A priority")
+        is_one = self.num_shards == 1
+        owners, slots = (np.zeros(len(index), int), index) if is_one else self.storage.locate(index)
+        arguments = {
+            shard: (slots[own], values[own], None if ids is None else ids[own])
+            for shard, own in by_shard(owners).items()
+        }
+        self._writing.spread_highest(self._shards.ask("update_priority", arguments).values())
+
+    def update_tensordict_priority(self, sample: Any) -> None:
+        self.update_priority(sample)
+
+    def empty(self) -> None:
+        """Drop all rows, and reset every part."""
+        with self._paused(), self._drawing:
+            self._shards.ask_all("empty")
+            self._reset_count += 1
+            self._writing.restart(router_for(self.sampler))
+            self.sampler.on_reset()
+            self.transform.forget()
+
+    # Reading
+
+    def __getitem__(self, index: Any) -> Any:
+        """Filled rows, or one field of them all, after the transforms."""
+        if (key := as_key(index)) is not None:
+            if not len(self.transform):
+                return self.storage.get_field(key)
+            rows = self[:]
+            for name in key:
+                rows = rows[name]
+            return rows
+        index, *inner = index if isinstance(index, tuple) else (index,)
+        with without_learning():
+            rows = self.transform(self.storage.get(index))
+        dimensions = 1 if isinstance(index, slice) or index is ... else to_host(index).ndim
+        return rows[(slice(None),) * dimensions + tuple(inner)] if inner else rows
+
+    def draw(self, batch_size: int) -> Draw:
+        with self._drawing:
+            return self._drawer.draw(batch_size)
+
+    def set_seed(self, seed: int) -> None:
+        require_count("seed", seed, minimum=0)
+        with self._paused():
+            self.sampler.set_seed(int(seed))
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all the rows and state in this process, as a `ReplayBuffer` would give."""
+        with self._paused(), self._drawing:
+            began = self._drawer.pass_began
+            snapshot = gather(self._shards, self._recipe, lambda it: it.snapshot(self.parts, began))
+        return snapshot.to_state_dict() | {"metadata": self.metadata.to_json()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the rows and state. If that fails, the buffer is as it was."""
+        snapshot = Snapshot.from_state_dict(state)
+        metadata = Metadata.from_json(state["metadata"]) if "metadata" in state else self.metadata
+        self._warn_of_unused(snapshot.parts)
+        self._restore(snapshot, ())
+        self.metadata = metadata
+
+    def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+        """Save to a folder of this machine, as one ordinary buffer. Writes may go on meanwhile."""
+        with FolderWriter(Path(path).expanduser()) as folder:
+            require_replaceable(self.parts, folder)
+            self.commit(folder, self.parts, {"code": self._code()}, allow_pickle)
+
+    save = dump = dumps
+
+    def loads(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        types: Iterable[type] = (),
+        allow_pickle: bool = False,
+    ) -> None:
+        """Replace the rows and state with those of any saved buffer, as `ReplayBuffer.loads`."""
+        saved = open_saved(path, allow_pickle)
+        self._warn_of_unused(saved_parts(saved))
+        self._load_saved(saved, types)
+
+    @Load
+    def load(
+        cls: Any,
+        path: str | os.PathLike[str],
+        *,
+        types: Iterable[type] = (),
+        allow_pickle: bool = False,
+        **options: Any,
+    ) -> "RemoteReplayBuffer":
+        """Open a save with the parts and options it had, except for those given in `options`.
+
+        On an instance, this is `loads`.
+        """
+        saved = open_saved(path, allow_pickle)
+        require_role(saved, "storage")
+        warn_of_missing_code(saved, options)
+        shards = {"num_shards": saved.manifest.buffer.get("num_shards", 1)}
+        buffer = construct(cls, RemoteReplayBuffer, **shards | buffer_options(saved, options))
+        try:
+            buffer._load_saved(saved, types)
+        except BaseException:
+            buffer.close()
+            raise
+        if options.get("seed") is not None:
+            buffer.set_seed(options["seed"])
+        return buffer
+
+    # For rbtool's own jobs
+
+    def commit(
+        self,
+        folder: FolderWriter,
+        parts: Mapping[str, Any],
+        notes: Mapping[str, Any],
+        allow_pickle: bool = False,
+    ) -> Manifest:
+        """As `dumps`, to a folder that is already held."""
+        details: dict[str, Any] = {
+            "metadata": self.metadata,
+            "buffer_options": self.options(),
+            "notes": {**notes, "num_shards": self.num_shards},
+            "allow_pickle": allow_pickle,
+        }
+        with self._paused(), self._drawing:
+            state = self._mark, parts, self._drawer.pass_began
+            manifest, self._mark = gather(
+                self._shards, self._recipe, lambda it: it.commit(folder, *state, **details)
+            )
+        return manifest
+
+    def drain(self, next_episode_id: int) -> Drain:
+        """A way to move a collector's rows to a save whose ids are below `next_episode_id`."""
+        self._writing.avoid_ids_below(next_episode_id)
+        self.reserve_episode_ids(0)
+        return Drain(self._shards, self.reserve_episode_ids)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("storage", "_writing", "_drawer", "_drawing", "_mark")
+        return {name: value for name, value in super().__getstate__().items() if name not in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach(self._shards)
+        # Or every task that is handed the buffer would draw the same samples.
+        self.sampler.rng = np.random.default_rng()
+        if isinstance(self.sampler, PassSampler):
+            self.sampler.on_reset()
+
+    def _shard_class(self) -> Callable[..., ReplayBuffer]:
+        return ReplayBuffer
+
+    def _attach(self, shards: Shards) -> None:
+        self._shards = shards
+        self.storage = StorageView(shards, self._recipe.storage.max_size)
+        self._writing = WriteHandle(shards, self.sampler)
+        self._drawer = Drawer(shards, self.sampler)
+        self._mark = None
+        give_lock(self, "_drawing")
+
+    def _unused_episode_id(self) -> int:
+        return max(status.next_episode_id for status in self.storage.statuses().values())
+
+    def _to_store(self, data: Any, batched: bool) -> Any:
+        if self.transform.has_inverse:
+            is_list = batched and isinstance(data, list)
+            data = list(map(self.transform.inv, data)) if is_list else self.transform.inv(data)
+        return self._writing.encode(data, batched)
+
+    def _load_saved(self, saved: SavedBuffer, types: Iterable[type]) -> None:
+        require_role(saved, "storage")
+        manifest, snapshot = (
+            saved.manifest,
+            Snapshot(saved_parts(saved), saved.columns, saved.verify),
+        )
+        loaded = self._restore(snapshot, types, manifest.episodic, manifest.next_episode_id)
+        self.metadata = copy.deepcopy(saved.metadata)
+        if self._recipe.only_appends:
+            self._mark = Mark(manifest.commit, loaded.owners, loaded.rings)
+
+    def _restore(
+        self, snapshot: Snapshot, types: Iterable[type], episodic: bool = True, next_id: int = 0
+    ) -> Loaded:
+        dealing = Dealing(self._shards, self._recipe, snapshot, types)
+        here = {"sampler": self.sampler} | self._transform_part()
+        with self._paused(), self._drawing, all_or_nothing(here):
+            self.sampler.on_reset()
+            restore(here, Snapshot(learner_parts(snapshot.parts)))
+            loaded = dealing.run(episodic, next_id)
+            self._reset_count += 1
+            self._writing.restart(loaded.router)
+            self._drawer.pass_began = {k: ring.appended for k, ring in loaded.rings.items()}
+            if isinstance(self.sampler, PassSampler) and loaded.pending is not None:
+                self.sampler.pending = loaded.pending
+        return loaded
+
+    def _resets(self) -> object:
+        return self._reset_count
+
+    def _bookmark(self) -> Rewind:
+        with self._drawing:
+            return self._drawer.bookmark()
