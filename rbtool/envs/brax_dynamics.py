@@ -33,11 +33,12 @@ class Dynamics:
     def __init__(self, env: Any, device: torch.device) -> None:
         self._env, self.device, self._jax_device = env, device, jax_device(device)
         self.episode_length: int = env.episode_length
+        self.action_size: int = env.action_size
         # Not `observation_size`, which runs a reset uncompiled, and that takes seconds.
         like = jax.eval_shape(self._first_state, np.uint32(0), np.uint32(0))
         self.packing = Packing(like)
         self.observation_space = _space_of(like.obs)
-        self.action_space = spaces.Box(-1, 1, (env.action_size,), np.float32)
+        self.action_space: Space = spaces.Box(-1, 1, (self.action_size,), np.float32)
 
         self._start = jax.jit(jax.vmap(self._start_one))
         self.step = jax.jit(jax.vmap(self._step_one))

@@ -88,7 +88,7 @@ class BraxEnv(BatchedEnv):
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """From its "state" and "action", write its "next", and return it."""
-        shape = (*self.batch_size, *self.action_space.shape)
+        shape = self._action_shape
         if not isinstance(tensordict, TensorDictBase) or "action" not in tensordict:
             raise InputError("step takes the TensorDict that reset gave, with an 'action' set.")
         action = tensordict.get("action")
@@ -134,7 +134,7 @@ class BraxEnv(BatchedEnv):
                 current = steps[-1].get("next")
                 if break_when_any_done and current.get("done").any():
                     break
-            stacked: Any = torch.stack(steps, len(self.batch_size))  # type: ignore[arg-type]
+            stacked: Any = torch.stack(steps, len(self.batch_size))
         return stacked.refine_names(..., "time")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -160,6 +160,7 @@ class BraxEnv(BatchedEnv):
         self.observation_space = dynamics.observation_space
         """Of one environment. Likewise `action_space`."""
         self.action_space = dynamics.action_space
+        self._action_shape = (*self.batch_size, dynamics.action_size)
 
     def _gradients(self) -> Any:
         return torch.set_grad_enabled(self.requires_grad and torch.is_grad_enabled())
@@ -169,7 +170,7 @@ class BraxEnv(BatchedEnv):
 
     def _acted(self, current: TensorDictBase, policy: Callable[..., Any] | None) -> TensorDictBase:
         if policy is None:
-            drawn = self._rng.uniform(-1, 1, (*self.batch_size, *self.action_space.shape))
+            drawn = self._rng.uniform(-1, 1, self._action_shape)
             return current.set("action", torch.from_numpy(drawn).float())
         if hasattr(policy, "in_keys") and hasattr(policy, "out_keys"):
             return policy(current)

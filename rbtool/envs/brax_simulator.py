@@ -9,6 +9,7 @@ import numpy as np
 from rbtool.data.steps import Array
 from rbtool.envs.base import Info, Seeds
 from rbtool.envs.brax_dynamics import Dynamics
+from rbtool.envs.brax_packing import Packed
 
 
 class BraxSimulator:
@@ -34,12 +35,14 @@ class BraxSimulator:
         self.action_space = dynamics.action_space
         self.device, self.episode_length = dynamics.device, dynamics.episode_length
         self._width = batch_shape[0] if batch_shape else 1
+        self._states: Packed = {}
+        self._starts: Packed = {}
         self._seed(range(self._width))
 
     def compiled(self) -> Self:
         """Now, since a worker that compiled in its first step would be taken for hung."""
         self.reset(None)
-        self.step(np.zeros((self._width, *self.action_space.shape)))
+        self.step(np.zeros((self._width, self._dynamics.action_size)))
         return self
 
     def reset(self, seeds: Seeds | None) -> Any:
@@ -52,7 +55,7 @@ class BraxSimulator:
         self._states, outcome = self._dynamics.restart_and_step(
             self._states, self._starts, self._restarts, actions
         )
-        successors, rewards, terminated, truncated = jax.device_get(outcome[:4])
+        successors, rewards, terminated, truncated = self._fetched(outcome[:4])
         self._observations, self._metrics = successors, outcome.metrics
         self._restarts = np.zeros(self._width, bool)
         if self._step_limit is not None:
@@ -67,7 +70,7 @@ class BraxSimulator:
         return self._shaped(self._observations)
 
     def infos(self) -> tuple[Sequence[Info], Sequence[Info]]:
-        stepped, started = jax.device_get((self._metrics, self._start_metrics))
+        stepped, started = self._fetched((self._metrics, self._start_metrics))
         steps = [_member(stepped, number) for number in range(self._width)]
         upcoming = list(steps)
         for number in np.flatnonzero(self._restarts).tolist():
@@ -75,7 +78,7 @@ class BraxSimulator:
         return steps, upcoming
 
     def close(self) -> None:
-        self._states = self._starts = None  # Frees the device's memory.
+        self._states = self._starts = {}  # Frees the device's memory.
 
     def _seed(self, seeds: Seeds) -> None:
         self._seeds = np.array(seeds)
@@ -93,7 +96,7 @@ class BraxSimulator:
         if (mask & (self._episodes_of_starts != self._episodes)).any():
             self._episodes_of_starts = self._episodes + ~self._restarts
             self._starts, first = self._dynamics.start(self._seeds, self._episodes_of_starts)
-            self._start_observations = jax.device_get(first.observation)
+            self._start_observations = self._fetched(first.observation)
             self._start_metrics = first.metrics
         if mask.all():
             self._states, self._observations = self._starts, self._start_observations
@@ -103,6 +106,11 @@ class BraxSimulator:
             return np.where(mask.reshape(-1, *[1] * (first.ndim - 1)), first, latest)
 
         self._observations = jax.tree.map(chosen, self._start_observations, self._observations)
+
+    def _fetched(self, arrays: Any) -> Any:
+        """`device_get` overlaps a GPU's copies. On the CPU there are none, and it is only slow."""
+        is_here = self.device.type == "cpu"
+        return jax.tree.map(np.asarray, arrays) if is_here else jax.device_get(arrays)
 
     def _shaped(self, values: Any) -> Any:
         return values if self.batch_shape else jax.tree.map(lambda rows: rows[0], values)

@@ -56,8 +56,8 @@ class TensorDynamics:
                 value, shape = tensordict.get(STATE + slot.key, None), (*self._batch, *slot.shape)
                 if value is None or value.shape != shape:
                     raise InputError(
-                        f"step needs '{dotted(STATE + slot.key)}' of shape {list(shape)}. Pass what "
-                        "reset gave, or the 'next' of a step."
+                        f"step needs '{dotted(STATE + slot.key)}' of shape {list(shape)}. Pass "
+                        "what reset gave, or the 'next' of a step."
                     )
                 parts.append(value.reshape(self._batch.numel(), -1))
             packed[dtype] = torch.cat(parts, 1).to(self.dynamics.device, getattr(torch, dtype))
