@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import typer
 from hydra.core.hydra_config import HydraConfig
 
+from rbtool.cli import submitted
 from rbtool.cli.display import print_groups, print_table
 from rbtool.cli.messages import FAILED, report_error, say, show_logs
 from rbtool.cli.shared_stop import SharedStop
@@ -20,7 +21,7 @@ from rbtool.config.composing import run_with_hydra
 from rbtool.config.overrides import key_of, values_given
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, SWEEP_FILE, make_folder, replace_file
-from rbtool.errors import InputError
+from rbtool.errors import InputError, one_line
 from rbtool.evaluation.scores import mean_interval
 from rbtool.jobs.outputs import output_folder
 from rbtool.wording import counted, number
@@ -45,11 +46,14 @@ def sweep(command: str, job: Job, overrides: Sequence[str], flags: Sequence[str]
         )
         task, stop = _Task(job, default_out, scratch, swept), SharedStop(scratch / "stop")
         try:
-            with stop.passed_on():
+            with stop.passed_on(), submitted.all_jobs_awaited(scratch):
                 run_with_hydra(command, task, overrides, flags, scratch)
         finally:
             files = sorted(scratch.glob("job-*.json"), key=lambda file: int(file.stem[4:]))
             records = [json.loads(file.read_bytes()) for file in files]
+            for record in records:
+                if record["unseen_error"]:
+                    say(f"Error in {record['out']}: {record['unseen_error']}")
             _list_jobs(records)
             _print_results(command, records)
         if stop.is_set():
@@ -74,7 +78,7 @@ def _folders(command: str, overrides: Sequence[str]) -> Iterator[tuple[Path, Pat
         finally:
             for verdict in scratch.glob(_SWEEPERS_RESULT):
                 verdict.replace(out / verdict.name)
-            if not (scratch / ".submitit").exists():  # Or it has the jobs' only logs.
+            if not (scratch / submitted.FOLDER).exists():  # Or it has the jobs' only logs.
                 shutil.rmtree(scratch, ignore_errors=True)
             with suppress(OSError):
                 for folder in created:
@@ -101,8 +105,12 @@ class _Task:
         out = Path(str(config.get("out") or self.default_out), str(hydra.job.num)).expanduser()
         record = {"out": str(out), "overrides": list(hydra.overrides.task)}
 
-        def note(status: str, score: float | None = None) -> None:
-            content = json.dumps(record | {"status": status, "score": score})
+        is_submitted = submitted.is_submitted(hydra.launcher)
+
+        def note(status: str, score: float | None = None, unseen_error: str = "") -> None:
+            content = json.dumps(
+                record | {"status": status, "score": score, "unseen_error": unseen_error}
+            )
             replace_file(self.scratch / f"job-{hydra.job.num}.json", content.encode())
 
         stop = SharedStop(self.scratch / "stop")
@@ -113,17 +121,17 @@ class _Task:
         shown = (one for one in hydra.overrides.task if key_of(one) in self.swept_keys)
         say(f"Job {hydra.job.num}: {' '.join(shown)}".removesuffix(": "))
         try:
-            with show_logs(), stop.obeyed():
+            with show_logs(), stop.obeyed(), submitted.time_limit_interrupts(hydra.launcher):
                 _require_free(out.parent)
                 outcome = self.job({**config, "out": str(out)})
         except KeyboardInterrupt:
             outcome = Outcome(True, None)
         except Exception as error:
             report_error(error)
-            note("failed")
+            note("failed", unseen_error=one_line(error) if is_submitted else "")
             return math.nan
         note("interrupted" if outcome.interrupted else "done", outcome.score)
-        if outcome.interrupted:
+        if outcome.interrupted and not is_submitted:  # There, a scheduler ends single jobs.
             stop.set()
         return math.nan if outcome.score is None else outcome.score
 
