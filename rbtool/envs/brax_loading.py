@@ -27,7 +27,11 @@ def import_brax() -> None:
         with redirect_stdout(io.StringIO()):  # MJX prints the optional packages that it lacks.
             import_module("brax.envs")
     except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"Brax cannot be imported: {one_line(error).rstrip('.')}. It needs mujoco<4. In a "
-            'clone, run: pip install ".[brax]"'
-        ) from error
+        raise broken_install(error) from error
+
+
+def broken_install(error: Exception) -> InputError:
+    return InputError(
+        f"Brax does not work with the installed packages: {one_line(error).rstrip('.')}. It needs "
+        'mujoco<4. In a clone, run: pip install ".[brax]"'
+    )

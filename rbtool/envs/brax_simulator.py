@@ -37,6 +37,9 @@ class BraxSimulator:
         self._width = batch_shape[0] if batch_shape else 1
         self._states: Packed = {}
         self._starts: Packed = {}
+        self._restarts: Array
+        """Where the next step goes on from `_starts`."""
+        self._metrics: dict[str, Any] = {}
         self._seed(range(self._width))
 
     def compiled(self) -> Self:
@@ -86,8 +89,6 @@ class BraxSimulator:
         self._episodes_of_starts = np.full(self._width, -1)
         self._ages = np.zeros(self._width, int)
         self._restarts = np.zeros(self._width, bool)
-        """Where the next step goes on from `_starts`."""
-        self._metrics: dict[str, Any] = {}
 
     def _restart(self, mask: Array) -> None:
         self._episodes += mask

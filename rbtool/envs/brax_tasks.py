@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import Any
 
 import jax
+import mujoco
 import torch
 from brax import envs
 from brax.envs.wrappers import training
 
 from rbtool.envs.brax_dynamics import Dynamics, jax_device
+from rbtool.envs.brax_loading import broken_install
 from rbtool.errors import InputError, nearest, one_line, require_count
 
 _EPISODE_DEFAULTS = {"episode_length": 1000, "action_repeat": 1}  # Those of `envs.create`.
@@ -50,6 +52,10 @@ def _made(make: Any, device: torch.device, /, **kwargs: Hashable) -> Dynamics:
         warnings.filterwarnings("ignore", "Brax System")  # A notice, at every model's loading.
         try:
             env = make(**kwargs)
+        except AttributeError as error:
+            if mujoco.__version__.startswith("3."):
+                raise
+            raise broken_install(error) from error  # A newer one imports, and loads no model.
         except (TypeError, ValueError) as error:
             if not kwargs:
                 raise

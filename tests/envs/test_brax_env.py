@@ -152,6 +152,16 @@ def test_dlpack_copies_nothing(device):
         assert torch.equal(to_torch(to_jax(awkward) + 0), awkward)
 
 
+def test_too_new_a_mujoco_is_named(monkeypatch):
+    def load(path):
+        raise AttributeError("'MjModel' object has no attribute 'geom_solmix'")
+
+    monkeypatch.setattr("brax.io.mjcf.load", load)
+    monkeypatch.setattr("mujoco.__version__", "4.2.0")
+    with pytest.raises(InputError, match="needs mujoco<4"):
+        BraxEnv("reacher")
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
