@@ -13,7 +13,7 @@ COLUMNS = {
     "d3rlpy": ("d3rlpy", "eager"),
     "d3rlpy, compiled": ("d3rlpy", "graphs"),
     "TorchRL": ("torchrl", "eager"),
-    "TorchRL, compiled": ("torchrl", "graphs"),
+    "TorchRL, CUDA graphs": ("torchrl", "graphs"),
 }
 CARD = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 

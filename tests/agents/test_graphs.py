@@ -5,6 +5,8 @@ import gc
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import rbtool
 from rbtool.agents.graphs import MOST_GRAPHS, REHEARSALS
@@ -41,6 +43,19 @@ class MeanGap(rbtool.CQL):
 class Branching(rbtool.CQL):
     def penalty(self, batch, values):
         return super().penalty(batch, values) * (2 if batch.reward.mean().item() > 0 else 1)
+
+
+class Trace(TorchDispatchMode):
+    """Notes each operator with its numbers, which is what a graph would hold fixed."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        numbers = [one for one in tree_leaves((args, kwargs)) if isinstance(one, int | float)]
+        self.calls.append((func, numbers))
+        return func(*args, **(kwargs or {}))
 
 
 @pytest.fixture(autouse=True)
@@ -145,14 +160,17 @@ def test_a_subclass_is_recorded_only_if_it_asks(agent_class, graphs):
 
 
 @variants
-def test_an_update_leaves_a_built_in_agents_makeup_alone(name, actions, options, phases):
-    task = make_task(PIXELS, actions)
+def test_within_a_phase_every_update_is_the_same_program(name, actions, options, phases):
+    task = make_task(NESTED, actions)
+    # Only on a GPU is a scheduled rate a tensor.
     options = {key: value for key, value in options.items() if key != "actor_decay_steps"}
-    agent, seen = getattr(rbtool, name)(task, hidden_sizes=[8], **options), set()
+    agent, seen = getattr(rbtool, name)(task, hidden_sizes=[8], **options), {}
     makeup = Makeup(agent, ignored=["updates"])
     for batch in batches(task, 7, rows=2):
-        seen.add(agent.graph_phase())
-        agent.update(batch)
+        phase = agent.graph_phase()
+        with Trace() as trace:
+            agent.update(batch)
+        assert seen.setdefault(phase, trace.calls) == trace.calls
     assert makeup.is_built_in() and makeup.describes(agent)
     assert len(seen) == phases
 

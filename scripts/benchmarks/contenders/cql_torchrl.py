@@ -26,13 +26,16 @@ def discrete_loss() -> DiscreteCQLLoss:
     return DiscreteCQLLoss(critic, action_space="categorical")
 
 
-def continuous_loss() -> CQLLoss:
+def continuous_loss(capturable: bool) -> CQLLoss:
+    # Plain numbers would be copied to the GPU in each update, which a CUDA graph cannot record.
+    bounds = {"low": torch.tensor(-1.0), "high": torch.tensor(1.0)} if capturable else {}
     body = torch.nn.Sequential(network(work.FEATURES, 2 * work.ACTIONS), NormalParamExtractor())
     actor = ProbabilisticActor(
         TensorDictModule(body, in_keys=["observation"], out_keys=["loc", "scale"]),
         in_keys=["loc", "scale"],
         spec=Bounded(-1, 1, (work.ACTIONS,)),
         distribution_class=TanhNormal,
+        distribution_kwargs=bounds,
     )
     critic = ValueOperator(
         network(work.FEATURES + work.ACTIONS, 1), in_keys=["observation", "action"]
@@ -44,7 +47,7 @@ def make_update(
     discrete: bool, device: str = "cpu", capturable: bool = False
 ) -> Callable[[TensorDict], TensorDict]:
     with torch.device(device):
-        loss = discrete_loss() if discrete else continuous_loss()
+        loss = discrete_loss() if discrete else continuous_loss(capturable)
         loss.make_value_estimator(gamma=0.99)
     targets = SoftUpdate(loss.to(device), tau=work.POLYAK_RATE)
     optimizer = torch.optim.Adam(

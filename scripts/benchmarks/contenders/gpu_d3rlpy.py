@@ -22,5 +22,6 @@ if __name__ == "__main__":
         f"{mode} {row}": update_rate(*agent, compiled=mode == "graphs")
         for mode in ("eager", "graphs")
         for row, agent in AGENTS.items()
+        if mode == "eager" or agent[0] == "CQL"  # Compiling takes far longer than the timing.
     }
     print(json.dumps(rates))

@@ -1,9 +1,8 @@
-"""TorchRL's CQL on a GPU, eager and as torch.compile inside a CUDA graph."""
+"""TorchRL's CQL on a GPU, eager and as a CUDA graph."""
 
 import json
 from itertools import cycle
 
-import torch
 from tensordict.nn import CudaGraphModule
 
 from scripts.benchmarks.contenders import update_work as work
@@ -11,17 +10,17 @@ from scripts.benchmarks.contenders.cql_torchrl import make_update
 from scripts.benchmarks.contenders.gpu_work import AGENTS, updates_per_second
 
 
-def update_rate(discrete: bool, compiled: bool) -> float:
-    update = make_update(discrete, "cuda", capturable=compiled)
-    if compiled:
-        update = CudaGraphModule(torch.compile(update), warmup=10, in_keys=[], out_keys=[])
+def update_rate(discrete: bool, graphs: bool) -> float:
+    update = make_update(discrete, "cuda", capturable=graphs)
+    if graphs:
+        update = CudaGraphModule(update, warmup=10, in_keys=[], out_keys=[])
     batches = cycle(work.tensordict_batches(discrete))
     return updates_per_second(lambda: update(next(batches).to("cuda")))
 
 
 if __name__ == "__main__":
     rates = {
-        f"{mode} {row}": update_rate(discrete, compiled=mode == "graphs")
+        f"{mode} {row}": update_rate(discrete, graphs=mode == "graphs")
         for mode in ("eager", "graphs")
         for row, (name, discrete) in AGENTS.items()
         if name == "CQL"
