@@ -24,6 +24,8 @@ from rbtool.interrupts import uninterrupted
 _SECONDS_BETWEEN_REPORTS = 0.5
 """Longer than a local worker's, since each report is a call that the collector must answer."""
 _SECONDS_FOR_A_STACK = 2.0
+# Task events would tell the cluster's head of every call.
+_OWN_OPTIONS = {"max_concurrency": ray_actor.THREADS, "enable_task_events": False}
 
 
 class RayHost:
@@ -60,7 +62,7 @@ class RayHost:
         variables = list((config.get("runtime_env") or {}).get("env_vars", ()))
         self.require_connection()
         try:
-            actor = self._actor_class.options(max_concurrency=ray_actor.THREADS, **config).remote(
+            actor = self._actor_class.options(**_OWN_OPTIONS, **config).remote(
                 self._surroundings, variables, self._report_seconds
             )
         except (TypeError, ValueError) as error:
