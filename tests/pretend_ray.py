@@ -80,6 +80,9 @@ class PretendRay:
     def is_initialized(self):
         return True
 
+    def nodes(self):
+        return []
+
     def remote(self, cls):
         def start(options, *arguments):
             self.actors.append(Actor(next(_numbers)))

@@ -81,6 +81,23 @@ def test_an_online_run_resumes_with_every_step(cli, pretend_ray, options):
     assert len(pretend_ray.actors) == 5 and not pretend_ray.living
 
 
+def test_training_outlives_one_shard_and_resumes_after_losing_all(cli, pretend_ray):
+    line = f"{ONLINE} env=cartpole sampler=prioritized collector.total_frames=80"
+    pretend_ray.after["update_priority"] = pretend_ray.kill
+    assert cli.ok(f"{line} out=one").err.count("of the replay buffer was lost") == 1
+    assert 40 <= cli.json("inspect-buffer one/replay --strict")["steps"] < 80
+
+    def kill_all(actor):
+        for one in pretend_ray.living:
+            pretend_ray.kill(one)
+
+    pretend_ray.after["forget"] = kill_all  # As the first checkpoint's rows have been saved.
+    outcome = cli.run(f"{line} train.checkpoint_every=2 out=all")
+    assert outcome.code == 1 and "Every shard" in outcome.err
+    cli.ok("train --resume all")
+    assert len(rows("all/replay")) == 80
+
+
 def test_finetuning_mixes_local_data_with_steps_from_the_shards(cli, batches, pretend_ray):
     cli.ok("collect env=pendulum collector.total_frames=50 out=d")
     cli.ok(f"train data=d {SMALL} train.steps=1 train.eval_every=0 sampler=prioritized out=a")

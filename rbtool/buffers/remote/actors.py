@@ -110,7 +110,8 @@ class Shards:
     def _start_actors(self, recipe: Recipe, options: list[dict[str, Any]]) -> None:
         ray, errors = self._ray, self._ray.exceptions
         actor_class = ray.remote(Shard)
-        for number, own in enumerate(options):
+        for number, given in enumerate(options):
+            own = _DEFAULT_CONFIG | (given or _next_node(ray, number))
             try:
                 configured = actor_class.options(**own)
             except (TypeError, ValueError) as error:
@@ -177,7 +178,18 @@ def _actor_options(configs: RemoteConfigs, num_shards: int) -> list[dict[str, An
     for name in _FIXED_OPTIONS:
         if any(name in one for one in each):
             raise InputError(f"remote_configs cannot set a shard's {name}. Remove it.")
-    return [_DEFAULT_CONFIG | dict(one) for one in each]
+    return [dict(one) for one in each]
+
+
+def _next_node(ray: Any, number: int) -> dict[str, Any]:
+    """Nodes take turns. Ray's own spreading is loose for actors that reserve nothing."""
+    # A head without CPUs is one that is meant to run no work.
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    if len(nodes) < 2:
+        return {}
+    chosen = sorted(node["NodeID"] for node in nodes)[number % len(nodes)]
+    affinity = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(chosen, soft=True)
+    return {"scheduling_strategy": affinity}
 
 
 def _require_resources(ray: Any, options: Mapping[str, Any]) -> None:
