@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rbtool.agents.td3_bc import TD3BC
     from rbtool.buffers.ensemble import ReplayBufferEnsemble
     from rbtool.buffers.ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble
+    from rbtool.buffers.remote.buffer import RemoteReplayBuffer
     from rbtool.buffers.replay_buffer import ReplayBuffer
     from rbtool.buffers.samplers.base import Sampler
     from rbtool.buffers.samplers.passes import SamplerWithoutReplacement
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
         SliceSamplerWithoutReplacement,
     )
     from rbtool.buffers.storages.base import Storage
+    from rbtool.buffers.storages.compressed import CompressedStorage
     from rbtool.buffers.storages.list import ListStorage
     from rbtool.buffers.storages.memmap import LazyMemmapStorage
     from rbtool.buffers.storages.tensor import LazyTensorStorage, TensorStorage
@@ -41,7 +43,9 @@ if TYPE_CHECKING:
     from rbtool.collectors.exploration import EpsilonGreedy, GaussianNoise
     from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
     from rbtool.collectors.policies import RandomPolicy
+    from rbtool.collectors.ray_collector import RayCollector
     from rbtool.collectors.single import Collector
+    from rbtool.envs.brax_env import BraxEnv
     from rbtool.errors import InputError, JobError, WorkerError
     from rbtool.jobs.convert import convert
     from rbtool.jobs.datasets import load_dataset
@@ -119,8 +123,10 @@ __all__ = [
     "SAC",
     "TD3BC",
     "Agent",
+    "BraxEnv",
     "CalQL",
     "Collector",
+    "CompressedStorage",
     "CsvLogger",
     "EpsilonGreedy",
     "GaussianNoise",
@@ -139,7 +145,9 @@ __all__ = [
     "PrioritizedSliceSampler",
     "RandomPolicy",
     "RandomSampler",
+    "RayCollector",
     "ReBRAC",
+    "RemoteReplayBuffer",
     "ReplayBuffer",
     "ReplayBufferEnsemble",
     "RoundRobinWriter",

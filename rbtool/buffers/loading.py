@@ -9,8 +9,12 @@ from typing import Any, Generic, TypeVar
 
 from rbtool.buffers.registry import rebuild
 from rbtool.buffers.saving import saved_parts
+from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.compressed import CompressedStorage
+from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.data import values
 from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.frames.framing import Framing
 from rbtool.errors import InputError
 
 Loaded = TypeVar("Loaded")
@@ -53,10 +57,26 @@ def buffer_options(saved: SavedBuffer, given: Mapping[str, Any]) -> dict[str, An
     options, parts = recorded | dict(given), saved_parts(saved)
     if given.get("storage") is not None and "sampler" in parts:
         parts["sampler"]["options"].pop("max_capacity", None)  # It was the other storage's.
-    for role in ("storage", "writer", "sampler"):
+    if options.get("storage") is None:
+        options["storage"] = _storage_for(saved, parts.get("storage"))
+    for role in ("writer", "sampler"):
         if role in parts and options.get(role) is None:
             options[role] = rebuild(role, parts[role])
     return options
+
+
+def storage_like(saved: SavedBuffer, max_size: int | None = None) -> Storage:
+    """One in memory that keeps the rows as compact as the save has them."""
+    if level := saved.manifest.compression_level:
+        return CompressedStorage(max_size, compression_level=level)
+    return LazyTensorStorage(max_size)
+
+
+def _storage_for(saved: SavedBuffer, part: Mapping[str, Any] | None) -> Storage:
+    """`convert` names no storage, and appending with the default one keeps a save compressed."""
+    storage = LazyTensorStorage() if part is None else rebuild("storage", part)
+    is_default = type(storage) is LazyTensorStorage and storage.framing == Framing()
+    return storage_like(saved, storage.max_size) if is_default else storage
 
 
 def construct(cls: Any, base: Any, *members: Any, **options: Any) -> Any:

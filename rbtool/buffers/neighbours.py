@@ -61,7 +61,7 @@ class Neighbours:
         slots = index.reshape(-1)
         # Frames are moved about as their numbers, and each is read once, at the end.
         columns, tree = storage.columns, storage.tree
-        if columns.frames and tree is not None:
+        if columns.can_stack_numbers and tree is not None:
             leaves, take = columns.gather_stored(slots), columns.take_stored
         else:
             (tree, leaves), take = storage.leaves(slots), storage.take
@@ -82,7 +82,7 @@ class Neighbours:
                 if (successor := leaves.get(NEXT_OBSERVATION + key[1:])) is not None:
                     stack = leaves[NEXT_OBSERVATION + key[1:]] = take(key, later)
                     stack[:, -1] = successor  # type: ignore[assignment]
-        leaves = read_frames(leaves, columns.frames) if columns.frames else leaves
+        leaves = read_frames(leaves, columns.frames) if columns.can_stack_numbers else leaves
         leaves = {key: rows.reshape(*index.shape, *rows.shape[1:]) for key, rows in leaves.items()}
         # A last dimension that the reward lacks would make the target broadcast.
         shape = index.shape + (1,) * (leaves[REWARD].ndim - index.ndim) if added else ()

@@ -55,6 +55,9 @@ def convert(
         str | None, _option("HOW", "episode (the default), time, FIELD or FIELD=VALUE.")
     ] = None,
     seed: Annotated[int | None, _option("N", "Of a random split; by default 0.")] = None,
+    compress: Annotated[
+        bool, typer.Option("--compress", help="Keep an rbtool target's images under zstd.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the targets.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -90,6 +93,7 @@ def convert(
         validation_fraction=validation_fraction,
         split_by=split_by,
         seed=seed,
+        compress=compress,
         overwrite=overwrite,
     )
     if as_json:

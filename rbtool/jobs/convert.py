@@ -46,6 +46,7 @@ def convert(
     validation_fraction: float | None = None,
     split_by: str | None = None,
     seed: int | None = None,
+    compress: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """What `rbtool convert --json` does and prints. `sources` is any data, or a list of it."""
@@ -61,7 +62,7 @@ def convert(
     given = list(sources) if isinstance(sources, list | tuple) else [sources]
     paths = [Path(one).expanduser() for one in (target, validation) if one is not None]
     _require_apart(given, paths)
-    targets = [Target(path, choose_format(path, to), overwrite) for path in paths]
+    targets = [Target(path, choose_format(path, to), overwrite, compress) for path in paths]
     datasets = open_joined(given, schema, allow_pickle=allow_pickle)
 
     with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from rbtool.buffers.loading import storage_like
 from rbtool.buffers.refilling import warn_of_dropped_rows
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.saving import open_saved, saved_parts
@@ -31,7 +32,7 @@ def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False)
         saved = open_saved(dataset.path, allow_pickle=allow_pickle)
         storage = saved_parts(saved).get("storage", {"state": {}})
         irregular = not storage["state"].get("regular", True)
-        buffer = ReplayBuffer(storage=ListStorage() if irregular else LazyTensorStorage())
+        buffer = ReplayBuffer(storage=ListStorage() if irregular else storage_like(saved))
         restore(buffer.parts, Snapshot({"storage": storage}, saved.columns, saved.verify))
         buffer.metadata = saved.metadata
         return buffer

@@ -1,5 +1,6 @@
 """Observations that are stored once, or compressed, against the plain storage."""
 
+import contextlib
 import copy
 import io
 import json
@@ -237,7 +238,64 @@ def test_converting_keeps_the_compression(tmp_path):
     buffer.dumps(tmp_path / "a")
     rbtool.convert(tmp_path / "a", tmp_path / "b")
     assert size_of(tmp_path / "b") < 7 * FRAME
-    assert_same(rbtool.load_dataset(tmp_path / "b")[:], play(70, envs=1))
+    for loaded in (rbtool.load_dataset(tmp_path / "b"), ReplayBuffer.load(tmp_path / "b")):
+        assert type(loaded.storage) is CompressedStorage and loaded.storage.columns.borrowed
+        assert_same(loaded[:], play(70, envs=1))
+
+
+def test_converting_compresses_when_asked(tmp_path):
+    buffer = ReplayBuffer(storage=plain())
+    buffer.extend(play(70, envs=1))
+    buffer.dumps(tmp_path / "a")
+    for compress, storage in ((False, LazyTensorStorage), (True, CompressedStorage)):
+        rbtool.convert(tmp_path / "a", tmp_path / "b", compress=compress, overwrite=True)
+        assert type(ReplayBuffer.load(tmp_path / "b").storage) is storage
+    with pytest.raises(InputError, match="not d4rl"):
+        rbtool.convert(tmp_path / "a", tmp_path / "c.hdf5", to="d4rl", compress=True)
+
+
+@compact
+def test_the_other_byte_order_is_saved_by_value(storage, tmp_path):
+    frames = np.arange(50_000).reshape(10, 5000)
+    for order in "<>":
+        buffer = ReplayBuffer(storage=storage())
+        typed = frames.astype(f"{order}u2")
+        buffer.extend({"observation": typed[:-1], "next": {"observation": typed[1:]}})
+        buffer.dumps(tmp_path)
+        assert np.array_equal(ReplayBuffer.load(tmp_path)["observation"], frames[:-1])
+
+
+def test_a_successor_of_another_dtype_is_compressed_apart():
+    rows = play(30)
+    rows["next", "observation"] = rows["next", "observation"].float()
+    buffers = [ReplayBuffer(storage=s(), frame_stack=2, seed=0) for s in (CompressedStorage, plain)]
+    for buffer in buffers:
+        buffer.extend(rows)
+    assert buffers[0].storage.row_bytes() < 400
+    assert_same(*(buffer.sample(8) for buffer in buffers))
+
+
+def test_relabelling_rows_keeps_their_frames_shared():
+    buffer = ReplayBuffer(storage=LazyTensorStorage())
+    buffer.extend(play(60))
+    before = buffer.storage.row_bytes()
+    for slot in np.random.default_rng(0).permutation(60):
+        buffer[slot] = buffer[slot].set(("next", "reward"), torch.zeros(1))
+    assert buffer.storage.row_bytes() == before and not buffer["next", "reward"].any()
+
+
+def test_no_damage_to_the_dictionary_goes_unnoticed(tmp_path):
+    buffer = ReplayBuffer(storage=CompressedStorage())
+    buffer.extend(rows := play(3))
+    buffer.dumps(tmp_path)
+    log = SavedBuffer(tmp_path).manifest.columns[0].frames
+    content = (file := tmp_path / log.data.file).read_bytes()
+    for place in range(np.load(tmp_path / log.ends.file)[0]):
+        damaged = bytearray(content)
+        damaged[log.data.offset + place] ^= 4
+        file.write_bytes(damaged)
+        with contextlib.suppress(InputError):
+            assert_same(ReplayBuffer.load(tmp_path)[:], rows)
 
 
 @pytest.mark.parametrize("file", ["g1-c0.npy", "g1-c0-frames.npy", "g1-c0-frames-ends.npy"])
@@ -265,7 +323,7 @@ def test_bad_options_are_refused(monkeypatch):
     for storage in (CompressedStorage(5), LazyTensorStorage(5, store_once=True)):
         with pytest.raises(InputError, match="storing each observation once"):
             ReplayBuffer(storage=storage, writer=rbtool.MaxValueWriter())
-    with pytest.raises(InputError, match="compression_level must be a number from 1 to 22"):
+    with pytest.raises(InputError, match="compression_level must be from 1 to 22"):
         CompressedStorage(compression_level=23)
     with pytest.raises(InputError, match="store_once must be"):
         LazyMemmapStorage(store_once="yes")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,6 +68,12 @@ class Columns:
         columns.pools = pools
         return columns
 
+    @cached_property
+    def can_stack_numbers(self) -> bool:
+        """Whether there are frames, and a field's numbers mean the same as its successor's."""
+        pairs = ((key, ("next", *key)) for key in self.layout if ("next", *key) in self.layout)
+        return bool(self.frames) and all(self.frames.get(a) is self.frames.get(b) for a, b in pairs)
+
     def gather(self, slots: Array) -> dict[Key, Leaf]:
         """Copies of whole rows."""
         rows = self.gather_stored(slots)
@@ -97,11 +104,21 @@ class Columns:
     def take_stored(self, key: Key, slots: Array) -> Leaf:
         return _take(self.arrays[key], self._positions(slots))
 
-    def to_stored(self, rows: Mapping[Key, Any], length: int) -> Mapping[Key, Any]:
-        """Rows as `write` takes them. It changes none of the `length` that are filled."""
+    def to_stored(
+        self, rows: Mapping[Key, Any], length: int, replacing: Array | None = None
+    ) -> Mapping[Key, Any]:
+        """Rows as `write` takes them. It changes none of the `length` that are filled.
+
+        Args:
+            replacing: Their slots, whose frames they keep if those are the same.
+        """
         for keys, pool in self.pools.items():
+            fields = [to_host(rows[key]) for key in keys]
             in_use = [self.arrays[key][:length] for key in keys]
-            numbers = pool.add([to_host(rows[key]) for key in keys], in_use)
+            if replacing is not None and (replacing < length).all():
+                numbers = pool.replace(np.stack([one[replacing] for one in in_use]), fields, in_use)
+            else:
+                numbers = pool.add(fields, in_use)
             rows = {**rows, **dict(zip(keys, numbers, strict=True))}
         return rows
 

@@ -10,10 +10,10 @@ from rbtool.buffers.rows import Layout
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.pools import CompressedPool, Pool
 from rbtool.buffers.storages.tensor import host_columns
-from rbtool.data.frames.compression import require_zstd
+from rbtool.data.frames.compression import DEFAULT_LEVEL, require_zstd
 from rbtool.data.frames.framing import Framing
 from rbtool.data.steps import Key
-from rbtool.errors import require_count, require_number
+from rbtool.errors import InputError
 
 
 class CompressedStorage(Storage):
@@ -29,12 +29,12 @@ class CompressedStorage(Storage):
         self,
         max_size: int | None = None,
         *,
-        compression_level: int = 3,
+        compression_level: int = DEFAULT_LEVEL,
         device: str | torch.device = "cpu",
     ) -> None:
         require_zstd("CompressedStorage")
-        require_count("compression_level", compression_level)
-        require_number("compression_level", compression_level, 1, 22)
+        if compression_level not in range(1, 23):
+            raise InputError(f"compression_level must be from 1 to 22, not {compression_level!r}.")
         super().__init__(max_size, device=device)
         self.framing = Framing(store_once=True, level=int(compression_level))
 

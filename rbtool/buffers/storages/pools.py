@@ -46,6 +46,17 @@ class Pool(Frames):
             self._sweep(in_use)
         return self._numbering.number(fields, self._store)
 
+    def replace(self, old: Array, fields: Sequence[Array], in_use: Sequence[Array]) -> Array:
+        """As `add`, but unchanged rows go on sharing their frames with their neighbours."""
+        changed = [
+            row
+            for row, own in enumerate(old.T)
+            if self.read(own)[0].tobytes() != b"".join(field[row].tobytes() for field in fields)
+        ]
+        if changed:
+            old[:, changed] = self.add([field[changed] for field in fields], in_use)
+        return old
+
     def _store(self, cells: list[bytes]) -> list[int]:
         reused = [self._free.pop() for _ in range(min(len(cells), len(self._free)))]
         size = self._size + len(cells) - len(reused)

@@ -45,7 +45,7 @@ def replace(storage: "Storage", slots: Array, rows: Rows) -> None:
     if len(new) and new[-1] != length + len(new) - 1:
         raise IndexError(f"Writing row {new[-1]} would leave a gap: {length} rows are filled.")
     listeners = _prepare(storage, rows, length + len(new))
-    stored = storage.columns.to_stored(rows.columns, length)
+    stored = storage.columns.to_stored(rows.columns, length, slots)
     storage.episodes.before_replace(slots, rows)
     storage.ring.advance(len(new))
     try:

@@ -79,7 +79,8 @@ class FrameAppender:
             self._numbering.remember(cell.tobytes(), number)
 
     def append(self, fields: Sequence[Array]) -> Array:
-        return self._numbering.number(fields, self._store)
+        dtype = named_dtype(self._log.dtype)  # The fields may have the other byte order.
+        return self._numbering.number([np.asarray(field, dtype) for field in fields], self._store)
 
     def _store(self, cells: list[bytes]) -> range:
         content, first = b"".join(cells), (self._ends or self._data).log.rows

@@ -8,6 +8,8 @@ import numpy as np
 from rbtool.data.steps import Array
 from rbtool.errors import missing_extra
 
+DEFAULT_LEVEL = 3
+
 
 def require_zstd(what: str) -> Any:
     try:
@@ -30,7 +32,11 @@ class Zstd:
         self._dictionary = self._zstd.ZstdCompressionDict(sample, dict_type=raw) if sample else None
 
     def encoder(self, level: int) -> Callable[[bytes], bytes]:
-        compress = self._zstd.ZstdCompressor(level=level, dict_data=self._dictionary).compress
+        compress = self._zstd.ZstdCompressor(
+            level=level,
+            dict_data=self._dictionary,
+            write_checksum=not self.sample,  # Damage to a dictionary would spoil every frame.
+        ).compress
         # What it returns keeps the memory of the worst case, so only a copy is small.
         return lambda frame: bytes(memoryview(compress(frame)))
 

@@ -34,14 +34,20 @@ class Framing:
         if self.store_once is False:
             return []
         smallest = SMALLEST_FRAME if self.store_once else IMAGE_BYTES
+        large = {
+            key: (dtype, shape)
+            for key, (dtype, shape) in layout.items()
+            if dtype.itemsize * math.prod(shape) >= smallest
+            and dtype.isnative
+            and not (dtype.hasobject or key == REWARD)
+        }
         groups: list[tuple[Key, ...]] = []
-        for key, (dtype, shape) in layout.items():
-            size, successor = dtype.itemsize * math.prod(shape), ("next", *key)
-            is_successor = key[:1] == ("next",) and key[1:] in layout
-            if dtype.hasobject or size < smallest or is_successor or REWARD in (key, successor):
+        for key, field in large.items():
+            if any(key in keys for keys in groups):
                 continue
-            if layout.get(successor) == (dtype, shape):
-                groups.append((key, successor))
-            elif successor not in layout and self.level is not None:
+            partner = key[1:] if key[:1] == ("next",) else ("next", *key)
+            if large.get(partner) == field and not any(partner in keys for keys in groups):
+                groups.append(tuple(sorted((key, partner), key=len)))
+            elif self.level is not None:
                 groups.append((key,))
         return groups

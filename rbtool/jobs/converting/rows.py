@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from rbtool.data.dataset import Dataset, rows_per_chunk
-from rbtool.data.frames.framing import Framing
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import EPISODE_ID, Array, Steps, count_rows
 from rbtool.jobs.converting.fields import Fields
@@ -34,9 +33,7 @@ class Arranged(Dataset):
         self._counts = stops - starts
         self.lengths = self._counts[self._counts > 0]
         self.episodic = all(source.summary.episodic for source in sources)
-        level = max(source.rows.manifest.compression_level or 0 for source in sources)
-        self.framing = Framing(True, level) if level else Framing()
-        """What was compressed stays so."""
+        self.compression_level = max(one.rows.manifest.compression_level or 0 for one in sources)
         self.layout = {key: (one.dtype, one.shape) for key, one in fields.statistics.items()}
         if all(source.has_episodes for source in sources):
             self.layout[EPISODE_ID] = np.dtype(np.int64), ()

@@ -13,6 +13,8 @@ from rbtool.analysis.summary import Summary
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.files import PARTIAL_SUFFIX, sync_folder
 from rbtool.data.folder_lock import LOCK_FILE, FolderLock
+from rbtool.data.frames.compression import DEFAULT_LEVEL, require_zstd
+from rbtool.data.frames.framing import Framing
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, dotted
 from rbtool.errors import InputError, nearest
 from rbtool.formats.writing import Export, Write
@@ -51,8 +53,13 @@ def choose_format(target: Path, asked: str | None) -> str:
 class Target:
     """`write` does the work that may fail, and `publish` then puts it in place."""
 
-    def __init__(self, path: Path, format: str, overwrite: bool) -> None:
+    def __init__(self, path: Path, format: str, overwrite: bool, compress: bool) -> None:
         self.path, self.format, self._overwrite = path, format, overwrite
+        self._compress = compress
+        if compress:
+            if format != "rbtool":
+                raise InputError(f"--compress is for rbtool's own format, not {format}. Remove it.")
+            require_zstd("--compress")
         self._written: Path | None = None
         if path.exists() and path.is_dir() != (format in _FOLDERS):
             kind, needed = ("folder", "file") if path.is_dir() else ("file", "folder")
@@ -69,13 +76,14 @@ class Target:
     ) -> list[str]:
         """Gives what the format could not hold. `summary` describes the fields."""
         if self.format == "rbtool":
+            level = data.compression_level or self._compress * DEFAULT_LEVEL
             with FolderWriter(self.path) as folder:
                 self._require_unused(folder)
                 folder.commit(
                     data.chunks(),
                     metadata=data.metadata,
                     episodic=data.episodic,
-                    framing=data.framing,
+                    framing=Framing(True, level) if level else Framing(),
                     allow_pickle=allow_pickle,
                 )
             return []
