@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from contextlib import ExitStack
+from importlib import import_module
 
 import torch
 
@@ -19,19 +20,18 @@ from scripts.benchmarks.contenders import collect_work as work
 WORKERS, SECONDS = 2, 6.0
 env_id, _, _, frames = work.WORK["cheetah"]
 route = sys.argv[1]
+KINDS = {"workers.child": "worker", "ray::RolloutWorker": "worker", "ray::Shard": "shard"}
+import_module("ray")  # It brings psutil.
+psutil = import_module("psutil")
 
 
 def cpu_seconds():
-    """Of this process with Ray's threads in it, and of its actors by kind."""
+    """Of this process with Ray's threads in it, and of its workers and shards."""
     spent = {"driver": time.process_time(), "worker": 0.0, "shard": 0.0}
-    if route != "local":
-        import psutil  # Ray brings its own.
-
-        for child in psutil.Process().children(recursive=True):
-            name = " ".join(child.cmdline())
-            for kind, title in (("worker", "ray::RolloutWorker"), ("shard", "ray::Shard")):
-                if name.startswith(title):
-                    spent[kind] += sum(child.cpu_times()[:2])
+    for child in psutil.Process().children(recursive=True):
+        command = " ".join(child.cmdline())
+        if kind := next((kind for mark, kind in KINDS.items() if mark in command), None):
+            spent[kind] += sum(child.cpu_times()[:2])
     return spent
 
 
