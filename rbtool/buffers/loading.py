@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from rbtool.buffers.registry import rebuild
 from rbtool.buffers.saving import saved_parts
@@ -20,13 +20,13 @@ from rbtool.errors import InputError
 Loaded = TypeVar("Loaded")
 
 
-class Load(Generic[Loaded]):
+class Load:
     """Makes `load` a class method that, on an instance, fills it as TorchRL's does."""
 
-    def __init__(self, build: Callable[..., Loaded]) -> None:
+    def __init__(self, build: Callable[..., Any]) -> None:
         self._build, self.__doc__ = build, build.__doc__
 
-    def __get__(self, instance: Any, owner: type) -> Callable[..., Loaded]:
+    def __get__(self, instance: Any, owner: type[Loaded]) -> Callable[..., Loaded]:
         if instance is None:
             return self._build.__get__(owner)
 

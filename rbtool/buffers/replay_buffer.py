@@ -3,41 +3,36 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from types import FunctionType, MethodType
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
+from rbtool.buffers.base import BaseBuffer, part_or_default
 from rbtool.buffers.combinations import check_combination
 from rbtool.buffers.leaves import to_host
-from rbtool.buffers.loading import Load, buffer_options, construct, warn_of_missing_code
+from rbtool.buffers.loading import buffer_options, construct
 from rbtool.buffers.neighbours import Neighbours
 from rbtool.buffers.prefetching import Draw, Rewind
 from rbtool.buffers.registry import NAMES
 from rbtool.buffers.samplers.base import Sampler, draw_seed
 from rbtool.buffers.samplers.random import RandomSampler
 from rbtool.buffers.samples import annotate, name_time, priority_update
-from rbtool.buffers.sampling import Sampling
-from rbtool.buffers.saving import dump_parts, open_saved, require_role, restore_saved, saved_parts
+from rbtool.buffers.saving import dump_parts, require_role, restore_saved
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.storages.indexing import as_key, as_slots, read_index
+from rbtool.buffers.storages.indexing import as_slots, read_index
 from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.sharing import SharedRing, require_shareable
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, to_dotted_key
 from rbtool.errors import InputError, require_count
-from rbtool.transforms.base import without_learning
-from rbtool.transforms.compose import Compose, Function
-from rbtool.transforms.on_write import OnWrite
+from rbtool.transforms.compose import Function
 
 
-class ReplayBuffer(Sampling):
+class ReplayBuffer(BaseBuffer):
     """Stores items and samples batches of them. Writes are copies, and so are samples.
 
     Args:
@@ -75,17 +70,13 @@ class ReplayBuffer(Sampling):
         frame_stack: int | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(batch_size, transform, prefetch, pin_memory)
-        if write_transform is not None and len(on_write := Compose(write_transform)):
-            self.transform.insert(0, OnWrite(on_write))
+        super().__init__(batch_size, transform, write_transform, prefetch, pin_memory)
         self.storage: Storage = part_or_default(storage, ListStorage)
         self.writer: Writer = part_or_default(writer, RoundRobinWriter)
         self.sampler: Sampler = part_or_default(sampler, RandomSampler)
         self.collate_fn, self.priority_key = collate_fn, to_dotted_key("priority_key", priority_key)
         self._neighbours = Neighbours.from_options(n_step, gamma, frame_stack)
         check_combination(self, self._neighbours)
-        self.metadata = Metadata()
-        """The spaces, the environment and the configs that made the rows; saved with them."""
         self._stream_pid: int | None = os.getpid()
         self.writer.register_storage(self.storage)
         if hasattr(self.sampler, "register_storage"):
@@ -122,24 +113,6 @@ class ReplayBuffer(Sampling):
         batch = list(batch) if type(batch) is range else batch
         return self._own_writer().extend(self._to_store(batch, batched=True))
 
-    def __getitem__(self, index: Any) -> Any:
-        """Filled rows, or one field of them all, after the transforms."""
-        with self.storage.lock, without_learning():
-            if (key := as_key(index)) is not None and len(self.transform):
-                rows = self[:]
-                for name in key:
-                    rows = rows[name]
-                return rows
-            return read_index(self.storage, index, lambda slots: self.transform(self._read(slots)))
-
-    def __setitem__(self, index: Any, data: Any) -> None:
-        """Replace filled rows. The length and the cursor stay as they are."""
-        if as_key(index) is not None:
-            raise InputError("Whole rows are assigned, not fields: use buffer[index] = rows.")
-        with self.storage.lock:
-            slots = as_slots(index, len(self))
-            self.storage[slots] = self._to_store(data, batched=slots.ndim > 0)
-
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Set the priorities of rows, given by index or as a sample that holds `priority_key`.
 
@@ -148,9 +121,6 @@ class ReplayBuffer(Sampling):
         if not hasattr(self.sampler, "update_priority"):
             return  # So that one training loop serves uniform and prioritized buffers.
         self.sampler.update_priority(*priority_update(index, priority, write_id, self.priority_key))
-
-    def update_tensordict_priority(self, sample: Any) -> None:
-        self.update_priority(sample)
 
     @property
     def is_prioritized(self) -> bool:
@@ -192,21 +162,6 @@ class ReplayBuffer(Sampling):
         options = {"batch_size": self.batch_size, "priority_key": self.priority_key}
         return options | (self._neighbours.options() if self._neighbours else {})
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the rows and of every part's state."""
-        with self._paused():
-            snapshot = Snapshot.take(self.parts)
-        return snapshot.to_state_dict() | {"metadata": self.metadata.to_json()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the rows and state. If that fails, the buffer is as it was."""
-        snapshot = Snapshot.from_state_dict(state)
-        metadata = Metadata.from_json(state["metadata"]) if "metadata" in state else self.metadata
-        self._warn_of_unused(snapshot.parts)
-        with self._paused():
-            restore(self.parts, snapshot)
-        self.metadata, self._has_own_seed = metadata, True
-
     def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
         """Save to a folder. A save that fails or is killed leaves the previous one whole."""
         with self._paused():
@@ -220,40 +175,6 @@ class ReplayBuffer(Sampling):
             )
 
     save = dump = dumps
-
-    def loads(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        types: Iterable[type] = (),
-        allow_pickle: bool = False,
-    ) -> None:
-        """Replace the rows and state with a save's. The parts may differ from those saved.
-
-        Args:
-            types: The tensorclasses and named tuples that the rows come back as.
-            allow_pickle: Load pickled objects, which can run any code.
-        """
-        saved = open_saved(path, allow_pickle)
-        self._warn_of_unused(saved_parts(saved))
-        self._load_saved(saved, types)
-
-    @Load
-    def load(
-        cls: Any,
-        path: str | os.PathLike[str],
-        *,
-        types: Iterable[type] = (),
-        allow_pickle: bool = False,
-        **options: Any,
-    ) -> "ReplayBuffer":
-        """Open a save with the parts and options it had, except for those given in `options`.
-
-        On an instance, this is `loads`.
-        """
-        saved = open_saved(path, allow_pickle)
-        warn_of_missing_code(saved, options)
-        return cls._from_saved(saved, types, options)
 
     @classmethod
     def _from_saved(
@@ -269,6 +190,24 @@ class ReplayBuffer(Sampling):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_stream_pid": None}
 
+    def _get(self, index: Any) -> Any:
+        with self.storage.lock:
+            return read_index(self.storage, index, lambda slots: self.transform(self._read(slots)))
+
+    def _set(self, index: Any, data: Any) -> None:
+        with self.storage.lock:
+            slots = as_slots(index, len(self))
+            self.storage[slots] = self._to_store(data, batched=slots.ndim > 0)
+
+    def _snapshot(self) -> Snapshot:
+        with self._paused():
+            return Snapshot.take(self.parts)
+
+    def _load_snapshot(self, snapshot: Snapshot) -> None:
+        with self._paused():
+            restore(self.parts, snapshot)
+        self._has_own_seed = True
+
     def _load_saved(self, saved: SavedBuffer, types: Iterable[type]) -> None:
         with self._paused():
             restore_saved(self.parts, saved, types)
@@ -278,13 +217,6 @@ class ReplayBuffer(Sampling):
         if getattr(self.writer, "storage", self.storage) is not self.storage:
             self.writer.register_storage(self.storage)  # Another buffer has been using it too.
         return self.writer
-
-    def _to_store(self, data: Any, batched: bool) -> Any:
-        if not (self.transform.transforms and self.transform.has_inverse):
-            return data
-        if batched and isinstance(data, list):
-            return [self.transform.inv(item) for item in data]
-        return self.transform.inv(data)
 
     def _read(self, index: Any) -> Any:
         rows = self.storage.get(index)
@@ -327,11 +259,3 @@ class ReplayBuffer(Sampling):
     def _bookmark(self) -> Rewind:
         with self.storage.lock:
             return getattr(self.sampler, "bookmark", lambda: lambda: None)()
-
-
-def part_or_default(given: Any, default: type) -> Any:
-    """A part, where a class or a function that makes one may stand for it."""
-    if given is None:
-        return default()
-    is_factory = isinstance(given, type | FunctionType | MethodType | partial)
-    return given() if is_factory else given

@@ -10,8 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rbtool.buffers.base import BaseBuffer, part_or_default
 from rbtool.buffers.leaves import to_host
-from rbtool.buffers.loading import Load, buffer_options, construct, warn_of_missing_code
+from rbtool.buffers.loading import (
+    buffer_options,
+    construct,
+    storage_like,
+)
 from rbtool.buffers.prefetching import Draw, Rewind
 from rbtool.buffers.remote.actors import RemoteConfigs, Shards
 from rbtool.buffers.remote.draining import Drain
@@ -22,17 +27,16 @@ from rbtool.buffers.remote.recipe import Recipe
 from rbtool.buffers.remote.saving import Mark, gather
 from rbtool.buffers.remote.view import StorageView
 from rbtool.buffers.remote.writing import WriteHandle, router_for
-from rbtool.buffers.replay_buffer import ReplayBuffer, part_or_default
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.rows import Rows
 from rbtool.buffers.samplers.base import Sampler, draw_seed
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.samplers.random import RandomSampler
 from rbtool.buffers.samples import priority_update
-from rbtool.buffers.sampling import Sampling
-from rbtool.buffers.saving import open_saved, require_replaceable, require_role, saved_parts
+from rbtool.buffers.saving import require_replaceable, require_role, saved_parts
 from rbtool.buffers.snapshots import Snapshot, all_or_nothing, restore
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.storages.indexing import as_key
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
@@ -40,15 +44,12 @@ from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.forks import give_lock
-from rbtool.data.metadata import Metadata
 from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError, require_count
-from rbtool.transforms.base import without_learning
-from rbtool.transforms.compose import Compose, Function
-from rbtool.transforms.on_write import OnWrite
+from rbtool.transforms.compose import Function
 
 
-class RemoteReplayBuffer(Sampling):
+class RemoteReplayBuffer(BaseBuffer):
     """A replay buffer spread over Ray actors, and sampled as if it were one.
 
     Each episode stays on one shard. Pickling gives a handle to the same rows, for other Ray tasks.
@@ -87,11 +88,9 @@ class RemoteReplayBuffer(Sampling):
         frame_stack: int | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(batch_size, transform, prefetch, pin_memory)
+        super().__init__(batch_size, transform, write_transform, prefetch, pin_memory)
         require_count("num_shards", num_shards)
         require_count("seed", 0 if seed is None else seed, minimum=0)
-        if write_transform is not None and len(on_write := Compose(write_transform)):
-            self.transform.insert(0, OnWrite(on_write))
         self.num_shards = int(num_shards)
         self.priority_key = to_dotted_key("priority_key", priority_key)
         self.writer: Writer = part_or_default(writer, RoundRobinWriter)
@@ -107,8 +106,6 @@ class RemoteReplayBuffer(Sampling):
         if isinstance(self.sampler, PrioritizedSampler):
             self.sampler.use_priority_key(self.priority_key)
         self.sampler.set_seed(draw_seed() if seed is None else int(seed))
-        self.metadata = Metadata()
-        """The spaces, the environment and the configs that made the rows; saved with them."""
         self._reset_count = 0
         self._attach(Shards.start(self._recipe, address, remote_configs))
 
@@ -162,12 +159,12 @@ class RemoteReplayBuffer(Sampling):
 
     def add(self, item: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        return int(self._writing.append(self._to_store(item, batched=False))[0])
+        return int(self._writing.append(self._encode(item, batched=False))[0])
 
     def extend(self, batch: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
         batch = list(batch) if type(batch) is range else batch
-        return torch.from_numpy(self._writing.append(self._to_store(batch, batched=True)))
+        return torch.from_numpy(self._writing.append(self._encode(batch, batched=True)))
 
     def reserve_episode_ids(self, count: int) -> int:
         """Reserve `count` consecutive episode ids that no row has, and return the first."""
@@ -184,20 +181,6 @@ class RemoteReplayBuffer(Sampling):
             )
         shards = self._shards.silent_copy()
         return WriteHandle.for_worker(shards, self.sampler, number, self._unused_episode_id())
-
-    def __setitem__(self, index: Any, data: Any) -> None:
-        """Replace filled rows. The length and the cursors stay as they are."""
-        if as_key(index) is not None:
-            raise InputError("Whole rows are assigned, not fields: use buffer[index] = rows.")
-        owners, slots = self.storage.locate(index)
-        rows = self._to_store(data, batched=slots.ndim > 0)
-        if slots.ndim > 1 or rows.count != slots.size:
-            raise InputError(
-                f"An index of shape {list(slots.shape)} cannot take {rows.count} rows. "
-                "Give a flat index with one slot for each row."
-            )
-        self._writing.assign(rows, owners.reshape(-1), slots.reshape(-1))
-        self.storage.require_surviving(owners)
 
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Set the priorities of rows, given by index or as a sample that holds `priority_key`.
@@ -222,9 +205,6 @@ class RemoteReplayBuffer(Sampling):
         }
         self._writing.spread_highest(self._shards.ask("update_priority", arguments).values())
 
-    def update_tensordict_priority(self, sample: Any) -> None:
-        self.update_priority(sample)
-
     def empty(self) -> None:
         """Drop all rows, and reset every part."""
         with self._paused(), self._drawing:
@@ -234,22 +214,7 @@ class RemoteReplayBuffer(Sampling):
             self.sampler.on_reset()
             self.transform.forget()
 
-    # Reading
-
-    def __getitem__(self, index: Any) -> Any:
-        """Filled rows, or one field of them all, after the transforms."""
-        if (key := as_key(index)) is not None:
-            if not len(self.transform):
-                return self.storage.get_field(key)
-            rows = self[:]
-            for name in key:
-                rows = rows[name]
-            return rows
-        index, *inner = index if isinstance(index, tuple) else (index,)
-        with without_learning():
-            rows = self.transform(self.storage.get(index))
-        dimensions = 1 if isinstance(index, slice) or index is ... else to_host(index).ndim
-        return rows[(slice(None),) * dimensions + tuple(inner)] if inner else rows
+    # Sampling
 
     def draw(self, batch_size: int) -> Draw:
         with self._drawing:
@@ -262,21 +227,6 @@ class RemoteReplayBuffer(Sampling):
 
     # Saving
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of all the rows and state in this process, as a `ReplayBuffer` would give."""
-        with self._paused(), self._drawing:
-            began = self._drawer.pass_began
-            snapshot = gather(self._shards, self._recipe, lambda it: it.snapshot(self.parts, began))
-        return snapshot.to_state_dict() | {"metadata": self.metadata.to_json()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the rows and state. If that fails, the buffer is as it was."""
-        snapshot = Snapshot.from_state_dict(state)
-        metadata = Metadata.from_json(state["metadata"]) if "metadata" in state else self.metadata
-        self._warn_of_unused(snapshot.parts)
-        self._restore(snapshot, ())
-        self.metadata = metadata
-
     def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
         """Save to a folder of this machine, as one ordinary buffer. Writes may go on meanwhile."""
         with FolderWriter(Path(path).expanduser()) as folder:
@@ -284,45 +234,6 @@ class RemoteReplayBuffer(Sampling):
             self.commit(folder, self.parts, {"code": self._code()}, allow_pickle)
 
     save = dump = dumps
-
-    def loads(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        types: Iterable[type] = (),
-        allow_pickle: bool = False,
-    ) -> None:
-        """Replace the rows and state with those of any saved buffer, as `ReplayBuffer.loads`."""
-        saved = open_saved(path, allow_pickle)
-        self._warn_of_unused(saved_parts(saved))
-        self._load_saved(saved, types)
-
-    @Load
-    def load(
-        cls: Any,
-        path: str | os.PathLike[str],
-        *,
-        types: Iterable[type] = (),
-        allow_pickle: bool = False,
-        **options: Any,
-    ) -> "RemoteReplayBuffer":
-        """Open a save with the parts and options it had, except for those given in `options`.
-
-        On an instance, this is `loads`.
-        """
-        saved = open_saved(path, allow_pickle)
-        require_role(saved, "storage")
-        warn_of_missing_code(saved, options)
-        shards = {"num_shards": saved.manifest.buffer.get("num_shards", 1)}
-        buffer = construct(cls, RemoteReplayBuffer, **shards | buffer_options(saved, options))
-        try:
-            buffer._load_saved(saved, types)
-        except BaseException:
-            buffer.close()
-            raise
-        if options.get("seed") is not None:
-            buffer.set_seed(options["seed"])
-        return buffer
 
     # For rbtool's own jobs
 
@@ -379,25 +290,62 @@ class RemoteReplayBuffer(Sampling):
     def _unused_episode_id(self) -> int:
         return max(status.next_episode_id for status in self.storage.statuses().values())
 
-    def _to_store(self, data: Any, batched: bool) -> Any:
-        if self.transform.has_inverse:
-            is_list = batched and isinstance(data, list)
-            data = list(map(self.transform.inv, data)) if is_list else self.transform.inv(data)
-        return self._writing.encode(data, batched)
+    def _encode(self, data: Any, batched: bool) -> Rows:
+        return self._writing.encode(self._to_store(data, batched), batched)
+
+    def _get(self, index: Any) -> Any:
+        return self.storage.read_index(index, self.transform)
+
+    def _set(self, index: Any, data: Any) -> None:
+        owners, slots = self.storage.locate(index)
+        rows = self._encode(data, batched=slots.ndim > 0)
+        if slots.ndim > 1 or rows.count != slots.size:
+            raise InputError(
+                f"An index of shape {list(slots.shape)} cannot take {rows.count} rows. "
+                "Give a flat index with one slot for each row."
+            )
+        self._writing.assign(rows, owners.reshape(-1), slots.reshape(-1))
+        self.storage.require_surviving(owners)
+
+    def _snapshot(self) -> Snapshot:
+        with self._paused(), self._drawing:
+            began = self._drawer.pass_began
+            return gather(self._shards, self._recipe, lambda it: it.snapshot(self.parts, began))
+
+    @classmethod
+    def _from_saved(
+        cls, saved: SavedBuffer, types: Iterable[type], given: Mapping[str, Any]
+    ) -> Self:
+        require_role(saved, "storage")
+        options = {"num_shards": saved.manifest.buffer.get("num_shards", 1)}
+        options |= buffer_options(saved, given)
+        if given.get("storage") is None and options["storage"].holds_items:
+            options["storage"] = storage_like(saved, options["storage"].max_size)
+        buffer = construct(cls, RemoteReplayBuffer, **options)
+        try:
+            buffer._load_saved(saved, types)
+        except BaseException:
+            buffer.close()
+            raise
+        if given.get("seed") is not None:
+            buffer.set_seed(given["seed"])
+        return buffer
 
     def _load_saved(self, saved: SavedBuffer, types: Iterable[type]) -> None:
         require_role(saved, "storage")
-        manifest, snapshot = (
-            saved.manifest,
-            Snapshot(saved_parts(saved), saved.columns, saved.verify),
-        )
-        loaded = self._restore(snapshot, types, manifest.episodic, manifest.next_episode_id)
+        manifest = saved.manifest
+        snapshot = Snapshot(saved_parts(saved), saved.columns, saved.verify)
+        loaded = self._load_snapshot(snapshot, types, manifest.episodic, manifest.next_episode_id)
         self.metadata = copy.deepcopy(saved.metadata)
         if self._recipe.only_appends:
             self._mark = Mark(manifest.commit, loaded.owners, loaded.rings)
 
-    def _restore(
-        self, snapshot: Snapshot, types: Iterable[type], episodic: bool = True, next_id: int = 0
+    def _load_snapshot(
+        self,
+        snapshot: Snapshot,
+        types: Iterable[type] = (),
+        episodic: bool = True,
+        next_id: int = 0,
     ) -> Loaded:
         dealing = Dealing(self._shards, self._recipe, snapshot, types)
         here = {"sampler": self.sampler} | self._transform_part()

@@ -1,5 +1,6 @@
 """Reading the shards' rows as those of one storage."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from rbtool.buffers.remote.actors import Shards
 from rbtool.buffers.remote.indices import SPAN, by_shard, from_index, from_positions
 from rbtool.buffers.remote.pieces import joined
 from rbtool.buffers.remote.shard import Status
-from rbtool.buffers.storages.indexing import as_slots
+from rbtool.buffers.storages.indexing import as_key, as_slots
 from rbtool.buffers.trees import Tree
 from rbtool.data.steps import Array, Key, Steps, dotted
 from rbtool.errors import nearest
@@ -28,6 +29,18 @@ class StorageView:
 
     def __repr__(self) -> str:
         return f"StorageView({len(self._shards)} shards, max_size={self.max_size})"
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read_index(index, lambda rows: rows)
+
+    def read_index(self, index: Any, change: Callable[[Any], Any]) -> Any:
+        """`self[index]`, with whole rows passed through `change`."""
+        if (key := as_key(index)) is not None:
+            return self._get_field(key)
+        index, *inner = index if isinstance(index, tuple) else (index,)
+        tree, leaves, shape = self._read(index, ())
+        rows = change(tree.build(leaves, shape))
+        return rows[(slice(None),) * len(shape) + tuple(inner)] if inner else rows
 
     def statuses(self) -> dict[int, Status]:
         return self._shards.ask_all("status")
@@ -60,7 +73,7 @@ class StorageView:
         tree, leaves, shape = self._read(index, ())
         return tree.build(leaves, shape)
 
-    def get_field(self, key: Key) -> Any:
+    def _get_field(self, key: Key) -> Any:
         """One field of all rows."""
         tree, leaves, shape = self._read(slice(None), key)
         if (part := tree.find(key)) is None:
