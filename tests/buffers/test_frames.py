@@ -19,6 +19,9 @@ from tensordict import TensorDict
 import rbtool
 from rbtool import CompressedStorage, InputError, LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.frames.framing import Framing
+from rbtool.data.metadata import Metadata
 from tests.buffers.combinations import SAMPLERS
 
 zstandard = pytest.importorskip("zstandard")
@@ -332,3 +335,10 @@ def test_bad_options_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "zstandard", None)
     with pytest.raises(InputError, match=r'pip install "\.\[zstd\]"'):
         CompressedStorage()
+
+
+def test_a_compressed_save_may_begin_with_an_empty_chunk(tmp_path):
+    chunks = [{("observation",): np.ones((count, 99))} for count in (0, 2)]
+    with FolderWriter(tmp_path) as folder:
+        folder.commit(chunks, metadata=Metadata(), framing=Framing(store_once=True, level=3))
+    assert SavedBuffer(tmp_path).columns["observation",][:].tolist() == [[1] * 99] * 2

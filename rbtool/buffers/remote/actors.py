@@ -21,6 +21,7 @@ _DEFAULT_CONFIG = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 _FIXED_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "get_if_exists")
 _SECONDS_TO_START = 120.0
 _SECONDS_TO_ANSWER = 300.0
+_SECONDS_AT_ONCE = 10.0
 _SECONDS_BETWEEN_TRIES = 0.2
 _LOST = object()
 
@@ -135,18 +136,23 @@ class Shards:
         return self._actors[shard].serve.remote(*request)
 
     def _reply(self, shard: int, request: tuple[Any, ...], pending: Any) -> Any:
-        errors, deadline = self._ray.exceptions, time.monotonic() + _SECONDS_TO_ANSWER
-        while (seconds_left := deadline - time.monotonic()) > 0:
+        errors, seconds_left = self._ray.exceptions, _SECONDS_TO_ANSWER
+        while seconds_left > 0:
+            began = time.monotonic()
             try:
-                return self._ray.get(pending, timeout=seconds_left)
+                return self._ray.get(pending, timeout=min(seconds_left, _SECONDS_AT_ONCE))
             except errors.RayTaskError as error:
                 raise error.cause from None
-            except (errors.ActorDiedError, errors.GetTimeoutError):
+            except errors.ActorDiedError:
                 break
+            except errors.GetTimeoutError:
+                pass
             except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError):
                 # It may be alive, and may have done the work. Moving on could double a write.
                 time.sleep(_SECONDS_BETWEEN_TRIES)
                 pending = self._send(shard, request)
+            # Anything longer is a pause of this process, which must not cost a sound shard.
+            seconds_left -= min(time.monotonic() - began, _SECONDS_AT_ONCE)
         return _LOST
 
     def _lose(self, shards: list[int]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -46,7 +47,7 @@ from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.forks import give_lock
 from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError, require_count
-from rbtool.transforms.compose import Function
+from rbtool.transforms.compose import Compose, Function
 
 
 class RemoteReplayBuffer(BaseBuffer):
@@ -180,7 +181,18 @@ class RemoteReplayBuffer(BaseBuffer):
                 "through extend, or give the collector those transforms."
             )
         shards = self._shards.silent_copy()
-        return WriteHandle.for_worker(shards, self.sampler, number, self._unused_episode_id())
+        handle = WriteHandle.for_worker(shards, self.sampler, number, self._unused_episode_id())
+        self._handles.add(handle)
+        return handle
+
+    def insert_transform(self, index: int, transform: Function, *, invert: bool = False) -> Self:
+        is_bypassed = not all(handle.is_retired for handle in self._handles)
+        if is_bypassed and (invert or Compose(transform).has_inverse):
+            raise InputError(
+                "A collector's workers write straight to the shards, and would skip this write "
+                "transform. Add it before making the collector."
+            )
+        return super().insert_transform(index, transform, invert=invert)
 
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Set the priorities of rows, given by index or as a sample that holds `priority_key`.
@@ -265,12 +277,13 @@ class RemoteReplayBuffer(BaseBuffer):
         return Drain(self._shards, self.reserve_episode_ids)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("storage", "_writing", "_drawer", "_drawing", "_mark")
-        return {name: value for name, value in super().__getstate__().items() if name not in own}
+        own = ("storage", "_writing", "_drawer", "_drawing", "_mark", "_handles")
+        state = {name: value for name, value in super().__getstate__().items() if name not in own}
+        return state | {"turn": self._writing.turn}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._attach(self._shards)
+        self._attach(self._shards, vars(self).pop("turn"))
         # Or every task that is handed the buffer would draw the same samples.
         self.sampler.rng = np.random.default_rng()
         if isinstance(self.sampler, PassSampler):
@@ -279,10 +292,11 @@ class RemoteReplayBuffer(BaseBuffer):
     def _shard_class(self) -> Callable[..., ReplayBuffer]:
         return ReplayBuffer
 
-    def _attach(self, shards: Shards) -> None:
+    def _attach(self, shards: Shards, turn: int = 0) -> None:
         self._shards = shards
         self.storage = StorageView(shards, self._recipe.storage.max_size)
-        self._writing = WriteHandle(shards, self.sampler)
+        self._writing = WriteHandle(shards, self.sampler, turn)
+        self._handles = weakref.WeakSet[WriteHandle]()
         self._drawer = Drawer(shards, self.sampler)
         self._mark = None
         give_lock(self, "_drawing")

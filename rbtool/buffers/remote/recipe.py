@@ -1,6 +1,7 @@
 """What each shard's buffer is made of, and which parts cannot be sharded."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,12 @@ class Recipe:
                 raise InputError(
                     f"This {type(part).__name__} already serves a storage. Make a new one."
                 )
+        capacity = getattr(self.sampler, "max_capacity", None)
+        if self.num_shards > 1 and capacity and capacity < (self.storage.max_size or math.inf):
+            raise InputError(
+                f"max_capacity is {capacity:,}, which is less than the shards may hold. Leave it "
+                "out, or give the storage that max_size."
+            )
         if self.num_shards > 1 and not self.only_appends:
             raise InputError(
                 f"{type(self.writer).__name__} would keep each shard's top rows, not the top rows "

@@ -61,10 +61,17 @@ class Table:
         self.settings: Mapping[str, Any] = {}
         self.stamps: Array = np.zeros(0, np.int64)
         self.written = self.next_episode_id = 0
+        self.shared_highest = 0.0
+        """The highest priority that all shards have been told of."""
 
     @property
     def highest(self) -> float:
         return getattr(self.sampler, "highest", 0.0)
+
+    @property
+    def new_highest(self) -> float:
+        """The highest priority if the other shards have yet to hear of it, and otherwise 0."""
+        return self.highest if self.highest > self.shared_highest else 0.0
 
     def write(self, form: Form, rows: Rows, stamps: Array) -> Array:
         self.fit(form, rows)
@@ -134,7 +141,7 @@ class Shard:
     def write(
         self, form: Form, rows: Rows, stamps: Array, receipt: Receipt | None
     ) -> tuple[Array, float]:
-        """The rows' slots, and the highest priority so far."""
+        """The rows' slots, and any new highest priority."""
         if receipt is not None:
             self._receipts.require_active(receipt)
         if self._recipe.only_appends:
@@ -145,7 +152,7 @@ class Shard:
         slots = self._table.write(form, rows, stamps)
         if receipt is not None:
             self._receipts.record(receipt, rows.columns)
-        return slots, self._table.highest
+        return slots, self._table.new_highest
 
     def retire(self, writer: str) -> Receipt | None:
         return self._receipts.retire(writer)
@@ -156,20 +163,23 @@ class Shard:
         table.fit(form, rows)
         self._before_any_change()
         table.storage.replace(rows.assigned_to, rows)
-        return table.highest
+        return table.new_highest
 
     def update_priority(self, slots: Array, priorities: Array, ids: Array | None) -> float:
         # Copies, since Numba would compile anew for Ray's read-only arrays.
         self._table.sampler.update_priority(slots.copy(), priorities.copy(), ids)
-        return self._table.highest
+        return self._table.new_highest
 
     def raise_highest(self, priority: float) -> None:
-        self._table.sampler.highest = max(self._table.highest, priority)
+        table = self._table
+        table.sampler.highest = max(table.highest, priority)
+        table.shared_highest = max(table.shared_highest, priority)
 
     def empty(self) -> None:
         self._before_any_change()
-        self._table.storage.empty()
-        self._table.form, self._table.written = None, 0
+        table = self._table
+        table.storage.empty()
+        table.form, table.written, table.shared_highest = None, 0, 0.0
 
     def drain(self) -> tuple[Steps, Array] | None:
         """Give up the rows, oldest first, with their stamps."""
@@ -273,7 +283,7 @@ class Shard:
         """Only now do the old rows go."""
         old, new = self._table, self._loading.pop(name)
         if new.buffer.is_prioritized:
-            new.sampler.highest = highest
+            new.sampler.highest = new.shared_highest = highest
         new.form, new.storage.needs_ids = form, needs_ids
         new.storage.episodic &= episodic
         new.next_episode_id = max(new.next_episode_id, old.next_episode_id, next_episode_id)

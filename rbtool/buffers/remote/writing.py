@@ -38,6 +38,7 @@ class WriteHandle:
         self._receipt = receipt
         self._lock = threading.RLock()
         self._stamp = 0
+        self.is_retired = False
         self.restart(router_for(sampler, turn))
 
     @classmethod
@@ -47,7 +48,7 @@ class WriteHandle:
         return cls(shards, pattern, number, lowest_id, Receipt(uuid.uuid4().hex, (0, 0)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = self._router.turn, self._lowest_id, self._receipt
+        state = self.turn, self._lowest_id, self._receipt
         return WriteHandle, (self._shards, self._sampler, *state)
 
     def reserve_episode_ids(self, count: int) -> int:
@@ -66,6 +67,7 @@ class WriteHandle:
     def retire(self) -> Totals:
         """Have the shards refuse this writer and its copies. Returns what it has committed."""
         assert self._receipt is not None
+        self.is_retired = True
         try:
             return committed(self._shards.ask_all("retire", self._receipt.writer).values())
         except JobError:
@@ -73,12 +75,17 @@ class WriteHandle:
 
     # For the buffer itself
 
+    @property
+    def turn(self) -> int:
+        """Where rows have no ids, the number of the episode that is under way."""
+        return self._router.turn
+
     def avoid_ids_below(self, lowest: int) -> None:
         self._lowest_id = max(self._lowest_id, lowest)
 
     def restart(self, router: Router) -> None:
         """The shards have been emptied or loaded."""
-        self._router, self._highest = router, 0.0
+        self._router = router
         self._form: Form | None = None
 
     def encode(self, data: Any, batched: bool) -> Rows:
@@ -126,8 +133,7 @@ class WriteHandle:
     def spread_highest(self, priorities: Iterable[float]) -> None:
         """A new row starts at the highest priority that any shard has seen."""
         highest = max(priorities, default=0.0)
-        if highest > self._highest and len(self._shards) > 1:
-            self._highest = highest
+        if highest and len(self._shards) > 1:
             self._shards.ask_all("raise_highest", highest)
 
     def _checked(self, rows: Rows) -> Form:

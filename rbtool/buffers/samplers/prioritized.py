@@ -155,6 +155,8 @@ class PrioritizedSampler(Sampler):
         self, index: Array, values: Array, ids: Array | None
     ) -> tuple[Array, Array, Array | None]:
         """An update as flat arrays, with one priority for each index."""
+        if index.dtype == bool:
+            raise InputError("Priorities are set by index, not by mask. Pass mask.nonzero()[:, 0].")
         if ids is not None and ids.shape != index.shape:
             raise InputError(
                 f"write_id has shape {list(ids.shape)}, and index has {list(index.shape)}. "

@@ -34,6 +34,8 @@ class Numbering:
     def number(self, fields: Sequence[Array], store: Store) -> Array:
         """The numbers of a field and its successor, or of one field, as [field, row]."""
         numbers = np.empty((len(fields), len(fields[0])), np.int64)
+        if not numbers.size:
+            return numbers
         encode, size = self._encoder(fields[-1], store), rows_per_chunk(fields[0][:1].nbytes)
         for start in range(0, numbers.shape[1], size):
             rows = slice(start, start + size)

@@ -1,5 +1,7 @@
 """Shards, however uneven, are sampled as one buffer."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -64,6 +66,23 @@ def test_a_new_row_starts_at_the_highest_priority_of_any_shard():
     )
     buffer.extend(steps_of([1], start=3))
     assert buffer.state_dict()["sampler"]["state"]["rows.priority"].tolist() == [7, 7, 9, 9]
+
+
+def test_the_highest_priority_starts_anew_when_another_handle_empties_the_buffer():
+    buffer = RemoteReplayBuffer(num_shards=2, sampler=rbtool.PrioritizedSampler())
+    buffer.update_priority(buffer.extend(steps_of([0, 1])), 9.0)
+    pickle.loads(pickle.dumps(buffer)).empty()
+    buffer.update_priority(buffer.extend(steps_of([0])), 5.0)
+    buffer.extend(steps_of([1]))
+    assert buffer.state_dict()["sampler"]["state"]["rows.priority"].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("kind", [RemoteReplayBuffer, rbtool.ReplayBuffer])
+def test_a_mask_is_not_taken_for_the_indices_of_an_update(kind):
+    buffer = kind(sampler=rbtool.PrioritizedSampler())
+    buffer.extend(steps_of([0, 1]))
+    with pytest.raises(InputError, match="not by mask"):
+        buffer.update_priority(torch.tensor([False, True]), torch.tensor([2.0, 3.0]))
 
 
 def test_late_and_bad_updates_change_nothing():

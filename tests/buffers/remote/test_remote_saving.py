@@ -170,6 +170,7 @@ def test_an_empty_save_loads_and_one_that_does_not_fit_warns_or_is_refused(tmp_p
     local = ReplayBuffer()
     local.extend(steps_of([0, 0, 0, 1]))
     local.dumps(tmp_path)
+    assert_same(RemoteReplayBuffer.load(tmp_path)[:], steps_of([0, 0, 0, 1]))
     with pytest.warns(UserWarning, match="hold 3 of the 4 rows"):
         buffer.loads(tmp_path)
     assert buffer.reserve_episode_ids(1) == 2

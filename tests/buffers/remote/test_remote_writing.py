@@ -1,6 +1,8 @@
 """Where rows go, how they come back, and what is refused."""
 
+import itertools
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +30,7 @@ def test_indices_last_as_shards_grow_and_positions_count_shard_after_shard():
     assert buffer[first]["n"].tolist() == [0, 1, 2] and buffer[last]["n"] == 3
     assert buffer["n"].tolist() == [buffer[n]["n"] for n in range(4)] == [1, 3, 0, 2]
     assert buffer[[[-1, last]]]["n"].tolist() == [[2, 3]]
+    assert buffer.storage[last]["n"] == 3 and buffer.storage["n"].tolist() == [1, 3, 0, 2]
     assert buffer[1:3]["n"].tolist() == [3, 0] and len(buffer[:0]) == 0
     buffer[first[:2]] = steps_of([1, 0], start=8)
     assert buffer["next", "observation"].flatten().tolist() == [9.5, 3.5, 8.5, 2.5]
@@ -51,6 +54,13 @@ def test_without_ids_the_end_flags_keep_an_episode_on_one_shard():
     for start in range(0, 9, 2):
         buffer.extend(steps[start : start + 2])
     assert buffer["n"].tolist() == [0, 1, 2, 5, 6, 7, 8, 3, 4]
+
+
+def test_a_pickled_buffer_goes_on_with_an_open_episode_that_has_no_id():
+    buffer, steps = RemoteReplayBuffer(num_shards=2), episodes_of(3, 3, 3).exclude("collector")
+    buffer.extend(steps[:4])
+    pickle.loads(pickle.dumps(buffer)).extend(steps[4:])
+    assert buffer["n"].tolist() == [0, 1, 2, 6, 7, 8, 3, 4, 5]
 
 
 def test_the_samplers_own_ids_decide_even_as_text():
@@ -101,6 +111,17 @@ def test_transforms_run_here_and_write_transforms_rule_out_handles():
         buffer.write_handle(0)
 
 
+def test_a_write_transform_is_refused_while_workers_would_skip_it():
+    buffer = RemoteReplayBuffer()
+    handle = buffer.write_handle(0)
+    buffer.append_transform(lambda rows: rows * 2)
+    with pytest.raises(InputError, match="would skip"):
+        buffer.append_transform(lambda rows: rows + 1, invert=True)
+    handle.retire()
+    buffer.append_transform(lambda rows: rows + 1, invert=True)
+    assert buffer[buffer.extend(torch.tensor([3]))].tolist() == [8]
+
+
 def test_a_pickled_buffer_has_the_same_rows_and_its_own_random_stream(pretend_ray):
     with RemoteTensorDictReplayBuffer(num_shards=2, generator=torch.Generator()) as buffer:
         first, second = (pickle.loads(pickle.dumps(buffer)) for _ in range(2))
@@ -131,6 +152,25 @@ def test_a_write_whose_reply_is_lost_is_made_once(pretend_ray):
     pretend_ray.after["write"] = pretend_ray.drop_reply
     index = buffer.extend(steps_of([0, 1, 0]))
     assert len(buffer) == 3 and buffer[index]["n"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:Shard")
+@pytest.mark.parametrize(("timeouts", "lengths"), [(1, [0, 0]), (30, [None, 0])])
+def test_a_silent_shard_is_lost_but_not_for_a_pause_of_the_caller(
+    pretend_ray, monkeypatch, timeouts, lengths
+):
+    buffer, get = RemoteReplayBuffer(num_shards=2), pretend_ray.get
+    calls, hours = itertools.count(), itertools.count(step=3600)
+
+    def slow_get(pending, timeout):
+        if next(calls) < timeouts:
+            raise pretend_ray.exceptions.GetTimeoutError
+        return get(pending)
+
+    monkeypatch.setattr(pretend_ray, "get", slow_get)
+    clock = SimpleNamespace(monotonic=hours.__next__)
+    monkeypatch.setattr("rbtool.buffers.remote.actors.time", clock)
+    assert buffer.shard_lengths == lengths
 
 
 def test_a_lost_shard_costs_its_rows_and_one_warning(pretend_ray):
@@ -219,6 +259,7 @@ class OwnSampler(rbtool.RandomSampler):
         (lambda: {"sampler": OwnSampler()}, "OwnSampler cannot be sharded"),
         (lambda: {"sampler": rbtool.ReplayBuffer().sampler}, "already serves"),
         (lambda: {"writer": rbtool.MaxValueWriter()}, "top rows overall"),
+        (lambda: {"sampler": rbtool.PrioritizedSampler(5)}, "max_capacity is 5"),
         (lambda: {"gamma": 0.9}, "n_step"),
         (lambda: {"num_shards": 0}, "num_shards"),
         (lambda: {"remote_configs": [{}]}, "each of the 2 shards"),
