@@ -30,6 +30,11 @@ class Router:
         self.turn += int(np.count_nonzero(ends))
         return episodes
 
+    def open_rows(self, columns: Steps, episodes: Array) -> int:
+        """How many of the last rows are of an unfinished episode that has no id."""
+        has_ids = any(one_per_row(columns, key) is not None for key in self._id_keys)
+        return 0 if has_ids else int(np.count_nonzero(episodes == self.turn))
+
 
 def place(episodes: Array, num_shards: int, lost: Collection[int]) -> Array:
     """Each episode's shard. It changes only when that shard is lost, and one must survive."""

@@ -100,26 +100,18 @@ class WriteHandle:
 
     def append(self, rows: Rows) -> Array:
         """Returns each row's index."""
-        shards, index = self._shards, np.empty(rows.count, np.int64)
         with self._lock:
             form = self._checked(rows)
             episodes = self._router.episodes(rows.columns)
             # Stamps order the rows of different shards in a save, and only ever rise here.
             stamps = max(self._stamp, time.time_ns()) + np.arange(rows.count)
             self._stamp = stamps.item(-1) + 1
-            waiting = np.arange(rows.count)
-            while len(waiting):
-                homes = by_shard(place(episodes[waiting], len(shards), shards.lost))
-                parts = {shard: waiting[places] for shard, places in homes.items()}
-                arguments = {
-                    shard: (form, part_of(rows, own), stamps[own], self._receipt)
-                    for shard, own in parts.items()
-                }
-                replies = shards.ask("write", arguments)
-                for shard, (slots, _) in replies.items():
-                    index[parts.pop(shard)] = to_index(shard, slots, len(shards))
-                self.spread_highest(highest for _, highest in replies.values())
-                waiting = np.sort(np.concatenate([waiting[:0], *parts.values()]))
+            # Rows that come from a lost shard would seem to continue an open episode before them.
+            held = self._router.open_rows(rows.columns, episodes) if len(self._shards) > 1 else 0
+            index = np.empty(rows.count, np.int64)
+            for waiting in np.split(np.arange(rows.count), [rows.count - held]):
+                while len(waiting):
+                    waiting = self._send(form, rows, waiting, episodes, stamps, index)
             if (receipt := self._receipt) is not None:
                 totals = added(receipt.before, totals_of(rows.columns))
                 self._receipt = receipt._replace(before=totals)
@@ -135,6 +127,23 @@ class WriteHandle:
         highest = max(priorities, default=0.0)
         if highest and len(self._shards) > 1:
             self._shards.ask_all("raise_highest", highest)
+
+    def _send(
+        self, form: Form, rows: Rows, waiting: Array, episodes: Array, stamps: Array, index: Array
+    ) -> Array:
+        """Fills in `index` for the `waiting` rows that arrive, and returns those that do not."""
+        shards = self._shards
+        homes = by_shard(place(episodes[waiting], len(shards), shards.lost))
+        parts = {shard: waiting[places] for shard, places in homes.items()}
+        arguments = {
+            shard: (form, part_of(rows, own), stamps[own], self._receipt)
+            for shard, own in parts.items()
+        }
+        replies = shards.ask("write", arguments)
+        for shard, (slots, _) in replies.items():
+            index[parts.pop(shard)] = to_index(shard, slots, len(shards))
+        self.spread_highest(highest for _, highest in replies.values())
+        return np.sort(np.concatenate([waiting[:0], *parts.values()]))
 
     def _checked(self, rows: Rows) -> Form:
         """Refuse here what a shard would, so that no other takes its part of the rows."""

@@ -63,6 +63,16 @@ def test_a_pickled_buffer_goes_on_with_an_open_episode_that_has_no_id():
     assert buffer["n"].tolist() == [0, 1, 2, 6, 7, 8, 3, 4, 5]
 
 
+@pytest.mark.filterwarnings("ignore:Shard")
+def test_a_lost_shards_rows_do_not_land_inside_an_open_episode_that_has_no_id(pretend_ray):
+    buffer, steps = RemoteReplayBuffer(num_shards=2), episodes_of(2, 3, 4).exclude("collector")
+    buffer.extend(steps[:2])
+    pretend_ray.kill(pretend_ray.actors[1])
+    buffer.extend(steps[2:7])
+    buffer.extend(steps[7:])
+    assert buffer["n"].tolist() == list(range(9))
+
+
 def test_the_samplers_own_ids_decide_even_as_text():
     sampler = rbtool.SliceSampler(slice_len=2, traj_key="line")
     buffer = RemoteReplayBuffer(num_shards=3, sampler=sampler, seed=0)
