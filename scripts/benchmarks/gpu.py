@@ -8,7 +8,7 @@ from scripts.benchmarks.report import table
 
 # Each column: the library, and whether it uses CUDA graphs.
 COLUMNS = {
-    "rbtool": ("rbtool", "graphs"),
+    "rbtool, CUDA graphs": ("rbtool", "graphs"),
     "rbtool, eager": ("rbtool", "eager"),
     "d3rlpy": ("d3rlpy", "eager"),
     "d3rlpy, compiled": ("d3rlpy", "graphs"),

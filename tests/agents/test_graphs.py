@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import rbtool
+from rbtool.agents.base import BaseAgent
 from rbtool.agents.graphs import MOST_GRAPHS, REHEARSALS
 from rbtool.agents.makeup import Makeup
 from tests.agents.support import FOUR, LINE, UNIT, FixedRandomness, make_task, random_batch
@@ -59,7 +60,8 @@ class Trace(TorchDispatchMode):
 
 
 @pytest.fixture(autouse=True)
-def repeatable_convolutions(monkeypatch):
+def graphs_and_repeatable_convolutions(monkeypatch):
+    monkeypatch.setattr(BaseAgent, "cuda_graphs", None)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 

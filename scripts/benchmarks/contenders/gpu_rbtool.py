@@ -24,9 +24,7 @@ class Stopwatch:
 def update_rate(
     name: str, discrete: bool, mode: str, precision: str = "auto", **options: Any
 ) -> float:
-    agent_class = getattr(rbtool, name)
-    if mode == "eager":
-        agent_class = type(name, (agent_class,), {"cuda_graphs": False})
+    agent_class = type(name, (getattr(rbtool, name),), {"cuda_graphs": mode == "graphs"})
     task = work.rbtool_task(discrete, precision, "cuda")
     agent = agent_class(task, hidden_sizes=work.HIDDEN_SIZES, **options)
     batches = cycle(work.tensordict_batches(discrete))
