@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rbtool import load_dataset, load_policy
+from rbtool import MultiAsyncCollector, load_dataset, load_policy
 from tests.helpers import QUICK_TRAINING, assert_same, faults
 
 WRAPPER = """
@@ -26,6 +26,14 @@ def test_workers_collect_and_append(cli):
     assert (report["steps"], faults(report)) == (349, [])
     ids = load_dataset("d")["collector", "traj_ids"]
     assert ids[250:].min() > ids[:250].max()
+
+
+@pytest.mark.slow
+def test_a_worker_frees_its_environment_before_it_exits(capfd):
+    pytest.importorskip("ale_py")  # It reports what is left.
+    with MultiAsyncCollector("ale_py:ALE/Pong-v5", num_workers=1, frames_per_batch=2) as collector:
+        collector.next()
+    assert "leaked" not in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -55,7 +55,8 @@ class Runner:
             self._inbox.put(message)
 
     def run(self) -> None:
-        threading.Thread(target=self._report, daemon=True).start()
+        reporter = threading.Thread(target=self._report, daemon=True)
+        reporter.start()
         try:
             while not isinstance(message := self._inbox.get(), Stop):
                 if self._stopping.is_set() or not self._handle(message):
@@ -67,6 +68,9 @@ class Runner:
             self._stopping.set()
             if self._server is not None:
                 self._server.rollout.simulator.close()
+            # What a daemon thread holds is never freed, and ale-py reports that as a leak at exit.
+            self._server = None
+            reporter.join(self._seconds_between_reports)
 
     def _handle(self, message: Any) -> bool:
         """False once the worker has failed."""
@@ -104,5 +108,5 @@ class Runner:
 
     def _cut(self, last_order: int) -> None:
         self._last_cut = last_order
-        if self._server is not None:
-            self._server.cut(last_order)
+        if (server := self._server) is not None:
+            server.cut(last_order)
