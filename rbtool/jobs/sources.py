@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from rbtool.data.dataset import Dataset
+from rbtool.data.disk.manifest import MANIFEST_FILE
+from rbtool.data.files import CONFIG_FILE
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory, from_columns
@@ -35,6 +37,7 @@ def open_source(
     rules = None if schema is None else load_schema(schema)
     table_rules = rules if schema is not None or table_schema is None else load_schema(table_schema)
     if is_path(source):
+        _refuse_run(Path(source).expanduser())
         return open_dataset(source, rules, table_rules, allow_pickle=allow_pickle)
     if _is_table(source):
         from rbtool.formats.tables.opening import open_frame
@@ -55,6 +58,23 @@ def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
     from rbtool.formats.schema.yaml_files import read_schema_file
 
     return schema if isinstance(schema, dict) else read_schema_file(schema)
+
+
+def _refuse_run(folder: Path) -> None:
+    """Or its files would be read as logs."""
+    try:
+        if not (folder / CONFIG_FILE).exists() or (folder / MANIFEST_FILE).exists():
+            return
+    except OSError:  # Opening it says what is wrong.
+        return
+    from rbtool.training.run_folder import REPLAY_FOLDER, holds_run
+
+    if holds_run(folder):
+        replay = folder / REPLAY_FOLDER
+        fix = f"The steps that it collected are in {replay}."
+        if not (replay / MANIFEST_FILE).exists():
+            fix = f"Give the data that its {CONFIG_FILE} names."
+        raise InputError(f"{folder} is a training run, not data. {fix}")
 
 
 def _is_table(source: Any) -> bool:

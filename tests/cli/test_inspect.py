@@ -155,3 +155,10 @@ def test_a_log_with_no_known_action_gets_a_draft_schema(cli, files):
     Path("s.yaml").write_text(filled)
     assert "already exists" in cli.refused("inspect-buffer a.csv --write-schema s.yaml")
     assert cli.json(f"inspect-buffer {files} --schema s.yaml")["action_names"] == ["valve"]
+
+
+def test_a_run_is_not_taken_for_a_folder_of_logs(cli):
+    cli.ok(f"train mode=online env=cartpole collector.init_random_frames=20 {QUICK_TRAINING} out=a")
+    assert f"collected are in {Path('a/replay')}" in cli.refused("inspect-buffer a")
+    cli.ok(f"train data=a/replay {QUICK_TRAINING} out=b")
+    assert "b is a training run, not data. Give the data" in cli.refused("train data=b")
