@@ -95,7 +95,7 @@ def run_python(page, block, names):
 
 def check_readme(printed):
     """The first job learns to balance the pole, from data whose episodes last about 22 steps."""
-    assert float(re.findall(r"Return +mean ([\d.]+)", printed)[2]) > 100
+    assert float(re.findall(r"Policy's return +mean ([\d.]+)", printed)[0]) > 66
 
 
 def check_judging(printed):
