@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rbtool.config.defaults import read_yaml
 from rbtool.config.explaining import explain
 from rbtool.config.groups import CONF
-from rbtool.config.overrides import as_meant, escaped, key_of, spelled
+from rbtool.config.overrides import all_as_meant, escaped, key_of, spelled
 from rbtool.errors import InputError
 
 _BUILT_IN = "pkg://rbtool.conf"
@@ -68,7 +68,7 @@ def run_with_hydra(
         settings = _NO_HYDRA_OUTPUT | {"hydra.sweep.dir": spelled(sweep_folder or scratch)}
         own = set(map(key_of, overrides))
         arguments = [f"{key}={value}" for key, value in settings.items() if key not in own]
-        with _command_line([*flags, *arguments, *map(as_meant, overrides)]):
+        with _command_line([*flags, *arguments, *all_as_meant(overrides)]):
             entry()
         if errors:
             raise errors[0]
@@ -92,7 +92,7 @@ def compose(
                 after = SearchPathQuery(provider="main")
                 loader.get_search_path().append("command-line", f"file://{folder}", after)
                 loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
-            given = [as_meant(override) for override in overrides]
+            given = list(all_as_meant(overrides))
             config = hydra.compose(config_name or command, given, return_hydra_config=True)
         _refuse_ignored_choices(config.hydra, folders)
         with open_dict(config):

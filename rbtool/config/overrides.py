@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,6 +13,9 @@ from hydra.errors import HydraException
 from rbtool.errors import InputError
 
 _PATH_KEYS = r"out|data|schema|init_from|storage\.scratch_dir|policy\.path"
+_OPEN_KEYS = (
+    r"env\.kwargs[.=]|collector\.(exploration|postproc)\.|(buffer|collector)\.remote_configs[.=]"
+)
 
 
 def key_of(override: str) -> str:
@@ -56,9 +59,16 @@ def escaped(text: str) -> str:
 
 
 def as_meant(override: str) -> str:
-    """Any env.kwargs key is welcome, and a path is text even where it looks like a number."""
+    """Free-form keys need no plus, and a path is text even where it looks like a number."""
     if "=" not in override and not override.startswith("~"):
         raise InputError(f"'{override}' is not an override. Write KEY=VALUE; see --help.")
     if path := re.fullmatch(rf"({_PATH_KEYS})=(?!null$)([\w.+-]+)", override):
         return f"{path[1]}={spelled(path[2])}"
-    return re.sub(r"^(?=env\.kwargs[.=]|collector\.(exploration|postproc)\.)", "++", override)
+    return f"++{override}" if re.match(_OPEN_KEYS, override) else override
+
+
+def all_as_meant(overrides: Iterable[str]) -> Iterator[str]:
+    for override in overrides:
+        if override.startswith("collector.remote_configs=["):
+            yield "++collector.remote_configs=null"  # Hydra cannot put a list in a dict's place.
+        yield as_meant(override)

@@ -150,3 +150,17 @@ def test_appending_needs_the_same_transforms(cli):
 )
 def test_bad_input_gets_one_line(cli, line, message):
     assert message in cli.refused(f"collect {line}")
+
+
+@pytest.mark.parametrize("group", ["buffer", "collector"])
+@pytest.mark.parametrize(
+    ("rest", "shown"),
+    [
+        (".resources.simulator=1", "simulator: 1"),
+        (".accelerator_type=A100", "accelerator_type: A100"),
+        ("={scheduling_strategy:DEFAULT}", "scheduling_strategy: DEFAULT"),
+        ("=[{num_cpus:2},{num_cpus:3}]", "- num_cpus: 3"),
+    ],
+)
+def test_rays_options_need_no_plus(cli, group, rest, shown):
+    assert shown in cli.ok(f"collect collector=ray {group}.remote_configs{rest} --cfg job").out
