@@ -1,7 +1,9 @@
 """Starting a local Ray instance that contacts no other host, or joining a cluster."""
 
 import atexit
+import io
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -18,6 +20,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rbtool.errors import InputError, missing_extra, one_line
+from rbtool.interrupts import uninterrupted
 
 LOOPBACK = "127.0.0.1"
 TOKEN_FILE = "token"
@@ -29,6 +32,9 @@ _HOW_TO_START = (
     "Start it with `ray start --head` and give the address that this prints, or leave the "
     "address out for a local instance."
 )
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_RAYLET_LOG = re.compile(r"\s*Last \d+ lines of the Raylet logs:.*", re.DOTALL)
+"""Ray adds them to the news of a lost node, where they would bury what the loss costs."""
 
 _own_address: str | None = None
 
@@ -49,6 +55,7 @@ def is_own_instance(ray: Any) -> bool:
     return ray.get_runtime_context().gcs_address == _own_address
 
 
+@uninterrupted()  # Ray can crash at exit if its start was cut short.
 def start_local(**options: Any) -> Any:
     """Start an instance that ends with this process. `options` go to `ray.init`."""
     global _own_address
@@ -86,6 +93,8 @@ def private_settings(home: Path) -> Iterator[Any]:
         "RAY_TMPDIR": os.environ.get("RAY_TMPDIR", str(home)),
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # Packages may be installed under the real home.
+        # At Ray's 15, anything else that runs here starves the actors, and the learner waits.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
         "RAY_USAGE_STATS_ENABLED": "0",
         # Ray would report that statistics are off.
         "RAY_USAGE_STATS_REPORT_URL": f"http://{LOOPBACK}:1",
@@ -130,10 +139,17 @@ def _join(address: str) -> Any:
         ) from error
     with _on_loopback() if _is_loopback(host) else nullcontext(_import_ray()) as ray:
         try:
-            with _environment({"RAY_gcs_server_port_wait_time_s": "1"}):  # One try.
+            one_try = {"RAY_gcs_server_port_wait_time_s": "1"}
+            with uninterrupted(), _environment(one_try):
                 _init(ray, address)
         except Exception as error:
             ray.shutdown()
+            if isinstance(error, ray.exceptions.AuthenticationError):
+                raise InputError(
+                    f"Ray cannot join {address}: the cluster's token is missing or wrong. Set "
+                    "RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH as on its head, or "
+                    "RAY_AUTH_MODE=disabled if it has none."
+                ) from error
             raise InputError(
                 f"Ray cannot join {address}: {one_line(error).rstrip('.')}. Give the address of "
                 "the cluster's head, on one of its nodes, with the same Python and Ray."
@@ -167,12 +183,20 @@ def _init(ray: Any, address: str, **options: Any) -> None:
 def _send_logs_to_stderr(ray: Any) -> None:
     """Standard output is for results, and Ray has no setting for this."""
     worker = ray._private.worker
-    show = worker.print_to_stdstream
-    worker.print_to_stdstream = lambda data, *more, **options: show(
-        {**data, "is_err": True}, *more, **options
-    )
+    show = worker.print_worker_logs
+
+    def show_plainly(data: dict[str, Any], _: Any, *more: Any, **options: Any) -> None:
+        if data.get("pid") == "raylet":
+            lines = [_RAYLET_LOG.sub("", line) for line in data.get("lines", [])]
+            data = {**data, "lines": lines}
+        show(data, text := io.StringIO(), *more, **options)
+        shown = text.getvalue() if sys.stderr.isatty() else _COLOUR.sub("", text.getvalue())
+        print(shown, end="", file=sys.stderr, flush=True)
+
+    worker.print_worker_logs = show_plainly
 
 
+@uninterrupted()
 def _end_local(ray: Any, folder: Path, owner: int) -> None:
     if os.getpid() != owner:  # A fork's copy must leave the instance alone.
         return

@@ -51,6 +51,28 @@ def test_a_port_that_is_not_rays_is_refused(own_port):
         cluster.connect(address_of(own_port))
 
 
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_missing_token_is_one_short_line(two_nodes, monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_AUTH_TOKEN_PATH")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    code = f"from rbtool import cluster; cluster.connect({two_nodes.address!r})"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=child_environment()
+    )
+    assert "token is missing or wrong. Set RAY_AUTH_TOKEN" in done.stderr.splitlines()[-1]
+
+
+def test_rays_logs_are_plain_and_short_on_standard_error(capsys):
+    ray = pytest.importorskip("ray")
+    cluster._send_logs_to_stderr(ray)
+    news = "Raylet is terminated. Last 20 lines of the Raylet logs:\n    [state-dump]\n"
+    ray._private.worker.print_to_stdstream(
+        {"lines": [news], "pid": "raylet", "is_err": False}, ignore_prefix=False
+    )
+    assert capsys.readouterr() == ("", "(raylet) Raylet is terminated.\n")
+
+
 DEFAULT_START = """
 import os, signal
 from pathlib import Path
@@ -61,6 +83,7 @@ before = state()
 ray = cluster.connect()
 assert state() == before
 assert ray.get(ray.remote(lambda: Path.home()).remote()) == Path.home()
+assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
 print(ray._private.worker.global_worker.node.get_temp_dir_path())
 """
 
@@ -78,4 +101,30 @@ def test_the_default_start_stays_on_this_machine_and_leaves_nothing(tmp_path):
     hosts = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
     assert hosts - {"::1"} == {cluster.LOOPBACK}
     assert "htons(53)" not in calls  # A resolver on loopback would pass the question on.
+    assert not (tmp_path / done.stdout.strip()).parent.exists()
+
+
+INTERRUPTED_START = """
+import signal, sys, ray
+from rbtool import cluster
+
+def connect(node, *more, connect=ray._private.worker.connect, **options):
+    print(node.get_temp_dir_path())
+    signal.raise_signal(signal.SIGINT)
+    connect(node, *more, **options)
+
+ray._private.worker.connect = connect
+try:
+    cluster.connect()
+except KeyboardInterrupt:
+    sys.exit(130 if ray.is_initialized() else 1)
+"""
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_ctrl_c_waits_for_the_start_and_leaves_nothing(tmp_path):
+    command = [sys.executable, "-c", INTERRUPTED_START]
+    done = subprocess.run(command, capture_output=True, text=True, env=child_environment())
+    assert done.returncode == 130, done.stderr
     assert not (tmp_path / done.stdout.strip()).parent.exists()
