@@ -36,7 +36,7 @@ class BaseAgent(Stateful, ABC):
 
     needs: ClassVar[tuple[str, ...]] = ("reward",)
     acts_in: ClassVar[tuple[type, ...]] = (spaces.Box,)
-    cuda_graphs: ClassVar[bool | None] = False
+    cuda_graphs: ClassVar[bool | None] = None
     """Whether a GPU replays recorded updates. With None, only if all of the agent is built in."""
 
     def __init__(self, task: Task, options: Mapping[str, Any], rows_per_state: int) -> None:

@@ -29,11 +29,14 @@ class Makeup:
         for value in self._own_values(agent):
             self._explore(value)
         self._values = self._read(agent)
+        self._tensors = [value for value in self._values if isinstance(value, torch.Tensor)]
+        self._places = self._read_places()
 
     def describes(self, agent: Stateful) -> bool:
-        """Whether nothing has been assigned since. Changes inside a tensor do not count."""
+        """Whether nothing has been assigned, moved or frozen since. A tensor's values may change."""
         values = self._read(agent)
-        return len(values) == len(self._values) and all(map(is_, values, self._values))
+        are_same = len(values) == len(self._values) and all(map(is_, values, self._values))
+        return are_same and self._read_places() == self._places
 
     def is_built_in(self) -> bool:
         """Whether no class, method or part is the user's own."""
@@ -62,3 +65,6 @@ class Makeup:
 
     def _read(self, agent: Stateful) -> list[Any]:
         return list(chain(self._own_values(agent), *self._namespaces.values()))
+
+    def _read_places(self) -> list[tuple[int, bool]]:
+        return [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._tensors]

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import rbtool
-from rbtool.agents.base import BaseAgent
 from rbtool.agents.graphs import MOST_GRAPHS, REHEARSALS
 from rbtool.agents.makeup import Makeup
 from tests.agents.support import FOUR, LINE, UNIT, FixedRandomness, make_task, random_batch
@@ -21,6 +20,7 @@ VARIANTS = {
     "cql": ("CQL", UNIT, {}, 1),
     "cql exact": ("CQL", UNIT, {"penalty_gradient": "exact"}, 1),
     "cql options": ("CQL", UNIT, EVERY_OPTION | {"bc_warmup_steps": 6, "reward_shift": 1}, 2),
+    "cql entropy": ("CQL", UNIT, {"entropy_backup": True}, 1),
     "cql discrete": ("CQL", FOUR, {"lagrange_threshold": 1.0}, 1),
     "calql": ("CalQL", UNIT, {}, 1),
     "iql": ("IQL", UNIT, {"actor_decay_steps": 16}, 1),
@@ -60,8 +60,7 @@ class Trace(TorchDispatchMode):
 
 
 @pytest.fixture(autouse=True)
-def graphs_and_repeatable_convolutions(monkeypatch):
-    monkeypatch.setattr(BaseAgent, "cuda_graphs", None)
+def repeatable_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 
@@ -102,6 +101,8 @@ def test_graphs_change_no_result(name, actions, options, phases, precision, obse
 @pytest.mark.gpu
 @variants
 def test_a_gpu_computes_what_a_cpu_does(name, actions, options, phases):
+    if options.get("max_q_backup"):  # Rounding picks among tied actions, whose densities differ.
+        options = options | {"entropy_backup": False}
     tasks = [make_task(NESTED, actions, device=device) for device in ("cpu", "cuda")]
     on_cpu, on_gpu = (twins(getattr(rbtool, name), task, **options)[1] for task in tasks)
     noise = copy.deepcopy(on_cpu.random)
@@ -183,6 +184,7 @@ def test_within_a_phase_every_update_is_the_same_program(name, actions, options,
         (lambda agent: agent.settings.update(temperature=2.0), True),
         (lambda agent: setattr(agent.core.critic.optimizer, "lr", 0.1), True),
         (lambda agent: agent.policy.double().float(), True),
+        (lambda agent: agent.core.actor.flat.requires_grad_(False), True),
         (lambda agent: setattr(agent, "penalty", lambda batch, values: values.data), False),
         (lambda agent: setattr(agent.core, "random", FixedRandomness([], [])), False),
         (lambda agent: agent.policy.encoder.register_forward_hook(print), False),

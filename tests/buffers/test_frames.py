@@ -322,6 +322,21 @@ def test_sharing_spreads_out_frames_unless_they_were_asked_for():
         buffers[1].share_memory()
 
 
+@pytest.mark.gpu
+@compact
+def test_frames_come_from_and_go_to_a_gpu(storage, tmp_path):
+    options = {"frame_stack": 4, "n_step": 2, "seed": 0, "batch_size": 8}
+    ours = ReplayBuffer(storage=storage(50, device="cuda"), **options)
+    theirs = ReplayBuffer(storage=plain(50), **options)
+    for start in (0, 40):
+        ours.extend(play(40, start).cuda())
+        theirs.extend(play(40, start))
+    ours.dumps(tmp_path)
+    ours.loads(tmp_path)
+    assert (sample := ours.sample())["observation"].is_cuda
+    assert_same(sample.cpu(), theirs.sample())
+
+
 def test_bad_options_are_refused(monkeypatch):
     for storage in (CompressedStorage(5), LazyTensorStorage(5, store_once=True)):
         with pytest.raises(InputError, match="storing each observation once"):

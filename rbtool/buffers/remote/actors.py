@@ -20,7 +20,7 @@ _DEFAULT_CONFIG = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 # A restarted shard would be empty, and a concurrent one could tear a write.
 _FIXED_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "get_if_exists")
 _SECONDS_TO_START = 120.0
-_SECONDS_TO_ANSWER = 300.0
+SECONDS_TO_ANSWER = 300.0
 _SECONDS_AT_ONCE = 10.0
 _SECONDS_BETWEEN_TRIES = 0.2
 _LOST = object()
@@ -136,7 +136,7 @@ class Shards:
         return self._actors[shard].serve.remote(*request)
 
     def _reply(self, shard: int, request: tuple[Any, ...], pending: Any) -> Any:
-        errors, seconds_left = self._ray.exceptions, _SECONDS_TO_ANSWER
+        errors, seconds_left = self._ray.exceptions, SECONDS_TO_ANSWER
         while seconds_left > 0:
             began = time.monotonic()
             try:

@@ -129,7 +129,7 @@ class Columns:
                 target[slots] = rows
             elif isinstance(target, Tensor):
                 source = rows if isinstance(rows, Tensor) else to_tensor(np.array(rows))
-                where = slots if isinstance(slots, slice) else torch.tensor(slots)
+                where = slots if isinstance(slots, slice) else _beside(target, slots)
                 target[where] = source.to(target.device)
             else:
                 target[slots] = copy_objects(rows) if target.dtype.hasobject else to_host(rows)
@@ -163,7 +163,7 @@ def row_bytes(layout: Layout) -> int:
 
 def _beside(rows: Tensor, positions: Array) -> Tensor:
     """On the device of `rows`, without waiting for what a GPU is still doing."""
-    return torch.tensor(positions).to(rows.device, non_blocking=rows.is_cuda)
+    return torch.from_numpy(positions.copy()).to(rows.device, non_blocking=rows.is_cuda)
 
 
 def _take(rows: Any, positions: Array) -> Leaf:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from rbtool.buffers.remote.actors import SECONDS_TO_ANSWER
 from rbtool.collectors import batches
 from rbtool.collectors.numbering import IdExchange
 from rbtool.collectors.workers.messages import Reply, Tally
@@ -13,7 +14,7 @@ from rbtool.data.steps import DONE, EPISODE_ID, Steps, count_rows
 
 _IDS_AT_ONCE = 61
 """A prime, since an id picks the shard: workers then start on different ones."""
-_SECONDS_TO_NOTICE_A_LOST_SHARD = 120.0
+_SECONDS_TO_NOTICE_A_LOST_SHARD = SECONDS_TO_ANSWER + 30
 
 
 class WriteHandle(Protocol):
