@@ -1,14 +1,20 @@
 """A policy as one safetensors file. docs/formats.md describes the format."""
 
+import math
 import os
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from gymnasium import spaces
+from torch import Tensor
 
 from rbtool.agents.policy import Policy
+from rbtool.agents.run_facts import expect_policy_metadata
 from rbtool.agents.tensor_file import NewerFileError, TensorFormat
-from rbtool.data.spaces import space_from_json, space_to_json
+from rbtool.data.expecting import MalformedError, expect, whole
+from rbtool.data.spaces import Space, leaf_spaces, space_from_json, space_to_json
 from rbtool.errors import InputError
 
 Which: TypeAlias = Literal["final", "best"]
@@ -35,21 +41,67 @@ def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -
     """
     file = _locate(Path(path).expanduser(), checkpoint)
     with POLICY.reading(file) as (header, tensors):
+        observations = space_from_json(header["observation_space"])
+        actions, architecture = space_from_json(header["action_space"]), header["architecture"]
+        expect(architecture, {"hidden_sizes": [whole(1)], "takes_mask": bool}, "architecture")
+        expect_backed(observations, actions, architecture["hidden_sizes"], tensors)
         policy = Policy(
-            space_from_json(header["observation_space"]),
-            space_from_json(header["action_space"]),
-            header["architecture"]["hidden_sizes"],
-            takes_mask=header["architecture"]["takes_mask"],
+            observations,
+            actions,
+            architecture["hidden_sizes"],
+            takes_mask=architecture["takes_mask"],
         )
-        if header["architecture"] != _architecture(policy):
+        if architecture != _architecture(policy):
             raise NewerFileError(
                 f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
             )
-        policy.load_state_dict(tensors)
-        policy.metadata = dict(header["metadata"])
+        load_weights(policy, tensors)
+        expect_policy_metadata(header["metadata"])
+        policy.metadata = header["metadata"]
+        _expect_stacked(policy)
     if checkpoint not in (None, held := policy.metadata.get("checkpoint", "final")):
         raise InputError(f"{file} holds a {held} policy. For the {checkpoint} one, name its run.")
     return policy
+
+
+def expect_backed(
+    observations: Space, actions: Space, hidden_sizes: Sequence[int], tensors: Mapping[str, Tensor]
+) -> None:
+    """Sizes that a header declares take memory, so the file's tensors must bear them out first."""
+    leaves = leaf_spaces(observations).values()
+    features = sum(_width(leaf) for leaf in leaves)
+    values = sum(tensor.numel() for tensor in tensors.values())
+    if (
+        features
+        + _width(actions)
+        + sum(a * b for a, b in pairwise(hidden_sizes))
+        + sum(hidden_sizes)
+        > values
+    ):
+        raise MalformedError("its spaces or layers are larger than its weights")
+
+
+def load_weights(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
+    """torch would take any dtype, and any values."""
+    for name, own in policy.state_dict().items():
+        saved = tensors.get(name)
+        if saved is not None and not (saved.dtype == own.dtype and saved.isfinite().all()):
+            raise MalformedError(f"{name} is not all finite {own.dtype} values")
+        if name == "encoder.scale" and saved is not None and not (saved > 0).all():
+            raise MalformedError(f"{name} is not all above 0")
+    policy.load_state_dict(tensors)
+
+
+def _width(leaf: Space) -> int:
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return sum(leaf.nvec.ravel().tolist())
+    return int(leaf.n) if isinstance(leaf, spaces.Discrete) else math.prod(leaf.shape or ())
+
+
+def _expect_stacked(policy: Policy) -> None:
+    stack, shapes = policy.frame_stack, policy.encoder.shapes.values()
+    if stack is not None and any(shape[:1] != (stack,) for shape in shapes):
+        raise MalformedError(f"its observations are no stacks of {stack}")
 
 
 def _locate(path: Path, checkpoint: Which | None) -> Path:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from rbtool.data.expecting import Each, expect, refuse, whole
 from rbtool.errors import InputError
 
 
@@ -62,6 +63,7 @@ def _state_of(value: Any) -> Any:
 
 def _restored(value: Any, saved: Any) -> Any:
     """In place wherever that is possible, since optimisers hold on to their tensors."""
+    expect(saved, _kind_of(value), "a part of its state")
     if hasattr(value, "load_state_dict"):
         value.load_state_dict(saved)
     elif isinstance(value, torch.Generator):
@@ -69,6 +71,8 @@ def _restored(value: Any, saved: Any) -> Any:
     elif isinstance(value, Tensor):
         if value.shape != saved.shape:
             raise InputError("its networks are of another size")
+        if value.is_floating_point() != saved.is_floating_point():
+            refuse("a part of its state", saved, str(value.dtype))
         value.detach().copy_(saved)
     elif isinstance(value, dict):
         value.update({name: _restored(value.get(name), member) for name, member in saved.items()})
@@ -80,7 +84,22 @@ def _restored(value: Any, saved: Any) -> Any:
     return value
 
 
+def _kind_of(value: Any) -> Any:
+    """The pattern of its saved state. Other attributes may change their types as an agent runs."""
+    if isinstance(value, Tensor | torch.Generator):
+        return Tensor
+    if isinstance(value, Stateful | torch.nn.Module):
+        return Each(object)
+    if isinstance(value, int | float):
+        return (whole(-(2**63), 2**63), bool, float, Tensor)
+    return (
+        {} if isinstance(value, dict) else [object] if isinstance(value, list | tuple) else object
+    )
+
+
 def _restore_generator(generator: torch.Generator, saved: Tensor) -> None:
+    if saved.dtype != torch.uint8 or saved.ndim != 1:
+        refuse("its random state", saved, "bytes")
     if saved.shape == generator.get_state().shape:
         generator.set_state(saved)
     else:  # Saved on another kind of device, whose stream cannot be continued here.

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from rbtool.data.expecting import DECODING_ERRORS, expect_shallow
 from rbtool.data.files import replace_file
 from rbtool.errors import InputError, one_line
 
@@ -49,13 +50,7 @@ class TensorFormat:
             raise
         except OSError as error:
             raise InputError(f"Cannot read {path}: {one_line(error)}.") from error
-        except (
-            safetensors.SafetensorError,
-            ValueError,
-            LookupError,
-            TypeError,
-            RuntimeError,
-        ) as error:
+        except (safetensors.SafetensorError, RuntimeError, *DECODING_ERRORS) as error:
             raise InputError(
                 f"{path} is damaged or is not an rbtool {self.noun} ({one_line(error)}). "
                 "Use another copy, or train again."
@@ -77,6 +72,7 @@ class TensorFormat:
             )
         if entries["sha256"] != _checksum(entries["rbtool"], tensors):
             raise ValueError("its checksum does not match")
+        expect_shallow(header)
         return header, tensors
 
 

@@ -23,9 +23,8 @@ from rbtool.buffers.loading import Load, construct, warn_of_missing_code
 from rbtool.buffers.prefetching import Draw, Rewind
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.sampling import Sampling
-from rbtool.buffers.saving import restore_saved, saved_parts
+from rbtool.buffers.saving import restore_saved, saved_options, saved_parts
 from rbtool.buffers.snapshots import all_or_nothing
-from rbtool.data import values
 from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.base import without_learning
@@ -218,7 +217,7 @@ class ReplayBufferEnsemble(Sampling):
             warn_of_missing_code(saves[position], given or {}, f" in members[{position}], a dict")
             buffers.append(ReplayBuffer._from_saved(saves[position], types, given or {}))
         warn_of_missing_code(saved, options)
-        recorded = values.from_json(saved.manifest.buffer["options"])
+        recorded = saved_options(saved)
         choice = merged_choice(saved_parts(saved)["ensemble"]["options"], options)
         ensemble = construct(cls, ReplayBufferEnsemble, *buffers, **recorded | choice | options)
         restore_saved(ensemble._parts(), saved)

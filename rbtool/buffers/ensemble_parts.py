@@ -148,7 +148,7 @@ class SamplerEnsemble(Members[Sampler]):
         return {"rng": rng_to_text(self.rng)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        rng_from_text(self.rng, state["rng"])
+        rng_from_text(self.rng, state.get("rng"))
 
     def _subset(self, picked: list[int]) -> Self:
         p = self.p and [self.p[position] for position in picked]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,15 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.saving import commit_parts, open_saved, require_replaceable, saved_parts
+from rbtool.buffers.saving import (
+    commit_parts,
+    open_saved,
+    require_replaceable,
+    saved_notes,
+    saved_parts,
+)
 from rbtool.buffers.snapshots import Parts
-from rbtool.data.disk.manifest import read_manifest
+from rbtool.data.disk.logs import FILE_NAME
+from rbtool.data.disk.manifest import MANIFEST_FILE, read_manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.files import sync_folder
+from rbtool.data.expecting import FINITE, blaming, expect, whole
+from rbtool.data.files import PARTIAL_SUFFIX, sync_folder
+from rbtool.data.folder_lock import LOCK_FILE
+from rbtool.data.links import require_inside
 from rbtool.errors import InputError
 
 _SUBFOLDER = re.compile(r"members-[0-9a-f]{16}")
+_CHOICE = {
+    "p": ([FINITE], None),
+    "num_buffer_sampled": (whole(1, 10**6), None),
+    "sample_from_all": bool,
+}
 
 
 def dump_ensemble(
@@ -49,14 +63,18 @@ def open_ensemble(
     """One commit of the ensemble, and its members."""
     while True:
         saved = open_saved(path, allow_pickle=False)
-        if "ensemble" not in saved_parts(saved):
+        if "ensemble" not in (parts := saved_parts(saved)):
             raise InputError(f"{saved.path} holds a single buffer. Open it with ReplayBuffer.load.")
-        root, members = Path(path).expanduser(), saved.manifest.buffer.get("members", {})
+        root, members = Path(path).expanduser(), saved_notes(saved).get("members", {})
+        with blaming(root):
+            expect(parts["ensemble"]["options"], _CHOICE, "ensemble")
         if not _SUBFOLDER.fullmatch(str(members.get("folder"))):
             raise InputError(f"{root} names no folder of members. Restore it from a copy.")
         try:
             folders = (root / members["folder"] / str(n) for n in range(members["count"]))
-            return saved, [open_saved(folder, allow_pickle) for folder in folders]
+            return saved, [
+                open_saved(require_inside(root, folder), allow_pickle) for folder in folders
+            ]
         except (InputError, FileNotFoundError):
             # A writer may have committed since, and deleted these members.
             if read_manifest(root).commit == saved.manifest.commit:
@@ -65,7 +83,26 @@ def open_ensemble(
 
 def _remove_uncommitted(folder: FolderWriter) -> None:
     last = folder.last_commit()
-    committed = last and last.buffer.get("members", {}).get("folder")
-    for path in folder.folder.iterdir():
+    members = last and last.buffer.get("members")
+    committed = members.get("folder") if isinstance(members, dict) else None
+    for path in _real_folders(folder.folder):
         if _SUBFOLDER.fullmatch(path.name) and path.name != committed:
-            shutil.rmtree(path, ignore_errors=True)
+            _delete_members(path)
+
+
+def _delete_members(subfolder: Path) -> None:
+    """Whatever else someone has put there stays, and so do the folders that hold it."""
+    own = (MANIFEST_FILE, MANIFEST_FILE + PARTIAL_SUFFIX, LOCK_FILE)
+    for member in _real_folders(subfolder):
+        for path in member.iterdir() if member.name.isdecimal() else ():
+            if path.name in own or FILE_NAME.fullmatch(path.name):
+                with suppress(OSError):
+                    path.unlink()
+        with suppress(OSError):
+            member.rmdir()
+    with suppress(OSError):
+        subfolder.rmdir()
+
+
+def _real_folders(parent: Path) -> list[Path]:
+    return [path for path in parent.iterdir() if path.is_dir() and not path.is_symlink()]

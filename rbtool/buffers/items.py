@@ -18,6 +18,7 @@ from rbtool.buffers.trees import (
     is_tensor_collection,
     object_array,
 )
+from rbtool.data.expecting import MalformedError, expect
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.errors import InputError
 
@@ -68,18 +69,22 @@ def items_from_columns(
     """The reverse of `Form.to_columns`, and of a contiguous storage's columns too."""
     arrays = {key: np.array(column[:]) for key, column in columns.items()}
     if tree is None:
+        if set(arrays) != {()}:
+            raise MalformedError("it lacks the items' structure")
         return [_unpack(cell, types) for cell in arrays[()]]
     # In a column of objects, a field that is no object itself has one array to a cell.
     kinds = {key: getattr(tree.find(key), "kind", "object") for key in arrays}
     ragged = {
         key for key, rows in arrays.items() if rows.dtype.hasobject and kinds[key] != "object"
     }
-    return [
-        tree.build(
-            {k: rows[row] if k in ragged else rows[row, ...] for k, rows in arrays.items()}, ()
-        )
+    items = (
+        {k: rows[row] if k in ragged else rows[row, ...] for k, rows in arrays.items()}
         for row in range(len(next(iter(arrays.values()))))
-    ]
+    )
+    if ragged:
+        return [_checked_item(tree, leaves) for leaves in items]
+    tree.expect_fields(arrays, batch_dims=1)
+    return [tree.build(leaves, ()) for leaves in items]
 
 
 def stack_items(items: list[Any], shape: tuple[int, ...]) -> Any:
@@ -139,4 +144,12 @@ def _pack(item: Any) -> dict[str, Any]:
 
 
 def _unpack(cell: Mapping[str, Any], types: Iterable[type]) -> Any:
-    return Tree.from_json(cell["tree"], types).build(cell["leaves"], ())
+    expect(cell, {"tree": dict, "leaves": dict}, "an item")
+    return _checked_item(Tree.from_json(cell["tree"], types), cell["leaves"])
+
+
+def _checked_item(tree: Tree, leaves: Mapping[Key, Any]) -> Any:
+    """For leaves that come from cells, which could hold anything."""
+    expect(list(leaves.values()), [np.ndarray], "an item's fields")
+    tree.expect_fields(leaves, batch_dims=0)
+    return tree.build(leaves, ())

@@ -8,11 +8,10 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from rbtool.buffers.registry import rebuild
-from rbtool.buffers.saving import saved_parts
+from rbtool.buffers.saving import saved_notes, saved_options, saved_parts
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.compressed import CompressedStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
-from rbtool.data import values
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.frames.framing import Framing
 from rbtool.errors import InputError
@@ -51,7 +50,7 @@ class Load:
 
 def buffer_options(saved: SavedBuffer, given: Mapping[str, Any]) -> dict[str, Any]:
     """The constructor's arguments: those given, and else those saved."""
-    recorded = values.from_json(saved.manifest.buffer.get("options", {}))
+    recorded = saved_options(saved)
     if "n_step" in given:
         recorded["gamma"] = given["n_step"] and recorded.get("gamma")
     options, parts = recorded | dict(given), saved_parts(saved)
@@ -98,7 +97,7 @@ def construct(cls: Any, base: Any, *members: Any, **options: Any) -> Any:
 
 
 def warn_of_missing_code(saved: SavedBuffer, given: Mapping[str, Any], where: str = "") -> None:
-    for option, names in saved.manifest.buffer.get("code", {}).items():
+    for option, names in saved_notes(saved).get("code", {}).items():
         if option not in given:
             warnings.warn(
                 f"{saved.path} was saved with a {option} ({', '.join(names)}), which is code and "

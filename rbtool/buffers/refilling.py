@@ -88,6 +88,7 @@ def _as_storage_holds(
     tree = Tree.from_json(saved["tree"], types) if saved.get("tree") else None
     if regular:
         tree = tree or Tree.of_steps({key: rows.dtype for key, rows in columns.items()})
+        tree.expect_fields(columns, batch_dims=1)
         if not storage.holds_items:
             return tree, columns
     snapshot.verify()

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from rbtool.buffers.saved_patterns import expect_notes, expect_options, expect_rows_state
 from rbtool.buffers.snapshots import Parts, Snapshot, describe_parts, locked, restore
 from rbtool.data import values
 from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.expecting import MalformedError, blaming, decoding
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError
@@ -103,11 +105,32 @@ def open_saved(path: str | os.PathLike[str], allow_pickle: bool) -> SavedBuffer:
 
 def saved_parts(saved: SavedBuffer) -> dict[str, dict[str, Any]]:
     """Each part's type, options and state, with its arrays mapped."""
-    parts: dict[str, dict[str, Any]] = values.from_json(saved.manifest.buffer.get("parts", {}))
-    for name, array in saved.arrays.items():
-        role, _, entry = name.partition(".")
-        parts[role]["state"][entry] = array
+    parts: dict[str, dict[str, Any]] = saved_notes(saved).get("parts", {})
+    with blaming(saved.path):
+        for name, array in saved.arrays.items():
+            role, _, entry = name.partition(".")
+            if role not in parts:
+                raise MalformedError(f"the array {name!r} belongs to no part")
+            parts[role]["state"][entry] = array
+        expect_rows_state(parts, len(saved))
     return parts
+
+
+def saved_options(saved: SavedBuffer) -> dict[str, Any]:
+    """The arguments that a save may give its buffer's constructor."""
+    options: dict[str, Any] = saved_notes(saved).get("options", {})
+    with blaming(saved.path):
+        expect_options(options, saved.path)
+    return options
+
+
+def saved_notes(saved: SavedBuffer) -> dict[str, Any]:
+    """A checked copy of all that the manifest says about the buffer."""
+    with blaming(saved.path):
+        with decoding("the buffer's state"):
+            notes: dict[str, Any] = values.from_json(saved.manifest.buffer)
+        expect_notes(notes)
+    return notes
 
 
 def require_role(saved: SavedBuffer, role: str) -> None:
@@ -123,7 +146,7 @@ def restore_saved(parts: Parts, saved: SavedBuffer, types: Iterable[type] = ()) 
     require_role(saved, next(iter(parts)))
     snapshot = Snapshot(saved_parts(saved), saved.columns, saved.verify)
     saved.verify(rows=False)
-    with locked(parts):
+    with locked(parts), blaming(saved.path):
         restore(parts, snapshot, types)
         if (storage := parts.get("storage")) is not None:
             ring = storage.ring

@@ -1,7 +1,7 @@
 """Taking nested data apart into arrays by key, and putting it back together as it was."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,10 +13,17 @@ from torch import Tensor
 
 from rbtool.buffers.leaves import Leaf, to_host, to_leaf, to_tensor
 from rbtool.data import values
-from rbtool.data.steps import Array, Key
+from rbtool.data.expecting import SHAPE, IfPresent, MalformedError, decoding, expect, one_of, refuse
+from rbtool.data.steps import Array, Key, dotted
 
 NUMBERS = (bool, int, float, complex)
 CPU = torch.device("cpu")
+_LEAVES = ("tensor", "array", "object", "number", "array_number")
+_ENTRY = {
+    "kind": one_of("tensordict", "dict", "list", "tuple", *_LEAVES),
+    "shape": IfPresent(SHAPE),
+    "class": IfPresent(str),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +96,27 @@ class Tree:
         inner = (child for _, child in self.children if key[: len(child.key)] == child.key)
         return next((child.find(key) for child in inner), None)
 
+    def leaves(self, shape: tuple[int, ...] = ()) -> Iterator[tuple["Tree", tuple[int, ...]]]:
+        """Each with the dimensions that its TensorDicts make it start with."""
+        if self.kind in _LEAVES:
+            yield self, shape
+        for _, child in self.children:
+            yield from child.leaves(max(shape, self.shape, key=len))
+
+    def expect_fields(self, fields: Mapping[Key, Any], batch_dims: int) -> None:
+        """Raise `MalformedError` unless `build` can take these saved arrays, and uses them all."""
+        leaves = list(self.leaves())
+        if {leaf.key for leaf, _ in leaves} != set(fields):
+            raise MalformedError("the items' structure names other fields than were saved")
+        for leaf, start in leaves:
+            field = fields[leaf.key]
+            shape = field.shape[batch_dims:]
+            fits = shape[: len(start)] == start and not (leaf.kind.endswith("number") and shape)
+            if leaf.kind in ("tensor", "number"):
+                fits &= field.dtype.char in "?bBhHiIlLqQefdFD" or field.dtype == values.BFLOAT16
+            if not fits:
+                refuse(f"'{dotted(leaf.key) or 'item'}'", field, f"what a {leaf.kind} field holds")
+
     def classes(self) -> list[type]:
         own = [] if self.cls is None else [self.cls]
         return own + [cls for _, child in self.children for cls in child.classes()]
@@ -105,8 +133,18 @@ class Tree:
     @classmethod
     def from_json(cls, entry: Mapping[str, Any], types: Iterable[type] = (), key: Key = ()) -> Self:
         """Classes are looked up by name among `types`, never imported."""
-        named = ((values.from_json(name), child) for name, child in entry.get("children", ()))
-        children = [(name, cls.from_json(child, types, (*key, str(name)))) for name, child in named]
+        expect(entry, _ENTRY, "the items' structure")
+        with decoding("the items' structure"):
+            named = {values.from_json(name): child for name, child in entry.get("children", ())}
+        if entry["kind"] == "tensordict":
+            expect(list(named), [str], "a TensorDict's keys")
+        if len(set(map(str, named))) < len(entry.get("children", ())) or (
+            named and entry["kind"] in _LEAVES
+        ):
+            raise MalformedError(f"'{dotted(key) or 'item'}' has members that it cannot have")
+        children = [
+            (name, cls.from_json(child, types, (*key, str(name)))) for name, child in named.items()
+        ]
         known = {known.__qualname__: known for known in types}.get(entry.get("class", ""))
         if "class" in entry and known is None:
             warnings.warn(

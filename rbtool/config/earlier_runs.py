@@ -9,8 +9,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rbtool.config.defaults import built_in_options, read_yaml
 from rbtool.config.overrides import key_of, spelled, values_given
+from rbtool.data.expecting import DECODING_ERRORS
 from rbtool.data.files import CONFIG_FILE
 from rbtool.errors import InputError, one_line
+from rbtool.formats.schema.yaml_files import require_bounded
 
 # Changing any other key would be ignored, or would make it another run.
 _RESUMABLE = (
@@ -27,11 +29,12 @@ _SETTLED = (
 def saved_config(run: Path) -> dict[str, Any]:
     """Read as plain values. Nothing in it is imported or interpolated."""
     try:
+        require_bounded((run / CONFIG_FILE).read_bytes())
         return read_yaml(run / CONFIG_FILE)
     except (FileNotFoundError, NotADirectoryError):
         fix = f"one job of the sweep, such as {run / '0'}" if (run / "0").is_dir() else "its folder"
         raise InputError(f"{run} is not a run: it has no {CONFIG_FILE}. Name {fix}.") from None
-    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+    except (OSError, yaml.YAMLError, OmegaConfBaseException, *DECODING_ERRORS) as error:
         raise InputError(f"Cannot read {run / CONFIG_FILE}: {one_line(error)}") from error
 
 

@@ -72,7 +72,13 @@ def inherited(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
 
 def _training_config(run: Path) -> dict[str, Any]:
     config = saved_config(run)
-    if not all(isinstance(config.get(name), Mapping) for name in (*_DEFAULT_OPTIONS, *_KEYS)):
+    has_sections = all(
+        isinstance(config.get(name), Mapping) for name in (*_DEFAULT_OPTIONS, *_KEYS)
+    )
+    if not (
+        has_sections
+        and all(isinstance(config[name].get("_target_"), str) for name in _DEFAULT_OPTIONS)
+    ):
         raise InputError(f"init_from must name a training run, and {run} is none.")
     return config
 
@@ -128,7 +134,9 @@ def _vetted(value: Any) -> bool:
     if isinstance(value, Mapping):
         target = str(value.get("_target_", "rbtool.transforms.Compose"))
         return bool(re.fullmatch(r"rbtool\.transforms\.\w+", target)) and _vetted([*value.values()])
-    return all(map(_vetted, value)) if isinstance(value, list) else True
+    if isinstance(value, list):
+        return all(map(_vetted, value))
+    return "${" not in str(value)  # Hydra could resolve it to a node with a target of its own.
 
 
 def _untrusted(run: Path, what: object, key: str) -> InputError:

@@ -9,6 +9,8 @@ MOST_DEPTH = 16
 MOST_FIELDS = 10_000
 MOST_ROW_BYTES = 256 << 20
 MOST_ROWS = 10**10
+MOST_SPACE_VALUES = 25_000_000
+"""A 4K colour image."""
 
 
 def require_depth(source: object, depth: int) -> None:

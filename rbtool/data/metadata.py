@@ -5,9 +5,30 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from rbtool.data import values
+from rbtool.data.expecting import FINITE, Each, IfPresent, Rule, decoding, expect, expect_shallow
 from rbtool.data.spaces import Space, space_from_json, space_to_json
 
 NAMES = ("observation_names", "action_names", "action_labels")
+REFERENCE_SCORES = Rule(
+    "two different finite numbers",
+    lambda pair: (
+        type(pair) in (list, tuple)
+        and len(pair) == 2
+        and all(map(FINITE.holds, pair))
+        and pair[0] != pair[1]
+    ),
+)
+_RECIPE = {
+    "id": str,
+    "kwargs": Each(object),
+    "wrappers": IfPresent([Each(object)]),
+    "vector": IfPresent((str, None)),
+}
+_METADATA = {
+    **dict.fromkeys(("observation_space", "action_space", "env"), (dict, None)),
+    **dict.fromkeys(NAMES, ([str], None)),
+    "reference_scores": (REFERENCE_SCORES, None),
+}
 
 
 @dataclass(frozen=True)
@@ -26,9 +47,11 @@ class EnvRecipe:
 
     @classmethod
     def from_json(cls, entry: Any) -> Self:
-        recipe = values.from_json(entry)
+        with decoding("env"):
+            recipe = values.from_json(entry)
+        expect(recipe, _RECIPE, "env")
         wrappers = [dict(wrapper) for wrapper in recipe.get("wrappers", ())]
-        return cls(str(recipe["id"]), dict(recipe["kwargs"]), wrappers, recipe.get("vector"))
+        return cls(recipe["id"], recipe["kwargs"], wrappers, recipe.get("vector"))
 
     def __str__(self) -> str:
         details = [f"{name}={value}" for name, value in self.kwargs.items()]
@@ -82,11 +105,21 @@ class Metadata:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
+        """Raises `MalformedError`."""
+        expect_shallow(entry)
+        expect(entry, _METADATA, "metadata")
+        with decoding("metadata"):
+            observations, actions = (
+                None if entry[name] is None else space_from_json(entry[name])
+                for name in ("observation_space", "action_space")
+            )
+            provenance = values.from_json(entry["provenance"])
+        expect(provenance, [dict], "metadata.provenance")
         return cls(
-            entry["observation_space"] and space_from_json(entry["observation_space"]),
-            entry["action_space"] and space_from_json(entry["action_space"]),
-            entry["env"] and EnvRecipe.from_json(entry["env"]),
-            list(values.from_json(entry["provenance"])),
+            observations,
+            actions,
+            None if entry["env"] is None else EnvRecipe.from_json(entry["env"]),
+            list(provenance),
             **{name: _listed(str, entry[name]) for name in NAMES},
             reference_scores=_listed(float, entry["reference_scores"]),
         )

@@ -1,15 +1,29 @@
 """Gymnasium spaces: as fields of a step, and as strict JSON."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
+from rbtool.data.expecting import COUNT, SHAPE, MalformedError, decoding, expect, one_of, whole
+from rbtool.data.limits import MOST_SPACE_VALUES
 from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, fields_under
 from rbtool.errors import InputError
 
 Space: TypeAlias = spaces.Space[Any]
+
+_ENTRIES: dict[str, Any] = {
+    "Box": {"dtype": str, "shape": SHAPE},
+    "Discrete": {"dtype": str, "n": whole(1, 2**63 - 1), "start": whole(-(2**62))},
+    "MultiDiscrete": {"dtype": str},
+    "MultiBinary": {"n": (whole(1), SHAPE)},
+    "Text": {"charset": str, "min_length": COUNT, "max_length": whole(0, 2**63)},
+    "Sequence": {"stack": bool},
+    "Dict": {"subspaces": list},
+    "Tuple": {"subspaces": list},
+}
 
 
 def subspaces(space: Space) -> dict[str, Space] | None:
@@ -144,6 +158,31 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def space_from_json(entry: Mapping[str, Any]) -> Space:
+    """Raises `MalformedError`. Bounds take memory that the file does not, so sizes come first."""
+    with decoding("a space"):
+        if _declared_values(entry) > MOST_SPACE_VALUES:
+            raise MalformedError(f"a space has more than {MOST_SPACE_VALUES:,} values")
+        return _decoded(entry)
+
+
+def _declared_values(entry: Any) -> int:
+    expect(entry, {"type": one_of(*_ENTRIES)}, "space")
+    expect(entry, _ENTRIES[entry["type"]], entry["type"])
+    match entry["type"]:
+        case "Box":
+            return math.prod(filter(None, entry["shape"]))
+        case "MultiBinary":
+            return math.prod(entry["n"]) if isinstance(entry["n"], list) else entry["n"]
+        case "Sequence":
+            return _declared_values(entry["feature_space"])
+        case "Dict":
+            return sum(_declared_values(member) for _, member in entry["subspaces"])
+        case "Tuple":
+            return sum(map(_declared_values, entry["subspaces"]))
+    return 1
+
+
+def _decoded(entry: Mapping[str, Any]) -> Space:
     match entry["type"]:
         case "Box":
             shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
@@ -162,14 +201,13 @@ def space_from_json(entry: Mapping[str, Any]) -> Space:
                 entry["max_length"], min_length=entry["min_length"], charset=entry["charset"]
             )
         case "Sequence":
-            return spaces.Sequence(space_from_json(entry["feature_space"]), stack=entry["stack"])
+            return spaces.Sequence(_decoded(entry["feature_space"]), stack=entry["stack"])
         case "Dict":
             # A list of pairs keeps the order; Gymnasium would sort a dict.
             members = entry["subspaces"]
-            return spaces.Dict([(name, space_from_json(member)) for name, member in members])
-        case "Tuple":
-            return spaces.Tuple([space_from_json(member) for member in entry["subspaces"]])
-    raise InputError(f"Unknown space type {entry['type']!r}.")
+            expect([name for name, _ in members], [str], "the names in a Dict")
+            return spaces.Dict([(name, _decoded(member)) for name, member in members])
+    return spaces.Tuple([_decoded(member) for member in entry["subspaces"]])
 
 
 def _bound_to_json(bound: Array) -> Any:

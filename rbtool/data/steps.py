@@ -1,6 +1,7 @@
 """The step layout that collectors, buffers, readers and agents share."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -72,6 +73,13 @@ def to_key(name: str, given: object) -> Key:
 def to_dotted_key(name: str, given: object) -> Key:
     """As `to_key`, but dots in a string nest. A name that holds a dot goes in a list."""
     return to_key(name, given.split(".") if isinstance(given, str) else given)
+
+
+def require_distinct(keys: Sequence[Key]) -> None:
+    """Raises ValueError unless the keys can be the leaves of one tree."""
+    for key, later in pairwise(sorted(keys)):
+        if is_under(later, key):
+            raise ValueError(f"the fields '{dotted(key)}' and '{dotted(later)}' overlap")
 
 
 def count_rows(steps: Steps) -> int:

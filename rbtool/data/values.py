@@ -1,10 +1,13 @@
 """Plain Python and NumPy values as strict JSON, with their types kept."""
 
 import base64
+import json
 import math
 from typing import Any
 
 import numpy as np
+
+from rbtool.data.expecting import MOST_NESTING, MalformedError, expect_shallow
 
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 """NumPy has no bfloat16, so its bits travel under this dtype."""
@@ -22,7 +25,7 @@ def named_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         return BFLOAT16
     dtype = np.dtype(name)
-    if dtype.kind not in "biufcmMO":
+    if dtype.kind not in "biufcmMO" or not dtype.isnative:
         raise ValueError(f"unsupported dtype {name!r}")
     return dtype
 
@@ -68,6 +71,27 @@ def from_json(entry: Any) -> Any:
         case dict():
             return {name: from_json(element) for name, element in entry.items()}
     return entry
+
+
+def to_text(value: Any) -> str:
+    """Raises `NotPlainError` for whatever `from_text` would refuse."""
+    try:
+        text = json.dumps(entry := to_json(value))
+        _expect_shallow(text, entry)
+    except (RecursionError, MalformedError):
+        raise NotPlainError(f"a value that is nested more than {MOST_NESTING} deep") from None
+    return text
+
+
+def from_text(text: str) -> Any:
+    entry = json.loads(text)
+    _expect_shallow(text, entry)
+    return from_json(entry)
+
+
+def _expect_shallow(text: str, entry: Any) -> None:
+    if text.count("[") + text.count("{") > MOST_NESTING:  # Quicker than walking it.
+        expect_shallow(entry)
 
 
 def _array_to_json(array: np.ndarray[Any, Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.expecting import blaming
 from rbtool.data.steps import count_rows
 from rbtool.jobs.sources import open_source
 
@@ -33,7 +34,8 @@ def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False)
         storage = saved_parts(saved).get("storage", {"state": {}})
         irregular = not storage["state"].get("regular", True)
         buffer = ReplayBuffer(storage=ListStorage() if irregular else storage_like(saved))
-        restore(buffer.parts, Snapshot({"storage": storage}, saved.columns, saved.verify))
+        with blaming(saved.path):
+            restore(buffer.parts, Snapshot({"storage": storage}, saved.columns, saved.verify))
         buffer.metadata = saved.metadata
         return buffer
     buffer = ReplayBuffer(storage=LazyTensorStorage())

@@ -12,6 +12,7 @@ from rbtool.buffers.prefetching import Draw
 from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.sampling import Sampling
+from rbtool.data.expecting import expect
 from rbtool.data.steps import (
     ACTION,
     HAS_NEXT_ACTION,
@@ -39,6 +40,7 @@ class _Resumable(Sampling):
     def load_sampling_state(self, state: dict[str, Any]) -> None:
         with self._paused():
             for role, part in self._sampling_parts().items():
+                expect(state, {role: object}, "the sampling state")
                 part.load_state_dict(state[role])
 
     def _sampling_parts(self) -> dict[str, Any]:

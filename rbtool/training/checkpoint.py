@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
+from rbtool.agents.policy_file import expect_backed, load_weights
 from rbtool.agents.protocol import Agent
+from rbtool.agents.run_facts import expect_checkpoint_facts
 from rbtool.agents.tensor_file import TensorFormat
 from rbtool.data import values
+from rbtool.data.expecting import COUNT, FINITE, Each, MalformedError, Rule, expect, whole
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, one_line
 from rbtool.training.health import DivergenceError
@@ -18,6 +22,33 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 CHECKPOINT = TensorFormat("checkpoint", version=1)
 _RUINED = 1e10  # No learning rate brings a network back from weights of this size.
 _TENSOR = "$tensor"
+_SUM = Rule(
+    "a sum and a count",
+    lambda pair: (
+        type(pair) is tuple and len(pair) == 2 and FINITE.holds(pair[0]) and whole(1).holds(pair[1])
+    ),
+)
+_STATE = {
+    "agent": dict,
+    "policy": Each(Tensor),
+    "loop": {
+        "step": COUNT,
+        "logged_at": whole(-1),
+        "evaluated_at": whole(-1),
+        "latest": Each(float),
+        "sums": Each(_SUM),
+        "torch": Tensor,
+    },
+    "samplers": [Each(Each(object))],
+    "collector": (
+        {
+            **dict.fromkeys(("frames", "episodes", "next_episode_id"), COUNT),
+            "seed": whole(0, 2**64),
+            "policy": Rule("empty", lambda weights: type(weights) is dict and not weights),
+        },
+        None,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -37,10 +68,8 @@ class Checkpoint:
             raise InputError(
                 f"A state_dict holds {error}. Keep it to tensors, arrays and plain values."
             ) from error
-        for name, tensor in tensors.items():
-            is_ruined = name.endswith("weights") and not (tensor.abs() < _RUINED).all()
-            if name.startswith("agent") and (is_ruined or tensor.isnan().any()):
-                raise DivergenceError("a weight is huge or NaN")
+        if _is_ruined(tensors):
+            raise DivergenceError("a weight is huge or NaN")
         header = {"problem": self.problem.to_json(), "facts": self.facts, "state": state}
         CHECKPOINT.write(self.path, header, tensors)
 
@@ -54,7 +83,16 @@ class Checkpoint:
             )
         with CHECKPOINT.reading(path) as (header, tensors):
             state = _with_tensors(values.from_json(header["state"]), tensors)
-            return cls(path, Metadata.from_json(header["problem"]), header["facts"], state)
+            problem = Metadata.from_json(header["problem"])
+            expect_checkpoint_facts(header["facts"])
+            expect(state, _STATE, "state")
+            if problem.observation_space is None or problem.action_space is None:
+                raise MalformedError("it lacks a space")
+            expect_backed(problem.observation_space, problem.action_space, (), state["policy"])
+            torch.Generator().set_state(state["loop"]["torch"])
+            if _is_ruined(tensors):
+                raise MalformedError("a weight is huge or NaN")
+        return cls(path, problem, header["facts"], state)
 
     def restore(self, agent: Agent, *, keep_random: bool) -> None:
         """With `keep_random`, the agent goes on with the stream of its own seed."""
@@ -67,7 +105,7 @@ class Checkpoint:
             state["random"] = own["random"]
         try:
             agent.load_state_dict(state)  # type: ignore[attr-defined]
-            agent.policy.load_state_dict(self.state["policy"])
+            load_weights(agent.policy, self.state["policy"])
         except (ValueError, LookupError, RuntimeError) as error:
             cause = one_line(error) if isinstance(error, InputError) else "its networks differ"
             raise InputError(
@@ -78,6 +116,14 @@ class Checkpoint:
 
 def is_resumable(agent: Agent) -> bool:
     return hasattr(agent, "state_dict") and hasattr(agent, "load_state_dict")
+
+
+def _is_ruined(tensors: Mapping[str, Tensor]) -> bool:
+    return any(
+        not (tensor.abs() < _RUINED).all() if name.endswith("weights") else tensor.isnan().any()
+        for name, tensor in tensors.items()
+        if name.startswith("agent")
+    )
 
 
 def _without_tensors(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy, save_policy
 from rbtool.data.disk.manifest import MANIFEST_FILE
+from rbtool.data.expecting import MalformedError, blaming
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, JobError, one_line
 from rbtool.interrupts import uninterrupted
@@ -45,8 +46,11 @@ class Keeper:
         if checkpoint is not None:
             trainer.load_state_dict(state["loop"])
             self._saved_step = trainer.step
-            for buffer, own in zip(self.datasets, state["samplers"], strict=True):
-                buffer.load_sampling_state(own)
+            with blaming(checkpoint.path):
+                if len(state["samplers"]) != len(self.datasets):
+                    raise MalformedError("it has no sampler for each dataset")
+                for buffer, own in zip(self.datasets, state["samplers"], strict=True):
+                    buffer.load_sampling_state(own)
         if (experience := trainer.experience) is not None:
             if (working / REPLAY_FOLDER / MANIFEST_FILE).exists() or trainer.step:
                 ours = experience.buffer.metadata.provenance

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from rbtool.data.files import replace_file
-from rbtool.errors import missing_extra
+from rbtool.data.links import require_inside
+from rbtool.errors import InputError, missing_extra
 
 METRICS_FILE = "metrics.csv"
 TENSORBOARD_FOLDER = "tensorboard"
@@ -52,8 +53,16 @@ class CsvLogger:
 
 def read_metrics(path: Path) -> list[dict[str, str]]:
     """The rows of a `CsvLogger`, without one that a kill has cut short."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
+    content = require_inside(path.parent, path).read_bytes() if path.is_file() else b""
+    try:
+        rows = list(csv.DictReader(io.StringIO(content[: content.rfind(b"\n") + 1].decode(), None)))
+        for row in rows:
+            int(row["step"]), [float(cell) for cell in row.values() if cell != ""]
+    except (ValueError, KeyError, TypeError, csv.Error) as error:
+        raise InputError(
+            f"{path} is damaged: it is no table of numbers by step. Correct it, or delete it."
+        ) from error
+    return rows
 
 
 def _cell(value: float) -> str:

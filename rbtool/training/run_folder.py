@@ -10,6 +10,7 @@ from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.data.disk.logs import FILE_NAME
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, PARTIAL_SUFFIX, replace_file
+from rbtool.data.links import require_inside
 from rbtool.errors import InputError
 from rbtool.training.checkpoint import CHECKPOINT_FILE
 from rbtool.training.curves import CURVES_FILE
@@ -29,7 +30,7 @@ def holds_run(folder: Path) -> bool:
     try:
         record = json.loads((folder / RUN_FILE).read_bytes())
         is_run, is_newer = record["format"] == FORMAT, record["version"] > VERSION
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return False
     if is_run and is_newer:
         raise InputError(
@@ -59,8 +60,17 @@ class RunFolder:
     def __init__(self, out: Path, facts: dict[str, Any], resumed: Path | None) -> None:
         self.out, self.facts, self._resuming = out, facts, resumed is not None
         self.working = resumed or (out if is_unstarted(out) else out / REPLACEMENT_FOLDER)
+        self._require_own_folders()
         self.discard()
         self.working.mkdir(exist_ok=True)
+
+    def _require_own_folders(self) -> None:
+        """Through a link, this run would replace or delete what another wrote."""
+        for folder in (self.out, self.working):
+            for name in (REPLACEMENT_FOLDER, REPLAY_FOLDER, TENSORBOARD_FOLDER):
+                require_inside(folder, folder / name)
+            for path in (folder / name for name in _FILES if (folder / name).is_dir()):
+                raise InputError(f"{path} is a folder, where a run keeps a file. Move it away.")
 
     def record(self, status: Status, updates: int) -> None:
         record = {"format": FORMAT, "version": VERSION, "status": status, "updates": updates}

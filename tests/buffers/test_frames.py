@@ -333,7 +333,8 @@ def test_frames_come_from_and_go_to_a_gpu(storage, tmp_path):
         theirs.extend(play(40, start))
     ours.dumps(tmp_path)
     ours.loads(tmp_path)
-    assert (sample := ours.sample())["observation"].is_cuda
+    sample = ours.sample()
+    assert sample["observation"].is_cuda
     assert_same(sample.cpu(), theirs.sample())
 
 

@@ -239,7 +239,7 @@ def test_damaged_missing_and_linked_files(tmp_path):
     with pytest.raises(InputError, match=r"main_data\.hdf5 is missing"):
         open_minari(data)
     (data / "main_data.hdf5").symlink_to(tmp_path / "outside")
-    with pytest.raises(InputError, match="outside the dataset"):
+    with pytest.raises(InputError, match="a link that leads outside"):
         open_minari(data)
     (data / "metadata.json").write_text("{")
     with pytest.raises(InputError, match="not Minari's JSON"):

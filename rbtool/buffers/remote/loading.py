@@ -85,7 +85,9 @@ class Dealing:
             )
         layout = layout_of(self._snapshot.columns)
         if saved := self._storage.get("tree"):
-            return Form(Tree.from_json(saved, list(types)), layout)
+            tree = Tree.from_json(saved, list(types))
+            tree.expect_fields(self._snapshot.columns, batch_dims=1)
+            return Form(tree, layout)
         return Form(Tree.of_steps({key: dtype for key, (dtype, _) in layout.items()}), layout)
 
     def _deal(self, name: str) -> Loaded:

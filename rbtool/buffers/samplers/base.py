@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rbtool.buffers.leaves import to_host
 from rbtool.buffers.part import Listener
 from rbtool.buffers.storages.base import Storage
+from rbtool.data.expecting import decoding, refuse
+from rbtool.data.steps import Array
 from rbtool.errors import InputError, require_count
 
 
@@ -84,5 +87,14 @@ def rng_to_text(rng: np.random.Generator) -> str:
     return json.dumps(rng.bit_generator.state)
 
 
-def rng_from_text(rng: np.random.Generator, text: str) -> None:
-    rng.bit_generator.state = json.loads(text)
+def rng_from_text(rng: np.random.Generator, text: Any) -> None:
+    with decoding("the sampler's random state"):
+        rng.bit_generator.state = json.loads(text)
+
+
+def flat_numbers(value: Any, kinds: str, name: str) -> Array:
+    """An array in a sampler's saved state, whose dtype must be of one of these NumPy kinds."""
+    array = to_host(value) if isinstance(value, Tensor | np.ndarray) else None
+    if array is None or array.ndim != 1 or array.dtype.kind not in kinds:
+        refuse(f"the sampler's {name}", value, "a flat array of its numbers")
+    return array

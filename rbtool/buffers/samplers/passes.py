@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.samplers.base import Sampler, flat_numbers
 from rbtool.buffers.storages.base import Storage
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
@@ -75,8 +74,9 @@ class PassSampler(Sampler):
         return super().state_dict() | {self.entry: torch.tensor(self.pending)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pending = flat_numbers(state.get(self.entry, np.zeros(0, np.int64)), "iu", self.entry)
         super().load_state_dict(state)
-        self.pending = to_host(state.get(self.entry, ())).astype(np.int64)
+        self.pending = pending.astype(np.int64)
 
 
 class SamplerWithoutReplacement(PassSampler):

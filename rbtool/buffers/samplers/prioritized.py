@@ -10,9 +10,10 @@ from torch import Tensor
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.reductions import Reduction, reduce_rows, require_reduction
 from rbtool.buffers.rows import Rows
-from rbtool.buffers.samplers.base import Mass, Sampler
+from rbtool.buffers.samplers.base import Mass, Sampler, flat_numbers
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.indexing import as_slots
+from rbtool.data.expecting import COUNT, FINITE, IfPresent, MalformedError, expect
 from rbtool.data.growth import capacity_for, grown
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError, require_count, require_number
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
     from rbtool.buffers.sum_tree import SumTree
 
 _HIGHEST_WEIGHT = 1e290  # Any number of these still has a finite sum.
+_STATE = {
+    "samples": IfPresent(COUNT),
+    **dict.fromkeys(("highest", "alpha", "beta"), IfPresent(FINITE)),
+}
 
 
 class PrioritizedSampler(Sampler):
@@ -229,8 +234,17 @@ class PrioritizedSampler(Sampler):
         return super().state_dict() | state | {"highest": self._highest, "samples": self._samples}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        expect(state, _STATE, "sampler")
         if "rows.priority" in state:
-            priorities = to_host(state["rows.priority"]).astype(np.float64)
+            priorities = flat_numbers(state["rows.priority"], "iuf", "priorities").astype(
+                np.float64
+            )
+            limit = self._limit()
+            if not (
+                0 <= state.get("highest", -1) <= limit
+                and ((priorities >= 0) & (priorities <= limit)).all()
+            ):
+                raise MalformedError("a priority is missing, negative or not finite")
             if self.storage is not None:
                 self._require_count(len(priorities), self.storage)
             self._priorities, self._tree = priorities, None

@@ -14,6 +14,7 @@ from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.samplers.slicing import SliceOptions, Slicing
 from rbtool.buffers.storages.base import Storage
+from rbtool.data.expecting import COUNT, IfPresent, expect
 from rbtool.data.growth import capacity_for
 from rbtool.data.steps import Array
 
@@ -131,6 +132,7 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
         return super().state_dict() | {"pass_began": self._pass_began}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        expect(state, {"pass_began": IfPresent(COUNT)}, "sampler")
         super().load_state_dict(state)
         self._pass_began = state.get("pass_began", 0)
 

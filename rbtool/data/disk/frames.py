@@ -1,15 +1,17 @@
 """The files of frames that a saved buffer's columns of numbers refer to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from rbtool.data.disk.logs import Log, LogAppender, MappedLog
+from rbtool.data.expecting import expect, whole
 from rbtool.data.frames.numbering import MOST_REMEMBERED, Numbering
-from rbtool.data.frames.reading import ArrayFrames, Frames, PackedFrames
+from rbtool.data.frames.reading import ArrayFrames, Frames, PackedFrames, reading_saved_frames
+from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.steps import Array
 from rbtool.data.values import named_dtype
 
@@ -36,11 +38,15 @@ class FrameLog:
         data = Log.from_json(entry["data"])
         if not is_compressed:
             return cls(data.dtype, data.shape, data)
-        frame = Log.from_json(asdict(data) | {name: entry[name] for name in ("dtype", "shape")})
+        form = {name: entry[name] for name in ("dtype", "shape")}
+        frame = Log.from_json({"file": data.file, "rows": 1, "crc32": [], **form})
+        if not 0 < frame.row_bytes <= MOST_ROW_BYTES:
+            raise ValueError(f"the frames in {data.file} have {frame.row_bytes:,} bytes each")
+        expect(entry["level"], whole(1, 22), "the level of zstd")
         ends = Log.from_json(entry["ends"])
         if (data.dtype, data.shape, ends.dtype, ends.shape) != ("uint8", (), "int64", ()):
             raise ValueError(f"the entry for {data.file} is invalid")
-        return cls(frame.dtype, frame.shape, data, ends, int(entry["level"]))
+        return cls(frame.dtype, frame.shape, data, ends, entry["level"])
 
     @property
     def logs(self) -> list[Log]:
@@ -70,11 +76,12 @@ class FrameAppender:
         frames = self._log.open(mapped)
         latest = [mapped[log.file].array[-MOST_REMEMBERED:] for log in columns]
         waiting = np.setdiff1d(latest[-1], latest[0])
-        if isinstance(frames, PackedFrames):
-            self._numbering = Numbering(self._log.level, frames.codec)
-            cells = frames.cells(waiting)
-        else:
-            cells = [mapped[self._log.data.file].array[number] for number in waiting]
+        with reading_saved_frames():
+            if isinstance(frames, PackedFrames):
+                self._numbering = Numbering(self._log.level, frames.codec)
+                cells = frames.cells(waiting)
+            else:
+                cells = list(frames.read(waiting)[0])
         for number, cell in zip(waiting.tolist(), cells, strict=True):
             self._numbering.remember(cell.tobytes(), number)
 

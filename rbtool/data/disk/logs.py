@@ -1,5 +1,6 @@
 """Append-only `.npy` files with a checksum for each block."""
 
+import errno
 import math
 import mmap
 import os
@@ -11,14 +12,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from rbtool.data.expecting import COUNT, SHAPE, expect
+from rbtool.data.limits import MOST_ROW_BYTES
+from rbtool.data.links import require_inside
 from rbtool.data.steps import Array
-from rbtool.data.values import named_dtype
+from rbtool.data.values import dtype_name, named_dtype
 from rbtool.errors import InputError
 
 BLOCK_BYTES = 16 << 20
-FILE_NAME = re.compile(r"g(\d+)-(c\d+(-frames)?(-ends)?|s\d+-\d+)\.npy")
+FILE_NAME = re.compile(r"g(\d+)-(c\d+(-frames)?(-ends)?|s\d+-\d+)\.npy", re.ASCII)
 _MAGIC = b"\x93NUMPY\x01\x00"
 _MOST_ROWS = 2**63
+_ENTRY = {"file": str, "dtype": str, "shape": SHAPE, "rows": COUNT, "crc32": [int]}
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,19 @@ class Log:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
+        expect(entry, _ENTRY, "a file's entry")
         log = cls(
             entry["file"], entry["dtype"], tuple(entry["shape"]), entry["rows"], (*entry["crc32"],)
         )
         if not FILE_NAME.fullmatch(log.file):
             raise ValueError(f"{log.file!r} is not the name of a column file")
-        sizes_valid = all(type(size) is int and size >= 0 for size in (log.rows, *log.shape))
-        if not sizes_valid or named_dtype(log.dtype).hasobject:
+        dtype = named_dtype(log.dtype)
+        # The file's size bounds any shape but one that has a 0 in it, or no rows.
+        values = math.prod(filter(None, (log.rows, *log.shape)))
+        if dtype.hasobject or dtype_name(dtype) != log.dtype or values > 2**56:
             raise ValueError(f"the entry for {log.file} is invalid")
+        if not log.rows * log.row_bytes and math.prod(filter(None, log.shape)) > MOST_ROW_BYTES:
+            raise ValueError(f"{log.file} is empty, and has rows of shape {list(log.shape)}")
         return log
 
     @property
@@ -70,7 +80,9 @@ class MappedLog:
     """A log opened read-only, in constant time and memory."""
 
     def __init__(self, folder: Path, log: Log) -> None:
-        self.log, self.path = log, folder / log.file
+        self.log, self.path = log, require_inside(folder, folder / log.file)
+        if not self.path.is_file():  # Opening a pipe would wait for ever.
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.path))
         with self.path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size < log.end:
@@ -135,7 +147,7 @@ class LogAppender:
 
 def was_never_committed(path: Path) -> bool:
     """Whether this is a column file whose header, which follows each commit, still says 0 rows."""
-    if not FILE_NAME.fullmatch(path.name):
+    if not (FILE_NAME.fullmatch(path.name) and path.is_file()):
         return False
     with path.open("rb") as file:
         start = file.read(256)
@@ -144,7 +156,10 @@ def was_never_committed(path: Path) -> bool:
 
 def settle(folder: Path, log: Log) -> None:
     """Make a file's header and length agree with what was committed."""
-    with (folder / log.file).open("r+b") as file:
+    path = folder / log.file
+    if path.is_symlink() or not path.is_file():  # What it leads to is not this save's.
+        return
+    with path.open("r+b") as file:
         if file.read(log.offset) != log.header():
             file.seek(0)
             file.write(log.header())

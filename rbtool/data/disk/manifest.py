@@ -10,15 +10,36 @@ import numpy as np
 
 from rbtool.data.disk.frames import FrameLog
 from rbtool.data.disk.logs import Log
+from rbtool.data.expecting import (
+    COUNT,
+    DECODING_ERRORS,
+    Each,
+    IfPresent,
+    expect,
+    expect_shallow,
+    whole,
+)
 from rbtool.data.frames.framing import Framing
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import Key
+from rbtool.data.steps import Key, require_distinct
 from rbtool.data.values import named_dtype
 from rbtool.errors import InputError, one_line
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "rbtool-buffer"
 VERSION = 1
+_COLUMN = {"key": [str], "encoding": str, "pickled": bool}
+_CONTENT = {
+    "commit": str,
+    "generation": COUNT,
+    "sequence": COUNT,
+    "live": [COUNT],
+    "columns": [_COLUMN],
+    "episodic": bool,
+    "next_episode_id": whole(0, 2**64),
+    "buffer": {"parts": IfPresent(Each({"type": str, "options": dict, "state": dict}))},
+    "arrays": dict,
+}
 
 
 class NewerFormatError(InputError):
@@ -58,7 +79,7 @@ class Column:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
-        key, encoding = tuple(str(name) for name in entry["key"]), entry["encoding"]
+        key, encoding = tuple(entry["key"]), entry["encoding"]
         if encoding not in ("plain", "cells", "frames", "zstd"):
             raise NewerFormatError(
                 f"The column {entry['key']} has the encoding {encoding!r}, which this "
@@ -67,7 +88,9 @@ class Column:
         data = Log.from_json(entry["data"])
         if encoding in ("plain", "cells"):
             ends = Log.from_json(entry["ends"]) if encoding == "cells" else None
-            return cls(key, data, ends, bool(entry["pickled"]))
+            if ends and (data.dtype, data.shape, ends.dtype) != ("uint8", (), "int64"):
+                raise ValueError(f"{data.file} holds no cells")
+            return cls(key, data, ends, entry["pickled"])
         if (data.dtype, data.shape) != ("int64", ()):
             raise ValueError(f"{data.file} holds no frame numbers")
         return cls(key, data, frames=FrameLog.from_json(entry["frames"], encoding == "zstd"))
@@ -130,22 +153,39 @@ class Manifest:
     def from_json(cls, content: dict[str, Any]) -> Self:
         if content.pop("crc32") != _checksum(content):
             raise ValueError("it fails its checksum")
+        expect_shallow(content)
+        expect(content, _CONTENT, "")
         start, stop = content["live"]
         columns = [Column.from_json(entry) for entry in content["columns"]]
-        if not 0 <= start <= stop or any((c.ends or c.data).rows != stop for c in columns):
+        if (
+            start > stop
+            or {(c.ends or c.data).rows for c in columns} - {stop}
+            or (stop and not columns)
+        ):
             raise ValueError("its row counts disagree")
-        return cls(
-            commit=str(content["commit"]),
-            generation=int(content["generation"]),
-            sequence=int(content["sequence"]),
+        manifest = cls(
+            commit=content["commit"],
+            generation=content["generation"],
+            sequence=content["sequence"],
             live=range(start, stop),
             columns=columns,
-            episodic=bool(content["episodic"]),
-            next_episode_id=int(content["next_episode_id"]),
+            episodic=content["episodic"],
+            next_episode_id=content["next_episode_id"],
             metadata=Metadata.from_json(content["metadata"]),
-            buffer=dict(content["buffer"]),
+            buffer=content["buffer"],
             arrays={name: Log.from_json(entry) for name, entry in content["arrays"].items()},
         )
+        manifest._require_distinct()
+        return manifest
+
+    def _require_distinct(self) -> None:
+        """Appending to a file that has two uses would ruin both."""
+        own = [log for column in self.columns for log in (column.data, column.ends) if log]
+        shared = {column.frames for column in self.columns if column.frames}
+        logs = [*own, *(log for frames in shared for log in frames.logs), *self.arrays.values()]
+        if len({log.file for log in logs}) < len(logs):
+            raise ValueError("it names a file twice")
+        require_distinct([column.key for column in self.columns])
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -165,7 +205,7 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.from_json(content)
     except NewerFormatError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
+    except DECODING_ERRORS as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise InputError(
             f"{path} is damaged or is not rbtool's: {cause}. Restore it from a copy."

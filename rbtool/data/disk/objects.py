@@ -1,13 +1,15 @@
 """Columns of strings and other Python objects, stored as bytes plus end offsets."""
 
-import json
 import pickle
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rbtool.data import values
+from rbtool.data.expecting import DECODING_ERRORS
 from rbtool.data.steps import Array
+from rbtool.errors import InputError, one_line
 
 # No UTF-8 text holds these bytes, so a column of strings needs no tags.
 _JSON, _PICKLE = b"\xff", b"\xfe"
@@ -17,7 +19,7 @@ def encode_cell(value: Any) -> bytes:
     """Raises `NotPlainError` for a value that needs `pickle_cell`."""
     if type(value) in (str, np.str_):
         return str(value).encode(errors="surrogatepass")
-    return _JSON + json.dumps(values.to_json(value)).encode()
+    return _JSON + values.to_text(value).encode()
 
 
 def pickle_cell(value: Any) -> bytes:
@@ -28,13 +30,25 @@ class ObjectColumn:
     """Reads like an array of objects, and decodes only the cells that are asked for.
 
     Without `allow_pickle`, a pickled cell reads as None.
+
+    Args:
+        pickled: Whether the manifest says that it has such cells. If not, one is damage.
     """
 
     dtype = np.dtype(object)
 
-    def __init__(self, content: Array, ends: Array, rows: range, allow_pickle: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        content: Array,
+        ends: Array,
+        rows: range,
+        *,
+        pickled: bool,
+        allow_pickle: bool,
+    ) -> None:
         self._content, self._ends, self._rows = content, ends.reshape(-1), rows
-        self._allow_pickle = allow_pickle
+        self._path, self._pickled, self._allow_pickle = path, pickled, allow_pickle
         self.shape = (len(rows), *ends.shape[1:])
 
     def __len__(self) -> int:
@@ -52,9 +66,20 @@ class ObjectColumn:
         return self[index]
 
     def _decode(self, cell: int) -> Any:
-        raw = self._content[self._ends[cell - 1] if cell else 0 : self._ends[cell]].tobytes()
-        if raw.startswith(_JSON):
-            return values.from_json(json.loads(raw[1:]))
-        if raw.startswith(_PICKLE):
+        start, stop = self._ends.item(cell - 1) if cell else 0, self._ends.item(cell)
+        if not 0 <= start <= stop <= len(self._content):
+            raise self._damaged("it lies outside the file")
+        raw = self._content[start:stop].tobytes()
+        if self._pickled and raw.startswith(_PICKLE):
             return pickle.loads(raw[1:]) if self._allow_pickle else None
-        return raw.decode(errors="surrogatepass")
+        try:
+            if raw.startswith(_JSON):
+                return values.from_text(raw[1:].decode())
+            return raw.decode(errors="surrogatepass")
+        except DECODING_ERRORS as error:
+            raise self._damaged(one_line(error)) from error
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._path} is damaged: a cell cannot be read ({cause}). Restore it from a copy."
+        )

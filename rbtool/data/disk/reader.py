@@ -6,9 +6,10 @@ from pathlib import Path
 
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.logs import MappedLog
-from rbtool.data.disk.manifest import Column, Manifest, read_manifest
+from rbtool.data.disk.manifest import MANIFEST_FILE, Column, Manifest, read_manifest
 from rbtool.data.disk.objects import ObjectColumn
 from rbtool.data.frames.reading import FrameColumn
+from rbtool.data.links import require_inside
 from rbtool.data.steps import Array, Steps
 from rbtool.errors import InputError
 
@@ -65,10 +66,14 @@ class SavedBuffer(Dataset):
             return FrameColumn(data[live.start : live.stop], self._frames[column.frames])
         if column.ends is None:
             return data[live.start : live.stop]
-        return ObjectColumn(data, self._logs[column.ends.file].array, live, allow_pickle)
+        path, ends = self.path / column.data.file, self._logs[column.ends.file].array
+        return ObjectColumn(
+            path, data, ends, live, pickled=column.pickled, allow_pickle=allow_pickle
+        )
 
 
 def _map_last_commit(folder: Path) -> tuple[Manifest, dict[str, MappedLog]]:
+    require_inside(folder, folder / MANIFEST_FILE)
     manifest = read_manifest(folder)
     while True:
         try:

@@ -1,7 +1,8 @@
 """Frames by their numbers, and the columns that are made of such numbers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -33,7 +34,7 @@ class ArrayFrames(Frames):
         self.array = array
 
     def read(self, *numbers: Array) -> list[Array]:
-        return [self.array.take(some, 0) for some in numbers]
+        return [self.array.take(_not_negative(some), 0) for some in numbers]
 
 
 class ZstdFrames(Frames):
@@ -52,8 +53,9 @@ class ZstdFrames(Frames):
     def read(self, *numbers: Array) -> list[Array]:
         # Stacks and slices ask for most frames twice, and copying is quicker than decoding.
         distinct = np.unique(np.concatenate([some.ravel() for some in numbers]))
+        codec = self.codec  # It checks the size of a frame, before there is room made for many.
         frames = np.empty((len(distinct), *self.shape), self.dtype)
-        self.codec.decode(self.cells(distinct), frames)
+        codec.decode(self.cells(distinct), frames)
         return [frames.take(distinct.searchsorted(some), 0) for some in numbers]
 
     def subset(self, numbers: Array) -> Frames:
@@ -72,7 +74,10 @@ class PackedFrames(ZstdFrames):
         self.content, self.ends = content, ends
 
     def cells(self, numbers: Array) -> list[Any]:
-        starts, stops = np.where(numbers, self.ends[numbers - 1], 0), self.ends[numbers]
+        starts, stops = (
+            np.where(numbers, self.ends[numbers - 1], 0),
+            self.ends[_not_negative(numbers)],
+        )
         if not ((starts >= 0) & (starts < stops) & (stops <= len(self.content))).all():
             raise ValueError("a frame lies outside its file")
         content = self.content.data
@@ -97,15 +102,8 @@ def read_frames(fields: Mapping[Key, Any], frames: Mapping[Key, Frames]) -> dict
     """The fields, with frames in place of the numbers of those that `frames` lists."""
     found = dict(fields)
     for source, keys in _by_source(frames, fields).items():
-        try:
+        with reading_saved_frames():
             found.update(zip(keys, source.read(*(fields[key] for key in keys)), strict=True))
-        except InputError:
-            raise
-        except (IndexError, ValueError) as error:
-            # Opening a save verifies nothing, so that it takes constant time.
-            raise InputError(
-                f"The saved frames are damaged: {one_line(error)}. Restore them from a copy."
-            ) from error
     return found
 
 
@@ -114,9 +112,30 @@ def copy_frames(fields: Mapping[Key, Any], frames: Mapping[Key, Frames]) -> dict
     found = dict(fields)
     for source, keys in _by_source(frames, fields).items():
         kept = np.unique(np.concatenate([[0], *(fields[key] for key in keys)]))
-        copy = source.subset(kept)
+        with reading_saved_frames():
+            copy = source.subset(kept)
         found |= {key: FrameColumn(kept.searchsorted(fields[key]), copy) for key in keys}
     return found
+
+
+@contextmanager
+def reading_saved_frames() -> Iterator[None]:
+    """Opening a save verifies nothing, so that it takes constant time."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (IndexError, ValueError) as error:
+        raise InputError(
+            f"The saved frames are damaged: {one_line(error)}. Restore them from a copy."
+        ) from error
+
+
+def _not_negative(numbers: Array) -> Array:
+    """NumPy would count those from the end."""
+    if numbers.min(initial=0) < 0:
+        raise IndexError("a frame's number is negative")
+    return numbers
 
 
 def _by_source(frames: Mapping[Key, Frames], keys: Iterable[Key]) -> dict[Frames, list[Key]]:

@@ -20,6 +20,8 @@ from rbtool.data.steps import Array
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.files import damaged
 
+_DIRECTORY_ENTRY = b"PK\x01\x02"
+
 
 class Member:
     """An array whose rows are read in order."""
@@ -93,6 +95,7 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
+            _require_whole_directory(archive)
             yield archive
     except InputError:
         raise
@@ -105,3 +108,12 @@ def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
         ValueError,
     ) as error:
         raise damaged(path, one_line(error)) from error
+
+
+def _require_whole_directory(archive: zipfile.ZipFile) -> None:
+    """No checksum covers it, and one changed byte there can hide arrays."""
+    for entry in archive.infolist():
+        if _DIRECTORY_ENTRY in entry.comment + entry.extra:
+            raise zipfile.BadZipFile("an entry of its directory runs into the next")
+        if not entry.filename.endswith(".npy"):
+            archive.open(entry).close()  # That compares the name with the member's own.

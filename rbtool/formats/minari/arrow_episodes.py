@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from rbtool.data import limits
+from rbtool.data.links import require_inside
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError, missing_extra, one_line
 from rbtool.formats.common.stored_columns import Columns, Content
 from rbtool.formats.minari.episodes import OUTCOMES, Episode
-from rbtool.formats.minari.locations import METADATA_FILE, require_inside
+from rbtool.formats.minari.locations import METADATA_FILE
 
 _PADDED = ("actions", *OUTCOMES)
 """Their last row only fills the table up to the final observation."""

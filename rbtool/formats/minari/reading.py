@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.links import require_inside
 from rbtool.data.steps import DONE, TRUNCATED, Steps, count_rows
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.extras import Extras
@@ -21,7 +22,6 @@ from rbtool.formats.minari.locations import (
     DATA_FOLDER,
     METADATA_FILE,
     local_dataset,
-    require_inside,
 )
 from rbtool.formats.minari.metadata import read_metadata
 from rbtool.wording import counted

@@ -6,9 +6,12 @@ from typing import Any, ClassVar
 
 import yaml
 
+from rbtool.data.expecting import DECODING_ERRORS
 from rbtool.errors import InputError, one_line
 
 _MOST_BYTES = 4 << 20
+_MOST_VALUES = 200_000
+_MOST_NESTING = 32
 _BOOLEAN = "tag:yaml.org,2002:bool"
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
@@ -35,6 +38,23 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
 _Loader.add_implicit_resolver(_BOOLEAN, re.compile("^(true|false)$", re.IGNORECASE), list("tTfF"))
 
 
+def require_bounded(content: bytes) -> None:
+    """Raises ValueError. A few lines of aliases can stand for billions of values."""
+    sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    count = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, count))
+            sizes[event.anchor] = _MOST_VALUES  # Until it closes, an alias of it is a cycle.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            sizes[anchor] = count - start
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if count > _MOST_VALUES or len(unclosed) > _MOST_NESTING:
+            raise ValueError("it is nested too deeply, or stands for too many values")
+
+
 def read_schema_file(path: Path) -> Any:
     try:
         with path.open("rb") as file:
@@ -46,6 +66,7 @@ def read_schema_file(path: Path) -> Any:
     if len(content) > _MOST_BYTES:
         raise InputError(f"{path} is too large to be a schema. Give a YAML file.")
     try:
+        require_bounded(content)
         entries = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -53,7 +74,7 @@ def read_schema_file(path: Path) -> Any:
             f"The schema {path} is not valid YAML at line {line}: {error.problem}. Correct it: "
             "indent with spaces, and quote a value that holds any of * ` : # [ ]."
         ) from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, *DECODING_ERRORS) as error:
         raise InputError(
             f"The schema {path} cannot be read: {one_line(error)}. Save it as YAML in UTF-8."
         ) from error

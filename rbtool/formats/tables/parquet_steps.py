@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from rbtool.data import values
 from rbtool.data.dataset import Dataset
+from rbtool.data.expecting import DECODING_ERRORS
 from rbtool.data.limits import require_depth, require_field_count, require_size
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import Array, Key, Steps, to_key
+from rbtool.data.steps import Array, Key, Steps, require_distinct, to_key
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.names import shown
 from rbtool.formats.tables.files import Table, plain
@@ -82,7 +83,7 @@ class StoredField:
             raise ValueError(f"it has empty cells, or cells that are not {self.item_type}")
         flat = items.to_numpy(zero_copy_only=False, writable=True)
         if self.encoding == "json":
-            flat = np.fromiter((values.from_json(json.loads(cell)) for cell in flat), object)
+            flat = np.fromiter(map(values.from_text, flat), object)
         flat = flat.view(self.dtype) if self.encoding == "bytes" else flat
         return np.asarray(flat.reshape(len(cells), *self.shape))
 
@@ -102,11 +103,12 @@ def open_steps(tables: Sequence[Table]) -> Dataset | None:
             )
         require_field_count(path, len(entry["fields"]))
         fields = [StoredField.from_json(one, path) for one in entry["fields"]]
+        require_distinct([field.key for field in fields])
         metadata = Metadata.from_json(entry["metadata"])
         episodic = bool(entry["episodic"])
-    except InputError:
-        raise
-    except (ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
+    except DECODING_ERRORS as error:
+        if type(error) is InputError:  # It names the file and the fix already.
+            raise
         raise InputError(
             f"The rbtool metadata in {path} is damaged: {one_line(error)}. Convert the data again."
         ) from error
@@ -137,7 +139,7 @@ class ParquetSteps(Dataset):
     def _decode(self, field: StoredField, batch: pa.Table) -> Array:
         try:
             return field.decode(plain(batch[field.column]))
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        except DECODING_ERRORS as error:
             raise InputError(
                 f"The column {shown(field.column)} of {self.path} is not as the file's metadata "
                 f"says: {one_line(error)}. Convert the data again."

@@ -148,6 +148,8 @@ class Target:
 def scratch_beside(target: Path) -> Iterator[Path]:
     """An empty folder on the target's disk. Its name is fixed, so a killed run's is cleared."""
     folder = target.absolute().with_name(f".{target.absolute().name}.rbtool{PARTIAL_SUFFIX}")
+    if folder.is_symlink():
+        raise InputError(f"{folder} is a link, and rbtool needs that name for scratch. Remove it.")
     with FolderLock(folder):
         _clear(folder)
         try:

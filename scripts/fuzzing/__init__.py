@@ -1,0 +1,1 @@
+"""A seeded fuzzer for the readers. docs/untrusted-files.md describes the method."""

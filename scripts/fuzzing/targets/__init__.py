@@ -1,0 +1,1 @@
+"""For each kind of file: sound samples, changes to them, and what a user does with them."""

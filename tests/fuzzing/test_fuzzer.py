@@ -1,0 +1,65 @@
+"""The quick part of scripts/fuzz, and that it would notice a fault."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from rbtool import InputError
+from scripts.fuzzing import running
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+
+
+def test_a_few_seeded_cases_of_every_target_end_well():
+    for module in ("pyarrow", "pandas", "zstandard"):
+        pytest.importorskip(module)
+    command = [sys.executable, "-m", "scripts.fuzzing", "--count", "12"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" | 12 | ") >= 7
+
+
+class Faulty:
+    def samples(self, folder):
+        folder.mkdir(parents=True)
+        return [folder]
+
+    def change(self, case):
+        case.changed(f"number {case.random.random()}", is_content_known=False)
+
+    def use(self, case):
+        with case.using("use"):
+            match None if case.is_content_known else case.result.number:
+                case 0:
+                    raise InputError("Refused.")
+                case 1:
+                    raise KeyError("a bug")
+                case 2:
+                    case.require(False, "Other rows.")
+                case 3:
+                    bytearray(2 * running.MEMORY_BYTES)
+                case 4:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case 5:
+                    while True:
+                        pass
+                case 6:
+                    case.require(True, "Other rows.")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_each_kind_of_fault_is_noticed_and_can_be_repeated(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "CPU_SECONDS", 0.5)
+    results = running.run_cases(Faulty(), tmp_path / "all", 0, range(8))
+    assert [result.outcome for result in results] == ["Refused", *["Faults"] * 5, "Right", "Read"]
+    assert [result.faults[0].message.partition(":")[0] for result in results[1:6]] == [
+        *("KeyError", "WrongDataError", "MemoryError"),
+        *("The process died.", "It ran out of time."),
+    ]
+    (again,) = running.run_cases(Faulty(), tmp_path / "one", 0, range(6, 7))
+    assert again.change == results[6].change != results[7].change
