@@ -10,11 +10,11 @@ from rbtool.collectors.workers.hosting import Host
 from rbtool.collectors.workers.ray_host import RayHost
 from rbtool.collectors.workers.schedules import FirstCome, Together
 from rbtool.envs.making import EnvSource
-from rbtool.errors import InputError, nearest, require_number
+from rbtool.errors import InputError, nearest
+from rbtool.remote_configs import AMOUNTS, RemoteConfigs, configs_for_each
 
-_AMOUNTS = ("num_cpus", "num_gpus", "memory")
 _ACTOR_OPTIONS = (
-    *_AMOUNTS,
+    *AMOUNTS,
     *("resources", "accelerator_type", "label_selector", "scheduling_strategy", "runtime_env"),
 )
 
@@ -39,7 +39,7 @@ class RayCollector(MultiCollector):
         *,
         address: str | None = None,
         sync: bool = False,
-        remote_configs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        remote_configs: RemoteConfigs = None,
         num_collectors: int | None = None,
         cat_results: Literal["stack", 0, -1] | None = None,
         preemptive_threshold: float | None = None,
@@ -73,7 +73,7 @@ class RayCollector(MultiCollector):
             raise InputError(
                 "use_buffers is shared memory, which Ray's workers lack. Leave it out."
             )
-        configs = _per_worker(self._remote_configs, self.num_workers, self._default_config())
+        configs = _worker_options(self._remote_configs, self.num_workers, self._default_config())
         buffer, write_handle = self.replay_buffer, getattr(self.replay_buffer, "write_handle", None)
         # These need every step in one process before it is written.
         self._workers_write = (
@@ -96,24 +96,11 @@ class RayCollector(MultiCollector):
         return config
 
 
-def _per_worker(given: Any, count: int, defaults: Mapping[str, Any]) -> list[dict[str, Any]]:
-    each = given if isinstance(given, list | tuple) else [{} if given is None else given] * count
-    if len(each) != count:
-        raise InputError(f"remote_configs lists {len(each)} for {count} workers.")
-    return [{**defaults, **_checked(config)} for config in each]
-
-
-def _checked(config: Any) -> dict[str, Any]:
-    if not isinstance(config, Mapping):
-        raise InputError(f"remote_configs is a dict, such as {{'num_cpus': 2}}, not {config!r}.")
-    for name in config:
+def _worker_options(
+    given: RemoteConfigs, count: int, defaults: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    configs = configs_for_each(given, count, "workers")
+    for name in (name for config in configs for name in config):
         if name not in _ACTOR_OPTIONS:
             raise InputError(f"remote_configs cannot set '{name}'. {nearest(name, _ACTOR_OPTIONS)}")
-    checked = {name: value for name, value in config.items() if value is not None}
-    for name in ("resources", "runtime_env"):
-        if not isinstance(checked.get(name, {}), Mapping):
-            raise InputError(f"remote_configs needs a dict for {name}, not {checked[name]!r}.")
-    amounts = {name: checked[name] for name in _AMOUNTS if name in checked}
-    for name, amount in (amounts | dict(checked.get("resources", {}))).items():
-        require_number(f"{name} in remote_configs", amount, low=0)
-    return checked
+    return [{**defaults, **config} for config in configs]

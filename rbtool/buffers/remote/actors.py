@@ -5,15 +5,14 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Self
 
 from rbtool import cluster
 from rbtool.buffers.remote.recipe import Recipe
 from rbtool.buffers.remote.shard import Shard
-from rbtool.errors import InputError, JobError, one_line
-
-RemoteConfigs: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+from rbtool.errors import InputError, JobError
+from rbtool.remote_configs import RemoteConfigs, configs_for_each, refused_by_ray, require_resources
 
 # A shard mostly waits, and must not keep a collector from the CPUs.
 _DEFAULT_CONFIG = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
@@ -110,14 +109,15 @@ class Shards:
 
     def _start_actors(self, recipe: Recipe, options: list[dict[str, Any]]) -> None:
         ray, errors = self._ray, self._ray.exceptions
+        if cluster.is_own_instance(ray):
+            require_resources(options, ray.cluster_resources(), "shards")
         actor_class = ray.remote(Shard)
         for number, given in enumerate(options):
             own = _DEFAULT_CONFIG | (given or _next_node(ray, number))
             try:
                 configured = actor_class.options(**own)
             except (TypeError, ValueError) as error:
-                raise InputError(f"remote_configs is not for Ray: {one_line(error)}") from error
-            _require_resources(ray, own)
+                raise refused_by_ray(error) from error
             self._actors.append(configured.remote(recipe, number))
         try:
             ray.get([actor.status.remote() for actor in self._actors], timeout=_SECONDS_TO_START)
@@ -175,16 +175,11 @@ class Shards:
 
 
 def _actor_options(configs: RemoteConfigs, num_shards: int) -> list[dict[str, Any]]:
-    each = configs if isinstance(configs, Sequence) else [configs or {}] * num_shards
-    if len(each) != num_shards or not all(isinstance(one, Mapping) for one in each):
-        raise InputError(
-            f"remote_configs takes a dict of Ray's actor options, or a list with one for each of "
-            f"the {num_shards} shards, not {configs!r}."
-        )
+    each = configs_for_each(configs, num_shards, "shards")
     for name in _FIXED_OPTIONS:
         if any(name in one for one in each):
             raise InputError(f"remote_configs cannot set a shard's {name}. Remove it.")
-    return [dict(one) for one in each]
+    return each
 
 
 def _next_node(ray: Any, number: int) -> dict[str, Any]:
@@ -196,16 +191,3 @@ def _next_node(ray: Any, number: int) -> dict[str, Any]:
     chosen = sorted(node["NodeID"] for node in nodes)[number % len(nodes)]
     affinity = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(chosen, soft=True)
     return {"scheduling_strategy": affinity}
-
-
-def _require_resources(ray: Any, options: Mapping[str, Any]) -> None:
-    """Ray would wait for them. A cluster may yet grow, and a local instance cannot."""
-    if not cluster.is_own_instance(ray):
-        return
-    wanted = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus")}
-    for name, amount in (wanted | (options.get("resources") or {})).items():
-        if (amount or 0) > (present := ray.cluster_resources().get(name, 0)):
-            raise InputError(
-                f"remote_configs asks for {amount:g} {name} for a shard, and this machine has "
-                f"{present:g}. Ask for less, or give a cluster's address."
-            )

@@ -19,7 +19,7 @@ from rbtool.buffers.loading import (
     storage_like,
 )
 from rbtool.buffers.prefetching import Draw, Rewind
-from rbtool.buffers.remote.actors import RemoteConfigs, Shards
+from rbtool.buffers.remote.actors import Shards
 from rbtool.buffers.remote.draining import Drain
 from rbtool.buffers.remote.drawing import Drawer
 from rbtool.buffers.remote.indices import by_shard
@@ -47,6 +47,7 @@ from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.forks import give_lock
 from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError, require_count
+from rbtool.remote_configs import RemoteConfigs
 from rbtool.transforms.compose import Compose, Function
 
 

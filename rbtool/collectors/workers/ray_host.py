@@ -18,8 +18,8 @@ from rbtool.collectors.workers.hosting import OnMessage
 from rbtool.collectors.workers.messages import Failure, Order, Stop, Tally
 from rbtool.collectors.workers.surroundings import Surroundings
 from rbtool.collectors.workers.writing import WriteHandle
-from rbtool.errors import InputError, one_line
 from rbtool.interrupts import uninterrupted
+from rbtool.remote_configs import refused_by_ray, require_resources, total_demand
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 """Longer than a local worker's, since each report is a call that the collector must answer."""
@@ -47,8 +47,8 @@ class RayHost:
         self._configs, self._write_handle = configs, write_handle
         self._actor_class = self.ray.remote(ray_actor.RolloutWorker)
         is_one_machine = cluster.is_own_instance(self.ray)
-        if is_one_machine:  # A cluster may yet grow.
-            _require_resources(configs, self.ray.cluster_resources())
+        if is_one_machine:
+            require_resources(configs, self.ray.cluster_resources(), "workers")
         self._surroundings = Surroundings.of_this_process(with_variables=is_one_machine)
         self._report_seconds = min(_SECONDS_BETWEEN_REPORTS, (worker_timeout or math.inf) / 4)
         self._unstored: bytes | None = None
@@ -66,7 +66,7 @@ class RayHost:
                 self._surroundings, variables, self._report_seconds
             )
         except (TypeError, ValueError) as error:
-            raise InputError(f"remote_configs is refused by Ray: {one_line(error)}") from error
+            raise refused_by_ray(error) from error
         handle = self._write_handle(number) if self._write_handle else None
         return RayWorker(self, actor, config, handle, on_message)
 
@@ -167,7 +167,7 @@ class RayWorker:
         if not self._is_placed:
             return Failure(
                 f"did not start in {seconds:g} s. The cluster may have no room for "
-                f"{_demand([self._config])} (remote_configs)",
+                f"{total_demand([self._config])} (remote_configs)",
                 "",
             )
         stack = ""
@@ -196,24 +196,3 @@ class RayWorker:
             self._cause = cause
             self._ended.set()
             self._on_message(self, EOFError())
-
-
-def _demand(configs: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """The resources of these workers together, under Ray's names."""
-    demand: dict[str, float] = {}
-    for config in configs:
-        own = {"CPU": config["num_cpus"], "GPU": config.get("num_gpus")}
-        own |= {"memory": config.get("memory"), **config.get("resources", {})}
-        for name, amount in own.items():
-            if amount:
-                demand[name] = round(demand.get(name, 0) + amount, 4)
-    return demand
-
-
-def _require_resources(configs: Sequence[Mapping[str, Any]], present: Mapping[str, float]) -> None:
-    for name, amount in _demand(configs).items():
-        if amount > present.get(name, 0):
-            raise InputError(
-                f"remote_configs asks for {amount:g} {name} over all workers, and this machine has "
-                f"{present.get(name, 0):g}. Ask for less, use fewer workers, or give an address."
-            )

@@ -272,7 +272,8 @@ class OwnSampler(rbtool.RandomSampler):
         (lambda: {"sampler": rbtool.PrioritizedSampler(5)}, "max_capacity is 5"),
         (lambda: {"gamma": 0.9}, "n_step"),
         (lambda: {"num_shards": 0}, "num_shards"),
-        (lambda: {"remote_configs": [{}]}, "each of the 2 shards"),
+        (lambda: {"remote_configs": [{}]}, "lists 1 for 2 shards"),
+        (lambda: {"remote_configs": {"num_cpus": "one"}}, "num_cpus in remote_configs must be"),
         (lambda: {"remote_configs": {"max_restarts": 1}}, "max_restarts"),
     ],
 )
@@ -280,3 +281,11 @@ def test_what_cannot_work_is_refused_before_ray_starts(pretend_ray, options, rea
     with pytest.raises(InputError, match=reason):
         RemoteReplayBuffer(**{"num_shards": 2} | options())
     assert not pretend_ray.addresses
+
+
+def test_shards_that_fit_this_machine_only_one_at_a_time_are_refused(pretend_ray, monkeypatch):
+    monkeypatch.setattr("rbtool.cluster.is_own_instance", lambda ray: True)
+    pretend_ray.cluster_resources = lambda: {"CPU": 2}
+    with pytest.raises(InputError, match="3 CPU over all shards, and this machine has 2"):
+        RemoteReplayBuffer(num_shards=3, remote_configs={"num_cpus": 1})
+    assert not pretend_ray.actors
