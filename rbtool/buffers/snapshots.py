@@ -95,6 +95,7 @@ def restore(parts: Parts, snapshot: Snapshot, types: Iterable[type] = ()) -> Non
                         part.load_state_dict(_part_state(state, origins))
                     continue
             elif _understands(part, saved):
+                warn_of_dropped_priorities(part, state)
                 part.load_state_dict(_part_state(state, origins))
                 continue
             if skipped := [name for name in state if name != "rng"]:
@@ -103,6 +104,16 @@ def restore(parts: Parts, snapshot: Snapshot, types: Iterable[type] = ()) -> Non
                     f"of a {saved['type']}, not a {type_name(part)}. Use that class to keep it.",
                     stacklevel=2,
                 )
+
+
+def warn_of_dropped_priorities(part: Any, state: Mapping[str, Any]) -> None:
+    """Built-in parts skip the state that they have no use for, but these took training to learn."""
+    if len(state.get("rows.priority", ())) and not hasattr(part, "update_priority"):
+        warnings.warn(
+            f"The saved priorities were not loaded, since a {type(part).__name__} has none. Use a "
+            "prioritized sampler to keep them.",
+            stacklevel=2,
+        )
 
 
 @contextmanager

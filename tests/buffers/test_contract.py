@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import warnings
 
 import pytest
 import torch
@@ -128,7 +129,11 @@ def test_saved_rows_load_into_any_other_parts(storage, sampler, tmp_path):
     use(source, 0), use(source, 13)
     source.dumps(tmp_path)
     target = build(storage, "round_robin", sampler)
-    target.loads(tmp_path)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        target.loads(tmp_path)
+    assert any("priorities were not loaded" in str(one.message) for one in caught) == (
+        not target.is_prioritized
+    )
     assert_same(target[:], source[:])
     assert target.sample()["n"].min() >= 26 - CAPACITY
 

@@ -44,6 +44,7 @@ from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.expecting import blaming
 from rbtool.data.forks import give_lock
 from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError, require_count
@@ -350,7 +351,10 @@ class RemoteReplayBuffer(BaseBuffer):
         require_role(saved, "storage")
         manifest = saved.manifest
         snapshot = Snapshot(saved_parts(saved), saved.columns, saved.verify)
-        loaded = self._load_snapshot(snapshot, types, manifest.episodic, manifest.next_episode_id)
+        with blaming(saved.path):
+            loaded = self._load_snapshot(
+                snapshot, types, manifest.episodic, manifest.next_episode_id
+            )
         self.metadata = copy.deepcopy(saved.metadata)
         if self._recipe.only_appends:
             self._mark = Mark(manifest.commit, loaded.owners, loaded.rings)

@@ -19,7 +19,7 @@ from rbtool.buffers.remote.writing import part_of, router_for
 from rbtool.buffers.rows import Rows, layout_of
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-from rbtool.buffers.snapshots import Snapshot
+from rbtool.buffers.snapshots import Snapshot, warn_of_dropped_priorities
 from rbtool.buffers.storages.columns import row_bytes
 from rbtool.buffers.storages.ring import Ring
 from rbtool.buffers.trees import Tree
@@ -54,6 +54,7 @@ class Dealing:
     def run(self, episodic: bool, next_episode_id: int) -> Loaded:
         """A shard that is lost meanwhile makes it start again with the others."""
         self._snapshot.verify()
+        warn_of_dropped_priorities(self._recipe.sampler, self._sampler)
         shards, saved = self._shards, self._storage
         next_episode_id = max(next_episode_id, saved.get("next_episode_id", 0))
         flags = episodic and saved.get("episodic", True), saved.get("needs_ids", False)

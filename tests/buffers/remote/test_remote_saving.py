@@ -178,3 +178,20 @@ def test_an_empty_save_loads_and_one_that_does_not_fit_warns_or_is_refused(tmp_p
     local.dumps(tmp_path)
     with pytest.raises(InputError, match="differ in shape"):
         buffer.loads(tmp_path)
+
+
+def test_priorities_that_the_sampler_cannot_keep_get_a_warning(tmp_path):
+    source = ReplayBuffer(storage=rbtool.LazyTensorStorage(), sampler=rbtool.PrioritizedSampler())
+    source.extend(numbered(0, 4))
+    source.dumps(tmp_path)
+    with pytest.warns(UserWarning, match="priorities were not loaded, since a RandomSampler"):
+        assert len(RemoteReplayBuffer.load(tmp_path, sampler=rbtool.RandomSampler())) == 4
+
+
+def test_a_damaged_save_is_named(tmp_path):
+    source = ReplayBuffer(storage=rbtool.LazyTensorStorage(), seed=0)
+    source.extend(numbered(0, 4))
+    source.sampler.state_dict = lambda: {"rng": "no state"}
+    source.dumps(tmp_path / "broken")
+    with pytest.raises(InputError, match=r"broken is damaged: .*random state"):
+        RemoteReplayBuffer.load(tmp_path / "broken")
