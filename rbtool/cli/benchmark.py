@@ -14,7 +14,9 @@ Examples:
 
 
 def benchmark(
-    rows: Annotated[int, typer.Option(help="Rows in each buffer, at 175 bytes a row.")] = 1_000_000,
+    rows: Annotated[
+        int, typer.Option(metavar="N", help="Rows in each buffer, at 175 bytes a row.")
+    ] = 1_000_000,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time the replay buffer on this machine."""

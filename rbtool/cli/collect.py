@@ -30,7 +30,10 @@ def collect(
     config_name: options.ConfigName = None,
     cfg: options.Cfg = None,
 ) -> None:
-    """Save an environment's steps as a buffer."""
+    """Save an environment's steps as a buffer.
+
+    Each KEY=VALUE sets a config key or picks a group's option. `--cfg job` lists the keys.
+    """
     from rbtool.cli.launching import launch, with_paths
 
     flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}

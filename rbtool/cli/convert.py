@@ -25,12 +25,7 @@ def _option(metavar: str, text: str) -> Any:
 
 
 def convert(
-    paths: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SOURCE... TARGET", help="Log files are joined, and other sources merged."
-        ),
-    ],
+    paths: Annotated[list[str], typer.Argument(metavar="SOURCE... TARGET", hidden=True)],
     to: Annotated[
         Format | None,
         _option("FORMAT", "rbtool (the default), minari, d4rl, d3rlpy, torchrl or parquet."),
@@ -61,7 +56,10 @@ def convert(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the targets.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Write data in another format: merged, filtered, split or repaired."""
+    """Merge, filter, split or repair data, or change its format.
+
+    Log files are joined into one log, and other sources are merged.
+    """
     from rbtool.analysis.selection import describe_dropped
     from rbtool.jobs.convert import convert
 

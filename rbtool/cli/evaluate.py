@@ -20,12 +20,9 @@ Examples:
 
 
 def evaluate(
-    runs: Annotated[
-        list[str],
-        typer.Argument(metavar="RUN...", help="Folders of runs or of sweeps, or policy files."),
-    ],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", hidden=True)],
     episodes: Annotated[
-        int | None, typer.Option(help="By default 20. Episode i is reset with seed i.")
+        int | None, typer.Option(metavar="N", help="By default 20. Episode i is reset with seed i.")
     ] = None,
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="A Gymnasium id; by default the run's own.")
@@ -59,12 +56,18 @@ def evaluate(
         typer.Option(help="By default a learned model where one fits, else fitted Q evaluation."),
     ] = None,
     gamma: Annotated[
-        float | None, typer.Option(help="The discount of values; by default the run's.")
+        float | None,
+        typer.Option(metavar="G", help="The discount of values; by default the run's."),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Of the resampling; by default 0.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Of the resampling; by default 0.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Score the policies of runs, in an environment or on logged data."""
+    """Score policies, in an environment or on logged data.
+
+    Each RUN is the folder of a run or of a sweep, or a policy file.
+    """
     from rbtool.jobs.evaluate import evaluate
 
     with keep_output_clean():

@@ -15,10 +15,8 @@ Examples:
 
 
 def export(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or a policy file.")],
-    target: Annotated[
-        str, typer.Argument(metavar="FILE", help="NAME.onnx, or NAME.pt2 for torch.export.")
-    ],
+    run: Annotated[str, typer.Argument(metavar="RUN", hidden=True)],
+    target: Annotated[str, typer.Argument(metavar="FILE", hidden=True)],
     checkpoint: Annotated[
         Literal["final", "best"] | None,
         typer.Option(help="Which policy; by default the final one."),
@@ -26,7 +24,10 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Write a policy as a program that runs without rbtool."""
+    """Write a policy as a program that runs without rbtool.
+
+    RUN is a run's folder or a policy file. FILE ends in .onnx, or in .pt2 for torch.export.
+    """
     from rbtool.jobs.export import export
 
     with keep_output_clean():

@@ -8,7 +8,7 @@ from rbtool.config.groups import TRAIN_ONLY_ENVS, group_options
 
 Overrides: TypeAlias = Annotated[
     list[str] | None,
-    typer.Argument(metavar="KEY=VALUE", help="Config overrides.", show_default=False),
+    typer.Argument(metavar="[KEY=VALUE]...", hidden=True),
 ]
 Out: TypeAlias = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="Sets out, for a path with any characters.")

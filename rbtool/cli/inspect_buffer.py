@@ -19,10 +19,7 @@ Examples:
 
 
 def inspect_buffer(
-    paths: Annotated[
-        list[str],
-        typer.Argument(metavar="PATH...", help="A saved buffer, a dataset, or log files."),
-    ],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", hidden=True)],
     schema: data_options.Schema = None,
     allow_pickle: data_options.AllowPickle = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -39,7 +36,10 @@ def inspect_buffer(
         int | None, typer.Option(metavar="N", help="Print the steps of episode N, from 0, instead.")
     ] = None,
 ) -> None:
-    """Summarise and check a buffer, a dataset or a log."""
+    """Summarise and check a buffer, a dataset or a log.
+
+    A log may be several files, a folder or a quoted glob.
+    """
     from rbtool.cli.inspection import print_episode, print_summary
     from rbtool.jobs.inspect_buffer import open_one, run_inspection
 

@@ -5,9 +5,10 @@ Commands import their jobs only when they run, so that `--help` stays quick.
 
 import os
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 import rbtool
 from rbtool.cli import benchmark, collect, convert, evaluate, export, inspect_buffer, train
@@ -29,13 +30,22 @@ Examples:
 
 {groups_help("collect", "train")}""",
 )
-app.command(epilog=collect.EPILOG)(collect.collect)
-app.command(epilog=inspect_buffer.EPILOG)(inspect_buffer.inspect_buffer)
-app.command(epilog=convert.EPILOG)(convert.convert)
-app.command(epilog=train.EPILOG)(train.train)
-app.command(epilog=evaluate.EPILOG)(evaluate.evaluate)
-app.command(epilog=export.EPILOG)(export.export)
-app.command(epilog=benchmark.EPILOG)(benchmark.benchmark)
+
+
+class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Typer would show an argument as `{PATH...}...`."""
+        arguments = (one for one in self.params if isinstance(one, TyperArgument))
+        return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
+
+
+app.command(cls=_Command, epilog=collect.EPILOG)(collect.collect)
+app.command(cls=_Command, epilog=inspect_buffer.EPILOG)(inspect_buffer.inspect_buffer)
+app.command(cls=_Command, epilog=convert.EPILOG)(convert.convert)
+app.command(cls=_Command, epilog=train.EPILOG)(train.train)
+app.command(cls=_Command, epilog=evaluate.EPILOG)(evaluate.evaluate)
+app.command(cls=_Command, epilog=export.EPILOG)(export.export)
+app.command(cls=_Command, epilog=benchmark.EPILOG)(benchmark.benchmark)
 
 
 def _print_version(asked: bool) -> None:

@@ -45,7 +45,10 @@ def train(
     config_name: options.ConfigName = None,
     cfg: options.Cfg = None,
 ) -> None:
-    """Train an agent, on data or in an environment."""
+    """Train an agent, on data or in an environment.
+
+    Each KEY=VALUE sets a config key or picks a group's option. `--cfg job` lists the keys.
+    """
     from rbtool.cli.launching import launch, with_paths
     from rbtool.config.starting import training_start
 

@@ -1,0 +1,31 @@
+"""Programs that were written against a release keep working."""
+
+import pytest
+
+from tests.promises.surface import MEMBERS, current, lacking, pinned
+
+
+@pytest.fixture(scope="module")
+def surface():
+    return current()
+
+
+def test_nothing_that_was_promised_is_gone(surface):
+    assert lacking(surface, pinned()) == {}
+
+
+def test_whatever_is_new_is_pinned(surface):
+    assert lacking(pinned(), surface) == {}, "To promise it, run python -m tests.promises.surface"
+
+
+def test_the_members_that_are_listed_exist(surface):
+    listed = {name: {f".{one}" for one in members.split()} for name, members in MEMBERS.items()}
+    assert lacking(surface, listed) == {}
+
+
+def test_a_new_required_argument_or_another_order_counts_as_a_break(monkeypatch):
+    monkeypatch.setattr("rbtool.load_policy", lambda checkpoint, path: None)
+    broken = lacking(current(), pinned())
+    assert broken == {
+        "load_policy()": ["1. path", "2. checkpoint", "checkpoint=None", "requires path"]
+    }
