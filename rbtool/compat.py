@@ -8,6 +8,7 @@ from rbtool.buffers.reductions import Reduction
 from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
+from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.writers.max_value import MaxValueWriter
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
@@ -71,5 +72,4 @@ def _seeded(options: dict[str, Any], generator: torch.Generator | None) -> dict[
         return options
     if options.get("seed") is not None:
         raise InputError("generator and seed both seed the buffer. Keep one.")
-    drawn = torch.randint(2**62, (), generator=generator, device=generator.device)
-    return options | {"seed": int(drawn)}
+    return options | {"seed": draw_seed(generator)}

@@ -51,12 +51,6 @@ class BaseBuffer(Sampling):
             raise InputError("Whole rows are assigned, not fields: use buffer[index] = rows.")
         self._set(index, data)
 
-    @abstractmethod
-    def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None: ...
-
-    def update_tensordict_priority(self, sample: Any) -> None:
-        self.update_priority(sample)
-
     def state_dict(self) -> dict[str, Any]:
         """A copy of the rows and of every part's state."""
         return self._snapshot().to_state_dict() | {"metadata": self.metadata.to_json()}

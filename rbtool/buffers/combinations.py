@@ -12,10 +12,7 @@ if TYPE_CHECKING:
 
 def check_combination(buffer: "ReplayBuffer", neighbours: Neighbours | None) -> None:
     storage, writer, sampler = buffer.storage, buffer.writer, buffer.sampler
-    if not isinstance(storage, Storage):
-        raise InputError(
-            f"storage must be an instance of a subclass of rbtool.Storage, not {storage!r}."
-        )
+    require_storage(storage)
     for role, part, methods in (
         ("writer", writer, ("register_storage", "add", "extend")),
         ("sampler", sampler, ("sample",)),
@@ -35,4 +32,11 @@ def check_combination(buffer: "ReplayBuffer", neighbours: Neighbours | None) -> 
             f"{type(writer).__name__} picks single rows out of their episodes, which "
             f"{needs_episodes} needs whole. Use the round-robin writer, or rank whole trajectories "
             "as items and sample those singly."
+        )
+
+
+def require_storage(storage: object) -> None:
+    if not isinstance(storage, Storage):
+        raise InputError(
+            f"storage must be an instance of a subclass of rbtool.Storage, not {storage!r}."
         )

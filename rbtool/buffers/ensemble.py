@@ -16,7 +16,8 @@ from rbtool.buffers.ensemble_parts import (
     one_each,
     pick_members,
 )
-from rbtool.buffers.ensemble_samples import draw_from, update_members
+from rbtool.buffers.ensemble_priorities import update_members
+from rbtool.buffers.ensemble_samples import draw_from
 from rbtool.buffers.ensemble_saving import dump_ensemble, open_ensemble
 from rbtool.buffers.items import stack_items
 from rbtool.buffers.loading import Load, construct, warn_of_missing_code
@@ -130,9 +131,6 @@ class ReplayBufferEnsemble(Sampling):
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Pass priorities on to the members, for a sample or for the "index" that it carries."""
         update_members(self.members, index, priority, write_id, self.priority_key)
-
-    def update_tensordict_priority(self, sample: Any) -> None:
-        self.update_priority(sample)
 
     @property
     def is_prioritized(self) -> bool:

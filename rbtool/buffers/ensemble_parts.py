@@ -1,13 +1,13 @@
 """The storages, samplers and writers of an ensemble's members, each kind as one sequence."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from rbtool.buffers.leaves import to_host
-from rbtool.buffers.samplers.base import Sampler, draw_seed, rng_from_text, rng_to_text
+from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.seeds import draw_seed, rng_from_text, rng_to_text
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.writers.base import Writer
 from rbtool.errors import InputError, require_count, require_number
@@ -49,9 +49,8 @@ class Members(Generic[Member]):
         if isinstance(index, tuple):
             raise IndexError(f"A {type(self).__name__} has no rows to index, only members.")
         picked = pick_members(index, len(self))
-        if isinstance(picked, Integral):
-            return self.members[int(picked)]
-        assert isinstance(picked, list)
+        if isinstance(picked, int):
+            return self.members[picked]
         return self if picked == list(range(len(self))) else self._subset(picked)
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ from abc import ABC
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from rbtool.buffers.moments import detached, recall
+from rbtool.buffers.pickling import detached, recall
 from rbtool.buffers.rows import Rows
 from rbtool.buffers.saving import dump_parts, load_parts
 from rbtool.data.steps import Array, Key

@@ -7,15 +7,13 @@ import numpy as np
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.transforms.arguments import require_choice
 
 Reduction: TypeAlias = Literal["max", "min", "mean", "median", "sum"]
 
 
 def require_reduction(reduction: Any) -> None:
-    if reduction not in get_args(Reduction):
-        raise InputError(
-            f"reduction must be one of {', '.join(get_args(Reduction))}, not {reduction!r}."
-        )
+    require_choice("reduction", reduction, get_args(Reduction))
 
 
 def reduce_rows(values: Array, reduction: Reduction, absent: float = np.nan) -> Array:

@@ -14,11 +14,13 @@ from rbtool.buffers.leaves import to_host
 from rbtool.buffers.loading import buffer_options, construct
 from rbtool.buffers.neighbours import Neighbours
 from rbtool.buffers.prefetching import Draw, Rewind
+from rbtool.buffers.priority_updates import read_update
 from rbtool.buffers.registry import NAMES
-from rbtool.buffers.samplers.base import Sampler, draw_seed
+from rbtool.buffers.samplers.base import Sampler
 from rbtool.buffers.samplers.random import RandomSampler
-from rbtool.buffers.samples import annotate, name_time, priority_update
+from rbtool.buffers.samples import annotate, name_time
 from rbtool.buffers.saving import dump_parts, require_role, restore_saved
+from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.indexing import as_slots, read_index
@@ -120,7 +122,7 @@ class ReplayBuffer(BaseBuffer):
         """
         if not hasattr(self.sampler, "update_priority"):
             return  # So that one training loop serves uniform and prioritized buffers.
-        self.sampler.update_priority(*priority_update(index, priority, write_id, self.priority_key))
+        self.sampler.update_priority(*read_update(index, priority, write_id, self.priority_key))
 
     @property
     def is_prioritized(self) -> bool:

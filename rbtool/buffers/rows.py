@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rbtool.buffers.leaves import Leaf, leaf_dtype, to_tensor
 from rbtool.buffers.trees import NUMBERS, describe, flatten, is_tensor_collection, object_array
-from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Key, dotted
+from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Key, count_rows, dotted
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
 from rbtool.transforms.nested import child, find
@@ -43,7 +43,7 @@ class Rows:
     def take(self, index: Any) -> "Rows":
         columns = {key: rows[index] for key, rows in self.columns.items()}
         unstored = {key: rows[index] for key, rows in self.unstored.items()}
-        return Rows(columns, len(next(iter(columns.values()))), self.tree, unstored, self.needs_ids)
+        return Rows(columns, count_rows(columns), self.tree, unstored, self.needs_ids)
 
 
 def layout_of(columns: Mapping[Key, Any]) -> Layout:

@@ -1,4 +1,4 @@
-"""Putting what a sampler says about its rows into the sample, and reading it back."""
+"""Putting what a sampler says about its rows into the sample."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,20 +45,6 @@ def name_time(batch: Any) -> None:
                 name_time(member)
     elif is_tensor_collection(batch):
         batch.names = [None, "time"] + [None] * (batch.ndim - 2)
-
-
-def priority_update(index: Any, priority: Any, write_id: Any, key: Key) -> tuple[Any, Any, Any]:
-    """The index, priorities and write ids of an update, where `index` may be a whole sample."""
-    if is_tensor_collection(index) or isinstance(index, Mapping):
-        sample, index = index, child(index, "index")
-        write_id = child(sample, "write_id") if write_id is None else write_id
-        if index is None:
-            raise InputError("The sample has no 'index'. Keep that key, or pass the index itself.")
-        if priority is None:
-            priority = find(sample, key)
-    if priority is None:
-        raise InputError(f"No priorities: pass them, or set '{dotted(key)}' in the sample.")
-    return index, priority, write_id
 
 
 def pinned(batch: Any) -> Any:

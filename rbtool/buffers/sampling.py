@@ -1,4 +1,4 @@
-"""What a buffer and an ensemble share: the way from drawn rows to the user's batch."""
+"""What a buffer and an ensemble share: the way from drawn rows to the user, and back."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,6 +66,12 @@ class Sampling(ABC):
             yield draw.batch
             if draw.ends_pass:
                 return
+
+    @abstractmethod
+    def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None: ...
+
+    def update_tensordict_priority(self, sample: Any) -> None:
+        self.update_priority(sample)
 
     def append_transform(self, transform: Function, *, invert: bool = False) -> Self:
         """Run a transform or any callable on each sample, or with `invert` on each write."""

@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.samplers.base import draw_seed
+from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import options, weights
 from rbtool.collectors.background import Background

@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rbtool.buffers.leaves import resolve_device
-from rbtool.buffers.samplers.base import draw_seed
+from rbtool.buffers.seeds import draw_seed
 from rbtool.data.steps import EPISODE_ID, Key
 from rbtool.envs.base import BatchedEnv, Simulator
 from rbtool.envs.brax_loading import import_brax, limit_jax

@@ -5,8 +5,9 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 
 from rbtool import cluster
 from rbtool.buffers.remote.recipe import Recipe
@@ -23,6 +24,8 @@ SECONDS_TO_ANSWER = 300.0
 _SECONDS_AT_ONCE = 10.0
 _SECONDS_BETWEEN_TRIES = 0.2
 _LOST = object()
+
+Result = TypeVar("Result")
 
 
 class ShardLostError(Exception):
@@ -100,6 +103,17 @@ class Shards:
         while True:
             for reply in self.ask(method, {self.survivors()[0]: arguments}).values():
                 return reply
+
+    def run_transfer(self, work: Callable[[str], Result]) -> Result:
+        """Run an export or a load, given a name for it. If a shard is lost, it starts again."""
+        while True:
+            name = uuid.uuid4().hex
+            try:
+                with suppress(ShardLostError):
+                    return work(name)
+            finally:
+                with suppress(JobError):
+                    self.ask_all("forget", name)
 
     def close(self) -> None:
         was_closed, self._is_closed = self._is_closed, True

@@ -19,25 +19,27 @@ from rbtool.buffers.loading import (
     storage_like,
 )
 from rbtool.buffers.prefetching import Draw, Rewind
+from rbtool.buffers.priority_updates import flat_update, read_update
 from rbtool.buffers.remote.actors import Shards
 from rbtool.buffers.remote.draining import Drain
 from rbtool.buffers.remote.drawing import Drawer
 from rbtool.buffers.remote.indices import by_shard
 from rbtool.buffers.remote.loading import Dealing, Loaded, learner_parts
 from rbtool.buffers.remote.recipe import Recipe
-from rbtool.buffers.remote.saving import Mark, gather
+from rbtool.buffers.remote.saving import CommitMark, gather
 from rbtool.buffers.remote.view import StorageView
 from rbtool.buffers.remote.writing import WriteHandle, router_for
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.rows import Rows
-from rbtool.buffers.samplers.base import Sampler, draw_seed
+from rbtool.buffers.samplers.base import Sampler
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.samplers.random import RandomSampler
-from rbtool.buffers.samples import priority_update
 from rbtool.buffers.saving import require_replaceable, require_role, saved_parts
+from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.snapshots import Snapshot, all_or_nothing, restore
 from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.storages.indexing import require_slot_for_each
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
@@ -69,7 +71,7 @@ class RemoteReplayBuffer(BaseBuffer):
 
     collate_fn = None
     _drawing: Any
-    _mark: Mark | None
+    _mark: CommitMark | None
 
     def __init__(
         self,
@@ -203,9 +205,11 @@ class RemoteReplayBuffer(BaseBuffer):
         """
         if not isinstance(sampler := self.sampler, PrioritizedSampler):
             return
-        index, priority, ids = priority_update(index, priority, write_id, self.priority_key)
+        index, priority, ids = read_update(index, priority, write_id, self.priority_key)
         ids = None if ids is None else to_host(ids)
-        index, values, ids = sampler.flat_update(to_host(index), to_host(priority), ids)
+        index, values, ids = flat_update(
+            to_host(index), to_host(priority), ids, sampler.reduction, sampler.needs_episodes
+        )
         if ids is not None:  # A slice's padding has the id -1.
             index, values, ids = index[ids >= 0], values[ids >= 0], ids[ids >= 0]
         if not len(index):
@@ -315,11 +319,7 @@ class RemoteReplayBuffer(BaseBuffer):
     def _set(self, index: Any, data: Any) -> None:
         owners, slots = self.storage.locate(index)
         rows = self._encode(data, batched=slots.ndim > 0)
-        if slots.ndim > 1 or rows.count != slots.size:
-            raise InputError(
-                f"An index of shape {list(slots.shape)} cannot take {rows.count} rows. "
-                "Give a flat index with one slot for each row."
-            )
+        require_slot_for_each(slots, rows.count)
         self._writing.assign(rows, owners.reshape(-1), slots.reshape(-1))
         self.storage.require_surviving(owners)
 
@@ -357,7 +357,7 @@ class RemoteReplayBuffer(BaseBuffer):
             )
         self.metadata = copy.deepcopy(saved.metadata)
         if self._recipe.only_appends:
-            self._mark = Mark(manifest.commit, loaded.owners, loaded.rings)
+            self._mark = CommitMark(manifest.commit, loaded.owners, loaded.rings)
 
     def _load_snapshot(
         self,

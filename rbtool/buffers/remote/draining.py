@@ -32,12 +32,15 @@ class Drain:
         marks = {k: stamps + steps[EPISODE_ID] * _SCATTER for k, (steps, stamps) in drained.items()}
         self._last_marks |= marks
         pieces = [
-            self._mended(k, steps, stamps, marks[k]) for k, (steps, stamps) in drained.items()
+            self._without_repeats_or_gaps(k, steps, stamps, marks[k])
+            for k, (steps, stamps) in drained.items()
         ]
         order = merged_order([stamps for _, stamps in pieces])
         return take_rows(concatenate([steps for steps, _ in pieces]), order)
 
-    def _mended(self, shard: int, steps: Steps, stamps: Array, marks: Array) -> tuple[Steps, Array]:
+    def _without_repeats_or_gaps(
+        self, shard: int, steps: Steps, stamps: Array, marks: Array
+    ) -> tuple[Steps, Array]:
         """Allow for the episodes that have come to this shard from a lost one."""
         has_moved = steps[EPISODE_ID] % len(self._shards) != shard
         if not has_moved.any():

@@ -1,20 +1,18 @@
 """Dealing a save's rows out to the shards, which keep their old ones until all have arrived."""
 
-import uuid
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rbtool.buffers.remote.actors import ShardLostError, Shards
+from rbtool.buffers.remote.actors import Shards
 from rbtool.buffers.remote.indices import by_shard, to_index
 from rbtool.buffers.remote.recipe import Recipe
 from rbtool.buffers.remote.routing import Router, place
 from rbtool.buffers.remote.saving import owners_dtype
-from rbtool.buffers.remote.shard import Form
+from rbtool.buffers.remote.shard import RowFormat
 from rbtool.buffers.remote.writing import part_of, router_for
 from rbtool.buffers.rows import Rows, layout_of
 from rbtool.buffers.samplers.passes import PassSampler
@@ -25,7 +23,7 @@ from rbtool.buffers.storages.ring import Ring
 from rbtool.buffers.trees import Tree
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Array, count_rows
-from rbtool.errors import InputError, JobError
+from rbtool.errors import InputError
 
 
 @dataclass
@@ -52,23 +50,19 @@ class Dealing:
         self._first_slot = (appended - self._count) % (size or self._count or 1)
 
     def run(self, episodic: bool, next_episode_id: int) -> Loaded:
-        """A shard that is lost meanwhile makes it start again with the others."""
         self._snapshot.verify()
         warn_of_dropped_priorities(self._recipe.sampler, self._sampler)
         shards, saved = self._shards, self._storage
         next_episode_id = max(next_episode_id, saved.get("next_episode_id", 0))
         flags = episodic and saved.get("episodic", True), saved.get("needs_ids", False)
-        while True:
-            name = uuid.uuid4().hex
-            try:
-                with suppress(ShardLostError):
-                    loaded = self._deal(name)
-                    ending = name, self._form, next_episode_id, loaded.highest, *flags
-                    loaded.rings = shards.ask_all("finish_load", *ending)
-                    break
-            finally:
-                with suppress(JobError):
-                    shards.ask_all("forget", name)
+
+        def load(name: str) -> Loaded:
+            loaded = self._deal(name)
+            ending = name, self._form, next_episode_id, loaded.highest, *flags
+            loaded.rings = shards.ask_all("finish_load", *ending)
+            return loaded
+
+        loaded = shards.run_transfer(load)
         if (held := sum(ring.length for ring in loaded.rings.values())) < self._count:
             loaded.pending = None
             warnings.warn(
@@ -78,7 +72,7 @@ class Dealing:
             )
         return loaded
 
-    def _saved_form(self, types: Iterable[type]) -> Form:
+    def _saved_form(self, types: Iterable[type]) -> RowFormat:
         if not self._storage.get("regular", True):
             raise InputError(
                 "The saved rows differ in shape, which only a list storage can hold, and that "
@@ -88,8 +82,8 @@ class Dealing:
         if saved := self._storage.get("tree"):
             tree = Tree.from_json(saved, list(types))
             tree.expect_fields(self._snapshot.columns, batch_dims=1)
-            return Form(tree, layout)
-        return Form(Tree.of_steps({key: dtype for key, (dtype, _) in layout.items()}), layout)
+            return RowFormat(tree, layout)
+        return RowFormat(Tree.of_steps({key: dtype for key, (dtype, _) in layout.items()}), layout)
 
     def _deal(self, name: str) -> Loaded:
         shards, sampler, count = self._shards, self._recipe.sampler, self._count

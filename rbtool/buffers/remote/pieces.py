@@ -41,21 +41,23 @@ class Piece:
             self.leaves[name,] = function(self.leaves[name,])
 
 
-def join(pieces: list[Piece], places: Array, is_flat_slices: bool) -> tuple[Any, dict[Any, Any]]:
+def join_sample(
+    pieces: list[Piece], places: Array, is_flat_slices: bool
+) -> tuple[Any, dict[Any, Any]]:
     """The batch and its info. `places` says where each drawn row or slice goes."""
     if is_flat_slices:
         ends = np.concatenate([piece.info[TRUNCATED].reshape(-1) for piece in pieces])
         order = np.argsort(places[np.cumsum(ends) - ends], kind="stable")
         places = np.argsort(order)
-    leaves = joined([piece.leaves for piece in pieces], places)
-    info = joined([piece.info for piece in pieces], places)
+    leaves = join_fields([piece.leaves for piece in pieces], places)
+    info = join_fields([piece.info for piece in pieces], places)
     batch = pieces[0].tree.build(leaves, (len(places),))
     if "mask" in info:
         name_time(batch)
     return batch, {key: torch.from_numpy(values) for key, values in info.items()}
 
 
-def joined(pieces: list[Any], places: Array) -> dict[Any, Array]:
+def join_fields(pieces: list[Any], places: Array) -> dict[Any, Array]:
     """Always copies: what comes from Ray's object store is read-only."""
     first: Mapping[Any, Array] = pieces[0]
     return {key: in_places([piece[key] for piece in pieces], places) for key in first}

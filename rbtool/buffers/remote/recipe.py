@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rbtool.buffers.combinations import require_storage
 from rbtool.buffers.registry import NAMES
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.snapshots import describe_parts
@@ -69,10 +70,7 @@ class Recipe:
 
     def _check_storage(self) -> None:
         storage, name = self.storage, type(self.storage).__name__
-        if not isinstance(storage, Storage):
-            raise InputError(
-                f"storage must be an instance of a subclass of rbtool.Storage, not {storage!r}."
-            )
+        require_storage(storage)
         if storage.holds_items or not storage.sees_all_changes:
             raise InputError(
                 f"A {name} cannot be sharded: each shard allocates its own array for each field. "

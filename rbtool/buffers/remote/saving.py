@@ -3,18 +3,16 @@
 The rows pass through the saving process a chunk at a time, so only it needs the folder.
 """
 
-import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rbtool.buffers.remote.actors import ShardLostError, Shards
+from rbtool.buffers.remote.actors import Shards
 from rbtool.buffers.remote.export import Contents
 from rbtool.buffers.remote.indices import by_shard, from_index, in_places
-from rbtool.buffers.remote.pieces import joined
+from rbtool.buffers.remote.pieces import join_fields
 from rbtool.buffers.remote.recipe import Recipe
 from rbtool.buffers.saving import encode_parts
 from rbtool.buffers.snapshots import Parts, Snapshot, describe_parts
@@ -24,13 +22,12 @@ from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, Steps, concatenate, count_rows, take_rows
-from rbtool.errors import JobError
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Mark:
+class CommitMark:
     """What a commit holds, so that the next can add just the new rows."""
 
     commit: str
@@ -66,7 +63,7 @@ class Gathering:
     def commit(
         self,
         folder: FolderWriter,
-        mark: Mark | None,
+        mark: CommitMark | None,
         parts: Parts,
         pass_began: Mapping[int, int],
         *,
@@ -74,7 +71,7 @@ class Gathering:
         buffer_options: Mapping[str, Any],
         notes: Mapping[str, Any],
         allow_pickle: bool,
-    ) -> tuple[Manifest, Mark]:
+    ) -> tuple[Manifest, CommitMark]:
         onto, kept = self._to_add_to(folder, mark)
         saved = np.bincount(kept, minlength=len(self._shards))
         new = self._order({k: ring.length - int(saved[k]) for k, ring in self._rings.items()})
@@ -94,9 +91,11 @@ class Gathering:
             allow_pickle=allow_pickle,
             framing=self._recipe.storage.framing,
         )
-        return manifest, Mark(manifest.commit, owners, self._rings)
+        return manifest, CommitMark(manifest.commit, owners, self._rings)
 
-    def _to_add_to(self, folder: FolderWriter, mark: Mark | None) -> tuple[Manifest | None, Array]:
+    def _to_add_to(
+        self, folder: FolderWriter, mark: CommitMark | None
+    ) -> tuple[Manifest | None, Array]:
         """The commit that can be added to, if any, and the shards of its rows that stay live."""
         last, rings = folder.last_commit(), self._rings
         anew = None, np.zeros(0, owners_dtype(len(self._shards)))
@@ -126,7 +125,7 @@ class Gathering:
         for start in range(0, len(owners), size):
             places = by_shard(owners[start : start + size])
             pieces = [self._take(shard, len(own)) for shard, own in places.items()]
-            yield joined(pieces, np.concatenate(list(places.values())))
+            yield join_fields(pieces, np.concatenate(list(places.values())))
 
     def _take(self, shard: int, count: int) -> Steps:
         chunks = [self._unused[shard]] if shard in self._unused else []
@@ -176,12 +175,4 @@ class Gathering:
 
 
 def gather(shards: Shards, recipe: Recipe, use: Callable[[Gathering], Result]) -> Result:
-    """A shard that is lost meanwhile makes it start again with the others."""
-    while True:
-        name = uuid.uuid4().hex
-        try:
-            with suppress(ShardLostError):
-                return use(Gathering(shards, recipe, name))
-        finally:
-            with suppress(JobError):
-                shards.ask_all("forget", name)
+    return shards.run_transfer(lambda name: use(Gathering(shards, recipe, name)))

@@ -26,7 +26,7 @@ _CALLERS_REMEMBERED = 10_000
 _ONLY_READ = ("status", "mass", "draw", "candidates", "draw_lined_up", "read")
 
 
-class Form(NamedTuple):
+class RowFormat(NamedTuple):
     """What the first write fixes for all shards."""
 
     tree: Tree
@@ -42,7 +42,7 @@ class Status(NamedTuple):
     next_episode_id: int
 
 
-class Ask(NamedTuple):
+class DrawRequest(NamedTuple):
     """The learner's sampler as it now stands, and the size of the draw."""
 
     settings: Mapping[str, Any]
@@ -57,7 +57,7 @@ class Table:
         self.buffer = recipe.build(number)
         self.storage = self.buffer.storage
         self.sampler: Any = self.buffer.sampler
-        self.form: Form | None = None
+        self.form: RowFormat | None = None
         self.settings: Mapping[str, Any] = {}
         self.stamps: Array = np.zeros(0, np.int64)
         self.written = self.next_episode_id = 0
@@ -73,7 +73,7 @@ class Table:
         """The highest priority if the other shards have yet to hear of it, and otherwise 0."""
         return self.highest if self.highest > self.shared_highest else 0.0
 
-    def write(self, form: Form, rows: Rows, stamps: Array) -> Array:
+    def write(self, form: RowFormat, rows: Rows, stamps: Array) -> Array:
         self.fit(form, rows)
         slots = self.buffer.writer.write(self.storage, rows)
         self.stamps = grown(self.stamps, len(self.storage), self.storage.max_size)
@@ -82,7 +82,7 @@ class Table:
         self.next_episode_id = max(self.next_episode_id, id_after(rows.columns.get(EPISODE_ID)))
         return slots
 
-    def fit(self, form: Form, rows: Rows) -> None:
+    def fit(self, form: RowFormat, rows: Rows) -> None:
         self.form = self.form or form
         rows.tree = self.form.tree
         if not matches(rows.columns, self.form.layout):
@@ -134,12 +134,12 @@ class Shard:
         self._unreserved = first + count
         return first
 
-    def agree(self, form: Form) -> Form:
+    def agree(self, form: RowFormat) -> RowFormat:
         self._table.form = self._table.form or form
         return self._table.form
 
     def write(
-        self, form: Form, rows: Rows, stamps: Array, receipt: Receipt | None
+        self, form: RowFormat, rows: Rows, stamps: Array, receipt: Receipt | None
     ) -> tuple[Array, float]:
         """The rows' slots, and any new highest priority."""
         if receipt is not None:
@@ -157,7 +157,7 @@ class Shard:
     def retire(self, writer: str) -> Receipt | None:
         return self._receipts.retire(writer)
 
-    def assign(self, form: Form, rows: Rows, slots: Array) -> float:
+    def assign(self, form: RowFormat, rows: Rows, slots: Array) -> float:
         table = self._table
         rows.assigned_to = as_slots(slots.copy(), len(table.storage))
         table.fit(form, rows)
@@ -202,29 +202,33 @@ class Shard:
             leaves = {key: storage.take(key, slots) for key in leaves if is_under(key, root)}
         return tree, leaves  # type: ignore[return-value]
 
-    def mass(self, ask: Ask) -> Mass:
+    def mass(self, request: DrawRequest) -> Mass:
         storage = self._table.storage
-        return self._sampler(ask).mass(storage, ask.steps_each) if len(storage) else Mass(0, np.inf)
+        if not len(storage):
+            return Mass(0, np.inf)
+        return self._sampler(request).mass(storage, request.steps_each)
 
-    def draw(self, ask: Ask, count: int, insist: bool) -> tuple[Piece, Mass] | None:
+    def draw(self, request: DrawRequest, count: int, insist: bool) -> tuple[Piece, Mass] | None:
         """With nothing to draw, None, or with `insist` the sampler's own error."""
-        mass = self.mass(ask)
-        return (self._piece(ask, count), mass) if mass.total or insist else None
+        mass = self.mass(request)
+        return (self._piece(request, count), mass) if mass.total or insist else None
 
-    def candidates(self, ask: Ask) -> tuple[Array, Array, int]:
+    def candidates(self, request: DrawRequest) -> tuple[Array, Array, int]:
         """What a pass covers here, the stamps of those rows, and how many have been appended."""
         table, slots = self._table, np.zeros(0, np.int64)
         if len(table.storage):
-            slots = self._sampler(ask).candidates(table.storage, ask.steps_each)
+            slots = self._sampler(request).candidates(table.storage, request.steps_each)
         return slots, table.stamps[slots], table.storage.ring.appended
 
-    def draw_lined_up(self, ask: Ask, slots: Array, began: int) -> tuple[Piece, Array] | None:
+    def draw_lined_up(
+        self, request: DrawRequest, slots: Array, began: int
+    ) -> tuple[Piece, Array] | None:
         """The next of a pass, and which of them could still be drawn. None if none could."""
         storage = self._table.storage
         if not len(storage):
             return None
-        usable = self._sampler(ask).line_up(storage, slots.copy(), ask.steps_each, began)
-        return (self._piece(ask, int(usable.sum())), usable) if usable.any() else None
+        usable = self._sampler(request).line_up(storage, slots.copy(), request.steps_each, began)
+        return (self._piece(request, int(usable.sum())), usable) if usable.any() else None
 
     # Saving
 
@@ -263,7 +267,7 @@ class Shard:
         self._loading[name] = Table(self._recipe, self._number)
 
     def load_rows(
-        self, name: str, form: Form, rows: Rows, stamps: Array, priorities: Array | None
+        self, name: str, form: RowFormat, rows: Rows, stamps: Array, priorities: Array | None
     ) -> tuple[Array, float]:
         table = self._loading[name]
         slots = table.write(form, rows, stamps)
@@ -274,7 +278,7 @@ class Shard:
     def finish_load(
         self,
         name: str,
-        form: Form | None,
+        form: RowFormat | None,
         next_episode_id: int,
         highest: float,
         episodic: bool,
@@ -295,19 +299,19 @@ class Shard:
         for export in self._exports.values():
             export.before_any_change()
 
-    def _sampler(self, ask: Ask) -> Any:
+    def _sampler(self, request: DrawRequest) -> Any:
         table = self._table
-        for name, value in ask.settings.items():
+        for name, value in request.settings.items():
             # Setting an option throws away what was worked out from it.
             if name not in table.settings or table.settings[name] != value:
                 setattr(table.sampler, name, value)
-        table.settings = ask.settings
+        table.settings = request.settings
         return table.sampler
 
-    def _piece(self, ask: Ask, count: int) -> Piece:
+    def _piece(self, request: DrawRequest, count: int) -> Piece:
         table = self._table
-        table.sampler.set_seed(ask.seed)
-        draw = table.buffer.draw(count * ask.steps_each)
+        table.sampler.set_seed(request.seed)
+        draw = table.buffer.draw(count * request.steps_each)
         has_objects = any(dtype.hasobject for dtype, _ in table.storage.columns.layout.values())
         if has_objects and "mask" in draw.info and table.storage.tree.kind != "tensordict":  # type: ignore[union-attr]
             raise InputError(

@@ -8,7 +8,7 @@ import numpy as np
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.remote.actors import Shards
 from rbtool.buffers.remote.indices import SPAN, by_shard, from_index, from_positions
-from rbtool.buffers.remote.pieces import joined
+from rbtool.buffers.remote.pieces import join_fields
 from rbtool.buffers.remote.shard import Status
 from rbtool.buffers.storages.indexing import as_key, as_slots
 from rbtool.buffers.trees import Tree
@@ -94,7 +94,7 @@ class StorageView:
             replies = list(self._shards.ask("read", arguments).values())
             if lost == self._shards.lost:  # Or the positions have moved.
                 break
-        leaves = joined([one for _, one in replies], np.concatenate(list(places.values())))
+        leaves = join_fields([one for _, one in replies], np.concatenate(list(places.values())))
         shaped = {
             key: rows.reshape((*slots.shape, *rows.shape[1:])) for key, rows in leaves.items()
         }

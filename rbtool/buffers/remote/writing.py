@@ -15,7 +15,7 @@ from rbtool.buffers.remote.actors import Shards
 from rbtool.buffers.remote.indices import by_shard, to_index
 from rbtool.buffers.remote.receipts import Receipt, Totals, added, committed, totals_of
 from rbtool.buffers.remote.routing import Router, place
-from rbtool.buffers.remote.shard import Form
+from rbtool.buffers.remote.shard import RowFormat
 from rbtool.buffers.rows import Rows, encode_rows, matches, reconcile
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.trees import Tree
@@ -86,7 +86,7 @@ class WriteHandle:
     def restart(self, router: Router) -> None:
         """The shards have been emptied or loaded."""
         self._router = router
-        self._form: Form | None = None
+        self._form: RowFormat | None = None
 
     def encode(self, data: Any, batched: bool) -> Rows:
         form = self._form
@@ -129,7 +129,13 @@ class WriteHandle:
             self._shards.ask_all("raise_highest", highest)
 
     def _send(
-        self, form: Form, rows: Rows, waiting: Array, episodes: Array, stamps: Array, index: Array
+        self,
+        form: RowFormat,
+        rows: Rows,
+        waiting: Array,
+        episodes: Array,
+        stamps: Array,
+        index: Array,
     ) -> Array:
         """Fills in `index` for the `waiting` rows that arrive, and returns those that do not."""
         shards = self._shards
@@ -145,13 +151,13 @@ class WriteHandle:
         self.spread_highest(highest for _, highest in replies.values())
         return np.sort(np.concatenate([waiting[:0], *parts.values()]))
 
-    def _checked(self, rows: Rows) -> Form:
+    def _checked(self, rows: Rows) -> RowFormat:
         """Refuse here what a shard would, so that no other takes its part of the rows."""
         sampler, form = self._sampler, self._form
         if isinstance(sampler, PrioritizedSampler):
             sampler.first_priorities(rows.columns.get(sampler.priority_key), rows.count)
         if form is None or not matches(rows.columns, form.layout):
-            form = self._shards.ask_first("agree", Form(rows.tree, rows.layout()))
+            form = self._shards.ask_first("agree", RowFormat(rows.tree, rows.layout()))
             trial = dataclasses.replace(rows, columns=dict(rows.columns), unstored={})
             reconcile(trial, form.layout, sampler.optional_fields())
             self._form = form

@@ -1,19 +1,18 @@
 """What every sampler does."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.part import Listener
+from rbtool.buffers.seeds import draw_seed, rng_from_text, rng_to_text
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.expecting import decoding, refuse
+from rbtool.data.expecting import refuse
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, require_count
 
@@ -73,23 +72,12 @@ class Sampler(Listener):
             require_count("batch_size", batch_size)
         length = storage.ring.length
         if not length:
-            raise InputError("The buffer is empty. Write to it before sampling.")
+            raise nothing_to_sample()
         return length
 
 
-def draw_seed() -> int:
-    """A seed from torch's generator, so that `torch.manual_seed` governs whatever has none."""
-    return int(torch.randint(2**62, (), device="cpu"))
-
-
-def rng_to_text(rng: np.random.Generator) -> str:
-    """As text, since many JSON readers cannot hold 128-bit integers."""
-    return json.dumps(rng.bit_generator.state)
-
-
-def rng_from_text(rng: np.random.Generator, text: Any) -> None:
-    with decoding("the sampler's random state"):
-        rng.bit_generator.state = json.loads(text)
+def nothing_to_sample() -> InputError:
+    return InputError("The buffer is empty. Write to it before sampling.")
 
 
 def flat_numbers(value: Any, kinds: str, name: str) -> Array:

@@ -43,8 +43,9 @@ class PassSampler(Sampler):
         """Whether too little of the pass is left for a batch of `count`."""
         return len(self.pending) < (count if self.drop_last else 1)
 
-    def start_pass(self, slots: Array, count: int, unit: str) -> None:
+    def start_pass(self, slots: Array, count: int) -> None:
         if self.drop_last and count > len(slots):
+            unit = "episodes" if self.needs_episodes else "rows"
             raise InputError(
                 f"A batch takes {count:,} {unit} and there are {len(slots):,}, so drop_last would "
                 "drop them all. Lower the batch size, or set drop_last to false."
@@ -90,7 +91,7 @@ class SamplerWithoutReplacement(PassSampler):
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
         self.begin(storage, batch_size)
         if self.needs_new_pass(batch_size):
-            self.start_pass(self.candidates(storage, batch_size), batch_size, "rows")
+            self.start_pass(self.candidates(storage, batch_size), batch_size)
         slots = self.take(batch_size)
         self.end_batch(batch_size)
         return torch.from_numpy(slots), {}

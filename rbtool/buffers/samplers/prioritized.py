@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.leaves import to_host
+from rbtool.buffers.priority_updates import flat_update
 from rbtool.buffers.reductions import Reduction, reduce_rows, require_reduction
 from rbtool.buffers.rows import Rows
 from rbtool.buffers.samplers.base import Mass, Sampler, flat_numbers
@@ -63,15 +64,17 @@ class PrioritizedSampler(Sampler):
             require_count("beta_steps", beta_steps)
         self.max_capacity, self.eps, self.reduction = max_capacity, eps, reduction
         self.beta_end, self.beta_steps = beta_end, beta_steps
-        self._changed: set[str] = set()
+        self._exponents_set: set[str] = set()
         self.alpha, self.beta = alpha, beta
         # Only exponents that are set later count as state, so that loading overrides no option.
-        self._given, self._changed = {"alpha": self._alpha, "beta": self._beta}, set()
+        self._exponents_given = {"alpha": self._alpha, "beta": self._beta}
+        self._exponents_set.clear()
         self.priority_key: Key = ("td_error",)
         self._key_is_taken = False
-        self._unchanged: Array | None = None
+        self._keeps_priority: Array | None = None
         self._samples = 0
-        self._highest = 0.0
+        self.highest = 0.0
+        """The highest priority so far, here or in any storage that is sampled with this one."""
         self._priorities: Array | None = None
 
     @property
@@ -82,7 +85,7 @@ class PrioritizedSampler(Sampler):
     def alpha(self, alpha: float) -> None:
         require_number("alpha", alpha, low=0)
         self._alpha = float(alpha)
-        self._changed.add("alpha")
+        self._exponents_set.add("alpha")
         self._tree: SumTree | None = None
 
     @property
@@ -105,21 +108,12 @@ class PrioritizedSampler(Sampler):
     def beta(self, beta: float) -> None:
         require_number("beta", beta, low=0)
         self._beta, self._samples = float(beta), 0
-        self._changed.add("beta")
+        self._exponents_set.add("beta")
 
     @property
     def priorities(self) -> Tensor:
         """A copy of each filled row's priority."""
-        return torch.tensor(self._table()[: len(self._served())])
-
-    @property
-    def highest(self) -> float:
-        """The highest priority so far, here or in any storage that is sampled with this one."""
-        return self._highest
-
-    @highest.setter
-    def highest(self, priority: float) -> None:
-        self._highest = priority
+        return torch.tensor(self._slot_priorities()[: len(self._registered_storage())])
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
         self.begin(storage, batch_size)
@@ -139,12 +133,12 @@ class PrioritizedSampler(Sampler):
 
     def update_priority(self, index: Any, priority: Any, write_id: Any = None) -> None:
         """Set the priorities of rows. With `write_id`, rows replaced since are left alone."""
-        storage = self._served()
+        storage = self._registered_storage()
         index, values = to_host(index), to_host(priority)
         ids = None if write_id is None else to_host(write_id)
         if index.ndim == 1 and self._update_at_once(storage, index, values, ids):
             return
-        index, values, ids = self.flat_update(index, values, ids)
+        index, values, ids = flat_update(index, values, ids, self.reduction, self.needs_episodes)
         with storage.lock:
             if ids is not None:
                 fresh = storage.ring.holds(index, ids)
@@ -155,23 +149,6 @@ class PrioritizedSampler(Sampler):
             if len(index):
                 slots = as_slots(index, storage.ring.length)
                 self._set(slots, values, self.checked(values, "A priority"))
-
-    def flat_update(
-        self, index: Array, values: Array, ids: Array | None
-    ) -> tuple[Array, Array, Array | None]:
-        """An update as flat arrays, with one priority for each index."""
-        if index.dtype == bool:
-            raise InputError("Priorities are set by index, not by mask. Pass mask.nonzero()[:, 0].")
-        if ids is not None and ids.shape != index.shape:
-            raise InputError(
-                f"write_id has shape {list(ids.shape)}, and index has {list(index.shape)}. "
-                "Pass both as the sample gave them."
-            )
-        if index.ndim > 1 and index.size and self._is_per_trajectory(index):
-            index = index.reshape(len(index), -1)[:, 0]
-            ids = None if ids is None else ids.reshape(len(index), -1)[:, 0]
-        values = self._one_for_each(values, index.shape)
-        return index.reshape(-1), values, None if ids is None else ids.reshape(-1)
 
     def use_priority_key(self, key: Key) -> None:
         if self._key_is_taken and key != self.priority_key:
@@ -192,54 +169,53 @@ class PrioritizedSampler(Sampler):
         super().register_storage(storage)
 
     def optional_fields(self) -> dict[Key, float]:
-        return {self.priority_key: self._highest or 1.0}
+        return {self.priority_key: self.highest or 1.0}
 
     def check_write(self, rows: Rows) -> None:
-        storage = self._served()
+        storage = self._registered_storage()
         if (
             self.max_capacity
             and (storage.max_size or len(storage) + rows.count) > self.max_capacity
         ):
             raise InputError(f"max_capacity is {self.max_capacity:,}. Leave it out to grow.")
-        self._table()
-        self._unchanged = None
+        self._slot_priorities()
+        self._keeps_priority = None
         if (values := storage.field_of(rows, self.priority_key)) is not None:
             new, _ = self.first_priorities(values, rows.count)
             if (slots := rows.assigned_to) is not None and slots.max() < len(storage):
                 # A stored value that is assigned back is stale, and the learned priority is not.
                 stored = storage.field(self.priority_key, slots)
                 if stored is not None:
-                    self._unchanged = new == reduce_rows(stored, self.reduction)
+                    self._keeps_priority = new == reduce_rows(stored, self.reduction)
 
     def on_write(self, slots: Array, rows: Rows) -> None:
-        storage = self._served()
-        self._priorities = grown(self._table(), len(storage), storage.max_size)
+        storage = self._registered_storage()
+        self._priorities = grown(self._slot_priorities(), len(storage), storage.max_size)
         if self._tree is not None and self._tree.capacity < len(storage):
             self._tree = None
         values = storage.field_of(rows, self.priority_key)
         priorities, highest = self.first_priorities(values, len(slots))
-        if self._unchanged is not None:
-            priorities = np.where(self._unchanged, self._priorities[slots], priorities)
+        if self._keeps_priority is not None:
+            priorities = np.where(self._keeps_priority, self._priorities[slots], priorities)
         self._set(slots, priorities, highest)
 
     def on_reset(self) -> None:
-        self._priorities, self._tree, self._highest, self._samples = None, None, 0.0, 0
+        self._priorities, self._tree, self.highest, self._samples = None, None, 0.0, 0
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {} if self.storage is None else {"rows.priority": self.priorities}
-        state |= {name: getattr(self, f"_{name}") for name in sorted(self._changed)}
-        return super().state_dict() | state | {"highest": self._highest, "samples": self._samples}
+        state |= {name: getattr(self, f"_{name}") for name in sorted(self._exponents_set)}
+        return super().state_dict() | state | {"highest": self.highest, "samples": self._samples}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         expect(state, _STATE, "sampler")
         if "rows.priority" in state:
-            priorities = flat_numbers(state["rows.priority"], "iuf", "priorities").astype(
-                np.float64
-            )
-            limit = self._limit()
+            saved = flat_numbers(state["rows.priority"], "iuf", "priorities")
+            priorities = saved.astype(np.float64)
+            limit = self._priority_limit()
             if not (
                 0 <= state.get("highest", -1) <= limit
                 and ((priorities >= 0) & (priorities <= limit)).all()
@@ -248,11 +224,12 @@ class PrioritizedSampler(Sampler):
             if self.storage is not None:
                 self._require_count(len(priorities), self.storage)
             self._priorities, self._tree = priorities, None
-            self._highest = state["highest"]
+            self.highest = state["highest"]
         if "samples" in state:
-            for name, given in self._given.items():
+            for name, given in self._exponents_given.items():
                 setattr(self, name, state.get(name, given))
-            self._changed, self._samples = self._given.keys() & state.keys(), state["samples"]
+            self._exponents_set = self._exponents_given.keys() & state.keys()
+            self._samples = state["samples"]
         super().load_state_dict(state)
 
     def _update_at_once(
@@ -269,21 +246,22 @@ class PrioritizedSampler(Sampler):
             if self._tree is None:
                 return False
             ring = storage.ring
-            highest = self._tree.check(slots, ring.length, priorities, self._limit())
+            highest = self._tree.check(slots, ring.length, priorities, self._priority_limit())
             if highest < 0 or (ids is not None and (ring.write_ids(slots) != ids).any()):
                 return False
             self._set(slots, priorities, highest)
         return True
 
-    def _limit(self) -> float:
+    def _priority_limit(self) -> float:
         return _HIGHEST_WEIGHT ** (1 / max(1.0, self._alpha))
 
     def _weights_tree(self) -> "SumTree":
         if self._tree is None:
             from rbtool.buffers.sum_tree import SumTree
 
-            storage = self._served()
-            weights = self._weights(np.arange(len(storage)), self._table()[: len(storage)])
+            storage = self._registered_storage()
+            filled = self._slot_priorities()[: len(storage)]
+            weights = self._weights(np.arange(len(storage)), filled)
             self._tree = SumTree(weights, capacity_for(len(storage), storage.max_size))
         return self._tree
 
@@ -300,25 +278,25 @@ class PrioritizedSampler(Sampler):
         return (priorities + self._eps) ** self._alpha
 
     def _set(self, slots: Array, priorities: Array, highest: float) -> None:
-        self._table()[slots] = priorities
-        self._highest = max(self._highest, highest)
+        self._slot_priorities()[slots] = priorities
+        self.highest = max(self.highest, highest)
         if self._tree is not None:
             self._tree.set(slots, self._weights(slots, priorities))
 
-    def _table(self) -> Array:
+    def _slot_priorities(self) -> Array:
         """The priorities by slot. Rows that were there before this sampler get theirs now."""
         if self._priorities is None:
-            storage = self._served()
+            storage = self._registered_storage()
             filled = np.arange(len(storage))
             if not len(filled):
                 self._priorities = np.zeros(0)
             else:
                 values = storage.field(self.priority_key, filled)
-                self._priorities, self._highest = self.first_priorities(values, len(filled))
+                self._priorities, self.highest = self.first_priorities(values, len(filled))
         return self._priorities
 
     def first_priorities(self, values: Array | None, count: int) -> tuple[Array, float]:
-        default = self._highest or 1.0
+        default = self.highest or 1.0
         if values is None:
             return np.full(count, default), default
         priorities = reduce_rows(values, self.reduction, absent=default)
@@ -327,7 +305,7 @@ class PrioritizedSampler(Sampler):
     def checked(self, priorities: Array, name: str) -> float:
         """The highest of the priorities, once all are known to be usable."""
         highest = float(np.maximum.reduce(priorities))
-        limit = self._limit()
+        limit = self._priority_limit()
         if not (np.minimum.reduce(priorities) >= 0 and highest <= limit):
             wrong = priorities[~((priorities >= 0) & (priorities <= limit))][0]
             raise InputError(
@@ -336,23 +314,6 @@ class PrioritizedSampler(Sampler):
             )
         return highest
 
-    def _one_for_each(self, values: Array, shape: tuple[int, ...]) -> Array:
-        count = int(np.prod(shape)) if len(shape) != 1 else shape[0]
-        if values.shape[: len(shape)] == shape and values.size:
-            return reduce_rows(values.reshape(count, -1), self.reduction)
-        if values.size == 1 or values.shape == shape[: values.ndim]:  # One for all, or per slice.
-            shared = reduce_rows(values.reshape(-1), self.reduction)
-            return shared.repeat(count // max(1, values.size))
-        raise InputError(
-            f"The priorities have shape {list(values.shape)}, which does not start with the "
-            f"index's {list(shape)}. Give one for each index."
-        )
-
-    def _is_per_trajectory(self, index: Array) -> bool:
-        """Whether the index is that of a sample of trajectories, repeated over their steps."""
-        steps = index.reshape(len(index), -1)
-        return bool((steps == steps[:, :1]).all())
-
     def _require_count(self, count: int, storage: Storage) -> None:
         if count != len(storage):
             raise InputError(
@@ -360,7 +321,7 @@ class PrioritizedSampler(Sampler):
                 "Load the storage first."
             )
 
-    def _served(self) -> Storage:
+    def _registered_storage(self) -> Storage:
         if self.storage is None:
             raise RuntimeError("The sampler has no storage. Call register_storage(storage) first.")
         return self.storage

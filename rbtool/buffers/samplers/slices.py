@@ -157,7 +157,7 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
         count, length = self.slicing.shape(batch_size)
         if not len(newest := self.candidates(storage, batch_size)):
             raise self.slicing.too_short(length)
-        self.start_pass(newest, count, "episodes")
+        self.start_pass(newest, count)
         self._pass_began = storage.ring.appended
 
     def _next_starts(self, storage: Storage, count: int, length: int) -> Array:
@@ -221,18 +221,15 @@ class PrioritizedSliceSampler(SliceOptions, PrioritizedSampler):
         return super().mass(storage, batch_size)
 
     def on_write(self, slots: Array, rows: Rows) -> None:
-        changed = self.slicing.update_starts(self._served(), slots)
+        changed = self.slicing.update_starts(self._registered_storage(), slots)
         if changed is None:
             self._tree = None
         super().on_write(slots, rows)
         if self._tree is not None and changed is not None:
-            self._tree.set(changed, self._weights(changed, self._table()[changed]))
+            self._tree.set(changed, self._weights(changed, self._slot_priorities()[changed]))
 
     def options(self) -> dict[str, Any]:
         return super().options() | self.slicing.options()
 
     def _weights(self, slots: Array, priorities: Array) -> Array:
         return super()._weights(slots, priorities) * self.slicing.allowed(slots)
-
-    def _is_per_trajectory(self, index: Array) -> bool:
-        return False

@@ -19,7 +19,7 @@ from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages import copying, writing
 from rbtool.buffers.storages.columns import Columns, Pools, row_bytes
 from rbtool.buffers.storages.episodes import StorageEpisodes
-from rbtool.buffers.storages.indexing import as_slots, read_index
+from rbtool.buffers.storages.indexing import as_slots, read_index, require_slot_for_each
 from rbtool.buffers.storages.listeners import Listeners
 from rbtool.buffers.storages.pools import Pool
 from rbtool.buffers.storages.ring import Ring
@@ -30,7 +30,7 @@ from rbtool.data.forks import give_lock
 from rbtool.data.frames.framing import Framing
 from rbtool.data.growth import capacity_for
 from rbtool.data.steps import Array, Key, Steps, concatenate
-from rbtool.errors import InputError, require_count
+from rbtool.errors import require_count
 
 
 class Storage(Part):
@@ -312,11 +312,7 @@ class Storage(Part):
     def _encode_at(self, index: Any, data: Any) -> tuple[Array, Rows]:
         slots = as_slots(index, len(self), self.max_size or np.iinfo(np.int64).max)
         rows = self.encode(data, batched=slots.ndim > 0)
-        if slots.ndim > 1 or rows.count != slots.size:
-            raise InputError(
-                f"An index of shape {list(slots.shape)} cannot take {rows.count} rows. "
-                "Give a flat index with one slot for each row."
-            )
+        require_slot_for_each(slots, rows.count)
         return slots.reshape(-1), rows
 
     def _announce_reset(self) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rbtool.buffers.moments import SetAside
+from rbtool.buffers.pickling import SetAside
 from rbtool.buffers.storages.columns import Columns
 from rbtool.buffers.storages.sharing import SharedRing
 from rbtool.buffers.trees import CPU

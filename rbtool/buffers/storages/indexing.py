@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rbtool.buffers.leaves import to_host
-from rbtool.data.steps import Array, Key, dotted
-from rbtool.errors import nearest
+from rbtool.data.steps import Array, Key, dotted, is_under
+from rbtool.errors import InputError, nearest
 
 if TYPE_CHECKING:
     from rbtool.buffers.storages.base import Storage
@@ -38,6 +38,14 @@ def as_slots(index: Any, length: int, limit: int | None = None) -> Array:
             raise IndexError(f"Row {slots[wrong][0]} is out of range: {length} rows are filled.")
         slots = np.where(slots < 0, slots + length, slots)
     return slots
+
+
+def require_slot_for_each(slots: Array, count: int) -> None:
+    if slots.ndim > 1 or count != slots.size:
+        raise InputError(
+            f"An index of shape {list(slots.shape)} cannot take {count} rows. "
+            "Give a flat index with one slot for each row."
+        )
 
 
 def as_key(name: Any) -> Key | None:
@@ -72,5 +80,5 @@ def _read_field(storage: "Storage", key: Key) -> Any:
         if values.dtype.hasobject:
             return values.tolist()
         return part.build({key: values}, slots.shape, storage.device)
-    leaves = {field: storage.take(field, slots) for field in fields if field[: len(key)] == key}
+    leaves = {field: storage.take(field, slots) for field in fields if is_under(field, key)}
     return part.build(leaves, slots.shape, storage.device)

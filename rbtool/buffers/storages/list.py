@@ -24,7 +24,7 @@ from rbtool.buffers.storages.columns import row_bytes
 from rbtool.buffers.trees import Tree, describe, device_of, is_tensor_collection, object_array
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.room import require_memory
-from rbtool.data.steps import Array, Key, Steps
+from rbtool.data.steps import Array, Key, Steps, count_rows
 from rbtool.transforms.nested import find
 
 _ITEMS = Tree("object")
@@ -94,8 +94,9 @@ class ListStorage(Storage):
 
     def chunks(self, start: int = 0) -> Iterator[Steps]:
         form, size = self._current_form(), rows_per_chunk(self.row_bytes())
-        for first in range(start, len(self), size) if form else ():
-            assert form is not None
+        if form is None:
+            return
+        for first in range(start, len(self), size):
             yield form.to_columns(
                 self.columns.arrays[()][self.ring.slots_by_age(first, first + size)]
             )
@@ -132,9 +133,9 @@ class ListStorage(Storage):
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), item)
 
 
-def _unbind(batch: Any, columns: Mapping[Key, Any]) -> list[Any]:
+def _unbind(batch: Any, columns: dict[Key, Any]) -> list[Any]:
     tree, device = describe(batch, batched=True), device_of(columns)
-    rows = range(len(next(iter(columns.values()))))
+    rows = range(count_rows(columns))
     return [tree.build({k: c[n, ...] for k, c in columns.items()}, (), device) for n in rows]
 
 
