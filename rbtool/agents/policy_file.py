@@ -13,8 +13,8 @@ from torch import Tensor
 from rbtool.agents.policy import Policy
 from rbtool.agents.run_facts import expect_policy_metadata
 from rbtool.agents.tensor_file import NewerFileError, TensorFormat
-from rbtool.data.expecting import MalformedError, expect, whole
-from rbtool.data.spaces import Space, leaf_spaces, space_from_json, space_to_json
+from rbtool.data.expecting import MalformedError, before_saving, expect, whole
+from rbtool.data.spaces import Space, expect_space, leaf_spaces, space_from_json, space_to_json
 from rbtool.errors import InputError
 
 Which: TypeAlias = Literal["final", "best"]
@@ -24,13 +24,18 @@ POLICY = TensorFormat("policy", version=1)
 
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
     """Replace `path` atomically. `metadata` must be strict JSON."""
-    header = {
+    header: dict[str, Any] = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
         "architecture": _architecture(policy),
         "metadata": metadata,
     }
-    POLICY.write(Path(path), header, policy.state_dict())
+    tensors = policy.state_dict()
+    with before_saving("The policy"):
+        expect_space(header["observation_space"])
+        expect_policy_metadata(metadata)
+        _expect_usable(tensors)
+    POLICY.write(Path(path), header, tensors)
 
 
 def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -> Policy:
@@ -41,17 +46,9 @@ def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -
     """
     file = _locate(Path(path).expanduser(), checkpoint)
     with POLICY.reading(file) as (header, tensors):
-        observations = space_from_json(header["observation_space"])
-        actions, architecture = space_from_json(header["action_space"]), header["architecture"]
-        expect(architecture, {"hidden_sizes": [whole(1)], "takes_mask": bool}, "architecture")
-        expect_backed(observations, actions, architecture["hidden_sizes"], tensors)
-        policy = Policy(
-            observations,
-            actions,
-            architecture["hidden_sizes"],
-            takes_mask=architecture["takes_mask"],
-        )
-        if architecture != _architecture(policy):
+        architecture = header["architecture"]
+        policy = _blank_mlp(header, tensors) if architecture["type"] == "mlp" else None
+        if policy is None or architecture != _architecture(policy):
             raise NewerFileError(
                 f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
             )
@@ -68,28 +65,34 @@ def expect_backed(
     observations: Space, actions: Space, hidden_sizes: Sequence[int], tensors: Mapping[str, Tensor]
 ) -> None:
     """Sizes that a header declares take memory, so the file's tensors must bear them out first."""
-    leaves = leaf_spaces(observations).values()
-    features = sum(_width(leaf) for leaf in leaves)
-    values = sum(tensor.numel() for tensor in tensors.values())
-    if (
-        features
-        + _width(actions)
-        + sum(a * b for a, b in pairwise(hidden_sizes))
-        + sum(hidden_sizes)
-        > values
-    ):
+    ends = sum(map(_width, leaf_spaces(observations).values())) + _width(actions)
+    hidden = sum(hidden_sizes) + sum(a * b for a, b in pairwise(hidden_sizes))
+    if ends + hidden > sum(tensor.numel() for tensor in tensors.values()):
         raise MalformedError("its spaces or layers are larger than its weights")
 
 
 def load_weights(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
-    """torch would take any dtype, and any values."""
-    for name, own in policy.state_dict().items():
-        saved = tensors.get(name)
-        if saved is not None and not (saved.dtype == own.dtype and saved.isfinite().all()):
-            raise MalformedError(f"{name} is not all finite {own.dtype} values")
-        if name == "encoder.scale" and saved is not None and not (saved > 0).all():
-            raise MalformedError(f"{name} is not all above 0")
+    _expect_usable(tensors)
     policy.load_state_dict(tensors)
+    _expect_usable(policy.state_dict())  # A wider value may have overflowed.
+
+
+def _blank_mlp(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
+    observations = space_from_json(header["observation_space"])
+    actions, architecture = space_from_json(header["action_space"]), header["architecture"]
+    expect(architecture, {"hidden_sizes": [whole(1)], "takes_mask": bool}, "architecture")
+    sizes = architecture["hidden_sizes"]
+    expect_backed(observations, actions, sizes, tensors)
+    return Policy(observations, actions, sizes, takes_mask=architecture["takes_mask"])
+
+
+def _expect_usable(tensors: Mapping[str, Tensor]) -> None:
+    """torch would take any dtype, and any values."""
+    for name, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.isfinite().all()):
+            raise MalformedError(f"{name} is not all finite floats")
+        if name == "encoder.scale" and not (tensor > 0).all():
+            raise MalformedError(f"{name} is not all above 0")
 
 
 def _width(leaf: Space) -> int:
@@ -127,5 +130,5 @@ def _architecture(policy: Policy) -> dict[str, Any]:
         "hidden_sizes": list(policy.hidden_sizes),
         "activation": "relu",
         "output": "argmax" if isinstance(policy.action_space, spaces.Discrete) else "tanh",
-        "takes_mask": policy.takes_mask,
+        "takes_mask": bool(policy.takes_mask),
     }

@@ -20,7 +20,7 @@ _FACTS: dict[str, Any] = {
     **dict.fromkeys(NAMES, ([str], None)),
 }
 _OF_A_POLICY = {
-    "checkpoint": one_of("final", "best"),
+    "checkpoint": str,
     "updates": COUNT,
     "finished": bool,
     "eval_return": FINITE,

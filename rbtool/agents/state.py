@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,10 +92,10 @@ def _kind_of(value: Any) -> Any:
     if isinstance(value, Stateful | torch.nn.Module):
         return Each(object)
     if isinstance(value, int | float):
-        return (whole(-(2**63), 2**63), bool, float, Tensor)
-    return (
-        {} if isinstance(value, dict) else [object] if isinstance(value, list | tuple) else object
-    )
+        return (whole(-(2**63), 2**63), bool, float, np.number, Tensor)
+    if isinstance(value, list | tuple):
+        return [object]
+    return {} if isinstance(value, dict) else object
 
 
 def _restore_generator(generator: torch.Generator, saved: Tensor) -> None:

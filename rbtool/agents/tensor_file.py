@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rbtool.data.expecting import DECODING_ERRORS, expect_shallow
+from rbtool.data.expecting import DECODING_ERRORS, before_saving, expect_shallow
 from rbtool.data.files import replace_file
 from rbtool.errors import InputError, one_line
 
@@ -36,6 +36,8 @@ class TensorFormat:
             raise InputError(
                 f"A {self.noun}'s metadata must be strict JSON: {one_line(error)}."
             ) from error
+        with before_saving(f"The {self.noun}"):
+            expect_shallow(json.loads(text))
         # Copies, since safetensors refuses tensors that share memory.
         copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
         entries = {"rbtool": text, "sha256": _checksum(text, copies)}

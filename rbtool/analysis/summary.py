@@ -57,7 +57,7 @@ class Summary:
             "return": self.episodes.finished_returns(),
             "length": spread(self.episodes.lengths[finished]),
             "fields": {dotted(key): field.to_json() for key, field in self.fields.items()},
-            **self.metadata.to_json(),
+            **self.metadata.described(),
             "parts": self.parts,
             "problems": [asdict(one) | {"rows": list(one.rows)} for one in self.problems],
             "skipped_checks": self.skipped_checks,

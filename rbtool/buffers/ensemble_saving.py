@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.saved_patterns import expect_part_options
 from rbtool.buffers.saving import (
     commit_parts,
     open_saved,
@@ -21,18 +22,13 @@ from rbtool.data.disk.logs import FILE_NAME
 from rbtool.data.disk.manifest import MANIFEST_FILE, read_manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.expecting import FINITE, blaming, expect, whole
+from rbtool.data.expecting import blaming
 from rbtool.data.files import PARTIAL_SUFFIX, sync_folder
 from rbtool.data.folder_lock import LOCK_FILE
 from rbtool.data.links import require_inside
 from rbtool.errors import InputError
 
 _SUBFOLDER = re.compile(r"members-[0-9a-f]{16}")
-_CHOICE = {
-    "p": ([FINITE], None),
-    "num_buffer_sampled": (whole(1, 10**6), None),
-    "sample_from_all": bool,
-}
 
 
 def dump_ensemble(
@@ -67,7 +63,7 @@ def open_ensemble(
             raise InputError(f"{saved.path} holds a single buffer. Open it with ReplayBuffer.load.")
         root, members = Path(path).expanduser(), saved_notes(saved).get("members", {})
         with blaming(root):
-            expect(parts["ensemble"]["options"], _CHOICE, "ensemble")
+            expect_part_options("ensemble", parts["ensemble"]["options"])
         if not _SUBFOLDER.fullmatch(str(members.get("folder"))):
             raise InputError(f"{root} names no folder of members. Restore it from a copy.")
         try:

@@ -12,13 +12,14 @@ from rbtool.buffers.samplers.slices import (
     SliceSampler,
     SliceSamplerWithoutReplacement,
 )
+from rbtool.buffers.saved_patterns import expect_part_options
 from rbtool.buffers.storages.compressed import CompressedStorage
 from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.memmap import LazyMemmapStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage, TensorStorage
 from rbtool.buffers.writers.max_value import MaxValueWriter
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
-from rbtool.data.expecting import Each, blaming, expect, whole
+from rbtool.data.expecting import blaming
 from rbtool.errors import InputError, one_line
 from rbtool.transforms.on_write import Chains
 
@@ -42,7 +43,6 @@ BUILT_IN: dict[str, Any] = {
 }
 NAMES = {cls: name for name, cls in BUILT_IN.items()}
 _STORAGE_OPTIONS = ("max_size", "store_once", "compression_level")
-_OPTION = (whole(0), float, bool, str, [str], None)
 
 
 def rebuild(role: str, saved: Mapping[str, Any]) -> Any:
@@ -53,7 +53,7 @@ def rebuild(role: str, saved: Mapping[str, Any]) -> Any:
             f"Pass one to load, as {role}=..."
         )
     with blaming(f"The saved {role}"):
-        expect(options, Each(_OPTION), "options")
+        expect_part_options(role, options)
     if cls is TensorStorage:
         cls = LazyTensorStorage  # The data that it wrapped is not there to wrap again.
     if role == "storage":  # A save has no say in which folder or device it uses.

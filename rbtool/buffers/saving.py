@@ -8,13 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.buffers.saved_patterns import expect_notes, expect_options, expect_rows_state
+from rbtool.buffers.saved_patterns import (
+    expect_notes,
+    expect_options,
+    expect_part_options,
+    expect_rows_state,
+    require_known_options,
+)
 from rbtool.buffers.snapshots import Parts, Snapshot, describe_parts, locked, restore
 from rbtool.data import values
 from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.expecting import MalformedError, blaming, decoding
+from rbtool.data.expecting import MalformedError, before_saving, blaming, decoding
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError
@@ -68,13 +74,16 @@ def commit_parts(
         described = describe_parts(parts)
         for part in described.values() if streaming else ():
             part["state"] = {k: v for k, v in part["state"].items() if k in ("tree", "regular")}
+        storage = parts.get("storage")
+        with before_saving("The buffer"):
+            expect_rows_state(described, 0 if storage is None else len(storage))
         buffer, arrays = encode_parts(described, buffer_options)
         state: dict[str, Any] = {
             "metadata": metadata or Metadata(),
             "buffer": buffer | dict(notes or {}),
             "arrays": arrays,
         }
-        if (storage := parts.get("storage")) is None:
+        if storage is None:
             return folder.commit([], **state)
         onto, new_rows = (stream_onto, len(storage)) if streaming else _rows_since(storage, folder)
         manifest = folder.commit(
@@ -119,8 +128,9 @@ def saved_parts(saved: SavedBuffer) -> dict[str, dict[str, Any]]:
 def saved_options(saved: SavedBuffer) -> dict[str, Any]:
     """The arguments that a save may give its buffer's constructor."""
     options: dict[str, Any] = saved_notes(saved).get("options", {})
+    require_known_options(options, saved.path)
     with blaming(saved.path):
-        expect_options(options, saved.path)
+        expect_options(options)
     return options
 
 
@@ -184,12 +194,24 @@ def encode_parts(
     """Split the parts' state into what goes in the manifest and what goes in files."""
     arrays = {}
     for role, part in parts.items():
+        part["options"] = _plain(part["options"])
         for name, value in list(part["state"].items()):
-            if isinstance(value, np.ndarray) and value.ndim and not value.dtype.hasobject:
+            if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "OU":
                 arrays[f"{role}.{name}"] = part["state"].pop(name)
+    options = _plain(buffer_options or {})
+    notes = {"options": options, "parts": parts}
+    with before_saving("The buffer"):
+        expect_notes(notes)
+        expect_options(options)
+        for role, part in parts.items():
+            expect_part_options(role, part["options"])
     try:
-        return values.to_json({"options": dict(buffer_options or {}), "parts": parts}), arrays
+        return values.to_json(notes), arrays
     except values.NotPlainError as error:
         raise InputError(
             f"A part's state_dict holds {error}. Keep it to tensors, arrays and plain values."
         ) from error
+
+
+def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}

@@ -3,6 +3,7 @@
 import numpy as np
 from numba import njit
 
+from rbtool.data.growth import require_slots
 from rbtool.data.steps import Array
 
 FANOUT = 8  # A node's children fill one cache line.
@@ -25,6 +26,7 @@ class SumTree:
     """
 
     def __init__(self, weights: Array, capacity: int) -> None:
+        require_slots(capacity, 11)  # A weight, and its share of the sums and the minima.
         self.capacity = capacity
         self._starts = level_starts(capacity)
         room = np.zeros(self._starts[-1] + FANOUT)

@@ -15,6 +15,7 @@ from rbtool.buffers.leaves import Leaf, to_host, to_leaf, to_tensor
 from rbtool.data import values
 from rbtool.data.expecting import SHAPE, IfPresent, MalformedError, decoding, expect, one_of, refuse
 from rbtool.data.steps import Array, Key, dotted
+from rbtool.errors import InputError
 
 NUMBERS = (bool, int, float, complex)
 CPU = torch.device("cpu")
@@ -138,9 +139,8 @@ class Tree:
             named = {values.from_json(name): child for name, child in entry.get("children", ())}
         if entry["kind"] == "tensordict":
             expect(list(named), [str], "a TensorDict's keys")
-        if len(set(map(str, named))) < len(entry.get("children", ())) or (
-            named and entry["kind"] in _LEAVES
-        ):
+        has_namesakes = len(set(map(str, named))) < len(entry.get("children", ()))
+        if has_namesakes or (named and entry["kind"] in _LEAVES):
             raise MalformedError(f"'{dotted(key) or 'item'}' has members that it cannot have")
         children = [
             (name, cls.from_json(child, types, (*key, str(name)))) for name, child in named.items()
@@ -173,6 +173,10 @@ def describe(data: Any, batched: bool, key: Key = ()) -> Tree:
     if is_tensor_collection(data):
         cls = None if isinstance(data, TensorDictBase) else type(data)
         return Tree("tensordict", key, children, tuple(data.batch_size[batched:]), cls)
+    if len({child.key for _, child in children}) < len(children):
+        raise InputError(
+            f"Two of the keys {[name for name, _ in children]} are the same as text. Rename one."
+        )
     if any(child.kind == "array" for _, child in children):
         children = tuple(
             (name, Tree("array_number", child.key) if child.kind == "number" else child)
@@ -249,7 +253,12 @@ def _leaf_kind(data: Any, batched: bool) -> str:
     if isinstance(data, np.ndarray | np.generic):
         return "object" if data.dtype.kind in "OUST" else "array"
     elements = data if batched and isinstance(data, list) else [data]
-    return "number" if all(type(element) in NUMBERS for element in elements) else "object"
+    return "number" if all(map(_is_number, elements)) else "object"
+
+
+def _is_number(value: Any) -> bool:
+    """NumPy keeps a wider integer as an object."""
+    return -(2**63) <= value < 2**64 if type(value) is int else type(value) in NUMBERS
 
 
 def _leaf(data: Any) -> Leaf | Any:

@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit
 
 from rbtool.data.episodes import EpisodeTracker
-from rbtool.data.growth import grown
+from rbtool.data.growth import grown, require_slots
 from rbtool.data.steps import Array
 
 NONE = -1
@@ -19,6 +19,7 @@ class EpisodeIndex:
     def __init__(self, max_size: int | None, first_row: int) -> None:
         self.max_size = max_size
         dtype = np.int32 if max_size and max_size < 2**31 else np.int64
+        require_slots(max_size or 0, 2 * dtype().itemsize)
         self.following: Array = np.full(max_size or 0, NONE, dtype)
         self.previous: Array = np.full(max_size or 0, NONE, dtype)
         self.orphans: Array = np.zeros(0, np.int64)

@@ -54,13 +54,15 @@ def one_of(*options: str) -> Rule:
 
 
 COUNT = whole(0)
+EPISODE_COUNTER = whole(0, 2**65)
+"""Ids may be 64-bit hashes, and more are reserved above the highest."""
 FINITE = Rule(
     "a finite number", lambda value: isinstance(value, int | float) and abs(value) < 1e308
 )
 SHAPE = Rule(
     "a shape",
     lambda sizes: (
-        type(sizes) in (list, tuple) and len(sizes) <= 32 and all(map(COUNT.holds, sizes))
+        type(sizes) in (list, tuple) and len(sizes) <= 64 and all(map(COUNT.holds, sizes))
     ),
 )
 _NOUNS = {str: "text", bool: "true or false", float: "a number", dict: "a dict", list: "a list"}
@@ -117,8 +119,7 @@ def decoding(what: str) -> Iterator[None]:
     except MalformedError:
         raise
     except DECODING_ERRORS as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
-        raise MalformedError(f"{what} cannot be read ({cause:.200})") from error
+        raise MalformedError(f"{what} cannot be read ({cause_of(error):.200})") from error
 
 
 @contextmanager
@@ -127,6 +128,19 @@ def blaming(source: object) -> Iterator[None]:
         yield
     except MalformedError as error:
         raise InputError(f"{source} is damaged: {error}. Restore it from a copy.") from error
+
+
+@contextmanager
+def before_saving(what: str) -> Iterator[None]:
+    """For a reader's checks on what is about to be written, so that every save opens again."""
+    try:
+        yield
+    except MalformedError as error:
+        raise InputError(f"{what} cannot be saved: {error}. Change that first.") from error
+
+
+def cause_of(error: Exception) -> str:
+    return f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
 
 
 def _fits_outside(value: Any, pattern: Any) -> bool:

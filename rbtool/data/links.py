@@ -16,3 +16,11 @@ def require_inside(folder: Path, path: Path) -> Path:
             "what it leads to in its place, as `cp -rL` does."
         )
     return path
+
+
+def require_all_inside(folder: Path, subfolder: Path) -> None:
+    """For `subfolder`, and all that is under it."""
+    for parent, folders, files in os.walk(require_inside(folder, subfolder)):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            if path.is_symlink():
+                require_inside(folder, path)

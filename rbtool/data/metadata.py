@@ -5,10 +5,20 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from rbtool.data import values
-from rbtool.data.expecting import FINITE, Each, IfPresent, Rule, decoding, expect, expect_shallow
-from rbtool.data.spaces import Space, space_from_json, space_to_json
+from rbtool.data.expecting import (
+    FINITE,
+    Each,
+    IfPresent,
+    Rule,
+    before_saving,
+    decoding,
+    expect,
+    expect_shallow,
+)
+from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
 
 NAMES = ("observation_names", "action_names", "action_labels")
+_SPACES = ("observation_space", "action_space")
 REFERENCE_SCORES = Rule(
     "two different finite numbers",
     lambda pair: (
@@ -25,7 +35,8 @@ _RECIPE = {
     "vector": IfPresent((str, None)),
 }
 _METADATA = {
-    **dict.fromkeys(("observation_space", "action_space", "env"), (dict, None)),
+    **dict.fromkeys(_SPACES, (dict, None)),
+    "env": (dict, None),
     **dict.fromkeys(NAMES, ([str], None)),
     "reference_scores": (REFERENCE_SCORES, None),
 }
@@ -93,14 +104,29 @@ class Metadata:
         return next((kind.replace("_", " ") for kind in differing), None)
 
     def to_json(self) -> dict[str, Any]:
+        """For saving: it refuses what `from_json` would."""
+        entry = self.described()
+        with before_saving("The metadata"):
+            expect_shallow(entry)
+            expect(entry, _METADATA, "metadata")
+            expect(self.provenance, [dict], "metadata.provenance")
+            for name in _SPACES:
+                if entry[name] is not None:
+                    expect_space(entry[name])
+            if entry["env"] is not None:
+                EnvRecipe.from_json(entry["env"])
+        return entry
+
+    def described(self) -> dict[str, Any]:
+        """As strict JSON."""
         observations, actions = self.observation_space, self.action_space
         return {
             "observation_space": None if observations is None else space_to_json(observations),
             "action_space": None if actions is None else space_to_json(actions),
             "env": self.env and self.env.to_json(),
-            "provenance": values.to_json(self.provenance),
-            **self.names(),
-            "reference_scores": self.reference_scores,
+            "provenance": values.to_json(list(self.provenance)),
+            **{name: _listed(str, names) for name, names in self.names().items()},
+            "reference_scores": _listed(float, self.reference_scores),
         }
 
     @classmethod
@@ -110,8 +136,7 @@ class Metadata:
         expect(entry, _METADATA, "metadata")
         with decoding("metadata"):
             observations, actions = (
-                None if entry[name] is None else space_from_json(entry[name])
-                for name in ("observation_space", "action_space")
+                None if entry[name] is None else space_from_json(entry[name]) for name in _SPACES
             )
             provenance = values.from_json(entry["provenance"])
         expect(provenance, [dict], "metadata.provenance")

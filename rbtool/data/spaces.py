@@ -16,7 +16,7 @@ Space: TypeAlias = spaces.Space[Any]
 
 _ENTRIES: dict[str, Any] = {
     "Box": {"dtype": str, "shape": SHAPE},
-    "Discrete": {"dtype": str, "n": whole(1, 2**63 - 1), "start": whole(-(2**62))},
+    "Discrete": {"dtype": str, "n": whole(1, 2**64), "start": whole(-(2**63), 2**64)},
     "MultiDiscrete": {"dtype": str},
     "MultiBinary": {"n": (whole(1), SHAPE)},
     "Text": {"charset": str, "min_length": COUNT, "max_length": whole(0, 2**63)},
@@ -158,11 +158,16 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def space_from_json(entry: Mapping[str, Any]) -> Space:
-    """Raises `MalformedError`. Bounds take memory that the file does not, so sizes come first."""
+    """Raises `MalformedError`."""
     with decoding("a space"):
-        if _declared_values(entry) > MOST_SPACE_VALUES:
-            raise MalformedError(f"a space has more than {MOST_SPACE_VALUES:,} values")
+        expect_space(entry)
         return _decoded(entry)
+
+
+def expect_space(entry: Mapping[str, Any]) -> None:
+    """A Box's bounds take memory that the file does not, so its size is checked undecoded."""
+    if _declared_values(entry) > MOST_SPACE_VALUES:
+        raise MalformedError(f"a space has more than {MOST_SPACE_VALUES:,} values")
 
 
 def _declared_values(entry: Any) -> int:

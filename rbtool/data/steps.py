@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rbtool.data.expecting import MalformedError
 from rbtool.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
@@ -76,10 +77,10 @@ def to_dotted_key(name: str, given: object) -> Key:
 
 
 def require_distinct(keys: Sequence[Key]) -> None:
-    """Raises ValueError unless the keys can be the leaves of one tree."""
+    """Raises `MalformedError` unless the keys can be the leaves of one tree."""
     for key, later in pairwise(sorted(keys)):
         if is_under(later, key):
-            raise ValueError(f"the fields '{dotted(key)}' and '{dotted(later)}' overlap")
+            raise MalformedError(f"the fields '{dotted(key)}' and '{dotted(later)}' overlap")
 
 
 def count_rows(steps: Steps) -> int:

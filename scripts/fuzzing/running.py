@@ -33,7 +33,7 @@ class Target(Protocol):
 def run_cases(
     target: Target, scratch: Path, seed: int, numbers: range, keep: Path | None = None
 ) -> list[Result]:
-    """A case depends only on its seed and number. After one that ends the child, a new one starts."""
+    """A case depends only on its seed and number. If it ends the child, a new one starts."""
     samples = target.samples(scratch / "samples")
 
     def copy(number: int) -> Case:

@@ -8,6 +8,7 @@ from unittest import mock
 
 import rbtool
 from rbtool.buffers.trees import steps_to_tensordict
+from rbtool.errors import InputError
 from rbtool.training.health import DivergenceError
 from scripts.fuzzing.steps import make_metadata, make_steps
 
@@ -42,6 +43,8 @@ def going_on() -> Iterator[None]:
         try:
             yield
         except rbtool.JobError as error:
+            if isinstance(error.__cause__, InputError):  # A refusal, after the run had begun.
+                raise error.__cause__ from None
             # Weights may be valid, and so large that training diverges.
             if not isinstance(error.__context__, DivergenceError):
                 raise

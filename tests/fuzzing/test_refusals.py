@@ -211,3 +211,19 @@ def test_a_changed_directory_hides_no_array_of_an_npz(tmp_path, change):
     path.write_bytes(content)
     with pytest.raises(InputError, match=r"log\.npz is damaged"):
         rbtool.inspect_buffer(path)
+
+
+def test_parquet_text_that_is_not_utf8_is_refused(tmp_path):
+    logs = pytest.importorskip("scripts.fuzzing.logs", exc_type=ImportError)
+    content = logs.as_parquet(logs.pa.Table.from_pylist(logs.plant_rows()), compression="none")
+    (path := tmp_path / "log.parquet").write_bytes(content.replace(b"10:02", b"10\xff02"))
+    with pytest.raises(InputError, match=r"log\.parquet is damaged: .*UTF8"):
+        rbtool.inspect_buffer(path, schema=logs.PLANT_SCHEMA)
+
+
+@pytest.mark.filterwarnings("ignore:The saved")
+@pytest.mark.parametrize("sampler", [rbtool.PrioritizedSampler(), rbtool.SliceSampler(slice_len=2)])
+def test_a_capacity_beyond_the_memory_is_refused(saved, sampler):
+    forge(saved, f"{STORAGE}.options.max_size", 10**13)
+    with pytest.raises(InputError, match=r"needs .* of memory"):
+        ReplayBuffer.load(saved, sampler=sampler).sample(4)

@@ -60,7 +60,8 @@ class StorageEpisodes:
             unseen = ring.appended - appended if revision == ring.revision else ring.length
             ids = self._storage.field(EPISODE_ID, ring.slots_by_age(max(0, ring.length - unseen)))
             first = max(ring.next_episode_id, id_after(ids))
-            ring.next_episode_id, self._ids_seen = first + count, (ring.revision, ring.appended)
+            ring.next_episode_id = first + int(count)
+            self._ids_seen = ring.revision, ring.appended
             return first
 
     def was_kept(self, index: "EpisodeIndex") -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from rbtool.data.disk.logs import Log, LogAppender, MappedLog
-from rbtool.data.expecting import expect, whole
+from rbtool.data.expecting import MalformedError, expect, whole
 from rbtool.data.frames.numbering import MOST_REMEMBERED, Numbering
 from rbtool.data.frames.reading import ArrayFrames, Frames, PackedFrames, reading_saved_frames
 from rbtool.data.limits import MOST_ROW_BYTES
@@ -41,11 +41,11 @@ class FrameLog:
         form = {name: entry[name] for name in ("dtype", "shape")}
         frame = Log.from_json({"file": data.file, "rows": 1, "crc32": [], **form})
         if not 0 < frame.row_bytes <= MOST_ROW_BYTES:
-            raise ValueError(f"the frames in {data.file} have {frame.row_bytes:,} bytes each")
+            raise MalformedError(f"the frames in {data.file} have {frame.row_bytes:,} bytes each")
         expect(entry["level"], whole(1, 22), "the level of zstd")
         ends = Log.from_json(entry["ends"])
         if (data.dtype, data.shape, ends.dtype, ends.shape) != ("uint8", (), "int64", ()):
-            raise ValueError(f"the entry for {data.file} is invalid")
+            raise MalformedError(f"the entry for {data.file} is invalid")
         return cls(frame.dtype, frame.shape, data, ends, entry["level"])
 
     @property

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbtool.data.expecting import COUNT, SHAPE, expect
+from rbtool.data.expecting import COUNT, SHAPE, MalformedError, expect
 from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.links import require_inside
 from rbtool.data.steps import Array
@@ -23,6 +23,7 @@ BLOCK_BYTES = 16 << 20
 FILE_NAME = re.compile(r"g(\d+)-(c\d+(-frames)?(-ends)?|s\d+-\d+)\.npy", re.ASCII)
 _MAGIC = b"\x93NUMPY\x01\x00"
 _MOST_ROWS = 2**63
+_MOST_VALUES = 2**56
 _ENTRY = {"file": str, "dtype": str, "shape": SHAPE, "rows": COUNT, "crc32": [int]}
 
 
@@ -44,14 +45,16 @@ class Log:
             entry["file"], entry["dtype"], tuple(entry["shape"]), entry["rows"], (*entry["crc32"],)
         )
         if not FILE_NAME.fullmatch(log.file):
-            raise ValueError(f"{log.file!r} is not the name of a column file")
+            raise MalformedError(f"{log.file!r} is not the name of a column file")
         dtype = named_dtype(log.dtype)
+        if dtype.hasobject or dtype_name(dtype) != log.dtype:
+            raise MalformedError(f"{log.file} has the unsupported dtype {log.dtype!r}")
         # The file's size bounds any shape but one that has a 0 in it, or no rows.
-        values = math.prod(filter(None, (log.rows, *log.shape)))
-        if dtype.hasobject or dtype_name(dtype) != log.dtype or values > 2**56:
-            raise ValueError(f"the entry for {log.file} is invalid")
-        if not log.rows * log.row_bytes and math.prod(filter(None, log.shape)) > MOST_ROW_BYTES:
-            raise ValueError(f"{log.file} is empty, and has rows of shape {list(log.shape)}")
+        row_values = math.prod(filter(None, log.shape))
+        if log.rows * row_values > _MOST_VALUES:
+            raise MalformedError(f"{log.file} has more values than any file holds")
+        if log.end == log.offset and row_values > MOST_ROW_BYTES:
+            raise MalformedError(f"{log.file} is empty, and has rows of shape {list(log.shape)}")
         return log
 
     @property

@@ -13,17 +13,20 @@ from rbtool.data.disk.logs import Log
 from rbtool.data.expecting import (
     COUNT,
     DECODING_ERRORS,
+    EPISODE_COUNTER,
     Each,
     IfPresent,
+    MalformedError,
+    before_saving,
+    cause_of,
     expect,
     expect_shallow,
-    whole,
 )
 from rbtool.data.frames.framing import Framing
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Key, require_distinct
 from rbtool.data.values import named_dtype
-from rbtool.errors import InputError, one_line
+from rbtool.errors import InputError
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "rbtool-buffer"
@@ -36,7 +39,7 @@ _CONTENT = {
     "live": [COUNT],
     "columns": [_COLUMN],
     "episodic": bool,
-    "next_episode_id": whole(0, 2**64),
+    "next_episode_id": EPISODE_COUNTER,
     "buffer": {"parts": IfPresent(Each({"type": str, "options": dict, "state": dict}))},
     "arrays": dict,
 }
@@ -89,10 +92,10 @@ class Column:
         if encoding in ("plain", "cells"):
             ends = Log.from_json(entry["ends"]) if encoding == "cells" else None
             if ends and (data.dtype, data.shape, ends.dtype) != ("uint8", (), "int64"):
-                raise ValueError(f"{data.file} holds no cells")
+                raise MalformedError(f"{data.file} holds no cells")
             return cls(key, data, ends, entry["pickled"])
         if (data.dtype, data.shape) != ("int64", ()):
-            raise ValueError(f"{data.file} holds no frame numbers")
+            raise MalformedError(f"{data.file} holds no frame numbers")
         return cls(key, data, frames=FrameLog.from_json(entry["frames"], encoding == "zstd"))
 
 
@@ -133,6 +136,7 @@ class Manifest:
         return framing == Framing() or wanted == found
 
     def encode(self) -> bytes:
+        """Refuses what would not open again."""
         content = {
             "format": FORMAT,
             "version": VERSION,
@@ -147,22 +151,22 @@ class Manifest:
             "buffer": self.buffer,
             "arrays": {name: asdict(log) for name, log in self.arrays.items()},
         }
-        return json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode()
+        text = json.dumps({**content, "crc32": _checksum(content)}, indent=1)
+        with before_saving("The buffer"):
+            self.from_json(json.loads(text))
+        return text.encode()
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
         if content.pop("crc32") != _checksum(content):
-            raise ValueError("it fails its checksum")
+            raise MalformedError("it fails its checksum")
         expect_shallow(content)
         expect(content, _CONTENT, "")
         start, stop = content["live"]
         columns = [Column.from_json(entry) for entry in content["columns"]]
-        if (
-            start > stop
-            or {(c.ends or c.data).rows for c in columns} - {stop}
-            or (stop and not columns)
-        ):
-            raise ValueError("its row counts disagree")
+        row_counts = {(column.ends or column.data).rows for column in columns} or {0}
+        if start > stop or row_counts != {stop}:
+            raise MalformedError("its row counts disagree")
         manifest = cls(
             commit=content["commit"],
             generation=content["generation"],
@@ -184,7 +188,7 @@ class Manifest:
         shared = {column.frames for column in self.columns if column.frames}
         logs = [*own, *(log for frames in shared for log in frames.logs), *self.arrays.values()]
         if len({log.file for log in logs}) < len(logs):
-            raise ValueError("it names a file twice")
+            raise MalformedError("it names a file twice")
         require_distinct([column.key for column in self.columns])
 
 
@@ -206,9 +210,8 @@ def read_manifest(folder: Path) -> Manifest:
     except NewerFormatError:
         raise
     except DECODING_ERRORS as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise InputError(
-            f"{path} is damaged or is not rbtool's: {cause}. Restore it from a copy."
+            f"{path} is damaged or is not rbtool's: {cause_of(error)}. Restore it from a copy."
         ) from error
 
 

@@ -1,6 +1,5 @@
 """Committing to a saved buffer, so that a crash at any point leaves the last commit whole."""
 
-import json
 import stat
 import uuid
 from collections.abc import Iterable, Mapping
@@ -114,7 +113,6 @@ class FolderWriter(FolderLock):
                 },
             )
             encoded = manifest.encode()
-            Manifest.from_json(json.loads(encoded))  # Never commit what would not open.
             sync_folder(self.folder)
             replace_file(self.folder / MANIFEST_FILE, encoded)
         except BaseException:

@@ -74,10 +74,8 @@ class PackedFrames(ZstdFrames):
         self.content, self.ends = content, ends
 
     def cells(self, numbers: Array) -> list[Any]:
-        starts, stops = (
-            np.where(numbers, self.ends[numbers - 1], 0),
-            self.ends[_not_negative(numbers)],
-        )
+        stops = self.ends[_not_negative(numbers)]
+        starts = np.where(numbers, self.ends[numbers - 1], 0)
         if not ((starts >= 0) & (starts < stops) & (stops <= len(self.content))).all():
             raise ValueError("a frame lies outside its file")
         content = self.content.data

@@ -14,7 +14,7 @@ import numpy as np
 from rbtool.data import limits
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Array, Key
-from rbtool.errors import InputError, missing_extra, one_line
+from rbtool.errors import missing_extra, one_line
 from rbtool.formats.common.files import damaged, first_bytes
 from rbtool.formats.common.plain_pickles import NotPlainPickleError, load_plain
 
@@ -31,17 +31,22 @@ def open_parquet(path: Path) -> Iterator[Any]:
     except ImportError as error:
         raise missing_extra(f"Reading {path}", "tables") from error
 
-    with path.open("rb") as stream:
-        try:
-            file = pq.ParquetFile(
-                stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-            )
+    with path.open("rb"):  # So that a lack of permission is not called damage.
+        pass
+    try:
+        with pq.ParquetFile(
+            path, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
+        ) as file:
             limits.require_field_count(path, file.metadata.num_columns)
             yield file
-        except InputError:
-            raise
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise damaged(path, one_line(error)) from error
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise damaged(path, one_line(error)) from error
+
+
+def validated(batch: Any) -> Any:
+    """Reading does not check that text is UTF-8, and whatever uses it later would fail."""
+    batch.validate(full=True)
+    return batch
 
 
 def record_batches(path: Path, file: Any, names: Sequence[str] | None = None) -> Iterator[Any]:
@@ -55,7 +60,7 @@ def record_batches(path: Path, file: Any, names: Sequence[str] | None = None) ->
         read = partial(file.iter_batches, row_groups=[number], columns=names, use_threads=False)
         # Encoded columns can be far smaller than their values, so a row is measured.
         for first in itertools.islice(read(1), 1):
-            yield from filter(len, read(rows_per_chunk(2 * first.nbytes)))
+            yield from map(validated, filter(len, read(rows_per_chunk(2 * first.nbytes))))
 
 
 def batch_arrays(path: Path, batch: Any) -> dict[Key, Array | None]:

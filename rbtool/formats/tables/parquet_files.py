@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,32 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.limits import require_depth, require_field_count, require_size
-from rbtool.errors import InputError, one_line
+from rbtool.data.limits import require_depth, require_size
 from rbtool.formats.common.files import first_bytes
+from rbtool.formats.common.parquet_arrays import open_parquet, validated
 from rbtool.formats.tables.files import Batch, Table, flattened, plain
 
 # PyArrow does not say whether pages have checksums. In Thrift, a page's header starts with three
 # integers, and a checksum is a fourth.
 _CHECKED_FIRST_PAGE = re.compile(rb"PAR1(\x15[\x80-\xff]{0,4}[\x00-\x7f]){4}")
-
-
-@contextmanager
-def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
-    with path.open("rb"):  # So that a lack of permission is not called damage.
-        pass
-    try:
-        with pq.ParquetFile(
-            path, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
-        ) as file:
-            require_field_count(path, file.metadata.num_columns)
-            for field in file.schema_arrow:
-                _require_limits(path, field.name, field.type, [file.metadata.num_rows], 1)
-            yield file
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(
-            f"{path} is a damaged Parquet file: {one_line(error).rstrip('.')}. Write it again."
-        ) from error
 
 
 def _require_limits(path: Path, name: str, kind: pa.DataType, shape: list[int], depth: int) -> None:
@@ -56,7 +37,7 @@ def read_batches(file: pq.ParquetFile, columns: Sequence[str]) -> Iterator[pa.Ta
         size = rows_per_chunk(math.ceil(row_bytes))
         for batch in file.iter_batches(size, [number], list(columns), use_threads=False):
             if len(batch):
-                yield pa.Table.from_batches([batch])
+                yield pa.Table.from_batches([validated(batch)])
 
 
 class ParquetFile(Table):
@@ -65,6 +46,8 @@ class ParquetFile(Table):
     def __init__(self, path: Path) -> None:
         with open_parquet(path) as file:
             schema = file.schema_arrow
+            for field in schema:
+                _require_limits(path, field.name, field.type, [file.metadata.num_rows], 1)
         self._path, self.metadata = path, schema.metadata or {}
         self.has_checksums = bool(_CHECKED_FIRST_PAGE.match(first_bytes(path, 32)))
         roots = [

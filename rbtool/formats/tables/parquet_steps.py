@@ -18,8 +18,9 @@ from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, Key, Steps, require_distinct, to_key
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.names import shown
+from rbtool.formats.common.parquet_arrays import open_parquet
 from rbtool.formats.tables.files import Table, plain
-from rbtool.formats.tables.parquet_files import ParquetFile, open_parquet, read_batches
+from rbtool.formats.tables.parquet_files import ParquetFile, read_batches
 
 METADATA_KEY, VERSION = b"rbtool", 1
 _ENCODINGS = ("plain", "bytes", "text", "json")

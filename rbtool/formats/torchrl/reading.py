@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.expecting import MalformedError
+from rbtool.data.links import require_all_inside
 from rbtool.data.metadata import Metadata
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
@@ -64,6 +66,7 @@ class TorchRLDump(Dataset):
     format = "torchrl"
 
     def __init__(self, path: Path, folder: Path) -> None:
+        require_all_inside(path, folder)
         root = folder.resolve().parent if path == folder else path
         is_buffer = folder.resolve() == (root / "storage").resolve()
         super().__init__(path, _read_metadata(root / BUFFER_FILE) if is_buffer else None)
@@ -197,12 +200,5 @@ def _read_metadata(file: Path) -> Metadata | None:
     entry = read_json_object(file).get(METADATA_KEY) if file.is_file() else None
     try:
         return None if entry is None else Metadata.from_json(entry)
-    except (
-        AssertionError,
-        LookupError,
-        MemoryError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except MalformedError as error:
         raise damaged(file, f"its spaces cannot be read ({one_line(error)})") from error

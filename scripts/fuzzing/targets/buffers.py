@@ -125,7 +125,7 @@ def _rows(name: str, start: int, stop: int) -> object:
 
 
 def _compare(case: Case) -> None:
-    """Rows that pass their checksums are the sample's, or at least what NumPy finds in the files."""
+    """Rows that pass their checksums are the sample's, or else what NumPy finds in the files."""
     saved = SavedBuffer(case.folder)
     saved.verify()
     rows = _read(saved)
