@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rbtool.data.steps import Array
 from rbtool.data.values import BFLOAT16
-from rbtool.errors import InputError
 
 Leaf: TypeAlias = Array | Tensor
 """An array on the host, or a tensor on any other device."""
@@ -40,22 +39,6 @@ def to_tensor(leaf: Leaf) -> Tensor:
 
 def leaf_dtype(leaf: Leaf) -> np.dtype[Any]:
     return _host_dtype(leaf.dtype) if isinstance(leaf, Tensor) else leaf.dtype
-
-
-def resolve_device(device: str | torch.device) -> torch.device:
-    """The device that a name stands for, once it is known to exist. "auto" prefers CUDA."""
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        resolved = torch.device(device)
-    except RuntimeError as error:
-        raise InputError(f"Unknown device '{device}'. Use cpu, cuda or cuda:N.") from error
-    if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"The device '{device}' was asked for, but torch {torch.__version__} finds "
-            f"{torch.cuda.device_count() or 'no'} CUDA GPU here. Use device=cpu."
-        )
-    return resolved
 
 
 @cache

@@ -13,6 +13,7 @@ from rbtool.buffers.trees import NUMBERS, describe, flatten, is_tensor_collectio
 from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Key, count_rows, dotted
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
+from rbtool.transforms.keys import COLLECTOR_MASK
 from rbtool.transforms.nested import child, find
 
 Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
@@ -148,7 +149,7 @@ def hides_cuts(batch: Any) -> bool:
 
 def _padding_keys(batch: Any) -> list[Key]:
     """A collector's mask, and a slice sample's. Any other "mask" is the user's own field."""
-    keys: list[Key] = [] if find(batch, ("collector", "mask")) is None else [("collector", "mask")]
+    keys: list[Key] = [] if find(batch, COLLECTOR_MASK) is None else [COLLECTOR_MASK]
     mask = child(batch, "mask")
     is_sample = isinstance(mask, Tensor) and child(batch, "index") is not None
     if is_sample and mask.dtype == torch.bool and mask.shape == batch.shape:

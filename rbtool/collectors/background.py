@@ -1,14 +1,43 @@
 """Collecting in a thread, no further ahead of the learner than it allows."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 
-from rbtool.errors import one_line
+from rbtool.buffers.sampling import Sampling
+from rbtool.collectors.counts import frame_count
+from rbtool.errors import one_line, require_positive
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 0.002
+
+
+class Lead:
+    """How far ahead of a buffer's samples its collector may be, counted from now.
+
+    Args:
+        frames: How many have been collected so far.
+        max_lead, frames_per_sample: As for a collector's `start`.
+    """
+
+    def __init__(
+        self,
+        buffer: Sampling,
+        frames: int,
+        frames_per_batch: int,
+        max_lead: int | None,
+        frames_per_sample: float | None,
+    ) -> None:
+        if max_lead is not None or frames_per_sample is not None:
+            max_lead = frame_count("max_lead", max_lead, minimum=frames_per_batch)
+        self._buffer, self._rate = buffer, 1.0 if frames_per_sample is None else frames_per_sample
+        require_positive("frames_per_sample", self._rate)
+        self._at_no_samples = frames + (max_lead or math.inf) - self._rate * buffer.sample_count
+
+    def most_frames(self) -> float:
+        return self._at_no_samples + self._rate * self._buffer.sample_count
 
 
 class Background:

@@ -14,22 +14,23 @@ from tensordict.nn import InteractionType
 
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.seeds import draw_seed
+from rbtool.buffers.tally import Tally
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import options, weights
-from rbtool.collectors.background import Background
+from rbtool.collectors.background import Background, Lead
 from rbtool.collectors.batches import up_to_episode
 from rbtool.collectors.counts import frame_count
 from rbtool.collectors.delivery import Delivery
 from rbtool.collectors.exploration import Exploration
+from rbtool.collectors.fair_lock import FairLock
 from rbtool.collectors.infos import InfoKeys, InfoReader
 from rbtool.collectors.numbering import IdCounter
 from rbtool.collectors.plan import Plan
 from rbtool.collectors.policies import RandomPolicy
 from rbtool.collectors.source import Source, record_sources
-from rbtool.collectors.turns import FairLock
-from rbtool.data.steps import DONE, Array, Key, Steps, count_rows
+from rbtool.data.steps import Array, Key, Steps
 from rbtool.envs.ragged import has_sequence
-from rbtool.errors import InputError, require_count, require_positive
+from rbtool.errors import InputError, require_count
 from rbtool.interrupts import uninterrupted
 from rbtool.transforms.compose import Compose, Function
 
@@ -161,11 +162,7 @@ class BaseCollector(ABC):
             raise InputError("start() needs somewhere to put the steps. Pass replay_buffer.")
         if self._background is not None and self._background.is_running:
             raise RuntimeError("The collector has already been started.")
-        if max_lead is not None or frames_per_sample is not None:
-            max_lead = frame_count("max_lead", max_lead, minimum=self.frames_per_batch)
-        rate = 1.0 if frames_per_sample is None else frames_per_sample
-        require_positive("frames_per_sample", rate)
-        allowed = self.frames + (max_lead or math.inf) - rate * buffer.sample_count
+        lead = Lead(buffer, self.frames, self.frames_per_batch, max_lead, frames_per_sample)
 
         def may_advance() -> bool:
             return self.frames + self._next_size() <= self._most_frames()
@@ -176,7 +173,7 @@ class BaseCollector(ABC):
             return not self._is_done()
 
         self._leave_policy_to_learner()
-        self._most_frames = lambda: allowed + rate * buffer.sample_count
+        self._most_frames = lead.most_frames
         self._background = Background(advance, may_advance)
         self._background.start()
 
@@ -206,7 +203,7 @@ class BaseCollector(ABC):
             index: Numbers, or one flag each, of environments or else of workers. None is all.
         """
         with self._between_batches():
-            self._reset(options.mask(index, self._resettable))
+            self._reset(options.mask(index, self._reset_choices))
 
     def set_seed(self, seed: int) -> int:
         """Start new episodes, with the random streams of a new collector. Returns the seed."""
@@ -237,14 +234,17 @@ class BaseCollector(ABC):
                 f"The state has no '{missing[0]}'. Pass what an rbtool collector's state_dict gave."
             )
         with self._between_batches():
+            saved, workers = state["transforms"], len(self._transform_states())
+            if len(saved) != workers and any(saved):
+                raise InputError(
+                    f"The state has the transforms of {len(saved)} workers, not {workers}. Load it "
+                    "into a collector with as many."
+                )
             if state["policy"]:
                 self.update_policy_weights_(state["policy"])  # The user's own is left alone.
-            self._load_transform_states(state["transforms"])
-            self.frames, self.episodes, self._seed = (
-                state["frames"],
-                state["episodes"],
-                state["seed"],
-            )
+            self._load_transform_states(saved)
+            self.frames, self.episodes = state["frames"], state["episodes"]
+            self._seed = state["seed"]
             self._own_ids.next = max(self._own_ids.next, state["next_episode_id"])
             self._begin(first_frame=self.frames)
 
@@ -286,7 +286,7 @@ class BaseCollector(ABC):
 
     # For subclasses
 
-    _resettable: int
+    _reset_choices: int
     """How many things `reset` can pick from."""
 
     @abstractmethod
@@ -373,7 +373,7 @@ class BaseCollector(ABC):
             if self._closed:
                 return None
             if self._has_lost_steps:  # Or their episodes would go on after a hole.
-                self._reset(np.ones(self._resettable, bool))
+                self._reset(np.ones(self._reset_choices, bool))
                 self._has_lost_steps = False
             elif self.reset_at_each_iter and self.frames:
                 self._reset_for_batch()
@@ -388,18 +388,20 @@ class BaseCollector(ABC):
             return batch
 
     def _reset_for_batch(self) -> None:
-        self._reset(np.ones(self._resettable, bool))
+        self._reset(np.ones(self._reset_choices, bool))
 
     def _collect(self, frames: int) -> TensorDictBase | None:
         try:
             self._gather(frames)
         except BaseException:
             if self.replay_buffer is not None:
-                self._hand_on(self._salvage, frames)
+                self._take_and_deliver(self._salvage, frames)
             raise
-        return self._hand_on(self._salvage if self._closed else self._take, frames)
+        return self._take_and_deliver(self._salvage if self._closed else self._take, frames)
 
-    def _hand_on(self, take: Callable[[int], list[Steps]], frames: int) -> TensorDictBase | None:
+    def _take_and_deliver(
+        self, take: Callable[[int], list[Steps]], frames: int
+    ) -> TensorDictBase | None:
         with uninterrupted():
             self._has_lost_steps = True
             batch = self._deliver(take(frames))
@@ -412,10 +414,10 @@ class BaseCollector(ABC):
             parts = up_to_episode(parts, self.total_episodes - self.episodes)
         if not any(parts):
             return None
-        episodes = sum(int(np.count_nonzero(part[DONE])) for part in parts if part)
+        tally = sum(map(Tally.of, parts), Tally())  # First, since a postproc may work in place.
         batch = self._delivery(parts, self._altered())
-        self.frames += sum(map(count_rows, parts))
-        self.episodes += episodes
+        self.frames += tally.steps
+        self.episodes += tally.episodes
         return batch
 
     @contextmanager

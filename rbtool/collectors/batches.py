@@ -24,8 +24,7 @@ from rbtool.data.steps import (
     take_rows,
 )
 from rbtool.errors import InputError
-
-MASK: Key = ("collector", "mask")
+from rbtool.transforms.keys import COLLECTOR_MASK
 
 
 def joined(parts: Sequence[Steps]) -> Steps:
@@ -114,7 +113,7 @@ def without_private(batch: TensorDictBase) -> TensorDictBase:
 def as_items(batch: Any) -> list[Any]:
     """The real steps of a lazy stack."""
     steps = [step for row in batch.unbind(0) for step in (as_items(row) if row.ndim else [row])]
-    return [step.exclude(MASK) for step in steps if step.get(MASK, True)]
+    return [step.exclude(COLLECTOR_MASK) for step in steps if step.get(COLLECTOR_MASK, True)]
 
 
 def _padded(steps: Steps, groups: Sequence[Array], length: int, ragged: list[Key]) -> Steps:
@@ -128,7 +127,7 @@ def _padded(steps: Steps, groups: Sequence[Array], length: int, ragged: list[Key
                 column[row] = np.zeros_like(column[row])
         else:
             column[~mask] = None if column.dtype.hasobject else -1 if key == EPISODE_ID else 0
-    return padded | {MASK: mask}
+    return padded | {COLLECTOR_MASK: mask}
 
 
 def _one_by_one(steps: Steps, ragged: list[Key]) -> list[Any]:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rbtool.collectors.actor import Act
 from rbtool.collectors.exploration import Perturb
 from rbtool.collectors.fields import FieldArray, RootArray
-from rbtool.collectors.policies import Act
 from rbtool.collectors.transformed import Transformed
 from rbtool.data.steps import ACTION, OBSERVATION, Key, Steps, outcome_fields
 from rbtool.envs.base import Simulator, as_space_array, empty_leaves, value_of

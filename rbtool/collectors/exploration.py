@@ -83,7 +83,7 @@ class GaussianNoise(Exploration):
         super().__init__("sigma", sigma_init, sigma_end, annealing_num_steps, most=np.inf)
 
     def check(self, action_space: Space) -> None:
-        if not (isinstance(action_space, spaces.Box) and action_space.dtype.kind == "f"):
+        if not _is_continuous(action_space):
             raise InputError(
                 f"GaussianNoise needs a Box of floats, and the actions are "
                 f"{describe_space(action_space)}. Use EpsilonGreedy."
@@ -102,8 +102,11 @@ def noise_for(
     action_space: Space, start: float, end: float | None = None, frames: int | None = None
 ) -> Exploration:
     """Gaussian noise where that is possible, and else epsilon-greedy."""
-    is_continuous = isinstance(action_space, spaces.Box) and action_space.dtype.kind == "f"
-    return (GaussianNoise if is_continuous else EpsilonGreedy)(start, end, frames)
+    return (GaussianNoise if _is_continuous(action_space) else EpsilonGreedy)(start, end, frames)
+
+
+def _is_continuous(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f"
 
 
 def _leading(values: Array, dimensions: int) -> Array:

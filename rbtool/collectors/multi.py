@@ -9,15 +9,16 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
+from rbtool.buffers.tally import Tally
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import weights
 from rbtool.collectors.altered import forget_spaces
 from rbtool.collectors.base import BaseCollector
-from rbtool.collectors.chance import Streams
 from rbtool.collectors.options import check_names
 from rbtool.collectors.source import require_joinable
+from rbtool.collectors.streams import Streams
 from rbtool.collectors.workers.hosting import Host
-from rbtool.collectors.workers.messages import Begin, Tally
+from rbtool.collectors.workers.messages import Begin
 from rbtool.collectors.workers.pool import Job, Pool
 from rbtool.collectors.workers.process import CAN_SHARE_MEMORY, ProcessHost
 from rbtool.collectors.workers.schedules import Demand, FirstCome, Schedule, Together
@@ -67,7 +68,7 @@ class MultiCollector(BaseCollector):
         if worker_timeout is not None:
             require_positive("worker_timeout", worker_timeout)
         sources = _per_worker(create_env_fn, create_env_kwargs, num_workers)
-        self.num_workers = self._resettable = len(sources)
+        self.num_workers = self._reset_choices = len(sources)
         self._update_at_each_batch = update_at_each_batch
         self._delivery.stacks_parts = self._schedule.stacks_parts
         self._weights = weights.snapshot(policy, policy, CPU) if self._acts else {}
@@ -207,10 +208,6 @@ class MultiCollector(BaseCollector):
         return [dict(seat.transform_state or first) for seat in self._pool.seats]
 
     def _load_transform_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        if len(states) != self.num_workers and any(states):
-            raise InputError(
-                f"The state has the transforms of {len(states)} workers, not {self.num_workers}."
-            )
         self._drop_jobs(range(self.num_workers))  # Or they would add to the state's counts.
         for seat, state in zip(self._pool.seats, states, strict=False):
             seat.transform_state = state or None

@@ -45,9 +45,8 @@ class EpisodeNumbering:
         """From [time, environment] end flags: flat ids, and the rows to keep if not all."""
         kept = None
         if self._idles_after_end:
-            ended, self._idle = _delayed(
-                ended, self._idle
-            )  # An episode starts after the idle step.
+            # An episode starts after the idle step.
+            ended, self._idle = _delayed(ended, self._idle)
             kept = np.flatnonzero(~ended) if ended.any() else None
         starts, self._starts = _delayed(ended, self._starts)
         ids = np.zeros(starts.shape, np.int64)

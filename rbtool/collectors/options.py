@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType
 
-from rbtool.buffers.leaves import resolve_device, to_host
+from rbtool.buffers.devices import canonical_device, resolve_device
+from rbtool.buffers.leaves import to_host
 from rbtool.buffers.trees import CPU
 from rbtool.collectors.counts import frame_count
 from rbtool.collectors.exploration import Exploration
-from rbtool.collectors.weights import canonical
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest, require_count
 
@@ -43,7 +43,7 @@ def seed(value: int) -> int:
 
 def device(own: str | torch.device | None, shorthand: str | torch.device | None) -> Any:
     chosen = shorthand if own is None else own
-    return None if chosen is None else canonical(resolve_device(chosen))
+    return None if chosen is None else canonical_device(resolve_device(chosen))
 
 
 def env_device(own: Any, shorthand: Any, has_transform: bool) -> torch.device:

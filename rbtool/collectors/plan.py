@@ -8,10 +8,11 @@ import torch
 from tensordict.nn import InteractionType
 
 from rbtool.buffers.trees import CPU
+from rbtool.collectors.actor import Actor
 from rbtool.collectors.exploration import Exploration
 from rbtool.collectors.history import History
 from rbtool.collectors.infos import InfoKeys, InfoReader
-from rbtool.collectors.policies import Actor, takes_mask
+from rbtool.collectors.policies import takes_mask
 from rbtool.collectors.transformed import Transformed
 from rbtool.data.spaces import Space
 from rbtool.envs.base import Simulator

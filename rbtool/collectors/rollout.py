@@ -15,10 +15,11 @@ from tensordict.nn import set_interaction_type
 
 from rbtool.buffers.trees import CPU
 from rbtool.collectors.block import Block
-from rbtool.collectors.chance import Chance, Streams, TorchStream
+from rbtool.collectors.chance import Chance
 from rbtool.collectors.masks import MaskAt, MaskReader
 from rbtool.collectors.numbering import EpisodeNumbering
 from rbtool.collectors.plan import Plan
+from rbtool.collectors.streams import Streams, TorchStream
 from rbtool.data.steps import EPISODE_ID, Array, Steps, concatenate, count_rows, take_rows
 from rbtool.envs.base import ResetError
 from rbtool.envs.making import EnvSource
@@ -97,7 +98,7 @@ class Rollout:
         """
         interaction = set_interaction_type(self.plan.exploration_type, thread_local=True)
         started = now = time.perf_counter()
-        acting = self.actor.leaving_users_unchanged() if self.actor else nullcontext()
+        acting = self.actor.leaving_policy_unchanged() if self.actor else nullcontext()
         wanted = frames - self.waiting
         with torch.no_grad(), interaction, self._torch_stream(), acting:
             while wanted > 0 and not self.cut_short:

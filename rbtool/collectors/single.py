@@ -7,13 +7,12 @@ from typing import Any
 from rbtool.collectors import weights
 from rbtool.collectors.altered import altered_roots
 from rbtool.collectors.base import BaseCollector
-from rbtool.collectors.chance import Streams
 from rbtool.collectors.options import check_names
 from rbtool.collectors.rollout import Rollout
 from rbtool.collectors.source import Source
+from rbtool.collectors.streams import Streams
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.envs.making import EnvSource, with_kwargs
-from rbtool.errors import InputError
 
 
 class Collector(BaseCollector):
@@ -41,7 +40,7 @@ class Collector(BaseCollector):
         self._batch_seconds: float | None = None
         source = with_kwargs(create_env_fn, create_env_kwargs)
         self._rollout = Rollout(self._plan, source, self._reserve)
-        self._resettable = self._rollout.width
+        self._reset_choices = self._rollout.width
         self._pushed: weights.Weights | None = None
         self._loaded: weights.Weights | None = None
         self._altered_roots: set[Key] | None = None
@@ -100,8 +99,6 @@ class Collector(BaseCollector):
         return [self._plan.transform.state_dict()]
 
     def _load_transform_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        if len(states) != 1 and any(states):
-            raise InputError(f"The state has the transforms of {len(states)} workers, not of one.")
         self._plan.transform.load_state_dict(states[0])
 
     def _interrupt(self) -> None:

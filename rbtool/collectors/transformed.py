@@ -11,7 +11,16 @@ from rbtool.buffers.rows import batch_rows
 from rbtool.buffers.trees import CPU, steps_to_tensordict
 from rbtool.collectors.fields import require_alike
 from rbtool.collectors.infos import InfoReader
-from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, outcome_fields, take_rows
+from rbtool.data.steps import (
+    ACTION,
+    OBSERVATION,
+    Array,
+    Key,
+    Steps,
+    dotted,
+    outcome_fields,
+    take_rows,
+)
 from rbtool.envs.base import Info, ResetError, Seeds, Simulator, leaves_of, value_of
 from rbtool.errors import InputError
 from rbtool.transforms.compose import Compose
@@ -58,10 +67,8 @@ class Transformed:
         try:
             successor, reward, terminated, truncated, upcoming = self.inner.step(action)
         except ResetError as error:
-            (successor, reward, terminated, truncated, upcoming), failure = (
-                error.outcome,
-                error.cause,
-            )
+            successor, reward, terminated, truncated, upcoming = error.outcome
+            failure = error.cause
         outcome = outcome_fields(
             np.array(reward, np.float32), np.array(terminated, bool), np.array(truncated, bool)
         )
@@ -122,7 +129,7 @@ class Transformed:
         fields = self._run(self.transform.on_step, root, raw)
         if lost := [key for key in (*_OUTCOMES, *self._root) if key not in fields]:
             raise InputError(
-                f"The transform's step has no '{'.'.join(lost[0])}'. It must keep the reward and "
+                f"The transform's step has no '{dotted(lost[0])}'. It must keep the reward and "
                 "the end flags, and give at each step what it gives at a reset."
             )
         if some_idle:  # They get another's row, which the rollout then drops.

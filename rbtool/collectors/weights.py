@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.devices import canonical_device
 from rbtool.errors import InputError, one_line
 
 Weights: TypeAlias = dict[str, Any] | Callable[..., Any]
@@ -57,14 +57,7 @@ def device_of(policy: Any) -> torch.device | None:
     if not isinstance(policy, nn.Module):
         return None
     tensor = next(itertools.chain(policy.parameters(), policy.buffers()), None)
-    return None if tensor is None else canonical(tensor.device)
-
-
-def canonical(device: torch.device) -> torch.device:
-    """One spelling for each device, so that equal ones compare equal."""
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return CPU if device.type == "cpu" else device
+    return None if tensor is None else canonical_device(tensor.device)
 
 
 def _shape(value: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rbtool.buffers.leaves import resolve_device
+from rbtool.buffers.devices import canonical_device, resolve_device
 from rbtool.buffers.seeds import draw_seed
 from rbtool.data.steps import EPISODE_ID, Key
 from rbtool.envs.base import BatchedEnv, Simulator
@@ -47,7 +47,8 @@ class BraxEnv(BatchedEnv):
         for size in sizes:
             require_count("Each of batch_size", size)
         self.batch_size = torch.Size(map(int, sizes))
-        self.device = _indexed(resolve_device("cpu" if device is None else device))
+        # JAX has no current device, so "cuda" must say which.
+        self.device = canonical_device(resolve_device("cpu" if device is None else device))
         self.requires_grad = bool(requires_grad)
         import_brax()
         from rbtool.envs.brax_tasks import resolve_task
@@ -190,10 +191,3 @@ class BraxEnv(BatchedEnv):
         first = self._next_episode_id
         self._next_episode_id += int(mask.sum())
         return ids.masked_scatter(mask, torch.arange(first, self._next_episode_id).to(ids.device))
-
-
-def _indexed(device: torch.device) -> torch.device:
-    """JAX has no current device, so "cuda" must say which."""
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu") if device.type == "cpu" else device

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from rbtool.buffers.leaves import resolve_device
+from rbtool.buffers.devices import resolve_device
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.config.parts import build_parts, build_transforms, shard_options

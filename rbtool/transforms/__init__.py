@@ -13,9 +13,10 @@ from rbtool.transforms.entries import (
 )
 from rbtool.transforms.frames import CatFrames
 from rbtool.transforms.images import CenterCrop, GrayScale, Resize, ToTensorImage
-from rbtool.transforms.normalization import ObservationNorm, VecNorm
+from rbtool.transforms.normalization import ObservationNorm
 from rbtool.transforms.rewards import BinarizeReward, RewardClipping, RewardScaling
 from rbtool.transforms.shapes import FlattenObservation, SqueezeTransform, UnsqueezeTransform
+from rbtool.transforms.vec_norm import VecNorm
 
 __all__ = [
     "BinarizeReward",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rbtool.data.steps import Key
 from rbtool.errors import InputError
-from rbtool.transforms.keys import nearest_key, spelled
+from rbtool.transforms.keys import COLLECTOR_MASK, nearest_key, spelled
 from rbtool.transforms.nested import child, find, is_container
 
 Phase = Literal["batch", "reset", "step"]
@@ -49,7 +49,7 @@ class Batch:
 
     def real_rows(self) -> Tensor | None:
         """False on the padding of a slice sample or a stacked batch. None where there is none."""
-        for key in (("mask",), ("collector", "mask")):
+        for key in (("mask",), COLLECTOR_MASK):
             mask = find(self.data, key)
             if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == self.shape:
                 return mask

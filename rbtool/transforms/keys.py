@@ -14,6 +14,8 @@ Pair: TypeAlias = tuple[Key, Key]
 """The key to read and the key to write."""
 
 NEXT: Key = ("next",)
+COLLECTOR_MASK: Key = ("collector", "mask")
+"""False on the padding of a collector's stacked batch."""
 FLAGS = ("terminated", "truncated", "done")
 
 

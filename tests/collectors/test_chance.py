@@ -1,7 +1,8 @@
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.collectors.chance import Chance, Streams
+from rbtool.collectors.chance import Chance
+from rbtool.collectors.streams import Streams
 
 
 def test_a_large_batch_draws_ahead_the_same_actions_as_a_small_one():

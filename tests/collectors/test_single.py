@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from tensordict.nn import TensorDictModule
 
 from rbtool import Collector, InputError, LazyTensorStorage, ReplayBuffer
-from rbtool.collectors.chance import Streams
+from rbtool.collectors.streams import Streams
 from tests.collectors.support import collect, episodes, vector
 from tests.helpers import Counter, assert_same
 

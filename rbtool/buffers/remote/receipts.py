@@ -3,20 +3,16 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
-from rbtool.data.steps import DONE, Steps, count_rows
+from rbtool.buffers.tally import Tally
+from rbtool.data.steps import Steps
 from rbtool.errors import JobError
-
-Totals = tuple[int, int]
-"""Steps, and finished episodes."""
 
 
 class Receipt(NamedTuple):
     writer: str
-    before: Totals
+    before: Tally
     """What the writer had committed ahead of this write, on all shards."""
-    taken: Totals = (0, 0)
+    taken: Tally = Tally()
     """What one shard has of this write."""
 
 
@@ -34,24 +30,16 @@ class Receipts:
     def record(self, receipt: Receipt, steps: Steps) -> None:
         latest = self._latest.get(receipt.writer)
         # A second piece of one write comes when another shard has been lost.
-        earlier = latest.taken if latest and latest.before == receipt.before else (0, 0)
-        self._latest[receipt.writer] = receipt._replace(taken=added(earlier, totals_of(steps)))
+        earlier = latest.taken if latest and latest.before == receipt.before else Tally()
+        self._latest[receipt.writer] = receipt._replace(taken=earlier + Tally.of(steps))
 
     def retire(self, writer: str) -> Receipt | None:
         self._retired.add(writer)
         return self._latest.get(writer)
 
 
-def totals_of(steps: Steps) -> Totals:
-    return count_rows(steps), int(np.count_nonzero(steps.get(DONE, ())))
-
-
-def added(*totals: Totals) -> Totals:
-    return sum(steps for steps, _ in totals), sum(episodes for _, episodes in totals)
-
-
-def committed(receipts: Iterable[Receipt | None]) -> Totals:
+def committed(receipts: Iterable[Receipt | None]) -> Tally:
     """From each shard's last receipt of one writer."""
     known = [receipt for receipt in receipts if receipt is not None]
-    before = max((receipt.before for receipt in known), default=(0, 0))
-    return added(before, *(receipt.taken for receipt in known if receipt.before == before))
+    before = max((receipt.before for receipt in known), default=Tally())
+    return sum((receipt.taken for receipt in known if receipt.before == before), before)

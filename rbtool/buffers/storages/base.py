@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 
-from rbtool.buffers.leaves import Leaf, resolve_device, to_host
+from rbtool.buffers.devices import resolve_device
+from rbtool.buffers.leaves import Leaf, to_host
 from rbtool.buffers.part import Listener, Part
 from rbtool.buffers.rows import Layout, Rows, encode_rows, matches, reconcile
 from rbtool.buffers.saving import SaveMark

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from rbtool.collectors.workers.messages import Failure, Tally
+from rbtool.buffers.tally import Tally
+from rbtool.collectors.workers.messages import Failure
 
 
 class Worker(Protocol):

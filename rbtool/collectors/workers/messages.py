@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rbtool.collectors.chance import Streams
+from rbtool.buffers.tally import Tally
 from rbtool.collectors.plan import Plan
+from rbtool.collectors.streams import Streams
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.envs.making import EnvSource
 from rbtool.errors import InputError, one_line
@@ -94,16 +95,6 @@ class Failure:
     @classmethod
     def hang(cls, seconds: float, stack: str) -> Self:
         return cls(f"hung, with no step for {seconds:g} s (worker_timeout)", stack)
-
-
-@dataclass(frozen=True)
-class Tally:
-    steps: int = 0
-    episodes: int = 0
-    """The finished ones."""
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.steps + other.steps, self.episodes + other.episodes)
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
+from rbtool.buffers.tally import Tally
 from rbtool.collectors.numbering import IdExchange, Reserve
 from rbtool.collectors.plan import Plan
 from rbtool.collectors.source import Source
 from rbtool.collectors.workers import messages
 from rbtool.collectors.workers.hosting import Host, Worker
-from rbtool.collectors.workers.messages import Failure, Reply, Tally
+from rbtool.collectors.workers.messages import Failure, Reply
 from rbtool.data.steps import EPISODE_ID, Key, Steps, concatenate, count_rows
 from rbtool.envs.making import EnvSource
 from rbtool.errors import InputError, WorkerError, one_line
@@ -144,7 +145,7 @@ class Pool:
     def wait(self, is_enough: Callable[[], bool]) -> None:
         """Take in replies until the condition holds. Raises if a worker fails for good."""
         while self._error is None and not is_enough():
-            self._attend(0.05)
+            self._take_in_events(0.05)
         if self._error is not None:
             raise self._error
 
@@ -153,7 +154,7 @@ class Pool:
         self.cut(range(len(self.seats)))
         deadline = time.monotonic() + seconds
         while any(s.jobs and s.is_started for s in self.seats) and time.monotonic() < deadline:
-            self._attend(0.05)
+            self._take_in_events(0.05)
 
     def close(self, timeout: float) -> None:
         if os.getpid() != self._owner:  # A fork's copy must leave the workers alone.
@@ -165,7 +166,7 @@ class Pool:
         for seat in self.seats:
             seat.process.end(deadline - time.monotonic() if seat.is_started else 0)
         for seat in self.seats:
-            self._credit(seat, seat.process.stop_writing())
+            self._credit_writes(seat, seat.process.stop_writing())
         self._host.close()
 
     def _launch(self, worker: int, start: bytes) -> Worker:
@@ -181,7 +182,7 @@ class Pool:
         frames = 0 if job.was_cut else job.frames - job.received
         seat.process.send(messages.Order(next(self._numbers), frames, clock, job.reset_first))
 
-    def _attend(self, seconds: float) -> None:
+    def _take_in_events(self, seconds: float) -> None:
         # All of them, or a worker whose reply waits here would be taken for hung.
         with suppress(queue.Empty):
             while True:
@@ -191,7 +192,7 @@ class Pool:
                     self._receive(worker, message)
         for worker, seat in enumerate(self.seats):
             if self._error is None and (seat.jobs or not seat.is_started):
-                self._look_at(worker)
+                self._check_alive(worker)
 
     def _receive(self, worker: int, message: Any) -> None:
         seat = self.seats[worker]
@@ -201,7 +202,7 @@ class Pool:
             seat.jobs[0].replies.append((seat.ids, message))
             seat.jobs[0].received += count_rows(message.steps)
             if message.written is not None:
-                self._credit(seat, message.written)
+                self._credit_writes(seat, message.written)
             if message.failure is not None:
                 self._fail(worker, message.failure)
             elif message.is_last:
@@ -211,12 +212,10 @@ class Pool:
         elif isinstance(message, EOFError):
             self._fail(worker, seat.process.explain_end())
 
-    def _credit(self, seat: _Seat, written: Tally) -> None:
+    def _credit_writes(self, seat: _Seat, written: Tally) -> None:
         """Share what the worker has written since it was last known among its open jobs."""
-        steps, episodes = (
-            written.steps - seat.written.steps,
-            written.episodes - seat.written.episodes,
-        )
+        new = written - seat.written
+        steps, episodes = new.steps, new.episodes
         if steps <= 0:
             return
         seat.written = written
@@ -226,7 +225,7 @@ class Pool:
             job.written += Tally(own, episodes)
             steps, episodes = steps - own, 0
 
-    def _look_at(self, worker: int) -> None:
+    def _check_alive(self, worker: int) -> None:
         seat = self.seats[worker]
         process, heard = seat.process, seat.process.last_heard
         silence = time.monotonic() - heard
@@ -244,7 +243,7 @@ class Pool:
     def _fail(self, worker: int, failure: Failure) -> None:
         seat = self.seats[worker]
         # It may have been lost between a write and its report.
-        self._credit(seat, seat.process.stop_writing())
+        self._credit_writes(seat, seat.process.stop_writing())
         is_final = failure.is_bad_input or seat.begin is None or self.restarts >= self._max_restarts
         if self._error is None and not is_final:
             self.restarts += 1

@@ -18,9 +18,10 @@ from typing import Any
 
 import cloudpickle
 
+from rbtool.buffers.tally import Tally
 from rbtool.collectors.workers.channel import Receiver, Sender, WeightBoard, nameless_file
 from rbtool.collectors.workers.hosting import OnMessage
-from rbtool.collectors.workers.messages import CommandLine, Failure, NewWeights, Stop, Tally
+from rbtool.collectors.workers.messages import CommandLine, Failure, NewWeights, Stop
 from rbtool.collectors.workers.surroundings import ONE_THREAD
 
 MOST_OPEN_ORDERS = 2

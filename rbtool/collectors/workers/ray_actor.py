@@ -17,7 +17,8 @@ import cloudpickle
 from rbtool.collectors.workers.surroundings import Surroundings
 
 if TYPE_CHECKING:
-    from rbtool.collectors.workers.writing import DirectWriter, WriteHandle
+    from rbtool.buffers.remote.writing import WriteHandle
+    from rbtool.collectors.workers.writing import DirectWriter
 
 THREADS = 3
 """One waits in `hear`, one is for `tell`, and one for `stack`."""

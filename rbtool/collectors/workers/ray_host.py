@@ -13,11 +13,12 @@ from typing import Any
 import cloudpickle
 
 from rbtool import cluster
+from rbtool.buffers.remote.writing import WriteHandle
+from rbtool.buffers.tally import Tally
 from rbtool.collectors.workers import ray_actor
 from rbtool.collectors.workers.hosting import OnMessage
-from rbtool.collectors.workers.messages import Failure, Order, Stop, Tally
+from rbtool.collectors.workers.messages import Failure, Order, Stop
 from rbtool.collectors.workers.surroundings import Surroundings
-from rbtool.collectors.workers.writing import WriteHandle
 from rbtool.interrupts import uninterrupted
 from rbtool.remote_configs import refused_by_ray, require_resources, total_demand
 
@@ -188,7 +189,7 @@ class RayWorker:
 
     def stop_writing(self) -> Tally:
         if self._written is None and self._handle is not None and self._host.ray.is_initialized():
-            self._written = Tally(*self._handle.retire())
+            self._written = self._handle.retire()
         return self._written or Tally()
 
     def _note_end(self, cause: BaseException | None) -> None:

@@ -31,7 +31,7 @@ class Server:
         self.rollout.owns_process = True
         self.source = Source.of(self.rollout.simulator, start.source)
         if self.rollout.actor is not None:
-            self.rollout.actor.is_users = False
+            self.rollout.actor.is_users_policy = False
         self._altered: set[Key] | None = None
         self._order = self._last_cut = -1
         self._frames_owed = 0

@@ -2,30 +2,18 @@
 
 import time
 from dataclasses import replace
-from typing import Protocol
-
-import numpy as np
 
 from rbtool.buffers.remote.actors import SECONDS_TO_ANSWER
+from rbtool.buffers.remote.writing import WriteHandle
+from rbtool.buffers.tally import Tally
 from rbtool.collectors import batches
 from rbtool.collectors.numbering import IdExchange
-from rbtool.collectors.workers.messages import Reply, Tally
-from rbtool.data.steps import DONE, EPISODE_ID, Steps, count_rows
+from rbtool.collectors.workers.messages import Reply
+from rbtool.data.steps import EPISODE_ID
 
 _IDS_AT_ONCE = 61
 """A prime, since an id picks the shard: workers then start on different ones."""
 _SECONDS_TO_NOTICE_A_LOST_SHARD = SECONDS_TO_ANSWER + 30
-
-
-class WriteHandle(Protocol):
-    """What a `RemoteReplayBuffer` gives for one worker."""
-
-    def reserve_episode_ids(self, count: int) -> int: ...
-
-    def write(self, steps: Steps) -> None: ...
-
-    def retire(self) -> tuple[int, int]:
-        """Refuse later writes, and count the steps and finished episodes of the earlier ones."""
 
 
 class DirectWriter:
@@ -46,7 +34,7 @@ class DirectWriter:
                 self._handle.write({**steps, EPISODE_ID: ids})
             finally:
                 self._writing_since = None
-            self._written += Tally(count_rows(steps), int(np.count_nonzero(steps[DONE])))
+            self._written += Tally.of(steps)
         return replace(reply, steps={}, written=self._written)
 
     def is_waiting_for_buffer(self) -> bool:

@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool import MultiAsyncCollector
+from rbtool.buffers.tally import Tally
 from rbtool.collectors.source import Source
-from rbtool.collectors.workers.messages import Order, Reply, Tally
+from rbtool.collectors.workers.messages import Order, Reply
 
 BATCHES = 1000
 
