@@ -1,5 +1,6 @@
 """From a name or a Brax environment to one environment that has a time limit and never resets."""
 
+import re
 import warnings
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
@@ -17,6 +18,7 @@ from rbtool.envs.brax_loading import broken_install
 from rbtool.errors import InputError, nearest, one_line, require_count
 
 _EPISODE_DEFAULTS = {"episode_length": 1000, "action_repeat": 1}  # Those of `envs.create`.
+_BACKENDS_IN_ERROR = re.compile(r"backend should be in dict_keys\((.*)\)")  # Brax's only list.
 _REPLACED = (training.AutoResetWrapper, training.VmapWrapper)
 
 
@@ -59,6 +61,11 @@ def _made(make: Any, device: torch.device, /, **kwargs: Hashable) -> Dynamics:
         except (TypeError, ValueError) as error:
             if not kwargs:
                 raise
+            if backends := _BACKENDS_IN_ERROR.search(str(error)):
+                asked, known = str(kwargs.get("backend")), re.findall(r"\w+", backends[1])
+                raise InputError(
+                    f"Brax has no backend '{asked}'. {nearest(asked, known)}"
+                ) from error
             raise InputError(
                 f"Brax cannot make its environment with {kwargs}: {one_line(error).rstrip('.')}. "
                 "Pass backend, episode_length, action_repeat or the task's own arguments."

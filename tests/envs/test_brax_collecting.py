@@ -179,7 +179,10 @@ def test_a_real_task_from_collecting_to_a_score_with_clean_output(cli):
     ("line", "message"),
     [
         ("collect env=brax env.id=hoper", "Did you mean 'hopper'"),
-        ("collect env=brax env.kwargs.backend=sprung", "backend should be in"),
+        (
+            "collect env=brax env.kwargs.backend=sprung",
+            "no backend 'sprung'. Did you mean 'spring'?",
+        ),
         ("collect env=brax env.kwargs.max_episode_steps=5", "episode_length"),
         ("collect env=brax env.wrappers=[{_target_:gymnasium.wrappers.ClipAction}]", "no wrappers"),
         ("train env=brax data=d device.env=cuda", "device.env is for mode=online"),

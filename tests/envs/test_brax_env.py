@@ -169,6 +169,7 @@ def test_too_new_a_mujoco_is_named(monkeypatch):
         (lambda: BraxEnv("no_such_module:ant"), "No module named"),
         (lambda: BraxEnv(Walk), "no Brax environment"),
         (lambda: BraxEnv("swimmer", backend="spring"), "Unsupported backend"),
+        (lambda: BraxEnv("reacher", backend="x"), "Choose from: generalized, mjx, positional"),
         (lambda: walk(egde=2), "egde"),
         (lambda: walk((5, 0)), "batch_size"),
         (lambda: walk(episode_length=0), "episode_length"),
