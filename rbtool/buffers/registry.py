@@ -21,7 +21,7 @@ from rbtool.buffers.writers.max_value import MaxValueWriter
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.data.expecting import blaming
 from rbtool.errors import InputError, one_line
-from rbtool.transforms.on_write import Chains
+from rbtool.transforms.chains import Chains
 
 # These names are in saved manifests, so they stay even if a class is renamed.
 BUILT_IN: dict[str, Any] = {
