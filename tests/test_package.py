@@ -6,13 +6,50 @@ import sys
 import pytest
 
 import rbtool
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
 
 
 def test_every_public_name_loads():
     assert sorted(rbtool.__all__) == sorted(rbtool._MODULES)
     for name in rbtool.__all__:
         assert getattr(rbtool, name).__name__ == name
+
+
+WITHOUT_UNIX = """
+import importlib, mmap, os, pkgutil, signal, sys
+
+def import_all():
+    for module in pkgutil.walk_packages(importlib.import_module("rbtool").__path__, "rbtool."):
+        try:
+            importlib.import_module(module.name)
+        except ImportError as error:
+            if error.name in UNIX_MODULES:
+                raise
+
+UNIX_MODULES = "fcntl grp pty pwd resource termios tty".split()
+import_all()  # Other packages may go on using what this system has.
+for name in [name for name in sys.modules if name.startswith("rbtool")]:
+    del sys.modules[name]
+sys.modules.update(dict.fromkeys(UNIX_MODULES))
+for module, starts in {
+    os: ("fork", "register_at_fork", "killpg", "pread", "pwrite", "posix_", "sched_"),
+    signal: ("SIGHUP", "SIGKILL", "SIGUSR", "SIGALRM", "SIGPIPE", "SIGCHLD", "pthread_"),
+    mmap: ("MADV_", "MAP_", "PROT_"),
+}.items():
+    for name in [name for name in vars(module) if name.startswith(starts)]:
+        delattr(module, name)
+import_all()
+
+from rbtool.cli.main import run
+os.chdir(sys.argv[1])
+for line in ("collect out=d", "inspect-buffer d", "train data=d train.steps=5 out=r", "evaluate r"):
+    assert run(line.split()) == 0, line
+"""
+
+
+@pytest.mark.slow
+def test_the_first_job_needs_nothing_that_only_unix_has(tmp_path):
+    assert "Policy's return" in run_python(WITHOUT_UNIX, tmp_path)
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ class Makeup:
         self._places = self._read_places()
 
     def describes(self, agent: Stateful) -> bool:
-        """Whether nothing has been assigned, moved or frozen since. A tensor's values may change."""
+        """Whether nothing was assigned, moved or frozen since. A tensor's values may change."""
         values = self._read(agent)
         are_same = len(values) == len(self._values) and all(map(is_, values, self._values))
         return are_same and self._read_places() == self._places

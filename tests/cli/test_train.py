@@ -177,6 +177,7 @@ def test_divergence_fails_and_saves_no_policy(cli, data, stopping):
 
 
 @pytest.mark.slow
+@pytest.mark.learning
 @pytest.mark.parametrize(
     ("name", "steps", "target"), [("cartpole", 6000, 400), ("pendulum", 5000, -160)]
 )

@@ -22,6 +22,7 @@ from tests.formats.support import make_export, make_steps, read_all
 PYTHON = os.environ.get("RBTOOL_D3RLPY_PYTHON")
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.interchange,
     pytest.mark.skipif(not PYTHON, reason="RBTOOL_D3RLPY_PYTHON is not set"),
 ]
 any_kind = pytest.mark.parametrize("kind", ["continuous", "discrete", "tuple"])

@@ -12,7 +12,11 @@ from rbtool.formats.minari.writing import write_minari
 from tests.formats.support import make_export, read_all, set_chunk_bytes
 
 minari = pytest.importorskip("minari")
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.interchange,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 IMAGE = spaces.Box(0, 255, (32, 40, 3), np.uint8)
 SPACES = {

@@ -5,7 +5,7 @@ import pytest
 from rbtool.formats.sb3.reading import open_sb3
 from tests.formats.support import notes_of, read_all
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.interchange]
 sb3 = pytest.importorskip("stable_baselines3", reason="needs the interchange extra")
 
 

@@ -9,6 +9,7 @@ from tests.helpers import run_python
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.interchange,
     pytest.mark.skipif(not find_spec("torchrl"), reason="needs the interchange extra"),
 ]
 

@@ -11,7 +11,7 @@ from rbtool.formats.torchrl.writing import write_torchrl
 from tests.formats.support import make_export, make_steps, notes_of, read_all
 from tests.helpers import assert_same
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.interchange]
 rl = pytest.importorskip("torchrl.data", reason="needs the interchange extra")
 envs = pytest.importorskip("torchrl.envs")
 
