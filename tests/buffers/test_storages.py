@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 
@@ -53,14 +51,11 @@ def test_what_cannot_fit_is_refused_with_the_way_out(storage):
     assert len(buffer) == 0
 
 
-def test_a_scratch_folder_is_shared_safely_and_cleaned(tmp_path):
+def test_a_scratch_folder_is_shared_safely_and_holds_nothing_that_a_kill_would_leave(tmp_path):
     first, second = (ReplayBuffer(storage=LazyMemmapStorage(9, scratch_dir=tmp_path)) for _ in "ab")
     first.extend(numbered(0, 9))
     second.extend(numbered(20, 22))
     assert (first["n"].tolist(), second["n"].tolist()) == (list(range(9)), [20, 21])
-    assert len(list(tmp_path.iterdir())) == 2
-    del first, second
-    gc.collect()
     assert list(tmp_path.iterdir()) == []
 
 

@@ -12,7 +12,7 @@ from rbtool.buffers.leaves import Leaf
 from rbtool.buffers.rows import Layout
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.pools import FilePool, Pool
-from rbtool.buffers.storages.scratch import ScratchFile
+from rbtool.buffers.storages.scratch import private_columns
 from rbtool.data.files import make_folder
 from rbtool.data.frames.framing import Framing
 from rbtool.data.steps import Key
@@ -25,8 +25,8 @@ class LazyMemmapStorage(Storage):
 
     Args:
         max_size: The most rows it holds. With None it grows without limit.
-        scratch_dir: Where the file goes; by default the system's temporary folder. It gets a new
-            name each time, and is deleted with the storage.
+        scratch_dir: Where the file goes; by default the system's temporary folder. It has no name
+            until it is shared, and goes with the storage.
         store_once: As for `LazyTensorStorage`.
         device: Where sampled rows are moved to.
     """
@@ -52,7 +52,7 @@ class LazyMemmapStorage(Storage):
 
     def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
         numeric = {key: field for key, field in layout.items() if not field[0].hasobject}
-        _, mapped = ScratchFile.create(self.scratch_dir, capacity, numeric, _WAY_OUT).map()
+        mapped = private_columns(self.shared_folder(), capacity, numeric, _WAY_OUT)
         return {
             key: mapped[key] if key in mapped else np.zeros((capacity, *shape), dtype)
             for key, (dtype, shape) in layout.items()

@@ -8,7 +8,7 @@ import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 import numpy as np
 
@@ -48,15 +48,20 @@ class ScratchFile:
     def map(self) -> tuple[Array, dict[Key, Array]]:
         """Eight counters that start at 0, and the columns."""
         with self.path.open("r+b") as file:
-            mapped = mmap.mmap(file.fileno(), 0)
-        _ask_for_huge_pages(mapped)
+            mapped = _map(file)
         weakref.finalize(mapped, _delete, self.path, self._creator)
         self._creator = None
-        starts = _offsets(self.capacity, self.layout)
-        return np.ndarray(8, np.int64, mapped), {
-            key: np.ndarray((self.capacity, *shape), dtype, mapped, start)
-            for (key, (dtype, shape)), start in zip(self.layout.items(), starts, strict=False)
-        }
+        return np.ndarray(8, np.int64, mapped), _columns(mapped, self.capacity, self.layout)
+
+
+def private_columns(folder: Path, capacity: int, layout: Layout, way_out: str) -> dict[Key, Array]:
+    """In a file without a name, which goes with the process however that ends."""
+    size = _offsets(capacity, layout)[-1]
+    require_disk(folder, size, way_out)
+    make_folder(folder)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        reserve(file.fileno(), folder, size, way_out)
+        return _columns(_map(file), capacity, layout)
 
 
 def reserve(descriptor: int, folder: Path, size: int, way_out: str) -> None:
@@ -68,14 +73,24 @@ def reserve(descriptor: int, folder: Path, size: int, way_out: str) -> None:
         os.ftruncate(descriptor, size)
 
 
-def _ask_for_huge_pages(mapped: mmap.mmap) -> None:
-    """In 4 kB pages, nearly every sampled field of a large file misses the TLB.
+def _map(file: IO[bytes]) -> mmap.mmap:
+    """With huge pages: in 4 kB pages, nearly every sampled field of a large file misses the TLB.
 
     A file that does not fit in memory is left alone, since each miss would then read 2 MB.
     """
+    mapped = mmap.mmap(file.fileno(), 0)
     if hasattr(mmap, "MADV_HUGEPAGE") and _LARGE_FILE <= len(mapped) <= (free_memory() or 0) // 2:
         with suppress(OSError):  # The kernel may have none.
             mapped.madvise(mmap.MADV_HUGEPAGE)
+    return mapped
+
+
+def _columns(mapped: mmap.mmap, capacity: int, layout: Layout) -> dict[Key, Array]:
+    starts = _offsets(capacity, layout)
+    return {
+        key: np.ndarray((capacity, *shape), dtype, mapped, start)
+        for (key, (dtype, shape)), start in zip(layout.items(), starts, strict=False)
+    }
 
 
 def _offsets(capacity: int, layout: Layout) -> list[int]:
