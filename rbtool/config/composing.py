@@ -1,5 +1,6 @@
 """Composing a config through Hydra's own entry."""
 
+import argparse
 import itertools
 import os
 import sys
@@ -68,7 +69,7 @@ def run_with_hydra(
         settings = _NO_HYDRA_OUTPUT | {"hydra.sweep.dir": spelled(sweep_folder or scratch)}
         own = set(map(key_of, overrides))
         arguments = [f"{key}={value}" for key, value in settings.items() if key not in own]
-        with _command_line([*flags, *arguments, *all_as_meant(overrides)]):
+        with _command_line([*flags, *arguments, *all_as_meant(overrides)]), _lenient_argparse():
             entry()
         if errors:
             raise errors[0]
@@ -175,3 +176,14 @@ def _command_line(arguments: list[str]) -> Iterator[None]:
             del os.environ["HYDRA_FULL_ERROR"]
         else:
             os.environ["HYDRA_FULL_ERROR"] = full_error
+
+
+@contextmanager
+def _lenient_argparse() -> Iterator[None]:
+    """From Python 3.14 on, argparse refuses one of Hydra's help texts, which is no string."""
+    parser: Any = argparse.ArgumentParser
+    parser._check_help = lambda *_: None  # This hides its base class's.
+    try:
+        yield
+    finally:
+        del parser._check_help
