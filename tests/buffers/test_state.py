@@ -27,7 +27,8 @@ def filled(rows=20, storage=None, **options):
 def test_load_fills_an_instance_and_builds_a_class(tmp_path):
     filled(sampler=PrioritizedSampler(20)).save(tmp_path)
     buffer = ReplayBuffer()
-    buffer.load(tmp_path)
+    with pytest.warns(UserWarning, match="priorities were not loaded"):
+        buffer.load(tmp_path)
     assert len(buffer) == 20
     with pytest.raises(InputError, match="cannot take batch_size"):
         buffer.load(tmp_path, batch_size=3)
@@ -148,7 +149,7 @@ def test_subclasses_keep_their_state(tmp_path):
     twin = ReplayBuffer.load(tmp_path, storage=OwnStorage(20), sampler=OwnSampler())
     assert (twin.sampler.priorities[1], twin.storage.visits, len(twin)) == (9, 3, 20)
     with pytest.warns(UserWarning, match="visits"):
-        ReplayBuffer().loads(tmp_path)
+        ReplayBuffer(sampler=PrioritizedSampler()).loads(tmp_path)
 
 
 def test_exponents_that_were_set_are_state():

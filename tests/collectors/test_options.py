@@ -146,6 +146,15 @@ def test_a_state_of_another_kind_is_refused():
         Collector(Counter, frames_per_batch=1).load_state_dict({})
 
 
+def test_a_state_of_more_workers_is_refused_before_its_weights_are_taken():
+    state = Collector(Counter, Constant(1), frames_per_batch=2).state_dict()
+    state["transforms"] = [{"0.frozen": True}] * 2
+    collector = Collector(Counter, Constant(0), frames_per_batch=2)
+    with pytest.raises(InputError, match="transforms of 2 workers, not 1"):
+        collector.load_state_dict(state)
+    assert collector.next()["action"].tolist() == [0, 0]
+
+
 def test_torchrl_s_old_names_are_the_same_collectors():
     assert compat.SyncDataCollector is Collector
     assert compat.MultiSyncDataCollector is MultiSyncCollector

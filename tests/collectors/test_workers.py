@@ -288,11 +288,17 @@ def test_a_worker_has_the_command_line_and_all_the_time_given_to_close(tmp_path)
 
 
 @slow
-def test_a_shutdown_does_not_wait_for_a_hung_worker():
-    buffer, sources = tensor_buffer(), [partial(Troubled, "hangs")]
+def test_a_shutdown_does_not_wait_for_a_hung_worker(tmp_path):
+    class TellsOfItsHang(Troubled):
+        def hangs(self):
+            (tmp_path / "hung").touch()
+            super().hangs()
+
+    buffer, sources = tensor_buffer(), [partial(TellsOfItsHang, "hangs")]
     collector = MultiAsyncCollector(sources, frames_per_batch=40, replay_buffer=buffer)
     collector.start()
-    wait_until(lambda: len(buffer))
+    # A worker that had yet to hang would hand over its steps at the shutdown.
+    wait_until(lambda: len(buffer) and (tmp_path / "hung").exists())
     collector.shutdown(timeout=0.3)
     assert (collector.wait(10), len(buffer)) == (True, 40)
 
@@ -319,6 +325,14 @@ def test_a_failed_worker_is_replaced():
     assert_counts_up(steps)
     assert [len(episode) for episode in episodes(steps)] == [3] * 16 + [2] + [3] * 13 + [1]
     assert steps["action"].all()
+
+
+@slow
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="needs real-time signals")
+def test_a_death_by_a_signal_with_no_name_is_a_worker_error():
+    number = signal.SIGRTMIN + 1
+    with pytest.raises(WorkerError, match=f"was killed by signal {number}"):
+        MultiAsyncCollector([partial(signal.raise_signal, number)], frames_per_batch=1)
 
 
 @slow

@@ -120,7 +120,9 @@ class WorkerProcess:
         if code is None or code >= 0:
             return Failure(f"exited with code {code}", self._read_stack())
         hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-        return Failure(f"was killed by {signal.Signals(-code).name}{hint}", self._read_stack())
+        names = {known.value: known.name for known in signal.Signals}  # Real-time ones have none.
+        name = names.get(-code, f"signal {-code}")
+        return Failure(f"was killed by {name}{hint}", self._read_stack())
 
     def explain_silence(self, seconds: float, is_started: bool) -> Failure:
         if self._stack is not None and is_started:
