@@ -97,10 +97,8 @@ class Policy(nn.Module):
     @classmethod
     def for_task(cls, task: Task, hidden_sizes: Sequence[int] = (256, 256)) -> Self:
         """A trainable policy on the task's device, with its scaling and weights from its seed."""
-        policy, random = (
-            cls.blank(replace(task, device=CPU), hidden_sizes),
-            Randomness(task.seed, CPU),
-        )
+        policy = cls.blank(replace(task, device=CPU), hidden_sizes)
+        random = Randomness(task.seed, CPU)
         for layer in policy._all_layers():
             random.initialise(layer.weight, layer.bias)
         return policy.to(task.device).requires_grad_()

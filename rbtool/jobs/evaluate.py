@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import Which, load_policy
 from rbtool.config.environments import allow_imports, published_scores
 from rbtool.data.metadata import EnvRecipe
@@ -70,9 +71,8 @@ def evaluate(
     judges = (
         data is not None or part is not None or (lacks_env and not (is_single or asks_rollouts))
     )
-    for option in () if judges else on_data.given():
-        raise InputError(f"{option} is for judging on data. Pass --data PATH, or remove it.")
-
+    if not judges and (unused := on_data.given()):
+        raise InputError(f"{unused[0]} is for judging on data. Pass --data PATH, or remove it.")
     if judges and asks_rollouts and lacks_env and env is None:
         raise InputError(f"{asks_rollouts} needs an environment. Pass --env ID, or remove it.")
 
@@ -100,7 +100,7 @@ def _doubt_then_value(report: dict[str, Any]) -> tuple[bool, float]:
     return bool(report["estimate"]["warnings"]), -report["estimate"]["value"]
 
 
-def _describe(run: Path, policy: Any) -> dict[str, Any]:
+def _describe(run: Path, policy: Policy) -> dict[str, Any]:
     return {
         "run": str(run),
         "checkpoint": policy.metadata.get("checkpoint", "final"),
@@ -110,7 +110,7 @@ def _describe(run: Path, policy: Any) -> dict[str, Any]:
 
 
 def _score(
-    run: Path, policy: Any, recipe: EnvRecipe, episodes: int, video: Path | None
+    run: Path, policy: Policy, recipe: EnvRecipe, episodes: int, video: Path | None
 ) -> dict[str, Any]:
     with stack_frames(make_env(recipe), policy.frame_stack) as environment:
         if mismatch := describe_mismatch(policy, environment):

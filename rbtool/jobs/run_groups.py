@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.config.earlier_runs import lineage, saved_config
+from rbtool.config.grouping import group_by_config
 from rbtool.data.files import CONFIG_FILE, SWEEP_FILE
 from rbtool.errors import InputError
-from rbtool.evaluation.scores import group_by_config, mean_interval
+from rbtool.evaluation.scores import mean_interval
 
 logger = logging.getLogger(__name__)
 
@@ -21,19 +23,22 @@ def runs_in(path: Path) -> list[Path]:
     jobs = sorted(
         (job for job in path.iterdir() if job.name.isdecimal()), key=lambda job: int(job.name)
     )
-    for job in jobs if (path / SWEEP_FILE).is_file() else ():
-        if job.name not in (path / SWEEP_FILE).read_text().split():
-            logger.warning(f"{job} is from an earlier sweep, so it is left out.")
-            jobs = [one for one in jobs if one != job]
+    if (path / SWEEP_FILE).is_file():
+        latest = (path / SWEEP_FILE).read_text().split()
+        jobs = _kept(jobs, [job for job in jobs if job.name in latest], "is from an earlier sweep")
     trained = [job for job in jobs if (job / POLICY_FILES["final"]).is_file()]
-    for job in jobs if trained else ():
-        if job not in trained:
-            logger.warning(f"{job} has no policy, so it is left out.")
-    return trained or [path]
+    return _kept(jobs, trained, "has no policy") if trained else [path]
+
+
+def _kept(jobs: list[Path], kept: list[Path], reason: str) -> list[Path]:
+    for job in jobs:
+        if job not in kept:
+            logger.warning(f"{job} {reason}, so it is left out.")
+    return kept
 
 
 def group_runs(
-    paths: Sequence[Path], policies: Sequence[Any], reports: Sequence[dict[str, Any]]
+    paths: Sequence[Path], policies: Sequence[Policy], reports: Sequence[dict[str, Any]]
 ) -> list[dict[str, Any]]:
     """Runs that differ only by seed, with their mean score."""
     configs, seeds = [], []

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rbtool.evaluation.scores import group_by_config, mean_interval
+from rbtool.config.grouping import group_by_config
+from rbtool.evaluation.scores import mean_interval
 
 
 @pytest.mark.parametrize(
