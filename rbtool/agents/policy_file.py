@@ -14,7 +14,8 @@ from rbtool.agents.policy import Policy
 from rbtool.agents.run_facts import expect_policy_metadata
 from rbtool.agents.tensor_file import NewerFileError, TensorFormat
 from rbtool.data.expecting import MalformedError, before_saving, expect, whole
-from rbtool.data.spaces import Space, expect_space, leaf_spaces, space_from_json, space_to_json
+from rbtool.data.space_json import expect_space, space_from_json, space_to_json
+from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.errors import InputError
 
 Which: TypeAlias = Literal["final", "best"]

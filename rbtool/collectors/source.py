@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.spaces import Space, describe_space, leaf_spaces, space_to_json
+from rbtool.data.space_json import space_to_json
+from rbtool.data.spaces import Space, describe_space, leaf_spaces
 from rbtool.data.steps import ACTION, OBSERVATION
 from rbtool.envs.base import Simulator
 from rbtool.envs.making import EnvSource

@@ -15,7 +15,8 @@ from rbtool.data.expecting import (
     expect,
     expect_shallow,
 )
-from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
+from rbtool.data.space_json import expect_space, space_from_json, space_to_json
+from rbtool.data.spaces import Space
 
 NAMES = ("observation_names", "action_names", "action_labels")
 _SPACES = ("observation_space", "action_space")

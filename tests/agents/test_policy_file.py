@@ -53,11 +53,11 @@ def test_subclass_policy_gives_the_same_actions_in_a_new_process(tmp_path):
 def test_spaces_and_metadata_come_back(tmp_path):
     observations = spaces.Dict([("z", Box(-np.inf, np.inf, (2,))), ("a", Discrete(3))])
     policy = CQL(make_task(observations, Discrete(4, start=1))).policy
-    save_policy(policy, str(tmp_path / "policy"), {"env": "Plant-v0"})
+    save_policy(policy, str(tmp_path / "policy"), {"site": "Plant 2"})
     loaded = load_policy(str(tmp_path / "policy"))
     assert list(loaded.observation_space.items()) == list(observations.items())
     assert loaded.action_space == Discrete(4, start=1)
-    assert loaded.metadata == {"env": "Plant-v0"}
+    assert loaded.metadata == {"site": "Plant 2"}
 
 
 def test_reads_version_1_as_documented(tmp_path):

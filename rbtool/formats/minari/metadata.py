@@ -9,9 +9,10 @@ from typing import Any
 
 from rbtool.data import values
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.expecting import cause_of
 from rbtool.data.metadata import NAMES
 from rbtool.data.spaces import leaf_spaces
-from rbtool.errors import InputError, one_line
+from rbtool.errors import InputError
 from rbtool.formats.minari.env_specs import read_env_spec, write_env_spec
 from rbtool.formats.minari.spaces import may_be_jpeg, read_space, write_space
 from rbtool.formats.writing import Export
@@ -120,6 +121,6 @@ def _optional(dataset: Dataset, name: str) -> Iterator[None]:
             f"'{name}' in the metadata of {dataset.path} nests too deep. Correct that entry."
         ) from error
     except _MALFORMED as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error).rstrip(".")
+        cause = cause_of(error).rstrip(".")
         message = f"The metadata's '{name}' was skipped: {cause}. Correct that entry."
         dataset.note(Problem("skipped_metadata", "warning", message, field=name))
