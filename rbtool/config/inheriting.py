@@ -9,11 +9,16 @@ from rbtool.config.defaults import built_in_options, read_yaml
 from rbtool.config.earlier_runs import saved_config
 from rbtool.config.groups import CONF
 from rbtool.config.overrides import key_of, values_given
+from rbtool.data.expecting import MalformedError, expect
 from rbtool.errors import InputError
 from rbtool.training.run_folder import REPLAY_FOLDER
 
 _DEFAULT_OPTIONS = {"agent": "cql", "sampler": "random"}
 _KEYS = {"buffer": ("n_step", "frame_stack", "transforms"), "train": ("batch_size",)}
+_TRAINING_CONFIG = {
+    **{group: {"_target_": str} for group in _DEFAULT_OPTIONS},
+    **dict.fromkeys(_KEYS, dict),
+}
 # Without these, the loaded weights would mean something else.
 _STRUCTURE = ("hidden_sizes", "layer_norm", "gamma", "reward_scale", "reward_shift")
 
@@ -48,20 +53,8 @@ def inherited(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
                 section, config[section], defaults[section], offered, given, run
             )
     if config.get("data") is None and config.get("mode") != "online" and "data" not in given:
-        data, replay = earlier.get("data"), run / REPLAY_FOLDER
-        if earlier.get("mode") == "online":
-            data = str(replay)
-        elif data and replay.exists():
-            data = [*(data if isinstance(data, list) else [data]), str(replay)]
-        elif isinstance(config.get("train"), Mapping):
-            offered = {"data_weights": earlier["train"].get("data_weights")}
-            config["train"] = _merged(
-                "train", config["train"], defaults["train"], offered, given, run
-            )
-        config["data"] = data
-        if earlier.get("mode") != "online" and isinstance(config.get("train"), Mapping):
-            offered = {key: earlier["train"].get(key) for key in ("holdout", "holdout_by")}
-            offered = {} if "train.holdout" in given else offered
+        config["data"], offered = _earlier_data(earlier, run / REPLAY_FOLDER, given)
+        if isinstance(config.get("train"), Mapping):
             config["train"] = _merged(
                 "train", config["train"], defaults["train"], offered, given, run
             )
@@ -70,16 +63,26 @@ def inherited(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, 
     return config
 
 
+def _earlier_data(
+    earlier: Mapping[str, Any], replay: Path, given: Collection[str]
+) -> tuple[Any, dict[str, Any]]:
+    """The earlier run's data with the steps it collected, and the `train` keys that still apply."""
+    if earlier.get("mode") == "online":
+        return str(replay), {}
+    data, keys = earlier.get("data"), [] if "train.holdout" in given else ["holdout", "holdout_by"]
+    if data and replay.exists():
+        data = [*(data if isinstance(data, list) else [data]), str(replay)]
+    else:
+        keys.append("data_weights")
+    return data, {key: earlier["train"].get(key) for key in keys}
+
+
 def _training_config(run: Path) -> dict[str, Any]:
     config = saved_config(run)
-    has_sections = all(
-        isinstance(config.get(name), Mapping) for name in (*_DEFAULT_OPTIONS, *_KEYS)
-    )
-    if not (
-        has_sections
-        and all(isinstance(config[name].get("_target_"), str) for name in _DEFAULT_OPTIONS)
-    ):
-        raise InputError(f"init_from must name a training run, and {run} is none.")
+    try:
+        expect(config, _TRAINING_CONFIG, "")
+    except MalformedError:
+        raise InputError(f"init_from must name a training run, and {run} is none.") from None
     return config
 
 
