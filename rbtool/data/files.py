@@ -1,6 +1,8 @@
 """Writing files and folders so that a failure leaves nothing half done."""
 
 import os
+import shutil
+import sys
 from pathlib import Path
 
 from rbtool.errors import InputError
@@ -9,11 +11,17 @@ CONFIG_FILE = "config.yaml"
 SWEEP_FILE = "jobs.txt"
 """In a sweep's folder: the numbers of its jobs, one to a line."""
 PARTIAL_SUFFIX = ".partial"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's, for renameat2.
+
+
+def partial_of(path: Path) -> Path:
+    """Where a file is written before it takes its name."""
+    return path.with_name(path.name + PARTIAL_SUFFIX)
 
 
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file so that a crash leaves either the old content or the new."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    partial = partial_of(path)
     try:
         partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
@@ -25,6 +33,37 @@ def replace_file(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
         raise
     sync_folder(path.parent)
+
+
+def link_into_place(source: Path, path: Path) -> None:
+    """Like `replace_file`, with another file's content, which is copied only if it must be."""
+    partial = partial_of(path)
+    partial.unlink(missing_ok=True)
+    try:
+        try:
+            os.link(source, partial)
+        except OSError:  # Not every file system has links.
+            shutil.copyfile(source, partial)
+        sync_file(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)  # Renaming a link onto its own file leaves both names.
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step. False if nothing was done: only Linux can, on most disks."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    names = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
+    return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
+
+
+def sync_file(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

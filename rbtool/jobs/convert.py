@@ -16,10 +16,10 @@ from rbtool.analysis.splitting import split_by_episode, split_by_field, split_by
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError, require_count
 from rbtool.jobs.converting.fields import Fields, find_field
-from rbtool.jobs.converting.joining import open_joined
 from rbtool.jobs.converting.rows import Arranged
 from rbtool.jobs.converting.sources import Source
-from rbtool.jobs.converting.targets import Target, choose_format, scratch_beside
+from rbtool.jobs.converting.targets import Target, choose_format
+from rbtool.jobs.joining import open_joined
 from rbtool.jobs.sources import is_path
 
 logger = logging.getLogger(__name__)
@@ -66,9 +66,10 @@ def convert(
     datasets = open_joined(given, schema, allow_pickle=allow_pickle)
 
     with ExitStack() as stack:
-        scratches = [stack.enter_context(scratch_beside(path)) for path in paths]
+        for one in targets:
+            stack.enter_context(one.reserved())
         read = [
-            Source.read(dataset, scratches[0] / str(number), allow_pickle)
+            Source.read(dataset, targets[0].scratch / str(number), allow_pickle)
             for number, dataset in enumerate(datasets)
         ]
         summaries = [source.summary for source in read]
@@ -78,9 +79,9 @@ def convert(
         _report_problems(read, fields, dedupe)
 
         outputs: list[dict[str, Any]] = []
-        for one, scratch, (starts, stops) in zip(targets, scratches, stretches, strict=True):
+        for one, (starts, stops) in zip(targets, stretches, strict=True):
             data = Arranged(one.path, metadata, read, fields, starts, stops)
-            losses = one.write(data, described, scratch / "target", allow_pickle)
+            losses = one.write(data, described, allow_pickle)
             counts = {"steps": int(data.lengths.sum()), "episodes": _count_episodes(data, read)}
             outputs.append({"path": str(one.path), "format": one.format, **counts, "lost": losses})
         for one in targets:

@@ -4,14 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rbtool.analysis.summarizing import summarize
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import make_folder, replace_file
 from rbtool.errors import InputError
 from rbtool.formats.schema import UnnamedColumnsError
-from rbtool.jobs.progress import Progress
-from rbtool.jobs.sources import open_source
+from rbtool.jobs.joining import open_joined
+from rbtool.jobs.sources import summarize_with_progress
 
 File = str | os.PathLike[str] | None
 
@@ -40,10 +39,6 @@ def inspect_buffer(
 def open_one(source: Any, schema: Any, allow_pickle: bool) -> Dataset:
     """Several paths must be the files of one log."""
     given = source if isinstance(source, list | tuple) and source else [source]
-    if len(given) == 1:
-        return open_source(given[0], schema, allow_pickle=allow_pickle)
-    from rbtool.jobs.converting.joining import open_joined
-
     first, *others = open_joined(given, schema, allow_pickle=allow_pickle)
     if others:
         raise InputError(
@@ -82,15 +77,6 @@ def run_inspection(
 
         _write(page_file, page(dataset, summary))
     return summary
-
-
-def summarize_with_progress(dataset: Dataset, *, checksums: bool) -> Summary:
-    with Progress("Reading", None, "steps") as progress:
-        return summarize(
-            dataset,
-            checksums=checksums,
-            on_chunk=lambda chunk: progress.update(chunk.first_row + len(chunk)),
-        )
 
 
 def _is_report(file: Path) -> bool:

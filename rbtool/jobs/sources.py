@@ -1,4 +1,4 @@
-"""Opening whatever a user gives as data. Paths need no torch."""
+"""Opening and reading whatever a user gives as data. Paths need no torch."""
 
 import copy
 import glob
@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rbtool.analysis.summarizing import summarize
+from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE
@@ -17,6 +19,7 @@ from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory, from_columns
 from rbtool.formats.detection import open_dataset
 from rbtool.formats.schema import apply_schema, load_schema
+from rbtool.jobs.progress import Progress
 
 _BARE_STEPS = {"observation", "action", "action_mask", "collector"}
 
@@ -45,6 +48,15 @@ def open_source(
         return open_frame(source, table_rules)
     dataset = _steps_in_memory(source)
     return dataset if rules is None else apply_schema(dataset, rules)
+
+
+def summarize_with_progress(dataset: Dataset, *, checksums: bool) -> Summary:
+    with Progress("Reading", None, "steps") as progress:
+        return summarize(
+            dataset,
+            checksums=checksums,
+            on_chunk=lambda chunk: progress.update(chunk.first_row + len(chunk)),
+        )
 
 
 def source_name(path: Path) -> str:

@@ -14,8 +14,9 @@ from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.steps import Array, Steps, count_rows
 from rbtool.errors import InputError
-from rbtool.jobs.inspect_buffer import summarize_with_progress
+from rbtool.formats.common.scratch import build
 from rbtool.jobs.progress import Progress
+from rbtool.jobs.sources import summarize_with_progress
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class Source:
         else:
             for damage in dataset.damage() or ():
                 raise InputError(damage)
-            rows = _spool(dataset, scratch / "rows", allow_pickle)
+            rows = _spool(dataset, scratch, allow_pickle)
         if not len(rows):
             raise InputError(f"{dataset.path} holds no steps. Check the path.")
         summary = summarize_with_progress(rows, checksums=False)
-        return cls(rows, summary, _order(rows, summary.episodes, scratch))
+        return cls(rows, summary, _order(rows, summary.episodes))
 
     @property
     def has_episodes(self) -> bool:
@@ -72,11 +73,10 @@ def _spool(dataset: Dataset, folder: Path, allow_pickle: bool) -> SavedBuffer:
     return copy
 
 
-def _order(rows: SavedBuffer, episodes: Episodes, scratch: Path) -> Array | None:
+def _order(rows: SavedBuffer, episodes: Episodes) -> Array | None:
     if (episodes.last_rows - episodes.first_rows + 1 == episodes.lengths).all():
         return None
-    scratch.mkdir(exist_ok=True)
-    order = np.memmap(scratch / "order", np.int64, "w+", shape=len(rows))
+    order = build(len(rows), lambda block: np.zeros(block.stop - block.start, np.int64))
     offsets = np.cumsum(episodes.lengths) - episodes.lengths
     for chunk in walk(rows):
         assert chunk.links is not None

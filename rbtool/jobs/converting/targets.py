@@ -1,9 +1,8 @@
 """Where `convert` writes: in which format, and so that nothing is half written or lost."""
 
-import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
 from rbtool.analysis.summary import Summary
 from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.files import PARTIAL_SUFFIX, sync_folder
+from rbtool.data.files import PARTIAL_SUFFIX, exchange, sync_file, sync_folder
 from rbtool.data.folder_lock import LOCK_FILE, FolderLock
 from rbtool.data.frames.compression import DEFAULT_LEVEL, require_zstd
 from rbtool.data.frames.framing import Framing
@@ -33,6 +32,8 @@ _WRITERS = {
 FORMATS = ("rbtool", *_WRITERS)
 _FOLDERS = ("rbtool", "minari", "torchrl")
 _UNWRITTEN_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".npz", ".pkl", ".pt")
+_SET_ASIDE = "replaced"
+"""In the scratch folder: the old target, between the two renames that replace it."""
 
 
 def choose_format(target: Path, asked: str | None) -> str:
@@ -61,19 +62,29 @@ class Target:
                 raise InputError(f"--compress is for rbtool's own format, not {format}. Remove it.")
             require_zstd("--compress")
         self._written: Path | None = None
-        if path.exists() and path.is_dir() != (format in _FOLDERS):
-            kind, needed = ("folder", "file") if path.is_dir() else ("file", "folder")
-            raise InputError(
-                f"{path} is a {kind}, and {format} data is a {needed}. Use another name."
-            )
-        if format == "rbtool" and path.exists():
-            self._require_unused(FolderWriter(path))
-        elif path.exists() and not overwrite and (path.is_file() or any(path.iterdir())):
-            raise InputError(f"{path} already exists. Use another name, or pass --overwrite.")
+        self._require_free()
+        whole = path.absolute()
+        self.scratch = whole.parent / f".{whole.name}.rbtool{PARTIAL_SUFFIX}"
+        """On the target's disk. Its name is fixed, so a killed run's is cleared."""
 
-    def write(
-        self, data: Arranged, summary: Summary, scratch: Path, allow_pickle: bool
-    ) -> list[str]:
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Keep other conversions from the target, with an empty `scratch`."""
+        if self.scratch.is_symlink():
+            raise InputError(
+                f"{self.scratch} is a link, and rbtool needs that name for scratch. Remove it."
+            )
+        with FolderLock(self.scratch):
+            self._clear_scratch()
+            try:
+                self._require_free()  # Again, since another may have finished meanwhile.
+                yield
+            finally:
+                self._clear_scratch()
+        with suppress(OSError):
+            self.scratch.rmdir()
+
+    def write(self, data: Arranged, summary: Summary, allow_pickle: bool) -> list[str]:
         """Gives what the format could not hold. `summary` describes the fields."""
         if self.format == "rbtool":
             level = data.compression_level or self._compress * DEFAULT_LEVEL
@@ -87,14 +98,13 @@ class Target:
                     allow_pickle=allow_pickle,
                 )
             return []
-        scratch.mkdir()
-        self._written = scratch / self.path.name
+        self._written = self.scratch / "target" / self.path.name
+        self._written.parent.mkdir()
         module = import_module(f"rbtool.formats.{_WRITERS[self.format]}")
         write: Write = getattr(module, f"write_{self.format}")
         losses = write(self._export(data, summary), self._written)
         for file in _files(self._written).values():
-            with file.open("r+b") as content:
-                os.fsync(content.fileno())
+            sync_file(file)
         if self.path.is_dir() and (
             others := _files(self.path).keys() - _files(self._written).keys()
         ):
@@ -105,12 +115,40 @@ class Target:
         return losses
 
     def publish(self) -> None:
-        if self._written is not None:
-            with uninterrupted():
-                if self.path.is_dir():
-                    self.path.rename(self._written.with_name(f"{self.path.name}.replaced"))
+        if self._written is None:
+            return
+        with uninterrupted():
+            if not self.path.is_dir():
                 self._written.replace(self.path)
-            sync_folder(self.path.parent)
+            elif not exchange(self._written, self.path):
+                self.path.rename(self.scratch / _SET_ASIDE)
+                self._written.replace(self.path)
+        sync_folder(self.path.parent)
+
+    def _clear_scratch(self) -> None:
+        """A target that was set aside, and then not replaced, goes back first."""
+        aside, new = self.scratch / _SET_ASIDE, self.scratch / "target" / self.path.name
+        if aside.is_dir() and new.exists() and not self.path.exists():
+            aside.rename(self.path)
+        for entry in self.scratch.iterdir():
+            if entry.is_symlink():
+                entry.unlink()
+            elif entry.name != LOCK_FILE:
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def _require_free(self) -> None:
+        path, format = self.path, self.format
+        if not path.exists():
+            return
+        if path.is_dir() != (format in _FOLDERS):
+            kind, needed = ("folder", "file") if path.is_dir() else ("file", "folder")
+            raise InputError(
+                f"{path} is a {kind}, and {format} data is a {needed}. Use another name."
+            )
+        if format == "rbtool":
+            self._require_unused(FolderWriter(path))
+        elif not self._overwrite and (path.is_file() or any(path.iterdir())):
+            raise InputError(f"{path} already exists. Use another name, or pass --overwrite.")
 
     def _require_unused(self, folder: FolderWriter) -> None:
         require_unused(
@@ -142,27 +180,6 @@ class Target:
             infer_observation_space(summary) if observations is None else observations,
             infer_action_space(summary) if actions is None else actions,
         )
-
-
-@contextmanager
-def scratch_beside(target: Path) -> Iterator[Path]:
-    """An empty folder on the target's disk. Its name is fixed, so a killed run's is cleared."""
-    folder = target.absolute().with_name(f".{target.absolute().name}.rbtool{PARTIAL_SUFFIX}")
-    if folder.is_symlink():
-        raise InputError(f"{folder} is a link, and rbtool needs that name for scratch. Remove it.")
-    with FolderLock(folder):
-        _clear(folder)
-        try:
-            yield folder
-        finally:
-            _clear(folder)
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _clear(folder: Path) -> None:
-    for entry in folder.iterdir():
-        if entry.name != LOCK_FILE:
-            shutil.rmtree(entry, ignore_errors=True)
 
 
 def _files(path: Path) -> dict[Path, Path]:
