@@ -100,13 +100,13 @@ class Recording:
         with uninterrupted():
             try:
                 self._onto = self._save()
+                first, self.frames = not self.frames, collector.frames
+                if first:
+                    self._on_first_commit()
             except OSError as error:
                 raise JobError(
                     f"Saving failed: {one_line(error)}. {self._what_is_kept()}"
                 ) from error
-            first, self.frames = not self.frames, collector.frames
-            if first:
-                self._on_first_commit()
 
     def _save(self) -> Manifest:
         local = self._local

@@ -13,35 +13,33 @@ import rbtool
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
 from rbtool.config.building import Blueprint
-from rbtool.config.environments import choose_env, collected_scores, env_node, reference_scores
+from rbtool.config.environments import env_node
 from rbtool.config.online import OnlinePlan, require_no_collecting
 from rbtool.config.parts import seeded_torch
 from rbtool.config.schemas import TrainConfig, typed
 from rbtool.data.dataset import Dataset
 from rbtool.data.folder_lock import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.envs.recipes import Env, make_env, versioned
 from rbtool.errors import InputError
-from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
-from rbtool.evaluation.scores import normalized
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.progress import Progress
-from rbtool.jobs.sources import open_source, schema_content, source_name
+from rbtool.jobs.sources import schema_content, source_name
 from rbtool.jobs.train_agent import AgentPlan
 from rbtool.jobs.train_buffers import BufferPlan
-from rbtool.jobs.train_data import TrainingData, recorded_env, require_outside
+from rbtool.jobs.train_data import TrainingData, names_in_use, open_data, require_outside
+from rbtool.jobs.train_env import TrainingEnv
 from rbtool.training.batches import Batches
-from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
+from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.holdout import holdout_scores
 from rbtool.training.keeping import Keeper
 from rbtool.training.loggers import CsvLogger, Logger
 from rbtool.training.loop import Trainer
 from rbtool.training.run_folder import (
-    REPLACEMENT_FOLDER,
     RunFolder,
     destination,
     holds_run,
     is_unstarted,
+    stopped_replacement,
 )
 
 logger = logging.getLogger(__name__)
@@ -108,11 +106,12 @@ class _Job:
 
     def run(self, in_memory: Sequence[Any]) -> TrainResult:
         config, stack, plan = self.config, self.stack, self.agent_plan
-        datasets = self._open_data(in_memory)
+        datasets = open_data(config, in_memory, self.resuming)
         out = self._claim_out(datasets)
         checkpoint = self._checkpoint()
         earlier = checkpoint or (Checkpoint.load(config.init_from) if config.init_from else None)
-        recipe, env, reference = self._environment(datasets, earlier)
+        world = TrainingEnv.open(config, datasets, earlier, self.resuming, stack)
+        recipe, env = (world.recipe, world.env) if world else (None, None)
         if config.mode != "offline" and env is not None:
             self.online = OnlinePlan(config, env.action_space)
             self.steps = self.online.steps
@@ -152,14 +151,14 @@ class _Job:
             "device": str(plan.device),
             "precision": getattr(agent, "precision", None),
             "env": recipe and recipe.to_json(),
-            "reference_scores": reference,
+            "reference_scores": world and world.reference,
             "frame_stack": config.buffer.frame_stack,
             "takes_mask": task.takes_mask,
             "data_return": data and data.summary.episodes.finished_returns(),
             "gamma": plan.gamma,
             "holdout": data and data.holdout,
             "holdout_was_seen": was_seen,
-            **_names(data, earlier),
+            **names_in_use(data, earlier),
             "fingerprints": data.fingerprints if data else [],
         }
         folder = RunFolder(out, facts, config.out if self.resuming else None)
@@ -173,34 +172,10 @@ class _Job:
         )
         if self.resuming:
             keeper.resume(checkpoint)
-        self._evaluate(env, reference, data, keeper)
-        if env is None and config.train.eval_episodes is not None:
-            logger.warning(
-                "With no environment, nothing is evaluated: train.eval_episodes is unused."
-            )
+        self._plan_evaluations(trainer, world, data)
         stack.callback(keeper.end)
-        self._start_loggers(trainer, folder)
+        self._start_logger(trainer, folder)
         return self._train(keeper, data)
-
-    def _open_data(self, in_memory: Sequence[Any]) -> list[Dataset]:
-        config = self.config
-        sources, schema = in_memory or config.data_paths, config.schema
-        if config.mode == "online" and (schema or config.allow_pickle):
-            raise InputError("mode=online reads no data. Remove schema and allow_pickle.")
-        if self.config.mode == "online" and sources:
-            raise InputError(
-                "mode=online reads no data. Remove data, or train on it first and then pass "
-                "mode=finetune init_from=RUN."
-            )
-        if self.config.mode != "online" and not sources:
-            if self.resuming or self.config.init_from:
-                raise InputError("The earlier run's data was in memory. Pass it again as data.")
-            raise InputError(
-                "train needs data. Make some with `rbtool collect env=cartpole out=data/cartpole` "
-                "and pass data=data/cartpole, or pass data=FILE for a dataset that you have. "
-                "mode=online env=cartpole needs none."
-            )
-        return [open_source(source, schema, allow_pickle=config.allow_pickle) for source in sources]
 
     def _claim_out(self, datasets: Sequence[Dataset]) -> Path:
         config = self.config
@@ -212,10 +187,10 @@ class _Job:
             fix = f"overwrite=true, or go on with --resume {out}"
             require_unused(out, is_own=is_run, may_replace=config.overwrite, what="run", fix=fix)
             require_outside(datasets, out)
-        elif out == config.out and (out / REPLACEMENT_FOLDER / CHECKPOINT_FILE).exists():
+        elif out == config.out and (stopped := stopped_replacement(out)):
             logger.warning(
-                f"A run that was to replace this one stopped in {out / REPLACEMENT_FOLDER}. To go "
-                "on with that one, resume that folder."
+                f"A run that was to replace this one stopped in {stopped}. To go on with that "
+                "one, resume that folder."
             )
         return out
 
@@ -223,31 +198,6 @@ class _Job:
         """A run that was killed before its first checkpoint starts over."""
         run = self.config.out
         return Checkpoint.load(run) if run and self.resuming and not is_unstarted(run) else None
-
-    def _environment(
-        self, datasets: Sequence[Dataset], earlier: Checkpoint | None
-    ) -> tuple[EnvRecipe | None, Env | None, list[float] | None]:
-        wanted = self.config.env
-        recorded: EnvRecipe | None
-        if earlier is not None and earlier.problem.env is not None:
-            owner, recorded = "the earlier run", earlier.problem.env
-            known = earlier.facts["reference_scores"]
-        else:
-            owner, recorded = "the data", recorded_env(datasets, must_agree=wanted.id == "auto")
-            known = next(filter(None, (collected_scores(one.metadata) for one in datasets)), None)
-        # A resumed run's config is its user's own, and already complete.
-        recipe = choose_env(wanted, None if self.resuming else recorded, owner)
-        if recipe is None:
-            collects = self.config.mode != "offline"
-            evaluates = self.config.train.eval_every and not self.config.train.holdout
-            if collects or evaluates or wanted.ref_max_score is not None:
-                key = "train.eval_every" if evaluates else "env.ref_max_score"
-                key = f"mode={self.config.mode}" if collects else key
-                raise InputError(f"{key} needs an environment, and there is none. Pass env.id=ID.")
-            return None, None, None
-        env = self.stack.enter_context(make_env(recipe))
-        recipe = versioned(recipe, env)
-        return recipe, env, reference_scores(wanted, recipe, known if recipe == recorded else None)
 
     def _resolved(self, agent: Agent, recipe: EnvRecipe | None) -> dict[str, Any]:
         """The config with what was left to the data or the agent filled in."""
@@ -276,40 +226,36 @@ class _Job:
             logger.info(f"The run has made all its {done:,} updates. For more, raise {keys}.")
         getattr(agent, "check_plan", lambda updates: None)(self.steps - done)
 
-    def _evaluate(
-        self,
-        env: Env | None,
-        reference: list[float] | None,
-        data: TrainingData | None,
-        keeper: Keeper,
+    def _plan_evaluations(
+        self, trainer: Trainer, world: TrainingEnv | None, data: TrainingData | None
     ) -> None:
-        trainer = keeper.trainer
-        every = self.config.train.eval_every
-        if env is not None and every != 0:
-            seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + self.eval_episodes)
-            stacked = stack_frames(env, self.config.buffer.frame_stack)
-            trainer.evaluate = partial(_rollout_scores, stacked, seeds, reference)
-            trainer.on_return = keeper.keep_if_best
+        config, every = self.config, self.config.train.eval_every
+        if world and every != 0:
+            trainer.evaluate = world.scorer(self.eval_episodes, config.buffer.frame_stack)
+        if not world and config.train.eval_episodes is not None:
+            logger.warning(
+                "With no environment, nothing is evaluated: train.eval_episodes is unused."
+            )
         if data and data.held_out:
             trainer.validate = partial(holdout_scores, batch=self.buffer_plan.held_out_batch(data))
         if trainer.evaluate or trainer.validate:
             trainer.eval_every = self.steps if every == 0 else every or -(-self.steps // 5)
 
-    def _start_loggers(self, trainer: Trainer, folder: RunFolder) -> None:
-        start = trainer.logged_at + 1
-        if self.logger_plan.target is not CsvLogger:
-            try:
-                own = self.logger_plan.build(folder=folder.working, start=start)
-                self.stack.callback(getattr(own, "close", lambda: None))
-                if not isinstance(own, Logger):
-                    raise InputError(
-                        f"{type(own).__name__} is not a logger. Give it log(step, metrics)."
-                    )
-            except BaseException:
-                folder.discard()
-                raise
-            trainer.loggers = [own]
-        trainer.loggers = [CsvLogger(folder.working, start), *trainer.loggers]
+    def _start_logger(self, trainer: Trainer, folder: RunFolder) -> None:
+        """The keeper writes the table of metrics, whichever logger is chosen."""
+        if self.logger_plan.target is CsvLogger:
+            return
+        try:
+            own = self.logger_plan.build(folder=folder.working, start=trainer.logged_at + 1)
+            self.stack.callback(getattr(own, "close", lambda: None))
+            if not isinstance(own, Logger):
+                raise InputError(
+                    f"{type(own).__name__} is not a logger. Give it log(step, metrics)."
+                )
+        except BaseException:
+            folder.discard()
+            raise
+        trainer.loggers = [own]
 
     def _train(self, keeper: Keeper, data: TrainingData | None) -> TrainResult:
         trainer, facts, first_step = keeper.trainer, keeper.folder.facts, keeper.trainer.step
@@ -350,25 +296,3 @@ class _Job:
             best_update=best[1],
             interrupted=interrupted,
         )
-
-
-def _rollout_scores(
-    env: Env, seeds: range, reference: list[float] | None, policy: Policy
-) -> dict[str, float]:
-    returns = episode_returns(policy, env, seeds)
-    scores = {"eval_return": returns.mean(), "eval_return_std": returns.std()}
-    if reference:
-        scores["eval_normalized_return"] = normalized(returns, reference).mean()
-    return {name: float(score) for name, score in scores.items()}
-
-
-def _names(data: TrainingData | None, earlier: Checkpoint | None) -> dict[str, Any]:
-    """Of columns and actions. An earlier agent's weights hold only for its own."""
-    own = data.summary.metadata if data else Metadata()
-    inherited = Metadata.of_names(earlier.facts if earlier else {})
-    if data and earlier and (differing := own.other_names_than(inherited)):
-        raise InputError(
-            f"{data.summary.source} has other {differing} than {earlier.path.parent} was trained "
-            "on. Give a schema that lists the earlier ones."
-        )
-    return {name: names or getattr(inherited, name) for name, names in own.names().items()}

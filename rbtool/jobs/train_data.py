@@ -13,15 +13,18 @@ from rbtool.analysis.holdout import By, hold_out, usual_split
 from rbtool.analysis.pooling import pooled
 from rbtool.analysis.summarizing import summarize
 from rbtool.analysis.summary import Summary
+from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.fingerprint import Fingerprint
-from rbtool.data.metadata import EnvRecipe
+from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory
-from rbtool.training.task import require_usable
+from rbtool.jobs.sources import open_source
+from rbtool.training.checkpoint import Checkpoint
+from rbtool.training.usable import require_usable
 
 logger = logging.getLogger(__name__)
 
@@ -126,17 +129,37 @@ def _is_of_unseen_choices(problem: Problem, summary: Summary) -> bool:
     return problem.kind == "unseen_actions" and is_discrete(summary)
 
 
-def recorded_env(datasets: Sequence[Dataset], must_agree: bool) -> EnvRecipe | None:
-    recipes = [one.metadata.env for one in datasets if one.metadata.env]
-    for other in recipes[1:]:
-        if replace(other, vector=recipes[0].vector) != recipes[0]:
-            if must_agree:
-                raise InputError(
-                    f"The datasets come from {recipes[0]} and from {other}. Pass the env to "
-                    "evaluate in, or env=none."
-                )
-            return None
-    return recipes[0] if recipes else None
+def open_data(config: TrainConfig, in_memory: Sequence[Any], resuming: bool) -> list[Dataset]:
+    sources, schema = in_memory or config.data_paths, config.schema
+    if config.mode == "online":
+        if schema or config.allow_pickle:
+            raise InputError("mode=online reads no data. Remove schema and allow_pickle.")
+        if sources:
+            raise InputError(
+                "mode=online reads no data. Remove data, or train on it first and then pass "
+                "mode=finetune init_from=RUN."
+            )
+    elif not sources:
+        if resuming or config.init_from:
+            raise InputError("The earlier run's data was in memory. Pass it again as data.")
+        raise InputError(
+            "train needs data. Make some with `rbtool collect env=cartpole out=data/cartpole` "
+            "and pass data=data/cartpole, or pass data=FILE for a dataset that you have. "
+            "mode=online env=cartpole needs none."
+        )
+    return [open_source(source, schema, allow_pickle=config.allow_pickle) for source in sources]
+
+
+def names_in_use(data: TrainingData | None, earlier: Checkpoint | None) -> dict[str, Any]:
+    """Of columns and actions. An earlier agent's weights hold only for its own."""
+    own = data.summary.metadata if data else Metadata()
+    inherited = Metadata.of_names(earlier.facts if earlier else {})
+    if data and earlier and (differing := own.other_names_than(inherited)):
+        raise InputError(
+            f"{data.summary.source} has other {differing} than {earlier.path.parent} was trained "
+            "on. Give a schema that lists the earlier ones."
+        )
+    return {name: names or getattr(inherited, name) for name, names in own.names().items()}
 
 
 def require_outside(datasets: Sequence[Dataset], out: Path) -> None:

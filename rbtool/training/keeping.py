@@ -1,9 +1,12 @@
 """What a run saves and when, and the way back from it."""
 
+import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy, save_policy
 from rbtool.data.disk.manifest import MANIFEST_FILE
@@ -15,8 +18,11 @@ from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_resumable
 from rbtool.training.curves import draw_curves
 from rbtool.training.health import DivergenceError, OutsideError
+from rbtool.training.loggers import CsvLogger
 from rbtool.training.loop import Trainer
 from rbtool.training.run_folder import REPLAY_FOLDER, RunFolder, Status
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 
@@ -72,9 +78,12 @@ class Keeper:
             on_update()
 
         trainer = self.trainer
-        self.folder.record("running", trainer.step)
-        if self._saved_step is None:
-            self.save_config()
+        with self._saving():
+            self.folder.record("running", trainer.step)
+            if self._saved_step is None:
+                self.save_config()
+            table = CsvLogger(self.folder.working, trainer.logged_at + 1)
+        trainer.on_report = partial(self._keep_report, table)
         try:
             try:
                 if evaluate_first and trainer.logged_at < 0:
@@ -90,7 +99,8 @@ class Keeper:
                 ) from error.__cause__
             self._save("finished")
         except Exception as error:
-            self._give_up(error)
+            with suppress(OSError):  # The first error is the one to tell.
+                self._give_up(error)
             if isinstance(error, DivergenceError):
                 raise JobError(f"{error} {self._way_on()}") from None
             raise
@@ -99,12 +109,17 @@ class Keeper:
     def end(self) -> None:
         """Once the loggers are closed."""
         if self.status == "finished":
-            self.folder.promote()
+            with uninterrupted(), self._saving():
+                self.folder.promote()
 
-    def keep_if_best(self, mean_return: float) -> None:
-        if math.isfinite(mean_return) and (self.best is None or mean_return >= self.best[0]):
-            self._save_policy("best", eval_return=mean_return)
-            self.best = mean_return, self.trainer.step
+    def _keep_report(self, table: CsvLogger, metrics: Mapping[str, float]) -> None:
+        """If this fails, no checkpoint follows it, so a resumed run makes the row again."""
+        mean_return = metrics.get("eval_return", math.nan)
+        with self._saving():
+            if math.isfinite(mean_return) and (self.best is None or mean_return >= self.best[0]):
+                self._save_policy("best", eval_return=mean_return)
+                self.best = mean_return, self.trainer.step
+            table.log(self.trainer.step, metrics)
 
     def _is_checkpoint_due(self) -> bool:
         if self.trainer.step == self.trainer.steps:
@@ -117,15 +132,20 @@ class Keeper:
         trainer = self.trainer
         with uninterrupted():
             trainer.require_sound()
-            try:
+            with self._saving():
                 self._save_checkpoint()
                 self._save_policy("final", finished=status == "finished")
                 self.folder.record(status, trainer.step)
-            except OSError as error:
-                raise JobError(f"Saving failed: {one_line(error)}. {self._way_on()}") from error
             self._saved_at, self.status = time.monotonic(), status
             if status != "running":
                 self._draw()
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise JobError(f"Saving failed: {one_line(error)}. {self._way_on()}") from error
 
     def _save_checkpoint(self) -> None:
         trainer, agent, working = self.trainer, self.trainer.agent, self.folder.working
@@ -163,7 +183,10 @@ class Keeper:
 
     def _draw(self) -> None:
         data_return = self.folder.facts["data_return"]
-        draw_curves(self.folder.working, data_return and data_return["mean"])
+        try:
+            draw_curves(self.folder.working, data_return and data_return["mean"])
+        except OSError as error:  # The run is saved, and is worth more than its picture.
+            logger.warning(f"The curves were not drawn: {one_line(error)}.")
 
     def _way_on(self) -> str:
         folder = self.folder.working

@@ -35,8 +35,8 @@ class Trainer:
     """Gives a policy's scores, as metrics."""
     validate: Callable[[Agent], dict[str, float]] | None = None
     """Gives the agent's scores on held-out steps, whenever an evaluation is due."""
-    on_return: Callable[[float], None] = lambda mean: None
-    """Hears each evaluation's mean return."""
+    on_report: Callable[[Mapping[str, float]], None] = lambda metrics: None
+    """Hears each row of metrics before the loggers do. If it raises, the row is not logged."""
     eval_every: int = 0
     step: int = 0
     update_seconds: float = 0.0
@@ -82,10 +82,10 @@ class Trainer:
             with torch.random.fork_rng(()):
                 metrics |= self.validate(self.agent)
         with uninterrupted():
+            self.on_report(metrics)
             self.latest |= metrics
             if "eval_return" in metrics:
                 self.evaluated_at = self.step
-                self.on_return(metrics["eval_return"])
             self.logged_at, self._means = self.step, MetricMeans()
             for logger in self.loggers:
                 self._log(logger, metrics)
