@@ -1,0 +1,37 @@
+"""What came of each fault, and a table of it all."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from scripts.benchmarks.report import table
+
+
+@dataclass(frozen=True)
+class Trial:
+    group: str
+    """Its row in the table."""
+    fault: str
+    is_in_save: bool
+    problem: str | None
+
+
+def report(trials: Iterable[Trial]) -> bool:
+    """Show problems as they come, and then the table. True if there were none."""
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(trial.group, []).append(trial)
+        if trial.problem:
+            print(f"FAILED: {trial.fault}\n{trial.problem}\n", file=sys.stderr, flush=True)
+    everything = [trial for group in groups.values() for trial in group]
+    rows = [
+        [
+            name,
+            *map(
+                str, (len(own), sum(t.is_in_save for t in own), sum(bool(t.problem) for t in own))
+            ),
+        ]
+        for name, own in (groups | {"All": everything}).items()
+    ]
+    print(table(["", "Faults", "Inside a save", "Failed"], rows), flush=True)
+    return not any(trial.problem for trial in everything)
