@@ -47,7 +47,9 @@ class AgentPlan:
         default = (
             own_gamma.default if own_gamma and own_gamma.default is not own_gamma.empty else None
         )
-        self.gamma: float | None = self._blueprint.arguments.get("gamma", default)
+        gamma = self._blueprint.arguments.get("gamma", default)
+        # A user's agent may mean something else by it, which a policy's metadata cannot hold.
+        self.gamma: float | None = gamma if isinstance(gamma, int | float) else None
 
     def build(
         self,

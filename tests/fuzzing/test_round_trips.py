@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import rbtool
 from rbtool import InputError, LazyTensorStorage, ListStorage, ReplayBuffer, ReplayBufferEnsemble
+from rbtool.agents.bc import BC
 from rbtool.agents.policy_file import save_policy
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.disk.writer import FolderWriter
@@ -110,6 +111,19 @@ def test_a_policy_that_would_not_open_is_not_saved(tmp_path):
 def test_a_policy_in_float64_comes_back(tmp_path):
     save_policy(small_policy().double(), tmp_path / "p", {})
     assert rbtool.load_policy(tmp_path / "p").outputs([0, 0]).tolist() == [[0, 0.5]]
+
+
+class Horizons(BC):
+    def __init__(self, task, hidden_sizes=(4,), gamma=(0.9, 0.99)):
+        super().__init__(task, hidden_sizes=hidden_sizes)
+
+
+def test_an_agent_whose_gamma_is_no_number_saves_a_policy_that_opens(cli, monkeypatch):
+    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    filled().dumps("d")
+    own = f"agent=bc agent._target_={__name__}.Horizons ~agent.actor_lr"
+    cli.ok(f"train data=d out=r {QUICK_TRAINING} {own}")
+    assert rbtool.load_policy("r").metadata["gamma"] is None
 
 
 def test_a_manifest_with_later_keys_opens(tmp_path):
