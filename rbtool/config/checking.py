@@ -80,8 +80,10 @@ def checked_arguments(
 
 def _checked(value: Any, annotation: Any, path: str) -> Any:
     has_target = isinstance(value, Mapping) and "_target_" in value
-    if isinstance(annotation, type) and is_dataclass(annotation) and not has_target:
-        return annotation(**checked_arguments(annotation, value, path))
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        is_section = annotation.__module__.startswith("rbtool.config.")  # No class can replace one.
+        if is_section or not has_target:
+            return annotation(**checked_arguments(annotation, value, path))
     try:
         return _convert(value, annotation)
     except TypeError:

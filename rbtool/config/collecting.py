@@ -33,6 +33,10 @@ class CollectorPlan:
         if node.get("total_frames") is None and node.get("total_episodes") is None:
             self.node["total_frames"] = DEFAULT_FRAMES
         self._blueprint = Blueprint("collector", self.node, _SUPPLIED)
+        if node["_target_"].startswith("rbtool.") and "frames_per_batch" not in node:
+            raise InputError(
+                "collector.frames_per_batch is required. Add +collector.frames_per_batch=VALUE."
+            )
         for name in ("total_frames", "total_episodes"):
             if (count := self._blueprint.arguments.get(name)) is not None:
                 require_count(f"collector.{name}", count)

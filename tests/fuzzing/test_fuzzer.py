@@ -14,6 +14,7 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
 
+@pytest.mark.slow
 def test_a_few_seeded_cases_of_every_target_end_well():
     for module in ("pyarrow", "pandas", "zstandard"):
         pytest.importorskip(module)
@@ -52,6 +53,7 @@ class Faulty:
                     case.require(True, "Other rows.")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_each_kind_of_fault_is_noticed_and_can_be_repeated(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "CPU_SECONDS", 0.5)

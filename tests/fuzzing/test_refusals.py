@@ -187,6 +187,17 @@ def test_a_damaged_run_is_refused_and_goes_on_once_it_is_mended(cli, monkeypatch
     assert rbtool.load_policy("r").metadata["updates"] == 4
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("~collector.frames_per_batch", "collector.frames_per_batch is required"),
+        ("+buffer._target_=rbtool.CsvLogger", "Unknown config key 'buffer._target_'"),
+    ],
+)
+def test_a_config_that_lacks_a_key_or_replaces_a_section_is_refused(cli, change, message):
+    assert message in cli.refused(f"collect out=d {change}")
+
+
 MERGES = "a: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
 
 
@@ -218,6 +229,32 @@ def test_parquet_text_that_is_not_utf8_is_refused(tmp_path):
     content = logs.as_parquet(logs.pa.Table.from_pylist(logs.plant_rows()), compression="none")
     (path := tmp_path / "log.parquet").write_bytes(content.replace(b"10:02", b"10\xff02"))
     with pytest.raises(InputError, match=r"log\.parquet is damaged: .*UTF8"):
+        rbtool.inspect_buffer(path, schema=logs.PLANT_SCHEMA)
+
+
+def test_damaged_parquet_statistics_do_not_end_the_process(tmp_path):
+    logs = pytest.importorskip("scripts.fuzzing.logs", exc_type=ImportError)
+    sound = logs.as_parquet(logs.pa.table({"obs": [0.5, 1.5], "action": [0, 1]}))
+    # In the footer's Thrift, this makes `obs` required, which its level histogram contradicts.
+    optional, required = b"\x25\x02\x18\x03obs", b"\x25\x00\x18\x03obs"
+    assert sound.count(optional) == 1
+    (path := tmp_path / "log.parquet").write_bytes(sound.replace(optional, required))
+    with pytest.raises(InputError, match=r"log\.parquet is damaged"):
+        rbtool.inspect_buffer(path)
+
+
+def test_an_unknown_zone_or_a_repeated_directive_is_refused(tmp_path):
+    logs = pytest.importorskip("scripts.fuzzing.logs", exc_type=ImportError)
+    pytest.importorskip("pandas")
+    table, path = logs.pa.Table.from_pylist(logs.plant_rows()), tmp_path / "log.parquet"
+    path.write_bytes(logs.as_parquet(table))
+    with pytest.raises(InputError, match="cannot be read as '%Y%Y'"):
+        rbtool.inspect_buffer(
+            path, schema=logs.PLANT_SCHEMA | {"time": {"column": "ts", "format": "%Y%Y"}}
+        )
+    stamps = logs.pa.array(range(12), logs.pa.timestamp("s", "Nowhere/Else"))
+    path.write_bytes(logs.as_parquet(table.set_column(4, "mode", stamps)))
+    with pytest.raises(InputError, match=r"'mode': its type, .* cannot be read as text"):
         rbtool.inspect_buffer(path, schema=logs.PLANT_SCHEMA)
 
 

@@ -1,5 +1,6 @@
 """Text as dates, in seconds since 1970 on the clock that they were written by."""
 
+import re
 import warnings
 
 import numpy as np
@@ -138,7 +139,7 @@ def _parse(texts: pa.Array, pattern: str) -> Array:
     try:
         with warnings.catch_warnings(action="ignore"):
             stamps = pd.to_datetime(texts.to_pandas(), format=pattern, errors="coerce", utc=True)
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise InputError(
             f"Times cannot be read as '{pattern}': {one_line(error)}. Correct time.format."
         ) from error

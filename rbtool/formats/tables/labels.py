@@ -29,7 +29,11 @@ def as_text(column: Column) -> pa.Array:
     try:
         cells = cells.cast(pa.string())
     except pa.ArrowException:
-        cells = pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()])
+        try:
+            texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
+        except (ValueError, LookupError, OverflowError):
+            column.refuse(0, f"its type, {cells.type}, cannot be read as text. Save it as text.")
+        cells = pa.array(texts, pa.string())
     return pc.utf8_trim_whitespace(unwrapped(pc.fill_null(cells, "")))
 
 

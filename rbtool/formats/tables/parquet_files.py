@@ -29,15 +29,25 @@ def _require_limits(path: Path, name: str, kind: pa.DataType, shape: list[int], 
 
 
 def read_batches(file: pq.ParquetFile, columns: Sequence[str]) -> Iterator[pa.Table]:
+    # A column's metadata has its count too, but PyArrow aborts the process if that is damaged.
+    first_row = next(file.iter_batches(1, columns=list(columns), use_threads=False), None)
+    values = 0 if first_row is None else sum(map(_count_values, first_row.columns))
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
-        values = sum(group.column(i).num_values for i in range(group.num_columns))
         # Decoding takes several bytes for each value, however small the value is.
-        row_bytes = max(16 * values, group.total_byte_size) / max(1, group.num_rows)
+        row_bytes = max(16 * values, group.total_byte_size / max(1, group.num_rows))
         size = rows_per_chunk(math.ceil(row_bytes))
         for batch in file.iter_batches(size, [number], list(columns), use_threads=False):
             if len(batch):
                 yield pa.Table.from_batches([validated(batch)])
+
+
+def _count_values(cells: pa.Array) -> int:
+    if isinstance(cells, pa.ExtensionArray):
+        return _count_values(cells.storage)
+    if pa.types.is_struct(cells.type):
+        return sum(map(_count_values, cells.flatten()))
+    return _count_values(cells.values) if cells.type.num_fields else max(1, len(cells))
 
 
 class ParquetFile(Table):

@@ -14,6 +14,7 @@ from scripts.fuzzing.training import MODES, going_on, trained_run
 
 # A config that asks for much work or memory is valid, and is not what is looked for here.
 _SMALL = ("train.steps=4", "train.eval_episodes=1", "train.batch_size=4", "agent.hidden_sizes=[4]")
+_AMOUNTS = ("env.kwargs.max_episode_steps", "collector.init_random", "train.updates_per_frame")
 
 
 def samples(folder: Path) -> list[Path]:
@@ -31,8 +32,10 @@ def change(case: Case) -> None:
     elif path.suffix == ".csv" or not case.random.randrange(3):
         case.changed(change_file(path, case.random), is_content_known=False)
     else:
-        content = yaml.safe_load(path.read_text())
-        description = change_value(content, case.random)
+        while True:
+            content = yaml.safe_load(path.read_text())
+            if not (description := change_value(content, case.random)).startswith(_AMOUNTS):
+                break
         path.write_text(to_text(content))  # JSON is YAML too.
         case.changed(f"{path.name}, {description}", is_content_known=False)
 
