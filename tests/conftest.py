@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rbtool.interrupts import STOP_SIGNALS
-from tests.helpers import Cli
+from tests.helpers import Cli, hasty_judging_settings
 from tests.pretend_ray import pretend_ray  # noqa: F401
 from tests.ray_fixtures import local_ray, skip_unless_ray_may_start, two_nodes  # noqa: F401
 
@@ -53,7 +53,5 @@ def cli(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def hasty_judging(monkeypatch):
     """Cuts fitting short, for tests that are not about an estimate's accuracy."""
-    for module in ("world", "model_estimator"):
-        monkeypatch.setattr(f"rbtool.evaluation.judging.{module}.STAGES", (10, 10))
-    monkeypatch.setattr("rbtool.evaluation.judging.fitted_q.round_length", lambda gamma: 5)
-    monkeypatch.setattr("rbtool.evaluation.judging.fitted_q.MOST_ROUNDS", 1)
+    for name, value in hasty_judging_settings().items():
+        monkeypatch.setattr(name, value)

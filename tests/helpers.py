@@ -104,6 +104,15 @@ def faults(report):
     return [problem for problem in report["problems"] if problem["severity"] != "info"]
 
 
+def hasty_judging_settings():
+    return {
+        "rbtool.evaluation.judging.world.STAGES": (10, 10),
+        "rbtool.evaluation.judging.model_estimator.STAGES": (10, 10),
+        "rbtool.evaluation.judging.fitted_q.round_length": lambda gamma: 5,
+        "rbtool.evaluation.judging.fitted_q.MOST_ROUNDS": 1,
+    }
+
+
 def child_environment():
     """Lets another Python import these helpers."""
     return {**os.environ, "PYTHONPATH": str(ROOT)}

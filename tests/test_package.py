@@ -22,7 +22,7 @@ def import_all():
     for module in pkgutil.walk_packages(importlib.import_module("rbtool").__path__, "rbtool."):
         try:
             importlib.import_module(module.name)
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             if error.name in UNIX_MODULES:
                 raise
 

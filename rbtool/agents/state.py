@@ -25,11 +25,11 @@ class Stateful:
         """As with torch's modules, the tensors are the live ones."""
         return {name: _state_of(value) for name, value in self._members().items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         for name, value in self._members().items():
-            if name not in state:
+            if name not in state_dict:
                 raise InputError(f"it has no '{name}'")
-            setattr(self, name, _restored(value, state[name]))
+            setattr(self, name, _restored(value, state_dict[name]))
 
     def _members(self) -> dict[str, Any]:
         if self.STATE is not None:

@@ -55,10 +55,14 @@ class BaseBuffer(Sampling):
         """A copy of the rows and of every part's state."""
         return self._snapshot().to_state_dict() | {"metadata": self.metadata.to_json()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the rows and state. If that fails, the buffer is as it was."""
-        snapshot = Snapshot.from_state_dict(state)
-        metadata = Metadata.from_json(state["metadata"]) if "metadata" in state else self.metadata
+        snapshot = Snapshot.from_state_dict(state_dict)
+        metadata = (
+            Metadata.from_json(state_dict["metadata"])
+            if "metadata" in state_dict
+            else self.metadata
+        )
         self._warn_of_unused(snapshot.parts)
         self._load_snapshot(snapshot)
         self.metadata = metadata

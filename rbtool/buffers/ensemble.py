@@ -123,7 +123,7 @@ class ReplayBufferEnsemble(Sampling):
             pin_memory=self.pin_memory,
         )
 
-    def add(self, item: Any) -> None:
+    def add(self, data: Any) -> None:
         raise InputError("An ensemble cannot tell whose rows these are. Write to ensemble[i].")
 
     extend = add
@@ -161,13 +161,13 @@ class ReplayBufferEnsemble(Sampling):
             own = {role: part.state_dict() for role, part in self._parts().items()}
             return own | {"members": [member.state_dict() for member in self.members]}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with self._loading(len(state.get("members", ())), "The state"):
-            Chains(self.transform).warn_of_unused(state.get("transform", {}))
-            for member, member_state in zip(self.members, state["members"], strict=True):
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        with self._loading(len(state_dict.get("members", ())), "The state"):
+            Chains(self.transform).warn_of_unused(state_dict.get("transform", {}))
+            for member, member_state in zip(self.members, state_dict["members"], strict=True):
                 member.load_state_dict(member_state)
             for role, part in self._parts().items():
-                part.load_state_dict(state.get(role, {}))
+                part.load_state_dict(state_dict.get(role, {}))
 
     def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
         """Save to a folder. A save that fails or is killed leaves the previous one whole."""

@@ -146,8 +146,8 @@ class SamplerEnsemble(Members[Sampler]):
     def state_dict(self) -> dict[str, Any]:
         return {"rng": rng_to_text(self.rng)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        rng_from_text(self.rng, state.get("rng"))
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        rng_from_text(self.rng, state_dict.get("rng"))
 
     def _subset(self, picked: list[int]) -> Self:
         p = self.p and [self.p[position] for position in picked]

@@ -33,7 +33,7 @@ class Part(ABC):
     def state_dict(self) -> dict[str, Any]:
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:  # noqa: B027
         """Take the entries that this part knows; any of them may be absent."""
 
     def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:

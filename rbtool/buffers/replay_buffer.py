@@ -106,14 +106,14 @@ class ReplayBuffer(BaseBuffer):
         """Reserve `count` consecutive episode ids that no row has, and return the first."""
         return self.storage.episodes.reserve_ids(count)
 
-    def add(self, item: Any) -> int:
+    def add(self, data: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        return self._own_writer().add(self._to_store(item, batched=False))
+        return self._own_writer().add(self._to_store(data, batched=False))
 
-    def extend(self, batch: Any) -> Tensor:
+    def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
-        batch = list(batch) if type(batch) is range else batch
-        return self._own_writer().extend(self._to_store(batch, batched=True))
+        data = list(data) if type(data) is range else data
+        return self._own_writer().extend(self._to_store(data, batched=True))
 
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Set the priorities of rows, given by index or as a sample that holds `priority_key`.

@@ -71,8 +71,8 @@ class Sampling(ABC):
     @abstractmethod
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None: ...
 
-    def update_tensordict_priority(self, sample: Any) -> None:
-        self.update_priority(sample)
+    def update_tensordict_priority(self, data: Any) -> None:
+        self.update_priority(data)
 
     def append_transform(self, transform: Function, *, invert: bool = False) -> Self:
         """Run a transform or any callable on each sample, or with `invert` on each write."""

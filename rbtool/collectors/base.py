@@ -227,25 +227,27 @@ class BaseCollector(ABC):
                 "transforms": self._transform_states(),
             }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Carry on from a state, in new episodes: an environment's own state cannot be saved."""
-        if missing := [k for k in _STATE_KEYS if not isinstance(state, Mapping) or k not in state]:
+        if missing := [
+            k for k in _STATE_KEYS if not isinstance(state_dict, Mapping) or k not in state_dict
+        ]:
             raise InputError(
                 f"The state has no '{missing[0]}'. Pass what an rbtool collector's state_dict gave."
             )
         with self._between_batches():
-            saved, workers = state["transforms"], len(self._transform_states())
+            saved, workers = state_dict["transforms"], len(self._transform_states())
             if len(saved) != workers and any(saved):
                 raise InputError(
                     f"The state has the transforms of {len(saved)} workers, not {workers}. Load it "
                     "into a collector with as many."
                 )
-            if state["policy"]:
-                self.update_policy_weights_(state["policy"])  # The user's own is left alone.
+            if state_dict["policy"]:
+                self.update_policy_weights_(state_dict["policy"])  # The user's own is left alone.
             self._load_transform_states(saved)
-            self.frames, self.episodes = state["frames"], state["episodes"]
-            self._seed = state["seed"]
-            self._own_ids.next = max(self._own_ids.next, state["next_episode_id"])
+            self.frames, self.episodes = state_dict["frames"], state_dict["episodes"]
+            self._seed = state_dict["seed"]
+            self._own_ids.next = max(self._own_ids.next, state_dict["next_episode_id"])
             self._begin(first_frame=self.frames)
 
     # Ending

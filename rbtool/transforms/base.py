@@ -95,10 +95,10 @@ class Transform:
         """A flat copy of what the transform has learned from data."""
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if state_dict:
             raise InputError(
-                f"{self._name} keeps no state, but was given {', '.join(state)}. "
+                f"{self._name} keeps no state, but was given {', '.join(state_dict)}. "
                 "Use the transforms that the state was saved from."
             )
 

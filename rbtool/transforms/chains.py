@@ -37,8 +37,8 @@ class Chains:
         samples, writes = (chain.state_dict() for chain in self.by_option.values())
         return samples | {_WRITE + name: value for name, value in writes.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for chain, own in zip(self.by_option.values(), _split(state), strict=True):
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for chain, own in zip(self.by_option.values(), _split(state_dict), strict=True):
             if len(chain):
                 chain.load_state_dict(own)
 

@@ -98,9 +98,9 @@ class Compose(Transform):
             for name, value in transform.state_dict().items()
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         states: dict[str, dict[str, Any]] = {str(position): {} for position in range(len(self))}
-        for prefixed, value in state.items():
+        for prefixed, value in state_dict.items():
             position, _, name = prefixed.partition(".")
             if position not in states:
                 raise InputError(

@@ -81,11 +81,15 @@ class ObservationNorm(Transform):
             return {}
         return {"loc": self.loc.clone(), "scale": self.scale.clone()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if set(state) == {"loc", "scale"}:
-            self.loc, self.scale = (number_tensor(name, state[name]) for name in ("loc", "scale"))
-        elif state:
-            raise InputError(f"ObservationNorm's state is loc and scale, not {', '.join(state)}.")
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if set(state_dict) == {"loc", "scale"}:
+            self.loc, self.scale = (
+                number_tensor(name, state_dict[name]) for name in ("loc", "scale")
+            )
+        elif state_dict:
+            raise InputError(
+                f"ObservationNorm's state is loc and scale, not {', '.join(state_dict)}."
+            )
 
     def _only_key(self, batch: Batch) -> Key:
         sources = [source for source, _ in self._leaf_pairs(batch)]

@@ -26,8 +26,8 @@ class OnWrite(Transform):
     def state_dict(self) -> dict[str, Any]:
         return self.transform.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
-        self.transform.load_state_dict(state)
+    def load_state_dict(self, state_dict: Any) -> None:
+        self.transform.load_state_dict(state_dict)
 
     def forget(self) -> None:
         self.transform.forget()

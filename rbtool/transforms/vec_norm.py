@@ -88,18 +88,18 @@ class VecNorm(Transform):
                 for field, part in moments._asdict().items()
             }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        state = dict(state)
-        frozen = bool(state.pop("frozen", self.frozen))
-        names = dict.fromkeys(name.rpartition(".")[0] for name in state)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        state_dict = dict(state_dict)
+        frozen = bool(state_dict.pop("frozen", self.frozen))
+        names = dict.fromkeys(name.rpartition(".")[0] for name in state_dict)
         fields = {name: [f"{name}.{field}" for field in Moments._fields] for name in names}
-        if set(state) != {field for own in fields.values() for field in own}:
+        if set(state_dict) != {field for own in fields.values() for field in own}:
             raise InputError(
                 "VecNorm's state is a weight, a mean and a variance for each key, "
-                f"not {', '.join(state)}."
+                f"not {', '.join(state_dict)}."
             )
         loaded = {
-            name: Moments(*(number_tensor(field, state[field]) for field in own))
+            name: Moments(*(number_tensor(field, state_dict[field]) for field in own))
             for name, own in fields.items()
         }
         with self._lock:

@@ -1,5 +1,6 @@
 """A clean dataset to spoil, and a reader with chunks of any size."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from rbtool.data.steps import (
     outcome_fields,
     take_rows,
 )
+from tests.helpers import ROOT
 
 LENGTHS = [50, 61, 72, 83, 94, 105]
 ENDS = np.cumsum(LENGTHS) - 1
@@ -68,3 +70,14 @@ def save(folder, steps, metadata=None):
     with FolderWriter(Path(folder)) as writer:
         writer.commit([steps], metadata=metadata or recorded())
     return folder
+
+
+def documented_kinds():
+    pages = "\n".join(
+        (ROOT / "docs" / f"{name}.md").read_text("utf-8")
+        for name in ("inspecting", "logs", "interchange")
+    )
+    tables = "".join(re.findall(r"^\| Kind \|.*\n(?:\|.*\n?)+", pages, re.MULTILINE))
+    return {
+        kind for row in tables.splitlines() for kind in re.findall(r"`(\w+)`", row.split("|")[1])
+    }

@@ -2,6 +2,7 @@
 
 import re
 
+from tests.analysis.support import documented_kinds
 from tests.helpers import ROOT
 
 # The ways in which the source spells a kind.
@@ -20,13 +21,5 @@ def test_the_docs_list_every_kind():
         file for name in ("formats", "analysis") for file in (ROOT / "rbtool" / name).rglob("*.py")
     ]
     source = "\n".join(file.read_text("utf-8") for file in files)
-    pages = "\n".join(
-        (ROOT / "docs" / f"{name}.md").read_text("utf-8")
-        for name in ("inspecting", "logs", "interchange")
-    )
-    tables = "".join(re.findall(r"^\| Kind \|.*\n(?:\|.*\n?)+", pages, re.MULTILINE))
-    listed = {
-        kind for row in tables.splitlines() for kind in re.findall(r"`(\w+)`", row.split("|")[1])
-    }
     kinds = {kind for spelling in SPELLINGS for kind in re.findall(spelling, source)}
-    assert kinds == listed
+    assert kinds == documented_kinds()

@@ -9,8 +9,11 @@ import dataclasses
 import inspect
 import io
 import re
+import shutil
+import tempfile
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 from omegaconf import OmegaConf
 
@@ -19,39 +22,46 @@ import rbtool.compat
 import rbtool.transforms
 from rbtool.agents.action_values import ActionValues
 from rbtool.agents.transitions import Transitions
+from rbtool.buffers.rows import Rows
+from rbtool.cli import messages
 from rbtool.cli.main import run
 from rbtool.config.composing import compose
 from rbtool.config.groups import CONF, group_options
 from rbtool.formats.schema import keys
 from rbtool.jobs.collect import CollectResult
 from rbtool.jobs.train import TrainResult
+from tests.analysis.support import documented_kinds
+from tests.helpers import hasty_judging_settings
+from tests.promises.samples import SAMPLES
 
 PIN = Path(__file__).with_name("surface.txt")
 MODULES = (rbtool, rbtool.transforms, rbtool.compat)
 # Users meet these as results and arguments, and never import them.
-UNEXPORTED = (ActionValues, CollectResult, TrainResult, Transitions)
+UNEXPORTED = (ActionValues, CollectResult, Rows, TrainResult, Transitions)
 
 _OPTION = re.compile(r"^  (?:(-\w), )?(--[\w-]+)(?: [<[](\w+(?:\|\w+)+))?", re.M)
 _STATE = "state_dict load_state_dict"
 _PART = f"{_STATE} dumps loads"
 _BUFFER = (
-    "add extend sample next update_priority update_tensordict_priority is_prioritized empty"
-    f" {_PART} load save dump set_seed append_transform insert_transform __len__ __iter__ __getitem__"
+    "sample next update_priority update_tensordict_priority is_prioritized empty"
+    f" {_PART} load save dump set_seed append_transform insert_transform __len__ __iter__"
+    " __getitem__ storage writer sampler"
 )
 _COLLECTOR = (
     f"next start wait update_policy_weights_ reset set_seed shutdown async_shutdown {_STATE}"
     " __iter__ __enter__"
 )
+_AGENT = f"update policy needs settings precision cuda_graphs {_STATE}"
 _SLICES = "slice_len num_slices traj_key end_key strict_length flatten"
 # The members that the docs offer. A subclass has those of its public bases too.
 MEMBERS = {
-    "ReplayBuffer": f"{_BUFFER} __setitem__ share_memory write_count",
+    "ReplayBuffer": f"{_BUFFER} add extend __setitem__ share_memory write_count",
     "ReplayBufferEnsemble": _BUFFER,
-    "RemoteReplayBuffer": f"{_BUFFER} write_count shard_lengths close __enter__",
+    "RemoteReplayBuffer": f"{_BUFFER} add extend write_count shard_lengths close __enter__",
     "Storage": f"allocate set get append replace {_PART} __len__ __getitem__ __setitem__",
     "Writer": f"write add extend register_storage {_PART}",
     "Sampler": f"sample rng ran_out {_PART}",
-    "PrioritizedSampler": "alpha beta eps update_priority",
+    "PrioritizedSampler": "alpha beta eps priorities update_priority",
     **dict.fromkeys(
         ("SliceSampler", "SliceSamplerWithoutReplacement", "PrioritizedSliceSampler"), _SLICES
     ),
@@ -59,14 +69,14 @@ MEMBERS = {
     **dict.fromkeys(
         ("MultiSyncCollector", "MultiAsyncCollector", "RayCollector"), f"{_COLLECTOR} restarts"
     ),
-    "BraxEnv": "set_seed reset step rollout",
+    "BraxEnv": "set_seed reset step rollout observation_space action_space",
     "Agent": "update policy",
-    **dict.fromkeys(
-        ("BC", "DQN", "IQL", "SAC", "TD3BC", "ReBRAC"), f"update needs cuda_graphs {_STATE}"
-    ),
-    "CQL": f"update needs cuda_graphs {_STATE} critic_loss actor_loss penalty action_values",
+    **dict.fromkeys(("BC", "DQN", "IQL", "SAC", "TD3BC", "ReBRAC"), _AGENT),
+    "CQL": f"{_AGENT} critic_loss actor_loss penalty action_values",
     "Transitions": "observation next_observation action reward discount steps average metric",
-    "Policy": "for_task forward outputs load_layers",
+    "Policy": "for_task forward outputs load_layers actions metadata observation_space "
+    "action_space",
+    "Rows": "count take",
     "Logger": "log",
     "CsvLogger": "log",
     "TensorBoardLogger": "log close",
@@ -77,9 +87,18 @@ MEMBERS = {
 }
 
 
+# True today, but no promise.
+_ACCIDENTS = {
+    ("SqueezeTransform", "is a UnsqueezeTransform"),
+    ("TensorStorage", "is a LazyTensorStorage"),
+    ("PrioritizedReplayBuffer()", "sampler=None"),
+    ("TensorDictPrioritizedReplayBuffer()", "sampler=None"),
+}
+
+
 def current():
     surface = defaultdict(set)
-    for name, fact in (*_python(), *_commands(), *_configs()):
+    for name, fact in {*python_facts(), *_commands(), *_configs(), *_results()} - _ACCIDENTS:
         surface[name].add(fact)
     return surface
 
@@ -97,7 +116,7 @@ def lacking(surface, wanted):
     }
 
 
-def _python():
+def python_facts():
     exported = {}
     for module in MODULES:
         yield from ((module.__name__, name) for name in module.__all__)
@@ -120,12 +139,19 @@ def _members(name, cls):
     if dataclasses.is_dataclass(cls) and name not in MEMBERS:
         yield from ((name, f".{field.name}") for field in dataclasses.fields(cls))
     for member in MEMBERS.get(name, "").split():
-        if hasattr(cls, member) or member in inspect.get_annotations(cls):
+        if hasattr(cls, member) or member in _attributes(cls):
             yield name, f".{member}"
         value = getattr(cls, member, None)
         if callable(value) and not member.startswith("__"):
             parameters = inspect.signature(value).parameters.values()
             yield from _signature(f"{name}.{member}", [p for p in parameters if p.name != "self"])
+
+
+def _attributes(cls):
+    """Those that its source declares or assigns. Not every class can be built here."""
+    own = (base for base in cls.__mro__ if base.__module__.startswith("rbtool."))
+    source = "".join(map(inspect.getsource, own))
+    return {*re.findall(r"self\.(\w+)(?=[^(\n]* = )", source), *re.findall(r"\n    (\w+):", source)}
 
 
 def _constructor(cls):
@@ -189,12 +215,45 @@ def _configs():
         yield from (("schema file", prefix + name) for name in names)
 
 
+def _results():
+    yield from (("problem kinds", kind) for kind in documented_kinds())
+    for name in ("FAILED", "BAD_INPUT", "INTERRUPTED"):
+        yield "exit codes", f"{name}={getattr(messages, name)}"
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(contextlib.chdir(shutil.copytree(SAMPLES / "0.1.0", scratch / "copy")))
+        for name, value in hasty_judging_settings().items():
+            stack.enter_context(mock.patch(name, value))
+        reports = {
+            "inspect-buffer": rbtool.inspect_buffer("buffers/plain"),
+            "convert": rbtool.convert("data/pendulum", "converted"),
+            "evaluate RUN": rbtool.evaluate("runs/bc", episodes=1, data="data/pendulum"),
+            "evaluate RUNS": rbtool.evaluate("runs/bc", "runs/iql", episodes=1),
+            "export": rbtool.export("runs/bc", "policy.pt2"),
+        }
+    for command, report in reports.items():
+        yield from ((f"$ rbtool {command} --json", key) for key in _json_keys(report))
+
+
+def _json_keys(value, prefix=""):
+    """A list's members count as one, and so do those of a dict whose keys come from the data."""
+    if isinstance(value, dict) and prefix.endswith(("fields.", "settings.", "kwargs.")):
+        value = list(value.values())
+    if isinstance(value, list):
+        for member in value:
+            yield from _json_keys(member, f"{prefix}*.")
+    elif isinstance(value, dict):
+        for key, member in value.items():
+            yield prefix + key
+            yield from _json_keys(member, f"{prefix}{key}.")
+
+
 def _keys(node, prefix=""):
     for key, value in node.items():
         if isinstance(value, dict) and value:
             yield from _keys(value, f"{prefix}{key}.")
         else:
-            yield prefix + key
+            yield f"{prefix}{key}={value!r}"
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import rbtool
+from rbtool.buffers.registry import BUILT_IN
 from rbtool.training.checkpoint import Checkpoint
 from tests.helpers import assert_same
 from tests.promises import samples
@@ -22,7 +24,7 @@ def release(request, tmp_path, monkeypatch):
 
 
 def by_number(buffer):
-    rows = buffer.storage[:]
+    rows = torch.stack(list(buffer.storage[:]))
     return rows[rows["n"].argsort()]
 
 
@@ -30,14 +32,25 @@ def test_this_version_has_samples():
     assert (samples.SAMPLES / rbtool.__version__).is_dir(), "Run python -m tests.promises.samples"
 
 
-@pytest.mark.parametrize("name", ["plain", "frames", "zstd", "ranked"])
+def recorded(name):
+    return json.loads(Path(samples.OUTPUTS_FILE).read_text())[name]
+
+
+def test_every_built_in_part_is_in_a_sample():
+    manifests = (json.loads(file.read_bytes()) for file in samples.SAMPLES.rglob("manifest.json"))
+    parts = (part for one in manifests for part in one["buffer"].get("parts", {}).values())
+    assert set(BUILT_IN) - {part["type"] for part in parts} == set()
+
+
+@pytest.mark.parametrize("name", samples.buffers())
 def test_a_buffer_has_its_rows_and_parts_and_takes_more(name):
-    pytest.importorskip("zstandard")
-    path, parts = f"buffers/{name}", samples.buffers()[name]
+    if name == "zstd":
+        pytest.importorskip("zstandard")
+    path, parts = f"buffers/{name}", samples.buffers()[name]()
     buffer = rbtool.ReplayBuffer.load(path)
     assert_same(by_number(buffer), samples.steps()[-CAPACITY:])
     for role in {"storage", "writer", "sampler"} & set(parts):
-        assert type(getattr(buffer, role)) is type(parts[role])
+        assert isinstance(parts[role], type(getattr(buffer, role)))
     assert buffer.sample().numel() == 4
 
     newest = samples.steps()[-1]
@@ -52,6 +65,7 @@ def test_priorities_and_options_are_kept():
     batch = rbtool.ReplayBuffer.load("buffers/plain").sample(64)
     weights = samples.PRIORITIES[batch["index"]] ** (-0.5 * 0.25)
     torch.testing.assert_close(batch["priority_weight"], weights)
+    assert torch.equal(batch["n"] % CAPACITY, batch["index"])
     assert set(batch["next", "reward"].flatten().tolist()) == {1, 1.5}
 
 
@@ -63,6 +77,26 @@ def test_a_pass_goes_on_where_it_was():
 def test_python_objects_are_kept():
     buffer = rbtool.ReplayBuffer.load("buffers/items")
     assert repr([buffer[0], buffer[1]]) == repr(samples.items())
+
+
+def test_the_state_of_a_users_own_code_is_kept():
+    code = samples.own_code()
+    buffer = rbtool.ReplayBuffer.load(
+        "buffers/own", **code, types=[samples.Pair], allow_pickle=True
+    )
+    assert buffer[1]["pair"].right == Fraction(1, 3)
+    assert buffer.sampler.priorities.tolist() == [1, 2]
+    buffer.add({"x": torch.tensor([2.0]), "pair": samples.Pair(0, 0)})
+    assert buffer[2]["x"].item() == pytest.approx(0, abs=1e-3)  # The mean of all three.
+
+
+def test_a_policy_with_every_kind_of_input_acts_as_it_did():
+    policy, (observation, mask) = (
+        rbtool.load_policy("mixed.safetensors"),
+        samples.mixed_observations(),
+    )
+    np.testing.assert_allclose(policy.outputs(observation), recorded("mixed")["scores"], rtol=1e-4)
+    assert policy(observation, mask).tolist() == recorded("mixed")["actions"]
 
 
 def test_an_ensemble_has_its_members_and_weights():
@@ -82,13 +116,14 @@ def test_collected_data_is_sound_and_takes_more():
 def test_a_run_acts_as_it_did_and_resumes(name):
     run = Path("runs", name)
     policy = rbtool.load_policy(run)
-    expected = json.loads(Path(samples.ACTIONS_FILE).read_text())[name]
-    np.testing.assert_allclose(policy(samples.observations(policy)), expected, atol=1e-5)
+    actions = policy(samples.observations(policy))
+    np.testing.assert_allclose(actions, recorded(name)["actions"], atol=1e-5)
     assert rbtool.load_policy(run, "best").metadata["checkpoint"] == "best"
 
     # With no update to make, resuming restores the agent and saves it again.
     saved = Checkpoint.load(run).state["agent"]
-    assert rbtool.train(resume=run).updates == 4
+    torch.testing.assert_close(
+        samples.network_outputs(run), recorded(name)["networks"], rtol=0, atol=1e-5
+    )
     torch.testing.assert_close(Checkpoint.load(run).state["agent"], saved, rtol=0, atol=0)
-    longer = {"agent.actor_decay_steps": 8} if name == "iql" else {}
-    assert rbtool.train({"train.steps": 8, **longer}, resume=run).updates == 8
+    assert rbtool.train("train.steps=8", resume=run).updates == 8

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.promises.surface import MEMBERS, current, lacking, pinned
+from tests.promises.surface import MEMBERS, current, lacking, pinned, python_facts
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def test_the_members_that_are_listed_exist(surface):
 
 def test_a_new_required_argument_or_another_order_counts_as_a_break(monkeypatch):
     monkeypatch.setattr("rbtool.load_policy", lambda checkpoint, path: None)
-    broken = lacking(current(), pinned())
-    assert broken == {
-        "load_policy()": ["1. path", "2. checkpoint", "checkpoint=None", "requires path"]
+    facts = {fact for name, fact in python_facts() if name == "load_policy()"}
+    assert pinned()["load_policy()"] - facts == {
+        *("1. path", "2. checkpoint", "checkpoint=None", "requires path")
     }

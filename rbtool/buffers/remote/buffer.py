@@ -162,14 +162,14 @@ class RemoteReplayBuffer(BaseBuffer):
 
     # Writing
 
-    def add(self, item: Any) -> int:
+    def add(self, data: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        return int(self._writing.append(self._encode(item, batched=False))[0])
+        return int(self._writing.append(self._encode(data, batched=False))[0])
 
-    def extend(self, batch: Any) -> Tensor:
+    def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
-        batch = list(batch) if type(batch) is range else batch
-        return torch.from_numpy(self._writing.append(self._encode(batch, batched=True)))
+        data = list(data) if type(data) is range else data
+        return torch.from_numpy(self._writing.append(self._encode(data, batched=True)))
 
     def reserve_episode_ids(self, count: int) -> int:
         """Reserve `count` consecutive episode ids that no row has, and return the first."""

@@ -49,9 +49,9 @@ class Sampler(Listener):
     def state_dict(self) -> dict[str, Any]:
         return {"rng": rng_to_text(self.rng)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if "rng" in state:
-            rng_from_text(self.rng, state["rng"])
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "rng" in state_dict:
+            rng_from_text(self.rng, state_dict["rng"])
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes back the draws made from now on, but no write or update."""

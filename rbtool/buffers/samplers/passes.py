@@ -74,9 +74,9 @@ class PassSampler(Sampler):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {self.entry: torch.tensor(self.pending)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pending = flat_numbers(state.get(self.entry, np.zeros(0, np.int64)), "iu", self.entry)
-        super().load_state_dict(state)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        pending = flat_numbers(state_dict.get(self.entry, np.zeros(0, np.int64)), "iu", self.entry)
+        super().load_state_dict(state_dict)
         self.pending = pending.astype(np.int64)
 
 

@@ -210,27 +210,27 @@ class PrioritizedSampler(Sampler):
         state |= {name: getattr(self, f"_{name}") for name in sorted(self._exponents_set)}
         return super().state_dict() | state | {"highest": self.highest, "samples": self._samples}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        expect(state, _STATE, "sampler")
-        if "rows.priority" in state:
-            saved = flat_numbers(state["rows.priority"], "iuf", "priorities")
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        expect(state_dict, _STATE, "sampler")
+        if "rows.priority" in state_dict:
+            saved = flat_numbers(state_dict["rows.priority"], "iuf", "priorities")
             priorities = saved.astype(np.float64)
             limit = self._priority_limit()
             if not (
-                0 <= state.get("highest", -1) <= limit
+                0 <= state_dict.get("highest", -1) <= limit
                 and ((priorities >= 0) & (priorities <= limit)).all()
             ):
                 raise MalformedError("a priority is missing, negative or not finite")
             if self.storage is not None:
                 self._require_count(len(priorities), self.storage)
             self._priorities, self._tree = priorities, None
-            self.highest = state["highest"]
-        if "samples" in state:
+            self.highest = state_dict["highest"]
+        if "samples" in state_dict:
             for name, given in self._exponents_given.items():
-                setattr(self, name, state.get(name, given))
-            self._exponents_set = self._exponents_given.keys() & state.keys()
-            self._samples = state["samples"]
-        super().load_state_dict(state)
+                setattr(self, name, state_dict.get(name, given))
+            self._exponents_set = self._exponents_given.keys() & state_dict.keys()
+            self._samples = state_dict["samples"]
+        super().load_state_dict(state_dict)
 
     def _update_at_once(
         self, storage: Storage, slots: Array, values: Array, ids: Array | None

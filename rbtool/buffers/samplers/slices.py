@@ -131,10 +131,10 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"pass_began": self._pass_began}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        expect(state, {"pass_began": IfPresent(COUNT)}, "sampler")
-        super().load_state_dict(state)
-        self._pass_began = state.get("pass_began", 0)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        expect(state_dict, {"pass_began": IfPresent(COUNT)}, "sampler")
+        super().load_state_dict(state_dict)
+        self._pass_began = state_dict.get("pass_began", 0)
 
     def candidates(self, storage: Storage, batch_size: int) -> Array:
         """An episode is known by its newest row, which is the last to be overwritten."""

@@ -160,10 +160,10 @@ class Storage(Part):
 
     # Writing
 
-    def set(self, index: Any, data: Any) -> None:
-        """Write at the given slots. Writing at the cursor appends; elsewhere it replaces."""
+    def set(self, cursor: Any, data: Any) -> None:
+        """Write at the slots in `cursor`. At the ring's next ones that appends; else it replaces."""
         with self.lock:
-            slots, rows = self._encode_at(index, data)
+            slots, rows = self._encode_at(cursor, data)
             if np.array_equal(slots, self.ring.next_slots(rows.count)):
                 self.append(rows)
             else:
@@ -271,10 +271,10 @@ class Storage(Part):
         with self.lock:
             return {} if self._only_extras else Snapshot.take({"storage": self}).to_state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         with self.lock:
             if not self._only_extras:
-                restore({"storage": self}, Snapshot.from_state_dict(state))
+                restore({"storage": self}, Snapshot.from_state_dict(state_dict))
 
     @contextmanager
     def only_extras(self) -> Iterator[None]:

@@ -28,13 +28,13 @@ class Writer(Listener):
         Returns each row's slot, or -1 for a row that was not kept.
         """
 
-    def add(self, item: Any) -> int:
+    def add(self, data: Any) -> int:
         """Write one item, and return its index."""
-        return int(self._write(item, batched=False)[0])
+        return int(self._write(data, batched=False)[0])
 
-    def extend(self, batch: Any) -> Tensor:
+    def extend(self, data: Any) -> Tensor:
         """Write a batch or a list of items, and return their indices."""
-        return torch.from_numpy(self._write(batch, batched=True))
+        return torch.from_numpy(self._write(data, batched=True))
 
     def _write(self, data: Any, batched: bool) -> Array:
         storage = self.storage

@@ -22,7 +22,9 @@ collector:
   use_buffers: null
   _target_: rbtool.Collector
 seed: 0
-data: data/pendulum
+data:
+- data/pendulum
+- data/converted
 schema: null
 allow_pickle: false
 init_from: null
