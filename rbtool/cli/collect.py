@@ -17,7 +17,7 @@ Examples:
   rbtool collect env=pendulum out=data/pendulum append=true
   rbtool collect env.id=Acrobot-v1 env.num_envs=8 storage=memmap
   rbtool collect env=hopper collector=async collector.num_workers=4
-  rbtool collect env=pendulum policy=checkpoint policy.path=runs/cql policy.noise=0.1
+  rbtool collect env=auto policy=checkpoint policy.path=runs/cql
   rbtool collect --cfg job
 """
 

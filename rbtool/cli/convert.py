@@ -14,7 +14,7 @@ Examples:
   rbtool convert logs/*.csv data/plant --schema schema.yaml
   rbtool convert data/hopper datasets/hopper-medium-v0 --to minari
   rbtool convert a.hdf5 b.hdf5 best.parquet --top 0.1 --drop infos
-  rbtool convert data/plant data/train --validation data/valid --split-by time
+  rbtool convert data/plant data/fit --validation data/check --split-by time
 """
 
 Format = Literal["rbtool", "minari", "d4rl", "d3rlpy", "torchrl", "parquet"]
@@ -32,8 +32,8 @@ def convert(
     ] = None,
     schema: data_options.Schema = None,
     allow_pickle: data_options.AllowPickle = False,
-    min_return: Annotated[float | None, _option("R", "Keep episodes of at least R.")] = None,
-    max_return: Annotated[float | None, _option("R", "Keep episodes of at most R.")] = None,
+    min_return: Annotated[float | None, _option("R", "Keep returns of at least R.")] = None,
+    max_return: Annotated[float | None, _option("R", "Keep returns of at most R.")] = None,
     min_length: Annotated[int | None, _option("N", "Keep episodes of at least N steps.")] = None,
     max_length: Annotated[int | None, _option("N", "Keep episodes of at most N steps.")] = None,
     top: Annotated[float | None, _option("SHARE", "Keep the best episodes, as in 0.1.")] = None,

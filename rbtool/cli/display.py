@@ -1,6 +1,7 @@
 """Results on standard output."""
 
 import json
+import re
 import shutil
 import sys
 import textwrap
@@ -18,7 +19,29 @@ def print_json(result: Any) -> None:
 def print_facts(title: str, facts: Mapping[str, object]) -> None:
     """A title over labelled lines. A fact that is None is left out."""
     print(printable(title))
-    print_table([(label, str(fact)) for label, fact in facts.items() if fact is not None])
+    shown = {
+        printable(label): printable(str(fact)) for label, fact in facts.items() if fact is not None
+    }
+    for label, fact in shown.items():
+        head = f"  {label:<{max(map(len, shown))}}  "
+        print(hanging(head, fact, line_width()).rstrip())
+
+
+def line_width() -> int:
+    """A pipe has no limit, so that grep gets each message whole."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def hanging(head: str, text: str, width: int) -> str:
+    """`text` beside `head`. Lines break only after commas, so that commands can be copied."""
+    first, *others = re.split(r"(?<=[,;]) ", text)
+    lines = [head + first]
+    for part in others:
+        if len(lines[-1]) + 1 + len(part) <= width:
+            lines[-1] += f" {part}"
+        else:
+            lines.append(" " * len(head) + part)
+    return "\n".join(lines)
 
 
 def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) -> None:
@@ -34,9 +57,11 @@ def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) ->
 
 
 def print_wrapped(text: str) -> None:
-    """A pipe gets each message on one line, for grep."""
-    text, width = printable(text), min(110, shutil.get_terminal_size().columns)
-    print(textwrap.fill(text, width, subsequent_indent="  ") if sys.stdout.isatty() else text)
+    text = printable(text)
+    if sys.stdout.isatty():
+        width = min(110, line_width())
+        text = textwrap.fill(text, width, subsequent_indent="  ", break_on_hyphens=False)
+    print(text)
 
 
 def print_groups(score: str, groups: Sequence[tuple[Sequence[str], Mapping[str, Any]]]) -> None:

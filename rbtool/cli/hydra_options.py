@@ -4,6 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 import typer
 
+from rbtool.cli.display import hanging
 from rbtool.config.groups import TRAIN_ONLY_ENVS, group_options
 
 Overrides: TypeAlias = Annotated[
@@ -34,5 +35,5 @@ def groups_help(*commands: str) -> str:
         groups = group_options(command) | groups
     if commands[0] == "collect":
         groups["env"] = [option for option in groups["env"] if option not in TRAIN_ONLY_ENVS]
-    lines = [f"  {group:<10} {', '.join(options)}" for group, options in groups.items()]
+    lines = [hanging(f"  {group:<10} ", ", ".join(names), 78) for group, names in groups.items()]
     return "\n".join(["\b", "Config groups, the default first:", *lines])

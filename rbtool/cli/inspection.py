@@ -9,7 +9,7 @@ import numpy as np
 from rbtool.analysis.episode_steps import ROW, episode_steps
 from rbtool.analysis.facts import FIELD_COLUMNS, facts, field_rows
 from rbtool.analysis.summary import Summary
-from rbtool.cli.display import print_facts, print_json, print_table, print_wrapped
+from rbtool.cli.display import line_width, print_facts, print_json, print_table, print_wrapped
 from rbtool.data.dataset import Dataset
 from rbtool.data.statistics import as_numbers, histogram
 from rbtool.data.steps import ACTION, DONE, EPISODE_ID, TIMESTAMP, Array, Key, dotted
@@ -56,13 +56,25 @@ def print_episode(dataset: Dataset, episode: int, as_json: bool) -> None:
         for key, rows in steps.items()
         if key != EPISODE_ID and not (flags and key == DONE)
     }
+    ends = [" ".join(name for name in flags if flags[name][n].any()) for n in range(len(rows))]
     columns = [
-        [str(row) for row in rows],
-        *([_cell(dataset, key, value) for value in values] for key, values in shown.items()),
-        [" ".join(name for name in flags if flags[name][n].any()) for n in range(len(rows))],
+        ["row", *map(str, rows)],
+        *(
+            [dotted(key), *(_cell(dataset, key, value) for value in values)]
+            for key, values in shown.items()
+        ),
+        ["flags", *ends],
     ]
+    narrow = [column for column in columns if not column[0].startswith("next.observation")]
+    is_cut = _width(narrow) <= line_width() < _width(columns)
     print(printable(f"Episode {episode} of {dataset.path}: {counted(len(rows), 'step')}"))
-    print_table([("row", *map(dotted, shown), "flags"), *zip(*columns, strict=True)])
+    print_table(zip(*(narrow if is_cut else columns), strict=True))
+    if is_cut:
+        print_wrapped("next.observation is left out to fit the terminal. `| less -S` shows it.")
+
+
+def _width(columns: list[list[str]]) -> int:
+    return sum(2 + max(map(len, column)) for column in columns)
 
 
 @np.errstate(all="ignore")

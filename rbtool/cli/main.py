@@ -3,8 +3,10 @@
 Commands import their jobs only when they run, so that `--help` stays quick.
 """
 
+import io
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -14,6 +16,7 @@ import rbtool
 from rbtool.cli import benchmark, collect, convert, evaluate, export, inspect_buffer, train
 from rbtool.cli.hydra_options import groups_help
 from rbtool.cli.messages import INTERRUPTED, report_error, show_logs
+from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 
 app = typer.Typer(
@@ -31,12 +34,45 @@ Examples:
 {groups_help("collect", "train")}""",
 )
 
+_AS_OVERRIDES = {
+    "--agent": "agent=NAME",
+    "--append": "append=true",
+    "--device": "device=NAME",
+    "--env": "env=NAME, or env.id=ID",
+    "--overwrite": "overwrite=true",
+    "--seed": "seed=N",
+}
+
 
 class _Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """Typer would show an argument as `{PATH...}...`."""
         arguments = (one for one in self.params if isinstance(one, TyperArgument))
         return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Two commands take KEY=VALUE and the rest take flags, which is easy to mix up."""
+        flags = {flag for one in self.params for flag in one.opts}
+        takes_overrides = "overrides" in flags
+        try:
+            rest: list[str] = super().parse_args(ctx, args)
+        except Exception as error:
+            flag = str(getattr(error, "option_name", ""))
+            if takes_overrides and flag in _AS_OVERRIDES:
+                raise InputError(
+                    f"{self.name} has no {flag}. Write {_AS_OVERRIDES[flag]}."
+                ) from None
+            raise
+        for path in (*ctx.params.get("runs", ()), *ctx.params.get("paths", ())):
+            key, is_pair, value = str(path).partition("=")
+            flag = f"--{key.replace('_', '-')}"
+            is_taken = (self.name, path) == ("convert", "overwrite=true")
+            if is_pair and flag in flags and not is_taken and not Path(path).exists():
+                meant = flag if value == "true" else f"{flag} {value}"
+                raise InputError(
+                    f"{self.name} takes no KEY=VALUE. Write {meant}, or ./{path} for a path."
+                )
+        return rest
 
 
 app.command(cls=_Command, epilog=collect.EPILOG)(collect.collect)
@@ -82,6 +118,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names that its encoding lacks.
     with stop_on_signals():
         code = run(sys.argv[1:])
     sys.exit(code)

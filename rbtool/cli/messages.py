@@ -22,7 +22,8 @@ def say(text: str) -> None:
 def report_error(error: Exception) -> int:
     """Show an error, and return the exit code for it. A bug keeps its traceback."""
     if hasattr(error, "format_message"):  # Typer's usage errors, whose classes are private.
-        say(f"Error: {' '.join(error.format_message().split())} See --help.")
+        text = " ".join(error.format_message().split()).replace(": Value error, ", ": ")
+        say(f"Error: {text}{'' if text.endswith(('.', '?')) else '.'} See --help.")
         return BAD_INPUT
     expected = isinstance(error, InputError | JobError | OSError | MemoryError)
     if not expected or os.environ.get(TRACEBACK_VARIABLE):

@@ -1,5 +1,6 @@
 """`rbtool train`."""
 
+import shlex
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,7 +22,7 @@ Examples:
   rbtool train agent=cql data=data/cartpole out=runs/cql
   rbtool train agent=iql data=pendulum.h5 env=pendulum train.steps=5000
   rbtool train --resume runs/cql train.steps=20000
-  rbtool train mode=online agent=sac env=pendulum collector.total_frames=20000
+  rbtool train mode=online agent=sac env=pendulum out=runs/sac
   rbtool train mode=finetune init_from=runs/cql collector.total_frames=5000
   rbtool train -m seed=0,1,2 data=data/cartpole out=runs/sweep
   rbtool train --cfg job
@@ -89,6 +90,7 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
     device = ", ".join(filter(None, (result.device, result.precision)))
     start = "Interrupted. Trained" if result.interrupted else "Trained"
     speed = f", {number(result.updates_per_second)} a second" if result.updates_per_second else ""
+    resume = shlex.join(["rbtool", "train", "--resume", str(result.out)])
     print_facts(
         f"{start} {result.agent} for {result.updates:,} updates{speed} ({device})",
         {
@@ -103,7 +105,7 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
             "Data's return": None
             if result.data_return is None
             else f"mean {number(result.data_return)}",
-            "To go on": f"rbtool train --resume {result.out}" if result.interrupted else None,
+            "To go on": resume if result.interrupted else None,
         },
     )
     return Outcome(result.interrupted, result.final_return)

@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, and else a line now and then."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,28 +20,11 @@ class Progress:
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
-            from rich import progress
-            from rich.console import Console
-            from rich.table import Column
-
-            self._bar = progress.Progress(
-                progress.TextColumn(
-                    self._label.replace("{", "{{").replace("}", "}}"), markup=False
-                ),
-                progress.BarColumn(bar_width=None),
-                progress.TextColumn(self._count("{task.completed:,}", "{task.total:,}")),
-                progress.TimeRemainingColumn(),
-                progress.TextColumn(
-                    "{task.description}", markup=False, table_column=Column(overflow="ellipsis")
-                ),
-                console=Console(stderr=True),
-                refresh_per_second=4,
-                redirect_stdout=False,
-                transient=True,
-            )
+        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+            self._bar = _new_bar(self._label, self._count("{task.completed:,}", "{task.total:,}"))
             self._task = self._bar.add_task("", total=self._total, completed=self._done_before)
             self._bar.start()
+            self._bar.console.show_cursor()  # Or a kill would leave the terminal without one.
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,3 +52,28 @@ class Progress:
             if self._total is None
             else f"{done}/{total} {self._unit}".strip()
         )
+
+
+def _new_bar(label: str, count: str) -> Any:
+    from rich import progress
+    from rich.console import Console
+    from rich.constrain import Constrain
+
+    console = Console(stderr=True)
+
+    class Bar(progress.Progress):
+        def get_renderable(self) -> Constrain:
+            # On a full line, the echoed ^C would wrap, and the bar would not be erased.
+            return Constrain(super().get_renderable(), console.width - 3)
+
+    return Bar(
+        progress.TextColumn(label.replace("{", "{{").replace("}", "}}"), markup=False),
+        progress.BarColumn(bar_width=None),
+        progress.TextColumn(count),
+        progress.TimeRemainingColumn(compact=True),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        transient=True,
+    )
