@@ -18,6 +18,7 @@ from tensordict import TensorDict
 from rbtool.cli.main import run
 
 ROOT = Path(__file__).parent.parent
+TAXI = "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"
 QUICK_TRAINING = "agent.hidden_sizes=[8] train.batch_size=16 train.eval_episodes=1 train.steps=3"
 
 

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.run_facts import expect_policy_metadata
-from rbtool.agents.tensor_file import NewerFileError, TensorFormat
+from rbtool.agents.tensor_file import OtherKindError, TensorFormat
+from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.expecting import MalformedError, before_saving, expect, whole
+from rbtool.data.files import RUN_FILE
 from rbtool.data.space_json import expect_space, space_from_json, space_to_json
 from rbtool.data.spaces import Space, leaf_spaces
-from rbtool.errors import InputError
+from rbtool.errors import InputError, nearest
 
 Which: TypeAlias = Literal["final", "best"]
 POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
@@ -50,7 +52,7 @@ def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -
         architecture = header["architecture"]
         policy = _blank_mlp(header, tensors) if architecture["type"] == "mlp" else None
         if policy is None or architecture != _architecture(policy):
-            raise NewerFileError(
+            raise OtherKindError(
                 f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
             )
         load_weights(policy, tensors)
@@ -121,7 +123,18 @@ def _locate(path: Path, checkpoint: Which | None) -> Path:
         )
     if job := min(path.glob(f"*/{POLICY_FILES['final']}"), default=None):
         raise InputError(f"{path} holds runs, and is none itself. Name one, such as {job.parent}.")
-    raise InputError(f"There is no policy at {file}. Give a policy file or a finished run.")
+    raise InputError(f"There is no policy at {file}. {_advice(path)}")
+
+
+def _advice(path: Path) -> str:
+    usual = "Give a policy file or a finished run."
+    if (path / MANIFEST_FILE).is_file():
+        return "That folder is a buffer. Train on it first, with `rbtool train --data`."
+    if (path / RUN_FILE).is_file():
+        return "That run stopped before its first checkpoint. Go on with `rbtool train --resume`."
+    if not path.exists() and path.parent.is_dir():
+        return nearest(str(path), map(str, path.parent.iterdir()), usual)
+    return usual
 
 
 def _architecture(policy: Policy) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from rbtool.data.files import replace_file
 from rbtool.errors import InputError, one_line
 
 
-class NewerFileError(InputError):
-    """A sound file that only a later rbtool can read."""
+class OtherKindError(InputError):
+    """The file is sound, but of a newer version or another kind."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class TensorFormat:
         """The header and the tensors. What goes wrong inside the block counts as damage."""
         try:
             yield self._read(path)
-        except NewerFileError:
+        except OtherKindError:
             raise
         except OSError as error:
             raise InputError(f"Cannot read {path}: {one_line(error)}.") from error
@@ -66,9 +66,11 @@ class TensorFormat:
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
         header = json.loads(entries["rbtool"])
         if header["format"] != f"rbtool-{self.noun}":
+            if header["format"] == "rbtool-checkpoint":
+                raise OtherKindError(f"{path} is a checkpoint, not a policy. Name its folder.")
             raise ValueError(f"its format is {header['format']!r}")
         if header["version"] > self.version:
-            raise NewerFileError(
+            raise OtherKindError(
                 f"{path} is a {self.noun} of format version {header['version']}, and this rbtool "
                 f"reads up to version {self.version}. Upgrade rbtool."
             )

@@ -74,7 +74,8 @@ def _origin(entry: Any) -> str:
         case {"config": {"policy": dict(policy), "seed": seed}}:
             return f"rbtool collect, {policy.get('path') or _actor(policy)}, seed {seed}"
         case dict():
-            short = (f"{k} {v}" for k, v in entry.items() if v and len(str(v)) <= 40)
+            texts = {k: " ".join(map(str, v)) if type(v) is list else v for k, v in entry.items()}
+            short = (f"{k} {v}" for k, v in texts.items() if v and len(str(v)) <= 40)
             return listed(list(short), 4)
     return str(entry)[:80]
 

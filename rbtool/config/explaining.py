@@ -22,7 +22,7 @@ def explain(error: Exception, command: str) -> str:
             return _advise_option(str(error.missing_cfg_file), offered)
         return f"There is no config '{error.missing_cfg_file}'. Check its name and --config-dir."
     if isinstance(error, OverrideParseException):
-        if "=~" in error.override:
+        if "=~" in error.override or "[~" in error.override:
             return f"Hydra cannot read the ~ in {error.override!r}. Write $HOME in its place."
         return (
             f"Hydra cannot read the override {error.override!r}. Quote the value, as in "

@@ -10,8 +10,8 @@ from rbtool.config.earlier_runs import saved_config
 from rbtool.config.groups import CONF
 from rbtool.config.overrides import key_of, values_given
 from rbtool.data.expecting import MalformedError, expect
+from rbtool.data.files import REPLAY_FOLDER
 from rbtool.errors import InputError
-from rbtool.training.run_folder import REPLAY_FOLDER
 
 _DEFAULT_OPTIONS = {"agent": "cql", "sampler": "random"}
 _KEYS = {"buffer": ("n_step", "frame_stack", "transforms"), "train": ("batch_size",)}

@@ -62,7 +62,7 @@ def as_meant(override: str) -> str:
     """Free-form keys need no plus, and a path is text even where it looks like a number."""
     if "=" not in override and not override.startswith("~"):
         raise InputError(f"'{override}' is not an override. Write KEY=VALUE; see --help.")
-    if path := re.fullmatch(rf"({_PATH_KEYS})=(?!null$)([\w.+-]+)", override):
+    if path := re.fullmatch(rf"({_PATH_KEYS})=(?!null$)([\w.+-]+|~[\w/.+-]*)", override):
         return f"{path[1]}={spelled(path[2])}"
     return f"++{override}" if re.match(_OPEN_KEYS, override) else override
 

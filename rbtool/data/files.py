@@ -1,13 +1,16 @@
 """Writing files and folders so that a failure leaves nothing half done."""
 
+import errno
 import os
 import shutil
 import sys
 from pathlib import Path
 
-from rbtool.errors import InputError
+from rbtool.errors import InputError, JobError
 
 CONFIG_FILE = "config.yaml"
+RUN_FILE = "run.json"
+REPLAY_FOLDER = "replay"
 SWEEP_FILE = "jobs.txt"
 """In a sweep's folder: the numbers of its jobs, one to a line."""
 PARTIAL_SUFFIX = ".partial"
@@ -33,6 +36,17 @@ def replace_file(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
         raise
     sync_folder(path.parent)
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """`replace_file` for a file that the user named, with any folders that it needs."""
+    make_folder(path.parent)
+    try:
+        replace_file(path, content)
+    except OSError as error:
+        is_forbidden = isinstance(error, PermissionError) or error.errno == errno.EROFS
+        kind = InputError if is_forbidden else JobError
+        raise kind(f"Cannot write {path}: {error.strerror}. Use another folder.") from error
 
 
 def link_into_place(source: Path, path: Path) -> None:

@@ -61,7 +61,10 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
     local = ReplayBuffer(**build_parts(config), seed=config.seed, write_transform=on_write)
     recipe = choose_env(config.env, policy_plan.recorded_env(), "the policy")
     if recipe is None:
-        raise InputError("collect needs an environment. Pass env=cartpole or env.id=ID.")
+        raise InputError(
+            "collect needs an environment, and env=auto takes only a trained policy's. Pass "
+            "env=cartpole or env.id=ID."
+        )
 
     with (
         make_env(recipe) as env,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.agents.policy_file import Which, load_policy
-from rbtool.data.files import make_folder, replace_file
-from rbtool.errors import InputError, JobError
+from rbtool.data.files import write_output
+from rbtool.errors import InputError
 from rbtool.evaluation.export import interface, is_blurred_by_float32, to_onnx, to_torch_export
 
 logger = logging.getLogger(__name__)
@@ -36,12 +36,7 @@ def export(
         raise InputError(f"{file} already exists. Use another name{fix}.")
     format, encode = _FORMATS[file.suffix.lower()]
     policy = load_policy(run, checkpoint)
-    content = encode(policy)
-    make_folder(file.parent)
-    try:
-        replace_file(file, content)
-    except OSError as error:
-        raise JobError(f"Cannot write {file}: {error.strerror}. Use another folder.") from error
+    write_output(file, encode(policy))
     if is_blurred_by_float32(policy):
         logger.warning(
             "An observation varies too little for its size to survive float32, so the program's "

@@ -6,7 +6,7 @@ from typing import Any
 
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
-from rbtool.data.files import make_folder, replace_file
+from rbtool.data.files import write_output
 from rbtool.errors import InputError
 from rbtool.formats.schema import UnnamedColumnsError
 from rbtool.jobs.joining import open_joined
@@ -101,5 +101,4 @@ def _schema_text(dataset: Dataset) -> str:
 
 
 def _write(file: Path, text: str) -> None:
-    make_folder(file.parent)
-    replace_file(file, text.encode())
+    write_output(file, text.encode())

@@ -13,7 +13,7 @@ from rbtool.analysis.summarizing import summarize
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.files import CONFIG_FILE
+from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory, from_columns
@@ -40,7 +40,7 @@ def open_source(
     rules = None if schema is None else load_schema(schema)
     table_rules = rules if schema is not None or table_schema is None else load_schema(table_schema)
     if is_path(source):
-        _refuse_run(Path(source).expanduser())
+        _refuse_own_folders(Path(source).expanduser())
         return open_dataset(source, rules, table_rules, allow_pickle=allow_pickle)
     if _is_table(source):
         from rbtool.formats.tables.opening import open_frame
@@ -72,21 +72,39 @@ def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
     return schema if isinstance(schema, dict) else read_schema_file(schema)
 
 
-def _refuse_run(folder: Path) -> None:
-    """Or its files would be read as logs."""
+def _refuse_own_folders(folder: Path) -> None:
+    """A run, or a folder of runs or buffers. Their JSON files would be read as logs."""
     try:
-        if not (folder / CONFIG_FILE).exists() or (folder / MANIFEST_FILE).exists():
+        if (folder / MANIFEST_FILE).exists():
             return
+        is_run, has_steps = _is_run(folder), (folder / REPLAY_FOLDER / MANIFEST_FILE).exists()
+        inner = sorted(file.parent for file in folder.glob(f"*/{MANIFEST_FILE}") if _is_own(file))
+        has_runs = any(_is_run(file.parent) for file in folder.glob(f"*/{RUN_FILE}"))
     except OSError:  # Opening it says what is wrong.
         return
-    from rbtool.training.run_folder import REPLAY_FOLDER, holds_run
-
-    if holds_run(folder):
-        replay = folder / REPLAY_FOLDER
-        fix = f"The steps that it collected are in {replay}."
-        if not (replay / MANIFEST_FILE).exists():
-            fix = f"Give the data that its {CONFIG_FILE} names."
+    if is_run:
+        fix = f"Give the data that its {CONFIG_FILE} names."
+        if has_steps:
+            fix = f"The steps that it collected are in {folder / REPLAY_FOLDER}."
         raise InputError(f"{folder} is a training run, not data. {fix}")
+    if inner:
+        raise InputError(
+            f"{folder} holds buffers, and is none itself. Name one, such as {inner[0]}."
+        )
+    if has_runs:
+        raise InputError(f"{folder} holds training runs, not data. Give the data that they name.")
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).is_file() and _is_own(folder / RUN_FILE)
+
+
+def _is_own(file: Path) -> bool:
+    """rbtool's JSON files start with their format."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as content:
+        return b'"rbtool-' in content.read(100)
 
 
 def _is_table(source: Any) -> bool:

@@ -11,6 +11,7 @@ from functools import partial
 from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy, save_policy
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.expecting import MalformedError, blaming
+from rbtool.data.files import REPLAY_FOLDER
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, JobError, one_line
 from rbtool.interrupts import uninterrupted
@@ -20,7 +21,7 @@ from rbtool.training.curves import draw_curves
 from rbtool.training.health import DivergenceError, OutsideError
 from rbtool.training.loggers import CsvLogger
 from rbtool.training.loop import Trainer
-from rbtool.training.run_folder import REPLAY_FOLDER, RunFolder, Status
+from rbtool.training.run_folder import RunFolder, Status
 
 logger = logging.getLogger(__name__)
 

@@ -13,6 +13,8 @@ from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import (
     CONFIG_FILE,
     PARTIAL_SUFFIX,
+    REPLAY_FOLDER,
+    RUN_FILE,
     link_into_place,
     partial_of,
     replace_file,
@@ -27,8 +29,6 @@ from rbtool.training.loggers import METRICS_FILE, TENSORBOARD_FOLDER
 
 Status: TypeAlias = Literal["running", "finished", "interrupted", "failed"]
 
-RUN_FILE = "run.json"
-REPLAY_FOLDER = "replay"
 REPLACEMENT_FOLDER = f"new{PARTIAL_SUFFIX}"
 FORMAT = "rbtool-run"
 VERSION = 1

@@ -53,6 +53,7 @@ def main() -> int:
             trials = disks.run(scenarios, seed, count or disks.DEFAULT_COUNT, arguments.every_step)
             if not mounts.is_private():
                 print("Full and read-only disks are left out: `unshare -m` is not allowed here.\n")
+                passed = False
             elif "shm" in only:
                 trials = itertools.chain(trials, shared_memory.run())
             passed &= report(trials)

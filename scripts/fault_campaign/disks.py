@@ -50,7 +50,8 @@ def write_error(stage: Stage, step: int, lasts: bool) -> Trial:
     stage.reset()
     run = stage.run(fail)
     problem = _unclear(run.ending, os.strerror(errno.EIO)) or stage.judge(run)
-    return _trial(stage, "Write error that lasts" if lasts else "Write error", step, problem)
+    kind = "Write error that lasts" if lasts else "Write error"
+    return _trial(stage, kind, step, problem, stopped=bool(run.ending.code))
 
 
 def full_disk(stage: Stage, disk: Path, step: int, pages_left: int) -> Trial:
@@ -64,7 +65,7 @@ def full_disk(stage: Stage, disk: Path, step: int, pages_left: int) -> Trial:
         run, mend=lambda: ballast.unlink(missing_ok=True)
     )
     ballast.unlink(missing_ok=True)
-    return _trial(stage, "Full disk", step, problem)
+    return _trial(stage, "Full disk", step, problem, stopped=bool(run.ending.code))
 
 
 def read_only(stage: Stage, disk: Path) -> Trial:
@@ -123,7 +124,7 @@ def _contents(folder: Path) -> dict[Path, bytes]:
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
 
 
-def _trial(stage: Stage, kind: str, step: int, problem: str | None) -> Trial:
+def _trial(stage: Stage, kind: str, step: int, problem: str | None, stopped: bool = True) -> Trial:
     action, _, is_in_save = stage.rehearsal.steps[step]
     fault = f"{stage.scenario.name}, {kind.lower()} at step {step} ({action})"
-    return Trial(kind, fault, is_in_save, problem)
+    return Trial(kind, fault, is_in_save, problem, stopped)

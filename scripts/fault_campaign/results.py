@@ -14,6 +14,8 @@ class Trial:
     fault: str
     is_in_save: bool
     problem: str | None
+    stopped_the_work: bool = True
+    """A disk may fill only after the last write, which then shows nothing."""
 
 
 def report(trials: Iterable[Trial]) -> bool:
@@ -24,14 +26,11 @@ def report(trials: Iterable[Trial]) -> bool:
         if trial.problem:
             print(f"FAILED: {trial.fault}\n{trial.problem}\n", file=sys.stderr, flush=True)
     everything = [trial for group in groups.values() for trial in group]
-    rows = [
-        [
-            name,
-            *map(
-                str, (len(own), sum(t.is_in_save for t in own), sum(bool(t.problem) for t in own))
-            ),
-        ]
-        for name, own in (groups | {"All": everything}).items()
-    ]
-    print(table(["", "Faults", "Inside a save", "Failed"], rows), flush=True)
+    rows = [[name, *_counts(own)] for name, own in (groups | {"All": everything}).items()]
+    print(table(["", "Faults", "Stopped the work", "Inside a save", "Failed"], rows), flush=True)
     return not any(trial.problem for trial in everything)
+
+
+def _counts(trials: list[Trial]) -> list[str]:
+    flags = ((True, one.stopped_the_work, one.is_in_save, bool(one.problem)) for one in trials)
+    return [str(sum(column)) for column in zip(*flags, strict=True)]

@@ -45,7 +45,10 @@ def finetune(runs: Runs, datasets: Path) -> Rows:
     run = runs.rbtool(f"{line} train.eval_every=250")
     with (run / "metrics.csv").open() as file:
         first, *later = [float(r["eval_return"]) for r in csv.DictReader(file) if r["eval_return"]]
-    label = f"Fine-tuning that `calql`; evaluations start at {first:.1f}, lowest {min(later):.1f}"
+    label = (
+        f"Fine-tuning that `calql`; evaluations start at {first:.1f}, the lowest after that "
+        f"{min(later):.1f}"
+    )
     yield _row(runs, label, [run])
 
 

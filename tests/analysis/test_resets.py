@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rbtool
+from tests.helpers import TAXI
 
 pytest.importorskip("pyarrow")
 
@@ -60,7 +61,7 @@ def only_advice(columns, kind):
 
 @LAYOUTS
 @SUCCESSORS
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "Taxi-v4", "FrozenLake-v1"])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", TAXI, "FrozenLake-v1"])
 def test_a_true_log_has_no_misplaced_ends(env_id, envs, ids, successors):
     found = warnings_of(rbtool.inspect_buffer(table(env_id, envs, ids, successors)))
     assert set(found) <= {"unflagged_ends"}
@@ -95,7 +96,7 @@ def test_flags_on_two_rows_are_not_to_be_shifted(successors):
 
 @LAYOUTS
 @SUCCESSORS
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", TAXI])
 def test_reset_rows_get_the_one_advice_that_repairs_them(env_id, envs, ids, successors):
     columns = table(env_id, envs, ids, successors, reset_rows=True)
     assert only_advice(columns, "reset_rows") == {"reset_rows": "drop"}

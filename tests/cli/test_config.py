@@ -48,7 +48,7 @@ from tests.helpers import run_python
         ("collect device=gpu", "Did you mean 'cuda'?"),
         ("collect policy=runs/cql", "policy=checkpoint policy.path=runs/cql"),
         ("collect policy=checkpoint", "policy.path is required"),
-        ("collect policy=checkpoint policy.path=~/run", "$HOME"),
+        ("collect policy=checkpoint policy.path=~/no-such-run", "There is no policy at /"),
         ("collect collector.total_frames=10,000", "Write collector.total_frames=10000."),
         ("train resume=run", "Write --resume RUN."),
         ("train agent.learning_rate=0.1", "agent.critic_lr, agent.actor_lr"),

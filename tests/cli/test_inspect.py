@@ -1,4 +1,5 @@
 import base64
+import errno
 import re
 from pathlib import Path
 
@@ -162,3 +163,31 @@ def test_a_run_is_not_taken_for_a_folder_of_logs(cli):
     assert f"collected are in {Path('a/replay')}" in cli.refused("inspect-buffer a")
     cli.ok(f"train data=a/replay {QUICK_TRAINING} out=b")
     assert "b is a training run, not data. Give the data" in cli.refused("train data=b")
+    assert "holds training runs, not data" in cli.refused("inspect-buffer .")
+    cli.ok("collect collector.total_frames=10 out=data/one")
+    assert f"Name one, such as {Path('data/one')}" in cli.refused("inspect-buffer data")
+
+
+def test_what_is_no_policy_is_named_for_what_it_is(cli):
+    cli.ok("collect collector.total_frames=50 out=d")
+    cli.ok(f"train data=d {QUICK_TRAINING} out=runs/cql")
+    assert "That folder is a buffer" in cli.refused("evaluate d")
+    assert f"Did you mean '{Path('runs/cql')}'" in cli.refused("evaluate runs/cq")
+    assert "is a checkpoint, not a" in cli.refused("evaluate runs/cql/checkpoint.safetensors")
+    for file in Path("runs/cql").glob("*.safetensors"):
+        file.unlink()
+    assert "--resume" in cli.refused("evaluate runs/cql")
+
+
+@pytest.mark.parametrize(("number", "code"), [(errno.EACCES, 2), (errno.ENOSPC, 1)])
+def test_an_output_that_cannot_be_written_is_named(cli, monkeypatch, number, code):
+    def fail(*_):
+        raise OSError(number, "Refused")
+
+    cli.ok("collect collector.total_frames=50 out=d")
+    cli.ok(f"train data=d {QUICK_TRAINING} out=r")
+    monkeypatch.setattr("rbtool.data.files.replace_file", fail)
+    for line in ("inspect-buffer d --html out.html", "export r out.pt2"):
+        outcome = cli.run(line)
+        assert outcome.code == code
+        assert f"Cannot write {line.split()[-1]}: Refused." in outcome.err

@@ -13,6 +13,7 @@ from tests.evaluation.support import (
     linear_policy,
     true_value,
 )
+from tests.helpers import TAXI
 from tests.jobs.support import SMALL
 
 hasty = pytest.mark.usefixtures("hasty_judging")
@@ -175,7 +176,7 @@ def test_a_seed_repeats_an_estimate(method, tmp_path):
     [
         ("env=pendulum", "buffer.frame_stack=2"),
         ("env.id=Blackjack-v1", ""),
-        ("env.id=Taxi-v4 collector.info_keys=[action_mask]", ""),
+        (f"env.id={TAXI} collector.info_keys=[action_mask]", ""),
     ],
 )
 @hasty

@@ -40,10 +40,15 @@ def test_random_kills(name):
     assert_sound(trials)
 
 
-@pytest.mark.parametrize(("name", "count"), [("collect-append", 1), ("dumps-prioritized", 8)])
-def test_write_errors_and_a_second_writer(name, count):
-    trials = list(disks.run([SCENARIOS[name]], seed=0, count=count, every_step=False))
-    assert len(trials) == count + 1
+def test_a_write_error_and_a_second_writer_while_appending():
+    trials = list(disks.run([SCENARIOS["collect-append"]], seed=0, count=1, every_step=False))
+    assert len(trials) == 2
+    assert_sound(trials)
+
+
+def test_a_write_error_at_each_step_of_a_commit():
+    trials = list(disks.run([SCENARIOS["dumps-prioritized"]], seed=0, count=1, every_step=True))
+    assert sum(trial.stopped_the_work for trial in trials) > len(trials) / 2 > 10
     assert_sound(trials)
 
 

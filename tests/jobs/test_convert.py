@@ -165,3 +165,15 @@ def test_python_takes_data_in_memory(cli, data):
     assert rbtool.convert([buffer, "d"], "out", min_length=100)["target"]["steps"] == 210
     shutil.rmtree("d")
     assert paying("out") == [5]
+
+
+def test_a_foreign_folder_keeps_its_link_and_its_mode(cli, monkeypatch):
+    cli.ok("collect collector.total_frames=50 out=d")
+    Path("real").mkdir(mode=0o700)
+    Path("link").symlink_to("real")
+    cli.ok("convert d link --to torchrl")
+    assert Path("link").is_symlink()
+    assert Path("real").stat().st_mode & 0o777 == 0o700
+    assert cli.json("inspect-buffer real")["steps"] == 50
+    monkeypatch.chdir("real")
+    assert "the working folder" in cli.refused("convert ../d . --to torchrl --overwrite")

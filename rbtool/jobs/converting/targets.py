@@ -1,5 +1,6 @@
 """Where `convert` writes: in which format, and so that nothing is half written or lost."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -55,7 +56,9 @@ class Target:
     """`write` does the work that may fail, and `publish` then puts it in place."""
 
     def __init__(self, path: Path, format: str, overwrite: bool, compress: bool) -> None:
-        self.path, self.format, self._overwrite = path, format, overwrite
+        # Replacing a link would leave what it leads to as it was.
+        self.path = path.resolve() if path.is_symlink() and format != "rbtool" else path
+        self.format, self._overwrite = format, overwrite
         self._compress = compress
         if compress:
             if format != "rbtool":
@@ -74,6 +77,9 @@ class Target:
             raise InputError(
                 f"{self.scratch} is a link, and rbtool needs that name for scratch. Remove it."
             )
+        beside = self.scratch.parent
+        if beside.is_dir() and not os.access(beside, os.W_OK):
+            raise InputError(f"Cannot write in {beside}, as {self.path} needs. Use another.")
         with FolderLock(self.scratch):
             self._clear_scratch()
             try:
@@ -103,8 +109,11 @@ class Target:
         module = import_module(f"rbtool.formats.{_WRITERS[self.format]}")
         write: Write = getattr(module, f"write_{self.format}")
         losses = write(self._export(data, summary), self._written)
-        for file in _files(self._written).values():
+        files = _files(self._written).values()
+        for file in files:
             sync_file(file)
+        for parent in {file.parent for file in files}:
+            sync_folder(parent)
         if self.path.is_dir() and (
             others := _files(self.path).keys() - _files(self._written).keys()
         ):
@@ -117,6 +126,8 @@ class Target:
     def publish(self) -> None:
         if self._written is None:
             return
+        if self.path.exists():
+            shutil.copymode(self.path, self._written)
         with uninterrupted():
             if not self.path.is_dir():
                 self._written.replace(self.path)
@@ -147,6 +158,8 @@ class Target:
             )
         if format == "rbtool":
             self._require_unused(FolderWriter(path))
+        elif Path.cwd().is_relative_to(path.resolve()):
+            raise InputError(f"{format} data would replace the working folder. Name one inside it.")
         elif not self._overwrite and (path.is_file() or any(path.iterdir())):
             raise InputError(f"{path} already exists. Use another name, or pass --overwrite.")
 
