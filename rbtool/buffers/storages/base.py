@@ -161,7 +161,7 @@ class Storage(Part):
     # Writing
 
     def set(self, cursor: Any, data: Any) -> None:
-        """Write at the slots in `cursor`. At the ring's next ones that appends; else it replaces."""
+        """Write at the slots in `cursor`: the ring's next ones append, and others replace."""
         with self.lock:
             slots, rows = self._encode_at(cursor, data)
             if np.array_equal(slots, self.ring.next_slots(rows.count)):
