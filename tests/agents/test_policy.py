@@ -167,8 +167,8 @@ def test_bad_hidden_sizes_are_refused(hidden_sizes):
 
 
 def test_the_manuals_own_agent_learns_and_is_saved(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
-    example = manual.split("## Your own agent")[1].split("```python")[1].split("```")[0]
+    manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+    example = manual.split("## An agent")[1].split("```python")[1].split("```")[0]
     names = {"Policy": Policy}
     exec(example.replace("from rbtool import Policy", ""), names)
     task = make_task(Discrete(3), Discrete(3, start=1))
