@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -77,9 +78,7 @@ class Target:
             raise InputError(
                 f"{self.scratch} is a link, and rbtool needs that name for scratch. Remove it."
             )
-        beside = self.scratch.parent
-        if beside.is_dir() and not os.access(beside, os.W_OK):
-            raise InputError(f"Cannot write in {beside}, as {self.path} needs. Use another.")
+        self._require_writable_parent()
         with FolderLock(self.scratch):
             self._clear_scratch()
             try:
@@ -146,6 +145,17 @@ class Target:
                 entry.unlink()
             elif entry.name != LOCK_FILE:
                 shutil.rmtree(entry, ignore_errors=True)
+
+    def _require_writable_parent(self) -> None:
+        """Otherwise the refusal would name `scratch`, which the user has never heard of."""
+        parent = self.scratch.parent
+        if parent.is_dir() and not os.access(parent, os.W_OK):
+            try:
+                tempfile.TemporaryFile(dir=parent).close()  # `access` does not say why.
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write {self.path} in {parent}: {error.strerror}. Use another folder."
+                ) from error
 
     def _require_free(self) -> None:
         path, format = self.path, self.format
