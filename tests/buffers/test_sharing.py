@@ -37,6 +37,7 @@ def in_children(method, function, buffer, count=1):
     return [results.get() if child.exitcode == 0 else child.exitcode for child in children]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "storage"),
     [("fork", LazyTensorStorage), ("fork", LazyMemmapStorage), ("spawn", LazyTensorStorage)],

@@ -28,6 +28,7 @@ def test_40_updates_on_defaults_equal_20_resumed_to_40(cli, data):
     assert torch.equal(weights("whole"), weights("halves"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
