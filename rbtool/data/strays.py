@@ -1,0 +1,74 @@
+"""Stray cells, such as a logger's -9999, and scaling that they cannot spoil.
+
+A cell is stray if a wide, empty gap parts it from the rest of its column. A long tail has no such
+gap, so it is kept. Every function takes finite values as [rows, columns], and answers for each
+column.
+"""
+
+import numpy as np
+
+from rbtool.data.steps import Array
+
+FEWEST_ROWS = 20
+_GAP = 10
+"""How many times as wide as the rest of the column the gap must be."""
+_RARE_SHARE = 0.01
+"""Of the rows, the most that can hold varied stray values on one side."""
+_CODE_SHARE = 0.3
+"""Of the rows, the most that can hold one repeated stray value, as when a sensor is dead."""
+
+
+def usual_range(values: Array) -> tuple[Array, Array]:
+    """Return the lowest and the highest value that is not stray."""
+    ordered = np.sort(np.asarray(values, np.float64), axis=0)
+    if len(ordered) < FEWEST_ROWS:
+        return ordered[0], ordered[-1]
+    with np.errstate(over="ignore"):
+        core_low, core_high = _core(ordered)
+        return -_top(-ordered[::-1], -core_high, -core_low), _top(ordered, core_low, core_high)
+
+
+def stray_bounds(low: Array, high: Array) -> tuple[Array, Array]:
+    """Given the usual range of a sample, return the bounds beyond which any other cell is stray."""
+    with np.errstate(over="ignore"):
+        gap = np.where(high > low, _GAP * (high - low), np.inf)
+        return low - gap, high + gap
+
+
+def robust_moments(values: Array) -> tuple[Array, Array]:
+    """Return the mean and the standard deviation of the values that are not stray."""
+    values = np.asarray(values, np.float64)
+    low, high = usual_range(values)
+    is_usual = (low <= values) & (values <= high)
+    mean = values.mean(axis=0, where=is_usual)
+    deviations = np.where(is_usual, values, mean) - mean
+    return mean, np.sqrt(np.square(deviations).mean(axis=0, where=is_usual))
+
+
+def _core(ordered: Array) -> tuple[Array, Array]:
+    """Return the range of the values that are too common to be stray."""
+    rare = max(1, int(_RARE_SHARE * len(ordered)))
+    bottom, top = ordered[rare], ordered[-1 - rare]
+    low, high = -_below_code(-ordered[::-1], -bottom), _below_code(ordered, top)
+    # Where that leaves one value, as in a flag, the nearer of its common neighbours joins it.
+    is_single = low >= high
+    is_top_nearer = (top > high) & ((bottom == low) | (top - high < low - bottom))
+    return (
+        np.where(is_single & ~is_top_nearer, bottom, low),
+        np.where(is_single & is_top_nearer, top, high),
+    )
+
+
+def _below_code(ordered: Array, top: Array) -> Array:
+    """Return the next value under `top`, unless `top` fills too many rows to be an error code."""
+    below = (ordered < top).sum(axis=0)
+    next_value = np.take_along_axis(ordered, np.maximum(below - 1, 0)[None], axis=0)[0]
+    return np.where(below >= (1 - _CODE_SHARE) * len(ordered), next_value, top)
+
+
+def _top(ordered: Array, core_low: Array, core_high: Array) -> Array:
+    """Go up from the core, and return the last value before the first wide gap."""
+    is_wide = np.diff(ordered, axis=0) > _GAP * (ordered[:-1] - core_low)
+    # A column that nearly always holds one value has no width to measure a gap by.
+    is_last = is_wide & (ordered[:-1] >= core_high) & (core_high > core_low)
+    return np.where(is_last, ordered[:-1], ordered[-1]).min(axis=0)
