@@ -8,7 +8,7 @@ from gymnasium import spaces
 from rbtool.analysis.summary import Summary
 from rbtool.data.spaces import Space, space_of_leaves
 from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics
-from rbtool.data.steps import ACTION, OBSERVATION
+from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION
 from rbtool.data.values import BFLOAT16
 from rbtool.errors import InputError
 
@@ -36,7 +36,10 @@ def infer_action_space(summary: Summary) -> Space:
         raise InputError(f"The actions in {summary.source} are not one array of numbers.")
     space: Space
     if field.dtype.kind in "biu" and math.prod(field.shape) == 1:
-        start = min(0, int(field.low.min()))
+        # Actions may be numbered from 1. A mask has a flag for each action from 0 on.
+        start = int(field.low.min())
+        if any(key[-1:] == ACTION_MASK for key in summary.fields):
+            start = min(0, start)
         space = spaces.Discrete(int(field.high.max()) - start + 1, start=start)
         if space.n > MOST_DISTINCT:
             raise InputError(

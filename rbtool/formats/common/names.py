@@ -35,6 +35,11 @@ def label_key(label: str) -> str:
     return _WHOLE_NUMBER.sub(r"\1", _folded(_INVISIBLE.sub("", label))).removesuffix(".")
 
 
+def id_key(text: str) -> str:
+    """The same for '1.0' and '1'. Letter case counts, since generated ids often differ only so."""
+    return _WHOLE_NUMBER.sub(r"\1", _INVISIBLE.sub("", text).strip())
+
+
 def natural_key(name: str) -> list[str | int]:
     """Sorts 2 before 10."""
     parts = re.split(r"([0-9]{1,30})", name)

@@ -10,6 +10,7 @@ from rbtool.data.dataset import Dataset
 from rbtool.errors import InputError
 
 Names = tuple[str, ...]
+Axes = Literal["steps", "episodes_first", "time_first"]
 
 
 class UnnamedColumnsError(InputError):
@@ -42,6 +43,16 @@ class Time:
     format: str | None = None
     day_first: bool | None = None
     unit: str | None = None
+    every: float | Literal["row"] | None = None
+    """The seconds between the steps that the rows are resampled to. "row" keeps the rows."""
+
+
+@dataclass(frozen=True)
+class Long:
+    """The columns of a long table, which has a row for each reading of each signal."""
+
+    name: str
+    value: str
 
 
 @dataclass(frozen=True)
@@ -70,8 +81,22 @@ class Schema:
     ignore: Names = ()
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
+    long: Long | None = None
+    axes: Axes | None = None
+    effects: dict[str, dict[str, str]] | None = None
+    """For an action, the observations that it is known to move "up" or "down"."""
     path: Path | None = field(default=None, compare=False)
     """The file that it was read from."""
+
+    @property
+    def period(self) -> float | None:
+        """The seconds between steps, where `time.every` asks for resampling."""
+        return self.time.every if self.time and self.time.every != "row" else None
+
+    @property
+    def holds_readings(self) -> bool:
+        """Whether the rows are readings that steps are made from, and not steps themselves."""
+        return bool(self.long or self.period)
 
 
 def load_schema(source: "str | os.PathLike[str] | Mapping[str, Any] | Schema") -> Schema:

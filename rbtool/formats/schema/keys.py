@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from rbtool.errors import InputError, nearest
 from rbtool.formats.common.names import label_key, listed
-from rbtool.formats.schema import Action, Names, Schema, Time
+from rbtool.formats.schema import Action, Long, Names, Schema, Time
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _UNIT_WORDS = {"sec": "s", "second": "s", "m": "min", "minute": "min", "hr": "h", "hour": "h"}
@@ -29,6 +29,13 @@ def parse_schema(entries: Any, path: Path | None) -> Schema:
         if schema.terminated is False and (schema.ends == "terminal" or schema.time_limit):
             other = "time_limit" if schema.time_limit else "ends: terminal"
             raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")
+        for key in ("step", "next_observation", "shift_flags", "reset_rows"):
+            if schema.holds_readings and getattr(schema, key):
+                other = "long" if schema.long else "time.every"
+                raise InputError(
+                    f"`{key}` is for rows that are steps, and `{other}` makes new steps from the "
+                    "rows. Remove one."
+                )
     except InputError as error:
         raise InputError(f"In the schema{f' {path}' if path else ''}, {error}") from None
     return schema
@@ -113,6 +120,12 @@ def _duration(key: str, value: Any) -> float:
     return seconds if 0 < seconds < math.inf else _refuse(key, value, expected)
 
 
+def duration_text(seconds: float) -> str:
+    """A duration as a schema spells it, such as 15min."""
+    unit = next((unit for unit in ("d", "h", "min") if seconds % SECONDS[unit] == 0), "s")
+    return f"{seconds / SECONDS[unit]:.12g}{unit}"
+
+
 def _seconds_in(unit: str) -> float:
     singular = unit if unit in SECONDS else unit.removesuffix("s")
     return SECONDS.get(_UNIT_WORDS.get(singular, singular), math.nan)
@@ -136,7 +149,33 @@ def _time(key: str, value: Any) -> Time:
         _refuse(f"{key}.column", time.column, "one column, or a date and a time of day")
     if sum(one is not None for one in (time.format, time.day_first, time.unit)) > 1:
         raise InputError(f"{key} takes only one of format, day_first and unit. Remove the others.")
+    if time.max_gap and time.every not in (None, "row") and time.max_gap < float(time.every or 0):
+        raise InputError(f"{key}.max_gap is below {key}.every, so each step is a gap. Raise it.")
     return time
+
+
+def _every(key: str, value: Any) -> float | str:
+    return "row" if str(value).strip().lower() == "row" else _duration(key, value)
+
+
+def _long(key: str, value: Any) -> Long:
+    columns = _section(key, value, {"name": _text, "value": _text})
+    if len(set(columns.values())) < 2:
+        _refuse(key, dict(value), "two columns, as in {name: tag, value: value}")
+    return Long(**columns)
+
+
+def _effects(key: str, value: Any) -> dict[str, dict[str, str]]:
+    if not isinstance(value, Mapping) or not all(isinstance(v, Mapping) for v in value.values()):
+        _refuse(key, value, "what each action does, such as {heat: {temp: up}}")
+    direction = _choice("up", "down")
+    return {
+        _text(key, action): {
+            _text(f"{key}.{action}", name): direction(f"{key}.{action}.{name}", way)
+            for name, way in known.items()
+        }
+        for action, known in value.items()
+    }
 
 
 def _encoding(key: str, value: Any) -> str:
@@ -195,6 +234,7 @@ _TIME_KEYS: dict[str, Parser] = {
     "format": _text,
     "day_first": _boolean,
     "unit": _choice(*SECONDS),
+    "every": _every,
 }
 _KEYS: dict[str, Parser] = {
     "observation": _names,
@@ -219,4 +259,7 @@ _KEYS: dict[str, Parser] = {
     "ignore": _names,
     "decimal": _choice(".", ","),
     "encoding": _encoding,
+    "long": _long,
+    "axes": _choice("steps", "episodes_first", "time_first"),
+    "effects": _effects,
 }

@@ -30,7 +30,7 @@ from rbtool.formats.schema.timeline import are_finite
 from rbtool.wording import counted
 
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
-_TAKEN = ("action", "reward", "missing", "terminated", *_EPISODE_KEYS)
+_TAKEN = ("action", "reward", "missing", "terminated", "effects", *_EPISODE_KEYS)
 
 
 class Repaired(Dataset):

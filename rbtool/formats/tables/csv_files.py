@@ -45,7 +45,7 @@ class CsvFile(Table):
     def __init__(self, path: Path, encoding: str, layout: Layout, allows_short_rows: bool) -> None:
         super().__init__(path, [name for name in layout.names if name])
         self._path, self._encoding, self._layout = path, encoding, layout
-        self._allows_short_rows = allows_short_rows
+        self._allows_short_rows, self.delimiter = allows_short_rows, layout.delimiter
         self._named = 1 + max(position for position, name in enumerate(layout.names) if name)
         # A row may be longer than the header, if the rest of it is empty.
         self._width = max([len(layout.names), *map(len, layout.sample[:1])])

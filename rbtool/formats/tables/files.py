@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn, TypeAlias
 
 import pyarrow as pa
@@ -31,6 +31,8 @@ class Table(ABC):
     """Reading verifies them, and refuses a file that fails."""
     decimal: str | None = None
     """The decimal mark that its first rows show."""
+    delimiter: str | None = None
+    """What separates the cells of a text file."""
 
     def __init__(self, source: object, columns: Sequence[str]) -> None:
         require_field_count(source, len(columns))
@@ -57,6 +59,8 @@ class Column:
     name: str
     cells: Cells
     rows: Array
+    letters: set[str] = field(default_factory=set)
+    """The single letters that were read as true or false, in this batch and earlier ones."""
 
     def refuse(self, index: int, cause: str) -> NoReturn:
         place = self.table.place(int(self.rows[index]))

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
 from rbtool.errors import nearest
-from rbtool.formats.common.names import label_key, natural_key
+from rbtool.formats.common.names import id_key, label_key, natural_key
 from rbtool.formats.tables.files import Column
 from rbtool.formats.tables.numbers import EMPTY_WORDS, SCALAR, is_in, matches, unwrapped
 from rbtool.formats.tables.vectors import holds_vectors
@@ -68,10 +68,10 @@ def parse_ids(columns: list[Column]) -> Array:
     ids, empty = np.zeros(len(columns[0].rows), np.int64), np.zeros(len(columns[0].rows), bool)
     for column in columns:
         texts, indices = distinct(column)
-        keys = [label_key(text) for text in texts]
+        keys = [id_key(text) for text in texts]
         hashes = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys)
         ids = ids * 1_000_003 + np.frombuffer(hashes, np.int64)[indices]
-        empty |= np.array([key in ("", "nan") for key in keys])[indices]
+        empty |= np.array([key.lower() in ("", "nan") for key in keys])[indices]
     return np.where(empty, NO_ID, ids)
 
 

@@ -1,5 +1,7 @@
 """Cells as numbers. An empty cell becomes NaN."""
 
+from typing import NoReturn
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +13,7 @@ EMPTY_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
 _NOT_AVAILABLE = (*EMPTY_WORDS, "none", "-", "--", "?", "–", "—", "-nan")  # noqa: RUF001
 _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 _TRUE, _FALSE = ("true", "yes", "y", "t", "on", "wahr"), ("false", "no", "n", "f", "off", "falsch")
+_LETTER_PAIRS = ({"y", "n"}, {"t", "f"})
 _EXPONENT = r"([eE][+-]?\d+)?"
 _PLAIN = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)$"
 _OTHER = {".": ",", ",": "."}
@@ -58,6 +61,8 @@ def parse_scalars(column: Column, decimal: str | None, fix: str) -> Array:
         fix: What to do about a cell that is no number.
     """
     texts = column.cells
+    if not (decimal or column.table.decimal or column.table.delimiter == ","):
+        refuse_doubtful_points(column, beside_semicolons=column.table.delimiter == ";")
     if (values := _parse_plain(texts, decimal or column.table.decimal)) is not None:
         return values
     texts = pc.utf8_lower(pc.utf8_trim_whitespace(unwrapped(pc.fill_null(texts, ""))))
@@ -65,12 +70,7 @@ def parse_scalars(column: Column, decimal: str | None, fix: str) -> Array:
         texts = pc.replace_substring(pc.utf8_normalize(texts, "NFKC"), "−", "-")  # noqa: RUF001
     mark = decimal or decimal_mark(texts) or column.table.decimal
     if mark is None and (unsure := matches(texts, r"^[+-]?\d{1,3},\d{3}$")).any():
-        row = int(unsure.argmax())
-        column.refuse(
-            row,
-            f"the comma in {column.cell(row)} could mark decimals or thousands. Put "
-            '`decimal: ","` or `decimal: "."` in a schema.',
-        )
+        _refuse_mark(column, int(unsure.argmax()), ",")
     empty = is_in(texts, (*_NOT_AVAILABLE, *_SPREADSHEET_ERRORS))
     true, false = is_in(texts, _TRUE), is_in(texts, _FALSE)
     texts = _without_marks(texts, mark or ".")
@@ -79,7 +79,49 @@ def parse_scalars(column: Column, decimal: str | None, fix: str) -> Array:
         row = int(wrong.argmax())
         column.refuse(row, f"{column.cell(row)} is not a number. {fix}")
     values = _to_floats(pc.if_else(is_number, texts, "nan"))
+    _refuse_categories(column, texts, values)
     return np.where(true | false, true, values)
+
+
+def refuse_doubtful_points(column: Column, *, beside_semicolons: bool) -> None:
+    """Refuses 1.234 where it may well mean 1234, and no other cell shows the decimal mark.
+
+    That is beside semicolons, which usually go with decimal commas, or beside a number such as 987.
+    """
+    if not pc.any(pc.match_substring(column.cells, ".")).as_py():
+        return
+    texts = pc.utf8_trim_whitespace(column.cells)
+    unsure = matches(texts, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+    if not unsure.any() or decimal_mark(texts):
+        return
+    if beside_semicolons or matches(texts, r"^[+-]?\d{1,3}$").any():
+        _refuse_mark(column, int(unsure.argmax()), ".")
+
+
+def _refuse_mark(column: Column, row: int, mark: str) -> NoReturn:
+    column.refuse(
+        row,
+        f"the {'point' if mark == '.' else 'comma'} in {column.cell(row)} could mark decimals or "
+        f'thousands. In a schema, put `decimal: "{mark}"` if it marks decimals, or '
+        f'`decimal: "{_OTHER[mark]}"` if it marks thousands.',
+    )
+
+
+def _refuse_categories(column: Column, texts: pa.Array, numbers: Array) -> None:
+    """Letters stand for true and false only in a column of Y and N, or of T and F."""
+    is_letter = is_in(texts, ("y", "n", "t", "f"))
+    if not is_letter.any():
+        return
+    column.letters.update(texts.filter(is_letter).unique().to_pylist())
+    has_amounts = not np.isin(numbers[~np.isnan(numbers)], (0, 1)).all()
+    if has_amounts or not any(column.letters <= pair for pair in _LETTER_PAIRS):
+        row = int(is_letter.argmax())
+        column.refuse(
+            row,
+            f"{column.cell(row)} is not a number, and the column holds more than Y and N, or T "
+            "and F. Give each category its own column of 0 and 1, or leave the column out with "
+            "`ignore` in a schema.",
+        )
 
 
 def _parse_plain(texts: pa.Array, mark: str | None) -> Array | None:

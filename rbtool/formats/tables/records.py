@@ -1,6 +1,7 @@
 """Every file's rows, parsed once, as an array for each role."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +70,7 @@ class RecordReader:
         self._spools: dict[str, Spool] = {}
         self._rows, self._last_id = 0, NO_ID
         self._parsed: dict[str, Array] = {}
+        self._letters: defaultdict[str, set[str]] = defaultdict(set)
         self._empties: list[tuple[Column, Array]] = []
         if schema.action and (labels := schema.action[0].labels):
             if len(self._roles.action) > 1:
@@ -107,7 +109,10 @@ class RecordReader:
                 f"{self._assignment.header.source}. Add it, or leave that file out."
             )
         for batch in table.batches(list(dict.fromkeys(own.values()))):
-            yield {n: Column(table, own[n], batch.cells[own[n]], batch.rows) for n in names}
+            yield {
+                name: Column(table, found, batch.cells[found], batch.rows, self._letters[name])
+                for name, found in own.items()
+            }
 
     def _find_shapes(self) -> None:
         """A batch of empty cells does not show whether they would be vectors."""

@@ -7,7 +7,7 @@ from typing import Any
 from rbtool.data.dataset import Problem
 from rbtool.formats.common.names import listed
 from rbtool.formats.schema import Schema, Time
-from rbtool.formats.schema.keys import SECONDS
+from rbtool.formats.schema.keys import duration_text
 from rbtool.formats.tables.files import Table
 from rbtool.formats.tables.roles import Assignment
 from rbtool.wording import counted
@@ -18,7 +18,10 @@ NO_REWARD = Problem(
     "No column is named like a reward, so the log is fit for agent=bc only. A schema's `reward` "
     "names a column, or computes one.",
 )
-_COPIED_KEYS = ("missing", "time_limit", "ends", "shift_flags", "reset_rows", "decimal", "encoding")
+_COPIED_KEYS = (
+    *("missing", "time_limit", "ends", "shift_flags", "reset_rows"),
+    *("decimal", "encoding", "axes", "effects"),
+)
 
 
 def guessed_observation(columns: list[str]) -> Problem:
@@ -109,7 +112,11 @@ def as_schema(
         rules = {key: value for key, value in asdict(time).items() if value is not None}
         entries["time"] = rules | {"column": entries["time"]}
         if time.max_gap:
-            entries["time"]["max_gap"] = _duration(time.max_gap)
+            entries["time"]["max_gap"] = duration_text(time.max_gap)
+        if given.period:
+            entries["time"]["every"] = duration_text(given.period)
+    if given.long:
+        entries["long"] = asdict(given.long)
     entries |= {"missing": "error", "ends": "truncated"}
     entries |= {key: value for key in _COPIED_KEYS if (value := getattr(given, key)) is not None}
     return entries | ({"ignore": list(assignment.ignored)} if assignment.ignored else {})
@@ -117,8 +124,3 @@ def as_schema(
 
 def _one_or_all(bounds: tuple[float, ...]) -> float | list[float]:
     return bounds[0] if len(bounds) == 1 else list(bounds)
-
-
-def _duration(seconds: float) -> str | float:
-    whole = (unit for unit in ("d", "h", "min", "s") if seconds % SECONDS[unit] == 0)
-    return f"{seconds / SECONDS[unit]:.0f}{unit}" if (unit := next(whole, None)) else seconds

@@ -17,12 +17,13 @@ _VECTORS = {
     "next_observation": (
         *(f"{_NEXT}{name}" for name in _OBSERVATIONS),
         *(f"{name}_?(next|prime|tp1)" for name in _OBSERVATIONS),
+        "successors?",
     ),
     "observation": _OBSERVATIONS,
     "action": ("actions?", "acts?", "a", "u"),
 }
 _SCALARS = {
-    "reward": ("(next_)?rewards?", "rews?", "r"),
+    "reward": ("(next_)?rewards?(_next)?", "rews?", "r(_next)?"),
     "terminated": ("(next_|is_?)?(terminated|terminals?|terminations?)", "term"),
     "truncated": ("(next_|is_?)?(truncated|truncations?|time_?outs?)", "trunc", ".*_truncated"),
     "done": ("(next_|is_?)?dones?", "episode_?(end|done)s?", "is_?last", "d"),
@@ -75,6 +76,7 @@ class Assignment:
 
     def __init__(self, header: Header, schema: Schema) -> None:
         self.header, self.roles = header, Roles()
+        self._keys = _plain_keys(header.columns)
         self.formula: Formula | None = None
         self.actions: dict[str, Action] = {}
         """The schema's entry for each of the action's columns that has one."""
@@ -165,7 +167,7 @@ class Assignment:
     def _scalar(self, patterns: Iterable[str]) -> list[str]:
         free = self._free()
         for pattern in patterns:
-            found = [name for name in free if re.fullmatch(pattern, bare_key(name))]
+            found = [name for name in free if re.fullmatch(pattern, self._keys[name])]
             if len(found) > 1:
                 raise InputError(
                     f"{self.header.source} has both {shown(found[0])} and {shown(found[1])}. "
@@ -177,7 +179,7 @@ class Assignment:
 
     def _vector(self, role: str) -> list[str]:
         """One column of that name, or else those that add a number or a word to it."""
-        keys = {name: bare_key(name) for name in self._free()}
+        keys = {name: self._keys[name] for name in self._free()}
         if role == "observation":
             keys = {name: key for name, key in keys.items() if not _is_successor(key)}
         for pattern in _VECTORS[role]:
@@ -198,9 +200,9 @@ class Assignment:
 
     def _successors(self, observed: list[str]) -> dict[str, str]:
         """The free column that adds "next" to each name, for those that have one."""
-        keys = {name: bare_key(name) for name in self._free()}
+        keys = {name: self._keys[name] for name in self._free()}
         by_key = {_NEXT_PART.sub("", key): n for n, key in keys.items() if _is_successor(key)}
-        return {name: by_key[bare_key(name)] for name in observed if bare_key(name) in by_key}
+        return {name: by_key[key] for name in observed if (key := self._keys[name]) in by_key}
 
     def _pair_successors(self) -> None:
         roles = self.roles
@@ -211,6 +213,34 @@ class Assignment:
 
 
 _NEXT_PART = re.compile(rf"^{_NEXT}|_(next|prime)(?=$|_)")
+_AT_T = re.compile(r"(?i)[ _(\[{]+t[)\]}]*(?=$|_)")
+_AT_T_PLUS_1 = re.compile(r"(?i)[ _(\[{]+t ?(\+|p|_?plus_?) ?1[)\]}]*(?=$|_)")
+_SHORT_SUCCESSORS = (
+    r"(?P<name>s|o|obs|states?|observations?)(p|prime|2(?!\d)|_new|_after)(?P<rest>(_?\d+)*|_.*)",
+    r"n_?(?P<name>s|obs|states?)(?P<rest>(_?\d+)*)",
+)
+
+
+def _plain_keys(columns: list[str]) -> dict[str, str]:
+    """Each column's key, with "next" in place of the other ways to spell a successor.
+
+    A short form such as `sp` or `obs2` counts only beside `s` or `obs`, since `sp` may also be a
+    setpoint, and `obs2` the second of several values.
+    """
+    keys = {name: bare_key(name) for name in columns}
+    if any(map(_AT_T_PLUS_1.search, columns)):
+        keys = {name: bare_key(_AT_T.sub("", _AT_T_PLUS_1.sub("_next", name))) for name in columns}
+    known = set(keys.values())
+    for name, key in keys.items():
+        if name.endswith("_") and name[:-1] in keys:
+            keys[name] = f"next_{key}"
+        for match in filter(None, (re.fullmatch(pattern, key) for pattern in _SHORT_SUCCESSORS)):
+            twin = match["name"] + match["rest"]
+            if twin in known and known.isdisjoint(
+                match["name"] + digit for digit in "13" if key == f"{twin}2"
+            ):
+                keys[name] = f"next_{twin}"
+    return keys
 
 
 def _is_successor(key: str) -> bool:

@@ -19,10 +19,12 @@ from rbtool.formats.tables.numbers import (
     is_in,
     matches,
     parse_scalars,
+    refuse_doubtful_points,
 )
 from rbtool.wording import counted
 
 _NUMBER = r"[+-]?[\d.]+([eE][+-]?\d+)?"
+_GROUPED = r"\b([1-9]\d{0,2})\.(\d{3})(?:\.(\d{3}))?(?:\.(\d{3}))?\b"
 _FILLED = r"(?i)\d|true|false"
 _BRACKETED = r"^\s*((array|tensor)\(\s*\[|[\[{]|\(.*[,\s])"
 _UNBRACKETED = rf"^\s*{_NUMBER}([\s,;|]+{_NUMBER})+\s*$"
@@ -77,13 +79,20 @@ def _parse_printed(column: Column, decimal: str | None, fix: str) -> Array:
     sample = texts[:1000]
     is_decimal = (matches(sample, r"\d,\d") & matches(sample, r"\d\s*[;\s]\s*-?\d|\d, ")).any()
     if decimal == "," or is_decimal:
+        if decimal == ",":
+            texts = pc.replace_substring_regex(texts, _GROUPED, r"\1\2\3\4")
         texts = pc.replace_substring_regex(texts, r"(\d),(\d)", r"\1.\2")
     if matches(texts, r"[a-df-z]").any():
         texts = pc.replace_substring_regex(texts, _WRAPPING, " ")
     for mark in "[](){},;|":
         texts = pc.replace_substring(texts, mark, " ")
     texts = pc.if_else(empty, None, pc.utf8_trim_whitespace(texts))
-    return _parse_lists(replace(column, cells=pc.utf8_split_whitespace(texts)), ".", fix)
+    lists = pc.utf8_split_whitespace(texts)
+    if not (decimal or is_decimal or column.table.decimal) and matches(sample, ";").any():
+        rows = column.rows[np.asarray(pc.list_parent_indices(lists))]
+        items = replace(column, cells=lists.flatten(), rows=rows)
+        refuse_doubtful_points(items, beside_semicolons=True)
+    return _parse_lists(replace(column, cells=lists), ".", fix)
 
 
 def _parse_lists(column: Column, decimal: str | None, fix: str) -> Array:
