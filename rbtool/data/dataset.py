@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rbtool.data.metadata import Metadata
+from rbtool.data.spaces import Space
 from rbtool.data.steps import Steps
+from rbtool.errors import InputError
 
 CHUNK_BYTES = 8 << 20
 
@@ -52,6 +54,25 @@ class Dataset(ABC):
     def inferred_schema(self) -> dict[str, Any] | None:
         """For a table whose chunks have been read: a schema that says how. Otherwise None."""
         return None
+
+    def use_action_space(self, space: Space) -> None:  # noqa: B027
+        """Name the space that the actions were taken in, before the chunks are read.
+
+        A reader needs it only if its file holds actions scaled to [-1, 1] without their bounds.
+        """
+
+    def declare_normalized_actions(self, normalized: bool) -> None:
+        """Say whether the file holds actions scaled to [-1, 1], before the chunks are read."""
+        raise InputError(
+            f"The schema's `normalized_actions` is for RLlib and Stable-Baselines3 data, and "
+            f"{self.path} is {self.format} data. Remove it."
+        )
+
+    def require_true_steps(self) -> None:
+        """Once the chunks have been read, refuse them if the reader could not interpret them."""
+        for note in self.notes:
+            if note.severity == "error":
+                raise InputError(f"{self.path}: {note.message}")
 
     def note(self, problem: Problem) -> None:
         """It replaces any note of its kind and field, so chunks may be read again."""

@@ -1,15 +1,18 @@
 """RLlib's offline data: JSON Lines or Parquet, in shards that may cut through episodes."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from gymnasium import spaces
 
 from rbtool.data import limits
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.metadata import Metadata
+from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.steps import (
     ACTION,
     DONE,
@@ -39,6 +42,7 @@ _NOT_FIELDS = {*_LABELS, ("module_id",), ("type",)}
 _RESERVED = {OBSERVATION[0], ACTION[0], REWARD[0], EPISODE_ID[0]}
 _FILES_TRIED = 8
 _FOLDER_DEPTH = 3
+_ROUNDING = 1e-5
 
 
 def open_rllib(source: Path, paths: list[Path], allow_pickle: bool) -> Dataset | None:
@@ -49,17 +53,34 @@ def open_rllib(source: Path, paths: list[Path], allow_pickle: bool) -> Dataset |
 
 
 class Rllib(Dataset):
+    """RLlib records a policy's own output, and not the action that the environment was given.
+
+    With `normalize_actions=True`, its default, it maps [-1, 1] to the action space's bounds and
+    clips. Otherwise the output is in the environment's units. A file holds neither that setting
+    nor the bounds.
+    """
+
     format = "rllib"
 
     def __init__(self, source: Path, files: list[Path], allow_pickle: bool) -> None:
         self._shards, self._allow_pickle = list(filter(is_shard, files)), allow_pickle
         entry = notes.origin(self.format, source, files=len(self._shards))
         super().__init__(source, Metadata(provenance=[entry]))
+        self._action_spaces: dict[Key, Space] | None = None
+        self._normalized: bool | None = None
+        self._largest_actions: dict[Key, float] = {}
+        """The magnitude that each part of the action reaches, found with the layout."""
         if others := sorted(set(files) - set(self._shards)):
             message = f"Skipped {listed(file.name for file in others)}: not RLlib data."
             suffixes = {shard.suffix for shard in self._shards}
             may_be_damaged = any(file.suffix in suffixes for file in others)
             self.note(Problem("skipped_files", "warning" if may_be_damaged else "info", message))
+
+    def use_action_space(self, space: Space) -> None:
+        self._action_spaces = leaf_spaces(space, ACTION)
+
+    def declare_normalized_actions(self, normalized: bool) -> None:
+        self._normalized = normalized
 
     def chunks(self) -> Iterator[Steps]:
         chunks = gathered(self._steps())
@@ -67,13 +88,15 @@ class Rllib(Dataset):
         return chunks if has_successors else paired_chunks(chunks)
 
     def _steps(self) -> Iterator[Steps]:
-        episodes, row = _EpisodeNumbers(), 0
+        episodes, row, boxes = _EpisodeNumbers(), 0, self._action_boxes()
         for shard, batch in self._batches():
             columns = {key: rows for key, rows in batch.items() if rows is not None}
             steps = {
                 _FIELDS.get(key[0], key[:1]) + key[1:]: columns[key].astype(dtype, copy=False)
                 for key, (dtype, _) in self._layout.items()
             }
+            for key, box in boxes.items():
+                steps[key] = _as_taken(steps[key], box)
             if REWARD in steps:
                 rewards = one_per_step(shard, "rewards", steps[REWARD])[:, None]
                 steps[REWARD] = rewards if rewards.dtype.kind == "f" else rewards.astype(float)
@@ -92,6 +115,35 @@ class Rllib(Dataset):
             row += len(steps[DONE])
             yield steps
 
+    def _action_boxes(self) -> dict[Key, spaces.Box]:
+        """The spaces to map the continuous actions into. A note says if that cannot be done."""
+        self.notes = [note for note in self.notes if note.field != dotted(ACTION)]
+        continuous = {
+            ACTION + key[1:]: (math.prod(shape), self._largest_actions[key])
+            for key, (dtype, shape) in self._layout.items()
+            if key[0] == "actions" and dtype.kind == "f"
+        }
+        if self._action_spaces is None:
+            if continuous and self._normalized is not False:
+                self.note(_UNKNOWN_BOUNDS)
+            return {}
+        boxes = {}
+        for key, (size, largest) in continuous.items():
+            box = self._action_spaces.get(key)
+            # Whoever gave a space that does not fit the actions reports that.
+            if not (isinstance(box, spaces.Box) and box.low.size == size):
+                continue
+            if self._normalized is False or not box.is_bounded():
+                continue
+            is_scaled = ((box.low != -1) | (box.high != 1)).any()
+            if is_scaled and self._normalized is None and largest > 1 + _ROUNDING:
+                self.note(_unknown_units(largest))
+                return {}
+            if is_scaled:
+                self.note(_RESCALED)
+            boxes[key] = box
+        return boxes
+
     def _batches(self) -> Iterator[tuple[Path, Batch]]:
         for shard in self._shards:
             for batch in read_shard(shard, self._allow_pickle):
@@ -104,6 +156,12 @@ class Rllib(Dataset):
         seen: dict[Key, None] = {}
         for shard, batch in self._batches():
             layout = _fields_of(shard, batch)
+            for key, rows in batch.items():
+                if key[0] == "actions" and rows is not None:
+                    before = self._largest_actions.get(key, 0.0)
+                    self._largest_actions[key] = np.nanmax(
+                        np.abs(rows, dtype=float), initial=before
+                    )
             seen |= dict.fromkeys(key for key in batch if key[0] not in ESSENTIAL)
             limits.require_field_count(self.path, len(seen))
             shared = layout if shared is None else _common_fields(shard, shared, layout)
@@ -111,6 +169,42 @@ class Rllib(Dataset):
         if skipped := [dotted(key) for key in seen if key not in shared and key not in _NOT_FIELDS]:
             self.note(notes.skipped_fields(skipped, "not numbers of one shape in every step"))
         return shared
+
+
+_UNKNOWN_BOUNDS = Problem(
+    "unknown_action_units",
+    "error",
+    "RLlib stores continuous actions scaled to [-1, 1], and does not record their bounds. Give "
+    "the environment's bounds in a schema, as in `action: {low: -2, high: 2}`, or train with "
+    "env.id=ID. If the actions are in the environment's units already, put "
+    "`normalized_actions: false` in a schema.",
+    field=dotted(ACTION),
+)
+_RESCALED = Problem(
+    "rescaled_actions",
+    "info",
+    "RLlib stores actions scaled to [-1, 1], so they were scaled back to the action space's "
+    "bounds and clipped, as RLlib does.",
+    field=dotted(ACTION),
+)
+
+
+def _unknown_units(largest: float) -> Problem:
+    message = (
+        f"RLlib stores continuous actions scaled to [-1, 1], but these reach {largest:.3g}, and "
+        "the file does not say why. If they are unclipped samples, as PPO records by default, put "
+        "`normalized_actions: true` in a schema. If they are in the environment's units, because "
+        "they were written by hand or with normalize_actions=False, put "
+        "`normalized_actions: false`."
+    )
+    return Problem("unknown_action_units", "error", message, field=dotted(ACTION))
+
+
+def _as_taken(stored: Array, box: spaces.Box) -> Array:
+    """The actions that the environment was given, as RLlib's `unsquash_action` computes them."""
+    low, high = (bound.astype(float).reshape(stored.shape[1:]) for bound in (box.low, box.high))
+    taken = np.clip(low + (stored + 1.0) * (high - low) / 2, low, high)
+    return np.asarray(taken, box.dtype if box.low.dtype.kind == "f" else stored.dtype)
 
 
 class _EpisodeNumbers:

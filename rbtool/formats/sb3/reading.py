@@ -72,7 +72,7 @@ class Sb3Buffer(Dataset):
         self._find_arrays(observation_space, action_space)
         self._capacity, self._width = self._arrays[DONE].shape
         self._slots = self._valid_slots()
-        self._bounds = self._action_bounds(action_space)
+        self._bounds = self._action_bounds(action_space, None)
         entry = notes.origin(self.format, path, buffer=type(buffer).__name__, n_envs=self._width)
         self.metadata.provenance.append(entry)
 
@@ -88,6 +88,10 @@ class Sb3Buffer(Dataset):
                 "episode's final observation. Those successors are marked as missing."
             )
             self.note(Problem("overwritten_successors", "info", message))
+
+    def declare_normalized_actions(self, normalized: bool) -> None:
+        self.notes = [note for note in self.notes if not note.kind.endswith("scaled_actions")]
+        self._bounds = self._action_bounds(self._spaces[ACTION], normalized)
 
     def chunks(self) -> Iterator[Steps]:
         episodes = StreamEpisodes()
@@ -173,10 +177,11 @@ class Sb3Buffer(Dataset):
         # With shared observations, the newest successor has overwritten the oldest step's.
         return range(position + self._shares_observations, position + self._capacity)
 
-    def _action_bounds(self, space: Space) -> tuple[Array, Array] | None:
+    def _action_bounds(self, space: Space, normalized: bool | None) -> tuple[Array, Array] | None:
         """What -1 and 1 stand for, if the stored actions are not in the environment's units."""
         if (
-            not isinstance(space, spaces.Box)
+            normalized is False
+            or not isinstance(space, spaces.Box)
             or not space.is_bounded()
             or space.low.dtype.kind != "f"
         ):
@@ -184,7 +189,8 @@ class Sb3Buffer(Dataset):
         if (space.low == -1).all() and (space.high == 1).all():
             return None
         actions = self._arrays[ACTION]
-        if any((np.abs(actions[slots]) > 1 + 1e-5).any() for _, slots in self._blocks()):
+        are_outside = ((np.abs(actions[slots]) > 1 + 1e-5).any() for _, slots in self._blocks())
+        if normalized is None and any(are_outside):
             message = (
                 "Stable-Baselines3 stores actions scaled to [-1, 1], but some of these are "
                 "outside it. They were taken to be in the environment's units already."
