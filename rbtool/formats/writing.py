@@ -31,7 +31,7 @@ class Export:
 
     data: Dataset
     name: str
-    """Of the file or folder that the user asked for."""
+    """Of the file or folder that the user asked for, which is in the folder of `data.path`."""
     fields: dict[Key, tuple[np.dtype[np.generic], tuple[int, ...]]]
     """Each one's dtype, and the shape of a row."""
     lengths: Array

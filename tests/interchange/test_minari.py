@@ -4,12 +4,14 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+import rbtool
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.spaces import leaf_spaces, leaf_value
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, take_rows
 from rbtool.formats.detection import open_dataset
 from rbtool.formats.minari.writing import write_minari
-from tests.formats.support import make_export, read_all, set_chunk_bytes
+from rbtool.jobs.convert import convert
+from tests.formats.support import make_export, make_steps, read_all, set_chunk_bytes
 
 minari = pytest.importorskip("minari")
 pytestmark = [
@@ -165,3 +167,69 @@ def test_the_published_dataset_in_both_directions(datasets, root):
     assert_same_data(ours, minari.MinariDataset(folder / "data"))
     assert_same_data(ours, theirs)
     assert minari.get_normalized_score(theirs, np.array(2940.578369140625)) == 1
+
+
+def with_evaluation_env():
+    random = np.random.default_rng(0)
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=random.uniform(-1, 1, (6, 3)).astype(np.float32),
+        actions=random.uniform(-2, 2, (5, 1)).astype(np.float32),
+        rewards=[-1.0] * 5,
+        terminations=[False] * 5,
+        truncations=[False] * 4 + [True],
+    )
+    evaluation = gymnasium.make("Pendulum-v1", g=2.0, max_episode_steps=7)
+    return minari.create_dataset_from_buffers(
+        "swing-v0", [episode], env="Pendulum-v1", eval_env=evaluation
+    )
+
+
+def test_policies_are_evaluated_in_the_evaluation_env(root):
+    theirs = with_evaluation_env().recover_environment(eval_env=True)
+    run = rbtool.train(data="swing-v0", agent="bc", out=root / ".run", train={"steps": 2})
+    observation, done, expected = theirs.reset(seed=0)[0], False, 0.0
+    while not done:
+        observation, reward, _, done, _ = theirs.step(run.policy(observation))
+        expected += reward
+    assert rbtool.evaluate(run, episodes=1)["return"]["mean"] == pytest.approx(expected)
+
+
+def test_an_export_keeps_both_environments(root):
+    with_evaluation_env()
+    convert("swing-v0", root / ".saved")
+    convert(root / ".saved", root / "again-v0", to="minari")
+    again = minari.load_dataset("again-v0")
+    specs = [again.recover_environment(eval_env=flag).spec for flag in (False, True)]
+    assert [(one.kwargs.get("g"), one.max_episode_steps) for one in specs] == [(None, 200), (2, 7)]
+
+
+def test_minari_lists_an_export_under_its_namespaces(root):
+    convert(make_steps(), root / "lab" / "arm" / "reach-v2", to="minari")
+    assert list(minari.list_local_datasets()) == ["lab/arm/reach-v2"]
+    assert minari.namespace.list_local_namespaces() == ["lab", "lab/arm"]
+    assert minari.load_dataset("lab/arm/reach-v2").spec.namespace == "lab/arm"
+
+
+@pytest.mark.parametrize(
+    ("given", "advised"),
+    [
+        ("reach", "reach-v0"),
+        ("my lab/reach.1-v3", "my-lab/reach-1-v3"),
+        ("data/reach-v0", "datasets/reach-v0"),
+        ("a/reach-v0", "a_/reach-v0"),
+    ],
+)
+def test_a_place_that_minari_cannot_list_is_refused(root, given, advised):
+    with pytest.raises(rbtool.InputError, match=f"Write to {root / advised} instead"):
+        convert(make_steps(), root / given, to="minari")
+    convert(make_steps(), root / advised, to="minari")
+    assert list(minari.list_local_datasets()) == [advised]
+    assert minari.load_dataset(advised).total_steps == 5
+
+
+def test_an_unversioned_export_elsewhere_says_its_id(root, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("elsewhere") / "reach"
+    lost = convert(make_steps(), folder, to="minari")["target"]["lost"]
+    assert any("this dataset's is reach-v0" in sentence for sentence in lost)
+    folder.rename(root / "reach-v0")
+    assert list(minari.list_local_datasets()) == ["reach-v0"]

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from rbtool.data import values
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.expecting import cause_of
-from rbtool.data.metadata import NAMES
+from rbtool.data.metadata import NAMES, EnvRecipe, Metadata
 from rbtool.data.spaces import leaf_spaces
 from rbtool.errors import InputError
 from rbtool.formats.minari.env_specs import read_env_spec, write_env_spec
@@ -20,23 +19,31 @@ from rbtool.formats.writing import Export
 _CREDITS = ("author", "author_email", "algorithm_name", "description", "code_permalink")
 _ORIGIN = ("dataset_id", "minari_version", "requirements", "combined_datasets", *_CREDITS)
 _SCORES = ("ref_min_score", "ref_max_score")
+_ENV_SPECS = ("env_spec", "eval_env_spec")
 _OURS = "rbtool"
 """The key for what Minari has no place for. Minari ignores it."""
 _MALFORMED = (AssertionError, AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
 def read_metadata(dataset: Dataset, entries: dict[str, Any]) -> int | None:
-    """Fill the dataset's metadata, and give the time limit that its environment declares."""
+    """Fill the dataset's metadata, and give the time limit that its environment declares.
+
+    The environment is the one to evaluate in, as from `recover_environment(eval_env=True)`.
+    """
     metadata, limit = dataset.metadata, None
     for name in ("observation_space", "action_space"):
         if entries.get(name) is not None:
             with _optional(dataset, name):
                 setattr(metadata, name, read_space(_unpacked(entries[name]), dataset.path))
-    if entries.get("env_spec") is not None:
-        with _optional(dataset, "env_spec"):
-            spec = _unpacked(entries["env_spec"])
-            metadata.env = read_env_spec(spec)
-            limit = int(spec.get("max_episode_steps") or 0)
+    recipes = {}
+    for name in _ENV_SPECS:
+        if entries.get(name) is not None:
+            # The collecting environment never stands in for a malformed evaluation environment.
+            metadata.env = limit = None
+            with _optional(dataset, name):
+                spec = _unpacked(entries[name])
+                metadata.env = recipes[name] = read_env_spec(spec)
+                limit = int(spec.get("max_episode_steps") or 0)
     if all(entries.get(name) is not None for name in _SCORES):
         with _optional(dataset, "ref_min_score"):
             low, high = (float(entries[name]) for name in _SCORES)
@@ -50,17 +57,24 @@ def read_metadata(dataset: Dataset, entries: dict[str, Any]) -> int | None:
                 setattr(metadata, name, [str(entry) for entry in ours[name]])
         metadata.provenance += [dict(run) for run in values.from_json(ours.get("provenance", []))]
     origin = {name: entries[name] for name in _ORIGIN if entries.get(name)}
+    if recipes.get("env_spec") not in (None, metadata.env) and metadata.env:
+        origin |= {name: recipe.to_json() for name, recipe in recipes.items()}
+        message = (
+            f"The data was collected in {recipes['env_spec']}. Policies are evaluated in "
+            f"{metadata.env}, which the dataset names for that."
+        )
+        dataset.note(Problem("evaluation_env", "info", message))
     metadata.provenance.append({"format": "minari", **origin})
     return limit if limit and limit > 0 else None
 
 
-def write_metadata(export: Export) -> tuple[dict[str, Any], list[str]]:
+def write_metadata(export: Export, dataset_id: str) -> tuple[dict[str, Any], list[str]]:
     """The entries of metadata.json, and a sentence on each thing that they lack."""
     metadata, losses = export.data.metadata, list[str]()
     both = {"observation_space": export.observation_space, "action_space": export.action_space}
     leaves = (leaf for space in both.values() for leaf in leaf_spaces(space).values())
     entries: dict[str, Any] = {
-        "dataset_id": _dataset_id(export.name),
+        "dataset_id": dataset_id,
         "total_episodes": len(export.lengths),
         "total_steps": int(export.lengths.sum()),
         "data_format": "hdf5",
@@ -79,16 +93,22 @@ def write_metadata(export: Export) -> tuple[dict[str, Any], list[str]]:
             )
     if metadata.reference_scores:
         entries |= dict(zip(_SCORES, metadata.reference_scores, strict=True))
-    if metadata.env:
-        spec, lacking = write_env_spec(metadata.env)
-        entries |= {"env_spec": spec} if spec else {}
+    for name, recipe in _environments(metadata).items():
+        spec, lacking = write_env_spec(recipe)
+        entries |= {name: spec} if spec else {}
         losses += lacking
-    return entries, losses
+    return entries, list(dict.fromkeys(losses))
 
 
-def _dataset_id(name: str) -> str:
-    name = re.sub(r"[^-\w]+", "-", name).strip("-") or "dataset"
-    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+def _environments(metadata: Metadata) -> dict[str, EnvRecipe]:
+    """Data that came from Minari with two environments goes back with both."""
+    if metadata.env is None:
+        return {}
+    evaluated = metadata.env.to_json()
+    for run in metadata.provenance:
+        if run.get("format") == "minari" and run.get("eval_env_spec") == evaluated:
+            return {name: EnvRecipe.from_json(run.get(name)) for name in _ENV_SPECS}
+    return {"env_spec": metadata.env}
 
 
 def _credits(provenance: list[dict[str, Any]]) -> dict[str, Any]:

@@ -17,7 +17,12 @@ from rbtool.formats.common.successors import rows_differ
 from rbtool.formats.hdf5.writing import NewGroup, create_hdf5, is_storable
 from rbtool.formats.minari.episodes import OUTCOMES, ROOTS
 from rbtool.formats.minari.hdf5_episodes import EPISODE_PREFIX, MAIN_FILE, TUPLE_PREFIX
-from rbtool.formats.minari.locations import DATA_FOLDER, METADATA_FILE
+from rbtool.formats.minari.locations import (
+    DATA_FOLDER,
+    METADATA_FILE,
+    create_namespaces,
+    dataset_id_at,
+)
 from rbtool.formats.minari.metadata import write_metadata
 from rbtool.formats.writing import Export, Piece
 from rbtool.wording import counted
@@ -25,7 +30,13 @@ from rbtool.wording import counted
 
 def write_minari(export: Export, path: Path) -> list[str]:
     data = Completed(export, "Minari")
-    entries, losses = write_metadata(export)
+    dataset_id = dataset_id_at(export.data.path.parent / export.name)
+    entries, losses = write_metadata(export, dataset_id)
+    if not dataset_id.endswith(export.name):
+        losses.append(
+            f"Minari needs an id such as name-v0, so this dataset's is {dataset_id}. Give the "
+            "folder that name if you move it among Minari's datasets."
+        )
     writer = _EpisodeWriter(export, data)
     folder = path / DATA_FOLDER
     folder.mkdir(parents=True)
@@ -39,6 +50,7 @@ def write_minari(export: Export, path: Path) -> list[str]:
             writer.write(group, piece, length)
     entries["dataset_size"] = round((folder / MAIN_FILE).stat().st_size / 1e6, 1)
     (folder / METADATA_FILE).write_text(json.dumps(entries), encoding="utf-8")
+    create_namespaces(dataset_id)
     return writer.losses() + losses
 
 
