@@ -127,3 +127,48 @@ def test_torchrl_loads_what_we_write(tmp_path, storage, buffer_class):
     expected = steps_to_tensordict(steps)
     assert_same(buffer[:].exclude("index"), expected)
     assert buffer.sample(3).batch_size == (3,)
+
+
+def multi_step(steps):
+    return rl.MultiStep(gamma=0.9, n_steps=3)(steps)
+
+
+@pytest.mark.parametrize("capacity", [100, 45])
+def test_multi_step_rows_are_read_as_single_steps(tmp_path, capacity):
+    steps = rollout(cartpole(), 60)
+    dumped(tmp_path, rl.LazyTensorStorage(capacity), *map(multi_step, steps.split(20)))
+    found = assert_holds(tmp_path, steps[-capacity:])
+    assert not found["next", "missing"].any()
+    assert not {"gamma", "steps_to_next_obs"} & set(found.keys())
+
+
+def test_the_multi_step_transform_holds_back_the_last_successor(tmp_path):
+    steps = rollout(cartpole(), 60)
+    stop = next(row for row in range(50, 57) if not steps["next", "done"][row - 1]) + 3
+    transform = envs.MultiStepTransform(n_steps=3, gamma=0.9)
+    dumped(tmp_path, rl.LazyTensorStorage(100), *steps[:stop].split(20), transform=transform)
+    found = load_dataset(tmp_path)[:]
+    assert found["next", "missing"][:, 0].tolist() == [False] * (stop - 4) + [True]
+    assert_same(found[:-1].select(*OUTCOMES), steps[: stop - 4].select(*OUTCOMES))
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_multi_step_rows_of_several_environments(tmp_path, ndim):
+    steps = rollout(envs.SerialEnv(2, cartpole), 40)
+    storage = rl.LazyTensorStorage(100, ndim=ndim)
+    dumped(tmp_path, storage, multi_step(steps))
+    assert_holds(tmp_path, steps.reshape(-1))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda rows: rows.exclude(("next", "original_reward")), "lacks 'next.original_reward'"),
+        (lambda rows: rows.exclude("steps_to_next_obs"), "lacks 'steps_to_next_obs'"),
+        (lambda rows: rows[torch.randperm(len(rows))], "not in the order"),
+    ],
+)
+def test_multi_step_rows_that_cannot_be_undone_are_refused(tmp_path, change, cause):
+    dumped(tmp_path, rl.LazyTensorStorage(100), change(multi_step(rollout(cartpole(), 60))))
+    with pytest.raises(InputError, match=cause):
+        load_dataset(tmp_path)

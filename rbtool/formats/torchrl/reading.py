@@ -37,6 +37,13 @@ from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import episode_ids, paired_chunks
 from rbtool.formats.torchrl.files import BUFFER_FILE, METADATA_KEY, STORAGE_FILE, WRITER_FILE
 from rbtool.formats.torchrl.keys import step_keys
+from rbtool.formats.torchrl.multi_step import (
+    OWN_REWARD,
+    SPAN,
+    cannot_undo,
+    single_step_keys,
+    single_steps,
+)
 from rbtool.formats.torchrl.storage import DumpedStorage, other_checkpointer
 
 _NOT_PADDING: Key = ("collector", "mask")
@@ -77,7 +84,8 @@ class TorchRLDump(Dataset):
         self._keys = step_keys(self._layout, self.note)
         self._flags = [key for key in END_KEYS if self._is_scalar(key)]
         self.episodic = "rank_key" not in writer or storage.width > 1
-        self._one_hot = self._find_one_hot_actions()
+        self._is_multi_step = self._undo_multi_step()
+        self._one_hot = [key for key in self._find_one_hot_actions() if key in self._keys]
         self.metadata.provenance.append(notes.origin(self.format, path, shape=list(storage.batch)))
 
         if storage.skipped:
@@ -93,13 +101,44 @@ class TorchRLDump(Dataset):
     def chunks(self) -> Iterator[Steps]:
         keys, width = self._keys.values(), self._storage.width
         observed = [key for key in keys if is_under(key, OBSERVATION)]
-        has_episodes = self.episodic and (bool(self._flags) or EPISODE_ID in keys)
-        if not observed or not has_episodes or any(("next", *key) in keys for key in observed):
+        is_paired = any(("next", *key) in keys for key in observed)
+        if not observed or not self._has_episodes or is_paired:
             return gathered(self._steps([None]))
+        streams: list[int | None] = [*range(width)] if self._side_by_side else [None]
+        if self._is_multi_step:
+            return single_steps(self.path, gathered(self._steps(streams)))
         message = "The buffer stores no successors, so each was taken from the following step."
         self.note(Problem("inferred_successors", "info", message))
-        streams: list[int | None] = [*range(width)] if self._side_by_side else [None]
         return paired_chunks(gathered(self._steps(streams)))
+
+    @property
+    def _has_episodes(self) -> bool:
+        return self.episodic and (bool(self._flags) or EPISODE_ID in self._keys.values())
+
+    def _undo_multi_step(self) -> bool:
+        """If the rows span several steps, choose the entries that single steps are made from."""
+        if self._is_scalar(SPAN):
+            if not any((block[SPAN] > 1).any() for block in self._storage.blocks([SPAN])):
+                return False
+        elif OWN_REWARD in self._layout and ("gamma",) in self._layout:
+            raise cannot_undo(self.path, f"it lacks '{dotted(SPAN)}'")
+        else:
+            return False
+        if OWN_REWARD not in self._layout:
+            raise cannot_undo(self.path, f"it lacks '{dotted(OWN_REWARD)}'")
+        if not self._has_episodes:
+            raise cannot_undo(self.path, "its rows form no episodes")
+        if not any(is_under(key, OBSERVATION) for key in self._keys.values()):
+            raise cannot_undo(self.path, "it has no observations")
+        single = single_step_keys(self._keys)
+        message = (
+            "The rows span several steps, as TorchRL's MultiStep and MultiStepTransform write "
+            "them. Single steps were restored, without "
+            f"{listed(dotted(key) for key in self._keys if key not in single)}."
+        )
+        self.note(Problem("multi_step_undone", "info", message))
+        self._keys = single
+        return True
 
     def _steps(self, streams: list[int | None]) -> Iterator[Steps]:
         """Each of `streams` in turn: one environment's steps, or with None all of them."""
@@ -125,8 +164,11 @@ class TorchRLDump(Dataset):
             key: as_flags(self.path, dotted(key), as_numbers(steps[key]), first_row)
             for key in self._flags
         }:
+            if self._is_multi_step:  # Only a row's own step ends it, whichever flags were shifted.
+                is_own = steps[SPAN].reshape(-1) <= 1
+                flags = {key: flag & is_own for key, flag in flags.items()}
             steps |= complete_flags(flags)
-        for key in filter(self._is_scalar, (REWARD, MISSING)):
+        for key in filter(self._is_scalar, steps.keys() & {REWARD, MISSING}):
             steps[key] = steps[key].reshape(-1, 1)
         if EPISODE_ID in steps and steps[EPISODE_ID].size == count_rows(steps):
             steps[EPISODE_ID] = steps[EPISODE_ID].reshape(-1).astype(np.int64)
@@ -150,7 +192,7 @@ class TorchRLDump(Dataset):
             return True
         observed = (old for old, new in self._keys.items() if is_under(new, OBSERVATION))
         key = next((key for key in observed if ("next", *key) in self._keys), None)
-        if key is None:
+        if key is None or self._is_multi_step:  # That transform works along a slot's steps.
             return False
         seen, after = storage.read([key, ("next", *key)], slice(min(storage.slots, 4))).values()
         within, across = (sum(map(np.array_equal, after, seen[gap:])) for gap in (1, storage.width))
