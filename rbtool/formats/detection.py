@@ -13,6 +13,7 @@ from rbtool.data.disk.reader import SavedBuffer
 from rbtool.errors import InputError, nearest
 from rbtool.formats.common.files import first_bytes
 from rbtool.formats.schema import Schema, apply_schema
+from rbtool.formats.time_limits import with_time_limit
 
 PartKind = Literal["table", "shard"]
 _PICKLE = b"\x80"
@@ -48,6 +49,7 @@ def open_paths(
     with _reading(name):
         found = next(filter(_is_found, _read_as_library_data(name, paths, allow_pickle)), None)
         if found is not None:
+            schema = with_time_limit(found, schema)
             return found if schema is None else apply_schema(found, schema)
 
         from rbtool.formats.tables.opening import open_tables
@@ -111,6 +113,7 @@ def _read_as_library_data(
 
     from rbtool.formats.d3rlpy.reading import open_d3rlpy
     from rbtool.formats.d4rl.reading import open_d4rl
+    from rbtool.formats.imitation import open_imitation
     from rbtool.formats.lerobot.reading import open_lerobot
     from rbtool.formats.minari.reading import open_minari
     from rbtool.formats.npz import open_npz
@@ -128,6 +131,7 @@ def _read_as_library_data(
         yield open_lerobot(path)
         yield open_npz(path)
         yield open_sb3(path, allow_pickle)
+    yield open_imitation(source, paths)
     yield open_rllib(source, paths, allow_pickle)
 
 

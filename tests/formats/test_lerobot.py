@@ -85,7 +85,31 @@ def test_only_an_episodes_last_row_ends_it(tmp_path, monkeypatch, chunk_bytes):
     assert first_values(steps, "next", "truncated") == [0, 0, 0, 0, 1]
     assert first_values(steps, "next", "success") == [0, 0, 1, 0, 0]
     assert [note.rows for note in data.notes if note.kind == "terminal_before_end"] == [[1]]
-    assert "ends_not_told_apart" in notes_of(data)
+
+
+@pytest.mark.parametrize(
+    ("columns", "terminated"),
+    [
+        ({"next.reward": [1, 1, 1, 1, 1]}, [0, 0]),
+        ({"next.reward": [0, 0, 1, 0, 0]}, [1, 0]),
+        ({"next.reward": [0, 1, 1, 0, 1]}, [0, 0]),
+        ({"next.reward": [1, 1, 1, 1, 1], "next.success": [0, 1, 0, 0, 1]}, [0, 1]),
+        ({"next.done": [0, 0, 0, 0, 1]}, [0, 1]),
+    ],
+    ids=["time limits", "paid on success", "paid earlier", "successes", "replay buffer"],
+)
+def test_done_alone_is_terminal_only_with_a_sign_of_that(tmp_path, columns, terminated):
+    columns = {"next.done": [0, 0, 1, 0, 1]} | columns
+    write_lerobot(tmp_path, columns={name: np.float32(rows) for name, rows in columns.items()})
+    steps = read_all(open_lerobot(tmp_path))
+    assert steps["next", "terminated"][[2, 4], 0].tolist() == terminated
+    assert (~steps["next", "truncated"])[[2, 4], 0].tolist() == terminated
+
+
+def test_a_schema_makes_every_done_terminal(tmp_path):
+    write_lerobot(tmp_path, columns={"next.done": np.bool_([0, 0, 1, 0, 1])})
+    assert inspect_buffer(tmp_path)["terminated"] == 0
+    assert inspect_buffer(tmp_path, schema={"ends": "terminal"})["terminated"] == 2
 
 
 def test_rewards_and_both_kinds_of_end(tmp_path):

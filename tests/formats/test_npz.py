@@ -42,7 +42,7 @@ def write_baselines(folder, **changes):
 @pytest.mark.parametrize(
     ("name", "figures", "mean_return", "kind"),
     [
-        ("imitation/pendulum.npz", [11_200, 11_200, 56], -189.4005, "ends_not_told_apart"),
+        ("imitation/pendulum.npz", [11_200, 11_200, 56], -189.4005, "inferred_time_limit"),
         (
             "stable-baselines/expert_pendulum.npz",
             [20_000, 19_900, 100],

@@ -77,7 +77,7 @@ def test_the_published_file(datasets):
     figures = [report[name] for name in ("format", "steps", "transitions", "episodes")]
     assert figures == ["rllib", 4137, 4137, 21]
     assert report["return"]["mean"] == 197
-    assert "ends_not_told_apart" in {problem["kind"] for problem in report["problems"]}
+    assert "inferred_time_limit" in {problem["kind"] for problem in report["problems"]}
 
 
 @any_chunk_size
@@ -102,6 +102,27 @@ def test_dones_alone_count_as_terminal(tmp_path):
     data = open_rllib(path, [path], False)
     assert first_values(read_all(data), "next", "terminated") == [0, 0, 0, 1, 1]
     assert "'dones'" in notes_of(data)["ends_not_told_apart"]
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_steps_that_n_step_rewrote_are_refused(tmp_path, n_step):
+    time = np.arange(30)
+    record = {
+        "eps_id": [7] * 30,
+        "obs": time.tolist(),
+        "new_obs": np.minimum(time + n_step, 30).tolist(),
+        "actions": [0] * 30,
+        "rewards": [1.0] * 30,
+        "terminateds": (time + n_step >= 30).tolist(),
+    }
+    path = write_lines(tmp_path / "a.json", [record])
+    data = open_rllib(path, [path], False)
+    read_all(data)
+    if n_step == 1:
+        assert not data.notes
+    else:
+        with pytest.raises(InputError, match="n_step=3"):
+            data.require_true_steps()
 
 
 def test_each_agent_has_its_own_episode(tmp_path):

@@ -1,5 +1,6 @@
 """What a LeRobot dataset's `meta` folder declares."""
 
+import glob
 import json
 import re
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ def data_files(folder: Path, info: dict[str, Any]) -> list[Path]:
             f"The data_path {template!r} in {folder / INFO_FILE} leads outside the dataset. Make "
             "it relative to the dataset's folder."
         )
-    files = sorted(filter(Path.is_file, folder.glob(pattern)), key=in_number_order)
+    files = _visible_files(folder, pattern)
     if not files:
         raise InputError(f"{folder} has no file like {template}. Download the dataset's data too.")
     return files
@@ -62,7 +63,7 @@ def declared_lengths(folder: Path) -> dict[int, int]:
     """Each episode's frames: in Parquet files from v3 on, and in JSON Lines before."""
     lines = folder / "meta" / "episodes.jsonl"
     entries = []
-    for path in (folder / "meta" / "episodes").rglob("*.parquet"):
+    for path in _visible_files(folder, "meta/episodes/**/*.parquet"):
         with open_parquet(path) as file:
             entries += file.read(["episode_index", "length"]).to_pylist()
     try:
@@ -73,6 +74,12 @@ def declared_lengths(folder: Path) -> dict[int, int]:
     except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         cause = f"its list of episodes cannot be read ({one_line(error)})"
         raise damaged(folder / "meta", cause) from error
+
+
+def _visible_files(folder: Path, pattern: str) -> list[Path]:
+    """Unlike `Path.glob`, this leaves out hidden files, such as the `._*` that macOS adds."""
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+    return sorted(filter(Path.is_file, (folder / name for name in names)), key=in_number_order)
 
 
 def _value_names(entry: dict[str, Any], shape: list[Any]) -> list[str] | None:

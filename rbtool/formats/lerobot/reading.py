@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rbtool.data.steps import (
     MISSING,
     OBSERVATION,
     REWARD,
+    TERMINATED,
     TIMESTAMP,
     TRUNCATED,
     Array,
@@ -38,6 +40,7 @@ _FLAGS: dict[Key, Key] = {key: ("stored", key[-1]) for key in END_KEYS}
 """Where the stored flags wait until it is known which rows end their episodes."""
 _SCALARS = {"episode_index": EPISODE_ID, "timestamp": TIMESTAMP, dotted(REWARD): REWARD}
 _SCALARS |= {dotted(key): stored for key, stored in _FLAGS.items()}
+_SUCCESS: Key = ("next", "success")
 _RESERVED = {OBSERVATION[0], ACTION[0], REWARD[0], EPISODE_ID[0]}
 
 
@@ -79,18 +82,20 @@ class LeRobot(Dataset):
         self._flags = [key for key, stored in _FLAGS.items() if stored in by_key]
         if not self._flags:
             self.note(notes.ENDS_NOT_RECORDED)
-        elif self._flags == [DONE]:
-            self.note(notes.ends_not_told_apart(dotted(DONE)))
 
     def chunks(self) -> Iterator[Steps]:
         lengths, row = Counter[int](), 0
         stray_count, stray_rows = 0, list[int]()
-        for steps in paired_chunks(gathered(self._frames())):
+        for steps in paired_chunks(gathered(self._frames(self._keys.values()))):
             ends = steps[MISSING][:, 0]
             flags = {
                 key: as_flags(self.path, dotted(key), steps.pop(_FLAGS[key]), row)
                 for key in self._flags
             }
+            if self._flags == [DONE]:
+                flags[TERMINATED] = flags[DONE] & np.isin(
+                    steps[EPISODE_ID], self._terminal_episodes
+                )
             stored = complete_flags(flags or {DONE: np.zeros_like(ends)})
             steps |= {key: flag & ends[:, None] for key, flag in stored.items()}
             steps[TRUNCATED] |= ends[:, None] & ~stored[DONE]
@@ -111,7 +116,42 @@ class LeRobot(Dataset):
             self.note(Problem("terminal_before_end", "info", message, stray_rows))
         self._compare_totals(lengths)
 
-    def _frames(self) -> Iterator[Steps]:
+    @cached_property
+    def _terminal_episodes(self) -> list[int]:
+        """The episodes whose `next.done` is a terminal, where no other flag says so.
+
+        LeRobot's recorders set `next.done` at every end, time limits too, so by itself it shows no
+        terminal. A success does. Only its replay buffer leaves the flag off at time limits.
+        """
+        done: dict[int, bool] = {}
+        succeeded: dict[int, bool] = {}
+        paid_at_end, paid_earlier = set[int](), set[int]()
+        for frames in self._frames([EPISODE_ID, _FLAGS[DONE], REWARD, _SUCCESS]):
+            ids, is_done = frames[EPISODE_ID], frames[_FLAGS[DONE]] != 0
+            # Of an episode's frames, the last one stays in these.
+            done.update(zip(ids.tolist(), is_done.tolist(), strict=True))
+            if _SUCCESS in frames:
+                success = frames[_SUCCESS].reshape(len(ids), -1).all(1)
+                succeeded.update(zip(ids.tolist(), success.tolist(), strict=True))
+            elif REWARD in frames:
+                is_paid = frames[REWARD][:, 0] != 0
+                paid_at_end.update(ids[is_paid & is_done].tolist())
+                paid_earlier.update(ids[is_paid & ~is_done].tolist())
+        if not all(list(done.values())[:-1]):  # The last may only have been interrupted.
+            return list(done)
+        terminal = [episode for episode, success in succeeded.items() if success]
+        # A task that pays only as it ends records its successes that way.
+        terminal += [] if paid_earlier else sorted(paid_at_end)
+        message = (
+            "LeRobot sets 'next.done' at time limits too, so only a success counts as terminal "
+            f"({len(terminal):,} of {counted(len(done), 'episode')}), and other ends as truncated. "
+            "If those were terminal too, give a schema with 'ends: terminal'."
+        )
+        self.note(Problem(notes.ENDS_NOT_RECORDED.kind, "info", message))
+        return terminal
+
+    def _frames(self, wanted: Collection[Key]) -> Iterator[Steps]:
+        keys = {name: key for name, key in self._keys.items() if key in wanted}
         for path in self._files:
             with open_parquet(path) as file:
                 if absent := [name for name in self._keys if name not in file.schema_arrow.names]:
@@ -119,11 +159,11 @@ class LeRobot(Dataset):
                         f"{path} lacks {listed(absent)}, which {INFO_FILE} lists. Download "
                         "it again, or correct the features."
                     )
-                for batch in record_batches(path, file, list(self._keys)):
+                for batch in record_batches(path, file, list(keys)):
                     arrays = batch_arrays(path, batch)
                     yield {
                         key: self._shaped(path, name, arrays.get((name,)))
-                        for name, key in self._keys.items()
+                        for name, key in keys.items()
                     }
 
     def _shaped(self, path: Path, name: str, rows: Array | None) -> Array:

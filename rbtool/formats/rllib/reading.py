@@ -31,7 +31,7 @@ from rbtool.formats.common import notes
 from rbtool.formats.common.columns import Layout, as_flags, complete_flags, gathered, one_per_step
 from rbtool.formats.common.files import in_number_order
 from rbtool.formats.common.names import listed
-from rbtool.formats.common.successors import paired_chunks
+from rbtool.formats.common.successors import paired_chunks, rows_differ
 from rbtool.formats.rllib.shards import END_FLAGS, ESSENTIAL, POLICY, Batch, is_shard, read_shard
 
 _FIELDS = {"obs": OBSERVATION, "new_obs": NEXT_OBSERVATION, "actions": ACTION, "rewards": REWARD}
@@ -43,6 +43,7 @@ _RESERVED = {OBSERVATION[0], ACTION[0], REWARD[0], EPISODE_ID[0]}
 _FILES_TRIED = 8
 _FOLDER_DEPTH = 3
 _ROUNDING = 1e-5
+_MOST_N_STEP, _FEWEST_N_STEP_ROWS = 10, 10
 
 
 def open_rllib(source: Path, paths: list[Path], allow_pickle: bool) -> Dataset | None:
@@ -162,6 +163,8 @@ class Rllib(Dataset):
                     self._largest_actions[key] = np.nanmax(
                         np.abs(rows, dtype=float), initial=before
                     )
+            if shared is None and (n_step := _n_step_of(batch)) > 1:
+                self.note(_rewritten_steps(n_step))
             seen |= dict.fromkeys(key for key in batch if key[0] not in ESSENTIAL)
             limits.require_field_count(self.path, len(seen))
             shared = layout if shared is None else _common_fields(shard, shared, layout)
@@ -198,6 +201,33 @@ def _unknown_units(largest: float) -> Problem:
         "`normalized_actions: false`."
     )
     return Problem("unknown_action_units", "error", message, field=dotted(ACTION))
+
+
+def _n_step_of(batch: Batch) -> int:
+    """How many rows of the same episode each successor is ahead of its observation."""
+    seen, successors = batch.get(("obs",)), batch.get(("new_obs",))
+    if seen is None or successors is None or seen.shape != successors.shape:
+        return 1
+    labels = [rows for key in _LABELS if (rows := batch.get(key)) is not None]
+    starts = np.zeros(len(seen), bool)
+    for rows in labels:
+        starts[1:] |= rows_differ(rows[:-1], rows[1:])
+    runs = np.cumsum(starts)
+    for ahead in range(1, _MOST_N_STEP + 1):
+        inside = runs[:-ahead] == runs[ahead:]
+        matches = inside & ~rows_differ(successors[:-ahead], seen[ahead:])
+        if inside.sum() >= _FEWEST_N_STEP_ROWS and 2 * matches.sum() > inside.sum():
+            return ahead
+    return 1
+
+
+def _rewritten_steps(n_step: int) -> Problem:
+    message = (
+        f"Each 'new_obs' is {n_step} steps ahead, as RLlib records with n_step={n_step}. It also "
+        "sums the rewards, so the single steps are lost. Record the data with n_step=1, or train "
+        "on this with agent=bc."
+    )
+    return Problem("multi_step_rows", "error", message, field=dotted(NEXT_OBSERVATION))
 
 
 def _as_taken(stored: Array, box: spaces.Box) -> Array:
