@@ -35,7 +35,8 @@ def evaluate(
         str | None, typer.Option(metavar="FILE", help="Record the first episode as .gif or .mp4.")
     ] = None,
     trust: Annotated[
-        bool, typer.Option("--trust", help="Import the environment's code that the run names.")
+        bool,
+        typer.Option("--trust", help="Import the code and read the variables that a run names."),
     ] = False,
     data: Annotated[
         list[str] | None,

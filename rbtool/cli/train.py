@@ -41,6 +41,12 @@ def train(
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Go on with a run from its last checkpoint.")
     ] = None,
+    trust: Annotated[
+        bool,
+        typer.Option(
+            "--trust", help="Import the code and read the variables that a run or the data names."
+        ),
+    ] = False,
     multirun: options.Multirun = False,
     config_dir: options.ConfigDir = None,
     config_name: options.ConfigName = None,
@@ -57,21 +63,22 @@ def train(
         raise InputError("--resume takes one run. Remove -m.")
     given = with_paths(overrides, {"data": data, "schema": schema, "out": out})
     given += ["allow_pickle=true"] * allow_pickle
-    given, config_dir, config_name = training_start(given, resume, config_dir, config_name)
+    given, config_dir, config_name = training_start(given, resume, config_dir, config_name, trust)
     flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}
-    launch("train", partial(_train, resuming=resume is not None), given, flags)
+    launch("train", partial(_train, resuming=resume is not None, trust=trust), given, flags)
 
 
-def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
+def _train(config: dict[str, Any], resuming: bool, trust: bool) -> "Outcome":
     from hydra.core.hydra_config import HydraConfig
 
     from rbtool.cli.sweeps import Outcome
+    from rbtool.config.earlier_runs import untrusted_part
     from rbtool.config.inheriting import inherited
     from rbtool.jobs.train import run_train
 
-    config = inherited(config, list(HydraConfig.get().overrides.task))
+    config = inherited(config, list(HydraConfig.get().overrides.task), trust)
     with keep_output_clean():
-        result = run_train(config, resuming=resuming)
+        result = run_train(config, resuming=resuming, trust=trust)
     metrics = result.metrics
     losses = [
         f"{name} {number(v)}"
@@ -91,6 +98,8 @@ def _train(config: dict[str, Any], resuming: bool) -> "Outcome":
     start = "Interrupted. Trained" if result.interrupted else "Trained"
     speed = f", {number(result.updates_per_second)} a second" if result.updates_per_second else ""
     resume = shlex.join(["rbtool", "train", "--resume", str(result.out)])
+    if result.interrupted and untrusted_part(result.out):
+        resume += " --trust"
     print_facts(
         f"{start} {result.agent} for {result.updates:,} updates{speed} ({device})",
         {

@@ -1,7 +1,10 @@
 """Building the object that a config node names with `_target_`."""
 
+import inspect
+import os
+import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,9 +12,22 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from rbtool.config.checking import checked_arguments, parameters_of
-from rbtool.config.defaults import built_in_options
+from rbtool.config.checking import as_config_value, checked_arguments, parameters_of
+from rbtool.config.defaults import built_in_options, option_of
+from rbtool.config.overrides import as_written, spelled
 from rbtool.errors import InputError, one_line
+
+_SUPPLIED = {
+    "agent": ("task",),
+    "storage": ("device",),
+    "logger": ("folder", "start"),
+    "policy": ("observation_space", "action_space"),
+    "collector": (
+        *("create_env_fn", "create_env_kwargs", "num_envs", "transform", "policy", "replay_buffer"),
+        *("device", "policy_device", "env_device", "storing_device", "seed"),
+    ),
+}
+"""The arguments that a job gives each group's class, and that a config therefore cannot."""
 
 
 class Blueprint:
@@ -19,15 +35,10 @@ class Blueprint:
 
     def __init__(self, group: str, node: Mapping[str, Any], supplied: Collection[str] = ()) -> None:
         self.group = group
-        self.target = _locate(node.get("_target_"), f"{group}._target_")
-        self._parameters, open_ended = parameters_of(self.target)
+        self.target = locate(node.get("_target_"), f"{group}._target_")
+        self._parameters, _ = parameters_of(self.target)
         given = {name: value for name, value in node.items() if name != "_target_"}
-        if not (open_ended or node["_target_"].startswith("rbtool.")):
-            # Setting `_target_` alone leaves the defaults of a built-in option behind.
-            leftovers = [
-                pair for pair in _built_in_defaults(group) if pair[0] not in self._parameters
-            ]
-            given = {name: value for name, value in given.items() if (name, value) not in leftovers}
+        supplied = (*supplied, *_SUPPLIED.get(group, ()))
         self.arguments = checked_arguments(self.target, given, group, supplied)
 
     def takes(self, name: str) -> bool:
@@ -40,12 +51,57 @@ class Blueprint:
             for name, value in self.arguments.items()
         }
         arguments |= {name: value for name, value in offered.items() if self.takes(name)}
+        return self._call(positional, arguments)
+
+    def _call(self, positional: Sequence[Any], arguments: dict[str, Any]) -> Any:
         try:
             return self.target(*positional, **arguments)
         except InputError as error:
             if str(error).partition(" ")[0] in self.arguments:
                 raise InputError(f"{self.group}.{error}") from error
             raise
+        except TypeError as error:
+            twice = re.search(r"multiple values for keyword argument '(\w+)'", str(error))
+            if twice is None or twice[1] not in arguments:
+                raise
+        # A subclass passes this to its base itself. A saved config records it all the same.
+        name, value = twice[1], arguments.pop(twice[1])
+        built = self._call(positional, arguments)
+        own = getattr(built, "settings", {}).get(name, inspect.Parameter.empty)
+        if own != as_config_value(value):
+            fix = "Remove it" if own is inspect.Parameter.empty else f"Set it to {spelled(own)}"
+            raise InputError(
+                f"{type(built).__name__} sets {name} itself, so {self.group}.{name}={value} cannot "
+                f"be used. {fix}, or make it an argument of the class."
+            )
+        return built
+
+
+def with_class_defaults(group: str, node: Mapping[str, Any]) -> dict[str, Any]:
+    """The node with the defaults that a user's class declares for the keys that it lacks."""
+    if option_of(group, node.get("_target_")):
+        return dict(node)
+    parameters, _ = parameters_of(locate(node.get("_target_"), f"{group}._target_"))
+    defaults = {
+        name: as_config_value(one.default)
+        for name, one in parameters.items()
+        if not (one.is_forwarded or name in node or name in _SUPPLIED.get(group, ()))
+    }
+    variables = [value for value in os.environ.values() if value]
+    return dict(node) | {
+        name: value
+        for name, value in defaults.items()
+        # The class may have taken a default from the environment, as in token=os.getenv("KEY").
+        if value is not inspect.Parameter.empty and value not in variables
+    }
+
+
+def base_option(group: str, name: str) -> str | None:
+    """The built-in option whose class is the nearest base of the class with this name."""
+    options = built_in_options(group).items()
+    classes = {get_object(one["_target_"]): option for option, one in options}
+    bases = getattr(locate(name, f"{group}._target_"), "__mro__", ())
+    return next((classes[base] for base in bases if base in classes), None)
 
 
 def allow_import_from_here(name: str) -> None:
@@ -56,11 +112,7 @@ def allow_import_from_here(name: str) -> None:
         sys.path.append(str(here))
 
 
-def _built_in_defaults(group: str) -> list[tuple[str, Any]]:
-    return [pair for option in built_in_options(group).values() for pair in option.items()]
-
-
-def _locate(name: Any, path: str) -> Callable[..., Any]:
+def locate(name: Any, path: str) -> Callable[..., Any]:
     if not isinstance(name, str) or "." not in name.strip("."):
         raise InputError(f"{path} must name a class, as package.module.Class, not {name!r}.")
     allow_import_from_here(name)
@@ -86,8 +138,8 @@ def build_nested(value: Any, path: str) -> Any:
         return {name: build_nested(item, f"{path}.{name}") for name, item in value.items()}
     if not value.get("_partial_") and "_args_" not in value:
         return Blueprint(path, value).build()
-    _locate(value["_target_"], f"{path}._target_")
+    locate(value["_target_"], f"{path}._target_")
     try:
-        return instantiate(value, _convert_="all")
+        return instantiate(as_written(value), _convert_="all")
     except InstantiationException as error:
         raise InputError(f"Cannot build {path}: {one_line(error.__cause__ or error)}.") from error

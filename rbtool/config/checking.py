@@ -21,6 +21,12 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 class Parameter(NamedTuple):
     annotation: Any
     required: bool
+    default: Any
+    """`inspect.Parameter.empty` where it has none."""
+    is_forwarded: bool
+    """Whether it reaches a base class through `**kwargs`, which the subclass may change."""
+    is_built_in: bool
+    """Whether one of rbtool's own classes declares it."""
 
 
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]:
@@ -38,8 +44,15 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], boo
         declared = declared[1:] if isinstance(target, type) else declared
         for one in declared:
             if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
-                required = one.default is one.empty and function is functions[0]
-                found.setdefault(one.name, Parameter(_annotation(one, function), required))
+                is_forwarded = function is not functions[0]
+                parameter = Parameter(
+                    _annotation(one, function),
+                    required=one.default is one.empty and not is_forwarded,
+                    default=one.default,
+                    is_forwarded=is_forwarded,
+                    is_built_in=str(getattr(function, "__module__", "")).startswith("rbtool."),
+                )
+                found.setdefault(one.name, parameter)
         if not any(one.kind is one.VAR_KEYWORD for one in declared):
             return found, False
     return found, bool(functions)
@@ -65,7 +78,9 @@ def checked_arguments(
     allowed = [name for name in parameters if name not in supplied]
     arguments = {}
     for name, value in node.items():
-        if name in allowed:
+        if name in allowed and _is_default(value, parameters[name].default):
+            arguments[name] = parameters[name].default  # Even if its annotation says otherwise.
+        elif name in allowed:
             arguments[name] = _checked(value, parameters[name].annotation, prefix + name)
         elif open_ended and name not in supplied:
             arguments[name] = value
@@ -78,12 +93,27 @@ def checked_arguments(
     return arguments
 
 
+def as_config_value(default: Any) -> Any:
+    """A default as a config would hold it, or `inspect.Parameter.empty` if a config cannot."""
+    if type(default) in (list, tuple):
+        members = [as_config_value(member) for member in default]
+        is_plain = not any(member is inspect.Parameter.empty for member in members)
+        return members if is_plain else inspect.Parameter.empty
+    is_plain = default is None or type(default) in (bool, int, float, str)
+    return default if is_plain else inspect.Parameter.empty
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return repr(value) == repr(as_config_value(default))  # Since 1 == 1.0 == True.
+
+
 def _checked(value: Any, annotation: Any, path: str) -> Any:
     has_target = isinstance(value, Mapping) and "_target_" in value
     if isinstance(annotation, type) and is_dataclass(annotation):
         is_section = annotation.__module__.startswith("rbtool.config.")  # No class can replace one.
         if is_section or not has_target:
-            return annotation(**checked_arguments(annotation, value, path))
+            supplied = getattr(annotation, "NOT_KEYS", ())
+            return annotation(**checked_arguments(annotation, value, path, supplied))
     try:
         return _convert(value, annotation)
     except TypeError:

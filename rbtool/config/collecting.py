@@ -19,11 +19,6 @@ from rbtool.evaluation.rollouts import stack_frames
 
 DEFAULT_FRAMES = 10_000
 
-_SUPPLIED = (
-    *("create_env_fn", "create_env_kwargs", "num_envs", "transform", "policy", "replay_buffer"),
-    *("device", "policy_device", "env_device", "storing_device", "seed"),
-)
-
 
 class CollectorPlan:
     """Checked when it is made, and built once the job has an environment and a policy."""
@@ -32,7 +27,7 @@ class CollectorPlan:
         self.node, self._config = dict(node), config
         if node.get("total_frames") is None and node.get("total_episodes") is None:
             self.node["total_frames"] = DEFAULT_FRAMES
-        self._blueprint = Blueprint("collector", self.node, _SUPPLIED)
+        self._blueprint = Blueprint("collector", self.node)
         if node["_target_"].startswith("rbtool.") and "frames_per_batch" not in node:
             raise InputError(
                 "collector.frames_per_batch is required. Add +collector.frames_per_batch=VALUE."
@@ -73,7 +68,7 @@ class PolicyPlan:
             self._noise = node.get("noise", 0.0)
             require_number("policy.noise", self._noise, low=0)
             node = {name: value for name, value in node.items() if name != "noise"}
-        self._blueprint = Blueprint("policy", node, ("observation_space", "action_space"))
+        self._blueprint = Blueprint("policy", node)
         if self._blueprint.target is load_policy:
             self._trained = self._blueprint.build()
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import hydra
 import yaml
@@ -23,13 +23,24 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from rbtool.config.defaults import read_yaml
+from rbtool.config.building import base_option, locate
+from rbtool.config.checking import Parameter, parameters_of
+from rbtool.config.defaults import (
+    built_in_keys,
+    built_in_options,
+    option_of,
+    read_yaml,
+    training_collector,
+)
 from rbtool.config.explaining import explain
-from rbtool.config.groups import CONF
-from rbtool.config.overrides import all_as_meant, escaped, key_of, spelled
+from rbtool.config.groups import CLASS_GROUPS, CONF
+from rbtool.config.overrides import all_as_meant, as_written, key_of, spelled, values_given
+from rbtool.config.variables import resolved
+from rbtool.data.files import CONFIG_FILE
 from rbtool.errors import InputError
 
 _BUILT_IN = "pkg://rbtool.conf"
+_COUNTS = {"total_frames", "total_episodes", "frames_per_batch", "init_random_frames"}
 # rbtool writes its own output. These are overrides so that they hold for any `--config-name`.
 _NO_HYDRA_OUTPUT = {
     "hydra.run.dir": ".",
@@ -51,6 +62,11 @@ def run_with_hydra(
     errors: list[Exception] = []
     folders = [flag.partition("=")[2] for flag in flags if flag.startswith("--config-dir=")]
     parent = os.getpid()
+    if "--cfg=job" in flags:  # Hydra would show defaults that a class of the user's never gets.
+        names = [flag.partition("=")[2] for flag in flags if flag.startswith("--config-name=")]
+        with _composed(command, overrides, *(folders or [None]), *(names or [None])) as config:
+            print(OmegaConf.to_yaml(config), end="")
+        return
 
     def resolve_and_run(config: DictConfig) -> Any:
         try:
@@ -58,7 +74,8 @@ def run_with_hydra(
             if settings.mode is RunMode.MULTIRUN and sweep_folder is None:
                 raise InputError("The config asks for a sweep. Pass -m.")
             _refuse_ignored_choices(settings, folders)
-            return task(_resolved(config))
+            _drop_other_classes_defaults(config, settings)
+            return task(resolved(config))
         except Exception as error:
             if os.getpid() != parent:
                 raise
@@ -69,7 +86,8 @@ def run_with_hydra(
         settings = _NO_HYDRA_OUTPUT | {"hydra.sweep.dir": spelled(sweep_folder or scratch)}
         own = set(map(key_of, overrides))
         arguments = [f"{key}={value}" for key, value in settings.items() if key not in own]
-        with _command_line([*flags, *arguments, *all_as_meant(overrides)]), _lenient_argparse():
+        given = all_as_meant(overrides, has_own_files=bool(folders))
+        with _command_line([*flags, *arguments, *given]), _lenient_argparse():
             entry()
         if errors:
             raise errors[0]
@@ -82,6 +100,17 @@ def compose(
     config_name: str | None = None,
 ) -> dict[str, Any]:
     """One config, for a Python caller. Any Hydra app that it runs in is left as it was."""
+    with _composed(command, overrides, config_dir, config_name) as config:
+        return resolved(config)
+
+
+@contextmanager
+def _composed(
+    command: str,
+    overrides: Sequence[str],
+    config_dir: str | os.PathLike[str] | None,
+    config_name: str | None,
+) -> Iterator[DictConfig]:
     folders = [str(Path(config_dir).expanduser().absolute())] if config_dir else []
     if folders and not Path(folders[0]).is_dir():
         raise InputError(f"config_dir must be a folder, and {config_dir} is none.")
@@ -93,16 +122,99 @@ def compose(
                 after = SearchPathQuery(provider="main")
                 loader.get_search_path().append("command-line", f"file://{folder}", after)
                 loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
-            given = list(all_as_meant(overrides))
+            given = list(all_as_meant(overrides, has_own_files=bool(folders)))
             config = hydra.compose(config_name or command, given, return_hydra_config=True)
-        _refuse_ignored_choices(config.hydra, folders)
+            _refuse_ignored_choices(config.hydra, folders)
+            _drop_other_classes_defaults(config, config.hydra)
         with open_dict(config):
             del config["hydra"]
-        return _resolved(config)
+        yield config
 
 
-def _resolved(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+def _drop_other_classes_defaults(config: DictConfig, settings: Any) -> None:
+    """Setting `_target_` changes the class, but Hydra leaves the chosen option's keys in place."""
+    for group in CLASS_GROUPS:
+        node, choice = config.get(group), settings.runtime.choices.get(group)
+        if not isinstance(node, DictConfig) or not isinstance(node.get("_target_"), str):
+            continue  # Building it says what is wrong.
+        options, option = built_in_options(group), option_of(group, node._target_)
+        if option is not None and (choice == option or choice not in options):
+            continue
+        overridden, in_files, in_recipe = _keys_given(group, settings)
+        if in_recipe and not _is_recipe_for(node._target_, settings):
+            in_recipe = set()
+        others = set(map(str, node)) - overridden - in_files - in_recipe - {"_target_"}
+        own: dict[str, Any] = {}
+        if option is not None:
+            others &= set(options[choice])
+            own = {
+                key: one for key, one in options[option].items() if key not in node or key in others
+            }
+        else:
+            parameters, open_ended = parameters_of(locate(node._target_, f"{group}._target_"))
+            if group == "collector":
+                others -= (counts := others & _COUNTS & set(parameters))
+                own = _own_counts({key: parameters[key] for key in counts})
+            if settings.job.config_name == Path(CONFIG_FILE).stem and not open_ended:
+                # What rbtool 0.1.0 saved has the built-in keys that its class was never given.
+                others |= in_files & _all_built_in_keys(group) - set(parameters) - overridden
+        with open_dict(node):
+            for key in others & set(node.keys()) - {"_target_"}:
+                del node[key]
+            node.update(own)
+
+
+def _own_counts(parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+    """The job itself plans by a collector's counts, so it must know those that a class declares."""
+    return {
+        name: one.default
+        for name, one in parameters.items()
+        if not one.is_built_in and isinstance(one.default, int)
+    }
+
+
+def _all_built_in_keys(group: str) -> set[str]:
+    return built_in_keys(group) | set(training_collector() if group == "collector" else ())
+
+
+def _keys_given(group: str, settings: Any) -> tuple[set[str], set[str], set[str]]:
+    """The group's keys that are set by overrides, by the user's files and by a preset's recipe."""
+    overrides = list(settings.overrides.task)
+    paths = (key_of(one).split(".") for one in overrides)
+    overridden = {path[1] for path in paths if path[0] == group and len(path) > 1}
+    overridden.update(*(one for one in values_given(overrides, group) if isinstance(one, dict)))
+    in_files: set[str] = set()
+    in_recipe: set[str] = set()
+    loader: Any = GlobalHydra.instance().config_loader()
+    files = loader.compute_defaults_list(settings.job.config_name, overrides, RunMode.RUN).defaults
+    for file in files:
+        loaded = loader.repository.load_config(file.config_path)
+        if loaded.provider == "main" and not file.config_path.startswith("shared/recipes/"):
+            continue
+        content = OmegaConf.to_container(loaded.config)
+        for name in reversed(file.package.split(".") if file.package else []):
+            content = {name: content}
+        if isinstance(content, dict) and isinstance(keys := content.get(group), dict):
+            (in_recipe if loaded.provider == "main" else in_files).update(keys)
+    return overridden, in_files, in_recipe
+
+
+def _is_recipe_for(target: str, settings: Any) -> bool:
+    """A preset's recipe goes by the agent option, which need not be this class's."""
+    preset, choice = (settings.runtime.choices.get(group) for group in ("preset", "agent"))
+    base = base_option("agent", target)
+    if base is not None and base != choice:
+        raise InputError(
+            f"preset={preset} would give {target} the recipe of agent={choice}. Pass agent={base}."
+        )
+    if base is not None or "agent" in map(key_of, settings.overrides.task):
+        return True
+    if not read_yaml(CONF / f"preset/{preset}.yaml"):
+        raise InputError(
+            f"preset={preset} sets nothing for {target}. Remove it, or name the agent whose recipe "
+            "you want, with agent=NAME."
+        )
+    return False
 
 
 @contextmanager
@@ -128,15 +240,7 @@ def _explained(command: str) -> Iterator[None]:
 
 def to_yaml(config: Mapping[str, Any]) -> str:
     """A resolved config as a file that composes to the same values."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: plain(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        return escaped(value) if isinstance(value, str) else value
-
-    return OmegaConf.to_yaml(plain(config))
+    return OmegaConf.to_yaml(as_written(config))
 
 
 def _refuse_ignored_choices(settings: Any, folders: Sequence[str]) -> None:

@@ -25,6 +25,17 @@ def built_in_options(group: str) -> dict[str, dict[str, Any]]:
     return options
 
 
+def option_of(group: str, target: object) -> str | None:
+    """The built-in option that has this `_target_`, if there is one."""
+    options = built_in_options(group).items()
+    return next((name for name, keys in options if keys["_target_"] == target), None)
+
+
+def built_in_keys(group: str) -> set[str]:
+    """The keys of all of a group's built-in options."""
+    return {key for option in built_in_options(group).values() for key in option}
+
+
 def training_collector() -> dict[str, Any]:
     """The `collector` of a training config that sets none of its keys."""
     shared, own = read_yaml(CONF / "shared/collector.yaml"), read_yaml(CONF / "train.yaml")

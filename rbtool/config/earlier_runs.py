@@ -1,5 +1,7 @@
 """The configs of earlier runs: reading them, comparing them, and resuming with them."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,12 +9,21 @@ from typing import Any
 import yaml
 from omegaconf.errors import OmegaConfBaseException
 
-from rbtool.config.defaults import built_in_options, read_yaml
-from rbtool.config.overrides import key_of, spelled, values_given
+from rbtool import transforms
+from rbtool.config.defaults import built_in_options, option_of, read_yaml
+from rbtool.config.groups import CLASS_GROUPS
+from rbtool.config.overrides import as_read, key_of, spelled, values_given
+from rbtool.config.variables import read
 from rbtool.data.expecting import DECODING_ERRORS
 from rbtool.data.files import CONFIG_FILE
+from rbtool.data.metadata import EnvRecipe
+from rbtool.data.references import Place, Reference, key_at, leaves, variables_in
+from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, one_line
 from rbtool.formats.schema.yaml_files import require_bounded
+
+NEVER_IMPORTED = "code that a file names is never imported unasked"
+NEVER_READ = "a file never reads your environment variables unasked"
 
 # Changing any other key would be ignored, or would make it another run.
 _RESUMABLE = (
@@ -27,15 +38,36 @@ _SETTLED = (
 
 
 def saved_config(run: Path) -> dict[str, Any]:
-    """Read as plain values. Nothing in it is imported or interpolated."""
+    """Read as plain values. Nothing is imported, and each interpolation stays a `Reference`."""
     try:
         require_bounded((run / CONFIG_FILE).read_bytes())
-        return read_yaml(run / CONFIG_FILE)
+        return dict(as_read(read_yaml(run / CONFIG_FILE)))
     except (FileNotFoundError, NotADirectoryError):
         fix = f"one job of the sweep, such as {run / '0'}" if (run / "0").is_dir() else "its folder"
         raise InputError(f"{run} is not a run: it has no {CONFIG_FILE}. Name {fix}.") from None
     except (OSError, yaml.YAMLError, OmegaConfBaseException, *DECODING_ERRORS) as error:
         raise InputError(f"Cannot read {run / CONFIG_FILE}: {one_line(error)}") from error
+
+
+def saved_data(run: Path, trust: bool, needed: bool = True) -> list[Any]:
+    """The paths of the data that a run was trained on.
+
+    Args:
+        needed: With False, a path that is behind a variable is left out if it cannot be read.
+    """
+    data = saved_config(run).get("data") if (run / CONFIG_FILE).is_file() else None
+    paths = []
+    for _, path in leaves(data):
+        if not isinstance(path, Reference):
+            paths += [] if path is None else [path]
+        elif trust and (needed or set(variables_in(path)) <= set(os.environ)):
+            paths += [one for _, one in leaves(read(path, "data"))]
+        elif needed:
+            raise InputError(
+                f"{run} takes its data from {path}, and {NEVER_READ}. If you trust it, pass "
+                "--trust, or name the data with --data PATH."
+            )
+    return paths
 
 
 def lineage(run: Path, depth: int = 8) -> dict[str, Any]:
@@ -50,7 +82,7 @@ def lineage(run: Path, depth: int = 8) -> dict[str, Any]:
     return config
 
 
-def resuming(run: Path, overrides: Sequence[str]) -> list[str]:
+def resuming(run: Path, overrides: Sequence[str], trust: bool) -> list[str]:
     """The overrides for the run's own saved config."""
     config = saved_config(run)
     if "agent" not in config:
@@ -63,6 +95,8 @@ def resuming(run: Path, overrides: Sequence[str]) -> list[str]:
                 f"A resumed run cannot change {key}. To start another run from its agent, pass "
                 f"init_from={run} in place of --resume."
             )
+    if not trust and (risk := untrusted_part(run, overrides)):
+        raise InputError(f"{run} {risk}. If you trust it, pass --trust (in Python, trust=True).")
     groups = ("collector", "device", "logger")  # A saved config has no choices left to replace.
     given = [f"+{one}" if one.partition("=")[0] in groups else one for one in overrides]
     options = built_in_options("collector")
@@ -73,3 +107,41 @@ def resuming(run: Path, overrides: Sequence[str]) -> list[str]:
                 given.append(f"collector.{key}=0")
             given.append(f"~collector.{key}")
     return [*given, f"out={spelled(run)}"]
+
+
+def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
+    """How resuming would run code or read variables that the user has not named, if it would."""
+    config, given = saved_config(run), set(map(key_of, overrides))
+    # Through these, Hydra would load other files, plugins or callbacks, or set variables.
+    has_header = re.search(rb"(?m)^\s*#\s*@package", (run / CONFIG_FILE).read_bytes())
+    if has_header or {"defaults", "hydra"} & set(config) or os.path.lexists(run / "hydra"):
+        return f"has settings for Hydra itself, and {NEVER_IMPORTED}"
+    for place, value in leaves(config):
+        key = key_at(place)
+        if any(key_at(place[:end]) in given for end in range(2, len(place) + 1)):
+            continue
+        if place[0] in ("out", *given & {"data", "allow_pickle"}):
+            continue
+        if isinstance(value, Reference):
+            return f"takes {key} from {value}, and {NEVER_READ}"
+        names_code = place[-1] == "_target_" and not is_built_in(place, value)
+        if names_code or (key == "env.id" and ":" in str(value)):
+            return f"was trained with {value}, and {NEVER_IMPORTED}"
+        if key == "allow_pickle" and value:
+            return "reads pickles, which can run any code"
+        if place[0] in ("collector", "buffer") and value is not None:
+            if place[1:] == ("address",) and value not in ("auto", "local"):
+                return f"joins the Ray cluster at {value}, which can run any code here"
+            if "runtime_env" in place:
+                return f"sets {key}, with which Ray can run any code"
+    return None
+
+
+def is_built_in(place: Place, target: object) -> bool:
+    """Whether the `_target_` at this place is one of the harmless classes that belong there."""
+    if len(place) == 2 and place[0] in CLASS_GROUPS:
+        return option_of(place[0], target) is not None
+    if place[:2] == ("env", "wrappers"):
+        return unvetted_part(EnvRecipe("", wrappers=[{"_target_": target}]), True) is None
+    own = [f"rbtool.transforms.{name}" for name in transforms.__all__]
+    return target in (*own, "rbtool.EpsilonGreedy", "rbtool.GaussianNoise")

@@ -1,13 +1,16 @@
 """Deciding a job's environment, from its config and from what a file records."""
 
 import logging
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from rbtool.config.building import allow_import_from_here
 from rbtool.config.schemas import EnvConfig
+from rbtool.config.variables import read
 from rbtool.data.metadata import EnvRecipe, Metadata
+from rbtool.data.references import Reference, key_at, replaced
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 
@@ -22,37 +25,112 @@ _D4RL_SCORES = {
 
 
 def choose_env(wanted: EnvConfig, recorded: EnvRecipe | None, owner: str) -> EnvRecipe | None:
-    """What `owner` records holds wherever the id is the same and the config says nothing else."""
+    """What `owner` records holds where the id names the same task and the config is silent."""
     if wanted.id is None:
         return None
     is_auto = wanted.id == "auto"
-    if recorded is None or not (is_auto or recorded.id == wanted.id):
-        if not is_auto:
-            return allow_imports(
-                EnvRecipe(wanted.id, wanted.kwargs, wanted.wrappers, wanted.vector)
-            )
+    if recorded is None and is_auto:
         _require_no_options(wanted)
         return None
-    inherited = replace(recorded, wrappers=[]) if wanted.wrappers else recorded
-    if part := unvetted_part(inherited, id_is_given=not is_auto):
-        key = "env.id" if part == recorded.id else "env.wrappers"
-        message = (
-            f"{owner.capitalize()} comes from {part}, and code that a file names is never "
-            f"imported unasked. If you trust it, pass it in {key}."
+    references = {place: text for place, text in wanted.references.items() if place != ("id",)}
+    references = references if is_auto else wanted.references
+    if recorded is not None and not is_auto:
+        recorded = under_id(recorded, wanted.id, wanted.references.get(("id",)), wanted.trust)
+    if recorded is None:
+        return allow_imports(
+            EnvRecipe(wanted.id, wanted.kwargs, wanted.wrappers, wanted.vector, references)
         )
+    inherited = replace(
+        recorded,
+        kwargs={name: one for name, one in recorded.kwargs.items() if name not in wanted.kwargs},
+        wrappers=[] if wanted.wrappers else recorded.wrappers,
+    )
+    if wanted.trust:
+        inherited = with_variables_read(inherited)
+    elif message := _describe_untrusted(inherited, owner, id_is_given=not is_auto):
         if not is_auto:
             raise InputError(message)
         logger.warning(f"{message} Going on without an environment.")
         _require_no_options(wanted)
         return None
-    kwargs, wrappers = recorded.kwargs | wanted.kwargs, wanted.wrappers or recorded.wrappers
-    return allow_imports(EnvRecipe(recorded.id, kwargs, wrappers, wanted.vector or recorded.vector))
+    recipe = replace(
+        inherited,
+        kwargs=recorded.kwargs | inherited.kwargs | wanted.kwargs,
+        wrappers=wanted.wrappers or inherited.wrappers,
+        vector=wanted.vector or inherited.vector,
+        references=inherited.references | references,
+    )
+    return allow_imports(recipe)
+
+
+def under_id(
+    recorded: EnvRecipe, given: str, reference: str | None = None, trust: bool = False
+) -> EnvRecipe | None:
+    """The recorded recipe under the id that the user gave, or None if that names another.
+
+    Either id may have a `module:` prefix, and either may leave its version out.
+
+    Args:
+        reference: The environment variable that gave the id, if one did.
+    """
+    if ("id",) in recorded.unread_references():
+        if recorded.id == reference or trust:
+            value = given if recorded.id == reference else str(read(recorded.id, "env.id"))
+            recorded = replace(recorded, id=value, references={("id",): Reference(recorded.id)})
+        elif recorded.kwargs or recorded.wrappers:
+            raise InputError(
+                f"The recorded environment is {recorded}, and a file never reads your environment "
+                f"variables unasked, so it may or may not be {given}. If you trust the file, pass "
+                "--trust."
+            )
+    if recorded.id == given or recorded.vector == "brax":  # There, the module defines the task.
+        return recorded if recorded.id == given else None
+    (name, version), (their_name, their_version) = _versioned(given), _versioned(recorded.id)
+    if name != their_name or (version and their_version and version != their_version):
+        return None
+    module = given.rpartition(":")[0] or (recorded.id.rpartition(":")[0] if trust else "")
+    return replace(recorded, id=f"{module}:{name}{version or their_version}".removeprefix(":"))
+
+
+def with_variables_read(recorded: EnvRecipe) -> EnvRecipe:
+    """Fill in the references of a recipe from a file that the user trusts."""
+    unread = recorded.unread_references()
+    values = {place: read(text, key_at(("env", *place))) for place, text in unread.items()}
+    references = recorded.references | {place: Reference(text) for place, text in unread.items()}
+    return EnvRecipe(**replaced(recorded.entries(), values), references=references)
+
+
+def _versioned(env_id: str) -> tuple[str, str]:
+    """An id's name and its version suffix: CartPole and -v1 for module:CartPole-v1."""
+    name = re.sub(r"-v\d+$", "", _name(env_id))
+    return name, _name(env_id).removeprefix(name)
+
+
+def _name(env_id: str) -> str:
+    return env_id.rpartition(":")[2]
+
+
+def _describe_untrusted(recorded: EnvRecipe, owner: str, id_is_given: bool) -> str | None:
+    for place, text in recorded.unread_references().items():
+        key = key_at(("env", *place))
+        fix = "env.wrappers" if place[0] == "wrappers" else f"'{key}={text}'"
+        return (
+            f"{owner.capitalize()} takes {key} from {text}, and a file never reads your "
+            f"environment variables unasked. If you trust it, pass {fix}."
+        )
+    if part := unvetted_part(recorded, id_is_given=id_is_given):
+        key = "env.id" if part == recorded.id else "env.wrappers"
+        return (
+            f"{owner.capitalize()} comes from {part}, and code that a file names is never "
+            f"imported unasked. If you trust it, pass it in {key}."
+        )
+    return None
 
 
 def published_scores(recipe: EnvRecipe) -> list[float] | None:
     """Another reward or time limit would make them meaningless."""
     is_stock = not (recipe.kwargs or recipe.wrappers)
-    return _D4RL_SCORES.get(recipe.id.rpartition("-v")[0]) if is_stock else None
+    return _D4RL_SCORES.get(_versioned(recipe.id)[0]) if is_stock else None
 
 
 def reference_scores(
@@ -93,7 +171,7 @@ def allow_imports(recipe: EnvRecipe) -> EnvRecipe:
 
 def env_node(node: Mapping[str, Any], recipe: EnvRecipe | None) -> dict[str, Any]:
     """The config's `env`, with all that was left to a file filled in."""
-    return {**node, **(asdict(recipe) if recipe else {"id": None})}
+    return {**node, **(recipe.saved_entries() if recipe else {"id": None})}
 
 
 def _require_no_options(wanted: EnvConfig) -> None:

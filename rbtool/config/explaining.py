@@ -10,6 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rbtool.config.defaults import built_in_options
 from rbtool.config.groups import CONF, TRAIN_ONLY_ENVS, group_options
+from rbtool.config.variables import describe_unset
 from rbtool.errors import nearest, one_line
 
 
@@ -49,6 +50,8 @@ def explain(error: Exception, command: str) -> str:
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} is required. Pass {error.full_key}=..."
     if isinstance(error, OmegaConfBaseException):
+        if unset := re.search(r"Environment variable '(.+?)' not found", text):
+            return describe_unset(str(error.full_key), unset[1])
         return f"Bad value for '{error.full_key}': {text.splitlines()[0]}. Set it."
     cause = f" ({str(error.__cause__).splitlines()[0]})" if str(error.__cause__ or "") else ""
     return f"Bad config: {one_line(error)}{cause}"

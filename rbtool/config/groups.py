@@ -6,6 +6,8 @@ from pathlib import Path
 
 CONF = Path(str(import_module("rbtool.conf").__file__)).parent
 TRAIN_ONLY_ENVS = ("none",)
+CLASS_GROUPS = ("agent", "collector", "logger", "policy", "sampler", "storage", "writer")
+"""The groups whose `_target_` names a class, and whose other keys are its arguments."""
 
 
 def group_options(command: str) -> dict[str, list[str]]:

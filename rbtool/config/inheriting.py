@@ -1,16 +1,19 @@
 """With `init_from`, the earlier run's settings stand in for the defaults."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rbtool.config.defaults import built_in_options, read_yaml
-from rbtool.config.earlier_runs import saved_config
+from rbtool.config.building import locate
+from rbtool.config.checking import parameters_of
+from rbtool.config.defaults import built_in_keys, built_in_options, read_yaml
+from rbtool.config.earlier_runs import NEVER_IMPORTED, NEVER_READ, is_built_in, saved_config
 from rbtool.config.groups import CONF
 from rbtool.config.overrides import key_of, values_given
+from rbtool.config.variables import REFERENCES, Source, read, sources_of
 from rbtool.data.expecting import MalformedError, expect
 from rbtool.data.files import REPLAY_FOLDER
+from rbtool.data.references import READS_A_VARIABLE, Place, Reference, key_at, leaves, replaced
 from rbtool.errors import InputError
 
 _DEFAULT_OPTIONS = {"agent": "cql", "sampler": "random"}
@@ -36,31 +39,60 @@ def agent_choice(overrides: Sequence[str]) -> list[str]:
     ]
 
 
-def inherited(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def inherited(
+    config: Mapping[str, Any], overrides: Sequence[str], trust: bool = False
+) -> dict[str, Any]:
     """Each key that no override names, and that is at its default, takes the earlier value."""
     config = dict(config)
     if config.get("inherit") is not True or not isinstance(config.get("init_from"), str):
         return config
-    run, given = Path(config["init_from"]).expanduser(), set(map(key_of, overrides))
+    run, given = Path(config["init_from"]).expanduser(), keys_given(config, overrides)
     earlier, defaults = _training_config(run), read_yaml(CONF / "train.yaml")
+    own = dict(leaves(config))
     for group in _DEFAULT_OPTIONS:
         if isinstance(config.get(group), Mapping):
-            config[group] = _class_node(group, config, earlier, given, run)
+            config[group] = _class_node(group, config, earlier, given, run, trust)
     for section, keys in _KEYS.items():
         if isinstance(config.get(section), Mapping):
             offered = {key: earlier[section][key] for key in keys if key in earlier[section]}
-            config[section] = _merged(
-                section, config[section], defaults[section], offered, given, run
-            )
+            config[section] = _merged(section, config[section], defaults[section], offered, given)
     if config.get("data") is None and config.get("mode") != "online" and "data" not in given:
         config["data"], offered = _earlier_data(earlier, run / REPLAY_FOLDER, given)
         if isinstance(config.get("train"), Mapping):
-            config["train"] = _merged(
-                "train", config["train"], defaults["train"], offered, given, run
-            )
+            config["train"] = _merged("train", config["train"], defaults["train"], offered, given)
     if config.get("schema") is None and config.get("data") and "schema" not in given:
         config["schema"] = None if "data" in given else earlier.get("schema")
-    return config
+    taken = {at: one for at, one in leaves(config) if at not in own or own[at] != one}
+    if not trust:
+        _require_harmless(taken, run)
+    return _with_variables_read(config, taken)
+
+
+def keys_given(config: Mapping[str, Any], overrides: Sequence[str]) -> set[str]:
+    """The keys that the user has set by an override or by an environment variable."""
+    return {*map(key_of, overrides), *map(key_at, sources_of(config))}
+
+
+def _require_harmless(taken: Mapping[Place, Any], run: Path) -> None:
+    for place, value in taken.items():
+        key = "data" if place[0] == "data" else key_at(place[:2])
+        if isinstance(value, Reference):
+            rule = NEVER_READ if READS_A_VARIABLE in value else NEVER_IMPORTED
+            raise _untrusted(run, f"{key} from {value}", key, rule)
+        if place[-1] == "_target_" and not is_built_in(place, value):
+            raise _untrusted(run, value, key)
+
+
+def _with_variables_read(config: dict[str, Any], taken: Mapping[Place, Any]) -> dict[str, Any]:
+    sources = {
+        place: Source(text, read(text, key_at(place)))
+        for place, text in taken.items()
+        if isinstance(text, Reference)
+    }
+    if not sources:
+        return config
+    values = replaced(config, {place: source.value for place, source in sources.items()})
+    return {**values, REFERENCES: sources_of(config) | sources}
 
 
 def _earlier_data(
@@ -92,27 +124,41 @@ def _class_node(
     earlier: Mapping[str, Any],
     given: Collection[str],
     run: Path,
+    trust: bool,
 ) -> dict[str, Any]:
     options = built_in_options(group)
     by_target = {one["_target_"]: one for one in options.values()}
     usual, node, theirs = options[_DEFAULT_OPTIONS[group]], dict(config[group]), earlier[group]
     is_chosen = group in given or f"{group}._target_" in given
-    if not is_chosen and node.get("_target_") == usual["_target_"] != theirs.get("_target_"):
-        if theirs.get("_target_") not in by_target:
-            raise _untrusted(run, theirs.get("_target_"), f"{group}._target_")
+    if not is_chosen and node.get("_target_") == usual["_target_"] != theirs["_target_"]:
+        if theirs["_target_"] not in by_target and not trust:
+            raise _untrusted(run, theirs["_target_"], f"{group}._target_")
         changed = {k: v for k, v in node.items() if f"{group}.{k}" in given or v != usual.get(k)}
-        node = by_target[theirs["_target_"]] | changed
-    # The decay of a learning rate was for that run's length.
-    offered = {k: v for k, v in theirs.items() if k not in ("_target_", "actor_decay_steps")}
-    if node.get("_target_") == theirs.get("_target_"):
-        node = {k: v for k, v in offered.items() if k not in node and _vetted(v)} | node
-    elif group != "agent":
+        node = by_target.get(theirs["_target_"], {"_target_": theirs["_target_"]}) | changed
+    is_same_class = node.get("_target_") == theirs["_target_"]
+    if group != "agent" and not is_same_class:
         return node
-    else:
-        offered.pop("penalty_gradient", None)
+    # The decay of a learning rate was for that run's length.
+    left_out = {"_target_", "actor_decay_steps"} | (
+        set() if is_same_class else {"penalty_gradient"}
+    )
     if group == "agent" and (earlier.get("mode"), config.get("mode")) == ("online", "offline"):
-        offered = {key: value for key, value in offered.items() if key in _STRUCTURE}
-    return _merged(group, node, by_target.get(node.get("_target_"), usual), offered, given, run)
+        left_out |= built_in_keys(group) - set(_STRUCTURE)
+    offered = {key: value for key, value in theirs.items() if key not in left_out}
+    if node.get("_target_") in by_target:
+        missing = {key: one for key, one in offered.items() if is_same_class and key not in node}
+        return _merged(group, node, by_target[node["_target_"]], offered, given) | missing
+
+    # The node of a user's class holds only what the user has set.
+    parameters, open_ended = parameters_of(locate(node.get("_target_"), f"{group}._target_"))
+    for key, value in offered.items():
+        if key not in parameters:
+            is_inherited = is_same_class and open_ended
+        else:  # A default that the class declares outranks another class's setting.
+            is_inherited = is_same_class or key in _STRUCTURE or parameters[key].is_built_in
+        if is_inherited:
+            node.setdefault(key, value)
+    return node
 
 
 def _merged(
@@ -121,29 +167,16 @@ def _merged(
     defaults: Mapping[str, Any],
     offered: Mapping[str, Any],
     given: Collection[str],
-    run: Path,
 ) -> dict[str, Any]:
     merged = dict(node)
     for key in offered.keys() & node.keys() & defaults.keys():
         if f"{section}.{key}" not in given and node[key] == defaults[key]:
-            if not _vetted(offered[key]):
-                raise _untrusted(run, f"{section}.{key} of its own", f"{section}.{key}")
             merged[key] = offered[key]
     return merged
 
 
-def _vetted(value: Any) -> bool:
-    """Whether building it imports nothing but rbtool's own transforms."""
-    if isinstance(value, Mapping):
-        target = str(value.get("_target_", "rbtool.transforms.Compose"))
-        return bool(re.fullmatch(r"rbtool\.transforms\.\w+", target)) and _vetted([*value.values()])
-    if isinstance(value, list):
-        return all(map(_vetted, value))
-    return "${" not in str(value)  # Hydra could resolve it to a node with a target of its own.
-
-
-def _untrusted(run: Path, what: object, key: str) -> InputError:
+def _untrusted(run: Path, what: object, key: str, rule: str = NEVER_IMPORTED) -> InputError:
     return InputError(
-        f"{run} was trained with {what}, and code that a file names is never imported unasked. "
-        f"If you trust it, pass it as {key}."
+        f"{run} was trained with {what}, and {rule}. If you trust it, pass --trust (in Python, "
+        f"trust=True), or pass it as {key}."
     )

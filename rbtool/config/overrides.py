@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,6 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from rbtool.config.groups import CLASS_GROUPS
+from rbtool.data.references import Reference, leaves, replaced
 from rbtool.errors import InputError
 
 _PATH_KEYS = r"out|data|schema|init_from|storage\.scratch_dir|policy\.path"
@@ -42,6 +44,8 @@ def spelled(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, Real):
         return str(int(value)) if isinstance(value, Integral) else repr(float(value))
+    if isinstance(value, Reference):
+        return QuotedString(str(value), Quote.single).with_quotes()
     if isinstance(value, str | os.PathLike):
         return QuotedString(escaped(os.fspath(value)), Quote.single).with_quotes()
     if isinstance(value, Mapping):
@@ -58,6 +62,27 @@ def escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
+def as_written(config: Any) -> Any:
+    """Resolved values as OmegaConf must be given them. Only a `Reference` stays interpolated."""
+    texts = ((place, text) for place, text in leaves(config) if isinstance(text, str))
+    return replaced(
+        config,
+        {at: str(text) if isinstance(text, Reference) else escaped(text) for at, text in texts},
+    )
+
+
+def as_read(config: Any) -> Any:
+    """The reverse of `as_written`. Each interpolation stays unresolved, as a `Reference`."""
+
+    def read(text: str) -> str:
+        if re.search(r"(?<!\\)(\\\\)*\$\{", text):
+            return Reference(text)
+        return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+
+    texts = ((place, text) for place, text in leaves(config) if isinstance(text, str))
+    return replaced(config, {place: read(text) for place, text in texts})
+
+
 def as_meant(override: str) -> str:
     """Free-form keys need no plus, and a path is text even where it looks like a number."""
     if "=" not in override and not override.startswith("~"):
@@ -67,8 +92,20 @@ def as_meant(override: str) -> str:
     return f"++{override}" if re.match(_OPEN_KEYS, override) else override
 
 
-def all_as_meant(overrides: Iterable[str]) -> Iterator[str]:
+def all_as_meant(overrides: Sequence[str], has_own_files: bool = False) -> Iterator[str]:
+    """A class's argument can be set with or without a plus. The class then checks its name.
+
+    Args:
+        has_own_files: Whether config files of the user's take part, which may name any class.
+    """
+    keys = set(map(key_of, overrides))
     for override in overrides:
-        if override.startswith("collector.remote_configs=["):
+        group, dot, _ = key_of(override).partition(".")
+        if dot and group in CLASS_GROUPS and not override.startswith(("~", "++")):
+            may_be_own = has_own_files or f"{group}._target_" in keys
+            is_known = key_of(override) == f"{group}._target_"
+            if override.startswith("+") or (may_be_own and not is_known):
+                override = "++" + as_meant(override.removeprefix("+")).removeprefix("++")
+        if override.lstrip("+").startswith("collector.remote_configs=["):
             yield "++collector.remote_configs=null"  # Hydra cannot put a list in a dict's place.
         yield as_meant(override)

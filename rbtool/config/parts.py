@@ -13,7 +13,7 @@ from rbtool.errors import InputError
 
 
 def build_parts(config: JobConfig) -> dict[str, Any]:
-    storage = Blueprint("storage", config.storage, supplied=["device"])
+    storage = Blueprint("storage", config.storage)
     device = resolve_device(config.device.storage)
     if device != torch.device("cpu") and not storage.takes("device"):
         raise InputError(f"{config.storage['_target_']} takes no device. Use device.storage=cpu.")

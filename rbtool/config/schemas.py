@@ -4,19 +4,26 @@ A group that names a `_target_` is typed by that class, and is a plain dict here
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from rbtool.config.checking import checked_arguments
+from rbtool.config.variables import REFERENCES, sources_of
+from rbtool.data.references import Place
 from rbtool.errors import InputError, require_count, require_number, require_positive
 
 Node: TypeAlias = dict[str, Any]
 Schema = TypeVar("Schema")
 
 
-def typed(schema: type[Schema], config: Mapping[str, Any]) -> Schema:
-    return schema(**checked_arguments(schema, config, ""))
+def typed(schema: type[Schema], config: Mapping[str, Any], trust: bool = False) -> Schema:
+    keys = {name: value for name, value in config.items() if name != REFERENCES}
+    arguments = checked_arguments(schema, keys, "")
+    sources = sources_of(config).items()
+    references = {place[1:]: source.reference for place, source in sources if place[0] == "env"}
+    arguments["env"] = replace(arguments["env"], references=references, trust=trust)
+    return schema(**arguments)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,12 @@ class EnvConfig:
     vector: Literal["native", "envpool", "brax"] | None = None
     ref_min_score: float | None = None
     ref_max_score: float | None = None
+    references: dict[Place, str] = field(default_factory=dict)
+    """What to save in place of each value that an environment variable gave."""
+    trust: bool = False
+    """Whether a recorded environment may import code and read variables."""
+
+    NOT_KEYS: ClassVar = ("references", "trust")
 
     def __post_init__(self) -> None:
         require_count("env.num_envs", self.num_envs)

@@ -1,7 +1,7 @@
 """What travels with data: its spaces, its environment and how it was made."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from rbtool.data import values
@@ -15,8 +15,10 @@ from rbtool.data.expecting import (
     expect,
     expect_shallow,
 )
+from rbtool.data.references import READS_A_VARIABLE, Place, key_at, leaves, replaced
 from rbtool.data.space_json import expect_space, space_from_json, space_to_json
 from rbtool.data.spaces import Space
+from rbtool.errors import InputError
 
 NAMES = ("observation_names", "action_names", "action_labels")
 _SPACES = ("observation_space", "action_space")
@@ -43,7 +45,7 @@ _METADATA = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class EnvRecipe:
     """How to make an environment again."""
 
@@ -53,9 +55,48 @@ class EnvRecipe:
     """Innermost first: each a `_target_` and its arguments."""
     vector: str | None = None
     """Either "native" or "envpool", whose observations may differ from the plain environment's."""
+    references: dict[Place, str] = field(default_factory=dict)
+    """What is saved and shown in place of each value that an environment variable gave."""
+
+    def entries(self) -> dict[str, Any]:
+        """The keys of a config's `env`, with their real values."""
+        names = (one.name for one in fields(self) if one.name != "references")
+        return {name: getattr(self, name) for name in names}
+
+    def saved_entries(self) -> dict[str, Any]:
+        """Likewise, with references in place of what environment variables gave."""
+        return dict(replaced(self.entries(), self.references))
+
+    def unread_references(self) -> dict[Place, str]:
+        """The references that came with a file, and whose values have not been filled in."""
+        return {
+            place: text
+            for place, text in leaves(self.entries())
+            if isinstance(text, str) and READS_A_VARIABLE in text and place not in self.references
+        }
+
+    def require_variables_read(self) -> None:
+        for place, text in self.unread_references().items():
+            raise InputError(
+                f"The recorded environment takes {key_at(place)} from {text}, and a file never "
+                "reads your environment variables unasked. Pass that value yourself."
+            )
+
+    def is_same_task(self, other: "EnvRecipe") -> bool:
+        """Whether the two differ at most in the module that registers their Gymnasium id."""
+        if self == other or self.vector == "brax":  # There, the module defines the task.
+            return self == other
+        ours, theirs = (replace(one, id=one.id.rpartition(":")[2]) for one in (self, other))
+        return ours == theirs
+
+    def __eq__(self, other: object) -> bool:
+        """A recipe equals its saved form, which has references in place of some values."""
+        return isinstance(other, EnvRecipe) and (
+            self.entries() == other.entries() or self.saved_entries() == other.saved_entries()
+        )
 
     def to_json(self) -> Any:
-        return values.to_json(asdict(self))
+        return values.to_json(self.saved_entries())
 
     @classmethod
     def from_json(cls, entry: Any) -> Self:
@@ -66,10 +107,15 @@ class EnvRecipe:
         return cls(recipe["id"], recipe["kwargs"], wrappers, recipe.get("vector"))
 
     def __str__(self) -> str:
-        details = [f"{name}={value}" for name, value in self.kwargs.items()]
-        details += [str(wrapper.get("_target_")).rpartition(".")[2] for wrapper in self.wrappers]
-        details += [self.vector] if self.vector else []
-        return f"{self.id} ({', '.join(details)})" if details else self.id
+        shown = EnvRecipe(**self.saved_entries())
+        details = [f"{name}={value}" for name, value in shown.kwargs.items()]
+        details += [str(wrapper.get("_target_")).rpartition(".")[2] for wrapper in shown.wrappers]
+        details += [shown.vector] if shown.vector else []
+        return f"{shown.id} ({', '.join(details)})" if details else shown.id
+
+    def __repr__(self) -> str:
+        entries = ", ".join(f"{name}={value!r}" for name, value in self.saved_entries().items())
+        return f"EnvRecipe({entries})"
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rbtool.data.expecting import MOST_NESTING, MalformedError, expect_shallow
+from rbtool.data.references import Reference
 
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 """NumPy has no bfloat16, so its bits travel under this dtype."""
@@ -35,6 +36,8 @@ def to_json(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
+    if kind is Reference:
+        return str(value)
     if kind is float:
         return value if math.isfinite(value) else {"$float": str(value)}
     if kind is list:

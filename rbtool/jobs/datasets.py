@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from rbtool.buffers.episode_ids import FINAL_IDS, marked
 from rbtool.buffers.loading import storage_like
 from rbtool.buffers.refilling import warn_of_dropped_rows
 from rbtool.buffers.replay_buffer import ReplayBuffer
@@ -40,6 +41,7 @@ def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False)
         return buffer
     buffer = ReplayBuffer(storage=LazyTensorStorage())
     fill_buffer(buffer, dataset)
+    dataset.require_true_steps()
     for note in dataset.notes:
         logger.log(logging.INFO if note.severity == "info" else logging.WARNING, note.message)
     return buffer
@@ -53,7 +55,7 @@ def fill_buffer(buffer: ReplayBuffer, dataset: Dataset) -> None:
         rows = 0
         for steps in dataset.chunks():
             if count_rows(steps):
-                buffer.extend(steps_to_tensordict(steps))
+                buffer.extend(marked(steps_to_tensordict(steps), FINAL_IDS))
                 rows += count_rows(steps)
         warn_of_dropped_rows(buffer.storage, rows)
     buffer.storage.episodic &= dataset.episodic

@@ -7,11 +7,17 @@ from typing import Any, Literal, TypeAlias
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import Which, load_policy
-from rbtool.config.environments import allow_imports, published_scores
+from rbtool.config.environments import (
+    allow_imports,
+    published_scores,
+    under_id,
+    with_variables_read,
+)
 from rbtool.data.metadata import EnvRecipe
+from rbtool.data.references import key_at
 from rbtool.data.statistics import spread
 from rbtool.envs.matching import describe_mismatch
-from rbtool.envs.recipes import make_env, unvetted_part
+from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, require_count
 from rbtool.evaluation.judging.judge import Method
 from rbtool.evaluation.judging.logged import Starts
@@ -19,6 +25,7 @@ from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.estimating import DataOptions, estimate
+from rbtool.jobs.preprocessing import scoring_env
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.run_groups import group_runs, runs_in
 
@@ -112,7 +119,7 @@ def _describe(run: Path, policy: Policy) -> dict[str, Any]:
 def _score(
     run: Path, policy: Policy, recipe: EnvRecipe, episodes: int, video: Path | None
 ) -> dict[str, Any]:
-    with stack_frames(make_env(recipe), policy.frame_stack) as environment:
+    with stack_frames(scoring_env(policy, recipe, run), policy.frame_stack) as environment:
         if mismatch := describe_mismatch(policy, environment):
             raise InputError(
                 f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
@@ -123,7 +130,7 @@ def _score(
         with Progress("Evaluating", episodes, "episodes") as progress:
             returns = episode_returns(policy, environment, range(episodes), progress.update)
     metadata = policy.metadata
-    is_own_env = recipe.to_json() == metadata.get("env")
+    is_own_env = metadata.get("env") and recipe.is_same_task(EnvRecipe.from_json(metadata["env"]))
     reference = metadata.get("reference_scores") if is_own_env else published_scores(recipe)
     return {
         "env": recipe.to_json(),
@@ -136,14 +143,23 @@ def _score(
 
 def _choose_env(run: Path, entry: Any, env_id: str | None, trust: bool) -> EnvRecipe:
     recorded = EnvRecipe.from_json(entry) if entry else None
-    if env_id is not None and (recorded is None or recorded.id != env_id):
-        return allow_imports(EnvRecipe(env_id))
+    if env_id is not None:
+        recorded = recorded and under_id(recorded, env_id, trust=trust)
+        if recorded is None:
+            return allow_imports(EnvRecipe(env_id))
     if recorded is None:
         raise InputError(
             f"{run} was trained without an environment. Name one with --env ID, or judge it on a "
             "log with --data PATH."
         )
-    if not trust and (part := unvetted_part(recorded, id_is_given=env_id is not None)):
+    if trust:
+        return allow_imports(with_variables_read(recorded))
+    for place, text in recorded.unread_references().items():
+        raise InputError(
+            f"{run} takes env.{key_at(place)} from {text}, and a file never reads your environment "
+            "variables unasked. If you trust it, pass --trust."
+        )
+    if part := unvetted_part(recorded, id_is_given=env_id is not None):
         raise InputError(
             f"{run} was trained with {part}, and code that a file names is never imported "
             "unasked. If you trust it, pass --trust."

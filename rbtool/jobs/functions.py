@@ -1,13 +1,18 @@
 """`collect` and `train` as Python functions."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from rbtool.config.composing import compose
+from rbtool.config.earlier_runs import saved_config
 from rbtool.config.groups import group_options
-from rbtool.config.inheriting import inherited
+from rbtool.config.inheriting import inherited, keys_given
 from rbtool.config.overrides import key_of, spelled
 from rbtool.config.starting import Folder, training_start
+from rbtool.data.references import READS_A_VARIABLE, Reference, leaves, replaced
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 from rbtool.jobs.collect import CollectResult, run_collect
@@ -37,7 +42,9 @@ def collect(
 def train(
     *overrides: Overrides,
     data: Any = None,
+    schema: Any = None,
     resume: Folder = None,
+    trust: bool = False,
     config_dir: Folder = None,
     config_name: str | None = None,
     **keys: Any,
@@ -45,23 +52,74 @@ def train(
     """What `rbtool train` does, with overrides and Ctrl-C as for `collect`.
 
     Args:
-        data: A path, a `ReplayBuffer`, a TensorDict or a dict of arrays; or a list of them.
+        data: A path, a `ReplayBuffer`, a TensorDict or a dict of arrays; or a list of them. A
+            buffer is sampled with its own sampler, transform and options.
+        schema: A schema file, or its content as a dict.
         resume: The folder of a run to go on with.
+        trust: Import the code, and read the environment variables, that the resumed run, the run
+            in `init_from` or the data names.
     """
-    given = list(_as_overrides("train", [*overrides, keys]))
+    others, schemas = _without_schemas(
+        [*overrides, keys | ({} if schema is None else {"schema": schema})]
+    )
+    given = list(_as_overrides("train", others))
+    if len(schemas) > 1 or (schemas and "schema" in map(key_of, given)):
+        raise InputError("schema is given twice. Keep one.")
+    if resume is not None and schemas == [saved_config(Path(resume).expanduser()).get("schema")]:
+        schemas = []
+    given += ["schema=null"] * len(schemas)
     sources = list(data) if isinstance(data, list | tuple) else [] if data is None else [data]
     in_memory = [] if all(map(is_path, sources)) else sources
     if data is not None:
         if "data" in map(key_of, given):
             raise InputError("data is given twice. Keep one.")
-        given.append(f"data={spelled(None if in_memory else data)}")
-    start = training_start(given, resume, config_dir, config_name)
-    config = inherited(compose("train", *start), start.overrides)
+        given.append(f"data={spelled(None if in_memory else _interpolated(data))}")
+    start = training_start(given, resume, config_dir, config_name, trust)
+    config = inherited(compose("train", *start), start.overrides, trust)
+    config |= {"schema": schemas[0]} if schemas else {}
     with stop_on_signals():
-        result = run_train(config, in_memory=in_memory, resuming=resume is not None)
+        result = run_train(
+            config,
+            in_memory=in_memory,
+            given=keys_given(config, start.overrides),
+            resuming=resume is not None,
+            trust=trust,
+        )
     if result.interrupted:
         raise KeyboardInterrupt(f"The run is saved in {result.out}, and can be resumed.")
     return result
+
+
+def _without_schemas(given: Sequence[Overrides]) -> tuple[list[Overrides], list[Any]]:
+    """Set aside any schema's content, whose column names Hydra's overrides could not spell."""
+    others: list[Overrides] = []
+    schemas = []
+    for one in given:
+        if isinstance(one, list | tuple):
+            one, inner = _without_schemas(one)  # type: ignore[assignment]
+            schemas += inner
+        elif isinstance(one, Mapping) and isinstance(one.get("schema"), Mapping):
+            schemas.append(_plain(one["schema"]))
+            one = {key: value for key, value in one.items() if key != "schema"}
+        others.append(one)
+    return others, schemas
+
+
+def _plain(value: Any) -> Any:
+    """As YAML can hold it."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _interpolated(value: Any) -> Any:
+    """Text in Python is taken as it is, unless it asks for an environment variable."""
+    texts = ((place, text) for place, text in leaves(value) if isinstance(text, str))
+    return replaced(value, {at: Reference(text) for at, text in texts if READS_A_VARIABLE in text})
 
 
 def _as_overrides(command: str, given: Sequence[Overrides]) -> Iterator[str]:
@@ -73,7 +131,7 @@ def _as_overrides(command: str, given: Sequence[Overrides]) -> Iterator[str]:
                     yield from _as_overrides(command, [{f"{key}.{k}": v for k, v in value.items()}])
                 else:
                     is_option = key in groups and isinstance(value, str)
-                    yield f"{key}={value if is_option else spelled(value)}"
+                    yield f"{key}={value if is_option else spelled(_interpolated(value))}"
         elif isinstance(one, str):
             yield one
         elif isinstance(one, list | tuple):

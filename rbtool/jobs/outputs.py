@@ -8,10 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rbtool.config.building import with_class_defaults
 from rbtool.config.composing import to_yaml
+from rbtool.config.groups import CLASS_GROUPS
+from rbtool.config.overrides import escaped
+from rbtool.config.variables import REFERENCES, Source, sources_of
 from rbtool.data.disk.logs import was_never_committed
 from rbtool.data.files import CONFIG_FILE, PARTIAL_SUFFIX, make_folder, replace_file
 from rbtool.data.folder_lock import LOCK_FILE
+from rbtool.data.references import Place, Reference, leaves, replaced
 from rbtool.errors import InputError
 
 DEFAULT_PARENTS = {"collect": Path("data"), "train": Path("runs")}
@@ -58,9 +63,32 @@ def save_config(folder: Path, command: str, config: Mapping[str, Any]) -> None:
 
 
 def reproducible(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The config as it is saved. Running it again must not change this output unasked."""
-    unasked = {name: False for name in ("overwrite", "append", "inherit") if name in config}
-    return {**config, "out": str(folder), **unasked}
+    """The config as it is saved: with references in place of what environment variables gave.
+
+    Running it again must not change this output unasked.
+    """
+    saved = {**config, "out": str(folder)}
+    saved.pop(REFERENCES, None)
+    saved |= {one: with_class_defaults(one, saved[one]) for one in CLASS_GROUPS if one in saved}
+    saved = replaced(saved, _references(saved, sources_of(config)))
+    return saved | {name: False for name in ("overwrite", "append", "inherit") if name in config}
+
+
+def _references(saved: Mapping[str, Any], sources: Mapping[Place, Source]) -> dict[Place, str]:
+    references: dict[Place, str] = {place: source.reference for place, source in sources.items()}
+    for place, value in leaves(saved):
+        if place not in sources or value == sources[place].value:
+            continue
+        if place == ("seed",):  # Appending derives another.
+            del references[place]
+        elif place[0] in ("out", "data", "init_from"):
+            # The job has made the path absolute, or added a sweep's job number.
+            before, found, after = str(value).rpartition(str(Path(str(sources[place].value))))
+            if found:
+                references[place] = Reference(escaped(before) + references[place] + escaped(after))
+    if ("schema",) in sources and isinstance(sources["schema",].value, str):
+        del references["schema",]  # The run keeps the file's content, and not its path.
+    return references
 
 
 def _is_leftover(path: Path) -> bool:

@@ -119,6 +119,7 @@ def _is_table(source: Any) -> bool:
 def _steps_in_memory(source: Any) -> Dataset:
     from tensordict import TensorDictBase
 
+    from rbtool.buffers.ensemble import ReplayBufferEnsemble
     from rbtool.buffers.replay_buffer import ReplayBuffer
     from rbtool.buffers.storages.tensor import LazyTensorStorage
 
@@ -136,6 +137,11 @@ def _steps_in_memory(source: Any) -> Dataset:
         return dataset
     if isinstance(source, Mapping):
         return from_columns(dict(_columns(source, ())))
+    if isinstance(source, ReplayBufferEnsemble):
+        raise InputError(
+            "An ensemble is not one dataset. Pass its buffers, as in data=ensemble.members. To "
+            "train, give their shares of a batch as train.data_weights."
+        )
     raise InputError(
         f"Data is a path, a ReplayBuffer, a DataFrame, a TensorDict or a dict of arrays, "
         f"not a {type(source).__name__}."

@@ -1,8 +1,9 @@
 """Training an agent: offline, online, or fine-tuning."""
 
 import copy
+import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,8 @@ from typing import Any
 import rbtool
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
-from rbtool.config.building import Blueprint
+from rbtool.config.building import Blueprint, with_class_defaults
+from rbtool.config.checking import as_config_value, parameters_of
 from rbtool.config.environments import env_node
 from rbtool.config.online import OnlinePlan, require_no_collecting
 from rbtool.config.parts import seeded_torch
@@ -21,7 +23,14 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.folder_lock import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.errors import InputError
+from rbtool.jobs.given_buffers import (
+    GivenParts,
+    require_same_discount,
+    sets_sampler,
+    with_buffer_options,
+)
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
+from rbtool.jobs.preprocessing import preprocessing
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import schema_content, source_name
 from rbtool.jobs.train_agent import AgentPlan
@@ -81,30 +90,44 @@ class TrainResult:
 
 
 def run_train(
-    raw_config: Mapping[str, Any], *, in_memory: Sequence[Any] = (), resuming: bool = False
+    raw_config: Mapping[str, Any],
+    *,
+    in_memory: Sequence[Any] = (),
+    given: Collection[str] = (),
+    resuming: bool = False,
+    trust: bool = False,
 ) -> TrainResult:
-    """`in_memory` takes the place of the config's `data`."""
+    """Train as the config says.
+
+    Args:
+        in_memory: Takes the place of the config's `data`.
+        given: The keys that the user has set, which outrank the options of a buffer in memory.
+    """
+    if not resuming:
+        raw_config = with_buffer_options(raw_config, in_memory, given)
     with ExitStack() as stack:
-        return _Job(raw_config, resuming, stack).run(in_memory)
+        return _Job(raw_config, resuming, trust, stack).run(in_memory, given)
 
 
 class _Job:
     """Whatever it opens goes on the stack, and so is closed on every way out."""
 
-    def __init__(self, raw_config: Mapping[str, Any], resuming: bool, stack: ExitStack) -> None:
+    def __init__(
+        self, raw_config: Mapping[str, Any], resuming: bool, trust: bool, stack: ExitStack
+    ) -> None:
         self.raw_config, self.resuming, self.stack = raw_config, resuming, stack
-        config = self.config = typed(TrainConfig, raw_config)
+        config = self.config = typed(TrainConfig, raw_config, trust)
         stack.enter_context(seeded_torch(config.seed))
         self.agent_plan = AgentPlan(config)
-        self.buffer_plan = BufferPlan(config, self.agent_plan.needs, self.agent_plan.gamma)
-        self.logger_plan = Blueprint("logger", config.logger, supplied=["folder", "start"])
+        self.buffer_plan = BufferPlan(config, self.agent_plan.needs)
+        self.logger_plan = Blueprint("logger", config.logger)
         self.online: OnlinePlan | None = None
         self.steps = config.train.steps or DEFAULT_STEPS
         self.eval_episodes = config.train.eval_episodes or DEFAULT_EVAL_EPISODES
         if config.mode == "offline":
             require_no_collecting(config)
 
-    def run(self, in_memory: Sequence[Any]) -> TrainResult:
+    def run(self, in_memory: Sequence[Any], given: Collection[str]) -> TrainResult:
         config, stack, plan = self.config, self.stack, self.agent_plan
         datasets = open_data(config, in_memory, self.resuming)
         out = self._claim_out(datasets)
@@ -128,7 +151,13 @@ class _Job:
             earlier.restore(agent, keep_random=checkpoint is None)
         done = checkpoint.state["loop"]["step"] if checkpoint else 0
         self._check_what_is_left(agent, done)
-        buffers = self.buffer_plan.build(data, task.action_space, stack)
+        gamma = self._discount(agent)
+        if not (self.resuming or "buffer.n_step" in given):
+            require_same_discount(in_memory, gamma)
+        parts = self._given_parts(in_memory or datasets, given, checkpoint)
+        buffers = self.buffer_plan.build(
+            data, parts, task.action_space, gamma, self.resuming, stack
+        )
         if data and not self.resuming:
             data.report_problems()
         resolved = reproducible(self._resolved(agent, recipe), out)
@@ -155,12 +184,15 @@ class _Job:
             "frame_stack": config.buffer.frame_stack,
             "takes_mask": task.takes_mask,
             "data_return": data and data.summary.episodes.finished_returns(),
-            "gamma": plan.gamma,
+            "gamma": gamma,
             "holdout": data and data.holdout,
             "holdout_was_seen": was_seen,
             **names_in_use(data, earlier),
             "fingerprints": data.fingerprints if data else [],
+            "preprocessing": preprocessing(datasets, earlier),
+            "buffer_parts": [one.names() for one in parts],
         }
+        agent.policy.metadata.update(facts)
         folder = RunFolder(out, facts, config.out if self.resuming else None)
         keeper = Keeper(
             trainer,
@@ -199,10 +231,50 @@ class _Job:
         run = self.config.out
         return Checkpoint.load(run) if run and self.resuming and not is_unstarted(run) else None
 
+    def _discount(self, agent: Agent) -> float | None:
+        """A subclass may give its base another gamma than its signature shows."""
+        gamma = getattr(agent, "settings", {}).get("gamma")
+        return gamma if isinstance(gamma, int | float) else self.agent_plan.gamma
+
+    def _given_parts(
+        self, sources: Sequence[Any], given: Collection[str], checkpoint: Checkpoint | None
+    ) -> list[GivenParts]:
+        """A resumed run takes from its buffers what it took before, and nothing else."""
+        if checkpoint is None:
+            return [GivenParts.of(source, not sets_sampler(given)) for source in sources]
+        recorded = checkpoint.facts.get("buffer_parts")
+        if recorded is None:  # The run is from before buffers brought their parts.
+            return [GivenParts() for _ in sources]
+        if not (isinstance(recorded, list) and len(recorded) == len(sources)):
+            recorded = [GivenParts().names()] * len(sources)
+        parts = []
+        for source, names in zip(sources, recorded, strict=True):
+            parts.append(
+                GivenParts.of(source, isinstance(names, dict) and bool(names.get("sampler")))
+            )
+            if parts[-1].names() != names:
+                raise InputError(
+                    f"The run's buffer had {names}, and this data has {parts[-1].names()}. Pass a "
+                    "buffer with the same parts, or start a new run with init_from=RUN."
+                )
+        return parts
+
+    def _agent_in_force(self, agent: Agent) -> dict[str, Any]:
+        """The agent's node, with what the agent made of its arguments and of those left out."""
+        node = with_class_defaults("agent", self.config.agent)
+        parameters, _ = parameters_of(type(agent))
+        for name, setting in getattr(agent, "settings", {}).items():
+            is_users = name in parameters and not parameters[name].is_built_in
+            if is_users and isinstance(node.get(name), int | float):
+                continue  # The class may have converted it, and would do so again on resuming.
+            is_plain = as_config_value(setting) is not inspect.Parameter.empty
+            if is_plain and name in (*node, *parameters):
+                node[name] = as_config_value(setting)
+        return node
+
     def _resolved(self, agent: Agent, recipe: EnvRecipe | None) -> dict[str, Any]:
         """The config with what was left to the data or the agent filled in."""
         config, raw = self.config, self.raw_config
-        settings = config.agent | getattr(agent, "settings", {})
         paths = [source_name(path) for path in config.data_paths]
         return {
             **raw,
@@ -215,7 +287,7 @@ class _Job:
                 **raw["train"],
                 "updates_per_frame": self.online and self.online.pace.updates_per_frame,
             },
-            "agent": {name: settings[name] for name in config.agent},
+            "agent": self._agent_in_force(agent),
         }
 
     def _check_what_is_left(self, agent: Agent, done: int) -> None:

@@ -1,6 +1,6 @@
 """The buffers that feed a training run."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,13 +9,16 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 from rbtool.buffers.devices import resolve_device
+from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.config.parts import build_parts, build_transforms, shard_options
 from rbtool.config.schemas import TrainConfig
+from rbtool.data.dataset import Dataset
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError
 from rbtool.jobs.datasets import fill_buffer
+from rbtool.jobs.given_buffers import GivenParts
 from rbtool.jobs.train_data import TrainingData
 from rbtool.training.batches import try_sampling
 from rbtool.training.buffer import AnyTrainingBuffer, RemoteTrainingBuffer, TrainingBuffer
@@ -30,22 +33,32 @@ REMOTE_PREFETCH = 2
 class BufferPlan:
     """One buffer for each dataset, and a last one for a collector, all of the configured parts."""
 
-    def __init__(self, config: TrainConfig, needs: Collection[str], gamma: float | None) -> None:
-        self._config, self._needs, self._gamma = config, needs, gamma
+    def __init__(self, config: TrainConfig, needs: Collection[str]) -> None:
+        self._config, self._needs = config, needs
+        self._gamma: float | None = None
+        self._given: Sequence[GivenParts] = ()
         self.n_step = config.buffer.n_step
-        if gamma is None and (config.buffer.n_step or "return_to_go" in needs):
-            raise InputError(
-                "buffer.n_step and returns-to-go discount by agent.gamma, and this agent has none. "
-                "Remove n_step, or use an agent that learns values."
-            )
-        trial = self._buffer(0, config.train.batch_size, is_growing=False)
+        trial = TrainingBuffer(**self._options(0, config.train.batch_size, False, parts=None))
         self._keeps_episodes = type(trial.writer) is RoundRobinWriter
         slicing: Any = getattr(trial.sampler, "slicing", None)
         self._unit = (slicing.slice_len or slicing.num_slices) if slicing else 1
 
     def build(
-        self, data: TrainingData | None, actions: Space, stack: ExitStack
+        self,
+        data: TrainingData | None,
+        given: Sequence[GivenParts],
+        actions: Space,
+        gamma: float | None,
+        resuming: bool,
+        stack: ExitStack,
     ) -> list[AnyTrainingBuffer]:
+        """`given` has what each dataset brings of its own, and `gamma` is the agent's discount."""
+        self._given, self._gamma = given, gamma
+        if gamma is None and (self.n_step or "return_to_go" in self._needs):
+            raise InputError(
+                "buffer.n_step and returns-to-go discount by agent.gamma, and this agent has none. "
+                "Pass buffer.n_step=null, or use an agent that learns values."
+            )
         may_look_ahead = (
             self._gamma is not None and self._keeps_episodes and not self._config.buffer.transforms
         )
@@ -55,22 +68,46 @@ class BufferPlan:
         sizes = divide(self._config.train.batch_size, self._shares(data), self._unit)
         buffers: list[AnyTrainingBuffer] = []
         for number, dataset in enumerate(datasets):
-            buffers.append(buffer := self._buffer(number, sizes[number], is_growing=False))
-            fill_buffer(buffer, dataset)
-            try_sampling(buffer)
+            buffers.append(buffer := self._filled(number, sizes[number], dataset))
+            try_sampling(buffer, resuming)
         if len(sizes) > len(datasets):
             buffers.append(self._collectors_buffer(len(datasets), sizes[-1], stack))
+        if len({buffer.is_prioritized for buffer in buffers}) > 1:
+            raise InputError(
+                "Only some of the buffers are prioritized, so a batch's rows cannot be weighted "
+                "alike. Choose one sampler for all, such as sampler=prioritized or sampler=random."
+            )
         return buffers
 
     def held_out_batch(self, data: TrainingData) -> TensorDict:
         """One fixed, uniform sample, in the form that the agent's batches have."""
         samples, config = [], self._config
-        for dataset in data.held_out:
+        for number, dataset in enumerate(data.held_out):
             size = ROWS // len(data.held_out)
-            buffer = self._buffer(0, size, is_growing=False, parts={"storage": LazyTensorStorage()})
-            fill_buffer(buffer, dataset)
+            buffer = self._filled(number, size, dataset, parts={"storage": LazyTensorStorage()})
             samples.append(buffer.sample().to(resolve_device(config.device.policy)))
         return join(samples)
+
+    def _filled(
+        self, number: int, batch_size: int, dataset: Dataset, parts: dict[str, Any] | None = None
+    ) -> TrainingBuffer:
+        options, given = self._options(number, batch_size, False, parts), self._given[number]
+        if given.buffer is None:
+            buffer = TrainingBuffer(**options)
+            fill_buffer(buffer, dataset)
+            return buffer
+        # Its rows have been through its write transforms, so these are added only afterwards.
+        rows = ReplayBuffer(storage=options["storage"], writer=options.get("writer"), seed=0)
+        fill_buffer(rows, dataset)
+        options["transform"] = [*given.transforms, *options["transform"]]
+        options["priority_key"] = given.buffer.priority_key
+        options["pin_memory"] = given.buffer.pin_memory
+        if given.uses_sampler and parts is None:
+            keeps_order = self._keeps_episodes and not self._config.schema
+            options["sampler"] = given.sampler(keeps_order and len(rows) == len(given.buffer))
+        buffer = TrainingBuffer(**options)
+        buffer.metadata = rows.metadata
+        return buffer
 
     def _shares(self, data: TrainingData | None) -> list[float]:
         if data is None:
@@ -94,17 +131,22 @@ class BufferPlan:
     def _collectors_buffer(
         self, number: int, batch_size: int, stack: ExitStack
     ) -> AnyTrainingBuffer:
-        if (shards := shard_options(self._config)) is None:
-            return self._buffer(number, batch_size, is_growing=True)
         options = self._options(number, batch_size, is_growing=True, parts=None)
+        if any(one.transforms for one in self._given):
+            if any(
+                one.names()["transform"] != self._given[0].names()["transform"]
+                for one in self._given
+            ):
+                raise InputError(
+                    "The buffers have different transforms, so it is not clear which of them the "
+                    "fresh steps need. Give all the same, or use buffer.transforms."
+                )
+            options["transform"] = [*self._given[0].transforms, *options["transform"]]
+        if (shards := shard_options(self._config)) is None:
+            return TrainingBuffer(**options)
         if options["prefetch"] is None:
             options["prefetch"] = REMOTE_PREFETCH
         return stack.enter_context(RemoteTrainingBuffer(**shards, **options))
-
-    def _buffer(
-        self, number: int, batch_size: int, is_growing: bool, parts: dict[str, Any] | None = None
-    ) -> TrainingBuffer:
-        return TrainingBuffer(**self._options(number, batch_size, is_growing, parts))
 
     def _options(
         self, number: int, batch_size: int, is_growing: bool, parts: dict[str, Any] | None

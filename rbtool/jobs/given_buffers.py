@@ -1,0 +1,159 @@
+"""What a `ReplayBuffer` that is passed as `data` brings besides its rows.
+
+Its plain options go into the config, so that the run records them. Its sampler and transforms are
+code, so the run records only their names, and resuming needs the buffer again.
+"""
+
+import copy
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from rbtool.buffers.registry import NAMES
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.samplers.random import RandomSampler
+from rbtool.config.building import Blueprint
+from rbtool.config.checking import as_config_value
+from rbtool.config.defaults import built_in_options, option_of
+from rbtool.errors import InputError
+from rbtool.transforms.chains import Chains
+
+logger = logging.getLogger(__name__)
+
+_USUAL_GAMMA = 0.99
+
+
+def with_buffer_options(
+    config: Mapping[str, Any], sources: Sequence[Any], given: Collection[str]
+) -> dict[str, Any]:
+    """The config with the buffers' options, wherever the user has not set the same key."""
+    config = dict(config)
+    buffers = [source for source in sources if isinstance(source, ReplayBuffer)]
+    for key in ("buffer.n_step", "buffer.frame_stack", "buffer.prefetch", "train.batch_size"):
+        section, name = key.split(".")
+        values = {_option(buffer, name) for buffer in buffers}
+        values -= {None} if name in ("prefetch", "batch_size") else set()
+        if not any(values):
+            continue
+        if key in given:
+            if values != {config[section][name]}:
+                logger.info(f"{key} takes the place of the buffer's own {name}.")
+        elif len(values) > 1:
+            raise InputError(f"The buffers differ in their {name}. Choose one with {key}=N.")
+        else:
+            config[section] = {**config[section], name: values.pop()}
+    if not {"buffer.n_step", "agent.gamma"} & set(given):
+        for gamma in {_option(buffer, "gamma") for buffer in buffers} - {None, _USUAL_GAMMA}:
+            if Blueprint("agent", config["agent"]).takes("gamma"):
+                config["agent"] = {**config["agent"], "gamma": gamma}
+    nodes = [_sampler_node(buffer.sampler) for buffer in buffers if _has_own_sampler(buffer)]
+    if nodes and sets_sampler(given):
+        logger.info("The config's sampler takes the place of the buffer's own.")
+    elif nodes and nodes[0] and all(node == nodes[0] for node in nodes):
+        config["sampler"] = nodes[0]
+    return config
+
+
+def sets_sampler(given: Collection[str]) -> bool:
+    return any(key.partition(".")[0] == "sampler" for key in given)
+
+
+def require_same_discount(sources: Sequence[Any], gamma: float | None) -> None:
+    """For buffers whose own `n_step` is in use."""
+    for source in sources:
+        own = _option(source, "gamma") if isinstance(source, ReplayBuffer) else None
+        if None not in (own, gamma) and own != gamma:
+            raise InputError(
+                f"The buffer discounts its n_step rewards by {own}, and the agent by {gamma}. Give "
+                f"both one gamma, or pass buffer.n_step={_option(source, 'n_step')} to use the "
+                "agent's."
+            )
+
+
+@dataclass(frozen=True)
+class GivenParts:
+    """The sampler and the transforms to take from one source of data."""
+
+    buffer: ReplayBuffer | None = None
+    uses_sampler: bool = False
+
+    @classmethod
+    def of(cls, source: Any, may_use_sampler: bool) -> Self:
+        if not isinstance(source, ReplayBuffer):
+            return cls()
+        if source.collate_fn is not None:
+            raise InputError(
+                "The buffer has a collate_fn, and agents need batches in the step layout. Set "
+                "buffer.collate_fn = None, and move what it does into the buffer's transform."
+            )
+        return cls(source, may_use_sampler and _has_own_sampler(source))
+
+    @property
+    def transforms(self) -> list[Any]:
+        return [] if self.buffer is None else list(self.buffer.transform)
+
+    def names(self) -> dict[str, Any]:
+        """What a run records, to tell on resuming whether it has been given the same again."""
+        if self.buffer is None:
+            return {"sampler": None, "transform": []}
+        return {
+            "sampler": type(self.buffer.sampler).__name__ if self.uses_sampler else None,
+            "transform": Chains(self.buffer.transform).names().get("transform", []),
+        }
+
+    def sampler(self, has_all_rows: bool) -> Any:
+        """A copy of the sampler, for a new storage that holds the rows oldest first.
+
+        Args:
+            has_all_rows: False if a holdout or a schema has changed which rows there are.
+        """
+        assert self.buffer is not None
+        storage = self.buffer.storage
+        sampler = copy.deepcopy(self.buffer.sampler, {id(storage): None})
+        order = storage.ring.slots_by_age(0, len(storage))
+        if type(sampler) in NAMES and not self.buffer.is_prioritized:
+            sampler.on_reset()  # A pass starts anew.
+            return sampler
+        state = getattr(self.buffer.sampler, "state_dict", dict)()
+        by_row = {name: value for name, value in state.items() if name.startswith("rows.")}
+        if by_row and has_all_rows:
+            sampler.load_state_dict(state | {name: one[order] for name, one in by_row.items()})
+            return sampler
+        if has_all_rows and (order == np.arange(len(storage))).all():
+            return sampler
+        own = () if type(sampler) in NAMES or by_row else getattr(sampler, "__dict__", {}).values()
+        shapes = [np.shape(one) for one in own if isinstance(one, np.ndarray | Tensor)]
+        shapes += [(len(one),) for one in own if isinstance(one, list | tuple)]
+        lists_rows = any(shape[:1] == order.shape for shape in shapes)
+        if lists_rows or any((one != one[0]).any() for one in by_row.values()):
+            cause = "the buffer has wrapped around" if has_all_rows else "only some rows are used"
+            raise InputError(
+                f"The buffer's {type(sampler).__name__} holds a value for each row, and those "
+                f"would no longer match the rows, since {cause}. Choose a new sampler, such as "
+                "sampler=prioritized or sampler=random."
+            )
+        getattr(sampler, "on_reset", lambda: None)()
+        return sampler
+
+
+def _option(buffer: ReplayBuffer, name: str) -> Any:
+    if name == "prefetch":
+        return buffer._prefetcher and buffer._prefetcher.depth
+    return buffer.options().get(name)
+
+
+def _has_own_sampler(buffer: ReplayBuffer) -> bool:
+    return type(buffer.sampler) is not RandomSampler
+
+
+def _sampler_node(sampler: Any) -> dict[str, Any] | None:
+    """The config of a built-in sampler."""
+    option = option_of("sampler", f"rbtool.{NAMES.get(type(sampler))}")
+    if option is None:
+        return None
+    node, own = built_in_options("sampler")[option], sampler.options()
+    return node | {key: as_config_value(own[key]) for key in node if key in own}

@@ -1,0 +1,168 @@
+"""What comes from an environment variable is used, and never saved."""
+
+import os
+from pathlib import Path
+from typing import ClassVar
+
+import gymnasium
+import pytest
+import yaml
+from omegaconf import OmegaConf
+
+import rbtool
+from rbtool.config.variables import concealed, read, resolved, sources_of
+from tests.helpers import QUICK_TRAINING, Counter
+
+SECRET = "made-up-7f3a9c"
+KEY = "${oc.env:KEY}"
+ENV = f"env.id=Locked-v0 'env.kwargs.key={KEY}'"
+
+
+class Locked(Counter):
+    def __init__(self, key):
+        super().__init__()
+        if key != SECRET:
+            raise RuntimeError(f"{key} is the wrong key")
+
+
+class Keyed(gymnasium.Wrapper):
+    def __init__(self, env, address):
+        super().__init__(env)
+        assert address == f"user:{SECRET}/0"
+
+
+class Tracker:
+    tokens: ClassVar = []
+
+    def __init__(self, token: str):
+        self.tokens.append(token)
+
+    def log(self, step, metrics):
+        pass
+
+
+class Licensed(rbtool.CQL):
+    def __init__(self, task, licence: str = "", other: str = SECRET, **options):
+        super().__init__(task, **options)
+        assert licence == SECRET
+
+
+@pytest.fixture(autouse=True)
+def secret(monkeypatch):
+    monkeypatch.setenv("KEY", SECRET)
+    gymnasium.register("Locked-v0", Locked, disable_env_checker=True)
+    yield
+    del gymnasium.registry["Locked-v0"]
+
+
+def leaks(secret=SECRET):
+    files = [path for path in Path().rglob("*") if path.is_file()]
+    assert files
+    return [str(path) for path in files if secret.encode() in path.read_bytes()]
+
+
+def config_of(folder):
+    return yaml.safe_load(Path(folder, "config.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("text", "saved"),
+    [
+        ("${oc.env:KEY,fallback}", KEY),
+        ("${oc.env:UNSET,${key}}", "${oc.env:UNSET,${oc.env:KEY}}"),
+        ("${oc.env:UNSET,fallback}", None),
+        ("${oc.env:${name}}", KEY),
+        ("a,${key}/${seed}", "a,${oc.env:KEY}/3"),
+        ("${nested.list[0]}", "x-${oc.env:KEY}"),
+        ("${oc.select:key}", KEY),
+        ("${oc.decode:${oc.env:COUNT}}", "${oc.decode:${oc.env:COUNT}}"),
+        ("${oc.create:[${seed},${nested.list.0}]}", "${oc.create:[3,'x-${oc.env:KEY}']}"),
+        ("${seed}", None),
+    ],
+)
+def test_a_reference_needs_only_the_environment(monkeypatch, text, saved):
+    monkeypatch.setenv("COUNT", "12")
+    others = {"seed": 3, "name": "KEY", "key": KEY, "nested": {"list": ["x-${key}"]}}
+    config = resolved(OmegaConf.create(others | {"it": text}))
+    source = sources_of(config).get(("it",))
+    assert (source and source.reference) == saved
+    assert saved is None or read(saved, "it") == config["it"]
+
+
+def test_an_error_is_concealed():
+    config = resolved(OmegaConf.create({"key": KEY}))
+    assert concealed(f"'{SECRET}' is wrong", config) == f"'{KEY}' is wrong"
+
+
+@pytest.mark.slow
+def test_no_output_holds_the_secret(cli):
+    address = 'address: "user:${env.kwargs.key}/${seed}"'
+    env = f"{ENV} 'env.wrappers=[{{_target_: {__name__}.Keyed, {address}}}]'"
+    own = (
+        f"agent._target_={__name__}.Licensed 'agent.licence={KEY}' "
+        f"logger._target_={__name__}.Tracker 'logger.token=${{agent.licence}}' {QUICK_TRAINING}"
+    )
+    online = "mode=online collector.init_random_frames=20 collector.frames_per_batch=10"
+    lines = [
+        f"collect {env} collector.total_frames=60 out=d",
+        f"collect {env} collector.total_frames=30 out=d append=true",
+        "collect --config-dir d --config-name config out=again",
+        f"train data=d {own} --trust out=offline",
+        "train --resume offline --trust train.steps=5",
+        "train --config-dir offline --config-name config out=rerun",
+        "train init_from=offline --trust train.steps=2 out=next",
+        f"train {online} {env} {own} out=online",
+        f"train -m agent.gamma=0.5,0.9 data=d {env} {own} out=sweep",
+        "convert d copy",
+        "convert d d.npz",
+        "convert d locked-v0 --to minari",
+        "inspect-buffer d --html report.html --json",
+        "export offline policy.pt2",
+        "evaluate offline --trust --episodes 1 --json",
+    ]
+    for line in lines:
+        outcome = cli.ok(line)
+        assert SECRET not in outcome.out + outcome.err, line
+    assert leaks() == []
+    assert set(Tracker.tokens) == {SECRET}
+    for run in ("offline", "rerun", "next", "online", "sweep/1"):
+        assert config_of(run)["env"]["wrappers"][0]["address"] == f"user:{KEY}/0"
+        assert config_of(run)["agent"]["licence"] == KEY
+
+
+def test_a_failed_job_of_a_sweep_keeps_no_secret(cli, monkeypatch):
+    monkeypatch.setenv("KEY", "another-made-up-key")
+    assert cli.run(f"collect -m seed=0,1 {ENV} out=s").code == 1
+    assert leaks("another-made-up-key") == []
+
+
+def test_a_file_reads_no_variable_unasked(cli, monkeypatch):
+    cli.ok(f"collect {ENV} collector.total_frames=60 out=d")
+    assert "without an environment" in cli.ok(f"train data=d {QUICK_TRAINING} out=blind").err
+    assert f"'env.kwargs.key={KEY}'" in cli.refused("train data=d env.id=Locked-v0")
+    cli.ok(f"train data=d 'env.kwargs.key={KEY}' {QUICK_TRAINING} out=r")
+    with pytest.raises(rbtool.InputError, match="never reads"):
+        rbtool.Collector(rbtool.load_dataset("d").metadata.env, frames_per_batch=1)
+    for line in ("evaluate r", "evaluate r --env Locked-v0", "train --resume r"):
+        assert "never reads your environment variables" in cli.refused(line)
+    assert cli.json("evaluate r --trust --episodes 1")["return"]["mean"] == 3
+
+    monkeypatch.delenv("KEY")
+    again = "collect --config-dir d --config-name config out=e"
+    for line in ("evaluate r --trust", "train --resume r --trust", "train data=d --trust", again):
+        assert "env.kwargs.key comes from the environment variable KEY" in cli.refused(line)
+    assert leaks() == []
+
+
+def test_paths_numbers_and_ids_are_saved_as_references(cli, monkeypatch):
+    for name, value in {"PLACE": SECRET, "TASK": "Counter-v0", "LENGTH": "7"}.items():
+        monkeypatch.setenv(name, value)
+    keys = {"env.id": "${oc.env:TASK}", "env.kwargs.length": "${oc.decode:${oc.env:LENGTH}}"}
+    data = "${oc.env:PLACE}/d"
+    assert rbtool.collect(keys, "collector.total_frames=70", out=data).returns["mean"] == 7
+    run = rbtool.train(QUICK_TRAINING.split(), data=data, trust=True, out="${oc.env:PLACE}/r")
+    assert run.final_return == 7
+    assert config_of(run)["data"] == os.path.abspath(data)
+    assert "never reads" in cli.refused(f"train init_from={SECRET}/r out=next")
+    assert rbtool.train("train.steps=1", init_from=run.out, trust=True, out="n").final_return == 7
+    assert [leak for leak in leaks() if not leak.startswith("n/")] == leaks("Counter-v0") == []
