@@ -3,10 +3,25 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import Steps, count_rows, dotted, take_rows
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    END_KEYS,
+    EPISODE_ID,
+    EPISODE_ID_KEYS,
+    OBSERVATION,
+    REWARD,
+    Steps,
+    count_rows,
+    dotted,
+    take_rows,
+)
 from rbtool.errors import InputError
+from rbtool.formats.common.successors import episode_ids
 from rbtool.wording import counted
 
 
@@ -23,10 +38,15 @@ class InMemory(Dataset):
         return self._chunks()
 
 
-def from_columns(columns: Steps) -> InMemory:
-    """One array for each field of the step layout."""
+def from_columns(columns: Steps) -> Dataset:
+    """One array for each field of the step layout, by step or by [episode, time]."""
     if not columns:
         raise InputError("The data has no fields. Give one array for each.")
+    if columns.keys() - {ACTION_MASK} == {OBSERVATION, ACTION} and _may_hold_episodes(columns):
+        from rbtool.formats.tables.opening import open_frame
+
+        return open_frame({dotted(key): rows for key, rows in columns.items()}, None)
+    columns = _without_time_axis(columns)
     first = next(iter(columns))
     for key, rows in columns.items():
         if not rows.ndim:
@@ -39,3 +59,32 @@ def from_columns(columns: Steps) -> InMemory:
     size = rows_per_chunk(sum(rows[:1].nbytes for rows in columns.values()))
     starts = range(0, count_rows(columns), size)
     return InMemory(lambda: (take_rows(columns, slice(start, start + size)) for start in starts))
+
+
+def _may_hold_episodes(columns: Steps) -> bool:
+    """Whether there is one more observation than actions, or both have an axis for time."""
+    observed, acted = columns[OBSERVATION].shape, columns[ACTION].shape
+    if len(observed) > 2 and len(acted) > 1 and acted[1] > 1 and observed[1] - acted[1] in (0, 1):
+        return len(observed) != 4 or len(acted) > 2 or columns[ACTION].dtype.kind != "f"
+    return bool(observed and acted) and observed[0] == acted[0] + 1
+
+
+def _without_time_axis(columns: Steps) -> Steps:
+    """Puts episodes one after another, where even the flags or rewards are [episodes, time]."""
+    outcomes = [columns[key] for key in (*END_KEYS, REWARD) if key in columns]
+    axes = {rows.shape[:2] for rows in columns.values()}
+    if not outcomes or len(axes) > 1 or outcomes[0].ndim < 2 or outcomes[0].shape[1] < 2:
+        return columns
+    episodes, steps = outcomes[0].shape[:2]
+    flat = {key: rows.reshape(episodes * steps, *rows.shape[2:]) for key, rows in columns.items()}
+    flat |= {
+        key: flat[key][:, None]
+        for key in (*END_KEYS, REWARD)
+        if key in flat and flat[key].ndim == 1
+    }
+    if flat.keys().isdisjoint(EPISODE_ID_KEYS):
+        ends = np.arange(1, episodes * steps + 1) % steps == 0
+        for key in flat.keys() & END_KEYS:
+            ends |= flat[key].any(axis=tuple(range(1, flat[key].ndim)))
+        flat[EPISODE_ID] = episode_ids(ends, 0)
+    return flat

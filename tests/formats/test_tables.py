@@ -278,7 +278,7 @@ def test_a_table_with_no_known_action_gives_a_draft_to_fill_in(tmp_path):
         ("obs,next_obs,act / [1 2],1,0", None, "observation has 2 values and the next one"),
         ("obs,act / 1,0", {"shift_flags": 1}, "no end flags to move"),
         ('{"obs": 1, "act": 0} / {"obs": 1', None, "row 2 is not JSON"),
-        ({"obs": [1, 2], "act": [0]}, None, "'act' in the table has 1 row, and 'obs' has 2"),
+        ({"obs": [1, 2, 3], "act": [0]}, None, "'act' in the table has 1 row, and 'obs' has 3"),
         ({"obs": [1, np.nan], "act": [0, 0]}, None, "row 1, column 'obs'.*missing: split"),
     ],
 )

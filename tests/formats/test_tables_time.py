@@ -213,7 +213,8 @@ def test_a_clock_that_restarts_with_each_episode_sorts_nothing():
     table = {"time": [0, 1, 0, 1], "obs": [0, 1, 2, 3], "act": [0] * 4}
     assert Read(table | {"done": [0, 1, 0, 1]})["timestamp"] == [0, 1, 0, 1]
     assert Read(table | {"episode": [5, 5, 2, 2]})["observation"] == [0, 1, 2, 3]
-    assert "time_not_used" in Read(table).notes
+    assert Read(table)["ids"] == [0, 0, 1, 1]
+    assert "time_not_used" in Read(table | {"time": [0.3, 0.1, 0.5, 0.2]}).notes
 
 
 TABLE = {

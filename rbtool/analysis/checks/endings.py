@@ -77,7 +77,8 @@ class TimeLimits(Check):
     def _environments_limit(self) -> int | None:
         if (env := self.metadata.env) is None:
             return None
-        registered = getattr(gymnasium.registry.get(env.id), "max_episode_steps", None)
+        spec = gymnasium.registry.get(env.id.rpartition(":")[2])  # The id may name its module.
+        registered = getattr(spec, "max_episode_steps", None)
         return env.kwargs.get("max_episode_steps", registered)
 
 

@@ -153,7 +153,7 @@ class Timestamps(Check):
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset)
-        self._times, self._repeats = Recall(), Rows()
+        self._times, self._repeats, self._dataset = Recall(), Rows(), dataset
         self._by_size: dict[int, Rows] = defaultdict(Rows)
         """The rows that follow a pause, by its size on a logarithmic scale."""
         self._examples: dict[int, float] = {}
@@ -176,6 +176,9 @@ class Timestamps(Check):
         episodes_in(summary)
         if TIMESTAMP not in summary.fields:
             raise Skipped("the data has none")
+        kinds = {note.kind for note in self._dataset.notes}
+        if not kinds.isdisjoint(("ordered_by_step", "steps_by_row")):
+            raise Skipped("the steps do not follow the clock")
         if self._repeats:
             message = (
                 f"Time repeats or runs backwards inside an episode in {self._repeats}. Remove "
@@ -199,6 +202,6 @@ class Timestamps(Check):
             message = (
                 f"Steps are usually {step:.4g} s apart, but time jumps by up to about "
                 f"{self._examples[long[-1]]:.4g} s inside an episode in {rows}. Cut episodes there "
-                f"with `max_gap: {1.5 * step:.4g}s` under `time` in a schema."
+                f"with `max_gap: {(1.5 if is_even else 15) * step:.4g}s` under `time` in a schema."
             )
             yield Problem("timestamp_jumps", "warning", message, rows.first)

@@ -62,6 +62,7 @@ class Schema:
     observation: Names = ()
     next_observation: Names = ()
     action: tuple[Action, ...] = ()
+    normalized_actions: bool | None = None
     action_mask: Names = ()
     next_action_mask: Names = ()
     reward: str | None = None

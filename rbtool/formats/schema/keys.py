@@ -240,6 +240,7 @@ _KEYS: dict[str, Parser] = {
     "observation": _names,
     "next_observation": _names,
     "action": _actions,
+    "normalized_actions": _boolean,
     "action_mask": _names,
     "next_action_mask": _names,
     "reward": _text,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.spaces import Space
 from rbtool.data.steps import (
     DONE,
     EPISODE_ID,
@@ -30,7 +31,15 @@ from rbtool.formats.schema.timeline import are_finite
 from rbtool.wording import counted
 
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
-_TAKEN = ("action", "reward", "missing", "terminated", "effects", *_EPISODE_KEYS)
+_TAKEN = (
+    "action",
+    "normalized_actions",
+    "reward",
+    "missing",
+    "terminated",
+    "effects",
+    *_EPISODE_KEYS,
+)
 
 
 class Repaired(Dataset):
@@ -39,7 +48,9 @@ class Repaired(Dataset):
     def __init__(self, source: Dataset, schema: Schema) -> None:
         super().__init__(source.path)
         self.format, self.episodic = source.format, source.episodic
-        self._source, self._schema = source, schema
+        self._reader, self._source, self._schema = source, source, schema
+        if schema.normalized_actions is not None:
+            source.declare_normalized_actions(schema.normalized_actions)
         first = next(filter(count_rows, source.chunks()), None)
         self._check_keys(first)
         if schema.reset_rows and first is not None and not paired_keys(first):
@@ -48,6 +59,7 @@ class Repaired(Dataset):
         self._actions = self._reward = None
         if first is not None and schema.action:
             self._actions = ActionRule(schema.action, first, source)
+            source.use_action_space(self._actions.metadata["action_space"])
         self._sync()
         if first is not None and schema.reward is not None:
             self._reward = RewardRule(schema.reward, first, self.metadata, self.path)
@@ -58,6 +70,10 @@ class Repaired(Dataset):
         self._needs_plan = needs_plan and first is not None
         self._plan: Plan | None = None
         self._finals: FinalObservations | None = None
+
+    def use_action_space(self, space: Space) -> None:
+        if self._actions is None:  # The schema's own bounds come first.
+            self._reader.use_action_space(space)
 
     def damage(self) -> list[str] | None:
         return self._source.damage()

@@ -84,6 +84,8 @@ class Plan:
             seconds = gathered(facts["seconds"], timeline.rows)
             gaps = timeline.truncate_at_gaps(seconds, schema.time.max_gap)
             self.lost = lost = lost | gaps
+        if "vectors" in facts and timeline.rows is None and lost[timeline.terminated].any():
+            self.lost = lost = lost & ~timeline.terminals_without_reset(facts["vectors"], None)
         timeline.correct_terminals(schema)
         if schema.missing == "split":
             self._split(timeline.by_position(facts["non_finite"]) & timeline.kept)
@@ -181,6 +183,8 @@ def _gather(source: Dataset, schema: Schema, checked: Sequence[Key]) -> dict[str
         if schema.reset_rows:
             for name, values in _signs_of_resets(steps).items():
                 spools[name].append(values)
+        if schema.terminated is False and MISSING in steps and (vectors := _vectors(steps)):
+            spools["vectors"].append(np.concatenate(vectors, axis=1))
         if schema.time:
             spools["seconds"].append(_one_per_row(steps, TIMESTAMP))
         if schema.missing == "split":
@@ -189,6 +193,13 @@ def _gather(source: Dataset, schema: Schema, checked: Sequence[Key]) -> dict[str
                 finite &= are_finite(steps[key])
             spools["non_finite"].append(~finite)
     return {name: spool.finish() for name, spool in spools.items()}
+
+
+def _vectors(steps: Steps) -> list[Array]:
+    """The parts of the observation that have distances: numbers, but not pictures."""
+    parts = (steps[key] for key in paired_keys(steps) if key != ACTION_MASK)
+    numbers = (rows for rows in parts if rows.dtype.kind in "biuf" and 0 < rows[0].size <= 1000)
+    return [rows.reshape(len(rows), -1) for rows in numbers]
 
 
 def _signs_of_resets(steps: Steps) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from rbtool.formats.common.scratch import blocks, build, gathered, inverse, stab
 from rbtool.formats.schema import Schema
 from rbtool.wording import counted
 
-_FIRST_ROWS = 5
+_FIRST_ROWS, _SAMPLED_STEPS = 5, 2000
 
 
 def unused_key(message: str) -> Problem:
@@ -128,19 +128,57 @@ class Timeline:
         flags |= unflagged
 
     def truncate_at_gaps(self, seconds: Array, longest: float) -> Array:
-        """`seconds` is by position. Gives the positions that a gap follows."""
-        limit = longest + 1e-6  # Float64 rounds today's dates to a quarter of a microsecond.
-
-        def part(block: slice) -> Array:
-            times = seconds[block.start : block.stop + 1]
-            return np.diff(times, append=times[-1])[: block.stop - block.start] > limit
-
-        gaps = build(len(seconds), part) & ~self.flagged & ~self.last
-        self.truncated |= gaps
+        """Applies `time.max_gap` to times by position. Gives the positions that a gap follows."""
+        gaps = self.truncate_at_leaps(seconds, longest)
         message = f"time.max_gap truncated an episode at {counted(int(gaps.sum()), 'gap')}"
         problem = Problem("time_gaps", "info", f"{message} of over {longest:g} s.")
         self.report(gaps.copy(), lambda _: problem)
         return gaps
+
+    def truncate_at_leaps(self, values: Array, longest: float) -> Array:
+        """Truncates wherever a clock or a counter rises by over `longest`, and gives where."""
+        limit = longest + 1e-6  # Float64 rounds today's dates to a quarter of a microsecond.
+
+        def part(block: slice) -> Array:
+            times = values[block.start : block.stop + 1]
+            return np.diff(times, append=times[-1])[: block.stop - block.start] > limit
+
+        gaps = build(len(values), part) & ~self.flagged & ~self.last
+        self.truncated |= gaps
+        return gaps
+
+    def terminals_without_reset(self, observations: Array, rows: Array | None) -> Array:
+        """Mark the terminals whose following row is only an ordinary step away, as in AntMaze.
+
+        None is marked unless that holds for most, since a reset may land nearby by chance.
+        `rows` gives the row of `observations` at each position.
+        """
+
+        def at(positions: Array) -> Array:
+            chosen = observations[positions if rows is None else rows[positions]]
+            return np.nan_to_num(chosen.reshape(len(chosen), -1).astype(float), posinf=0, neginf=0)
+
+        has_next = self.kept & moved(self.kept, -1) & ~self.truncated
+        if self.rows is not None:
+            has_next &= ~self.last
+        ends = np.flatnonzero(has_next & self.terminated)
+        ordinary = np.flatnonzero(has_next & ~self.terminated & ~self.last)
+        if not len(ends) or not len(ordinary):
+            return np.zeros_like(self.kept)
+        ordinary = ordinary[:: len(ordinary) // _SAMPLED_STEPS + 1]
+        scale = np.sqrt(np.mean((at(ordinary + 1) - at(ordinary)) ** 2, 0))
+        moves = scale > 0
+        if not (scale <= 0.8 * at(ordinary).std(0))[moves].any():  # A reset looks like any step.
+            return np.zeros_like(self.kept)
+
+        def sizes(positions: Array) -> Array:
+            return np.asarray(
+                (abs(at(positions + 1) - at(positions))[:, moves] / scale[moves]).max(1)
+            )
+
+        longest = 2 * np.quantile(sizes(ordinary), 0.99)
+        is_near = build(len(ends), lambda block: sizes(ends[block]) <= longest, 64 * len(scale))
+        return self.marks(ends[is_near & (is_near.mean() >= 0.75)])
 
     def correct_terminals(self, schema: Schema, final_rows: Array | None = None) -> None:
         """An episode's last row adds nothing to its length where `final_rows` marks it."""

@@ -1,24 +1,32 @@
 """Dividing a log's rows into episodes, by ids, flags, counters, breaks, gaps and empty cells."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import shown
+from rbtool.formats.common.names import listed, shown
 from rbtool.formats.common.scratch import build, gathered
-from rbtool.formats.schema import Schema
+from rbtool.formats.schema import Schema, Time
 from rbtool.formats.schema.reset_rows import Evidence, are_rewarded, drop_reset_rows, fingerprints
 from rbtool.formats.schema.timeline import Timeline, are_finite, are_interleaved, moved
 from rbtool.formats.tables.empty_cells import handle_empty_cells
 from rbtool.formats.tables.endings import before_restarts, counts_steps, report_stray_flags
 from rbtool.formats.tables.ordering import Ordering
-from rbtool.formats.tables.records import EMPTY_CELL, END_ROLES, Records
-from rbtool.formats.tables.roles import Assignment
+from rbtool.formats.tables.records import EMPTY_CELL, END_ROLES, FLAG_ROLES, Records
+from rbtool.formats.tables.resampling import uneven_steps, usual_step
+from rbtool.formats.tables.roles import Assignment, is_reward
 from rbtool.wording import counted
+
+_FEWEST_PAUSES = 10
+"""Fewer do not show how far apart a log's rows usually are."""
+_LONGEST_STEP = 1.75
+"""In usual steps. That is more than a clock's jitter, and less than a lost row."""
+_FASTEST_CLOCK = 1.0
+"""In seconds. Episodes with faster steps are a simulator's, whose wall clock means nothing."""
 
 
 class Arrangement:
@@ -37,6 +45,7 @@ class Arrangement:
         seconds, order, self._assignment = ordering.seconds, ordering.order, assignment
         self._records, self._schema, self._is_timed = records, schema, seconds is not None
         self.notes: list[Problem] = []
+        self._are_paired_anew = False
         ids = records.arrays.get("episode")
         self.timeline = timeline = Timeline(
             len(records),
@@ -53,14 +62,16 @@ class Arrangement:
         """The positions of ends, and of the dropped rows that hold their final observations."""
         if schema.reset_rows:
             self._drop_reset_rows()
-        self._cause = self._mark_ends()
+        self._cause = self._mark_ends(ordering.counter)
+        self._pair_with_rows_before()
         self._drop_bare_rows()
         self._report_stray_flags()
-        if seconds is not None and schema.time and schema.time.max_gap:
-            timeline.truncate_at_gaps(gathered(seconds, self.rows), schema.time.max_gap)
+        self._truncate_at_gaps(None if seconds is None else gathered(seconds, self.rows))
         self._flag_other_ends()
         self._finals = self._finals[:, np.argsort(self._finals[0])]
         has_final = timeline.marks(self._finals[0])
+        if schema.terminated is False:
+            has_final |= timeline.terminals_without_reset(records.arrays["observation"], self.rows)
         timeline.correct_terminals(schema, ~has_final if final_rows else None)
         if schema.missing in ("split", "hold"):
             handle_empty_cells(schema.missing, records, timeline, self.rows, self._place)
@@ -130,14 +141,14 @@ class Arrangement:
         assert is_whole is not None
         self._finals = pairs[:, is_whole[pairs[1]]]
 
-    def _mark_ends(self) -> str | None:
+    def _mark_ends(self, ordered_by: str | None) -> str | None:
         """Adds those of a counter or of files. Words where episodes end, unless at breaks."""
         arrays, timeline, roles = self._records.arrays, self.timeline, self._assignment.roles
         known = timeline.flagged | (timeline.last & timeline.kept & self._assignment.names_episodes)
         roles.step = []
         for name, counts in self._records.counters.items():
             restarts = before_restarts(counts := gathered(counts, self.rows))
-            if self._schema.step or counts_steps(counts, restarts, known):
+            if self._schema.step or name == ordered_by or counts_steps(counts, restarts, known):
                 roles.step = [name]
                 timeline.last |= restarts
                 return f"where {shown(name)} restarts or the rows end"
@@ -150,6 +161,79 @@ class Arrangement:
             return "with the file"
         return "with the log"
 
+    def _pair_with_rows_before(self) -> None:
+        """Moves each action a row earlier, where episodes open with a row that has none.
+
+        Such a log writes the reset's observation alone, and then each action beside the observation
+        that followed it. After the move, an episode's last row is only its final observation.
+        """
+        timeline, arrays = self.timeline, self._records.arrays
+        bare = self._by_position(arrays["bare"]) & timeline.kept
+        firsts = np.append(True, timeline.last[:-1])
+        if "next_observation" in arrays or (bare & firsts).sum() <= (bare & timeline.last).sum():
+            return
+        is_strict = self._schema.missing in (None, "error")
+        stops = timeline.flagged | timeline.last
+        has_rewards = any(map(is_reward, self._assignment.columns())) or "reward" in arrays
+        if is_strict and not self._says_ends() and has_rewards:
+            stops |= moved(bare, -1)
+        opening = bare & np.append(True, stops[:-1])
+        # One row with no action, in a log that has no rewards, may well be an empty cell.
+        is_pattern = has_rewards or opening.sum() > 1
+        if not is_pattern or 2 * opening.sum() < max(stops.sum(), bare.sum() + 1):
+            return
+        if is_strict:
+            self._refuse_empty_actions(bare & ~opening)
+
+        openers = self.records_at(np.flatnonzero(opening))
+        rows, lasts = (self.records_at(np.flatnonzero(which)) for which in (~stops, stops))
+        following = self.records_at(np.flatnonzero(~stops) + 1)
+        for values, columns in self._outcomes(openers):
+            values[rows[:, None], columns] = values[following[:, None], columns]
+            values[lasts[:, None], columns] = np.nan
+        arrays["bare"][rows], arrays["bare"][lasts] = arrays["bare"][following], True
+        for role in set(FLAG_ROLES) & set(arrays):
+            arrays[role][openers] = arrays[role][openers].clip(0)  # An empty flag is no fault here.
+        timeline.last |= stops
+        self._are_paired_anew = True
+        message = (
+            f"In {counted(int(opening.sum()), 'episode')} the first row has no action and no "
+            "reward. So a row holds the observation that followed its action, and each action was "
+            "paired with the observation of the row before."
+        )
+        timeline.report(opening, lambda _: Problem("opening_rows", "info", message))
+
+    def _outcomes(self, openers: Array) -> Iterator[tuple[Array, Array]]:
+        """Each array that has values of a step, as flat rows, and the columns of those values.
+
+        They are the action, the reward, and whatever else the opening rows leave empty.
+        """
+        for name, values in self._records.arrays.items():
+            if values.dtype.kind == "f" and name not in ("observation", "action_mask"):
+                flat = values.reshape(len(values), -1)
+                is_outcome = np.isnan(flat[openers]).all(axis=0) | (name in ("action", "reward"))
+                if name == "terms" and (formula := self._assignment.formula):
+                    is_outcome |= [is_reward(term.column) for term in formula.terms]
+                yield flat, np.flatnonzero(is_outcome)
+
+    def _says_ends(self) -> bool:
+        return bool(
+            self._assignment.roles.step or {"episode", *END_ROLES} & set(self._records.arrays)
+        )
+
+    def _refuse_empty_actions(self, empty: Array) -> None:
+        if not empty.any():
+            return
+        roles, cause = self._assignment.roles, EMPTY_CELL
+        if not roles.episode and (unused := self._assignment.unused()):
+            cause = (
+                "the cell is empty. If such a row opens or ends an episode, name the column that "
+                f"tells episodes apart as `episode` in a schema. It may be {listed(unused)}. "
+                f"Otherwise {EMPTY_CELL}"
+            )
+        place = self._place(int(empty.argmax()))
+        raise InputError(f"{place}, column {shown(roles.action[0])}: {cause}")
+
     def _drop_bare_rows(self) -> None:
         """Where episodes end with a row that has no action, that is the final observation."""
         timeline, arrays = self.timeline, self._records.arrays
@@ -158,15 +242,13 @@ class Arrangement:
         is_strict = self._schema.missing in (None, "error")
         stops = timeline.flagged | timeline.last
         final = bare & (stops | moved(timeline.flagged & ~timeline.last, 1))
-        says_ends = self._assignment.roles.step or {"episode", *END_ROLES} & set(arrays)
-        if is_strict and not says_ends and "reward" in arrays and bare[-1]:
+        if is_strict and not self._says_ends() and "reward" in arrays and bare[-1]:
             final = bare
         others = stops & timeline.kept & ~final & ~moved(final, -1)
         if final.sum() < others.sum():  # Few episodes end so: these are empty cells.
             final = np.zeros_like(bare)
-        if is_strict and (empty := bare & ~final).any():
-            column = shown(self._assignment.roles.action[0])
-            raise InputError(f"{self._place(int(empty.argmax()))}, column {column}: {EMPTY_CELL}")
+        if is_strict:
+            self._refuse_empty_actions(bare & ~final)
         if not final.any():
             return
         ends = np.flatnonzero(moved(final, -1) & timeline.kept & ~final & ~timeline.last)
@@ -179,7 +261,53 @@ class Arrangement:
             f"In {counted(int(final.sum()), 'episode')} the last row has no action and no reward. "
             "It was read as the final observation, the successor of the last step."
         )
-        timeline.report(timeline.marks(ends), lambda _: Problem("final_rows", "info", message))
+        if not self._are_paired_anew:
+            timeline.report(timeline.marks(ends), lambda _: Problem("final_rows", "info", message))
+
+    def _truncate_at_gaps(self, seconds: Array | None) -> None:
+        """After rows were lost, the following row is no successor. `seconds` is by position."""
+        timeline, rules = self.timeline, self._schema.time or Time()
+        if seconds is not None and rules.max_gap:
+            timeline.truncate_at_gaps(seconds, rules.max_gap)
+        if rules.every or "next_observation" in self._records.arrays:
+            return
+        for name, counts in self._records.counters.items():
+            rises = self._rises(counts := gathered(counts, self.rows))
+            is_counter = len(rises) and 4 * len(rises) >= 3 * self._inside_episodes().sum()
+            if is_counter and (stride := usual_step(rises)):
+                self._truncate_at_leaps(
+                    counts, stride, f"{shown(name)} usually rises by {stride:g}"
+                )
+                return
+        if seconds is None or len(pauses := self._rises(seconds)) < _FEWEST_PAUSES:
+            return
+        if self._says_ends() and np.median(pauses) < _FASTEST_CLOCK and not rules.max_gap:
+            return
+        if (step := usual_step(pauses)) is None:
+            raise uneven_steps(pauses, self._records.tables[0].source, self._schema)
+        if not rules.max_gap:
+            self._truncate_at_leaps(seconds, step, f"Rows are usually {step:.4g} s apart")
+
+    def _inside_episodes(self) -> Array:
+        """Whether the following row is in the same episode, for each position but the last."""
+        return np.asarray(~(self.timeline.flagged | self.timeline.last)[:-1])
+
+    def _rises(self, values: Array) -> Array:
+        rises = np.diff(values)[self._inside_episodes()]
+        return np.asarray(rises[rises > 0])
+
+    def _truncate_at_leaps(self, values: Array, step: float, usually: str) -> None:
+        gaps = self.timeline.truncate_at_leaps(values, _LONGEST_STEP * step)
+        message = (
+            f"{usually}, so rows were lost at {counted(int(gaps.sum()), 'longer gap')}. An episode "
+            "was truncated at each."
+        )
+        if self._is_timed:
+            message += " If no row is lost, put `time: {every: row}` in a schema."
+        else:
+            message += " If no row is lost, `ignore` that column in a schema."
+        problem = Problem("time_gaps", "info", message)
+        self.timeline.report(gaps, lambda count: problem if count else None)
 
     def _report_stray_flags(self) -> None:
         timeline, roles = self.timeline, self._assignment.roles

@@ -1,6 +1,7 @@
 """Tables of named arrays: npz files, and frames and dicts in memory."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rbtool.data.limits import require_field_count, require_size
+from rbtool.data.room import require_memory
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.common.names import shown
@@ -42,12 +44,36 @@ def _read_header(file: IO[bytes]) -> _Member:
     return _Member(*np.lib.format.read_array_header_2_0(file))
 
 
-class NpzFile(Table):
+class ArrayTable(Table):
+    """A table whose columns can be read whole, so that they need not have a row for each step."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the columns that can be read. Where cells differ in shape, the first one's counts."""
+
+    @abstractmethod
+    def whole(self, name: str) -> Any:
+        """A column as an array, or as a list of arrays."""
+
+
+class NpzFile(ArrayTable):
     format = "npz"
 
     def __init__(self, path: Path, members: dict[str, _Member]) -> None:
         super().__init__(path, list(members))
         self._path, self._members = path, members
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: one.shape for name, one in self._members.items() if not one.dtype.hasobject}
+
+    def whole(self, name: str) -> Array:
+        shape, is_fortran, dtype = self._members[name]
+        require_size(self.source, name, shape, dtype.itemsize)
+        require_memory(3 * dtype.itemsize * math.prod(shape), "Save it as several smaller files.")
+        with open_archive(self._path) as archive, archive.open(f"{name}.npy") as file:
+            _read_header(file)
+            values = _read_values(file, dtype, shape[::-1] if is_fortran else shape)
+        return values.T if is_fortran else values
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         members = {name: self._members[name] for name in columns}
@@ -84,15 +110,28 @@ def _read_values(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...]) 
     return np.frombuffer(content, dtype).reshape(shape)
 
 
-class Frame(Table):
+class Frame(ArrayTable):
     """A dict of arrays, or a DataFrame of pandas, Arrow, Polars or the like."""
 
     format = "table"
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: Any, source: object = "the table") -> None:
         columns = list(_columns_of(frame))
-        super().__init__("the table", [name for name, _ in columns])
+        super().__init__(source, [name for name, _ in columns])
         self._columns = dict(columns)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: _shape_of(values) for name, values in self._columns.items()}
+
+    def whole(self, name: str) -> Any:
+        values = self._columns[name]
+        if _is_plain_array(values):
+            return _as_array(values)
+        cells = values.to_pylist() if hasattr(values, "to_pylist") else values
+        return [
+            np.asarray(_as_array(cell) if hasattr(cell, "detach") else _nested(cell))
+            for cell in cells
+        ]
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         arrays = {name: _as_array(self._columns[name]) for name in columns}
@@ -122,6 +161,27 @@ def _columns_of(frame: Any) -> Iterator[tuple[str, Any]]:
         yield from zip(table.column_names, table.columns, strict=True)
         return
     yield from ((_name_of(name), values) for name, values in frame.items())
+
+
+def _is_plain_array(values: Any) -> bool:
+    return hasattr(values, "detach") or (isinstance(values, np.ndarray) and values.dtype != object)
+
+
+def _nested(cell: Any) -> Any:
+    """A cell of a DataFrame that came from Parquet is an array of arrays."""
+    return cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype == object else cell
+
+
+def _shape_of(values: Any) -> tuple[int, ...]:
+    if _is_plain_array(values):
+        return tuple(values.shape)
+    try:
+        first = next(iter(values))
+        if isinstance(first, pa.Scalar):
+            first = first.as_py() if first.type.num_fields else None
+        return len(values), *np.shape(_nested(first))
+    except (StopIteration, TypeError, ValueError, RuntimeError):  # Reading it says what is wrong.
+        return ()
 
 
 def _name_of(label: object) -> str:

@@ -31,15 +31,15 @@ def handle_empty_cells(
             f"{place(int(no_id.argmax()))} has no episode id, and episodes are interleaved, so it "
             "could belong to any. Fill the cell, or remove the row."
         )
-    empty = among_steps(_are_empty(records)) | no_id
+    empty = among_steps(are_empty(records)) | no_id
     for role in FLAG_ROLES:
         if role in arrays:
             empty |= among_steps(arrays[role] == EMPTY_FLAG)
     if rule == "hold":
         starts = moved(timeline.flagged | timeline.last, 1)
-        for values in _float_arrays(records):
+        for values in float_arrays(records):
             hold_values(values, starts, rows)
-        held, empty = empty, among_steps(_are_empty(records))
+        held, empty = empty, among_steps(are_empty(records))
         held &= ~empty
         message = f"`missing: hold` filled empty cells in {counted(int(held.sum()), 'row')}"
         timeline.report(held, lambda _: Problem("cells_held", "info", f"{message}{first(held)}."))
@@ -57,13 +57,13 @@ def handle_empty_cells(
     )
 
 
-def _float_arrays(records: Records) -> list[Array]:
+def float_arrays(records: Records) -> list[Array]:
     return [values for values in records.arrays.values() if values.dtype.kind == "f"]
 
 
-def _are_empty(records: Records) -> Array:
+def are_empty(records: Records) -> Array:
     empty = np.array(records.arrays.get("unplaced", np.zeros(len(records), bool)))
-    for values in _float_arrays(records):
+    for values in float_arrays(records):
         for block in blocks(len(values), values[0].nbytes):
             empty[block] |= ~are_finite(values[block])
     return empty

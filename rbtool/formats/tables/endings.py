@@ -7,7 +7,7 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.formats.common.scratch import build
-from rbtool.formats.schema.timeline import Timeline, moved
+from rbtool.formats.schema.timeline import Timeline, are_interleaved, changes, moved
 from rbtool.wording import counted
 
 
@@ -41,6 +41,20 @@ def counts_steps(counts: Array, restarts: Array, ends: Array) -> bool:
         and np.mean(restarted == np.fmin.reduce(counts)) >= 0.8
         and 2 * agrees.sum() >= len(agrees)
     )
+
+
+def marks_episodes(ids: Array, flagged: Array) -> bool:
+    """Whether each id has one run of rows, and most end flags are where a run ends."""
+    lasts = changes(ids)
+    agrees = (lasts | moved(lasts, 1) | moved(lasts, -1))[flagged]
+    has_runs = 1 < lasts.sum() <= len(ids) / 2 and not are_interleaved(ids)
+    return bool(has_runs and 2 * agrees.sum() >= len(agrees))
+
+
+def take_turns(ids: Array) -> bool:
+    """Whether the id changes at most rows, and each comes back several times."""
+    some = ids[:100_000]
+    return bool(changes(some).mean() > 0.5 and 1 < len(np.unique(some)) <= len(some) / 3)
 
 
 def report_stray_flags(

@@ -27,13 +27,18 @@ from rbtool.formats.common.names import listed, shown
 from rbtool.formats.common.scratch import blocks, build, gathered
 from rbtool.formats.schema import Schema
 from rbtool.formats.schema.actions import bounded_space
+from rbtool.formats.schema.timeline import changes
 from rbtool.formats.tables import reporting
 from rbtool.formats.tables.arranging import Arrangement
-from rbtool.formats.tables.drafts import require_roles
+from rbtool.formats.tables.drafts import refuse_long_table, refuse_turns, require_roles
 from rbtool.formats.tables.dtypes import are_choices, narrowest_dtype, whole_range
+from rbtool.formats.tables.endings import before_restarts, counts_steps, marks_episodes, take_turns
+from rbtool.formats.tables.episode_arrays import with_a_row_for_each_step
 from rbtool.formats.tables.files import Table
-from rbtool.formats.tables.ordering import Ordering, order_by_time
+from rbtool.formats.tables.labels import NO_ID
+from rbtool.formats.tables.ordering import Ordering, order_by_counter, order_by_time
 from rbtool.formats.tables.records import RecordReader
+from rbtool.formats.tables.resampling import pivot, resample
 from rbtool.formats.tables.rewards import compute_rewards
 from rbtool.formats.tables.roles import Assignment
 from rbtool.formats.tables.vectors import numeric_columns
@@ -46,15 +51,32 @@ class Log(Dataset):
     def __init__(self, path: Path, tables: Sequence[Table], schema: Schema) -> None:
         super().__init__(path)
         self.format, self._schema = tables[0].format, schema
-        self._assignment = assignment = Assignment(tables[0].header, schema)
+        if schema.normalized_actions is not None:
+            self.declare_normalized_actions(schema.normalized_actions)
+        tables = pivot(tables, schema.long, schema.ignore) if schema.long else tables
+        try:
+            tables = with_a_row_for_each_step(tables, schema)
+            self._assignment = assignment = Assignment(tables[0].header, schema)
+            require_roles(assignment, schema, "action")
+        except InputError:
+            refuse_long_table(tables, schema)
+            raise
         self._roles = roles = assignment.roles
-        require_roles(assignment, schema, "action", *["time"] * bool(schema.time))
+        require_roles(assignment, schema, *["time"] * bool(schema.time or schema.long))
         require_roles(assignment, schema, *["action_mask"] * bool(roles.next_action_mask))
+        if not roles.episode:
+            assignment.suspect_ids([table.header for table in tables])
         if not roles.observation:
-            assignment.observe_the_rest(numeric_columns(tables[0], assignment.ignored).__contains__)
+            numeric = numeric_columns(tables, assignment.ignored, is_sparse=schema.holds_readings)
+            assignment.observe_the_rest(numeric.__contains__)
             require_roles(assignment, schema, "observation")
             self.notes.append(reporting.guessed_observation(roles.observation))
-        if not roles.step:
+        if schema.holds_readings and roles.next_observation:
+            raise InputError(
+                f"{path} has next observations, in {listed(roles.next_observation)}, and "
+                "resampling makes new ones. `ignore` those columns, or do not resample."
+            )
+        if not roles.step and not schema.holds_readings:
             assignment.suspect_counters(table.header for table in tables)
         if clash := _RESERVED.intersection(roles.keep):
             raise InputError(f"keep names {listed(clash)}, which is a field of every step.")
@@ -65,10 +87,16 @@ class Log(Dataset):
         self._records = records = reader.read()
         self._arrays = records.arrays
         self._check_widths()
+        self._choose_id()
         ordering = Ordering(None, None, [])
         if roles.time:
             ordering = order_by_time(records, reader.times, roles.time, schema)
+        if schema.holds_readings:
+            records, ordering = resample(records, ordering, schema)
+            self._records, self._arrays = records, records.arrays
+        ordering = order_by_counter(records, ordering, names_episodes=assignment.names_episodes)
         self._seconds, self._time_rules = ordering.seconds, reader.times.rules
+        time_columns = roles.time
         if self._seconds is None:
             roles.time = []
             self._arrays.pop("unplaced", None)
@@ -82,7 +110,9 @@ class Log(Dataset):
             raise InputError(f"No step of {path} is left. {causes} Change the schema.")
 
         self.notes += reporting.describe_tables(tables, assignment)
-        self.notes += ordering.notes + self._arrangement.notes
+        settled = "time_not_used" if roles.step == time_columns else None
+        self.notes += [note for note in ordering.notes if note.kind != settled]
+        self.notes += self._arrangement.notes
         self._recoded = {role: labels.sort() for role, labels in records.labels.items()}
         self._dtypes = {
             "observation": self._dtype_of("observation", "next_observation"),
@@ -158,6 +188,23 @@ class Log(Dataset):
     def _values(self, role: str, rows: Array) -> Array:
         values = self._arrays[role][rows].astype(self._dtypes[role], copy=False)
         return self._recoded[role][values] if role in self._recoded else values
+
+    def _choose_id(self) -> None:
+        """Takes an unusually named column as the episode's id, if its values behave like one."""
+        records, assignment = self._records, self._assignment
+        assignment.possible_ids, flagged = [], records.flagged()
+        if "next_observation" in records.arrays or flagged.all():  # No row needs the following one.
+            return
+        for counts in records.counters.values():
+            if counts_steps(counts, before_restarts(counts), flagged):
+                return
+        whole = {name: ids for name, ids in records.possible_ids.items() if (ids != NO_ID).all()}
+        if fitting := [name for name, ids in whole.items() if marks_episodes(ids, flagged)]:
+            name = max(fitting, key=lambda name: changes(whole[name]).sum())
+            assignment.roles.episode, records.arrays["episode"] = [name], whole[name]
+            assignment.recognised.append("episode")
+        elif turning := [name for name, ids in whole.items() if take_turns(ids)]:
+            refuse_turns(assignment, self._schema, turning[0])
 
     def _check_widths(self) -> None:
         for role in ("observation", "action_mask"):

@@ -1,4 +1,4 @@
-"""Putting a log's rows in time order."""
+"""Putting a log's rows in the order in which they happened, by its clock and its step counter."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,21 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import listed
+from rbtool.formats.common.names import listed, shown
 from rbtool.formats.common.scratch import blocks, gathered, stable_order
 from rbtool.formats.schema import Schema
-from rbtool.formats.schema.timeline import Timeline, hold_values
+from rbtool.formats.schema.reset_rows import fingerprints
+from rbtool.formats.schema.timeline import Timeline, changes, hold_values
 from rbtool.formats.tables.clocks import DAY, first_open_day, pass_midnights
 from rbtool.formats.tables.endings import before_restarts, counts_steps
 from rbtool.formats.tables.overlaps import check_overlaps
-from rbtool.formats.tables.records import END_ROLES, Records
+from rbtool.formats.tables.records import Records
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.zones import localize, refuse_clock_change
 from rbtool.wording import counted
 
 _SPREADSHEET_DAYS = 30_000, 60_000
+_SAMPLE_ROWS = 1000
 
 
 class Ordering(NamedTuple):
@@ -28,6 +30,8 @@ class Ordering(NamedTuple):
     order: Array | None
     """The rows, oldest first. None where they already are."""
     notes: list[Problem]
+    counter: str | None = None
+    """The step counter that the order follows, where it differs from the clock's or the file's."""
 
 
 def order_by_time(
@@ -53,6 +57,9 @@ def order_by_time(
     elif times.has_local:
         refuse_clock_change(seconds, np.array(records.starts), ids, records.place)
     notes.append(_describe(times, seconds, columns, schema))
+    if schema.time and schema.time.every == "row" and not schema.long:
+        message = "`every: row` makes each row one step, however long it took."
+        notes.append(Problem("steps_by_row", "info", message))
     if unplaced.any():  # Such a row is dropped, beside the one that it was written after.
         seconds[0] = seconds[unplaced.argmin()]
         hold_values(seconds, np.zeros(len(seconds), bool))
@@ -70,16 +77,25 @@ def order_by_time(
     if is_time_of_day and (row := first_open_day(seconds)) is not None:
         return _without_dates(records.place(row), columns, schema)
     where = records.place(int(back.argmax()) + 1)
-    if schema.time is None and not times.is_dated:
+    if schema.time is None and not times.is_dated and not schema.long:
         message = (
             f"{listed(columns)} goes back at {where}, so it was not taken as the time. To sort "
-            "the rows by it, name it as `time` in a schema."
+            "the rows by it, name it as `time` in a schema. If it starts again with each episode, "
+            "name it as `step`."
         )
+        if times.rules.unit:  # A number that restarts, or only falls, may still count steps.
+            records.counters[columns[0]] = seconds
         return Ordering(None, None, [Problem("time_not_used", "info", message)])
-    order = stable_order(seconds)
+    if back.sum() > (seconds[1:] > seconds[:-1]).sum():  # Newest first, also among equal times.
+        order = len(seconds) - 1 - stable_order(seconds[::-1])
+    else:
+        order = stable_order(seconds)
+    if schema.long:  # Each signal has its own times, and may have its own file.
+        return Ordering(seconds, order, notes)
     lacks_zone = times.has_local and not zone and not is_time_of_day
     notes += check_overlaps(records, seconds, order, schema, lacks_zone=lacks_zone)
-    if ids is None and 2 * _count_repeats(seconds, order) >= len(seconds):
+    is_counted = any(np.mean(np.abs(np.diff(c)) == 1) > 0.5 for c in records.counters.values())
+    if ids is None and not is_counted and 2 * _count_repeats(seconds, order) >= len(seconds):
         raise InputError(
             f"{where}: the time goes back, and most times occur more than once, so the log holds "
             "several series. Name the column that tells them apart as `episode` in a schema, or "
@@ -93,6 +109,94 @@ def order_by_time(
         )
         notes.append(Problem("rows_sorted", "info", f"{message}, first at {where}."))
     return Ordering(seconds, order, notes)
+
+
+def order_by_counter(records: Records, ordering: Ordering, *, names_episodes: bool) -> Ordering:
+    """Lets a step counter overrule the clock and the file, where it shows a better order.
+
+    Args:
+        names_episodes: Whether an id is surely one episode's, and not a machine's with many.
+    """
+    ids = records.arrays.get("episode")
+    if ordering.order is None and any(_counts_up(one, ids) for one in records.counters.values()):
+        return ordering
+    for name, counts in records.counters.items():
+        if (order := _counted_order(records, counts, ordering, names_episodes)) is None:
+            continue
+        notes = [note for note in ordering.notes if note.kind != "rows_sorted"]
+        other = "the log's own order" if ordering.order is None else "the order of their times"
+        message = f"The rows follow the step counter {shown(name)}, and not {other}."
+        notes.append(Problem("ordered_by_step", "info", message))
+        return Ordering(ordering.seconds, order, notes, name)
+    return ordering
+
+
+def _counted_order(
+    records: Records, counts: Array, ordering: Ordering, names_episodes: bool
+) -> Array | None:
+    """The order in which the most rows count up by one step, if that is not the present one."""
+    ids = records.arrays.get("episode")
+    if not np.isfinite(counts).all():
+        return None
+    as_written = np.arange(len(records))
+    present = as_written if ordering.order is None else ordering.order
+    places = as_written if ids is None else stable_order(ids[present])
+    by_count = np.empty_like(present)
+    by_count[places] = np.lexsort((counts,) if ids is None else (counts, ids))
+
+    def neighbours(order: Array) -> tuple[Array, Array]:
+        """Each row that has a following one of the same id, and that row."""
+        rows = order if ids is None else order[stable_order(ids[order])]
+        inside = slice(None) if ids is None else ~changes(ids[rows])[:-1]
+        return rows[:-1][inside], rows[1:][inside]
+
+    def rises(order: Array) -> Array:
+        before, after = neighbours(order)
+        return np.asarray(counts[after] - counts[before])
+
+    sorted_rises = rises(by_count)
+    if not sorted_rises.any():
+        return None
+    stride = np.median(sorted_rises[sorted_rises > 0])
+
+    def links(order: Array) -> int:
+        return int((np.abs(rises(order) - stride) < 0.25 * stride).sum())
+
+    files = np.split(as_written, records.starts[1:])
+    newest_first = np.concatenate([rows[::-1] for rows in files]), as_written[::-1]
+    best = max((present, as_written, *newest_first), key=links)
+    # A log that starts in the middle of an episode gains a link or two from any sorting.
+    if sorted_rises.all() and links(by_count) >= links(best) + (1 if names_episodes else 3):
+        best = by_count
+    if best is present or 2 * links(best) <= len(sorted_rises):
+        return None
+    return None if _counts_down(records, counts, ordering, *neighbours(best)) else best
+
+
+def _counts_up(counts: Array, ids: Array | None) -> bool:
+    """Whether it mostly rises as the rows stand, and only ever falls to its lowest value."""
+    timeline = Timeline(len(counts), ids)
+    counts, inside = gathered(counts, timeline.rows), ~timeline.last[:-1]
+    falls, rises = (counts[1:] < counts[:-1]) & inside, (counts[1:] > counts[:-1]) & inside
+    return bool(falls.sum() < rises.sum() and (counts[1:][falls] == counts.min()).all())
+
+
+def _counts_down(
+    records: Records, counts: Array, ordering: Ordering, before: Array, after: Array
+) -> bool:
+    """Whether the clock, the successors or the flags show that the rows `after` came first."""
+    if (seconds := ordering.seconds) is not None and np.ptp(seconds):
+        pauses = seconds[after] - seconds[before]
+        return bool((pauses < 0).sum() > (pauses > 0).sum())
+    if "next_observation" in records.arrays:
+        before, after = before[:_SAMPLE_ROWS], after[:_SAMPLE_ROWS]
+        now, then = records.arrays["observation"], records.arrays["next_observation"]
+        forward = fingerprints(then[before]) == fingerprints(now[after])
+        backward = fingerprints(then[after]) == fingerprints(now[before])
+        if forward.sum() != backward.sum():
+            return bool(backward.sum() > forward.sum())
+    at_ends = counts[records.flagged()]
+    return 2 * int((at_ends == counts.min()).sum()) > len(at_ends)
 
 
 def _without_dates(where: str, columns: list[str], schema: Schema) -> Ordering:
@@ -128,9 +232,7 @@ def _restarts_with_episodes(records: Records, seconds: Array, schema: Schema) ->
         restarts = before_restarts(counts := gathered(counts, timeline.rows))
         if schema.step or counts_steps(counts, restarts, np.zeros_like(ends)):
             ends |= restarts
-    for role in END_ROLES:
-        if role in records.arrays:
-            ends |= timeline.by_position(records.arrays[role] > 0)
+    ends |= timeline.by_position(records.flagged())
     seconds = gathered(seconds, timeline.rows)
     return not ((seconds[1:] < seconds[:-1]) & ~ends[:-1]).any()
 

@@ -45,6 +45,8 @@ class Records:
     which marks the rows that have an observation, but no action and no reward."""
     counters: dict[str, Array] = field(default_factory=dict)
     """The columns that may count an episode's steps."""
+    possible_ids: dict[str, Array] = field(default_factory=dict)
+    """The columns that may tell episodes apart, though none has a usual name for that."""
     starts: list[int] = field(default_factory=list)
     """Each table's first row."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -53,11 +55,20 @@ class Records:
     """The columns that held numbers with a dtype."""
     labels: dict[str, Labels] = field(default_factory=dict)
     """For the action and the kept columns, where they hold labels."""
+    origins: "tuple[Records, Array] | None" = None
+    """After resampling: the rows of the files, and the latest of them for each new row."""
 
     def __len__(self) -> int:
         return len(self.arrays["row"])
 
+    def flagged(self) -> Array:
+        """Which rows have an end flag of any kind."""
+        flags = [self.arrays[role] > 0 for role in END_ROLES if role in self.arrays]
+        return np.asarray(np.any([np.zeros(len(self), bool), *flags], axis=0))
+
     def place(self, row: int) -> str:
+        if self.origins is not None:
+            return self.origins[0].place(int(self.origins[1][row]))
         table = self.tables[int(np.searchsorted(self.starts, row, "right")) - 1]
         return table.place(int(self.arrays["row"][row]))
 
@@ -89,7 +100,8 @@ class RecordReader:
                 parsed = dict(self._parse(columns))
                 parsed["bare"] = bare = _are_bare(parsed)
                 for column, empty in self._empties:  # A bare row may be a final observation.
-                    self._check(column, empty & ~bare)
+                    if not self._schema.holds_readings:
+                        self._check(column, empty & ~bare)
                 for name, rows in parsed.items():
                     self._append(name, rows, table)
                 self._rows += len(next(iter(columns.values())).rows)
@@ -98,6 +110,9 @@ class RecordReader:
             raise InputError(f"{source} has no rows under its header. Give a log with some steps.")
         self.records.arrays = {name: spool.finish() for name, spool in self._spools.items()}
         self.records.counters = {n: self.records.arrays.pop(f"step:{n}") for n in self._roles.step}
+        self.records.possible_ids = {
+            name: self.records.arrays.pop(f"id:{name}") for name in self._assignment.possible_ids
+        }
         pa.default_memory_pool().release_unused()
         return self.records
 
@@ -171,6 +186,11 @@ class RecordReader:
             yield "terms", np.stack(terms, axis=1)
         for name in roles.step:
             yield f"step:{name}", self._counts(columns[name])
+        for name in self._assignment.possible_ids:
+            try:
+                yield f"id:{name}", parse_ids([columns[name]])
+            except InputError:  # It holds vectors, and so it is no id.
+                yield f"id:{name}", np.full(len(rows), NO_ID)
         if roles.time:
             empty = self.times.read([columns[name] for name in roles.time])
             self._check(columns[roles.time[-1]], empty)
@@ -207,7 +227,11 @@ class RecordReader:
     def _vector(self, role: str, names: list[str], columns: dict[str, Column]) -> Array:
         parts = [self._numbers(name, columns[name]) for name in names]
         if role == "reward" and parts[0].size != len(parts[0]):
-            columns[names[0]].refuse(0, "a reward is one value. Pick one, such as `reward: r[0]`.")
+            columns[names[0]].refuse(
+                0,
+                f"a reward is one value. Pick one in a schema, such as `reward: {names[0]}[0]`. If "
+                "each row is a whole episode, pass the table to `rbtool.convert` as a DataFrame.",
+            )
         if len(parts) == 1 and _is_image(parts[0]):
             return parts[0]
         if len(parts) == 1 and parts[0].ndim > 2 and role != "reward":

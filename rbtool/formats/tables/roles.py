@@ -1,7 +1,7 @@
 """Which column is what: as the schema says, and otherwise by the usual names."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
 from rbtool.errors import InputError
@@ -42,6 +42,11 @@ _COUNTER = re.compile(r"|unnamed_\d+|index(_level_0)?|idx|id|row|i|n")
 _STEP = re.compile(
     r"t|((ep|episode)_?)?((time_?)?steps?|frame)_?(id|idx|index|count|num|number|no)?"
 )
+_ID = re.compile(r"(?i:(.*[\W_])?(uu|gu)?id)|.*[a-z]I[dD]")
+_UNIT_OF_WORK = re.compile(
+    r"(game|match|round|patient|subject|participant|user|customer|batch|lot|trip|flight|demo|"
+    r"demonstration|sequence|experiment)_?(id|idx|index|num|number|no|name)?"
+)
 
 
 @dataclass
@@ -78,6 +83,8 @@ class Assignment:
         self.header, self.roles = header, Roles()
         self._keys = _plain_keys(header.columns)
         self.formula: Formula | None = None
+        self.possible_ids: list[str] = []
+        """Until the values have been seen, the columns that may tell episodes apart."""
         self.actions: dict[str, Action] = {}
         """The schema's entry for each of the action's columns that has one."""
         self.ignored = header.require("ignore", schema.ignore)
@@ -90,7 +97,7 @@ class Assignment:
         """All that are read."""
         terms = [term.column for term in self.formula.terms] if self.formula else []
         names = [name for names in self.roles.by_name().values() for name in names]
-        return list(dict.fromkeys(names + terms))
+        return list(dict.fromkeys(names + terms + self.possible_ids))
 
     def unused(self) -> list[str]:
         taken = {*self.columns(), *self.ignored}
@@ -99,6 +106,7 @@ class Assignment:
     def observe_the_rest(self, is_numeric: Callable[[str], bool]) -> None:
         """Where no column is named like an observation."""
         taken = {name for names in self.roles.by_name().values() for name in names}
+        taken |= {*self.possible_ids}
         taken |= {*self.ignored, *(name for name in self.header.columns if is_counter(name))}
         rest = [name for name in self.header.columns if name not in taken and is_numeric(name)]
         successors = set(self._successors(rest).values())
@@ -158,6 +166,16 @@ class Assignment:
             names = [name for name in names if header.find(name)]
         self.roles.step = names
         self.recognised.append("step")
+
+    def suspect_ids(self, headers: Sequence[Header]) -> None:
+        """Finds the unused columns of every file that are named like the id of something."""
+        self.possible_ids = [
+            name
+            for name in self.unused()
+            if (_ID.fullmatch(name) or _UNIT_OF_WORK.fullmatch(bare_key(name)))
+            and not _STEP.fullmatch(bare_key(name))
+            and all(header.find(name) for header in headers)
+        ]
 
     def _free(self) -> list[str]:
         roles = self.roles.by_name()
@@ -245,6 +263,10 @@ def _plain_keys(columns: list[str]) -> dict[str, str]:
 
 def _is_successor(key: str) -> bool:
     return bool(_NEXT_PART.search(key))
+
+
+def is_reward(name: str) -> bool:
+    return any(re.fullmatch(pattern, bare_key(name)) for pattern in _SCALARS["reward"])
 
 
 def is_counter(name: str) -> bool:

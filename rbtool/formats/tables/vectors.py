@@ -1,7 +1,7 @@
 """A column as an array of numbers, whether each cell holds one or a whole vector."""
 
 import contextlib
-import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from rbtool.data.limits import require_size
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.tables.files import Column, Table, plain
+from rbtool.formats.tables.files import Cells, Column, Table, plain
 from rbtool.formats.tables.numbers import (
     EMPTY_WORDS,
     PRINTED,
@@ -117,15 +117,40 @@ def _parse_lists(column: Column, decimal: str | None, fix: str) -> Array:
     return padded
 
 
-def numeric_columns(table: Table, ignored: list[str]) -> set[str]:
-    """Those that start with numbers. A stray word among them is reported later, with its row."""
-    names = [name for name in table.header.columns if name not in ignored]
+def numeric_columns(tables: Sequence[Table], ignored: list[str], *, is_sparse: bool) -> set[str]:
+    """Those that start with numbers. A stray word among them is reported later, with its row.
+
+    Args:
+        is_sparse: Look beyond the first batch, since a signal's first reading may come late.
+    """
+    unseen = [name for name in tables[0].header.columns if name not in ignored]
     numeric = set()
-    for batch in itertools.islice(table.batches(names), 1):
-        for name, start in itertools.product(names, range(0, min(len(batch.rows), 30), 10)):
-            some = slice(start, start + 10)
-            column = Column(table, name, batch.cells[name][some], batch.rows[some])
-            with contextlib.suppress(InputError):
-                if not np.isnan(parse_numbers(column, table.decimal or ".")).all():
-                    numeric.add(name)
+    for table in tables:
+        names = [name for name in unseen if name in table.header.columns]
+        for batch in table.batches(names) if names else ():
+            for name in [name for name in unseen if name in batch.cells]:
+                if len(cells := _filled(batch.cells[name])):
+                    unseen.remove(name)
+                    if _starts_with_numbers(Column(table, name, cells, batch.rows)):
+                        numeric.add(name)
+            if not (is_sparse and unseen):
+                return numeric
     return numeric
+
+
+def _filled(cells: Cells) -> Cells:
+    if isinstance(cells, np.ndarray):
+        return cells
+    if pa.types.is_string(cells.type):
+        return cells.filter(pc.not_equal(cells, ""))
+    return cells.drop_null()
+
+
+def _starts_with_numbers(column: Column) -> bool:
+    for start in range(0, min(len(column.cells), 30), 10):
+        some = replace(column, cells=column.cells[start : start + 10])
+        some = replace(some, rows=column.rows[: len(some.cells)])
+        with contextlib.suppress(InputError):
+            if not np.isnan(parse_numbers(some, column.table.decimal or ".")).all():
+                return True
+    return False

@@ -1,0 +1,146 @@
+"""Long tables, and logs whose rows are not evenly spaced in time."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from rbtool import InputError
+from tests.formats.test_tables import Read, any_chunk_size, csv  # noqa: F401
+
+START = pd.Timestamp("2025-05-20")
+LONG = {"long": {"name": "tag", "value": "value"}, "action": "pump", "time": {"every": "1min"}}
+READINGS = [
+    (10, "temp", "70.5", "Good"),
+    (20, "pump", "OFF", "Good"),
+    (30, "mode", "AUTO", "Good"),
+    (61, "temp", "71.5", "Good"),
+    (120, "pump", "ON", "Good"),
+    (130, "temp", "0", "Bad"),
+    (200, "temp", "72.5", "Good"),
+    (230, "temp", "73.5", "Good"),
+    (310, "temp", "74.5", "Good"),
+]
+
+
+def at(seconds):
+    return START + pd.to_timedelta(seconds, "s")
+
+
+def log(seconds, **columns):
+    """The observation is the time."""
+    return pd.DataFrame({"ts": at(seconds), "obs": seconds, "act": 0} | columns)
+
+
+def readings():
+    frame = pd.DataFrame(READINGS, columns=["ts", "tag", "value", "quality"])
+    return frame.assign(ts=at(frame.ts))
+
+
+@pytest.mark.usefixtures("any_chunk_size")
+@pytest.mark.parametrize("form", ["by time", "by tag", "newest first", "a file for each", "opc"])
+def test_a_long_table_gives_the_latest_good_reading_at_each_step(tmp_path, form):
+    frame = readings()
+    parts = {
+        "by time": [frame],
+        "by tag": [frame.sort_values("tag", kind="stable")],
+        "newest first": [frame[::-1]],
+        "a file for each": [part for _, part in frame.groupby("tag")],
+        "opc": [frame.assign(quality=np.where(frame.quality == "Good", 192, 24))],
+    }
+    for number, part in enumerate(parts[form]):
+        part.to_csv(tmp_path / f"{number}.csv", index=False)
+    read = Read(tmp_path, LONG)
+    assert read["observation"] == [70.5, 71.5, 71.5, 73.5, 73.5]
+    assert (read["action"], read["ids"]) == ([0, 1, 1, 1, 1], [0] * 5)
+    assert (np.array(read["timestamp"]) - START.timestamp()).tolist() == [60, 120, 180, 240, 300]
+    assert "1 bad-quality row" in read.notes["skipped_rows"].message
+    read.assert_equals(Read(tmp_path, read.data.inferred_schema()))
+
+
+def test_quality_may_be_ignored():
+    assert Read(readings(), LONG | {"ignore": "quality"})["observation"][2] == 0
+
+
+def test_a_long_table_with_even_times_needs_no_period():
+    wide = log(60.0 * np.arange(20), act=np.arange(20) % 2, reward=1, done=np.arange(20) % 10 == 9)
+    long = wide.astype({"done": int}).melt("ts", var_name="tag")
+    Read(long, {"long": LONG["long"]}).assert_equals(Read(wide))
+
+
+@pytest.mark.parametrize("schema", [None, {"action": "pump"}])
+def test_a_long_table_is_refused_by_the_key_that_reads_it(schema):
+    with pytest.raises(InputError, match=r"`long: {name: tag, value: value}`.*`time: {every: 1min"):
+        Read(readings(), schema)
+
+
+UNEVEN = 60 * np.flatnonzero(np.random.default_rng(0).random(300) < 0.3)
+
+
+@pytest.mark.parametrize("schema", [None, {"time": {"max_gap": "1h"}}])
+@pytest.mark.parametrize("columns", [{}, {"episode": 0}, {"done": 0}])
+def test_uneven_rows_are_refused(schema, columns):
+    with pytest.raises(InputError, match=r"not evenly spaced.*`time: {every: 2min}`.*every: row"):
+        Read(log(UNEVEN, **columns), schema)
+
+
+def test_no_step_is_filled_from_the_future():
+    read = Read(log(UNEVEN + 7), {"time": {"every": "1min"}})
+    times = np.array(read["timestamp"]) - START.timestamp()
+    assert set(np.diff(times)) == {60}
+    assert read["observation"] == [max(UNEVEN[time >= UNEVEN + 7]) + 7 for time in times]
+
+
+@pytest.mark.parametrize(
+    ("frame", "schema"),
+    [
+        (log(UNEVEN), {"time": {"every": "row"}}),
+        (log(UNEVEN, step=range(len(UNEVEN))), None),
+        (log(UNEVEN, next_obs=np.roll(UNEVEN, -1)), None),
+        (log(UNEVEN / 1e5, episode=0), None),
+        (log(60 * np.arange(90) + np.random.default_rng(0).uniform(-15, 15, 90)), None),
+    ],
+)
+def test_rows_that_are_steps_are_read_as_they_are(frame, schema):
+    assert Read(frame, schema)["ids"] == [0] * len(frame)
+
+
+def test_a_gap_in_an_even_log_truncates_the_episode():
+    frame = log(60 * np.delete(np.arange(30), [10, 20, 21, 22]))
+    read = Read(frame)
+    assert read["ids"] == [0] * 10 + [1] * 9 + [2] * 7
+    assert np.flatnonzero(read["missing"]).tolist() == [9, 18, 25]
+    assert Read(frame, {"time": {"max_gap": "2min"}})["ids"] == [0] * 19 + [1] * 7
+
+
+def test_nothing_is_held_across_a_gap_or_from_another_id():
+    schema = {"time": {"every": "1min", "max_gap": "3min"}}
+    read = Read(log(np.array([0, 100, 130, 1000, 1090])), schema)
+    assert (read["observation"], read["ids"]) == ([0, 0, 100, 1000, 1000], [0, 0, 0, 1, 1])
+    read = Read(
+        log(np.array([0, 0, 50, 70, 120]), env=[0, 1, 1, 0, 1], obs=[1, None, 5, 2, 6]), schema
+    )
+    assert sorted(zip(read["observation"], read["done"], strict=True)) == [
+        (1, 0),
+        (1, 1),
+        (5, 0),
+        (6, 1),
+    ]
+
+
+def test_an_end_flag_is_neither_lost_nor_repeated():
+    read = Read(log(np.array([0, 70, 300, 360]), done=[0, 1, 0, 0]), {"time": {"every": "1min"}})
+    assert (read["observation"], read["terminated"]) == ([0, 0, 70, 300, 360], [0, 0, 1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"time": {"every": "1ms"}}, "would make 1,000,001 steps"),
+        ({"time": {"every": "5min", "max_gap": "1min"}}, "each step is a gap"),
+        ({"time": {"every": "1min"}, "shift_flags": 1}, "`shift_flags` is for rows that are steps"),
+        ({"long": {"name": "obs"}}, "Give two columns"),
+    ],
+)
+def test_bad_schemas_name_the_cause(schema, message):
+    with pytest.raises(InputError, match=message):
+        Read(log(np.array([0, 1000])), schema)
