@@ -1,7 +1,9 @@
 """A trained policy: raw observations in, deterministic actions out."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Self, cast
@@ -18,9 +20,10 @@ from rbtool.agents.memory import require_room
 from rbtool.agents.observations import ObservationEncoder
 from rbtool.agents.randomness import Randomness
 from rbtool.agents.task import Task
-from rbtool.data.spaces import Space, leaf_value, observed_mask
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value, observed_mask, value_bounds
 from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import InputError, require_count
+from rbtool.wording import listed
 
 CPU = torch.device("cpu")
 
@@ -50,6 +53,7 @@ class Policy(nn.Module):
 
     Actions come in the environment's units, shape and dtype, inside its bounds: as tensors on the
     policy's device where the observation was made of tensors, and otherwise as NumPy values.
+    A DataFrame, a Series or a dict of columns is read by name, where the run knew the names.
     Values that are not tensors are checked against the space; tensors are never read back.
 
     `for_task` makes one to train. The constructor makes a frozen one, for `load_layers` to fill.
@@ -155,6 +159,44 @@ class Policy(nn.Module):
         with torch.no_grad():
             torch._foreach_copy_(targets, sources)
 
+    def trial_inputs(self) -> tuple[dict[Key, Tensor], Tensor | None]:
+        """A fixed batch of each observation leaf, and any action mask, to compare copies on.
+
+        Values are spread as those in training were, and some lie several times further out.
+        """
+        random, rows = np.random.default_rng(0), 16 if self.encoder.vision.images else 256
+        spreads = np.resize([1.0, 1.0, 0.3, 4.0], (rows, 1))
+        leaves: dict[Key, Array] = {}
+        for key, (mean, scale) in self.leaf_scalings().items():
+            space = leaf_spaces(self.observation_space)[key]
+            shape, dtype = (rows, *self.encoder.shapes[key]), np.dtype(space.dtype)
+            if not isinstance(space, spaces.Box):
+                values = random.integers(*value_bounds(space), shape, endpoint=True)
+            else:
+                values = mean + scale * spreads * random.normal(size=(rows, mean.size))
+                values = values.reshape(shape)
+                if dtype.kind != "f":
+                    values = values.round().clip(space.low, space.high)
+            leaves[key] = values.astype(dtype)
+        masks = random.random((rows, self.actions.size)) < 0.7
+        masks[~masks.any(axis=1)] = True
+        if self.is_masked and not self.takes_mask:
+            observed = leaves[ACTION_MASK].reshape(rows, -1)
+            observed[:, -self.actions.size :] = masks
+        device = self.encoder.mean.device
+        tensors = {key: torch.as_tensor(leaf, device=device) for key, leaf in leaves.items()}
+        return tensors, torch.as_tensor(masks, device=device) if self.takes_mask else None
+
+    def leaf_scalings(self) -> dict[Key, tuple[Array, Array]]:
+        """The mean and the scale of each observation leaf's features, as flat float64 arrays."""
+        encoder = self.encoder
+        sizes = [cast("int", leaf.size) for leaf in encoder.leaf_encoders]
+        means, scales = (one.cpu().double().split(sizes) for one in (encoder.mean, encoder.scale))
+        return {
+            key: (mean.numpy(), scale.numpy())
+            for key, mean, scale in zip(encoder.shapes, means, scales, strict=True)
+        }
+
     def _all_layers(self) -> list[Dense]:
         return cast("list[Dense]", [*self.vision, *self.layers])
 
@@ -185,6 +227,8 @@ class Policy(nn.Module):
 
     def _read(self, observation: Any) -> tuple[list[Tensor], bool, bool]:
         """The checked leaves, whether they are one observation, and whether any was a tensor."""
+        if (names := self.metadata.get("observation_names")) and () in self.encoder.shapes:
+            observation = _in_column_order(observation, names)
         given = {key: self._leaf(observation, key) for key in self.encoder.shapes}
         is_single = not self._batch_shape(list(given.values()))
         arrays = {key: leaf for key, leaf in given.items() if not isinstance(leaf, Tensor)}
@@ -228,3 +272,68 @@ class Policy(nn.Module):
                 f"The parts of the observation have different batch shapes: {sorted(batch_shapes)}."
             )
         return batch_shapes.pop()
+
+
+def _in_column_order(observation: Any, names: Sequence[str]) -> Any:
+    """Named columns as an array with `names` along its last axis. Other values stay as they are."""
+    if isinstance(observation, list | tuple) and observation and _labels(observation[0], names):
+        return [_in_column_order(row, names) for row in observation]
+    if not (labels := _labels(observation, names)):
+        return observation
+    # The names of a column that holds vectors are "pos[0]", "pos[1]" and so on.
+    sources = {name: name if name in labels else re.sub(r"\[\d+\]$", "", name) for name in names}
+    if missing := [name for name, source in sources.items() if source not in labels]:
+        raise InputError(
+            f"The observation lacks {listed(missing)}. The policy takes the columns "
+            f"{listed(names, 20)}, and was given {listed(list(labels), 20)}."
+        )
+    given = {}
+    for source in dict.fromkeys(sources.values()):
+        if len(labels[source]) > 1:
+            raise InputError(f"The observation has several columns named {source}. Keep one.")
+        given[source] = _numbers(observation[labels[source][0]], source)
+    try:
+        columns = [
+            given[source] if source == name else given[source][..., int(name[len(source) + 1 : -1])]
+            for name, source in sources.items()
+        ]
+        are_tensors = all(isinstance(column, Tensor) for column in columns)
+        return torch.stack(columns, -1) if are_tensors else np.stack(columns, -1)
+    except (IndexError, ValueError, RuntimeError):
+        shapes = [f"{name} {list(values.shape)}" for name, values in given.items()]
+        raise InputError(
+            f"The columns have the shapes {listed(shapes)}. Give each of {listed(names)} one value "
+            "for each observation."
+        ) from None
+
+
+def _labels(observation: Any, names: Sequence[str]) -> dict[str, list[Any]]:
+    """The labels of a table, a Series, a dict or a structured array, by their text."""
+    if isinstance(observation, Tensor):
+        return {}
+    if isinstance(observation, np.ndarray | np.void):
+        found = list(observation.dtype.names or ())
+    elif hasattr(observation, "keys"):
+        found = list(observation.keys())
+    else:  # The tables of pyarrow and polars.
+        found = list(getattr(observation, "column_names", getattr(observation, "columns", ())))
+    labels: dict[str, list[Any]] = {}
+    for label in found:
+        labels.setdefault(str(label), []).append(label)
+    # pandas numbers the columns of a plain array, which then has only its order to go by.
+    is_numbered = found == list(range(len(found))) and not labels.keys() >= set(names)
+    return {} if is_numbered else labels
+
+
+def _numbers(column: Any, name: str) -> Any:
+    if isinstance(column, Tensor):
+        return column
+    with suppress(ValueError):
+        values = np.asarray(column)
+        values = np.array(values.tolist()) if values.dtype.hasobject else values
+        if values.dtype.kind in "biuf":
+            return values
+    raise InputError(
+        f"The column {name} holds something other than numbers. Fill any gaps, and give 1 for "
+        "true, yes or on, and 0 for their opposites."
+    )

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import torch
 from gymnasium import spaces
 from torch import Tensor
 
@@ -17,28 +18,35 @@ from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.expecting import MalformedError, before_saving, expect, whole
 from rbtool.data.files import RUN_FILE
 from rbtool.data.space_json import expect_space, space_from_json, space_to_json
-from rbtool.data.spaces import Space, leaf_spaces
+from rbtool.data.spaces import Space, leaf_spaces, nest_value
 from rbtool.errors import InputError, nearest
 
 Which: TypeAlias = Literal["final", "best"]
 POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
-POLICY = TensorFormat("policy", version=1)
+POLICY = TensorFormat("policy", version=2)
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
-    """Replace `path` atomically. `metadata` must be strict JSON."""
+    """Replace `path` atomically, unless the file would act otherwise than `policy` does.
+
+    `metadata` must be strict JSON.
+    """
     header: dict[str, Any] = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
         "architecture": _architecture(policy),
         "metadata": metadata,
     }
-    tensors = policy.state_dict()
     with before_saving("The policy"):
         expect_space(header["observation_space"])
         expect_policy_metadata(metadata)
-        _expect_usable(tensors)
-    POLICY.write(Path(path), header, tensors)
+        _expect_usable(dict(policy.named_parameters()) | policy.encoder.state_dict())
+    POLICY.write(Path(path), header, _as_loaded(policy).state_dict())
+
+
+def require_savable(policy: Policy) -> None:
+    """Refuse, before any training, a policy whose file would act otherwise than it does."""
+    _as_loaded(policy)
 
 
 def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -> Policy:
@@ -78,6 +86,43 @@ def load_weights(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
     _expect_usable(tensors)
     policy.load_state_dict(tensors)
     _expect_usable(policy.state_dict())  # A wider value may have overflowed.
+
+
+def _as_loaded(policy: Policy) -> Policy:
+    """The plain policy that loading would give, once it is known to act like this one."""
+
+    def refusal(cause: str) -> InputError:
+        return InputError(
+            f"{type(policy).__name__} cannot be saved, because {cause}. A policy file holds only "
+            "the layers of a plain rbtool.Policy. Use one as it is, and put your own rules in a "
+            "wrapper in env.wrappers, or in the code that calls the policy."
+        )
+
+    # No trial can rule out code that steps in only for rare observations.
+    for name in ("__call__", "forward", "act"):
+        if getattr(getattr(policy, name), "__func__", None) is not getattr(Policy, name):
+            raise refusal(f"it overrides {name}")
+    given = policy.observation_space, policy.action_space, policy.hidden_sizes
+    plain, state = Policy(*given, takes_mask=policy.takes_mask), policy.state_dict()
+    shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
+    if any(name not in state or state[name].shape != shape for name, shape in shapes.items()):
+        raise refusal("it has other layers than its hidden_sizes describe")
+    plain.to(policy.encoder.mean.device).load_state_dict({name: state[name] for name in shapes})
+    leaves, mask = plain.trial_inputs()
+    observation = nest_value(plain.observation_space, leaves)
+    with torch.no_grad(), torch.random.fork_rng(()):
+        # The outputs show a change that an untrained policy's actions would hide.
+        live, loaded = (
+            (one(observation, mask), Policy.outputs(one, observation)) for one in (policy, plain)
+        )
+    if not all(map(_is_same, live, loaded)):
+        raise refusal("its actions differ from those of its layers")
+    return plain
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    first, second = first.double(), second.double()
+    return first.shape == second.shape and torch.allclose(first, second, atol=1e-6, equal_nan=True)
 
 
 def _blank_mlp(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:

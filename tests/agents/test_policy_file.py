@@ -111,9 +111,9 @@ def test_missing_file_is_named(tmp_path):
 def test_newer_version_is_refused(saved, monkeypatch):
     policy = load_policy(saved)
     with monkeypatch.context() as patch:
-        patch.setattr(policy_file, "POLICY", TensorFormat("policy", 2))
+        patch.setattr(policy_file, "POLICY", TensorFormat("policy", 99))
         save_policy(policy, saved, {})
-    with pytest.raises(InputError, match=r"safetensors .* version 2"):
+    with pytest.raises(InputError, match=r"safetensors .* version 99"):
         load_policy(saved)
 
 

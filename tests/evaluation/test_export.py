@@ -10,6 +10,7 @@ import rbtool
 from rbtool.agents.policy_file import save_policy
 from rbtool.data.spaces import leaf_spaces, leaf_value
 from rbtool.data.steps import OBSERVATION, dotted
+from rbtool.evaluation import export
 from tests.agents.support import FOUR, make_task
 from tests.agents.test_contract import AGENTS, PIXELS, full_batch
 from tests.jobs.support import SMALL
@@ -112,13 +113,78 @@ def test_columns_and_labels_travel_with_the_policy(cli):
     metadata = session_of("p.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(metadata["observation_names"]) == ["temp", "flow"]
     assert json.loads(metadata["action_labels"]) == ["high", "idle"]
+    assert "DOUBLE" not in tensor_types("p.onnx")
 
 
-def test_an_input_that_float32_would_blur_is_reported(tmp_path, caplog):
-    policy = rbtool.Policy.for_task(make_task(VECTOR, WIDE), [8])
-    policy.encoder.mean[0] = 1e9
-    exported(policy, tmp_path, "p.pt2")
-    assert "survive float32" in caplog.text
+def run_export(report, observation):
+    if report["format"] == "onnx":
+        return session_of(report["path"]).run(["action"], {"observation": observation})[0]
+    return torch.export.load(report["path"]).module()(torch.from_numpy(observation)).numpy()
+
+
+def tensor_types(file):
+    onnx = pytest.importorskip("onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(file)).graph
+    values = (*graph.input, *graph.value_info, *graph.output)
+    types = {one.type.tensor_type.elem_type for one in values}
+    types |= {one.data_type for one in graph.initializer}
+    return set(map(onnx.TensorProto.DataType.Name, types))
+
+
+def policy_around(offset, space, actions):
+    policy = rbtool.Policy.for_task(make_task(space, actions), [8])
+    policy.encoder.mean.fill_(offset)
+    policy.encoder.scale.fill_(3)
+    return policy
+
+
+@pytest.mark.parametrize("name", ["p.pt2", pytest.param("p.onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_observations_with_a_large_offset_keep_their_actions(name, dtype, tmp_path):
+    space = spaces.Box(0, 2e9, (3,), dtype)
+    policy, report = exported(policy_around(1e9 + 0.5, space, FOUR), tmp_path, name)
+    observation = np.random.default_rng(0).normal(1e9, 10, (500, 3)).astype(dtype)
+    assert report["inputs"]["observation"]["dtype"] == dtype
+    assert len(set(policy(observation))) > 1
+    np.testing.assert_array_equal(run_export(report, observation), policy(observation))
+
+
+def test_actions_with_a_large_offset_stay_apart(tmp_path):
+    actions = spaces.Box(1e9, 1e9 + 2, (1,), np.float64)
+    policy, report = exported(policy_around(0, VECTOR, actions), tmp_path, "p.pt2")
+    observation = draw(VECTOR, 20)
+    assert report["outputs"]["action"]["dtype"] == "float64"
+    np.testing.assert_allclose(run_export(report, observation), policy(observation), 0, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("space", "actions"),
+    [
+        (VECTOR, WIDE),
+        (MIXED, FOUR),
+        (spaces.Box(0, 2000, (3,), np.int64), spaces.Box(0, 9, (2,), np.int64)),
+        (spaces.Box(0, 2000, (3,), np.float16), spaces.Box(0, 9, (2,), np.float16)),
+    ],
+)
+def test_an_ordinary_onnx_file_has_no_float64(space, actions, tmp_path):
+    report = exported(policy_around(1000.1, space, actions), tmp_path, "p.onnx")[1]
+    assert "FLOAT" in (types := tensor_types(report["path"]))
+    assert "DOUBLE" not in types
+
+
+@pytest.mark.parametrize("name", ["p.pt2", pytest.param("p.onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("actions", [FOUR, WIDE])
+def test_an_export_that_acts_otherwise_is_not_written(name, actions, tmp_path, monkeypatch):
+    if name.endswith(".onnx"):
+        pytest.importorskip("onnxscript")
+    save_policy(policy_around(0, VECTOR, actions), tmp_path / "policy", {})
+    forward = export._Program.forward
+    monkeypatch.setattr(export._Program, "forward", lambda self, values: forward(self, -values))
+    (tmp_path / name).write_text("the earlier export")
+    with pytest.raises(rbtool.JobError, match="other actions"):
+        rbtool.export(tmp_path / "policy", tmp_path / name, overwrite=True)
+    assert (tmp_path / name).read_text() == "the earlier export"
 
 
 def test_a_file_is_replaced_only_when_asked(cli):
