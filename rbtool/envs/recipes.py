@@ -49,6 +49,7 @@ def unvetted_part(recipe: EnvRecipe, id_is_given: bool = False) -> str | None:
 
 
 def make_env(recipe: EnvRecipe, **options: Any) -> Env:
+    recipe.require_variables_read()
     if recipe.vector == "brax":
         simulator = make_brax(recipe, 1, "cpu")  # A GPU is slower at one environment.
         one = OneOfVector(simulator)
@@ -58,7 +59,7 @@ def make_env(recipe: EnvRecipe, **options: Any) -> Env:
     if recipe.vector:
         return OneOfVector(VectorEnvs(make_vector(recipe, 1)))
     with _explained(recipe):
-        env = gymnasium.make(recipe.id, **copy.deepcopy(recipe.kwargs) | options)
+        env = gymnasium.make(recipe.id, **_arguments(recipe) | options)
     with ExitStack() as on_error:
         on_error.callback(env.close)
         for number, wrapper in enumerate(recipe.wrappers):
@@ -68,8 +69,9 @@ def make_env(recipe: EnvRecipe, **options: Any) -> Env:
 
 
 def make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
+    recipe.require_variables_read()
     _require_no_wrappers(recipe)
-    kwargs = copy.deepcopy(recipe.kwargs)
+    kwargs = _arguments(recipe)
     if recipe.vector == "envpool":
         return _make_envpool(recipe, num_envs, kwargs)
     with _explained(recipe):
@@ -84,6 +86,7 @@ def make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
 def make_brax(
     recipe: EnvRecipe, num_envs: int, device: "torch.device | str", step_limit: int | None = None
 ) -> "BraxSimulator":
+    recipe.require_variables_read()
     _require_no_wrappers(recipe)
     import_brax()
     from rbtool.envs.brax_simulator import BraxSimulator
@@ -94,13 +97,46 @@ def make_brax(
 
 
 def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
-    """The recipe with the id that Gymnasium took it for, such as CartPole-v1 for CartPole."""
+    """The recipe as it was made: with its full id, such as CartPole-v1, and rbtool's defaults."""
     module, colon, name = recipe.id.rpartition(":")
     spec = env.unwrapped.spec
-    return replace(recipe, id=module + colon + (spec.id if spec else name))
+    full_id = module + colon + (spec.id if spec else name)
+    return replace(recipe, id=full_id, kwargs=_arguments(recipe))
+
+
+def as_resumed(recipe: EnvRecipe) -> EnvRecipe:
+    """A saved run that does not record `reward_clipping` had ale_py's default, which clips."""
+    if _is_atari(recipe) and recipe.vector == "native":
+        return replace(recipe, kwargs={"reward_clipping": True} | recipe.kwargs)
+    return recipe
+
+
+def _is_atari(recipe: EnvRecipe) -> bool:
+    return recipe.id.rpartition(":")[2].startswith("ALE/")
+
+
+def _arguments(recipe: EnvRecipe) -> dict[str, Any]:
+    """The recipe's arguments, over defaults that keep an Atari game's score and pace."""
+    defaults: dict[str, Any] = {}
+    if _is_atari(recipe):
+        if recipe.vector == "native":
+            defaults["reward_clipping"] = False
+        elif any(map(_skips_frames, recipe.wrappers)):
+            defaults["frameskip"] = 1
+    return defaults | copy.deepcopy(recipe.kwargs)
+
+
+def _skips_frames(wrapper: dict[str, Any]) -> bool:
+    is_preprocessing = str(wrapper.get("_target_")).endswith("AtariPreprocessing")
+    return is_preprocessing and wrapper.get("frame_skip") != 1
 
 
 def _require_no_wrappers(recipe: EnvRecipe) -> None:
+    if "frameskip" in recipe.kwargs and any(map(_skips_frames, recipe.wrappers)):
+        raise InputError(
+            f"env.vector={recipe.vector} takes no wrappers, and skips frames itself. Pass "
+            "env.wrappers=[], and remove env.kwargs.frameskip."
+        )
     if recipe.wrappers:
         raise InputError(
             f"env.vector={recipe.vector} takes no wrappers. Pass env.wrappers=[], and set its own "

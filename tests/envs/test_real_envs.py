@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from rbtool import InputError, ReplayBuffer, load_dataset
+from rbtool.data.metadata import EnvRecipe
+from rbtool.envs.recipes import as_resumed, make_env, versioned
 from tests.collectors.support import collect, episodes
 from tests.helpers import QUICK_TRAINING, assert_same, faults
 
@@ -41,6 +43,37 @@ def test_native_atari(cli):
     assert steps["observation"].shape == (100, 4, 84, 84)
     assert steps["next", "truncated"].sum() >= 2
     assert_continuous(steps)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "env.id=ALE/SpaceInvaders-v5 env.vector=native",
+        "env.id=SpaceInvaders-v5 env.vector=envpool",
+    ],
+)
+def test_vector_atari_gives_the_games_own_score(cli, line):
+    pytest.importorskip("envpool" if "envpool" in line else "ale_py")
+    cli.ok(f"collect {line} collector.total_frames=300 out=d")
+    rewards = ReplayBuffer.load("d")["next", "reward"]
+    assert rewards[rewards > 0].min() >= 5
+
+
+def test_native_atari_records_whether_it_clips():
+    pytest.importorskip("ale_py")
+    recipe = EnvRecipe("ALE/Pong-v5", vector="native")
+    with make_env(recipe) as env:
+        recorded = versioned(recipe, env)
+    assert recorded.kwargs == as_resumed(recorded).kwargs == {"reward_clipping": False}
+    assert as_resumed(recipe).kwargs == {"reward_clipping": True}
+
+
+@pytest.mark.parametrize("options", ["", "env.vector=native env.wrappers=[]"])
+def test_the_atari_preset_skips_four_frames(cli, options):
+    pytest.importorskip("ale_py")
+    keys = "collector.info_keys=[episode_frame_number]"
+    cli.ok(f"collect env=pong {options} {keys} collector.total_frames=10 out=d")
+    assert (ReplayBuffer.load("d")["next", "episode_frame_number"].flatten().diff() == 4).all()
 
 
 @pytest.mark.parametrize("vector", ["native", "envpool"])
