@@ -17,6 +17,7 @@ _FACTS: dict[str, Any] = {
     "data_return": (_SPREAD, None),
     "holdout": ({"fraction": _FRACTION, "by": one_of("episode", "time")}, None),
     "fingerprints": [str],
+    "preprocessing": IfPresent((str, None)),
     **dict.fromkeys(NAMES, ([str], None)),
 }
 _OF_A_POLICY = {
@@ -34,7 +35,10 @@ def expect_checkpoint_facts(facts: Any) -> None:
 
 def expect_policy_metadata(metadata: Mapping[str, Any]) -> None:
     """A policy that was saved from Python may have any of them, or none."""
-    patterns = {name: IfPresent(own) for name, own in (_FACTS | _OF_A_POLICY).items()}
+    patterns = {
+        name: own if isinstance(own, IfPresent) else IfPresent(own)
+        for name, own in (_FACTS | _OF_A_POLICY).items()
+    }
     expect(metadata, patterns, "metadata")
     if metadata.get("env") is not None:
         EnvRecipe.from_json(metadata["env"])

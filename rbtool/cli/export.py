@@ -41,6 +41,7 @@ def export(
         {
             "Inputs": _tensors(report["inputs"]),
             "Columns": _names(report["observation_names"]),
+            "Changed by": report["preprocessing"],
             "Output": _tensors(report["outputs"]),
             "Actions": _names(report["action_names"]),
             "Labels": _names(report["action_labels"]),

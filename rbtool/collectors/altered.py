@@ -5,19 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from rbtool.collectors.source import SPACE_NAMES
-from rbtool.collectors.transformed import Transformed
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import ACTION, Array, Key, Steps
+from rbtool.data.steps import Array, Key, Steps
 from rbtool.envs.base import Simulator
 
 
 def altered_roots(simulator: Simulator) -> set[Key]:
     """Which of observations and actions a transform keeps from being the environment's own."""
-    if not isinstance(simulator, Transformed):
-        return set()
-    raw, transformed = simulator.first_reset
-    actions = {ACTION} if simulator.transform.has_inverse else set()
-    return changed_roots(raw, transformed.get) | actions
+    return set(getattr(simulator, "altered", ()))
 
 
 def changed_roots(raw: Steps, stored: Callable[[Key], Array | None]) -> set[Key]:
@@ -33,6 +28,9 @@ def forget_spaces(metadata: Metadata, roots: set[Key]) -> None:
     for root in roots:
         setattr(metadata, SPACE_NAMES[root], None)
         metadata.env = None
+    mark = {"altered": sorted(root[0] for root in roots)}
+    if roots and mark not in metadata.provenance:
+        metadata.provenance.append(mark)
 
 
 def _same(first: Array, second: Array | None) -> bool:
@@ -40,6 +38,7 @@ def _same(first: Array, second: Array | None) -> bool:
         return False
     if first.dtype.hasobject:
         return all(map(np.array_equal, first.flat, second.flat))
-    if first.dtype.kind == second.dtype.kind == "f":  # A narrower float is still the same value.
-        return bool(np.allclose(first, second, rtol=1e-6, atol=1e-30, equal_nan=True))
-    return bool(np.array_equal(first, second))
+    if np.array_equal(first, second):
+        return True
+    are_floats = first.dtype.kind == second.dtype.kind == "f"  # A narrower one is the same value.
+    return are_floats and bool(np.allclose(first, second, rtol=1e-6, atol=1e-30, equal_nan=True))

@@ -1,6 +1,7 @@
 """What happens to finished steps in the process that owns the collector."""
 
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +11,16 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
+from rbtool.buffers.episode_ids import FINAL_IDS, Origin, marked
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import batches
 from rbtool.collectors.altered import changed_roots, forget_spaces
-from rbtool.data.steps import Key, Steps, count_rows, take_rows
+from rbtool.data.episodes import id_after
+from rbtool.data.steps import EPISODE_ID, Array, Key, Steps, count_rows, take_rows
+
+_COMPARED_ROWS = 1000
 
 
 @dataclass
@@ -25,6 +30,8 @@ class Delivery:
     split_trajs: bool
     device: torch.device
     stacks_parts: bool = False
+    _next_episode_id: int = field(default=0, init=False)
+    _name: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
     _is_first: bool = field(default=True, init=False)
     _is_closed: bool = field(default=False, init=False)
     _writing: Any = field(default_factory=threading.RLock, init=False)
@@ -42,24 +49,32 @@ class Delivery:
         """
         steps, buffer = batches.joined(parts), self.buffer
         if buffer is None:
-            return self._finished(steps, parts)
+            origin = Origin(self._name, self._next_episode_id)
+            self._next_episode_id = max(self._next_episode_id, id_after(steps[EPISODE_ID]))
+            batch: TensorDictBase = marked(self._finished(steps, parts), origin)
+            return batch
         ragged = batches.ragged_keys(steps)
         if ragged and not buffer.storage.holds_items:
             batches.require_fixed_shapes(steps)
         is_changed = self.postproc is not None or buffer.transform.has_inverse
         # The functions that change steps may do so in place.
-        last = take_rows(steps, np.array([-1])) if self._is_first and is_changed else None
+        raw = take_rows(steps, self._compared(steps)) if self._is_first and is_changed else None
         batch = self._finished(steps, parts) if self.postproc else self._placed(steps)
         is_lazy = isinstance(batch, LazyStackedTensorDict)
         with self._writing:
             if self._is_closed:
                 raise RuntimeError("The collector has been shut down.")
-            slots = to_host(buffer.extend(batches.as_items(batch) if is_lazy else batch))
-        if last is not None and not ragged and len(slots) == count_rows(steps) and slots[-1] >= 0:
-            altered = altered | changed_roots(last, partial(buffer.storage.field, slots=slots[-1:]))
+            rows = batches.as_items(batch) if is_lazy else marked(batch, FINAL_IDS)
+            slots = to_host(buffer.extend(rows))
+        if raw is not None and not ragged and len(slots) == count_rows(steps):
+            altered = altered | _changed_in_writing(raw, buffer, slots[-count_rows(raw) :])
         forget_spaces(buffer.metadata, altered)
         self._is_first = False
         return None
+
+    def _compared(self, steps: Steps) -> Array:
+        """The last rows, to look for in the buffer. Splitting keeps only the very last in place."""
+        return np.arange(count_rows(steps))[-1 if self.split_trajs else -_COMPARED_ROWS :]
 
     def _placed(self, steps: Steps, groups: Any = None) -> TensorDictBase:
         batch = batches.as_batch(steps, groups)
@@ -81,3 +96,12 @@ class Delivery:
             return result
         result = batches.without_private(result)
         return batches.named(result) if result.batch_size == shape else result
+
+
+def _changed_in_writing(raw: Steps, buffer: ReplayBuffer, slots: Array) -> set[Key]:
+    """Compare the rows that the writer took, and that no later one has replaced."""
+    kept, from_end = np.unique(slots[::-1], return_index=True)
+    rows, kept = (len(slots) - 1 - from_end)[kept >= 0], kept[kept >= 0]
+    if not len(kept):
+        return set()
+    return changed_roots(take_rows(raw, rows), partial(buffer.storage.field, slots=kept))

@@ -43,7 +43,6 @@ class Collector(BaseCollector):
         self._reset_choices = self._rollout.width
         self._pushed: weights.Weights | None = None
         self._loaded: weights.Weights | None = None
-        self._altered_roots: set[Key] | None = None
         try:
             self._started([Source.of(self._rollout.simulator, source)])
         except BaseException:
@@ -60,7 +59,7 @@ class Collector(BaseCollector):
             assert self._rollout.actor is not None and pushed is not None
             self._rollout.actor.load(pushed)
             self._loaded = pushed
-        self._rollout.clock = self.frames + self._rollout.waiting  # Dropped steps do not count.
+        self._rollout.set_clock(self.frames)  # Dropped steps do not count.
         self._rollout.fill(frames, None if self.reset_at_each_iter else self._batch_seconds)
 
     def _take(self, frames: int) -> list[Steps]:
@@ -72,9 +71,7 @@ class Collector(BaseCollector):
         return False  # It is full, unless `limit_batch_seconds` asked for less.
 
     def _altered(self) -> set[Key]:
-        if self._altered_roots is None:
-            self._altered_roots = altered_roots(self._rollout.simulator)
-        return self._altered_roots
+        return altered_roots(self._rollout.simulator)
 
     def _reset(self, mask: Array) -> None:
         self._rollout.reset(mask)

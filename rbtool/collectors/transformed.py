@@ -9,6 +9,7 @@ import torch
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.rows import batch_rows
 from rbtool.buffers.trees import CPU, steps_to_tensordict
+from rbtool.collectors.altered import changed_roots
 from rbtool.collectors.fields import require_alike
 from rbtool.collectors.infos import InfoReader
 from rbtool.data.steps import (
@@ -48,14 +49,14 @@ class Transformed:
         self.action_space = simulator.action_space
         self.batch_shape, self.idles_after_end = simulator.batch_shape, simulator.idles_after_end
         self._last_step: Steps = {}
-        self.first_reset: tuple[Steps, Steps] = ({}, {})
-        """The first observations, before and after the transform."""
+        self.altered: set[Key] = {ACTION} if transform.has_inverse else set()
+        """Which of observations and actions the transform has changed so far."""
 
     def reset(self, seeds: Seeds | None) -> Any:
         self._idle = np.zeros(int(np.prod(self.batch_shape)), bool)
         raw = self._at_reset(self.inner.reset(seeds), ~self._idle)
         self._root = self._run(self.transform.on_reset, raw)
-        self.first_reset = self.first_reset if self.first_reset[0] else (raw, self._root)
+        self._note_changes(raw, self._root)
         return self._shaped(self._root)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -127,6 +128,7 @@ class Transformed:
             infos = self.infos()[0]
             raw |= self._info_reader.at_step([infos[n] for n in active.tolist()])
         fields = self._run(self.transform.on_step, root, raw)
+        self._note_changes(raw, fields)
         if lost := [key for key in (*_OUTCOMES, *self._root) if key not in fields]:
             raise InputError(
                 f"The transform's step has no '{dotted(lost[0])}'. It must keep the reward and "
@@ -136,6 +138,10 @@ class Transformed:
             fields = take_rows(fields, np.maximum(np.cumsum(~self._idle) - 1, 0))
         self._last_step = fields
         return {**fields}
+
+    def _note_changes(self, raw: Steps, transformed: Steps) -> None:
+        if len(self.transform) and OBSERVATION not in self.altered:
+            self.altered |= changed_roots(raw, transformed.get)
 
     def _restart_ended(self, fields: Steps, upcoming: Any, ended: Array, had_ended: Array) -> None:
         if (cut_short := ended & ~had_ended).any():

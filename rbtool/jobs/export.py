@@ -1,16 +1,14 @@
 """Writing a trained policy as a program that runs without rbtool."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from rbtool.agents.policy_file import Which, load_policy
-from rbtool.data.files import write_output
+from rbtool.data.files import require_apart, write_output
 from rbtool.errors import InputError
-from rbtool.evaluation.export import interface, is_blurred_by_float32, to_onnx, to_torch_export
-
-logger = logging.getLogger(__name__)
+from rbtool.evaluation.export import interface, to_onnx, to_torch_export
+from rbtool.jobs.preprocessing import require_exportable
 
 _FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}
 
@@ -34,13 +32,11 @@ def export(
     if file.is_dir() or (file.exists() and not overwrite):
         fix = "" if file.is_dir() else ", or pass --overwrite"
         raise InputError(f"{file} already exists. Use another name{fix}.")
+    if (source_file := Path(run).expanduser()).is_file():
+        require_apart(file, [source_file])
     format, encode = _FORMATS[file.suffix.lower()]
     policy = load_policy(run, checkpoint)
+    require_exportable(policy, run)
     write_output(file, encode(policy))
-    if is_blurred_by_float32(policy):
-        logger.warning(
-            "An observation varies too little for its size to survive float32, so the program's "
-            "actions will differ from the policy's. Subtract that column's offset, and train again."
-        )
     source = {"run": os.fspath(run), "checkpoint": policy.metadata.get("checkpoint", "final")}
     return {"path": str(file), "format": format, **source, **interface(policy)}

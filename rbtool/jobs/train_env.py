@@ -10,10 +10,15 @@ from rbtool.config.environments import choose_env, collected_scores, reference_s
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.recipes import Env, make_env, versioned
+from rbtool.envs.recipes import Env, as_resumed, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized
+from rbtool.jobs.preprocessing import (
+    require_no_running_statistics,
+    require_raw_sources,
+    require_raw_steps,
+)
 from rbtool.training.checkpoint import Checkpoint
 
 
@@ -35,6 +40,8 @@ class TrainingEnv:
     ) -> Self | None:
         """The config's, else the earlier run's, else the data's."""
         wanted = config.env
+        if wanted.id is not None and not resuming:
+            require_raw_sources(datasets, earlier)
         recorded: EnvRecipe | None
         if earlier is not None and earlier.problem.env is not None:
             owner, recorded = "the earlier run", earlier.problem.env
@@ -47,9 +54,17 @@ class TrainingEnv:
         if recipe is None:
             _require_none_needed(config)
             return None
+        recipe = as_resumed(recipe) if resuming else recipe
         env = stack.enter_context(make_env(recipe))
+        if not resuming:
+            require_no_running_statistics(env)
+            if config.mode != "offline":
+                require_raw_steps(config, recipe)
+        for dataset in datasets:
+            dataset.use_action_space(env.action_space)
         recipe = versioned(recipe, env)
-        reference = reference_scores(wanted, recipe, known if recipe == recorded else None)
+        is_recorded = recorded is not None and recipe.is_same_task(recorded)
+        reference = reference_scores(wanted, recipe, known if is_recorded else None)
         return cls(recipe, env, reference)
 
     def scorer(self, episodes: int, frames: int | None) -> Callable[[Policy], dict[str, float]]:
@@ -82,7 +97,7 @@ def _require_none_needed(config: TrainConfig) -> None:
 def _recorded_env(datasets: Sequence[Dataset], must_agree: bool) -> EnvRecipe | None:
     recipes = [one.metadata.env for one in datasets if one.metadata.env]
     for other in recipes[1:]:
-        if replace(other, vector=recipes[0].vector) != recipes[0]:
+        if not replace(other, vector=recipes[0].vector).is_same_task(recipes[0]):
             if must_agree:
                 raise InputError(
                     f"The datasets come from {recipes[0]} and from {other}. Pass the env to "

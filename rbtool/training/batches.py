@@ -1,6 +1,5 @@
 """From buffers' samples to an agent's batches, and TD errors back to the buffers."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +12,7 @@ from rbtool.data.steps import (
     OBSERVATION,
     REWARD,
     TERMINATED,
+    Key,
     dotted,
     to_key,
 )
@@ -21,10 +21,9 @@ from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.health import DivergenceError
 from rbtool.training.mixing import join
 
-logger = logging.getLogger(__name__)
-
 TD_ERROR = "td_error"
 """The entry of an update's result that has a value for each row, rather than a metric."""
+_AUGMENTATION_DRAWS = 32
 
 
 class Batches:
@@ -57,8 +56,11 @@ class Batches:
             buffer.update_priority(sample, own)
 
 
-def try_sampling(buffer: AnyTrainingBuffer) -> None:
-    """Refuse what cannot be sampled before any work, and leave the buffer as it was."""
+def try_sampling(buffer: AnyTrainingBuffer, resuming: bool = False) -> None:
+    """Refuse what cannot be sampled before any work, and leave the buffer as it was.
+
+    A resumed run keeps the transforms that it started with, whatever they do to observations.
+    """
     state = buffer.sampling_state()
     try:
         raw = buffer.draw(buffer.batch_size or 1).batch
@@ -67,8 +69,28 @@ def try_sampling(buffer: AnyTrainingBuffer) -> None:
             f"A batch of {buffer.batch_size:,} does not fit in memory. Lower train.batch_size."
         ) from error
     if len(buffer.transform):
-        _check_transforms(buffer, raw)
+        with torch.random.fork_rng(()):
+            _check_transforms(buffer, raw, resuming)
     buffer.load_sampling_state(state)
+
+
+def changes_rewards(buffer: AnyTrainingBuffer) -> bool:
+    """Whether the buffer's transforms alter its rewards. The buffer is left as it was."""
+    if not len(buffer.transform):
+        return False
+    state = buffer.sampling_state()
+    raw = _with_wide_rewards(buffer.draw(buffer.batch_size or 1).batch)
+    with torch.random.fork_rng(()):
+        transformed = buffer.transform(raw.clone())
+    buffer.load_sampling_state(state)
+    return REWARD in raw.keys(True) and not is_unchanged(raw[REWARD], transformed[REWARD], raw.ndim)
+
+
+def _with_wide_rewards(raw: TensorDict) -> TensorDict:
+    """A clip may leave one batch's own rewards as they are."""
+    if (rewards := raw.get(REWARD, None)) is not None:
+        raw[REWARD] = torch.linspace(-1e3, 2e3, rewards.numel()).view_as(rewards).to(rewards)
+    return raw
 
 
 def _flat(batch: TensorDict) -> TensorDict:
@@ -77,11 +99,9 @@ def _flat(batch: TensorDict) -> TensorDict:
     return batch[batch["mask"]] if "mask" in batch else batch.reshape(-1)  # Slices, step by step.
 
 
-def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict) -> None:
+def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict, resuming: bool) -> None:
     """The saved policy sees the environment's own values, whatever training saw."""
-    if (rewards := raw.get(REWARD, None)) is not None:  # A clip may leave one batch's as they are.
-        raw[REWARD] = torch.linspace(-1e3, 2e3, rewards.numel()).view_as(rewards).to(rewards)
-    transformed = buffer.transform(raw.clone())
+    transformed = buffer.transform(_with_wide_rewards(raw).clone())
     fields = [to_key("key", name) for name in raw.keys(True, True)]
     for root in (OBSERVATION, NEXT_OBSERVATION, ACTION, REWARD, TERMINATED):
         for key in [key for key in fields if key[: len(root)] == root]:
@@ -89,10 +109,18 @@ def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict) -> None:
             if not isinstance(value, Tensor) or value.shape != raw[key].shape:
                 raise InputError(
                     f"buffer.transforms drops or reshapes '{dotted(key)}', which the agent "
-                    "needs as the data has it. Transform the data when collecting it."
+                    "needs as the data has it. Remove that transform, and use env.wrappers when "
+                    "collecting."
                 )
-            if torch.allclose(value.cpu().double(), raw[key].cpu().double()):
+            if is_unchanged(raw[key], value, raw.ndim):
                 continue
+            is_policys = root in (OBSERVATION, NEXT_OBSERVATION, ACTION)
+            if is_policys and not (resuming or _only_augments(buffer, raw, key, value)):
+                raise InputError(
+                    f"buffer.transforms changes '{dotted(key)}', and the saved policy would act "
+                    "without that change. Remove that transform, or pass buffer.transforms=[]: "
+                    "rbtool standardises observations and scales actions itself."
+                )
             if {REWARD: "return_to_go", ACTION: "next_action"}.get(root) in buffer.needs:
                 raise InputError(
                     f"buffer.transforms changes '{dotted(key)}', which this agent also reads, "
@@ -104,8 +132,34 @@ def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict) -> None:
                     "buffer.transforms would change the sum of buffer.n_step rewards, not each "
                     "one. Use agent.reward_scale or env.wrappers, or set buffer.n_step=1."
                 )
-            if root in (OBSERVATION, ACTION):
-                logger.warning(
-                    f"buffer.transforms changes '{dotted(key)}'. The saved policy does not "
-                    "include that transform, and is evaluated without it."
-                )
+
+
+def is_unchanged(raw: Tensor, transformed: Tensor, batch_dims: int = 1) -> bool:
+    """Whether the values are the same, but for rounding that is small beside their spread."""
+    if raw.shape != transformed.shape:
+        return False
+    before, after = (one.cpu().double().flatten(0, batch_dims - 1) for one in (raw, transformed))
+    before, after = before.nan_to_num(), after.nan_to_num()
+    spread = before.std(0, correction=0)
+    tolerance = (1e-6 * before.abs().amax(0)).minimum(0.01 * spread.where(spread > 0, torch.inf))
+    return bool(((after - before).abs() <= tolerance).all())
+
+
+def _only_augments(buffer: AnyTrainingBuffer, raw: TensorDict, key: Key, first: Tensor) -> bool:
+    """Whether the transforms scatter a field at random around its raw values, as noise does.
+
+    A policy that learns from such values also knows the raw ones. Any fixed or drifting map
+    leaves the raw values outside the range of what it gives.
+    """
+    values, low, high = raw[key].to(first.device), first, first
+    for _ in range(_AUGMENTATION_DRAWS):
+        draw = buffer.transform(raw.clone())[key]
+        low, high = low.minimum(draw), high.maximum(draw)
+    if torch.equal(low, high):
+        return False
+    values = values.to(low.dtype) if low.is_floating_point() else values
+    outside = ((values < low) | (values > high)).flatten(0, raw.ndim - 1).cpu()
+    # One column of a vector can decide an action, but one pixel of an image cannot.
+    is_image = raw[key].dtype == torch.uint8 and outside.ndim > 2
+    shares = outside.double().mean(0)
+    return bool((shares.mean() if is_image else shares.max()) < 0.25)

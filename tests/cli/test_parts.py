@@ -76,7 +76,7 @@ def test_transforms_on_samples(cli, batches):
     cli.ok(f"train data=d 'buffer.transforms={CLIP}' {QUICK_TRAINING}")
     assert (batches[0]["next", "reward"] == 0.25).all()
     norm = "'buffer.transforms=[{_target_:rbtool.transforms.ObservationNorm,loc:1,scale:2}]'"
-    assert "does not include" in cli.ok(f"train data=d {norm} {QUICK_TRAINING}").err
+    assert "changes 'observation'" in cli.refused(f"train data=d {norm} {QUICK_TRAINING}")
     lift = "{_target_:rbtool.transforms.UnsqueezeTransform,dim:-1,in_keys:[observation]}"
     assert "reshapes 'observation'" in cli.refused(f"train data=d 'buffer.transforms=[{lift}]'")
     typo = CLIP.replace("clamp_max", "clamp_mx")

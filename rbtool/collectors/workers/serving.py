@@ -15,7 +15,7 @@ from rbtool.collectors.numbering import IdCounter
 from rbtool.collectors.rollout import Rollout
 from rbtool.collectors.source import Source
 from rbtool.collectors.workers.messages import Begin, Failure, Order, Reply, Start
-from rbtool.data.steps import Key, count_rows
+from rbtool.data.steps import count_rows
 
 
 class Server:
@@ -32,7 +32,6 @@ class Server:
         self.source = Source.of(self.rollout.simulator, start.source)
         if self.rollout.actor is not None:
             self.rollout.actor.is_users_policy = False
-        self._altered: set[Key] | None = None
         self._order = self._last_cut = -1
         self._frames_owed = 0
         self._error: Exception | None = None
@@ -61,7 +60,7 @@ class Server:
         if order.reset_first:
             rollout.reset()
         if order.clock is not None:
-            rollout.clock = order.clock + rollout.waiting
+            rollout.set_clock(order.clock)
         self._order, rollout.cut_short = order.number, False
         if order.number <= self._last_cut:
             rollout.cut_short = True
@@ -89,8 +88,6 @@ class Server:
 
     def _reply(self, is_last: bool) -> Reply:
         rollout = self.rollout
-        if self._altered is None and rollout.waiting:
-            self._altered = altered_roots(rollout.simulator)
         steps = rollout.take(self._frames_owed) if self._frames_owed else {}
         self._frames_owed -= count_rows(steps)
-        return Reply(steps, rollout.open_episodes(), self._altered or set(), is_last)
+        return Reply(steps, rollout.open_episodes(), altered_roots(rollout.simulator), is_last)

@@ -1,0 +1,293 @@
+"""A policy acts everywhere as it did in training, or the job is refused before it starts."""
+
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import wrappers
+
+import rbtool
+from rbtool import Collector, InputError, LazyTensorStorage, Policy, ReplayBuffer
+from rbtool.agents.policy_file import save_policy
+from rbtool.envs.wrappers import running_wrapper
+from rbtool.transforms import ObservationNorm, Transform
+from tests.agents.support import FOUR, LINE, make_task
+from tests.jobs.support import SMALL, Stateless
+
+HERE = "tests.jobs.test_preprocessing"
+OFFLINE = f"{SMALL} train.steps=2"
+ONLINE = f"mode=online env=cartpole agent=dqn {OFFLINE} collector.init_random_frames=50"
+COLLECT = "collect collector.total_frames=200"
+NORM = "{_target_:rbtool.transforms.ObservationNorm,loc:1,scale:2}"
+VEC_NORM = "{_target_:rbtool.transforms.VecNorm}"
+# It leaves CartPole's first observations as they are.
+CLAMP = "{_target_:rbtool.transforms.RewardClipping,clamp_max:0.1,in_keys:[observation]}"
+HARMLESS = ",".join(
+    f"{{_target_:rbtool.transforms.{one}}}"
+    for one in ("StepCounter", "RewardSum", "DoubleToFloat", "RewardClipping,clamp_max:0.5")
+)
+
+
+class Centred(gymnasium.Wrapper):
+    total = count = 0
+
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        self.total, self.count = self.total + observation, self.count + 1
+        return observation - self.total / self.count, *rest
+
+
+class CentredInEpisode(Centred):
+    def reset(self, **options):
+        self.total = self.count = 0
+        return self.env.reset(**options)
+
+
+class PeakScaled(gymnasium.RewardWrapper):
+    peak = 1e-8
+
+    def reward(self, reward):
+        self.peak = max(self.peak, abs(reward))
+        return reward / self.peak
+
+
+class OwnNormalizer(wrappers.NormalizeObservation):
+    pass
+
+
+class Frozen(wrappers.NormalizeObservation):
+    def __init__(self, env):
+        super().__init__(env)
+        self.update_running_mean = False
+
+
+class SeededNoise(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.random = np.random.default_rng(0)
+
+    def observation(self, observation):
+        return observation + self.random.normal(size=4)
+
+
+class FreshNoise(gymnasium.ObservationWrapper):
+    def observation(self, observation):
+        return observation + np.random.default_rng().normal(size=4)
+
+
+class Jitter(Transform):
+    default_keys = ("observation",)
+
+    def __init__(self, offset: float = 0.0):
+        super().__init__()
+        self.offset = offset
+
+    def _apply_transform(self, value):
+        shifted = value + 0.01 * torch.randn_like(value)
+        shifted[..., 0] += self.offset
+        return shifted
+
+
+class Shift(Transform):
+    default_keys = ("observation",)
+
+    def _apply_transform(self, value):
+        return value.roll(torch.randint(-2, 3, (2,)).tolist(), (-2, -1))
+
+
+class Flipped(Transform):
+    def __init__(self):
+        super().__init__(in_keys_inv=["action"])
+
+    def _inv_apply_transform(self, value):
+        return 1 - value
+
+
+class Guarded(Policy):
+    def forward(self, observation, action_mask=None):
+        return 0 if np.max(observation) > 1e6 else super().forward(observation, action_mask)
+
+
+class Squashed(Policy):
+    def features(self, leaves):
+        return super().features(leaves).tanh()
+
+
+class WithExtras(Policy):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.log_std = torch.nn.Parameter(torch.zeros(1))
+
+
+class Subclassing(Stateless):
+    def __init__(self, task, kind: str):
+        self.policy = globals()[kind].for_task(task, [4])
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "scaled"),
+    [
+        (wrappers.NormalizeObservation, "observations"),
+        (wrappers.NormalizeReward, "rewards"),
+        (OwnNormalizer, "observations"),
+        (Centred, "observations"),
+        (PeakScaled, "rewards"),
+        *((one, None) for one in (Frozen, CentredInEpisode, SeededNoise, FreshNoise)),
+        (wrappers.RecordEpisodeStatistics, None),
+    ],
+)
+def test_running_statistics_are_told_by_behaviour(wrapper, scaled):
+    env = wrappers.TimeLimit(wrapper(gymnasium.make("CartPole-v1")), 9)
+    assert running_wrapper(env) == (scaled and (wrapper.__name__, scaled))
+    assert env.unwrapped.state is None
+
+
+@pytest.mark.parametrize("job", [COLLECT, f"train {ONLINE}"])
+@pytest.mark.parametrize(
+    "target", ["gymnasium.wrappers.NormalizeObservation", "gymnasium.wrappers.NormalizeReward"]
+)
+def test_a_normalising_wrapper_is_refused(cli, job, target):
+    error = cli.refused(f"{job} 'env.wrappers=[{{_target_:{target}}}]' out=o")
+    assert target.rpartition(".")[2] in error
+    assert not Path("o").exists()
+    cli.ok(f"{job} 'env.wrappers=[{{_target_:{HERE}.CentredInEpisode}}]' out=o")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("collector.postproc", NORM),
+        ("collector.postproc", CLAMP),
+        ("buffer.transforms", f"[{VEC_NORM}]"),
+    ],
+)
+def test_online_training_on_changed_steps_is_refused(cli, key, value):
+    assert f"{key} changes" in cli.refused(f"train {ONLINE} '{key}={value}' out=r")
+    assert not Path("r").exists()
+
+
+def test_harmless_transforms_work_from_collecting_to_fine_tuning(cli):
+    transforms = f"'env.transforms=[{HARMLESS}]'"
+    postproc = "collector.postproc={_target_:rbtool.transforms.RewardClipping,clamp_max:0.5}"
+    cli.ok(f"{COLLECT} {transforms} out=d")
+    cli.ok(f"train data=d {OFFLINE} out=r")
+    cli.ok(f"train mode=finetune init_from=r {OFFLINE} '{postproc}' out=tuned")
+    cli.ok(f"{COLLECT} policy=checkpoint policy.path=tuned {transforms} out=again")
+    assert cli.json("evaluate tuned --episodes 1")["return"]["mean"] >= 8
+
+
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        NORM,
+        VEC_NORM,
+        CLAMP,
+        NORM.replace("}", ",in_keys:[[next,observation]]}"),
+        f"{NORM},{{_target_:{HERE}.Jitter}}",
+        f"{{_target_:{HERE}.Jitter,offset:1}}",
+    ],
+)
+def test_a_lasting_change_to_samples_is_refused(cli, transforms):
+    cli.ok(f"{COLLECT} out=d")
+    error = cli.refused(f"train data=d {OFFLINE} 'buffer.transforms=[{transforms}]' out=r")
+    assert "observation'" in error
+    assert not Path("r").exists()
+
+
+def test_noise_on_samples_is_augmentation(cli):
+    cli.ok(f"{COLLECT} out=d")
+    assert not cli.ok(
+        f"train data=d {OFFLINE} 'buffer.transforms=[{{_target_:{HERE}.Jitter}}]'"
+    ).err.count("transform")
+
+
+def test_shifted_images_are_augmentation(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (20, 12, 12), np.uint8)
+    data = {"observation": images, "action": np.arange(20) % 2}
+    shift = {"buffer.transforms": [{"_target_": f"{HERE}.Shift"}]}
+    assert rbtool.train(shift, "agent=bc", *OFFLINE.split(), data=data, out=tmp_path / "r").updates
+
+
+@pytest.mark.parametrize("key", ["env.transforms", "buffer.write_transforms"])
+@pytest.mark.parametrize("transform", [NORM, CLAMP])
+def test_changed_data_trains_only_without_an_environment(cli, key, transform):
+    cli.ok(f"{COLLECT} '{key}=[{transform}]' out=d")
+    for env in ("auto", "cartpole"):
+        assert key in cli.refused(f"train data=d env={env} {OFFLINE} out=r")
+    cli.ok(f"train data=d env=none {OFFLINE} out=r")
+    assert key in cli.refused("evaluate r --env CartPole-v1")
+    assert key in cli.refused(f"train {ONLINE} init_from=r")
+    with_policy = f"{COLLECT} policy=checkpoint policy.path=r env=cartpole"
+    assert key in cli.refused(with_policy)
+    cli.ok(f"{with_policy} 'env.transforms=[{transform}]'")
+
+
+def test_data_that_a_collector_changed_in_python_is_refused(tmp_path):
+    buffer = ReplayBuffer(storage=LazyTensorStorage())
+    options = {"replay_buffer": buffer, "transform": ObservationNorm(1.0, 2.0)}
+    with Collector("CartPole-v1", frames_per_batch=50, **options) as collector:
+        collector.next()
+    with pytest.raises(InputError, match="a collector's transform"):
+        rbtool.train("env=cartpole", "train.steps=1", data=buffer, out=tmp_path / "r")
+
+
+def test_a_trained_policy_collects_on_raw_observations(cli):
+    cli.ok(f"train {ONLINE} out=r")
+    line = f"{COLLECT} policy=checkpoint policy.path=r"
+    for transform in (NORM, VEC_NORM, CLAMP, f"{{_target_:{HERE}.Flipped}}"):
+        assert "write_transforms" in cli.refused(f"{line} 'env.transforms=[{transform}]'")
+    cli.ok(f"{line} 'buffer.write_transforms=[{NORM}]'")
+
+
+def saved_unchecked(cli, monkeypatch, options):
+    """Make the run `r` as a release did that had none of these checks."""
+    with monkeypatch.context() as patch:
+        for name in ("require_no_running_statistics", "require_raw_steps"):
+            patch.setattr(f"rbtool.jobs.train_env.{name}", lambda *_: None)
+        patch.setattr("rbtool.training.batches._only_augments", lambda *_: True)
+        cli.ok(f"train {ONLINE} {options} out=r")
+    cli.ok("train --resume r train.steps=4")
+    assert rbtool.load_policy("r").metadata["updates"] == 4
+
+
+def test_a_saved_run_resumes_with_its_transforms(cli, monkeypatch):
+    saved_unchecked(cli, monkeypatch, f"'collector.postproc={NORM}' 'buffer.transforms=[{NORM}]'")
+    assert "collector.postproc" in cli.refused(f"train data=r/replay {OFFLINE}")
+
+
+def test_a_saved_run_without_its_statistics_is_not_deployed(cli, monkeypatch):
+    wrapper = "{_target_:gymnasium.wrappers.NormalizeObservation}"
+    saved_unchecked(cli, monkeypatch, f"'env.wrappers=[{wrapper}]'")
+    uses = "evaluate r", "export r p.pt2", "train data=r/replay", "train mode=online init_from=r"
+    for line in uses:
+        assert "NormalizeObservation" in cli.refused(line)
+
+
+def test_a_saved_run_is_scored_in_true_rewards(cli, monkeypatch):
+    wrapper = "{_target_:gymnasium.wrappers.NormalizeReward}"
+    saved_unchecked(cli, monkeypatch, f"'env.wrappers=[{wrapper}]' env.kwargs.max_episode_steps=5")
+    assert cli.json("evaluate r --episodes 2")["return"]["mean"] == 5
+    cli.ok(f"{COLLECT} policy=checkpoint policy.path=r env=auto out=d")
+    assert (ReplayBuffer.load("d")["next", "reward"] == 1).all()
+    assert "env=none" in cli.refused("train data=r/replay")
+    cli.ok(f"train data=r/replay env=none {OFFLINE}")
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("Guarded", "forward"), ("Squashed", "differ")])
+def test_a_policy_that_its_file_cannot_repeat_is_refused(cli, kind, cause):
+    cli.ok(f"{COLLECT} out=d")
+    line = f"train data=d agent._target_={HERE}.Subclassing train.steps=2 out=r"
+    assert cause in cli.refused(f"{line} +agent.kind={kind}")
+    assert not Path("r").exists()
+    cli.ok(f"{line} +agent.kind=WithExtras")
+    assert type(rbtool.load_policy("r")) is Policy
+
+
+def test_every_save_is_compared_with_the_live_policy(tmp_path):
+    policy = Policy.for_task(make_task(LINE, FOUR), [4])
+    policy.register_forward_hook(lambda module, inputs, actions: 3 - actions)
+    with pytest.raises(InputError, match="actions differ"):
+        save_policy(policy, tmp_path / "policy", {})
+    assert not list(tmp_path.iterdir())
