@@ -2,11 +2,12 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Self
 
+from rbtool.buffers.episode_ids import EpisodeIds
 from rbtool.buffers.loading import Load, warn_of_missing_code
 from rbtool.buffers.sampling import Sampling
 from rbtool.buffers.saving import open_saved, saved_parts
@@ -14,6 +15,7 @@ from rbtool.buffers.snapshots import Snapshot
 from rbtool.buffers.storages.indexing import as_key
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.metadata import Metadata
+from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.transforms.base import without_learning
 from rbtool.transforms.compose import Compose, Function
@@ -34,6 +36,7 @@ class BaseBuffer(Sampling):
             self.transform.insert(0, OnWrite(on_write))
         self.metadata = Metadata()
         """The spaces, the environment and the configs that made the rows; saved with them."""
+        self._episode_ids = EpisodeIds()
 
     def __getitem__(self, index: Any) -> Any:
         """Filled rows, or one field of them all, after the transforms."""
@@ -101,12 +104,22 @@ class BaseBuffer(Sampling):
         warn_of_missing_code(saved, options)
         return cls._from_saved(saved, types, options)
 
+    def _append(self, data: Any, batched: bool, write: Callable[[Any], Any]) -> Any:
+        """Episodes are told apart first, since write transforms may change observations."""
+        return self._episode_ids.write(
+            self, data, batched, lambda rows: write(self._to_store(rows, batched))
+        )
+
     def _to_store(self, data: Any, batched: bool) -> Any:
         if not (self.transform.transforms and self.transform.has_inverse):
             return data
         if batched and isinstance(data, list):
             return [self.transform.inv(item) for item in data]
         return self.transform.inv(data)
+
+    @abstractmethod
+    def _stored_ids(self) -> tuple[Array, Array]:
+        """The rows' indices and episode ids, oldest first. Empty where they have no ids."""
 
     @abstractmethod
     def _get(self, index: Any) -> Any:

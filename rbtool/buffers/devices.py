@@ -19,6 +19,11 @@ def resolve_device(device: str | torch.device) -> torch.device:
             f"The device '{device}' was asked for, but torch {torch.__version__} finds "
             f"{torch.cuda.device_count() or 'no'} CUDA GPU here. Use device=cpu."
         )
+    if resolved.type not in ("cpu", "cuda", "meta"):
+        raise InputError(
+            f"rbtool runs on the CPU and on CUDA GPUs, and not on '{device}'. Use cpu, or cuda "
+            "with an NVIDIA GPU."
+        )
     return resolved
 
 

@@ -36,9 +36,11 @@ class Part(ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:  # noqa: B027
         """Take the entries that this part knows; any of them may be absent."""
 
-    def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+    def dumps(
+        self, path: str | os.PathLike[str], *, allow_pickle: bool = False, overwrite: bool = False
+    ) -> None:
         """Save this part alone, to a folder."""
-        dump_parts({self.role: self}, path, allow_pickle=allow_pickle)
+        dump_parts({self.role: self}, path, allow_pickle=allow_pickle, overwrite=overwrite)
 
     def loads(
         self,

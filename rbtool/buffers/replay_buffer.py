@@ -29,7 +29,7 @@ from rbtool.buffers.storages.sharing import SharedRing, require_shareable
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.steps import Array, to_dotted_key
+from rbtool.data.steps import EPISODE_ID, Array, to_dotted_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.compose import Function
 
@@ -108,12 +108,14 @@ class ReplayBuffer(BaseBuffer):
 
     def add(self, data: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        return self._own_writer().add(self._to_store(data, batched=False))
+        index: int = self._append(data, False, self._own_writer().add)
+        return index
 
     def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
         data = list(data) if type(data) is range else data
-        return self._own_writer().extend(self._to_store(data, batched=True))
+        indices: Tensor = self._append(data, True, self._own_writer().extend)
+        return indices
 
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Set the priorities of rows, given by index or as a sample that holds `priority_key`.
@@ -164,8 +166,14 @@ class ReplayBuffer(BaseBuffer):
         options = {"batch_size": self.batch_size, "priority_key": self.priority_key}
         return options | (self._neighbours.options() if self._neighbours else {})
 
-    def dumps(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
-        """Save to a folder. A save that fails or is killed leaves the previous one whole."""
+    def dumps(
+        self, path: str | os.PathLike[str], *, allow_pickle: bool = False, overwrite: bool = False
+    ) -> None:
+        """Save to a folder. A save that fails or is killed leaves the previous one whole.
+
+        Args:
+            overwrite: Also replace a command's data that this buffer was not loaded from.
+        """
         with self._paused():
             dump_parts(
                 self.parts,
@@ -174,6 +182,7 @@ class ReplayBuffer(BaseBuffer):
                 buffer_options=self.options(),
                 notes={"code": self._code()},
                 allow_pickle=allow_pickle,
+                overwrite=overwrite,
             )
 
     save = dump = dumps
@@ -191,6 +200,16 @@ class ReplayBuffer(BaseBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_stream_pid": None}
+
+    def _stored_ids(self) -> tuple[Array, Array]:
+        with self.storage.lock:
+            ring = self.storage.ring
+            slots = ring.slots_by_age()
+            ids = self.storage.field(EPISODE_ID, slots) if len(slots) else None
+        if ids is None or ids.size != len(slots):
+            return slots[:0], slots[:0]
+        # A shared ring that a killed writer left a gap in counts from its oldest row.
+        return np.arange(len(slots)) if len(slots) != ring.max_size else slots, ids.reshape(-1)
 
     def _get(self, index: Any) -> Any:
         with self.storage.lock:

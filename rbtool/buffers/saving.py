@@ -21,6 +21,7 @@ from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.expecting import MalformedError, before_saving, blaming, decoding
+from rbtool.data.files import REPLAY_FOLDER, RUN_FILE
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError
@@ -35,10 +36,47 @@ class SaveMark:
     appended: int
 
 
-def dump_parts(parts: Parts, path: str | os.PathLike[str], **commit_options: Any) -> None:
+def dump_parts(
+    parts: Parts,
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool,
+    metadata: Metadata | None = None,
+    notes: Mapping[str, Any] | None = None,
+    **commit_options: Any,
+) -> None:
     with FolderWriter(Path(path).expanduser()) as folder:
-        require_replaceable(parts, folder)
-        commit_parts(parts, folder, **commit_options)
+        notes = {**(notes or {}), **prepare_dump(parts, folder, metadata, overwrite)}
+        commit_parts(parts, folder, metadata=metadata, notes=notes, **commit_options)
+
+
+def prepare_dump(
+    parts: Parts, folder: FolderWriter, metadata: Metadata | None, overwrite: bool
+) -> dict[str, Any]:
+    """Refuse a save that would lose something unasked. Returns the notes that it must keep."""
+    require_replaceable(parts, folder)
+    last = folder.last_commit()
+    if last is None or not _is_from_command(last, folder):
+        return {}
+    # A buffer takes over the record of how its rows were made from the save that it loads.
+    theirs, ours = (one.to_json()["provenance"] for one in (last.metadata, metadata or Metadata()))
+    if ours[: len(theirs)] == theirs:
+        return {"from_command": True}
+    if not overwrite:
+        raise InputError(
+            f"{folder.folder} holds data that an rbtool command saved, and this buffer was not "
+            "loaded from that data. Use another folder, or pass overwrite=True to replace it."
+        )
+    folder.replaces_dataset = True
+    return {}
+
+
+def _is_from_command(last: Manifest, folder: FolderWriter) -> bool:
+    """Whether `collect`, `convert` or `train` made this save, even if `dumps` has added to it."""
+    place = folder.folder.resolve()
+    is_replay = place.name == REPLAY_FOLDER and (place.parent / RUN_FILE).exists()
+    was_dumped = "code" in last.buffer and not last.buffer.get("from_command")
+    return bool(last.metadata.provenance) and (not was_dumped or is_replay or folder.holds_config())
 
 
 def require_replaceable(parts: Parts, folder: FolderWriter) -> None:

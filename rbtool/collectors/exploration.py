@@ -59,11 +59,7 @@ class EpsilonGreedy(Exploration):
         def perturb(t: int, action: Steps) -> Steps:
             if not explores[t].any():
                 return action
-            drawn = random(t)
-            return {
-                key: np.where(_leading(explores[t], leaf.ndim), drawn[key], leaf)
-                for key, leaf in action.items()
-            }
+            return choose(explores[t], random(t), action)
 
         return perturb
 
@@ -103,6 +99,14 @@ def noise_for(
 ) -> Exploration:
     """Gaussian noise where that is possible, and else epsilon-greedy."""
     return (GaussianNoise if _is_continuous(action_space) else EpsilonGreedy)(start, end, frames)
+
+
+def choose(is_random: Array, drawn: Steps, action: Steps) -> Steps:
+    """For each environment, the drawn action where its flag is set, and else the policy's."""
+    return {
+        key: np.where(_leading(is_random, leaf.ndim), drawn[key], leaf)
+        for key, leaf in action.items()
+    }
 
 
 def _is_continuous(space: Space) -> bool:

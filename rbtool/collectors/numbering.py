@@ -31,12 +31,12 @@ class EpisodeNumbering:
     def begin(self, width: int) -> None:
         self.current = np.full(width, -1)
         """Each environment's id at its latest step."""
-        self._starts, self._idle = np.ones(width, bool), np.zeros(width, bool)
+        self._starts, self.idle = np.ones(width, bool), np.zeros(width, bool)
 
     def restart(self, mask: Array) -> Array:
         """These environments have been reset early. Returns the ids that they had."""
         if self._idles_after_end:
-            self._idle = self._idle | mask
+            self.idle = self.idle | mask
         else:
             self._starts = self._starts | mask
         return self.current[mask]
@@ -46,7 +46,7 @@ class EpisodeNumbering:
         kept = None
         if self._idles_after_end:
             # An episode starts after the idle step.
-            ended, self._idle = _delayed(ended, self._idle)
+            ended, self.idle = _delayed(ended, self.idle)
             kept = np.flatnonzero(~ended) if ended.any() else None
         starts, self._starts = _delayed(ended, self._starts)
         ids = np.zeros(starts.shape, np.int64)

@@ -14,8 +14,10 @@ import torch
 from tensordict.nn import set_interaction_type
 
 from rbtool.buffers.trees import CPU
+from rbtool.collectors.actor import Act
 from rbtool.collectors.block import Block
 from rbtool.collectors.chance import Chance
+from rbtool.collectors.exploration import Perturb, choose
 from rbtool.collectors.masks import MaskAt, MaskReader
 from rbtool.collectors.numbering import EpisodeNumbering
 from rbtool.collectors.plan import Plan
@@ -51,7 +53,7 @@ class Rollout:
             self.simulator.close()
             raise
         self.width = math.prod(self.simulator.batch_shape)
-        self.clock = 0.0
+        self._clock = 0.0
         """The frames that schedules go by, counted over all workers."""
         self.cut_short = False
         """Another thread sets this to make `fill` return after the step that it is in."""
@@ -73,8 +75,25 @@ class Rollout:
         self._masks = MaskReader(simulator, space)
         self._torch = TorchStream(streams.global_seed(), self.actor.device if self.actor else CPU)
         self._env_seeds: Any = streams.for_envs()
-        self.clock, self._share = clock, share
+        self._share, self._place = share, streams.places.start if share < 1 else 0
         self.reset()
+        self.set_clock(clock)
+
+    def set_clock(self, delivered: int) -> None:
+        """The waiting steps come after this many frames of all workers.
+
+        The random frames that are left are dealt to all environments in turn. So in the last round
+        of the warm-up, only the first few act at random.
+        """
+        self._clock = float(delivered + self.waiting)
+        all_places = round(self.width / self._share)
+        made_ahead = self.waiting if all_places > self.width else 0
+        left = self.plan.init_random_frames - delivered - self.waiting + made_ahead
+        rounds, rest = divmod(max(left, 0), all_places)
+        own_rest = min(max(rest - self._place, 0), self.width)
+        self._random_left = max(rounds * self.width + own_rest - made_ahead, 0)
+        # All workers make that round alike, so that their streams stay those of one process.
+        self._random_in_last_round = own_rest if rest else None
 
     def reset(self, mask: Array | None = None) -> None:
         """Leave all episodes unfinished, or those in `mask`, and drop their waiting steps."""
@@ -167,7 +186,8 @@ class Rollout:
             with self.lock:
                 self._running = None
                 self._emit(running, t)
-            self.clock += running.rows_emitted / self._share
+            self._clock += running.rows_emitted / self._share
+            self._random_left = max(self._random_left - running.rows_emitted, 0)
         if failure is not None:
             raise failure
         # After an error this stays None, so that the next call starts new episodes.
@@ -175,18 +195,24 @@ class Rollout:
         return running
 
     def _prepare(self, length: int) -> tuple[Block, Callable[[int], Any]]:
-        """A block of up to `length` steps, all random or all the policy's, and how to act in it."""
+        """A block of up to `length` steps, within the warm-up or after it, and how to act in it."""
         actor, pace = self.actor, self.width / self._share
-        random_steps = math.ceil(round((self.plan.init_random_frames - self.clock) / pace, 6))
-        length = min(length, random_steps) if random_steps > 0 else length
+        last_round = self._random_in_last_round
+        random_steps = (self._random_left - (last_round or 0)) // self.width
+        is_mixed = random_steps <= 0 and (self._random_left > 0 or last_round is not None)
+        if actor is not None and (random_steps > 0 or is_mixed):
+            length = min(length, max(random_steps, 1))
         block = Block(self.simulator, length)
         block.observations[0], self._observation = self._observation, None
         if actor is not None and random_steps <= 0:
-            noise, frames = self.plan.exploration, self.clock + pace * np.arange(length)
+            noise, frames = self.plan.exploration, self._clock + pace * np.arange(length)
             perturb = (
                 None if noise is None else noise.plan(self._chance, frames, self._masks_of(block))
             )
-            return block, partial(block.act, actor.for_block(block.fields(0)), perturb)
+            policy = actor.for_block(block.fields(0))
+            if is_mixed:
+                return block, partial(self._act_partly_at_random, block, policy, perturb)
+            return block, partial(block.act, policy, perturb)
         if actor is not None and actor.may_have_extras:
             self._extras = actor(block.fields(0))[1] if self._extras is None else self._extras
             block.blank_extras(self._extras)
@@ -195,6 +221,23 @@ class Rollout:
             return block, lambda t: block.record(t, draw(t))
         block.actions = self._chance.actions(length)
         return block, block.copy_of_actions().__getitem__
+
+    def _act_partly_at_random(
+        self, block: Block, policy: Act, perturb: Perturb | None, t: int
+    ) -> Any:
+        """The warm-up's last step, in which too few random frames are left for all environments."""
+        working = ~self._numbering.idle  # An environment that is only being reset gives no frame.
+        is_random = working & (working.cumsum() <= self._random_left)
+        is_random = is_random.reshape(self.simulator.batch_shape)
+        drawn = self._chance.actions_by_step(1, self._masks_of(block))(t)
+        self._random_in_last_round = None
+
+        def mix(t: int, action: Steps) -> Steps:
+            for rows in block.extras.leaves.values():
+                rows[t, ...][is_random] = None if rows.dtype.hasobject else 0
+            return choose(is_random, drawn, action if perturb is None else perturb(t, action))
+
+        return block.act(policy, mix, t)
 
     def _masks_of(self, block: Block) -> MaskAt | None:
         if not self._masks.finds_mask(block.fields(0)):

@@ -23,7 +23,7 @@ from rbtool.collectors.workers.hosting import Host, Worker
 from rbtool.collectors.workers.messages import Failure, Reply
 from rbtool.data.steps import EPISODE_ID, Key, Steps, concatenate, count_rows
 from rbtool.envs.making import EnvSource
-from rbtool.errors import InputError, WorkerError, one_line
+from rbtool.errors import InputError, WorkerError, describe_file_limit, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -91,8 +91,11 @@ class Pool:
         try:
             for worker, start in enumerate(starts):
                 self.seats.append(_Seat(start, self._launch(worker, start), IdExchange(reserve)))
-        except BaseException:
+        except BaseException as error:
             self.close(0)
+            if advice := describe_file_limit(error):
+                started = f"Only {len(self.seats)} of {len(starts)} workers could start."
+                raise WorkerError(f"{started} {advice}") from None
             raise
 
     def sources(self) -> list[Source]:

@@ -104,10 +104,13 @@ class Together(Schedule):
             frames = min(frames, demand.random_left)
         if delivered != self._frames_expected:
             self._out_of_step = set(range(len(self._widths)))
+            if demand.random_left > 0:  # Workers deal what is left of the warm-up from the first.
+                self._dealt = 0
+        round_began = delivered - self._dealt % int(self._widths.sum())
         counts = self._deal(self._dealt + frames) - self._deal(self._dealt)
         self._dealt, self._frames_expected = self._dealt + frames, delivered + frames
         for worker, count in enumerate(counts.tolist()):
-            clock = delivered if worker in self._out_of_step else None
+            clock = max(round_began, 0) if worker in self._out_of_step else None
             self.jobs.append(self._pool.submit(Job(worker, count, clock)))
         self._out_of_step -= set(np.flatnonzero(counts).tolist())
 
@@ -128,6 +131,8 @@ class FirstCome(Schedule):
 
     def restart(self, delivered: int | None = None) -> None:
         """Every order carries its own count of frames."""
+        self._made_ahead = np.zeros_like(self._widths)
+        """The steps of each worker's last round that its orders so far leave over."""
 
     def gather(self, demand: Demand, before_orders: Callable[[], None], wait: Wait) -> None:
         self._whole = demand.per_batch
@@ -151,7 +156,11 @@ class FirstCome(Schedule):
                 frames = int(min(demand.per_batch, demand.left - ordered))
                 if frames <= 0 or (ordered and ordered + frames > demand.room_ahead):
                     return
-                job = Job(worker, frames, demand.delivered + ordered, demand.resets)
+                ahead = self._made_ahead
+                clock = demand.delivered + ordered + int(ahead.sum() - ahead[worker])
+                if not demand.resets:
+                    ahead[worker] = (ahead[worker] - frames) % self._widths[worker]
+                job = Job(worker, frames, clock, demand.resets)
                 self.jobs.append(self._pool.submit(job))
                 ordered += frames
                 open_jobs[worker] += 1

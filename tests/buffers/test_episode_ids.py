@@ -1,0 +1,124 @@
+"""Episodes that are written under the same id stay apart."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+from rbtool import Collector, LazyTensorStorage, ListStorage, ReplayBuffer, SliceSampler
+from rbtool.transforms import VecNorm
+from tests.helpers import Counter, steps_of
+
+IDS = ("collector", "traj_ids")
+FORMS = {
+    "as yielded": lambda batch: batch,
+    "copied": lambda batch: batch.reshape(-1).clone(),
+    "pickled": lambda batch: pickle.loads(pickle.dumps(batch)),
+    "dict": lambda batch: batch.to_dict(),
+    "list": lambda batch: list(batch.unbind(0)),
+}
+
+
+def batches(seed, frames=20, size=10, env="Pendulum-v1", **options):
+    with Collector(env, frames_per_batch=size, total_frames=frames, seed=seed, **options) as source:
+        return list(source)
+
+
+def filled(*writes, storage=LazyTensorStorage, **options):
+    buffer = ReplayBuffer(storage=storage(1000), seed=0, **options)
+    for rows in writes:
+        buffer.extend(rows)
+    return buffer
+
+
+def ids(buffer):
+    return buffer.storage.field(IDS, buffer.storage.ring.slots_by_age()).tolist()
+
+
+def test_no_slice_or_window_crosses_to_a_second_collector():
+    writes = batches(0, 10) + batches(1, 10)
+    slices = filled(*writes, sampler=SliceSampler(slice_len=4)).sample(4000)
+    assert torch.equal(slices["next", "observation"][:, :-1], slices["observation"][:, 1:])
+    windows = filled(*writes, n_step=3).sample(2000)
+    assert windows["next", "steps"][windows["index"] == 9].unique().tolist() == [1]
+    assert writes[1][IDS].unique().tolist() == [0]  # The user's batch is left alone.
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+@pytest.mark.parametrize("second_seed", [0, 1])
+def test_two_collectors_in_turn_or_interleaved(form, storage, second_seed):
+    (a, b), (c, d) = (map(form, batches(seed)) for seed in (0, second_seed))
+    assert ids(filled(a, b, c, d, storage=storage)) == [0] * 20 + [1] * 20
+    assert ids(filled(a, c, b, d, storage=storage)) == ([0] * 10 + [1] * 10) * 2
+
+
+def test_collectors_stay_apart_where_their_observations_cannot_tell():
+    writes = [batch for seed in (0, 1) for batch in batches(seed, 3, 1)]
+    for batch in writes:
+        batch["observation"].zero_(), batch["next", "observation"].zero_()
+    assert ids(filled(*(writes[n] for n in (0, 3, 4, 1, 2, 5)))) == [0, 1, 1, 0, 0, 1]
+
+
+def test_batches_that_were_joined_or_are_added_step_by_step():
+    (a, b), (c, d) = batches(0), batches(1)
+    steps, expected = torch.cat([a, c, b, d]), ([0] * 10 + [1] * 10) * 2
+    assert ids(filled(steps)) == expected
+    buffer = filled()
+    for step in steps:
+        buffer.add(step)
+    assert ids(buffer) == expected
+
+
+@pytest.mark.parametrize("form", ["as yielded", "copied"])
+def test_a_loaded_buffer_tells_a_new_collector_from_the_one_that_goes_on(tmp_path, form):
+    (a, b), (c, d) = (map(FORMS[form], batches(seed)) for seed in (0, 1))
+    filled(a).dumps(tmp_path)
+    for buffer in (ReplayBuffer.load(tmp_path), copy.deepcopy(filled(a))):
+        for rows in (c, b, d):
+            buffer.extend(rows)
+        assert ids(buffer) == ([0] * 10 + [1] * 10) * 2
+
+
+@pytest.mark.parametrize("form", ["as yielded", "copied"])
+def test_each_episode_of_several_environments_has_one_id(form):
+    options = {"env": Counter, "num_envs": 2, "frames": 16, "size": 4}
+    buffer = filled()
+    with Collector(Counter, frames_per_batch=4, total_frames=4, replay_buffer=buffer) as direct:
+        direct.next()
+    for batch in batches(0, **options) + batches(1, **options):
+        buffer.extend(FORMS[form](batch))
+    rows = buffer[:]
+    seen = [rows["observation"][rows[IDS] == one, 0].tolist() for one in rows[IDS].unique()]
+    assert sorted(seen) == [[0]] + [[0, 1]] * 4 + [[0, 1, 2]] * 9
+
+
+def test_the_rows_of_two_buffers_are_merged():
+    first, second = filled(*batches(0)), filled(*batches(1))
+    first.extend(second[:])
+    assert ids(first) == [0] * 20 + [1] * 20
+
+
+def test_a_skipped_batch_ends_the_episode_and_a_write_transform_does_not():
+    a, b, c = batches(0, 30)
+    assert ids(filled(a, c)) == [0] * 10 + [1] * 10
+    normalize = VecNorm(in_keys=["observation"])
+    assert ids(filled(a.clone(), b.clone(), write_transform=normalize)) == [0] * 20
+
+
+def test_a_refused_write_leaves_the_episode_open():
+    a, b = batches(0)
+    buffer = filled(a)
+    with pytest.raises(ValueError, match="refused"):
+        buffer.extend(b.exclude("action"))
+    buffer.extend(b)
+    assert ids(buffer) == [0] * 20
+
+
+def test_ids_that_clash_with_none_are_kept():
+    writes = [batches(seed, 10)[0].clone() for seed in range(3)]
+    for batch, own in zip(writes, (7, 3, 5), strict=True):
+        batch[IDS] += own
+    assert ids(filled(*writes))[::10] == [7, 3, 5]
+    assert ids(filled(steps_of([4, 4, 4]), steps_of([4, 4], start=9))) == [4] * 5
