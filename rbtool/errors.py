@@ -1,6 +1,7 @@
 """The errors that rbtool raises on purpose, and helpers to word them."""
 
 import difflib
+import errno
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
@@ -36,6 +37,18 @@ def nearest(name: str, known: Iterable[str], otherwise: str | None = None) -> st
 def one_line(error: BaseException) -> str:
     """An error's message without line breaks, or its type where it has no message."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def describe_file_limit(error: BaseException | None) -> str | None:
+    """What to tell the user if an error comes from the limit on open files, and else None."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            return (
+                "This needs more open files than the system allows one process. Raise the limit "
+                "in a new shell, as with `ulimit -n 4096`, or use fewer workers or environments."
+            )
+        error = error.__cause__
+    return None
 
 
 def describe_failure(error: BaseException) -> str:

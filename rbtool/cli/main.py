@@ -6,6 +6,7 @@ Commands import their jobs only when they run, so that `--help` stays quick.
 import io
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -34,6 +35,7 @@ Examples:
 {groups_help("collect", "train")}""",
 )
 
+_OPEN_FILES = 10_240  # The most that every macOS grants.
 _AS_OVERRIDES = {
     "--agent": "agent=NAME",
     "--append": "append=true",
@@ -117,7 +119,19 @@ def run(arguments: list[str]) -> int:
     return int(code)
 
 
+def _allow_more_open_files() -> None:
+    """macOS starts a process with a limit of 256, which the process itself may raise."""
+    with suppress(ImportError, OSError, ValueError):  # Windows has no such limit.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def main() -> NoReturn:
+    _allow_more_open_files()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that its encoding lacks.
     with stop_on_signals():

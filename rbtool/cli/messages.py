@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rbtool.errors import InputError, JobError, WorkerError, one_line
+from rbtool.errors import InputError, JobError, WorkerError, describe_file_limit, one_line
 from rbtool.wording import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -25,6 +25,9 @@ def report_error(error: Exception) -> int:
         text = " ".join(error.format_message().split()).replace(": Value error, ", ": ")
         say(f"Error: {text}{'' if text.endswith(('.', '?')) else '.'} See --help.")
         return BAD_INPUT
+    if (advice := describe_file_limit(error)) and not os.environ.get(TRACEBACK_VARIABLE):
+        say(f"Error: {advice}")
+        return FAILED
     expected = isinstance(error, InputError | JobError | OSError | MemoryError)
     if not expected or os.environ.get(TRACEBACK_VARIABLE):
         traceback.print_exception(error)

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from traceback import format_exception
 from typing import Any, NamedTuple
 
 import typer
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 
 from rbtool.cli import submitted
 from rbtool.cli.display import print_groups, print_table
@@ -19,15 +21,18 @@ from rbtool.cli.messages import FAILED, report_error, say, show_logs
 from rbtool.cli.shared_stop import SharedStop
 from rbtool.config.composing import run_with_hydra
 from rbtool.config.overrides import key_of, values_given
+from rbtool.config.variables import concealed
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.files import CONFIG_FILE, SWEEP_FILE, make_folder, replace_file
+from rbtool.data.files import CONFIG_FILE, make_folder, replace_file
 from rbtool.errors import InputError, one_line
 from rbtool.evaluation.scores import mean_interval
 from rbtool.jobs.outputs import output_folder
+from rbtool.jobs.run_groups import read_sweeps, record_sweep
 from rbtool.wording import counted, number
 
 _SCORES = {"collect": "Data's return", "train": "Final policy's return"}
 _SWEEPERS_RESULT = "optimization_results.yaml"
+_KILLED = "Its process ended without a result, as when it is killed for lack of memory or time."
 
 
 class Outcome(NamedTuple):
@@ -52,9 +57,9 @@ def sweep(command: str, job: Job, overrides: Sequence[str], flags: Sequence[str]
             files = sorted(scratch.glob("job-*.json"), key=lambda file: int(file.stem[4:]))
             records = [json.loads(file.read_bytes()) for file in files]
             for record in records:
-                if record["unseen_error"]:
-                    say(f"Error in {record['out']}: {record['unseen_error']}")
-            _list_jobs(records)
+                if record["status"] == "failed" and record["is_submitted"]:  # Out of sight.
+                    say(f"Error in {record['out']}: {record['error']}")
+            _keep_records(records, default_out)
             _print_results(command, records)
         if stop.is_set():
             raise KeyboardInterrupt
@@ -71,13 +76,15 @@ def _folders(command: str, overrides: Sequence[str]) -> Iterator[tuple[Path, Pat
         Path(str(named[0])).expanduser() if is_plain else None, command, "sweep"
     ) as out:
         _require_free(out)
+        had_sweep = bool(read_sweeps(out)) or (out / "0").is_dir()
         created = make_folder(out)
         scratch = Path(tempfile.mkdtemp(prefix=".hydra-", dir=out)).absolute()
         try:
             yield out, scratch
         finally:
             for verdict in scratch.glob(_SWEEPERS_RESULT):
-                verdict.replace(out / verdict.name)
+                is_users = (out / verdict.name).exists() and not had_sweep
+                verdict.replace(out / ("sweep_" * is_users + verdict.name))
             if not (scratch / submitted.FOLDER).exists():  # Or it has the jobs' only logs.
                 shutil.rmtree(scratch, ignore_errors=True)
             with suppress(OSError):
@@ -88,6 +95,7 @@ def _folders(command: str, overrides: Sequence[str]) -> Iterator[tuple[Path, Pat
 def _require_free(out: Path) -> None:
     if any((out / name).exists() for name in (MANIFEST_FILE, CONFIG_FILE)):
         raise InputError(f"{out} holds a buffer or a run. Give the sweep its own out.")
+    read_sweeps(out)  # Refuses a file of the user's that has the record's name.
 
 
 @dataclass(frozen=True)
@@ -99,28 +107,39 @@ class _Task:
     scratch: Path
     swept_keys: frozenset[str]
 
-    def __call__(self, config: dict[str, Any]) -> float:
-        """Gives the score, for a sweeper that optimises."""
+    def __call__(self, config: dict[str, Any], unresolved: Exception | None = None) -> float:
+        """Gives the score, for a sweeper that optimises.
+
+        Args:
+            unresolved: Why this job has no config, in which case it is recorded as failed.
+        """
         hydra = HydraConfig.get()
         out = Path(str(config.get("out") or self.default_out), str(hydra.job.num)).expanduser()
-        record = {"out": str(out), "overrides": list(hydra.overrides.task)}
-
+        overrides: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
         is_submitted = submitted.is_submitted(hydra.launcher)
+        record = {
+            "number": hydra.job.num,
+            "out": str(out),
+            "overrides": overrides,
+            "is_submitted": is_submitted,
+        }
 
-        def note(status: str, score: float | None = None, unseen_error: str = "") -> None:
-            content = json.dumps(
-                record | {"status": status, "score": score, "unseen_error": unseen_error}
-            )
+        def note(status: str, score: float | None = None, error: str = "", trace: str = "") -> None:
+            cause = {"error": error, "traceback": trace}
+            cause = {name: concealed(text, config) or None for name, text in cause.items()}
+            content = json.dumps(record | {"status": status, "score": score, **cause})
             replace_file(self.scratch / f"job-{hydra.job.num}.json", content.encode())
 
         stop = SharedStop(self.scratch / "stop")
         if stop.is_set():
             note("not run")
             return math.nan
-        note("killed")  # Unless it lives to say otherwise.
-        shown = (one for one in hydra.overrides.task if key_of(one) in self.swept_keys)
+        note("killed", error=_KILLED)  # Unless it lives to say otherwise.
+        shown = (one for one in overrides if key_of(one) in self.swept_keys)
         say(f"Job {hydra.job.num}: {' '.join(shown)}".removesuffix(": "))
         try:
+            if unresolved is not None:
+                raise unresolved
             with show_logs(), stop.obeyed(), submitted.time_limit_interrupts(hydra.launcher):
                 _require_free(out.parent)
                 outcome = self.job({**config, "out": str(out)})
@@ -128,7 +147,8 @@ class _Task:
             outcome = Outcome(True, None)
         except Exception as error:
             report_error(error)
-            note("failed", unseen_error=one_line(error) if is_submitted else "")
+            trace = "" if isinstance(error, InputError) else "".join(format_exception(error))
+            note("failed", error=one_line(error), trace=trace)
             return math.nan
         note("interrupted" if outcome.interrupted else "done", outcome.score)
         if outcome.interrupted and not is_submitted:  # There, a scheduler ends single jobs.
@@ -136,12 +156,22 @@ class _Task:
         return math.nan if outcome.score is None else outcome.score
 
 
-def _list_jobs(records: Sequence[Mapping[str, Any]]) -> None:
-    """So that `evaluate` can tell this sweep's runs from those left by one that it overwrote."""
-    done = [Path(one["out"]) for one in records if one["status"] in ("done", "interrupted")]
-    for folder in {job.parent for job in done if job.exists()}:
-        names = "".join(f"{job.name}\n" for job in done if job.parent == folder)
-        replace_file(folder / SWEEP_FILE, names.encode())
+def _keep_records(records: Sequence[Mapping[str, Any]], default_out: Path) -> None:
+    """Write each job's outcome beside its folder, or in the sweep's if that cannot be made."""
+    by_folder: dict[Path, list[dict[str, Any]]] = {}
+    for record in records:
+        folder = Path(record["out"]).parent
+        try:
+            _require_free(folder)
+            make_folder(folder)
+        except InputError:
+            folder = default_out
+        score = record["score"] if math.isfinite(record["score"] or 0) else None
+        job = {name: record[name] for name in ("number", "overrides", "status", "error")}
+        job |= {"score": score, "traceback": record["traceback"]}
+        by_folder.setdefault(folder, []).append(job)
+    for folder, jobs in by_folder.items():
+        record_sweep(folder, jobs)
 
 
 def _print_results(command: str, records: Sequence[Mapping[str, Any]]) -> None:

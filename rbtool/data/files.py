@@ -1,19 +1,32 @@
 """Writing files and folders so that a failure leaves nothing half done."""
 
+import ctypes
 import errno
+import glob
+import mmap
 import os
 import shutil
 import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
 
 from rbtool.errors import InputError, JobError
 
 CONFIG_FILE = "config.yaml"
 RUN_FILE = "run.json"
 REPLAY_FOLDER = "replay"
-SWEEP_FILE = "jobs.txt"
+SWEEP_FILE = "sweep.json"
+JOBS_FILE = "jobs.txt"
 """In a sweep's folder: the numbers of its jobs, one to a line."""
 PARTIAL_SUFFIX = ".partial"
+REPLACEMENT_FOLDER = f"new{PARTIAL_SUFFIX}"
+"""In a buffer's or a run's folder: the one that will replace it, until that is whole."""
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's, for renameat2.
 
 
@@ -54,25 +67,61 @@ def link_into_place(source: Path, path: Path) -> None:
     partial = partial_of(path)
     partial.unlink(missing_ok=True)
     try:
-        try:
-            os.link(source, partial)
-        except OSError:  # Not every file system has links.
-            shutil.copyfile(source, partial)
-        sync_file(partial)
+        link_or_copy(source, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)  # Renaming a link onto its own file leaves both names.
+
+
+def link_or_copy(source: Path, path: Path) -> None:
+    """Give a file's content a second name, which must be unused."""
+    try:
+        os.link(source, path)
+    except OSError:  # Not every file system has links.
+        shutil.copyfile(source, path)
+    sync_file(path)
 
 
 def exchange(first: Path, second: Path) -> bool:
     """Swap two names in one step. False if nothing was done: only Linux can, on most disks."""
     if sys.platform != "linux":
         return False
-    import ctypes
-
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     names = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
+
+
+def map_read_only(file: IO[bytes], size: int) -> memoryview:
+    """The start of a file, mapped for as long as the view or an array on it lives.
+
+    Before Python 3.13, `mmap` keeps a descriptor open for each mapping. A buffer has a file for
+    each field, so a few dozen buffers would use up the 256 that macOS allows.
+    """
+    if os.name != "posix":
+        return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+    address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), file.name)
+    content = _Mapping(address, size)
+    weakref.finalize(content, _libc().munmap, address, size).atexit = False
+    return np.asarray(content).data
+
+
+class _Mapping:
+    """Memory that NumPy reads in place, and keeps alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1"}
+
+
+@cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
 
 
 def sync_file(path: Path) -> None:
@@ -99,3 +148,45 @@ def make_folder(folder: Path) -> list[Path]:
         cause = "a file has that name" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"Cannot create the folder {folder}: {cause}. Use another.") from error
     return missing
+
+
+def require_apart(output: Path, inputs: Iterable[Path]) -> None:
+    """Refuse an output that is one of the inputs, holds one, or lies among them.
+
+    An input is a file, a folder or a glob pattern. Links count as what they lead to.
+    """
+    # Writing may replace a link itself, or what it leads to.
+    places = {_real(output), *([_real(output.parent) / output.name] * output.is_symlink())}
+    for given in inputs:
+        is_pattern = not given.exists() and glob.escape(str(given)) != str(given)
+        found = glob.glob(str(given), recursive=True) if is_pattern else [str(given)]  # noqa: PTH207
+        for path in (path for match in found for path in _reached_through(Path(match))):
+            if any(place.is_relative_to(path) or path.is_relative_to(place) for place in places):
+                raise InputError(
+                    f"{output} and {given} overlap, so writing the first would change the second. "
+                    "Write the output somewhere else."
+                )
+        if is_pattern and any(_would_match(place, given) for place in places):
+            raise InputError(
+                f"{output} matches {given}, so it would be read as one of its own inputs the next "
+                "time. Write the output somewhere else."
+            )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Unlike `resolve`, it takes a loop of links.
+
+
+def _reached_through(path: Path) -> Iterator[Path]:
+    """Where a path really is, and where each link under it leads."""
+    yield _real(path)
+    for parent, folders, files in os.walk(path):
+        entries = (Path(parent, name) for name in (*folders, *files))
+        yield from (_real(entry) for entry in entries if entry.is_symlink())
+
+
+def _would_match(place: Path, pattern: Path) -> bool:
+    """Whether the pattern would find a new file at this place."""
+    folders = glob.glob(str(pattern.parent), recursive=True)  # noqa: PTH207
+    is_searched = any(_real(Path(folder)) == place.parent for folder in folders)
+    return is_searched and fnmatch(place.name, pattern.name)

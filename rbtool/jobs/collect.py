@@ -27,7 +27,9 @@ from rbtool.data.statistics import Spread
 from rbtool.data.steps import REWARD
 from rbtool.envs.recipes import make_env, versioned
 from rbtool.errors import InputError
+from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
+from rbtool.jobs.preprocessing import require_fit_to_collect
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.recording import Recording, RemoteRecording
 
@@ -68,12 +70,15 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
 
     with (
         make_env(recipe) as env,
-        output_folder(config.out, "collect", recipe.id) as out,
+        output_folder(config.out, "collect", recipe.to_json()["id"]) as out,
         FolderWriter(out) as folder,
         ExitStack() as stack,
     ):
         recipe = versioned(recipe, env)
-        earlier = _earlier_save(config, folder, recipe)
+        earlier = _earlier_save(config, reproducible(raw_config, out), folder, recipe)
+        # An earlier buffer stays as it is until this one is whole.
+        is_replacing = earlier is None and folder.holds_save()
+        working = stack.enter_context(folder.replacement()) if is_replacing else folder
         start: Callable[..., Recording] = Recording
         if shards := shard_options(config):
             options = {**build_parts(config), "seed": config.seed, "write_transform": on_write}
@@ -81,10 +86,10 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
             start = partial(RemoteRecording, remote)
         recording = start(
             local,
-            folder,
+            working,
             earlier,
             config.commit_seconds,
-            on_first_commit=lambda: save_config(out, "collect", resolved),
+            on_first_commit=lambda: save_config(working.folder, "collect", resolved),
         )
         buffer = recording.buffer
         seed = _run_seed(config.seed, earlier_runs=len(buffer.metadata.provenance))
@@ -95,10 +100,17 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
         buffer.metadata.provenance.append({"rbtool": rbtool.__version__, "config": resolved})
         with seeded_torch(seed):
             policy, noise = policy_plan.build(env, recipe)
+            require_fit_to_collect(config, recipe, env, policy)
             with plan.build(recipe, policy, buffer, seed, noise) as collector:
                 started = time.perf_counter()
                 interrupted = _record(recording, collector)
                 seconds = time.perf_counter() - started
+        if is_replacing and interrupted:
+            logger.warning(f"The new steps are unfinished, so {out} keeps its earlier buffer.")
+            out = working.folder
+        elif is_replacing:
+            with uninterrupted():
+                folder.promote(working)
         saved = SavedBuffer(out)
     episodes = _episodes(saved)
     finished, returns = int(episodes.finished.sum()), episodes.finished_returns()
@@ -116,7 +128,7 @@ def _record(recording: Recording, collector: Any) -> bool:
 
 
 def _earlier_save(
-    config: CollectConfig, folder: FolderWriter, recipe: EnvRecipe
+    config: CollectConfig, as_saved: Mapping[str, Any], folder: FolderWriter, recipe: EnvRecipe
 ) -> SavedBuffer | None:
     """The save to add to, once it is clear that this run may write to the folder."""
     is_saved = folder.holds_save()
@@ -132,16 +144,15 @@ def _earlier_save(
     if not (config.append and is_saved):
         return None
     earlier = SavedBuffer(folder.folder)
-    if earlier.metadata.env not in (None, recipe):
+    if earlier.metadata.env is not None and not earlier.metadata.env.is_same_task(recipe):
         raise InputError(
             f"{earlier.path} holds steps of {earlier.metadata.env}, and this run would add "
             f"{recipe}. Pass the same env, or use another out."
         )
-    ours = {"env.transforms": config.env.transforms}
-    ours["buffer.write_transforms"] = config.buffer.write_transforms
-    for run in earlier.metadata.provenance[-1:]:
-        for name, transforms in ours.items():
+    for run in [one for one in earlier.metadata.provenance if "config" in one][-1:]:
+        for name in ("env.transforms", "buffer.write_transforms"):
             group, key = name.split(".")
+            transforms = as_saved[group][key]
             if run.get("config", {}).get(group, {}).get(key, transforms) != transforms:
                 raise InputError(
                     f"{earlier.path} was collected with other {name}, so its rows would not match "

@@ -13,8 +13,10 @@ import numpy as np
 from rbtool.analysis.episodes import Episodes
 from rbtool.analysis.selection import Filters, describe_dropped
 from rbtool.analysis.splitting import split_by_episode, split_by_field, split_by_time
+from rbtool.data.files import require_apart
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError, require_count
+from rbtool.formats.minari.locations import local_dataset
 from rbtool.jobs.converting.fields import Fields, find_field
 from rbtool.jobs.converting.rows import Arranged
 from rbtool.jobs.converting.sources import Source
@@ -61,7 +63,7 @@ def convert(
     split = _Split.asked(validation, split_by, validation_fraction, seed)
     given = list(sources) if isinstance(sources, list | tuple) else [sources]
     paths = [Path(one).expanduser() for one in (target, validation) if one is not None]
-    _require_apart(given, paths)
+    _require_apart(given, schema, paths)
     targets = [Target(path, choose_format(path, to), overwrite, compress) for path in paths]
     datasets = open_joined(given, schema, allow_pickle=allow_pickle)
 
@@ -176,13 +178,10 @@ def _report_problems(sources: Sequence[Source], fields: Fields, dedupe: bool) ->
                 logger.info(f"{source.summary.source}: {problem.message}")
 
 
-def _require_apart(sources: Sequence[Any], targets: Sequence[Path]) -> None:
+def _require_apart(sources: Sequence[Any], schema: Any, targets: Sequence[Path]) -> None:
     if not sources:
         raise InputError("convert needs a source and a target. Name both.")
-    others = [Path(one).expanduser().resolve() for one in sources if is_path(one)]
-    for target in targets:
-        own = target.resolve()
-        for other in others:
-            if own.is_relative_to(other) or other.is_relative_to(own):
-                raise InputError(f"{target} and {other} overlap. Write the target somewhere else.")
-        others.append(own)
+    named = [Path(one).expanduser() for one in (*sources, schema) if is_path(one)]
+    inputs = [one if one.exists() else local_dataset(one.as_posix()) or one for one in named]
+    for position, target in enumerate(targets):
+        require_apart(target, [*inputs, *targets[:position]])

@@ -12,9 +12,10 @@ from rbtool.buffers.rows import layout_of
 from rbtool.buffers.saving import commit_parts, saved_parts
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.collectors.single import limit_batch_seconds
-from rbtool.data.disk.manifest import Manifest
+from rbtool.data.disk.manifest import MANIFEST_FILE, Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.files import REPLACEMENT_FOLDER
 from rbtool.data.room import require_disk
 from rbtool.errors import InputError, JobError, describe_failure, one_line
 from rbtool.interrupts import uninterrupted
@@ -148,9 +149,13 @@ class Recording:
         )
 
     def _what_is_kept(self) -> str:
-        if not self.frames:
-            return "No steps were saved."
-        return f"This run's first {self.frames:,} steps are saved in {self.folder.folder}."
+        folder = self.folder.folder
+        kept = "No steps were saved."
+        if self.frames:
+            kept = f"This run's first {self.frames:,} steps are saved in {folder}."
+        if folder.name == REPLACEMENT_FOLDER and (folder.parent / MANIFEST_FILE).exists():
+            kept += f" The earlier buffer in {folder.parent} is unchanged."
+        return kept
 
 
 class RemoteRecording(Recording):

@@ -1,7 +1,9 @@
-"""Finding a sweep's runs, and grouping them."""
+"""A sweep's record of its jobs, finding its runs, and grouping them."""
 
+import json
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,65 @@ from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.config.earlier_runs import lineage, saved_config
 from rbtool.config.grouping import group_by_config
-from rbtool.data.files import CONFIG_FILE, SWEEP_FILE
+from rbtool.data.expecting import DECODING_ERRORS, expect
+from rbtool.data.files import CONFIG_FILE, JOBS_FILE, SWEEP_FILE, replace_file
 from rbtool.errors import InputError
 from rbtool.evaluation.scores import mean_interval
 
 logger = logging.getLogger(__name__)
+
+_FORMAT, _VERSION = "rbtool-sweep", 1
+_JOBS = [{"number": int, "status": str}]
+
+
+def read_sweeps(folder: Path) -> list[list[dict[str, Any]]]:
+    """The jobs of each sweep that has run in a folder, the latest first."""
+    path = folder / SWEEP_FILE
+    if not path.exists():
+        return []
+    try:
+        record = json.loads(path.read_bytes())
+        if (record["format"], record["version"]) == (_FORMAT, _VERSION):
+            expect(record, {"jobs": _JOBS, "earlier": [_JOBS]}, "")
+            return [record["jobs"], *record["earlier"]]
+    except (OSError, *DECODING_ERRORS):
+        pass
+    raise InputError(
+        f"{path} is not a record of a sweep that this rbtool wrote, and a sweep needs that name. "
+        "Move it away, or use another folder."
+    )
+
+
+def record_sweep(folder: Path, jobs: Sequence[Mapping[str, Any]]) -> None:
+    """Write a sweep's record, with those of earlier ones, and the list of its jobs."""
+    earlier, listed = read_sweeps(folder), _listed_jobs(folder)
+    if listed and not earlier:  # The list is all that release 0.1.0 kept, of the jobs that ran.
+        earlier = [[{"number": number, "status": "done"} for number in listed]]
+    record = {"format": _FORMAT, "version": _VERSION, "jobs": jobs, "earlier": earlier}
+    replace_file(folder / SWEEP_FILE, json.dumps(record, indent=1).encode())
+    if listed or not os.path.lexists(folder / JOBS_FILE):
+        replace_file(folder / JOBS_FILE, "".join(f"{job['number']}\n" for job in jobs).encode())
+
+
+def _listed_jobs(folder: Path) -> list[int]:
+    """The numbers in the list of jobs. Empty if there is none, or if that file is the user's."""
+    path, sweeps = folder / JOBS_FILE, read_sweeps(folder)
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    numbers = [int(line) for line in lines if line.isdigit()]
+    if sweeps:
+        is_own = any(numbers == [job["number"] for job in jobs] for jobs in sweeps)
+    else:
+        is_own = all((folder / str(number) / CONFIG_FILE).exists() for number in numbers)
+    return numbers if is_own and len(numbers) == len(lines) else []
+
+
+def _latest_runs(folder: Path) -> list[int]:
+    """The jobs that saved something, in the latest sweep that had any."""
+    sweeps = read_sweeps(folder)
+    for jobs in sweeps:
+        if ran := [job["number"] for job in jobs if job["status"] in ("done", "interrupted")]:
+            return ran
+    return [] if sweeps else _listed_jobs(folder)
 
 
 def runs_in(path: Path) -> list[Path]:
@@ -23,9 +79,9 @@ def runs_in(path: Path) -> list[Path]:
     jobs = sorted(
         (job for job in path.iterdir() if job.name.isdecimal()), key=lambda job: int(job.name)
     )
-    if (path / SWEEP_FILE).is_file():
-        latest = (path / SWEEP_FILE).read_text().split()
-        jobs = _kept(jobs, [job for job in jobs if job.name in latest], "is from an earlier sweep")
+    if latest := _latest_runs(path):
+        own = [job for job in jobs if int(job.name) in latest]
+        jobs = _kept(jobs, own, "failed or is from an earlier sweep")
     trained = [job for job in jobs if (job / POLICY_FILES["final"]).is_file()]
     return _kept(jobs, trained, "has no policy") if trained else [path]
 

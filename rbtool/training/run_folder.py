@@ -13,6 +13,7 @@ from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import (
     CONFIG_FILE,
     PARTIAL_SUFFIX,
+    REPLACEMENT_FOLDER,
     REPLAY_FOLDER,
     RUN_FILE,
     link_into_place,
@@ -29,7 +30,6 @@ from rbtool.training.loggers import METRICS_FILE, TENSORBOARD_FOLDER
 
 Status: TypeAlias = Literal["running", "finished", "interrupted", "failed"]
 
-REPLACEMENT_FOLDER = f"new{PARTIAL_SUFFIX}"
 FORMAT = "rbtool-run"
 VERSION = 1
 _FILES = (CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE, CONFIG_FILE, RUN_FILE)

@@ -141,7 +141,7 @@ def test_a_sweep_runs_every_job_and_reports_failures(cli):
     assert outcome.code == 1
     assert outcome.err.count("Error: collector.total_frames") == 2
     assert "3 jobs, 2 failed" in outcome.out
-    assert {path.name for path in Path("sweep").iterdir()} == {"1", "jobs.txt"}
+    assert {path.name for path in Path("sweep").iterdir()} == {"1", "jobs.txt", "sweep.json"}
 
 
 def test_appending_never_shrinks_a_buffer(cli):

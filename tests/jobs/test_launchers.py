@@ -56,4 +56,4 @@ def test_submitit_jobs_that_are_killed_or_out_of_time_stop_no_others(cli):
     assert "Traceback" not in done.stderr
     assert len(list(Path(done.stderr.partition("logs are in ")[2].split()[0]).glob("*/*.err"))) == 3
     cli.ok("train --resume s/1")
-    assert Path("s/jobs.txt").read_text() == "1\n2\n"
+    assert Path("s/jobs.txt").read_text() == "0\n1\n2\n"

@@ -21,7 +21,7 @@ def test_runs_that_differ_only_by_seed_are_grouped(cli):
         ["agent.gamma=0.5", "2"],
         ["agent.gamma=0.9", "2"],
     ]
-    assert sorted(path.name for path in Path("s").iterdir()) == ["0", "1", "2", "3", "jobs.txt"]
+    assert {path.name for path in Path("s").iterdir()} == {*"0123", "jobs.txt", "sweep.json"}
     report = cli.json("evaluate s --episodes 2")
     first = report["groups"][0]
     assert (first["settings"], first["runs"]) == ({"agent.gamma": 0.5}, ["s/0", "s/2"])
@@ -69,4 +69,4 @@ def test_a_launcher_in_other_processes_reports_every_job():
     )
     assert (done.returncode, done.stderr.count("Error: agent.gamma")) == (1, 2), done.stderr
     assert "Sweep of 4 jobs, 2 failed" in done.stdout
-    assert sorted(path.name for path in Path("s").iterdir()) == ["0", "2", "jobs.txt"]
+    assert sorted(path.name for path in Path("s").iterdir()) == ["0", "2", "jobs.txt", "sweep.json"]

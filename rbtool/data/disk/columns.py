@@ -1,6 +1,5 @@
 """Appending chunks of steps to the column files of one generation."""
 
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -34,13 +33,12 @@ def new_columns(generation: int, steps: Steps, framing: Framing) -> list[Column]
 
 
 class ColumnAppender:
-    """Adds rows to all columns alike. Its files close with `stack`."""
+    """Adds rows to all columns alike."""
 
     def __init__(
         self,
         folder: Path,
         columns: list[Column],
-        stack: ExitStack,
         *,
         create: bool,
         allow_pickle: bool,
@@ -51,7 +49,6 @@ class ColumnAppender:
         self._files: dict[str, LogAppender] = {}
         for log in dict.fromkeys(log for column in columns for log in column.logs):
             self._files[log.file] = LogAppender(folder, log, create=create)
-            stack.callback(self._files[log.file].close)
         self._frames: dict[tuple[Key, ...], FrameAppender] = {}
         for frames in dict.fromkeys(column.frames for column in columns if column.frames):
             # A successor's key is the longer, and comes last.

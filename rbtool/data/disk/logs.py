@@ -2,7 +2,6 @@
 
 import errno
 import math
-import mmap
 import os
 import re
 import zlib
@@ -13,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from rbtool.data.expecting import COUNT, SHAPE, MalformedError, expect
+from rbtool.data.files import map_read_only, sync_file
 from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.links import require_inside
 from rbtool.data.steps import Array
@@ -93,13 +93,13 @@ class MappedLog:
                     f"{self.path} is damaged: it has {size:,} bytes of the {log.end:,} that were "
                     "saved. Restore it from a copy."
                 )
-            self._map = mmap.mmap(file.fileno(), log.end, access=mmap.ACCESS_READ)
+            self._map = map_read_only(file, log.end)
         self.array: Array = np.ndarray(
             (log.rows, *log.shape), named_dtype(log.dtype), self._map, log.offset
         )
 
     def damage(self) -> str | None:
-        log, content = self.log, memoryview(self._map)
+        log, content = self.log, self._map
         header = bytes(content[: log.offset])
         # Headers are updated after the commit, so any row count in them is acceptable.
         count = re.search(rb"'shape': \((\d+),", header)
@@ -115,24 +115,27 @@ class MappedLog:
 
 
 class LogAppender:
-    """Adds rows after the committed part of a log."""
+    """Adds rows after the committed part of a log.
+
+    The file is open only during a call, since a buffer may have more fields than a process may
+    have open files.
+    """
 
     def __init__(self, folder: Path, log: Log, *, create: bool) -> None:
-        self.log = log
-        path = folder / log.file
+        self.log, self._path = log, folder / log.file
         if not create:
             MappedLog(folder, log)  # Refuses a shortened file, which appending would hide.
-            self._file = path.open("r+b")
         else:
-            path.unlink(missing_ok=True)
-            self._file = path.open("x+b")
-            self._file.write(log.header())
-        self._file.seek(log.end)
+            self._path.unlink(missing_ok=True)
+            with self._path.open("xb") as file:
+                file.write(log.header())
 
     def append(self, rows: Array) -> None:
         log = self.log
         content = np.ascontiguousarray(rows, named_dtype(log.dtype)).reshape(-1).view(np.uint8)
-        self._file.write(content.data)
+        with self._path.open("r+b") as file:
+            file.seek(log.end)
+            file.write(content.data)
         checksums, used = list(log.crc32), log.rows * log.row_bytes % BLOCK_BYTES
         while len(content):
             part, content = content[: BLOCK_BYTES - used], content[BLOCK_BYTES - used :]
@@ -141,11 +144,7 @@ class LogAppender:
         self.log = replace(log, rows=log.rows + len(rows), crc32=tuple(checksums))
 
     def sync(self) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
+        sync_file(self._path)
 
 
 def was_never_committed(path: Path) -> bool:

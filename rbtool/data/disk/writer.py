@@ -3,7 +3,7 @@
 import stat
 import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,35 @@ from rbtool.data.disk.columns import ColumnAppender, new_columns
 from rbtool.data.disk.logs import FILE_NAME, Log, LogAppender, settle
 from rbtool.data.disk.manifest import MANIFEST_FILE, Manifest, NewerFormatError, read_manifest
 from rbtool.data.episodes import id_after
-from rbtool.data.files import replace_file, sync_folder
-from rbtool.data.folder_lock import FolderLock
+from rbtool.data.files import (
+    CONFIG_FILE,
+    REPLACEMENT_FOLDER,
+    link_or_copy,
+    partial_of,
+    replace_file,
+    sync_folder,
+)
+from rbtool.data.folder_lock import LOCK_FILE, FolderLock
 from rbtool.data.frames.framing import Framing
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import EPISODE_ID, Array, Steps, count_rows
 from rbtool.data.values import dtype_name
 from rbtool.errors import InputError
 
+_CONFIG_HEADING = b"# rbtool collect "
+
 
 class FolderWriter(FolderLock):
     """The one writer of a saved buffer, from entering the context to leaving it."""
+
+    replaces_dataset = False
+    """Set this if the next commit has other data, which the folder's config does not describe."""
+    _last_taken_generation = 0
+
+    def holds_config(self) -> bool:
+        """Whether the folder has the config that `collect` leaves beside its data."""
+        path = self.folder / CONFIG_FILE
+        return path.is_file() and path.read_bytes().startswith(_CONFIG_HEADING)
 
     def holds_save(self) -> bool:
         """Whether the folder has a save of rbtool's, even a damaged one."""
@@ -83,20 +101,18 @@ class FolderWriter(FolderLock):
         columns = onto.columns if onto else []
         next_episode_id = max(next_episode_id, onto.next_episode_id if onto else 0)
         try:
-            with ExitStack() as stack:
-                appender = None
-                for steps in chunks:
-                    appender = appender or ColumnAppender(
-                        self.folder,
-                        columns or new_columns(generation, steps, framing or Framing()),
-                        stack,
-                        create=not columns,
-                        allow_pickle=allow_pickle,
-                    )
-                    appender.append(steps)
-                    live = range(live.start, live.stop + count_rows(steps))
-                    next_episode_id = max(next_episode_id, id_after(steps.get(EPISODE_ID)))
-                columns = appender.sync() if appender else columns
+            appender = None
+            for steps in chunks:
+                appender = appender or ColumnAppender(
+                    self.folder,
+                    columns or new_columns(generation, steps, framing or Framing()),
+                    create=not columns,
+                    allow_pickle=allow_pickle,
+                )
+                appender.append(steps)
+                live = range(live.start, live.stop + count_rows(steps))
+                next_episode_id = max(next_episode_id, id_after(steps.get(EPISODE_ID)))
+            columns = appender.sync() if appender else columns
             manifest = Manifest(
                 commit=uuid.uuid4().hex,
                 generation=generation,
@@ -112,9 +128,7 @@ class FolderWriter(FolderLock):
                     for number, (name, array) in enumerate((arrays or {}).items())
                 },
             )
-            encoded = manifest.encode()
-            sync_folder(self.folder)
-            replace_file(self.folder / MANIFEST_FILE, encoded)
+            self._publish(manifest)
         except BaseException:
             # The manifest may or may not have been replaced, so the disk must say.
             with suppress(OSError, InputError):
@@ -123,14 +137,64 @@ class FolderWriter(FolderLock):
         self._tidy(manifest)
         return manifest
 
+    def replacement(self) -> "FolderWriter":
+        """A writer for new data, in a subfolder that leaves this save whole until `promote`."""
+        folder = self.folder / REPLACEMENT_FOLDER
+        if folder.is_symlink():
+            raise InputError(f"{folder} is a link, and rbtool needs that name. Remove it.")
+        writer = FolderWriter(folder)
+        writer.replaces_dataset = True
+        # So that its files can come here under the names that they have.
+        writer._last_taken_generation = self._unused_generation(self.last_commit()) - 1
+        return writer
+
+    def promote(self, replacement: "FolderWriter") -> None:
+        """Make the replacement's last commit and config this folder's, and delete the subfolder.
+
+        The files are linked, so the replacement stays whole until this folder is.
+        """
+        source, manifest = replacement.folder, read_manifest(replacement.folder)
+        self.replaces_dataset = True
+        try:
+            for log in manifest.logs:
+                link_or_copy(source / log.file, self.folder / log.file)
+            self._publish(manifest)
+            replace_file(self.folder / CONFIG_FILE, (source / CONFIG_FILE).read_bytes())
+        finally:
+            with suppress(OSError, InputError):
+                self._tidy(self.last_commit(), first_generation=manifest.generation)
+        self._tidy(manifest)
+        with suppress(OSError):  # What fails waits for the next replacement.
+            for name in (CONFIG_FILE, MANIFEST_FILE):
+                (source / name).unlink()
+                partial_of(source / name).unlink(missing_ok=True)
+            replacement._tidy(None)
+            (source / LOCK_FILE).unlink()  # This folder's lock covers the subfolder.
+            source.rmdir()
+
+    def _publish(self, manifest: Manifest) -> None:
+        """An outdated config goes first, so that a kill never leaves it beside the new data."""
+        encoded = manifest.encode()
+        config = self.folder / CONFIG_FILE
+        aside = None
+        if self.replaces_dataset and self.holds_config():
+            aside = config.replace(partial_of(config))
+        try:
+            sync_folder(self.folder)
+            replace_file(self.folder / MANIFEST_FILE, encoded)
+            self.replaces_dataset = False
+        finally:
+            with suppress(OSError):
+                if aside and (self.folder / MANIFEST_FILE).read_bytes() == encoded:
+                    aside.unlink()
+                elif aside:
+                    aside.replace(config)
+
     def _write_array(self, file: str, array: Array) -> Log:
         log = Log(file, dtype_name(array.dtype), array.shape[1:])
         appender = LogAppender(self.folder, log, create=True)
-        try:
-            appender.append(array)
-            appender.sync()
-        finally:
-            appender.close()
+        appender.append(array)
+        appender.sync()
         return appender.log
 
     def _tidy(self, manifest: Manifest | None, first_generation: int = 0) -> None:
@@ -150,4 +214,5 @@ class FolderWriter(FolderLock):
         return {path: int(match[1]) for path, match in matches.items() if match}
 
     def _unused_generation(self, last: Manifest | None) -> int:
-        return max([last.generation if last else 0, *self._data_files().values()]) + 1
+        used = [last.generation if last else 0, *self._data_files().values()]
+        return max(self._last_taken_generation, *used) + 1

@@ -40,6 +40,7 @@ class Source:
             for damage in dataset.damage() or ():
                 raise InputError(damage)
             rows = _spool(dataset, scratch, allow_pickle)
+            dataset.require_true_steps()
         if not len(rows):
             raise InputError(f"{dataset.path} holds no steps. Check the path.")
         summary = summarize_with_progress(rows, checksums=False)

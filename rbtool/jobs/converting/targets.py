@@ -95,6 +95,7 @@ class Target:
             level = data.compression_level or self._compress * DEFAULT_LEVEL
             with FolderWriter(self.path) as folder:
                 self._require_unused(folder)
+                folder.replaces_dataset = True
                 folder.commit(
                     data.chunks(),
                     metadata=data.metadata,

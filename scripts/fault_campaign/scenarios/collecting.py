@@ -6,8 +6,10 @@ from typing import Literal
 
 from rbtool import ReplayBuffer
 from rbtool.cli.main import run
+from rbtool.config.earlier_runs import saved_config
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.files import CONFIG_FILE, REPLACEMENT_FOLDER
 from scripts.fault_campaign.clock import ENV_ID, check_rows
 from scripts.fault_campaign.scenarios.base import OUT, Scenario, read_rows, require_strict, succeed
 
@@ -18,7 +20,7 @@ _BEFORE, _FRAMES, _AFTER = 40, 200, 30
 class Collect(Scenario):
     name: str
     options: str = ""
-    onto: Literal["append", "overwrite"] | None = None
+    onto: Literal["append"] | None = None
     max_size: int | None = None
     collector: str = "collector=single"
 
@@ -44,7 +46,7 @@ class Collect(Scenario):
     def check(self, saves: int, is_finished: bool) -> None:
         frames = self.progress()
         assert frames >= saves and (frames == _FRAMES or not is_finished), f"{frames} steps saved"
-        self._require_rows(self._kept_from_before(frames) + frames)
+        self._require_rows(_BEFORE * bool(self.onto) + frames)
 
     def go_on(self) -> None:
         before = _spans()
@@ -53,9 +55,6 @@ class Collect(Scenario):
         assert [span for stream, span in after.items() if stream not in before] == [range(_AFTER)]
         assert all(after[stream].stop == before[stream].stop for stream in before.keys() & after)
         self._require_rows(sum(map(len, before.values())) + _AFTER)
-
-    def _kept_from_before(self, frames: int) -> int:
-        return _BEFORE if self.onto == "append" or (self.onto and not frames) else 0
 
     def _require_rows(self, written: int) -> None:
         spans, rows = _spans(), min(written, self.max_size or written)
@@ -73,6 +72,36 @@ class Collect(Scenario):
         )
 
 
+class Overwrite(Collect):
+    """The old rows stay, with their config, until the new ones are whole."""
+
+    saves = (FolderWriter.commit, FolderWriter.promote)
+
+    def prepare(self) -> None:
+        succeed(self._line(_BEFORE, "seed=1"))
+        self._earlier = _spans()
+
+    def act(self) -> int:
+        return run(self._line(_FRAMES, "seed=2 overwrite=true").split())
+
+    def progress(self) -> int:
+        return super().progress() or sum(map(len, _spans(OUT / REPLACEMENT_FOLDER).values()))
+
+    def check(self, saves: int, is_finished: bool) -> None:
+        is_replaced = _spans() != self._earlier
+        assert is_replaced or not is_finished, "the old rows are still there"
+        self._require_rows(_FRAMES if is_replaced else _BEFORE)
+        if (OUT / CONFIG_FILE).exists():
+            seed = saved_config(OUT)["seed"]
+            assert seed == (2 if is_replaced else 1), "the config is that of other rows"
+        else:
+            assert self.progress() == _FRAMES and not is_finished, "the config is gone"
+
+    def go_on(self) -> None:
+        succeed(self._line(_AFTER, "seed=3 overwrite=true"))
+        self._require_rows(_AFTER)
+
+
 def _spans(folder: Path = OUT) -> dict[int, range]:
     return check_rows(read_rows(folder)) if (folder / MANIFEST_FILE).exists() else {}
 
@@ -81,7 +110,7 @@ _PIXELS = "+env.kwargs.pixels=true"
 SCENARIOS = [
     Collect("collect-new"),
     Collect("collect-append", onto="append"),
-    Collect("collect-overwrite", onto="overwrite"),
+    Overwrite("collect-overwrite"),
     Collect("collect-ring", "storage=memmap", onto="append", max_size=70),
     Collect("collect-prioritized", "sampler=prioritized", onto="append", max_size=120),
     Collect("collect-pixels", _PIXELS, onto="append"),
