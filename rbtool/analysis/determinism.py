@@ -1,25 +1,52 @@
-"""Whether an action can be told from its observation, by the actions taken in like states."""
+"""What decided a log's actions: the observation alone, or something that it lacks."""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from rbtool.analysis.regression import BLOCKS, predict, predict_linearly, time_blocks
 from rbtool.data.steps import Array
+from rbtool.data.strays import usual_range
 
 FEWEST_ROWS = 100
 # Steps this close in time are alike even where actions are random.
 _NEARBY_ROWS = 25
 _QUERIES, _QUICK_QUERIES, _AT_ONCE = 1000, 100, 100
 _MOST_FEATURES, _MOST_QUADRATIC = 40, 6
+_MOST_CHOICES, _FEWEST_CHOSEN = 256, 20
+_MOST_COMPARED, _MOST_DIRECTIONS = 8, 12
+FAR_BETTER = 0.15
+"""The share of an action's unexplained variance that the previous row must explain."""
+
+
+class Stretches(NamedTuple):
+    """Runs of consecutive steps, each from one episode, laid end to end."""
+
+    number: Array
+    """The same for all rows of a stretch."""
+    observations: Array
+    actions: Array
+
+
+class PastGain(NamedTuple):
+    column: int
+    """The action's column that the previous row helps most to predict."""
+    share: float
+    """How much of that column's unexplained variance it explains."""
 
 
 def are_determined(observations: Array, actions: Array, rows: Array, discrete: bool) -> bool:
-    """From a sample in random order, and its row numbers. No is the answer in any doubt."""
-    finite = np.isfinite(observations).all(1) & np.isfinite(actions).all(1)
-    states, actions, rows = _standardised(observations[finite]), actions[finite], rows[finite]
+    """Return whether each action can be told from those taken in like states. In doubt, say no.
+
+    The arrays are a sample in random order, and `rows` has its row numbers.
+    """
+    sound = _are_sound(observations, actions, discrete)
+    states, actions, rows = _standardised(observations[sound]), actions[sound], rows[sound]
     if len(states) < FEWEST_ROWS:
         return False
     if discrete:
         choices = np.unique(actions)
-        if len(choices) > 256:
+        if len(choices) > _MOST_CHOICES:
             return False
         actions = (actions == choices).astype(np.float64)
     actions = _standardised(actions) if not discrete else actions
@@ -44,6 +71,97 @@ def are_determined(observations: Array, actions: Array, rows: Array, discrete: b
     # A fixed rule is missed only near its borders. Random choices strike anywhere.
     wrong, top = found.argmax(1) != truth.argmax(1), found.max(1)
     return bool(wrong.mean() < 0.08 and not wrong[top >= np.median(top)].any())
+
+
+def gain_from_past(steps: Stretches, discrete: bool) -> PastGain | None:
+    """Return by how much the previous row predicts an action better, if it does so by far.
+
+    The prediction to beat knows the observation, and how the stretch's earlier actions followed
+    from theirs. So a log whose episodes each come from another policy is not suspected.
+    """
+    sound = np.flatnonzero(_are_sound(steps.observations, steps.actions, discrete))
+    numbers, observations, actions = (one[sound] for one in steps)
+    later = 1 + np.flatnonzero((numbers[1:] == numbers[:-1]) & (np.diff(sound) == 1))
+    if len(later) < FEWEST_ROWS:
+        return None
+    if discrete:
+        choices, counts = np.unique(actions, return_counts=True)
+        actions = (actions == choices[counts >= _FEWEST_CHOSEN][:_MOST_CHOICES]).astype(np.float64)
+    columns = np.flatnonzero(np.ptp(actions, axis=0))[: 3 * _MOST_FEATURES]
+    states, actions = _standardised(observations), _standardised(actions[:, columns])
+    past = np.column_stack([states, actions])[later - 1]
+
+    # Linear fits are quick, and clear most logs.
+    linear, with_past = (
+        _error(predict_linearly(inputs, actions[later]), actions[later])
+        for inputs in (states[later], np.column_stack([states[later], past]))
+    )
+    if not (with_past < (1 - FAR_BETTER / 3) * linear).any():
+        return None
+    suspects = np.argsort(with_past / linear)[:_MOST_COMPARED]
+    columns, actions, linear = columns[suspects], actions[:, suspects], linear[suspects]
+
+    usual = predict(np.column_stack([states, _in_equal_states(states, actions)]), actions)
+    known = np.column_stack([states, usual])
+    known = np.column_stack([known, _own_habits(known, actions - usual, numbers)])[later]
+    taken, past = actions[later], np.column_stack([past, usual[later - 1]])
+    curved = np.minimum(linear, _error(usual[later], taken))
+    without = np.minimum(curved, _error(predict(known, taken), taken))
+    with_past = _error(predict(np.column_stack([known, past]), taken), taken)
+    # Where states move smoothly, the previous action also reveals what the fits missed of a curved
+    # or changing policy. That grows with what they did find of it, and with the number of columns.
+    missed = 0.015 * (1 + states.shape[1]) * (linear - without) + 0.05 * (curved - without) + 1e-4
+    shares = np.where(without - with_past > missed, 1 - with_past / without, 0)
+    best = shares.argmax()
+    return PastGain(int(columns[best]), float(shares[best])) if shares[best] >= FAR_BETTER else None
+
+
+def _error(predictions: Array, actions: Array) -> Array:
+    return np.square(predictions - actions).mean(0) + 1e-12
+
+
+def _in_equal_states(states: Array, actions: Array) -> Array:
+    """Return the mean action of distant rows with the very same observation, or else 0.
+
+    No smooth fit can learn a policy over numbered states, such as the cells of a maze.
+    """
+    _, state = np.unique(states, axis=0, return_inverse=True)
+    block = time_blocks(len(states))
+    _, visit = np.unique(state * BLOCKS + block, return_inverse=True)
+
+    def elsewhere(values: Array) -> Array:
+        return np.bincount(state, values)[state] - np.bincount(visit, values)[visit]
+
+    counts = elsewhere(np.ones(len(states))).clip(min=1)
+    return np.column_stack([elsewhere(column) / counts for column in actions.T])
+
+
+def _own_habits(known: Array, surprises: Array, numbers: Array) -> Array:
+    """Predict how each action departs from the usual one, from the earlier rows of its stretch.
+
+    There are two linear fits: a bold one for exact policies, and a cautious one for noisy ones.
+    """
+    directions = np.linalg.eigh(known.T @ known)[1][:, -_MOST_DIRECTIONS:]
+    design = np.column_stack([np.ones(len(known)), known @ directions])
+    ridges = np.multiply.outer([0.01, 3], np.eye(design.shape[1]))
+    habits = np.zeros((len(known), len(ridges), surprises.shape[1]))
+    for rows in np.split(np.arange(len(known)), 1 + np.flatnonzero(numbers[1:] != numbers[:-1])):
+        earlier = design[rows[:-1], None, :, None]
+        grams = np.cumsum(earlier * earlier.mT, axis=0)
+        moments = np.cumsum(earlier * surprises[rows[:-1], None, None], axis=0)
+        weights = np.linalg.solve(grams + ridges, moments)
+        habits[rows[1:]] = (design[rows[1:], None, :, None] * weights).sum(2)
+    return habits.reshape(len(known), -1)
+
+
+def _are_sound(observations: Array, actions: Array, discrete: bool) -> Array:
+    """Return whether each row is finite and free of stray cells."""
+    sound = np.isfinite(observations).all(1) & np.isfinite(actions).all(1)
+    if sound.any():
+        values = (observations if discrete else np.column_stack([observations, actions]))[sound]
+        low, high = usual_range(values)
+        sound[sound] = ((low <= values) & (values <= high)).all(1)
+    return sound
 
 
 def _standardised(values: Array) -> Array:

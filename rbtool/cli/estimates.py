@@ -6,6 +6,7 @@ from typing import Any
 
 from rbtool.cli.display import print_facts, print_table, print_wrapped
 
+_MOST_ACTIONS = 6
 _METHODS = {"model": "simulators learned from the data", "fqe": "fitted Q evaluation"}
 _VERDICTS = {
     "better": "the policy is better than the behaviour in the data.",
@@ -30,7 +31,8 @@ def print_estimate(report: Mapping[str, Any]) -> None:
         print_wrapped(warning)
     is_close = estimate["verdict"] == "cannot tell" and not estimate["warnings"]
     reason = " The improvement's interval includes 0, and more data would narrow it." * is_close
-    print_wrapped(f"Verdict: {_VERDICTS[estimate['verdict']]}{reason}")
+    condition = f" {estimate['condition']}" * (estimate["verdict"] != "cannot tell")
+    print_wrapped(f"Verdict: {_VERDICTS[estimate['verdict']]}{reason}{condition}")
 
 
 def print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
@@ -53,6 +55,8 @@ def print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
     for text in dict.fromkeys(text for _, text in warnings):
         ranks = ", ".join(str(rank) for rank, own in warnings if own == text)
         print_wrapped(f"Rank {ranks}: {text}")
+    if any(run["estimate"]["verdict"] != "cannot tell" for run in runs):
+        print_wrapped(runs[0]["estimate"]["condition"])
 
 
 def _data(report: Mapping[str, Any]) -> str:
@@ -87,4 +91,11 @@ def _print_meaning(estimate: Mapping[str, Any]) -> None:
             "Fitted Q evaluation cannot see whether a policy leads beyond the logged states. If "
             "it does, its value may be far off."
         )
+    print()
+    learned = estimate["learned"]
+    rest = " --json lists the other actions." * (len(learned) > _MOST_ACTIONS)
+    print_wrapped(
+        f"Learned from the log: {' '.join(learned[:_MOST_ACTIONS])}{rest} If you know otherwise, "
+        "say so in the schema's `effects`."
+    )
     print()

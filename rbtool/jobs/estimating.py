@@ -1,6 +1,7 @@
 """Judging trained policies on logged data."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any, Literal
 from gymnasium import spaces
 
 from rbtool.agents.policy import Policy
-from rbtool.config.earlier_runs import saved_config
+from rbtool.analysis.checks.actions import DeterminedActions
+from rbtool.analysis.walking import walk
+from rbtool.config.earlier_runs import saved_config, saved_data
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import CONFIG_FILE
 from rbtool.data.metadata import Metadata
@@ -18,6 +21,7 @@ from rbtool.errors import InputError, require_count, require_number
 from rbtool.evaluation.judging.judge import Method, judge
 from rbtool.evaluation.judging.logged import Log, Starts
 from rbtool.formats.renaming import with_names
+from rbtool.formats.schema import Schema, load_schema
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import is_path, open_source
 from rbtool.jobs.train_data import TrainingData
@@ -41,6 +45,7 @@ class DataOptions:
     method: Method | None = None
     gamma: float | None = None
     seed: int | None = None
+    trust: bool = False
 
     def __post_init__(self) -> None:
         if self.part not in (None, "all", "holdout"):
@@ -57,14 +62,15 @@ class DataOptions:
         named = (
             name for name, value in vars(self).items() if value is not None and value is not False
         )
-        return ["--" + name.replace("_", "-") for name in named]
+        return ["--" + name.replace("_", "-") for name in named if name != "trust"]
 
 
 def estimate(
     runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions
 ) -> list[dict[str, Any]]:
     """For each run: the `data`, the `part` used, whether it was `trained_on`, the `estimate`."""
-    data = TrainingData.read(_open(runs, policies, options), needs_rewards=True, purpose="judging")
+    opened, schema = _open(runs, policies, options)
+    data = TrainingData.read(opened, needs_rewards=True, purpose="judging")
     for run, policy in zip(runs, policies, strict=True):
         _require_fit(run, policy, data)
     _require_comparable(runs, policies)
@@ -79,7 +85,8 @@ def estimate(
     gamma = _common_gamma(policies) if options.gamma is None else options.gamma
 
     seed = options.seed or 0
-    log = Log(datasets, options.starts, gamma, seed)
+    is_computed = _computes_reward(schema, data.summary.metadata)
+    log = Log(datasets, policies[0], options.starts, gamma, seed, computes_reward=is_computed)
     named = dict(zip(map(str, runs), policies, strict=True))
     with Progress("Judging", 1, "") as progress:
         estimates = judge(
@@ -88,6 +95,8 @@ def estimate(
             options.method,
             seed,
             lambda what, done, total: progress.update(done, what, total),
+            known_effects=schema.effects or {},
+            data_doubts=_unobserved_causes(data),
         )
     return [
         {"data": data.summary.source, "part": part, "trained_on": seen, "estimate": one}
@@ -95,11 +104,36 @@ def estimate(
     ]
 
 
-def _open(runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions) -> list[Dataset]:
-    """Without a schema of its own, a log is read as the runs read theirs."""
-    folders = (run if run.is_dir() else run.parent for run in runs)
+def _unobserved_causes(data: TrainingData) -> dict[str, str]:
+    """Run the check of `inspect-buffer` on all the data, of which a held-out part shows less."""
+    for dataset, summary in zip(data.datasets, data.summaries, strict=True):
+        check = DeterminedActions(dataset)
+        for chunk in walk(dataset):
+            check.update(chunk)
+        if problem := check.unobserved_cause(summary):
+            source = f"{summary.source}: " * (len(data.datasets) > 1)
+            return {problem.kind: source + problem.message}
+    return {}
+
+
+def _computes_reward(schema: Schema, metadata: Metadata) -> bool:
+    """Return whether the schema's reward is a formula that names an observation or an action."""
+    names = [
+        *(metadata.observation_names or ["observation"]),
+        *(metadata.action_names or ["action"]),
+    ]
+    pattern = rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)"
+    return bool(re.search(pattern, schema.reward or "", re.IGNORECASE))
+
+
+def _open(
+    runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions
+) -> tuple[list[Dataset], Schema]:
+    """Return the data and its schema. Without one, a log is read as the runs read theirs."""
+    folders = [run if run.is_dir() else run.parent for run in runs]
     configs = [saved_config(one) if (one / CONFIG_FILE).is_file() else {} for one in folders]
-    own, sources = _listed(configs[0].get("data")), _listed(options.data)
+    sources = _listed(options.data)
+    own = saved_data(folders[0], options.trust, needed=not sources)
     if not sources:
         if len({str(policy.metadata.get("fingerprints")) for policy in policies}) > 1:
             raise InputError("The runs were trained on different data. Name one with --data PATH.")
@@ -120,6 +154,8 @@ def _open(runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions
         dataset = open_source(
             source, chosen, allow_pickle=options.allow_pickle, table_schema=schema
         )
+        if policies[0].metadata.get("env"):  # Otherwise its bounds may be only a guess.
+            dataset.use_action_space(policies[0].action_space)
         known, logged = names.observation_names or [], dataset.metadata.observation_names or []
         if known and set(known) < set(logged):
             logger.warning(
@@ -127,7 +163,8 @@ def _open(runs: Sequence[Path], policies: Sequence[Policy], options: DataOptions
                 "judging does not either. If the logged controller did, the estimate may be wrong."
             )
         datasets.append(with_names(dataset, names))
-    return datasets
+    in_use = schema if options.schema is None else options.schema
+    return datasets, Schema() if in_use is None else load_schema(in_use)
 
 
 def _listed(sources: Any) -> list[Any]:

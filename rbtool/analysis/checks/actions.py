@@ -12,9 +12,11 @@ from rbtool.analysis.checks.base import (
     dimension_names,
     trait_severity,
 )
-from rbtool.analysis.determinism import FEWEST_ROWS, are_determined
+from rbtool.analysis.determinism import FEWEST_ROWS, Stretches, are_determined, gain_from_past
+from rbtool.analysis.hashing import scrambled
+from rbtool.analysis.sample import MOST_BYTES, MOST_ROWS
 from rbtool.analysis.summary import Summary
-from rbtool.analysis.vectors import as_vectors
+from rbtool.analysis.vectors import MOST_VALUES, as_vectors
 from rbtool.analysis.walking import Chunk
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.spaces import Space
@@ -23,6 +25,7 @@ from rbtool.wording import listed
 
 SATURATED_SHARE = 0.25
 NARROW_SHARE = 0.25
+_STRETCH_ROWS = 1000
 
 
 class ActionCoverage(Check):
@@ -64,23 +67,82 @@ class MaskedActions(Check):
 
 
 class DeterminedActions(Check):
+    """Finds actions that the observation decides alone, or that something outside it drives."""
+
     name = "determined actions"
 
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._stretches: Stretches | None = None
+        self._is_full = False
+
+    def update(self, chunk: Chunk) -> None:
+        """Keep the stretches with the lowest hashes, so that chunking does not matter."""
+        if (links := chunk.links) is None:
+            return
+        numbers = scrambled((links.episodes << 32) + links.positions // _STRETCH_ROWS)
+        rows, kept = np.arange(len(chunk)), self._stretches
+        if kept is not None and self._is_full:
+            rows = rows[numbers <= kept.number[-1]]
+        rows = rows[np.argsort(numbers[rows], kind="stable")[:MOST_ROWS]]
+        seen, masks, actions = (
+            as_vectors(chunk.steps, root, rows) for root in (OBSERVATION, ACTION_MASK, ACTION)
+        )
+        if seen is None or actions is None or not len(rows):
+            return
+        found = Stretches(
+            numbers[rows], seen if masks is None else np.hstack([seen, masks]), actions
+        )
+        if kept is not None:
+            found = Stretches(*map(np.concatenate, zip(kept, found, strict=True)))
+        most = min(MOST_ROWS, MOST_BYTES // sum(one[:1].nbytes for one in found))
+        order = np.argsort(found.number, kind="stable")[:most]
+        self._stretches = Stretches(*(one[order] for one in found))
+        self._is_full = len(order) == most
+
     def problems(self, summary: Summary) -> Iterator[Problem]:
-        sample = summary.sample
-        observations, actions = (as_vectors(sample.steps, root) for root in (OBSERVATION, ACTION))
-        if observations is None or actions is None:
-            raise Skipped("the observations and actions are not both vectors of numbers")
-        if len(actions) < FEWEST_ROWS:
-            raise Skipped(f"the data has fewer than {FEWEST_ROWS} steps")
-        if are_determined(observations, actions, sample.rows, is_discrete(summary)):
+        if _are_determined(summary):
             message = (
                 "The observation all but fully determines the action, so the data never shows "
                 "what another action would have done. It can be cloned, but hardly improved on or "
                 "used to judge another policy. Log some steps with varied actions."
             )
-            rows = Rows.of(sample.rows).first
+            rows = Rows.of(summary.sample.rows).first
             yield Problem("deterministic_actions", trait_severity(summary), message, rows, "action")
+        elif problem := self.unobserved_cause(summary):
+            yield problem
+
+    def unobserved_cause(self, summary: Summary) -> Problem | None:
+        """Return the problem, if the previous row predicts the action far better."""
+        sizes = [field.mean.size for field in summary.fields_under(OBSERVATION).values()]
+        # A picture is left out of the vectors, and may well be what the actions followed.
+        if self._stretches is None or max(sizes) > MOST_VALUES:
+            return None
+        discrete = is_discrete(summary)
+        if (gain := gain_from_past(self._stretches, discrete)) is None:
+            return None
+        name = "the action"
+        if ACTION in summary.fields:
+            name = dimension_names(summary, {ACTION: [0 if discrete else gain.column]})
+        message = (
+            f"The previous row predicts {name} far better than the observation does: it explains "
+            f"{gain.share:.0%} of what is left. So something outside the observation drove the "
+            "actions, such as a controller's integrator or hysteresis, or a disturbance that an "
+            "operator saw, and its effects can be mistaken for theirs. Add it to the observation, "
+            "or log a period in which the actions follow only the observation and fresh random "
+            "noise."
+        )
+        return Problem("unobserved_cause", trait_severity(summary), message, (), "action")
+
+
+def _are_determined(summary: Summary) -> bool:
+    sample = summary.sample
+    observations, actions = (as_vectors(sample.steps, root) for root in (OBSERVATION, ACTION))
+    if observations is None or actions is None:
+        raise Skipped("the observations and actions are not both vectors of numbers")
+    if len(actions) < FEWEST_ROWS:
+        raise Skipped(f"the data has fewer than {FEWEST_ROWS} steps")
+    return are_determined(observations, actions, sample.rows, is_discrete(summary))
 
 
 def is_discrete(summary: Summary) -> bool:
@@ -91,11 +153,15 @@ def is_discrete(summary: Summary) -> bool:
 
 
 def describe_unseen(summary: Summary, space: Space | None) -> str | None:
-    """Without a space, the actions are taken to run from 0 to the highest."""
+    """Without a space, the actions are taken to run from the lowest seen to the highest."""
     seen = summary.fields[ACTION].distinct
     if not seen or not (space is None or isinstance(space, spaces.Discrete)):
         return None
-    known = range(max(seen) + 1) if space is None else range(space.start, space.start + space.n)
+    known = (
+        range(min(seen), max(seen) + 1)
+        if space is None
+        else range(space.start, space.start + space.n)
+    )
     labels = dict(zip(known, summary.metadata.action_labels or (), strict=False))
     unseen = [str(labels.get(action, action)) for action in known[:100_000] if action not in seen]
     if not unseen:

@@ -31,6 +31,8 @@ class Values(NamedTuple):
 
 @dataclass(frozen=True)
 class Scaling:
+    """Standardises columns. `Log` has already dealt with their stray cells."""
+
     mean: Tensor
     std: Tensor
 
@@ -39,7 +41,8 @@ class Scaling:
         std, mean = torch.std_mean(values, dim=0, correction=0)
         # Rare values would otherwise become huge.
         std = torch.maximum(std, (values - mean).abs().amax(dim=0) / 10)
-        return cls(mean, std.where(std > 1e-6 * mean.abs(), 1.0))
+        rounding = 8 * torch.finfo(values.dtype).eps * mean.abs()
+        return cls(mean, std.where(std > rounding, 1.0))
 
     def __call__(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).float()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,12 +13,14 @@ from rbtool.agents.policy import Policy
 from rbtool.analysis.determinism import are_determined
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.evaluation.judging.effects import CONDITION, Directions, Effects
 from rbtool.evaluation.judging.estimator import MEMBERS, OnProgress, Values
 from rbtool.evaluation.judging.logged import Choices, Log
 from rbtool.evaluation.judging.model_estimator import ModelEstimator, why_no_model
 from rbtool.evaluation.judging.q_estimator import QEstimator
 from rbtool.evaluation.judging.support import unsupported_share
 from rbtool.evaluation.scores import t_quantile
+from rbtool.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +33,28 @@ _POOR_MODEL = "a learned simulator does not reproduce the log's own returns"
 
 
 def judge(
-    log: Log, policies: dict[str, Policy], method: Method | None, seed: int, on_progress: OnProgress
+    log: Log,
+    policies: dict[str, Policy],
+    method: Method | None,
+    seed: int,
+    on_progress: OnProgress,
+    *,
+    known_effects: Directions,
+    data_doubts: Mapping[str, str],
 ) -> list[dict[str, Any]]:
-    """Each policy's estimate. All go by one method, on the same resamples."""
+    """Return each policy's estimate. All go by one method, on the same resamples.
+
+    `data_doubts` holds the reasons to give no verdict that checks on the data found, by kind.
+    """
+    effects = Effects.learn(log, next(iter(policies.values())), known_effects)
+    shared_doubts = dict(data_doubts)
+    if opposite := list(effects.contradictions(known_effects)):
+        shared_doubts["contradicted_effects"] = (
+            f"In this log {listed(opposite)}, and the schema's `effects` says the opposite. So the "
+            "actions probably answered something that the log leaves out, whose effect is "
+            "mistaken for theirs. Add it to the observation, or log a period in which the actions "
+            "follow only the observation and fresh random noise."
+        )
     estimator = _choose(log, list(policies.values()), method, seed, on_progress)
     is_poor = isinstance(estimator, ModelEstimator) and not estimator.reproduces_log()
     estimates, is_determined = [], None
@@ -41,7 +63,7 @@ def judge(
         unsupported = unsupported_share(choices, torch.Generator().manual_seed(seed))
         if is_determined is None:
             is_determined = _is_determined(log, policy, choices)
-        warnings = _doubts(log, values, unsupported, is_determined, is_poor)
+        warnings = _doubts(log, values, unsupported, is_determined, is_poor) | shared_doubts
         known_error = max(values.policy_error, values.data_error)
         improvement = _interval(values.policy - values.data, known_error)
         estimates.append(
@@ -50,7 +72,10 @@ def judge(
                 "gamma": log.gamma,
                 "data_value": _interval(values.data, values.data_error, log.possible),
                 "improvement": improvement,
-                "verdict": "cannot tell" if warnings else _verdict(improvement, values.policy),
+                "verdict": "cannot tell" if warnings else _verdict(improvement, log),
+                "effects": effects.directions,
+                "learned": effects.sentences(),
+                "condition": CONDITION,
                 "converged": values.converged,
                 "warnings": list(warnings.values()),
                 "warning_kinds": list(warnings),
@@ -131,8 +156,10 @@ def _interval(
     return dict(zip(("value", "low", "high"), ends.clip(*possible).tolist(), strict=True))
 
 
-def _verdict(improvement: dict[str, float], values: Array) -> str:
-    rounding = 1e-5 * float(np.abs(values).max())
+def _verdict(improvement: dict[str, float], log: Log) -> str:
+    # Without terminals, a constant added to the rewards changes nothing, so it must not count.
+    level = abs(log.reward.mean().item()) * (1e-5 if log.can_end else 1e-12)
+    rounding = (level + 1e-5 * log.reward.std().item()) / (1 - log.gamma)
     if improvement["low"] > rounding:
         return "better"
     return "worse" if improvement["high"] < -rounding else "cannot tell"

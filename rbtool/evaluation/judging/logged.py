@@ -1,9 +1,10 @@
 """A dataset as the tensors that judging a policy needs."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rbtool.agents.policy import Policy
+from rbtool.agents.vision import Image
+from rbtool.analysis.vectors import MOST_VALUES
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.spaces import leaf_spaces
@@ -29,15 +32,20 @@ from rbtool.data.steps import (
     concatenate,
     is_under,
 )
+from rbtool.data.strays import stray_bounds, usual_range
 from rbtool.errors import InputError
 from rbtool.evaluation.judging.estimator import MEMBERS
 from rbtool.evaluation.judging.layout import FEWEST_BLOCKS, Layout
+from rbtool.wording import counted
+
+logger = logging.getLogger(__name__)
 
 Starts: TypeAlias = Literal["episodes", "all"]
 
 MOST_ROWS = 300_000
 """More add time and memory, and little that the small critics could use."""
 FEWEST_TRANSITIONS = 20
+_SAMPLED_ROWS = 20_000
 _USED = (OBSERVATION, ACTION, ACTION_MASK, ("next",))
 
 
@@ -51,11 +59,47 @@ class Choices:
     chosen: Tensor
 
 
+class _Limits(NamedTuple):
+    """The usual range of a field's columns, and the bounds beyond which a cell is stray."""
+
+    low: Array
+    high: Array
+    floor: Array
+    ceiling: Array
+
+    def rows_beyond(self, field: Array) -> Array:
+        """Return whether each row has a stray cell. A field on disk is read in parts."""
+        size = rows_per_chunk(8 * len(self.low))
+        parts = (as_numbers(field[n : n + size]) for n in range(0, len(field), size))
+        return np.concatenate([self._are_stray(part).any(axis=1) for part in parts])
+
+    def tamed(self, values: Array) -> Array:
+        """Return the values, with each stray cell at the nearer end of its usual range."""
+        flat = values.reshape(-1, len(self.low))
+        tamed = np.where(self._are_stray(flat), flat.clip(self.low, self.high), flat)
+        return tamed.astype(values.dtype).reshape(values.shape)
+
+    def _are_stray(self, values: Array) -> Array:
+        flat = values.reshape(-1, len(self.low))
+        return (flat < self.floor) | (flat > self.ceiling)
+
+
 class Log:
-    """The transitions and start states to fit and judge on, apart from any policy."""
+    """The transitions and start states to fit and judge on.
+
+    `policy` only says how observations and actions are laid out. `computes_reward` is whether a
+    formula made the rewards from the observations or actions, so a stray cell spoils those too.
+    """
 
     def __init__(
-        self, datasets: Sequence[Dataset], starts: Starts | None, gamma: float, seed: int
+        self,
+        datasets: Sequence[Dataset],
+        policy: Policy,
+        starts: Starts | None,
+        gamma: float,
+        seed: int,
+        *,
+        computes_reward: bool,
     ) -> None:
         self._columns, self.layout = _columns(datasets), Layout.of(datasets)
         layout, random = self.layout, np.random.default_rng(0)
@@ -70,9 +114,16 @@ class Log:
             rows = np.flatnonzero(flags)
             return np.sort(random.choice(rows, most, replace=False)) if len(rows) > most else rows
 
-        terminated = self._flags(TERMINATED)
-        self.rows = some(terminated | ~self._flags(MISSING), MOST_ROWS)
-        self.start_rows = some((layout.position == 0) | (self.starts == "all"), 10_000)
+        self.measured = self._measured(policy)
+        """The observation's fields that hold measurements, and how many each has."""
+        self._limits: dict[Key, _Limits] = {}
+        self._is_spoiled = self._find_spoiled(policy, computes_reward)
+        terminated, is_sound = self._flags(TERMINATED), ~self._is_spoiled
+        self.rows = some(is_sound & (terminated | ~self._flags(MISSING)), MOST_ROWS)
+        is_start = (layout.position == 0) | (self.starts == "all")
+        self.start_rows = some(
+            is_start & is_sound if is_sound[is_start].any() else is_start, 10_000
+        )
         self.reward = torch.tensor(as_numbers(self._columns[REWARD][self.rows]).ravel()).double()
         self.continues = torch.from_numpy(~terminated[self.rows])
         self.has_next_action = torch.from_numpy(layout.following[self.rows] != self.rows)
@@ -111,7 +162,8 @@ class Log:
         That is NaN for a start after which the log stops sooner, without a terminal.
         """
         layout, terminated = self.layout, self._flags(TERMINATED)
-        rewards = as_numbers(self._columns[REWARD]).reshape(-1)
+        rewards = as_numbers(self._columns[REWARD]).reshape(-1).astype(np.float64)
+        rewards[self._is_spoiled] = self.reward.mean().item()
         episodes = layout.episode[self.start_rows]
         left = np.bincount(layout.episode)[episodes] - layout.position[self.start_rows]
         is_cut = np.bincount(layout.episode, terminated)[episodes] == 0
@@ -129,6 +181,11 @@ class Log:
         leaves = self._leaves(policy, rows, successors)
         return torch.cat([leaf.reshape(len(rows), -1).double() for leaf in leaves], dim=1)
 
+    def measurements(self, rows: Array, *, successors: bool = False) -> Tensor:
+        """Return the `measured` fields of single frames, flat and in float64."""
+        fields = (self._tensor(("next",) * successors + key, rows) for key in self.measured)
+        return torch.cat([field.reshape(len(rows), -1).double() for field in fields], dim=1)
+
     def action_features(self, policy: Policy, actions: Tensor) -> Tensor:
         """One-hot, or with the logged range as [-1, 1]: the same scale for any policy's bounds."""
         if isinstance(policy.action_space, spaces.Discrete):
@@ -144,6 +201,36 @@ class Log:
         parts = np.array_split(rows, math.ceil(len(rows) / rows_per_chunk(row_bytes)))
         found = [self._choices(policy, part, successors) for part in parts]
         return Choices(*(torch.cat(column) for column in zip(*found, strict=True)))
+
+    def _measured(self, policy: Policy) -> dict[Key, int]:
+        widths = {
+            OBSERVATION + key: self._columns[OBSERVATION + key][0].size
+            for key, leaf in leaf_spaces(policy.observation_space).items()
+            if isinstance(leaf, spaces.Box) and not Image.of(leaf, 0)
+        }
+        return {key: width for key, width in widths.items() if width <= MOST_VALUES}
+
+    def _find_spoiled(self, policy: Policy, computes_reward: bool) -> Array:
+        """Set the limits on stray cells, and return which steps to leave out for holding one."""
+        terminated, is_touched = self._flags(TERMINATED), np.zeros(self.steps, bool)
+        has_successor = ~terminated & ~self._flags(MISSING)
+        sample = np.sort(np.random.default_rng(0).permutation(self.steps)[:_SAMPLED_ROWS])
+        for key in [*self.measured, *[ACTION] * isinstance(policy.action_space, spaces.Box)]:
+            usual = usual_range(as_numbers(self._columns[key][sample]).reshape(len(sample), -1))
+            limits = _Limits(*usual, *stray_bounds(*usual))
+            fields = {key: True} if key == ACTION else {key: True, ("next", *key): has_successor}
+            for field, counts in fields.items():
+                if (has_strays := limits.rows_beyond(self._columns[field])).any():
+                    self._limits[field] = limits
+                    is_touched |= has_strays & counts
+        if not computes_reward and 0 < is_touched.sum() < self.steps:
+            # A real disaster can throw an observation far out too, and its cost must count.
+            rewards = as_numbers(self._columns[REWARD]).reshape(-1).astype(np.float64)
+            low, high = np.quantile(rewards[~is_touched], [0.01, 0.99])
+            is_touched &= ~terminated & (low <= rewards) & (rewards <= high)
+        if count := int(is_touched.sum()):
+            logger.info(f"Judging leaves out {counted(count, 'step')} with stray values.")
+        return is_touched
 
     def _flags(self, key: Key) -> Array:
         column = self._columns.get(key)
@@ -170,7 +257,8 @@ class Log:
             yield torch.stack(frames, dim=1).reshape(len(rows), *(leaf.shape or ()))
 
     def _tensor(self, key: Key, rows: Array) -> Tensor:
-        return torch.from_numpy(as_numbers(self._columns[key][rows]))
+        values = as_numbers(self._columns[key][rows])
+        return torch.from_numpy(self._limits[key].tamed(values) if key in self._limits else values)
 
 
 def _columns(datasets: Sequence[Dataset]) -> dict[Key, Any]:

@@ -147,9 +147,12 @@ class ModelEstimator:
         gaps: Array = np.where(is_known, simulated - logged, 0).sum(1) / is_known.sum(1).clip(1)
         gap, chance = abs(gaps.mean()), 2 * gaps.std(ddof=1)
         spread = logged[is_known].std() if is_known.any() else 0
-        harmless = 0.15 * spread + 0.01 * np.abs(simulated).mean()
-        error = gap / (1 - self._log.gamma**self._horizon)
-        return _Reenactment(rollouts, error, bool(gap <= chance + harmless))
+        opening_share = 1 - self._log.gamma**self._horizon
+        # Without terminals, a constant added to the rewards changes nothing, so it must not count.
+        endless_size = self._reward.std.item() * opening_share / (1 - self._log.gamma)
+        size = np.abs(simulated).mean() if self._log.can_end else endless_size
+        harmless = 0.15 * spread + 0.01 * size
+        return _Reenactment(rollouts, gap / opening_share, bool(gap <= chance + harmless))
 
     def _act(self, policy: Policy, world: World, states: Tensor, _: torch.Generator) -> Tensor:
         vectors, shapes = self._state.undo(states.flatten(0, 1)), policy.encoder.shapes.values()

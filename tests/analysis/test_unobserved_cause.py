@@ -1,0 +1,138 @@
+"""Logs whose actions followed something outside the observation, and sound logs beside them."""
+
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from rbtool.analysis.summarizing import summarize
+from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION
+from tests.analysis.support import Chunked
+
+
+def record(system, episodes=1, length=4000, seed=0):
+    """Run a system's episodes side by side, so that their rows are interleaved."""
+    running = system(np.random.default_rng(seed), episodes)
+    observations, actions = map(np.concatenate, zip(*islice(running, length), strict=True))
+    ids = np.tile(np.arange(episodes), length)
+    return {OBSERVATION: observations.reshape(len(ids), -1), ACTION: actions, EPISODE_ID: ids}
+
+
+def finding(steps, rows=1500):
+    problems = summarize(Chunked(steps, rows)).problems
+    return next((one for one in problems if one.kind == "unobserved_cause"), None)
+
+
+def tank(random, count, control):
+    """A level that answers its valve three steps late, under a slowly changing demand."""
+    level, demand, total, is_open = np.zeros((4, count))
+    on_the_way = [level] * 3
+    while True:
+        reading = level + random.normal(0, 0.05, count)
+        total, is_open = total - reading, np.where(np.abs(reading) > 0.5, reading < 0, is_open)
+        valve = {
+            "integrator": 0.05 * total - reading,
+            "jittery integrator": 0.05 * total - reading + random.normal(0, 0.1, count),
+            "hysteresis": is_open.astype(int),
+            "fresh noise": random.normal(-reading, 0.3),
+        }[control]
+        yield reading, valve
+        on_the_way.append(4 * valve - 2 if control == "hysteresis" else valve)
+        level = 0.95 * level + 0.1 * (on_the_way.pop(0) - demand)
+        demand = 0.98 * demand + random.normal(0, 0.15, count)
+
+
+def greenhouse(random, count, persistence=0.9, logs_sun=False):
+    """The operator opens the vent for sunshine, but never far enough."""
+    warmth, sun = np.zeros(count), random.normal(size=count)
+    while True:
+        vent = sun + 0.3 * warmth + random.normal(0, 0.2, count)
+        yield np.c_[warmth, sun] if logs_sun else warmth, vent
+        warmth = 0.8 * warmth + 0.7 * sun - 0.5 * vent + random.normal(0, 0.05, count)
+        sun = persistence * sun + random.normal(0, np.sqrt(1 - persistence**2), count)
+
+
+def glide(random, count, policy):
+    """Three values that move smoothly. `policy` is also given a number for each episode."""
+    state, trait = random.normal(size=(count, 3)), random.normal(size=count)
+    while True:
+        curve = np.tanh(2 * state[:, 0] * np.cos(state[:, 1]) + state[:, 2])
+        yield state, policy(curve, trait, random.normal(size=count))
+        state = 0.98 * state + random.normal(0, 0.2, state.shape)
+
+
+def corridor(random, count):
+    """Shuffled cell numbers, and a policy that keeps its direction over runs of cells."""
+    names, cell = random.permutation(200), random.integers(200, size=count)
+    while True:
+        forward = (cell // 25 % 2 == 0) ^ (random.random(count) < 0.1)
+        yield names[cell], forward.astype(int)
+        cell = (cell + 2 * forward - 1) % 200
+
+
+SUSPECT = {
+    "integrator": partial(tank, control="integrator"),
+    "jittery integrator": partial(tank, control="jittery integrator"),
+    "hysteresis": partial(tank, control="hysteresis"),
+    "slow weather": greenhouse,
+    "quick weather": partial(greenhouse, persistence=0.7),
+}
+POLICIES = {
+    "random": lambda curve, trait, noise: noise,
+    "curved": lambda curve, trait, noise: curve,
+    "curved with noise": lambda curve, trait, noise: curve + 0.1 * noise,
+    "threshold": lambda curve, trait, noise: (curve + 0.1 * noise > 0).astype(int),
+    "an offset for each episode": lambda curve, trait, noise: curve + trait + 0.1 * noise,
+    "a gain for each episode": lambda curve, trait, noise: curve * trait + 0.1 * noise,
+    "expert or random": lambda curve, trait, noise: np.where(trait > 0, curve, noise),
+    "a habit for each episode": lambda curve, trait, noise: (2 * trait + noise > 0).astype(int),
+}
+
+
+@pytest.mark.parametrize(("episodes", "length"), [(1, 4000), (80, 50)])
+@pytest.mark.parametrize("name", SUSPECT)
+def test_actions_that_the_previous_row_predicts_are_reported(name, episodes, length):
+    problem = finding(record(SUSPECT[name], episodes, length, seed=episodes))
+    assert (problem.severity, problem.field) == ("warning", "action")
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_policies_without_memory_are_not_reported(name):
+    assert finding(record(partial(glide, policy=POLICIES[name]), 40, 150)) is None
+
+
+def test_a_policy_over_numbered_states_is_not_reported():
+    assert finding(record(corridor, 200, 30)) is None
+
+
+def test_each_advised_way_of_logging_clears_the_report():
+    assert finding(record(partial(greenhouse, logs_sun=True))) is None
+    assert finding(record(partial(tank, control="fresh noise"))) is None
+
+
+def test_the_action_at_fault_is_named_among_sound_ones():
+    steps = record(greenhouse)
+    others = np.random.default_rng(1).normal(size=(4000, 2))
+    steps[ACTION] = np.column_stack([others, steps[ACTION]])
+    assert "'action'[2]" in finding(steps).message
+
+
+def test_units_stray_cells_and_gaps_do_not_hide_the_cause():
+    steps = record(greenhouse)
+    message = finding(steps).message
+    assert finding(steps | {OBSERVATION: 1e6 + 1e3 * steps[OBSERVATION]}).message == message
+    steps[OBSERVATION][[70, 900]], steps[ACTION][2000] = [[-9999], [np.nan]], -9999
+    assert finding(steps) is not None
+
+
+def test_a_log_larger_than_the_sample_gives_one_answer_in_any_chunks():
+    steps = record(greenhouse, 20, 1500)
+    assert finding(steps, 700).message == finding(steps, 30_000).message
+
+
+def test_a_stray_cell_does_not_hide_determined_actions():
+    steps = record(partial(glide, policy=lambda curve, *_: curve), 40, 150)
+    steps[ACTION] = np.tanh(steps[OBSERVATION].sum(axis=1))
+    steps[OBSERVATION][5, 0] = -9999
+    assert "deterministic_actions" in [one.kind for one in summarize(Chunked(steps, 999)).problems]

@@ -1,0 +1,163 @@
+"""Verdicts on logs with hidden causes, stray cells, odd units and rare disasters."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+
+import rbtool
+from rbtool.errors import InputError
+from tests.evaluation.support import GAMMA, always, as_steps, drift_log, linear_policy
+from tests.jobs.support import SMALL
+
+hasty = pytest.mark.usefixtures("hasty_judging")
+methods = pytest.mark.parametrize("method", ["model", "fqe"])
+SCHEMA = {"observation": ["warmth"], "action": "vent", "reward": "-abs(next.warmth)"}
+COOLING = {"effects": {"vent": {"warmth": "down"}}}
+
+
+def greenhouse(persistence=0.0, attention=1.0):
+    """The vent cools. It is opened for unlogged sunshine, but never far enough."""
+    random, warmth, sun, rows = np.random.default_rng(0), 0.0, 0.0, []
+    for _ in range(2000):
+        vent = attention * sun + 0.3 * warmth + random.normal(0, 0.3)
+        rows.append((0, warmth, vent))
+        warmth = 0.8 * warmth + 0.7 * sun - 0.5 * vent + random.normal(0, 0.05)
+        sun = persistence * sun + random.normal(0, np.sqrt(1 - persistence**2))
+    return pd.DataFrame(rows, columns=["episode", "warmth", "vent"])
+
+
+@pytest.fixture
+def policy(tmp_path):
+    return linear_policy(tmp_path / "policy", [-1.0], [0.0])
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    def train(table, options=""):
+        table.to_csv(tmp_path / "log.csv", index=False)
+        (tmp_path / "s.yaml").write_text(json.dumps(SCHEMA))
+        options += " train.steps=2 agent.gamma=0.5"
+        cli.ok(f"train data=log.csv schema=s.yaml {SMALL} {options} out=r")
+        return tmp_path / "r"
+
+    return train
+
+
+@hasty
+@pytest.mark.parametrize(
+    ("training", "judging"),
+    [("", "--method model"), ("", "--method fqe"), ("buffer.frame_stack=4", "")],
+)
+def test_a_cause_that_the_previous_row_reveals_gives_no_verdict(training, judging, cli, train):
+    train(greenhouse(persistence=0.9), training)
+    estimate = cli.json(f"evaluate r --data log.csv {judging}")["estimate"]
+    problems = cli.json("inspect-buffer log.csv --schema s.yaml")["problems"]
+    (message,) = (one["message"] for one in problems if one["kind"] == "unobserved_cause")
+    assert estimate["verdict"] == "cannot tell" and "'vent'" in message
+    assert estimate["warnings"][estimate["warning_kinds"].index("unobserved_cause")] == message
+
+
+@hasty
+def test_the_verdict_says_what_it_learned_and_on_what_condition(cli, train):
+    train(greenhouse())
+    estimate = cli.json("evaluate r --data log.csv")["estimate"]
+    assert estimate["effects"] == {"vent": {"warmth": "up"}}
+    assert estimate["learned"] == ["More vent raises warmth."]
+    assert "nothing that the log leaves out" in estimate["condition"]
+    assert "More vent raises warmth." in " ".join(cli.ok("evaluate r --data log.csv").out.split())
+
+
+@hasty
+@pytest.mark.parametrize(("attention", "is_contradicted"), [(1.0, True), (0.0, False)])
+def test_a_log_that_contradicts_a_known_effect_gives_no_verdict(attention, is_contradicted, train):
+    log = greenhouse(attention=attention)
+    estimate = rbtool.evaluate(train(log), data=log, schema=SCHEMA | COOLING)["estimate"]
+    assert ("contradicted_effects" in estimate["warning_kinds"]) == is_contradicted
+    assert ("more vent raises warmth" in " ".join(estimate["warnings"])) == is_contradicted
+
+
+@pytest.mark.parametrize(
+    ("effects", "advice"),
+    [({"vnt": {"warmth": "up"}}, "mean 'vent'"), ({"vent": {"warm": "up"}}, "mean 'warmth'")],
+)
+def test_an_effect_on_an_unknown_name_is_refused(effects, advice, train):
+    log = greenhouse()
+    with pytest.raises(InputError, match=advice):
+        rbtool.evaluate(train(log), data=log, schema=SCHEMA | {"effects": effects})
+
+
+@hasty
+@pytest.mark.parametrize(
+    ("choices", "learned"),
+    [
+        ([0, 1], ["More vent lowers warmth."]),
+        (["shut", "open"], ["Choosing open lowers warmth.", "Choosing shut raises warmth."]),
+    ],
+)
+def test_discrete_actions_have_effects(choices, learned, train):
+    log = greenhouse(attention=0.0)
+    log["vent"] = np.array(choices)[(log["vent"] > 0.3 * log["warmth"]).astype(int)]
+    assert sorted(rbtool.evaluate(train(log), data=log)["estimate"]["learned"]) == learned
+
+
+@hasty
+def test_an_action_that_does_nothing_has_no_effect(tmp_path):
+    log = drift_log()
+    log["action"] = np.random.default_rng(1).integers(2, size=2000)
+    estimate = rbtool.evaluate(always(tmp_path / "p", 1), data=log)["estimate"]
+    assert estimate["effects"] == {"action": {}}
+
+
+def figures(estimate):
+    return np.array([estimate["improvement"][name] for name in ("value", "low", "high")])
+
+
+@hasty
+@methods
+@pytest.mark.parametrize(("factor", "offset"), [(1e-9, 0.0), (1e3, 1e10)])
+def test_an_estimate_does_not_depend_on_the_rewards_units(method, factor, offset, policy):
+    log = drift_log()
+    plain = rbtool.evaluate(policy, data=log, method=method)["estimate"]
+    log["next"]["reward"] = log["next"]["reward"].astype(np.float64) * factor + offset
+    other = rbtool.evaluate(policy, data=log, method=method)["estimate"]
+    assert figures(other) / factor == approx(figures(plain), abs=0.01)
+    assert other["warning_kinds"] == plain["warning_kinds"]
+
+
+@pytest.mark.slow
+def test_a_large_constant_in_the_rewards_leaves_a_verdict(policy):
+    log = drift_log()
+    log["next"]["reward"] = log["next"]["reward"].astype(np.float64) + 1e7
+    assert rbtool.evaluate(policy, data=log)["estimate"]["verdict"] == "better"
+
+
+@pytest.mark.slow
+@methods
+@pytest.mark.parametrize("schema", [None, {"reward": "-abs(next.observation)"}])
+def test_stray_cells_leave_an_estimate_as_it_was(method, schema, policy):
+    log = drift_log()
+    clean = rbtool.evaluate(policy, data=log, method=method)["estimate"]
+    log["observation"][505] = log["next"]["observation"][504] = log["action"][900] = -9999
+    spoiled = rbtool.evaluate(policy, data=log, schema=schema, method=method)["estimate"]
+    assert figures(spoiled) == approx(figures(clean), abs=0.15)
+    assert spoiled["verdict"] == clean["verdict"] == "better"
+
+
+@pytest.mark.slow
+@methods
+@pytest.mark.parametrize("is_thrown", [False, True])
+def test_a_rare_crash_keeps_its_weight(method, is_thrown, tmp_path):
+    random = np.random.default_rng(0)
+    seen = random.normal(size=(2, 6000, 1)).astype(np.float32)
+    is_fast, never = random.random((6000, 1)) < 0.5, np.zeros((6000, 1), bool)
+    crashes = is_fast & (random.random((6000, 1)) < 0.01)
+    rewards = (is_fast - 1000.0 * crashes + 0.1 * seen[0]).astype(np.float32)
+    seen[1][crashes & is_thrown] = 500
+    ends = (np.arange(6000) % 20 == 19)[:, None]
+    log = as_steps(seen[0], is_fast[:, 0].astype(int), rewards, seen[1], never, ends)
+    estimate = rbtool.evaluate(always(tmp_path / "p", 1), data=log, method=method)["estimate"]
+    assert estimate["value"] == approx(rewards[is_fast].mean() / (1 - GAMMA), rel=0.25)
+    assert estimate["verdict"] != "better"
