@@ -6,7 +6,9 @@ import torch
 from gymnasium import spaces
 
 from rbtool import InputError
+from rbtool.formats.detection import open_dataset
 from rbtool.formats.sb3.reading import open_sb3
+from rbtool.formats.schema import Schema
 from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
 
 
@@ -88,6 +90,14 @@ def test_box_actions_return_to_their_bounds_and_shape(tmp_path, stored, expected
     data = open_sb3(path, True)
     assert read_all(data)["action",].tolist() == [expected] * 6
     assert set(notes_of(data)) == {kind}
+
+
+@pytest.mark.parametrize(("stored", "normalized", "expected"), [(0.5, False, 0.5), (1.5, True, 4)])
+def test_a_schema_says_whether_actions_are_scaled(tmp_path, stored, normalized, expected):
+    actions = np.full((4, 2, 1), stored, np.float32)
+    path = write_buffer(tmp_path, action_space=spaces.Box(0, 4), actions=actions)
+    data = open_dataset(path, Schema(normalized_actions=normalized), allow_pickle=True)
+    assert first_values(read_all(data), "action") == [expected] * 6
 
 
 @any_chunk_size

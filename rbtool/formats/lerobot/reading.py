@@ -131,7 +131,7 @@ class LeRobot(Dataset):
             # Of an episode's frames, the last one stays in these.
             done.update(zip(ids.tolist(), is_done.tolist(), strict=True))
             if _SUCCESS in frames:
-                success = frames[_SUCCESS].reshape(len(ids), -1).all(1)
+                success = frames[_SUCCESS].reshape(len(ids), -1)[:, 0] != 0
                 succeeded.update(zip(ids.tolist(), success.tolist(), strict=True))
             elif REWARD in frames:
                 is_paid = frames[REWARD][:, 0] != 0
