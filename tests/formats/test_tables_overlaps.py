@@ -57,6 +57,8 @@ def test_ids_must_tell_the_machines_apart(tmp_path):
         (range(40), range(37, 80)),
         (range(60), range(40, 100)),
         (range(37, 80), range(40)),
+        (range(41), range(40, 80)),
+        (range(80), range(70, 80)),
         ([*range(20), *range(40, 60)], range(20, 40)),
     ],
 )
@@ -64,7 +66,7 @@ def test_repeated_rows_and_filled_gaps_are_one_series(tmp_path, first, second):
     write(tmp_path / "a.csv", first)
     write(tmp_path / "b.csv", second)
     read = Read(tmp_path)
-    assert (read["observation"], set(read["ids"])) == (sorted([*first, *second]), {0})
+    assert (read["observation"], set(read["ids"])) == (sorted({*first, *second}), {0})
     assert "overlapping_files" not in read.notes
 
 
@@ -77,7 +79,8 @@ def test_a_few_other_rows_at_a_seam_get_a_warning(tmp_path):
 def test_a_seam_in_the_hour_that_a_clock_change_repeats(tmp_path):
     write(tmp_path / "a.csv", range(60, 180, 2), "2024-10-27")
     write(tmp_path / "b.csv", range(120, 240, 2), "2024-10-27", offset=60)
-    assert "zone: Europe/Berlin" in Read(tmp_path).notes["overlapping_files"].message
+    with pytest.raises(InputError, match=r"as when clocks change.*`zone: Europe/Berlin`"):
+        Read(tmp_path)
     read = Read(tmp_path, {"time": {"column": "ts", "zone": "Europe/Berlin"}})
     assert read["observation"] == list(range(60, 300, 2))
     assert "overlapping_files" not in read.notes

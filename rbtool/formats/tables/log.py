@@ -36,7 +36,7 @@ from rbtool.formats.tables.endings import before_restarts, counts_steps, marks_e
 from rbtool.formats.tables.episode_arrays import with_a_row_for_each_step
 from rbtool.formats.tables.files import Table
 from rbtool.formats.tables.labels import NO_ID
-from rbtool.formats.tables.ordering import Ordering, order_by_counter, order_by_time
+from rbtool.formats.tables.ordering import Ordering, drop_copies, order_by_counter, order_by_time
 from rbtool.formats.tables.records import RecordReader
 from rbtool.formats.tables.resampling import pivot, resample
 from rbtool.formats.tables.rewards import compute_rewards
@@ -93,7 +93,9 @@ class Log(Dataset):
             ordering = order_by_time(records, reader.times, roles.time, schema)
         if schema.holds_readings:
             records, ordering = resample(records, ordering, schema)
-            self._records, self._arrays = records, records.arrays
+        elif reader.times.is_dated:
+            records, ordering = drop_copies(records, ordering)
+        self._records, self._arrays = records, records.arrays
         ordering = order_by_counter(records, ordering, names_episodes=assignment.names_episodes)
         self._seconds, self._time_rules = ordering.seconds, reader.times.rules
         time_columns = roles.time

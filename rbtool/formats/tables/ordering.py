@@ -1,5 +1,6 @@
 """Putting a log's rows in the order in which they happened, by its clock and its step counter."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from rbtool.formats.schema.reset_rows import fingerprints
 from rbtool.formats.schema.timeline import Timeline, changes, hold_values
 from rbtool.formats.tables.clocks import DAY, first_open_day, pass_midnights
 from rbtool.formats.tables.endings import before_restarts, counts_steps
-from rbtool.formats.tables.overlaps import check_overlaps
+from rbtool.formats.tables.overlaps import check_overlaps, find_copies
 from rbtool.formats.tables.records import Records
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.zones import localize, refuse_clock_change
@@ -111,6 +112,28 @@ def order_by_time(
     return Ordering(seconds, order, notes)
 
 
+def drop_copies(records: Records, ordering: Ordering) -> tuple[Records, Ordering]:
+    """Leaves out the rows that another file has too, as where two exports overlap."""
+    assert ordering.seconds is not None
+    if not (copies := find_copies(records, ordering.seconds)).any():
+        return records, ordering
+    kept, order = np.flatnonzero(~copies), ordering.order
+    if order is not None:
+        order = np.searchsorted(kept, order[~copies[order]])
+    message = (
+        f"Left out {counted(int(copies.sum()), 'row')} that an earlier file has too, first at "
+        f"{records.place(int(copies.argmax()))}."
+    )
+    notes = [*ordering.notes, Problem("copied_rows", "info", message)]
+    remaining = replace(
+        records,
+        arrays={name: gathered(values, kept) for name, values in records.arrays.items()},
+        counters={name: gathered(values, kept) for name, values in records.counters.items()},
+        starts=np.searchsorted(kept, records.starts).tolist(),
+    )
+    return remaining, Ordering(gathered(ordering.seconds, kept), order, notes)
+
+
 def order_by_counter(records: Records, ordering: Ordering, *, names_episodes: bool) -> Ordering:
     """Lets a step counter overrule the clock and the file, where it shows a better order.
 
@@ -166,7 +189,8 @@ def _counted_order(
     newest_first = np.concatenate([rows[::-1] for rows in files]), as_written[::-1]
     best = max((present, as_written, *newest_first), key=links)
     # A log that starts in the middle of an episode gains a link or two from any sorting.
-    if sorted_rises.all() and links(by_count) >= links(best) + (1 if names_episodes else 3):
+    can_sort = sorted_rises.all() and (ids is not None or not (counts % 1).any())
+    if can_sort and links(by_count) >= links(best) + (1 if names_episodes else 3):
         best = by_count
     if best is present or 2 * links(best) <= len(sorted_rises):
         return None
@@ -219,7 +243,7 @@ def _describe(times: TimeReader, seconds: Array, columns: list[str], schema: Sch
         f"The times in {listed(columns)}, such as {times.example}, could be seconds or a "
         "spreadsheet's days. In a schema, put `unit: s` or `unit: d` under `time`."
     )
-    if schema.time and schema.time.max_gap:
+    if schema.time and (schema.time.max_gap or schema.period):
         raise InputError(doubt)
     return Problem("time_column", "warning", f"{doubt} They were read as seconds.")
 

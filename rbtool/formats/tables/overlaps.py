@@ -7,9 +7,10 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import Spool, blocks, gathered, stable_order
+from rbtool.formats.common.scratch import Spool, blocks, build, gathered, stable_order
 from rbtool.formats.common.successors import rows_differ
 from rbtool.formats.schema import Schema
+from rbtool.formats.schema.reset_rows import fingerprints
 from rbtool.formats.tables.clocks import HOUR
 from rbtool.formats.tables.records import Records
 
@@ -54,15 +55,40 @@ def check_overlaps(
         f"{records.place(int(firsts[run]))}"
     )
     if lacks_zone and _is_repeated_hour(seconds[firsts[resumes]], seconds):
-        message = f"{cause}, as when clocks change, and were sorted into each other. {_ZONE}"
-    elif mixed.any() and not schema.episode:  # An id that the schema names is taken at its word.
+        raise InputError(f"{cause}, as when clocks change. {_ZONE}")
+    if mixed.any() and not schema.episode:  # An id that the schema names is taken at its word.
         raise InputError(
             f"{cause}, so sorting would shuffle their rows into one episode. {_APART} If they are "
             "one series, join them in one file."
         )
-    else:
-        message = f"{cause}, and were sorted into each other there. {_APART}"
+    message = f"{cause}, and were sorted into each other there. {_APART}"
     return [Problem("overlapping_files", "warning", message)]
+
+
+def find_copies(records: Records, seconds: Array) -> Array:
+    """Marks the rows whose time, id, observation and action an earlier file has too."""
+    arrays, copies = records.arrays, np.zeros(len(records), bool)
+    spans = np.array(
+        [(part.min(), part.max()) for part in np.split(seconds, records.starts[1:]) if len(part)]
+    )
+    lows, highs = np.sort(spans, axis=0).T
+    if (lows[1:] > highs[:-1]).all():
+        return copies
+    covers = np.searchsorted(lows, seconds, "right") - np.searchsorted(highs, seconds)
+    if not len(rows := np.flatnonzero((covers > 1) & ~arrays["unplaced"])):
+        return copies
+    keys = [seconds[rows], *([arrays["episode"][rows]] if "episode" in arrays else [])]
+    keys += [_fingerprints_at(arrays[role], rows) for role in ("observation", "action")]
+    order = np.lexsort(keys)
+    repeats = np.append(False, np.all([key[order[1:]] == key[order[:-1]] for key in keys], axis=0))
+    files = np.searchsorted(records.starts, rows[order], "right")
+    originals = np.maximum.accumulate(np.where(repeats, 0, np.arange(len(rows))))
+    copies[rows[order]] = files != files[originals]
+    return copies
+
+
+def _fingerprints_at(values: Array, rows: Array) -> Array:
+    return build(len(rows), lambda block: fingerprints(values[rows[block]]), 16 * values[0].size)
 
 
 def _spans_overlap(records: Records, seconds: Array) -> bool:
