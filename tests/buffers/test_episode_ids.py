@@ -6,7 +6,14 @@ import pickle
 import pytest
 import torch
 
-from rbtool import Collector, LazyTensorStorage, ListStorage, ReplayBuffer, SliceSampler
+from rbtool import (
+    Collector,
+    LazyTensorStorage,
+    ListStorage,
+    RemoteReplayBuffer,
+    ReplayBuffer,
+    SliceSampler,
+)
 from rbtool.transforms import VecNorm
 from tests.helpers import Counter, steps_of
 
@@ -92,6 +99,17 @@ def test_each_episode_of_several_environments_has_one_id(form):
     rows = buffer[:]
     seen = [rows["observation"][rows[IDS] == one, 0].tolist() for one in rows[IDS].unique()]
     assert sorted(seen) == [[0]] + [[0, 1]] * 4 + [[0, 1, 2]] * 9
+
+
+@pytest.mark.usefixtures("pretend_ray")
+@pytest.mark.parametrize("form", ["as yielded", "copied"])
+def test_the_handles_of_a_remote_buffer_keep_their_collectors_apart(form):
+    (a, b), (c, d) = (map(FORMS[form], batches(seed)) for seed in (0, 1))
+    with RemoteReplayBuffer(num_shards=2) as buffer:
+        handle = pickle.loads(pickle.dumps(buffer))
+        for writer, rows in ((buffer, a), (handle, c), (buffer, b), (handle, d)):
+            writer.extend(rows)
+        assert buffer[:][IDS].tolist() == [0] * 20 + [1] * 20
 
 
 def test_the_rows_of_two_buffers_are_merged():
