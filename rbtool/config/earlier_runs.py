@@ -10,7 +10,7 @@ import yaml
 from omegaconf.errors import OmegaConfBaseException
 
 from rbtool import transforms
-from rbtool.config.defaults import built_in_options, option_of, read_yaml
+from rbtool.config.defaults import built_in_options, option_of, read_yaml, training_collector
 from rbtool.config.groups import CLASS_GROUPS
 from rbtool.config.overrides import as_read, key_of, spelled, values_given
 from rbtool.config.variables import read
@@ -99,19 +99,32 @@ def resuming(run: Path, overrides: Sequence[str], trust: bool) -> list[str]:
         raise InputError(f"{run} {risk}. If you trust it, pass --trust (in Python, trust=True).")
     groups = ("collector", "device", "logger")  # A saved config has no choices left to replace.
     given = [f"+{one}" if one.partition("=")[0] in groups else one for one in overrides]
-    options = built_in_options("collector")
-    for chosen in values_given(overrides, "collector"):
-        others = {key for one in options.values() for key in one} - set(options.get(chosen, ()))
-        for key in others & set(config.get("collector", ())):
-            if config["collector"][key] is None:  # Hydra takes a null key for an absent one.
-                given.append(f"collector.{key}=0")
-            given.append(f"~collector.{key}")
+    for group in ("collector", "logger"):
+        if (option := _option_chosen(group, overrides)) is None:
+            continue
+        node = config[group] if isinstance(config.get(group), dict) else {}
+        shared = training_collector() if group == "collector" else {}
+        for key in node.keys() - option.keys() - shared.keys():  # Those of the class before.
+            if not str(key).isidentifier():  # It must not be read as part of an override.
+                raise InputError(f"Unknown config key '{group}.{key}' in {run}. Remove it.")
+            if node[key] is None:  # Hydra takes a null key for an absent one.
+                given.append(f"{group}.{key}=0")
+            given.append(f"~{group}.{key}")
     return [*given, f"out={spelled(run)}"]
+
+
+def _option_chosen(group: str, overrides: Sequence[str]) -> dict[str, Any] | None:
+    """The keys of the built-in option that the overrides pick for a group."""
+    chosen = next(iter(values_given(overrides, group)), None)
+    return built_in_options(group).get(str(chosen))
 
 
 def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
     """How resuming would run code or read variables that the user has not named, if it would."""
     config, given = saved_config(run), set(map(key_of, overrides))
+    given |= {
+        f"{one}._target_" for one in ("collector", "logger") if _option_chosen(one, overrides)
+    }
     # Through these, Hydra would load other files, plugins or callbacks, or set variables.
     has_header = re.search(rb"(?m)^\s*#\s*@package", (run / CONFIG_FILE).read_bytes())
     if has_header or {"defaults", "hydra"} & set(config) or os.path.lexists(run / "hydra"):

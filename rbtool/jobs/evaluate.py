@@ -55,7 +55,7 @@ def evaluate(
         runs: Folders of runs or of sweeps, or policy files.
         data: A path or data in memory, or a list of those, to judge the policies on.
     """
-    on_data = DataOptions(data, schema, allow_pickle, part, starts, method, gamma, seed)
+    on_data = DataOptions(data, schema, allow_pickle, part, starts, method, gamma, seed, trust)
     if episodes is not None:
         require_count("--episodes", episodes)
     if not all(isinstance(one, str | os.PathLike | list | tuple) for one in runs):
@@ -72,9 +72,10 @@ def evaluate(
             raise InputError("--video records one run. Name only that one.")
     policies = [load_policy(path, checkpoint) for path in paths]
     is_single = len(paths) == 1 and paths == given
-    for_rollouts = {"--episodes": episodes, "--env": env, "--video": video, "--trust": trust}
-    asks_rollouts = next((flag for flag, value in for_rollouts.items() if value), None)
     lacks_env = not all(policy.metadata.get("env") for policy in policies)
+    for_rollouts = {"--episodes": episodes, "--env": env, "--video": video}
+    for_rollouts["--trust"] = trust and not lacks_env  # Otherwise it is for the data's path.
+    asks_rollouts = next((flag for flag, value in for_rollouts.items() if value), None)
     judges = (
         data is not None or part is not None or (lacks_env and not (is_single or asks_rollouts))
     )

@@ -50,11 +50,12 @@ def with_buffer_options(
         for gamma in {_option(buffer, "gamma") for buffer in buffers} - {None, _USUAL_GAMMA}:
             if Blueprint("agent", config["agent"]).takes("gamma"):
                 config["agent"] = {**config["agent"], "gamma": gamma}
-    nodes = [_sampler_node(buffer.sampler) for buffer in buffers if _has_own_sampler(buffer)]
-    if nodes and sets_sampler(given):
-        logger.info("The config's sampler takes the place of the buffer's own.")
-    elif nodes and nodes[0] and all(node == nodes[0] for node in nodes):
-        config["sampler"] = nodes[0]
+    if any(map(_has_own_sampler, buffers)):
+        first, *others = (_sampler_node(buffer.sampler) for buffer in buffers)
+        if sets_sampler(given):
+            logger.info("The config's sampler takes the place of the buffer's own.")
+        elif first and all(node == first for node in others):
+            config["sampler"] = first
     return config
 
 

@@ -197,7 +197,7 @@ def test_a_failed_run_leaves_the_one_it_was_to_replace(cli, data, stopping):
     assert cli.run(f"{stopping} overwrite=true").code == 130
     assert Path("r/policy-final.safetensors").read_bytes() == before["policy-final.safetensors"]
     assert cli.json("evaluate r/new.partial")["finished"] is False
-    cli.ok("train --resume r/new.partial train.steps=4")
+    cli.ok("train --resume r/new.partial --trust train.steps=4")
     assert json.loads(Path("r/run.json").read_text())["updates"] == 4
     assert not any(path.is_dir() for path in Path("r").iterdir())
 

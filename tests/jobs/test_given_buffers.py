@@ -15,6 +15,11 @@ from tests.jobs.support import WATCHED
 QUICK = [WATCHED, "agent.hidden_sizes=[8]", "train.steps=2", "env=none"]
 
 
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+
+
 @pytest.fixture
 def rows(cli):
     """60 steps, each with its number as its reward."""

@@ -56,7 +56,7 @@ def test_resuming_keeps_the_rows_and_warms_up_only_once(cli):
     acting = "env=pendulum collector.exploration_type=deterministic agent.actor_lr=1e-12"
     cli.ok(f"{ONLINE} {acting} collector.total_frames=30 out=r")
     first = replay("r")[:]
-    cli.ok("train --resume r collector.total_frames=45")
+    cli.ok("train --resume r --trust collector.total_frames=45")
     rows = replay("r")[:]
     assert len(rows) == 45 and (rows[:30] == first).all()
     assert rows["collector", "traj_ids"].unique().tolist() == [0, 1]

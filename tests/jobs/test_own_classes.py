@@ -51,6 +51,11 @@ class Brief(rbtool.Collector):
         super().__init__(*arguments, total_frames=total_frames, **options)
 
 
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+
+
 @pytest.fixture
 def data(cli):
     cli.ok("collect env=pendulum collector.total_frames=100 out=d")

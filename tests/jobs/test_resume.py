@@ -55,9 +55,9 @@ def test_a_signal_saves_between_updates(cli, data, monkeypatch, fault):
     monkeypatch.setenv("FAULT", f"{fault}@3")
     with stop_on_signals():
         outcome = cli.run(f"{line} out=r")
-    assert (outcome.code, "--resume r" in outcome.out) == (130, True)
+    assert (outcome.code, "--resume r --trust" in outcome.out) == (130, True)
     assert rbtool.load_policy("r").metadata["updates"] == 3
-    cli.ok("train --resume r")
+    cli.ok("train --resume r --trust")
     assert torch.equal(weights("whole"), weights("r"))
     for ours, theirs in zip(metrics("r"), metrics("whole"), strict=True):
         assert float(ours["q"]) == approx(float(theirs["q"]), rel=1e-4)
@@ -70,7 +70,7 @@ def test_a_killed_run_goes_on_from_its_last_checkpoint(cli, data, every):
     command = [sys.executable, "-m", "rbtool", *line.split(), f"train.checkpoint_every={every}"]
     killed = subprocess.run([*command, "out=r"], env=child_environment() | {"FAULT": "SIGKILL@7"})
     assert killed.returncode == -9
-    cli.ok("train --resume r")
+    cli.ok("train --resume r --trust")
     cli.ok(f"{line} out=whole")
     assert torch.equal(weights("whole"), weights("r"))
     assert metrics("r") == metrics("whole")
@@ -86,10 +86,10 @@ def test_divergence_keeps_the_last_good_checkpoint(cli, data, monkeypatch):
     assert json.loads(Path("r/run.json").read_text())["status"] == "failed"
     assert weights("r").isfinite().all()
     config = Path("r/config.yaml").read_text()
-    assert cli.run("train --resume r agent.critic_lr=1e30").code == 1
+    assert cli.run("train --resume r --trust agent.critic_lr=1e30").code == 1
     assert Path("r/config.yaml").read_text() == config
     monkeypatch.delenv("FAULT")
-    cli.ok("train --resume r agent.critic_lr=1e-5")
+    cli.ok("train --resume r --trust agent.critic_lr=1e-5")
 
 
 def test_a_warning_once_q_passes_what_the_rewards_allow(cli):
@@ -123,7 +123,7 @@ def test_what_cannot_be_resumed(cli, data):
     cli.ok(
         "train data=moved out=s agent._target_=tests.jobs.support.Stateless train.steps=1 env=none"
     )
-    assert "state_dict" in cli.refused("train --resume s train.steps=2")
+    assert "state_dict" in cli.refused("train --resume s --trust train.steps=2")
 
 
 def test_init_from_takes_the_agent_and_its_scaling_to_new_data(cli, data):

@@ -1,6 +1,5 @@
 """What comes from an environment variable is used, and never saved."""
 
-import os
 from pathlib import Path
 from typing import ClassVar
 
@@ -114,7 +113,8 @@ def test_no_output_holds_the_secret(cli):
         f"train {online} {env} {own} out=online",
         f"train -m agent.gamma=0.5,0.9 data=d {env} {own} out=sweep",
         "convert d copy",
-        "convert d d.npz",
+        "convert d d.parquet",
+        "convert d d.h5 --to d4rl",
         "convert d locked-v0 --to minari",
         "inspect-buffer d --html report.html --json",
         "export offline policy.pt2",
@@ -162,7 +162,7 @@ def test_paths_numbers_and_ids_are_saved_as_references(cli, monkeypatch):
     assert rbtool.collect(keys, "collector.total_frames=70", out=data).returns["mean"] == 7
     run = rbtool.train(QUICK_TRAINING.split(), data=data, trust=True, out="${oc.env:PLACE}/r")
     assert run.final_return == 7
-    assert config_of(run)["data"] == os.path.abspath(data)
+    assert config_of(run)["data"] == f"{Path.cwd()}/{data}"
     assert "never reads" in cli.refused(f"train init_from={SECRET}/r out=next")
     assert rbtool.train("train.steps=1", init_from=run.out, trust=True, out="n").final_return == 7
     assert [leak for leak in leaks() if not leak.startswith("n/")] == leaks("Counter-v0") == []

@@ -64,7 +64,9 @@ def test_the_collectors_address_puts_both_on_the_cluster_and_the_run_resumes(two
     )
     assert two_nodes.ray.get_runtime_context().gcs_address == two_nodes.address
     first = rbtool.load_dataset("r/replay")[:]
-    cli.ok("train --resume r collector=single collector.total_frames=400 buffer.num_shards=1")
+    cli.ok(
+        "train --resume r --trust collector=single collector.total_frames=400 buffer.num_shards=1"
+    )
     assert (len(first), metrics("r")[-1]["frames"]) == (300, "400")
     assert_same(rbtool.load_dataset("r/replay")[:300], first)
     assert cli.json("inspect-buffer r/replay --strict")["steps"] == 400
