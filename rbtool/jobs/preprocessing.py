@@ -34,7 +34,7 @@ _NO_NEED = "rbtool standardises observations and scales rewards itself"
 def preprocessing(datasets: Sequence[Dataset], earlier: Checkpoint | None) -> str | None:
     """What changed the observations or actions that a run learns from, if anything did."""
     causes = [_data_preprocessing(dataset.metadata) for dataset in datasets]
-    return next(filter(None, causes), earlier and _policy_preprocessing(earlier.facts))
+    return next(filter(None, causes), _policy_preprocessing(earlier.facts if earlier else {}))
 
 
 def require_raw_sources(datasets: Sequence[Dataset], earlier: Checkpoint | None) -> None:
