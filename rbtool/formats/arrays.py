@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
-    ACTION,
-    ACTION_MASK,
     END_KEYS,
     EPISODE_ID,
     EPISODE_ID_KEYS,
-    OBSERVATION,
     REWARD,
     Steps,
     count_rows,
@@ -42,10 +40,10 @@ def from_columns(columns: Steps) -> Dataset:
     """One array for each field of the step layout, by step or by [episode, time]."""
     if not columns:
         raise InputError("The data has no fields. Give one array for each.")
-    if columns.keys() - {ACTION_MASK} == {OBSERVATION, ACTION} and _may_hold_episodes(columns):
+    if may_hold_episodes(named := {dotted(key): rows for key, rows in columns.items()}):
         from rbtool.formats.tables.opening import open_frame
 
-        return open_frame({dotted(key): rows for key, rows in columns.items()}, None)
+        return open_frame(named, None)
     columns = _without_time_axis(columns)
     first = next(iter(columns))
     for key, rows in columns.items():
@@ -61,11 +59,19 @@ def from_columns(columns: Steps) -> Dataset:
     return InMemory(lambda: (take_rows(columns, slice(start, start + size)) for start in starts))
 
 
-def _may_hold_episodes(columns: Steps) -> bool:
-    """Whether there is one more observation than actions, or both have an axis for time."""
-    observed, acted = columns[OBSERVATION].shape, columns[ACTION].shape
-    if len(observed) > 2 and len(acted) > 1 and acted[1] > 1 and observed[1] - acted[1] in (0, 1):
-        return len(observed) != 4 or len(acted) > 2 or columns[ACTION].dtype.kind != "f"
+def may_hold_episodes(source: Any) -> bool:
+    """Whether a dict of only observations and actions is better read as a log's arrays.
+
+    That is so if it has one more observation than actions, or if both may have an axis for time.
+    """
+    if not isinstance(source, dict) or source.keys() - {"action_mask"} != {"observation", "action"}:
+        return False
+    try:
+        observed, acted = np.shape(source["observation"]), np.shape(source["action"])
+    except ValueError:  # Episodes of different lengths have no shape.
+        return True
+    if len(observed) > 2 and len(acted) > 1 and acted[1] > 1:
+        return observed[1] - acted[1] in (0, 1)
     return bool(observed and acted) and observed[0] == acted[0] + 1
 
 

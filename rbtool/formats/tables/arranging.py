@@ -213,7 +213,7 @@ class Arrangement:
                 flat = values.reshape(len(values), -1)
                 is_outcome = np.isnan(flat[openers]).all(axis=0) | (name in ("action", "reward"))
                 if name == "terms" and (formula := self._assignment.formula):
-                    is_outcome |= [is_reward(term.column) for term in formula.terms]
+                    is_outcome |= np.array([is_reward(term.column) for term in formula.terms])
                 yield flat, np.flatnonzero(is_outcome)
 
     def _says_ends(self) -> bool:

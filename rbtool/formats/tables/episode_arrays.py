@@ -105,7 +105,7 @@ class _Unfolding:
             assignment.observe_the_rest(lambda name: len(self._shapes.get(name, ())) > 0)
         self._flags = [*roles.terminated, *roles.truncated, *roles.done]
         self._outcomes = [*roles.reward, *self._flags, *roles.not_done]
-        self._needed = [*roles.observation, *roles.action, *self._outcomes]
+        self._needed = [*roles.observation, *roles.next_observation, *roles.action, *self._outcomes]
         if not (roles.observation and roles.action and all(map(self._shapes.get, self._needed))):
             return False
         self._observation = max(roles.observation, key=self._shapes.__getitem__)
@@ -139,17 +139,17 @@ class _Unfolding:
         episodes = self._episodes("episodes_first")[:_SAMPLE]
         flags = [self._flagged(one) for one in episodes]
         ends_once = all(np.diff(one.astype(int), prepend=0).clip(0).sum() == 1 for one in flags)
-        if ends_once or len({len(one) for one in flags}) > 1 or len(episodes) == 1:
+        shapes = {one[self._observation].shape for one in episodes}
+        if ends_once or len(shapes) > 1 or len(episodes) == 1:
             return True
-        now, then = (
-            np.array(
-                [
-                    one[name][:_SAMPLE].reshape(len(flags[0][:_SAMPLE]), -1)[:, :_SAMPLE]
-                    for one in episodes
-                ]
-            )
-            for name in (self._observation, [*self._roles.next_observation, self._observation][0])
-        )
+
+        def sample(name: str) -> Array:
+            starts = (one[name][:_SAMPLE] for one in episodes)
+            return np.array([rows.reshape(len(rows), -1)[:, :_SAMPLE] for rows in starts])
+
+        # Along the axis of time, a successor is much nearer to the following observation.
+        now = sample(self._observation)
+        then = sample(self._roles.next_observation[0]) if self._roles.next_observation else now
         if now.shape != then.shape or {now.dtype.kind, then.dtype.kind} - set("biuf"):
             return True
         now, then = np.nan_to_num([now, then], posinf=0, neginf=0).astype(float)
