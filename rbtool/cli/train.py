@@ -72,11 +72,12 @@ def _train(config: dict[str, Any], resuming: bool, trust: bool) -> "Outcome":
     from hydra.core.hydra_config import HydraConfig
 
     from rbtool.cli.sweeps import Outcome
+    from rbtool.config.composing import overrides_of
     from rbtool.config.earlier_runs import untrusted_part
     from rbtool.config.inheriting import inherited
     from rbtool.jobs.train import run_train
 
-    config = inherited(config, list(HydraConfig.get().overrides.task), trust)
+    config = inherited(config, overrides_of(HydraConfig.get()), trust)
     with keep_output_clean():
         result = run_train(config, resuming=resuming, trust=trust)
     metrics = result.metrics

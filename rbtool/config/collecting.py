@@ -14,6 +14,7 @@ from rbtool.config.schemas import JobConfig
 from rbtool.data.metadata import EnvRecipe
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import Env
+from rbtool.envs.wrappers import with_true_rewards
 from rbtool.errors import InputError, require_count, require_number
 from rbtool.evaluation.rollouts import stack_frames
 
@@ -74,7 +75,7 @@ class PolicyPlan:
 
     def recorded_env(self) -> EnvRecipe | None:
         entry = self._trained and self._trained.metadata.get("env")
-        return EnvRecipe.from_json(entry) if entry else None
+        return with_true_rewards(EnvRecipe.from_json(entry)) if entry else None
 
     def build(self, env: Env, recipe: EnvRecipe) -> tuple[Any, Exploration | None]:
         """The policy, and the noise to add to it."""

@@ -35,7 +35,7 @@ from rbtool.config.defaults import (
 from rbtool.config.explaining import explain
 from rbtool.config.groups import CLASS_GROUPS, CONF
 from rbtool.config.overrides import all_as_meant, as_written, key_of, spelled, values_given
-from rbtool.config.variables import resolved
+from rbtool.config.variables import resolved, watching, without_values
 from rbtool.data.files import CONFIG_FILE
 from rbtool.errors import InputError
 
@@ -53,12 +53,15 @@ _NO_HYDRA_OUTPUT = {
 
 def run_with_hydra(
     command: str,
-    task: Callable[[dict[str, Any]], Any],
+    task: Callable[..., Any],
     overrides: Sequence[str],
     flags: Sequence[str] = (),
     sweep_folder: Path | None = None,
 ) -> None:
-    """Call `task` with each config that Hydra composes: one, or with `--multirun` several."""
+    """Call `task` with each config that Hydra composes: one, or with `--multirun` several.
+
+    A sweep's task is also called for a config that is refused: with no keys, and with the error.
+    """
     errors: list[Exception] = []
     folders = [flag.partition("=")[2] for flag in flags if flag.startswith("--config-dir=")]
     parent = os.getpid()
@@ -73,9 +76,18 @@ def run_with_hydra(
             settings = HydraConfig.get()
             if settings.mode is RunMode.MULTIRUN and sweep_folder is None:
                 raise InputError("The config asks for a sweep. Pass -m.")
-            _refuse_ignored_choices(settings, folders)
-            _drop_other_classes_defaults(config, settings)
-            return task(resolved(config))
+            try:
+                with watching() as variables, _explained(command):
+                    _refuse_ignored_choices(settings, folders)
+                    _drop_other_classes_defaults(config, settings)
+                    values = resolved(config)
+            except InputError as error:
+                if sweep_folder is None:
+                    raise
+                refusal = without_values(str(error), variables)
+            else:
+                return task(values)
+            return task({}, InputError(refusal))
         except Exception as error:
             if os.getpid() != parent:
                 raise
@@ -131,6 +143,11 @@ def _composed(
         yield config
 
 
+def overrides_of(settings: Any) -> list[str]:
+    """A job's overrides as they were written. Reading them from Hydra would interpolate them."""
+    return list(map(str, OmegaConf.to_container(settings.overrides.task, resolve=False) or ()))
+
+
 def _drop_other_classes_defaults(config: DictConfig, settings: Any) -> None:
     """Setting `_target_` changes the class, but Hydra leaves the chosen option's keys in place."""
     for group in CLASS_GROUPS:
@@ -179,7 +196,7 @@ def _all_built_in_keys(group: str) -> set[str]:
 
 def _keys_given(group: str, settings: Any) -> tuple[set[str], set[str], set[str]]:
     """The group's keys that are set by overrides, by the user's files and by a preset's recipe."""
-    overrides = list(settings.overrides.task)
+    overrides = overrides_of(settings)
     paths = (key_of(one).split(".") for one in overrides)
     overridden = {path[1] for path in paths if path[0] == group and len(path) > 1}
     overridden.update(*(one for one in values_given(overrides, group) if isinstance(one, dict)))
@@ -207,7 +224,7 @@ def _is_recipe_for(target: str, settings: Any) -> bool:
         raise InputError(
             f"preset={preset} would give {target} the recipe of agent={choice}. Pass agent={base}."
         )
-    if base is not None or "agent" in map(key_of, settings.overrides.task):
+    if base is not None or "agent" in map(key_of, overrides_of(settings)):
         return True
     if not read_yaml(CONF / f"preset/{preset}.yaml"):
         raise InputError(

@@ -1,7 +1,6 @@
 """The configs of earlier runs: reading them, comparing them, and resuming with them."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -121,12 +120,14 @@ def _option_chosen(group: str, overrides: Sequence[str]) -> dict[str, Any] | Non
 
 def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
     """How resuming would run code or read variables that the user has not named, if it would."""
-    config, given = saved_config(run), set(map(key_of, overrides))
+    config = saved_config(run)
+    # A dict would be merged with what the run has there, and not replace it.
+    given = {key_of(one) for one in overrides if not one.partition("=")[2].lstrip().startswith("{")}
     given |= {
         f"{one}._target_" for one in ("collector", "logger") if _option_chosen(one, overrides)
     }
     # Through these, Hydra would load other files, plugins or callbacks, or set variables.
-    has_header = re.search(rb"(?m)^\s*#\s*@package", (run / CONFIG_FILE).read_bytes())
+    has_header = b"@package" in (run / CONFIG_FILE).read_bytes()
     if has_header or {"defaults", "hydra"} & set(config) or os.path.lexists(run / "hydra"):
         return f"has settings for Hydra itself, and {NEVER_IMPORTED}"
     for place, value in leaves(config):

@@ -5,7 +5,7 @@ each one that read a variable: an interpolation that needs nothing but the envir
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -64,12 +64,12 @@ def describe_unset(key: str, variable: str) -> str:
 
 def concealed(text: str, config: Mapping[str, Any]) -> str:
     """Text that is safe to save, such as an error's, with references for the variables' values."""
-    sources = sources_of(config).values()
-    secrets = {
-        os.environ.get(name, ""): f"{READS_A_VARIABLE}{name}}}"
-        for source in sources
-        for name in variables_in(source.reference)
-    }
+    references = (source.reference for source in sources_of(config).values())
+    return without_values(text, [name for one in references for name in variables_in(one)])
+
+
+def without_values(text: str, variables: Sequence[str]) -> str:
+    secrets = {os.environ.get(name, ""): f"{READS_A_VARIABLE}{name}}}" for name in variables}
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             for spelling in (secret, repr(secret)[1:-1]):
@@ -80,7 +80,7 @@ def concealed(text: str, config: Mapping[str, Any]) -> str:
 def _sources(node: Any, place: Place) -> Iterator[tuple[Place, Source]]:
     for key in node if isinstance(node, DictConfig) else range(len(node)):
         here = (*place, key)
-        with _watching() as variables:
+        with watching() as variables:
             value = node[key]
         if variables:
             text = _standalone(node._get_node(key)._value(), node, here)
@@ -103,7 +103,7 @@ def _standalone(text: str, parent: Container, place: Place) -> str:
 
     def rewrite_one(tree: Any, is_argument: bool) -> str:
         own = text[tree.start.start : tree.stop.stop + 1]
-        with _watching() as variables:
+        with watching() as variables:
             value = _evaluated(own, parent)
         if not variables:
             is_whole = is_argument and _is_whole_argument(tree)
@@ -165,7 +165,7 @@ def _node_at(key: str, parent: Container) -> Any:
     node: Any
     node, key = parent._resolve_key_and_root(key)
     for part in split_key(key):
-        with _watching() as variables:
+        with watching() as variables:
             node = node and node._dereference_node()
         if variables or not isinstance(node, Container):
             return None
@@ -178,7 +178,7 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def _watching() -> Iterator[list[str]]:
+def watching() -> Iterator[list[str]]:
     """Collect the names of the variables that OmegaConf reads. An unset one gives nothing away."""
     names: list[str] = []
     resolver: Any = BaseContainer._resolvers["oc.env"]

@@ -16,7 +16,7 @@ from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
-from rbtool.formats.arrays import InMemory, from_columns
+from rbtool.formats.arrays import InMemory, from_columns, may_hold_episodes
 from rbtool.formats.detection import open_dataset
 from rbtool.formats.schema import apply_schema, load_schema
 from rbtool.jobs.progress import Progress
@@ -42,7 +42,7 @@ def open_source(
     if is_path(source):
         _refuse_own_folders(Path(source).expanduser())
         return open_dataset(source, rules, table_rules, allow_pickle=allow_pickle)
-    if _is_table(source):
+    if _is_table(source) or may_hold_episodes(source):
         from rbtool.formats.tables.opening import open_frame
 
         return open_frame(source, table_rules)

@@ -140,7 +140,7 @@ class _Job:
             self.steps = self.online.steps
         data = TrainingData.read(datasets, "reward" in plan.needs) if datasets else None
         if data and checkpoint:
-            data.require_unchanged(checkpoint.facts["fingerprints"])
+            data.require_unchanged(checkpoint)
         if data and config.train.holdout:
             data = data.split(config.train.holdout, config.train.holdout_by)
         if checkpoint and checkpoint.facts["holdout"] != (data and data.holdout):

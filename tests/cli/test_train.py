@@ -27,7 +27,7 @@ def data(cli):
     "env", ["env=cartpole", "env=pendulum", "env.id=FrozenLake-v1", "env.id=Blackjack-v1"]
 )
 def test_collect_train_evaluate(cli, env):
-    cli.ok(f"collect {env} collector.total_frames=200 out=d")
+    cli.ok(f"collect {env} collector.total_frames=3000 out=d")  # FrozenLake seldom rewards.
     assert (
         "Final policy's return"
         in cli.ok(f"train data=d out=r {QUICK_TRAINING} train.eval_every=50").out
@@ -130,7 +130,7 @@ def test_the_recorded_space_decides_and_unseen_actions_are_reported(cli):
     buffer.dumps("d")
     assert (
         "never takes the actions 2, 3"
-        in cli.ok(f"train data=d out=r env=none {QUICK_TRAINING}").err
+        in cli.ok(f"train data=d out=r env=none agent=bc {QUICK_TRAINING}").err
     )
     assert load_policy("r").action_space.n == 4
 

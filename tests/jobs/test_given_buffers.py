@@ -123,3 +123,11 @@ def test_a_schema_may_be_a_dict(cli, batches):
     assert config_of(run)["schema"] == schema | {"observation": ["temp (°C)"]}
     again = rbtool.train({"schema": schema, "train.steps": 3}, data=log, resume="r", trust=True)
     assert again.updates == 3
+
+
+def test_fine_tuning_transforms_the_fresh_steps_too(rows, batches):
+    buffer = filled(rows, transform=RewardScaling(loc=100, scale=1))
+    rbtool.train(QUICK, data=buffer, out="a")
+    keys = {"mode": "finetune", "env": "cartpole", "train.eval_every": 0, "train.steps": 2}
+    rbtool.train(keys, data=buffer, init_from="a", trust=True, out="b")
+    assert min(rewards(batches[-1])) >= 100

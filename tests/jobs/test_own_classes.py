@@ -186,6 +186,13 @@ def test_resuming_runs_no_code_unasked(cli, changes):
         rbtool.train(resume="r")
 
 
+def test_a_new_logger_needs_no_trust_and_drops_the_old_ones_keys(cli, data):
+    notes = "logger._target_=tests.jobs.support.Notes logger.name=notes.txt"
+    cli.ok(f"train {QUICK} agent.hidden_sizes=[8] {notes} out=r")
+    cli.ok("train --resume r logger=csv train.steps=3")
+    assert config_of("r")["logger"] == {"_target_": "rbtool.CsvLogger"}
+
+
 def test_built_in_parts_resume_without_trust(cli, data):
     clip = "{_target_: rbtool.transforms.RewardClipping, clamp_min: -5, clamp_max: 0}"
     limit = "{_target_: gymnasium.wrappers.TimeLimit, max_episode_steps: 5}"

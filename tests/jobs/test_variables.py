@@ -12,7 +12,7 @@ import rbtool
 from rbtool.config.variables import concealed, read, resolved, sources_of
 from tests.helpers import QUICK_TRAINING, Counter
 
-SECRET = "made-up-7f3a9c"
+SECRET = "made up=7f3a9c"
 KEY = "${oc.env:KEY}"
 ENV = f"env.id=Locked-v0 'env.kwargs.key={KEY}'"
 
@@ -133,9 +133,15 @@ def test_no_output_holds_the_secret(cli):
 def test_a_failed_job_of_a_sweep_keeps_no_secret(cli, monkeypatch):
     monkeypatch.setenv("KEY", "another-made-up-key")
     assert cli.run(f"collect -m seed=0,1 {ENV} out=s").code == 1
+    assert cli.run("collect -m 'seed=${nope},${oc.env:KEY}' out=t").code == 1
+    assert "nope" in Path("t/sweep.json").read_text()
+    unreadable = f"'policy._target_=rbtool.RandomPolicy,{KEY}'"
+    assert cli.run(f"collect -m {unreadable} collector.total_frames=9 out=u").code == 1
+    assert cli.run("collect -m seed=0,1 collector.total_frames=9 'out=${oc.env:KEY}'").code == 0
     assert leaks("another-made-up-key") == []
 
 
+@pytest.mark.slow
 def test_a_file_reads_no_variable_unasked(cli, monkeypatch):
     cli.ok(f"collect {ENV} collector.total_frames=60 out=d")
     assert "without an environment" in cli.ok(f"train data=d {QUICK_TRAINING} out=blind").err
@@ -163,6 +169,6 @@ def test_paths_numbers_and_ids_are_saved_as_references(cli, monkeypatch):
     run = rbtool.train(QUICK_TRAINING.split(), data=data, trust=True, out="${oc.env:PLACE}/r")
     assert run.final_return == 7
     assert config_of(run)["data"] == f"{Path.cwd()}/{data}"
-    assert "never reads" in cli.refused(f"train init_from={SECRET}/r out=next")
+    assert "never reads" in cli.refused(f"train \"init_from='{SECRET}/r'\" out=next")
     assert rbtool.train("train.steps=1", init_from=run.out, trust=True, out="n").final_return == 7
     assert [leak for leak in leaks() if not leak.startswith("n/")] == leaks("Counter-v0") == []
