@@ -36,14 +36,10 @@ class InMemory(Dataset):
         return self._chunks()
 
 
-def from_columns(columns: Steps) -> Dataset:
+def from_columns(columns: Steps) -> InMemory:
     """One array for each field of the step layout, by step or by [episode, time]."""
     if not columns:
         raise InputError("The data has no fields. Give one array for each.")
-    if may_hold_episodes(named := {dotted(key): rows for key, rows in columns.items()}):
-        from rbtool.formats.tables.opening import open_frame
-
-        return open_frame(named, None)
     columns = _without_time_axis(columns)
     first = next(iter(columns))
     for key, rows in columns.items():

@@ -116,8 +116,9 @@ def test_time_may_be_the_first_axis():
     assert (read["reward"], read["ids"]) == (REWARDS.ravel().tolist(), IDS)
 
 
-def test_a_matrix_and_a_vector_may_be_one_step():
-    table = {"obs": OBSERVATIONS[:, :4], "actions": REWARDS / 7}
+@pytest.mark.parametrize(("observation", "action"), [("obs", "act"), ("observation", "action")])
+def test_a_matrix_and_a_vector_may_be_one_step(observation, action):
+    table = {observation: OBSERVATIONS[:, :4], action: REWARDS / 7}
     with pytest.raises(InputError, match="`axes: steps` if each row is one step"):
         Read(table)
     assert Read(table, {"axes": "episodes_first"})["ids"] == IDS
