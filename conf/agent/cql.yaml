@@ -7,8 +7,8 @@ polyak_rate: 0.005  # how far the target network moves towards the critic at eac
 conservative_weight: null  # weight of the penalty; 0 turns it off
 temperature: 1.0  # of the penalty's logsumexp
 lagrange_threshold: null  # learn a multiplier that holds the penalty here; null is off
-reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
-reward_shift: 0.0
+reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale
+reward_shift: 0.0  # is added to each reward
 
 # Discrete actions only.
 huber_delta: null  # the TD error beyond which its loss grows only in a line

@@ -5,5 +5,5 @@ gamma: 0.99
 critic_lr: 1e-3
 polyak_rate: 0.005
 huber_delta: 100.0  # the TD error beyond which its loss grows only in a line
-reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
-reward_shift: 0.0
+reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale
+reward_shift: 0.0  # is added to each reward

@@ -11,5 +11,5 @@ layer_norm: true  # in the critics
 target_noise: 0.2  # on the next action, as a share of half its range
 noise_clip: 0.5
 actor_every: 2  # critic updates to each of the actor
-reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
-reward_shift: 0.0
+reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale
+reward_shift: 0.0  # is added to each reward

@@ -6,5 +6,5 @@ actor_lr: 3e-4
 critic_lr: 1e-3
 alpha_lr: 1e-3  # learning rate of the entropy weight
 polyak_rate: 0.005
-reward_scale: 1.0  # training sees reward * reward_scale + reward_shift
-reward_shift: 0.0
+reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale
+reward_shift: 0.0  # is added to each reward

@@ -18,6 +18,7 @@ from rbtool.agents.observations import ObservationEncoder
 from rbtool.agents.policy import Policy
 from rbtool.agents.precision import hidden_dtype
 from rbtool.agents.randomness import Randomness
+from rbtool.agents.rewards import RewardScaling
 from rbtool.agents.settings import checked_settings
 from rbtool.agents.state import Stateful
 from rbtool.agents.task import Task
@@ -55,7 +56,8 @@ class BaseAgent(Stateful, ABC):
         self.policy = Policy.blank(task, settings["hidden_sizes"])
         if "reward" in self.needs:
             scaling = (settings[name] for name in ("gamma", "reward_scale", "reward_shift"))
-            self.transitions = TransitionReader(self.policy, *scaling)
+            self.reward_scaling = RewardScaling(*scaling)
+            self.transitions = TransitionReader(self.policy, settings["gamma"], self.reward_scaling)
         self.dtype = hidden_dtype(task, self.policy.hidden_sizes, rows_per_state)
         self.precision = str(self.dtype).removeprefix("torch.")
         self.random = Randomness(task.seed, task.device)
@@ -75,6 +77,11 @@ class BaseAgent(Stateful, ABC):
         metrics = self.learn(batch)
         self.refresh_policy()
         return {name: value.detach() for name, value in metrics.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """A state of format version 1 has no reward scaling, and leaves this agent's as it is."""
+        own = {name: part for name, part in self.state_dict().items() if name == "reward_scaling"}
+        super().load_state_dict(own | dict(state_dict))
 
     def set_rates(self) -> None:
         """Before each update, for an agent whose learning rates follow a schedule."""

@@ -26,7 +26,6 @@ class CalQL(CQL):
 
     def candidate_floor(self, batch: Transitions) -> Tensor:
         """Q of the policy's actions counts as max(Q, G). That of uniform ones stays as it is."""
-        scale, shift = self.settings["reward_scale"], self.settings["reward_shift"]
-        earned = scale * batch.steps[RETURN_TO_GO] + shift * batch.steps[HORIZON]
+        earned = self.reward_scaling.learned_values(batch.steps[RETURN_TO_GO], batch.steps[HORIZON])
         for_policy = earned.view(1, -1).expand(self.settings["action_samples"], -1)
         return torch.cat([torch.full_like(for_policy, -torch.inf), for_policy, for_policy])

@@ -51,7 +51,7 @@ class CQL(BaseAgent):
         conservative_weight: float | None = None,
         temperature: float = 1.0,
         lagrange_threshold: float | None = None,
-        reward_scale: RewardScale = 1.0,
+        reward_scale: RewardScale = "auto",
         reward_shift: float = 0.0,
         huber_delta: float | None = None,
         action_samples: int | None = None,

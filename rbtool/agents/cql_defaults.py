@@ -5,7 +5,8 @@ from typing import Any
 
 from rbtool.errors import InputError
 
-DISCRETE_ONLY: dict[str, Any] = {"huber_delta": 1.0}
+# A narrow Huber loss would take a rare crash or terminal for an outlier, and ignore it.
+DISCRETE_ONLY: dict[str, Any] = {"huber_delta": 100.0}
 DISCRETE: dict[str, Any] = {
     "hidden_sizes": (128, 128),
     "critic_lr": 1e-3,
@@ -28,8 +29,6 @@ CONTINUOUS: dict[str, Any] = {
     "conservative_weight": 1.0,
     **CONTINUOUS_ONLY,
 }
-# A good policy seldom terminates, and a narrow Huber loss would take those steps for outliers.
-ONLINE_DISCRETE: dict[str, Any] = {"huber_delta": 100.0}
 # Fresh data corrects wrong values, so the penalty can be lighter.
 ONLINE_CONTINUOUS: dict[str, Any] = {"conservative_weight": 0.1, "critic_lr": 1e-3}
 
@@ -39,8 +38,8 @@ def with_defaults(
 ) -> dict[str, Any]:
     """The options that apply, with a default in place of each None."""
     defaults = DISCRETE if discrete else CONTINUOUS
-    if online:
-        defaults = defaults | (ONLINE_DISCRETE if discrete else ONLINE_CONTINUOUS)
+    if online and not discrete:
+        defaults = defaults | ONLINE_CONTINUOUS
     foreign = CONTINUOUS_ONLY if discrete else DISCRETE_ONLY
     for name in foreign:
         if given[name] is not None:

@@ -25,7 +25,7 @@ class DQN(BaseAgent):
         critic_lr: float = 1e-3,
         polyak_rate: float = 0.005,
         huber_delta: float = 100.0,
-        reward_scale: RewardScale = 1.0,
+        reward_scale: RewardScale = "auto",
         reward_shift: float = 0.0,
     ) -> None:
         super().__init__(task, locals(), rows_per_state=5)

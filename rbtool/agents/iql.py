@@ -32,7 +32,7 @@ class IQL(BaseAgent):
         advantage_weight: float = 3.0,
         max_weight: float = 100.0,
         actor_decay_steps: int | None = None,
-        reward_scale: RewardScale = 1.0,
+        reward_scale: RewardScale = "auto",
         reward_shift: float = 0.0,
     ) -> None:
         super().__init__(task, locals(), rows_per_state=15)

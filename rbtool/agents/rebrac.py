@@ -9,7 +9,7 @@ from rbtool.agents.base import BaseAgent
 from rbtool.agents.mlp import Layer
 from rbtool.agents.settings import RewardScale
 from rbtool.agents.task import Task
-from rbtool.agents.twin_delayed import TwinDelayed, relative
+from rbtool.agents.twin_delayed import TwinDelayed
 from rbtool.data.steps import HAS_NEXT_ACTION, NEXT_ACTION
 
 
@@ -31,7 +31,7 @@ class ReBRAC(BaseAgent):
         target_noise: float = 0.2,
         noise_clip: float = 0.5,
         actor_every: int = 2,
-        reward_scale: RewardScale = 1.0,
+        reward_scale: RewardScale = "auto",
         reward_shift: float = 0.0,
     ) -> None:
         super().__init__(task, locals(), rows_per_state=12)
@@ -50,7 +50,7 @@ class ReBRAC(BaseAgent):
         if self.updates % settings["actor_every"] == 0:
             action, q = core.act(batch, core.critic.network)
             distance = (action - batch.action).square().sum(dim=1)
-            loss = settings["actor_penalty"] * distance - relative(q.min(dim=0).values)
+            loss = settings["actor_penalty"] * distance - core.relative(q.min(dim=0).values)
             metrics |= core.improve_actor(loss.mean())
         return metrics
 

@@ -9,8 +9,9 @@ from rbtool.agents.policy import require_hidden_sizes
 from rbtool.agents.task import Task
 from rbtool.errors import InputError, require_count, require_number, require_positive
 
-RewardScale: TypeAlias = float | Literal["return_range"]
-"""The word makes the data's best and worst returns 1,000 apart."""
+RewardScale: TypeAlias = float | Literal["auto", "return_range"]
+"""With "auto", training measures the rewards. "return_range" puts the data's best and worst
+returns 1,000 apart."""
 
 
 def _require_flag(name: str, value: object) -> None:
@@ -23,6 +24,11 @@ def _require_rate(name: str, value: object) -> None:
     require_number(name, value, 0, 1)
 
 
+def _require_scale(name: str, value: object) -> None:
+    if value != "auto":
+        require_positive(name, value)
+
+
 def _require_gradient(name: str, value: object) -> None:
     if value not in ("sampled", "exact"):
         raise InputError(f"{name} must be sampled or exact, not {value!r}.")
@@ -30,8 +36,8 @@ def _require_gradient(name: str, value: object) -> None:
 
 _CHECKS: dict[Callable[[str, Any], None], str] = {
     lambda _, sizes: require_hidden_sizes(sizes): "hidden_sizes",
-    require_positive: "actor_lr critic_lr alpha_lr temperature reward_scale q_weight max_weight "
-    "huber_delta",
+    require_positive: "actor_lr critic_lr alpha_lr temperature q_weight max_weight huber_delta",
+    _require_scale: "reward_scale",
     require_number: "reward_shift lagrange_threshold",
     partial(require_number, low=0): "conservative_weight advantage_weight target_noise "
     "noise_clip actor_penalty critic_penalty",

@@ -9,7 +9,7 @@ from rbtool.agents.base import BaseAgent
 from rbtool.agents.mlp import Layer
 from rbtool.agents.settings import RewardScale
 from rbtool.agents.task import Task
-from rbtool.agents.twin_delayed import TwinDelayed, relative
+from rbtool.agents.twin_delayed import TwinDelayed
 
 
 class TD3BC(BaseAgent):
@@ -26,7 +26,7 @@ class TD3BC(BaseAgent):
         target_noise: float = 0.2,
         noise_clip: float = 0.5,
         actor_every: int = 2,
-        reward_scale: RewardScale = 1.0,
+        reward_scale: RewardScale = "auto",
         reward_shift: float = 0.0,
     ) -> None:
         super().__init__(task, locals(), rows_per_state=12)
@@ -41,7 +41,7 @@ class TD3BC(BaseAgent):
         if self.updates % self.settings["actor_every"] == 0:
             action, q = core.act(batch, core.critic.network.first_member())
             cloning = (action - batch.action).square().mean()
-            loss = cloning - self.settings["q_weight"] * relative(q).mean()
+            loss = cloning - self.settings["q_weight"] * core.relative(q).mean()
             metrics |= core.improve_actor(loss)
         return metrics
 

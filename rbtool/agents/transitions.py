@@ -1,6 +1,5 @@
 """A batch of steps in the form that losses work on."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -9,14 +8,13 @@ from torch import Tensor
 
 from rbtool.agents.masks import allowed_with
 from rbtool.agents.policy import Policy
+from rbtool.agents.rewards import RewardScaling
 from rbtool.data.steps import (
     ACTION,
     DISCOUNT,
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
-    REWARD,
-    STEPS_TO_NEXT,
     TERMINATED,
 )
 
@@ -31,7 +29,7 @@ class Transitions:
     action: Tensor
     """[B] indices from 0, or [B, dimensions] in [-1, 1]."""
     reward: Tensor
-    """[B], scaled and shifted."""
+    """[B], in the units that the agent learns in."""
     discount: Tensor
     """[B]: gamma, gamma**k where the row spans k steps, or 0 on termination."""
     usable: Tensor
@@ -69,8 +67,7 @@ class TransitionReader:
     policy: Policy
     """Supplies the scaling, so that training and the saved policy cannot disagree."""
     gamma: float
-    reward_scale: float
-    reward_shift: float
+    rewards: RewardScaling
 
     def __call__(self, steps: TensorDict) -> Transitions:
         encoder = self.policy.encoder
@@ -97,7 +94,7 @@ class TransitionReader:
             observation=observation,
             next_observation=next_observation,
             action=action,
-            reward=self._reward(steps),
+            reward=self.rewards.learned_rewards(steps),
             discount=(continues * self.gamma if discount is None else discount.reshape(-1)).float(),
             usable=usable,
             weight=weight,
@@ -106,21 +103,3 @@ class TransitionReader:
             next_mask=self.policy.mask_in(steps, ("next",)),
             steps=steps,
         )
-
-    def _reward(self, steps: TensorDict) -> Tensor:
-        reward = steps.get(REWARD).reshape(-1).float() * self.reward_scale
-        if self.reward_shift == 0:
-            return reward
-        spans = steps.get(STEPS_TO_NEXT, None)
-        shifts = 1 if spans is None else _discounted_count(spans.reshape(-1).float(), self.gamma)
-        return reward + self.reward_shift * shifts
-
-
-def _discounted_count(steps: Tensor, gamma: float) -> Tensor:
-    """1 + gamma + ... + gamma**(steps - 1)."""
-    if gamma == 0:
-        return torch.ones_like(steps)
-    if gamma == 1:
-        return steps
-    # 1 - gamma**steps would lose most of its digits where gamma is near 1.
-    return (steps * math.log(gamma)).expm1() / (gamma - 1)

@@ -21,7 +21,7 @@ class TwinDelayed(Stateful):
         self.critic = Learner(twins, settings["critic_lr"], settings["polyak_rate"])
         actor = agent.network(agent.policy.actions.size)
         self.actor = Learner(actor, settings["actor_lr"], settings["polyak_rate"])
-        self.random = agent.random
+        self.random, self.reward_scaling = agent.random, agent.reward_scaling
 
     @torch.no_grad()
     def look_ahead(self, batch: Transitions) -> tuple[Tensor, Tensor]:
@@ -48,7 +48,7 @@ class TwinDelayed(Stateful):
         self.critic.follow()
         return {"actor_loss": loss}
 
-
-def relative(q: Tensor) -> Tensor:
-    """Q over its mean size, so that it weighs the same against cloning at any scale of reward."""
-    return q / q.detach().abs().mean().clamp(min=1e-8)
+    def relative(self, q: Tensor) -> Tensor:
+        """Q over its mean size, so that it weighs the same against cloning in any task."""
+        size = q.detach().abs().mean()
+        return q / size.clamp(min=max(self.reward_scaling.least_value_size, 1e-8))

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from rbtool.analysis.episodes import Episodes
+from rbtool.analysis.sample import Sample
 from rbtool.analysis.summary import Summary
 from rbtool.data.steps import ACTION, OBSERVATION, dotted
 from rbtool.errors import InputError
@@ -33,6 +35,7 @@ def pooled(summaries: Sequence[Summary]) -> Summary:
         transitions=sum(one.transitions for one in summaries),
         episodes=Episodes.joined([one.episodes for one in summaries]),
         fields={key: fields[key] for key in first.fields if key in fields},
+        sample=reduce(Sample.joined, (one.sample for one in summaries)),
         problems=[problem for one in summaries for problem in one.problems],
     )
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from rbtool.analysis.hashing import scrambled
 from rbtool.analysis.walking import Chunk
+from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
     ACTION,
     OBSERVATION,
@@ -28,6 +29,17 @@ class Sample(NamedTuple):
 
     rows: Array
     steps: Steps
+
+    def joined(self, other: "Sample") -> "Sample":
+        """Return the rows of both, with the fields that they have alike."""
+        rows = np.concatenate([self.rows, other.rows])
+        steps = {}
+        for key, ours in self.steps.items():
+            if (theirs := other.steps.get(key)) is not None and theirs[0].size == ours[0].size:
+                parts = as_numbers(ours), as_numbers(theirs).reshape(-1, *ours.shape[1:])
+                steps[key] = np.concatenate(parts)
+        order = np.argsort(scrambled(rows), kind="stable")
+        return Sample(rows[order], take_rows(steps, order))
 
 
 class Sampling:

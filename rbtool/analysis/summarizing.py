@@ -10,7 +10,7 @@ from rbtool.analysis.checks.continuity import Successors
 from rbtool.analysis.checks.endings import Duplicates, EndFlags, StepsAfterEnd, TimeLimits
 from rbtool.analysis.checks.resets import MISPLACED_FLAGS, RESET_ROWS, Resets
 from rbtool.analysis.checks.signals import Constants, FrozenSignals, Timestamps
-from rbtool.analysis.checks.values import MissingSuccessors, NonFinite, Spaces
+from rbtool.analysis.checks.values import MissingSuccessors, NonFinite, Spaces, StrayValues
 from rbtool.analysis.episodes import EpisodeTally
 from rbtool.analysis.parts import describe_parts
 from rbtool.analysis.sample import Sampling
@@ -22,7 +22,8 @@ from rbtool.data.statistics import FieldStatistics
 from rbtool.data.steps import Key
 
 CHEAP_CHECKS: tuple[type[Check], ...] = (
-    *(NonFinite, Spaces, MissingSuccessors, Resets, Successors, EndFlags, StepsAfterEnd),
+    *(NonFinite, StrayValues, Spaces, MissingSuccessors),
+    *(Resets, Successors, EndFlags, StepsAfterEnd),
     *(TimeLimits, Constants, FrozenSignals, Timestamps),
     *(ActionCoverage, MaskedActions),
 )

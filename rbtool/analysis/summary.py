@@ -11,6 +11,7 @@ from rbtool.data.dataset import Problem
 from rbtool.data.metadata import Metadata
 from rbtool.data.statistics import FieldStatistics, spread
 from rbtool.data.steps import Key, dotted, fields_under
+from rbtool.data.strays import UsualCells, usual_cells
 
 
 @dataclass
@@ -41,6 +42,10 @@ class Summary:
 
     def fields_under(self, root: Key) -> dict[Key, FieldStatistics]:
         return fields_under(self.fields, root)
+
+    def usual_cells(self, key: Key) -> UsualCells:
+        """Return the figures of an observation or action field without its stray cells."""
+        return usual_cells(self.fields[key], self.sample.steps[key])
 
     @np.errstate(all="ignore")  # A figure that overflows is null.
     def to_json(self) -> dict[str, Any]:

@@ -1,21 +1,56 @@
 """Stray cells, such as a logger's -9999, and scaling that they cannot spoil.
 
 A cell is stray if a wide, empty gap parts it from the rest of its column. A long tail has no such
-gap, so it is kept. Every function takes finite values as [rows, columns], and answers for each
-column.
+gap, so it is kept. Values are finite and [rows, columns], and each column is judged by itself.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
+from rbtool.data.statistics import FieldStatistics, as_numbers
 from rbtool.data.steps import Array
 
 FEWEST_ROWS = 20
+_FEWEST_SAMPLED = 1000
 _GAP = 10
 """How many times as wide as the rest of the column the gap must be."""
 _RARE_SHARE = 0.01
 """Of the rows, the most that can hold varied stray values on one side."""
 _CODE_SHARE = 0.3
 """Of the rows, the most that can hold one repeated stray value, as when a sensor is dead."""
+
+
+class UsualCells(NamedTuple):
+    """A field's figures without its stray cells, for each of its flattened columns."""
+
+    mean: Array
+    std: Array
+    low: Array
+    high: Array
+    has_strays_below: Array
+    has_strays_above: Array
+
+    @property
+    def has_strays(self) -> Array:
+        return self.has_strays_below | self.has_strays_above
+
+
+def usual_cells(field: FieldStatistics, sample: Array) -> UsualCells:
+    """Judge a field by a sample of its rows. A column without strays keeps its exact figures."""
+    mean, std, low, high = map(np.ravel, (field.mean, field.std, field.low, field.high))
+    below = above = np.zeros(len(mean), bool)
+    # Pictures have no room for strays, and a small sample would miss too many sound values.
+    if sample.dtype.itemsize > 1 and len(sample) >= min(field.rows, _FEWEST_SAMPLED):
+        values = as_numbers(sample).reshape(len(sample), len(mean))
+        if len(values := values[np.isfinite(values).all(axis=1)]):
+            usual_low, usual_high = usual_range(values)
+            floor, ceiling = stray_bounds(usual_low, usual_high)
+            below, above = low < floor, high > ceiling
+            low, high = np.where(below, usual_low, low), np.where(above, usual_high, high)
+        if (below | above).any():
+            mean, std = np.where(below | above, robust_moments(values), (mean, std))
+    return UsualCells(mean, std, low, high, below, above)
 
 
 def usual_range(values: Array) -> tuple[Array, Array]:

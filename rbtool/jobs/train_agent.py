@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from rbtool.agents.dqn import DQN
 from rbtool.agents.policy import Policy
+from rbtool.agents.policy_file import require_savable
 from rbtool.agents.protocol import Agent
 from rbtool.agents.sac import SAC
 from rbtool.agents.task import Task
@@ -24,7 +25,13 @@ from rbtool.errors import InputError, nearest
 from rbtool.jobs.train_data import TrainingData
 from rbtool.training.buffer import NEEDS
 from rbtool.training.checkpoint import Checkpoint
-from rbtool.training.task import find_spaces, has_masks, observation_stats, with_frame_stack
+from rbtool.training.task import (
+    find_spaces,
+    has_masks,
+    observation_cells,
+    observation_stats,
+    with_frame_stack,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -78,10 +85,11 @@ class AgentPlan:
                 "The policy needs action masks, and the environment's info has no 'action_mask'. "
                 "Add a wrapper that gives one, or pass env=none."
             )
+        usual = observation_cells(pooled(data.trained), observations) if data else {}
         task = Task(
             observation_space=observations,
             action_space=actions,
-            observation_stats=observation_stats(pooled(data.trained), observations) if data else {},
+            observation_stats=observation_stats(usual, observations),
             device=self.device,
             precision=config.train.precision,
             seed=config.seed,
@@ -95,6 +103,8 @@ class AgentPlan:
                 f"{self.name} is not an agent. Give it `update`, and an rbtool.Policy as `policy`."
             )
         agent.policy.metadata["frame_stack"] = config.buffer.frame_stack
+        agent.policy.encoder.limit(usual)
+        require_savable(agent.policy)
         if type(agent) in (SAC, DQN) and config.mode == "offline":
             logger.warning(
                 f"{self.name} overrates actions that the data lacks. Offline, agent=cql is safer."

@@ -16,6 +16,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.files import require_apart
 from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION_MASK
@@ -96,12 +97,24 @@ class TrainingData:
         returns = episodes.returns[episodes.finished & np.isfinite(episodes.returns)]
         return float(np.ptp(returns)) if len(returns) else None
 
-    def require_unchanged(self, recorded: Sequence[str]) -> None:
-        if list(recorded) != self.fingerprints:
-            raise InputError(
-                f"{self.summary.source} is not the data that the run was trained on. Restore it, "
-                "or start a new run from its agent, with init_from=RUN in place of --resume."
+    def require_unchanged(self, checkpoint: Checkpoint) -> None:
+        facts, source = checkpoint.facts, self.summary.source
+        if facts["fingerprints"] == self.fingerprints:
+            return
+        # Release 0.1.0 misread the end flags or the actions of some files, but not their rewards.
+        is_foreign = any(not isinstance(one, SavedBuffer | InMemory) for one in self.datasets)
+        has_same_returns = facts["data_return"] == self.summary.episodes.finished_returns()
+        if checkpoint.version == 1 and is_foreign and has_same_returns:
+            logger.warning(
+                f"{source} has the run's episodes and returns, but its steps differ from those "
+                "that rbtool 0.1.0 read. The run goes on with the steps as they are read now."
             )
+            return
+        raise InputError(
+            f"{source} is not the data that the run was trained on, or the release that began the "
+            "run read it differently. Restore it, or start a new run from its agent, with "
+            "init_from=RUN in place of --resume."
+        )
 
 
 def _examine(dataset: Dataset) -> tuple[Summary, str]:
@@ -163,8 +176,4 @@ def names_in_use(data: TrainingData | None, earlier: Checkpoint | None) -> dict[
 
 
 def require_outside(datasets: Sequence[Dataset], out: Path) -> None:
-    for dataset in datasets:
-        if dataset.path.resolve().is_relative_to(out.resolve()) and dataset.path.exists():
-            raise InputError(
-                f"{dataset.path} is inside {out}, which this run replaces. Use another out."
-            )
+    require_apart(out, [dataset.path for dataset in datasets if not isinstance(dataset, InMemory)])

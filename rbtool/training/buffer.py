@@ -19,10 +19,11 @@ from rbtool.data.steps import (
     HORIZON,
     NEXT_ACTION,
     RETURN_TO_GO,
-    REWARD,
     STEPS_TO_NEXT,
     Array,
     Key,
+    Steps,
+    concatenate,
 )
 
 NEEDS = ("reward", "next_action", "return_to_go")
@@ -89,9 +90,12 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
                     return key
         return None
 
-    def rewards(self) -> Array | None:
+    def newest_rows(self, keys: Sequence[Key], count: int | None) -> Steps:
+        """Return those of these fields that the rows have. A `count` of None reads every row."""
         with self.storage.lock:
-            return self.storage.field(REWARD, np.arange(len(self)))
+            slots = self.storage.ring.slots_by_age(max(0, len(self) - (count or len(self))))
+            fields = {key: self.storage.field(key, slots) for key in keys if len(slots)}
+        return {key: rows for key, rows in fields.items() if rows is not None}
 
     def _add_next_action(self, batch: Any, slots: Array) -> None:
         """The action taken in `next.observation`, which with n-step returns is further on."""
@@ -129,8 +133,10 @@ class RemoteTrainingBuffer(RemoteReplayBuffer, _Resumable):
         found = self._shards.ask_all("on_buffer", "first_new_non_finite", keys)
         return next(filter(None, found.values()), None)
 
-    def rewards(self) -> Array | None:
-        return self.storage.field(REWARD, slice(None))
+    def newest_rows(self, keys: Sequence[Key], count: int | None) -> Steps:
+        """Return the `count` newest rows of each shard."""
+        found = self._shards.ask_all("on_buffer", "newest_rows", keys, count)
+        return concatenate([rows for rows in found.values() if rows])
 
     def _shard_class(self) -> Callable[..., ReplayBuffer]:
         return partial(_TrainingShard, needs=self.needs, **self._shard_options)

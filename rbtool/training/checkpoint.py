@@ -19,7 +19,7 @@ from rbtool.errors import InputError, one_line
 from rbtool.training.health import DivergenceError
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
-CHECKPOINT = TensorFormat("checkpoint", version=1)
+CHECKPOINT = TensorFormat("checkpoint", version=2)
 _RUINED = 1e10  # No learning rate brings a network back from weights of this size.
 _TENSOR = "$tensor"
 _SUM = Rule(
@@ -59,6 +59,7 @@ class Checkpoint:
     facts: dict[str, Any]
     """What the run's policies hold as their metadata."""
     state: dict[str, Any]
+    version: int = CHECKPOINT.version
 
     def save(self) -> None:
         tensors: dict[str, Tensor] = {}
@@ -92,7 +93,7 @@ class Checkpoint:
             torch.Generator().set_state(state["loop"]["torch"])
             if _is_ruined(tensors):
                 raise MalformedError("a weight is huge or NaN")
-        return cls(path, problem, header["facts"], state)
+        return cls(path, problem, header["facts"], state, header["version"])
 
     def restore(self, agent: Agent, *, keep_random: bool) -> None:
         """With `keep_random`, the agent goes on with the stream of its own seed."""

@@ -15,10 +15,16 @@ from rbtool.agents.protocol import Agent
 from rbtool.errors import InputError, one_line
 from rbtool.interrupts import uninterrupted
 from rbtool.training.batches import TD_ERROR, Batches
-from rbtool.training.health import DivergenceError, OutsideError, ValueWatch
+from rbtool.training.health import DivergenceError, OutsideError
 from rbtool.training.loggers import Logger
 from rbtool.training.metrics import MetricMeans
 from rbtool.training.online import Experience
+from rbtool.training.scaling import (
+    ValueWatch,
+    fit_reward_scaling,
+    require_rewards_that_differ,
+    reward_scaling_of,
+)
 
 
 @dataclass
@@ -48,7 +54,7 @@ class Trainer:
     _means: MetricMeans = field(default_factory=MetricMeans)
 
     def __post_init__(self) -> None:
-        self._watch = ValueWatch(getattr(self.agent, "settings", {}), self.batches.buffers)
+        self._watch = ValueWatch(self.agent, self.batches.buffers)
         self._on_gpu = self.batches.device.type == "cuda"
         # The built-in update moves a batch itself, straight to where its CUDA graph reads it.
         is_built_in = getattr(self.agent.update, "__func__", None) is BaseAgent.update
@@ -56,9 +62,13 @@ class Trainer:
 
     def run(self, after_update: Callable[[], None]) -> None:
         """An interrupt lands between two updates."""
+        if self.experience is None and "reward" in getattr(self.agent, "needs", ("reward",)):
+            if not self.step:
+                require_rewards_that_differ(self.batches.buffers)
+            fit_reward_scaling(self.agent, self.batches.buffers, explores=False)
         while self.step < self.steps:
             if self.experience is not None:
-                self.experience.prepare(self.step)
+                self.experience.prepare(self.step, self.batches.buffers)
             with uninterrupted():
                 self._update()
             evaluating = self._due(self.eval_every)
@@ -81,6 +91,9 @@ class Trainer:
         if evaluating and self.validate and not diverged:
             with torch.random.fork_rng(()):
                 metrics |= self.validate(self.agent)
+        learned_q = metrics.get("q")
+        if scaling := reward_scaling_of(self.agent):
+            metrics = scaling.reported(metrics)
         with uninterrupted():
             self.on_report(metrics)
             self.latest |= metrics
@@ -92,8 +105,8 @@ class Trainer:
         if diverged:
             value = metrics[diverged[0]]
             raise DivergenceError(f"{diverged[0]} is {value} by update {self.step:,}")
-        if "q" in metrics:
-            self._watch.check(metrics["q"])
+        if learned_q is not None:
+            self._watch.check(learned_q)
 
     def require_sound(self) -> None:
         if not all(map(math.isfinite, self._means.read().values())):

@@ -1,6 +1,7 @@
 """Collecting in step with training."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
 from rbtool.collectors.exploration import EpsilonGreedy, Exploration, GaussianNoise
 from rbtool.data.spaces import leaf_spaces
-from rbtool.data.statistics import FieldStatistics
-from rbtool.data.steps import NEXT_OBSERVATION, OBSERVATION, REWARD, Array, Key, dotted
+from rbtool.data.steps import NEXT_OBSERVATION, REWARD, dotted
 from rbtool.errors import InputError, JobError, describe_failure
 from rbtool.training.batches import try_sampling
 from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.health import OutsideError
+from rbtool.training.scaling import fit_reward_scaling, usual_observations
+
+_FRAMES_BETWEEN_LOOKS = 1000
 
 
 @dataclass(frozen=True)
@@ -64,23 +67,25 @@ class Experience:
         self._pushed_at = 0
         self._is_sampled = False
 
-    def prepare(self, step: int) -> None:
-        """Collect until one more update is due."""
+    def prepare(self, step: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
+        """Collect until one more update is due. `buffers` are all that the agent learns from."""
+        before = self.collector.frames
         while step >= self._pace.updates_after(self.collector.frames):
             if step - self._pushed_at >= self._pace.push_every:
                 self.collector.update_policy_weights_(acting_policy(self._agent))
                 self._pushed_at = step
             self._collect(step)
         if not self._is_sampled:
-            try_sampling(self.buffer)
+            try_sampling(self.buffer, resuming=step > 0)
             self._is_sampled = True
-            if self._from_scratch and not step:
-                self._agent.policy.encoder.rescale(self._warm_up_stats())
+            self._start_scaling(step, buffers)
+        elif self.collector.frames > before:
+            self._keep_scaling(before, buffers)
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Commit the buffer, and give the collector's state."""
         if len(self.buffer):
-            self.buffer.dumps(folder)
+            self.buffer.dumps(folder, overwrite=True)
         return {**self.collector.state_dict(), "policy": {}}
 
     def resume(self, state: dict[str, Any] | None) -> None:
@@ -108,15 +113,21 @@ class Experience:
                 f"{self.collector.frames:,}. Correct it, or add a wrapper that does."
             )
 
-    def _warm_up_stats(self) -> dict[Key, tuple[Array, Array]]:
-        """Random steps cover a corner of the space, so a tiny spread is not trusted."""
-        stats, storage = {}, self.buffer.storage
-        frames = self._agent.policy.frame_stack or 1
-        for key, leaf in leaf_spaces(self.collector.observation_space).items():
-            rows = storage.field(OBSERVATION + key, np.arange(min(len(storage), 2000)))
-            if isinstance(leaf, spaces.Box) and rows is not None:
-                field = FieldStatistics(rows.dtype, rows.shape[1:])
-                field.update(rows)
-                mean, std = field.mean, np.maximum(field.std, 0.1)
-                stats[key] = np.stack([mean] * frames), np.stack([std] * frames)
-        return stats
+    def _start_scaling(self, step: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
+        fit_reward_scaling(self._agent, buffers, self._from_scratch)
+        if self._from_scratch and not step:
+            policy = self._agent.policy
+            usual = usual_observations(self.buffer, self.collector.observation_space)
+            frames = policy.frame_stack or 1
+            policy.encoder.rescale(
+                {k: (np.tile(v.mean, frames), np.tile(v.std, frames)) for k, v in usual.items()}
+            )
+            policy.encoder.limit(usual)
+
+    def _keep_scaling(self, before: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
+        """The first steps cover a corner of the task, and later ones may go far beyond it."""
+        frames = self.collector.frames
+        fit_reward_scaling(self._agent, buffers, self._from_scratch, newest=frames - before)
+        if frames // _FRAMES_BETWEEN_LOOKS > before // _FRAMES_BETWEEN_LOOKS:
+            usual = usual_observations(self.buffer, self.collector.observation_space)
+            self._agent.policy.encoder.widen(usual)

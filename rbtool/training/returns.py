@@ -11,7 +11,9 @@ from rbtool.data.steps import END_KEYS, REWARD, TERMINATED, Array
 class ReturnsToGo:
     """Each slot's return to its episode's end, kept up to date as rows are appended.
 
-    Q has no horizon, so an episode that does not terminate repeats its last reward for ever.
+    Q has no horizon, so an episode that was cut off must be continued. The returns serve as a
+    floor, so it goes on at the lowest of three rates: its last reward, its own mean reward and the
+    data's. A gain lasts only as long as the data's episodes do before they terminate.
 
     Args:
         is_growing: Whether open episodes will go on. Until they end, their returns are -inf.
@@ -19,17 +21,18 @@ class ReturnsToGo:
 
     def __init__(self, storage: Storage, gamma: float, is_growing: bool) -> None:
         self._storage, self._gamma, self._is_growing = storage, gamma, is_growing
-        self._rewards: Array = np.zeros(0, np.float32)
+        self._rewards: Array = np.zeros(0)
         self._returns, self._horizons = self._rewards.copy(), self._rewards.copy()
         self._seen = (-1, 0)  # The ring's revision, and how many rows had been appended.
+        self._totals = np.zeros(3)  # Of the rows seen: their count, rewards and terminal steps.
 
     def at(self, slots: Array) -> tuple[Array, Array]:
         """The returns, and what they would be if every reward were 1."""
         ring = self._storage.ring
         if self._seen != (ring.revision, ring.appended):
-            unseen = (
-                ring.appended - self._seen[1] if self._seen[0] == ring.revision else ring.length
-            )
+            unseen = ring.appended - self._seen[1]
+            if self._seen[0] != ring.revision:
+                unseen, self._totals = ring.length, np.zeros(3)
             self._add(ring.slots_by_age(max(0, ring.length - unseen)))
             self._seen = ring.revision, ring.appended
         return self._returns[slots], self._horizons[slots]
@@ -48,8 +51,11 @@ class ReturnsToGo:
         else:
             ends = index.last_rows(len(storage))
         terminal = np.ravel(storage.field(TERMINATED, ends)) != 0  # type: ignore[arg-type]
+        self._totals += len(slots), self._rewards[slots].sum(dtype=np.float64), terminal.sum()
+        mean_reward, terminal_share = self._totals[1:] / max(1, self._totals[0])
         columns = self._rewards, self._returns, self._horizons
-        _walk_back(index.previous, ends, terminal, float(self._gamma), *columns)
+        gamma = float(self._gamma)
+        _walk_back(index.previous, ends, terminal, gamma, mean_reward, terminal_share, *columns)
 
 
 @njit(cache=True)
@@ -58,13 +64,21 @@ def _walk_back(
     ends: Array,
     terminal: Array,
     gamma: float,
+    mean_reward: float,
+    terminal_share: float,
     rewards: Array,
     returns: Array,
     horizons: Array,
 ) -> None:
     for number, slot in enumerate(ends):
-        horizon = 0.0 if terminal[number] else 1 / (1 - gamma)
-        earned = rewards[slot] * horizon
+        earned = horizon = 0.0
+        if not terminal[number]:
+            total, length, earlier = 0.0, 0, slot
+            while earlier >= 0:
+                total, length, earlier = total + rewards[earlier], length + 1, previous[earlier]
+            rate = min(rewards[slot], total / length, mean_reward)
+            horizon = 1 / (1 - gamma * (1 - terminal_share if rate > 0 else 1))
+            earned = rate * horizon
         while slot >= 0:
             earned, horizon = rewards[slot] + gamma * earned, 1 + gamma * horizon
             returns[slot], horizons[slot] = earned, horizon

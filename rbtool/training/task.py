@@ -1,6 +1,8 @@
 """Working out the task from the data."""
 
+import copy
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +23,7 @@ from rbtool.data.steps import (
     Key,
     dotted,
 )
+from rbtool.data.strays import UsualCells
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import Env
 from rbtool.errors import InputError
@@ -33,7 +36,7 @@ def find_spaces(
     summary: Summary, env: Env | None, owner: str = "the spaces it records"
 ) -> tuple[Space, Space]:
     """The environment's spaces, else the recorded ones, else what the values suggest."""
-    recorded = summary.metadata
+    recorded, summary = summary.metadata, _without_stray_actions(summary, env)
     if env is None:
         observations, actions = recorded.observation_space, recorded.action_space
         if observations is None:
@@ -62,13 +65,43 @@ def find_spaces(
     return observations, actions
 
 
-def observation_stats(summary: Summary, space: Space) -> dict[Key, tuple[Array, Array]]:
-    fields = summary.fields_under(OBSERVATION)
+def observation_cells(summary: Summary, space: Space) -> dict[Key, UsualCells]:
+    """Return the figures of each Box of the observations, without stray cells."""
     return {
-        key: (np.reshape(fields[key].mean, leaf.shape), np.reshape(fields[key].std, leaf.shape))
+        key: summary.usual_cells(OBSERVATION + key)
         for key, leaf in leaf_spaces(space).items()
         if isinstance(leaf, spaces.Box)
     }
+
+
+def observation_stats(
+    usual: Mapping[Key, UsualCells], space: Space
+) -> dict[Key, tuple[Array, Array]]:
+    shapes = {key: leaf.shape or () for key, leaf in leaf_spaces(space).items()}
+    return {
+        key: (cells.mean.reshape(shapes[key]), cells.std.reshape(shapes[key]))
+        for key, cells in usual.items()
+    }
+
+
+def _without_stray_actions(summary: Summary, env: Env | None) -> Summary:
+    """A stray action would stretch the inferred bounds. Training clips it to the usual ones."""
+    field = summary.fields.get(ACTION)
+    if field is None or not field.numeric:
+        return summary
+    usual, field = summary.usual_cells(ACTION), copy.copy(field)
+    if field.dtype.kind == "f":
+        field.low, field.high = usual.low.reshape(field.shape), usual.high.reshape(field.shape)
+        return replace(summary, fields=summary.fields | {ACTION: field})
+    stray = next(
+        (p for p in summary.problems if (p.kind, p.field) == ("stray_values", "action")), None
+    )
+    if stray and env is None and summary.metadata.action_space is None:
+        raise InputError(
+            f"{summary.source} records no action space, and none can be inferred. {stray.message} "
+            "If they are real actions, give their bounds or labels in the schema."
+        )
+    return summary
 
 
 def has_masks(summary: Summary, actions: Space, needs_successors: bool) -> bool:

@@ -48,6 +48,13 @@ def require_usable(summary: Summary, needs_rewards: bool, purpose: str) -> None:
             )
     if needs_rewards and not summary.transitions:  # An absent field is the likelier cause.
         raise InputError(empty)
+    spans = summary.fields.get(("steps_to_next_obs",))
+    if needs_rewards and spans is not None and spans.numeric and spans.high.max() > 1:
+        raise InputError(
+            f"The rows of {source} span several steps, as TorchRL's MultiStep writes them, and "
+            f"{purpose} needs single steps. Give the folder that TorchRL's `dumps` writes, from "
+            "which they are restored."
+        )
 
 
 def describe_misfit(summary: Summary, root: Key, space: Space) -> str | None:

@@ -11,6 +11,7 @@ import torch
 
 import rbtool
 from rbtool.buffers.registry import BUILT_IN
+from rbtool.config.earlier_runs import saved_config
 from rbtool.training.checkpoint import Checkpoint
 from tests.helpers import assert_same
 from tests.promises import samples
@@ -125,5 +126,9 @@ def test_a_run_acts_as_it_did_and_resumes(name):
     torch.testing.assert_close(
         samples.network_outputs(run), recorded(name)["networks"], rtol=0, atol=1e-5
     )
-    torch.testing.assert_close(Checkpoint.load(run).state["agent"], saved, rtol=0, atol=0)
+    again = Checkpoint.load(run).state["agent"]
+    torch.testing.assert_close({part: again[part] for part in saved}, saved, rtol=0, atol=0)
+
+    settings = saved_config(run)["agent"]
     assert rbtool.train("train.steps=8", resume=run).updates == 8
+    assert saved_config(run)["agent"] == settings

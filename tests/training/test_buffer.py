@@ -22,8 +22,17 @@ def test_returns_stop_at_a_terminal_and_continue_past_any_other_end():
     buffer, steps = buffer_for("return_to_go"), steps_of([0, 1, 0, 1, 2], ends=[3], terminals=[2])
     steps["next", "reward"] = torch.tensor([[1.0], [1], [4], [-4], [3]])
     buffer.extend(steps)
-    assert in_order(buffer, "return_to_go") == approx([3, -3, 4, -8, 6])
-    assert in_order(buffer, "horizon") == approx([1.5, 2, 1, 2, 2])
+    assert in_order(buffer, "return_to_go") == approx([3, -3, 4, -8, 3 + 0.5 / 0.6])
+    # The last episode goes on at the data's mean of 1, and a fifth of the data's steps terminate.
+    assert in_order(buffer, "horizon") == approx([1.5, 2, 1, 2, 1 + 0.5 / 0.6])
+
+
+def test_a_lucky_last_reward_is_not_repeated_for_ever():
+    buffer, steps = buffer_for("return_to_go"), steps_of([0] * 4 + [1] * 4, ends=[3, 7])
+    steps["next", "reward"] = torch.tensor([0.0, 0, 0, 8, 5, 5, 5, 5]).view(-1, 1)
+    buffer.extend(steps)
+    returns = in_order(buffer, "return_to_go")
+    assert (returns[3], returns[7]) == approx((8 + 2, 5 + 3.5))  # Its own mean, and the data's.
 
 
 def test_an_open_episode_has_no_return_until_it_ends_even_across_the_seam():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.analysis.checks.base import Check, Rows, Skipped
+from rbtool.analysis.checks.base import Check, Rows, Skipped, dimension_names, rows_with_any
 from rbtool.analysis.summary import Summary
 from rbtool.analysis.walking import Chunk
 from rbtool.data.dataset import Dataset, Problem
@@ -20,9 +20,13 @@ from rbtool.data.steps import (
     REWARD,
     Array,
     Key,
+    count_rows,
     dotted,
 )
+from rbtool.data.strays import UsualCells, stray_bounds, usual_cells
 from rbtool.wording import counted, listed
+
+_SHOWN_CELLS = 3
 
 
 class NonFinite(Check):
@@ -47,6 +51,57 @@ class NonFinite(Check):
                 "or scale the rewards."
             )
             yield Problem("non_finite", "error", message, rows.first, dotted(REWARD))
+
+
+class StrayValues(Check):
+    """Finds cells such as a logger's -9999. A rare large reward is an event, so none is stray."""
+
+    name = "stray values"
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._dataset = dataset
+
+    def problems(self, summary: Summary) -> Iterator[Problem]:
+        for key, field in summary.fields.items():
+            if not (field.numeric and key[:1] in (OBSERVATION, ACTION)):
+                continue
+            usual = summary.usual_cells(key)
+            yield from self._find(summary, key, usual, columns=usual.has_strays)
+            # A final observation is stored only as a successor.
+            successor = summary.fields.get(("next", *key)) if key[:1] == OBSERVATION else None
+            if successor is not None and successor.numeric and successor.shape == field.shape:
+                final = usual_cells(successor, summary.sample.steps[key])
+                yield from self._find(
+                    summary, ("next", *key), final, columns=final.has_strays & ~usual.has_strays
+                )
+
+    def _find(
+        self, summary: Summary, key: Key, usual: UsualCells, columns: Array
+    ) -> Iterator[Problem]:
+        """Read the data again for the cells' places, which only faulty data has to pay for."""
+        if not columns.any():
+            return
+        floor, ceiling = stray_bounds(usual.low, usual.high)
+        rows, places, first_row = Rows(), [], 0
+        for steps in filter(count_rows, self._dataset.chunks()):
+            values = as_numbers(steps[key]).reshape(count_rows(steps), -1)
+            is_stray = ((values < floor) | (values > ceiling)) & np.isfinite(values) & columns
+            rows.add(first_row + rows_with_any(is_stray))
+            for row, column in np.argwhere(is_stray)[: _SHOWN_CELLS - len(places)].tolist():
+                name = dimension_names(summary, {key: [column]})
+                places.append(
+                    f"{values[row, column]:.6g} in row {first_row + row} of {name}, which "
+                    f"otherwise runs from {usual.low[column]:.4g} to {usual.high[column]:.4g}"
+                )
+            first_row += len(values)
+        if rows:
+            message = (
+                f"A value is far from the rest of its column in {counted(rows.count, 'row')}: "
+                f"{'; '.join(places)}. Training scales without such cells. If they are error "
+                "codes, empty them and pass a schema with `missing: split`."
+            )
+            yield Problem("stray_values", "warning", message, rows.first, dotted(key))
 
 
 class Spaces(Check):

@@ -1,4 +1,5 @@
 agent:
+  reward_scale: 1.0
   hidden_sizes: [256, 256, 256]
   actor_lr: 3e-5
   alpha_lr: 3e-5

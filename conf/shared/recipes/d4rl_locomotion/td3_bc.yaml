@@ -1,1 +1,2 @@
-# The defaults are the recipe.
+agent:
+  reward_scale: 1.0

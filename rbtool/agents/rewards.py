@@ -1,0 +1,148 @@
+"""The units in which an agent learns rewards, so that the user's own make no difference."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rbtool.agents.state import Stateful
+from rbtool.data.expecting import FINITE, Rule, expect
+from rbtool.data.steps import REWARD, STEPS_TO_NEXT, TERMINATED, Array
+
+LARGEST_REWARD = 100
+"""In learned units. A rare reward beyond this enlarges the unit, so that it is never clipped."""
+_LARGEST_LATER_REWARD = 10 * LARGEST_REWARD
+_LEAST_REWARD_SIZE = 0.2
+_UNIT = Rule("a finite number of at least 0", lambda unit: FINITE.holds(unit) and unit >= 0)
+_SQUARED_VALUES = ("td_loss", "value_loss")
+
+
+class RewardScaling(Stateful):
+    """Turns the data's rewards into those that an agent learns from, and values back again.
+
+    With a number for `scale`, a reward r is learned as r * scale + shift. With "auto", it is
+    learned as (r + shift - origin) / unit + level, where `measure` finds the last three. That
+    moves every policy's value alike: a terminal step is paid what the move would have added to all
+    later steps.
+    """
+
+    def __init__(self, gamma: float, scale: float | Literal["auto"], shift: float) -> None:
+        self.gamma, self._scale, self._shift = gamma, scale, shift
+        self.origin: float | None = None
+        """None where rewards count from 0, as they must if an episode can terminate."""
+        self.level = 0.0
+        self.unit: float | None = None
+        """None until it is measured, and 0 while every reward has been the same."""
+
+    @property
+    def is_automatic(self) -> bool:
+        return self._scale == "auto"
+
+    @property
+    def factor(self) -> float:
+        """What one of the data's units of reward is worth in learned units."""
+        if self._scale != "auto":
+            return self._scale
+        return 1.0 if self.unit is None else self.unit and 1 / self.unit
+
+    @property
+    def shift(self) -> float:
+        """The user's own shift, in learned units. It is paid only while an episode lasts."""
+        return self._shift * self.factor if self.is_automatic else self._shift
+
+    @property
+    def base_value(self) -> float:
+        """The learned value of earning nothing for ever."""
+        if self.origin is None:
+            return 0.0
+        return (self.level - self.origin * self.factor) / (1 - self.gamma)
+
+    @property
+    def least_value_size(self) -> float:
+        """What stands in for the size of values where a moved origin has put them all near 0."""
+        return 0.0 if self.origin is None else _LEAST_REWARD_SIZE / (1 - self.gamma)
+
+    def measure(self, rewards: Array, has_terminal: bool, explores: bool) -> None:
+        """Choose units in which a typical reward has a size of 1.
+
+        Where an episode can terminate, 0 is a real reward: that of having ended. Elsewhere only
+        differences count, so the median becomes 0. For an agent that `explores` it becomes -1,
+        which makes untried actions look good.
+        """
+        earned = rewards.astype(np.float64) + self._shift
+        if has_terminal or self.gamma == 1:
+            self.origin, self.level = None, 0.0
+        else:
+            self.origin, self.level = float(np.median(earned)), -1.0 if explores else 0.0
+        sizes = np.abs(earned - (self.origin or 0))
+        self.unit = float(max(sizes.mean(), sizes.max() / LARGEST_REWARD))
+
+    def suits(self, rewards: Array, has_terminal: bool) -> bool:
+        """Whether these rewards can be learned in the present units."""
+        if self.unit is None:
+            return False
+        earned = rewards.astype(np.float64) + self._shift
+        largest = np.abs(earned - (self.origin or 0)).max(initial=0)
+        if has_terminal and self.origin:
+            largest = max(largest, abs(self.origin) / (1 - self.gamma))
+        return bool(largest <= _LARGEST_LATER_REWARD * self.unit)
+
+    def learned_rewards(self, steps: TensorDict) -> Tensor:
+        """Return the [B] rewards of a batch, whose rows may each span several steps."""
+        rewards, shift, base = steps.get(REWARD).reshape(-1), self.shift, self.base_value
+        if shift == base == 0:
+            return rewards.float() * self.factor
+        # In float32, a large origin would round away the differences that matter.
+        learned = rewards.double() * self.factor
+        spans = steps.get(STEPS_TO_NEXT, None)
+        count = 1.0 if spans is None else _discounted_count(spans.reshape(-1).double(), self.gamma)
+        while_lasting = torch.full_like(learned, base * (1 - self.gamma)) * count
+        from_base = while_lasting.masked_fill(steps.get(TERMINATED).reshape(-1).bool(), base)
+        return (learned + shift * count + from_base).float()
+
+    def learned_values(self, returns: Tensor, horizons: Tensor) -> Tensor:
+        """Convert discounted returns. `horizons` is what they would be if every reward were 1."""
+        known = returns.isfinite()
+        learned = returns.double() * self.factor + self.shift * horizons + self.base_value
+        return learned.where(known, returns).float()
+
+    def reported_value(self, learned: float) -> float:
+        """Convert a learned value to the data's units."""
+        if not self.factor:
+            return self.origin / (1 - self.gamma) if self.origin else 0.0
+        return (learned - self.base_value) / self.factor
+
+    def reported(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Return the metrics, with those that measure values in the data's units."""
+        unit, converted = self.factor and 1 / self.factor, dict(metrics)
+        if "q" in metrics:
+            converted["q"] = self.reported_value(metrics["q"])
+        for name in metrics.keys() & _SQUARED_VALUES:
+            converted[name] *= unit * unit
+        if "holdout_td_error" in metrics:
+            converted["holdout_td_error"] *= unit
+        return converted
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"origin": self.origin, "unit": self.unit, "level": self.level}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        pattern = {"origin": (FINITE, None), "unit": (_UNIT, None), "level": FINITE}
+        expect(state_dict, pattern, "its reward scaling")
+        # A run that starts from this state may have another scale or discount.
+        if self.is_automatic and (self.gamma < 1 or state_dict["origin"] is None):
+            self.origin, self.unit, self.level = (state_dict[name] for name in pattern)
+
+
+def _discounted_count(steps: Tensor, gamma: float) -> Tensor:
+    """1 + gamma + ... + gamma**(steps - 1)."""
+    if gamma == 0:
+        return torch.ones_like(steps)
+    if gamma == 1:
+        return steps
+    # 1 - gamma**steps would lose most of its digits where gamma is near 1.
+    return (steps * math.log(gamma)).expm1() / (gamma - 1)

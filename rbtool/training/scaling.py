@@ -1,0 +1,139 @@
+"""Measuring the steps in training's buffers, so that an agent learns alike in any units."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import spaces
+
+from rbtool.agents.protocol import Agent
+from rbtool.agents.rewards import RewardScaling
+from rbtool.agents.vision import Image
+from rbtool.data.spaces import Space, leaf_spaces
+from rbtool.data.statistics import FieldStatistics, as_numbers
+from rbtool.data.steps import MISSING, OBSERVATION, REWARD, TERMINATED, Array, Key
+from rbtool.data.strays import UsualCells, usual_cells
+from rbtool.errors import InputError
+from rbtool.training.batches import changes_rewards
+from rbtool.training.buffer import AnyTrainingBuffer
+from rbtool.training.health import ADVICE
+
+logger = logging.getLogger(__name__)
+
+_OBSERVED_ROWS = 2000
+
+
+def reward_scaling_of(agent: Agent) -> RewardScaling | None:
+    """An agent of the user's own has none, and is given the rewards as they are."""
+    scaling = getattr(agent, "reward_scaling", None)
+    return scaling if isinstance(scaling, RewardScaling) else None
+
+
+def outcomes(buffers: Sequence[AnyTrainingBuffer], newest: int | None = None) -> tuple[Array, bool]:
+    """Return the rewards that a value update can use, and whether any of their steps is terminal.
+
+    Args:
+        newest: How many of each buffer's latest rows to read. None reads them all.
+    """
+    rewards, has_terminal = [np.zeros(0, np.float32)], False
+    for buffer in filter(len, buffers):
+        rows = buffer.newest_rows([REWARD, TERMINATED, MISSING], newest)
+        is_terminal = rows[TERMINATED].ravel() != 0
+        is_usable = is_terminal | (rows[MISSING].ravel() == 0) if MISSING in rows else slice(None)
+        rewards.append(as_numbers(rows[REWARD]).ravel()[is_usable])
+        has_terminal |= bool(is_terminal.any())
+    return np.concatenate(rewards), has_terminal
+
+
+def require_rewards_that_differ(buffers: Sequence[AnyTrainingBuffer]) -> None:
+    """Refuse data under which every policy has the same value."""
+    rewards, has_terminal = outcomes(buffers)
+    if not len(rewards) or rewards.min() < rewards.max() or changes_rewards(buffers[0]):
+        return
+    if not has_terminal:
+        cause = " and none is terminal"
+        fix = "If its episodes end by failing or succeeding, pass a schema with `ends: terminal`"
+    elif rewards[0] == 0:
+        cause, fix = "", "Give the data rewards that tell good steps from bad ones"
+    else:
+        return
+    raise InputError(
+        f"Every transition in the data has the reward {float(rewards[0]):g}{cause}, so every "
+        f"policy has the same value and there is nothing to learn. {fix}. To copy the data's "
+        "actions, use agent=bc."
+    )
+
+
+def fit_reward_scaling(
+    agent: Agent,
+    buffers: Sequence[AnyTrainingBuffer],
+    explores: bool,
+    newest: int | None = None,
+) -> None:
+    """Measure the rewards, unless the agent's units already suit them.
+
+    Args:
+        explores: Whether the agent learns only from steps of its own.
+        newest: How many rows have been added to the last buffer since the previous call.
+    """
+    scaling = reward_scaling_of(agent)
+    if scaling is None or not scaling.is_automatic:
+        return
+    if newest and (scaling.unit is None or scaling.suits(*outcomes(buffers[-1:], newest))):
+        return
+    found = outcomes(buffers)
+    # A transform of the rewards is the user's own choice of their scale.
+    if len(found[0]) and not scaling.suits(*found) and not changes_rewards(buffers[0]):
+        scaling.measure(*found, explores)
+
+
+def usual_observations(buffer: AnyTrainingBuffer, space: Space) -> dict[Key, UsualCells]:
+    """Return the figures of each Box that is no image, over the buffer's latest rows."""
+    keys = [
+        key
+        for key, leaf in leaf_spaces(space, OBSERVATION).items()
+        if isinstance(leaf, spaces.Box) and not Image.of(leaf, 0)
+    ]
+    usual = {}
+    for key, rows in buffer.newest_rows(keys, _OBSERVED_ROWS).items() if keys else ():
+        field = FieldStatistics(rows.dtype, rows.shape[1:])
+        field.update(rows)
+        usual[key[1:]] = usual_cells(field, rows)
+    return usual
+
+
+class ValueWatch:
+    """Warns once when the mean Q has left what any sequence of the rewards could earn."""
+
+    def __init__(self, agent: Agent, buffers: Sequence[AnyTrainingBuffer]) -> None:
+        settings = getattr(agent, "settings", {})
+        self._scaling = reward_scaling_of(agent) or RewardScaling(settings.get("gamma", 1), 1, 0)
+        self._buffers = buffers
+        self._low = self._high = 0.0
+        self._is_on = self._scaling.gamma < 1 and not len(buffers[0].transform)
+
+    def check(self, q: float) -> None:
+        """`q` is in the units that the agent learns in."""
+        if self._is_on and not self._allows(q):
+            self._read_rewards()  # Only now, since a growing buffer may have better ones.
+            if not self._allows(q):
+                self._is_on = False
+                q, low, high = map(self._scaling.reported_value, (q, self._low, self._high))
+                logger.warning(
+                    f"Q has reached {q:.4g}, and these rewards allow only {low:.4g} to "
+                    f"{high:.4g}, so training may be diverging. {ADVICE}, or use an agent that "
+                    "stays closer to the data."
+                )
+
+    def _allows(self, q: float) -> bool:
+        # Entropy bonuses and conservative penalties move sound values a little way out.
+        slack = 10 + (self._high - self._low) / 4
+        return self._low - slack <= q <= self._high + slack
+
+    def _read_rewards(self) -> None:
+        scaling, (rewards, has_terminal) = self._scaling, outcomes(self._buffers)
+        values = [0.0, scaling.base_value * has_terminal]  # Networks start near 0.
+        for reward in (rewards.min(), rewards.max()) if len(rewards) else ():
+            learned = float(reward) * scaling.factor + scaling.shift
+            values.append(learned / (1 - scaling.gamma) + scaling.base_value)
+        self._low, self._high = min(values), max(values)

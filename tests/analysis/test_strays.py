@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from pytest import approx
+
+import rbtool
+from rbtool.data.strays import robust_moments, usual_range
+
+RANDOM = np.random.default_rng(0)
+ROWS = 2000
+SOUND = {
+    "normal": RANDOM.normal(20, 5, ROWS),
+    "long tail": np.exp(2 * RANDOM.normal(size=ROWS)),
+    "flag": RANDOM.random(ROWS) < 0.1,
+    "rain": RANDOM.exponential(5, ROWS) * (RANDOM.random(ROWS) < 0.03),
+    "contact": RANDOM.normal(0, 0.01, ROWS)
+    + RANDOM.uniform(99, 101, ROWS) * (np.arange(ROWS) < 60),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("codes", [[], [-9999], [-9999] * 200, [1e30, -9999, -99999]])
+def test_codes_are_left_out_and_sound_values_are_not(name, codes):
+    sound = SOUND[name].astype(float)
+    column = np.append(sound, codes)[:, None]
+    assert np.ravel(usual_range(column)).tolist() == [sound.min(), sound.max()]
+    assert np.ravel(robust_moments(column)) == approx([sound.mean(), sound.std()])
+
+
+def test_a_rare_event_in_a_constant_column_is_sound():
+    assert np.ravel(usual_range(np.eye(ROWS, 1) * 500)).tolist() == [0, 500]
+
+
+def strays_in(log):
+    problems = rbtool.inspect_buffer(log)["problems"]
+    return [one for one in problems if one["kind"] == "stray_values"]
+
+
+@pytest.mark.parametrize("rows", [ROWS, 50 * ROWS])
+def test_a_stray_cell_is_reported_once_by_row_and_column(rows):
+    first, second = np.random.default_rng(1).normal(size=(2, rows))
+    log = {"obs_0": first, "obs_1": second, "action": np.arange(rows) % 2, "reward": first.copy()}
+    log["reward"][5] = -9999
+    assert strays_in(log) == []
+    second[700] = -9999
+    (problem,) = strays_in(log)
+    assert (problem["severity"], problem["rows"]) == ("warning", [700])
+    assert "-9999 in row 700 of 'obs_1'" in problem["message"]
