@@ -67,7 +67,8 @@ def run_with_hydra(
     parent = os.getpid()
     if "--cfg=job" in flags:  # Hydra would show defaults that a class of the user's never gets.
         names = [flag.partition("=")[2] for flag in flags if flag.startswith("--config-name=")]
-        with _composed(command, overrides, *(folders or [None]), *(names or [None])) as config:
+        folder, name = next(iter(folders), None), next(iter(names), None)
+        with _composed(command, overrides, folder, name) as config:
             print(OmegaConf.to_yaml(config), end="")
         return
 

@@ -81,7 +81,7 @@ def under_id(
             raise InputError(
                 f"The recorded environment is {recorded}, and a file never reads your environment "
                 f"variables unasked, so it may or may not be {given}. If you trust the file, pass "
-                "--trust."
+                f"--trust, or to collect 'env.id={recorded.id}'."
             )
     if recorded.id == given or recorded.vector == "brax":  # There, the module defines the task.
         return recorded if recorded.id == given else None

@@ -169,7 +169,7 @@ def _node_at(key: str, parent: Container) -> Any:
             node = node and node._dereference_node()
         if variables or not isinstance(node, Container):
             return None
-        node = node._get_node(part if isinstance(node, DictConfig) else int(part), False)  # type: ignore[arg-type]
+        node = node._get_node(part if isinstance(node, DictConfig) else int(part), False)
     return node if node is not None and node._is_interpolation() else None
 
 

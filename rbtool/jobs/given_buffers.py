@@ -119,7 +119,7 @@ class GivenParts:
         if type(sampler) in NAMES and not self.buffer.is_prioritized:
             sampler.on_reset()  # A pass starts anew.
             return sampler
-        state = getattr(self.buffer.sampler, "state_dict", dict)()
+        state: dict[str, Any] = getattr(self.buffer.sampler, "state_dict", dict)()
         by_row = {name: value for name, value in state.items() if name.startswith("rows.")}
         if by_row and has_all_rows:
             sampler.load_state_dict(state | {name: one[order] for name, one in by_row.items()})
