@@ -360,6 +360,7 @@ def _with_ids(data: Any, ids: Array) -> Any:
     """A shallow copy, whose ids are of the kind that the data's were."""
     given = find(data, EPISODE_ID)
     shaped = ids.astype(to_host(given).dtype).reshape(np.shape(given))
+    new: Any
     if isinstance(given, torch.Tensor):
         new = torch.from_numpy(shaped).to(given.device)
     else:

@@ -125,8 +125,8 @@ class _Task:
         }
 
         def note(status: str, score: float | None = None, error: str = "", trace: str = "") -> None:
-            cause = {"error": error, "traceback": trace}
-            cause = {name: concealed(text, config) or None for name, text in cause.items()}
+            texts = {"error": error, "traceback": trace}
+            cause = {name: concealed(text, config) or None for name, text in texts.items()}
             content = json.dumps(record | {"status": status, "score": score, **cause})
             replace_file(self.scratch / f"job-{hydra.job.num}.json", content.encode())
 

@@ -158,6 +158,12 @@ def test_a_sweep_records_every_job_and_spares_a_list_of_the_users(cli, own_list)
     assert json.loads(Path("s/sweep.json").read_text())["earlier"] == [[done, failed]]
 
 
+def test_a_job_whose_config_cannot_be_resolved_is_recorded(cli):
+    assert cli.run("collect -m 'seed=0,${nope}' collector.total_frames=9 out=s").code == 1
+    done, failed = json.loads(Path("s/sweep.json").read_text())["jobs"]
+    assert done["status"] == "done" and "'nope' not found" in failed["error"]
+
+
 def test_a_sweep_refuses_a_file_with_its_records_name(cli):
     Path("s").mkdir()
     Path("s/sweep.json").write_text('{"lr": [1, 2]}')

@@ -55,5 +55,5 @@ def test_submitit_jobs_that_are_killed_or_out_of_time_stop_no_others(cli):
     assert (done.returncode, statuses) == (1, ["killed", "interrupted", "done"]), done.stderr
     assert "Traceback" not in done.stderr
     assert len(list(Path(done.stderr.partition("logs are in ")[2].split()[0]).glob("*/*.err"))) == 3
-    cli.ok("train --resume s/1")
+    cli.ok("train --resume s/1 --trust")
     assert Path("s/jobs.txt").read_text() == "0\n1\n2\n"
