@@ -156,7 +156,7 @@ def _own_habits(known: Array, surprises: Array, numbers: Array) -> Array:
 
 def _are_sound(observations: Array, actions: Array, discrete: bool) -> Array:
     """Return whether each row is finite and free of stray cells."""
-    sound = np.isfinite(observations).all(1) & np.isfinite(actions).all(1)
+    sound: Array = np.isfinite(np.column_stack([observations, actions])).all(axis=1)
     if sound.any():
         values = (observations if discrete else np.column_stack([observations, actions]))[sound]
         low, high = usual_range(values)

@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+import rbtool
 from rbtool.analysis.summarizing import summarize
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION
 from tests.analysis.support import Chunked
@@ -102,6 +103,14 @@ def test_policies_without_memory_are_not_reported(name):
     assert finding(record(partial(glide, policy=POLICIES[name]), 40, 150)) is None
 
 
+def test_hysteresis_is_named_though_the_observation_decides_most_actions():
+    reading, is_on = 4 * np.sin(np.arange(6000) / 9.7), [0]
+    for value in reading:
+        is_on.append(int(value < 0) if abs(value) > 0.4 else is_on[-1])
+    steps = {OBSERVATION: reading, ACTION: np.array(is_on[1:]), EPISODE_ID: np.zeros(6000, int)}
+    assert finding(steps) is not None
+
+
 def test_a_policy_over_numbered_states_is_not_reported():
     assert finding(record(corridor, 200, 30)) is None
 
@@ -136,3 +145,9 @@ def test_a_stray_cell_does_not_hide_determined_actions():
     steps[ACTION] = np.tanh(steps[OBSERVATION].sum(axis=1))
     steps[OBSERVATION][5, 0] = -9999
     assert "deterministic_actions" in [one.kind for one in summarize(Chunked(steps, 999)).problems]
+
+
+@pytest.mark.parametrize("name", ["cartpole_v1.1.0.h5", "pendulum_v1.1.0.h5"])
+def test_the_replay_of_a_learning_agent_is_not_reported(name, datasets):
+    problems = rbtool.inspect_buffer(datasets / "d3rlpy" / name)["problems"]
+    assert "unobserved_cause" not in [one["kind"] for one in problems]

@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium import spaces
 from pytest import approx
 
 import rbtool
+from rbtool.agents.policy_file import save_policy
 from rbtool.errors import InputError
 from tests.evaluation.support import GAMMA, always, as_steps, drift_log, linear_policy
 from tests.jobs.support import SMALL
@@ -125,6 +127,21 @@ def test_an_estimate_does_not_depend_on_the_rewards_units(method, factor, offset
     other = rbtool.evaluate(policy, data=log, method=method)["estimate"]
     assert figures(other) / factor == approx(figures(plain), abs=0.01)
     assert other["warning_kinds"] == plain["warning_kinds"]
+
+
+@hasty
+@methods
+def test_an_estimate_does_not_depend_on_the_observations_units(method, policy, tmp_path):
+    log, (factor, offset) = drift_log(), (1e-4, 1e3)
+    plain = rbtool.evaluate(policy, data=log, method=method)["estimate"]
+    for steps in (log, log["next"]):
+        steps["observation"] = steps["observation"].astype(np.float64) * factor + offset
+    original, space = rbtool.load_policy(policy), spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    scaled = rbtool.Policy(space, original.action_space, [1], {(): ([offset], [factor])})
+    scaled.load_layers([(layer.weight, layer.bias) for layer in original.layers])
+    save_policy(scaled, tmp_path / "scaled", {"gamma": GAMMA})
+    other = rbtool.evaluate(tmp_path / "scaled", data=log, method=method)["estimate"]
+    assert figures(other) == approx(figures(plain), abs=0.01)
 
 
 @pytest.mark.slow

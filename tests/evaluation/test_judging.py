@@ -28,11 +28,11 @@ def holds(interval, truth):
 def test_time_limits_do_not_make_a_policy_look_better(cli):
     env = "env.id=Counter-v0 +env.kwargs.length=99 +env.kwargs.max_episode_steps=20"
     cli.ok(f"collect {env} collector.total_frames=1000 out=d")
-    cli.ok(f"train data=d {SMALL} train.steps=2 agent.gamma=0.9 out=r")
-    estimate = cli.json("evaluate r --data d")["estimate"]
+    cli.ok(f"train agent=bc data=d {SMALL} train.steps=2 out=r")
+    estimate = cli.json("evaluate r --data d --gamma 0.9")["estimate"]
     assert (estimate["value"], estimate["data_value"]["value"]) == approx((10, 10))
     assert (estimate["verdict"], estimate["gamma"]) == ("cannot tell", 0.9)
-    assert "this data cannot tell" in cli.ok("evaluate r --data d").out
+    assert "this data cannot tell" in cli.ok("evaluate r --data d --gamma 0.9").out
 
 
 @pytest.mark.slow
@@ -176,7 +176,7 @@ def test_a_seed_repeats_an_estimate(method, tmp_path):
     [
         ("env=pendulum", "buffer.frame_stack=2"),
         ("env.id=Blackjack-v1", ""),
-        (f"env.id={TAXI} collector.info_keys=[action_mask]", ""),
+        (f"env.id={TAXI} collector.info_keys=[action_mask]", "agent=bc"),
     ],
 )
 @hasty

@@ -101,7 +101,11 @@ class DeterminedActions(Check):
         self._is_full = len(order) == most
 
     def problems(self, summary: Summary) -> Iterator[Problem]:
-        if _are_determined(summary):
+        is_determined = _are_determined(summary)
+        # A thermostat passes for determined too, but its memory is the more exact cause.
+        if problem := self.unobserved_cause(summary):
+            yield problem
+        elif is_determined:
             message = (
                 "The observation all but fully determines the action, so the data never shows "
                 "what another action would have done. It can be cloned, but hardly improved on or "
@@ -109,8 +113,6 @@ class DeterminedActions(Check):
             )
             rows = Rows.of(summary.sample.rows).first
             yield Problem("deterministic_actions", trait_severity(summary), message, rows, "action")
-        elif problem := self.unobserved_cause(summary):
-            yield problem
 
     def unobserved_cause(self, summary: Summary) -> Problem | None:
         """Return the problem, if the previous row predicts the action far better."""

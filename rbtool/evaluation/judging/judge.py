@@ -62,7 +62,7 @@ def judge(
         values, choices = estimator.values(policy, name), log.choices(policy, log.rows)
         unsupported = unsupported_share(choices, torch.Generator().manual_seed(seed))
         if is_determined is None:
-            is_determined = _is_determined(log, policy, choices)
+            is_determined = not data_doubts and _is_determined(log, policy, choices)
         warnings = _doubts(log, values, unsupported, is_determined, is_poor) | shared_doubts
         known_error = max(values.policy_error, values.data_error)
         improvement = _interval(values.policy - values.data, known_error)
