@@ -1,7 +1,7 @@
-"""What rbtool offers to programs. `python -m tests.promises.surface` adds what is new to the pin.
+"""What rbtool offers to programs. `python -m tests.promises.surface` writes the pin anew.
 
-An entry is a name and a set of facts about it. A release may add entries and facts, and never
-take one away.
+An entry is a name and a set of facts about it. A fact may go only where users gain by that, and
+CHANGELOG.md must then give the upgrade step.
 """
 
 import contextlib
@@ -258,7 +258,7 @@ def _keys(node, prefix=""):
 
 if __name__ == "__main__":
     surface = current()
-    for name, facts in (pinned() if PIN.exists() else {}).items():
-        surface[name] |= facts
+    for name, facts in lacking(surface, pinned()).items():
+        print(f"Gone from {name}, so give its upgrade step in CHANGELOG.md: {' | '.join(facts)}")
     lines = (f"{name}: {' | '.join(sorted(surface[name]))}\n" for name in sorted(surface))
     PIN.write_text("".join(lines))

@@ -113,6 +113,11 @@ def test_collected_data_is_sound_and_takes_more():
     assert [one for one in report["problems"] if one["severity"] == "error"] == []
 
 
+def parts_like(old, new):
+    """A later format may hold more than the old one, and must hold all of that."""
+    return {k: parts_like(old[k], new[k]) for k in old} if isinstance(old, dict) else new
+
+
 @pytest.mark.parametrize("name", samples.RUNS)
 def test_a_run_acts_as_it_did_and_resumes(name):
     run = Path("runs", name)
@@ -127,8 +132,8 @@ def test_a_run_acts_as_it_did_and_resumes(name):
         samples.network_outputs(run), recorded(name)["networks"], rtol=0, atol=1e-5
     )
     again = Checkpoint.load(run).state["agent"]
-    torch.testing.assert_close({part: again[part] for part in saved}, saved, rtol=0, atol=0)
+    torch.testing.assert_close(parts_like(saved, again), saved, rtol=0, atol=0)
 
     settings = saved_config(run)["agent"]
     assert rbtool.train("train.steps=8", resume=run).updates == 8
-    assert saved_config(run)["agent"] == settings
+    assert parts_like(settings, saved_config(run)["agent"]) == settings

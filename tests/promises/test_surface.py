@@ -1,4 +1,4 @@
-"""Programs that were written against a release keep working."""
+"""A program that follows a release's docs keeps working, or the changelog says how to mend it."""
 
 import pytest
 
@@ -10,8 +10,11 @@ def surface():
     return current()
 
 
-def test_nothing_that_was_promised_is_gone(surface):
-    assert lacking(surface, pinned()) == {}
+def test_nothing_that_was_promised_goes_unnoticed(surface):
+    assert lacking(surface, pinned()) == {}, (
+        "If users gain by this break, give its upgrade step in CHANGELOG.md, and then run "
+        "python -m tests.promises.surface"
+    )
 
 
 def test_whatever_is_new_is_pinned(surface):

@@ -83,7 +83,8 @@ class StrayValues(Check):
         if not columns.any():
             return
         floor, ceiling = stray_bounds(usual.low, usual.high)
-        rows, places, first_row = Rows(), [], 0
+        rows, first_row = Rows(), 0
+        places: list[str] = []
         for steps in filter(count_rows, self._dataset.chunks()):
             values = as_numbers(steps[key]).reshape(count_rows(steps), -1)
             is_stray = ((values < floor) | (values > ceiling)) & np.isfinite(values) & columns
