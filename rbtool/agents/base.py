@@ -18,7 +18,7 @@ from rbtool.agents.observations import ObservationEncoder
 from rbtool.agents.policy import Policy
 from rbtool.agents.precision import hidden_dtype
 from rbtool.agents.randomness import Randomness
-from rbtool.agents.rewards import RewardScaling
+from rbtool.agents.rewards import UNSCALED, RewardScaling
 from rbtool.agents.settings import checked_settings
 from rbtool.agents.state import Stateful
 from rbtool.agents.task import Task
@@ -79,9 +79,8 @@ class BaseAgent(Stateful, ABC):
         return {name: value.detach() for name, value in metrics.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """A state of format version 1 has no reward scaling, and leaves this agent's as it is."""
-        own = {name: part for name, part in self.state_dict().items() if name == "reward_scaling"}
-        super().load_state_dict(own | dict(state_dict))
+        """A state of format version 1 has no reward scaling, and goes on without any."""
+        super().load_state_dict({"reward_scaling": UNSCALED, **state_dict})
 
     def set_rates(self) -> None:
         """Before each update, for an agent whose learning rates follow a schedule."""

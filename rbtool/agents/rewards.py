@@ -18,6 +18,9 @@ LARGEST_REWARD = 100
 _LARGEST_LATER_REWARD = 10 * LARGEST_REWARD
 _LEAST_REWARD_SIZE = 0.2
 _UNIT = Rule("a finite number of at least 0", lambda unit: FINITE.holds(unit) and unit >= 0)
+_STATE = {"origin": (FINITE, None), "unit": (_UNIT, None), "level": FINITE, "is_fixed": bool}
+UNSCALED = {"origin": None, "unit": 1.0, "level": 0.0, "is_fixed": True}
+"""The state of an agent that was saved before rewards were measured, and so never measures them."""
 _SQUARED_VALUES = ("td_loss", "value_loss")
 
 
@@ -37,6 +40,7 @@ class RewardScaling(Stateful):
         self.level = 0.0
         self.unit: float | None = None
         """None until it is measured, and 0 while every reward has been the same."""
+        self.is_fixed = False
 
     @property
     def is_automatic(self) -> bool:
@@ -83,8 +87,8 @@ class RewardScaling(Stateful):
 
     def suits(self, rewards: Array, has_terminal: bool) -> bool:
         """Whether these rewards can be learned in the present units."""
-        if self.unit is None:
-            return False
+        if self.unit is None or self.is_fixed:
+            return self.is_fixed
         earned = rewards.astype(np.float64) + self._shift
         largest = np.abs(earned - (self.origin or 0)).max(initial=0)
         if has_terminal and self.origin:
@@ -128,14 +132,13 @@ class RewardScaling(Stateful):
         return converted
 
     def state_dict(self) -> dict[str, Any]:
-        return {"origin": self.origin, "unit": self.unit, "level": self.level}
+        return {name: getattr(self, name) for name in _STATE}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        pattern = {"origin": (FINITE, None), "unit": (_UNIT, None), "level": FINITE}
-        expect(state_dict, pattern, "its reward scaling")
+        expect(state_dict, _STATE, "its reward scaling")
         # A run that starts from this state may have another scale or discount.
         if self.is_automatic and (self.gamma < 1 or state_dict["origin"] is None):
-            self.origin, self.unit, self.level = (state_dict[name] for name in pattern)
+            vars(self).update({name: state_dict[name] for name in _STATE})
 
 
 def _discounted_count(steps: Tensor, gamma: float) -> Tensor:

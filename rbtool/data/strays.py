@@ -15,7 +15,7 @@ FEWEST_ROWS = 20
 _FEWEST_SAMPLED = 1000
 _GAP = 10
 """How many times as wide as the rest of the column the gap must be."""
-_RARE_SHARE = 0.01
+RARE_SHARE = 0.01
 """Of the rows, the most that can hold varied stray values on one side."""
 _CODE_SHARE = 0.3
 """Of the rows, the most that can hold one repeated stray value, as when a sensor is dead."""
@@ -82,7 +82,7 @@ def robust_moments(values: Array) -> tuple[Array, Array]:
 
 def _core(ordered: Array) -> tuple[Array, Array]:
     """Return the range of the values that are too common to be stray."""
-    rare = max(1, int(_RARE_SHARE * len(ordered)))
+    rare = max(1, int(RARE_SHARE * len(ordered)))
     bottom, top = ordered[rare], ordered[-1 - rare]
     low, high = -_below_code(-ordered[::-1], -bottom), _below_code(ordered, top)
     # Where that leaves one value, as in a flag, the nearer of its common neighbours joins it.

@@ -29,6 +29,9 @@ from rbtool.training.usable import require_usable
 
 logger = logging.getLogger(__name__)
 
+# Release 0.1.0 read these formats' end flags or actions wrongly, but not their rewards.
+_MISREAD_BY_FIRST_RELEASE = ("imitation", "lerobot", "rllib", "sb3", "torchrl")
+
 
 @dataclass(frozen=True)
 class TrainingData:
@@ -101,10 +104,9 @@ class TrainingData:
         facts, source = checkpoint.facts, self.summary.source
         if facts["fingerprints"] == self.fingerprints:
             return
-        # Release 0.1.0 misread the end flags or the actions of some files, but not their rewards.
-        is_foreign = any(not isinstance(one, SavedBuffer | InMemory) for one in self.datasets)
+        was_misread = any(one.format in _MISREAD_BY_FIRST_RELEASE for one in self.datasets)
         has_same_returns = facts["data_return"] == self.summary.episodes.finished_returns()
-        if checkpoint.version == 1 and is_foreign and has_same_returns:
+        if checkpoint.version == 1 and was_misread and has_same_returns:
             logger.warning(
                 f"{source} has the run's episodes and returns, but its steps differ from those "
                 "that rbtool 0.1.0 read. The run goes on with the steps as they are read now."
@@ -176,4 +178,6 @@ def names_in_use(data: TrainingData | None, earlier: Checkpoint | None) -> dict[
 
 
 def require_outside(datasets: Sequence[Dataset], out: Path) -> None:
-    require_apart(out, [dataset.path for dataset in datasets if not isinstance(dataset, InMemory)])
+    """A run may lie in a folder of logs, whose reader passes over it, but may hold no data."""
+    paths = [dataset.path for dataset in datasets if not isinstance(dataset, InMemory)]
+    require_apart(out, [path for path in paths if path.resolve() not in out.resolve().parents])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -12,6 +13,7 @@ from rbtool.data.steps import (
     OBSERVATION,
     REWARD,
     TERMINATED,
+    Array,
     Key,
     dotted,
     to_key,
@@ -23,6 +25,7 @@ from rbtool.training.mixing import join
 
 TD_ERROR = "td_error"
 """The entry of an update's result that has a value for each row, rather than a metric."""
+_MOST_REWARD_BATCHES = 64
 _AUGMENTATION_DRAWS = 32
 
 
@@ -74,16 +77,26 @@ def try_sampling(buffer: AnyTrainingBuffer, resuming: bool = False) -> None:
     buffer.load_sampling_state(state)
 
 
-def changes_rewards(buffer: AnyTrainingBuffer) -> bool:
-    """Whether the buffer's transforms alter its rewards. The buffer is left as it was."""
-    if not len(buffer.transform):
-        return False
+def transformed_rewards(buffer: AnyTrainingBuffer, rewards: Array) -> Array:
+    """Return what the buffer's transforms make of these rewards, and leave the buffer as it was.
+
+    Of very many rewards, it takes an even selection that includes the lowest and the highest.
+    """
+    if not (len(buffer.transform) and len(rewards)):
+        return rewards
     state = buffer.sampling_state()
-    raw = _with_wide_rewards(buffer.draw(buffer.batch_size or 1).batch)
+    raw = buffer.draw(buffer.batch_size or 1).batch
+    size = raw[REWARD].numel()
+    batches = min(-(-len(rewards) // size), _MOST_REWARD_BATCHES)
+    chosen = np.sort(rewards)[np.linspace(0, len(rewards) - 1, batches * size).round().astype(int)]
+    found = []
     with torch.random.fork_rng(()):
-        transformed = buffer.transform(raw.clone())
+        # Each batch spans the whole range, for a transform that learns from what it sees.
+        for part in chosen.reshape(size, batches).T:
+            raw[REWARD] = torch.tensor(part).view_as(raw[REWARD]).to(raw[REWARD])
+            found.append(buffer.transform(raw.clone())[REWARD].double().numpy(force=True).ravel())
     buffer.load_sampling_state(state)
-    return REWARD in raw.keys(True) and not is_unchanged(raw[REWARD], transformed[REWARD], raw.ndim)
+    return np.concatenate(found)
 
 
 def _with_wide_rewards(raw: TensorDict) -> TensorDict:

@@ -100,8 +100,9 @@ class Checkpoint:
         if not is_resumable(agent):
             raise InputError(f"{type(agent).__name__} has no load_state_dict. Give it one.")
         state, own = dict(self.state["agent"]), agent.state_dict()  # type: ignore[attr-defined]
-        if state.keys() <= own.keys():  # What a new option or a subclass adds starts fresh.
-            state = own | state
+        own.pop("reward_scaling", None)  # Loaded weights must never meet a fresh one.
+        if state.keys() - {"reward_scaling"} <= own.keys():
+            state = own | state  # What a new option or a subclass adds starts fresh.
         if keep_random and "random" in own:
             state["random"] = own["random"]
         try:

@@ -14,7 +14,7 @@ from rbtool.data.statistics import FieldStatistics, as_numbers
 from rbtool.data.steps import MISSING, OBSERVATION, REWARD, TERMINATED, Array, Key
 from rbtool.data.strays import UsualCells, usual_cells
 from rbtool.errors import InputError
-from rbtool.training.batches import changes_rewards
+from rbtool.training.batches import transformed_rewards
 from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.health import ADVICE
 
@@ -30,7 +30,7 @@ def reward_scaling_of(agent: Agent) -> RewardScaling | None:
 
 
 def outcomes(buffers: Sequence[AnyTrainingBuffer], newest: int | None = None) -> tuple[Array, bool]:
-    """Return the rewards that a value update can use, and whether any of their steps is terminal.
+    """Return the rewards that value updates will see, and whether any step is terminal.
 
     Args:
         newest: How many of each buffer's latest rows to read. None reads them all.
@@ -40,7 +40,7 @@ def outcomes(buffers: Sequence[AnyTrainingBuffer], newest: int | None = None) ->
         rows = buffer.newest_rows([REWARD, TERMINATED, MISSING], newest)
         is_terminal = rows[TERMINATED].ravel() != 0
         is_usable = is_terminal | (rows[MISSING].ravel() == 0) if MISSING in rows else slice(None)
-        rewards.append(as_numbers(rows[REWARD]).ravel()[is_usable])
+        rewards.append(transformed_rewards(buffer, as_numbers(rows[REWARD]).ravel()[is_usable]))
         has_terminal |= bool(is_terminal.any())
     return np.concatenate(rewards), has_terminal
 
@@ -48,7 +48,7 @@ def outcomes(buffers: Sequence[AnyTrainingBuffer], newest: int | None = None) ->
 def require_rewards_that_differ(buffers: Sequence[AnyTrainingBuffer]) -> None:
     """Refuse data under which every policy has the same value."""
     rewards, has_terminal = outcomes(buffers)
-    if not len(rewards) or rewards.min() < rewards.max() or changes_rewards(buffers[0]):
+    if not len(rewards) or rewards.min() < rewards.max():
         return
     if not has_terminal:
         cause = " and none is terminal"
@@ -79,11 +79,10 @@ def fit_reward_scaling(
     scaling = reward_scaling_of(agent)
     if scaling is None or not scaling.is_automatic:
         return
-    if newest and (scaling.unit is None or scaling.suits(*outcomes(buffers[-1:], newest))):
+    if newest and scaling.suits(*outcomes(buffers[-1:], newest)):
         return
     found = outcomes(buffers)
-    # A transform of the rewards is the user's own choice of their scale.
-    if len(found[0]) and not scaling.suits(*found) and not changes_rewards(buffers[0]):
+    if len(found[0]) and not scaling.suits(*found):
         scaling.measure(*found, explores)
 
 
@@ -110,7 +109,7 @@ class ValueWatch:
         self._scaling = reward_scaling_of(agent) or RewardScaling(settings.get("gamma", 1), 1, 0)
         self._buffers = buffers
         self._low = self._high = 0.0
-        self._is_on = self._scaling.gamma < 1 and not len(buffers[0].transform)
+        self._is_on = self._scaling.gamma < 1
 
     def check(self, q: float) -> None:
         """`q` is in the units that the agent learns in."""

@@ -14,6 +14,7 @@ from rbtool.analysis.checks.actions import describe_unseen
 from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
 from rbtool.analysis.summary import Summary
 from rbtool.data.spaces import Space, describe_space, leaf_spaces
+from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
@@ -23,7 +24,7 @@ from rbtool.data.steps import (
     Key,
     dotted,
 )
-from rbtool.data.strays import UsualCells
+from rbtool.data.strays import RARE_SHARE, UsualCells
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import Env
 from rbtool.errors import InputError
@@ -85,18 +86,20 @@ def observation_stats(
 
 
 def _without_stray_actions(summary: Summary, env: Env | None) -> Summary:
-    """A stray action would stretch the inferred bounds. Training clips it to the usual ones."""
-    field = summary.fields.get(ACTION)
-    if field is None or not field.numeric:
+    """Keep rare stray actions out of the inferred bounds, to which training then clips them.
+
+    Frequent ones may as well be real, and discrete ones cannot be clipped, so those are refused.
+    """
+    kinds = {(problem.kind, problem.field): problem for problem in summary.problems}
+    if (stray := kinds.get(("stray_values", dotted(ACTION)))) is None:
         return summary
-    usual, field = summary.usual_cells(ACTION), copy.copy(field)
-    if field.dtype.kind == "f":
+    usual, field = summary.usual_cells(ACTION), copy.copy(summary.fields[ACTION])
+    sample = as_numbers(summary.sample.steps[ACTION]).reshape(-1, len(usual.low))
+    counts = ((sample < usual.low) | (sample > usual.high)).sum(axis=0)
+    if field.dtype.kind == "f" and counts.max() <= max(1, RARE_SHARE * len(sample)):
         field.low, field.high = usual.low.reshape(field.shape), usual.high.reshape(field.shape)
         return replace(summary, fields=summary.fields | {ACTION: field})
-    stray = next(
-        (p for p in summary.problems if (p.kind, p.field) == ("stray_values", "action")), None
-    )
-    if stray and env is None and summary.metadata.action_space is None:
+    if env is None and summary.metadata.action_space is None:
         raise InputError(
             f"{summary.source} records no action space, and none can be inferred. {stray.message} "
             "If they are real actions, give their bounds or labels in the schema."

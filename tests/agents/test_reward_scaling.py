@@ -3,8 +3,9 @@ import pytest
 import torch
 from pytest import approx
 
+from rbtool import CQL
 from rbtool.agents.rewards import RewardScaling
-from tests.agents.support import make_batch
+from tests.agents.support import make_batch, make_task
 
 
 def measured(rewards, has_terminal=False, explores=False):
@@ -49,3 +50,14 @@ def test_returns_are_converted_as_their_rewards_are():
     scaling = measured([10, 13, 16], explores=True)
     values = scaling.learned_values(torch.tensor([26, -torch.inf]), torch.tensor([2.0, 0]))
     assert values.tolist() == [-2, -torch.inf]
+
+
+def test_an_agent_that_was_saved_without_a_scaling_never_gains_one():
+    state = CQL(make_task(), hidden_sizes=[2]).state_dict()
+    del state["reward_scaling"]
+    for _ in range(2):
+        agent = CQL(make_task(), hidden_sizes=[2])
+        agent.load_state_dict(state)
+        state = agent.state_dict()
+    assert agent.reward_scaling.suits(np.array([1e9]), has_terminal=False)
+    assert learned(agent.reward_scaling, [5000]) == [5000]

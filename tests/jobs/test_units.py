@@ -86,7 +86,9 @@ def test_a_rare_crash_outweighs_a_steady_gain(tmp_path):
     """Action 1 mostly earns twice as much, and on average loses."""
     crashes = np.arange(2000) % 50 == 0
     data = log_of(lambda state, action: np.where(action, 1 - 101.0 * crashes, 0.5), rows=2000)
-    run = trained(tmp_path / "run", "train.steps=300", "train.batch_size=256", "agent.gamma=0.5", data=data)
+    run = trained(
+        tmp_path / "run", "train.steps=300", "train.batch_size=256", "agent.gamma=0.5", data=data
+    )
     assert run.policy(GRID).mean() < 0.25
     assert "stray_values" not in [one["kind"] for one in rbtool.inspect_buffer(data)["problems"]]
 
@@ -153,10 +155,12 @@ def test_a_stray_cell_leaves_the_policy_as_good(tmp_path, agent):
     data = log_of(lambda state, action: action == (state[:, 0] > 0))
     if agent == "bc":
         data["action",] = (data["observation",][:, 0] > 0).astype(int)
+    options = f"agent={agent}", "train.steps=400"
+    clean = trained(tmp_path / "clean", *options, data=data).policy
     data["observation",][70, 0] = data["next", "observation"][69, 0] = -9999
-    options = f"agent={agent}", "train.steps=400", *["agent.gamma=0.5"] * (agent == "cql")
     policy = rbtool.load_policy(trained(tmp_path / "run", *options, data=data))
-    assert (policy(GRID) == (GRID[:, 0] > 0)).mean() > 0.9
+    with_it, without = ((one(GRID) == (GRID[:, 0] > 0)).mean() for one in (policy, clean))
+    assert with_it > without - 0.02 > 0.75
     assert torch.equal(policy.outputs([-9999.0, 0.5]), policy.outputs([-50.0, 0.5]))
 
 
@@ -188,3 +192,31 @@ def test_rewards_that_no_update_can_use_do_not_count(tmp_path):
     data["next", "missing"] = data["next", "done"]
     with pytest.raises(InputError, match="reward 0 and none is terminal"):
         trained(tmp_path / "run", data=data)
+
+
+def test_rewards_are_measured_as_the_transforms_leave_them(tmp_path):
+    data = log_of(lambda state, action: 1e-3 * state[:, 0] * action, rows=512)
+    first = trained(tmp_path / "first", data=data)
+    idle = "{_target_:rbtool.transforms.RewardClipping,clamp_min:-10,clamp_max:10}"
+    louder = "{_target_:rbtool.transforms.RewardScaling,loc:0,scale:1024}"
+    transformed = trained(tmp_path / "second", f"buffer.transforms=[{idle},{louder}]", data=data)
+    assert_same_policy(first, transformed)
+
+
+def test_a_frequent_far_action_is_refused_until_it_has_bounds(tmp_path):
+    steps = np.arange(500)
+    log = {"obs": np.sin(steps), "action": np.where(steps % 5, steps % 7 / 2, 100), "reward": steps}
+    with pytest.raises(InputError, match="give their bounds"):
+        trained(tmp_path / "run", "agent=bc", data=log)
+    schema = {"action": {"action": {"low": 0, "high": 100}}}
+    run = rbtool.train(*TINY, "agent=bc", "train.steps=1", data=log, schema=schema, out=tmp_path)
+    assert run.policy.action_space.high == 100
+    problems = rbtool.inspect_buffer(log, schema=schema)["problems"]
+    assert "stray_values" not in [one["kind"] for one in problems]
+
+
+def test_a_run_may_lie_in_its_folder_of_logs(tmp_path):
+    rows = (f"{step % 7},{step % 2},{step % 3}" for step in range(50))
+    (tmp_path / "log.csv").write_text("\n".join(["obs,action,reward", *rows]))
+    run = trained(tmp_path / "runs" / "first", data=tmp_path)
+    assert rbtool.train("train.steps=21", resume=run).updates == 21

@@ -12,7 +12,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.analysis.walking import Chunk
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
-from rbtool.data.statistics import as_numbers
+from rbtool.data.statistics import FieldStatistics, as_numbers
 from rbtool.data.steps import (
     ACTION,
     NEXT_OBSERVATION,
@@ -66,6 +66,8 @@ class StrayValues(Check):
         for key, field in summary.fields.items():
             if not (field.numeric and key[:1] in (OBSERVATION, ACTION)):
                 continue
+            if key == ACTION and _is_within(field, self.metadata.action_space):
+                continue
             usual = summary.usual_cells(key)
             yield from self._find(summary, key, usual, columns=usual.has_strays)
             # A final observation is stored only as a successor.
@@ -91,16 +93,16 @@ class StrayValues(Check):
             rows.add(first_row + rows_with_any(is_stray))
             for row, column in np.argwhere(is_stray)[: _SHOWN_CELLS - len(places)].tolist():
                 name = dimension_names(summary, {key: [column]})
-                places.append(
-                    f"{values[row, column]:.6g} in row {first_row + row} of {name}, which "
-                    f"otherwise runs from {usual.low[column]:.4g} to {usual.high[column]:.4g}"
-                )
+                places.append(f"{values[row, column]:.6g} in row {first_row + row} of {name}")
+                if len(places) == 1:
+                    low, high = usual.low[column], usual.high[column]
+                    places[0] += f", which otherwise runs from {low:.4g} to {high:.4g}"
             first_row += len(values)
         if rows:
             message = (
                 f"A value is far from the rest of its column in {counted(rows.count, 'row')}: "
-                f"{'; '.join(places)}. Training scales without such cells. If they are error "
-                "codes, empty them and pass a schema with `missing: split`."
+                f"{'; '.join(places)}. Training scales without such cells, and clips them. If "
+                "they are error codes, empty them and pass a schema with `missing: split`."
             )
             yield Problem("stray_values", "warning", message, rows.first, dotted(key))
 
@@ -184,6 +186,12 @@ class MissingSuccessors(Check):
                 "observations."
             )
             yield Problem("missing_successors", "info", message, self._rows.first)
+
+
+def _is_within(field: FieldStatistics, space: Space | None) -> bool:
+    if space is None or not _fits(field.shape, space):
+        return False
+    return not _is_outside(np.stack([field.low, field.high]), space).any()
 
 
 def _fits(shape: tuple[int, ...], leaf: Space) -> bool:

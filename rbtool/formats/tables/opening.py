@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.files import RUN_FILE, SWEEP_FILE
 from rbtool.errors import InputError, missing_extra
 from rbtool.formats.common.files import first_bytes
 from rbtool.formats.common.names import listed, natural_key
@@ -78,7 +79,8 @@ def _data_files(paths: list[Path], schema: Schema) -> set[Path]:
         if path.is_dir():
             for entry in path.iterdir():
                 is_hidden = entry.name.startswith((".", "~$", "_SUCCESS", "_metadata", "__"))
-                if not is_hidden and not (entry.is_symlink() and entry.is_dir()):
+                is_run = (entry / RUN_FILE).is_file() or (entry / SWEEP_FILE).is_file()
+                if not (is_hidden or is_run or (entry.is_symlink() and entry.is_dir())):
                     yield from walk(entry)
         elif path.is_file() and path.suffix.lower() not in _NEVER_DATA:
             yield path
