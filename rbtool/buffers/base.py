@@ -15,7 +15,6 @@ from rbtool.buffers.snapshots import Snapshot
 from rbtool.buffers.storages.indexing import as_key
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.transforms.base import without_learning
 from rbtool.transforms.compose import Compose, Function
@@ -104,11 +103,17 @@ class BaseBuffer(Sampling):
         warn_of_missing_code(saved, options)
         return cls._from_saved(saved, types, options)
 
-    def _append(self, data: Any, batched: bool, write: Callable[[Any], Any]) -> Any:
-        """Episodes are told apart first, since write transforms may change observations."""
-        return self._episode_ids.write(
-            self, data, batched, lambda rows: write(self._to_store(rows, batched))
-        )
+    def _extend(self, data: Any, write: Callable[[Any], Any]) -> Any:
+        """Give reused episode ids new values, run the write transforms, and then call `write`."""
+        return self._episode_ids.extend(self, data, lambda rows: write(self._to_store(rows, True)))
+
+    def _last_written(self, count: int) -> Any:
+        """The newest rows as they are stored, oldest first. None if their order is unknown."""
+        return None
+
+    def _notes(self) -> dict[str, Any]:
+        """What `dumps` records in the manifest beside the options and the parts."""
+        return {"code": self._code(), "from_command": self._is_from_command}
 
     def _to_store(self, data: Any, batched: bool) -> Any:
         if not (self.transform.transforms and self.transform.has_inverse):
@@ -116,10 +121,6 @@ class BaseBuffer(Sampling):
         if batched and isinstance(data, list):
             return [self.transform.inv(item) for item in data]
         return self.transform.inv(data)
-
-    @abstractmethod
-    def _stored_ids(self) -> tuple[Array, Array]:
-        """The rows' indices and episode ids, oldest first. Empty where they have no ids."""
 
     @abstractmethod
     def _get(self, index: Any) -> Any:

@@ -1,21 +1,15 @@
-"""Keeping apart episodes that are written under the same id, as by two collectors.
+"""Giving new ids to the episodes that a second source writes to a buffer with `extend`.
 
-Every collector counts its episodes from 0. So a buffer decides for itself whether new rows go on
-with an episode that it has, and gives them an unused id where they do not. It goes by two signs:
-
-- A collector marks each batch with its `Origin`. Batches of two collectors never join.
-- Rows go on with an episode only if their first observation is its last successor. This also
-  serves for a batch that was reshaped or copied, and so has lost the mark.
-
-In made-up data, successors are often not the next observations at all. Its ids stay as they are.
+Every collector numbers its episodes from 0, so two of them use the same ids. A buffer stores ids
+as they are given while it has one source. Once it has several, an episode that is new and has a
+used id gets an unused one. Within one write, the rows with one id are always one episode.
 """
 
 import copy
+import math
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,26 +17,28 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from rbtool.buffers.leaves import Leaf, to_host
 from rbtool.buffers.trees import flatten
-from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.forks import give_lock
-from rbtool.data.steps import END_KEYS, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, Array, Key
+from rbtool.data.steps import DONE, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, Array, Key
 from rbtool.transforms.nested import find
 
 Data = TypeVar("Data")
 _MARK = "_rbtool_origin"
-_MOST_IDS = 1 << 16
-_MOST_OPEN_UNDER_ONE_ID = 256
-_PAIRS_TO_PROBE = 16
+_MOST_OPEN_IDS = 1 << 16
+_MOST_SOURCES = 64
+_ROWS_TO_RECALL = 1000
+_PAIRS_TO_COMPARE = 8
 
 
 class Origin(NamedTuple):
+    """Which collector made a batch. A copy of the batch does not have this mark."""
+
     collector: str | None
-    first_new_id: int = 0
+    first_new_id: float = math.inf
     """The episodes from this id on begin in this batch."""
 
 
-FINAL_IDS = Origin(None)
-"""Marks a batch whose ids are to be stored as they are, such as those that the buffer gave out."""
+FINAL_IDS = Origin(None, 0)
+"""Marks a batch whose ids must be stored as they are, such as a dataset's."""
 
 
 def marked(batch: Data, origin: Origin) -> Data:
@@ -51,55 +47,19 @@ def marked(batch: Data, origin: Origin) -> Data:
     return batch
 
 
-class _Run(NamedTuple):
-    """Consecutive steps of one episode, with checksums of the observations at both ends."""
-
-    given_id: int
-    observation: int
-    successor: int
-    ends: bool
-
-
 class _OpenEpisode(NamedTuple):
     stored_id: int
     collector: str | None
-    successor: int
-
-
-@dataclass
-class _Write:
-    """What a write changes in the record, once it has succeeded."""
-
-    buffer: Any
-    origin: Origin | None
-    successors_follow: bool | None
-    open: dict[int, list[_OpenEpisode]] = field(default_factory=dict)
-    taken: set[int] = field(default_factory=set)
-
-    # A remote buffer is asked each of these at most once.
-    @cached_property
-    def first_unused_id(self) -> int:
-        return int(self.buffer.reserve_episode_ids(0))
-
-    @cached_property
-    def all_rows(self) -> int:
-        return int(self.buffer.write_count)
+    successor: int | None
+    """The checksum of its last row's next observation."""
 
 
 class EpisodeIds:
-    """One buffer's record of the episodes that are being written to it. It is never saved."""
+    """One buffer's record of its unfinished episodes. It is never saved."""
 
     def __init__(self) -> None:
-        self._open: dict[int, list[_OpenEpisode]] = {}
-        """By the id that they were written with, the least recently written first."""
-        self._successors_follow: bool | None = None
-        """Whether each step's successor is the next one's observation, as far as is known."""
-        self._last_rows: dict[int, int | None] = {}
-        """The ids in use at the last scan, each with its newest row, and those written since."""
-        self._ids_since_scan = 0
-        self._others_rows_at_scan: int | None = None
-        self._rows_written = 0
         self._resets: object = None
+        self._forget()
         self._lock: Any
         give_lock(self, "_lock")
 
@@ -110,262 +70,183 @@ class EpisodeIds:
         vars(self).update(state)
         give_lock(self, "_lock")
 
-    def write(self, buffer: Any, data: Any, batched: bool, store: Callable[[Any], Data]) -> Data:
+    def extend(self, buffer: Any, data: Any, store: Callable[[Any], Data]) -> Data:
         """Call `store` with the data, or with a shallow copy of it that has other ids."""
-        mark = vars(data).get(_MARK) if isinstance(data, TensorDictBase) else None
-        origin = Origin(*mark) if mark else None
-        if origin == FINAL_IDS or (not batched and self._successors_follow is False):
-            return store(data)
-        steps = _Steps.of(data, batched)
-        if steps is None or not (steps.observations or origin):
+        origin = Origin(*getattr(data, "__dict__", {}).get(_MARK, [None]))
+        if origin == FINAL_IDS or (ids := _ids_of(data)) is None:
             return store(data)
         with self._lock:
             if self._resets != (resets := buffer._resets()):
-                self._open, self._others_rows_at_scan, self._resets = {}, None, resets
-            follow = steps.successors_follow()
-            write = _Write(buffer, origin, self._successors_follow if follow is None else follow)
-            if write.successors_follow is not False or origin:
-                runs, lengths = steps.runs(cut_at_jumps=bool(follow) and not origin)
-                ids = self._number(runs, write)
-                if ids != [run.given_id for run in runs]:
-                    data = steps.with_ids(np.repeat(ids, lengths))
-            result = store(data)
-            self._commit(write, len(steps.order))
+                self._resets = resets
+                self._forget()
+            # Rows that were loaded, or written in another way, count as another source's.
+            written = buffer.write_count
+            self._has_several_sources |= written != self._write_count
+            if self._has_several_sources or not self._is_first_source(ids, origin):
+                self._recall(buffer, written - self._recorded_count)
+                result = self._number_and_store(buffer, _Steps(data, ids), origin, store)
+                self._recorded_count = written + len(ids)
+            else:
+                result = store(data)
+            self._write_count = written + len(ids)
         return result
 
-    def _number(self, runs: Sequence[_Run], write: _Write) -> list[int]:
-        """The id to store for each run."""
-        ids, fresh = [], 0
-        for run in runs:
-            if run.given_id not in write.open:
-                write.open[run.given_id] = list(self._open.get(run.given_id, ()))
-            if (stored_id := self._known_id(run, write)) is None:
-                fresh += 1
-                stored_id = -fresh  # Until they are all reserved at once.
-            ids.append(stored_id)
-            write.taken.add(stored_id)
-            if not run.ends:
-                collector = write.origin.collector if write.origin else None
-                write.open[run.given_id].append(_OpenEpisode(stored_id, collector, run.successor))
-        if not fresh:
-            return ids
-        # The ids that this write keeps are in no row yet, so they are reserved too.
-        kept = max(max(ids) + 1 - write.first_unused_id, 0)
-        before = write.buffer.reserve_episode_ids(kept + fresh) + kept - 1
-        for episodes in write.open.values():
-            episodes[:] = [
-                one if one.stored_id >= 0 else one._replace(stored_id=before - one.stored_id)
-                for one in episodes
-            ]
-        ids = [one if one >= 0 else before - one for one in ids]
-        write.taken = set(ids)
-        return ids
+    def _forget(self) -> None:
+        self._open: dict[int, list[_OpenEpisode]] = {}
+        """By the id that they were written with, the least recently written first."""
+        self._first_id: int | None = None
+        self._first_collector: str | None = None
+        self._has_several_sources = self._has_continued = False
+        self._write_count = self._recorded_count = 0
+        """The buffer's count of rows after the last write, and after the last that was recorded."""
 
-    def _known_id(self, run: _Run, write: _Write) -> int | None:
-        """The id of the episode that a run goes on with, or its own. None if it needs a new one."""
-        origin, waiting = write.origin, write.open[run.given_id]
-        if origin and run.given_id >= origin.first_new_id:
-            return None
-        possible = [e for e in waiting if not origin or e.collector in (None, origin.collector)]
-        followed = [one for one in possible if one.successor == run.observation]
-        if followed and write.successors_follow is None:
-            write.successors_follow = True
-        for episode in followed[:1] or ([] if write.successors_follow else possible[-1:]):
-            waiting.remove(episode)
-            return episode.stored_id
-        if not (write.successors_follow or origin):
-            return run.given_id
-        is_free = run.given_id not in write.taken and self._is_free_for(run, write)
-        return run.given_id if is_free else None
+    def _is_first_source(self, ids: Array | list[int], origin: Origin) -> bool:
+        """Whether the first collector made the rows. Unmarked rows must lack the first id."""
+        if origin.collector:
+            return origin.collector == self._first_collector
+        return self._first_id is not None and self._first_id not in ids
 
-    def _is_free_for(self, run: _Run, write: _Write) -> bool:
-        """Whether no row has the run's id, or it goes on from a row that came by another way."""
-        buffer = write.buffer
-        others_rows = write.all_rows - self._rows_written
-        if others_rows != self._others_rows_at_scan:
-            if run.given_id >= write.first_unused_id:
-                return True
-            slots, ids = buffer._stored_ids()
-            self._last_rows = dict(zip(ids.tolist(), slots.tolist(), strict=True))
-            self._last_rows |= {one.stored_id: None for own in self._open.values() for one in own}
-            self._others_rows_at_scan, self._ids_since_scan = others_rows, 0
-        if (slot := self._last_rows.get(run.given_id)) is None:
-            return run.given_id not in self._last_rows
-        row = _Steps.of(buffer.storage.get(slot), batched=False)
-        return any(
-            (last.given_id, last.successor, last.ends) == (run.given_id, run.observation, False)
-            for last in (row.runs(cut_at_jumps=False)[0] if row else ())
-        )
+    def _recall(self, buffer: Any, unrecorded: int) -> None:
+        """Record the unfinished episodes among the buffer's newest rows."""
+        rows = buffer._last_written(min(unrecorded, _ROWS_TO_RECALL)) if unrecorded > 0 else None
+        if (ids := _ids_of(rows)) is not None:
+            self._remember(_Steps(rows, ids).open_episodes({}, None))
 
-    def _commit(self, write: _Write, rows: int) -> None:
-        self._successors_follow = write.successors_follow
-        if not write.taken:  # The ids were not looked at, so the next scan must find them.
-            return
-        self._rows_written += rows
-        for given_id, episodes in write.open.items():
-            self._open.pop(given_id, None)
+    def _number_and_store(
+        self, buffer: Any, steps: "_Steps", origin: Origin, store: Callable[[Any], Data]
+    ) -> Data:
+        continued = self._continued(steps, origin)
+        ids = {given: episode.stored_id for given, episode in continued.items()}
+        new = [given for given in steps.first_rows if given not in continued]
+        is_other = self._first_id is not None and not self._is_first_source(new, origin)
+        self._has_continued |= bool(continued)
+        # Made-up steps, whose observations do not follow each other, keep their ids.
+        if (
+            new
+            and (self._has_several_sources or is_other)
+            and (origin.collector or steps.successors_follow(unknown=self._has_continued))
+        ):
+            self._has_several_sources = True
+            if (first := buffer.reserve_episode_ids(len(new))) > new[0]:
+                ids.update(zip(new, range(first, first + len(new)), strict=True))
+        # Before the write, since a write transform may change observations in place.
+        still_open = steps.open_episodes(ids, origin.collector)
+        result = store(steps.with_ids(ids))
+        for given, episode in continued.items():
+            self._open[given].remove(episode)
+        self._remember(still_open)
+        if self._first_id is None:
+            self._first_id, self._first_collector = min(new, default=0), origin.collector
+        return result
+
+    def _continued(self, steps: "_Steps", origin: Origin) -> dict[int, _OpenEpisode]:
+        """Find the open episode that each id continues, by its collector or its observation."""
+        found = {}
+        for given in self._open.keys() & steps.first_rows.keys():
+            episodes = [one for one in self._open[given] if one.collector == origin.collector]
+            if not (origin.collector and episodes):
+                start = steps.checksum(OBSERVATION, steps.first_rows[given])
+                episodes = [
+                    one
+                    for one in self._open[given]
+                    if one.successor == start is not None and given < origin.first_new_id
+                    if not (one.collector and origin.collector)
+                ]
             if episodes:
-                self._open[given_id] = episodes[-_MOST_OPEN_UNDER_ONE_ID:]
-        if len(self._open) > 2 * _MOST_IDS:
-            self._open = dict(list(self._open.items())[-_MOST_IDS:])
-        if self._others_rows_at_scan is not None:
-            self._ids_since_scan += len(write.taken - self._last_rows.keys())
-            self._last_rows |= dict.fromkeys(write.taken)
-            if self._ids_since_scan > _MOST_IDS:  # A ring has dropped many of them by now.
-                self._last_rows, self._others_rows_at_scan = {}, None
+                found[given] = episodes[0]
+        return found
+
+    def _remember(self, episodes: dict[int, _OpenEpisode]) -> None:
+        for given, episode in episodes.items():
+            others = [e for e in self._open.pop(given, ()) if e.stored_id != episode.stored_id]
+            self._open[given] = [*others[-_MOST_SOURCES:], episode]
+        if len(self._open) > 2 * _MOST_OPEN_IDS:
+            self._open = dict(list(self._open.items())[-_MOST_OPEN_IDS:])
+
+
+def _ids_of(data: Any) -> Array | None:
+    """The flat episode ids. None unless the data is a batch with one whole number for each step."""
+    given = find(data, EPISODE_ID) if isinstance(data, dict | TensorDictBase) else None
+    if not isinstance(given, torch.Tensor | np.ndarray) or not given.ndim:
+        return None
+    ids = to_host(given)
+    is_unfolded = ids.ndim > 1 and getattr(data, "names", [""])[-1:] == ["time"]
+    count = data.numel() if is_unfolded else len(ids)
+    are_ids = ids.dtype.kind in "iu" and ids.itemsize >= 4 and 0 < count == ids.size
+    return ids.reshape(-1) if are_ids else None
 
 
 class _Steps:
-    """The fields of a write that tell its episodes apart, with one flat row for each step."""
+    """A batch's episodes. Rows are counted over all of its batch dimensions."""
 
-    def __init__(
-        self, data: Any, ids: Array, observations: list[tuple[Leaf, Leaf]], ends: Array | None
-    ) -> None:
-        self.data, self.ids, self._ends = data, ids, ends
-        self.observations = observations
-        """Each part of the observation, with its successor."""
-        order = ids.argsort(kind="stable")
-        self.order = order[ids[order] >= 0] if ids.item(order.item(0)) < 0 else order
-        """The rows, id after id, without a collector's padding."""
+    def __init__(self, data: Any, ids: Array) -> None:
+        self._data, self.ids = data, ids
+        self._leaves: dict[Key, list[Leaf]] = {}
+        self._order = order = ids.argsort(kind="stable")
+        ordered = ids[order]
+        bounds = np.concatenate(([True], ordered[1:] != ordered[:-1], [True])).nonzero()[0]
+        if ordered[0] < 0:  # A collector's padding.
+            bounds = bounds[bounds >= ordered.searchsorted(0)]
+        firsts, self._last_rows = order[bounds[:-1]], order[bounds[1:] - 1]
+        self.first_rows = dict(zip(ids[firsts].tolist(), firsts.tolist(), strict=True))
+        """Each id's first row, from the lowest id up."""
 
-    @classmethod
-    def of(cls, data: Any, batched: bool) -> Self | None:
-        """None unless these are steps with a whole number each as their id."""
-        if batched and isinstance(data, list):
-            return cls._of_items(data)
-        given = find(data, EPISODE_ID) if isinstance(data, TensorDictBase | dict) else None
-        if not isinstance(given, torch.Tensor | np.ndarray | np.integer | int):
-            return None
-        ids = to_host(given)
-        is_unfolded = batched and ids.ndim > 1 and getattr(data, "names", [""])[-1:] == ["time"]
-        count = data.numel() if is_unfolded else len(ids) if batched and ids.ndim else 1
-        if ids.dtype.kind not in "iu" or ids.itemsize < 4 or not 0 < count == ids.size:
-            return None
-        # The observations of a lazy stack may differ in shape.
-        is_lazy = isinstance(data, LazyStackedTensorDict)
-        observations = [] if is_lazy else _observations(data, count, batched)
-        steps = cls(data, ids.reshape(-1), observations, None)
-        return steps if len(steps.order) else None
+    def open_episodes(self, ids: dict[int, int], collector: str | None) -> dict[int, _OpenEpisode]:
+        """The unfinished episodes by their given ids. `ids` has those that are stored otherwise."""
+        rows, done = self._last_rows, to_host(find(self._data, DONE))
+        if done.size == len(self.ids) and not done.dtype.hasobject:
+            rows = rows[done.reshape(-1)[rows] == 0]
+        return {
+            one: _OpenEpisode(ids.get(one, one), collector, self.checksum(NEXT_OBSERVATION, row))
+            for one, row in zip(self.ids[rows].tolist(), rows.tolist(), strict=True)
+        }
 
-    @classmethod
-    def _of_items(cls, items: list[Any]) -> Self | None:
-        """Each item's observations are stood in for by their checksums, so shapes may differ."""
-        runs = []
-        for item in items:
-            step = cls.of(item, batched=False)
-            if step is None or not step.observations:
-                return None
-            runs += step.runs(cut_at_jumps=False)[0]
-        if not runs:
-            return None
-        ids, observations, successors, ends = map(np.array, zip(*runs, strict=True))
-        return cls(items, ids, [(observations[:, None], successors[:, None])], ends)
+    def successors_follow(self, unknown: bool) -> bool:
+        """Whether a step's successor is the next one's observation, in any of a few pairs."""
+        order = self._order
+        ordered = self.ids[order]
+        pairs = ((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)).nonzero()[0]
+        for place in pairs[:_PAIRS_TO_COMPARE].tolist():
+            successor = self.checksum(NEXT_OBSERVATION, order.item(place))
+            if successor is None:
+                break
+            if successor == self.checksum(OBSERVATION, order.item(place + 1)):
+                return True
+        return unknown and not len(pairs)
 
-    def successors_follow(self) -> bool | None:
-        """Whether most steps lead to the next of their episode. None if there is no such pair."""
-        if len(self.order) == 1:
-            return None
-        pairs = self._goes_on().nonzero()[0]
-        probed = pairs[:: -(-len(pairs) // _PAIRS_TO_PROBE) or 1]
-        if not len(probed):
-            return None
-        return 2 * int(np.count_nonzero(self._follows(probed))) > len(probed)
-
-    def runs(self, cut_at_jumps: bool) -> tuple[list[_Run], list[int]]:
-        """In the order of `order`, with their lengths."""
-        order, stops = self.order, [len(self.order)]
-        if len(order) > 1:
-            goes_on = self._goes_on()
-            if cut_at_jumps:
-                pairs = goes_on.nonzero()[0]
-                size = rows_per_chunk(sum(own[0].nbytes for own, _ in self.observations))
-                for part in (pairs[start : start + size] for start in range(0, len(pairs), size)):
-                    goes_on[part] = self._follows(part)
-            stops = [*((~goes_on).nonzero()[0] + 1).tolist(), *stops]
-        runs, lengths, ends = [], [], self._end_flags()
-        for start, stop in zip([0, *stops], stops, strict=False):
-            first, last = order.item(start), order.item(stop - 1)
-            checksums = self._checksum(0, first), self._checksum(1, last)
-            runs.append(_Run(self.ids.item(first), *checksums, ends.item(last)))
-            lengths.append(stop - start)
-        return runs, lengths
-
-    def with_ids(self, ordered_ids: Array) -> Any:
-        ids = self.ids.copy()
-        ids[self.order] = ordered_ids
-        if isinstance(self.data, list):
-            return [_with_ids(item, ids[n : n + 1]) for n, item in enumerate(self.data)]
-        return _with_ids(self.data, ids)
-
-    def _goes_on(self) -> Array:
-        """For each row in `order` but the last, whether ids and flags join it to the next."""
-        ids = self.ids[self.order]
-        goes_on: Array = (ids[1:] == ids[:-1]) & ~self._end_flags()[self.order[:-1]]
-        return goes_on
-
-    def _follows(self, pairs: Array) -> Array:
-        """For these places in `order`, whether the successor is the next row's observation."""
-        follows = np.ones(len(pairs), bool)
-        earlier, later = self.order[pairs], self.order[pairs + 1]
-        for observations, successors in self.observations:
-            # As bytes, so that NaN equals itself.
-            ours = np.ascontiguousarray(to_host(observations[later]))
-            theirs = np.ascontiguousarray(to_host(successors[earlier]))
-            as_bytes = f"V{ours[0].nbytes}"
-            follows &= (ours.view(as_bytes) == theirs.view(as_bytes))[:, 0]
-        return follows
-
-    def _checksum(self, side: int, row: int) -> int:
-        if isinstance(self.data, list):
-            return int(self.observations[0][side][row, 0])
-        checksum = 0
-        for pair in self.observations:
-            checksum = zlib.crc32(to_host(pair[side][row]).tobytes(), checksum)
+    def checksum(self, root: Key, row: int) -> int | None:
+        """A checksum of one row's arrays under `root`, or None if there are none."""
+        if root not in self._leaves:
+            self._leaves[root] = self._arrays_under(root)
+        checksum = None
+        for leaf in self._leaves[root]:
+            checksum = zlib.crc32(to_host(leaf[row]).tobytes(), checksum or 0)
         return checksum
 
-    def _end_flags(self) -> Array:
-        if self._ends is None:
-            self._ends = np.zeros(len(self.ids), bool)
-            for key in END_KEYS:
-                if (given := find(self.data, key)) is not None:
-                    flags = to_host(given)
-                    if flags.size == len(self.ids) and flags.dtype.kind in "biuf":
-                        np.logical_or(self._ends, flags.reshape(-1), out=self._ends)
-        return self._ends
+    def with_ids(self, stored: dict[int, int]) -> Any:
+        """A shallow copy of the data, with these ids in place of the given ones."""
+        if all(given == own for given, own in stored.items()):
+            return self._data
+        given = find(self._data, EPISODE_ID)
+        known = np.array(list(self.first_rows))
+        ids = np.array([stored.get(one, one) for one in self.first_rows], self.ids.dtype)
+        new: Any = np.where(self.ids < 0, self.ids, ids[known.searchsorted(self.ids)])
+        new = new.reshape(given.shape)
+        if isinstance(given, torch.Tensor):
+            new = torch.from_numpy(new).to(given.device)
+        if isinstance(self._data, TensorDictBase):
+            return self._data.clone(recurse=False).set(EPISODE_ID, new)
+        group, name = EPISODE_ID
+        return {**self._data, group: {**self._data[group], name: new}}
 
-
-def _observations(data: Any, count: int, batched: bool) -> list[tuple[Leaf, Leaf]]:
-    """The parts of the observation that are numbers and have a successor of their kind."""
-    ours: dict[Key, Any] = {}
-    theirs: dict[Key, Any] = {}
-    flatten(find(data, OBSERVATION), batched, (), ours)
-    flatten(find(data, NEXT_OBSERVATION), batched, (), theirs)
-    found = []
-    for key in sorted(ours.keys() & theirs.keys()):
-        own, successor = (
-            one if isinstance(one, torch.Tensor) else np.asarray(one, _dtype_of(one))
-            for one in (ours[key], theirs[key])
-        )
-        size = own.numel() if isinstance(own, torch.Tensor) else own.size
-        if own.dtype == successor.dtype != object and size and not size % count:
-            found.append((own.reshape(count, -1), successor))
-    return [(own, other.reshape(own.shape)) for own, other in found if other.nbytes == own.nbytes]
-
-
-def _dtype_of(value: Any) -> Any:
-    return None if isinstance(value, np.ndarray | int | float) else object
-
-
-def _with_ids(data: Any, ids: Array) -> Any:
-    """A shallow copy, whose ids are of the kind that the data's were."""
-    given = find(data, EPISODE_ID)
-    shaped = ids.astype(to_host(given).dtype).reshape(np.shape(given))
-    new: Any
-    if isinstance(given, torch.Tensor):
-        new = torch.from_numpy(shaped).to(given.device)
-    else:
-        new = shaped.item() if isinstance(given, int) else shaped[()]
-    if isinstance(data, TensorDictBase):
-        return data.clone(recurse=False).set(EPISODE_ID, new)
-    group, name = EPISODE_ID
-    return {**data, group: {**data[group], name: new}}
+    def _arrays_under(self, root: Key) -> list[Leaf]:
+        if isinstance(self._data, LazyStackedTensorDict):  # Its rows may differ in shape.
+            return []
+        found: dict[Key, Any] = {}
+        flatten(find(self._data, root), True, (), found)
+        return [
+            leaf.reshape(len(self.ids), -1)
+            for _, leaf in sorted(found.items())
+            if isinstance(leaf, np.ndarray | torch.Tensor) and leaf.dtype != object
+            if (size := math.prod(leaf.shape)) and not size % len(self.ids)
+        ]

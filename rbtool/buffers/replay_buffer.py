@@ -29,7 +29,7 @@ from rbtool.buffers.storages.sharing import SharedRing, require_shareable
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.steps import EPISODE_ID, Array, to_dotted_key
+from rbtool.data.steps import Array, to_dotted_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.compose import Function
 
@@ -108,13 +108,12 @@ class ReplayBuffer(BaseBuffer):
 
     def add(self, data: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        index: int = self._append(data, False, self._own_writer().add)
-        return index
+        return self._own_writer().add(self._to_store(data, batched=False))
 
     def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
         data = list(data) if type(data) is range else data
-        indices: Tensor = self._append(data, True, self._own_writer().extend)
+        indices: Tensor = self._extend(data, self._own_writer().extend)
         return indices
 
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
@@ -180,7 +179,7 @@ class ReplayBuffer(BaseBuffer):
                 path,
                 metadata=self.metadata,
                 buffer_options=self.options(),
-                notes={"code": self._code()},
+                notes=self._notes(),
                 allow_pickle=allow_pickle,
                 overwrite=overwrite,
             )
@@ -201,15 +200,13 @@ class ReplayBuffer(BaseBuffer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_stream_pid": None}
 
-    def _stored_ids(self) -> tuple[Array, Array]:
-        with self.storage.lock:
-            ring = self.storage.ring
-            slots = ring.slots_by_age()
-            ids = self.storage.field(EPISODE_ID, slots) if len(slots) else None
-        if ids is None or ids.size != len(slots):
-            return slots[:0], slots[:0]
-        # A shared ring that a killed writer left a gap in counts from its oldest row.
-        return np.arange(len(slots)) if len(slots) != ring.max_size else slots, ids.reshape(-1)
+    def _last_written(self, count: int) -> Any:
+        storage = self.storage
+        if storage.is_shared:  # It does not know its episodes.
+            return None
+        with storage.lock:
+            slots = storage.ring.slots_by_age(max(0, len(storage) - count))
+            return storage.get(slots) if len(slots) else None
 
     def _get(self, index: Any) -> Any:
         with self.storage.lock:

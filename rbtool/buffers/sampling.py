@@ -18,6 +18,9 @@ from rbtool.transforms.on_write import OnWrite
 class Sampling(ABC):
     collate_fn: Function | None
 
+    _is_from_command = False
+    """True for a training run's own buffer, whose saves no other buffer may replace unasked."""
+
     def __init__(
         self,
         batch_size: int | None,

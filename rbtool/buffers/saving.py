@@ -21,7 +21,6 @@ from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.expecting import MalformedError, before_saving, blaming, decoding
-from rbtool.data.files import REPLAY_FOLDER, RUN_FILE
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError
@@ -56,7 +55,10 @@ def prepare_dump(
     """Refuse a save that would lose something unasked. Returns the notes that it must keep."""
     require_replaceable(parts, folder)
     last = folder.last_commit()
-    if last is None or not _is_from_command(last, folder):
+    if last is None or not last.metadata.provenance:
+        return {}
+    # Release 0.1.0 did not record this, but only its `dumps` wrote "code".
+    if not last.buffer.get("from_command", "code" not in last.buffer):
         return {}
     # A buffer takes over the record of how its rows were made from the save that it loads.
     theirs, ours = (one.to_json()["provenance"] for one in (last.metadata, metadata or Metadata()))
@@ -69,14 +71,6 @@ def prepare_dump(
         )
     folder.replaces_dataset = True
     return {}
-
-
-def _is_from_command(last: Manifest, folder: FolderWriter) -> bool:
-    """Whether `collect`, `convert` or `train` made this save, even if `dumps` has added to it."""
-    place = folder.folder.resolve()
-    is_replay = place.name == REPLAY_FOLDER and (place.parent / RUN_FILE).exists()
-    was_dumped = "code" in last.buffer and not last.buffer.get("from_command")
-    return bool(last.metadata.provenance) and (not was_dumped or is_replay or folder.holds_config())
 
 
 def require_replaceable(parts: Parts, folder: FolderWriter) -> None:

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 
+import rbtool
 from rbtool import (
     Collector,
     LazyTensorStorage,
@@ -23,7 +24,7 @@ FORMS = {
     "copied": lambda batch: batch.reshape(-1).clone(),
     "pickled": lambda batch: pickle.loads(pickle.dumps(batch)),
     "dict": lambda batch: batch.to_dict(),
-    "list": lambda batch: list(batch.unbind(0)),
+    "on the cpu": lambda batch: batch.cpu(),
 }
 
 
@@ -68,14 +69,36 @@ def test_collectors_stay_apart_where_their_observations_cannot_tell():
     assert ids(filled(*(writes[n] for n in (0, 3, 4, 1, 2, 5)))) == [0, 1, 1, 0, 0, 1]
 
 
-def test_batches_that_were_joined_or_are_added_step_by_step():
-    (a, b), (c, d) = batches(0), batches(1)
-    steps, expected = torch.cat([a, c, b, d]), ([0] * 10 + [1] * 10) * 2
-    assert ids(filled(steps)) == expected
+def test_extend_goes_on_from_steps_that_were_added():
+    (a, b), (c, _) = batches(0), batches(1)
     buffer = filled()
-    for step in steps:
+    for step in a:
         buffer.add(step)
-    assert ids(buffer) == expected
+    buffer.extend(c.clone()), buffer.extend(b.clone())
+    assert ids(buffer) == [0] * 10 + [1] * 10 + [0] * 10
+
+
+def test_dropped_rows_cut_no_episode():
+    steps = torch.cat(batches(0, 600, 200))
+    steps = steps[torch.arange(600) % 10 > 0]
+    assert ids(filled(steps)) == steps[IDS].tolist()
+    assert rbtool.load_dataset(steps)[IDS].tolist() == steps[IDS].tolist()
+
+
+@pytest.mark.parametrize(("form", "size"), [("as yielded", 10), ("copied", 250)])
+def test_one_collector_keeps_its_ids_though_each_batch_is_normalised(form, size):
+    writes = [FORMS[form](batch) for batch in batches(0, 750, size)]
+    for batch in writes:
+        mean = batch["observation"].mean(0)
+        batch["observation"] -= mean
+        batch["next", "observation"] -= mean
+    assert ids(filled(*writes)) == torch.cat(writes)[IDS].tolist()
+
+
+def test_copied_batches_that_take_turns_stay_apart_in_later_episodes():
+    first, second = batches(0, 400, 100), batches(1, 400, 100)
+    writes = [batch.clone() for pair in zip(first, second, strict=True) for batch in pair]
+    assert ids(filled(*writes))[::100] == [0, 1, 0, 1, 2, 3, 2, 3]
 
 
 @pytest.mark.parametrize("form", ["as yielded", "copied"])
@@ -118,9 +141,8 @@ def test_the_rows_of_two_buffers_are_merged():
     assert ids(first) == [0] * 20 + [1] * 20
 
 
-def test_a_skipped_batch_ends_the_episode_and_a_write_transform_does_not():
-    a, b, c = batches(0, 30)
-    assert ids(filled(a, c)) == [0] * 10 + [1] * 10
+def test_a_write_transform_cuts_no_episode():
+    a, b = batches(0)
     normalize = VecNorm(in_keys=["observation"])
     assert ids(filled(a.clone(), b.clone(), write_transform=normalize)) == [0] * 20
 

@@ -4,7 +4,6 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,7 +48,7 @@ from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.expecting import blaming
 from rbtool.data.forks import give_lock
-from rbtool.data.steps import EPISODE_ID, Array, to_dotted_key
+from rbtool.data.steps import Array, to_dotted_key
 from rbtool.errors import InputError, require_count
 from rbtool.remote_configs import RemoteConfigs
 from rbtool.transforms.compose import Compose, Function
@@ -165,12 +164,12 @@ class RemoteReplayBuffer(BaseBuffer):
 
     def add(self, data: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        return int(self._append(data, False, partial(self._send, batched=False))[0])
+        return int(self._writing.append(self._encode(data, batched=False))[0])
 
     def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
         data = list(data) if type(data) is range else data
-        return torch.from_numpy(self._append(data, True, partial(self._send, batched=True)))
+        return torch.from_numpy(self._extend(data, self._send))
 
     def reserve_episode_ids(self, count: int) -> int:
         """Reserve `count` consecutive episode ids that no row has, and return the first."""
@@ -252,7 +251,7 @@ class RemoteReplayBuffer(BaseBuffer):
         """Save to a folder of this machine, as one ordinary buffer. Writes may go on meanwhile."""
         with FolderWriter(Path(path).expanduser()) as folder:
             notes = prepare_dump(self.parts, folder, self.metadata, overwrite)
-            self.commit(folder, self.parts, {"code": self._code(), **notes}, allow_pickle)
+            self.commit(folder, self.parts, self._notes() | notes, allow_pickle)
 
     save = dump = dumps
 
@@ -313,13 +312,8 @@ class RemoteReplayBuffer(BaseBuffer):
     def _unused_episode_id(self) -> int:
         return max(status.next_episode_id for status in self.storage.statuses().values())
 
-    def _send(self, data: Any, batched: bool) -> Array:
-        return self._writing.append(self._writing.encode(data, batched))
-
-    def _stored_ids(self) -> tuple[Array, Array]:
-        ids = self.storage.field(EPISODE_ID, slice(None)) if len(self) else None
-        ids = np.zeros(0, np.int64) if ids is None or ids.size != len(ids) else ids.reshape(-1)
-        return np.arange(len(ids)), ids
+    def _send(self, batch: Any) -> Array:
+        return self._writing.append(self._writing.encode(batch, batched=True))
 
     def _encode(self, data: Any, batched: bool) -> Rows:
         return self._writing.encode(self._to_store(data, batched), batched)
