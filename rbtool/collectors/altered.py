@@ -33,6 +33,11 @@ def forget_spaces(metadata: Metadata, roots: set[Key]) -> None:
         metadata.provenance.append(mark)
 
 
+def is_altered(metadata: Metadata) -> bool:
+    """Whether a collector found that it stored changed observations or actions."""
+    return any(entry.get("altered") for entry in metadata.provenance)
+
+
 def _same(first: Array, second: Array | None) -> bool:
     if second is None or first.shape != second.shape:
         return False

@@ -17,6 +17,7 @@ from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.tally import Tally
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import options, weights
+from rbtool.collectors.altered import is_altered
 from rbtool.collectors.background import Background, Lead
 from rbtool.collectors.batches import up_to_episode
 from rbtool.collectors.counts import frame_count
@@ -434,3 +435,19 @@ class BaseCollector(ABC):
             raise RuntimeError("The collector has been shut down.")
         if self._background is not None:
             self._background.raise_any_error()
+
+
+def transform_alters_steps(collector: BaseCollector) -> bool:
+    """Whether the collector's transform has changed an observation or an action so far."""
+    return bool(collector._altered())
+
+
+def require_raw_postproc(collector: BaseCollector) -> None:
+    """Refuse to learn online from observations or actions that a postproc has changed."""
+    buffer, has_postproc = collector.replay_buffer, collector._delivery.postproc is not None
+    if has_postproc and buffer is not None and is_altered(buffer.metadata):
+        raise InputError(
+            "collector.postproc changes observations or actions, and the saved policy would act "
+            "without that change. Remove it: rbtool standardises observations itself. A fixed "
+            "change can go in env.wrappers, which also hold in evaluation."
+        )

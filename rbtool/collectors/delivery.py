@@ -32,7 +32,7 @@ class Delivery:
     stacks_parts: bool = False
     _next_episode_id: int = field(default=0, init=False)
     _name: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
-    _is_first: bool = field(default=True, init=False)
+    _rows_written: int = field(default=0, init=False)
     _is_closed: bool = field(default=False, init=False)
     _writing: Any = field(default_factory=threading.RLock, init=False)
 
@@ -57,8 +57,9 @@ class Delivery:
         if ragged and not buffer.storage.holds_items:
             batches.require_fixed_shapes(steps)
         is_changed = self.postproc is not None or buffer.transform.has_inverse
+        is_compared = is_changed and self._rows_written < _COMPARED_ROWS
         # The functions that change steps may do so in place.
-        raw = take_rows(steps, self._compared(steps)) if self._is_first and is_changed else None
+        raw = take_rows(steps, self._compared(steps)) if is_compared else None
         batch = self._finished(steps, parts) if self.postproc else self._placed(steps)
         is_lazy = isinstance(batch, LazyStackedTensorDict)
         with self._writing:
@@ -69,11 +70,11 @@ class Delivery:
         if raw is not None and not ragged and len(slots) == count_rows(steps):
             altered = altered | _changed_in_writing(raw, buffer, slots[-count_rows(raw) :])
         forget_spaces(buffer.metadata, altered)
-        self._is_first = False
+        self._rows_written += count_rows(steps)
         return None
 
     def _compared(self, steps: Steps) -> Array:
-        """The last rows, to look for in the buffer. Splitting keeps only the very last in place."""
+        """The rows to compare with what is stored. `split_trajs` moves all but the last."""
         return np.arange(count_rows(steps))[-1 if self.split_trajs else -_COMPARED_ROWS :]
 
     def _placed(self, steps: Steps, groups: Any = None) -> TensorDictBase:
@@ -99,7 +100,7 @@ class Delivery:
 
 
 def _changed_in_writing(raw: Steps, buffer: ReplayBuffer, slots: Array) -> set[Key]:
-    """Compare the rows that the writer took, and that no later one has replaced."""
+    """Return which of observations and actions the buffer holds in a changed form."""
     kept, from_end = np.unique(slots[::-1], return_index=True)
     rows, kept = (len(slots) - 1 - from_end)[kept >= 0], kept[kept >= 0]
     if not len(kept):

@@ -225,7 +225,7 @@ class Rollout:
     def _act_partly_at_random(
         self, block: Block, policy: Act, perturb: Perturb | None, t: int
     ) -> Any:
-        """The warm-up's last step, in which too few random frames are left for all environments."""
+        """Take the warm-up's last step, in which only some environments act at random."""
         working = ~self._numbering.idle  # An environment that is only being reset gives no frame.
         is_random = working & (working.cumsum() <= self._random_left)
         is_random = is_random.reshape(self.simulator.batch_shape)

@@ -105,7 +105,7 @@ def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
 
 
 def as_resumed(recipe: EnvRecipe) -> EnvRecipe:
-    """A saved run that does not record `reward_clipping` had ale_py's default, which clips."""
+    """Keep clipping Atari's rewards in a saved run that does not record `reward_clipping`."""
     if _is_atari(recipe) and recipe.vector == "native":
         return replace(recipe, kwargs={"reward_clipping": True} | recipe.kwargs)
     return recipe

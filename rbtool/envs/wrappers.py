@@ -1,17 +1,16 @@
 """Finding wrappers that keep running statistics, which no policy file or recipe holds."""
 
 import copy
-from collections.abc import Iterator
+import random
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import gymnasium
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from rbtool.data.metadata import EnvRecipe
-from rbtool.data.spaces import leaf_spaces, leaf_value, nest_value
-from rbtool.data.steps import Array
 from rbtool.envs.recipes import Env
 
 Scaled: TypeAlias = Literal["observations", "rewards"]
@@ -21,7 +20,10 @@ _NORMALIZERS: dict[type, Scaled] = {
     NormalizeObservation: "observations",
     NormalizeReward: "rewards",
 }
-_EPISODE_STEPS = 30
+_STATISTICS: dict[Scaled, str] = {"observations": "obs_rms", "rewards": "return_rms"}
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_ENV_PARTS = gymnasium.Env, gymnasium.Space
+_NUMBERS = float, np.floating, np.ndarray
 
 
 def named_normalizer(recipe: EnvRecipe | None, scaled: Scaled) -> dict[str, Any] | None:
@@ -42,79 +44,41 @@ def with_true_rewards(recipe: EnvRecipe) -> EnvRecipe:
 
 
 def running_wrapper(env: Env) -> tuple[str, Scaled] | None:
-    """The name of a wrapper whose output depends on earlier episodes, and what it changes."""
-    for wrapper in _wrappers(env):
-        kind = type(wrapper)
-        if kind.__module__.startswith("gymnasium."):
-            scaled = _NORMALIZERS.get(kind)
-        else:
-            scaled = _changed_by_history(wrapper)
-        if scaled:
-            return kind.__name__, scaled
-    return None
+    """The name of a wrapper that keeps running statistics, and what it changes with them.
 
-
-def _wrappers(env: Env) -> Iterator[Wrapper]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
-
-
-def _changed_by_history(wrapper: Wrapper) -> Scaled | None:
-    """Copies of the wrapper are shown the same episode after different ones.
-
-    Two of them have the same history, so that plain noise is not mistaken for statistics.
+    A wrapper of the user's own may be reset a few times, but no action is ever taken.
     """
-    try:
-        first, again, other = (_last_step(wrapper, history) for history in (1, 1, 10))
-    except Exception:  # It cannot be copied, or needs the real environment. Only its class tells.
-        return next((own for kind, own in _NORMALIZERS.items() if isinstance(wrapper, kind)), None)
-    for scaled, values in first.items():
-        is_repeatable = np.array_equal(values, again[scaled], equal_nan=True)
-        if is_repeatable and not np.allclose(values, other[scaled], rtol=0.01, equal_nan=True):
-            return scaled
+    while isinstance(env, gymnasium.Wrapper):
+        name = type(env).__name__
+        is_updating = getattr(env, "update_running_mean", True)
+        for kind, scaled in _NORMALIZERS.items():
+            if is_updating and (isinstance(env, kind) or hasattr(env, _STATISTICS[scaled])):
+                return name, scaled
+        if not type(env).__module__.startswith("gymnasium.") and _learns_from_resets(env):
+            return name, "observations"
+        env = env.env
     return None
 
 
-def _last_step(wrapper: Wrapper, history: int) -> dict[Scaled, Array]:
-    """What a copy gives at the end of a fixed episode, which follows one that `history` picks."""
-    inner = _MadeUp(wrapper.env)
-    shared = {id(env): env for env in (*_wrappers(wrapper.env), wrapper.unwrapped)}
-    trial = copy.deepcopy(wrapper, shared | {id(wrapper.env): inner})
-    actions = copy.deepcopy(wrapper.action_space)
-    actions.seed(0)
-    for seed, inner.scale in ((history, history / 10), (0, 0.1)):
-        trial.reset(seed=seed)
-        for _ in range(_EPISODE_STEPS):
-            observation, reward, *_ = trial.step(actions.sample())
-    leaves = [np.ravel(leaf_value(observation, k)) for k in leaf_spaces(wrapper.observation_space)]
-    return {"observations": np.concatenate(leaves, dtype=float), "rewards": np.array(reward, float)}
+def _learns_from_resets(wrapper: Wrapper) -> bool:
+    """Whether other resets change both the wrapper's numbers and what one seed gives."""
+    if any(isinstance(one, _GENERATORS) for one in vars(wrapper).values()):
+        return False  # It draws noise that the seed does not fix.
+    first, numbers = copy.deepcopy(wrapper.reset(seed=0)[0]), _floats(wrapper)
+    if not numbers:
+        return False
+    for seed in (1, 2):
+        wrapper.reset(seed=seed)
+    if data_equivalence(first, wrapper.reset(seed=0)[0]) or _floats(wrapper) == numbers:
+        return False
+    # A real plant gives another observation each time, whatever the wrapper does.
+    inner = copy.deepcopy(wrapper.env.reset(seed=0)[0])
+    return data_equivalence(inner, wrapper.env.reset(seed=0)[0])
 
 
-class _MadeUp(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Gives random steps in place of an environment's, which is never reset or stepped."""
-
-    scale = 1.0
-
-    def __init__(self, env: Env) -> None:
-        super().__init__(env)
-        self.observation_space = copy.deepcopy(env.observation_space)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self.observation_space.seed(seed)
-        self._random = np.random.default_rng(seed)
-        return self._observation(), {}
-
-    def step(self, action: Any) -> Any:
-        return self._observation(), self.scale * self._random.normal(), False, False, {}
-
-    def close(self) -> None:
-        """The real environment is still in use."""
-
-    def _observation(self) -> Any:
-        space, sample = self.observation_space, self.observation_space.sample()
-        leaves = {key: leaf_value(sample, key) for key in leaf_spaces(space)}
-        for key, leaf in leaves.items():
-            if np.asarray(leaf).dtype.kind == "f":  # A Box may span all of float32's range.
-                leaves[key] = self.scale * np.clip(leaf, -10, 10)
-        return nest_value(space, leaves)
+def _floats(wrapper: Wrapper) -> list[bytes]:
+    """The floating-point values that a wrapper holds, itself or in a helper object."""
+    own = [one for one in vars(wrapper).values() if not isinstance(one, _ENV_PARTS)]
+    nested = [value for one in own for value in getattr(one, "__dict__", {}).values()]
+    arrays = [np.asarray(one) for one in own + nested if isinstance(one, _NUMBERS)]
+    return [array.tobytes() for array in arrays if array.dtype.kind == "f"]

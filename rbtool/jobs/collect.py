@@ -29,7 +29,7 @@ from rbtool.envs.recipes import make_env, versioned
 from rbtool.errors import InputError
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
-from rbtool.jobs.preprocessing import require_fit_to_collect
+from rbtool.jobs.preprocessing import require_fitting_steps, require_no_running_statistics
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.recording import Recording, RemoteRecording
 
@@ -59,6 +59,7 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
     config = typed(CollectConfig, raw_config)
     plan = CollectorPlan(config, config.collector)
     policy_plan = PolicyPlan(config.policy)
+    has_transforms = bool(config.env.transforms)
     on_write = build_transforms(config.buffer.write_transforms, "buffer.write_transforms")
     local = ReplayBuffer(**build_parts(config), seed=config.seed, write_transform=on_write)
     recipe = choose_env(config.env, policy_plan.recorded_env(), "the policy")
@@ -100,10 +101,12 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
         buffer.metadata.provenance.append({"rbtool": rbtool.__version__, "config": resolved})
         with seeded_torch(seed):
             policy, noise = policy_plan.build(env, recipe)
-            require_fit_to_collect(config, recipe, env, policy)
+            require_no_running_statistics(env)
             with plan.build(recipe, policy, buffer, seed, noise) as collector:
+                check = partial(require_fitting_steps, policy, collector, has_transforms)
+                check()
                 started = time.perf_counter()
-                interrupted = _record(recording, collector)
+                interrupted = _record(recording, collector, check)
                 seconds = time.perf_counter() - started
         if is_replacing and interrupted:
             logger.warning(f"The new steps are unfinished, so {out} keeps its earlier buffer.")
@@ -119,12 +122,12 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
     )
 
 
-def _record(recording: Recording, collector: Any) -> bool:
+def _record(recording: Recording, collector: Any, check: Callable[[], None]) -> bool:
     if collector.total_episodes is None:
         with Progress("Collecting", collector.total_frames, "steps") as progress:
-            return recording.run(collector, lambda: progress.update(collector.frames))
+            return recording.run(collector, check, lambda: progress.update(collector.frames))
     with Progress("Collecting", collector.total_episodes, "episodes") as progress:
-        return recording.run(collector, lambda: progress.update(collector.episodes))
+        return recording.run(collector, check, lambda: progress.update(collector.episodes))
 
 
 def _earlier_save(

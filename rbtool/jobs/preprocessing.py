@@ -7,26 +7,17 @@ a collector's transforms, or the statistics that a wrapper has gathered.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensordict import TensorDictBase
-from torch import Tensor
-
 from rbtool.agents.policy import Policy
-from rbtool.collectors.single import Collector
-from rbtool.config.building import build_nested
-from rbtool.config.parts import build_transforms, seeded_torch
-from rbtool.config.schemas import CollectConfig, TrainConfig
+from rbtool.collectors.altered import is_altered
+from rbtool.collectors.base import BaseCollector, transform_alters_steps
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.steps import ACTION, NEXT_OBSERVATION, OBSERVATION
 from rbtool.envs.recipes import Env, make_env
 from rbtool.envs.wrappers import named_normalizer, running_wrapper, with_true_rewards
 from rbtool.errors import InputError
-from rbtool.training.batches import is_unchanged
 from rbtool.training.checkpoint import Checkpoint
-from rbtool.transforms.compose import Compose, as_transform
 
-_TRIAL_FRAMES = 200
-_RAW = "raw_observation"
+_FRAMES_TO_WAIT = 200
 _CHANGING_KEYS = (("env", "transforms"), ("buffer", "write_transforms"), ("collector", "postproc"))
 _NO_NEED = "rbtool standardises observations and scales rewards itself"
 
@@ -69,37 +60,23 @@ def require_no_running_statistics(env: Env) -> None:
         )
 
 
-def require_raw_steps(config: TrainConfig, recipe: EnvRecipe) -> None:
-    """Refuse an online run whose postproc changes what the policy learns from."""
-    if (node := config.collector.get("postproc")) is None:
-        return
-    with seeded_torch(0):
-        steps = _trial_steps(config, recipe, None)
-        raw = steps.select(OBSERVATION, NEXT_OBSERVATION, ACTION).clone()
-        stored = as_transform(build_nested(node, "collector.postproc"))(steps)
-    # Where it drops or adds steps, the rest cannot be paired with their originals.
-    if getattr(stored, "batch_size", None) == raw.batch_size and not _holds(stored, raw):
-        raise InputError(
-            "collector.postproc changes observations or actions, and the saved policy would act "
-            f"without that change. Remove it: {_NO_NEED}. A fixed change can go in env.wrappers, "
-            "which also hold in evaluation."
-        )
+def require_fitting_steps(policy: Any, collector: BaseCollector, has_transforms: bool) -> None:
+    """Refuse to go on collecting if a trained policy gets other steps than it learned from.
 
-
-def require_fit_to_collect(config: CollectConfig, recipe: EnvRecipe, env: Env, policy: Any) -> None:
-    """A trained policy must get the kind of observations that it learned from."""
-    require_no_running_statistics(env)
+    Call this before the first batch and after each one, since it goes by the steps so far.
+    """
     if not isinstance(policy, Policy):
         return
-    cause = _policy_preprocessing(policy.metadata)
-    changed = _transforms_change_steps(config, recipe)
+    cause, changed = _policy_preprocessing(policy.metadata), transform_alters_steps(collector)
     if changed and not cause:
         raise InputError(
             "env.transforms changes observations or actions, and the policy was trained on the "
             "environment's own. Remove that transform, or move it to buffer.write_transforms to "
             "change only what is stored."
         )
-    if cause and not changed:
+    # A transform such as a clamp may leave the first steps as they are.
+    has_waited = collector.frames >= _FRAMES_TO_WAIT or collector.frames == collector.total_frames
+    if cause and not changed and (has_waited or not has_transforms):
         raise InputError(
             f"The policy learned from steps that {cause} had changed, and would get the "
             "environment's own. Pass the same change in env.transforms, or train again without it."
@@ -140,17 +117,17 @@ def _normalized_env(facts: Mapping[str, Any]) -> bool:
 
 
 def _data_preprocessing(metadata: Metadata) -> str | None:
-    """A collector leaves out the space of what a transform changed, and may add a mark."""
+    """Name the wrapper or setting that changed a dataset's observations or actions, if any did."""
     if named_normalizer(metadata.env, "observations"):
         return "NormalizeObservation"
+    # Release 0.1.0 recorded such a change only by leaving out the space.
     lacks_space = metadata.observation_space is None or metadata.action_space is None
-    is_marked = any(entry.get("altered") for entry in metadata.provenance)
     keys = [
         ".".join(key)
         for key in _CHANGING_KEYS
         if any(_setting(entry, ("config", *key)) for entry in metadata.provenance)
     ]
-    if is_marked or (keys and lacks_space):
+    if is_altered(metadata) or (keys and lacks_space):
         return " or ".join(keys) or "a collector's transform"
     return None
 
@@ -159,38 +136,3 @@ def _setting(node: Any, path: Sequence[str]) -> Any:
     for name in path:
         node = node.get(name) if isinstance(node, Mapping) else None
     return node
-
-
-def _trial_steps(config: TrainConfig | CollectConfig, recipe: EnvRecipe, transform: Any) -> Any:
-    """A short batch of random steps, made as the job's collector would make them."""
-    with Collector(
-        recipe,
-        frames_per_batch=_TRIAL_FRAMES,
-        transform=transform,
-        info_keys=config.collector.get("info_keys"),
-        env_device=config.device.env,
-        seed=0,
-    ) as collector:
-        return collector.next()
-
-
-def _transforms_change_steps(config: CollectConfig, recipe: EnvRecipe) -> bool:
-    if not config.env.transforms:
-        return False
-    with seeded_torch(0):
-        transforms = Compose(build_transforms(config.env.transforms, "env.transforms"))
-        steps = _trial_steps(config, recipe, Compose(_keep_raw, transforms))
-        taken = transforms.inv(steps.select(ACTION).clone())
-    raw = steps.select(ACTION)
-    raw[OBSERVATION], raw[NEXT_OBSERVATION] = steps[_RAW], steps["next", _RAW]
-    return not (_holds(steps, raw) and _holds(taken, raw.select(ACTION)))
-
-
-def _keep_raw(step: TensorDictBase) -> None:
-    step[_RAW] = step[OBSERVATION].clone()
-
-
-def _holds(steps: Any, raw: TensorDictBase) -> bool:
-    """Whether the steps have each of the raw fields, unchanged."""
-    pairs = ((values, steps.get(key, None)) for key, values in raw.items(True, True))
-    return all(isinstance(found, Tensor) and is_unchanged(own, found) for own, found in pairs)

@@ -21,6 +21,7 @@ from rbtool.errors import InputError, JobError, describe_failure, one_line
 from rbtool.interrupts import uninterrupted
 
 _MOST_UNSAVED_BYTES = 32 << 20
+_NOTES = {"from_command": True}
 
 
 class Recording:
@@ -64,13 +65,17 @@ class Recording:
         """The one that the collector fills."""
         return self._local
 
-    def run(self, collector: Any, on_batch: Callable[[], None]) -> bool:
-        """Collect to the end. However that comes, the steps are saved. True if interrupted."""
+    def run(self, collector: Any, check: Callable[[], None], on_batch: Callable[[], None]) -> bool:
+        """Collect to the end and save the steps, even after a failure. True if interrupted.
+
+        `check` runs after each batch. If it raises an error, nothing more is saved.
+        """
         # So that a slow environment still moves the progress bar, and is saved in time.
         limit_batch_seconds(collector, min(max(self._commit_seconds / 2, 0.05), 0.5))
         batches, committed_at = iter(collector), time.monotonic()
         try:
             while self._advance(batches, collector):
+                check()
                 if not self.frames:
                     self._require_room(collector)
                 waited = time.monotonic() - committed_at
@@ -118,6 +123,7 @@ class Recording:
             self.folder,
             metadata=self.buffer.metadata,
             buffer_options=local.options(),
+            notes=_NOTES,
             streaming=self._streams,
             stream_onto=self._onto,
         )
@@ -173,7 +179,7 @@ class RemoteRecording(Recording):
     def _save(self) -> Manifest:
         try:
             if not self._streams:
-                return self._remote.commit(self.folder, _saved_parts(self._remote), {})
+                return self._remote.commit(self.folder, _saved_parts(self._remote), _NOTES)
             if steps := self._drain.take():
                 self._local.writer.extend(steps_to_tensordict(steps))  # Past the write transforms.
         except JobError as error:

@@ -14,11 +14,7 @@ from rbtool.envs.recipes import Env, as_resumed, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized
-from rbtool.jobs.preprocessing import (
-    require_no_running_statistics,
-    require_raw_sources,
-    require_raw_steps,
-)
+from rbtool.jobs.preprocessing import require_no_running_statistics, require_raw_sources
 from rbtool.training.checkpoint import Checkpoint
 
 
@@ -58,8 +54,6 @@ class TrainingEnv:
         env = stack.enter_context(make_env(recipe))
         if not resuming:
             require_no_running_statistics(env)
-            if config.mode != "offline":
-                require_raw_steps(config, recipe)
         for dataset in datasets:
             dataset.use_action_space(env.action_space)
         recipe = versioned(recipe, env)

@@ -30,27 +30,37 @@ HARMLESS = ",".join(
 )
 
 
-class Centred(gymnasium.Wrapper):
-    total = count = 0
+class Centred(gymnasium.ObservationWrapper):
+    mean = 0.0
 
-    def step(self, action):
-        observation, *rest = self.env.step(action)
-        self.total, self.count = self.total + observation, self.count + 1
-        return observation - self.total / self.count, *rest
+    def observation(self, observation):
+        self.mean = 0.99 * self.mean + 0.01 * observation
+        return observation - self.mean
 
 
 class CentredInEpisode(Centred):
     def reset(self, **options):
-        self.total = self.count = 0
-        return self.env.reset(**options)
+        self.mean = 0.0
+        return super().reset(**options)
 
 
-class PeakScaled(gymnasium.RewardWrapper):
-    peak = 1e-8
+class ReturnScaled(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.return_rms = wrappers.utils.RunningMeanStd()
 
-    def reward(self, reward):
-        self.peak = max(self.peak, abs(reward))
-        return reward / self.peak
+
+class Plant(gymnasium.Wrapper):
+    def reset(self, **options):
+        return self.env.reset()
+
+    def step(self, action):
+        pytest.fail("The check took an action.")
+
+
+class RemembersPlant(CentredInEpisode):
+    def __init__(self, env):
+        super().__init__(Plant(env))
 
 
 class OwnNormalizer(wrappers.NormalizeObservation):
@@ -133,15 +143,15 @@ class Subclassing(Stateless):
         (wrappers.NormalizeReward, "rewards"),
         (OwnNormalizer, "observations"),
         (Centred, "observations"),
-        (PeakScaled, "rewards"),
+        (ReturnScaled, "rewards"),
         *((one, None) for one in (Frozen, CentredInEpisode, SeededNoise, FreshNoise)),
         (wrappers.RecordEpisodeStatistics, None),
+        (RemembersPlant, None),
     ],
 )
-def test_running_statistics_are_told_by_behaviour(wrapper, scaled):
+def test_running_statistics_are_found_without_an_action(wrapper, scaled):
     env = wrappers.TimeLimit(wrapper(gymnasium.make("CartPole-v1")), 9)
     assert running_wrapper(env) == (scaled and (wrapper.__name__, scaled))
-    assert env.unwrapped.state is None
 
 
 @pytest.mark.parametrize("job", [COLLECT, f"train {ONLINE}"])
@@ -237,15 +247,16 @@ def test_a_trained_policy_collects_on_raw_observations(cli):
     cli.ok(f"train {ONLINE} out=r")
     line = f"{COLLECT} policy=checkpoint policy.path=r"
     for transform in (NORM, VEC_NORM, CLAMP, f"{{_target_:{HERE}.Flipped}}"):
-        assert "write_transforms" in cli.refused(f"{line} 'env.transforms=[{transform}]'")
+        assert "write_transforms" in cli.refused(f"{line} 'env.transforms=[{transform}]' out=d")
+        assert not Path("d").exists()
     cli.ok(f"{line} 'buffer.write_transforms=[{NORM}]'")
 
 
 def saved_unchecked(cli, monkeypatch, options):
     """Make the run `r` as a release did that had none of these checks."""
     with monkeypatch.context() as patch:
-        for name in ("require_no_running_statistics", "require_raw_steps"):
-            patch.setattr(f"rbtool.jobs.train_env.{name}", lambda *_: None)
+        patch.setattr("rbtool.jobs.train_env.require_no_running_statistics", lambda *_: None)
+        patch.setattr("rbtool.training.online.require_raw_postproc", lambda *_: None)
         patch.setattr("rbtool.training.batches._only_augments", lambda *_: True)
         cli.ok(f"train {ONLINE} {options} out=r")
     cli.ok("train --resume r train.steps=4")

@@ -132,7 +132,7 @@ class FirstCome(Schedule):
     def restart(self, delivered: int | None = None) -> None:
         """Every order carries its own count of frames."""
         self._made_ahead = np.zeros_like(self._widths)
-        """The steps of each worker's last round that its orders so far leave over."""
+        """For each worker, how many steps it has made beyond those that were ordered."""
 
     def gather(self, demand: Demand, before_orders: Callable[[], None], wait: Wait) -> None:
         self._whole = demand.per_batch
