@@ -120,7 +120,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _allow_more_open_files() -> None:
-    """macOS starts a process with a limit of 256, which the process itself may raise."""
+    """Raise this process's limit on open files, which macOS sets to 256."""
     with suppress(ImportError, OSError, ValueError):  # Windows has no such limit.
         import resource
 

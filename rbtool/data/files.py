@@ -3,18 +3,12 @@
 import ctypes
 import errno
 import glob
-import mmap
 import os
 import shutil
 import sys
-import weakref
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
-from functools import cache
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
 
 from rbtool.errors import InputError, JobError
 
@@ -89,39 +83,6 @@ def exchange(first: Path, second: Path) -> bool:
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     names = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
-
-
-def map_read_only(file: IO[bytes], size: int) -> memoryview:
-    """The start of a file, mapped for as long as the view or an array on it lives.
-
-    Before Python 3.13, `mmap` keeps a descriptor open for each mapping. A buffer has a file for
-    each field, so a few dozen buffers would use up the 256 that macOS allows.
-    """
-    if os.name != "posix":
-        return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
-    address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == ctypes.c_void_p(-1).value:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), file.name)
-    content = _Mapping(address, size)
-    weakref.finalize(content, _libc().munmap, address, size).atexit = False
-    return np.asarray(content).data
-
-
-class _Mapping:
-    """Memory that NumPy reads in place, and keeps alive."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1"}
-
-
-@cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
 
 
 def sync_file(path: Path) -> None:

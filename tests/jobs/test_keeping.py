@@ -130,6 +130,13 @@ def test_dumps_replaces_a_commands_data_only_if_it_came_from_there(cli, made):
     other_buffer().dumps(made)
 
 
+def test_dumps_does_not_replace_a_runs_replay_buffer(cli):
+    online = "mode=online env=cartpole agent=dqn collector.init_random_frames=50"
+    cli.ok(f"train {online} {QUICK_TRAINING} out=run")
+    with pytest.raises(InputError, match="overwrite=True"):
+        other_buffer().dumps("run/replay")
+
+
 def test_dumps_keeps_rows_that_were_collected_after_the_load(cli):
     cli.ok(f"{COUNTER} collector.total_frames=30")
     buffer = ReplayBuffer.load("d")
@@ -189,21 +196,19 @@ def test_a_device_that_rbtool_does_not_run_on_is_refused(cli):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such limit")
-def test_wide_and_many_buffers_need_few_open_files(tmp_path):
+def test_a_job_on_a_log_of_many_files_needs_few_open_files(tmp_path):
+    for day in range(300):
+        (tmp_path / f"{day}.csv").write_text(
+            f"episode,obs,action,reward\n{day},0,0,1\n{day},1,1,0\n"
+        )
     code = """
-import os, resource, sys, torch, rbtool
+import os, resource, sys, rbtool
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 os.chdir(sys.argv[1])
-with rbtool.Collector("CartPole-v1", frames_per_batch=5) as collector:
-    steps = collector.next().update({f"x{n}": torch.zeros(5) for n in range(300)})
-buffer = rbtool.ReplayBuffer(storage=rbtool.LazyTensorStorage())
-buffer.extend(steps)
-rbtool.ReplayBufferEnsemble(buffer, buffer).dumps("both")
-buffer.dumps("wide")
-merged = rbtool.convert(["wide", "wide"], "merged")["target"]["steps"]
-print(len(rbtool.ReplayBufferEnsemble.load("both")), merged)
+steps = rbtool.convert("*.csv", "merged")["target"]["steps"]
+print(steps, rbtool.train("agent=bc", "train.steps=2", data="merged", out="run").updates)
 """
-    assert run_python(code, tmp_path).split() == ["10", "10"]
+    assert run_python(code, tmp_path).split()[-2:] == ["600", "2"]
 
 
 def test_running_out_of_open_files_names_the_way_out(cli, monkeypatch):
@@ -211,7 +216,7 @@ def test_running_out_of_open_files_names_the_way_out(cli, monkeypatch):
         raise OSError(24, "Too many open files")
 
     cli.ok(f"{COUNTER} collector.total_frames=30")
-    monkeypatch.setattr("rbtool.data.disk.logs.map_read_only", no_descriptor_left)
+    monkeypatch.setattr("rbtool.data.disk.logs.MappedLog.__init__", no_descriptor_left)
     monkeypatch.setattr("rbtool.collectors.workers.process.WorkerProcess", no_descriptor_left)
     for line in ("inspect-buffer d", "collect collector=sync"):
         outcome = cli.run(line)

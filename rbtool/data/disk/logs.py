@@ -2,6 +2,7 @@
 
 import errno
 import math
+import mmap
 import os
 import re
 import zlib
@@ -12,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from rbtool.data.expecting import COUNT, SHAPE, MalformedError, expect
-from rbtool.data.files import map_read_only, sync_file
+from rbtool.data.files import sync_file
 from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.links import require_inside
 from rbtool.data.steps import Array
@@ -93,13 +94,13 @@ class MappedLog:
                     f"{self.path} is damaged: it has {size:,} bytes of the {log.end:,} that were "
                     "saved. Restore it from a copy."
                 )
-            self._map = map_read_only(file, log.end)
+            self._map = mmap.mmap(file.fileno(), log.end, access=mmap.ACCESS_READ)
         self.array: Array = np.ndarray(
             (log.rows, *log.shape), named_dtype(log.dtype), self._map, log.offset
         )
 
     def damage(self) -> str | None:
-        log, content = self.log, self._map
+        log, content = self.log, memoryview(self._map)
         header = bytes(content[: log.offset])
         # Headers are updated after the commit, so any row count in them is acceptable.
         count = re.search(rb"'shape': \((\d+),", header)

@@ -173,7 +173,7 @@ class FolderWriter(FolderLock):
             source.rmdir()
 
     def _publish(self, manifest: Manifest) -> None:
-        """An outdated config goes first, so that a kill never leaves it beside the new data."""
+        """Write the manifest, after moving away any config that describes the old data."""
         encoded = manifest.encode()
         config = self.folder / CONFIG_FILE
         aside = None
