@@ -32,6 +32,7 @@ _ROWS_AT_ONCE = 4096
 
 class _Resumable(Sampling):
     sampler: Any
+    _is_from_command = True
 
     def sampling_state(self) -> dict[str, Any]:
         """All that decides the next samples, besides the rows."""

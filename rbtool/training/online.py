@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
+from rbtool.collectors.base import require_raw_postproc
 from rbtool.collectors.exploration import EpsilonGreedy, Exploration, GaussianNoise
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import NEXT_OBSERVATION, REWARD, dotted
@@ -65,7 +66,7 @@ class Experience:
         self._from_scratch = from_scratch
         self._batches = iter(collector)
         self._pushed_at = 0
-        self._is_sampled = False
+        self._is_sampled = self._is_resumed = False
 
     def prepare(self, step: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
         """Collect until one more update is due. `buffers` are all that the agent learns from."""
@@ -93,6 +94,7 @@ class Experience:
         state = state or {**self.collector.state_dict(), "policy": {}}
         frames = max(state["frames"], self.buffer.write_count)
         self.collector.load_state_dict(state | {"frames": frames})
+        self._is_resumed = True
 
     def _collect(self, step: int) -> None:
         before = self.collector.frames
@@ -103,6 +105,8 @@ class Experience:
                 raise
             raise OutsideError(describe_failure(error)) from error
         self._require_finite(self.collector.frames - before)
+        if not self._is_resumed:  # A resumed run keeps the postproc that it started with.
+            require_raw_postproc(self.collector)
 
     def _require_finite(self, newest: int) -> None:
         """Or the first sign would be a divergence, with the wrong advice."""

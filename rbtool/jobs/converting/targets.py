@@ -99,6 +99,7 @@ class Target:
                 folder.commit(
                     data.chunks(),
                     metadata=data.metadata,
+                    buffer={"from_command": True},
                     episodic=data.episodic,
                     framing=Framing(True, level) if level else Framing(),
                     allow_pickle=allow_pickle,
