@@ -1,10 +1,7 @@
 """Building the object that a config node names with `_target_`."""
 
-import inspect
-import os
-import re
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,7 +11,8 @@ from hydra.utils import get_object, instantiate
 
 from rbtool.config.checking import as_config_value, checked_arguments, parameters_of
 from rbtool.config.defaults import built_in_options, option_of
-from rbtool.config.overrides import as_written, spelled
+from rbtool.config.overrides import as_written
+from rbtool.data.references import leaves
 from rbtool.errors import InputError, one_line
 
 _SUPPLIED = {
@@ -51,9 +49,6 @@ class Blueprint:
             for name, value in self.arguments.items()
         }
         arguments |= {name: value for name, value in offered.items() if self.takes(name)}
-        return self._call(positional, arguments)
-
-    def _call(self, positional: Sequence[Any], arguments: dict[str, Any]) -> Any:
         try:
             return self.target(*positional, **arguments)
         except InputError as error:
@@ -61,39 +56,35 @@ class Blueprint:
                 raise InputError(f"{self.group}.{error}") from error
             raise
         except TypeError as error:
-            twice = re.search(r"multiple values for keyword argument '(\w+)'", str(error))
-            if twice is None or twice[1] not in arguments:
+            forwarded = {name for name, one in self._parameters.items() if one.is_forwarded}
+            if forwarded.isdisjoint(self.arguments):
                 raise
-        # A subclass passes this to its base itself. A saved config records it all the same.
-        name, value = twice[1], arguments.pop(twice[1])
-        built = self._call(positional, arguments)
-        own = getattr(built, "settings", {}).get(name, inspect.Parameter.empty)
-        if own != as_config_value(value):
-            fix = "Remove it" if own is inspect.Parameter.empty else f"Set it to {spelled(own)}"
             raise InputError(
-                f"{type(built).__name__} sets {name} itself, so {self.group}.{name}={value} cannot "
-                f"be used. {fix}, or make it an argument of the class."
-            )
-        return built
+                f"Cannot build the {self.group}: {one_line(error)}. If its class sets an option "
+                "itself, leave that key out, and with init_from pass inherit=false."
+            ) from error
 
 
 def with_class_defaults(group: str, node: Mapping[str, Any]) -> dict[str, Any]:
-    """The node with the defaults that a user's class declares for the keys that it lacks."""
+    """Add the defaults that a user's class declares, where they are safe to record."""
     if option_of(group, node.get("_target_")):
         return dict(node)
     parameters, _ = parameters_of(locate(node.get("_target_"), f"{group}._target_"))
-    defaults = {
+    return dict(node) | {
         name: as_config_value(one.default)
         for name, one in parameters.items()
-        if not (one.is_forwarded or name in node or name in _SUPPLIED.get(group, ()))
+        if is_safe_to_record(one.default)
+        and not (one.is_forwarded or name in node or name in _SUPPLIED.get(group, ()))
     }
-    variables = [value for value in os.environ.values() if value]
-    return dict(node) | {
-        name: value
-        for name, value in defaults.items()
-        # The class may have taken a default from the environment, as in token=os.getenv("KEY").
-        if value is not inspect.Parameter.empty and value not in variables
-    }
+
+
+def is_safe_to_record(value: Any) -> bool:
+    """Whether a value from a user's class holds only numbers, flags and None.
+
+    Text is never recorded, since the class may have built it from an environment variable.
+    """
+    members = (member for _, member in leaves(as_config_value(value)))
+    return all(member is None or type(member) in (bool, int, float) for member in members)
 
 
 def base_option(group: str, name: str) -> str | None:

@@ -59,7 +59,7 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], boo
 
 
 def _annotation(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
-    """Each is resolved alone, so that one that names an unimported type leaves the rest typed."""
+    """Resolve one parameter's annotation. One that names an unimported type becomes `Any`."""
     holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
         return typing.get_type_hints(holder, getattr(function, "__globals__", {}))["it"]
@@ -79,7 +79,7 @@ def checked_arguments(
     arguments = {}
     for name, value in node.items():
         if name in allowed and _is_default(value, parameters[name].default):
-            arguments[name] = parameters[name].default  # Even if its annotation says otherwise.
+            arguments[name] = parameters[name].default  # A default need not fit its annotation.
         elif name in allowed:
             arguments[name] = _checked(value, parameters[name].annotation, prefix + name)
         elif open_ended and name not in supplied:
@@ -94,7 +94,7 @@ def checked_arguments(
 
 
 def as_config_value(default: Any) -> Any:
-    """A default as a config would hold it, or `inspect.Parameter.empty` if a config cannot."""
+    """Convert a default to a config value. Return `inspect.Parameter.empty` if it has none."""
     if type(default) in (list, tuple):
         members = [as_config_value(member) for member in default]
         is_plain = not any(member is inspect.Parameter.empty for member in members)
@@ -104,7 +104,7 @@ def as_config_value(default: Any) -> Any:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    return repr(value) == repr(as_config_value(default))  # Since 1 == 1.0 == True.
+    return repr(value) == repr(as_config_value(default))  # == would take 1 for 1.0 or True.
 
 
 def _checked(value: Any, annotation: Any, path: str) -> Any:

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,19 +25,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from rbtool.config.building import base_option, locate
-from rbtool.config.checking import Parameter, parameters_of
-from rbtool.config.defaults import (
-    built_in_keys,
-    built_in_options,
-    option_of,
-    read_yaml,
-    training_collector,
-)
+from rbtool.config.checking import parameters_of
+from rbtool.config.defaults import built_in_options, option_of, read_yaml
 from rbtool.config.explaining import explain
 from rbtool.config.groups import CLASS_GROUPS, CONF
 from rbtool.config.overrides import all_as_meant, as_written, key_of, spelled, values_given
-from rbtool.config.variables import resolved, watching, without_values
-from rbtool.data.files import CONFIG_FILE
+from rbtool.config.variables import resolved, without_values
 from rbtool.errors import InputError
 
 _BUILT_IN = "pkg://rbtool.conf"
@@ -60,7 +54,7 @@ def run_with_hydra(
 ) -> None:
     """Call `task` with each config that Hydra composes: one, or with `--multirun` several.
 
-    A sweep's task is also called for a config that is refused: with no keys, and with the error.
+    If a config of a sweep is refused, `task` gets an empty config and the error, to record it.
     """
     errors: list[Exception] = []
     folders = [flag.partition("=")[2] for flag in flags if flag.startswith("--config-dir=")]
@@ -78,14 +72,15 @@ def run_with_hydra(
             if settings.mode is RunMode.MULTIRUN and sweep_folder is None:
                 raise InputError("The config asks for a sweep. Pass -m.")
             try:
-                with watching() as variables, _explained(command):
+                with _explained(command):
                     _refuse_ignored_choices(settings, folders)
                     _drop_other_classes_defaults(config, settings)
                     values = resolved(config)
             except InputError as error:
                 if sweep_folder is None:
                     raise
-                refusal = without_values(str(error), variables)
+                # Any word of the config may be the name of a variable that the error quotes.
+                refusal = without_values(str(error), re.findall(r"[\w.-]+", str(config)))
             else:
                 return task(values)
             return task({}, InputError(refusal))
@@ -145,12 +140,12 @@ def _composed(
 
 
 def overrides_of(settings: Any) -> list[str]:
-    """A job's overrides as they were written. Reading them from Hydra would interpolate them."""
+    """Return a job's overrides as they were written, with no interpolation resolved."""
     return list(map(str, OmegaConf.to_container(settings.overrides.task, resolve=False) or ()))
 
 
 def _drop_other_classes_defaults(config: DictConfig, settings: Any) -> None:
-    """Setting `_target_` changes the class, but Hydra leaves the chosen option's keys in place."""
+    """Remove the built-in option's keys from each group whose `_target_` names another class."""
     for group in CLASS_GROUPS:
         node, choice = config.get(group), settings.runtime.choices.get(group)
         if not isinstance(node, DictConfig) or not isinstance(node.get("_target_"), str):
@@ -169,34 +164,23 @@ def _drop_other_classes_defaults(config: DictConfig, settings: Any) -> None:
                 key: one for key, one in options[option].items() if key not in node or key in others
             }
         else:
-            parameters, open_ended = parameters_of(locate(node._target_, f"{group}._target_"))
-            if group == "collector":
-                others -= (counts := others & _COUNTS & set(parameters))
-                own = _own_counts({key: parameters[key] for key in counts})
-            if settings.job.config_name == Path(CONFIG_FILE).stem and not open_ended:
-                # What rbtool 0.1.0 saved has the built-in keys that its class was never given.
-                others |= in_files & _all_built_in_keys(group) - set(parameters) - overridden
+            parameters, _ = parameters_of(locate(node._target_, f"{group}._target_"))
+            # The job reads a collector's frame and episode counts too, so these stay in the config.
+            for key in others & _COUNTS & set(parameters) if group == "collector" else ():
+                others.remove(key)
+                if not parameters[key].is_built_in and isinstance(parameters[key].default, int):
+                    own[key] = parameters[key].default
         with open_dict(node):
             for key in others & set(node.keys()) - {"_target_"}:
                 del node[key]
             node.update(own)
 
 
-def _own_counts(parameters: Mapping[str, Parameter]) -> dict[str, Any]:
-    """The job itself plans by a collector's counts, so it must know those that a class declares."""
-    return {
-        name: one.default
-        for name, one in parameters.items()
-        if not one.is_built_in and isinstance(one.default, int)
-    }
-
-
-def _all_built_in_keys(group: str) -> set[str]:
-    return built_in_keys(group) | set(training_collector() if group == "collector" else ())
-
-
 def _keys_given(group: str, settings: Any) -> tuple[set[str], set[str], set[str]]:
-    """The group's keys that are set by overrides, by the user's files and by a preset's recipe."""
+    """Return the group's keys that overrides, the user's files and a preset's recipe each set.
+
+    The composed config cannot tell, since a user may set a key to its built-in default.
+    """
     overrides = overrides_of(settings)
     paths = (key_of(one).split(".") for one in overrides)
     overridden = {path[1] for path in paths if path[0] == group and len(path) > 1}
@@ -218,7 +202,7 @@ def _keys_given(group: str, settings: Any) -> tuple[set[str], set[str], set[str]
 
 
 def _is_recipe_for(target: str, settings: Any) -> bool:
-    """A preset's recipe goes by the agent option, which need not be this class's."""
+    """Whether the preset's recipe, which `agent=NAME` selects, is meant for this class."""
     preset, choice = (settings.runtime.choices.get(group) for group in ("preset", "agent"))
     base = base_option("agent", target)
     if base is not None and base != choice:

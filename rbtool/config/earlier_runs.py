@@ -1,7 +1,7 @@
 """The configs of earlier runs: reading them, comparing them, and resuming with them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,15 @@ import yaml
 from omegaconf.errors import OmegaConfBaseException
 
 from rbtool import transforms
-from rbtool.config.defaults import built_in_options, option_of, read_yaml, training_collector
+from rbtool.config.building import locate
+from rbtool.config.checking import parameters_of
+from rbtool.config.defaults import (
+    built_in_keys,
+    built_in_options,
+    option_of,
+    read_yaml,
+    training_collector,
+)
 from rbtool.config.groups import CLASS_GROUPS
 from rbtool.config.overrides import as_read, key_of, spelled, values_given
 from rbtool.config.variables import read
@@ -70,8 +78,11 @@ def saved_data(run: Path, trust: bool, needed: bool = True) -> list[Any]:
 
 
 def lineage(run: Path, depth: int = 8) -> dict[str, Any]:
-    """A run's config without its seed and folder, and likewise that of the run it started from."""
+    """Return what runs must share to count as seeds of one config, with any `init_from` run's."""
     config = {k: v for k, v in saved_config(run).items() if k not in ("seed", "out")}
+    settings = [config.get(section) for section in ("agent", "train", "buffer", "sampler")]
+    if any(isinstance(value, Reference) for _, value in leaves(settings)):
+        config["run"] = str(run)  # The variable may have had another value in each run.
     parent = Path(str(config.get("init_from")))
     if config.get("init_from") and depth and (parent / CONFIG_FILE).is_file():
         config["init_from"] = lineage(parent, depth - 1)
@@ -98,18 +109,30 @@ def resuming(run: Path, overrides: Sequence[str], trust: bool) -> list[str]:
         raise InputError(f"{run} {risk}. If you trust it, pass --trust (in Python, trust=True).")
     groups = ("collector", "device", "logger")  # A saved config has no choices left to replace.
     given = [f"+{one}" if one.partition("=")[0] in groups else one for one in overrides]
-    for group in ("collector", "logger"):
-        if (option := _option_chosen(group, overrides)) is None:
-            continue
+    for group in CLASS_GROUPS:
         node = config[group] if isinstance(config.get(group), dict) else {}
-        shared = training_collector() if group == "collector" else {}
-        for key in node.keys() - option.keys() - shared.keys():  # Those of the class before.
+        for key in _unused_keys(group, node, overrides):
             if not str(key).isidentifier():  # It must not be read as part of an override.
                 raise InputError(f"Unknown config key '{group}.{key}' in {run}. Remove it.")
             if node[key] is None:  # Hydra takes a null key for an absent one.
                 given.append(f"{group}.{key}=0")
             given.append(f"~{group}.{key}")
     return [*given, f"out={spelled(run)}"]
+
+
+def _unused_keys(group: str, node: Mapping[str, Any], overrides: Sequence[str]) -> set[str]:
+    """Find the keys of a saved node that belong to another class than the one to resume with."""
+    shared = training_collector() if group == "collector" else {}
+    if option := _option_chosen(group, overrides):
+        return node.keys() - option.keys() - shared.keys()
+    target = next(iter(values_given(overrides, f"{group}._target_")), node.get("_target_"))
+    if not isinstance(target, str) or "${" in target or option_of(group, target):
+        return set()
+    # Release 0.1.0 saved the built-in option's keys even where the user's class took none of them.
+    parameters, open_ended = parameters_of(locate(target, f"{group}._target_"))
+    built_in = node.keys() & {*built_in_keys(group), *shared} - {"_target_", *parameters}
+    given = set(map(key_of, overrides))
+    return set() if open_ended else {key for key in built_in if f"{group}.{key}" not in given}
 
 
 def _option_chosen(group: str, overrides: Sequence[str]) -> dict[str, Any] | None:
@@ -119,9 +142,9 @@ def _option_chosen(group: str, overrides: Sequence[str]) -> dict[str, Any] | Non
 
 
 def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
-    """How resuming would run code or read variables that the user has not named, if it would."""
+    """Describe what in a run's config needs --trust, or return None if nothing does."""
     config = saved_config(run)
-    # A dict would be merged with what the run has there, and not replace it.
+    # A key that the user gives again needs no trust, unless it is a dict, which Hydra merges.
     given = {key_of(one) for one in overrides if not one.partition("=")[2].lstrip().startswith("{")}
     given |= {
         f"{one}._target_" for one in ("collector", "logger") if _option_chosen(one, overrides)

@@ -25,7 +25,7 @@ _D4RL_SCORES = {
 
 
 def choose_env(wanted: EnvConfig, recorded: EnvRecipe | None, owner: str) -> EnvRecipe | None:
-    """What `owner` records holds where the id names the same task and the config is silent."""
+    """Combine the config's `env` with the recorded one, if both name the same task."""
     if wanted.id is None:
         return None
     is_auto = wanted.id == "auto"
@@ -47,12 +47,15 @@ def choose_env(wanted: EnvConfig, recorded: EnvRecipe | None, owner: str) -> Env
     )
     if wanted.trust:
         inherited = with_variables_read(inherited)
-    elif message := _describe_untrusted(inherited, owner, id_is_given=not is_auto):
-        if not is_auto:
-            raise InputError(message)
-        logger.warning(f"{message} Going on without an environment.")
-        _require_no_options(wanted)
-        return None
+    else:
+        try:
+            _require_harmless(inherited, owner.capitalize(), id_is_given=not is_auto)
+        except InputError as error:
+            if not is_auto:
+                raise
+            logger.warning(f"{error} Going on without an environment.")
+            _require_no_options(wanted)
+            return None
     recipe = replace(
         inherited,
         kwargs=recorded.kwargs | inherited.kwargs | wanted.kwargs,
@@ -66,7 +69,7 @@ def choose_env(wanted: EnvConfig, recorded: EnvRecipe | None, owner: str) -> Env
 def under_id(
     recorded: EnvRecipe, given: str, reference: str | None = None, trust: bool = False
 ) -> EnvRecipe | None:
-    """The recorded recipe under the id that the user gave, or None if that names another.
+    """Return the recorded recipe with the user's id, or None if that id names another task.
 
     Either id may have a `module:` prefix, and either may leave its version out.
 
@@ -78,11 +81,7 @@ def under_id(
             value = given if recorded.id == reference else str(read(recorded.id, "env.id"))
             recorded = replace(recorded, id=value, references={("id",): Reference(recorded.id)})
         elif recorded.kwargs or recorded.wrappers:
-            raise InputError(
-                f"The recorded environment is {recorded}, and a file never reads your environment "
-                f"variables unasked, so it may or may not be {given}. If you trust the file, pass "
-                f"--trust, or to collect 'env.id={recorded.id}'."
-            )
+            recorded.require_variables_read()
     if recorded.id == given or recorded.vector == "brax":  # There, the module defines the task.
         return recorded if recorded.id == given else None
     (name, version), (their_name, their_version) = _versioned(given), _versioned(recorded.id)
@@ -110,21 +109,14 @@ def _name(env_id: str) -> str:
     return env_id.rpartition(":")[2]
 
 
-def _describe_untrusted(recorded: EnvRecipe, owner: str, id_is_given: bool) -> str | None:
-    for place, text in recorded.unread_references().items():
-        key = key_at(("env", *place))
-        fix = "env.wrappers" if place[0] == "wrappers" else f"'{key}={text}'"
-        return (
-            f"{owner.capitalize()} takes {key} from {text}, and a file never reads your "
-            f"environment variables unasked. If you trust it, pass {fix}."
-        )
+def _require_harmless(recorded: EnvRecipe, owner: str, id_is_given: bool) -> None:
+    recorded.require_variables_read(owner)
     if part := unvetted_part(recorded, id_is_given=id_is_given):
         key = "env.id" if part == recorded.id else "env.wrappers"
-        return (
-            f"{owner.capitalize()} comes from {part}, and code that a file names is never "
-            f"imported unasked. If you trust it, pass it in {key}."
+        raise InputError(
+            f"{owner} comes from {part}, and code that a file names is never imported unasked. "
+            f"If you trust it, pass it in {key}."
         )
-    return None
 
 
 def published_scores(recipe: EnvRecipe) -> list[float] | None:

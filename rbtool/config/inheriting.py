@@ -154,7 +154,7 @@ def _class_node(
     for key, value in offered.items():
         if key not in parameters:
             is_inherited = is_same_class and open_ended
-        else:  # A default that the class declares outranks another class's setting.
+        else:  # The new class keeps its own default, unless the weights depend on the key.
             is_inherited = is_same_class or key in _STRUCTURE or parameters[key].is_built_in
         if is_inherited:
             node.setdefault(key, value)

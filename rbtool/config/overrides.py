@@ -63,7 +63,7 @@ def escaped(text: str) -> str:
 
 
 def as_written(config: Any) -> Any:
-    """Resolved values as OmegaConf must be given them. Only a `Reference` stays interpolated."""
+    """Escape a config's text for OmegaConf, so that only each `Reference` is interpolated."""
     texts = ((place, text) for place, text in leaves(config) if isinstance(text, str))
     return replaced(
         config,
@@ -93,7 +93,7 @@ def as_meant(override: str) -> str:
 
 
 def all_as_meant(overrides: Sequence[str], has_own_files: bool = False) -> Iterator[str]:
-    """A class's argument can be set with or without a plus. The class then checks its name.
+    """Rewrite overrides so that a class's argument can be set with or without a plus.
 
     Args:
         has_own_files: Whether config files of the user's take part, which may name any class.

@@ -5,22 +5,44 @@ each one that read a variable: an interpolation that needs nothing but the envir
 """
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple, cast
 
-from omegaconf import AnyNode, Container, DictConfig, OmegaConf, grammar_parser
-from omegaconf._utils import split_key
-from omegaconf.basecontainer import BaseContainer
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rbtool.config.overrides import escaped, spelled
-from rbtool.data.references import READS_A_VARIABLE, Place, Reference, key_at, variables_in
+from rbtool.config.overrides import escaped
+from rbtool.data.references import (
+    READS_A_VARIABLE,
+    Place,
+    Reference,
+    key_at,
+    leaves,
+    replaced,
+    variables_in,
+)
 from rbtool.errors import InputError
 
 REFERENCES = "_references_"
 _SHORTEST_SECRET = 4  # Hiding every "1" would only garble a message.
-_GRAMMAR: Any = grammar_parser.OmegaConfGrammarParser  # type: ignore[attr-defined]
+
+_OPENING = r"(?<!\\)(?P<before>(?:\\\\)*)\$\{\s*"  # A "${" that no backslash escapes.
+_JOB_FACT = r"now:[^${}]*|hydra:(?:job\.num|runtime\.cwd|runtime\.choices\.\w+)"
+_INLINED = re.compile(rf"{_OPENING}(?:(?P<key>[^${{}}:\s]+)|{_JOB_FACT})\s*\}}")
+_VARIABLE = re.compile(
+    rf"{_OPENING}oc\.env\s*:\s*['\"]?(?P<name>[\w.-]+)['\"]?\s*(?=[,}}])"
+    r"(?P<default>,(?:[^{}]|\{[^{}]*\})*(?=\}))?"
+)
+# A key, a resolver or a variable whose name is computed could be anything.
+_COMPUTED_NAME = re.compile(rf"{_OPENING}(?!\s|(?!oc\.env\b)[\w.-]+\s*:|oc\.env:[\w.-]+[,}}])")
+# These resolvers read other keys, and so does oc.decode when its text holds an interpolation.
+_READS_KEYS = re.compile(
+    rf"{_OPENING}(oc\.(select|dict|deprecated)|hydra\s*:|oc\.(decode|create).*\\\$\{{)", re.DOTALL
+)
 
 
 class Source(NamedTuple):
@@ -29,10 +51,11 @@ class Source(NamedTuple):
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
+    """Resolve a config. Refuse it if a variable's value could not be kept out of saved files."""
     values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     values = cast(dict[str, Any], values)
+    sources = dict(_sources(config, values))
     values.pop(REFERENCES, None)
-    sources = dict(_sources(config, ()))
     for place in sources:
         is_wrapper = place[:2] == ("env", "wrappers") and len(place) <= 3
         if is_wrapper or place in (("env",), ("env", "kwargs")):
@@ -63,7 +86,7 @@ def describe_unset(key: str, variable: str) -> str:
 
 
 def concealed(text: str, config: Mapping[str, Any]) -> str:
-    """Text that is safe to save, such as an error's, with references for the variables' values."""
+    """Make text such as an error safe to save, by replacing variables' values with references."""
     references = (source.reference for source in sources_of(config).values())
     return without_values(text, [name for one in references for name in variables_in(one)])
 
@@ -77,118 +100,70 @@ def without_values(text: str, variables: Sequence[str]) -> str:
     return text
 
 
-def _sources(node: Any, place: Place) -> Iterator[tuple[Place, Source]]:
-    for key in node if isinstance(node, DictConfig) else range(len(node)):
-        here = (*place, key)
-        with watching() as variables:
-            value = node[key]
-        if variables:
-            text = _standalone(node._get_node(key)._value(), node, here)
-            yield here, Source(Reference(text), _plain(value))
-        elif isinstance(value, Container):
-            yield from _sources(value, here)
-        elif isinstance(value, str) and READS_A_VARIABLE in value:  # It only looks like one.
-            yield here, Source(Reference(escaped(value)), value)
+def _sources(config: DictConfig, values: Mapping[str, Any]) -> Iterator[tuple[Place, Source]]:
+    """Yield the place and the reference of each value that an environment variable gave."""
+    raw = cast(dict[str, Any], OmegaConf.to_container(config))
+    inlined = _inlined(raw, (), raw, config)
+    hydra: Any = HydraConfig.get() if HydraConfig.initialized() else None
+    has_variables = "oc.env" in f"{inlined}{hydra}" or bool(hydra and hydra.job.env_copy)
+    for place, text in leaves(inlined):
+        if not isinstance(text, str):
+            continue
+        text = _VARIABLE.sub(_without_unused_default, text)
+        if _COMPUTED_NAME.search(text) or (has_variables and _READS_KEYS.search(text)):
+            raise _untraceable(place)
+        value = reduce(getitem, place, values)
+        if any(name in os.environ for name in variables_in(text)):
+            if repr(read(text, key_at(place))) != repr(value):
+                raise _untraceable(place)
+            yield place, Source(Reference(text), value)
+        elif isinstance(value, str) and READS_A_VARIABLE in value:  # This is literal text.
+            yield place, Source(Reference(escaped(value)), value)
 
 
-def _standalone(text: str, parent: Container, place: Place) -> str:
-    """Rewrite an interpolated string so that it depends on the environment alone."""
-
-    def rewrite(tree: Any, is_argument: bool) -> str:
-        written, position = "", tree.start.start
-        for inner in _interpolations(tree):
-            written += text[position : inner.start.start] + rewrite_one(inner, is_argument)
-            position = inner.stop.stop + 1
-        return written + text[position : tree.stop.stop + 1]
-
-    def rewrite_one(tree: Any, is_argument: bool) -> str:
-        own = text[tree.start.start : tree.stop.stop + 1]
-        with watching() as variables:
-            value = _evaluated(own, parent)
-        if not variables:
-            is_whole = is_argument and _is_whole_argument(tree)
-            return spelled(_plain(value)) if is_whole else escaped(str(value))
-        call = tree.interpolationResolver()
-        name = call and call.resolverName().getText()
-        if name == "oc.env" and (variable := _first_argument(call, parent)) in os.environ:
-            # Without its default, which would stand in unnoticed once the variable is unset.
-            return f"{READS_A_VARIABLE}{variable}}}"
-        if call is None or name == "oc.select":
-            key = _first_argument(call, parent) if call else _interpolated(own[2:-1], parent)
-            if (target := _node_at(key.strip(), parent)) is not None:
-                inlined = _standalone(target._value(), target._get_parent(), place)
-                needs_quotes = is_argument and _is_whole_argument(tree) and not _is_one(inlined)
-                return f"'{inlined}'" if needs_quotes else inlined
-        elif READS_A_VARIABLE in (written := rewrite(call, is_argument=True)):
-            return written
-        raise InputError(
-            f"{key_at(place)} reads the environment variable {variables[0]} through {own}, which "
-            f"cannot be saved. Write {READS_A_VARIABLE}{variables[0]}}} in its place."
-        )
-
-    return rewrite(grammar_parser.parse(text).text(), is_argument=False)
+def _without_unused_default(match: re.Match[str]) -> str:
+    """Drop the default of a variable that is set, or it would stand in unnoticed later on."""
+    default = "" if match["name"] in os.environ else match["default"] or ""
+    default = _VARIABLE.sub(_without_unused_default, default)
+    return f"{match['before']}{READS_A_VARIABLE}{match['name']}{default}"
 
 
-def _interpolations(tree: Any) -> Iterator[Any]:
-    """The outermost interpolations inside a part of OmegaConf's parse tree."""
-    for child in getattr(tree, "children", None) or ():
-        if isinstance(child, _GRAMMAR.InterpolationContext):
-            yield child
-        else:
-            yield from _interpolations(child)
+def _untraceable(place: Place) -> InputError:
+    return InputError(
+        f"{key_at(place)} may read an environment variable in a way that cannot be saved. Write "
+        "its value with plain ${KEY}, ${oc.env:NAME} or ${oc.decode:${oc.env:NAME}}."
+    )
 
 
-def _is_whole_argument(interpolation: Any) -> bool:
-    around = interpolation.parentCtx
-    return isinstance(around, _GRAMMAR.PrimitiveContext) and around.getChildCount() == 1
+def _inlined(value: Any, place: Place, root: Mapping[str, Any], config: DictConfig) -> Any:
+    """Replace each `${key}` in an unresolved value with the unresolved value of that key."""
+
+    def inline(match: re.Match[str]) -> str:
+        if match["key"]:
+            return match["before"] + str(_value_of(match["key"], place, root, config))
+        holder = OmegaConf.create({"value": match[0]})
+        OmegaConf.copy_cache(config, holder)  # So that ${now:...} gives the same time again.
+        return escaped(str(holder.value))
+
+    if not isinstance(value, str):
+        inner = (leaf for leaf in leaves(value) if isinstance(leaf[1], str))
+        texts = {at: _inlined(text, (*place, *at), root, config) for at, text in inner}
+        return replaced(value, texts)
+    if (whole := _INLINED.fullmatch(value)) and whole["key"] and not whole["before"]:
+        return _value_of(whole["key"], place, root, config)
+    text = _INLINED.sub(inline, value)
+    return text if text == value else _inlined(text, place, root, config)
 
 
-def _is_one(text: str) -> bool:
-    return bool(grammar_parser.parse(text).text().getChildCount() == 1)
-
-
-def _first_argument(call: Any, parent: Container) -> str:
-    return _interpolated(call.sequence().element(0).getText().strip("'\""), parent)
-
-
-def _interpolated(text: str, parent: Container) -> str:
-    return str(_evaluated(text, parent))
-
-
-def _evaluated(text: str, parent: Container) -> Any:
-    node = AnyNode(text, key="_", parent=parent)._dereference_node()
-    return node if isinstance(node, Container) else node._value()
-
-
-def _node_at(key: str, parent: Container) -> Any:
-    """The unresolved interpolation that a key names, or None if it names something else."""
-    node: Any
-    node, key = parent._resolve_key_and_root(key)
-    for part in split_key(key):
-        with watching() as variables:
-            node = node and node._dereference_node()
-        if variables or not isinstance(node, Container):
-            return None
-        node = node._get_node(part if isinstance(node, DictConfig) else int(part), False)
-    return node if node is not None and node._is_interpolation() else None
-
-
-def _plain(value: Any) -> Any:
-    return OmegaConf.to_container(value, resolve=True) if isinstance(value, Container) else value
-
-
-@contextmanager
-def watching() -> Iterator[list[str]]:
-    """Collect the names of the variables that OmegaConf reads. An unset one gives nothing away."""
-    names: list[str] = []
-    resolver: Any = BaseContainer._resolvers["oc.env"]
-
-    def watched(config: Any, parent: Any, node: Any, arguments: Any, spellings: Any) -> Any:
-        names.extend(name for name in arguments[:1] if name in os.environ)
-        return resolver(config, parent, node, arguments, spellings)
-
-    BaseContainer._resolvers["oc.env"] = watched
-    try:
-        yield names
-    finally:
-        BaseContainer._resolvers["oc.env"] = resolver
+def _value_of(key: str, origin: Place, root: Mapping[str, Any], config: DictConfig) -> Any:
+    """Look up a key, which may be relative to `origin`, and return its value inlined."""
+    dots = len(key) - len(key.lstrip("."))
+    node: Any = root
+    place: Place = ()
+    for name in (*(origin[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", key)):
+        node = _inlined(node, place, root, config) if isinstance(node, str) else node
+        if not isinstance(node, dict | list):
+            break  # A resolver makes this container, so its call stands for all that is inside.
+        members = node.items() if isinstance(node, dict) else enumerate(node)
+        node, place = {str(at): one for at, one in members}.get(str(name)), (*place, name)
+    return _inlined(node, place, root, config)

@@ -1,7 +1,7 @@
 """What travels with data: its spaces, its environment and how it was made."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from rbtool.data import values
@@ -45,7 +45,7 @@ _METADATA = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class EnvRecipe:
     """How to make an environment again."""
 
@@ -55,7 +55,7 @@ class EnvRecipe:
     """Innermost first: each a `_target_` and its arguments."""
     vector: str | None = None
     """Either "native" or "envpool", whose observations may differ from the plain environment's."""
-    references: dict[Place, str] = field(default_factory=dict)
+    references: dict[Place, str] = field(default_factory=dict, compare=False)
     """What is saved and shown in place of each value that an environment variable gave."""
 
     def entries(self) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class EnvRecipe:
         return {name: getattr(self, name) for name in names}
 
     def saved_entries(self) -> dict[str, Any]:
-        """Likewise, with references in place of what environment variables gave."""
+        """The keys of a config's `env`, with references in place of variables' values."""
         return dict(replaced(self.entries(), self.references))
 
     def unread_references(self) -> dict[Place, str]:
@@ -75,25 +75,30 @@ class EnvRecipe:
             if isinstance(text, str) and READS_A_VARIABLE in text and place not in self.references
         }
 
-    def require_variables_read(self) -> None:
+    def require_variables_read(self, owner: str = "The recorded environment") -> None:
+        """Refuse a recipe from a file whose environment variables the user has not let it read."""
         for place, text in self.unread_references().items():
+            key = key_at(("env", *place))
+            override = "env.wrappers" if place[0] == "wrappers" else f"'{key}={text}'"
             raise InputError(
-                f"The recorded environment takes {key_at(place)} from {text}, and a file never "
-                "reads your environment variables unasked. Pass that value yourself."
+                f"{owner} takes {key} from {text}, and a file never reads your environment "
+                "variables unasked. If you trust it, pass --trust to train or evaluate. Elsewhere, "
+                f"give the value yourself, as with {override}."
             )
 
     def is_same_task(self, other: "EnvRecipe") -> bool:
-        """Whether the two differ at most in the module that registers their Gymnasium id."""
-        if self == other or self.vector == "brax":  # There, the module defines the task.
-            return self == other
-        ours, theirs = (replace(one, id=one.id.rpartition(":")[2]) for one in (self, other))
-        return ours == theirs
+        """Whether the two differ at most in the module that registers their Gymnasium id.
 
-    def __eq__(self, other: object) -> bool:
-        """A recipe equals its saved form, which has references in place of some values."""
-        return isinstance(other, EnvRecipe) and (
-            self.entries() == other.entries() or self.saved_entries() == other.saved_entries()
-        )
+        A recipe also matches its saved form, which has references in place of some values.
+        """
+
+        def task(entries: dict[str, Any]) -> dict[str, Any]:
+            if entries["vector"] == "brax":  # There, the module defines the task.
+                return entries
+            return entries | {"id": entries["id"].rpartition(":")[2]}
+
+        forms = (EnvRecipe.entries, EnvRecipe.saved_entries)
+        return any(task(form(self)) == task(form(other)) for form in forms)
 
     def to_json(self) -> Any:
         return values.to_json(self.saved_entries())

@@ -14,7 +14,6 @@ from rbtool.config.environments import (
     with_variables_read,
 )
 from rbtool.data.metadata import EnvRecipe
-from rbtool.data.references import key_at
 from rbtool.data.statistics import spread
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import unvetted_part
@@ -74,7 +73,6 @@ def evaluate(
     is_single = len(paths) == 1 and paths == given
     lacks_env = not all(policy.metadata.get("env") for policy in policies)
     for_rollouts = {"--episodes": episodes, "--env": env, "--video": video}
-    for_rollouts["--trust"] = trust and not lacks_env  # Otherwise it is for the data's path.
     asks_rollouts = next((flag for flag, value in for_rollouts.items() if value), None)
     judges = (
         data is not None or part is not None or (lacks_env and not (is_single or asks_rollouts))
@@ -155,11 +153,7 @@ def _choose_env(run: Path, entry: Any, env_id: str | None, trust: bool) -> EnvRe
         )
     if trust:
         return allow_imports(with_variables_read(recorded))
-    for place, text in recorded.unread_references().items():
-        raise InputError(
-            f"{run} takes env.{key_at(place)} from {text}, and a file never reads your environment "
-            "variables unasked. If you trust it, pass --trust."
-        )
+    recorded.require_variables_read(str(run))
     if part := unvetted_part(recorded, id_is_given=env_id is not None):
         raise InputError(
             f"{run} was trained with {part}, and code that a file names is never imported "

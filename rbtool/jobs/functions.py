@@ -91,7 +91,7 @@ def train(
 
 
 def _without_schemas(given: Sequence[Overrides]) -> tuple[list[Overrides], list[Any]]:
-    """Set aside any schema's content, whose column names Hydra's overrides could not spell."""
+    """Separate schema dicts from the overrides, since Hydra cannot parse every column name."""
     others: list[Overrides] = []
     schemas = []
     for one in given:
@@ -106,7 +106,7 @@ def _without_schemas(given: Sequence[Overrides]) -> tuple[list[Overrides], list[
 
 
 def _plain(value: Any) -> Any:
-    """As YAML can hold it."""
+    """Convert a value to the plain types that YAML can hold."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -117,7 +117,7 @@ def _plain(value: Any) -> Any:
 
 
 def _interpolated(value: Any) -> Any:
-    """Text in Python is taken as it is, unless it asks for an environment variable."""
+    """Mark text that holds `${oc.env:` as an interpolation. All other text stays literal."""
     texts = ((place, text) for place, text in leaves(value) if isinstance(text, str))
     return replaced(value, {at: Reference(text) for at, text in texts if READS_A_VARIABLE in text})
 

@@ -1,4 +1,4 @@
-"""What a `ReplayBuffer` that is passed as `data` brings besides its rows.
+"""Training with the options, sampler and transforms of a `ReplayBuffer` that is passed as `data`.
 
 Its plain options go into the config, so that the run records them. Its sampler and transforms are
 code, so the run records only their names, and resuming needs the buffer again.
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
 from rbtool.buffers.registry import NAMES
 from rbtool.buffers.replay_buffer import ReplayBuffer
@@ -30,7 +29,7 @@ _USUAL_GAMMA = 0.99
 def with_buffer_options(
     config: Mapping[str, Any], sources: Sequence[Any], given: Collection[str]
 ) -> dict[str, Any]:
-    """The config with the buffers' options, wherever the user has not set the same key."""
+    """Copy the buffers' options into the config, except for keys that the user has set."""
     config = dict(config)
     buffers = [source for source in sources if isinstance(source, ReplayBuffer)]
     for key in ("buffer.n_step", "buffer.frame_stack", "buffer.prefetch", "train.batch_size"):
@@ -64,7 +63,7 @@ def sets_sampler(given: Collection[str]) -> bool:
 
 
 def require_same_discount(sources: Sequence[Any], gamma: float | None) -> None:
-    """For buffers whose own `n_step` is in use."""
+    """Refuse a buffer that discounts its n-step rewards by another gamma than the agent's."""
     for source in sources:
         own = _option(source, "gamma") if isinstance(source, ReplayBuffer) else None
         if None not in (own, gamma) and own != gamma:
@@ -98,7 +97,7 @@ class GivenParts:
         return [] if self.buffer is None else list(self.buffer.transform)
 
     def names(self) -> dict[str, Any]:
-        """What a run records, to tell on resuming whether it has been given the same again."""
+        """Name the sampler and the transforms, so that a resumed run can check them."""
         if self.buffer is None:
             return {"sampler": None, "transform": []}
         return {
@@ -116,28 +115,27 @@ class GivenParts:
         storage = self.buffer.storage
         sampler = copy.deepcopy(self.buffer.sampler, {id(storage): None})
         order = storage.ring.slots_by_age(0, len(storage))
-        if type(sampler) in NAMES and not self.buffer.is_prioritized:
-            sampler.on_reset()  # A pass starts anew.
-            return sampler
-        state: dict[str, Any] = getattr(self.buffer.sampler, "state_dict", dict)()
-        by_row = {name: value for name, value in state.items() if name.startswith("rows.")}
-        if by_row and has_all_rows:
-            sampler.load_state_dict(state | {name: one[order] for name, one in by_row.items()})
-            return sampler
-        if has_all_rows and (order == np.arange(len(storage))).all():
-            return sampler
-        own = () if type(sampler) in NAMES or by_row else getattr(sampler, "__dict__", {}).values()
-        shapes = [np.shape(one) for one in own if isinstance(one, np.ndarray | Tensor)]
-        shapes += [(len(one),) for one in own if isinstance(one, list | tuple)]
-        lists_rows = any(shape[:1] == order.shape for shape in shapes)
-        if lists_rows or any((one != one[0]).any() for one in by_row.values()):
-            cause = "the buffer has wrapped around" if has_all_rows else "only some rows are used"
+        cause = "the buffer has wrapped around" if has_all_rows else "only some rows are used"
+        if type(sampler) not in NAMES:
+            if has_all_rows and (order == np.arange(len(storage))).all():
+                return sampler
             raise InputError(
-                f"The buffer's {type(sampler).__name__} holds a value for each row, and those "
-                f"would no longer match the rows, since {cause}. Choose a new sampler, such as "
-                "sampler=prioritized or sampler=random."
+                f"The rows get new indices in training, since {cause}, and the buffer's "
+                f"{type(sampler).__name__} may rely on the old ones. Choose a new sampler, with "
+                "sampler=random or sampler._target_=MODULE.CLASS."
             )
-        getattr(sampler, "on_reset", lambda: None)()
+        if self.buffer.is_prioritized:
+            state: dict[str, Any] = self.buffer.sampler.state_dict()
+            by_row = {name: one for name, one in state.items() if name.startswith("rows.")}
+            if has_all_rows:
+                sampler.load_state_dict(state | {name: one[order] for name, one in by_row.items()})
+                return sampler
+            if any((one != one[0]).any() for one in by_row.values()):
+                raise InputError(
+                    f"The buffer's priorities would no longer match its rows, since {cause}. "
+                    "Choose a new sampler, such as sampler=prioritized or sampler=random."
+                )
+        sampler.on_reset()
         return sampler
 
 
@@ -152,7 +150,7 @@ def _has_own_sampler(buffer: ReplayBuffer) -> bool:
 
 
 def _sampler_node(sampler: Any) -> dict[str, Any] | None:
-    """The config of a built-in sampler."""
+    """Return the config that builds a built-in sampler, or None for any other sampler."""
     option = option_of("sampler", f"rbtool.{NAMES.get(type(sampler))}")
     if option is None:
         return None

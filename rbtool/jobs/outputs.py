@@ -63,9 +63,9 @@ def save_config(folder: Path, command: str, config: Mapping[str, Any]) -> None:
 
 
 def reproducible(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The config as it is saved: with references in place of what environment variables gave.
+    """Return the config to save, with references in place of environment variables' values.
 
-    Running it again must not change this output unasked.
+    `overwrite` and `append` are turned off, so that running it again leaves this output alone.
     """
     saved = {**config, "out": str(folder)}
     saved.pop(REFERENCES, None)
@@ -79,7 +79,7 @@ def _references(saved: Mapping[str, Any], sources: Mapping[Place, Source]) -> di
     for place, value in leaves(saved):
         if place not in sources or value == sources[place].value:
             continue
-        if place == ("seed",):  # Appending derives another.
+        if place == ("seed",):  # Appending uses a derived seed, which is saved instead.
             del references[place]
         elif place[0] in ("out", "data", "init_from"):
             # The job has made the path absolute, or added a sweep's job number.

@@ -1,7 +1,6 @@
 """Training an agent: offline, online, or fine-tuning."""
 
 import copy
-import inspect
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,15 +12,17 @@ from typing import Any
 import rbtool
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
-from rbtool.config.building import Blueprint, with_class_defaults
+from rbtool.config.building import Blueprint, is_safe_to_record, with_class_defaults
 from rbtool.config.checking import as_config_value, parameters_of
 from rbtool.config.environments import env_node
 from rbtool.config.online import OnlinePlan, require_no_collecting
 from rbtool.config.parts import seeded_torch
 from rbtool.config.schemas import TrainConfig, typed
+from rbtool.config.variables import sources_of
 from rbtool.data.dataset import Dataset
 from rbtool.data.folder_lock import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata
+from rbtool.data.references import key_at
 from rbtool.errors import InputError
 from rbtool.jobs.given_buffers import (
     GivenParts,
@@ -101,7 +102,7 @@ def run_train(
 
     Args:
         in_memory: Takes the place of the config's `data`.
-        given: The keys that the user has set, which outrank the options of a buffer in memory.
+        given: The keys that the user has set. They override the options of a buffer in memory.
     """
     if not resuming:
         raw_config = with_buffer_options(raw_config, in_memory, given)
@@ -147,11 +148,13 @@ class _Job:
             raise InputError("A resumed run cannot change what it holds out. Start a new run.")
 
         agent, task = plan.build(data, env, earlier)
+        gamma = self._discount(agent)
+        if checkpoint:
+            self._require_same_variables(checkpoint, gamma)
         if earlier is not None:
             earlier.restore(agent, keep_random=checkpoint is None)
         done = checkpoint.state["loop"]["step"] if checkpoint else 0
         self._check_what_is_left(agent, done)
-        gamma = self._discount(agent)
         if not (self.resuming or "buffer.n_step" in given):
             require_same_discount(in_memory, gamma)
         parts = self._given_parts(in_memory or datasets, given, checkpoint)
@@ -232,18 +235,18 @@ class _Job:
         return Checkpoint.load(run) if run and self.resuming and not is_unstarted(run) else None
 
     def _discount(self, agent: Agent) -> float | None:
-        """A subclass may give its base another gamma than its signature shows."""
+        """Return the gamma that the agent really uses, which a subclass may have set itself."""
         gamma = getattr(agent, "settings", {}).get("gamma")
         return gamma if isinstance(gamma, int | float) else self.agent_plan.gamma
 
     def _given_parts(
         self, sources: Sequence[Any], given: Collection[str], checkpoint: Checkpoint | None
     ) -> list[GivenParts]:
-        """A resumed run takes from its buffers what it took before, and nothing else."""
+        """Choose each source's sampler and transforms. A resumed run must get the same again."""
         if checkpoint is None:
             return [GivenParts.of(source, not sets_sampler(given)) for source in sources]
         recorded = checkpoint.facts.get("buffer_parts")
-        if recorded is None:  # The run is from before buffers brought their parts.
+        if recorded is None:  # Release 0.1.0 used only a buffer's rows.
             return [GivenParts() for _ in sources]
         if not (isinstance(recorded, list) and len(recorded) == len(sources)):
             recorded = [GivenParts().names()] * len(sources)
@@ -259,16 +262,32 @@ class _Job:
                 )
         return parts
 
+    def _require_same_variables(self, checkpoint: Checkpoint, gamma: float | None) -> None:
+        """Refuse an environment variable whose value now contradicts the checkpoint's facts."""
+        sources, frame_stack = sources_of(self.raw_config), self.config.buffer.frame_stack
+        for place, value in {
+            ("agent", "gamma"): gamma,
+            ("buffer", "frame_stack"): frame_stack,
+        }.items():
+            if place in sources and value != (trained := checkpoint.facts.get(place[-1])):
+                raise InputError(
+                    f"The run was trained with {key_at(place)}={trained}, and "
+                    f"{sources[place].reference} now gives {value}. Set the variable as it was."
+                )
+
     def _agent_in_force(self, agent: Agent) -> dict[str, Any]:
-        """The agent's node, with what the agent made of its arguments and of those left out."""
+        """Return the agent's config, with the values that the agent chose for itself filled in.
+
+        Options that a subclass forwards to its base are recorded only as the user gave them. The
+        subclass may set them itself, and does so again when the run resumes.
+        """
         node = with_class_defaults("agent", self.config.agent)
         parameters, _ = parameters_of(type(agent))
         for name, setting in getattr(agent, "settings", {}).items():
-            is_users = name in parameters and not parameters[name].is_built_in
-            if is_users and isinstance(node.get(name), int | float):
-                continue  # The class may have converted it, and would do so again on resuming.
-            is_plain = as_config_value(setting) is not inspect.Parameter.empty
-            if is_plain and name in (*node, *parameters):
+            if name not in parameters or parameters[name].is_forwarded:
+                continue
+            is_left_open = name in node and node[name] is None
+            if parameters[name].is_built_in or (is_left_open and is_safe_to_record(setting)):
                 node[name] = as_config_value(setting)
         return node
 

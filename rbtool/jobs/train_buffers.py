@@ -52,7 +52,7 @@ class BufferPlan:
         resuming: bool,
         stack: ExitStack,
     ) -> list[AnyTrainingBuffer]:
-        """`given` has what each dataset brings of its own, and `gamma` is the agent's discount."""
+        """Build the buffers. `given` has each dataset's own sampler and transforms, if any."""
         self._given, self._gamma = given, gamma
         if gamma is None and (self.n_step or "return_to_go" in self._needs):
             raise InputError(
@@ -96,7 +96,7 @@ class BufferPlan:
             buffer = TrainingBuffer(**options)
             fill_buffer(buffer, dataset)
             return buffer
-        # Its rows have been through its write transforms, so these are added only afterwards.
+        # Copy the rows without transforms, since the write transforms have already run on them.
         rows = ReplayBuffer(storage=options["storage"], writer=options.get("writer"), seed=0)
         fill_buffer(rows, dataset)
         options["transform"] = [*given.transforms, *options["transform"]]
@@ -151,7 +151,7 @@ class BufferPlan:
     def _options(
         self, number: int, batch_size: int, is_growing: bool, parts: dict[str, Any] | None
     ) -> dict[str, Any]:
-        """With `parts`, it is for measuring: the same in every run of a sweep."""
+        """Return a buffer's arguments. With `parts`, its seed is fixed, for held-out scores."""
         config, options = self._config, self._config.buffer
         seeds = np.random.SeedSequence([config.seed, number])
         return dict(

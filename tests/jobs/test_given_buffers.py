@@ -91,6 +91,16 @@ def test_priorities_follow_their_rows_and_the_buffer_is_left_alone(rows, batches
     rbtool.train(QUICK, "train.holdout=0.3", data=buffer, sampler="prioritized")
 
 
+def test_a_custom_sampler_is_refused_if_the_rows_are_reordered(rows, batches):
+    wrapped = filled(rows, 45, sampler=Third())
+    with pytest.raises(InputError, match="wrapped around"):
+        rbtool.train(QUICK, data=wrapped)
+    with pytest.raises(InputError, match="only some rows"):
+        rbtool.train(QUICK, "train.holdout=0.3", data=filled(rows, sampler=Third()))
+    rbtool.train(QUICK, f"sampler._target_={__name__}.Third", data=wrapped)
+    assert rewards(batches[-1]) == {18}
+
+
 def test_slices_and_returns_to_go_work_from_a_list_storage(cli):
     buffer = ReplayBuffer(sampler=rbtool.SliceSampler(slice_len=4), batch_size=8, prefetch=1)
     with rbtool.Collector("Pendulum-v1", frames_per_batch=60, seed=0) as collector:

@@ -34,6 +34,7 @@ class Cautious(rbtool.CQL):
 class Myopic(rbtool.CQL):
     def __init__(self, task, **options):
         super().__init__(task, gamma=0.5, **options)
+        seen.update(settings=self.settings)
 
 
 class Steep(rbtool.PrioritizedSampler):
@@ -58,6 +59,7 @@ def no_curves(monkeypatch):
 
 @pytest.fixture
 def data(cli):
+    seen.clear()
     cli.ok("collect env=pendulum collector.total_frames=100 out=d")
 
 
@@ -110,11 +112,14 @@ def test_a_preset_gives_a_subclass_the_recipe_of_its_base(cli):
     assert "sets nothing" in cli.refused(f"train {AGENT}.Own preset=narrow_data")
 
 
-def test_what_a_subclass_gives_its_base_is_recorded_and_resumes(cli, data):
+def test_a_subclass_that_forwards_options_resumes_with_its_settings(cli, data):
     cli.ok(f"train {QUICK} {AGENT}.Myopic agent.hidden_sizes=[8] buffer.n_step=2 out=r")
-    assert config_of("r")["agent"]["gamma"] == rbtool.load_policy("r").metadata["gamma"] == 0.5
+    assert rbtool.load_policy("r").metadata["gamma"] == 0.5
+    trained = seen.pop("settings")
     cli.ok("train --resume r --trust train.steps=3")
-    assert "sets gamma itself" in cli.refused(f"train {QUICK} {AGENT}.Myopic agent.gamma=0.9")
+    assert seen.pop("settings") == trained
+    message = cli.refused(f"train {QUICK} {AGENT}.Myopic agent.gamma=0.9")
+    assert "'gamma'" in message and "sets an option itself" in message
 
 
 def test_init_from_leaves_a_new_class_its_own_defaults(cli, data):
@@ -141,6 +146,7 @@ def test_a_config_saved_with_another_classes_keys_still_runs(cli, data):
     config = config_of("r")
     config["agent"] |= {"temperature": 1.0, "conservative_weight": None}
     Path("r/config.yaml").write_text(yaml.safe_dump(config))
+    assert "Unknown config key" in cli.refused("train --config-dir r --config-name config out=s")
     cli.ok("train --resume r --trust train.steps=3")
 
 
@@ -194,7 +200,7 @@ def test_a_new_logger_needs_no_trust_and_drops_the_old_ones_keys(cli, data):
 
 
 def test_built_in_parts_resume_without_trust(cli, data):
-    clip = "{_target_: rbtool.transforms.RewardClipping, clamp_min: -5, clamp_max: 0}"
+    clip = "{_target_: rbtool.transforms.RewardClipping, clamp_min: -8, clamp_max: 0}"
     limit = "{_target_: gymnasium.wrappers.TimeLimit, max_episode_steps: 5}"
     parts = f"sampler=prioritized 'buffer.transforms=[{clip}]' 'env.wrappers=[{limit}]'"
     cli.ok(f"train data=d {QUICK_TRAINING} {parts} out=r")

@@ -33,7 +33,7 @@ class Keyed(gymnasium.Wrapper):
 class Tracker:
     tokens: ClassVar = []
 
-    def __init__(self, token: str):
+    def __init__(self, token: str, mirrors=(f"u:{SECRET}@h",)):
         self.tokens.append(token)
 
     def log(self, step, metrics):
@@ -41,8 +41,9 @@ class Tracker:
 
 
 class Licensed(rbtool.CQL):
-    def __init__(self, task, licence: str = "", other: str = SECRET, **options):
+    def __init__(self, task, licence: str = "", url=f"u:{SECRET}@h", note=None, **options):
         super().__init__(task, **options)
+        self.settings |= {"url": url, "note": url}
         assert licence == SECRET
 
 
@@ -73,19 +74,78 @@ def config_of(folder):
         ("${oc.env:${name}}", KEY),
         ("a,${key}/${seed}", "a,${oc.env:KEY}/3"),
         ("${nested.list[0]}", "x-${oc.env:KEY}"),
-        ("${oc.select:key}", KEY),
+        ("${ oc.env : 'KEY' }", KEY),
+        ("${.key}", KEY),
+        ("${alias.list.0}", "x-${oc.env:KEY}"),
+        ("${${resolver}:KEY}", KEY),
+        ("${oc.env:KEY,${key}}", KEY),
+        (r"\${key} ${key}", r"\${key} ${oc.env:KEY}"),
         ("${oc.decode:${oc.env:COUNT}}", "${oc.decode:${oc.env:COUNT}}"),
-        ("${oc.create:[${seed},${nested.list.0}]}", "${oc.create:[3,'x-${oc.env:KEY}']}"),
+        ("${oc.create:[${seed},${nested.list.0}]}", "${oc.create:[3,x-${oc.env:KEY}]}"),
         ("${seed}", None),
     ],
 )
 def test_a_reference_needs_only_the_environment(monkeypatch, text, saved):
     monkeypatch.setenv("COUNT", "12")
     others = {"seed": 3, "name": "KEY", "key": KEY, "nested": {"list": ["x-${key}"]}}
+    others |= {"alias": "${nested}", "resolver": "oc.env"}
     config = resolved(OmegaConf.create(others | {"it": text}))
+    assert sources_of(config)["alias", "list", 0].reference == f"x-{KEY}"
     source = sources_of(config).get(("it",))
     assert (source and source.reference) == saved
     assert saved is None or read(saved, "it") == config["it"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "${oc.select:key}",
+        "${oc.dict.values:nested}",
+        "${oc.env:${oc.decode:KEY}}",
+        "${oc.${oc.decode:env}:KEY}",
+        r"${oc.decode:'\${key}'}",
+        "${made.key}",
+    ],
+)
+def test_an_indirect_route_to_a_variable_is_refused(text):
+    others = {"key": KEY, "nested": {"key": KEY}, "made": "${oc.create:{key:${key}}}"}
+    with pytest.raises(rbtool.InputError, match=r"^it may read .* \$\{oc.env:NAME\}"):
+        resolved(OmegaConf.create(others | {"it": text}))
+
+
+def test_a_config_without_variables_may_use_any_resolver():
+    assert resolved(OmegaConf.create({"a": 1, "b": "${oc.select:a}"})) == {"a": 1, "b": 1}
+
+
+def test_the_time_is_saved_beside_a_variable(cli):
+    cli.ok("collect collector.total_frames=9 'out=\"${oc.env:KEY}/${now:%f}\"'")
+    (folder,) = Path(SECRET).iterdir()
+    assert config_of(folder)["out"] == f"{KEY}/{folder.name}"
+
+
+@pytest.mark.slow
+def test_runs_with_a_setting_from_a_variable_are_neither_pooled_nor_changed(cli, monkeypatch):
+    cli.ok("collect collector.total_frames=60 out=d")
+    names = {"agent.gamma": "G", "buffer.frame_stack": "F"}
+    keys = " ".join(f"'{key}=\"${{oc.decode:${{oc.env:{one}}}}}\"'" for key, one in names.items())
+    monkeypatch.setenv("F", "2")
+    for seed, gamma in enumerate(("0.5", "0.9")):
+        monkeypatch.setenv("G", gamma)
+        cli.ok(f"train data=d {QUICK_TRAINING} {keys} seed={seed} out=r{seed}")
+    groups = cli.json("evaluate r0 r1 --episodes 1")["groups"]
+    assert [group["runs"] for group in groups] == [["r0"], ["r1"]]
+    assert "agent.gamma=0.5" in cli.refused("train --resume r0 --trust train.steps=5")
+    cli.ok("train --resume r1 --trust train.steps=5")
+    monkeypatch.setenv("F", "3")
+    assert "buffer.frame_stack=2" in cli.refused("train --resume r1 --trust train.steps=6")
+
+
+def test_trusting_a_run_asks_for_no_rollouts(cli, monkeypatch):
+    cli.ok("collect collector.total_frames=60 out=d")
+    cli.ok(f"train data=d {QUICK_TRAINING} out=r")
+    monkeypatch.setattr("rbtool.jobs.evaluate.estimate", lambda *_: [{"estimate": 1}])
+    assert "return" not in rbtool.evaluate("r", data="d", trust=True)
+    assert "return" in rbtool.evaluate("r", data="d", trust=True, episodes=1)
 
 
 def test_an_error_is_concealed():
