@@ -70,6 +70,17 @@ class EpisodeIds:
         vars(self).update(state)
         give_lock(self, "_lock")
 
+    def _forget(self) -> None:
+        self._open: dict[int, list[_OpenEpisode]] = {}
+        """By the id that they were written with, the least recently written first."""
+        self._first_id: int | None = None
+        self._first_collector: str | None = None
+        self._has_several_sources = self._has_continued = False
+        self._write_count = 0
+        """The buffer's count of rows after the last `extend`."""
+        self._recorded_count = 0
+        """That count when `_open` was last brought up to date."""
+
     def extend(self, buffer: Any, data: Any, store: Callable[[Any], Data]) -> Data:
         """Call `store` with the data, or with a shallow copy of it that has other ids."""
         origin = Origin(*getattr(data, "__dict__", {}).get(_MARK, [None]))
@@ -90,15 +101,6 @@ class EpisodeIds:
                 result = store(data)
             self._write_count = written + len(ids)
         return result
-
-    def _forget(self) -> None:
-        self._open: dict[int, list[_OpenEpisode]] = {}
-        """By the id that they were written with, the least recently written first."""
-        self._first_id: int | None = None
-        self._first_collector: str | None = None
-        self._has_several_sources = self._has_continued = False
-        self._write_count = self._recorded_count = 0
-        """The buffer's count of rows after the last write, and after the last that was recorded."""
 
     def _is_first_source(self, ids: Array | list[int], origin: Origin) -> bool:
         """Whether the first collector made the rows. Unmarked rows must lack the first id."""
