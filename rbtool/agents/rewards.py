@@ -87,8 +87,8 @@ class RewardScaling(Stateful):
 
     def suits(self, rewards: Array, has_terminal: bool) -> bool:
         """Whether these rewards can be learned in the present units."""
-        if self.unit is None or self.is_fixed:
-            return self.is_fixed
+        if self.unit is None:
+            return False
         earned = rewards.astype(np.float64) + self._shift
         largest = np.abs(earned - (self.origin or 0)).max(initial=0)
         if has_terminal and self.origin:

@@ -15,6 +15,8 @@ FEWEST_ROWS = 20
 _FEWEST_SAMPLED = 1000
 _GAP = 10
 """How many times as wide as the rest of the column the gap must be."""
+_MOST_GROWTH = 3
+"""A tail counts toward that width only so far, or codes such as -9 and -99 would bridge the gap."""
 RARE_SHARE = 0.01
 """Of the rows, the most that can hold varied stray values on one side."""
 _CODE_SHARE = 0.3
@@ -28,8 +30,16 @@ class UsualCells(NamedTuple):
     std: Array
     low: Array
     high: Array
+    floor: Array
+    ceiling: Array
+    """A cell below `floor` or above `ceiling` is stray."""
     has_strays_below: Array
     has_strays_above: Array
+
+    def are_stray(self, rows: Array) -> Array:
+        """Return a flag for each cell of these rows, as [rows, columns]."""
+        values = as_numbers(rows).reshape(len(rows), len(self.floor))
+        return ((values < self.floor) | (values > self.ceiling)) & np.isfinite(values)
 
     @property
     def has_strays(self) -> Array:
@@ -40,17 +50,23 @@ def usual_cells(field: FieldStatistics, sample: Array) -> UsualCells:
     """Judge a field by a sample of its rows. A column without strays keeps its exact figures."""
     mean, std, low, high = map(np.ravel, (field.mean, field.std, field.low, field.high))
     below = above = np.zeros(len(mean), bool)
+    floor, ceiling = np.full(len(mean), -np.inf), np.full(len(mean), np.inf)
     # Pictures have no room for strays, and a small sample would miss too many sound values.
     if sample.dtype.itemsize > 1 and len(sample) >= min(field.rows, _FEWEST_SAMPLED):
-        values = as_numbers(sample).reshape(len(sample), len(mean))
+        values = as_numbers(sample).reshape(len(sample), len(mean)).astype(np.float64)
         if len(values := values[np.isfinite(values).all(axis=1)]):
             usual_low, usual_high = usual_range(values)
             floor, ceiling = stray_bounds(usual_low, usual_high)
+            # The sample's own strays count too, should any lie within those bounds.
+            under = values.max(axis=0, where=values < usual_low, initial=-np.inf)
+            over = values.min(axis=0, where=values > usual_high, initial=np.inf)
+            floor = np.maximum(floor, under / 2 + usual_low / 2)
+            ceiling = np.minimum(ceiling, over / 2 + usual_high / 2)
             below, above = low < floor, high > ceiling
             low, high = np.where(below, usual_low, low), np.where(above, usual_high, high)
         if (below | above).any():
             mean, std = np.where(below | above, robust_moments(values), (mean, std))
-    return UsualCells(mean, std, low, high, below, above)
+    return UsualCells(mean, std, low, high, floor, ceiling, below, above)
 
 
 def usual_range(values: Array) -> tuple[Array, Array]:
@@ -103,7 +119,8 @@ def _below_code(ordered: Array, top: Array) -> Array:
 
 def _top(ordered: Array, core_low: Array, core_high: Array) -> Array:
     """Go up from the core, and return the last value before the first wide gap."""
-    is_wide = np.diff(ordered, axis=0) > _GAP * (ordered[:-1] - core_low)
+    widths = np.minimum(ordered[:-1] - core_low, _MOST_GROWTH * (core_high - core_low))
+    is_wide = np.diff(ordered, axis=0) > _GAP * widths
     # A column that nearly always holds one value has no width to measure a gap by.
     is_last = is_wide & (ordered[:-1] >= core_high) & (core_high > core_low)
     return np.where(is_last, ordered[:-1], ordered[-1]).min(axis=0)

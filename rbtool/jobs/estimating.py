@@ -1,7 +1,6 @@
 """Judging trained policies on logged data."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +23,7 @@ from rbtool.formats.renaming import with_names
 from rbtool.formats.schema import Schema, load_schema
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import is_path, open_source
-from rbtool.jobs.train_data import TrainingData
+from rbtool.jobs.train_data import TrainingData, is_computed_from_steps
 from rbtool.training.task import find_spaces, has_masks
 from rbtool.wording import listed
 
@@ -85,7 +84,7 @@ def estimate(
     gamma = _common_gamma(policies) if options.gamma is None else options.gamma
 
     seed = options.seed or 0
-    is_computed = _computes_reward(schema, data.summary.metadata)
+    is_computed = is_computed_from_steps(schema.reward, data.summary.metadata)
     log = Log(datasets, policies[0], options.starts, gamma, seed, computes_reward=is_computed)
     named = dict(zip(map(str, runs), policies, strict=True))
     with Progress("Judging", 1, "") as progress:
@@ -114,16 +113,6 @@ def _unobserved_causes(data: TrainingData) -> dict[str, str]:
             source = f"{summary.source}: " * (len(data.datasets) > 1)
             return {problem.kind: source + problem.message}
     return {}
-
-
-def _computes_reward(schema: Schema, metadata: Metadata) -> bool:
-    """Return whether the schema's reward is a formula that names an observation or an action."""
-    names = [
-        *(metadata.observation_names or ["observation"]),
-        *(metadata.action_names or ["action"]),
-    ]
-    pattern = rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)"
-    return bool(re.search(pattern, schema.reward or "", re.IGNORECASE))
 
 
 def _open(

@@ -1,7 +1,8 @@
 """The data of a training run: opened, summarised and checked."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +20,16 @@ from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.files import require_apart
 from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import ACTION_MASK
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    MISSING,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    Steps,
+    count_rows,
+)
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory
@@ -66,6 +76,23 @@ class TrainingData:
                     f"Of {summary.source}, only some have action masks. Add or drop them."
                 )
         return cls(datasets, summaries, summary, list(fingerprints), summaries)
+
+    def without_spoiled_rewards(self, formula: str | None) -> Self:
+        """Leave out of value updates the steps whose reward was computed from a stray cell."""
+        datasets, summaries = list(self.datasets), list(self.summaries)
+        for number, (dataset, summary) in enumerate(zip(datasets, summaries, strict=True)):
+            has_strays = any(problem.kind == "stray_values" for problem in summary.problems)
+            if has_strays and is_computed_from_steps(formula, summary.metadata):
+                datasets[number] = _with_chunks(dataset, _unspoiled(dataset, summary))
+                again = summarize(datasets[number], thorough=False)
+                summaries[number] = replace(again, problems=summary.problems)
+        return replace(
+            self,
+            datasets=datasets,
+            summaries=summaries,
+            summary=pooled(summaries),
+            trained=summaries,
+        )
 
     def split(self, fraction: float, by: By | None) -> Self:
         by = by or usual_split(self.summary)
@@ -134,10 +161,43 @@ def _parsed_once(dataset: Dataset) -> Dataset:
     """Splitting takes several passes."""
     if isinstance(dataset, SavedBuffer):
         return dataset
-    chunks = list(dataset.chunks())
+    return _with_chunks(dataset, dataset.chunks())
+
+
+def _with_chunks(dataset: Dataset, steps: Iterable[Steps]) -> Dataset:
+    chunks = list(steps)
     kept = InMemory(lambda: iter(chunks), dataset.metadata)
     kept.path, kept.format = dataset.path, dataset.format
     return kept
+
+
+def is_computed_from_steps(formula: str | None, metadata: Metadata) -> bool:
+    """Return whether a schema's reward is a formula that names an observation or an action."""
+    names = [
+        *(metadata.observation_names or ["observation"]),
+        *(metadata.action_names or ["action"]),
+    ]
+    pattern = rf"(?<!\w)({'|'.join(map(re.escape, names))})(?!\w)"
+    return bool(re.search(pattern, formula or "", re.IGNORECASE))
+
+
+def _unspoiled(dataset: Dataset, summary: Summary) -> Iterator[Steps]:
+    """Yield the steps, where one with a stray cell has a usual reward and counts as unknown."""
+    usual = {
+        key: summary.usual_cells(key)
+        for key, field in summary.fields.items()
+        if field.numeric and key[:1] in (OBSERVATION, ACTION)
+    }
+    usual |= {("next", *key): cells for key, cells in usual.items() if key[:1] == OBSERVATION}
+    usual_reward = np.median(summary.sample.steps[REWARD])
+    for steps in filter(count_rows, dataset.chunks()):
+        strays = [cells.are_stray(steps[key]).any(axis=1) for key, cells in usual.items()]
+        # A real disaster can throw the last observation far out, and its cost must count.
+        is_spoiled = np.any(strays, axis=0)[:, None] & (steps[TERMINATED] == 0)
+        yield steps | {
+            REWARD: np.where(is_spoiled, usual_reward, steps[REWARD]),
+            MISSING: is_spoiled | (steps.get(MISSING, False) != 0),
+        }
 
 
 def _is_of_unseen_choices(problem: Problem, summary: Summary) -> bool:

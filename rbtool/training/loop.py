@@ -65,7 +65,7 @@ class Trainer:
         if self.experience is None and "reward" in getattr(self.agent, "needs", ("reward",)):
             if not self.step:
                 require_rewards_that_differ(self.batches.buffers)
-            fit_reward_scaling(self.agent, self.batches.buffers, explores=False)
+            fit_reward_scaling(self.agent, self.batches.buffers, explores=False, anew=not self.step)
         while self.step < self.steps:
             if self.experience is not None:
                 self.experience.prepare(self.step, self.batches.buffers)

@@ -52,14 +52,18 @@ def require_rewards_that_differ(buffers: Sequence[AnyTrainingBuffer]) -> None:
         return
     if not has_terminal:
         cause = " and none is terminal"
-        fix = "If its episodes end by failing or succeeding, pass a schema with `ends: terminal`"
+        fix = (
+            "If the data does not flag its episodes' ends, and they are failures or successes, "
+            "pass a schema with `ends: terminal`. Otherwise it needs steps that earn more or less"
+        )
     elif rewards[0] == 0:
-        cause, fix = "", "Give the data rewards that tell good steps from bad ones"
+        cause, fix = "", "It needs rewards that tell good steps from bad ones"
     else:
         return
+    after = ", after buffer.transforms," if len(buffers[0].transform) else ""
     raise InputError(
-        f"Every transition in the data has the reward {float(rewards[0]):g}{cause}, so every "
-        f"policy has the same value and there is nothing to learn. {fix}. To copy the data's "
+        f"Every transition in the data{after} has the reward {float(rewards[0]):g}{cause}, so "
+        f"every policy has the same value and there is nothing to learn. {fix}. To copy the data's "
         "actions, use agent=bc."
     )
 
@@ -69,20 +73,22 @@ def fit_reward_scaling(
     buffers: Sequence[AnyTrainingBuffer],
     explores: bool,
     newest: int | None = None,
+    anew: bool = False,
 ) -> None:
     """Measure the rewards, unless the agent's units already suit them.
 
     Args:
         explores: Whether the agent learns only from steps of its own.
         newest: How many rows have been added to the last buffer since the previous call.
+        anew: Measure in any case, for a new run whose data may be in other units than the last.
     """
     scaling = reward_scaling_of(agent)
-    if scaling is None or not scaling.is_automatic:
+    if scaling is None or not scaling.is_automatic or scaling.is_fixed:
         return
     if newest and scaling.suits(*outcomes(buffers[-1:], newest)):
         return
     found = outcomes(buffers)
-    if len(found[0]) and not scaling.suits(*found):
+    if len(found[0]) and (anew or not scaling.suits(*found)):
         scaling.measure(*found, explores)
 
 

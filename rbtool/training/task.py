@@ -14,7 +14,6 @@ from rbtool.analysis.checks.actions import describe_unseen
 from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
 from rbtool.analysis.summary import Summary
 from rbtool.data.spaces import Space, describe_space, leaf_spaces
-from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
@@ -94,9 +93,9 @@ def _without_stray_actions(summary: Summary, env: Env | None) -> Summary:
     if (stray := kinds.get(("stray_values", dotted(ACTION)))) is None:
         return summary
     usual, field = summary.usual_cells(ACTION), copy.copy(summary.fields[ACTION])
-    sample = as_numbers(summary.sample.steps[ACTION]).reshape(-1, len(usual.low))
-    counts = ((sample < usual.low) | (sample > usual.high)).sum(axis=0)
-    if field.dtype.kind == "f" and counts.max() <= max(1, RARE_SHARE * len(sample)):
+    sample = summary.sample.steps[ACTION]
+    is_rare = usual.are_stray(sample).sum(axis=0).max() <= max(1, RARE_SHARE * len(sample))
+    if is_rare and not field.whole:
         field.low, field.high = usual.low.reshape(field.shape), usual.high.reshape(field.shape)
         return replace(summary, fields=summary.fields | {ACTION: field})
     if env is None and summary.metadata.action_space is None:

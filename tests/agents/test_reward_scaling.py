@@ -59,5 +59,5 @@ def test_an_agent_that_was_saved_without_a_scaling_never_gains_one():
         agent = CQL(make_task(), hidden_sizes=[2])
         agent.load_state_dict(state)
         state = agent.state_dict()
-    assert agent.reward_scaling.suits(np.array([1e9]), has_terminal=False)
+    assert agent.reward_scaling.is_fixed
     assert learned(agent.reward_scaling, [5000]) == [5000]

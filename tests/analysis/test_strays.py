@@ -26,6 +26,13 @@ def test_codes_are_left_out_and_sound_values_are_not(name, codes):
     assert np.ravel(robust_moments(column)) == approx([sound.mean(), sound.std()])
 
 
+def test_a_ladder_of_codes_does_not_bridge_the_gap():
+    column = np.append(np.linspace(-1, 1, ROWS), [-9, -99, -999, -9999])
+    assert np.ravel(usual_range(column[:, None])).tolist() == [-9, 1]
+    (problem,) = strays_in({"obs_0": column, "action": np.arange(len(column)) % 2})
+    assert problem["rows"] == [ROWS + 1, ROWS + 2, ROWS + 3]
+
+
 def test_a_rare_event_in_a_constant_column_is_sound():
     assert np.ravel(usual_range(np.eye(ROWS, 1) * 500)).tolist() == [0, 500]
 

@@ -171,8 +171,9 @@ def test_a_stray_action_stretches_no_bounds(tmp_path):
     assert run.policy.action_space.low == approx(-1, abs=0.02)
 
     choices = log_of(lambda state, action: state[:, 0] * action)
-    choices["action",][70] = -999
-    with pytest.raises(InputError, match="-999 in row 70 of 'action'"):
+    choices["action",] = choices["action",].astype(float)
+    choices["action",][70] = -9999
+    with pytest.raises(InputError, match="-9999 in row 70 of 'action'"):
         trained(tmp_path / "refused", data=choices)
 
 
@@ -220,3 +221,22 @@ def test_a_run_may_lie_in_its_folder_of_logs(tmp_path):
     (tmp_path / "log.csv").write_text("\n".join(["obs,action,reward", *rows]))
     run = trained(tmp_path / "runs" / "first", data=tmp_path)
     assert rbtool.train("train.steps=21", resume=run).updates == 21
+
+
+def test_a_run_that_starts_from_another_measures_its_own_data(tmp_path):
+    data = log_of(lambda state, action: state[:, 0] * action)
+    start = f"init_from={trained(tmp_path / 'start', data=data).out}"
+    smaller = data | {("next", "reward"): data["next", "reward"] / 1000}
+    first = trained(tmp_path / "first", start, data=data)
+    assert_same_policy(first, trained(tmp_path / "second", start, data=smaller))
+
+
+@pytest.mark.parametrize("options", ["agent=iql", "agent=calql buffer.n_step=2 train.holdout=0.2"])
+def test_a_reward_that_is_computed_from_a_stray_cell_is_left_out(tmp_path, options):
+    temp, heat = np.random.default_rng(0).uniform(50, 70, (2, 500))
+    temp[70] = -9999
+    schema = {"observation": ["temp"], "action": ["heat"], "reward": "-abs(next.temp - 60)"}
+    arguments = *TINY, *options.split(), "train.steps=20"
+    run = rbtool.train(*arguments, data={"temp": temp, "heat": heat}, schema=schema, out=tmp_path)
+    assert run.data_return == approx(-5 * 499, rel=0.1)
+    assert run.metrics["td_loss"] < 100

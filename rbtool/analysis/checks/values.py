@@ -23,7 +23,7 @@ from rbtool.data.steps import (
     count_rows,
     dotted,
 )
-from rbtool.data.strays import UsualCells, stray_bounds, usual_cells
+from rbtool.data.strays import UsualCells, usual_cells
 from rbtool.wording import counted, listed
 
 _SHOWN_CELLS = 3
@@ -84,12 +84,11 @@ class StrayValues(Check):
         """Read the data again for the cells' places, which only faulty data has to pay for."""
         if not columns.any():
             return
-        floor, ceiling = stray_bounds(usual.low, usual.high)
         rows, first_row = Rows(), 0
         places: list[str] = []
         for steps in filter(count_rows, self._dataset.chunks()):
             values = as_numbers(steps[key]).reshape(count_rows(steps), -1)
-            is_stray = ((values < floor) | (values > ceiling)) & np.isfinite(values) & columns
+            is_stray = usual.are_stray(values) & columns
             rows.add(first_row + rows_with_any(is_stray))
             for row, column in np.argwhere(is_stray)[: _SHOWN_CELLS - len(places)].tolist():
                 name = dimension_names(summary, {key: [column]})
