@@ -17,6 +17,8 @@ _MOST_CHOICES, _FEWEST_CHOSEN = 256, 20
 _MOST_COMPARED, _MOST_DIRECTIONS = 8, 12
 FAR_BETTER = 0.15
 """The share of an action's unexplained variance that the previous row must explain."""
+LONG_STRETCH = 100
+"""In fewer rows, a policy of the episode's own cannot be told from a slow hidden cause."""
 
 
 class Stretches(NamedTuple):
@@ -76,8 +78,8 @@ def are_determined(observations: Array, actions: Array, rows: Array, discrete: b
 def gain_from_past(steps: Stretches, discrete: bool) -> PastGain | None:
     """Return by how much the previous row predicts an action better, if it does so by far.
 
-    The prediction to beat knows the observation, and how the stretch's earlier actions followed
-    from theirs. So a log whose episodes each come from another policy is not suspected.
+    The prediction to beat knows the observation, and in a long stretch, how the earlier actions
+    followed from theirs. So long episodes that each come from another policy are not suspected.
     """
     sound = np.flatnonzero(_are_sound(steps.observations, steps.actions, discrete))
     numbers, observations, actions = (one[sound] for one in steps)
@@ -108,6 +110,8 @@ def gain_from_past(steps: Stretches, discrete: bool) -> PastGain | None:
     curved = np.minimum(linear, _error(usual[later], taken))
     without = np.minimum(curved, _error(predict(known, taken), taken))
     with_past = _error(predict(np.column_stack([known, past]), taken), taken)
+    # A slow drift also passes for an episode's own policy, but the previous row is far more exact.
+    without = np.where(with_past < 0.2 * without, curved, without)
     # Where states move smoothly, the previous action also reveals what the fits missed of a curved
     # or changing policy. That grows with what they did find of it, and with the number of columns.
     missed = 0.015 * (1 + states.shape[1]) * (linear - without) + 0.05 * (curved - without) + 1e-4
@@ -140,12 +144,15 @@ def _own_habits(known: Array, surprises: Array, numbers: Array) -> Array:
     """Predict how each action departs from the usual one, from the earlier rows of its stretch.
 
     There are two linear fits: a bold one for exact policies, and a cautious one for noisy ones.
+    Both predict 0 in a short stretch.
     """
     directions = np.linalg.eigh(known.T @ known)[1][:, -_MOST_DIRECTIONS:]
     design = np.column_stack([np.ones(len(known)), known @ directions])
     ridges = np.multiply.outer([0.01, 3], np.eye(design.shape[1]))
     habits = np.zeros((len(known), len(ridges), surprises.shape[1]))
     for rows in np.split(np.arange(len(known)), 1 + np.flatnonzero(numbers[1:] != numbers[:-1])):
+        if len(rows) < LONG_STRETCH:
+            continue
         earlier = design[rows[:-1], None, :, None]
         grams = np.cumsum(earlier * earlier.mT, axis=0)
         moments = np.cumsum(earlier * surprises[rows[:-1], None, None], axis=0)

@@ -4,11 +4,12 @@ from functools import partial
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import rbtool
 from rbtool.analysis.summarizing import summarize
-from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION
+from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, take_rows
 from tests.analysis.support import Chunked
 
 
@@ -34,6 +35,7 @@ def tank(random, count, control):
         total, is_open = total - reading, np.where(np.abs(reading) > 0.5, reading < 0, is_open)
         valve = {
             "integrator": 0.05 * total - reading,
+            "slow integrator": 0.002 * total - reading,
             "jittery integrator": 0.05 * total - reading + random.normal(0, 0.1, count),
             "hysteresis": is_open.astype(int),
             "fresh noise": random.normal(-reading, 0.3),
@@ -96,6 +98,42 @@ POLICIES = {
 def test_actions_that_the_previous_row_predicts_are_reported(name, episodes, length):
     problem = finding(record(SUSPECT[name], episodes, length, seed=episodes))
     assert (problem.severity, problem.field) == ("warning", "action")
+
+
+def cut(steps, length):
+    return steps | {EPISODE_ID: np.arange(len(steps[ACTION])) // length}
+
+
+@pytest.mark.parametrize("length", [3, 24, 60, 100])
+@pytest.mark.parametrize(
+    "system",
+    [partial(tank, control="slow integrator"), partial(greenhouse, persistence=0.95)],
+    ids=["integrator", "weather"],
+)
+def test_short_episodes_do_not_hide_a_slow_cause(system, length):
+    assert finding(cut(record(system), length)) is not None
+
+
+def test_splitting_at_blank_cells_does_not_hide_a_slow_cause():
+    steps = record(partial(tank, control="slow integrator"))
+    log = pd.DataFrame({"level": steps[OBSERVATION][:, 0], "valve": steps[ACTION]})
+    log.loc[np.random.default_rng(0).random(len(log)) < 0.05, "level"] = np.nan
+    schema = {"observation": ["level"], "action": ["valve"], "reward": "-abs(next.level)"}
+    problems = rbtool.inspect_buffer(log, schema=schema | {"missing": "split"})["problems"]
+    assert "unobserved_cause" in [one["kind"] for one in problems]
+
+
+@pytest.mark.parametrize("length", [3, 24])
+@pytest.mark.parametrize("name", ["random", "curved", "curved with noise", "threshold"])
+def test_short_episodes_of_one_policy_without_memory_are_not_reported(name, length):
+    assert finding(cut(record(partial(glide, policy=POLICIES[name])), length)) is None
+
+
+def test_short_episodes_of_two_policies_are_reported_and_those_of_one_are_not():
+    system = partial(glide, policy=lambda curve, trait, noise: curve + 5 * (trait > 0) + noise / 5)
+    steps = record(system, 300, 20)
+    assert "one policy's episodes" in finding(steps).message
+    assert finding(take_rows(steps, np.flatnonzero(steps[ACTION] > 2.5))) is None
 
 
 @pytest.mark.parametrize("name", POLICIES)

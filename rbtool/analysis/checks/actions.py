@@ -12,7 +12,13 @@ from rbtool.analysis.checks.base import (
     dimension_names,
     trait_severity,
 )
-from rbtool.analysis.determinism import FEWEST_ROWS, Stretches, are_determined, gain_from_past
+from rbtool.analysis.determinism import (
+    FEWEST_ROWS,
+    LONG_STRETCH,
+    Stretches,
+    are_determined,
+    gain_from_past,
+)
 from rbtool.analysis.hashing import scrambled
 from rbtool.analysis.sample import MOST_BYTES, MOST_ROWS
 from rbtool.analysis.summary import Summary
@@ -132,7 +138,8 @@ class DeterminedActions(Check):
             "actions, such as a controller's integrator or hysteresis, or a disturbance that an "
             "operator saw, and its effects can be mistaken for theirs. Add it to the observation, "
             "or log a period in which the actions follow only the observation and fresh random "
-            "noise."
+            "noise. Episodes from different policies look the same if they have under "
+            f"{LONG_STRETCH} steps or little noise. In that case, use one policy's episodes."
         )
         return Problem("unobserved_cause", trait_severity(summary), message, (), "action")
 
