@@ -144,3 +144,52 @@ def test_an_end_flag_is_neither_lost_nor_repeated():
 def test_bad_schemas_name_the_cause(schema, message):
     with pytest.raises(InputError, match=message):
         Read(log(np.array([0, 1000])), schema)
+
+
+EVENTS = log(np.array([0, 70, 80, 300, 310, 400, 470]), reward=[1, 2, 4, 0, 8, 16, 32])
+
+
+@pytest.mark.usefixtures("any_chunk_size")
+@pytest.mark.parametrize(("formula", "factor"), [({}, 1), ({"reward": "2 * reward"}, 2)])
+def test_the_advice_for_uneven_rows_keeps_each_reward_once(formula, factor):
+    frame = log(UNEVEN, reward=1.0 * (np.arange(len(UNEVEN)) % 10 == 3))
+    with pytest.raises(InputError, match=r"`time: {every: 2min, rewards: sum}`"):
+        Read(frame, formula)
+    read = Read(frame, {"time": {"every": "2min", "rewards": "sum"}} | formula)
+    assert sum(read["reward"]) == factor * frame.reward.sum()
+
+
+@pytest.mark.parametrize(
+    ("rule", "rewards"),
+    [("sum", [1, 0, 6, 0, 0, 0, 8, 48]), ("hold", [1, 1, 4, 4, 4, 0, 8, 16])],
+)
+def test_the_schema_says_whether_rewards_are_summed_or_held(rule, rewards):
+    with pytest.raises(InputError, match=r"`rewards: sum`.*`rewards: hold`"):
+        Read(EVENTS, {"time": {"every": "1min"}})
+    assert Read(EVENTS, {"time": {"every": "1min", "rewards": rule}})["reward"] == rewards
+
+
+def test_a_summed_reward_stays_in_its_episode():
+    read = Read(
+        EVENTS.assign(episode=[0, 0, 0, 1, 1, 1, 1]), {"time": {"every": "1min", "rewards": "sum"}}
+    )
+    assert (read["ids"], read["reward"]) == ([0, 0, 1, 1, 1], [1, 6, 0, 8, 48])
+
+
+def test_a_reward_that_two_long_files_share_is_summed_once(tmp_path):
+    frame = readings()
+    frame.loc[len(frame)] = [at(170), "reward", "5", "Good"]
+    frame = frame.sort_values("ts")
+    frame[:8].to_csv(tmp_path / "a.csv", index=False)
+    frame[5:].to_csv(tmp_path / "b.csv", index=False)
+    read = Read(tmp_path, LONG | {"time": {"every": "1min", "rewards": "sum"}})
+    assert read["reward"] == [0, 0, 5, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("frame", "every", "message"),
+    [(EVENTS, "row", "needs `long` or a period"), (log(UNEVEN), "1min", "no reward column")],
+)
+def test_a_rule_for_rewards_that_cannot_apply_is_refused(frame, every, message):
+    with pytest.raises(InputError, match=message):
+        Read(frame, {"time": {"every": every, "rewards": "sum"}})

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import rbtool
 from rbtool import InputError
+from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.steps import concatenate, dotted
 from rbtool.formats.arrays import from_columns
 from rbtool.formats.common.notes import ENDS_NOT_RECORDED
 from rbtool.formats.schema import Action, Time, apply_schema, load_schema
+from rbtool.jobs.sources import open_source
+from tests.formats.support import make_steps
 from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
 from tests.helpers import write_d3rlpy_v1
 
@@ -201,3 +205,11 @@ def test_each_key_that_does_nothing_is_reported():
     assert [(note.kind, note.severity) for note in data.notes] == [
         ("unused_schema_key", "warning")
     ] * 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_read_only_rows_of_a_repaired_save_never_reach_torch(tmp_path):
+    rbtool.convert(make_steps(), tmp_path / "saved")
+    chunk = next(open_source(tmp_path / "saved", {"ends": "terminal"}).chunks())
+    observations = steps_to_tensordict(chunk)["observation"].numpy()
+    assert not np.shares_memory(observations, chunk["observation",])

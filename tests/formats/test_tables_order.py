@@ -237,3 +237,28 @@ def test_a_point_before_three_digits_may_be_ambiguous(tmp_path, rows):
 )
 def test_the_rest_of_the_file_may_settle_the_point(tmp_path, rows, first):
     assert Read(csv(tmp_path, rows))["observation"][0] == first
+
+
+@pytest.mark.parametrize("observation", ["obs", "temp"])
+@pytest.mark.parametrize("name", ["global_step", "total_steps", "n_step", "envSteps", "steps_done"])
+def test_a_counter_is_known_by_the_word_step(name, observation):
+    counts = np.arange(12)
+    frame = pd.DataFrame({"episode": counts // 4, name: counts, observation: counts + 0.5})
+    read = Read(frame.assign(action=0, reward=counts)[::-1])
+    assert sorted(np.reshape(read["reward"], (3, 4)).tolist()) == counts.reshape(3, 4).tolist()
+
+
+@pytest.mark.parametrize(("name", "scale"), [("steps_left", 1), ("step_size", 0.1)])
+def test_a_countdown_or_a_measure_of_steps_sets_no_order(name, scale):
+    counts = np.arange(12)
+    frame = pd.DataFrame({"episode": counts // 4, name: scale * (4 - counts % 4), "obs": counts})
+    assert Read(frame.assign(action=0))["observation"] == counts.tolist()
+
+
+def test_s1_is_the_successor_only_where_its_values_bear_that_out():
+    states = np.array([10, 11, 12, 13, 40, 41, 42, 43])
+    frame = pd.DataFrame({"s": states, "a": 0, "r": -1})
+    read = Read(frame.assign(s1=states + 1))
+    assert (read["ids"], read["next.observation"]) == ([0] * 4 + [1] * 4, (states + 1).tolist())
+    for other in (states, states - 1, "words", np.nan):
+        Read(frame.assign(s1=other)).assert_equals(Read(frame))

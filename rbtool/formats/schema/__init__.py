@@ -45,6 +45,8 @@ class Time:
     unit: str | None = None
     every: float | Literal["row"] | None = None
     """The seconds between the steps that the rows are resampled to. "row" keeps the rows."""
+    rewards: Literal["sum", "hold"] | None = None
+    """Whether resampling counts each logged reward once, or holds it as a rate."""
 
 
 @dataclass(frozen=True)

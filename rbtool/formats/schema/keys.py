@@ -29,6 +29,8 @@ def parse_schema(entries: Any, path: Path | None) -> Schema:
         if schema.terminated is False and (schema.ends == "terminal" or schema.time_limit):
             other = "time_limit" if schema.time_limit else "ends: terminal"
             raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")
+        if schema.time and schema.time.rewards and not schema.holds_readings:
+            raise InputError("`time.rewards` needs `long` or a period as `time.every`. Remove it.")
         for key in ("step", "next_observation", "shift_flags", "reset_rows"):
             if schema.holds_readings and getattr(schema, key):
                 other = "long" if schema.long else "time.every"
@@ -235,6 +237,7 @@ _TIME_KEYS: dict[str, Parser] = {
     "day_first": _boolean,
     "unit": _choice(*SECONDS),
     "every": _every,
+    "rewards": _choice("sum", "hold"),
 }
 _KEYS: dict[str, Parser] = {
     "observation": _names,

@@ -17,7 +17,7 @@ from rbtool.formats.tables.empty_cells import handle_empty_cells
 from rbtool.formats.tables.endings import before_restarts, counts_steps, report_stray_flags
 from rbtool.formats.tables.ordering import Ordering
 from rbtool.formats.tables.records import EMPTY_CELL, END_ROLES, FLAG_ROLES, Records
-from rbtool.formats.tables.resampling import uneven_steps, usual_step
+from rbtool.formats.tables.resampling import logged_rewards, uneven_steps, usual_step
 from rbtool.formats.tables.roles import Assignment, is_reward
 from rbtool.wording import counted
 
@@ -284,7 +284,8 @@ class Arrangement:
         if self._says_ends() and np.median(pauses) < _FASTEST_CLOCK and not rules.max_gap:
             return
         if (step := usual_step(pauses)) is None:
-            raise uneven_steps(pauses, self._records.tables[0].source, self._schema)
+            has_rewards = bool(logged_rewards(self._records.arrays, self._assignment))
+            raise uneven_steps(pauses, self._records.tables[0].source, self._schema, has_rewards)
         if not rules.max_gap:
             self._truncate_at_leaps(seconds, step, f"Rows are usually {step:.4g} s apart")
 

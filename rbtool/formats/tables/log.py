@@ -1,5 +1,6 @@
 """A log's tables as a dataset. They are parsed once, when it is opened."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,7 +37,13 @@ from rbtool.formats.tables.endings import before_restarts, counts_steps, marks_e
 from rbtool.formats.tables.episode_arrays import with_a_row_for_each_step
 from rbtool.formats.tables.files import Table
 from rbtool.formats.tables.labels import NO_ID
-from rbtool.formats.tables.ordering import Ordering, drop_copies, order_by_counter, order_by_time
+from rbtool.formats.tables.ordering import (
+    Ordering,
+    drop_copies,
+    has_true_successors,
+    order_by_counter,
+    order_by_time,
+)
 from rbtool.formats.tables.records import RecordReader
 from rbtool.formats.tables.resampling import pivot, resample
 from rbtool.formats.tables.rewards import compute_rewards
@@ -83,18 +90,19 @@ class Log(Dataset):
         if schema.encoding and all(table.is_typed for table in tables):
             raise InputError(f"{tables[0].source} is not text. Remove encoding from the schema.")
 
-        reader = RecordReader(tables, assignment, schema)
-        self._records = records = reader.read()
+        reader = self._read(tables)
+        self._records = records = reader.records
         self._arrays = records.arrays
         self._check_widths()
         self._choose_id()
         ordering = Ordering(None, None, [])
         if roles.time:
             ordering = order_by_time(records, reader.times, roles.time, schema)
-        if schema.holds_readings:
-            records, ordering = resample(records, ordering, schema)
-        elif reader.times.is_dated:
+        sums_rewards = schema.time and schema.time.rewards == "sum"
+        if reader.times.is_dated and (sums_rewards or not schema.holds_readings):
             records, ordering = drop_copies(records, ordering)
+        if schema.holds_readings:
+            records, ordering = resample(records, assignment, ordering, schema)
         self._records, self._arrays = records, records.arrays
         ordering = order_by_counter(records, ordering, names_episodes=assignment.names_episodes)
         self._seconds, self._time_rules = ordering.seconds, reader.times.rules
@@ -190,6 +198,22 @@ class Log(Dataset):
     def _values(self, role: str, rows: Array) -> Array:
         values = self._arrays[role][rows].astype(self._dtypes[role], copy=False)
         return self._recoded[role][values] if role in self._recoded else values
+
+    def _read(self, tables: Sequence[Table]) -> RecordReader:
+        """Parse the rows. A column such as `s1` is the successor if its values bear that out."""
+        assignment, roles, schema = self._assignment, self._roles, self._schema
+        may_guess = not roles.next_observation and not schema.holds_readings
+        if may_guess and (columns := assignment.possible_successors()):
+            roles.next_observation = columns
+            with contextlib.suppress(InputError):  # Those columns may hold anything at all.
+                reader = RecordReader(tables, assignment, schema)
+                if has_true_successors(reader.read()):
+                    assignment.recognised.append("next_observation")
+                    return reader
+            roles.next_observation = []
+        reader = RecordReader(tables, assignment, schema)
+        reader.read()
+        return reader
 
     def _choose_id(self) -> None:
         """Takes an unusually named column as the episode's id, if its values behave like one."""

@@ -223,6 +223,19 @@ def _counts_down(
     return 2 * int((at_ends == counts.min()).sum()) > len(at_ends)
 
 
+def has_true_successors(records: Records) -> bool:
+    """Whether the next observation is mostly the following row's, where the observation changes."""
+    timeline = Timeline(len(records), records.arrays.get("episode"))
+    inside = np.flatnonzero(~(timeline.last | timeline.by_position(records.flagged())))
+    before, after = (timeline.rows_at(inside[:_SAMPLE_ROWS] + later) for later in (0, 1))
+    now, then = records.arrays["observation"], records.arrays["next_observation"]
+    if not len(inside) or now.shape != then.shape:
+        return False
+    following = fingerprints(now[after])
+    agrees = (fingerprints(then[before]) == following)[fingerprints(now[before]) != following]
+    return bool(len(agrees) and 3 * agrees.sum() >= 2 * len(agrees))
+
+
 def _without_dates(where: str, columns: list[str], schema: Schema) -> Ordering:
     doubt = f"{listed(columns)} has no dates and goes back at {where}, perhaps to another day"
     fix = "Add the dates as a column, and name both in a schema: `time: {column: [date, time]}`."

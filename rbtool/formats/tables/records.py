@@ -19,7 +19,7 @@ from rbtool.formats.schema.reset_rows import are_rewarded
 from rbtool.formats.schema.timeline import are_finite
 from rbtool.formats.tables.files import Column, Table
 from rbtool.formats.tables.labels import NO_ID, Labels, holds_label, holds_labels, parse_ids
-from rbtool.formats.tables.roles import Assignment
+from rbtool.formats.tables.roles import Assignment, mentions_steps
 from rbtool.formats.tables.times import TimeReader
 from rbtool.formats.tables.vectors import parse_numbers
 
@@ -185,7 +185,10 @@ class RecordReader:
             ]
             yield "terms", np.stack(terms, axis=1)
         for name in roles.step:
-            yield f"step:{name}", self._counts(columns[name])
+            counts = self._counts(columns[name])
+            if not self._schema.step and mentions_steps(name) and (counts != counts.round()).any():
+                counts[:] = np.nan  # It is a measure, such as step_size.
+            yield f"step:{name}", counts
         for name in self._assignment.possible_ids:
             try:
                 yield f"id:{name}", parse_ids([columns[name]])

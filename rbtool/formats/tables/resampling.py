@@ -23,6 +23,7 @@ from rbtool.formats.tables.labels import as_text
 from rbtool.formats.tables.numbers import matches
 from rbtool.formats.tables.ordering import Ordering
 from rbtool.formats.tables.records import FLAG_ROLES, Records
+from rbtool.formats.tables.roles import Assignment, is_reward
 from rbtool.wording import counted
 
 _NAME = re.compile(r"(tag|signal|sensor|variable|metric|channel|point|field)_?(name|id)?|name|key")
@@ -42,17 +43,28 @@ def usual_step(steps: Array) -> float | None:
     return usual if np.mean(np.abs(steps - usual) < 0.45 * usual) >= 0.75 else None
 
 
-def uneven_steps(pauses: Array, source: object, schema: Schema) -> InputError:
+def uneven_steps(pauses: Array, source: object, schema: Schema, has_rewards: bool) -> InputError:
     """The refusal of a log whose rows are these uneven numbers of seconds apart."""
     short, quarter, long = np.quantile(pauses, [0.1, 0.25, 0.9])
     nearest = _ROUND_PERIODS[np.abs(np.log(_ROUND_PERIODS / quarter)).argmin()]
     period = duration_text(nearest if quarter >= 1 else float(f"{quarter:.1g}"))
+    keys = f"every: {period}, rewards: sum" if has_rewards else f"every: {period}"
+    rates = " If a reward is a rate that lasts until the next row, put `hold` in place of `sum`."
     return InputError(
         f"The rows of {source} are not evenly spaced in time: most are between {short:.4g} s and "
-        f"{long:.4g} s apart. In a schema, put `time: {{every: {period}}}` to make even steps from "
+        f"{long:.4g} s apart. In a schema, put `time: {{{keys}}}` to make even steps from "
         "the latest readings, or `time: {every: row}` if each row is one step however long it "
-        f"took.{' Keep the other keys under `time`.' if schema.time else ''}"
+        f"took.{rates if has_rewards else ''}"
+        f"{' Keep the other keys under `time`.' if schema.time else ''}"
     )
+
+
+def logged_rewards(arrays: dict[str, Array], assignment: Assignment) -> list[Array]:
+    """Return a view of the reward's column, or of each such column that the formula reads."""
+    if assignment.formula is None:
+        return [arrays["reward"][:, 0]] if "reward" in arrays else []
+    terms = enumerate(assignment.formula.terms)
+    return [arrays["terms"][:, place] for place, term in terms if is_reward(term.column)]
 
 
 def long_columns(header: Header) -> Long | None:
@@ -121,7 +133,9 @@ class _Pivoted(Table):
         return as_text(Column(self._table, name, batch.cells[name], batch.rows))
 
 
-def resample(records: Records, ordering: Ordering, schema: Schema) -> tuple[Records, Ordering]:
+def resample(
+    records: Records, assignment: Assignment, ordering: Ordering, schema: Schema
+) -> tuple[Records, Ordering]:
     """Makes a row for each multiple of `time.every`, or else for each time that the log has.
 
     Each value is the latest one at or before that time, so none comes from the future.
@@ -134,22 +148,34 @@ def resample(records: Records, ordering: Ordering, schema: Schema) -> tuple[Reco
     by_id = stable_order(ids)
     rows, ends_id = rows[by_id], changes(ids[by_id])
     holds = bool(schema.long) or schema.missing != "split"
+    rule = schema.time and schema.time.rewards
+    columns = logged_rewards(arrays, assignment)
+    if rule and not columns:
+        raise InputError(f"{source} has no reward column. Remove `time.rewards` from the schema.")
+    rewards = [column[rows] for column in columns]
+    if holds:  # An empty cell is no reading, and so it adds nothing to a sum.
+        rewards = [np.where(np.isfinite(values), values, 0) for values in rewards]
+        for column, values in zip(columns, rewards, strict=True) if rule == "sum" else ():
+            column[rows] = values
     for values in float_arrays(records) if holds else ():
         hold_values(values, moved(ends_id, 1), rows)
 
     # The last row of each time now has all that was known by then.
     latest = np.flatnonzero(changes(ordering.seconds[rows]) | ends_id)
+    earliest = np.append(0, latest[:-1] + 1)
     flags = {
-        role: np.logical_or.reduceat(arrays[role][rows] > 0, np.append(0, latest[:-1] + 1))
+        role: np.logical_or.reduceat(arrays[role][rows] > 0, earliest)
         for role in FLAG_ROLES
         if role in arrays
     }
     rows, ends_id = rows[latest], ends_id[latest]
     seconds = times = ordering.seconds[rows]
     picks = np.arange(len(rows))
+    flagged = np.any([np.zeros_like(ends_id), *flags.values()], axis=0)
+    longest = (schema.time and schema.time.max_gap) or np.inf
+    stops = ends_id | flagged | (np.diff(seconds, append=seconds[-1]) > longest + _ROUNDING)
     if schema.period:
-        flagged = np.any([np.zeros_like(ends_id), *flags.values()], axis=0)
-        picks, times = _grid(seconds, ends_id, flagged, schema, source)
+        picks, times = _grid(seconds, stops, flagged, schema, source)
     if holds:  # At the start, some signals have no reading yet.
         is_whole = ~are_empty(records)[rows[picks]]
         picks, times = picks[is_whole], times[is_whole]
@@ -163,11 +189,23 @@ def resample(records: Records, ordering: Ordering, schema: Schema) -> tuple[Reco
     steps = {name: gathered(values, origins) for name, values in arrays.items()}
     steps |= {role: (flag[picks] & changes(picks)).astype(np.int8) for role, flag in flags.items()}
     steps["bare"] = np.zeros(len(picks), bool)
+    for held, values in zip(logged_rewards(steps, assignment), rewards, strict=True):
+        sums = _sum_into_steps(np.add.reduceat(values, earliest), picks, stops)
+        if rule == "sum":
+            held[:] = sums
+        elif rule is None and not np.array_equal(held, sums, equal_nan=True):
+            raise InputError(
+                f"{source} does not show how its rewards are to be resampled. In the schema, put "
+                "`rewards: sum` under `time` if each logged reward was earned once, or "
+                "`rewards: hold` if it is a rate that lasts until the next reading."
+            )
     spacing = f"{duration_text(schema.period)} apart" if schema.period else "one for each time"
     message = (
         f"{counted(len(records), 'row')} were resampled to {len(picks):,}, {spacing}. Each holds "
         "the latest value of every column."
     )
+    if rule == "sum":
+        message += " Only the rewards were summed."
     if schema.period and not (schema.time and schema.time.max_gap):
         message += (
             f" The log was silent for up to {(times - seconds[picks]).max():.4g} s. If the logger "
@@ -178,15 +216,26 @@ def resample(records: Records, ordering: Ordering, schema: Schema) -> tuple[Reco
     return resampled, Ordering(times, None, notes)
 
 
+def _sum_into_steps(rewards: Array, picks: Array, stops: Array) -> Array:
+    """Add each time's reward to the first step that shows it, or else to its episode's last step.
+
+    Args:
+        picks: The place in `rewards` of each step's latest reading.
+        stops: Which times are the last of an episode.
+    """
+    episodes = np.cumsum(moved(stops, 1))
+    first, end = (np.searchsorted(episodes[picks], episodes, side) for side in ("left", "right"))
+    steps = np.minimum(np.searchsorted(picks, np.arange(len(rewards))), end - 1)
+    has_steps = first < end
+    return np.bincount(steps[has_steps], rewards[has_steps], minlength=len(picks))
+
+
 def _grid(
-    seconds: Array, ends_id: Array, flagged: Array, schema: Schema, source: object
+    seconds: Array, stops: Array, flagged: Array, schema: Schema, source: object
 ) -> tuple[Array, Array]:
     """For each step, the place in `seconds` of its latest reading, and its own time."""
-    assert schema.time is not None
     assert schema.period is not None
-    period, longest = schema.period, schema.time.max_gap or np.inf
-    before_gap = np.diff(seconds, append=seconds[-1]) > longest + _ROUNDING
-    lasts = np.flatnonzero(ends_id | flagged | before_gap)
+    period, lasts = schema.period, np.flatnonzero(stops)
     firsts = np.append(0, lasts[:-1] + 1)
     lows = np.ceil((seconds[firsts] - _ROUNDING) / period)
     # An end flag between two steps is seen at the later one.

@@ -42,6 +42,8 @@ _COUNTER = re.compile(r"|unnamed_\d+|index(_level_0)?|idx|id|row|i|n")
 _STEP = re.compile(
     r"t|((ep|episode)_?)?((time_?)?steps?|frame)_?(id|idx|index|count|num|number|no)?"
 )
+_STEP_WORD = re.compile(r"steps?($|_)")
+_COUNTDOWN_WORD = re.compile(r"remain|(^|_)(left|rem|to|togo|until|till|before|budget)($|_)")
 _ID = re.compile(r"(?i:(.*[\W_])?(uu|gu)?id)|.*[a-z]I[dD]")
 _UNIT_OF_WORK = re.compile(
     r"(game|match|round|patient|subject|participant|user|customer|batch|lot|trip|flight|demo|"
@@ -85,6 +87,8 @@ class Assignment:
         self.formula: Formula | None = None
         self.possible_ids: list[str] = []
         """Until the values have been seen, the columns that may tell episodes apart."""
+        self._guessed: list[str] = []
+        """The columns that are observations only because they have no other role."""
         self.actions: dict[str, Action] = {}
         """The schema's entry for each of the action's columns that has one."""
         self.ignored = header.require("ignore", schema.ignore)
@@ -110,7 +114,7 @@ class Assignment:
         taken |= {*self.ignored, *(name for name in self.header.columns if is_counter(name))}
         rest = [name for name in self.header.columns if name not in taken and is_numeric(name)]
         successors = set(self._successors(rest).values())
-        self.roles.observation = [name for name in rest if name not in successors]
+        self.roles.observation = self._guessed = [name for name in rest if name not in successors]
         self._pair_successors()
 
     @property
@@ -162,10 +166,23 @@ class Assignment:
     def suspect_counters(self, headers: Iterable[Header]) -> None:
         """Gives `step` the columns of every file that are named like a step counter."""
         names = [name for name in self._free() if _STEP.fullmatch(bare_key(name))]
+        names = names or [name for name in self._free() + self._guessed if mentions_steps(name)]
         for header in headers:
             names = [name for name in names if header.find(name)]
         self.roles.step = names
         self.recognised.append("step")
+
+    def possible_successors(self) -> list[str]:
+        """The unused columns that add a 1 to each name of the observation, as `s1` does to `s`."""
+        unused = {self._keys[name]: name for name in self.unused()}
+        for suffix in ("1", "_1"):
+            keys = [
+                re.sub(r"^[a-z]+", rf"\g<0>{suffix}", self._keys[name])
+                for name in self.roles.observation
+            ]
+            if all(key in unused for key in keys):
+                return [unused[key] for key in keys]
+        return []
 
     def suspect_ids(self, headers: Sequence[Header]) -> None:
         """Finds the unused columns of every file that are named like the id of something."""
@@ -267,6 +284,14 @@ def _is_successor(key: str) -> bool:
 
 def is_reward(name: str) -> bool:
     return any(re.fullmatch(pattern, bare_key(name)) for pattern in _SCALARS["reward"])
+
+
+def mentions_steps(name: str) -> bool:
+    """Whether it has the word "step" among others, as `global_step` has, and is no countdown."""
+    key = bare_key(name)
+    return bool(
+        _STEP_WORD.search(key) and not (_STEP.fullmatch(key) or _COUNTDOWN_WORD.search(key))
+    )
 
 
 def is_counter(name: str) -> bool:
