@@ -45,7 +45,8 @@ def describe_file_limit(error: BaseException | None) -> str | None:
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             return (
                 "This needs more open files than the system allows one process. Raise the limit "
-                "in a new shell, as with `ulimit -n 4096`, or use fewer workers or environments."
+                "in a new shell, as with `ulimit -n 4096`. Or use fewer workers, environments or "
+                "saved buffers at once: `rbtool convert` can merge buffers a few at a time."
             )
         error = error.__cause__
     return None

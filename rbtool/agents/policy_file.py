@@ -115,8 +115,11 @@ def _as_loaded(policy: Policy) -> Policy:
         live, loaded = (
             (one(observation, mask), Policy.outputs(one, observation)) for one in (policy, plain)
         )
+        trained = policy.outputs(observation)
     if not all(map(_is_same, live, loaded)):
         raise refusal("its actions differ from those of its layers")
+    if not (isinstance(trained, Tensor) and _is_same(trained, loaded[1])):
+        raise refusal("it overrides outputs, to give other values than its layers do")
     return plain
 
 

@@ -1,5 +1,6 @@
 """What a local and a remote buffer share: write transforms, and the ways in and out of a save."""
 
+import copy
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,6 +8,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Self
 
+from rbtool.buffers.altered import ChangeWatch, forget_spaces
 from rbtool.buffers.episode_ids import EpisodeIds
 from rbtool.buffers.loading import Load, warn_of_missing_code
 from rbtool.buffers.sampling import Sampling
@@ -36,6 +38,7 @@ class BaseBuffer(Sampling):
         self.metadata = Metadata()
         """The spaces, the environment and the configs that made the rows; saved with them."""
         self._episode_ids = EpisodeIds()
+        self._watch = ChangeWatch()
 
     def __getitem__(self, index: Any) -> Any:
         """Filled rows, or one field of them all, after the transforms."""
@@ -105,7 +108,7 @@ class BaseBuffer(Sampling):
 
     def _extend(self, data: Any, write: Callable[[Any], Any]) -> Any:
         """Give reused episode ids new values, run the write transforms, and then call `write`."""
-        return self._episode_ids.extend(self, data, lambda rows: write(self._to_store(rows, True)))
+        return self._episode_ids.extend(self, data, lambda rows: self._store(rows, True, write))
 
     def _last_written(self, count: int) -> Any:
         """The newest rows as they are stored, oldest first. None if their order is unknown."""
@@ -115,12 +118,18 @@ class BaseBuffer(Sampling):
         """What `dumps` records in the manifest beside the options and the parts."""
         return {"code": self._code(), "from_command": self._is_from_command}
 
-    def _to_store(self, data: Any, batched: bool) -> Any:
+    def _store(self, data: Any, batched: bool, write: Callable[[Any], Any]) -> Any:
+        """Write the transformed data, and record any change to its observations or actions."""
         if not (self.transform.transforms and self.transform.has_inverse):
-            return data
+            return write(data)
+        watch = copy.copy(self._watch)  # A write that fails must leave no mark.
         if batched and isinstance(data, list):
-            return [self.transform.inv(item) for item in data]
-        return self.transform.inv(data)
+            result = write([watch.run(self.transform.inv, item, batched=False) for item in data])
+        else:
+            result = write(watch.run(self.transform.inv, data, batched))
+        self._watch = watch
+        forget_spaces(self.metadata, watch.altered)
+        return result
 
     @abstractmethod
     def _get(self, index: Any) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
+from rbtool.buffers.altered import forget_spaces
 from rbtool.buffers.leaves import Leaf, to_host
 from rbtool.buffers.trees import flatten
 from rbtool.data.forks import give_lock
@@ -35,6 +36,8 @@ class Origin(NamedTuple):
     collector: str | None
     first_new_id: float = math.inf
     """The episodes from this id on begin in this batch."""
+    altered: tuple[Key, ...] = ()
+    """Which of its observations and actions a transform or a postproc changed."""
 
 
 FINAL_IDS = Origin(None, 0)
@@ -84,6 +87,12 @@ class EpisodeIds:
     def extend(self, buffer: Any, data: Any, store: Callable[[Any], Data]) -> Data:
         """Call `store` with the data, or with a shallow copy of it that has other ids."""
         origin = Origin(*getattr(data, "__dict__", {}).get(_MARK, [None]))
+        result = self._extend(buffer, data, origin, store)
+        if origin.altered:
+            forget_spaces(buffer.metadata, origin.altered)
+        return result
+
+    def _extend(self, buffer: Any, data: Any, origin: Origin, store: Callable[[Any], Data]) -> Data:
         if origin == FINAL_IDS or (ids := _ids_of(data)) is None:
             return store(data)
         with self._lock:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -108,7 +109,8 @@ class ReplayBuffer(BaseBuffer):
 
     def add(self, data: Any) -> int:
         """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        return self._own_writer().add(self._to_store(data, batched=False))
+        index: int = self._store(data, False, self._own_writer().add)
+        return index
 
     def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
@@ -215,7 +217,7 @@ class ReplayBuffer(BaseBuffer):
     def _set(self, index: Any, data: Any) -> None:
         with self.storage.lock:
             slots = as_slots(index, len(self))
-            self.storage[slots] = self._to_store(data, batched=slots.ndim > 0)
+            self._store(data, slots.ndim > 0, partial(self.storage.__setitem__, slots))
 
     def _snapshot(self) -> Snapshot:
         with self._paused():

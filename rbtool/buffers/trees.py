@@ -205,7 +205,8 @@ def is_tensor_collection(data: Any) -> bool:
 
 
 def steps_to_tensordict(steps: Mapping[Key, Array]) -> TensorDict:
-    """Wrap a chunk of steps without copying it."""
+    """Wrap a chunk of steps. Only read-only arrays are copied, since torch cannot share them."""
+    steps = {key: rows if rows.flags.writeable else rows.copy() for key, rows in steps.items()}
     tree = Tree.of_steps({key: rows.dtype for key, rows in steps.items()})
     return tree.build(steps, (len(next(iter(steps.values()))),))
 

@@ -126,7 +126,7 @@ class _Task:
 
         def note(status: str, score: float | None = None, error: str = "", trace: str = "") -> None:
             texts = {"error": error, "traceback": trace}
-            cause = {name: concealed(text, config) or None for name, text in texts.items()}
+            cause = {name: concealed(text) or None for name, text in texts.items()}
             content = json.dumps(record | {"status": status, "score": score, **cause})
             replace_file(self.scratch / f"job-{hydra.job.num}.json", content.encode())
 

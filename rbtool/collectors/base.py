@@ -12,12 +12,12 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 
+from rbtool.buffers.altered import is_altered
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.tally import Tally
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import options, weights
-from rbtool.collectors.altered import is_altered
 from rbtool.collectors.background import Background, Lead
 from rbtool.collectors.batches import up_to_episode
 from rbtool.collectors.counts import frame_count

@@ -4,23 +4,18 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
+from rbtool.buffers.altered import ChangeWatch, forget_spaces
 from rbtool.buffers.episode_ids import FINAL_IDS, Origin, marked
-from rbtool.buffers.leaves import to_host
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import batches
-from rbtool.collectors.altered import changed_roots, forget_spaces
 from rbtool.data.episodes import id_after
-from rbtool.data.steps import EPISODE_ID, Array, Key, Steps, count_rows, take_rows
-
-_COMPARED_ROWS = 1000
+from rbtool.data.steps import EPISODE_ID, Key, Steps
 
 
 @dataclass
@@ -32,7 +27,7 @@ class Delivery:
     stacks_parts: bool = False
     _next_episode_id: int = field(default=0, init=False)
     _name: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
-    _rows_written: int = field(default=0, init=False)
+    _watch: ChangeWatch = field(default_factory=ChangeWatch, init=False)
     _is_closed: bool = field(default=False, init=False)
     _writing: Any = field(default_factory=threading.RLock, init=False)
 
@@ -49,33 +44,21 @@ class Delivery:
         """
         steps, buffer = batches.joined(parts), self.buffer
         if buffer is None:
-            origin = Origin(self._name, self._next_episode_id)
-            self._next_episode_id = max(self._next_episode_id, id_after(steps[EPISODE_ID]))
-            batch: TensorDictBase = marked(self._finished(steps, parts), origin)
-            return batch
-        ragged = batches.ragged_keys(steps)
-        if ragged and not buffer.storage.holds_items:
+            first_id = self._next_episode_id
+            self._next_episode_id = max(first_id, id_after(steps[EPISODE_ID]))
+            batch: TensorDictBase = self._finished(steps, parts)
+            return marked(batch, Origin(self._name, first_id, (*altered, *self._watch.altered)))
+        if not buffer.storage.holds_items:
             batches.require_fixed_shapes(steps)
-        is_changed = self.postproc is not None or buffer.transform.has_inverse
-        is_compared = is_changed and self._rows_written < _COMPARED_ROWS
-        # The functions that change steps may do so in place.
-        raw = take_rows(steps, self._compared(steps)) if is_compared else None
         batch = self._finished(steps, parts) if self.postproc else self._placed(steps)
         is_lazy = isinstance(batch, LazyStackedTensorDict)
         with self._writing:
             if self._is_closed:
                 raise RuntimeError("The collector has been shut down.")
             rows = batches.as_items(batch) if is_lazy else marked(batch, FINAL_IDS)
-            slots = to_host(buffer.extend(rows))
-        if raw is not None and not ragged and len(slots) == count_rows(steps):
-            altered = altered | _changed_in_writing(raw, buffer, slots[-count_rows(raw) :])
-        forget_spaces(buffer.metadata, altered)
-        self._rows_written += count_rows(steps)
+            buffer.extend(rows)
+        forget_spaces(buffer.metadata, altered | self._watch.altered)
         return None
-
-    def _compared(self, steps: Steps) -> Array:
-        """The rows to compare with what is stored. `split_trajs` moves all but the last."""
-        return np.arange(count_rows(steps))[-1 if self.split_trajs else -_COMPARED_ROWS :]
 
     def _placed(self, steps: Steps, groups: Any = None) -> TensorDictBase:
         batch = batches.as_batch(steps, groups)
@@ -91,18 +74,13 @@ class Delivery:
         if self.postproc is None:
             return batch
         shape = batch.batch_size
-        result = self.postproc(batch)
-        result = batch if result is None else result
+        result = self._watch.run(self._postprocessed, batch)
         if not isinstance(result, TensorDictBase):
             return result
         result = batches.without_private(result)
         return batches.named(result) if result.batch_size == shape else result
 
-
-def _changed_in_writing(raw: Steps, buffer: ReplayBuffer, slots: Array) -> set[Key]:
-    """Return which of observations and actions the buffer holds in a changed form."""
-    kept, from_end = np.unique(slots[::-1], return_index=True)
-    rows, kept = (len(slots) - 1 - from_end)[kept >= 0], kept[kept >= 0]
-    if not len(kept):
-        return set()
-    return changed_roots(take_rows(raw, rows), partial(buffer.storage.field, slots=kept))
+    def _postprocessed(self, batch: TensorDictBase) -> Any:
+        assert self.postproc is not None
+        result = self.postproc(batch)
+        return batch if result is None else result

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
+from rbtool.buffers.altered import forget_spaces
 from rbtool.buffers.tally import Tally
 from rbtool.buffers.trees import CPU
 from rbtool.collectors import weights
-from rbtool.collectors.altered import forget_spaces
 from rbtool.collectors.base import BaseCollector
 from rbtool.collectors.options import check_names
 from rbtool.collectors.source import require_joinable

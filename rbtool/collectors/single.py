@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rbtool.collectors import weights
-from rbtool.collectors.altered import altered_roots
 from rbtool.collectors.base import BaseCollector
 from rbtool.collectors.options import check_names
 from rbtool.collectors.rollout import Rollout
 from rbtool.collectors.source import Source
 from rbtool.collectors.streams import Streams
+from rbtool.collectors.transformed import altered_roots
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.envs.making import EnvSource, with_kwargs
 

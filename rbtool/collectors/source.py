@@ -6,16 +6,14 @@ from typing import Self
 
 import numpy as np
 
+from rbtool.buffers.altered import SPACE_NAMES
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.space_json import space_to_json
 from rbtool.data.spaces import Space, describe_space, leaf_spaces
-from rbtool.data.steps import ACTION, OBSERVATION
 from rbtool.envs.base import Simulator
 from rbtool.envs.making import EnvSource
 from rbtool.envs.ragged import declared_space
 from rbtool.errors import InputError
-
-SPACE_NAMES = {OBSERVATION: "observation_space", ACTION: "action_space"}
 
 
 @dataclass(frozen=True)

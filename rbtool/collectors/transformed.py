@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from rbtool.buffers.altered import changed_roots
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.rows import batch_rows
 from rbtool.buffers.trees import CPU, steps_to_tensordict
-from rbtool.collectors.altered import changed_roots
 from rbtool.collectors.fields import require_alike
 from rbtool.collectors.infos import InfoReader
 from rbtool.data.steps import (
@@ -182,3 +182,8 @@ class Transformed:
         return {
             key: rows.reshape(self.batch_shape + rows.shape[1:]) for key, rows in fields.items()
         }
+
+
+def altered_roots(simulator: Simulator) -> set[Key]:
+    """Which of observations and actions a transform keeps from being the environment's own."""
+    return set(getattr(simulator, "altered", ()))

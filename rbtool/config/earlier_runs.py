@@ -34,7 +34,7 @@ NEVER_READ = "a file never reads your environment variables unasked"
 
 # Changing any other key would be ignored, or would make it another run.
 _RESUMABLE = (
-    *("train", "agent.", "collector", "device", "logger", "data", "allow_pickle"),
+    *("train", "agent.", "collector", "device", "logger", "data", "schema", "allow_pickle"),
     *("buffer.num_shards", "buffer.address", "buffer.remote_configs"),
     *("buffer.prefetch", "storage.scratch_dir", "hydra"),
 )

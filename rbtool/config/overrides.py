@@ -18,6 +18,8 @@ _PATH_KEYS = r"out|data|schema|init_from|storage\.scratch_dir|policy\.path"
 _OPEN_KEYS = (
     r"env\.kwargs[.=]|collector\.(exploration|postproc)\.|(buffer|collector)\.remote_configs[.=]"
 )
+# Hydra's grammar takes an interpolation inside another only in quotes.
+_NESTED = re.compile(r"(?<=[=,:\[])\$\{[\w.]+:\$\{[^{}]*\}\}(?=[,\]}]|$)")
 
 
 def key_of(override: str) -> str:
@@ -89,6 +91,8 @@ def as_meant(override: str) -> str:
         raise InputError(f"'{override}' is not an override. Write KEY=VALUE; see --help.")
     if path := re.fullmatch(rf"({_PATH_KEYS})=(?!null$)([\w.+-]+|~[\w/.+-]*)", override):
         return f"{path[1]}={spelled(path[2])}"
+    if not {"'", '"'} & set(override):
+        override = _NESTED.sub(r"'\g<0>'", override)
     return f"++{override}" if re.match(_OPEN_KEYS, override) else override
 
 

@@ -6,7 +6,7 @@ each one that read a variable: an interpolation that needs nothing but the envir
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple, cast
@@ -29,6 +29,8 @@ from rbtool.errors import InputError
 
 REFERENCES = "_references_"
 _SHORTEST_SECRET = 4  # Hiding every "1" would only garble a message.
+_variables_read: set[str] = set()
+"""Every variable that this process has read, for a config or for a trusted file."""
 
 _OPENING = r"(?<!\\)(?P<before>(?:\\\\)*)\$\{\s*"  # A "${" that no backslash escapes.
 _JOB_FACT = r"now:[^${}]*|hydra:(?:job\.num|runtime\.cwd|runtime\.choices\.\w+)"
@@ -72,6 +74,7 @@ def sources_of(config: Mapping[str, Any]) -> dict[Place, Source]:
 
 def read(reference: str, key: str) -> Any:
     """The value of a saved reference. Call this only for a file that the user trusts."""
+    _variables_read.update(variables_in(reference))
     try:
         holder = OmegaConf.create({"value": reference})
         return cast(dict[str, Any], OmegaConf.to_container(holder, resolve=True))["value"]
@@ -85,13 +88,12 @@ def describe_unset(key: str, variable: str) -> str:
     return f"{key} comes from the environment variable {variable}, which is not set. Set it."
 
 
-def concealed(text: str, config: Mapping[str, Any]) -> str:
+def concealed(text: str) -> str:
     """Make text such as an error safe to save, by replacing variables' values with references."""
-    references = (source.reference for source in sources_of(config).values())
-    return without_values(text, [name for one in references for name in variables_in(one)])
+    return without_values(text, _variables_read)
 
 
-def without_values(text: str, variables: Sequence[str]) -> str:
+def without_values(text: str, variables: Iterable[str]) -> str:
     secrets = {os.environ.get(name, ""): f"{READS_A_VARIABLE}{name}}}" for name in variables}
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:

@@ -24,7 +24,7 @@ from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.estimating import DataOptions, estimate
-from rbtool.jobs.preprocessing import scoring_env
+from rbtool.jobs.preprocessing import scoring_env, warn_of_lost_transforms
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.run_groups import group_runs, runs_in
 
@@ -82,6 +82,8 @@ def evaluate(
     if judges and asks_rollouts and lacks_env and env is None:
         raise InputError(f"{asks_rollouts} needs an environment. Pass --env ID, or remove it.")
 
+    for path, policy in zip(paths, policies, strict=True):
+        warn_of_lost_transforms(policy, path)
     reports = [_describe(*run) for run in zip(paths, policies, strict=True)]
     if asks_rollouts or not judges:
         recipes = [

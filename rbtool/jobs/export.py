@@ -36,7 +36,7 @@ def export(
         require_apart(file, [source_file])
     format, encode = _FORMATS[file.suffix.lower()]
     policy = load_policy(run, checkpoint)
-    require_exportable(policy, run)
+    require_exportable(policy, source_file)
     write_output(file, encode(policy))
     source = {"run": os.fspath(run), "checkpoint": policy.metadata.get("checkpoint", "final")}
     return {"path": str(file), "format": format, **source, **interface(policy)}

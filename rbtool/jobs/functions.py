@@ -1,13 +1,11 @@
 """`collect` and `train` as Python functions."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rbtool.config.composing import compose
-from rbtool.config.earlier_runs import saved_config
 from rbtool.config.groups import group_options
 from rbtool.config.inheriting import inherited, keys_given
 from rbtool.config.overrides import key_of, spelled
@@ -65,8 +63,6 @@ def train(
     given = list(_as_overrides("train", others))
     if len(schemas) > 1 or (schemas and "schema" in map(key_of, given)):
         raise InputError("schema is given twice. Keep one.")
-    if resume is not None and schemas == [saved_config(Path(resume).expanduser()).get("schema")]:
-        schemas = []
     given += ["schema=null"] * len(schemas)
     sources = list(data) if isinstance(data, list | tuple) else [] if data is None else [data]
     in_memory = [] if all(map(is_path, sources)) else sources

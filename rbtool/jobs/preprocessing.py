@@ -4,20 +4,32 @@ A policy holds its own standardisation, and a recipe holds an environment's wrap
 a collector's transforms, or the statistics that a wrapper has gathered.
 """
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
+from pathlib import Path
 from typing import Any
 
+from rbtool import transforms
 from rbtool.agents.policy import Policy
-from rbtool.collectors.altered import is_altered
+from rbtool.agents.policy_file import POLICY_FILES
+from rbtool.buffers.altered import is_altered
 from rbtool.collectors.base import BaseCollector, transform_alters_steps
+from rbtool.config.earlier_runs import saved_config
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import EnvRecipe, Metadata
+from rbtool.data.references import leaves
 from rbtool.envs.recipes import Env, make_env
 from rbtool.envs.wrappers import named_normalizer, running_wrapper, with_true_rewards
 from rbtool.errors import InputError
 from rbtool.training.checkpoint import Checkpoint
+from rbtool.wording import listed
+
+logger = logging.getLogger(__name__)
 
 _FRAMES_TO_WAIT = 200
+_KEEPING_VALUES = ("DoubleToFloat", "FiniteTensorDictCheck", "PinMemoryTransform")
 _CHANGING_KEYS = (("env", "transforms"), ("buffer", "write_transforms"), ("collector", "postproc"))
 _NO_NEED = "rbtool standardises observations and scales rewards itself"
 
@@ -99,7 +111,48 @@ def scoring_env(policy: Policy, recipe: EnvRecipe, run: object) -> Env:
     return env
 
 
-def require_exportable(policy: Policy, run: object) -> None:
+def warn_of_lost_transforms(policy: Policy, run: Path) -> None:
+    if names := [name for name, _ in _lost_transforms(policy, run)]:
+        logger.warning(
+            f"{run} was trained with {listed(names)} in buffer.transforms, and its policy acts "
+            "without that. If observations or actions were changed, it acts otherwise than it "
+            f"learned to. Train again without the change: {_NO_NEED}."
+        )
+
+
+def _lost_transforms(policy: Policy, run: Path) -> Iterator[tuple[str, bool]]:
+    """Name each of a run's buffer.transforms that may have changed observations or actions.
+
+    Release 0.1.0 trained with any. The flag is False for the user's own code, which is not run.
+    """
+    folder = run.parent if run.name in POLICY_FILES.values() else run
+    try:
+        nodes = _setting(saved_config(folder), ("buffer", "transforms"))
+    except InputError:  # A policy needs no config.
+        return
+    for place, target in leaves(nodes):
+        if place[-1:] != ("_target_",):
+            continue
+        name, node = str(target).rpartition(".")[2], reduce(getitem, place[:-1], nodes)
+        if not (target == f"rbtool.transforms.{name}" and name in transforms.__all__):
+            if "preprocessing" not in policy.metadata:  # Later releases have tried it.
+                yield str(target), False
+        elif name not in _KEEPING_VALUES:
+            kind = getattr(transforms, name)
+            defaults = [getattr(kind, one, None) for one in ("default_keys", "fallback_key")]
+            keys = node.get("out_keys") or node.get("in_keys") or defaults
+            parts = {part for _, key in leaves(keys) for part in str(key).split(".")}
+            if parts & {"observation", "action"}:
+                yield name, True
+
+
+def require_exportable(policy: Policy, run: Path) -> None:
+    if names := [name for name, is_certain in _lost_transforms(policy, run) if is_certain]:
+        raise InputError(
+            f"{run} was trained with {listed(names)} in buffer.transforms, which its policy lacks, "
+            f"so no export can act as it learned to. Train again without that: {_NO_NEED}."
+        )
+    warn_of_lost_transforms(policy, run)
     if _normalized_env(policy.metadata):
         raise InputError(
             f"{run} was trained through NormalizeObservation, whose statistics were not saved, so "
@@ -128,7 +181,7 @@ def _data_preprocessing(metadata: Metadata) -> str | None:
         if any(_setting(entry, ("config", *key)) for entry in metadata.provenance)
     ]
     if is_altered(metadata) or (keys and lacks_space):
-        return " or ".join(keys) or "a collector's transform"
+        return " or ".join(keys) or "a collector's transform or a buffer's write_transform"
     return None
 
 

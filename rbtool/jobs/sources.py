@@ -2,8 +2,9 @@
 
 import copy
 import glob
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
+from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 from rbtool.formats.arrays import InMemory, from_columns, may_hold_episodes
@@ -70,6 +72,60 @@ def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
     from rbtool.formats.schema.yaml_files import read_schema_file
 
     return schema if isinstance(schema, dict) else read_schema_file(schema)
+
+
+def first_release_schema(
+    sources: Sequence[Any], schema: dict[str, Any], fingerprints: list[str]
+) -> dict[str, Any] | None:
+    """Find a schema under which logs give the steps that a run of release 0.1.0 was trained on.
+
+    That release took each row as a step, took a point for the decimal mark, and recognised fewer
+    columns. Returns None if the sources are not logs, or if no such keys give those steps.
+    """
+    time = schema.get("time") or {}
+    by_row = {"every": "row", **(time if isinstance(time, dict) else {"column": time})}
+    for keys in _subsets([("time", by_row), ("decimal", schema.get("decimal", "."))]):
+        stated = schema | dict(keys)
+        if not (logs := _open_logs(sources, stated)):
+            continue
+        guessed = dict.fromkeys(
+            tuple(_as_list(columns))
+            for log in logs
+            for role, columns in (log.inferred_schema() or {}).items()
+            if role in ("step", "next_observation", "episode") and role not in schema
+        )
+        for groups in _subsets(list(guessed)):
+            ignored = [*_as_list(schema.get("ignore") or []), *itertools.chain(*groups)]
+            candidate = stated | {"ignore": ignored} if groups else stated
+            reread = _open_logs(sources, candidate) if groups else logs
+            if list(map(_fingerprint, reread)) == fingerprints:
+                return candidate
+    return None
+
+
+def _subsets(members: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """Yield every subset, the smallest first."""
+    for size in range(len(members) + 1):
+        yield from itertools.combinations(members, size)
+
+
+def _as_list(names: Any) -> list[Any]:
+    return list(names) if isinstance(names, list | tuple) else [names]
+
+
+def _open_logs(sources: Sequence[Any], schema: dict[str, Any]) -> list[Dataset]:
+    """Open the sources, or return none if one is refused or none is a log."""
+    try:
+        datasets = [open_source(source, schema or None) for source in sources]
+    except InputError:
+        return []
+    return datasets if any(one.inferred_schema() for one in datasets) else []
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    fingerprint = Fingerprint()
+    summarize(dataset, thorough=False, on_chunk=lambda chunk: fingerprint.update(chunk.steps))
+    return str(fingerprint)
 
 
 def _refuse_own_folders(folder: Path) -> None:

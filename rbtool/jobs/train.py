@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,9 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.folder_lock import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.references import key_at
+from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
+from rbtool.formats.schema import load_schema
 from rbtool.jobs.given_buffers import (
     GivenParts,
     require_same_discount,
@@ -33,7 +35,7 @@ from rbtool.jobs.given_buffers import (
 from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
 from rbtool.jobs.preprocessing import preprocessing
 from rbtool.jobs.progress import Progress
-from rbtool.jobs.sources import schema_content, source_name
+from rbtool.jobs.sources import first_release_schema, schema_content, source_name
 from rbtool.jobs.train_agent import AgentPlan
 from rbtool.jobs.train_buffers import BufferPlan
 from rbtool.jobs.train_data import TrainingData, names_in_use, open_data, require_outside
@@ -129,10 +131,8 @@ class _Job:
             require_no_collecting(config)
 
     def run(self, in_memory: Sequence[Any], given: Collection[str]) -> TrainResult:
+        out, checkpoint, datasets = self._open(in_memory)
         config, stack, plan = self.config, self.stack, self.agent_plan
-        datasets = open_data(config, in_memory, self.resuming)
-        out = self._claim_out(datasets)
-        checkpoint = self._checkpoint()
         earlier = checkpoint or (Checkpoint.load(config.init_from) if config.init_from else None)
         world = TrainingEnv.open(config, datasets, earlier, self.resuming, stack)
         recipe, env = (world.recipe, world.env) if world else (None, None)
@@ -140,8 +140,11 @@ class _Job:
             self.online = OnlinePlan(config, env.action_space)
             self.steps = self.online.steps
         data = TrainingData.read(datasets, "reward" in plan.needs) if datasets else None
+        if data and config.schema and "reward" in plan.needs:
+            data = data.without_spoiled_rewards(load_schema(config.schema).reward)
         if data and checkpoint:
             data.require_unchanged(checkpoint)
+            self._require_same_spaces(data, checkpoint)
         if data and config.train.holdout:
             data = data.split(config.train.holdout, config.train.holdout_by)
         if checkpoint and checkpoint.facts["holdout"] != (data and data.holdout):
@@ -212,6 +215,22 @@ class _Job:
         self._start_logger(trainer, folder)
         return self._train(keeper, data)
 
+    def _open(self, in_memory: Sequence[Any]) -> tuple[Path, Checkpoint | None, list[Dataset]]:
+        """Open the run's folder, its checkpoint if it resumes, and its data."""
+        config = self.config
+        if not self.resuming:
+            datasets = open_data(config, in_memory, resuming=False)
+            return self._claim_out(datasets), None, datasets
+        out, checkpoint = self._claim_out([]), self._checkpoint()
+        if checkpoint and checkpoint.version == 1:
+            own = schema_content(config.schema) if config.schema else {}
+            load_schema(own)  # A faulty schema is refused before keys are added to it.
+            sources, fingerprints = in_memory or config.data_paths, checkpoint.facts["fingerprints"]
+            if (schema := first_release_schema(sources, own, fingerprints)) and schema != own:
+                logger.info(f"To read its logs as rbtool 0.1.0 did, the run's schema is {schema}.")
+                self.config = replace(config, schema=schema)
+        return out, checkpoint, open_data(self.config, in_memory, resuming=True)
+
     def _claim_out(self, datasets: Sequence[Dataset]) -> Path:
         config = self.config
         out = self.stack.enter_context(output_folder(config.out, "train", self.agent_plan.name))
@@ -261,6 +280,16 @@ class _Job:
                     "buffer with the same parts, or start a new run with init_from=RUN."
                 )
         return parts
+
+    def _require_same_spaces(self, data: TrainingData, checkpoint: Checkpoint) -> None:
+        """Refuse a schema's new bounds, which leave the steps and their fingerprint as they are."""
+        if not self.config.schema or self.config.init_from:  # An earlier agent keeps its spaces.
+            return
+        if mismatch := describe_mismatch(data.summary.metadata, checkpoint.problem):
+            raise InputError(
+                f"With this schema, the data does not fit the run: {mismatch}. Keep the run's "
+                "bounds, or start a new run."
+            )
 
     def _require_same_variables(self, checkpoint: Checkpoint, gamma: float | None) -> None:
         """Refuse an environment variable whose value now contradicts the checkpoint's facts."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import wrappers
+from gymnasium.spaces import Discrete
 
 import rbtool
 from rbtool import Collector, InputError, LazyTensorStorage, Policy, ReplayBuffer
@@ -302,3 +303,71 @@ def test_every_save_is_compared_with_the_live_policy(tmp_path):
     with pytest.raises(InputError, match="actions differ"):
         save_policy(policy, tmp_path / "policy", {})
     assert not list(tmp_path.iterdir())
+
+
+def shift_in_place(steps):
+    steps["observation"] += 1
+    return steps
+
+
+@pytest.mark.parametrize("change", [ObservationNorm(1.0, 5.0), shift_in_place])
+@pytest.mark.parametrize("place", ["write_transform", "add", "transform", "postproc"])
+def test_changed_steps_that_the_user_writes_are_refused(tmp_path, place, change):
+    in_collector = place in ("transform", "postproc")
+    on_write, options = (None, {place: change}) if in_collector else (change, {})
+    buffer = ReplayBuffer(storage=LazyTensorStorage(), write_transform=on_write)
+    with Collector("CartPole-v1", frames_per_batch=50, total_frames=50, **options) as collector:
+        batch = next(iter(collector))
+    if place == "add":
+        for step in batch.unbind(0):
+            buffer.add(step)
+    else:
+        buffer.extend(batch)
+    buffer.dumps(tmp_path / "data")
+    for data in (buffer, tmp_path / "data"):
+        with pytest.raises(InputError, match="not the environment's own"):
+            rbtool.train("env=cartpole", *OFFLINE.split(), data=data, out=tmp_path / "run")
+
+
+def test_a_harmless_or_failed_write_leaves_no_mark():
+    steps = {"observation": torch.ones(3, 2), "reward": torch.ones(3)}
+    scaling = ObservationNorm(1.0, 5.0, in_keys=["reward"])
+    buffer = ReplayBuffer(storage=LazyTensorStorage(), write_transform=scaling)
+    buffer.extend(steps)
+    other = ReplayBuffer(storage=buffer.storage, write_transform=shift_in_place)
+    with pytest.raises(InputError):
+        other.extend({"observation": torch.ones(3, 5)})
+    assert buffer.metadata.provenance == other.metadata.provenance == []
+
+
+@pytest.mark.parametrize(
+    ("node", "is_lost"),
+    [
+        ("{_target_: rbtool.transforms.ObservationNorm, loc: 1, scale: 2}", True),
+        ("{_target_: rbtool.transforms.ObservationNorm, in_keys: [[next, reward]]}", False),
+        ("{_target_: rbtool.transforms.DoubleToFloat, in_keys: [observation]}", False),
+    ],
+)
+def test_a_transform_that_an_earlier_run_lost_is_named(tmp_path, caplog, node, is_lost):
+    policy = Policy(gymnasium.make("CartPole-v1").observation_space, Discrete(2), [4])
+    save_policy(policy, tmp_path / "policy-final.safetensors", {})
+    (tmp_path / "config.yaml").write_text(f"buffer: {{transforms: [{node}]}}")
+    assert "return" in rbtool.evaluate(tmp_path, env="CartPole-v1", episodes=1)
+    assert ("in buffer.transforms" in caplog.text) == is_lost
+    if is_lost:
+        with pytest.raises(InputError, match=r"ObservationNorm in buffer\.transforms"):
+            rbtool.export(tmp_path / "policy-final.safetensors", tmp_path / "policy.pt2")
+
+
+def test_a_policy_whose_outputs_are_not_its_layers_is_refused(tmp_path):
+    class Scaled(Policy):
+        factor = 1
+
+        def outputs(self, observation):
+            return self.factor * super().outputs(observation)
+
+    policy = Scaled.for_task(make_task(LINE, FOUR), [4])
+    save_policy(policy, tmp_path / "same.safetensors", {})
+    policy.factor = -1
+    with pytest.raises(InputError, match="overrides outputs"):
+        save_policy(policy, tmp_path / "other.safetensors", {})

@@ -9,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 
 import rbtool
+from rbtool.config.composing import compose
 from rbtool.config.variables import concealed, read, resolved, sources_of
 from tests.helpers import QUICK_TRAINING, Counter
 
@@ -149,8 +150,20 @@ def test_trusting_a_run_asks_for_no_rollouts(cli, monkeypatch):
 
 
 def test_an_error_is_concealed():
-    config = resolved(OmegaConf.create({"key": KEY}))
-    assert concealed(f"'{SECRET}' is wrong", config) == f"'{KEY}' is wrong"
+    resolved(OmegaConf.create({"key": KEY}))
+    assert concealed(f"'{SECRET}' is wrong") == f"'{KEY}' is wrong"
+
+
+def test_a_variable_that_only_a_trusted_file_names_is_concealed(monkeypatch):
+    monkeypatch.setenv("FILES_KEY", "another secret")
+    assert concealed(read("${oc.env:FILES_KEY}", "env.kwargs.key")) == "${oc.env:FILES_KEY}"
+
+
+def test_a_decoded_variable_needs_no_quotes(monkeypatch):
+    monkeypatch.setenv("PIN", "4711")
+    pin = "${oc.decode:${oc.env:PIN}}"
+    config = compose("train", [f"seed={pin}", f"agent.hidden_sizes=[{pin},8]"])
+    assert (config["seed"], config["agent"]["hidden_sizes"]) == (4711, [4711, 8])
 
 
 @pytest.mark.slow

@@ -316,7 +316,8 @@ class RemoteReplayBuffer(BaseBuffer):
         return self._writing.append(self._writing.encode(batch, batched=True))
 
     def _encode(self, data: Any, batched: bool) -> Rows:
-        return self._writing.encode(self._to_store(data, batched), batched)
+        rows: Rows = self._store(data, batched, lambda one: self._writing.encode(one, batched))
+        return rows
 
     def _get(self, index: Any) -> Any:
         return self.storage.read_index(index, self.transform)

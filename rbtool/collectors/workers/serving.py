@@ -10,10 +10,10 @@ from dataclasses import replace
 import gymnasium
 import numpy as np
 
-from rbtool.collectors.altered import altered_roots
 from rbtool.collectors.numbering import IdCounter
 from rbtool.collectors.rollout import Rollout
 from rbtool.collectors.source import Source
+from rbtool.collectors.transformed import altered_roots
 from rbtool.collectors.workers.messages import Begin, Failure, Order, Reply, Start
 from rbtool.data.steps import count_rows
 
