@@ -1,0 +1,45 @@
+"""The last few observations of an episode, as one stack with the oldest first.
+
+Before an episode has enough of them, its first observation is repeated. A buffer or a log finds
+a stack's rows by following links, and an acting policy keeps the stack as a memory. Both ways are
+here, so that a policy sees the same stacks wherever it runs.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rbtool.data.episodes import NO_ROW
+from rbtool.data.steps import Array
+
+Frames = TypeVar("Frames", bound=Any)
+"""A NumPy array, a tensor or a TensorDict, whose first dimension is the batch."""
+
+
+@dataclass(frozen=True)
+class History:
+    length: int
+
+    def rows(self, previous: Array, newest: Array) -> Array:
+        """Return the rows of the stacks that end at `newest`, in the shape [batch, length].
+
+        Args:
+            previous: For each row, the one before it in its episode, or `NO_ROW`.
+        """
+        rows = np.empty((len(newest), self.length), np.int64)
+        rows[:, -1] = newest
+        for place in range(self.length - 1, 0, -1):
+            earlier = previous[rows[:, place]]
+            rows[:, place - 1] = np.where(earlier == NO_ROW, rows[:, place], earlier)
+        return rows
+
+    def start(self, first: Frames) -> Frames:
+        """Return the stacks with which episodes begin, in the shape [batch, length, ...]."""
+        return first[:, None][:, [0] * self.length]
+
+    def push(self, stacks: Frames, newest: Frames) -> Frames:
+        """Return the stacks one step later, without their oldest frames and with the newest."""
+        later = stacks[:, [*range(1, self.length), 0]]
+        later[:, -1] = newest
+        return later

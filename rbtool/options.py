@@ -1,0 +1,277 @@
+"""Checking options against their type annotations, with pydantic.
+
+Arguments, config keys and a schema's keys are all checked here, so every refusal reads alike:
+"gamma must be a number from 0 to 1, not 1.5." There are three ways in:
+
+- `check` takes one value.
+- `@checked` checks a function's arguments.
+- `Options` is the base of a frozen dataclass that checks its own fields.
+"""
+
+import functools
+import inspect
+import reprlib
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal, ParamSpec, Self, TypeAlias, TypeVar
+
+import numpy as np
+import pydantic
+from pydantic_core import CoreSchema, ErrorDetails, core_schema
+from typing_extensions import is_typeddict
+
+from rbtool.errors import InputError, nearest
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class OptionError(InputError):
+    """An option that is missing, unknown or has a bad value. `name` is its dotted path."""
+
+    def __init__(self, name: str, complaint: str) -> None:
+        super().__init__(name, complaint)
+        self.name, self.complaint = name, complaint
+
+    def __str__(self) -> str:
+        return f"{self.name or 'The content'} {self.complaint}"
+
+    def under(self, section: str) -> "OptionError":
+        """Return the same error, for an option that lies inside `section`."""
+        return OptionError(".".join(filter(None, [section, self.name])), self.complaint)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """An annotation that says in words what a type allows, as in `Wanted("a duration")`.
+
+    It replaces the message of any failure in the annotations before it.
+    """
+
+    description: str
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        return core_schema.custom_error_schema(
+            handler(source), "wanted", custom_error_message=self.description
+        )
+
+
+@dataclass(frozen=True)
+class Range:
+    """An annotation that bounds an `int` or a `float`, as in `Annotated[int, Range(1, 10)]`.
+
+    The number must be finite. A whole float such as 1e6 counts as an `int`, but text and
+    booleans count as neither.
+    """
+
+    low: float | None = None
+    high: float | None = None
+    excludes_low: bool = False
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        bounds = {"gt" if self.excludes_low else "ge": self.low, "le": self.high}
+        limits = pydantic.Field(**bounds, allow_inf_nan=None if source is int else False)  # type: ignore[call-overload]
+        wanted = Wanted(self._description(source))
+        return handler.generate_schema(Annotated[source, limits, _ONLY_NUMBERS, wanted])
+
+    def _description(self, kind: type) -> str:
+        noun = "a whole number" if kind is int else "a number"
+        if self.low is None and self.high is None:
+            return noun if kind is int else "a finite number"
+        if self.low is None:
+            return f"{noun} of at most {self.high:,}"
+        if self.excludes_low:
+            top = "" if self.high is None else f" and at most {self.high:,}"
+            return f"{noun} above {self.low:,}{top}"
+        if self.high is None:
+            return f"{noun} of at least {self.low:,}"
+        return f"{noun} from {self.low:,} to {self.high:,}"
+
+
+def _only_numbers(value: Any) -> Any:
+    """Keep pydantic from reading True as 1, or "3" as 3."""
+    if isinstance(value, bool | np.bool_ | str | bytes):
+        raise ValueError
+    return value
+
+
+def _only_flags(value: Any) -> Any:
+    """Keep pydantic from reading 1 or "yes" as True."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError
+    return value
+
+
+_ONLY_NUMBERS = pydantic.BeforeValidator(_only_numbers)
+
+Whole: TypeAlias = Annotated[int, Range()]
+Count: TypeAlias = Annotated[int, Range(1)]
+CountOrZero: TypeAlias = Annotated[int, Range(0)]
+Finite: TypeAlias = Annotated[float, Range()]
+Positive: TypeAlias = Annotated[float, Range(0, excludes_low=True)]
+PositiveOrZero: TypeAlias = Annotated[float, Range(0)]
+Fraction: TypeAlias = Annotated[float, Range(0, 1)]
+Flag: TypeAlias = Annotated[bool, pydantic.BeforeValidator(_only_flags), Wanted("true or false")]
+
+_WITHOUT_CONVERSIONS = {
+    int: Whole,
+    float: Annotated[float, _ONLY_NUMBERS, Wanted("a number")],
+    bool: Flag,
+}
+_UNIONS = (types.UnionType, typing.Union)
+_CONTAINERS = (list, tuple, dict, Sequence, Mapping)
+# The first word of each of pydantic's kinds of error says which type it wanted.
+_TYPE_IN_WORDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "string": "text",
+    "path": "a path",
+    "none": "null",
+    **dict.fromkeys(["list", "tuple", "sequence"], "a list"),
+    **dict.fromkeys(["dict", "mapping", "dataclass"], "a set of keys"),
+}
+
+
+def check(name: str, value: Any, annotation: Any) -> Any:
+    """Return the value as the annotated type, or raise an `OptionError` that uses its name."""
+    try:
+        return _validator(annotation, repr(annotation)).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise _explained(value, error.errors()).under(name) from None
+
+
+def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make a function check the arguments whose annotation has a `Literal` or an `Annotated`.
+
+    The types above, such as `Count`, are all `Annotated`. Other arguments pass as they are.
+    """
+    parameters = inspect.signature(function).parameters
+    positional = [name for name, one in parameters.items() if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    rules = {name: one.annotation for name, one in parameters.items() if _has_rule(one.annotation)}
+
+    def accepted(name: str, value: Any) -> Any:
+        return check(name, value, rules[name]) if name in rules else value
+
+    @functools.wraps(function)
+    def checking(*arguments: Any, **keywords: Any) -> Any:
+        leading = [*map(accepted, positional, arguments), *arguments[len(positional) :]]
+        named = {name: accepted(name, value) for name, value in keywords.items()}
+        return function(*leading, **named)
+
+    return checking
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The base of a frozen dataclass whose fields are checked against their annotations.
+
+    A subclass that has rules across its fields extends `__post_init__`.
+    """
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not field.default:
+                object.__setattr__(self, field.name, check(field.name, value, field.type))
+
+    @classmethod
+    def from_keys(cls, keys: Any) -> Self:
+        """Make the options from a mapping, such as a config's section or a call's keywords."""
+        if isinstance(keys, cls):
+            return keys
+        keys = check("", keys, dict[Any, Any])
+        require_known(keys, [field.name for field in fields(cls)])
+        for field in fields(cls):
+            has_default = field.default is not MISSING or field.default_factory is not MISSING
+            if field.name not in keys and not has_default:
+                raise OptionError(field.name, "is required.")
+        return cls(**keys)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(cls.from_keys)
+
+
+def require_known(names: Collection[Any], known: Collection[str]) -> None:
+    """Refuse the first name that is not among the known ones, and offer the nearest."""
+    for name in names:
+        if name not in known:
+            raise OptionError(str(name), f"is not a known key. {nearest(str(name), known)}")
+
+
+@functools.cache
+def _validator(annotation: Any, spelling: str) -> pydantic.TypeAdapter[Any]:
+    """Build a type's validator. `spelling` keeps apart the types that Python calls equal."""
+    has_own_config = is_dataclass(annotation) or is_typeddict(annotation)
+    config = None if has_own_config else pydantic.ConfigDict(arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(_without_conversions(annotation), config=config)
+
+
+def _without_conversions(annotation: Any) -> Any:
+    """Replace `int`, `float` and `bool` in an annotation with types that take only those."""
+    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in _UNIONS:
+        return typing.Union[tuple(map(_without_conversions, members))]  # noqa: UP007
+    if origin in _CONTAINERS and members:
+        return origin[tuple(map(_without_conversions, members))]
+    return _WITHOUT_CONVERSIONS.get(annotation, annotation) if origin is None else annotation
+
+
+def _has_rule(annotation: Any) -> bool:
+    if typing.get_origin(annotation) in (Annotated, Literal):
+        return True
+    return any(map(_has_rule, typing.get_args(annotation)))
+
+
+def _explained(value: Any, failures: list[ErrorDetails]) -> OptionError:
+    """Word pydantic's failures as one error. A union fails once for each of its members."""
+    places = [_place(value, failure) for failure in failures]
+    deepest = max(places, key=len)
+    name = ".".join(map(str, deepest))
+    failures = [one for one, place in zip(failures, places, strict=True) if place == deepest]
+    for failure in failures:
+        if isinstance(own := failure.get("ctx", {}).get("error"), OptionError) and own.name:
+            return own.under(name)
+        if failure["type"] == "missing":
+            return OptionError(name, "is required.")
+    if len(failures) == 1 and isinstance(own, OptionError):
+        return own.under(name)
+    wanted = " or ".join(dict.fromkeys(map(_wanted, failures)))
+    found = failures[0]["input"]
+    return OptionError(name, f"must be {wanted}, not {'null' if found is None else _shown(found)}.")
+
+
+def _place(value: Any, failure: ErrorDetails) -> list[Any]:
+    """Find the keys and positions that lead to a failure, without the names of union members."""
+    place = []
+    for part in failure["loc"]:
+        is_position = isinstance(value, list | tuple) and isinstance(part, int)
+        if (is_position and int(part) < len(value)) or (
+            isinstance(value, Mapping) and part in value
+        ):
+            place.append(part)
+            value = value[part]
+    return [*place, failure["loc"][-1]] if failure["type"] == "missing" else place
+
+
+def _wanted(failure: ErrorDetails) -> str:
+    kind, context = failure["type"], failure.get("ctx", {})
+    if kind == "literal_error":
+        return context["expected"].replace("'", "")
+    if isinstance(context.get("error"), OptionError):
+        return "a set of keys"
+    if kind == "is_instance_of":
+        return "a list" if context["class"] == "Sequence" else f"a {context['class']}"
+    message = failure["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
+    return _TYPE_IN_WORDS.get(kind.partition("_")[0], message)
+
+
+def _shown(value: Any) -> str:
+    if hasattr(value, "dtype") and getattr(value, "ndim", 0) > 0:
+        return f"an array of {value.dtype} {list(value.shape)}"
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    return shortener.repr(value)
