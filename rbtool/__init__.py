@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from rbtool.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rbtool.agents.bc import BC
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from rbtool.agents.td3_bc import TD3BC
     from rbtool.buffers.ensemble import ReplayBufferEnsemble
     from rbtool.buffers.ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble
-    from rbtool.buffers.remote.buffer import RemoteReplayBuffer
     from rbtool.buffers.replay_buffer import ReplayBuffer
     from rbtool.buffers.samplers.base import Sampler
     from rbtool.buffers.samplers.passes import SamplerWithoutReplacement
@@ -43,8 +42,9 @@ if TYPE_CHECKING:
     from rbtool.collectors.exploration import EpsilonGreedy, GaussianNoise
     from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
     from rbtool.collectors.policies import RandomPolicy
-    from rbtool.collectors.ray_collector import RayCollector
     from rbtool.collectors.single import Collector
+    from rbtool.distributed.buffer import RemoteReplayBuffer
+    from rbtool.distributed.collector import RayCollector
     from rbtool.envs.brax_env import BraxEnv
     from rbtool.errors import InputError, JobError, WorkerError
     from rbtool.jobs.convert import convert
@@ -84,9 +84,9 @@ _MODULES = {
     "PrioritizedSliceSampler": "buffers.samplers.slices",
     "RandomPolicy": "collectors.policies",
     "RandomSampler": "buffers.samplers.random",
-    "RayCollector": "collectors.ray_collector",
+    "RayCollector": "distributed.collector",
     "ReBRAC": "agents.rebrac",
-    "RemoteReplayBuffer": "buffers.remote.buffer",
+    "RemoteReplayBuffer": "distributed.buffer",
     "ReplayBuffer": "buffers.replay_buffer",
     "ReplayBufferEnsemble": "buffers.ensemble",
     "RoundRobinWriter": "buffers.writers.round_robin",

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from rbtool.buffers.reductions import Reduction
-from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.seeds import draw_seed
@@ -13,6 +12,7 @@ from rbtool.buffers.writers.max_value import MaxValueWriter
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
 from rbtool.collectors.single import Collector
+from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.errors import InputError
 
 __all__ = [

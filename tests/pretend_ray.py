@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rbtool import cluster
+from rbtool.distributed import cluster
 
 
 class RayError(Exception):
@@ -136,6 +136,6 @@ def pretend_ray(monkeypatch):
     monkeypatch.setattr(PretendRay, "current", ray)
     monkeypatch.setattr(cluster, "connect", ray.connect)
     monkeypatch.setattr(cluster, "is_own_instance", lambda ray: False)
-    monkeypatch.setattr("rbtool.buffers.remote.actors._SECONDS_BETWEEN_TRIES", 0)
+    monkeypatch.setattr("rbtool.distributed.actors._SECONDS_BETWEEN_TRIES", 0)
     yield ray
     _instances.clear()

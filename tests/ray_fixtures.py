@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from rbtool import cluster
+from rbtool.distributed import cluster
 
 LOGICAL_CPUS = 8
 OBJECT_STORE_BYTES = 200 << 20

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from rbtool import InputError, cluster
+from rbtool import InputError
+from rbtool.distributed import cluster
 from tests.helpers import child_environment
 
 

@@ -13,12 +13,12 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperArgument, TyperCommand
 
-import rbtool
 from rbtool.cli import benchmark, collect, convert, evaluate, export, inspect_buffer, train
 from rbtool.cli.hydra_options import groups_help
 from rbtool.cli.messages import INTERRUPTED, report_error, show_logs
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
+from rbtool.version import __version__
 
 app = typer.Typer(
     add_completion=False,
@@ -88,7 +88,7 @@ app.command(cls=_Command, epilog=benchmark.EPILOG)(benchmark.benchmark)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"rbtool {rbtool.__version__}")
+        print(f"rbtool {__version__}")
         raise typer.Exit
 
 

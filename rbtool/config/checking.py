@@ -32,12 +32,15 @@ class Parameter(NamedTuple):
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]:
     """A callable's named parameters, and whether it takes any others.
 
-    A constructor's `**kwargs` are taken to go on to its base class.
+    A constructor's `**kwargs` are taken to go on to its base class, and from the last one to
+    the dataclass that is its `options_class`.
     """
     functions = [target]
     if isinstance(target, type):
         bases = (base for base in target.__mro__[:-1] if "__init__" in vars(base))
         functions = [base.__init__ for base in bases]  # type: ignore[misc]
+        if isinstance(options := getattr(target, "options_class", None), type):
+            functions.append(options.__init__)  # type: ignore[misc]
     found: dict[str, Parameter] = {}
     for function in functions:
         declared = list(inspect.signature(function).parameters.values())

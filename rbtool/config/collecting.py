@@ -5,13 +5,13 @@ from typing import Any
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import load_policy
-from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.collectors.exploration import Exploration, noise_for
 from rbtool.config.building import Blueprint
 from rbtool.config.parts import build_transforms
 from rbtool.config.schemas import JobConfig
 from rbtool.data.metadata import EnvRecipe
+from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import Env
 from rbtool.envs.wrappers import with_true_rewards

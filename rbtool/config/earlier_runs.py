@@ -27,7 +27,7 @@ from rbtool.data.metadata import EnvRecipe
 from rbtool.data.references import Place, Reference, key_at, leaves, variables_in
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, one_line
-from rbtool.formats.schema.yaml_files import require_bounded
+from rbtool.logs.yaml_files import require_bounded
 
 NEVER_IMPORTED = "code that a file names is never imported unasked"
 NEVER_READ = "a file never reads your environment variables unasked"

@@ -12,8 +12,8 @@ from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.reader import SavedBuffer
 from rbtool.errors import InputError, nearest
 from rbtool.formats.common.files import first_bytes
-from rbtool.formats.schema import Schema, apply_schema
 from rbtool.formats.time_limits import with_time_limit
+from rbtool.logs.schema import Schema, apply_schema
 
 PartKind = Literal["table", "shard"]
 _PICKLE = b"\x80"
@@ -52,7 +52,7 @@ def open_paths(
             schema = with_time_limit(found, schema)
             return found if schema is None else apply_schema(found, schema)
 
-        from rbtool.formats.tables.opening import open_tables
+        from rbtool.logs.opening import open_tables
 
         if (found := open_tables(name, paths, table_schema or schema)) is not None:
             return found
@@ -64,7 +64,7 @@ def part_kind(path: Path) -> PartKind | None:
     from rbtool.formats.hdf5.opening import is_hdf5
     from rbtool.formats.npz import open_npz
     from rbtool.formats.rllib.shards import is_shard
-    from rbtool.formats.tables.opening import holds_steps
+    from rbtool.logs.opening import holds_steps
 
     try:
         if not path.is_file() or is_hdf5(path) or open_npz(path) is not None:

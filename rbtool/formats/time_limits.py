@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import DONE, EPISODE_ID
-from rbtool.formats.schema import Schema
+from rbtool.logs.schema import Schema
 from rbtool.wording import counted
 
 _FORMATS_WITH_ONE_FLAG = ("imitation", "rllib", "sb3", "torchrl")

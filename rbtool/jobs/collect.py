@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-import rbtool
 from rbtool.analysis.episodes import Episodes, EpisodeTally
 from rbtool.analysis.walking import walk
-from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.collecting import CollectorPlan, PolicyPlan
 from rbtool.config.environments import choose_env, env_node
@@ -25,6 +23,7 @@ from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.statistics import Spread
 from rbtool.data.steps import REWARD
+from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.envs.recipes import make_env, versioned
 from rbtool.errors import InputError
 from rbtool.interrupts import uninterrupted
@@ -32,6 +31,7 @@ from rbtool.jobs.outputs import output_folder, reproducible, require_unused, sav
 from rbtool.jobs.preprocessing import require_fitting_steps, require_no_running_statistics
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.recording import Recording, RemoteRecording
+from rbtool.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
         resolved: dict[str, Any] = reproducible(
             {**raw_config, **filled_in, "collector": plan.node}, out
         )
-        buffer.metadata.provenance.append({"rbtool": rbtool.__version__, "config": resolved})
+        buffer.metadata.provenance.append({"rbtool": __version__, "config": resolved})
         with seeded_torch(seed):
             policy, noise = policy_plan.build(env, recipe)
             require_no_running_statistics(env)

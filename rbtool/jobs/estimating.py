@@ -17,13 +17,13 @@ from rbtool.data.files import CONFIG_FILE
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import describe_space, unstacked
 from rbtool.errors import InputError, require_count, require_number
-from rbtool.evaluation.judging.judge import Method, judge
-from rbtool.evaluation.judging.logged import Log, Starts
-from rbtool.formats.renaming import with_names
-from rbtool.formats.schema import Schema, load_schema
+from rbtool.evaluation.judge.judge import Method, judge
+from rbtool.evaluation.judge.logged import Log, Starts
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import is_path, open_source
 from rbtool.jobs.train_data import TrainingData, is_computed_from_steps
+from rbtool.logs.renaming import with_names
+from rbtool.logs.schema import Schema, load_schema
 from rbtool.training.task import find_spaces, has_masks
 from rbtool.wording import listed
 

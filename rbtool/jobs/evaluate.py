@@ -18,8 +18,8 @@ from rbtool.data.statistics import spread
 from rbtool.envs.matching import describe_mismatch
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, require_count
-from rbtool.evaluation.judging.judge import Method
-from rbtool.evaluation.judging.logged import Starts
+from rbtool.evaluation.judge.judge import Method
+from rbtool.evaluation.judge.logged import Starts
 from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized
 from rbtool.evaluation.video import check_video_path, record_episode

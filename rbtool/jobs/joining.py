@@ -8,8 +8,8 @@ from typing import Any
 from rbtool.data.dataset import Dataset
 from rbtool.errors import InputError
 from rbtool.formats.detection import PartKind, open_paths, part_kind
-from rbtool.formats.schema import load_schema
 from rbtool.jobs.sources import is_path, open_source
+from rbtool.logs.schema import load_schema
 from rbtool.wording import counted
 
 logger = logging.getLogger(__name__)

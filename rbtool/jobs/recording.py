@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from rbtool.buffers.refilling import type_name
-from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.rows import layout_of
 from rbtool.buffers.saving import commit_parts, saved_parts
@@ -17,6 +16,7 @@ from rbtool.data.disk.reader import SavedBuffer
 from rbtool.data.disk.writer import FolderWriter
 from rbtool.data.files import REPLACEMENT_FOLDER
 from rbtool.data.room import require_disk
+from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.errors import InputError, JobError, describe_failure, one_line
 from rbtool.interrupts import uninterrupted
 

@@ -18,10 +18,10 @@ from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
 from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
-from rbtool.formats.arrays import InMemory, from_columns, may_hold_episodes
 from rbtool.formats.detection import open_dataset
-from rbtool.formats.schema import apply_schema, load_schema
 from rbtool.jobs.progress import Progress
+from rbtool.logs.arrays import InMemory, from_columns, may_hold_episodes
+from rbtool.logs.schema import apply_schema, load_schema
 
 _BARE_STEPS = {"observation", "action", "action_mask", "collector"}
 
@@ -45,7 +45,7 @@ def open_source(
         _refuse_own_folders(Path(source).expanduser())
         return open_dataset(source, rules, table_rules, allow_pickle=allow_pickle)
     if _is_table(source) or may_hold_episodes(source):
-        from rbtool.formats.tables.opening import open_frame
+        from rbtool.logs.opening import open_frame
 
         return open_frame(source, table_rules)
     dataset = _steps_in_memory(source)
@@ -69,7 +69,7 @@ def source_name(path: Path) -> str:
 
 def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
     """So that a run keeps the schema that it was trained with."""
-    from rbtool.formats.schema.yaml_files import read_schema_file
+    from rbtool.logs.yaml_files import read_schema_file
 
     return schema if isinstance(schema, dict) else read_schema_file(schema)
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import rbtool
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
 from rbtool.config.building import Blueprint, is_safe_to_record, with_class_defaults
@@ -25,7 +24,6 @@ from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.references import key_at
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
-from rbtool.formats.schema import load_schema
 from rbtool.jobs.given_buffers import (
     GivenParts,
     require_same_discount,
@@ -40,6 +38,7 @@ from rbtool.jobs.train_agent import AgentPlan
 from rbtool.jobs.train_buffers import BufferPlan
 from rbtool.jobs.train_data import TrainingData, names_in_use, open_data, require_outside
 from rbtool.jobs.train_env import TrainingEnv
+from rbtool.logs.schema import load_schema
 from rbtool.training.batches import Batches
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.holdout import holdout_scores
@@ -53,6 +52,7 @@ from rbtool.training.run_folder import (
     is_unstarted,
     stopped_replacement,
 )
+from rbtool.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -169,9 +169,7 @@ class _Job:
         resolved = reproducible(self._resolved(agent, recipe), out)
         trainer = Trainer(agent, Batches(buffers, plan.device), self.steps, config.train.log_every)
         if self.online and recipe:
-            buffers[-1].metadata.provenance.append(
-                {"rbtool": rbtool.__version__, "config": resolved}
-            )
+            buffers[-1].metadata.provenance.append({"rbtool": __version__, "config": resolved})
             trainer.experience = self.online.start(recipe, agent, buffers[-1])
             stack.enter_context(trainer.experience.collector)
 

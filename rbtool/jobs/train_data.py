@@ -32,8 +32,8 @@ from rbtool.data.steps import (
 )
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
-from rbtool.formats.arrays import InMemory
 from rbtool.jobs.sources import open_source
+from rbtool.logs.arrays import InMemory
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.usable import require_usable
 

@@ -9,7 +9,6 @@ import torch
 
 from rbtool.buffers.leaves import to_host, to_tensor
 from rbtool.buffers.prefetching import Draw
-from rbtool.buffers.remote.buffer import RemoteReplayBuffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.sampling import Sampling
 from rbtool.data.expecting import expect
@@ -25,6 +24,7 @@ from rbtool.data.steps import (
     Steps,
     concatenate,
 )
+from rbtool.distributed.buffer import RemoteReplayBuffer
 
 NEEDS = ("reward", "next_action", "return_to_go")
 _ROWS_AT_ONCE = 4096

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rbtool import InputError, RayCollector
-from rbtool.collectors.workers.surroundings import Surroundings
+from rbtool.distributed.surroundings import Surroundings
 from tests.helpers import Counter, run_python
 
 

@@ -15,8 +15,8 @@ from rbtool.data.steps import (
     is_under,
     outcome_fields,
 )
-from rbtool.formats.arrays import from_columns
 from rbtool.formats.writing import Export
+from rbtool.logs.arrays import from_columns
 
 any_chunk_size = pytest.mark.parametrize("chunk_bytes", [1, 200, 1 << 20])
 """Runs a test that calls `set_chunk_bytes` with chunks of one row, of a few, and of all."""

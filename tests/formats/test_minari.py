@@ -8,7 +8,8 @@ import pytest
 from rbtool import InputError
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import REWARD
-from rbtool.formats.minari.reading import local_dataset, open_minari
+from rbtool.formats.minari.locations import local_dataset
+from rbtool.formats.minari.reading import open_minari
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from rbtool.jobs.sources import open_source
 from tests.formats.support import (

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from rbtool import InputError
-from rbtool.formats.arrays import from_columns
-from rbtool.formats.schema import apply_schema, load_schema
 from rbtool.jobs.convert import convert
+from rbtool.logs.arrays import from_columns
+from rbtool.logs.schema import apply_schema, load_schema
 from tests.formats.support import read_all
 from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from rbtool import InputError
 from rbtool.formats.detection import open_dataset
 from rbtool.formats.sb3.reading import open_sb3
-from rbtool.formats.schema import Schema
+from rbtool.logs.schema import Schema
 from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
 
 

@@ -8,10 +8,10 @@ import rbtool
 from rbtool import InputError
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.steps import concatenate, dotted
-from rbtool.formats.arrays import from_columns
 from rbtool.formats.common.notes import ENDS_NOT_RECORDED
-from rbtool.formats.schema import Action, Time, apply_schema, load_schema
 from rbtool.jobs.sources import open_source
+from rbtool.logs.arrays import from_columns
+from rbtool.logs.schema import Action, Time, apply_schema, load_schema
 from tests.formats.support import make_steps
 from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
 from tests.helpers import write_d3rlpy_v1

@@ -16,9 +16,9 @@ from rbtool import InputError, load_dataset
 from rbtool.data import dataset
 from rbtool.data.steps import concatenate, dotted
 from rbtool.formats.common import scratch
-from rbtool.formats.schema import UnnamedColumnsError
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from rbtool.jobs.sources import open_source
+from rbtool.logs.schema import UnnamedColumnsError
 
 
 @pytest.fixture(params=["tiny chunks on disk", "one chunk"])
@@ -304,8 +304,8 @@ def test_other_content_is_no_table(tmp_path):
 
 def test_schemas_and_repairs_need_no_table_library():
     code = (
-        "import sys, rbtool.formats.schema.repairs, rbtool.formats.tables.opening\n"
-        "from rbtool.formats.schema import load_schema; load_schema({'time_limit': 3})\n"
+        "import sys, rbtool.logs.repairs, rbtool.logs.opening\n"
+        "from rbtool.logs.schema import load_schema; load_schema({'time_limit': 3})\n"
         "assert not {'pandas', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

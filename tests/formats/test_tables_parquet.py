@@ -12,10 +12,10 @@ from rbtool import InputError
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.steps import concatenate, outcome_fields
 from rbtool.data.values import BFLOAT16
-from rbtool.formats.arrays import from_columns
-from rbtool.formats.tables.parquet_writing import write_parquet
+from rbtool.formats.parquet_writing import write_parquet
 from rbtool.formats.writing import Export
 from rbtool.jobs.inspect_buffer import inspect_buffer
+from rbtool.logs.arrays import from_columns
 from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
 
 PLAIN = {

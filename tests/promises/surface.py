@@ -27,9 +27,9 @@ from rbtool.cli import messages
 from rbtool.cli.main import run
 from rbtool.config.composing import compose
 from rbtool.config.groups import CONF, group_options
-from rbtool.formats.schema import keys
 from rbtool.jobs.collect import CollectResult
 from rbtool.jobs.train import TrainResult
+from rbtool.logs import keys
 from tests.analysis.support import documented_kinds
 from tests.helpers import hasty_judging_settings
 from tests.promises.samples import SAMPLES

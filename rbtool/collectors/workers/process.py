@@ -22,7 +22,7 @@ from rbtool.buffers.tally import Tally
 from rbtool.collectors.workers.channel import Receiver, Sender, WeightBoard, nameless_file
 from rbtool.collectors.workers.hosting import OnMessage
 from rbtool.collectors.workers.messages import CommandLine, Failure, NewWeights, Stop
-from rbtool.collectors.workers.surroundings import ONE_THREAD
+from rbtool.distributed.surroundings import ONE_THREAD
 
 MOST_OPEN_ORDERS = 2
 CAN_SHARE_MEMORY = os.name == "posix"

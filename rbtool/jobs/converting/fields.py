@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import rbtool
 from rbtool.analysis.summary import Summary
 from rbtool.data.metadata import NAMES, Metadata
 from rbtool.data.spaces import Space, leaf_spaces, space_of_leaves
@@ -31,6 +30,7 @@ from rbtool.data.steps import (
 )
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError, nearest
+from rbtool.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class Fields:
     def _follow(self, summary: Summary) -> Metadata:
         """The source's metadata, as far as it survives the changes."""
         own = summary.metadata
-        entry = {"rbtool": rbtool.__version__, "converted_from": summary.format}
+        entry = {"rbtool": __version__, "converted_from": summary.format}
         changes: dict[str, Any] = {
             "provenance": [*own.provenance, entry | {"source": summary.source}]
         }

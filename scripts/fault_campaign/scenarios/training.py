@@ -9,11 +9,11 @@ from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.cli.main import run
 from rbtool.config.earlier_runs import saved_config
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
+from rbtool.data.files import CONFIG_FILE, REPLACEMENT_FOLDER, REPLAY_FOLDER, RUN_FILE
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
 from rbtool.training.keeping import Keeper
 from rbtool.training.loggers import METRICS_FILE, read_metrics
-from rbtool.training.run_folder import REPLACEMENT_FOLDER, RunFolder
+from rbtool.training.run_folder import RunFolder
 from scripts.fault_campaign.clock import ENV_ID, check_rows
 from scripts.fault_campaign.scenarios.base import OUT, Scenario, read_rows, require_strict, succeed
 

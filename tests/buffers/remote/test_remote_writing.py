@@ -10,10 +10,10 @@ import torch
 
 import rbtool
 from rbtool import InputError, JobError, RemoteReplayBuffer
-from rbtool.buffers.remote.routing import place
 from rbtool.buffers.rows import batch_rows
 from rbtool.buffers.tally import Tally
 from rbtool.compat import RemoteTensorDictReplayBuffer
+from rbtool.distributed.routing import place
 from tests.helpers import assert_drawn_as, assert_same, episodes_of, numbered, steps_of
 
 pytestmark = pytest.mark.usefixtures("pretend_ray")
@@ -180,7 +180,7 @@ def test_a_silent_shard_is_lost_but_not_for_a_pause_of_the_caller(
 
     monkeypatch.setattr(pretend_ray, "get", slow_get)
     clock = SimpleNamespace(monotonic=hours.__next__)
-    monkeypatch.setattr("rbtool.buffers.remote.actors.time", clock)
+    monkeypatch.setattr("rbtool.distributed.actors.time", clock)
     assert buffer.shard_lengths == lengths
 
 
@@ -285,7 +285,7 @@ def test_what_cannot_work_is_refused_before_ray_starts(pretend_ray, options, rea
 
 
 def test_shards_that_fit_this_machine_only_one_at_a_time_are_refused(pretend_ray, monkeypatch):
-    monkeypatch.setattr("rbtool.cluster.is_own_instance", lambda ray: True)
+    monkeypatch.setattr("rbtool.distributed.cluster.is_own_instance", lambda ray: True)
     pretend_ray.cluster_resources = lambda: {"CPU": 2}
     with pytest.raises(InputError, match="3 CPU over all shards, and this machine has 2"):
         RemoteReplayBuffer(num_shards=3, remote_configs={"num_cpus": 1})

@@ -1,1 +1,0 @@
-"""A replay buffer whose rows are in Ray actors."""

@@ -1,0 +1,1 @@
+"""All that uses Ray: the cluster, the collector and the remote buffer."""

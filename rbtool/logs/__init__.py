@@ -1,0 +1,1 @@
+"""People's own logs: from tables of any kind, through a schema, to steps."""
