@@ -21,7 +21,7 @@ from rbtool.collectors.policies import input_dtype, takes_mask, takes_tensordict
 from rbtool.collectors.stand_ins import StandInBuffers
 from rbtool.data.spaces import leaf_spaces, nest_value, subspaces
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted
-from rbtool.envs.base import Simulator
+from rbtool.envs.base import Environments
 from rbtool.errors import InputError
 
 Act = Callable[[Steps], tuple[Steps, Steps]]
@@ -40,7 +40,7 @@ class Actor:
     def __init__(
         self,
         policy: Callable[..., Any],
-        simulator: Simulator,
+        simulator: Environments,
         device: torch.device | None,
         check_range: bool,
     ) -> None:

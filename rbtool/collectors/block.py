@@ -10,7 +10,7 @@ from rbtool.collectors.exploration import Perturb
 from rbtool.collectors.fields import FieldArray, RootArray
 from rbtool.collectors.transformed import Transformed
 from rbtool.data.steps import ACTION, OBSERVATION, Key, Steps, outcome_fields
-from rbtool.envs.base import Simulator, as_space_array, empty_leaves, value_of
+from rbtool.envs.base import Environments, as_space_array, empty_leaves, value_of
 
 
 class Block:
@@ -19,7 +19,7 @@ class Block:
     The loop assigns the simulator's values to `observations[t]`, `successors[t]` and so on.
     """
 
-    def __init__(self, simulator: Simulator, length: int) -> None:
+    def __init__(self, simulator: Environments, length: int) -> None:
         self._simulator, self.length = simulator, length
         shape, space = (length, *simulator.batch_shape), simulator.observation_space
         self.observations: Any

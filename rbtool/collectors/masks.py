@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from rbtool.data.spaces import Space, observed_mask
 from rbtool.data.steps import ACTION_MASK, Array, Key, Steps, dotted
-from rbtool.envs.base import Simulator
+from rbtool.envs.base import Environments
 from rbtool.envs.ragged import declared_space
 from rbtool.errors import InputError
 
@@ -17,7 +17,7 @@ MaskAt: TypeAlias = Callable[[int], Array]
 
 
 class MaskReader:
-    def __init__(self, simulator: Simulator, action_space: Space) -> None:
+    def __init__(self, simulator: Environments, action_space: Space) -> None:
         self._batch_shape = simulator.batch_shape
         self._keys: list[Key] = []
         if isinstance(action_space, spaces.Discrete):

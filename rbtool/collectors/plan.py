@@ -15,7 +15,7 @@ from rbtool.collectors.infos import InfoKeys, InfoReader
 from rbtool.collectors.policies import takes_mask
 from rbtool.collectors.transformed import Transformed
 from rbtool.data.spaces import Space
-from rbtool.envs.base import Simulator
+from rbtool.envs.base import Environments
 from rbtool.envs.making import EnvSource, make_simulator
 from rbtool.envs.vector_envs import VectorEnvs
 from rbtool.errors import InputError
@@ -42,7 +42,7 @@ class Plan:
     env_device: torch.device
     shapes_may_vary: bool
 
-    def simulator(self, source: EnvSource) -> Simulator:
+    def simulator(self, source: EnvSource) -> Environments:
         wants_mask = takes_mask(self.policy)
         reader = InfoReader(self.info_keys, wants_mask) if self.info_keys or wants_mask else None
         chain = list(self.transform)
@@ -69,12 +69,12 @@ class Plan:
             return simulator
         return Transformed(simulator, Compose(chain), reader, self.env_device)
 
-    def actor(self, simulator: Simulator) -> Actor | None:
+    def actor(self, simulator: Environments) -> Actor | None:
         if self.policy is None:
             return None
         return Actor(self.policy, simulator, self.policy_device, not self.transform.has_inverse)
 
-    def _check_device(self, simulator: Simulator) -> None:
+    def _check_device(self, simulator: Environments) -> None:
         own = getattr(simulator, "device", CPU)
         if self.env_device not in (CPU, own) and not len(self.transform):
             where = "the CPU" if own == CPU else own
@@ -83,7 +83,7 @@ class Plan:
                 f"is no transform to run there. Use {where}."
             )
 
-    def _check_actions(self, simulator: Simulator) -> None:
+    def _check_actions(self, simulator: Environments) -> None:
         if self.exploration is not None:
             self.exploration.check(simulator.action_space)
         if self.random_space is not None:

@@ -10,7 +10,7 @@ from rbtool.buffers.altered import SPACE_NAMES
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.space_json import space_to_json
 from rbtool.data.spaces import Space, describe_space, leaf_spaces
-from rbtool.envs.base import Simulator
+from rbtool.envs.base import Environments
 from rbtool.envs.making import EnvSource
 from rbtool.envs.ragged import declared_space
 from rbtool.errors import InputError
@@ -26,7 +26,7 @@ class Source:
     recipe: EnvRecipe | None
 
     @classmethod
-    def of(cls, simulator: Simulator, made_from: EnvSource) -> Self:
+    def of(cls, simulator: Environments, made_from: EnvSource) -> Self:
         return cls(
             declared_space(simulator.observation_space),
             simulator.action_space,

@@ -22,7 +22,7 @@ from rbtool.data.steps import (
     outcome_fields,
     take_rows,
 )
-from rbtool.envs.base import Info, ResetError, Seeds, Simulator, leaves_of, value_of
+from rbtool.envs.base import Environments, Info, ResetError, Seeds, leaves_of, value_of
 from rbtool.errors import InputError
 from rbtool.transforms.compose import Compose
 
@@ -38,7 +38,7 @@ class Transformed:
 
     def __init__(
         self,
-        simulator: Simulator,
+        simulator: Environments,
         transform: Compose,
         info_reader: InfoReader | None,
         device: torch.device,
@@ -184,6 +184,6 @@ class Transformed:
         }
 
 
-def altered_roots(simulator: Simulator) -> set[Key]:
+def altered_roots(simulator: Environments) -> set[Key]:
     """Which of observations and actions a transform keeps from being the environment's own."""
     return set(getattr(simulator, "altered", ()))

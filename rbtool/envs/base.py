@@ -25,7 +25,7 @@ class ResetError(Exception):
         self.cause, self.outcome = cause, outcome
 
 
-class Simulator(Protocol):
+class Environments(Protocol):
     """One environment or a batch of them, which reset themselves when an episode ends."""
 
     observation_space: Space
@@ -61,7 +61,7 @@ class BatchedEnv(ABC):
     """An environment that is not Gymnasium's, and has its own batch and device."""
 
     @abstractmethod
-    def _simulator(self, step_limit: int | None) -> Simulator:
+    def _simulator(self, step_limit: int | None) -> Environments:
         """A simulator of the same task that shares no state with it. It has a `device`."""
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rbtool.buffers.devices import canonical_device, resolve_device
 from rbtool.buffers.seeds import draw_seed
 from rbtool.data.steps import EPISODE_ID, Key
-from rbtool.envs.base import BatchedEnv, Simulator
+from rbtool.envs.base import BatchedEnv, Environments
 from rbtool.envs.brax_loading import import_brax, limit_jax
 from rbtool.errors import InputError, require_count
 
@@ -146,11 +146,11 @@ class BraxEnv(BatchedEnv):
         import_brax()
         self._load()
 
-    def _simulator(self, step_limit: int | None) -> Simulator:
-        from rbtool.envs.brax_simulator import BraxSimulator
+    def _simulator(self, step_limit: int | None) -> Environments:
+        from rbtool.envs.brax_simulator import BraxEnvironments
 
         shape = (self.batch_size.numel(),) if self.batch_size else ()
-        return BraxSimulator(self._tensors.dynamics, shape, step_limit).compiled()
+        return BraxEnvironments(self._tensors.dynamics, shape, step_limit).compiled()
 
     def _load(self) -> None:
         from rbtool.envs.brax_tasks import dynamics_of

@@ -12,7 +12,7 @@ from rbtool.envs.brax_dynamics import Dynamics
 from rbtool.envs.brax_packing import Packed
 
 
-class BraxSimulator:
+class BraxEnvironments:
     """States stay on the device, and each step is one call to it.
 
     Brax can only reset a whole batch, for up to a third of a step's cost, and in a large batch some

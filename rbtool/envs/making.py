@@ -14,7 +14,7 @@ from gymnasium.wrappers import TimeLimit
 
 from rbtool.buffers.trees import CPU
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.base import BatchedEnv, Simulator
+from rbtool.envs.base import BatchedEnv, Environments
 from rbtool.envs.gymnasium_envs import EnvList, InfoTap, SingleEnv
 from rbtool.envs.ragged import Ragged, has_sequence
 from rbtool.envs.recipes import Env, make_brax, make_env, make_vector
@@ -49,7 +49,7 @@ def make_simulator(
     info_names: Sequence[str] = (),
     boxes_vary: bool = False,
     device: torch.device = CPU,
-) -> Simulator:
+) -> Environments:
     """Gymnasium's vector environments take neither `step_limit` nor `boxes_vary`.
 
     Args:
@@ -71,7 +71,7 @@ def make_simulator(
                 return env._simulator(step_limit)
             envs.append(copy.deepcopy(env) if any(env is made for made in envs) else env)
             on_error.callback(envs[-1].close)
-        simulator: Simulator
+        simulator: Environments
         if isinstance(env, VectorEnv):
             if num_envs > 1:
                 raise InputError("A vector environment has its own num_envs. Leave that one out.")

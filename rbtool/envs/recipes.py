@@ -19,7 +19,7 @@ from rbtool.errors import InputError, missing_extra, nearest, one_line
 if TYPE_CHECKING:
     import torch
 
-    from rbtool.envs.brax_simulator import BraxSimulator
+    from rbtool.envs.brax_simulator import BraxEnvironments
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -85,15 +85,15 @@ def make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
 
 def make_brax(
     recipe: EnvRecipe, num_envs: int, device: "torch.device | str", step_limit: int | None = None
-) -> "BraxSimulator":
+) -> "BraxEnvironments":
     recipe.require_variables_read()
     _require_no_wrappers(recipe)
     import_brax()
-    from rbtool.envs.brax_simulator import BraxSimulator
+    from rbtool.envs.brax_simulator import BraxEnvironments
     from rbtool.envs.brax_tasks import dynamics_of, resolve_task
 
     dynamics = dynamics_of(resolve_task(recipe.id), recipe.kwargs, device)
-    return BraxSimulator(dynamics, (num_envs,), step_limit)
+    return BraxEnvironments(dynamics, (num_envs,), step_limit)
 
 
 def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:

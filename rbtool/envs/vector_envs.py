@@ -11,10 +11,10 @@ from gymnasium.vector.utils import iterate
 
 from rbtool.data.steps import Array
 from rbtool.envs.base import (
+    Environments,
     Info,
     ResetError,
     Seeds,
-    Simulator,
     as_space_array,
     empty_leaves,
     leaves_of,
@@ -125,7 +125,7 @@ class VectorEnvs:
 class OneOfVector(gymnasium.Env[Any, Any]):
     """A simulator with a batch of one as a plain environment, to evaluate in."""
 
-    def __init__(self, simulator: Simulator) -> None:
+    def __init__(self, simulator: Environments) -> None:
         self._inner = simulator
         self.observation_space = self._inner.observation_space
         self.action_space = self._inner.action_space

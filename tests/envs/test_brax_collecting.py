@@ -129,14 +129,14 @@ def test_collecting_appending_and_collecting_again(cli, device):
 
 @pytest.mark.gpu
 def test_device_env_is_where_the_state_is(cli, monkeypatch):
-    from rbtool.envs.brax_simulator import BraxSimulator
+    from rbtool.envs.brax_simulator import BraxEnvironments
 
     platforms = []
 
     def close(simulator):
         platforms.extend(rows.device.platform for rows in simulator._states.values())
 
-    monkeypatch.setattr(BraxSimulator, "close", close)
+    monkeypatch.setattr(BraxEnvironments, "close", close)
     cli.ok(f"collect {WALKS} env.num_envs=5 device.env=cuda collector.total_frames=20 out=d")
     assert set(platforms) == {"gpu"}
 
