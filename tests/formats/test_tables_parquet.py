@@ -16,7 +16,8 @@ from rbtool.formats.parquet_writing import write_parquet
 from rbtool.formats.writing import Export
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from rbtool.logs.arrays import from_columns
-from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
+from tests.logs.conftest import any_chunk_size  # noqa: F401
+from tests.logs.support import Read
 
 PLAIN = {
     ("observation",): np.float32([[0, 1], [2, 3], [4, 5]]),

@@ -6,7 +6,7 @@ import pytest
 
 import rbtool
 from rbtool import InputError
-from tests.formats.test_tables import Read, any_chunk_size, csv  # noqa: F401
+from tests.logs.support import Read, csv
 
 
 def counted_log(lengths=(5, 3, 4)):

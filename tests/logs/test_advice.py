@@ -9,7 +9,7 @@ import yaml
 
 import rbtool
 from rbtool import InputError
-from tests.formats.test_tables import Read, csv
+from tests.logs.support import Read, csv
 
 
 def told(source, schema=None, kind=None):

@@ -3,7 +3,7 @@
 import pytest
 
 from rbtool import InputError
-from tests.formats.test_tables import Read, any_chunk_size, csv  # noqa: F401
+from tests.logs.support import Read, csv
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 IDS = [0, 0, 0, 1, 1, 1, 2, 2, 2]

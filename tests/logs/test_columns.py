@@ -13,44 +13,9 @@ import yaml
 from gymnasium import spaces
 
 from rbtool import InputError, load_dataset
-from rbtool.data import dataset
-from rbtool.data.steps import concatenate, dotted
-from rbtool.formats.common import scratch
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from rbtool.jobs.sources import open_source
 from rbtool.logs.schema import UnnamedColumnsError
-
-
-@pytest.fixture(params=["tiny chunks on disk", "one chunk"])
-def any_chunk_size(request, monkeypatch):
-    if request.param != "one chunk":
-        monkeypatch.setattr(dataset, "CHUNK_BYTES", 1)
-        monkeypatch.setattr(scratch, "MOST_BYTES_IN_MEMORY", 0)
-
-
-class Read:
-    """A source's steps, with each field as a list."""
-
-    def __init__(self, source, schema=None):
-        self.data = open_source(source, schema)
-        self.arrays = {dotted(k): v for k, v in concatenate(list(self.data.chunks())).items()}
-        self.notes = {note.kind: note for note in self.data.notes}
-
-    def __getitem__(self, name):
-        name = "collector.traj_ids" if name == "ids" else name
-        rows = self.arrays[name] if name in self.arrays else self.arrays[f"next.{name}"]
-        return (rows.reshape(-1) if rows.size == len(rows) else rows).tolist()
-
-    def assert_equals(self, other):
-        assert self.arrays.keys() == other.arrays.keys()
-        for name, rows in self.arrays.items():
-            np.testing.assert_array_equal(rows, other.arrays[name], name, strict=True)
-
-
-def csv(folder, rows, name="log.csv"):
-    """Rows are parted by ' / '."""
-    (folder / name).write_text(rows.replace(" / ", "\n") + "\n", encoding="utf-8")
-    return folder / name
+from tests.logs.support import Read, as_npz, csv
 
 
 def test_the_published_log(datasets):
@@ -193,11 +158,6 @@ ARRAYS = {
 }
 FRAME = pd.DataFrame({name: list(rows) for name, rows in ARRAYS.items()})
 RECORDS = [{name: rows[i].tolist() for name, rows in ARRAYS.items()} for i in range(3)]
-
-
-def as_npz(path, **arrays):
-    with path.open("wb") as file:
-        np.savez_compressed(file, **arrays)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from rbtool import InputError
-from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
+from tests.logs.support import Read
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 

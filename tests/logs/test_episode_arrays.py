@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rbtool import InputError
-from tests.formats.test_tables import Read, as_npz
+from tests.logs.support import Read, as_npz
 
 OBSERVATIONS = np.float32(100 * np.arange(3)[:, None] + np.arange(5))[..., None] + np.float32(
     [1, 0]

@@ -13,8 +13,8 @@ from rbtool.jobs.sources import open_source
 from rbtool.logs.arrays import from_columns
 from rbtool.logs.schema import Action, Time, apply_schema, load_schema
 from tests.formats.support import make_steps
-from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
 from tests.helpers import write_d3rlpy_v1
+from tests.logs.support import Read
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 

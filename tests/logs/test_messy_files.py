@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rbtool import InputError
-from tests.formats.test_tables import Read, any_chunk_size, csv  # noqa: F401
+from tests.logs.support import Read, csv
 
 CLEAN = "obs_0,obs_1,action,reward,done\n1.5,-2,0,0.25,0\n1200.5,4,1,1,1\n5,6,1,2,0\n"
 HEADER, *ROWS = CLEAN.splitlines()

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from rbtool import InputError
-from tests.formats.test_tables import Read, any_chunk_size, csv  # noqa: F401
+from tests.logs.support import Read
 
 START = pd.Timestamp("2025-05-20")
 LONG = {"long": {"name": "tag", "value": "value"}, "action": "pump", "time": {"every": "1min"}}

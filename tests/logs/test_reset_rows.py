@@ -10,7 +10,7 @@ from rbtool.jobs.convert import convert
 from rbtool.logs.arrays import from_columns
 from rbtool.logs.schema import apply_schema, load_schema
 from tests.formats.support import read_all
-from tests.formats.test_tables import Read, any_chunk_size  # noqa: F401
+from tests.logs.support import Read
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 DROP = {"reset_rows": "drop"}

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from rbtool import InputError
-from tests.formats.test_tables import Read, any_chunk_size, csv  # noqa: F401
+from tests.logs.support import Read, csv
 
 START = datetime(2024, 3, 14, 13, 30, tzinfo=UTC).timestamp()
 PLANT = {
