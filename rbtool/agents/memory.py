@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import torch
 
-from rbtool.data.room import format_bytes, free_memory
+from rbtool.data.limits import format_bytes, free_memory
 from rbtool.errors import InputError
 
 # A low estimate of the rows that an update holds at each hidden layer, for each copy.

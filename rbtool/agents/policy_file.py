@@ -14,11 +14,17 @@ from torch import Tensor
 from rbtool.agents.policy import Policy
 from rbtool.agents.run_facts import expect_policy_metadata
 from rbtool.agents.tensor_file import OtherKindError, TensorFormat
+from rbtool.data.damage import MalformedError, before_saving, expect, whole
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.expecting import MalformedError, before_saving, expect, whole
 from rbtool.data.files import RUN_FILE
-from rbtool.data.space_json import expect_space, space_from_json, space_to_json
-from rbtool.data.spaces import Space, leaf_spaces, nest_value
+from rbtool.data.spaces import (
+    Space,
+    expect_space,
+    leaf_spaces,
+    nest_value,
+    space_from_json,
+    space_to_json,
+)
 from rbtool.errors import InputError, nearest
 
 Which: TypeAlias = Literal["final", "best"]

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rbtool.agents.state import Stateful
-from rbtool.data.expecting import FINITE, Rule, expect
+from rbtool.data.damage import FINITE, Rule, expect
 from rbtool.data.steps import REWARD, STEPS_TO_NEXT, TERMINATED, Array
 
 LARGEST_REWARD = 100

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rbtool.data.expecting import COUNT, FINITE, Each, IfPresent, Rule, expect, one_of, whole
+from rbtool.data.damage import COUNT, FINITE, Each, IfPresent, Rule, expect, one_of, whole
 from rbtool.data.metadata import NAMES, REFERENCE_SCORES, EnvRecipe
 
 _FRACTION = Rule("a number between 0 and 1", lambda value: type(value) is float and 0 < value < 1)

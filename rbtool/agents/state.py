@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.data.expecting import Each, expect, refuse, whole
+from rbtool.data.damage import Each, expect, refuse, whole
 from rbtool.errors import InputError
 
 

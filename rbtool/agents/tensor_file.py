@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rbtool.data.expecting import DECODING_ERRORS, before_saving, expect_shallow
+from rbtool.data.damage import DECODING_ERRORS, before_saving, expect_shallow
 from rbtool.data.files import replace_file
 from rbtool.errors import InputError, one_line
 

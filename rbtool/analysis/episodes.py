@@ -7,7 +7,7 @@ import numpy as np
 
 from rbtool.analysis.hashing import row_hashes
 from rbtool.analysis.walking import Chunk
-from rbtool.data.growth import grown
+from rbtool.data.limits import grown
 from rbtool.data.statistics import Spread, as_numbers, spread
 from rbtool.data.steps import (
     ACTION,

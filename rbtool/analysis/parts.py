@@ -3,7 +3,7 @@
 from typing import Any
 
 from rbtool.data.dataset import Dataset
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.statistics import spread
 
 _PRIORITIES = "sampler.rows.priority"

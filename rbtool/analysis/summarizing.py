@@ -17,7 +17,7 @@ from rbtool.analysis.sample import Sampling
 from rbtool.analysis.summary import Summary
 from rbtool.analysis.walking import Chunk, walk
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.statistics import FieldStatistics
 from rbtool.data.steps import Key
 

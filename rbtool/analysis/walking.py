@@ -8,7 +8,7 @@ import numpy as np
 
 from rbtool.data.dataset import Dataset
 from rbtool.data.episodes import EpisodeTracker, Pieces, end_flags
-from rbtool.data.growth import grown
+from rbtool.data.limits import grown
 from rbtool.data.steps import (
     EPISODE_ID,
     MISSING,

@@ -12,7 +12,7 @@ from rbtool.buffers.leaves import to_host
 from rbtool.buffers.trees import flatten
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps
-from rbtool.transforms.nested import find
+from rbtool.transforms.batch import find
 
 SPACE_NAMES = {OBSERVATION: "observation_space", ACTION: "action_space"}
 _COMPARED_ROWS = 1000

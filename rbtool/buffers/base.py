@@ -15,12 +15,11 @@ from rbtool.buffers.sampling import Sampling
 from rbtool.buffers.saving import open_saved, saved_parts
 from rbtool.buffers.snapshots import Snapshot
 from rbtool.buffers.storages.indexing import as_key
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError
 from rbtool.transforms.base import without_learning
-from rbtool.transforms.compose import Compose, Function
-from rbtool.transforms.on_write import OnWrite
+from rbtool.transforms.compose import Compose, Function, OnWrite
 
 
 class BaseBuffer(Sampling):

@@ -29,8 +29,7 @@ from rbtool.buffers.snapshots import all_or_nothing
 from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.base import without_learning
-from rbtool.transforms.chains import Chains
-from rbtool.transforms.compose import Function
+from rbtool.transforms.compose import Chains, Function
 
 
 class ReplayBufferEnsemble(Sampling):

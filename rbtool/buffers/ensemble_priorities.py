@@ -12,7 +12,7 @@ from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
-from rbtool.transforms.nested import child
+from rbtool.transforms.batch import child
 
 
 def update_members(

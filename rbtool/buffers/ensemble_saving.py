@@ -18,14 +18,12 @@ from rbtool.buffers.saving import (
     saved_parts,
 )
 from rbtool.buffers.snapshots import Parts
-from rbtool.data.disk.logs import FILE_NAME
+from rbtool.data.damage import blaming
+from rbtool.data.disk.array_file import FILE_NAME
 from rbtool.data.disk.manifest import MANIFEST_FILE, read_manifest
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.expecting import blaming
-from rbtool.data.files import PARTIAL_SUFFIX, sync_folder
-from rbtool.data.folder_lock import LOCK_FILE
-from rbtool.data.links import require_inside
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
+from rbtool.data.files import PARTIAL_SUFFIX, require_inside, sync_folder
+from rbtool.data.locks import LOCK_FILE
 from rbtool.errors import InputError
 
 _SUBFOLDER = re.compile(r"members-[0-9a-f]{16}")

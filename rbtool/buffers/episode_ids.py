@@ -18,9 +18,9 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from rbtool.buffers.altered import forget_spaces
 from rbtool.buffers.leaves import Leaf, to_host
 from rbtool.buffers.trees import flatten
-from rbtool.data.forks import give_lock
+from rbtool.data.locks import give_lock
 from rbtool.data.steps import DONE, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, Array, Key
-from rbtool.transforms.nested import find
+from rbtool.transforms.batch import find
 
 Data = TypeVar("Data")
 _MARK = "_rbtool_origin"

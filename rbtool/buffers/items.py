@@ -18,7 +18,7 @@ from rbtool.buffers.trees import (
     is_tensor_collection,
     object_array,
 )
-from rbtool.data.expecting import MalformedError, expect
+from rbtool.data.damage import MalformedError, expect
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.errors import InputError
 

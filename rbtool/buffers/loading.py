@@ -12,8 +12,8 @@ from rbtool.buffers.saving import saved_notes, saved_options, saved_parts
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.compressed import CompressedStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.frames.framing import Framing
+from rbtool.data.disk.saved_buffer import SavedBuffer
+from rbtool.data.frames import Framing
 from rbtool.errors import InputError
 
 Loaded = TypeVar("Loaded")

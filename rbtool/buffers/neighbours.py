@@ -8,7 +8,7 @@ import torch
 
 from rbtool.buffers.leaves import Leaf, to_host, to_tensor
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.frames.reading import read_frames
+from rbtool.data.frames import read_frames
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
     DISCOUNT,

@@ -10,7 +10,7 @@ from torch import Tensor
 from rbtool.buffers.copies import copy_objects
 from rbtool.buffers.leaves import to_host, to_tensor
 from rbtool.data import values
-from rbtool.data.frames.reading import ArrayFrames, FrameColumn, Frames, PackedFrames
+from rbtool.data.frames import ArrayFrames, FrameColumn, Frames, PackedFrames
 from rbtool.data.steps import Key
 
 

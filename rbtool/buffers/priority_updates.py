@@ -8,7 +8,7 @@ from rbtool.buffers.reductions import Reduction, reduce_rows
 from rbtool.buffers.trees import is_tensor_collection
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError
-from rbtool.transforms.nested import child, find
+from rbtool.transforms.batch import child, find
 
 
 def read_update(index: Any, priority: Any, write_id: Any, key: Key) -> tuple[Any, Any, Any]:

@@ -19,9 +19,9 @@ from rbtool.buffers.storages.memmap import LazyMemmapStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage, TensorStorage
 from rbtool.buffers.writers.max_value import MaxValueWriter
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
-from rbtool.data.expecting import blaming
+from rbtool.data.damage import blaming
 from rbtool.errors import InputError, one_line
-from rbtool.transforms.chains import Chains
+from rbtool.transforms.compose import Chains
 
 # These names are in saved manifests, so they stay even if a class is renamed.
 BUILT_IN: dict[str, Any] = {

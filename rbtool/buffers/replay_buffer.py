@@ -29,7 +29,7 @@ from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.sharing import SharedRing, require_shareable
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.steps import Array, to_dotted_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.compose import Function

@@ -13,8 +13,7 @@ from rbtool.buffers.trees import NUMBERS, describe, flatten, is_tensor_collectio
 from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Key, count_rows, dotted
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
-from rbtool.transforms.keys import COLLECTOR_MASK
-from rbtool.transforms.nested import child, find
+from rbtool.transforms.batch import COLLECTOR_MASK, child, find
 
 Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 """Each field's dtype, and its shape in one row."""

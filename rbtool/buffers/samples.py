@@ -12,7 +12,7 @@ from rbtool.buffers.rows import SAMPLE_KEYS
 from rbtool.buffers.trees import CPU, is_tensor_collection
 from rbtool.data.steps import DONE, TRUNCATED, Key, dotted
 from rbtool.errors import InputError
-from rbtool.transforms.nested import child, find
+from rbtool.transforms.batch import child, find
 
 
 def annotate(batch: Any, info: Mapping[Any, Any]) -> None:

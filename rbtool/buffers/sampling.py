@@ -10,9 +10,7 @@ import torch
 from rbtool.buffers.prefetching import Draw, Prefetcher, Rewind
 from rbtool.buffers.samples import pinned
 from rbtool.errors import InputError, require_count
-from rbtool.transforms.chains import Chains, code_name
-from rbtool.transforms.compose import Compose, Function
-from rbtool.transforms.on_write import OnWrite
+from rbtool.transforms.compose import Chains, Compose, Function, OnWrite, code_name
 
 
 class Sampling(ABC):

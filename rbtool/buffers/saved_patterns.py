@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.data.expecting import (
+from rbtool.data.damage import (
     COUNT,
     EPISODE_COUNTER,
     FINITE,

@@ -17,10 +17,9 @@ from rbtool.buffers.saved_patterns import (
 )
 from rbtool.buffers.snapshots import Parts, Snapshot, describe_parts, locked, restore
 from rbtool.data import values
+from rbtool.data.damage import MalformedError, before_saving, blaming, decoding
 from rbtool.data.disk.manifest import Manifest
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.expecting import MalformedError, before_saving, blaming, decoding
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbtool.data.expecting import decoding
+from rbtool.data.damage import decoding
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

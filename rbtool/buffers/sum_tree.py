@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from rbtool.data.growth import require_slots
+from rbtool.data.limits import require_slots
 from rbtool.data.steps import Array
 
 FANOUT = 8  # A node's children fill one cache line.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rbtool.buffers.leaves import Leaf, to_host, to_leaf, to_tensor
 from rbtool.data import values
-from rbtool.data.expecting import SHAPE, IfPresent, MalformedError, decoding, expect, one_of, refuse
+from rbtool.data.damage import SHAPE, IfPresent, MalformedError, decoding, expect, one_of, refuse
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError
 

@@ -24,7 +24,7 @@ from rbtool.data.steps import (
     take_rows,
 )
 from rbtool.errors import InputError
-from rbtool.transforms.keys import COLLECTOR_MASK
+from rbtool.transforms.batch import COLLECTOR_MASK
 
 
 def joined(parts: Sequence[Steps]) -> Steps:

@@ -20,7 +20,7 @@ from rbtool.envs.making import EnvSource, make_simulator
 from rbtool.envs.vector_envs import VectorEnvs
 from rbtool.errors import InputError
 from rbtool.transforms.compose import Compose
-from rbtool.transforms.counters import StepCounter
+from rbtool.transforms.episodes import StepCounter
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import numpy as np
 
 from rbtool.buffers.altered import SPACE_NAMES
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.space_json import space_to_json
-from rbtool.data.spaces import Space, describe_space, leaf_spaces
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, space_to_json
 from rbtool.envs.base import Environments
 from rbtool.envs.making import EnvSource
 from rbtool.envs.ragged import declared_space

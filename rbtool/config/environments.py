@@ -10,7 +10,7 @@ from rbtool.config.building import allow_import_from_here
 from rbtool.config.schemas import EnvConfig
 from rbtool.config.variables import read
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.references import Reference, key_at, replaced
+from rbtool.data.values import Reference, key_at, replaced
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 

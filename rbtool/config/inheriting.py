@@ -11,9 +11,9 @@ from rbtool.config.earlier_runs import NEVER_IMPORTED, NEVER_READ, is_built_in, 
 from rbtool.config.groups import CONF
 from rbtool.config.overrides import key_of, values_given
 from rbtool.config.variables import REFERENCES, Source, read, sources_of
-from rbtool.data.expecting import MalformedError, expect
+from rbtool.data.damage import MalformedError, expect
 from rbtool.data.files import REPLAY_FOLDER
-from rbtool.data.references import READS_A_VARIABLE, Place, Reference, key_at, leaves, replaced
+from rbtool.data.values import READS_A_VARIABLE, Place, Reference, key_at, leaves, replaced
 from rbtool.errors import InputError
 
 _DEFAULT_OPTIONS = {"agent": "cql", "sampler": "random"}

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rbtool.config.overrides import escaped
-from rbtool.data.references import (
+from rbtool.data.values import (
     READS_A_VARIABLE,
     Place,
     Reference,

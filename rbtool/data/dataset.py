@@ -1,14 +1,17 @@
 """The interface that every reader of saved data offers."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space
-from rbtool.data.steps import Steps
+from rbtool.data.steps import Key, Steps
 from rbtool.errors import InputError
 
 CHUNK_BYTES = 8 << 20
@@ -78,3 +81,21 @@ class Dataset(ABC):
         """It replaces any note of its kind and field, so chunks may be read again."""
         about = problem.kind, problem.field
         self.notes = [one for one in self.notes if (one.kind, one.field) != about] + [problem]
+
+
+class Fingerprint:
+    """A SHA-256 of the arrays, whatever their file or chunks. Text and objects are left out."""
+
+    def __init__(self) -> None:
+        self._columns: dict[Key, Any] = {}
+
+    def update(self, chunk: Steps) -> None:
+        for key, rows in chunk.items():
+            if not rows.dtype.hasobject and rows.size:
+                layout = repr((key, rows.dtype.str, rows.shape[1:])).encode()
+                digest = self._columns.setdefault(key, hashlib.sha256(layout))
+                digest.update(np.ascontiguousarray(rows).view(np.uint8).data)
+
+    def __str__(self) -> str:
+        digests = (self._columns[key].digest() for key in sorted(self._columns))
+        return hashlib.sha256(b"".join(digests)).hexdigest()

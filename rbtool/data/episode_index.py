@@ -3,11 +3,9 @@
 import numpy as np
 from numba import njit
 
-from rbtool.data.episodes import EpisodeTracker
-from rbtool.data.growth import grown, require_slots
+from rbtool.data.episodes import NO_ROW, EpisodeTracker
+from rbtool.data.limits import grown, require_slots
 from rbtool.data.steps import Array
-
-NONE = -1
 
 
 class EpisodeIndex:
@@ -20,8 +18,8 @@ class EpisodeIndex:
         self.max_size = max_size
         dtype = np.int32 if max_size and max_size < 2**31 else np.int64
         require_slots(max_size or 0, 2 * dtype().itemsize)
-        self.following: Array = np.full(max_size or 0, NONE, dtype)
-        self.previous: Array = np.full(max_size or 0, NONE, dtype)
+        self.following: Array = np.full(max_size or 0, NO_ROW, dtype)
+        self.previous: Array = np.full(max_size or 0, NO_ROW, dtype)
         self.orphans: Array = np.zeros(0, np.int64)
         """The rows that the last append left without their predecessor."""
         self._tracker = EpisodeTracker(first_row)
@@ -31,8 +29,8 @@ class EpisodeIndex:
         first = self._tracker.next_row
         pieces = self._tracker.split(ids, ends)
         size = self.max_size or self._tracker.next_row
-        self.following = grown(self.following, size, self.max_size, NONE)
-        self.previous = grown(self.previous, size, self.max_size, NONE)
+        self.following = grown(self.following, size, self.max_size, NO_ROW)
+        self.previous = grown(self.previous, size, self.max_size, NO_ROW)
         self.orphans = _link(
             self.following, self.previous, size, first, pieces.rows, pieces.starts, pieces.follows
         )
@@ -55,7 +53,7 @@ class EpisodeIndex:
 
     def last_rows(self, filled: int) -> Array:
         """The newest row of each episode. This reads the whole index."""
-        return np.flatnonzero(self.following[:filled] == NONE)
+        return np.flatnonzero(self.following[:filled] == NO_ROW)
 
     def random_starts(self, slots: Array, length: int, draws: Array) -> tuple[Array, Array]:
         """In each slot's episode, a start for a slice by a draw in [0, 1), and its row count."""
@@ -76,19 +74,19 @@ def _link(
     orphans, found = np.empty(count, np.int64), 0
     for row in range(first, first + count):
         follower = following[row % size]
-        if follower != NONE and (follower - first) % size >= count:
-            previous[follower] = NONE
+        if follower != NO_ROW and (follower - first) % size >= count:
+            previous[follower] = NO_ROW
             orphans[found] = follower
             found += 1
     for piece in range(len(starts)):
         is_live = follows[piece] >= max(0, first + count - size)
-        before = follows[piece] % size if is_live else NONE
+        before = follows[piece] % size if is_live else NO_ROW
         for position in range(
             starts[piece], starts[piece + 1] if piece + 1 < len(starts) else count
         ):
             slot = (first + rows[position]) % size
-            previous[slot], following[slot] = before, NONE
-            if before != NONE:
+            previous[slot], following[slot] = before, NO_ROW
+            if before != NO_ROW:
                 following[before] = slot
             before = slot
     return orphans[:found]
@@ -102,7 +100,7 @@ def _walk(links: Array, slots: Array, length: int) -> tuple[Array, Array]:
     for step in range(1, length):
         for window in range(len(slots)):
             slot = windows[window, step - 1]
-            if links[slot] != NONE:
+            if links[slot] != NO_ROW:
                 slot = links[slot]
                 lengths[window] += 1
             windows[window, step] = slot
@@ -113,7 +111,7 @@ def _walk(links: Array, slots: Array, length: int) -> tuple[Array, Array]:
 def _count(links: Array, slots: Array, most: int) -> Array:
     counts = np.ones_like(slots)
     for position, slot in enumerate(slots):
-        while counts[position] < most and links[slot] != NONE:
+        while counts[position] < most and links[slot] != NO_ROW:
             slot = links[slot]
             counts[position] += 1
     return counts
@@ -125,9 +123,9 @@ def _random_starts(
 ) -> tuple[Array, Array]:
     starts, counts = np.empty_like(slots), np.ones_like(slots)
     for episode, slot in enumerate(slots):
-        while following[slot] != NONE:
+        while following[slot] != NO_ROW:
             slot = following[slot]
-        while previous[slot] != NONE:
+        while previous[slot] != NO_ROW:
             slot = previous[slot]
             counts[episode] += 1
         for _ in range(int(draws[episode] * (counts[episode] - length + 1))):

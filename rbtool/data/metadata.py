@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from rbtool.data import values
-from rbtool.data.expecting import (
+from rbtool.data.damage import (
     FINITE,
     Each,
     IfPresent,
@@ -15,9 +15,8 @@ from rbtool.data.expecting import (
     expect,
     expect_shallow,
 )
-from rbtool.data.references import READS_A_VARIABLE, Place, key_at, leaves, replaced
-from rbtool.data.space_json import expect_space, space_from_json, space_to_json
-from rbtool.data.spaces import Space
+from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
+from rbtool.data.values import READS_A_VARIABLE, Place, key_at, leaves, replaced
 from rbtool.errors import InputError
 
 NAMES = ("observation_names", "action_names", "action_labels")

@@ -1,12 +1,16 @@
 """Gymnasium spaces as the fields of a step."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
+from rbtool.data.damage import COUNT, SHAPE, MalformedError, decoding, expect, one_of, whole
+from rbtool.data.limits import MOST_SPACE_VALUES
 from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, fields_under
+from rbtool.errors import InputError
 
 Space: TypeAlias = spaces.Space[Any]
 
@@ -106,3 +110,122 @@ def describe_space(space: Space) -> str:
         low, high = (space.low.min(), space.high.max()) if space.low.size else (0, 0)
         return f"Box({list(space.shape)} {space.dtype}, from {low:.4g} to {high:.4g})"
     return f"Text(up to {space.max_length})" if isinstance(space, spaces.Text) else repr(space)
+
+
+_ENTRIES: dict[str, Any] = {
+    "Box": {"dtype": str, "shape": SHAPE},
+    "Discrete": {"dtype": str, "n": whole(1, 2**64), "start": whole(-(2**63), 2**64)},
+    "MultiDiscrete": {"dtype": str},
+    "MultiBinary": {"n": (whole(1), SHAPE)},
+    "Text": {"charset": str, "min_length": COUNT, "max_length": whole(0, 2**63)},
+    "Sequence": {"stack": bool},
+    "Dict": {"subspaces": list},
+    "Tuple": {"subspaces": list},
+}
+
+
+def space_to_json(space: Space) -> dict[str, Any]:
+    dtype = str(space.dtype)
+    match space:
+        case spaces.Box():
+            bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+            return {"type": "Box", "dtype": dtype, "shape": list(space.shape), **bounds}
+        case spaces.Discrete():
+            values = {"n": int(space.n), "start": int(space.start)}
+            return {"type": "Discrete", "dtype": dtype, **values}
+        case spaces.MultiDiscrete():
+            values = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            return {"type": "MultiDiscrete", "dtype": dtype, **values}
+        case spaces.MultiBinary():
+            return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+        case spaces.Text():
+            lengths = {"min_length": space.min_length, "max_length": space.max_length}
+            return {"type": "Text", "charset": space.characters, **lengths}
+        case spaces.Sequence():
+            features = space_to_json(space.feature_space)
+            return {"type": "Sequence", "feature_space": features, "stack": space.stack}
+        case spaces.Dict():
+            if not all(isinstance(name, str) for name in space.spaces):
+                raise InputError(f"The keys of {space} must be strings. Wrap the environment.")
+            # Pairs, because their order is that of a policy's inputs, and JSON keeps none.
+            members = [[name, space_to_json(member)] for name, member in space.spaces.items()]
+            return {"type": "Dict", "subspaces": members}
+        case spaces.Tuple():
+            return {"type": "Tuple", "subspaces": [space_to_json(member) for member in space]}
+    raise InputError(
+        f"A {type(space).__name__} space cannot be stored. Wrap the environment so that it uses "
+        "Box, Discrete, MultiDiscrete, MultiBinary, Text, Sequence, Dict or Tuple."
+    )
+
+
+def space_from_json(entry: Mapping[str, Any]) -> Space:
+    """Raises `MalformedError`."""
+    with decoding("a space"):
+        expect_space(entry)
+        return _decoded(entry)
+
+
+def expect_space(entry: Mapping[str, Any]) -> None:
+    """A Box's bounds take memory that the file does not, so its size is checked undecoded."""
+    if _declared_values(entry) > MOST_SPACE_VALUES:
+        raise MalformedError(f"a space has more than {MOST_SPACE_VALUES:,} values")
+
+
+def _declared_values(entry: Any) -> int:
+    expect(entry, {"type": one_of(*_ENTRIES)}, "space")
+    expect(entry, _ENTRIES[entry["type"]], entry["type"])
+    match entry["type"]:
+        case "Box":
+            return math.prod(filter(None, entry["shape"]))
+        case "MultiBinary":
+            return math.prod(entry["n"]) if isinstance(entry["n"], list) else entry["n"]
+        case "Sequence":
+            return _declared_values(entry["feature_space"])
+        case "Dict":
+            return sum(_declared_values(member) for _, member in entry["subspaces"])
+        case "Tuple":
+            return sum(map(_declared_values, entry["subspaces"]))
+    return 1
+
+
+def _decoded(entry: Mapping[str, Any]) -> Space:
+    match entry["type"]:
+        case "Box":
+            shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
+            low, high = (_bound_from_json(entry[end], shape, dtype) for end in ("low", "high"))
+            return spaces.Box(low, high, shape, dtype.type)
+        case "Discrete":
+            # Early Gymnasium 1.x has no dtype argument, and only int64.
+            dtype_argument = {} if entry["dtype"] == "int64" else {"dtype": entry["dtype"]}
+            return spaces.Discrete(entry["n"], start=entry["start"], **dtype_argument)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(entry["nvec"], entry["dtype"], start=entry["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(entry["n"])
+        case "Text":
+            return spaces.Text(
+                entry["max_length"], min_length=entry["min_length"], charset=entry["charset"]
+            )
+        case "Sequence":
+            return spaces.Sequence(_decoded(entry["feature_space"]), stack=entry["stack"])
+        case "Dict":
+            # A list of pairs keeps the order; Gymnasium would sort a dict.
+            members = entry["subspaces"]
+            expect([name for name, _ in members], [str], "the names in a Dict")
+            return spaces.Dict([(name, _decoded(member)) for name, member in members])
+    return spaces.Tuple([_decoded(member) for member in entry["subspaces"]])
+
+
+def _bound_to_json(bound: Array) -> Any:
+    """One value where all agree, else a flat list. Strict JSON spells infinity as a string."""
+    flat = bound.ravel()
+    uniform = flat.size > 0 and bool((flat == flat[0]).all())
+    kept = flat[:1] if uniform else flat
+    values = [value if np.isfinite(value) else str(value) for value in kept.tolist()]
+    return values[0] if uniform else values
+
+
+def _bound_from_json(bound: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    if isinstance(bound, list):
+        return np.array([dtype.type(value) for value in bound], dtype).reshape(shape)
+    return np.full(shape, dtype.type(bound), dtype)

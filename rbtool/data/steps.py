@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rbtool.data.expecting import MalformedError
+from rbtool.data.damage import MalformedError
 from rbtool.errors import InputError
 
 Array: TypeAlias = NDArray[Any]

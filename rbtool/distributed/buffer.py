@@ -34,11 +34,10 @@ from rbtool.buffers.storages.indexing import require_slot_for_each
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.writers.base import Writer
 from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.data.damage import blaming
 from rbtool.data.disk.manifest import Manifest
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.expecting import blaming
-from rbtool.data.forks import give_lock
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
+from rbtool.data.locks import give_lock
 from rbtool.data.steps import Array, to_dotted_key
 from rbtool.distributed.actors import Shards
 from rbtool.distributed.draining import Drain

@@ -14,7 +14,7 @@ from rbtool.buffers.snapshots import Parts, Snapshot, describe_parts
 from rbtool.buffers.storages.ring import Ring
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.disk.manifest import Manifest
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, Steps, concatenate, count_rows, take_rows
 from rbtool.distributed.actors import Shards

@@ -12,7 +12,7 @@ from rbtool.buffers.storages.indexing import as_slots
 from rbtool.buffers.storages.ring import Ring
 from rbtool.buffers.trees import Tree
 from rbtool.data.episodes import id_after
-from rbtool.data.growth import grown
+from rbtool.data.limits import grown
 from rbtool.data.steps import EPISODE_ID, Array, Key, Steps, concatenate, is_under
 from rbtool.distributed.export import Contents, Export
 from rbtool.distributed.pieces import Piece

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from rbtool.agents.actions import BoxActions
 from rbtool.agents.policy import Policy
 from rbtool.data.metadata import NAMES
-from rbtool.data.space_json import space_to_json
-from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, space_to_json
 from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import JobError, missing_extra
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.errors import InputError, nearest
 from rbtool.formats.common.files import first_bytes
 from rbtool.formats.time_limits import with_time_limit

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rbtool.data.dataset import Dataset
-from rbtool.data.links import require_inside
+from rbtool.data.files import require_inside
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
     ACTION,

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from rbtool.data import values
+from rbtool.data.damage import DECODING_ERRORS
 from rbtool.data.dataset import Dataset
-from rbtool.data.expecting import DECODING_ERRORS
 from rbtool.data.limits import require_depth, require_field_count, require_size
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, Key, Steps, require_distinct, to_key

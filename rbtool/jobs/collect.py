@@ -18,8 +18,7 @@ from rbtool.config.collecting import CollectorPlan, PolicyPlan
 from rbtool.config.environments import choose_env, env_node
 from rbtool.config.parts import build_parts, build_transforms, seeded_torch, shard_options
 from rbtool.config.schemas import CollectConfig, typed
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.statistics import Spread
 from rbtool.data.steps import REWARD

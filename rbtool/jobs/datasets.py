@@ -12,9 +12,9 @@ from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.trees import steps_to_tensordict
+from rbtool.data.damage import blaming
 from rbtool.data.dataset import Dataset
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.expecting import blaming
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.steps import count_rows
 from rbtool.jobs.sources import open_source
 

@@ -19,7 +19,7 @@ from rbtool.config.building import Blueprint
 from rbtool.config.checking import as_config_value
 from rbtool.config.defaults import built_in_options, option_of
 from rbtool.errors import InputError
-from rbtool.transforms.chains import Chains
+from rbtool.transforms.compose import Chains
 
 logger = logging.getLogger(__name__)
 

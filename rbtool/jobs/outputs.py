@@ -13,10 +13,10 @@ from rbtool.config.composing import to_yaml
 from rbtool.config.groups import CLASS_GROUPS
 from rbtool.config.overrides import escaped
 from rbtool.config.variables import REFERENCES, Source, sources_of
-from rbtool.data.disk.logs import was_never_committed
+from rbtool.data.disk.array_file import was_never_committed
 from rbtool.data.files import CONFIG_FILE, PARTIAL_SUFFIX, make_folder, replace_file
-from rbtool.data.folder_lock import LOCK_FILE
-from rbtool.data.references import Place, Reference, leaves, replaced
+from rbtool.data.locks import LOCK_FILE
+from rbtool.data.values import Place, Reference, leaves, replaced
 from rbtool.errors import InputError
 
 DEFAULT_PARENTS = {"collect": Path("data"), "train": Path("runs")}

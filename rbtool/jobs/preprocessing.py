@@ -19,7 +19,7 @@ from rbtool.collectors.base import BaseCollector, transform_alters_steps
 from rbtool.config.earlier_runs import saved_config
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.references import leaves
+from rbtool.data.values import leaves
 from rbtool.envs.recipes import Env, make_env
 from rbtool.envs.wrappers import named_normalizer, running_wrapper, with_true_rewards
 from rbtool.errors import InputError

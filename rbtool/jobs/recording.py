@@ -12,10 +12,9 @@ from rbtool.buffers.saving import commit_parts, saved_parts
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.collectors.single import limit_batch_seconds
 from rbtool.data.disk.manifest import MANIFEST_FILE, Manifest
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.files import REPLACEMENT_FOLDER
-from rbtool.data.room import require_disk
+from rbtool.data.limits import require_disk
 from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.errors import InputError, JobError, describe_failure, one_line
 from rbtool.interrupts import uninterrupted

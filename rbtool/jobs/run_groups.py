@@ -11,7 +11,7 @@ from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.config.earlier_runs import lineage, saved_config
 from rbtool.config.grouping import group_by_config
-from rbtool.data.expecting import DECODING_ERRORS, expect
+from rbtool.data.damage import DECODING_ERRORS, expect
 from rbtool.data.files import CONFIG_FILE, JOBS_FILE, SWEEP_FILE, replace_file
 from rbtool.errors import InputError
 from rbtool.evaluation.scores import mean_interval

@@ -12,10 +12,9 @@ import numpy as np
 
 from rbtool.analysis.summarizing import summarize
 from rbtool.analysis.summary import Summary
-from rbtool.data.dataset import Dataset
+from rbtool.data.dataset import Dataset, Fingerprint
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
-from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 from rbtool.formats.detection import open_dataset

@@ -19,9 +19,9 @@ from rbtool.config.parts import seeded_torch
 from rbtool.config.schemas import TrainConfig, typed
 from rbtool.config.variables import sources_of
 from rbtool.data.dataset import Dataset
-from rbtool.data.folder_lock import FolderLock
+from rbtool.data.locks import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.references import key_at
+from rbtool.data.values import key_at
 from rbtool.envs.matching import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.jobs.given_buffers import (

@@ -15,10 +15,9 @@ from rbtool.analysis.pooling import pooled
 from rbtool.analysis.summarizing import summarize
 from rbtool.analysis.summary import Summary
 from rbtool.config.schemas import TrainConfig
-from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.dataset import Dataset, Fingerprint, Problem
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.files import require_apart
-from rbtool.data.fingerprint import Fingerprint
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
     ACTION,

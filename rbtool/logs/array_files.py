@@ -10,8 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rbtool.data.limits import require_field_count, require_size
-from rbtool.data.room import require_memory
+from rbtool.data.limits import require_field_count, require_memory, require_size
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.common.names import shown

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from rbtool.data.expecting import DECODING_ERRORS
+from rbtool.data.damage import DECODING_ERRORS
 from rbtool.errors import InputError, one_line
 
 _MOST_BYTES = 4 << 20

@@ -11,7 +11,7 @@ from rbtool.buffers.leaves import to_host, to_tensor
 from rbtool.buffers.prefetching import Draw
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.sampling import Sampling
-from rbtool.data.expecting import expect
+from rbtool.data.damage import expect
 from rbtool.data.steps import (
     ACTION,
     HAS_NEXT_ACTION,

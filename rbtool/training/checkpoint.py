@@ -13,7 +13,7 @@ from rbtool.agents.protocol import Agent
 from rbtool.agents.run_facts import expect_checkpoint_facts
 from rbtool.agents.tensor_file import TensorFormat
 from rbtool.data import values
-from rbtool.data.expecting import COUNT, FINITE, Each, MalformedError, Rule, expect, whole
+from rbtool.data.damage import COUNT, FINITE, Each, MalformedError, Rule, expect, whole
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, one_line
 from rbtool.training.health import DivergenceError

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy, save_policy
+from rbtool.data.damage import MalformedError, blaming
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.expecting import MalformedError, blaming
 from rbtool.data.files import REPLAY_FOLDER
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, JobError, one_line

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from rbtool.data.files import replace_file
-from rbtool.data.links import require_inside
+from rbtool.data.files import replace_file, require_inside
 from rbtool.errors import InputError, missing_extra
 
 METRICS_FILE = "metrics.csv"

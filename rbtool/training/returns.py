@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit
 
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.growth import grown
+from rbtool.data.limits import grown
 from rbtool.data.steps import END_KEYS, REWARD, TERMINATED, Array
 
 

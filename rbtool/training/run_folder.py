@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from rbtool.agents.policy_file import POLICY_FILES
-from rbtool.data.disk.logs import FILE_NAME
+from rbtool.data.disk.array_file import FILE_NAME
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import (
     CONFIG_FILE,
@@ -19,10 +19,10 @@ from rbtool.data.files import (
     link_into_place,
     partial_of,
     replace_file,
+    require_inside,
     sync_folder,
 )
-from rbtool.data.folder_lock import LOCK_FILE
-from rbtool.data.links import require_inside
+from rbtool.data.locks import LOCK_FILE
 from rbtool.errors import InputError
 from rbtool.training.checkpoint import CHECKPOINT_FILE
 from rbtool.training.curves import CURVES_FILE

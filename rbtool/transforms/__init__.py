@@ -3,20 +3,20 @@
 from rbtool.transforms.actions import DiscreteActionProjection, gSDENoise
 from rbtool.transforms.base import Transform
 from rbtool.transforms.compose import Compose
-from rbtool.transforms.counters import RewardSum, StepCounter
 from rbtool.transforms.entries import (
     CatTensors,
     DoubleToFloat,
     FiniteTensorDictCheck,
+    FlattenObservation,
     PinMemoryTransform,
     RenameTransform,
+    SqueezeTransform,
+    UnsqueezeTransform,
 )
-from rbtool.transforms.frames import CatFrames
+from rbtool.transforms.episodes import CatFrames, RewardSum, StepCounter
 from rbtool.transforms.images import CenterCrop, GrayScale, Resize, ToTensorImage
-from rbtool.transforms.normalization import ObservationNorm
+from rbtool.transforms.normalization import ObservationNorm, VecNorm
 from rbtool.transforms.rewards import BinarizeReward, RewardClipping, RewardScaling
-from rbtool.transforms.shapes import FlattenObservation, SqueezeTransform, UnsqueezeTransform
-from rbtool.transforms.vec_norm import VecNorm
 
 __all__ = [
     "BinarizeReward",

@@ -8,8 +8,7 @@ from torch.nn.functional import one_hot
 from rbtool.data.steps import to_key
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.base import Transform
-from rbtool.transforms.batch import Batch
-from rbtool.transforms.keys import NestedKey
+from rbtool.transforms.batch import EditableBatch, NestedKey
 
 NOISE = ("_eps_gSDE",)
 
@@ -34,19 +33,19 @@ class DiscreteActionProjection(Transform):
         require_count("max_actions", max_actions, minimum=num_actions_effective)
         self.num_actions_effective, self.max_actions = num_actions_effective, max_actions
 
-    def _transform(self, batch: Batch) -> None:
+    def _transform(self, batch: EditableBatch) -> None:
         if batch.phase == "batch":
             self._map(batch, self._pairs(batch), lambda action: self._widen(action, batch))
 
-    def _invert(self, batch: Batch) -> None:
+    def _invert(self, batch: EditableBatch) -> None:
         self._map(batch, self._inverse_pairs(batch), lambda action: self._narrow(action, batch))
 
-    def _widen(self, action: Tensor, batch: Batch) -> Tensor:
+    def _widen(self, action: Tensor, batch: EditableBatch) -> Tensor:
         if not _is_one_hot(action, batch):
             return action
         return one_hot(_chosen(action), self.max_actions)
 
-    def _narrow(self, action: Tensor, batch: Batch) -> Tensor:
+    def _narrow(self, action: Tensor, batch: EditableBatch) -> Tensor:
         if not _is_one_hot(action, batch):
             if action.is_floating_point() or ((action < 0) | (action >= self.max_actions)).any():
                 raise InputError(f"actions must be integers from 0 to {self.max_actions - 1}.")
@@ -60,7 +59,7 @@ class DiscreteActionProjection(Transform):
         return torch.where(action < count, action, torch.randint_like(action, count))
 
 
-def _is_one_hot(action: Tensor, batch: Batch) -> bool:
+def _is_one_hot(action: Tensor, batch: EditableBatch) -> bool:
     return action.ndim > batch.ndim and action.shape[-1] > 1
 
 
@@ -83,11 +82,11 @@ class gSDENoise(Transform):
         self.state_dim, self.action_dim = state_dim, action_dim
 
     def on_step(self, root: TensorDictBase, next: TensorDictBase) -> TensorDictBase:
-        batch = Batch(next, self._name, "step")
-        batch.set(NOISE, Batch(root, self._name).tensor(NOISE))
+        batch = EditableBatch(next, self._name, "step")
+        batch.set(NOISE, EditableBatch(root, self._name).tensor(NOISE))
         return batch.data
 
-    def _transform(self, batch: Batch) -> None:
+    def _transform(self, batch: EditableBatch) -> None:
         if batch.shape is None:
             raise InputError("gSDENoise needs a batch shape, which a dict lacks. Use a TensorDict.")
         if self.state_dim is None or self.action_dim is None:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from rbtool.data.steps import Key
 from rbtool.errors import InputError, one_line
-from rbtool.transforms.batch import Batch, Phase
-from rbtool.transforms.keys import (
+from rbtool.transforms.batch import (
     NEXT,
+    EditableBatch,
     Keys,
     Pair,
+    Phase,
     as_keys,
     is_outcome,
     matching_keys,
@@ -76,7 +77,7 @@ class Transform:
         """Runs on rows being written, and on actions before a step. Absent keys are skipped."""
         if not self.has_inverse:
             return data
-        batch = Batch(data, self._name)
+        batch = EditableBatch(data, self._name)
         self._invert(batch)
         return batch.data
 
@@ -115,10 +116,10 @@ class Transform:
     def _inv_apply_transform(self, value: Tensor) -> Tensor:
         raise NotImplementedError(f"{self._name} must define _inv_apply_transform.")
 
-    def _transform(self, batch: Batch) -> None:
+    def _transform(self, batch: EditableBatch) -> None:
         self._map(batch, self._leaf_pairs(batch), self._apply_transform)
 
-    def _invert(self, batch: Batch) -> None:
+    def _invert(self, batch: EditableBatch) -> None:
         self._map(batch, _expanded(batch, self._inverse_pairs(batch)), self._inv_apply_transform)
 
     @property
@@ -130,11 +131,13 @@ class Transform:
         return type(self).__call__ is Transform.__call__
 
     def _run(self, data: Any, phase: Phase) -> Any:
-        batch = Batch(data, self._name, phase)
+        batch = EditableBatch(data, self._name, phase)
         self._transform(batch)
         return batch.data
 
-    def _map(self, batch: Batch, pairs: list[Pair], function: Callable[[Tensor], Tensor]) -> None:
+    def _map(
+        self, batch: EditableBatch, pairs: list[Pair], function: Callable[[Tensor], Tensor]
+    ) -> None:
         # All are read first, since one pair may write what another reads.
         values = [batch.tensor(source) for source, _ in pairs]
         for (source, target), value in zip(pairs, values, strict=True):
@@ -149,7 +152,7 @@ class Transform:
                 ) from error
             batch.set(target, result)
 
-    def _pairs(self, batch: Batch) -> list[Pair]:
+    def _pairs(self, batch: EditableBatch) -> list[Pair]:
         """The keys to read and write in this batch. An absent one fails when it is read."""
         pairs = list(zip(self.in_keys, self.out_keys, strict=True))
         if batch.phase != "batch":
@@ -164,10 +167,10 @@ class Transform:
             found = _wherever_present(batch, [(fallback, fallback if target == source else target)])
         return found or pairs
 
-    def _leaf_pairs(self, batch: Batch) -> list[Pair]:
+    def _leaf_pairs(self, batch: EditableBatch) -> list[Pair]:
         return _expanded(batch, self._pairs(batch))
 
-    def _inverse_pairs(self, batch: Batch) -> list[Pair]:
+    def _inverse_pairs(self, batch: EditableBatch) -> list[Pair]:
         pairs = zip(self.out_keys_inv, self.in_keys_inv, strict=True)
         return [(source, target) for source, target in pairs if source in batch]
 
@@ -176,7 +179,7 @@ class Transform:
         return is_outcome(key)
 
 
-def _wherever_present(batch: Batch, pairs: list[Pair]) -> list[Pair]:
+def _wherever_present(batch: EditableBatch, pairs: list[Pair]) -> list[Pair]:
     return [
         (level + source, level + without_next(target) if level else target)
         for source, target in pairs
@@ -185,7 +188,7 @@ def _wherever_present(batch: Batch, pairs: list[Pair]) -> list[Pair]:
     ]
 
 
-def _expanded(batch: Batch, pairs: list[Pair]) -> list[Pair]:
+def _expanded(batch: EditableBatch, pairs: list[Pair]) -> list[Pair]:
     return [
         (leaf, target + leaf[len(source) :])
         for source, target in pairs

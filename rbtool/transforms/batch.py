@@ -1,22 +1,109 @@
 """One way to read and write the keys of every kind of batch."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+import difflib
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from rbtool.data.steps import Key
+from rbtool.data.steps import Key, dotted, to_key
 from rbtool.errors import InputError
-from rbtool.transforms.keys import COLLECTOR_MASK, nearest_key, spelled
-from rbtool.transforms.nested import child, find, is_container
+
+NestedKey: TypeAlias = str | Sequence[str]
+Keys: TypeAlias = str | Sequence[NestedKey]
+Pair: TypeAlias = tuple[Key, Key]
+"""The key to read and the key to write."""
+
+NEXT: Key = ("next",)
+COLLECTOR_MASK: Key = ("collector", "mask")
+"""False on the padding of a collector's stacked batch."""
+FLAGS = ("terminated", "truncated", "done")
+
+
+def as_keys(name: str, keys: object) -> list[Key]:
+    if isinstance(keys, str):
+        return [to_key(name, keys)]
+    if not isinstance(keys, Sequence):
+        raise InputError(f"{name} must be a key or a list of keys, not {keys!r}.")
+    return [to_key(name, key) for key in keys]
+
+
+def matching_keys(name: str, keys: object, others_name: str, others: list[Key]) -> list[Key]:
+    """One key for each of `others`, which are also the default."""
+    parsed = list(others) if keys is None else as_keys(name, keys)
+    if len(parsed) != len(others):
+        raise InputError(
+            f"{name} must have one key for each of the {len(others)} in {others_name}, "
+            f"not {len(parsed)}. Put a nested key in a list of its own: [['next', 'reward']]."
+        )
+    return parsed
+
+
+def without_next(key: Key) -> Key:
+    return key[1:] if len(key) > 1 and key[0] == "next" else key
+
+
+def is_outcome(key: Key) -> bool:
+    """Whether the name is that of a reward or an end flag, which no reset has."""
+    return key[-1] in FLAGS or any("reward" in part for part in key)
+
+
+def private_key(purpose: str) -> str:
+    """A new name for state that a collector carries from step to step and never stores."""
+    return f"_{purpose}_{uuid.uuid4().hex[:12]}"
+
+
+def spelled(key: Key) -> str:
+    """The key as a caller would type it."""
+    return repr(key[0] if len(key) == 1 else key)
+
+
+def nearest_key(key: Key, known: Iterable[Key]) -> str:
+    by_name = {dotted(option): option for option in known}
+    if dotted(NEXT + key) in by_name:
+        return f"Did you mean {spelled(NEXT + key)}?"
+    close = difflib.get_close_matches(dotted(key), by_name, n=1)
+    if close:
+        return f"Did you mean {spelled(by_name[close[0]])}?"
+    return f"It has: {', '.join(map(spelled, by_name.values())) or 'no keys'}."
+
+
+def is_container(value: Any) -> bool:
+    if type(value) is TensorDict or isinstance(value, dict):
+        return True
+    if isinstance(value, Tensor) or is_non_tensor(value):
+        return False
+    return isinstance(value, TensorDictBase | Mapping) or bool(is_tensorclass(value))
+
+
+def child(node: Any, name: str) -> Any:
+    """None where `node` lacks the name, or is no container."""
+    if type(node) is TensorDict:
+        return node._tensordict.get(name)
+    if not is_container(node):
+        return None
+    return (node if isinstance(node, Mapping | TensorDictBase) else node._tensordict).get(
+        name, None
+    )
+
+
+def find(node: Any, key: Key, *, attributes: bool = False) -> Any:
+    """What is under `key`, or None. With `attributes`, any object's count as its keys."""
+    for name in key:
+        plain = attributes and not is_container(node)
+        node = getattr(node, name, None) if plain else child(node, name)
+    return node
+
 
 Phase = Literal["batch", "reset", "step"]
 
 
-class Batch:
+class EditableBatch:
     """A shallow copy of some data, for the transform named `user` to change.
 
     NumPy arrays are read as tensors, and a batch that held only arrays is given arrays back.

@@ -8,8 +8,15 @@ from rbtool.data.steps import Key, to_key
 from rbtool.errors import InputError, one_line
 from rbtool.transforms.arguments import require_dim
 from rbtool.transforms.base import Transform
-from rbtool.transforms.batch import Batch
-from rbtool.transforms.keys import NEXT, Keys, NestedKey, Pair, spelled, without_next
+from rbtool.transforms.batch import (
+    NEXT,
+    EditableBatch,
+    Keys,
+    NestedKey,
+    Pair,
+    spelled,
+    without_next,
+)
 
 
 class RenameTransform(Transform):
@@ -26,13 +33,13 @@ class RenameTransform(Transform):
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         self.create_copy = create_copy
 
-    def _transform(self, batch: Batch) -> None:
+    def _transform(self, batch: EditableBatch) -> None:
         self._rename(batch, self._pairs(batch))
 
-    def _invert(self, batch: Batch) -> None:
+    def _invert(self, batch: EditableBatch) -> None:
         self._rename(batch, self._inverse_pairs(batch))
 
-    def _rename(self, batch: Batch, pairs: list[Pair]) -> None:
+    def _rename(self, batch: EditableBatch, pairs: list[Pair]) -> None:
         moved = {target: batch.get(source) for source, target in pairs}
         if not self.create_copy:
             for source, _ in pairs:
@@ -67,7 +74,7 @@ class CatTensors(Transform):
         self.dim, self.del_keys = dim, del_keys
         self.unsqueeze_if_oor, self.sort = unsqueeze_if_oor, sort
 
-    def _transform(self, batch: Batch) -> None:
+    def _transform(self, batch: EditableBatch) -> None:
         target = self.out_key if batch.phase == "batch" else without_next(self.out_key)
         if self._uses_defaults:
             for source, _ in self._pairs(batch):
@@ -80,7 +87,7 @@ class CatTensors(Transform):
         if batch.phase != "reset" or all(without_next(key) in batch for key in self.in_keys):
             self._join(batch, sources, target)
 
-    def _vectors(self, batch: Batch, key: Key) -> list[Key]:
+    def _vectors(self, batch: EditableBatch, key: Key) -> list[Key]:
         extra = 1 if self.unsqueeze_if_oor else 0
         ranks = range(batch.ndim + 1 - extra, batch.ndim + 2)
         found = [leaf for leaf in batch.numeric_keys(key) if batch.tensor(leaf).ndim in ranks]
@@ -88,7 +95,7 @@ class CatTensors(Transform):
             raise InputError(f"CatTensors found no vectors under {spelled(key)}. Set in_keys.")
         return found
 
-    def _join(self, batch: Batch, sources: list[Key], target: Key) -> None:
+    def _join(self, batch: EditableBatch, sources: list[Key], target: Key) -> None:
         sources = sorted(sources) if self.sort else sources
         values = [batch.tensor(source) for source in sources]
         dim = batch.dim(self.dim)
@@ -116,7 +123,7 @@ def _with_dim(value: Tensor, dim: int, batch_dims: int) -> Tensor:
 class DoubleToFloat(Transform):
     """Casts `in_keys`, by default every float64 entry, to float32, and `in_keys_inv` back."""
 
-    def _pairs(self, batch: Batch) -> list[Pair]:
+    def _pairs(self, batch: EditableBatch) -> list[Pair]:
         if not self._uses_defaults:
             return super()._pairs(batch)
         return [(key, key) for key, value in batch.leaves() if _is_double(value)]
@@ -140,7 +147,7 @@ class FiniteTensorDictCheck(Transform):
     def __init__(self) -> None:
         super().__init__()
 
-    def _transform(self, batch: Batch) -> None:
+    def _transform(self, batch: EditableBatch) -> None:
         for key in batch.numeric_keys():
             finite = batch.tensor(key).isfinite()
             if not finite.all():
@@ -161,7 +168,76 @@ class PinMemoryTransform(Transform):
             )
         super().__init__()
 
-    def _transform(self, batch: Batch) -> None:
+    def _transform(self, batch: EditableBatch) -> None:
         for key, value in list(batch.leaves()):
             if isinstance(value, Tensor) and value.is_cpu:
                 batch.set(key, value.contiguous().pin_memory())
+
+
+_ADVICE = " Or set allow_positive_dim."
+
+
+class FlattenObservation(Transform):
+    """Merges the dimensions from `first_dim` to `last_dim`, both included."""
+
+    default_keys = ("pixels",)
+    fallback_key = "observation"
+
+    def __init__(
+        self,
+        first_dim: int,
+        last_dim: int,
+        in_keys: Keys | None = None,
+        out_keys: Keys | None = None,
+        allow_positive_dim: bool = False,
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        require_dim("first_dim", first_dim, allow_positive_dim, _ADVICE)
+        require_dim("last_dim", last_dim, allow_positive_dim, _ADVICE)
+        if first_dim > last_dim and (first_dim < 0) == (last_dim < 0):
+            raise InputError(f"first_dim ({first_dim}) must not come after last_dim ({last_dim}).")
+        self.first_dim, self.last_dim = first_dim, last_dim
+
+    def _transform(self, batch: EditableBatch) -> None:
+        first, last = batch.dim(self.first_dim), batch.dim(self.last_dim)
+        self._map(batch, self._leaf_pairs(batch), lambda value: value.flatten(first, last))
+
+
+class UnsqueezeTransform(Transform):
+    """Adds a dimension of size 1 at `dim`. The inverse drops it."""
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        allow_positive_dim: bool = False,
+        in_keys: Keys | None = None,
+        out_keys: Keys | None = None,
+        in_keys_inv: Keys | None = None,
+        out_keys_inv: Keys | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        require_dim("dim", dim, allow_positive_dim, _ADVICE)
+        if not (self.in_keys or self.in_keys_inv):
+            raise InputError(f"{self._name} has no default keys. Set in_keys or in_keys_inv.")
+        self.dim = dim
+
+    def _transform(self, batch: EditableBatch) -> None:
+        dim = batch.dim(self.dim)
+        self._map(batch, self._leaf_pairs(batch), lambda value: self._reshape(value, dim))
+
+    def _reshape(self, value: Tensor, dim: int) -> Tensor:
+        return value.unsqueeze(dim)
+
+    def _inv_apply_transform(self, value: Tensor) -> Tensor:
+        return value.squeeze(self.dim)
+
+
+class SqueezeTransform(UnsqueezeTransform):
+    """Drops `dim` where its size is 1. The inverse adds it."""
+
+    def _reshape(self, value: Tensor, dim: int) -> Tensor:
+        return value.squeeze(dim)
+
+    def _inv_apply_transform(self, value: Tensor) -> Tensor:
+        return value.unsqueeze(self.dim)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from rbtool.errors import InputError, require_count
 from rbtool.transforms.arguments import as_dtype, require_choice
 from rbtool.transforms.base import Transform
-from rbtool.transforms.keys import Keys
+from rbtool.transforms.batch import Keys
 
 Interpolation = Literal["bilinear", "bicubic", "nearest", "nearest-exact"]
 

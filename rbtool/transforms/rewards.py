@@ -9,7 +9,7 @@ from rbtool.data.steps import Key
 from rbtool.errors import InputError
 from rbtool.transforms.arguments import Numbers, as_scale, like, number_tensor
 from rbtool.transforms.base import Transform
-from rbtool.transforms.keys import Keys
+from rbtool.transforms.batch import Keys
 
 
 class RewardTransform(Transform):

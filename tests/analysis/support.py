@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.data.dataset import Dataset
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
     ACTION,

@@ -18,9 +18,8 @@ from tensordict import TensorDict
 
 import rbtool
 from rbtool import CompressedStorage, InputError, LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
-from rbtool.data.frames.framing import Framing
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
+from rbtool.data.frames import Framing
 from rbtool.data.metadata import Metadata
 from tests.buffers.combinations import SAMPLERS
 

@@ -6,9 +6,8 @@ import threading
 import numpy as np
 import pytest
 
-from rbtool.data.disk import logs, reader
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk import array_file, saved_buffer
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError
 
@@ -38,7 +37,7 @@ def contents(folder):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(logs, "BLOCK_BYTES", 20)
+    monkeypatch.setattr(array_file, "BLOCK_BYTES", 20)
 
 
 def test_numpy_alone_opens_the_columns(tmp_path):
@@ -63,7 +62,12 @@ def test_a_new_generation_replaces_only_our_files(tmp_path):
 @pytest.mark.parametrize("append", [False, True])
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_failure_at_each_stage_leaves_the_old_or_the_new(tmp_path, append, killed):
-    stages = [(os, "fsync"), (os, "replace"), (os, "unlink"), (logs.LogAppender, "append")]
+    stages = [
+        (os, "fsync"),
+        (os, "replace"),
+        (os, "unlink"),
+        (array_file.ArrayFileAppender, "append"),
+    ]
     old, new = [0, 1, 2], [0, 1, 2, 3, 4] if append else [3, 4]
     seen = []
     for failing_call in range(100):
@@ -162,7 +166,7 @@ def test_appending_other_fields_is_refused(tmp_path):
 def test_a_reader_follows_a_commit_that_lands_while_it_opens(tmp_path, monkeypatch):
     stale = commit(tmp_path, rows(0, 2))
     answers = [stale, commit(tmp_path, rows(7, 9))]
-    monkeypatch.setattr(reader, "read_manifest", lambda _: answers.pop(0))
+    monkeypatch.setattr(saved_buffer, "read_manifest", lambda _: answers.pop(0))
     assert contents(tmp_path) == [7, 8]
 
 

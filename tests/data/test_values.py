@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from rbtool.data import values
-from rbtool.data.space_json import space_from_json, space_to_json
+from rbtool.data.spaces import space_from_json, space_to_json
 from rbtool.errors import InputError
 
 

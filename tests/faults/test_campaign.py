@@ -149,7 +149,7 @@ def test_the_campaign_sees_a_save_that_is_not_atomic(monkeypatch):
     def write_in_place(path: Path, content: bytes):
         path.write_bytes(content)
 
-    monkeypatch.setattr("rbtool.data.disk.writer.replace_file", write_in_place)
+    monkeypatch.setattr("rbtool.data.disk.saved_buffer.replace_file", write_in_place)
     with staged(SCENARIOS["dumps-prioritized"]) as stage:
         run = kills.kill_at(stage, last_step(stage, "write out/manifest.json"))
         assert "manifest.json is damaged" in stage.judge(run)

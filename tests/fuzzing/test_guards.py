@@ -15,7 +15,7 @@ import yaml
 import rbtool
 from rbtool import InputError, LazyTensorStorage, ReplayBuffer, ReplayBufferEnsemble
 from rbtool.buffers.trees import object_array, steps_to_tensordict
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
 from scripts.fuzzing import forging
 from scripts.fuzzing.steps import make_metadata, make_steps

@@ -13,7 +13,7 @@ from rbtool import InputError, LazyTensorStorage, ListStorage, ReplayBuffer, Rep
 from rbtool.agents.bc import BC
 from rbtool.agents.policy_file import save_policy
 from rbtool.buffers.trees import steps_to_tensordict
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
 from scripts.fuzzing.steps import make_metadata, make_steps
 from tests.fuzzing.test_refusals import forge, forge_tensor_file

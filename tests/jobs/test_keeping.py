@@ -9,7 +9,7 @@ import pytest
 
 from rbtool import LazyTensorStorage, ReplayBuffer, load_dataset
 from rbtool.agents.policy_file import POLICY_FILES
-from rbtool.data.disk import writer
+from rbtool.data.disk import saved_buffer
 from rbtool.errors import InputError
 from tests.helpers import QUICK_TRAINING, numbered, run_python
 
@@ -46,14 +46,14 @@ def test_an_unfinished_collect_is_kept_beside_the_data_it_was_to_replace(cli, st
 @pytest.mark.parametrize(("unwritable", "steps"), [("manifest.json", 50), ("config.yaml", 20)])
 def test_new_data_never_lies_beside_the_old_config(cli, monkeypatch, unwritable, steps):
     cli.ok(f"{COUNTER} collector.total_frames=50")
-    before, replace_file = files("d"), writer.replace_file
+    before, replace_file = files("d"), saved_buffer.replace_file
 
     def replace_or_fail(path, content):
         if path == Path("d", unwritable):
             raise OSError("The disk is full")
         replace_file(path, content)
 
-    monkeypatch.setattr(writer, "replace_file", replace_or_fail)
+    monkeypatch.setattr(saved_buffer, "replace_file", replace_or_fail)
     assert cli.run(f"{COUNTER} collector.total_frames=20 overwrite=true").code == 1
     assert (len(ReplayBuffer.load("d")), len(ReplayBuffer.load("d/new.partial"))) == (steps, 20)
     assert files("d") == before if steps == 50 else "config.yaml" not in files("d")
@@ -216,7 +216,7 @@ def test_running_out_of_open_files_names_the_way_out(cli, monkeypatch):
         raise OSError(24, "Too many open files")
 
     cli.ok(f"{COUNTER} collector.total_frames=30")
-    monkeypatch.setattr("rbtool.data.disk.logs.MappedLog.__init__", no_descriptor_left)
+    monkeypatch.setattr("rbtool.data.disk.array_file.MappedArrayFile.__init__", no_descriptor_left)
     monkeypatch.setattr("rbtool.collectors.workers.process.WorkerProcess", no_descriptor_left)
     for line in ("inspect-buffer d", "collect collector=sync"):
         outcome = cli.run(line)

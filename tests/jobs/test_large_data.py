@@ -10,9 +10,8 @@ import pytest
 from gymnasium import spaces
 
 import rbtool
-from rbtool.data.disk.logs import LogAppender
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.array_file import ArrayFileAppender
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, outcome_fields
 from tests.helpers import assert_same, child_environment, faults
@@ -81,13 +80,13 @@ def test_an_estimate_reads_frames(cli, hasty_judging):
 
 @pytest.mark.parametrize("storage", ["tensor", "compressed"])
 def test_a_checkpoint_writes_only_new_rows_and_the_samplers_state(cli, monkeypatch, storage):
-    written, append = {}, LogAppender.append
+    written, append = {}, ArrayFileAppender.append
 
     def counted(self, rows):
         written[self.log.file] = written.get(self.log.file, 0) + len(rows)
         append(self, rows)
 
-    monkeypatch.setattr(LogAppender, "append", counted)
+    monkeypatch.setattr(ArrayFileAppender, "append", counted)
     cli.ok(
         f"train mode=online agent=dqn env.id=Dot-v0 {SMALL} storage={storage} sampler=prioritized "
         "collector.init_random_frames=40 train.steps=20 train.checkpoint_every=5 out=run"

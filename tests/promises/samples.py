@@ -20,7 +20,7 @@ import rbtool
 from rbtool.agents.network import Network
 from rbtool.agents.policy_file import save_policy
 from rbtool.agents.state import Stateful
-from rbtool.data.folder_lock import LOCK_FILE
+from rbtool.data.locks import LOCK_FILE
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.curves import CURVES_FILE
 from rbtool.transforms import VecNorm

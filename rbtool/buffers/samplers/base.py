@@ -12,7 +12,7 @@ from rbtool.buffers.leaves import to_host
 from rbtool.buffers.part import Listener
 from rbtool.buffers.seeds import draw_seed, rng_from_text, rng_to_text
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.expecting import refuse
+from rbtool.data.damage import refuse
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, require_count
 

@@ -14,8 +14,8 @@ from rbtool.buffers.rows import Rows
 from rbtool.buffers.samplers.base import Mass, Sampler, flat_numbers
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.indexing import as_slots
-from rbtool.data.expecting import COUNT, FINITE, IfPresent, MalformedError, expect
-from rbtool.data.growth import capacity_for, grown
+from rbtool.data.damage import COUNT, FINITE, IfPresent, MalformedError, expect
+from rbtool.data.limits import capacity_for, grown
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError, require_count, require_number
 

@@ -3,8 +3,9 @@
 import numpy as np
 from numba import njit
 
-from rbtool.data.episode_index import NONE, EpisodeIndex
-from rbtool.data.growth import grown
+from rbtool.data.episode_index import EpisodeIndex
+from rbtool.data.episodes import NO_ROW
+from rbtool.data.limits import grown
 from rbtool.data.steps import Array
 
 
@@ -43,12 +44,12 @@ def _mark(
     for slot in written:
         allowed[slot] = False
     for slot in written:
-        if following[slot] != NONE:
+        if following[slot] != NO_ROW:
             continue
         # From the episode's newest row, back to the starts that were already known.
         rows_on = 1
-        while slot != NONE and not allowed[slot]:
-            if rows_on >= length or (not strict and previous[slot] == NONE):
+        while slot != NO_ROW and not allowed[slot]:
+            if rows_on >= length or (not strict and previous[slot] == NO_ROW):
                 allowed[slot] = True
                 changed[count] = slot
                 count += 1

@@ -14,8 +14,8 @@ from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.samplers.slicing import SliceOptions, Slicing
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.expecting import COUNT, IfPresent, expect
-from rbtool.data.growth import capacity_for
+from rbtool.data.damage import COUNT, IfPresent, expect
+from rbtool.data.limits import capacity_for
 from rbtool.data.steps import Array
 
 if TYPE_CHECKING:

@@ -27,9 +27,9 @@ from rbtool.buffers.storages.ring import Ring
 from rbtool.buffers.storages.sharing import SharedFile, require_shareable, share
 from rbtool.buffers.trees import CPU, Tree
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.forks import give_lock
-from rbtool.data.frames.framing import Framing
-from rbtool.data.growth import capacity_for
+from rbtool.data.frames import Framing
+from rbtool.data.limits import capacity_for
+from rbtool.data.locks import give_lock
 from rbtool.data.steps import Array, Key, Steps, concatenate
 from rbtool.errors import require_count
 

@@ -14,7 +14,7 @@ from rbtool.buffers.leaves import Leaf, to_host, to_tensor
 from rbtool.buffers.rows import Layout, layout_of
 from rbtool.buffers.storages.pools import Pool
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.frames.reading import FrameColumn, Frames, copy_frames, read_frames
+from rbtool.data.frames import FrameColumn, Frames, copy_frames, read_frames
 from rbtool.data.steps import Array, Key
 
 Allocate: TypeAlias = Callable[[int, Layout], dict[Key, Leaf]]

@@ -10,8 +10,7 @@ from rbtool.buffers.rows import Layout
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.pools import CompressedPool, Pool
 from rbtool.buffers.storages.tensor import host_columns
-from rbtool.data.frames.compression import DEFAULT_LEVEL, require_zstd
-from rbtool.data.frames.framing import Framing
+from rbtool.data.frames import DEFAULT_LEVEL, Framing, require_zstd
 from rbtool.data.steps import Key
 from rbtool.errors import InputError
 

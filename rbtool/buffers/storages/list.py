@@ -23,9 +23,9 @@ from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import row_bytes
 from rbtool.buffers.trees import Tree, describe, device_of, is_tensor_collection, object_array
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.room import require_memory
+from rbtool.data.limits import require_memory
 from rbtool.data.steps import Array, Key, Steps, count_rows
-from rbtool.transforms.nested import find
+from rbtool.transforms.batch import find
 
 _ITEMS = Tree("object")
 

@@ -14,7 +14,7 @@ from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.pools import FilePool, Pool
 from rbtool.buffers.storages.scratch import private_columns
 from rbtool.data.files import make_folder
-from rbtool.data.frames.framing import Framing
+from rbtool.data.frames import Framing
 from rbtool.data.steps import Key
 
 _WAY_OUT = "Lower max_size, or set scratch_dir to a folder with more room."

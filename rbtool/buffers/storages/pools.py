@@ -13,8 +13,7 @@ import numpy as np
 
 from rbtool.buffers.storages.scratch import reserve
 from rbtool.data.files import make_folder
-from rbtool.data.frames.numbering import Numbering
-from rbtool.data.frames.reading import Frames, ZstdFrames
+from rbtool.data.frames import FrameNumbering, Frames, ZstdFrames
 from rbtool.data.steps import Array
 
 
@@ -29,7 +28,7 @@ class Pool(Frames):
     ) -> None:
         super().__init__(dtype, shape)
         self.frame_bytes = dtype.itemsize * math.prod(shape)
-        self._numbering = Numbering(level)
+        self._numbering = FrameNumbering(level)
         self._free: list[int] = []
         self._size = self._added_since_sweep = 0
 

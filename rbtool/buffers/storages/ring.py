@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.data.growth import grown
+from rbtool.data.limits import grown
 from rbtool.data.steps import Array
 
 

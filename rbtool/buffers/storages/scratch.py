@@ -14,7 +14,7 @@ import numpy as np
 
 from rbtool.buffers.rows import Layout
 from rbtool.data.files import make_folder
-from rbtool.data.room import free_memory, require_disk
+from rbtool.data.limits import free_memory, require_disk
 from rbtool.data.steps import Array, Key
 
 _LARGE_FILE = 32 << 20

@@ -12,8 +12,8 @@ from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import Columns, row_bytes
 from rbtool.buffers.storages.pools import MemoryPool, Pool
 from rbtool.buffers.trees import CPU, Tree, describe, device_of
-from rbtool.data.frames.framing import Framing
-from rbtool.data.room import require_memory
+from rbtool.data.frames import Framing
+from rbtool.data.limits import require_memory
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 

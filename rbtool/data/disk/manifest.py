@@ -8,9 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbtool.data.disk.frames import FrameLog
-from rbtool.data.disk.logs import Log
-from rbtool.data.expecting import (
+from rbtool.data.damage import (
     COUNT,
     DECODING_ERRORS,
     EPISODE_COUNTER,
@@ -22,7 +20,9 @@ from rbtool.data.expecting import (
     expect,
     expect_shallow,
 )
-from rbtool.data.frames.framing import Framing
+from rbtool.data.disk.array_file import ArrayFile
+from rbtool.data.disk.columns import NewerFormatError, SavedColumn
+from rbtool.data.frames import Framing
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Key, require_distinct
 from rbtool.data.values import named_dtype
@@ -45,60 +45,6 @@ _CONTENT = {
 }
 
 
-class NewerFormatError(InputError):
-    """The folder was written by a later release."""
-
-
-@dataclass(frozen=True)
-class Column:
-    key: Key
-    data: Log
-    ends: Log | None = None
-    """For a column of objects: where each cell ends in `data`, which then holds bytes."""
-    pickled: bool = False
-    frames: FrameLog | None = None
-    """What `data` has the numbers of. A field and its successor share them."""
-
-    @property
-    def logs(self) -> list[Log]:
-        return [self.data, *([self.ends] if self.ends else self.frames.logs if self.frames else [])]
-
-    @property
-    def dtype(self) -> str:
-        return "object" if self.ends else (self.frames or self.data).dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.frames or self.ends or self.data).shape
-
-    @property
-    def encoding(self) -> str:
-        if self.frames is None:
-            return "cells" if self.ends else "plain"
-        return "zstd" if self.frames.ends else "frames"
-
-    def to_json(self) -> dict[str, Any]:
-        return {"encoding": self.encoding, **asdict(self)}
-
-    @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> Self:
-        key, encoding = tuple(entry["key"]), entry["encoding"]
-        if encoding not in ("plain", "cells", "frames", "zstd"):
-            raise NewerFormatError(
-                f"The column {entry['key']} has the encoding {encoding!r}, which this "
-                "rbtool lacks. Upgrade rbtool."
-            )
-        data = Log.from_json(entry["data"])
-        if encoding in ("plain", "cells"):
-            ends = Log.from_json(entry["ends"]) if encoding == "cells" else None
-            if ends and (data.dtype, data.shape, ends.dtype) != ("uint8", (), "int64"):
-                raise MalformedError(f"{data.file} holds no cells")
-            return cls(key, data, ends, entry["pickled"])
-        if (data.dtype, data.shape) != ("int64", ()):
-            raise MalformedError(f"{data.file} holds no frame numbers")
-        return cls(key, data, frames=FrameLog.from_json(entry["frames"], encoding == "zstd"))
-
-
 @dataclass(frozen=True)
 class Manifest:
     commit: str
@@ -107,17 +53,17 @@ class Manifest:
     """How many commits this generation has had."""
     live: range
     """The rows of the column logs that the buffer holds."""
-    columns: list[Column]
+    columns: list[SavedColumn]
     episodic: bool
     next_episode_id: int
     metadata: Metadata
     buffer: dict[str, Any]
     """The buffer's parts, their options and their scalar state. Opaque to this layer."""
-    arrays: dict[str, Log]
+    arrays: dict[str, ArrayFile]
     """The parts' named arrays, written whole at each commit."""
 
     @property
-    def logs(self) -> list[Log]:
+    def logs(self) -> list[ArrayFile]:
         of_columns = (log for column in self.columns for log in column.logs)
         return [*dict.fromkeys(of_columns), *self.arrays.values()]
 
@@ -163,7 +109,7 @@ class Manifest:
         expect_shallow(content)
         expect(content, _CONTENT, "")
         start, stop = content["live"]
-        columns = [Column.from_json(entry) for entry in content["columns"]]
+        columns = [SavedColumn.from_json(entry) for entry in content["columns"]]
         row_counts = {(column.ends or column.data).rows for column in columns} or {0}
         if start > stop or row_counts != {stop}:
             raise MalformedError("its row counts disagree")
@@ -177,7 +123,7 @@ class Manifest:
             next_episode_id=content["next_episode_id"],
             metadata=Metadata.from_json(content["metadata"]),
             buffer=content["buffer"],
-            arrays={name: Log.from_json(entry) for name, entry in content["arrays"].items()},
+            arrays={name: ArrayFile.from_json(entry) for name, entry in content["arrays"].items()},
         )
         manifest._require_distinct()
         return manifest

@@ -16,7 +16,7 @@ from rbtool.agents.policy import Policy
 from rbtool.agents.vision import Image
 from rbtool.analysis.vectors import MOST_VALUES
 from rbtool.data.dataset import Dataset, rows_per_chunk
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (

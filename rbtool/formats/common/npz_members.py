@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from rbtool.data import limits
-from rbtool.data.room import require_memory
+from rbtool.data.limits import require_memory
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.files import damaged

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rbtool.data import limits
-from rbtool.data.links import require_inside
+from rbtool.data.files import require_inside
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import Array, Key

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from rbtool.data import values
+from rbtool.data.damage import cause_of
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.expecting import cause_of
 from rbtool.data.metadata import NAMES, EnvRecipe, Metadata
 from rbtool.data.spaces import leaf_spaces
 from rbtool.errors import InputError

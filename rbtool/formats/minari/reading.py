@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.links import require_inside
+from rbtool.data.files import require_inside
 from rbtool.data.steps import DONE, TRUNCATED, Steps, count_rows
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.extras import Extras

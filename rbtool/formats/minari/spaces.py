@@ -6,8 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.data import limits
-from rbtool.data.space_json import space_from_json, space_to_json
-from rbtool.data.spaces import Space
+from rbtool.data.spaces import Space, space_from_json, space_to_json
 from rbtool.errors import InputError
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.data.room import require_memory
+from rbtool.data.limits import require_memory
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.files import damaged

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
+from rbtool.data.damage import MalformedError
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.expecting import MalformedError
-from rbtool.data.links import require_all_inside
+from rbtool.data.files import require_all_inside
 from rbtool.data.metadata import Metadata
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (

@@ -10,8 +10,7 @@ from rbtool.analysis.episodes import Episodes
 from rbtool.analysis.summary import Summary
 from rbtool.analysis.walking import walk
 from rbtool.data.dataset import Dataset
-from rbtool.data.disk.reader import SavedBuffer
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.steps import Array, Steps, count_rows
 from rbtool.errors import InputError
 from rbtool.formats.common.scratch import build

@@ -11,11 +11,10 @@ from pathlib import Path
 
 from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
 from rbtool.analysis.summary import Summary
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.files import PARTIAL_SUFFIX, exchange, sync_file, sync_folder
-from rbtool.data.folder_lock import LOCK_FILE, FolderLock
-from rbtool.data.frames.compression import DEFAULT_LEVEL, require_zstd
-from rbtool.data.frames.framing import Framing
+from rbtool.data.frames import DEFAULT_LEVEL, Framing, require_zstd
+from rbtool.data.locks import LOCK_FILE, FolderLock
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, dotted
 from rbtool.errors import InputError, nearest
 from rbtool.formats.writing import Export, Write

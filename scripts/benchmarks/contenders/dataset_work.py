@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, outcome_fields
 from rbtool.jobs.benchmark_work import ACTION_SIZE, OBSERVATION_SIZE

@@ -8,7 +8,7 @@ from rbtool import ReplayBuffer
 from rbtool.cli.main import run
 from rbtool.config.earlier_runs import saved_config
 from rbtool.data.disk.manifest import MANIFEST_FILE
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.files import CONFIG_FILE, REPLACEMENT_FOLDER
 from scripts.fault_campaign.clock import ENV_ID, check_rows
 from scripts.fault_campaign.scenarios.base import OUT, Scenario, read_rows, require_strict, succeed

@@ -9,7 +9,7 @@ import torch
 
 import rbtool
 from rbtool.buffers.trees import object_array, steps_to_tensordict
-from rbtool.data.disk.reader import SavedBuffer
+from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.steps import Steps, concatenate
 from scripts.fuzzing import forging
 from scripts.fuzzing.cases import Case

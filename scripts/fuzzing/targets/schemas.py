@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from scripts.fuzzing import logs
 from scripts.fuzzing.cases import Case
 from scripts.fuzzing.changes import change_file, change_value, to_text

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rbtool.buffers.trees import object_array
-from rbtool.data.disk.writer import FolderWriter
+from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.jobs.convert import convert
 from scripts.fuzzing import logs
 from scripts.fuzzing.cases import Case

@@ -12,10 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbtool.data.expecting import COUNT, SHAPE, MalformedError, expect
-from rbtool.data.files import sync_file
+from rbtool.data.damage import COUNT, SHAPE, MalformedError, expect
+from rbtool.data.files import require_inside, sync_file
 from rbtool.data.limits import MOST_ROW_BYTES
-from rbtool.data.links import require_inside
 from rbtool.data.steps import Array
 from rbtool.data.values import dtype_name, named_dtype
 from rbtool.errors import InputError
@@ -29,7 +28,7 @@ _ENTRY = {"file": str, "dtype": str, "shape": SHAPE, "rows": COUNT, "crc32": [in
 
 
 @dataclass(frozen=True)
-class Log:
+class ArrayFile:
     """The committed part of one file. Bytes past it are left over from a failed commit."""
 
     file: str
@@ -80,10 +79,10 @@ class Log:
         return repr({"descr": descr, "fortran_order": False, "shape": (rows, *self.shape)})
 
 
-class MappedLog:
+class MappedArrayFile:
     """A log opened read-only, in constant time and memory."""
 
-    def __init__(self, folder: Path, log: Log) -> None:
+    def __init__(self, folder: Path, log: ArrayFile) -> None:
         self.log, self.path = log, require_inside(folder, folder / log.file)
         if not self.path.is_file():  # Opening a pipe would wait for ever.
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.path))
@@ -115,17 +114,17 @@ class MappedLog:
         return None
 
 
-class LogAppender:
+class ArrayFileAppender:
     """Adds rows after the committed part of a log.
 
     The file is open only during a call, since a buffer may have more fields than a process may
     have open files.
     """
 
-    def __init__(self, folder: Path, log: Log, *, create: bool) -> None:
+    def __init__(self, folder: Path, log: ArrayFile, *, create: bool) -> None:
         self.log, self._path = log, folder / log.file
         if not create:
-            MappedLog(folder, log)  # Refuses a shortened file, which appending would hide.
+            MappedArrayFile(folder, log)  # Refuses a shortened file, which appending would hide.
         else:
             self._path.unlink(missing_ok=True)
             with self._path.open("xb") as file:
@@ -157,7 +156,7 @@ def was_never_committed(path: Path) -> bool:
     return not start or b"'shape': (0," in start
 
 
-def settle(folder: Path, log: Log) -> None:
+def settle(folder: Path, log: ArrayFile) -> None:
     """Make a file's header and length agree with what was committed."""
     path = folder / log.file
     if path.is_symlink() or not path.is_file():  # What it leads to is not this save's.
