@@ -1,6 +1,6 @@
 """Numbers, lists and text from files, as they are shown to people."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def printable(text: str) -> str:
@@ -15,6 +15,17 @@ def counted(count: int, noun: str) -> str:
 def listed(names: Sequence[str], most: int = 6) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def shown(cell: object) -> str:
+    """Quote text from a file, and shorten it to fit a message of one line."""
+    text = " ".join(str(cell).split())
+    return f"'{text[:60]}...'" if len(text) > 63 else f"'{text}'"
+
+
+def quoted_list(names: Iterable[str], most: int = 8) -> str:
+    """List names from a file, each quoted as by `shown`."""
+    return listed([shown(name) for name in names], most)
 
 
 def number(value: float | None) -> str:

@@ -11,7 +11,7 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.errors import InputError, nearest
-from rbtool.formats.common.files import first_bytes
+from rbtool.formats.files import first_bytes
 from rbtool.formats.time_limits import with_time_limit
 from rbtool.logs.schema import Schema, apply_schema
 
@@ -61,13 +61,13 @@ def open_paths(
 
 def part_kind(path: Path) -> PartKind | None:
     """None for whatever is a whole dataset, or is better refused when it is opened alone."""
+    from rbtool.formats.demonstrations import open_demonstrations
     from rbtool.formats.hdf5.opening import is_hdf5
-    from rbtool.formats.npz import open_npz
     from rbtool.formats.rllib.shards import is_shard
     from rbtool.logs.opening import holds_steps
 
     try:
-        if not path.is_file() or is_hdf5(path) or open_npz(path) is not None:
+        if not path.is_file() or is_hdf5(path) or open_demonstrations(path) is not None:
             return None
         if is_shard(path):
             return "shard"
@@ -113,10 +113,10 @@ def _read_as_library_data(
 
     from rbtool.formats.d3rlpy.reading import open_d3rlpy
     from rbtool.formats.d4rl.reading import open_d4rl
+    from rbtool.formats.demonstrations import open_demonstrations
     from rbtool.formats.imitation import open_imitation
     from rbtool.formats.lerobot.reading import open_lerobot
     from rbtool.formats.minari.reading import open_minari
-    from rbtool.formats.npz import open_npz
     from rbtool.formats.rllib.reading import open_rllib
     from rbtool.formats.robomimic import open_robomimic
     from rbtool.formats.sb3.reading import open_sb3
@@ -129,7 +129,7 @@ def _read_as_library_data(
         yield open_d4rl(path)
         yield open_torchrl(path)
         yield open_lerobot(path)
-        yield open_npz(path)
+        yield open_demonstrations(path)
         yield open_sb3(path, allow_pickle)
     yield open_imitation(source, paths)
     yield open_rllib(source, paths, allow_pickle)

@@ -23,16 +23,10 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError, missing_extra, one_line
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import complete_flags, one_per_step, require_equal_lengths
-from rbtool.formats.common.files import damaged, in_number_order, read_json_object
 from rbtool.formats.common.gathering import gathered
-from rbtool.formats.common.names import listed
-from rbtool.formats.common.parquet_arrays import (
-    batch_arrays,
-    is_parquet,
-    open_parquet,
-    record_batches,
-    validated,
-)
+from rbtool.formats.files import damaged, in_number_order, read_json_object
+from rbtool.formats.parquet import ParquetReader, batch_arrays, is_parquet, validated
+from rbtool.wording import quoted_list
 
 _STATE_FILE, _SPLITS_FILE = "state.json", "dataset_dict.json"
 _COLUMNS = {"obs", "acts", "terminal"}
@@ -54,8 +48,7 @@ def open_imitation(source: Path, paths: list[Path]) -> Dataset | None:
         paths = [*first.glob("[!.]*.parquet"), *first.glob("data/[!.]*.parquet")]
     if not paths or not all(map(is_parquet, paths)):
         return None
-    with open_parquet(paths[0]) as file:
-        schema = file.schema_arrow
+    schema = ParquetReader(paths[0]).schema
     # A log of single steps may have the same names, but no list of infos in a row.
     if not {*schema.names} >= {*_COLUMNS, "infos"} or schema.field("infos").type.num_fields != 1:
         return None
@@ -77,7 +70,8 @@ class HuggingFaceEpisodes(Dataset):
             for batch in _batches(file):
                 if not {*batch.schema.names} >= _COLUMNS:
                     raise InputError(
-                        f"{self.path} is a Hugging Face dataset with {listed(batch.schema.names)}, "
+                        f"{self.path} is a Hugging Face dataset with "
+                        f"{quoted_list(batch.schema.names)}, "
                         "and not imitation's 'obs', 'acts' and 'terminal'. If it is a log of "
                         "steps, write it as Parquet with `datasets.load_from_disk(FOLDER)"
                         ".to_parquet(FILE)`, and give that file."
@@ -116,8 +110,7 @@ def _arrow_files(folder: Path) -> list[Path]:
 
 def _batches(path: Path) -> Iterator[Any]:
     if is_parquet(path):
-        with open_parquet(path) as file:
-            yield from record_batches(path, file)
+        yield from ParquetReader(path).batches()
         return
     try:
         import pyarrow as pa

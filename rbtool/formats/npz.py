@@ -1,190 +1,138 @@
-"""The npz files of demonstrations that imitation and stable-baselines 2 write."""
+"""Reading the arrays of an npz file a few rows at a time, without unpickling anything."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
+from tokenize import TokenError
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
-from rbtool.data.dataset import Dataset, rows_per_chunk
-from rbtool.data.metadata import Metadata
-from rbtool.data.steps import (
-    ACTION,
-    DONE,
-    EPISODE_ID,
-    MISSING,
-    NEXT_OBSERVATION,
-    OBSERVATION,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    Array,
-    Key,
-    Steps,
-)
-from rbtool.errors import InputError
-from rbtool.formats.common import notes
-from rbtool.formats.common.columns import (
-    as_flags,
-    complete_flags,
-    one_per_step,
-    require_equal_lengths,
-)
-from rbtool.formats.common.files import first_bytes
-from rbtool.formats.common.npz_members import Member, member_names, open_members
-from rbtool.formats.common.successors import paired_chunks
-from rbtool.wording import counted
+from rbtool.data import limits
+from rbtool.data.limits import require_memory
+from rbtool.data.steps import Array
+from rbtool.errors import InputError, one_line
+from rbtool.formats.files import damaged, first_bytes
 
-_IMITATION = {"obs", "acts", "indices", "terminal"}
-_BASELINES = {"obs", "actions", "rewards", "episode_starts"}
-_RESERVED = {OBSERVATION[0], ACTION[0], REWARD[0], EPISODE_ID[0]}
+_DIRECTORY_ENTRY = b"PK\x01\x02"
+_READING_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, TokenError, ValueError)
 
 
-def open_npz(path: Path) -> Dataset | None:
-    if first_bytes(path, 4) != b"PK\x03\x04":
-        return None
-    names = member_names(path)
-    if names >= _IMITATION:
-        return Imitation(path)
-    if names == _BASELINES or names >= {*_BASELINES, "episode_returns"}:
-        return StableBaselines(path)
-    return None
+def is_npz(path: Path) -> bool:
+    """Tell whether a file is a zip archive, as every npz file is."""
+    return first_bytes(path, 4) == b"PK\x03\x04"
 
 
-class _Npz(Dataset):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, Metadata(provenance=[notes.origin(self.format, path)]))
+class NpzArray:
+    """One array of an open npz file. An array of objects is a pickle, and is never read."""
 
-    def _take(self, members: dict[str, Member], name: str) -> Member:
-        if not members[name].is_numeric:
-            raise InputError(
-                f"'{name}' in {self.path} is not an array of numbers, but a pickle, text or one "
-                "value. Export the data again with plain arrays."
-            )
-        return members.pop(name)
+    def __init__(self, source: Path, name: str, stream: IO[bytes], size: int) -> None:
+        self.source, self.name, self._stream = source, name, stream
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        self.shape, self._is_fortran, self.dtype = read_header(stream)
+        self._start = stream.tell()
+        self._row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
+        self._next_row, self._last_row = 0, b""
 
-    def _take_columns(self, members: dict[str, Member], names: dict[Key, str]) -> dict[Key, Member]:
-        """The named members, and whichever others have a row for each step."""
-        columns = {key: self._take(members, name) for key, name in names.items() if name in members}
-        require_equal_lengths(self.path, {one.name: len(one) for one in columns.values()})
-        for name, member in members.items():
-            if member.is_numeric and len(member) == len(columns[ACTION]) and name not in _RESERVED:
-                columns[name,] = member
-        if skipped := [name for name in members if columns.get((name,)) is not members[name]]:
-            self.note(notes.skipped_fields(skipped, "pickled, or not numbers for each step"))
-        return columns
+        limits.require_size(source, name, self.shape, self.dtype.itemsize)
+        needed, stored = self.dtype.itemsize * math.prod(self.shape), size - self._start
+        if needed > stored and not self.dtype.hasobject:
+            raise damaged(source, f"'{name}' declares {needed:,} bytes and holds {stored:,}")
 
-    def _read(self, columns: dict[Key, Member], start: int, stop: int) -> Steps:
-        steps = {key: member.rows(start, stop) for key, member in columns.items()}
-        if REWARD in steps:
-            steps[REWARD] = one_per_step(self.path, columns[REWARD].name, steps[REWARD])[:, None]
-        return steps
-
-
-class Imitation(_Npz):
-    """Each episode has one more observation than steps. `indices` splits the steps."""
-
-    format = "imitation"
-
-    def chunks(self) -> Iterator[Steps]:
-        with open_members(self.path) as members:
-            observations = self._take(members, "obs")
-            indices = one_per_step(self.path, "indices", self._take(members, "indices").whole())
-            terminal = as_flags(self.path, "terminal", self._take(members, "terminal").whole(), 0)
-            columns = self._take_columns(members, {ACTION: "acts", REWARD: "rews"})
-            count = len(columns[ACTION])
-            stops = self._episode_stops(indices, count, len(observations), len(terminal))
-            if terminal.any():
-                self.note(notes.ends_not_told_apart("terminal"))
-
-            for start, stop in _spans(count, [observations, observations, *columns.values()]):
-                rows = np.arange(start, stop)
-                episodes = np.searchsorted(stops, rows, side="right").astype(np.int64)
-                ends = rows + 1 == stops[episodes]
-                # Each earlier episode's final observation moves this one's a row further on.
-                shifted = rows + episodes
-                seen = observations.rows(int(shifted[0]), int(shifted[-1]) + 2)
-                yield {
-                    OBSERVATION: seen[shifted - shifted[0]],
-                    NEXT_OBSERVATION: seen[shifted - shifted[0] + 1],
-                    **self._read(columns, start, stop),
-                    **complete_flags({DONE: ends, TERMINATED: ends & terminal[episodes]}),
-                    EPISODE_ID: episodes,
-                }
-
-    def _episode_stops(self, indices: Array, steps: int, observations: int, flags: int) -> Array:
-        stops = np.append(indices, steps)
-        if not ((np.diff(stops, prepend=0) > 0) & (stops == np.floor(stops))).all():
-            raise InputError(
-                f"'indices' in {self.path} does not split the {counted(steps, 'row')} of 'acts' "
-                "into episodes of at least one step. Export the data again."
-            )
-        episodes = len(stops)
-        lengths = [("obs", observations, steps + episodes), ("terminal", flags, episodes)]
-        for name, found, needed in lengths:
-            if found != needed:
-                raise InputError(
-                    f"'{name}' in {self.path} has {counted(found, 'row')}, and needs {needed:,} "
-                    f"for {counted(steps, 'step')} in {counted(episodes, 'episode')}. Export the "
-                    "data again."
-                )
-        return stops.astype(np.int64)
-
-
-class StableBaselines(_Npz):
-    """Episodes are flagged at their start, and have no final observation or kind of end."""
-
-    format = "stable-baselines"
-    _STARTS: Key = ("episode_starts",)
-
-    def chunks(self) -> Iterator[Steps]:
-        self.note(notes.ENDS_NOT_RECORDED)
-        with open_members(self.path) as members:
-            declared = None
-            if "episode_returns" in members:
-                declared = self._take(members, "episode_returns").whole().reshape(-1)
-            names = {OBSERVATION: "obs", ACTION: "actions", REWARD: "rewards"}
-            columns = self._take_columns(members, names | {self._STARTS: "episode_starts"})
-            left, sums = len(columns[ACTION]), list[tuple[Array, Array]]()
-            for steps in paired_chunks(self._numbered(columns)):
-                ids, ends = steps[EPISODE_ID], steps[MISSING].copy()
-                left -= len(ids)
-                if not left and declared is not None and ids[-1] == len(declared):
-                    ends[-1] = False  # The recording stopped before this episode had a return.
-                returns = np.bincount(ids - ids[0], steps[REWARD][:, 0])
-                sums.append((ids[0] + np.arange(len(returns)), returns))
-                yield steps | complete_flags({TRUNCATED: ends})
-        if declared is not None and sums:
-            episodes, parts = (np.concatenate(column) for column in zip(*sums, strict=True))
-            self._compare_returns(declared, np.bincount(episodes, parts))
-
-    def _numbered(self, columns: dict[Key, Member]) -> Iterator[Steps]:
-        latest = 0
-        for start, stop in _spans(len(columns[ACTION]), [columns[OBSERVATION], *columns.values()]):
-            steps = self._read(columns, start, stop)
-            starts = as_flags(self.path, "episode_starts", steps.pop(self._STARTS), start)
-            starts[0] &= start > 0
-            steps[EPISODE_ID] = latest + np.cumsum(starts, dtype=np.int64)
-            latest = int(steps[EPISODE_ID][-1])
-            if steps[ACTION].dtype.kind in "iu" and steps[ACTION].shape[1:] == (1,):
-                steps[ACTION] = steps[ACTION][:, 0]  # How it stores a Discrete action.
-            yield steps
-
-    def _compare_returns(self, declared: Array, found: Array) -> None:
-        if len(found) - len(declared) not in (0, 1):
-            disagreement = (
-                f"has {counted(len(declared), 'episode')}, and the data has {len(found):,}"
-            )
-        elif (wrong := ~np.isclose(declared, found[: len(declared)], 1e-3, 1e-3)).any():
-            first = int(wrong.argmax())
-            disagreement = (
-                f"differs from the sum of the rewards in {counted(wrong.sum(), 'episode')}, "
-                f"first in episode {first}: {declared[first]:g} against {found[first]:g}"
-            )
+    def read(self, start: int, stop: int) -> Array:
+        """Return some rows. It is fast to start where the last read stopped, or one row before."""
+        self._refuse_pickle()
+        stop = min(stop, self.shape[0])
+        if self._is_fortran:
+            rows = self._unpacked[start:stop]
         else:
-            return
-        self.note(notes.metadata_mismatch("episode_returns", f"'episode_returns' {disagreement}"))
+            content = self._content(start, stop)
+            rows = np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
+        return np.array(rows, self.dtype.newbyteorder("="), order="C")
+
+    def whole(self) -> Array:
+        """Return the whole array, which may be a single value."""
+        self._refuse_pickle()
+        size = self.dtype.itemsize * math.prod(self.shape)
+        require_memory(3 * size, f"Check the size of '{self.name}', or save several smaller files.")
+        if self.shape:
+            return self.read(0, self.shape[0])
+        return np.frombuffer(self._content(0, 1), self.dtype).reshape(())
+
+    def _refuse_pickle(self) -> None:
+        if self.dtype.hasobject:
+            raise InputError(
+                f"'{self.name}' in {self.source} is pickled, and npz files are never unpickled. "
+                "Save it as one array of numbers or text."
+            )
+
+    def _content(self, start: int, stop: int) -> bytes:
+        # Seeking backwards decompresses the array from its start, so the last row is remembered.
+        content = b""
+        if self._last_row and start == self._next_row - 1 and stop > start:
+            content, start = self._last_row, self._next_row
+        elif start != self._next_row:
+            self._stream.seek(self._start + start * self._row_bytes)
+        content += self._stream.read((stop - start) * self._row_bytes)
+        self._next_row, self._last_row = stop, content[len(content) - self._row_bytes :]
+        return content
+
+    @cached_property
+    def _unpacked(self) -> Array:
+        """The array in a scratch file, since Fortran order spreads each row over all of it."""
+        with tempfile.TemporaryFile() as scratch:
+            shutil.copyfileobj(self._stream, scratch)
+            scratch.flush()
+            return np.memmap(scratch, self.dtype, "r", shape=self.shape, order="F")
 
 
-def _spans(count: int, members: Sequence[Member]) -> Iterable[tuple[int, int]]:
-    size = rows_per_chunk(sum(member.row_bytes for member in members) + 16)
-    return ((start, min(start + size, count)) for start in range(0, count, size))
+@contextmanager
+def open_npz(path: Path) -> Iterator[dict[str, NpzArray]]:
+    """Open an npz file's arrays by name. Damage that shows while it is open is an `InputError`."""
+    with _open_archive(path) as archive, ExitStack() as streams:
+        entries = _entries(archive)
+        limits.require_field_count(path, len(entries))
+        yield {
+            name: NpzArray(path, name, streams.enter_context(archive.open(entry)), entry.file_size)
+            for name, entry in entries.items()
+        }
+
+
+def npz_names(path: Path) -> set[str]:
+    """Return the names of an npz file's arrays, without reading any of them."""
+    with _open_archive(path) as archive:
+        return set(_entries(archive))
+
+
+def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    arrays = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
+    return {entry.filename.removesuffix(".npy"): entry for entry in arrays}
+
+
+@contextmanager
+def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _require_whole_directory(archive)
+            yield archive
+    except InputError:
+        raise
+    except _READING_ERRORS as error:
+        raise damaged(path, one_line(error)) from error
+
+
+def _require_whole_directory(archive: zipfile.ZipFile) -> None:
+    """Check the archive's directory, which has no checksum. One changed byte can hide arrays."""
+    for entry in archive.infolist():
+        if _DIRECTORY_ENTRY in entry.comment + entry.extra:
+            raise zipfile.BadZipFile("an entry of its directory runs into the next")
+        if not entry.filename.endswith(".npy"):
+            archive.open(entry).close()  # That compares the name with the member's own.

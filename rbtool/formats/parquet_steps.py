@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,10 +17,8 @@ from rbtool.data.limits import require_depth, require_field_count, require_size
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, Key, Steps, require_distinct, to_key
 from rbtool.errors import InputError, one_line
-from rbtool.formats.common.names import shown
-from rbtool.formats.common.parquet_arrays import open_parquet
-from rbtool.logs.files import Table, plain
-from rbtool.logs.parquet_files import ParquetFile, read_batches
+from rbtool.formats.parquet import ParquetReader
+from rbtool.wording import shown
 
 METADATA_KEY, VERSION = b"rbtool", 1
 _ENCODINGS = ("plain", "bytes", "text", "json")
@@ -79,7 +77,11 @@ class StoredField:
     def decode(self, cells: pa.Array) -> Array:
         if not self.width:
             return np.empty((len(cells), *self.shape), self.dtype)
-        items = plain(cells if self.width == 1 else cells.flatten())
+        items = cells if self.width == 1 else cells.flatten()
+        if pa.types.is_dictionary(items.type):
+            items = items.dictionary_decode()
+        if pa.types.is_large_string(items.type) or pa.types.is_string_view(items.type):
+            items = items.cast(pa.string())
         if cells.null_count or items.null_count or items.type != self.item_type:
             raise ValueError(f"it has empty cells, or cells that are not {self.item_type}")
         flat = items.to_numpy(zero_copy_only=False, writable=True)
@@ -89,14 +91,13 @@ class StoredField:
         return np.asarray(flat.reshape(len(cells), *self.shape))
 
 
-def open_steps(tables: Sequence[Table]) -> Dataset | None:
-    """None for tables that are a person's own, or that have since lost or gained a column."""
-    table = tables[0]
-    if len(tables) > 1 or not isinstance(table, ParquetFile) or METADATA_KEY not in table.metadata:
+def open_parquet_steps(path: Path) -> Dataset | None:
+    """Return None for a person's own table, or one that has since lost or gained a column."""
+    reader = ParquetReader(path)
+    if METADATA_KEY not in (reader.schema.metadata or {}):
         return None
-    path = Path(str(table.source))
     try:
-        entry = json.loads(table.metadata[METADATA_KEY])
+        entry = json.loads(reader.schema.metadata[METADATA_KEY])
         if entry["version"] != VERSION:
             raise InputError(
                 f"{path} has version {shown(entry['version'])} of rbtool's Parquet layout, and "
@@ -113,9 +114,9 @@ def open_steps(tables: Sequence[Table]) -> Dataset | None:
         raise InputError(
             f"The rbtool metadata in {path} is damaged: {one_line(error)}. Convert the data again."
         ) from error
-    if {field.column for field in fields} != set(table.header.columns):
+    if {field.column for field in fields} != set(reader.schema.names):
         return None
-    steps = ParquetSteps(path, fields, metadata, table.has_checksums)
+    steps = ParquetSteps(path, fields, metadata, reader.has_checksums)
     steps.episodic = episodic
     return steps
 
@@ -133,13 +134,12 @@ class ParquetSteps(Dataset):
         return [] if self._has_checksums else None  # Reading refuses a page that fails.
 
     def chunks(self) -> Iterator[Steps]:
-        with open_parquet(self.path) as file:
-            for batch in read_batches(file, [field.column for field in self._fields]):
-                yield {field.key: self._decode(field, batch) for field in self._fields}
+        for batch in ParquetReader(self.path).batches([field.column for field in self._fields]):
+            yield {field.key: self._decode(field, batch) for field in self._fields}
 
-    def _decode(self, field: StoredField, batch: pa.Table) -> Array:
+    def _decode(self, field: StoredField, batch: pa.RecordBatch) -> Array:
         try:
-            return field.decode(plain(batch[field.column]))
+            return field.decode(batch[field.column])
         except DECODING_ERRORS as error:
             raise InputError(
                 f"The column {shown(field.column)} of {self.path} is not as the file's metadata "

@@ -8,7 +8,7 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import listed, shown
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.scratch import build, gathered
 from rbtool.logs.empty_cells import handle_empty_cells
 from rbtool.logs.endings import before_restarts, counts_steps, report_stray_flags
@@ -19,7 +19,7 @@ from rbtool.logs.reset_rows import Evidence, are_rewarded, drop_reset_rows, fing
 from rbtool.logs.roles import Assignment, is_reward
 from rbtool.logs.schema import Schema, Time
 from rbtool.logs.timeline import Timeline, are_finite, are_interleaved, moved
-from rbtool.wording import counted
+from rbtool.wording import counted, shown
 
 _FEWEST_PAUSES = 10
 """Fewer do not show how far apart a log's rows usually are."""

@@ -3,44 +3,24 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rbtool.data.limits import require_field_count, require_memory, require_size
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import shown
-from rbtool.formats.common.npz_members import open_archive
 from rbtool.formats.common.scratch import blocks
+from rbtool.formats.npz import open_npz
 from rbtool.logs.files import Batch, Cells, Table, flattened, from_objects, plain
-from rbtool.wording import counted
+from rbtool.wording import counted, shown
 
 
-class _Member(NamedTuple):
-    shape: tuple[int, ...]
-    is_fortran: bool
-    dtype: np.dtype[Any]
-
-
-def open_npz(path: Path) -> Table | None:
-    with open_archive(path) as archive:
-        names = [name for name in archive.namelist() if name.endswith(".npy")]
-        require_field_count(path, len(names))
-        members = {}
-        for name in names:
-            with archive.open(name) as file:
-                members[name.removesuffix(".npy")] = _read_header(file)
-    return NpzFile(path, members) if members else None
-
-
-def _read_header(file: IO[bytes]) -> _Member:
-    if np.lib.format.read_magic(file) == (1, 0):
-        return _Member(*np.lib.format.read_array_header_1_0(file))
-    return _Member(*np.lib.format.read_array_header_2_0(file))
+def open_npz_table(path: Path) -> Table | None:
+    with open_npz(path) as arrays:
+        shapes = {name: one.shape for name, one in arrays.items() if not one.dtype.hasobject}
+    return NpzFile(path, list(arrays), shapes) if arrays else None
 
 
 class ArrayTable(Table):
@@ -58,55 +38,29 @@ class ArrayTable(Table):
 class NpzFile(ArrayTable):
     format = "npz"
 
-    def __init__(self, path: Path, members: dict[str, _Member]) -> None:
-        super().__init__(path, list(members))
-        self._path, self._members = path, members
+    def __init__(self, path: Path, names: list[str], shapes: dict[str, tuple[int, ...]]) -> None:
+        super().__init__(path, names)
+        self._path, self._shapes = path, shapes
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: one.shape for name, one in self._members.items() if not one.dtype.hasobject}
+        return self._shapes
 
     def whole(self, name: str) -> Array:
-        shape, is_fortran, dtype = self._members[name]
-        require_size(self.source, name, shape, dtype.itemsize)
-        require_memory(3 * dtype.itemsize * math.prod(shape), "Save it as several smaller files.")
-        with open_archive(self._path) as archive, archive.open(f"{name}.npy") as file:
-            _read_header(file)
-            values = _read_values(file, dtype, shape[::-1] if is_fortran else shape)
-        return values.T if is_fortran else values
+        with open_npz(self._path) as arrays:
+            return arrays[name].whole()
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
-        members = {name: self._members[name] for name in columns}
-        for name, member in members.items():
-            require_size(self.source, name, member.shape, member.dtype.itemsize)
-            if member.dtype.hasobject:
-                raise InputError(
-                    f"{shown(name)} in {self.source} is pickled, and logs are never unpickled. "
-                    "Save it as one array of numbers or text."
-                )
-        shapes = {name: member.shape for name, member in members.items()}
-        with open_archive(self._path) as archive, ExitStack() as stack:
-            files = {name: stack.enter_context(archive.open(f"{name}.npy")) for name in columns}
-            whole = {}
-            for name, file in files.items():
-                if (member := _read_header(file)).is_fortran:  # Its rows are not contiguous.
-                    whole[name] = _read_values(file, member.dtype, member.shape[::-1]).T
-
-            def read(name: str, block: slice) -> Array:
-                if name in whole:
-                    return whole[name][block]
-                shape = (block.stop - block.start, *shapes[name][1:])
-                return _read_values(files[name], members[name].dtype, shape)
-
-            for block in _blocks_of(self.source, shapes):
-                cells = {name: _as_cells(read(name, block)) for name in columns}
+        with open_npz(self._path) as arrays:
+            for name in columns:
+                if arrays[name].dtype.hasobject:
+                    raise InputError(
+                        f"{shown(name)} in {self.source} is pickled, and logs are never unpickled. "
+                        "Save it as one array of numbers or text."
+                    )
+            for block in _blocks_of(self.source, {name: arrays[name].shape for name in columns}):
+                rows = {name: arrays[name].read(block.start, block.stop) for name in columns}
+                cells = {name: _as_cells(values) for name, values in rows.items()}
                 yield Batch(cells, np.arange(block.start, block.stop))
-
-
-def _read_values(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    content = file.read(size := dtype.itemsize * math.prod(shape))
-    if len(content) < size:
-        raise EOFError("an array is shorter than it declares")
-    return np.frombuffer(content, dtype).reshape(shape)
 
 
 class Frame(ArrayTable):

@@ -6,13 +6,13 @@ from typing import NoReturn
 
 import yaml
 
-from rbtool.formats.common.names import listed, shown
+from rbtool.formats.common.names import listed
 from rbtool.logs.files import Table
 from rbtool.logs.reporting import as_schema
 from rbtool.logs.resampling import long_columns, pivot
 from rbtool.logs.roles import Assignment
 from rbtool.logs.schema import Schema, Time, UnnamedColumnsError
-from rbtool.wording import printable
+from rbtool.wording import printable, shown
 
 _EXAMPLES = {
     "action": "action: [valve]",

@@ -12,13 +12,13 @@ import numpy as np
 from rbtool.data.limits import MOST_ROWS
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import bare_key, shown
+from rbtool.formats.common.names import bare_key
 from rbtool.logs.array_files import ArrayTable, Frame
 from rbtool.logs.files import Table
 from rbtool.logs.roles import Assignment, is_counter
 from rbtool.logs.schema import Axes, Schema
 from rbtool.logs.timeline import changes
-from rbtool.wording import counted
+from rbtool.wording import counted, shown
 
 Episode = dict[str, Array]
 _LENGTHS = ("length", "lengths", "episode_length", "episode_lengths", "seq_lens")

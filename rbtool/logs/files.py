@@ -10,7 +10,8 @@ import pyarrow as pa
 from rbtool.data.limits import require_field_count
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import Header, shown
+from rbtool.formats.common.names import Header
+from rbtool.wording import shown
 
 Cells: TypeAlias = "pa.Array | Array"
 """A column of a batch. A NumPy array holds numbers, and may have any rank."""

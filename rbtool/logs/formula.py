@@ -12,8 +12,8 @@ import numpy as np
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
-from rbtool.formats.common.names import Header, shown
-from rbtool.wording import counted
+from rbtool.formats.common.names import Header
+from rbtool.wording import counted, shown
 
 _MOST_CHARACTERS = 10_000
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\u00d7\u2018\u2019\u201c\u201d", "--*''\"\"")

@@ -24,7 +24,7 @@ from rbtool.data.steps import (
     outcome_fields,
 )
 from rbtool.errors import InputError
-from rbtool.formats.common.names import listed, shown
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.scratch import blocks, build, gathered
 from rbtool.logs import reporting
 from rbtool.logs.actions import bounded_space
@@ -49,7 +49,7 @@ from rbtool.logs.roles import Assignment
 from rbtool.logs.schema import Schema
 from rbtool.logs.timeline import changes
 from rbtool.logs.vectors import numeric_columns
-from rbtool.wording import counted
+from rbtool.wording import counted, shown
 
 _RESERVED = {"observation", "action", "action_mask", "next", "collector", "timestamp"}
 

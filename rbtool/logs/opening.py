@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.files import RUN_FILE, SWEEP_FILE
 from rbtool.errors import InputError, missing_extra
-from rbtool.formats.common.files import first_bytes
 from rbtool.formats.common.names import listed, natural_key
+from rbtool.formats.files import first_bytes
 from rbtool.logs.schema import Schema, apply_schema
 from rbtool.wording import counted
 
@@ -29,14 +29,15 @@ def open_tables(source: Path, paths: list[Path], schema: Schema | None) -> Datas
     if not files:
         return None
     require_libraries(f"Reading {source} as a table")
-    from rbtool.formats.parquet_steps import open_steps
+    from rbtool.formats.parquet_steps import open_parquet_steps
     from rbtool.logs.log import Log
 
     opened = {path: _open_file(path, rules) for path in files}
     tables = _tables_of_the_log(opened, rules)
     if not tables:
         return None
-    if (steps := open_steps(tables)) is not None:
+    is_one_parquet = len(tables) == 1 and tables[0].format == "parquet"
+    if is_one_parquet and (steps := open_parquet_steps(Path(str(tables[0].source)))) is not None:
         return steps if schema is None else apply_schema(steps, schema)
     log = Log(source, tables, rules)
     if skipped := [path.name for path, table in opened.items() if table not in tables]:
@@ -59,10 +60,9 @@ def holds_steps(path: Path) -> bool:
     if first_bytes(path, len(_PARQUET)) != _PARQUET:
         return False
     require_libraries(f"Reading {path} as a table")
-    from rbtool.formats.parquet_steps import open_steps
-    from rbtool.logs.parquet_files import ParquetFile
+    from rbtool.formats.parquet_steps import open_parquet_steps
 
-    return open_steps([ParquetFile(path)]) is not None
+    return open_parquet_steps(path) is not None
 
 
 def require_libraries(what: str) -> None:
@@ -98,7 +98,7 @@ def _open_file(path: Path, schema: Schema) -> "Table | None":
     if start == _PARQUET:
         return parquet_files.ParquetFile(path)
     if start == _ZIP:
-        return array_files.open_npz(path)
+        return array_files.open_npz_table(path)
     if not start or not (encoding := schema.encoding or find_encoding(path)):
         return None
     return json_files.open_json(path, encoding) or csv_files.open_csv(path, encoding, schema)

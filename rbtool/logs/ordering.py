@@ -8,7 +8,7 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import listed, shown
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.scratch import blocks, gathered, stable_order
 from rbtool.logs.clocks import DAY, first_open_day, pass_midnights
 from rbtool.logs.endings import before_restarts, counts_steps
@@ -19,7 +19,7 @@ from rbtool.logs.schema import Schema
 from rbtool.logs.timeline import Timeline, changes, hold_values
 from rbtool.logs.times import TimeReader
 from rbtool.logs.zones import localize, refuse_clock_change
-from rbtool.wording import counted
+from rbtool.wording import counted, shown
 
 _SPREADSHEET_DAYS = 30_000, 60_000
 _SAMPLE_ROWS = 1000

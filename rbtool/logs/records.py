@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import listed, shown
+from rbtool.formats.common.names import listed
 from rbtool.formats.common.scratch import Spool
 from rbtool.logs.files import Column, Table
 from rbtool.logs.formula import pick
@@ -22,6 +22,7 @@ from rbtool.logs.schema import Schema, Time
 from rbtool.logs.timeline import are_finite
 from rbtool.logs.times import TimeReader
 from rbtool.logs.vectors import parse_numbers
+from rbtool.wording import shown
 
 VECTOR_ROLES = ("observation", "next_observation", "action", "action_mask", "next_action_mask")
 END_ROLES = ("terminated", "truncated", "done", "not_done")

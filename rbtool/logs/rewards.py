@@ -4,11 +4,11 @@ import numpy as np
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.names import shown
 from rbtool.formats.common.scratch import build
 from rbtool.logs.arranging import Arrangement
 from rbtool.logs.formula import Formula
 from rbtool.logs.records import Records
+from rbtool.wording import shown
 
 
 def compute_rewards(formula: Formula, records: Records, arrangement: Arrangement) -> Array:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
 from rbtool.errors import InputError
-from rbtool.formats.common.names import Header, bare_key, in_vector_order, listed, name_key, shown
+from rbtool.formats.common.names import Header, bare_key, in_vector_order, listed, name_key
 from rbtool.logs.formula import Formula
 from rbtool.logs.schema import Action, Schema
+from rbtool.wording import shown
 
 _OBSERVATIONS = ("observations?", "obs", "states?", "s", "o")
 _NEXT = r"(next|new)_?"

@@ -24,12 +24,12 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.errors import InputError, nearest
-from rbtool.formats.common.names import Header, label_key, shown
+from rbtool.formats.common.names import Header, label_key
 from rbtool.logs.actions import bounded_space
 from rbtool.logs.formula import Formula, Term, in_each_row, pick
 from rbtool.logs.schema import Action
 from rbtool.logs.timeline import are_finite, changes, hold_values, moved
-from rbtool.wording import counted
+from rbtool.wording import counted, shown
 
 
 class ActionRule:

@@ -5,7 +5,7 @@ import pytest
 
 from rbtool import InputError
 from rbtool.data import limits
-from rbtool.formats.npz import open_npz
+from rbtool.formats.demonstrations import open_demonstrations
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
 
@@ -64,7 +64,7 @@ def test_published_files(datasets, name, figures, mean_return, kind):
 @any_chunk_size
 def test_imitation_has_one_more_observation_in_each_episode(tmp_path, monkeypatch, chunk_bytes):
     set_chunk_bytes(monkeypatch, chunk_bytes)
-    data = open_npz(write_imitation(tmp_path, log_probs=-np.arange(6.0)))
+    data = open_demonstrations(write_imitation(tmp_path, log_probs=-np.arange(6.0)))
     steps = read_all(data)
     assert first_values(steps, "observation") == [0, 1, 10, 20, 21, 22]
     assert first_values(steps, "next", "observation") == [1, 2, 11, 21, 22, 23]
@@ -78,7 +78,7 @@ def test_imitation_has_one_more_observation_in_each_episode(tmp_path, monkeypatc
 
 def test_imitation_with_one_episode_and_no_rewards(tmp_path):
     changes = {"obs": np.arange(7.0), "rews": None, "indices": [], "terminal": [False]}
-    steps = read_all(open_npz(write_imitation(tmp_path, **changes)))
+    steps = read_all(open_demonstrations(write_imitation(tmp_path, **changes)))
     assert ("next", "reward") not in steps
     assert first_values(steps, "next", "truncated") == [0, 0, 0, 0, 0, 1]
 
@@ -87,7 +87,7 @@ def test_imitation_with_one_episode_and_no_rewards(tmp_path):
 def test_fortran_order_and_big_endian_members(tmp_path, monkeypatch, chunk_bytes):
     set_chunk_bytes(monkeypatch, chunk_bytes)
     seen = np.asfortranarray(np.arange(18).reshape(9, 2), ">f4")
-    steps = read_all(open_npz(write_imitation(tmp_path, obs=seen)))
+    steps = read_all(open_demonstrations(write_imitation(tmp_path, obs=seen)))
     assert steps["observation",].dtype == np.float32
     assert steps["observation",].tolist() == seen[[0, 1, 3, 5, 6, 7]].tolist()
 
@@ -95,7 +95,7 @@ def test_fortran_order_and_big_endian_members(tmp_path, monkeypatch, chunk_bytes
 @any_chunk_size
 def test_stable_baselines_flags_starts(tmp_path, monkeypatch, chunk_bytes):
     set_chunk_bytes(monkeypatch, chunk_bytes)
-    data = open_npz(write_baselines(tmp_path))
+    data = open_demonstrations(write_baselines(tmp_path))
     steps = read_all(data)
     assert steps["action",].tolist() == [0, 1, 0, 1, 1]
     assert first_values(steps, "next", "observation") == [1, 2, 2, 11, 11]
@@ -107,7 +107,7 @@ def test_stable_baselines_flags_starts(tmp_path, monkeypatch, chunk_bytes):
 
 
 def test_a_last_episode_without_a_return_is_unfinished(tmp_path):
-    steps = read_all(open_npz(write_baselines(tmp_path, episode_returns=[6.0])))
+    steps = read_all(open_demonstrations(write_baselines(tmp_path, episode_returns=[6.0])))
     assert first_values(steps, "next", "done") == [0, 0, 1, 0, 0]
 
 
@@ -115,7 +115,7 @@ def test_a_last_episode_without_a_return_is_unfinished(tmp_path):
     ("returns", "words"), [([6, 8], "episode 1: 8 against 9"), ([6, 9, 1], "has 3 episodes")]
 )
 def test_returns_that_disagree_with_the_rewards(tmp_path, returns, words):
-    data = open_npz(write_baselines(tmp_path, episode_returns=returns))
+    data = open_demonstrations(write_baselines(tmp_path, episode_returns=returns))
     read_all(data)
     assert words in notes_of(data)["metadata_mismatch"]
 
@@ -133,7 +133,7 @@ def test_returns_that_disagree_with_the_rewards(tmp_path, returns, words):
 )
 def test_bad_members_are_named(tmp_path, write, changes, words):
     with pytest.raises(InputError, match=words):
-        read_all(open_npz(write(tmp_path, **changes)))
+        read_all(open_demonstrations(write(tmp_path, **changes)))
 
 
 @pytest.mark.parametrize(
@@ -145,17 +145,20 @@ def test_declared_sizes_are_checked_before_reading(tmp_path, shape, words):
     with zipfile.ZipFile(path, "a") as archive, archive.open("obs.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, header)
     with pytest.raises(InputError, match=words):
-        read_all(open_npz(path))
+        read_all(open_demonstrations(path))
 
 
 def test_a_cut_file_is_damaged(tmp_path):
     path = write_imitation(tmp_path)
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(InputError, match="damaged"):
-        open_npz(path)
+        open_demonstrations(path)
 
 
 def test_other_npz_files_are_not_claimed(tmp_path):
-    assert open_npz(write_baselines(tmp_path, episode_returns=None, done=np.zeros(5))) is None
-    assert open_npz(write_imitation(tmp_path, indices=None)) is None
-    assert open_npz(tmp_path) is None
+    assert (
+        open_demonstrations(write_baselines(tmp_path, episode_returns=None, done=np.zeros(5)))
+        is None
+    )
+    assert open_demonstrations(write_imitation(tmp_path, indices=None)) is None
+    assert open_demonstrations(tmp_path) is None

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from rbtool.formats.common.plain_pickles import NotPlainPickleError, load_plain
+from rbtool.formats.pickles import NotPlainPickleError, load_plain
 
 pytestmark = pytest.mark.parametrize("protocol", range(6))
 CUBE = np.arange(24.0).reshape(2, 3, 4)

@@ -27,10 +27,9 @@ from rbtool.data.steps import (
 )
 from rbtool.data.values import BFLOAT16
 from rbtool.errors import InputError
-from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import paired_chunks, rows_differ
 from rbtool.formats.writing import Export, Piece
-from rbtool.wording import counted
+from rbtool.wording import counted, quoted_list
 
 _OUTCOMES = (REWARD, TERMINATED, TRUNCATED, DONE, MISSING)
 
@@ -98,7 +97,7 @@ class Completed(Dataset):
     def losses(self, dropped: Iterable[Key]) -> list[str]:
         """What every such format has to say, given the fields that it left out."""
         target, fields, losses = self._target, self._export.fields, []
-        if names := listed(map(dotted, dropped)):
+        if names := quoted_list(map(dotted, dropped)):
             losses.append(
                 f"These fields were dropped, since {target} has no place for them: {names}."
             )

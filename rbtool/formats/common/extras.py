@@ -8,8 +8,8 @@ import numpy as np
 from rbtool import wording
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.steps import Key, dotted
-from rbtool.formats.common.names import listed
 from rbtool.formats.common.stored_columns import Column
+from rbtool.wording import quoted_list
 
 INFO: Key = ("info",)
 SUCCESSOR_MISSING: Key = ("successor_missing",)
@@ -92,7 +92,7 @@ def info_paths(keys: Iterable[Key]) -> dict[Key, Key]:
 
 def moved_to_infos(paths: Mapping[Key, Key], target: str) -> list[str]:
     """A sentence on the fields that will read back under another name."""
-    names = listed(dotted(key) for key in paths if key[:1] != INFO)
+    names = quoted_list(dotted(key) for key in paths if key[:1] != INFO)
     return (
         [f"These fields were put among the infos, the only place {target} has: {names}."]
         if names

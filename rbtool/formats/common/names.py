@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
-from rbtool import wording
 from rbtool.errors import InputError
+from rbtool.wording import quoted_list, shown
 
 _UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*[^\d\[\]][^\[\]]*\])\s*$")
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
@@ -54,13 +54,7 @@ def in_vector_order(columns: Sequence[str]) -> list[str]:
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    return wording.listed([shown(name) for name in names], most)
-
-
-def shown(cell: object) -> str:
-    """Text from a file, made fit for a message of one line."""
-    text = " ".join(str(cell).split())
-    return f"'{text[:60]}...'" if len(text) > 63 else f"'{text}'"
+    return quoted_list(names, most)
 
 
 class Header:
@@ -81,7 +75,7 @@ class Header:
                 if len(found) > 1:
                     raise InputError(
                         f"{self.source} has {len(found)} columns that could be {shown(name)}: "
-                        f"{listed(found)}. Give each a name of its own."
+                        f"{quoted_list(found)}. Give each a name of its own."
                     )
                 return found[0]
         return None
@@ -101,7 +95,7 @@ class Header:
         close = difflib.get_close_matches(bare_key(name), self._indexes[-1], n=1)
         if close:
             return f"Did you mean {shown(self._indexes[-1][close[0]][0])}?"
-        return otherwise or f"It has {listed(self.columns, 20)}."
+        return otherwise or f"It has {quoted_list(self.columns, 20)}."
 
     def require(self, key: str, patterns: Iterable[str]) -> list[str]:
         """The columns that a key of the schema names."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rbtool.data.dataset import Problem
-from rbtool.formats.common.names import listed
+from rbtool.wording import quoted_list
 
 ENDS_NOT_RECORDED = Problem(
     "ends_not_recorded",
@@ -29,7 +29,7 @@ def ends_not_told_apart(flag: str) -> Problem:
 
 
 def skipped_fields(names: Iterable[str], reason: str, kind: str = "skipped_fields") -> Problem:
-    return Problem(kind, "info", f"Skipped {listed(names, 12)}: {reason}.")
+    return Problem(kind, "info", f"Skipped {quoted_list(names, 12)}: {reason}.")
 
 
 def metadata_mismatch(field: str, disagreement: str) -> Problem:

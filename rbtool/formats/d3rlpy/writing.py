@@ -8,10 +8,9 @@ from gymnasium import spaces
 from rbtool.data.steps import ACTION, MISSING, OBSERVATION, REWARD, TERMINATED, Array, dotted
 from rbtool.errors import InputError
 from rbtool.formats.common.completing import Completed, undescribed
-from rbtool.formats.common.names import listed
 from rbtool.formats.hdf5.writing import create_hdf5
 from rbtool.formats.writing import Export, Piece
-from rbtool.wording import counted
+from rbtool.wording import counted, quoted_list
 
 _COLUMNS = ["observations", "actions", "rewards", "terminated"]
 _EXTRA_ROW = (
@@ -98,7 +97,7 @@ def _layout_losses(
     if data.observations not in ([OBSERVATION], as_tuple):
         losses.append(
             "d3rlpy has no names for an observation's parts, so they became a tuple in this "
-            f"order: {listed(dotted(key) for key in data.observations)}."
+            f"order: {quoted_list(dotted(key) for key in data.observations)}."
         )
     if len(shape := export.fields[ACTION][1]) > 1:
         losses.append(f"d3rlpy's actions are vectors, so the shape {list(shape)} was flattened.")

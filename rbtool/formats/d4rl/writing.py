@@ -20,10 +20,9 @@ from rbtool.data.steps import (
 )
 from rbtool.formats.common.completing import Completed, undescribed
 from rbtool.formats.common.extras import SUCCESSOR_MISSING, info_paths, moved_to_infos
-from rbtool.formats.common.names import listed
 from rbtool.formats.hdf5.writing import create_hdf5, is_storable
 from rbtool.formats.writing import Export
-from rbtool.wording import counted
+from rbtool.wording import counted, quoted_list
 
 
 def write_d4rl(export: Export, path: Path) -> list[str]:
@@ -55,7 +54,7 @@ def write_d4rl(export: Export, path: Path) -> list[str]:
         if members != [root_key]:
             losses.append(
                 f"D4RL holds one array of {root_key[0]}s, so these were flattened and joined in "
-                f"one dtype, in this order: {listed(dotted(key) for key in members)}."
+                f"one dtype, in this order: {quoted_list(dotted(key) for key in members)}."
             )
     if data.lost_successors:
         losses.append(

@@ -9,8 +9,8 @@ from typing import Any
 
 from rbtool.data import limits
 from rbtool.errors import InputError, one_line
-from rbtool.formats.common.files import damaged, in_number_order
-from rbtool.formats.common.parquet_arrays import open_parquet
+from rbtool.formats.files import damaged, in_number_order
+from rbtool.formats.parquet import ParquetReader
 
 INFO_FILE = "meta/info.json"
 _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -64,8 +64,8 @@ def declared_lengths(folder: Path) -> dict[int, int]:
     lines = folder / "meta" / "episodes.jsonl"
     entries = []
     for path in _visible_files(folder, "meta/episodes/**/*.parquet"):
-        with open_parquet(path) as file:
-            entries += file.read(["episode_index", "length"]).to_pylist()
+        for batch in ParquetReader(path).batches(["episode_index", "length"]):
+            entries += batch.to_pylist()
     try:
         if not entries and lines.is_file():
             with lines.open("rb") as stream:

@@ -29,12 +29,11 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import as_flags, complete_flags, gathered, one_per_step
-from rbtool.formats.common.files import read_json_object
-from rbtool.formats.common.names import listed
-from rbtool.formats.common.parquet_arrays import batch_arrays, open_parquet, record_batches
 from rbtool.formats.common.successors import paired_chunks
+from rbtool.formats.files import read_json_object
 from rbtool.formats.lerobot.metadata import INFO_FILE, data_files, declared_lengths, read_features
-from rbtool.wording import counted
+from rbtool.formats.parquet import ParquetReader, batch_arrays
+from rbtool.wording import counted, quoted_list
 
 _FLAGS: dict[Key, Key] = {key: ("stored", key[-1]) for key in END_KEYS}
 """Where the stored flags wait until it is known which rows end their episodes."""
@@ -153,13 +152,13 @@ class LeRobot(Dataset):
     def _frames(self, wanted: Collection[Key]) -> Iterator[Steps]:
         keys = {name: key for name, key in self._keys.items() if key in wanted}
         for path in self._files:
-            with open_parquet(path) as file:
-                if absent := [name for name in self._keys if name not in file.schema_arrow.names]:
+            if file := ParquetReader(path):
+                if absent := [name for name in self._keys if name not in file.schema.names]:
                     raise InputError(
-                        f"{path} lacks {listed(absent)}, which {INFO_FILE} lists. Download "
+                        f"{path} lacks {quoted_list(absent)}, which {INFO_FILE} lists. Download "
                         "it again, or correct the features."
                     )
-                for batch in record_batches(path, file, list(keys)):
+                for batch in file.batches(list(keys)):
                     arrays = batch_arrays(path, batch)
                     yield {
                         key: self._shaped(path, name, arrays.get((name,)))

@@ -12,7 +12,6 @@ from rbtool.data.steps import MISSING, REWARD, TERMINATED, TRUNCATED, Array, Key
 from rbtool.errors import InputError
 from rbtool.formats.common.completing import Completed
 from rbtool.formats.common.extras import SUCCESSOR_MISSING, info_paths, moved_to_infos
-from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import rows_differ
 from rbtool.formats.hdf5.writing import NewGroup, create_hdf5, is_storable
 from rbtool.formats.minari.episodes import OUTCOMES, ROOTS
@@ -25,7 +24,7 @@ from rbtool.formats.minari.locations import (
 )
 from rbtool.formats.minari.metadata import write_metadata
 from rbtool.formats.writing import Export, Piece
-from rbtool.wording import counted
+from rbtool.wording import counted, quoted_list
 
 
 def write_minari(export: Export, path: Path) -> list[str]:
@@ -105,11 +104,11 @@ class _EpisodeWriter:
                 f"In {counted(data.discontinuities, 'step')} the successor differs from the "
                 "following observation. Minari stores each observation once, so that replaced it."
             )
-        if names := listed(f"next.{dotted(key)}" for key in self._overwritten):
+        if names := quoted_list(f"next.{dotted(key)}" for key in self._overwritten):
             losses.append(
                 f"Where they differ from the following step's values, those replace {names}."
             )
-        if names := listed(dotted(key) for key in self._infos if not self._is_paired(key)):
+        if names := quoted_list(dotted(key) for key in self._infos if not self._is_paired(key)):
             losses.append(
                 "Minari's infos have one more row than an episode has steps, so the value at one "
                 f"end of each episode is repeated in {names}."

@@ -5,8 +5,8 @@ import pickle
 from typing import Any
 
 from rbtool.errors import InputError, one_line
-from rbtool.formats.common.files import damaged
-from rbtool.formats.common.plain_pickles import NotPlainPickleError, load_plain
+from rbtool.formats.files import damaged
+from rbtool.formats.pickles import NotPlainPickleError, load_plain
 
 MOST_UNPACKED_BYTES = 2 << 30
 _LZ4_MARK_IN_BASE64 = "BCJNG"

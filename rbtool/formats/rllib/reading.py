@@ -29,10 +29,10 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import Layout, as_flags, complete_flags, gathered, one_per_step
-from rbtool.formats.common.files import in_number_order
-from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import paired_chunks, rows_differ
+from rbtool.formats.files import in_number_order
 from rbtool.formats.rllib.shards import END_FLAGS, ESSENTIAL, POLICY, Batch, is_shard, read_shard
+from rbtool.wording import quoted_list
 
 _FIELDS = {"obs": OBSERVATION, "new_obs": NEXT_OBSERVATION, "actions": ACTION, "rewards": REWARD}
 _FLAGS = dict(zip(END_FLAGS, END_KEYS, strict=True))
@@ -72,7 +72,7 @@ class Rllib(Dataset):
         self._largest_actions: dict[Key, float] = {}
         """The magnitude that each part of the action reaches, found with the layout."""
         if others := sorted(set(files) - set(self._shards)):
-            message = f"Skipped {listed(file.name for file in others)}: not RLlib data."
+            message = f"Skipped {quoted_list(file.name for file in others)}: not RLlib data."
             suffixes = {shard.suffix for shard in self._shards}
             may_be_damaged = any(file.suffix in suffixes for file in others)
             self.note(Problem("skipped_files", "warning" if may_be_damaged else "info", message))

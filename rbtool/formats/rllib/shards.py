@@ -13,13 +13,8 @@ from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common.columns import require_equal_lengths
-from rbtool.formats.common.files import damaged, first_bytes
-from rbtool.formats.common.parquet_arrays import (
-    batch_arrays,
-    is_parquet,
-    open_parquet,
-    record_batches,
-)
+from rbtool.formats.files import damaged, first_bytes
+from rbtool.formats.parquet import ParquetReader, batch_arrays, is_parquet
 from rbtool.formats.rllib.packing import is_packed, unpack
 
 Batch: TypeAlias = dict[Key, Array | None]
@@ -44,8 +39,7 @@ class _Record(NamedTuple):
 
 def is_shard(path: Path) -> bool:
     if is_parquet(path):
-        with open_parquet(path) as file:
-            schema = file.schema_arrow
+        schema = ParquetReader(path).schema
         if schema.names == ["item"] and str(schema.types[0]).endswith("binary"):
             raise InputError(
                 f"{path} holds serialised objects, such as RLlib's episodes, and no columns. "
@@ -68,9 +62,9 @@ def read_shard(path: Path, allow_pickle: bool) -> Iterator[Batch]:
     if not is_parquet(path):
         yield from _join(_json_records(path), allow_pickle)
         return
-    with open_parquet(path) as file:
+    if is_parquet(path):
         row = 0
-        for batch in record_batches(path, file):
+        for batch in ParquetReader(path).batches():
             first = batch.slice(0, 1).to_pylist()[0]
             if _is_batch(first) or any(map(is_packed, first.values())):
                 size = batch.nbytes // len(batch)

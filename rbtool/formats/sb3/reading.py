@@ -30,7 +30,7 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import StreamEpisodes, as_flags, require_equal_lengths
-from rbtool.formats.common.files import damaged, first_bytes
+from rbtool.formats.files import damaged, first_bytes
 from rbtool.formats.sb3.unpickling import load_buffer, rebuild_space
 from rbtool.wording import counted
 

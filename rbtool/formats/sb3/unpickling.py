@@ -10,7 +10,7 @@ from gymnasium import spaces
 from rbtool.data.limits import require_memory
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError, one_line
-from rbtool.formats.common.files import damaged
+from rbtool.formats.files import damaged
 
 _LOADED_FOR_REAL = {"_codecs", "builtins", "collections", "copyreg", "numpy"}
 

@@ -13,7 +13,7 @@ from rbtool.data import limits
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.data.values import named_dtype
 from rbtool.errors import InputError
-from rbtool.formats.common.files import damaged, read_json_object
+from rbtool.formats.files import damaged, read_json_object
 from rbtool.wording import counted
 
 BUFFER_FILE = "buffer_metadata.json"

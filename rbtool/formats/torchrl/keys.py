@@ -15,8 +15,8 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.formats.common.columns import Layout
-from rbtool.formats.common.names import listed
 from rbtool.formats.common.notes import skipped_fields
+from rbtool.wording import quoted_list
 
 _SINGLE_TENSOR: Key = ("_-single-tensor-_",)
 _PIXELS = "pixels"
@@ -54,7 +54,7 @@ def _observation_keys(layout: Layout, note: Callable[[Problem], None]) -> dict[K
     if any(is_under(key, OBSERVATION) for key in layout):
         if others := [name for name in names if (name,) != OBSERVATION]:
             message = (
-                f"The environment may also have observed {listed(others)}. They were kept as "
+                f"The environment may also have observed {quoted_list(others)}. They were kept as "
                 "fields of their own, which a policy does not see."
             )
             note(Problem("inferred_observation", "info", message))
@@ -63,7 +63,7 @@ def _observation_keys(layout: Layout, note: Callable[[Problem], None]) -> dict[K
     if not names and any(key[0] == _PIXELS for key in layout):
         names = [_PIXELS]
     if names:
-        message = f"There is no 'observation', so it was taken from {listed(names)}."
+        message = f"There is no 'observation', so it was taken from {quoted_list(names)}."
         note(Problem("inferred_observation", "info", message))
     moved = {
         key: OBSERVATION + (key if len(names) > 1 else key[1:]) for key in layout if key[0] in names

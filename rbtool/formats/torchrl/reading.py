@@ -32,9 +32,8 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError, one_line
 from rbtool.formats.common import notes
 from rbtool.formats.common.columns import StreamEpisodes, as_flags, complete_flags, gathered
-from rbtool.formats.common.files import damaged, read_json_object
-from rbtool.formats.common.names import listed
 from rbtool.formats.common.successors import episode_ids, paired_chunks
+from rbtool.formats.files import damaged, read_json_object
 from rbtool.formats.torchrl.files import BUFFER_FILE, METADATA_KEY, STORAGE_FILE, WRITER_FILE
 from rbtool.formats.torchrl.keys import step_keys
 from rbtool.formats.torchrl.multi_step import (
@@ -45,6 +44,7 @@ from rbtool.formats.torchrl.multi_step import (
     single_steps,
 )
 from rbtool.formats.torchrl.storage import DumpedStorage, other_checkpointer
+from rbtool.wording import quoted_list
 
 _NOT_PADDING: Key = ("collector", "mask")
 
@@ -134,7 +134,7 @@ class TorchRLDump(Dataset):
         message = (
             "The rows span several steps, as TorchRL's MultiStep and MultiStepTransform write "
             "them. Single steps were restored, without "
-            f"{listed(dotted(key) for key in self._keys if key not in single)}."
+            f"{quoted_list(dotted(key) for key in self._keys if key not in single)}."
         )
         self.note(Problem("multi_step_undone", "info", message))
         self._keys = single
@@ -204,7 +204,7 @@ class TorchRLDump(Dataset):
         keys = [key for key in self._keys if is_under(key, ACTION) and self._is_one_hot(key)]
         if keys:
             message = (
-                f"Each row of {listed(map(dotted, keys))} is one-hot, so it was read as the "
+                f"Each row of {quoted_list(map(dotted, keys))} is one-hot, so it was read as the "
                 "number of a discrete action."
             )
             self.note(Problem("one_hot_actions", "info", message))

@@ -11,7 +11,7 @@ from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.steps import Key, Steps, dotted
 from rbtool.errors import InputError
 from rbtool.formats.common.columns import Layout, require_equal_lengths, row_bytes
-from rbtool.formats.common.files import damaged, read_json_object
+from rbtool.formats.files import damaged, read_json_object
 from rbtool.formats.torchrl.files import STORAGE_FILE, TENSORDICT_FILE, StoredTensors
 
 

@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from rbtool.data.steps import MISSING, TERMINATED, Key, Steps, dotted
 from rbtool.data.values import dtype_name, named_dtype
-from rbtool.formats.common.names import listed
 from rbtool.formats.torchrl.files import (
     BUFFER_FILE,
     DTYPES,
@@ -20,7 +19,7 @@ from rbtool.formats.torchrl.files import (
     file_name,
 )
 from rbtool.formats.writing import Export
-from rbtool.wording import counted
+from rbtool.wording import counted, quoted_list
 
 _TENSORDICT = "<class 'tensordict._td.TensorDict'>"
 _RESERVED_NAMES = {"shape", "device", "_type", "_tensordict", TENSORDICT_FILE, STORAGE_FILE}
@@ -60,11 +59,13 @@ def write_torchrl(export: Export, path: Path) -> list[str]:
         "sample()."
     ]
     if not_tensors:
-        sentences.append(f"No tensor holds {listed(map(dotted, not_tensors))}, so it was left out.")
+        sentences.append(
+            f"No tensor holds {quoted_list(map(dotted, not_tensors))}, so it was left out."
+        )
     if misnamed:
         sentences.append(
-            f"TensorDict reserves a name in {listed(map(dotted, misnamed))}, so it was left out. "
-            "Rename it to keep it."
+            f"TensorDict reserves a name in {quoted_list(map(dotted, misnamed))}, so it was "
+            "left out. Rename it to keep it."
         )
     if lost:
         sentences.append(

@@ -28,7 +28,7 @@ _WRITERS = {
     "d4rl": "d4rl.writing",
     "d3rlpy": "d3rlpy.writing",
     "torchrl": "torchrl.writing",
-    "parquet": "tables.parquet_writing",
+    "parquet": "parquet_writing",
 }
 FORMATS = ("rbtool", *_WRITERS)
 _FOLDERS = ("rbtool", "minari", "torchrl")
