@@ -9,7 +9,6 @@ from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.common.names import listed
-from rbtool.formats.common.scratch import build, gathered
 from rbtool.logs.empty_cells import handle_empty_cells
 from rbtool.logs.endings import before_restarts, counts_steps, report_stray_flags
 from rbtool.logs.ordering import Ordering
@@ -17,6 +16,7 @@ from rbtool.logs.records import EMPTY_CELL, END_ROLES, FLAG_ROLES, Records
 from rbtool.logs.resampling import logged_rewards, uneven_steps, usual_step
 from rbtool.logs.reset_rows import Evidence, are_rewarded, drop_reset_rows, fingerprints
 from rbtool.logs.roles import Assignment, is_reward
+from rbtool.logs.row_arrays import build, gathered
 from rbtool.logs.schema import Schema, Time
 from rbtool.logs.timeline import Timeline, are_finite, are_interleaved, moved
 from rbtool.wording import counted, shown

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import blocks
 from rbtool.formats.npz import open_npz
 from rbtool.logs.files import Batch, Cells, Table, flattened, from_objects, plain
+from rbtool.logs.row_arrays import blocks
 from rbtool.wording import counted, shown
 
 

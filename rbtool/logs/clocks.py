@@ -3,7 +3,7 @@
 import numpy as np
 
 from rbtool.data.steps import Array
-from rbtool.formats.common.scratch import blocks
+from rbtool.logs.row_arrays import blocks
 
 HOUR, DAY = 3600, 86400
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
-from rbtool.formats.common.scratch import blocks
+from rbtool.logs.row_arrays import blocks
 
 _HARMLESS_ROUNDING = 1e-4
 """As a share of a column's range."""

@@ -7,8 +7,8 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import blocks
 from rbtool.logs.records import EMPTY_FLAG, FLAG_ROLES, Records
+from rbtool.logs.row_arrays import blocks
 from rbtool.logs.timeline import Timeline, are_finite, hold_values, moved
 from rbtool.wording import counted
 

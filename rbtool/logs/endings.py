@@ -6,7 +6,7 @@ import numpy as np
 
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
-from rbtool.formats.common.scratch import build
+from rbtool.logs.row_arrays import build
 from rbtool.logs.timeline import Timeline, are_interleaved, changes, moved
 from rbtool.wording import counted
 

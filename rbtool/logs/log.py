@@ -25,7 +25,6 @@ from rbtool.data.steps import (
 )
 from rbtool.errors import InputError
 from rbtool.formats.common.names import listed
-from rbtool.formats.common.scratch import blocks, build, gathered
 from rbtool.logs import reporting
 from rbtool.logs.actions import bounded_space
 from rbtool.logs.arranging import Arrangement
@@ -46,6 +45,7 @@ from rbtool.logs.records import RecordReader
 from rbtool.logs.resampling import pivot, resample
 from rbtool.logs.rewards import compute_rewards
 from rbtool.logs.roles import Assignment
+from rbtool.logs.row_arrays import blocks, build, gathered
 from rbtool.logs.schema import Schema
 from rbtool.logs.timeline import changes
 from rbtool.logs.vectors import numeric_columns

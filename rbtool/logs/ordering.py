@@ -9,12 +9,12 @@ from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.common.names import listed
-from rbtool.formats.common.scratch import blocks, gathered, stable_order
 from rbtool.logs.clocks import DAY, first_open_day, pass_midnights
 from rbtool.logs.endings import before_restarts, counts_steps
 from rbtool.logs.overlaps import check_overlaps, find_copies
 from rbtool.logs.records import Records
 from rbtool.logs.reset_rows import fingerprints
+from rbtool.logs.row_arrays import blocks, gathered, stable_order
 from rbtool.logs.schema import Schema
 from rbtool.logs.timeline import Timeline, changes, hold_values
 from rbtool.logs.times import TimeReader

@@ -7,11 +7,11 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import Spool, blocks, build, gathered, stable_order
 from rbtool.formats.common.successors import rows_differ
 from rbtool.logs.clocks import HOUR
 from rbtool.logs.records import Records
 from rbtool.logs.reset_rows import fingerprints
+from rbtool.logs.row_arrays import Spool, blocks, build, gathered, stable_order
 from rbtool.logs.schema import Schema
 
 _SEAM_ROWS = 5

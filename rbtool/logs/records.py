@@ -12,12 +12,12 @@ import pyarrow as pa
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.common.names import listed
-from rbtool.formats.common.scratch import Spool
 from rbtool.logs.files import Column, Table
 from rbtool.logs.formula import pick
 from rbtool.logs.labels import NO_ID, Labels, holds_label, holds_labels, parse_ids
 from rbtool.logs.reset_rows import are_rewarded
 from rbtool.logs.roles import Assignment, mentions_steps
+from rbtool.logs.row_arrays import Spool
 from rbtool.logs.schema import Schema, Time
 from rbtool.logs.timeline import are_finite
 from rbtool.logs.times import TimeReader

@@ -13,7 +13,6 @@ from rbtool.data.limits import require_field_count
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.common.names import Header, bare_key, natural_key
-from rbtool.formats.common.scratch import gathered, stable_order
 from rbtool.logs.empty_cells import are_empty, float_arrays
 from rbtool.logs.files import Batch, Column, Table
 from rbtool.logs.keys import duration_text
@@ -22,6 +21,7 @@ from rbtool.logs.numbers import matches
 from rbtool.logs.ordering import Ordering
 from rbtool.logs.records import FLAG_ROLES, Records
 from rbtool.logs.roles import Assignment, is_reward
+from rbtool.logs.row_arrays import gathered, stable_order
 from rbtool.logs.schema import Long, Schema
 from rbtool.logs.timeline import changes, hold_values, moved
 from rbtool.wording import counted

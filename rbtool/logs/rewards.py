@@ -4,10 +4,10 @@ import numpy as np
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import build
 from rbtool.logs.arranging import Arrangement
 from rbtool.logs.formula import Formula
 from rbtool.logs.records import Records
+from rbtool.logs.row_arrays import build
 from rbtool.wording import shown
 
 

@@ -25,8 +25,8 @@ from rbtool.data.steps import (
 )
 from rbtool.errors import InputError
 from rbtool.formats.common.inferred_ends import inferred_ends
-from rbtool.formats.common.scratch import Spool, gathered
 from rbtool.logs.reset_rows import Evidence, are_rewarded, drop_reset_rows, fingerprints
+from rbtool.logs.row_arrays import Spool, gathered
 from rbtool.logs.schema import Schema
 from rbtool.logs.timeline import Timeline, are_finite, unused_key
 from rbtool.wording import counted

@@ -8,7 +8,7 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import blocks, build, gathered, inverse, stable_order
+from rbtool.logs.row_arrays import blocks, build, gathered, inverse, stable_order
 from rbtool.logs.schema import Schema
 from rbtool.wording import counted
 

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import Spool
 from rbtool.logs.dates import parse_dates, seconds_of
 from rbtool.logs.files import Column
 from rbtool.logs.keys import SECONDS
 from rbtool.logs.labels import as_text
 from rbtool.logs.numbers import EMPTY_WORDS, SCALAR, is_in, matches
+from rbtool.logs.row_arrays import Spool
 from rbtool.logs.schema import Time
 from rbtool.logs.vectors import parse_numbers
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import blocks
 from rbtool.logs.clocks import DAY, HOUR
 from rbtool.logs.dates import seconds_of
+from rbtool.logs.row_arrays import blocks
 
 
 def localize(

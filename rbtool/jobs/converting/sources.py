@@ -13,9 +13,9 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.steps import Array, Steps, count_rows
 from rbtool.errors import InputError
-from rbtool.formats.common.scratch import build
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import summarize_with_progress
+from rbtool.logs.row_arrays import build
 
 
 @dataclass(frozen=True)
