@@ -14,13 +14,13 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, Any, Literal, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pydantic
 from pydantic_core import CoreSchema, ErrorDetails, core_schema
-from typing_extensions import is_typeddict
+from typing_extensions import TypeAliasType
 
 from rbtool.errors import InputError, nearest
 
@@ -47,15 +47,25 @@ class OptionError(InputError):
 class Wanted:
     """An annotation that says in words what a type allows, as in `Wanted("a duration")`.
 
-    It replaces the message of any failure in the annotations before it.
+    It replaces the message of any failure in the annotations before it. A value that passes those
+    must also meet the `condition`, if there is one.
     """
 
     description: str
+    condition: Callable[[Any], object] | None = None
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        schema = handler(source)
+        if self.condition is not None:
+            schema = core_schema.no_info_after_validator_function(self._require_condition, schema)
         return core_schema.custom_error_schema(
-            handler(source), "wanted", custom_error_message=self.description
+            schema, "wanted", custom_error_message=self.description
         )
+
+    def _require_condition(self, value: Any) -> Any:
+        if self.condition is not None and not self.condition(value):
+            raise ValueError
+        return value
 
 
 @dataclass(frozen=True)
@@ -90,9 +100,11 @@ class Range:
         return f"{noun} from {self.low:,} to {self.high:,}"
 
 
-def _only_numbers(value: Any) -> Any:
-    """Keep pydantic from reading True as 1, or "3" as 3."""
+def _only_numbers(value: Any, info: pydantic.ValidationInfo) -> Any:
+    """Keep pydantic from reading True as 1, "3" as 3, or in an exact check an array as a float."""
     if isinstance(value, bool | np.bool_ | str | bytes):
+        raise ValueError
+    if info.context == _EXACT and not isinstance(value, int | float):
         raise ValueError
     return value
 
@@ -104,6 +116,7 @@ def _only_flags(value: Any) -> Any:
     return value
 
 
+_EXACT = "exact"
 _ONLY_NUMBERS = pydantic.BeforeValidator(_only_numbers)
 
 Whole: TypeAlias = Annotated[int, Range()]
@@ -135,10 +148,16 @@ _TYPE_IN_WORDS = {
 }
 
 
-def check(name: str, value: Any, annotation: Any) -> Any:
-    """Return the value as the annotated type, or raise an `OptionError` that uses its name."""
+def check(name: str, value: Any, annotation: Any, *, exact: bool = False) -> Any:
+    """Return the value as the annotated type, or raise an `OptionError` that uses its name.
+
+    With `exact`, as for saved content, the value must have that type already: 2.0 is no `int`.
+    """
+    validator = _validator(annotation, repr(annotation))
     try:
-        return _validator(annotation, repr(annotation)).validate_python(value)
+        if exact:
+            return validator.validate_python(value, strict=True, context=_EXACT)
+        return validator.validate_python(value)
     except pydantic.ValidationError as error:
         raise _explained(value, error.errors()).under(name) from None
 
@@ -202,12 +221,17 @@ def require_known(names: Collection[Any], known: Collection[str]) -> None:
             raise OptionError(str(name), f"is not a known key. {nearest(str(name), known)}")
 
 
+def wrong_value(name: str, value: Any, wanted: str) -> OptionError:
+    """Return the error for a value that is not what `wanted` says in words."""
+    return OptionError(name, f"must be {wanted}, not {'null' if value is None else _shown(value)}.")
+
+
 @functools.cache
 def _validator(annotation: Any, spelling: str) -> pydantic.TypeAdapter[Any]:
     """Build a type's validator. `spelling` keeps apart the types that Python calls equal."""
-    has_own_config = is_dataclass(annotation) or is_typeddict(annotation)
-    config = None if has_own_config else pydantic.ConfigDict(arbitrary_types_allowed=True)
-    return pydantic.TypeAdapter(_without_conversions(annotation), config=config)
+    # Pydantic refuses a config for a bare TypedDict or dataclass, but takes one for an alias.
+    alias = TypeAliasType("alias", _without_conversions(annotation))  # type: ignore[misc,valid-type]
+    return pydantic.TypeAdapter(alias, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 
 def _without_conversions(annotation: Any) -> Any:
@@ -240,8 +264,7 @@ def _explained(value: Any, failures: list[ErrorDetails]) -> OptionError:
     if len(failures) == 1 and isinstance(own, OptionError):
         return own.under(name)
     wanted = " or ".join(dict.fromkeys(map(_wanted, failures)))
-    found = failures[0]["input"]
-    return OptionError(name, f"must be {wanted}, not {'null' if found is None else _shown(found)}.")
+    return wrong_value(name, failures[0]["input"], wanted)
 
 
 def _place(value: Any, failure: ErrorDetails) -> list[Any]:

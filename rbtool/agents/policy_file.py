@@ -10,11 +10,12 @@ from typing import Any, Literal, TypeAlias
 import torch
 from gymnasium import spaces
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.run_facts import expect_policy_metadata
 from rbtool.agents.tensor_file import OtherKindError, TensorFormat
-from rbtool.data.damage import MalformedError, before_saving, expect, whole
+from rbtool.data.damage import MalformedError, SavedCount, before_saving, expect
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import RUN_FILE
 from rbtool.data.spaces import (
@@ -30,6 +31,11 @@ from rbtool.errors import InputError, nearest
 Which: TypeAlias = Literal["final", "best"]
 POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
 POLICY = TensorFormat("policy", version=2)
+
+
+class _SavedArchitecture(TypedDict):
+    hidden_sizes: list[SavedCount]
+    takes_mask: bool
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
@@ -137,7 +143,7 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 def _blank_mlp(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
     observations = space_from_json(header["observation_space"])
     actions, architecture = space_from_json(header["action_space"]), header["architecture"]
-    expect(architecture, {"hidden_sizes": [whole(1)], "takes_mask": bool}, "architecture")
+    expect(architecture, _SavedArchitecture, "architecture")
     sizes = architecture["hidden_sizes"]
     expect_backed(observations, actions, sizes, tensors)
     return Policy(observations, actions, sizes, takes_mask=architecture["takes_mask"])

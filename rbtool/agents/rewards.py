@@ -8,20 +8,28 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from rbtool.agents.state import Stateful
-from rbtool.data.damage import FINITE, Rule, expect
+from rbtool.data.damage import expect
 from rbtool.data.steps import REWARD, STEPS_TO_NEXT, TERMINATED, Array
+from rbtool.options import Finite, PositiveOrZero
 
 LARGEST_REWARD = 100
 """In learned units. A rare reward beyond this enlarges the unit, so that it is never clipped."""
 _LARGEST_LATER_REWARD = 10 * LARGEST_REWARD
 _LEAST_REWARD_SIZE = 0.2
-_UNIT = Rule("a finite number of at least 0", lambda unit: FINITE.holds(unit) and unit >= 0)
-_STATE = {"origin": (FINITE, None), "unit": (_UNIT, None), "level": FINITE, "is_fixed": bool}
+_STATE = ("origin", "unit", "level", "is_fixed")
 UNSCALED = {"origin": None, "unit": 1.0, "level": 0.0, "is_fixed": True}
 """The state of an agent that was saved before rewards were measured, and so never measures them."""
 _SQUARED_VALUES = ("td_loss", "value_loss")
+
+
+class _SavedScaling(TypedDict):
+    origin: Finite | None
+    unit: PositiveOrZero | None
+    level: Finite
+    is_fixed: bool
 
 
 class RewardScaling(Stateful):
@@ -135,7 +143,7 @@ class RewardScaling(Stateful):
         return {name: getattr(self, name) for name in _STATE}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        expect(state_dict, _STATE, "its reward scaling")
+        expect(state_dict, _SavedScaling, "its reward scaling")
         # A run that starts from this state may have another scale or discount.
         if self.is_automatic and (self.gamma < 1 or state_dict["origin"] is None):
             vars(self).update({name: state_dict[name] for name in _STATE})

@@ -1,46 +1,66 @@
 """The facts about a run that its policies and its checkpoint hold, as far as rbtool reads them."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
-from rbtool.data.damage import COUNT, FINITE, Each, IfPresent, Rule, expect, one_of, whole
-from rbtool.data.metadata import NAMES, REFERENCE_SCORES, EnvRecipe
+from typing_extensions import TypedDict
 
-_FRACTION = Rule("a number between 0 and 1", lambda value: type(value) is float and 0 < value < 1)
-_SPREAD = dict.fromkeys(("mean", "std", "min", "max"), (FINITE, None))
-_FACTS: dict[str, Any] = {
-    "agent": str,
-    "env": (Each(object), None),
-    "reference_scores": (REFERENCE_SCORES, None),
-    "frame_stack": (whole(1), None),
-    "takes_mask": bool,
-    "data_return": (_SPREAD, None),
-    "holdout": ({"fraction": _FRACTION, "by": one_of("episode", "time")}, None),
-    "fingerprints": [str],
-    "preprocessing": IfPresent((str, None)),
-    **dict.fromkeys(NAMES, ([str], None)),
-}
-_OF_A_POLICY = {
-    "checkpoint": str,
-    "updates": COUNT,
-    "finished": bool,
-    "eval_return": FINITE,
-    "gamma": (FINITE, None),
-}
+from rbtool.data.damage import MalformedError, SavedCount, SavedCountOrZero, expect
+from rbtool.data.metadata import EnvRecipe, ReferenceScores
+from rbtool.options import Finite, Range, Wanted
+
+
+class _SavedSpread(TypedDict):
+    mean: Finite | None
+    std: Finite | None
+    min: Finite | None
+    max: Finite | None
+
+
+class _SavedHoldout(TypedDict):
+    fraction: Annotated[float, Range(), Wanted("a number between 0 and 1", lambda one: 0 < one < 1)]
+    by: Literal["episode", "time"]
+
+
+class _SavedFacts(TypedDict, total=False):
+    agent: str
+    env: dict[str, Any] | None
+    reference_scores: ReferenceScores | None
+    frame_stack: SavedCount | None
+    takes_mask: bool
+    data_return: _SavedSpread | None
+    holdout: _SavedHoldout | None
+    fingerprints: Sequence[str]
+    preprocessing: str | None
+    observation_names: Sequence[str] | None
+    action_names: Sequence[str] | None
+    action_labels: Sequence[str] | None
+
+
+class _SavedPolicyFacts(_SavedFacts, total=False):
+    checkpoint: str
+    updates: SavedCountOrZero
+    finished: bool
+    eval_return: Finite
+    gamma: Finite | None
+
+
+class _SavedBestFacts(TypedDict):
+    eval_return: Finite
+    updates: SavedCountOrZero
 
 
 def expect_checkpoint_facts(facts: Any) -> None:
-    expect(facts, _FACTS, "facts")
+    expect(facts, _SavedFacts, "facts")
+    for name in _SavedFacts.__annotations__:
+        if name not in facts and name != "preprocessing":  # Release 0.1.0 did not record that.
+            raise MalformedError(f"it lacks facts.{name}")
 
 
 def expect_policy_metadata(metadata: Mapping[str, Any]) -> None:
     """A policy that was saved from Python may have any of them, or none."""
-    patterns = {
-        name: own if isinstance(own, IfPresent) else IfPresent(own)
-        for name, own in (_FACTS | _OF_A_POLICY).items()
-    }
-    expect(metadata, patterns, "metadata")
+    expect(metadata, _SavedPolicyFacts, "metadata")
     if metadata.get("env") is not None:
         EnvRecipe.from_json(metadata["env"])
     if metadata.get("checkpoint") == "best":
-        expect(metadata, {"eval_return": FINITE, "updates": COUNT}, "metadata")
+        expect(metadata, _SavedBestFacts, "metadata")

@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import InstanceOf
 from torch import Tensor
 
-from rbtool.data.damage import Each, expect, refuse, whole
+from rbtool.data.damage import expect, refuse
 from rbtool.errors import InputError
+from rbtool.options import Range
 
 
 class Stateful:
@@ -86,16 +88,18 @@ def _restored(value: Any, saved: Any) -> Any:
 
 
 def _kind_of(value: Any) -> Any:
-    """The pattern of its saved state. Other attributes may change their types as an agent runs."""
+    """Return the type of its saved state. Other attributes may change type as an agent runs."""
     if isinstance(value, Tensor | torch.Generator):
         return Tensor
     if isinstance(value, Stateful | torch.nn.Module):
-        return Each(object)
+        return dict[str, Any]
     if isinstance(value, int | float):
-        return (whole(-(2**63), 2**63), bool, float, np.number, Tensor)
+        return (
+            Annotated[int, Range(-(2**63), 2**63)] | bool | InstanceOf[float] | np.number | Tensor
+        )
     if isinstance(value, list | tuple):
-        return [object]
-    return {} if isinstance(value, dict) else object
+        return list | tuple
+    return dict if isinstance(value, dict) else Any
 
 
 def _restore_generator(generator: torch.Generator, saved: Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from tensordict import TensorDictBase, lazy_stack
+from typing_extensions import TypedDict
 
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.rows import Layout, batch_rows, item_rows, join_leaves, stacked_rows
@@ -21,6 +22,11 @@ from rbtool.buffers.trees import (
 from rbtool.data.damage import MalformedError, expect
 from rbtool.data.steps import Array, Key, Steps
 from rbtool.errors import InputError
+
+
+class _PackedItem(TypedDict):
+    tree: dict[str, Any]
+    leaves: dict[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -144,12 +150,12 @@ def _pack(item: Any) -> dict[str, Any]:
 
 
 def _unpack(cell: Mapping[str, Any], types: Iterable[type]) -> Any:
-    expect(cell, {"tree": dict, "leaves": dict}, "an item")
+    expect(cell, _PackedItem, "an item")
     return _checked_item(Tree.from_json(cell["tree"], types), cell["leaves"])
 
 
 def _checked_item(tree: Tree, leaves: Mapping[Key, Any]) -> Any:
     """For leaves that come from cells, which could hold anything."""
-    expect(list(leaves.values()), [np.ndarray], "an item's fields")
+    expect(list(leaves.values()), list[np.ndarray], "an item's fields")
     tree.expect_fields(leaves, batch_dims=0)
     return tree.build(leaves, ())

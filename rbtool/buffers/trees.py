@@ -3,28 +3,42 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, NotRequired, Self
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
 from tensordict.utils import is_non_tensor
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from rbtool.buffers.leaves import Leaf, to_host, to_leaf, to_tensor
 from rbtool.data import values
-from rbtool.data.damage import SHAPE, IfPresent, MalformedError, decoding, expect, one_of, refuse
+from rbtool.data.damage import MalformedError, SavedShape, decoding, expect, refuse
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError
 
 NUMBERS = (bool, int, float, complex)
 CPU = torch.device("cpu")
 _LEAVES = ("tensor", "array", "object", "number", "array_number")
-_ENTRY = {
-    "kind": one_of("tensordict", "dict", "list", "tuple", *_LEAVES),
-    "shape": IfPresent(SHAPE),
-    "class": IfPresent(str),
-}
+_TreeEntry = TypedDict(
+    "_TreeEntry",
+    {
+        "kind": Literal[
+            "tensordict",
+            "dict",
+            "list",
+            "tuple",
+            "tensor",
+            "array",
+            "object",
+            "number",
+            "array_number",
+        ],
+        "shape": NotRequired[SavedShape],
+        "class": NotRequired[str],
+    },
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,11 +148,11 @@ class Tree:
     @classmethod
     def from_json(cls, entry: Mapping[str, Any], types: Iterable[type] = (), key: Key = ()) -> Self:
         """Classes are looked up by name among `types`, never imported."""
-        expect(entry, _ENTRY, "the items' structure")
+        expect(entry, _TreeEntry, "the items' structure")
         with decoding("the items' structure"):
             named = {values.from_json(name): child for name, child in entry.get("children", ())}
         if entry["kind"] == "tensordict":
-            expect(list(named), [str], "a TensorDict's keys")
+            expect(list(named), list[str], "a TensorDict's keys")
         has_namesakes = len(set(map(str, named))) < len(entry.get("children", ()))
         if has_namesakes or (named and entry["kind"] in _LEAVES):
             raise MalformedError(f"'{dotted(key) or 'item'}' has members that it cannot have")

@@ -18,10 +18,6 @@ from rbtool.errors import InputError
 
 _DEFAULT_OPTIONS = {"agent": "cql", "sampler": "random"}
 _KEYS = {"buffer": ("n_step", "frame_stack", "transforms"), "train": ("batch_size",)}
-_TRAINING_CONFIG = {
-    **{group: {"_target_": str} for group in _DEFAULT_OPTIONS},
-    **dict.fromkeys(_KEYS, dict),
-}
 # Without these, the loaded weights would mean something else.
 _STRUCTURE = ("hidden_sizes", "layer_norm", "gamma", "reward_scale", "reward_shift")
 
@@ -112,7 +108,10 @@ def _earlier_data(
 def _training_config(run: Path) -> dict[str, Any]:
     config = saved_config(run)
     try:
-        expect(config, _TRAINING_CONFIG, "")
+        for key in (*_DEFAULT_OPTIONS, *_KEYS):
+            expect(config.get(key), dict, key)
+        for group in _DEFAULT_OPTIONS:
+            expect(config[group].get("_target_"), str, group)
     except MalformedError:
         raise InputError(f"init_from must name a training run, and {run} is none.") from None
     return config

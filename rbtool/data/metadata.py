@@ -1,47 +1,41 @@
 """What travels with data: its spaces, its environment and how it was made."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Annotated, Any, NotRequired, Self, TypeAlias
+
+from typing_extensions import TypedDict
 
 from rbtool.data import values
-from rbtool.data.damage import (
-    FINITE,
-    Each,
-    IfPresent,
-    Rule,
-    before_saving,
-    decoding,
-    expect,
-    expect_shallow,
-)
+from rbtool.data.damage import before_saving, decoding, expect, expect_shallow
 from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
 from rbtool.data.values import READS_A_VARIABLE, Place, key_at, leaves, replaced
 from rbtool.errors import InputError
+from rbtool.options import Finite, Wanted
 
 NAMES = ("observation_names", "action_names", "action_labels")
 _SPACES = ("observation_space", "action_space")
-REFERENCE_SCORES = Rule(
-    "two different finite numbers",
-    lambda pair: (
-        type(pair) in (list, tuple)
-        and len(pair) == 2
-        and all(map(FINITE.holds, pair))
-        and pair[0] != pair[1]
-    ),
-)
-_RECIPE = {
-    "id": str,
-    "kwargs": Each(object),
-    "wrappers": IfPresent([Each(object)]),
-    "vector": IfPresent((str, None)),
-}
-_METADATA = {
-    **dict.fromkeys(_SPACES, (dict, None)),
-    "env": (dict, None),
-    **dict.fromkeys(NAMES, ([str], None)),
-    "reference_scores": (REFERENCE_SCORES, None),
-}
+ReferenceScores: TypeAlias = Annotated[
+    Sequence[Finite],
+    Wanted("two different finite numbers", lambda pair: len(pair) == 2 and pair[0] != pair[1]),
+]
+
+
+class _RecipeEntry(TypedDict):
+    id: str
+    kwargs: dict[str, Any]
+    wrappers: NotRequired[Sequence[dict[str, Any]]]
+    vector: NotRequired[str | None]
+
+
+class _MetadataEntry(TypedDict):
+    observation_space: dict[str, Any] | None
+    action_space: dict[str, Any] | None
+    env: dict[str, Any] | None
+    observation_names: list[str] | None
+    action_names: list[str] | None
+    action_labels: list[str] | None
+    reference_scores: ReferenceScores | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,7 +100,7 @@ class EnvRecipe:
     def from_json(cls, entry: Any) -> Self:
         with decoding("env"):
             recipe = values.from_json(entry)
-        expect(recipe, _RECIPE, "env")
+        expect(recipe, _RecipeEntry, "env")
         wrappers = [dict(wrapper) for wrapper in recipe.get("wrappers", ())]
         return cls(recipe["id"], recipe["kwargs"], wrappers, recipe.get("vector"))
 
@@ -159,8 +153,8 @@ class Metadata:
         entry = self.described()
         with before_saving("The metadata"):
             expect_shallow(entry)
-            expect(entry, _METADATA, "metadata")
-            expect(self.provenance, [dict], "metadata.provenance")
+            expect(entry, _MetadataEntry, "metadata")
+            expect(self.provenance, Sequence[dict[Any, Any]], "metadata.provenance")
             for name in _SPACES:
                 if entry[name] is not None:
                     expect_space(entry[name])
@@ -184,13 +178,13 @@ class Metadata:
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
         """Raises `MalformedError`."""
         expect_shallow(entry)
-        expect(entry, _METADATA, "metadata")
+        expect(entry, _MetadataEntry, "metadata")
         with decoding("metadata"):
             observations, actions = (
                 None if entry[name] is None else space_from_json(entry[name]) for name in _SPACES
             )
             provenance = values.from_json(entry["provenance"])
-        expect(provenance, [dict], "metadata.provenance")
+        expect(provenance, Sequence[dict[Any, Any]], "metadata.provenance")
         return cls(
             observations,
             actions,

@@ -2,15 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from typing_extensions import TypedDict
 
-from rbtool.data.damage import COUNT, SHAPE, MalformedError, decoding, expect, one_of, whole
+from rbtool.data.damage import (
+    MalformedError,
+    SavedCount,
+    SavedCountOrZero,
+    SavedShape,
+    decoding,
+    expect,
+)
 from rbtool.data.limits import MOST_SPACE_VALUES
 from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, fields_under
 from rbtool.errors import InputError
+from rbtool.options import Range
 
 Space: TypeAlias = spaces.Space[Any]
 
@@ -112,16 +121,27 @@ def describe_space(space: Space) -> str:
     return f"Text(up to {space.max_length})" if isinstance(space, spaces.Text) else repr(space)
 
 
-_ENTRIES: dict[str, Any] = {
-    "Box": {"dtype": str, "shape": SHAPE},
-    "Discrete": {"dtype": str, "n": whole(1, 2**64), "start": whole(-(2**63), 2**64)},
-    "MultiDiscrete": {"dtype": str},
-    "MultiBinary": {"n": (whole(1), SHAPE)},
-    "Text": {"charset": str, "min_length": COUNT, "max_length": whole(0, 2**63)},
-    "Sequence": {"stack": bool},
-    "Dict": {"subspaces": list},
-    "Tuple": {"subspaces": list},
-}
+class _SpaceEntry(TypedDict):
+    type: Literal[
+        "Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Sequence", "Dict", "Tuple"
+    ]
+
+
+class _BoxEntry(TypedDict):
+    dtype: str
+    shape: SavedShape
+
+
+class _DiscreteEntry(TypedDict):
+    dtype: str
+    n: Annotated[int, Range(1, 2**64)]
+    start: Annotated[int, Range(-(2**63), 2**64)]
+
+
+class _TextEntry(TypedDict):
+    charset: str
+    min_length: SavedCountOrZero
+    max_length: Annotated[int, Range(0, 2**63)]
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
@@ -172,18 +192,28 @@ def expect_space(entry: Mapping[str, Any]) -> None:
 
 
 def _declared_values(entry: Any) -> int:
-    expect(entry, {"type": one_of(*_ENTRIES)}, "space")
-    expect(entry, _ENTRIES[entry["type"]], entry["type"])
+    expect(entry, _SpaceEntry, "space")
     match entry["type"]:
         case "Box":
+            expect(entry, _BoxEntry, "Box")
             return math.prod(filter(None, entry["shape"]))
+        case "Discrete":
+            expect(entry, _DiscreteEntry, "Discrete")
+        case "MultiDiscrete":
+            expect(entry["dtype"], str, "MultiDiscrete.dtype")
         case "MultiBinary":
+            expect(entry["n"], SavedCount | SavedShape, "MultiBinary.n")
             return math.prod(entry["n"]) if isinstance(entry["n"], list) else entry["n"]
+        case "Text":
+            expect(entry, _TextEntry, "Text")
         case "Sequence":
+            expect(entry["stack"], bool, "Sequence.stack")
             return _declared_values(entry["feature_space"])
         case "Dict":
+            expect(entry["subspaces"], list, "Dict.subspaces")
             return sum(_declared_values(member) for _, member in entry["subspaces"])
         case "Tuple":
+            expect(entry["subspaces"], list, "Tuple.subspaces")
             return sum(map(_declared_values, entry["subspaces"]))
     return 1
 
@@ -211,7 +241,7 @@ def _decoded(entry: Mapping[str, Any]) -> Space:
         case "Dict":
             # A list of pairs keeps the order; Gymnasium would sort a dict.
             members = entry["subspaces"]
-            expect([name for name, _ in members], [str], "the names in a Dict")
+            expect([name for name, _ in members], list[str], "the names in a Dict")
             return spaces.Dict([(name, _decoded(member)) for name, member in members])
     return spaces.Tuple([_decoded(member) for member in entry["subspaces"]])
 

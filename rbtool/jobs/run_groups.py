@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.config.earlier_runs import lineage, saved_config
@@ -19,7 +21,16 @@ from rbtool.evaluation.scores import mean_interval
 logger = logging.getLogger(__name__)
 
 _FORMAT, _VERSION = "rbtool-sweep", 1
-_JOBS = [{"number": int, "status": str}]
+
+
+class _SavedJob(TypedDict):
+    number: int
+    status: str
+
+
+class _SavedSweeps(TypedDict):
+    jobs: list[_SavedJob]
+    earlier: list[list[_SavedJob]]
 
 
 def read_sweeps(folder: Path) -> list[list[dict[str, Any]]]:
@@ -30,7 +41,7 @@ def read_sweeps(folder: Path) -> list[list[dict[str, Any]]]:
     try:
         record = json.loads(path.read_bytes())
         if (record["format"], record["version"]) == (_FORMAT, _VERSION):
-            expect(record, {"jobs": _JOBS, "earlier": [_JOBS]}, "")
+            expect(record, _SavedSweeps, "")
             return [record["jobs"], *record["earlier"]]
     except (OSError, *DECODING_ERRORS):
         pass

@@ -11,7 +11,7 @@ from rbtool.buffers.leaves import to_host, to_tensor
 from rbtool.buffers.prefetching import Draw
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.sampling import Sampling
-from rbtool.data.damage import expect
+from rbtool.data.damage import MalformedError
 from rbtool.data.steps import (
     ACTION,
     HAS_NEXT_ACTION,
@@ -42,7 +42,8 @@ class _Resumable(Sampling):
     def load_sampling_state(self, state: dict[str, Any]) -> None:
         with self._paused():
             for role, part in self._sampling_parts().items():
-                expect(state, {role: object}, "the sampling state")
+                if role not in state:
+                    raise MalformedError(f"it lacks the sampling state of the {role}")
                 part.load_state_dict(state[role])
 
     def _sampling_parts(self) -> dict[str, Any]:

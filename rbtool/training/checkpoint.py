@@ -1,54 +1,55 @@
 """All that a run needs to go on, as one file. docs/formats.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
+from pydantic import InstanceOf
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from rbtool.agents.policy_file import expect_backed, load_weights
 from rbtool.agents.protocol import Agent
 from rbtool.agents.run_facts import expect_checkpoint_facts
 from rbtool.agents.tensor_file import TensorFormat
 from rbtool.data import values
-from rbtool.data.damage import COUNT, FINITE, Each, MalformedError, Rule, expect, whole
+from rbtool.data.damage import LARGEST_COUNT, MalformedError, SavedCount, SavedCountOrZero, expect
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, one_line
+from rbtool.options import Finite, Range, Wanted
 from rbtool.training.health import DivergenceError
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CHECKPOINT = TensorFormat("checkpoint", version=2)
 _RUINED = 1e10  # No learning rate brings a network back from weights of this size.
 _TENSOR = "$tensor"
-_SUM = Rule(
-    "a sum and a count",
-    lambda pair: (
-        type(pair) is tuple and len(pair) == 2 and FINITE.holds(pair[0]) and whole(1).holds(pair[1])
-    ),
-)
-_STATE = {
-    "agent": dict,
-    "policy": Each(Tensor),
-    "loop": {
-        "step": COUNT,
-        "logged_at": whole(-1),
-        "evaluated_at": whole(-1),
-        "latest": Each(float),
-        "sums": Each(_SUM),
-        "torch": Tensor,
-    },
-    "samplers": [Each(Each(object))],
-    "collector": (
-        {
-            **dict.fromkeys(("frames", "episodes", "next_episode_id"), COUNT),
-            "seed": whole(0, 2**64),
-            "policy": Rule("empty", lambda weights: type(weights) is dict and not weights),
-        },
-        None,
-    ),
-}
+
+
+class _SavedLoop(TypedDict):
+    step: SavedCountOrZero
+    logged_at: Annotated[int, Range(-1, LARGEST_COUNT)]
+    evaluated_at: Annotated[int, Range(-1, LARGEST_COUNT)]
+    latest: dict[str, InstanceOf[float]]
+    sums: dict[str, Annotated[tuple[Finite, SavedCount], Wanted("a sum and a count")]]
+    torch: Tensor
+
+
+class _SavedCollector(TypedDict):
+    frames: SavedCountOrZero
+    episodes: SavedCountOrZero
+    next_episode_id: SavedCountOrZero
+    seed: Annotated[int, Range(0, 2**64)]
+    policy: Annotated[dict[Any, Any], Wanted("empty", lambda weights: not weights)]
+
+
+class _SavedRun(TypedDict):
+    agent: dict[Any, Any]
+    policy: dict[str, Tensor]
+    loop: _SavedLoop
+    samplers: Sequence[dict[str, dict[str, Any]]]
+    collector: _SavedCollector | None
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Checkpoint:
             state = _with_tensors(values.from_json(header["state"]), tensors)
             problem = Metadata.from_json(header["problem"])
             expect_checkpoint_facts(header["facts"])
-            expect(state, _STATE, "state")
+            expect(state, _SavedRun, "state")
             if problem.observation_space is None or problem.action_space is None:
                 raise MalformedError("it lacks a space")
             expect_backed(problem.observation_space, problem.action_space, (), state["policy"])

@@ -51,29 +51,29 @@ def saved(tmp_path):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("live", [0.0, 12], "live.0 is 0.0, not a whole number"),
+        ("live", [0.0, 12], "live.0 must be a whole number from 0 on, not 0.0"),
         ("columns", [], "row counts disagree"),
-        ("columns.1.key", "action", "columns.1.key is 'action', not a list"),
+        ("columns.1.key", "action", "columns.1.key must be a list, not 'action'"),
         ("columns.1.key", ["next"], "'next' and 'next.done' overlap"),
         ("columns.1.data.file", "g1-c0.npy", "names a file twice"),
         ("columns.1.data.dtype", ">i8", "unsupported dtype"),
         ("columns.1.data.shape", [0, 2**40], "is empty, and has rows of shape"),
-        ("columns.1.data.crc32", [{}], "crc32.0 is {}"),
-        ("metadata.action_space", False, "action_space is False, not a dict"),
+        ("columns.1.data.crc32", [{}], "crc32.0 must be a whole number"),
+        ("metadata.action_space", False, "action_space must be a set of keys, not False"),
         ("metadata.observation_space.shape", [30_000, 5_000], "more than 25,000,000 values"),
-        ("metadata.env.kwargs", [], "env.kwargs is [], not a dict"),
-        ("metadata.reference_scores", [1, 1], "not two different finite numbers"),
+        ("metadata.env.kwargs", [], "env.kwargs must be a set of keys, not []"),
+        ("metadata.reference_scores", [1, 1], "must be two different finite numbers"),
         ("metadata.provenance", {"$nested": 400}, "nested more than 100 deep"),
         ("metadata.provenance", {"$nested": 100_000}, "recursion"),
-        ("buffer.code", 0, "buffer.code is 0, not a dict"),
-        ("buffer.options.n_step", 10**9, "n_step is 1000000000, not a whole number from 1 to"),
-        (f"{STORAGE}.state.appended", 5, "storage.appended is 5, not a whole number from 12"),
+        ("buffer.code", 0, "buffer.code must be a set of keys, not 0"),
+        ("buffer.options.n_step", 10**9, "n_step must be a whole number from 1 to 100,000"),
+        (f"{STORAGE}.state.appended", 5, "appended must be a whole number from 12 on, not 5"),
         (f"{STORAGE}.state.tree.children.1", GONE, "names other fields than were saved"),
-        (f"{STORAGE}.state.tree.kind", "set", "kind is 'set'"),
-        (f"{STORAGE}.state.tree.shape", [3], "not what a tensor field holds"),
+        (f"{STORAGE}.state.tree.kind", "set", "kind must be tensordict, dict"),
+        (f"{STORAGE}.state.tree.shape", [3], "must be what a tensor field holds"),
         (f"{SAMPLER}.options", GONE, "lacks buffer.parts.sampler.options"),
         (f"{SAMPLER}.state.rng", "1", "random state cannot be read"),
-        (f"{SAMPLER}.state.highest", {"$float": "nan"}, "highest is nan"),
+        (f"{SAMPLER}.state.highest", {"$float": "nan"}, "highest must be a finite number"),
         (SAMPLER, GONE, "belongs to no part"),
     ],
 )
@@ -91,8 +91,8 @@ def test_a_manifest_is_refused_by_its_cause(saved, path, value, message):
         ("g1-c8.npy", np.full(14, 0xFF, np.uint8), "a cell cannot be read"),
         ("g1-c8.npy", np.full(14, 0xFE, np.uint8), "a cell cannot be read"),
         ("g1-s1-0.npy", np.full(12, np.nan), "a priority is missing, negative or not finite"),
-        ("g1-s1-0.npy", np.ones((12, 1)), "not a flat array"),
-        ("g1-s1-0.npy", np.ones(11), "not a value for each of 12 rows"),
+        ("g1-s1-0.npy", np.ones((12, 1)), "must be a flat array"),
+        ("g1-s1-0.npy", np.ones(11), "must be a value for each of 12 rows"),
     ],
 )
 def test_values_that_refer_to_nothing_are_refused(saved, file, array, message):
@@ -129,7 +129,7 @@ def test_an_ensembles_manifest_is_refused_and_can_be_saved_over(tmp_path, path, 
     (member := ReplayBuffer()).extend([1, 2])
     (ensemble := ReplayBufferEnsemble(member)).dumps(tmp_path)
     forge(tmp_path, path, value)
-    with pytest.raises(InputError, match=f"damaged: .*{path.rpartition('.')[2]} is {value!r}"):
+    with pytest.raises(InputError, match=f"damaged: .*{path.split('.')[-1]} must .*{value!r}"):
         ReplayBufferEnsemble.load(tmp_path)
     ensemble.dumps(tmp_path)
     assert len(ReplayBufferEnsemble.load(tmp_path)) == 2
@@ -150,7 +150,7 @@ def forge_tensor_file(file, path, value):
         ("observation_space.n", 10**10, "larger than its weights"),
         ("architecture.hidden_sizes", [20_000, 20_000], "larger than its weights"),
         ("action_space.low", "x", "a space cannot be read"),
-        ("metadata.env", 3.0, "metadata.env is 3.0"),
+        ("metadata.env", 3.0, "metadata.env must be a set of keys"),
         ("metadata.frame_stack", 4, "no stacks of 4"),
         ("metadata.checkpoint", "best", "lacks metadata.eval_return"),
         ("layers.0.bias", lambda bias: bias + np.nan, "layers.0.bias is not all finite"),
@@ -173,9 +173,9 @@ def test_a_damaged_run_is_refused_and_goes_on_once_it_is_mended(cli, monkeypatch
     sound = file.read_bytes()
     for path, value, message in [
         ("facts.holdout", GONE, "lacks facts.holdout"),
-        ("state.loop.step", "3", "state.loop.step is '3'"),
+        ("state.loop.step", "3", "state.loop.step must be a whole number"),
         ("state.samplers", [], "no sampler for each dataset"),
-        ("state.agent.random", 5, "is 5, not a dict"),
+        ("state.agent.random", 5, "must be a set of keys, not 5"),
     ]:
         forge_tensor_file(file, path, value)
         assert message in cli.refused(resume)

@@ -75,10 +75,10 @@ class Counting(rbtool.RandomSampler):
 @pytest.mark.parametrize(
     ("options", "metadata", "message"),
     [
-        ({"n_step": 10**6}, {}, "n_step is 1000000, not a whole number from 1 to 100,000"),
-        ({"sampler": Counting()}, {}, "rows.count is float32 [3], not a value for each of 12"),
-        ({}, {"reference_scores": [1, 1]}, "not two different finite numbers"),
-        ({}, {"provenance": ["mine"]}, "provenance.0 is 'mine', not a dict"),
+        ({"n_step": 10**6}, {}, "n_step must be a whole number from 1 to 100,000"),
+        ({"sampler": Counting()}, {}, "rows.count must be a value for each of 12"),
+        ({}, {"reference_scores": [1, 1]}, "must be two different finite numbers"),
+        ({}, {"provenance": ["mine"]}, "provenance.0 must be a set of keys, not 'mine'"),
         ({}, {"action_space": spaces.MultiBinary(25_000_001)}, "more than 25,000,000 values"),
     ],
 )
@@ -100,7 +100,7 @@ def test_fields_that_overlap_are_not_saved(tmp_path):
 
 def test_a_policy_that_would_not_open_is_not_saved(tmp_path):
     policy = small_policy()
-    with pytest.raises(InputError, match=r"cannot be saved: metadata\.env is 'CartPole-v1'"):
+    with pytest.raises(InputError, match=r"cannot be saved: metadata\.env must be a set of keys"):
         save_policy(policy, tmp_path / "p", {"env": "CartPole-v1"})
     policy.layers[0].bias[0] = np.nan
     with pytest.raises(InputError, match=r"cannot be saved: layers\.0\.bias is not all finite"):

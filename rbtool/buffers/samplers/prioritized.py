@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from rbtool.buffers.leaves import to_host
 from rbtool.buffers.priority_updates import flat_update
@@ -14,19 +15,23 @@ from rbtool.buffers.rows import Rows
 from rbtool.buffers.samplers.base import Mass, Sampler, flat_numbers
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.indexing import as_slots
-from rbtool.data.damage import COUNT, FINITE, IfPresent, MalformedError, expect
+from rbtool.data.damage import MalformedError, SavedCountOrZero, expect
 from rbtool.data.limits import capacity_for, grown
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError, require_count, require_number
+from rbtool.options import Finite
 
 if TYPE_CHECKING:
     from rbtool.buffers.sum_tree import SumTree
 
 _HIGHEST_WEIGHT = 1e290  # Any number of these still has a finite sum.
-_STATE = {
-    "samples": IfPresent(COUNT),
-    **dict.fromkeys(("highest", "alpha", "beta"), IfPresent(FINITE)),
-}
+
+
+class _SavedPriorityState(TypedDict, total=False):
+    samples: SavedCountOrZero
+    highest: Finite
+    alpha: Finite
+    beta: Finite
 
 
 class PrioritizedSampler(Sampler):
@@ -211,7 +216,7 @@ class PrioritizedSampler(Sampler):
         return super().state_dict() | state | {"highest": self.highest, "samples": self._samples}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        expect(state_dict, _STATE, "sampler")
+        expect(state_dict, _SavedPriorityState, "sampler")
         if "rows.priority" in state_dict:
             saved = flat_numbers(state_dict["rows.priority"], "iuf", "priorities")
             priorities = saved.astype(np.float64)

@@ -14,7 +14,7 @@ from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.samplers.slicing import SliceOptions, Slicing
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.damage import COUNT, IfPresent, expect
+from rbtool.data.damage import SavedCountOrZero, expect
 from rbtool.data.limits import capacity_for
 from rbtool.data.steps import Array
 
@@ -132,7 +132,7 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
         return super().state_dict() | {"pass_began": self._pass_began}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        expect(state_dict, {"pass_began": IfPresent(COUNT)}, "sampler")
+        expect(state_dict.get("pass_began", 0), SavedCountOrZero, "sampler.pass_began")
         super().load_state_dict(state_dict)
         self._pass_began = state_dict.get("pass_began", 0)
 

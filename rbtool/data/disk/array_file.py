@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from typing_extensions import TypedDict
 
-from rbtool.data.damage import COUNT, SHAPE, MalformedError, expect
+from rbtool.data.damage import MalformedError, SavedCountOrZero, SavedShape, expect
 from rbtool.data.files import require_inside, sync_file
 from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.steps import Array
@@ -24,7 +25,14 @@ FILE_NAME = re.compile(r"g(\d+)-(c\d+(-frames)?(-ends)?|s\d+-\d+)\.npy", re.ASCI
 _MAGIC = b"\x93NUMPY\x01\x00"
 _MOST_ROWS = 2**63
 _MOST_VALUES = 2**56
-_ENTRY = {"file": str, "dtype": str, "shape": SHAPE, "rows": COUNT, "crc32": [int]}
+
+
+class _FileEntry(TypedDict):
+    file: str
+    dtype: str
+    shape: SavedShape
+    rows: SavedCountOrZero
+    crc32: list[int]
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class ArrayFile:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
-        expect(entry, _ENTRY, "a file's entry")
+        expect(entry, _FileEntry, "a file's entry")
         log = cls(
             entry["file"], entry["dtype"], tuple(entry["shape"]), entry["rows"], (*entry["crc32"],)
         )

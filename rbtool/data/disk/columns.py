@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 
 from rbtool.data import values
-from rbtool.data.damage import DECODING_ERRORS, MalformedError, expect, whole
+from rbtool.data.damage import DECODING_ERRORS, MalformedError, expect
 from rbtool.data.disk.array_file import ArrayFile, ArrayFileAppender, MappedArrayFile
 from rbtool.data.frames import (
     MOST_REMEMBERED,
@@ -24,6 +24,7 @@ from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.steps import Array, Key, Steps, count_rows, dotted
 from rbtool.data.values import NotPlainError, dtype_name, named_dtype
 from rbtool.errors import InputError, one_line
+from rbtool.options import Range
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class FrameFiles:
         frame = ArrayFile.from_json({"file": data.file, "rows": 1, "crc32": [], **form})
         if not 0 < frame.row_bytes <= MOST_ROW_BYTES:
             raise MalformedError(f"the frames in {data.file} have {frame.row_bytes:,} bytes each")
-        expect(entry["level"], whole(1, 22), "the level of zstd")
+        expect(entry["level"], Annotated[int, Range(1, 22)], "the level of zstd")
         ends = ArrayFile.from_json(entry["ends"])
         if (data.dtype, data.shape, ends.dtype, ends.shape) != ("uint8", (), "int64", ()):
             raise MalformedError(f"the entry for {data.file} is invalid")

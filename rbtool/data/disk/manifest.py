@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from rbtool.data.damage import (
-    COUNT,
     DECODING_ERRORS,
-    EPISODE_COUNTER,
-    Each,
-    IfPresent,
+    EpisodeCounter,
     MalformedError,
+    SavedCountOrZero,
     before_saving,
     cause_of,
     expect,
@@ -31,18 +30,34 @@ from rbtool.errors import InputError
 MANIFEST_FILE = "manifest.json"
 FORMAT = "rbtool-buffer"
 VERSION = 1
-_COLUMN = {"key": [str], "encoding": str, "pickled": bool}
-_CONTENT = {
-    "commit": str,
-    "generation": COUNT,
-    "sequence": COUNT,
-    "live": [COUNT],
-    "columns": [_COLUMN],
-    "episodic": bool,
-    "next_episode_id": EPISODE_COUNTER,
-    "buffer": {"parts": IfPresent(Each({"type": str, "options": dict, "state": dict}))},
-    "arrays": dict,
-}
+
+
+class _ColumnEntry(TypedDict):
+    key: list[str]
+    encoding: str
+    pickled: bool
+
+
+class _PartEntry(TypedDict):
+    type: str
+    options: dict[str, Any]
+    state: dict[str, Any]
+
+
+class _BufferEntry(TypedDict, total=False):
+    parts: dict[str, _PartEntry]
+
+
+class _ManifestEntry(TypedDict):
+    commit: str
+    generation: SavedCountOrZero
+    sequence: SavedCountOrZero
+    live: list[SavedCountOrZero]
+    columns: list[_ColumnEntry]
+    episodic: bool
+    next_episode_id: EpisodeCounter
+    buffer: _BufferEntry
+    arrays: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -107,7 +122,7 @@ class Manifest:
         if content.pop("crc32") != _checksum(content):
             raise MalformedError("it fails its checksum")
         expect_shallow(content)
-        expect(content, _CONTENT, "")
+        expect(content, _ManifestEntry, "")
         start, stop = content["live"]
         columns = [SavedColumn.from_json(entry) for entry in content["columns"]]
         row_counts = {(column.ends or column.data).rows for column in columns} or {0}
