@@ -1,1 +1,4 @@
-"""Summaries and checks of a dataset, on NumPy alone."""
+"""Understanding a dataset: its summary, its checks, its report, and choosing among its episodes.
+
+Start at `inspection.summarize`. Everything here reads a chunk at a time, and needs no torch.
+"""

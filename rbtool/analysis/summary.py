@@ -1,17 +1,28 @@
-"""What a dataset holds and what is wrong with it."""
+"""The summary of a dataset: what it holds, and what is wrong with it.
 
-from dataclasses import asdict, dataclass, field
+`inspection.summarize` makes one. The functions below `Summary` pool several of them, and infer the
+spaces of data that records none.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rbtool.analysis.episodes import Episodes
 from rbtool.analysis.sample import Sample
 from rbtool.data.dataset import Problem
 from rbtool.data.metadata import Metadata
-from rbtool.data.statistics import FieldStatistics, spread
-from rbtool.data.steps import Key, dotted, fields_under
+from rbtool.data.spaces import Space, space_of_leaves
+from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics, spread
+from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Key, dotted, fields_under
 from rbtool.data.strays import UsualCells, usual_cells
+from rbtool.data.values import BFLOAT16
+from rbtool.errors import InputError
 
 
 @dataclass
@@ -20,14 +31,16 @@ class Summary:
     format: str
     metadata: Metadata
     episodic: bool
+    """It is false where the rows were picked one by one, so that they form no episodes."""
     steps: int
     transitions: int
-    """Steps that a value update can use: they are terminal, or their successor is known."""
+    """How many steps a value update can use: they are terminal, or their successor is known."""
     episodes: Episodes
     fields: dict[Key, FieldStatistics]
     sample: Sample
+    """A uniform sample of the observations, actions, rewards and timestamps."""
     parts: dict[str, Any] | None = None
-    """Of a saved buffer."""
+    """What a saved buffer says of its storage, writer and sampler."""
     problems: list[Problem] = field(default_factory=list)
     skipped_checks: list[str] = field(default_factory=list)
 
@@ -36,9 +49,8 @@ class Summary:
         """Whether rbtool's own collectors recorded the steps, as they happened."""
         entries = (one for one in self.metadata.provenance if isinstance(one, dict))
         formats = {self.format, *(str(one.get("converted_from", "rbtool")) for one in entries)}
-        return formats <= {"rbtool", "memory"} and (
-            self.metadata.action_space is not None or bool(self.metadata.provenance)
-        )
+        has_origin = self.metadata.action_space is not None or bool(self.metadata.provenance)
+        return formats <= {"rbtool", "memory"} and has_origin
 
     def fields_under(self, root: Key) -> dict[Key, FieldStatistics]:
         return fields_under(self.fields, root)
@@ -61,9 +73,92 @@ class Summary:
             "truncated": int((finished & ~terminated).sum()),
             "return": self.episodes.finished_returns(),
             "length": spread(self.episodes.lengths[finished]),
-            "fields": {dotted(key): field.to_json() for key, field in self.fields.items()},
+            "fields": {dotted(key): one.to_json() for key, one in self.fields.items()},
             **self.metadata.described(),
             "parts": self.parts,
             "problems": [asdict(one) | {"rows": list(one.rows)} for one in self.problems],
             "skipped_checks": self.skipped_checks,
         }
+
+
+def pooled(summaries: Sequence[Summary]) -> Summary:
+    """Return the summary of several datasets taken as one.
+
+    It has the fields that they all have alike, and the metadata of the first that records spaces.
+    """
+    first, *others = summaries
+    fields = dict(first.fields)
+    for other in others:
+        for key in first.fields.keys() | other.fields.keys():
+            ours, theirs = fields.pop(key, None), other.fields.get(key)
+            if ours and theirs and shapes_agree(ours.shape, theirs.shape):
+                fields[key] = ours.merged(theirs)
+            elif key[:1] in (OBSERVATION, ACTION):
+                raise InputError(
+                    f"{first.source} and {other.source} differ in '{dotted(key)}'. Train on "
+                    "datasets of one task."
+                )
+    with_spaces = (one for one in summaries if one.metadata.action_space is not None)
+    return replace(
+        first,
+        source=", ".join(one.source for one in summaries),
+        metadata=next(with_spaces, first).metadata,
+        steps=sum(one.steps for one in summaries),
+        transitions=sum(one.transitions for one in summaries),
+        episodes=Episodes.joined([one.episodes for one in summaries]),
+        fields={key: fields[key] for key in first.fields if key in fields},
+        sample=reduce(Sample.joined, (one.sample for one in summaries)),
+        problems=[problem for one in summaries for problem in one.problems],
+    )
+
+
+def shapes_agree(first: tuple[int, ...], second: tuple[int, ...] | None) -> bool:
+    """Return whether two shapes are equal, or both hold a single value."""
+    return second is not None and (first == second or math.prod(first) == math.prod(second) == 1)
+
+
+def is_discrete(summary: Summary) -> bool:
+    """Return whether each action is one of several choices, by its space or else its values."""
+    if (space := summary.metadata.action_space) is not None:
+        return isinstance(space, spaces.Discrete)
+    actions = summary.fields.get(ACTION)
+    return actions is not None and actions.dtype.kind in "biu" and actions.distinct is not None
+
+
+def infer_action_space(summary: Summary) -> Space:
+    """Return the narrowest space that holds the actions."""
+    actions = summary.fields.get(ACTION)
+    if actions is None or not actions.numeric:
+        raise InputError(f"The actions in {summary.source} are not one array of numbers.")
+    if actions.dtype.kind not in "biu" or math.prod(actions.shape) != 1:
+        low, high = (np.asarray(bound, np.float32) for bound in (actions.low, actions.high))
+        return spaces.Box(low, high, actions.shape)
+
+    # Actions may be numbered from 1, but a mask has a flag for each action from 0 on.
+    first, last = int(actions.low.min()), int(actions.high.max())
+    if any(key[-1:] == ACTION_MASK for key in summary.fields):
+        first = min(0, first)
+    if last - first + 1 > MOST_DISTINCT:
+        raise InputError(
+            f"The actions in {summary.source} are whole numbers up to {last}, too many to be "
+            "discrete. Pass the env, or store them as floats."
+        )
+    return spaces.Discrete(last - first + 1, start=first)
+
+
+def infer_observation_space(summary: Summary) -> Space:
+    """Return a space with a Box for each observation field. Only bytes get bounds."""
+    fields = summary.fields_under(OBSERVATION)
+    return space_of_leaves({key: _box_for(one) for key, one in fields.items()})
+
+
+def _box_for(values: FieldStatistics) -> Space:
+    if values.dtype.hasobject:
+        raise InputError(
+            "The observations hold text or objects, and the data records no space for them. "
+            "Leave that part out with `rbtool convert --drop`."
+        )
+    if values.dtype == np.uint8:
+        return spaces.Box(0, 255, values.shape, np.uint8)
+    is_wide = values.dtype != BFLOAT16 and not np.can_cast(values.dtype, np.float32)
+    return spaces.Box(-np.inf, np.inf, values.shape, np.float64 if is_wide else np.float32)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.analysis.episode_steps import ROW, episode_steps
-from rbtool.analysis.facts import FIELD_COLUMNS, facts, field_rows
+from rbtool.analysis.episodes import ROW, episode_steps
+from rbtool.analysis.report import FIELD_COLUMNS, facts, field_rows
 from rbtool.analysis.summary import Summary
 from rbtool.cli.display import line_width, print_facts, print_json, print_table, print_wrapped
 from rbtool.data.dataset import Dataset

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.analysis.episodes import Episodes, EpisodeTally
-from rbtool.analysis.walking import walk
+from rbtool.analysis.episodes import Episodes, EpisodeTally, walk
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.collecting import CollectorPlan, PolicyPlan
 from rbtool.config.environments import choose_env, env_node

@@ -11,8 +11,13 @@ from typing import Any
 import numpy as np
 
 from rbtool.analysis.episodes import Episodes
-from rbtool.analysis.selection import Filters, describe_dropped
-from rbtool.analysis.splitting import split_by_episode, split_by_field, split_by_time
+from rbtool.analysis.selection import (
+    Filters,
+    describe_dropped,
+    split_by_episode,
+    split_by_field,
+    split_by_time,
+)
 from rbtool.data.files import require_apart
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError, require_count

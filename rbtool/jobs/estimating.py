@@ -9,8 +9,8 @@ from typing import Any, Literal
 from gymnasium import spaces
 
 from rbtool.agents.policy import Policy
-from rbtool.analysis.checks.actions import DeterminedActions
-from rbtool.analysis.walking import walk
+from rbtool.analysis.checks.determinism import DeterminedActions
+from rbtool.analysis.episodes import walk
 from rbtool.config.earlier_runs import saved_config, saved_data
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import CONFIG_FILE

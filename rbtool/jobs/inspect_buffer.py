@@ -1,9 +1,10 @@
-"""Summarising and checking a dataset."""
+"""The `inspect-buffer` command: summarise and check data, and write its report or its schema."""
 
 import os
 from pathlib import Path
 from typing import Any
 
+from rbtool.analysis.report import PAGE_MARK, html_page
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import write_output
@@ -24,10 +25,12 @@ def inspect_buffer(
     html: File = None,
     write_schema: File = None,
 ) -> dict[str, Any]:
-    """What `rbtool inspect-buffer --json` prints, for a path, a log's files or data in memory.
+    """Summarise and check data, and return what `rbtool inspect-buffer --json` prints.
 
     Args:
+        source: A path, a list of one log's files, or data in memory.
         schema: A schema file, or its content as a dict.
+        allow_pickle: Read files that hold pickles, which can run any code.
         strict: Also verify the checksums.
         html: A file for the report, with plots.
         write_schema: A new file for the schema that was inferred from a table. If columns must
@@ -36,8 +39,32 @@ def inspect_buffer(
     return run_inspection(source, schema, allow_pickle, strict, html, write_schema).to_json()
 
 
+def run_inspection(
+    source: Any, schema: Any, allow_pickle: bool, strict: bool, html: File, write_schema: File
+) -> Summary:
+    """Return the summary of the source, having written the files that were asked for."""
+    page_file = Path(html).expanduser() if html else None
+    schema_file = Path(write_schema).expanduser() if write_schema else None
+    _require_free_names(page_file, schema_file)
+    try:
+        dataset = open_one(source, schema, allow_pickle)
+    except UnnamedColumnsError as error:
+        if not schema_file:
+            raise
+        write_output(schema_file, error.draft.encode())
+        raise InputError(
+            f"{error.cause} Wrote a draft to {schema_file}: fill it in, and pass it as the schema."
+        ) from None
+    summary = summarize_with_progress(dataset, checksums=strict)
+    if schema_file:
+        write_output(schema_file, _schema_text(dataset).encode())
+    if page_file:
+        write_output(page_file, html_page(dataset, summary).encode())
+    return summary
+
+
 def open_one(source: Any, schema: Any, allow_pickle: bool) -> Dataset:
-    """Several paths must be the files of one log."""
+    """Open the source as one dataset. Several paths must be the files of one log."""
     given = source if isinstance(source, list | tuple) and source else [source]
     first, *others = open_joined(given, schema, allow_pickle=allow_pickle)
     if others:
@@ -48,44 +75,21 @@ def open_one(source: Any, schema: Any, allow_pickle: bool) -> Dataset:
     return first
 
 
-def run_inspection(
-    source: Any, schema: Any, allow_pickle: bool, strict: bool, html: File, write_schema: File
-) -> Summary:
-    page_file, schema_file = (
-        Path(one).expanduser() if one else None for one in (html, write_schema)
-    )
+def _require_free_names(page_file: Path | None, schema_file: Path | None) -> None:
+    """Refuse to overwrite anything but an earlier report, before the data is read."""
     if page_file and schema_file and page_file.resolve() == schema_file.resolve():
         raise InputError(f"{page_file} cannot be both the page and the schema. Use two names.")
     if page_file and page_file.exists() and not _is_report(page_file):
         raise InputError(f"{page_file} exists, and is not a report of rbtool's. Use another name.")
     if schema_file and schema_file.exists():
         raise InputError(f"{schema_file} already exists. Use another name, or delete it.")
-    try:
-        dataset = open_one(source, schema, allow_pickle)
-    except UnnamedColumnsError as error:
-        if not schema_file:
-            raise
-        _write(schema_file, error.draft)
-        raise InputError(
-            f"{error.cause} Wrote a draft to {schema_file}: fill it in, and pass it as the schema."
-        ) from None
-    summary = summarize_with_progress(dataset, checksums=strict)
-    if schema_file:
-        _write(schema_file, _schema_text(dataset))
-    if page_file:
-        from rbtool.analysis.report import page
-
-        _write(page_file, page(dataset, summary))
-    return summary
 
 
 def _is_report(file: Path) -> bool:
-    from rbtool.analysis.report import MARK
-
     if not file.is_file():
         return False
     with file.open("rb") as content:
-        return MARK.encode() in content.read(200)
+        return PAGE_MARK.encode() in content.read(200)
 
 
 def _schema_text(dataset: Dataset) -> str:
@@ -98,7 +102,3 @@ def _schema_text(dataset: Dataset) -> str:
         )
     text = yaml.safe_dump(schema, sort_keys=False, default_flow_style=None, allow_unicode=True)
     return f"# How rbtool read the data. Edit it, and pass it with --schema.\n{text}"
-
-
-def _write(file: Path, text: str) -> None:
-    write_output(file, text.encode())

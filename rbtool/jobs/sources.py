@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.analysis.summarizing import summarize
+from rbtool.analysis.inspection import summarize
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset, Fingerprint
 from rbtool.data.disk.manifest import MANIFEST_FILE

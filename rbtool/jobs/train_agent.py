@@ -12,7 +12,7 @@ from rbtool.agents.policy_file import require_savable
 from rbtool.agents.protocol import Agent
 from rbtool.agents.sac import SAC
 from rbtool.agents.task import Task
-from rbtool.analysis.pooling import pooled
+from rbtool.analysis.summary import pooled
 from rbtool.buffers.devices import resolve_device
 from rbtool.config.building import Blueprint
 from rbtool.config.schemas import TrainConfig

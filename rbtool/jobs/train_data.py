@@ -9,11 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbtool.analysis.checks.actions import is_discrete
-from rbtool.analysis.holdout import By, hold_out, usual_split
-from rbtool.analysis.pooling import pooled
-from rbtool.analysis.summarizing import summarize
-from rbtool.analysis.summary import Summary
+from rbtool.analysis.inspection import summarize
+from rbtool.analysis.selection import By, hold_out, usual_split
+from rbtool.analysis.summary import Summary, is_discrete, pooled
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset, Fingerprint, Problem
 from rbtool.data.disk.saved_buffer import SavedBuffer

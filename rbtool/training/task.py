@@ -11,8 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 from rbtool.agents.task import Task
 from rbtool.analysis.checks.actions import describe_unseen
-from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
-from rbtool.analysis.summary import Summary
+from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
 from rbtool.data.spaces import Space, describe_space, leaf_spaces
 from rbtool.data.steps import (
     ACTION,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rbtool.analysis.summarizing import summarize
+from rbtool.analysis.inspection import summarize
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
     ACTION,

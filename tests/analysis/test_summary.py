@@ -3,7 +3,7 @@ import statistics
 import numpy as np
 import pytest
 
-from rbtool.analysis.summarizing import summarize
+from rbtool.analysis.inspection import summarize
 from rbtool.data.statistics import spread
 from rbtool.data.steps import EPISODE_ID, OBSERVATION, REWARD, outcome_fields
 from tests.analysis.support import Chunked

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import rbtool
-from rbtool.analysis.summarizing import summarize
+from rbtool.analysis.inspection import summarize
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, take_rows
 from tests.analysis.support import Chunked
 

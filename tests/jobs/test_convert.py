@@ -133,7 +133,7 @@ def test_a_schema_repairs_time_limits(cli):
         ("d out.h5", "--to d4rl"),
         ("d out.csv", "writes no .csv"),
         ("d new/out --min-return 1e9", "leave no episode"),
-        ("d out --top 10", "from 0 to 1"),
+        ("d out --top 10", "at most 1"),
         ("d out --drop sit", "'site'"),
         ("d out --rename site=action", "both"),
         ("d out --rename site=a --rename site=b", "two names"),

@@ -1,1 +1,1 @@
-"""What can be wrong with a dataset: one class for each kind of fault."""
+"""The checks on a dataset, grouped by what they are about. `inspection.CHECKS` lists them all."""

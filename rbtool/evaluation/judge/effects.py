@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.agents.policy import Policy
-from rbtool.analysis.determinism import FEWEST_ROWS
+from rbtool.analysis.checks.determinism import FEWEST_ROWS
 from rbtool.analysis.regression import predict, time_blocks
 from rbtool.analysis.sample import MOST_ROWS
 from rbtool.data.steps import ACTION, Array, Key, dotted

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from rbtool.agents.policy import Policy
-from rbtool.analysis.determinism import are_determined
+from rbtool.analysis.checks.determinism import are_determined
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.effects import CONDITION, Directions, Effects

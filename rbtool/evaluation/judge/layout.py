@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from rbtool.analysis.walking import walk
+from rbtool.analysis.episodes import walk
 from rbtool.data.dataset import Dataset
 from rbtool.data.steps import Array
 

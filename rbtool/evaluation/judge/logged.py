@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.vision import Image
-from rbtool.analysis.vectors import MOST_VALUES
+from rbtool.analysis.sample import MOST_VALUES
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.spaces import leaf_spaces

@@ -6,9 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from rbtool.analysis.episodes import Episodes
+from rbtool.analysis.episodes import Episodes, walk
 from rbtool.analysis.summary import Summary
-from rbtool.analysis.walking import walk
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.steps import Array, Steps, count_rows

@@ -9,8 +9,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from rbtool.analysis.inferred_spaces import infer_action_space, infer_observation_space
-from rbtool.analysis.summary import Summary
+from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
 from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.files import PARTIAL_SUFFIX, exchange, sync_file, sync_folder
 from rbtool.data.frames import DEFAULT_LEVEL, Framing, require_zstd

@@ -1,0 +1,356 @@
+"""Checks on what decided the actions: the observation alone, or something that it lacks.
+
+Both spoil a log. If the observation determines the action, the log never shows what another action
+would have done. If something unobserved drove the actions, its effects pass for theirs.
+
+The check comes first. Then come its two methods, `are_determined` and `_gain_from_past`, each with
+its thresholds and helpers.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rbtool.analysis.checks.base import (
+    Check,
+    CheckSkipped,
+    FaultyRows,
+    name_dimensions,
+    warning_unless_collected,
+)
+from rbtool.analysis.episodes import Chunk
+from rbtool.analysis.regression import BLOCKS, predict, predict_linearly, time_blocks
+from rbtool.analysis.sample import MOST_VALUES, Reservoir, as_vectors
+from rbtool.analysis.summary import Summary, is_discrete
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array
+from rbtool.data.strays import usual_range
+
+FEWEST_ROWS = 100
+"""Nothing is fitted to fewer rows."""
+_MOST_CHOICES = 256
+_MOST_COLUMNS = 120
+_MAIN_DIRECTIONS = 40
+"""More than `_MOST_COLUMNS` are reduced to this many principal components."""
+_STRETCH_ROWS = 1000
+"""A stretch is up to this many consecutive steps of one episode."""
+_LONG_STRETCH = 100
+"""In fewer rows, a policy of the episode's own cannot be told from a slow hidden cause."""
+
+
+class DeterminedActions(Check):
+    """Finds actions that the observation decides alone, or that something outside it drives."""
+
+    name = "determined actions"
+    is_costly = True
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._stretches = Reservoir()
+
+    def update(self, chunk: Chunk) -> None:
+        """Sample whole stretches, since the summary's sample has no consecutive steps."""
+        if (links := chunk.links) is None:
+            return
+        stretches = (links.episodes << 32) + links.positions // _STRETCH_ROWS
+        rows = self._stretches.candidates(stretches)
+        seen, masks, actions = (
+            as_vectors(chunk.steps, root, rows) for root in (OBSERVATION, ACTION_MASK, ACTION)
+        )
+        if seen is None or actions is None:
+            return
+        if masks is not None:
+            seen = np.hstack([seen, masks])
+        row_bytes = stretches.itemsize + seen[:1].nbytes + actions[:1].nbytes
+        self._stretches.add(stretches[rows], {OBSERVATION: seen, ACTION: actions}, row_bytes)
+
+    def problems(self, summary: Summary) -> Iterator[Problem]:
+        sample = summary.sample
+        observations, actions = (as_vectors(sample.steps, root) for root in (OBSERVATION, ACTION))
+        if observations is None or actions is None:
+            raise CheckSkipped("the observations and actions are not both vectors of numbers")
+        if len(actions) < FEWEST_ROWS:
+            raise CheckSkipped(f"the data has fewer than {FEWEST_ROWS} steps")
+        # A thermostat passes for determined too, but its memory is the more exact cause.
+        if problem := self.unobserved_cause(summary):
+            yield problem
+        elif are_determined(observations, actions, sample.rows, is_discrete(summary)):
+            message = (
+                "The observation all but fully determines the action, so the data never shows "
+                "what another action would have done. It can be cloned, but hardly improved on or "
+                "used to judge another policy. Log some steps with varied actions."
+            )
+            severity, rows = warning_unless_collected(summary), FaultyRows.of(sample.rows).first
+            yield Problem("deterministic_actions", severity, message, rows, "action")
+
+    def unobserved_cause(self, summary: Summary) -> Problem | None:
+        """Return the problem, if the previous row predicts the action far better."""
+        stretches, steps = self._stretches.sample()
+        sizes = [field.mean.size for field in summary.fields_under(OBSERVATION).values()]
+        # A picture is left out of the vectors, and may well be what the actions followed.
+        if not steps or max(sizes) > MOST_VALUES:
+            return None
+        discrete = is_discrete(summary)
+        gain = _gain_from_past(steps[OBSERVATION], steps[ACTION], stretches, discrete)
+        if gain is None:
+            return None
+        name = "the action"
+        if ACTION in summary.fields:
+            name = name_dimensions(summary, {ACTION: [0 if discrete else gain.column]})
+        message = (
+            f"The previous row predicts {name} far better than the observation does: it explains "
+            f"{gain.share:.0%} of what is left. So something outside the observation drove the "
+            "actions, such as a controller's integrator or hysteresis, or a disturbance that an "
+            "operator saw, and its effects can be mistaken for theirs. Add it to the observation, "
+            "or log a period in which the actions follow only the observation and fresh random "
+            "noise. Episodes from different policies look the same if they have under "
+            f"{_LONG_STRETCH} steps or little noise. In that case, use one policy's episodes."
+        )
+        return Problem("unobserved_cause", warning_unless_collected(summary), message, (), "action")
+
+
+# Whether the observation determines the action
+
+_QUICK_QUERIES = 100
+_QUERIES = 1000
+_QUERIES_AT_ONCE = 100
+_CLEARLY_VARIED = 0.7
+"""Actions are varied if the nearest neighbour leaves this share of their variance unexplained."""
+_MOST_MEDIAN_MISS = 0.02
+_MOST_LARGE_MISS = 0.15
+"""These bound the median and the ninth decile of the misses, in standard deviations."""
+_MOST_WRONG_CHOICES = 0.08
+_NEARBY_ROWS = 25
+"""Steps this close in time are alike even where actions are random, so they are no neighbours."""
+_MOST_QUADRATIC_COLUMNS = 6
+
+
+def are_determined(observations: Array, actions: Array, rows: Array, discrete: bool) -> bool:
+    """Return whether each action can be told from those taken in like states. In doubt, say no.
+
+    The arrays are a sample in random order, and `rows` has its row numbers. A first look at the
+    nearest neighbours of a few rows clears most logs. Otherwise, the actions of more rows are
+    predicted by a polynomial through their neighbours, and nearly all must be met.
+    """
+    sound = _are_sound(observations, actions, discrete)
+    states, actions, rows = _standardize(observations[sound]), actions[sound], rows[sound]
+    if len(states) < FEWEST_ROWS:
+        return False
+    if discrete:
+        choices = np.unique(actions)
+        if len(choices) > _MOST_CHOICES:
+            return False
+        actions = (actions == choices).astype(np.float64)
+    else:
+        actions = _standardize(actions)
+    if not actions.size or not actions.std(axis=0).any():
+        return True
+    if not states.size:
+        return False
+
+    nearest = _find_neighbours(states, rows, np.arange(_QUICK_QUERIES), 1)[:, 0]
+    # The difference of two independent draws has twice their variance.
+    unexplained = np.square(actions[nearest] - actions[:_QUICK_QUERIES]).mean() / 2
+    if unexplained > _CLEARLY_VARIED * actions.var(axis=0).mean():
+        return False
+
+    queries = np.arange(min(_QUERIES, len(states)))
+    batches = np.split(queries, range(_QUERIES_AT_ONCE, len(queries), _QUERIES_AT_ONCE))
+    predicted = np.concatenate([_fit_locally(states, actions, rows, one) for one in batches])
+    taken = actions[queries]
+    if not discrete:
+        median_miss, large_miss = np.quantile(np.abs(predicted - taken).max(axis=1), [0.5, 0.9])
+        return bool(median_miss < _MOST_MEDIAN_MISS and large_miss < _MOST_LARGE_MISS)
+    # A fixed rule is missed only near its borders. Random choices strike where the fit is sure too.
+    is_wrong, confidence = predicted.argmax(axis=1) != taken.argmax(axis=1), predicted.max(axis=1)
+    is_sure = confidence >= np.median(confidence)
+    return bool(is_wrong.mean() < _MOST_WRONG_CHOICES and not is_wrong[is_sure].any())
+
+
+def _fit_locally(states: Array, actions: Array, rows: Array, queries: Array) -> Array:
+    """Predict the action at each query by a low polynomial through its neighbours' actions."""
+    columns = states.shape[1]
+    first, second = np.triu_indices(columns if columns <= _MOST_QUADRATIC_COLUMNS else 0)
+    count = min(2 * (columns + len(first)) + 20, len(states) // 2)  # Over twice the terms.
+    near = _find_neighbours(states, rows, queries, count)
+    offsets = states[near] - states[queries, None]
+    terms = [np.ones((*near.shape, 1)), offsets, offsets[..., first] * offsets[..., second]]
+    design = np.concatenate(terms, axis=2)
+    ridge = np.diag([0] + [1e-9 * count] * (design.shape[2] - 1))
+    coefficients = np.linalg.solve(design.mT @ design + ridge, design.mT @ actions[near])
+    # The polynomial is centred on the query, so its constant term is the prediction.
+    has_twin = np.all(offsets[:, 0] == 0, axis=1, keepdims=True)
+    return np.where(has_twin, actions[near[:, 0]], coefficients[:, 0])
+
+
+def _find_neighbours(states: Array, rows: Array, queries: Array, count: int) -> Array:
+    """Return the states nearest to each query but not close to it in time, as [queries, count]."""
+    points = states.astype(np.float32)
+    # These are the squared distances less the query's own square, which changes no ranking.
+    distances = points[queries] @ (-2 * points.T)
+    distances += np.square(points).sum(axis=1)
+    by_time, apart = np.argsort(rows), min(_NEARBY_ROWS, len(rows) // 50)
+    starts = np.searchsorted(rows[by_time], rows[queries] - apart)
+    stops = np.searchsorted(rows[by_time], rows[queries] + apart + 1)
+    for own, start, stop in zip(distances, starts, stops, strict=True):
+        own[by_time[start:stop]] = np.inf
+    if count == 1:
+        return distances.argmin(axis=1)[:, None]
+    nearest = np.argpartition(distances, count)[:, :count]
+    ranking = np.take_along_axis(distances, nearest, axis=1).argsort(axis=1)
+    return np.take_along_axis(nearest, ranking, axis=1)
+
+
+# Whether something outside the observation drove the action
+
+_FAR_BETTER = 0.15
+"""The share of an action's unexplained variance that the previous row must explain."""
+_WORTH_A_NETWORK = _FAR_BETTER / 3
+"""The share that it must explain in a linear fit, for networks to be trained at all."""
+_MOST_SUSPECTS = 8
+_FEWEST_TIMES_CHOSEN = 20
+_DRIFT_RATIO = 0.2
+"""If the past cuts the error to this share, what looked like an episode's habits was a drift."""
+_MISSED_CURVATURE_PER_COLUMN = 0.015
+_MISSED_HABITS = 0.05
+"""These are the shares of what the fits gained that they are assumed to have missed."""
+_HABIT_DIRECTIONS = 12
+_BOLD_RIDGE, _CAUTIOUS_RIDGE = 0.01, 3
+
+
+class _PastGain(NamedTuple):
+    column: int
+    """The action's column that the previous row helps most to predict."""
+    share: float
+    """How much of that column's unexplained variance it explains."""
+
+
+def _gain_from_past(
+    observations: Array, actions: Array, stretches: Array, discrete: bool
+) -> _PastGain | None:
+    """Return by how much the previous row predicts an action better, if it does so by far.
+
+    The rows are stretches laid end to end, and `stretches` labels them. If the actions follow only
+    the observation and fresh noise, the previous row adds nothing. So the errors of ever richer
+    predictions are compared, for each column of the action:
+
+    - `linear` is that of a linear fit to the observation.
+    - `curved` is that of a network on the observation.
+    - `present` also knows how the stretch's earlier actions followed from their observations, so
+      that long episodes which each come from another policy are not suspected.
+    - `with_past` also knows the previous observation and action.
+    """
+    sound = np.flatnonzero(_are_sound(observations, actions, discrete))
+    observations, actions, stretches = observations[sound], actions[sound], stretches[sound]
+    # Only the rows that directly follow another can be compared.
+    later = 1 + np.flatnonzero((stretches[1:] == stretches[:-1]) & (np.diff(sound) == 1))
+    if len(later) < FEWEST_ROWS:
+        return None
+    if discrete:
+        choices, counts = np.unique(actions, return_counts=True)
+        common = choices[counts >= _FEWEST_TIMES_CHOSEN][:_MOST_CHOICES]
+        actions = (actions == common).astype(np.float64)
+    columns = np.flatnonzero(np.ptp(actions, axis=0))[:_MOST_COLUMNS]
+    states, actions = _standardize(observations), _standardize(actions[:, columns])
+    past, taken = np.column_stack([states, actions])[later - 1], actions[later]
+
+    # Linear fits are quick. They clear most logs, and pick the suspect columns of the others.
+    linear = _error(predict_linearly(states[later], taken), taken)
+    with_past = _error(predict_linearly(np.column_stack([states[later], past]), taken), taken)
+    if not (with_past < (1 - _WORTH_A_NETWORK) * linear).any():
+        return None
+    suspects = np.argsort(with_past / linear)[:_MOST_SUSPECTS]
+    columns, actions, linear = columns[suspects], actions[:, suspects], linear[suspects]
+    taken = actions[later]
+
+    usual = predict(np.column_stack([states, _mean_in_equal_states(states, actions)]), actions)
+    curved = np.minimum(linear, _error(usual[later], taken))
+    known = np.column_stack([states, usual])
+    known = np.column_stack([known, _predict_habits(known, actions - usual, stretches)])[later]
+    with_past = _error(predict(np.column_stack([known, past, usual[later - 1]]), taken), taken)
+
+    def shares_explained(present: Array) -> Array:
+        # Where states move smoothly, the previous action also reveals what the fits missed of a
+        # curved or changing policy. That grows with what they did find, and with the columns.
+        missed = _MISSED_CURVATURE_PER_COLUMN * (1 + states.shape[1]) * (linear - present)
+        missed += _MISSED_HABITS * (curved - present)
+        return np.where(present - with_past > missed + 1e-4, 1 - with_past / present, 0)
+
+    # `present` is at most `curved` and can only lower the shares, so its network is often spared.
+    if shares_explained(curved).max() < _FAR_BETTER:
+        return None
+    present = np.minimum(curved, _error(predict(known, taken), taken))
+    shares = shares_explained(np.where(with_past < _DRIFT_RATIO * present, curved, present))
+    best = shares.argmax()
+    if shares[best] >= _FAR_BETTER:
+        return _PastGain(int(columns[best]), float(shares[best]))
+    return None
+
+
+def _error(predictions: Array, actions: Array) -> Array:
+    """Return each column's mean squared error, which is kept above 0 so that it can divide."""
+    return np.square(predictions - actions).mean(axis=0) + 1e-12
+
+
+def _mean_in_equal_states(states: Array, actions: Array) -> Array:
+    """Return the mean action of the other time blocks' rows with the very same state, or else 0.
+
+    No smooth fit can learn a policy over numbered states, such as the cells of a maze.
+    """
+    _, state = np.unique(states, axis=0, return_inverse=True)
+    _, visit = np.unique(state * BLOCKS + time_blocks(len(states)), return_inverse=True)
+
+    def sum_elsewhere(values: Array) -> Array:
+        return np.bincount(state, values)[state] - np.bincount(visit, values)[visit]
+
+    counts = sum_elsewhere(np.ones(len(states))).clip(min=1)
+    return np.column_stack([sum_elsewhere(column) / counts for column in actions.T])
+
+
+def _predict_habits(known: Array, surprises: Array, stretches: Array) -> Array:
+    """Predict how each action departs from the usual one, from the earlier rows of its stretch.
+
+    Each row gets two ridge regressions on the rows before it: a bold one for exact policies, and a
+    cautious one for noisy ones. Running sums give them all at once. A short stretch predicts 0.
+    """
+    design = np.column_stack([np.ones(len(known)), _main_directions(known, _HABIT_DIRECTIONS)])
+    ridges = np.multiply.outer([_BOLD_RIDGE, _CAUTIOUS_RIDGE], np.eye(design.shape[1]))
+    habits = np.zeros((len(known), len(ridges), surprises.shape[1]))
+    borders = 1 + np.flatnonzero(stretches[1:] != stretches[:-1])
+    for rows in np.split(np.arange(len(known)), borders):
+        if len(rows) < _LONG_STRETCH:
+            continue
+        earlier = design[rows[:-1], None, :, None]  # [rows, ridges, terms, 1]
+        grams = np.cumsum(earlier * earlier.mT, axis=0)
+        moments = np.cumsum(earlier * surprises[rows[:-1], None, None], axis=0)
+        weights = np.linalg.solve(grams + ridges, moments)
+        habits[rows[1:]] = (design[rows[1:], None, :, None] * weights).sum(axis=2)
+    return habits.reshape(len(known), -1)
+
+
+# Preparing the rows, for both methods
+
+
+def _are_sound(observations: Array, actions: Array, discrete: bool) -> Array:
+    """Return whether each row is finite and free of stray cells."""
+    sound: Array = np.isfinite(np.column_stack([observations, actions])).all(axis=1)
+    if sound.any():
+        values = (observations if discrete else np.column_stack([observations, actions]))[sound]
+        low, high = usual_range(values)
+        sound[sound] = ((low <= values) & (values <= high)).all(axis=1)
+    return sound
+
+
+def _standardize(values: Array) -> Array:
+    """Scale the columns that vary to mean 0 and deviation 1, and reduce them if there are many."""
+    if len(values):
+        values = values[:, values.max(axis=0) > values.min(axis=0)]
+        values = values / np.abs(values).max(axis=0)  # Squares of huge values would overflow.
+        values = (values - values.mean(axis=0)) / values.std(axis=0)
+    return _main_directions(values, _MAIN_DIRECTIONS) if values.shape[1] > _MOST_COLUMNS else values
+
+
+def _main_directions(values: Array, count: int) -> Array:
+    """Project the rows onto their first principal components."""
+    return values @ np.linalg.eigh(values.T @ values).eigenvectors[:, -count:]
