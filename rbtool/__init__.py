@@ -22,23 +22,20 @@ if TYPE_CHECKING:
     from rbtool.buffers.ensemble import ReplayBufferEnsemble
     from rbtool.buffers.ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble
     from rbtool.buffers.replay_buffer import ReplayBuffer
-    from rbtool.buffers.samplers.base import Sampler
+    from rbtool.buffers.samplers.base import RandomSampler, Sampler
     from rbtool.buffers.samplers.passes import SamplerWithoutReplacement
     from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-    from rbtool.buffers.samplers.random import RandomSampler
     from rbtool.buffers.samplers.slices import (
         PrioritizedSliceSampler,
         SliceSampler,
         SliceSamplerWithoutReplacement,
     )
     from rbtool.buffers.storages.base import Storage
-    from rbtool.buffers.storages.compressed import CompressedStorage
     from rbtool.buffers.storages.list import ListStorage
     from rbtool.buffers.storages.memmap import LazyMemmapStorage
-    from rbtool.buffers.storages.tensor import LazyTensorStorage, TensorStorage
-    from rbtool.buffers.writers.base import Writer
+    from rbtool.buffers.storages.tensor import CompressedStorage, LazyTensorStorage, TensorStorage
+    from rbtool.buffers.writers.base import RoundRobinWriter, Writer
     from rbtool.buffers.writers.max_value import MaxValueWriter
-    from rbtool.buffers.writers.round_robin import RoundRobinWriter
     from rbtool.collectors.exploration import EpsilonGreedy, GaussianNoise
     from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
     from rbtool.collectors.policies import RandomPolicy
@@ -63,7 +60,7 @@ _MODULES = {
     "CQL": "agents.cql",
     "CalQL": "agents.calql",
     "Collector": "collectors.single",
-    "CompressedStorage": "buffers.storages.compressed",
+    "CompressedStorage": "buffers.storages.tensor",
     "CsvLogger": "training.loggers",
     "DQN": "agents.dqn",
     "EpsilonGreedy": "collectors.exploration",
@@ -83,13 +80,13 @@ _MODULES = {
     "PrioritizedSampler": "buffers.samplers.prioritized",
     "PrioritizedSliceSampler": "buffers.samplers.slices",
     "RandomPolicy": "collectors.policies",
-    "RandomSampler": "buffers.samplers.random",
+    "RandomSampler": "buffers.samplers.base",
     "RayCollector": "distributed.collector",
     "ReBRAC": "agents.rebrac",
     "RemoteReplayBuffer": "distributed.buffer",
     "ReplayBuffer": "buffers.replay_buffer",
     "ReplayBufferEnsemble": "buffers.ensemble",
-    "RoundRobinWriter": "buffers.writers.round_robin",
+    "RoundRobinWriter": "buffers.writers.base",
     "SAC": "agents.sac",
     "Sampler": "buffers.samplers.base",
     "SamplerEnsemble": "buffers.ensemble_parts",

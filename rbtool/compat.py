@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from rbtool.buffers.reductions import Reduction
 from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.rows import Reduction
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-from rbtool.buffers.seeds import draw_seed
+from rbtool.buffers.tensors import draw_seed
+from rbtool.buffers.writers.base import RoundRobinWriter
 from rbtool.buffers.writers.max_value import MaxValueWriter
-from rbtool.buffers.writers.round_robin import RoundRobinWriter
 from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
 from rbtool.collectors.single import Collector
 from rbtool.distributed.buffer import RemoteReplayBuffer

@@ -1,4 +1,8 @@
-"""Noticing that stored observations or actions are no longer the environment's own."""
+"""Noticing that a transform has changed the observations or actions that are stored.
+
+A policy that is trained on changed values would be judged wrongly in the bare environment. So the
+buffer's metadata then drops the environment and its spaces, and records why.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ import numpy as np
 from tensordict import LazyStackedTensorDict
 from torch import Tensor
 
-from rbtool.buffers.leaves import to_host
+from rbtool.buffers.tensors import to_host
 from rbtool.buffers.trees import flatten
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps
@@ -20,15 +24,16 @@ _COMPARED_ROWS = 1000
 
 @dataclass
 class ChangeWatch:
-    """Finds which of observations and actions a function changes, from its first rows."""
+    """Finds out whether a function changes observations or actions, from the first rows."""
 
     altered: frozenset[Key] = frozenset()
     _rows_seen: int = 0
 
     def run(self, function: Callable[[Any], Any], data: Any, batched: bool = True) -> Any:
+        """Return `function(data)`, and add the keys that it changed to `altered`."""
         if self._rows_seen >= _COMPARED_ROWS:
             return function(data)
-        # A copy, since the function may work in place.
+        # The rows are copied, since the function may work in place.
         raw, shape = _copy_of_last_rows(data, batched), getattr(data, "batch_size", None)
         result = function(data)
         self._rows_seen += max(map(len, raw.values()), default=1)
@@ -51,6 +56,7 @@ def _copy_of_last_rows(data: Any, batched: bool) -> Steps:
 
 
 def changed_roots(raw: Steps, stored: Callable[[Key], Array | None]) -> set[Key]:
+    """Return which of "observation" and "action" differ between raw and stored rows."""
     return {
         key[:1]
         for key, rows in raw.items()
@@ -59,7 +65,7 @@ def changed_roots(raw: Steps, stored: Callable[[Key], Array | None]) -> set[Key]
 
 
 def forget_spaces(metadata: Metadata, roots: Collection[Key]) -> None:
-    """A policy trained on transformed values would be judged wrongly in the bare environment."""
+    """Record that these fields were changed, and drop their spaces and the environment."""
     for root in roots:
         setattr(metadata, SPACE_NAMES[root], None)
         metadata.env = None
@@ -69,7 +75,7 @@ def forget_spaces(metadata: Metadata, roots: Collection[Key]) -> None:
 
 
 def is_altered(metadata: Metadata) -> bool:
-    """Whether changed observations or actions were stored."""
+    """Return whether changed observations or actions were stored."""
     return any(entry.get("altered") for entry in metadata.provenance)
 
 
@@ -80,5 +86,5 @@ def _same(first: Array, second: Array | None) -> bool:
         return all(map(np.array_equal, first.flat, second.flat))
     if np.array_equal(first, second):
         return True
-    are_floats = first.dtype.kind == second.dtype.kind == "f"  # A narrower one is the same value.
+    are_floats = first.dtype.kind == second.dtype.kind == "f"  # Rounding to float32 is no change.
     return are_floats and bool(np.allclose(first, second, rtol=1e-6, atol=1e-30, equal_nan=True))

@@ -1,38 +1,23 @@
-"""The storages, samplers and writers of an ensemble's members, each kind as one sequence."""
+"""An ensemble's storage, writer and sampler, each of which is a sequence of its members' own."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.samplers.base import Sampler
-from rbtool.buffers.seeds import draw_seed, rng_from_text, rng_to_text
+from rbtool.buffers.samplers.base import Sampler, rng_from_text, rng_to_text
 from rbtool.buffers.storages.base import Storage
+from rbtool.buffers.tensors import draw_seed, to_host
 from rbtool.buffers.writers.base import Writer
-from rbtool.errors import InputError, require_count, require_number
+from rbtool.errors import InputError
+from rbtool.options import Count, PositiveOrZero, check, checked
 from rbtool.transforms.compose import Function
 
 Member = TypeVar("Member")
 
 
-def pick_members(index: Any, count: int) -> int | list[int]:
-    """The position that an integer means, or the positions that any other index does."""
-    positions = np.arange(count)
-    if isinstance(index, slice) or index is Ellipsis:
-        return positions[index].tolist()
-    chosen = to_host(index)
-    if chosen.dtype.kind not in "iub" or chosen.ndim > 1:
-        raise IndexError(
-            f"Members are picked by an integer, a slice or a flat list, not {index!r}."
-        )
-    if chosen.dtype.kind != "b" and not ((-count <= chosen) & (chosen < count)).all():
-        raise IndexError(f"Member {index} is out of range: the ensemble has {count}.")
-    return positions[chosen].tolist()
-
-
-class Members(Generic[Member]):
-    """An integer index gives the member itself, and any other an ensemble of those members."""
+class _MemberSequence(Generic[Member]):
+    """Indexing this by an integer gives a member, and by anything else a shorter sequence."""
 
     def __init__(self, *members: Member) -> None:
         if not members:
@@ -60,11 +45,11 @@ class Members(Generic[Member]):
         return type(self)(*(self.members[position] for position in picked))
 
 
-class WriterEnsemble(Members[Writer]):
+class WriterEnsemble(_MemberSequence[Writer]):
     """The members' writers."""
 
 
-class StorageEnsemble(Members[Storage]):
+class StorageEnsemble(_MemberSequence[Storage]):
     """The members' storages. `[members, rows]` gives a list with each member's rows.
 
     Args:
@@ -90,21 +75,22 @@ class StorageEnsemble(Members[Storage]):
         return type(self)(*(self.members[position] for position in picked), transforms=transforms)
 
 
-class SamplerEnsemble(Members[Sampler]):
+class SamplerEnsemble(_MemberSequence[Sampler]):
     """The members' samplers, and the choice of which members a sample comes from.
 
     Args:
-        p: Each member's weight; by default all alike.
-        num_buffer_sampled: How many members to draw, with replacement; by default as many as
-            there are.
+        p: Each member's weight. By default all are equal.
+        num_buffer_sampled: How many members to draw, with replacement. The default is the
+            number of members.
         sample_from_all: Take from each member once, in order, instead of drawing.
     """
 
+    @checked
     def __init__(
         self,
         *samplers: Sampler,
         p: Sequence[float] | None = None,
-        num_buffer_sampled: int | None = None,
+        num_buffer_sampled: Count | None = None,
         sample_from_all: bool = False,
     ) -> None:
         super().__init__(*samplers)
@@ -112,18 +98,16 @@ class SamplerEnsemble(Members[Sampler]):
             raise InputError(
                 "sample_from_all draws nothing, so leave out p and num_buffer_sampled."
             )
-        if num_buffer_sampled is not None:
-            require_count("num_buffer_sampled", num_buffer_sampled)
-        self.p = None if p is None else one_each("p", to_host(p).tolist(), len(samplers))
-        for weight in self.p or ():
-            require_number("Each of p", weight, low=0)
-        if self.p is not None and not sum(self.p):
-            raise InputError("p must give some member a weight above 0.")
+        self.p: list[float] | None = None
+        if p is not None:
+            self.p = check("p", one_each("p", to_host(p).tolist(), len(self)), list[PositiveOrZero])
+            if not any(self.p):
+                raise InputError("p must give some member a weight above 0.")
         self.num_buffer_sampled, self.sample_from_all = num_buffer_sampled, sample_from_all
         self.rng = np.random.default_rng(draw_seed())
 
     def choose(self) -> list[int]:
-        """The member that each row of the next sample comes from."""
+        """Return the positions of the members that the next sample comes from."""
         if self.sample_from_all:
             return list(range(len(self)))
         p = None if self.p is None else np.divide(self.p, sum(self.p))
@@ -155,8 +139,23 @@ class SamplerEnsemble(Members[Sampler]):
         return type(self)(*(self.members[position] for position in picked), **options)
 
 
-def merged_choice(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of a `SamplerEnsemble`, less the earlier ones that those given rule out."""
+def pick_members(index: Any, count: int) -> int | list[int]:
+    """Return the position that an integer means, or the list of those that another index does."""
+    positions = np.arange(count)
+    if isinstance(index, slice) or index is Ellipsis:
+        return positions[index].tolist()
+    chosen = to_host(index)
+    if chosen.dtype.kind not in "iub" or chosen.ndim > 1:
+        raise IndexError(
+            f"Members are picked by an integer, a slice or a flat list, not {index!r}."
+        )
+    if chosen.dtype.kind != "b" and not ((-count <= chosen) & (chosen < count)).all():
+        raise IndexError(f"Member {index} is out of range: the ensemble has {count}.")
+    return positions[chosen].tolist()
+
+
+def merge_choices(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a `SamplerEnsemble`'s options: those given, and the earlier ones that still fit."""
     given = {name: given[name] for name in earlier if given.get(name) is not None}
     if given.pop("sample_from_all", False):
         return given | {"sample_from_all": True}
@@ -164,6 +163,7 @@ def merged_choice(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
 
 
 def one_each(name: str, values: Sequence[Any] | None, count: int) -> list[Any]:
+    """Return a list with one value for each member, which is None if none were given."""
     if values is None:
         return [None] * count
     if not hasattr(values, "__len__") or len(values) != count:

@@ -8,17 +8,19 @@ used id gets an unused one. Within one write, the rows with one id are always on
 import copy
 import math
 import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from rbtool.buffers.altered import forget_spaces
-from rbtool.buffers.leaves import Leaf, to_host
+from rbtool.buffers.tensors import Leaf, to_host
 from rbtool.buffers.trees import flatten
 from rbtool.data.locks import give_lock
+from rbtool.data.metadata import Metadata
 from rbtool.data.steps import DONE, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, Array, Key
 from rbtool.transforms.batch import find
 
@@ -42,12 +44,30 @@ class Origin(NamedTuple):
 
 FINAL_IDS = Origin(None, 0)
 """Marks a batch whose ids must be stored as they are, such as a dataset's."""
+_UNKNOWN = Origin(None)
 
 
 def marked(batch: Data, origin: Origin) -> Data:
+    """Return the batch, marked with its origin if it is a TensorDict."""
     if isinstance(batch, TensorDictBase):
-        vars(batch)[_MARK] = tuple(origin)  # So that a pickled batch opens without rbtool.
+        vars(batch)[_MARK] = tuple(origin)  # A plain tuple unpickles without rbtool.
     return batch
+
+
+class _Destination(Protocol):
+    """What numbering episodes needs of a buffer."""
+
+    metadata: Metadata
+
+    @property
+    def resets(self) -> object: ...
+
+    @property
+    def write_count(self) -> int: ...
+
+    def reserve_episode_ids(self, count: int) -> int: ...
+
+    def last_written(self, count: int) -> Any: ...
 
 
 class _OpenEpisode(NamedTuple):
@@ -75,7 +95,7 @@ class EpisodeIds:
 
     def _forget(self) -> None:
         self._open: dict[int, list[_OpenEpisode]] = {}
-        """By the id that they were written with, the least recently written first."""
+        """The unfinished episodes under the ids they came with, least recently written first."""
         self._first_id: int | None = None
         self._first_collector: str | None = None
         self._has_several_sources = self._has_continued = False
@@ -84,48 +104,55 @@ class EpisodeIds:
         self._recorded_count = 0
         """That count when `_open` was last brought up to date."""
 
-    def extend(self, buffer: Any, data: Any, store: Callable[[Any], Data]) -> Data:
-        """Call `store` with the data, or with a shallow copy of it that has other ids."""
-        origin = Origin(*getattr(data, "__dict__", {}).get(_MARK, [None]))
-        result = self._extend(buffer, data, origin, store)
+    @contextmanager
+    def renumbered(self, data: Any, buffer: _Destination) -> Iterator[Any]:
+        """Give a block the batch to write: the data, or a shallow copy of it with other ids.
+
+        Its episodes are recorded only if the block succeeds.
+        """
+        mark = getattr(data, "__dict__", {}).get(_MARK)
+        origin = _UNKNOWN if mark is None else Origin(*mark)
+        if origin == FINAL_IDS or (ids := _ids_of(data)) is None:
+            yield data
+        else:
+            with self._lock:
+                written = self._catch_up(buffer)
+                if not self._has_several_sources and self._is_first_source(ids, origin):
+                    yield data
+                else:
+                    self._recall(buffer, written - self._recorded_count)
+                    yield from self._renumber(_IncomingEpisodes(data, ids), origin, buffer)
+                    self._recorded_count = written + len(ids)
+                self._write_count = written + len(ids)
         if origin.altered:
             forget_spaces(buffer.metadata, origin.altered)
-        return result
 
-    def _extend(self, buffer: Any, data: Any, origin: Origin, store: Callable[[Any], Data]) -> Data:
-        if origin == FINAL_IDS or (ids := _ids_of(data)) is None:
-            return store(data)
-        with self._lock:
-            if self._resets != (resets := buffer._resets()):
-                self._resets = resets
-                self._forget()
-            # Rows that were loaded, or written in another way, count as another source's.
-            written = buffer.write_count
-            self._has_several_sources |= written != self._write_count
-            if self._has_several_sources or not self._is_first_source(ids, origin):
-                self._recall(buffer, written - self._recorded_count)
-                result = self._number_and_store(buffer, _Steps(data, ids), origin, store)
-                self._recorded_count = written + len(ids)
-            else:
-                result = store(data)
-            self._write_count = written + len(ids)
-        return result
+    def _catch_up(self, buffer: _Destination) -> int:
+        """Allow for what has happened to the buffer since, and return its count of writes."""
+        if self._resets != buffer.resets:
+            self._resets = buffer.resets
+            self._forget()
+        # Rows that were loaded, or written in another way, count as another source's.
+        written = buffer.write_count
+        self._has_several_sources |= written != self._write_count
+        return written
 
     def _is_first_source(self, ids: Array | list[int], origin: Origin) -> bool:
-        """Whether the first collector made the rows. Unmarked rows must lack the first id."""
+        """Return whether the rows are the first collector's, or unmarked and without its id."""
         if origin.collector:
             return origin.collector == self._first_collector
         return self._first_id is not None and self._first_id not in ids
 
-    def _recall(self, buffer: Any, unrecorded: int) -> None:
+    def _recall(self, buffer: _Destination, unrecorded: int) -> None:
         """Record the unfinished episodes among the buffer's newest rows."""
-        rows = buffer._last_written(min(unrecorded, _ROWS_TO_RECALL)) if unrecorded > 0 else None
+        rows = buffer.last_written(min(unrecorded, _ROWS_TO_RECALL)) if unrecorded > 0 else None
         if (ids := _ids_of(rows)) is not None:
-            self._remember(_Steps(rows, ids).open_episodes({}, None))
+            self._remember(_IncomingEpisodes(rows, ids).open_episodes({}, None))
 
-    def _number_and_store(
-        self, buffer: Any, steps: "_Steps", origin: Origin, store: Callable[[Any], Data]
-    ) -> Data:
+    def _renumber(
+        self, steps: "_IncomingEpisodes", origin: Origin, buffer: _Destination
+    ) -> Iterator[Any]:
+        """Yield the batch once, with the ids to store, and afterwards record its episodes."""
         continued = self._continued(steps, origin)
         ids = {given: episode.stored_id for given, episode in continued.items()}
         new = [given for given in steps.first_rows if given not in continued]
@@ -140,17 +167,16 @@ class EpisodeIds:
             self._has_several_sources = True
             if (first := buffer.reserve_episode_ids(len(new))) > new[0]:
                 ids.update(zip(new, range(first, first + len(new)), strict=True))
-        # Before the write, since a write transform may change observations in place.
+        # This comes before the write, since a write transform may change observations in place.
         still_open = steps.open_episodes(ids, origin.collector)
-        result = store(steps.with_ids(ids))
+        yield steps.with_ids(ids)
         for given, episode in continued.items():
             self._open[given].remove(episode)
         self._remember(still_open)
         if self._first_id is None:
             self._first_id, self._first_collector = min(new, default=0), origin.collector
-        return result
 
-    def _continued(self, steps: "_Steps", origin: Origin) -> dict[int, _OpenEpisode]:
+    def _continued(self, steps: "_IncomingEpisodes", origin: Origin) -> dict[int, _OpenEpisode]:
         """Find the open episode that each id continues, by its collector or its observation."""
         found = {}
         for given in self._open.keys() & steps.first_rows.keys():
@@ -176,7 +202,7 @@ class EpisodeIds:
 
 
 def _ids_of(data: Any) -> Array | None:
-    """The flat episode ids. None unless the data is a batch with one whole number for each step."""
+    """Return a batch's episode ids, flat, or None unless it has a whole number for each step."""
     given = find(data, EPISODE_ID) if isinstance(data, dict | TensorDictBase) else None
     if not isinstance(given, torch.Tensor | np.ndarray) or not given.ndim:
         return None
@@ -187,8 +213,8 @@ def _ids_of(data: Any) -> Array | None:
     return ids.reshape(-1) if are_ids else None
 
 
-class _Steps:
-    """A batch's episodes. Rows are counted over all of its batch dimensions."""
+class _IncomingEpisodes:
+    """The episodes in one batch, whose rows are counted over all of its batch dimensions."""
 
     def __init__(self, data: Any, ids: Array) -> None:
         self._data, self.ids = data, ids
@@ -196,14 +222,14 @@ class _Steps:
         self._order = order = ids.argsort(kind="stable")
         ordered = ids[order]
         bounds = np.concatenate(([True], ordered[1:] != ordered[:-1], [True])).nonzero()[0]
-        if ordered[0] < 0:  # A collector's padding.
+        if ordered[0] < 0:  # A negative id marks a collector's padding.
             bounds = bounds[bounds >= ordered.searchsorted(0)]
         firsts, self._last_rows = order[bounds[:-1]], order[bounds[1:] - 1]
         self.first_rows = dict(zip(ids[firsts].tolist(), firsts.tolist(), strict=True))
         """Each id's first row, from the lowest id up."""
 
     def open_episodes(self, ids: dict[int, int], collector: str | None) -> dict[int, _OpenEpisode]:
-        """The unfinished episodes by their given ids. `ids` has those that are stored otherwise."""
+        """Return the unfinished episodes by their given ids. `ids` maps those to stored ones."""
         rows, done = self._last_rows, to_host(find(self._data, DONE))
         if done.size == len(self.ids) and not done.dtype.hasobject:
             rows = rows[done.reshape(-1)[rows] == 0]
@@ -213,7 +239,10 @@ class _Steps:
         }
 
     def successors_follow(self, unknown: bool) -> bool:
-        """Whether a step's successor is the next one's observation, in any of a few pairs."""
+        """Return whether any of the first few steps has the next one's observation as successor.
+
+        If no episode has two steps here, the answer is `unknown`.
+        """
         order = self._order
         ordered = self.ids[order]
         pairs = ((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)).nonzero()[0]
@@ -226,7 +255,7 @@ class _Steps:
         return unknown and not len(pairs)
 
     def checksum(self, root: Key, row: int) -> int | None:
-        """A checksum of one row's arrays under `root`, or None if there are none."""
+        """Return a checksum of one row's arrays under `root`, or None if there are none."""
         if root not in self._leaves:
             self._leaves[root] = self._arrays_under(root)
         checksum = None
@@ -235,7 +264,7 @@ class _Steps:
         return checksum
 
     def with_ids(self, stored: dict[int, int]) -> Any:
-        """A shallow copy of the data, with these ids in place of the given ones."""
+        """Return a shallow copy of the data, with these ids in place of the given ones."""
         if all(given == own for given, own in stored.items()):
             return self._data
         given = find(self._data, EPISODE_ID)

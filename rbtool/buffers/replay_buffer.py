@@ -1,4 +1,12 @@
-"""The replay buffer: a storage, a writer and a sampler, working as one."""
+"""The replay buffer: a storage, a writer and a sampler, working as one.
+
+A write starts at `extend`. It gives reused episode ids new values and runs the write transforms.
+The writer then has the storage `encode` the data as rows, and places those with `Storage.append` or
+`Storage.replace`.
+
+A sample starts at `BatchSource.sample`, which calls `draw` and then the transforms. In `draw`, the
+sampler picks slots and the storage gathers their rows.
+"""
 
 import copy
 import os
@@ -9,29 +17,23 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from rbtool.buffers.base import BaseBuffer, part_or_default
-from rbtool.buffers.combinations import check_combination
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.loading import buffer_options, construct
-from rbtool.buffers.neighbours import Neighbours
-from rbtool.buffers.prefetching import Draw, Rewind
-from rbtool.buffers.priority_updates import read_update
-from rbtool.buffers.registry import NAMES
-from rbtool.buffers.samplers.base import Sampler
-from rbtool.buffers.samplers.random import RandomSampler
-from rbtool.buffers.samples import annotate, name_time
+from rbtool.buffers.base import BaseBuffer, Draw, Rewind, part_or_default
+from rbtool.buffers.registry import buffer_options, construct
+from rbtool.buffers.samplers.base import RandomSampler, Sampler
+from rbtool.buffers.samplers.prioritized import read_update
+from rbtool.buffers.samples import Neighbours, annotate, name_time
 from rbtool.buffers.saving import dump_parts, require_role, restore_saved
-from rbtool.buffers.seeds import draw_seed
-from rbtool.buffers.snapshots import Snapshot, restore
+from rbtool.buffers.snapshots import Snapshot, is_built_in, restore
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.storages.indexing import as_slots, read_index
 from rbtool.buffers.storages.list import ListStorage
-from rbtool.buffers.storages.sharing import SharedRing, require_shareable
-from rbtool.buffers.writers.base import Writer
-from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.buffers.storages.mapped import SharedRing
+from rbtool.buffers.storages.ring import as_slots
+from rbtool.buffers.tensors import draw_seed
+from rbtool.buffers.writers.base import RoundRobinWriter, Writer
 from rbtool.data.disk.saved_buffer import SavedBuffer
-from rbtool.data.steps import Array, to_dotted_key
-from rbtool.errors import InputError, require_count
+from rbtool.data.steps import to_dotted_key
+from rbtool.errors import InputError
+from rbtool.options import CountOrZero, checked
 from rbtool.transforms.compose import Function
 
 
@@ -39,19 +41,19 @@ class ReplayBuffer(BaseBuffer):
     """Stores items and samples batches of them. Writes are copies, and so are samples.
 
     Args:
-        storage: Holds the rows; by default a `ListStorage` with no size limit.
-        writer: Picks where a row goes; by default over the oldest.
-        sampler: Picks which rows come out; by default uniformly.
+        storage: Holds the rows. The default is a `ListStorage` with no size limit.
+        writer: Picks where a row goes. The default overwrites the oldest.
+        sampler: Picks which rows come out. The default draws uniformly.
         batch_size: The size of a sample, where `sample` is given none.
         transform: A transform, any callable, or a list of them, to run on each sample.
-        write_transform: Likewise, to run on each write.
+        write_transform: The same, to run on each write.
         collate_fn: Makes a batch of what the storage gives, in place of stacking.
         prefetch: How many samples to draw ahead, in a thread.
         pin_memory: Put samples in pinned memory, for a faster copy to the GPU.
         priority_key: The field that a prioritized sampler reads priorities from.
         n_step: Give each sampled step the reward and successor of up to this many steps.
-        gamma: The discount for `n_step`; by default 0.99.
-        frame_stack: Give each sampled observation as a stack of its episode's latest this many.
+        gamma: The discount for `n_step`, which is 0.99 by default.
+        frame_stack: Give each sampled observation as a stack of this many, ending with itself.
         seed: Seeds the sampler. With None it is drawn from torch's generator.
     """
 
@@ -79,7 +81,7 @@ class ReplayBuffer(BaseBuffer):
         self.sampler: Sampler = part_or_default(sampler, RandomSampler)
         self.collate_fn, self.priority_key = collate_fn, to_dotted_key("priority_key", priority_key)
         self._neighbours = Neighbours.from_options(n_step, gamma, frame_stack)
-        check_combination(self, self._neighbours)
+        self._check_combination()
         self._stream_pid: int | None = os.getpid()
         self.writer.register_storage(self.storage)
         if hasattr(self.sampler, "register_storage"):
@@ -89,7 +91,8 @@ class ReplayBuffer(BaseBuffer):
         elif hasattr(self.sampler, "priority_key"):
             self.sampler.priority_key = self.priority_key
         self.set_seed(draw_seed() if seed is None else seed)
-        self._has_own_seed = seed is not None
+        self.has_own_seed = seed is not None
+        """Whether it was seeded or loaded. If so, an ensemble's `seed` leaves it alone."""
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -97,6 +100,24 @@ class ReplayBuffer(BaseBuffer):
     def __repr__(self) -> str:
         parts = ", ".join(f"{role}={part!r}" for role, part in self.parts.items())
         return f"{type(self).__name__}({parts}, batch_size={self.batch_size})"
+
+    # Writing
+
+    def add(self, data: Any) -> int:
+        """Write one item. Return its index, or -1 if the writer did not keep it."""
+        return self._transform_and_write(data, False, self._own_writer().add)
+
+    def extend(self, data: Any) -> Tensor:
+        """Write a list of items, or a batch along its first dimension. Return their indices."""
+        data = list(data) if type(data) is range else data
+        with self._episode_ids.renumbered(data, self) as batch:
+            return self._transform_and_write(batch, True, self._own_writer().extend)
+
+    def empty(self) -> None:
+        """Drop all rows, and reset every part."""
+        with self.paused():
+            self.storage.empty()
+            self.transform.forget()
 
     @property
     def write_count(self) -> int:
@@ -107,16 +128,56 @@ class ReplayBuffer(BaseBuffer):
         """Reserve `count` consecutive episode ids that no row has, and return the first."""
         return self.storage.episodes.reserve_ids(count)
 
-    def add(self, data: Any) -> int:
-        """Write one item. Returns its index, or -1 if the writer did not keep it."""
-        index: int = self._store(data, False, self._own_writer().add)
-        return index
+    def last_written(self, count: int) -> Any:
+        storage = self.storage
+        if storage.is_shared:  # Other processes' rows lie in between.
+            return None
+        with storage.lock:
+            slots = storage.ring.slots_by_age(max(0, len(storage) - count))
+            return storage.get(slots) if len(slots) else None
 
-    def extend(self, data: Any) -> Tensor:
-        """Write a list of items, or a batch along its first dimension. Returns their indices."""
-        data = list(data) if type(data) is range else data
-        indices: Tensor = self._extend(data, self._own_writer().extend)
-        return indices
+    @property
+    def resets(self) -> object:
+        return self.storage.resets
+
+    def _set(self, index: Any, data: Any) -> None:
+        with self.storage.lock:
+            slots = as_slots(index, len(self))
+            self._transform_and_write(
+                data, slots.ndim > 0, partial(self.storage.__setitem__, slots)
+            )
+
+    def _own_writer(self) -> Writer:
+        if getattr(self.writer, "storage", self.storage) is not self.storage:
+            self.writer.register_storage(self.storage)  # Another buffer has been using it too.
+        return self.writer
+
+    # Sampling and reading
+
+    def draw(self, batch_size: int) -> Draw:
+        """Let the sampler pick slots, read their rows, and add what it says about them."""
+        storage, sampler = self.storage, self.sampler
+        with storage.lock:
+            if type(storage.ring) is SharedRing and self._stream_pid != os.getpid():
+                self._start_random_stream(storage.ring)
+            index, info = sampler.sample(storage, batch_size)
+            info = {"index": index, **info}
+            if self._neighbours is not None:
+                batch = self._read_with_neighbours(self._neighbours, index, info)
+            elif (
+                is_built_in(type(sampler))  # It draws only filled slots.
+                and is_built_in(type(storage))  # It has no `get` of its own.
+                and self.collate_fn is None
+                and not storage.holds_items
+            ):
+                batch = storage.get_unchecked(index.numpy())
+            else:
+                batch = self._read(index)
+            ends_pass = getattr(sampler, "ran_out", False)
+        annotate(batch, info)
+        if "mask" in info:
+            name_time(batch)
+        return Draw(batch, info, ends_pass)
 
     def update_priority(self, index: Any, priority: Any = None, write_id: Any = None) -> None:
         """Set the priorities of rows, given by index or as a sample that holds `priority_key`.
@@ -124,7 +185,7 @@ class ReplayBuffer(BaseBuffer):
         With `write_id`, which a sample carries, rows that have been replaced since are left alone.
         """
         if not hasattr(self.sampler, "update_priority"):
-            return  # So that one training loop serves uniform and prioritized buffers.
+            return  # This lets one training loop serve uniform and prioritized buffers.
         self.sampler.update_priority(*read_update(index, priority, write_id, self.priority_key))
 
     @property
@@ -132,30 +193,64 @@ class ReplayBuffer(BaseBuffer):
         """Whether priority updates have any effect."""
         return hasattr(self.sampler, "update_priority")
 
-    def empty(self) -> None:
-        """Drop all rows, and reset every part."""
-        with self._paused():
-            self.storage.empty()
-            self.transform.forget()
-
-    def set_seed(self, seed: int) -> None:
-        require_count("seed", seed, minimum=0)
-        with self._paused():
+    @checked
+    def set_seed(self, seed: CountOrZero) -> None:
+        with self.paused():
             if hasattr(self.sampler, "set_seed"):
-                self.sampler.set_seed(int(seed))
-        self._has_own_seed = True
+                self.sampler.set_seed(seed)
+        self.has_own_seed = True
+
+    def bookmark(self) -> Rewind:
+        if not hasattr(self.sampler, "bookmark"):
+            return lambda: None
+        with self.storage.lock:
+            return self.sampler.bookmark()
+
+    def _get(self, index: Any) -> Any:
+        return self.storage.read_index(index, lambda slots: self.transform(self._read(slots)))
+
+    def _read(self, index: Any) -> Any:
+        rows = self.storage.get(index)
+        if self.collate_fn is not None and np.ndim(index):
+            return self.collate_fn(rows)
+        return self.storage.collate(rows, tuple(np.shape(index)))
+
+    def _read_with_neighbours(
+        self, neighbours: Neighbours, index: Any, info: dict[Any, Any]
+    ) -> Any:
+        """Return rows with their n-step returns and frame stacks. New fields go in `info`."""
+        # A slice sampler may name the fields that tell episodes apart.
+        slicing = getattr(self.sampler, "slicing", None)
+        slots = as_slots(index, len(self.storage))
+        episodes = slicing.episodes(self.storage) if slicing else self.storage.episodes.index()
+        batch, added = neighbours.gather(self.storage, episodes, slots)
+        info |= added
+        return batch if self.collate_fn is None else self.collate_fn(batch)
+
+    # Other processes
 
     def share_memory(self) -> Self:
         """Let other processes that are handed this buffer write and sample it too."""
-        require_shareable(self.storage, (self.writer, self.sampler))
+        self.storage.require_shareable([self.writer, self.sampler])
         if self._neighbours is not None:
             raise InputError(
                 "The buffer cannot be shared: n_step and frame_stack would not hear of other "
                 "processes' writes. Leave them out."
             )
-        with self._paused():
+        with self.paused():
             self.storage.share_memory()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_stream_pid": None}
+
+    def _start_random_stream(self, ring: SharedRing) -> None:
+        """Reseed the sampler in a process that was handed the buffer, or all would draw alike."""
+        self._stream_pid = os.getpid()
+        seeds = [int(self.sampler.rng.integers(2**62)), ring.new_stream()]
+        self.sampler.rng = np.random.default_rng(seeds)
+
+    # Saving and loading
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -163,7 +258,7 @@ class ReplayBuffer(BaseBuffer):
         return parts | self._transform_part()
 
     def options(self) -> dict[str, Any]:
-        """The constructor's arguments that are saved with the buffer."""
+        """Return the constructor's arguments that are saved with the buffer."""
         options = {"batch_size": self.batch_size, "priority_key": self.priority_key}
         return options | (self._neighbours.options() if self._neighbours else {})
 
@@ -175,7 +270,7 @@ class ReplayBuffer(BaseBuffer):
         Args:
             overwrite: Also replace a command's data that this buffer was not loaded from.
         """
-        with self._paused():
+        with self.paused():
             dump_parts(
                 self.parts,
                 path,
@@ -189,9 +284,10 @@ class ReplayBuffer(BaseBuffer):
     save = dump = dumps
 
     @classmethod
-    def _from_saved(
+    def from_saved(
         cls, saved: SavedBuffer, types: Iterable[type], given: Mapping[str, Any]
     ) -> Self:
+        """Build and fill the buffer that an open save describes, but for the `given` options."""
         require_role(saved, "storage")
         buffer = construct(cls, ReplayBuffer, **buffer_options(saved, given))
         buffer._load_saved(saved, types)
@@ -199,83 +295,52 @@ class ReplayBuffer(BaseBuffer):
             buffer.set_seed(given["seed"])
         return buffer
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_stream_pid": None}
-
-    def _last_written(self, count: int) -> Any:
-        storage = self.storage
-        if storage.is_shared:  # It does not know its episodes.
-            return None
-        with storage.lock:
-            slots = storage.ring.slots_by_age(max(0, len(storage) - count))
-            return storage.get(slots) if len(slots) else None
-
-    def _get(self, index: Any) -> Any:
-        with self.storage.lock:
-            return read_index(self.storage, index, lambda slots: self.transform(self._read(slots)))
-
-    def _set(self, index: Any, data: Any) -> None:
-        with self.storage.lock:
-            slots = as_slots(index, len(self))
-            self._store(data, slots.ndim > 0, partial(self.storage.__setitem__, slots))
-
     def _snapshot(self) -> Snapshot:
-        with self._paused():
+        with self.paused():
             return Snapshot.take(self.parts)
 
     def _load_snapshot(self, snapshot: Snapshot) -> None:
-        with self._paused():
+        with self.paused():
             restore(self.parts, snapshot)
-        self._has_own_seed = True
+        self.has_own_seed = True
 
     def _load_saved(self, saved: SavedBuffer, types: Iterable[type]) -> None:
-        with self._paused():
+        with self.paused():
             restore_saved(self.parts, saved, types)
-        self.metadata, self._has_own_seed = copy.deepcopy(saved.metadata), True
+        self.metadata, self.has_own_seed = copy.deepcopy(saved.metadata), True
 
-    def _own_writer(self) -> Writer:
-        if getattr(self.writer, "storage", self.storage) is not self.storage:
-            self.writer.register_storage(self.storage)  # Another buffer has been using it too.
-        return self.writer
+    def _check_combination(self) -> None:
+        """Refuse parts and options that make no sense together."""
+        storage, writer, sampler = self.storage, self.writer, self.sampler
+        require_storage(storage)
+        _require_methods("writer", writer, ("register_storage", "add", "extend"))
+        _require_methods("sampler", sampler, ("sample",))
+        if getattr(sampler, "drop_last", False) and self.batch_size is None:
+            raise InputError("drop_last needs to know what a short batch is. Pass batch_size too.")
 
-    def _read(self, index: Any) -> Any:
-        rows = self.storage.get(index)
-        if self.collate_fn is not None and np.ndim(index):
-            return self.collate_fn(rows)
-        return (
-            self.storage.collate(rows, tuple(np.shape(index))) if self.storage.holds_items else rows
+        if self._neighbours is not None:
+            needs_episodes = "n_step" if self._neighbours.n_step else "frame_stack"
+        elif getattr(sampler, "needs_episodes", False):
+            needs_episodes = type(sampler).__name__
+        elif storage.framing.store_once:
+            needs_episodes = "storing each observation once"
+        else:
+            return
+        if not getattr(writer, "keeps_episodes", True):
+            raise InputError(
+                f"{type(writer).__name__} picks single rows out of their episodes, which "
+                f"{needs_episodes} needs whole. Use the round-robin writer, or rank whole "
+                "trajectories as items and sample those singly."
+            )
+
+
+def require_storage(storage: object) -> None:
+    if not isinstance(storage, Storage):
+        raise InputError(
+            f"storage must be an instance of a subclass of rbtool.Storage, not {storage!r}."
         )
 
-    def draw(self, batch_size: int) -> Draw:
-        storage, sampler = self.storage, self.sampler
-        with storage.lock:
-            if type(storage.ring) is SharedRing and self._stream_pid != os.getpid():
-                self._stream_pid = os.getpid()
-                seeds = [int(sampler.rng.integers(2**62)), storage.ring.new_stream()]
-                sampler.rng = np.random.default_rng(seeds)
-            index, info = sampler.sample(storage, batch_size)
-            info = {"index": index, **info}
-            if self._neighbours is None:
-                # Built-in samplers draw only filled slots, and a subclass may have its own `get`.
-                built_in = type(sampler) in NAMES and type(storage) in NAMES
-                if built_in and self.collate_fn is None and not storage.holds_items:
-                    batch = storage.get_unchecked(index.numpy())
-                else:
-                    batch = self._read(index)
-            else:
-                slots: Array = as_slots(to_host(index), len(storage))
-                batch, added = self._neighbours.gather(storage, slots, sampler)
-                batch = batch if self.collate_fn is None else self.collate_fn(batch)
-                info |= added
-            ends_pass = getattr(sampler, "ran_out", False)
-        annotate(batch, info)
-        if "mask" in info:
-            name_time(batch)
-        return Draw(batch, info, ends_pass)
 
-    def _resets(self) -> object:
-        return self.storage.resets
-
-    def _bookmark(self) -> Rewind:
-        with self.storage.lock:
-            return getattr(self.sampler, "bookmark", lambda: lambda: None)()
+def _require_methods(role: str, part: object, methods: Sequence[str]) -> None:
+    if isinstance(part, type) or not all(hasattr(part, method) for method in methods):
+        raise InputError(f"{role} must be an object with {', '.join(methods)}, not {part!r}.")

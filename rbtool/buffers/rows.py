@@ -1,16 +1,31 @@
-"""Turning what a user writes into columns, and checking those against a storage's."""
+"""Rows: the user's data as one column for each field, which is the form that storages take.
 
-from collections.abc import Mapping
+The sections of this file turn data into `Rows`, check those against a storage's fields, reduce a
+field to one number for each row, and convert between columns and separate items.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase, lazy_stack
 from torch import Tensor
+from typing_extensions import TypedDict
 
-from rbtool.buffers.leaves import Leaf, leaf_dtype, to_tensor
-from rbtool.buffers.trees import NUMBERS, describe, flatten, is_tensor_collection, object_array
-from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Key, count_rows, dotted
+from rbtool.buffers.tensors import Leaf, device_of, leaf_dtype, to_host, to_tensor
+from rbtool.buffers.trees import (
+    NUMBERS,
+    Tree,
+    describe,
+    flatten,
+    is_tensor_collection,
+    object_array,
+)
+from rbtool.data.damage import MalformedError, expect
+from rbtool.data.statistics import as_numbers
+from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Array, Key, Steps, count_rows, dotted
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
 from rbtool.transforms.batch import COLLECTOR_MASK, child, find
@@ -18,8 +33,10 @@ from rbtool.transforms.batch import COLLECTOR_MASK, child, find
 Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 """Each field's dtype, and its shape in one row."""
 
+Reduction: TypeAlias = Literal["max", "min", "mean", "median", "sum"]
+
 SAMPLE_KEYS: list[Key] = [("index",), ("write_id",), ("priority_weight",)]
-"""What a sample says of where its rows came from. Rows with an "index" were once a sample."""
+"""The fields that sampling adds. Rows that have an "index" were once a sample."""
 
 
 @dataclass(slots=True)
@@ -29,18 +46,19 @@ class Rows:
     columns: dict[Key, Any]
     count: int
     tree: Any = None
-    """The items' structure, on a storage's first write."""
+    """The items' structure. It is set only for a storage's first write."""
     unstored: dict[Key, Any] = field(default_factory=dict)
     """Fields that parts may read but the storage has no column for."""
     needs_ids: bool = False
     """Whether they are from several environments, with no end flag between one and the next."""
     assigned_to: Any = None
-    """The slots, where the user is assigning to rows and no writer is placing new ones."""
+    """The slots that the user assigns to, as in `buffer[slots] = rows`. None for new rows."""
 
     def layout(self) -> Layout:
         return layout_of(self.columns)
 
     def take(self, index: Any) -> "Rows":
+        """Return the rows that a NumPy index picks."""
         columns = {key: rows[index] for key, rows in self.columns.items()}
         unstored = {key: rows[index] for key, rows in self.unstored.items()}
         return Rows(columns, count_rows(columns), self.tree, unstored, self.needs_ids)
@@ -51,19 +69,28 @@ def layout_of(columns: Mapping[Key, Any]) -> Layout:
 
 
 def encode_rows(data: Any, batched: bool, known: Layout | None) -> Rows:
-    """An item, a batch or a list of items as rows. With no layout known, their tree is noted."""
+    """Turn an item, a batch or a list of items into rows.
+
+    Args:
+        known: The storage's layout. It is None at the first write, whose structure is then noted.
+    """
     if batched and isinstance(data, list):
         rows, example, batched = stacked_rows(data, known or {}), data[0], False
-    else:
-        example = unfold_time(data) if batched else data
-        rows = (batch_rows if batched else item_rows)(example, known or {})
+    elif batched:
+        example = unfold_time(data)
+        rows = batch_rows(example, known or {})
         rows.needs_ids = example is not data and hides_cuts(data)
+    else:
+        rows, example = _item_rows(data, known or {}), data
     if known is None:
         rows.tree = describe(example, batched)
     return rows
 
 
-def item_rows(item: Any, known: Layout) -> Rows:
+# From the user's data to columns
+
+
+def _item_rows(item: Any, known: Layout) -> Rows:
     leaves: dict[Key, Any] = {}
     flatten(item, False, (), leaves)
     if not leaves:
@@ -75,6 +102,7 @@ def item_rows(item: Any, known: Layout) -> Rows:
 
 
 def batch_rows(batch: Any, known: Layout) -> Rows:
+    """Return the rows along a batch's first dimension."""
     if is_tensor_collection(batch) and not batch.batch_size:
         raise InputError(
             "extend needs a batch dimension, and this TensorDict has none. "
@@ -90,7 +118,7 @@ def batch_rows(batch: Any, known: Layout) -> Rows:
             counts[key] = leaf.shape[0]
         elif not (leaf is None or isinstance(leaf, str)) or len(leaves) == 1:
             raise InputError(
-                f"{field_name(key)} has no batch dimension. extend takes one row per item along "
+                f"{_field_name(key)} has no batch dimension. extend takes one row per item along "
                 "the first dimension, or a list of items; write a single item with add."
             )
     first, count = next(iter(counts.items()), ((), 0))
@@ -99,7 +127,7 @@ def batch_rows(batch: Any, known: Layout) -> Rows:
             leaves[key] = np.full(count, leaf, object)
         elif counts[key] != count:
             raise InputError(
-                f"{field_name(key)} has {counts[key]} rows, and {field_name(first)} has {count}. "
+                f"{_field_name(key)} has {counts[key]} rows, and {_field_name(first)} has {count}. "
                 "Give every field one row per item, or write a single item with add."
             )
     require_rows(count)
@@ -107,23 +135,26 @@ def batch_rows(batch: Any, known: Layout) -> Rows:
 
 
 def stacked_rows(items: list[Any], known: Layout) -> Rows:
+    """Return a list of items as rows. The items must be alike."""
     require_rows(len(items))
     if all(type(item) in NUMBERS for item in items):
         return Rows({(): _column(items, known.get(()))}, len(items))
-    rows = [item_rows(items[0], known)]
+    rows = [_item_rows(items[0], known)]
     layout = rows[0].layout()
     for position, item in enumerate(items[1:], 1):
-        rows.append(item_rows(item, layout))
+        rows.append(_item_rows(item, layout))
         if difference := describe_difference(rows[-1].layout(), layout, "element 0"):
             raise InputError(
                 f"Element {position} of the list cannot be stacked: {difference}. Make the "
                 "elements alike, use a ListStorage, or pass a tuple if they are fields of a batch."
             )
-    return Rows({key: join_leaves([row.columns[key] for row in rows]) for key in layout}, len(rows))
+    return Rows(
+        {key: _join_leaves([row.columns[key] for row in rows]) for key in layout}, len(rows)
+    )
 
 
 def unfold_time(batch: Any) -> Any:
-    """A collector's batch, whose last dimension is "time", as flat steps without padding."""
+    """Flatten a batch whose last dimension is named "time", and drop its padding."""
     if not (is_tensor_collection(batch) and batch.batch_size and batch.names[-1] == "time"):
         return batch
     steps = batch.reshape(-1) if batch.ndim > 1 else batch
@@ -133,7 +164,7 @@ def unfold_time(batch: Any) -> Any:
 
 
 def hides_cuts(batch: Any) -> bool:
-    """Whether unfolding this batch puts an environment's unfinished episode before another's."""
+    """Return whether flattening would run one environment's episode into another's unmarked."""
     if batch.numel() == batch.shape[-1] or any(find(batch, k) is not None for k in EPISODE_ID_KEYS):
         return False
     ends = torch.zeros(batch.shape, dtype=torch.bool)
@@ -147,7 +178,7 @@ def hides_cuts(batch: Any) -> bool:
 
 
 def _padding_keys(batch: Any) -> list[Key]:
-    """A collector's mask, and a slice sample's. Any other "mask" is the user's own field."""
+    """Return the keys of a collector's or a slice sample's mask, but not the user's own "mask"."""
     keys: list[Key] = [] if find(batch, COLLECTOR_MASK) is None else [COLLECTOR_MASK]
     mask = child(batch, "mask")
     is_sample = isinstance(mask, Tensor) and child(batch, "index") is not None
@@ -156,21 +187,53 @@ def _padding_keys(batch: Any) -> list[Key]:
     return keys
 
 
+def _column(cells: list[Any], known: tuple[np.dtype[Any], tuple[int, ...]] | None) -> Leaf:
+    """Return Python values as a column. Numbers take the field's dtype if nothing is lost."""
+    if (known and known[0].hasobject) or not all(type(cell) in NUMBERS for cell in cells):
+        return object_array(cells)
+    column = np.array(cells)
+    if known is None or known[0] == BFLOAT16:
+        return column
+    with np.errstate(all="ignore"):
+        cast = column.astype(known[0]) if column.dtype.kind != "c" else column
+    return cast if known[0].kind == "f" or (cast == column).all() else column
+
+
+def _join_leaves(leaves: list[Any]) -> Leaf:
+    device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
+    if device is None:
+        return np.concatenate(leaves)
+    return torch.cat([to_tensor(leaf).to(device) for leaf in leaves])
+
+
+def require_rows(count: int) -> None:
+    if not count:
+        raise InputError("The batch is empty. Write at least one item, or skip the call.")
+
+
+def _field_name(key: Key) -> str:
+    return f"'{dotted(key)}'" if key else "the data"
+
+
+# Checking rows against a storage's fields
+
+
 def describe_difference(new: Layout, known: Layout, owner: str) -> str | None:
+    """Return the first difference from the `known` layout in words, or None if there is none."""
     for key, (dtype, shape) in known.items():
         if key not in new:
-            return f"it lacks {field_name(key)}, which {owner} has"
+            return f"it lacks {_field_name(key)}, which {owner} has"
         if new[key][1] != shape:
-            return f"{field_name(key)} has shape {list(new[key][1])}, and {list(shape)} in {owner}"
+            return f"{_field_name(key)} has shape {list(new[key][1])}, and {list(shape)} in {owner}"
         if new[key][0] != dtype:
             found, wanted = dtype_name(new[key][0]), dtype_name(dtype)
-            return f"{field_name(key)} has dtype {found}, and {wanted} in {owner}"
+            return f"{_field_name(key)} has dtype {found}, and {wanted} in {owner}"
     extra = next((key for key in new if key not in known), None)
-    return None if extra is None else f"it has {field_name(extra)}, which {owner} lacks"
+    return None if extra is None else f"it has {_field_name(extra)}, which {owner} lacks"
 
 
 def matches(columns: Mapping[Key, Any], known: Layout) -> bool:
-    """A quick yes for the usual write. A no leaves it to `describe_difference`."""
+    """Return quickly whether the columns have the known layout, as those of most writes do."""
     for key, rows in columns.items():
         if known.get(key) != (rows.dtype, rows.shape[1:]):
             return False
@@ -193,29 +256,161 @@ def reconcile(rows: Rows, known: Layout, optional: Mapping[Key, float]) -> None:
         )
 
 
-def field_name(key: Key) -> str:
-    return f"'{dotted(key)}'" if key else "the data"
+# One number for each row, as a priority or a rank
 
 
-def require_rows(count: int) -> None:
-    if not count:
-        raise InputError("The batch is empty. Write at least one item, or skip the call.")
+def reduce_rows(values: Array, reduction: Reduction, absent: float = np.nan) -> Array:
+    """Reduce each row's values to one float.
+
+    A list storage's field may be an array of objects. Its cells are arrays of any shape, or None
+    where the item lacks the field, which counts as `absent`.
+    """
+    if values.dtype.hasobject:
+        cells = (np.asarray(absent if cell is None else cell)[None] for cell in values)
+        return np.concatenate([reduce_rows(_numeric(cell), reduction) for cell in cells])
+    values = as_numbers(values).astype(np.float64)
+    if values.size == len(values):
+        return values.reshape(-1)
+    return getattr(np, reduction)(values.reshape(len(values), -1), axis=1)
 
 
-def _column(cells: list[Any], known: tuple[np.dtype[Any], tuple[int, ...]] | None) -> Leaf:
-    """Python values as a column. Numbers have no dtype of their own, so they take the field's."""
-    if (known and known[0].hasobject) or not all(type(cell) in NUMBERS for cell in cells):
-        return object_array(cells)
-    column = np.array(cells)
-    if known is None or known[0] == BFLOAT16:
-        return column
-    with np.errstate(all="ignore"):
-        cast = column.astype(known[0]) if column.dtype.kind != "c" else column
-    return cast if known[0].kind == "f" or (cast == column).all() else column
+def _numeric(cell: Array) -> Array:
+    if cell.dtype.kind in "OUS":
+        raise InputError(f"A rank or priority must be a number, not {cell[0]!r}.")
+    return cell
 
 
-def join_leaves(leaves: list[Any]) -> Leaf:
-    device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
-    if device is None:
-        return np.concatenate(leaves)
-    return torch.cat([to_tensor(leaf).to(device) for leaf in leaves])
+# Separate items, as a list storage holds them
+
+
+@dataclass(frozen=True)
+class ItemForm:
+    """What a list's items have in common, which decides how they are saved."""
+
+    tree: Tree | None
+    """Their common structure. If they have none, each item is saved as one cell, with its own."""
+    layout: Layout
+    """The fields that are alike in all items. Any other is saved with one array to a cell."""
+    regular: bool = True
+    """Whether all fields are alike, so that the saved columns fit any storage."""
+
+    @classmethod
+    def of(cls, item: Any) -> Self:
+        tree = describe(item, batched=False)
+        try:
+            return cls(tree, _item_rows(item, {}).layout())
+        except (InputError, TypeError):  # It has no fields, or a tensor that NumPy cannot hold.
+            return cls(None, {}, False)
+
+    def merged(self, other: "ItemForm") -> "ItemForm":
+        """Return the form that covers the items of both."""
+        if self.tree is None or other == self:
+            return self
+        if other.tree is None or not _alike(self.tree, other.tree):
+            return ItemForm(None, {}, False)
+        shared = {
+            key: field for key, field in self.layout.items() if other.layout.get(key) == field
+        }
+        if any(dtype.hasobject for key, (dtype, _) in self.layout.items() if key not in shared):
+            return ItemForm(None, {}, False)
+        return self if shared == self.layout else ItemForm(self.tree, shared, False)
+
+    def to_columns(self, items: Iterable[Any]) -> Steps:
+        if self.tree is None:
+            return {(): object_array(map(_item_to_cell, items))}
+        flat = [_host_leaves(item) for item in items]
+        return {
+            key: (np.stack if key in self.layout else object_array)([one[key] for one in flat])
+            for key in flat[0]
+        }
+
+
+def items_from_columns(
+    tree: Tree | None, columns: Mapping[Key, Any], types: Iterable[type] = ()
+) -> list[Any]:
+    """Return the rows of saved columns as separate items. This undoes `ItemForm.to_columns`."""
+    arrays = {key: np.array(column[:]) for key, column in columns.items()}
+    if tree is None:
+        if set(arrays) != {()}:
+            raise MalformedError("it lacks the items' structure")
+        return [_item_from_cell(cell, types) for cell in arrays[()]]
+    # In a column of objects, a field that is no object itself has one array to a cell.
+    kinds = {key: getattr(tree.find(key), "kind", "object") for key in arrays}
+    ragged = {
+        key for key, rows in arrays.items() if rows.dtype.hasobject and kinds[key] != "object"
+    }
+    items = (
+        {k: rows[row] if k in ragged else rows[row, ...] for k, rows in arrays.items()}
+        for row in range(count_rows(arrays))
+    )
+    if ragged:
+        return [_checked_item(tree, leaves) for leaves in items]
+    tree.expect_fields(arrays, batch_dims=1)
+    return [tree.build(leaves, ()) for leaves in items]
+
+
+def stack_items(items: list[Any], shape: tuple[int, ...]) -> Any:
+    """Return items as one batch of this shape, or as a list if they cannot be stacked."""
+    try:
+        tree, rows = describe(items[0], batched=False), stacked_rows(items, {})
+    except (InputError, TypeError, IndexError):
+        tensordicts = items and all(isinstance(item, TensorDictBase) for item in items)
+        if tensordicts and len({item.batch_size for item in items}) == 1:
+            return _nested(items, shape, lazy_stack)
+        return _nested(items, shape, list)
+    leaves = {key: leaf.reshape(*shape, *leaf.shape[1:]) for key, leaf in rows.columns.items()}
+    return tree.build(leaves, shape, device_of(leaves))
+
+
+def concatenate_batches(batches: Sequence[Any]) -> Any:
+    """Join batches of one kind along their first dimension."""
+    first = batches[0]
+    if isinstance(first, list) and not all(isinstance(one, Tensor | np.ndarray) for one in first):
+        return [item for batch in batches for item in batch]
+    if is_tensor_collection(first):
+        return torch.cat(list(batches))
+    rows = [batch_rows(batch, {}).columns for batch in batches]
+    leaves = {key: _join_leaves([one[key] for one in rows]) for key in rows[0]}
+    return describe(first, batched=True).build(leaves, (count_rows(leaves),), device_of(leaves))
+
+
+def _nested(items: list[Any], shape: tuple[int, ...], join: Any) -> Any:
+    if len(shape) > 1:
+        size = len(items) // shape[0]
+        items = [_nested(items[n : n + size], shape[1:], join) for n in range(0, len(items), size)]
+    return join(items)
+
+
+def _alike(first: Tree, second: Tree) -> bool:
+    """Return whether two trees are the same but for the order of their keys."""
+    if (first.kind, first.shape, first.cls) != (second.kind, second.shape, second.cls):
+        return False
+    ours, theirs = dict(first.children), dict(second.children)
+    return ours.keys() == theirs.keys() and all(_alike(ours[name], theirs[name]) for name in ours)
+
+
+def _host_leaves(item: Any) -> dict[Key, Array]:
+    return {key: to_host(rows)[0, ...] for key, rows in _item_rows(item, {}).columns.items()}
+
+
+class _ItemCell(TypedDict):
+    tree: dict[str, Any]
+    leaves: dict[Any, Any]
+
+
+def _item_to_cell(item: Any) -> dict[str, Any]:
+    leaves: dict[Key, Any] = {}
+    flatten(item, False, (), leaves)
+    return {"tree": describe(item, False).to_json(), "leaves": _host_leaves(item) if leaves else {}}
+
+
+def _item_from_cell(cell: Mapping[str, Any], types: Iterable[type]) -> Any:
+    expect(cell, _ItemCell, "an item")
+    return _checked_item(Tree.from_json(cell["tree"], types), cell["leaves"])
+
+
+def _checked_item(tree: Tree, leaves: Mapping[Key, Any]) -> Any:
+    """Build an item from saved cells, which a damaged file could fill with anything."""
+    expect(list(leaves.values()), list[np.ndarray], "an item's fields")
+    tree.expect_fields(leaves, batch_dims=0)
+    return tree.build(leaves, ())

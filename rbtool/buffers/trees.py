@@ -1,9 +1,15 @@
-"""Taking nested data apart into arrays by key, and putting it back together as it was."""
+"""Nested data, such as a TensorDict or a dict of tuples, as flat arrays and a structure.
 
+`flatten` takes data apart into one array for each key, and `describe` records its structure as a
+`Tree`. `Tree.build` puts arrays back together, so a sample is of the kind that was written.
+"""
+
+import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NotRequired, Self
+from typing import Any, Literal, NotRequired, Self, TypeAlias, get_args
 
 import numpy as np
 import torch
@@ -12,29 +18,21 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from rbtool.buffers.leaves import Leaf, to_host, to_leaf, to_tensor
+from rbtool.buffers.tensors import CPU, Leaf, to_host, to_leaf, to_tensor
 from rbtool.data import values
 from rbtool.data.damage import MalformedError, SavedShape, decoding, expect, refuse
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError
 
 NUMBERS = (bool, int, float, complex)
-CPU = torch.device("cpu")
-_LEAVES = ("tensor", "array", "object", "number", "array_number")
-_TreeEntry = TypedDict(
-    "_TreeEntry",
+_IMMUTABLE = (str, bytes, int, float, bool, type(None))
+_ContainerKind: TypeAlias = Literal["tensordict", "dict", "list", "tuple"]
+_LeafKind: TypeAlias = Literal["tensor", "array", "object", "number", "array_number"]
+_LEAVES = get_args(_LeafKind)
+_SavedTree = TypedDict(
+    "_SavedTree",
     {
-        "kind": Literal[
-            "tensordict",
-            "dict",
-            "list",
-            "tuple",
-            "tensor",
-            "array",
-            "object",
-            "number",
-            "array_number",
-        ],
+        "kind": Literal[_ContainerKind, _LeafKind],
         "shape": NotRequired[SavedShape],
         "class": NotRequired[str],
     },
@@ -58,7 +56,7 @@ class Tree:
     """The tensorclass or named tuple to come back as."""
 
     def build(self, leaves: Mapping[Key, Any], shape: tuple[int, ...], device: Any = CPU) -> Any:
-        """Data of this structure from leaves whose leading dimensions are `shape`."""
+        """Return data of this structure, made of leaves whose leading dimensions are `shape`."""
         kind = self.kind
         if kind == "tensordict":
             built = self._build_tensordict(leaves, shape, device)
@@ -86,7 +84,7 @@ class Tree:
             if kind == "tensor" and on_host:
                 try:
                     members[name] = from_numpy(leaves[child.key])
-                except TypeError:  # bfloat16
+                except TypeError:  # NumPy has no bfloat16 that torch knows.
                     members[name] = to_tensor(leaves[child.key])
             elif kind == "tensordict" and child.cls is None:
                 members[name] = child._build_tensordict(leaves, shape, device)
@@ -97,7 +95,7 @@ class Tree:
         size = torch.Size(shape + self.shape)
         if not on_host:
             return TensorDict._new_unsafe(members, size, device, nested=False)
-        # All that `_new_unsafe` leaves behind. It takes as long as wrapping the leaves did.
+        # This sets what `_new_unsafe` would set. Calling that would double this method's time.
         built = object.__new__(TensorDict)
         built.__dict__.update(
             _device=CPU, _tensordict=members, _batch_size=size, _td_dim_names=None
@@ -105,14 +103,14 @@ class Tree:
         return built
 
     def find(self, key: Key) -> "Tree | None":
-        """The part of this structure under a key."""
+        """Return the part of this structure that lies under a key, if there is one."""
         if key == self.key:
             return self
         inner = (child for _, child in self.children if key[: len(child.key)] == child.key)
         return next((child.find(key) for child in inner), None)
 
     def leaves(self, shape: tuple[int, ...] = ()) -> Iterator[tuple["Tree", tuple[int, ...]]]:
-        """Each with the dimensions that its TensorDicts make it start with."""
+        """Yield each leaf, with the dimensions that its TensorDicts make it start with."""
         if self.kind in _LEAVES:
             yield self, shape
         for _, child in self.children:
@@ -133,6 +131,7 @@ class Tree:
                 refuse(f"'{dotted(leaf.key) or 'item'}'", field, f"what a {leaf.kind} field holds")
 
     def classes(self) -> list[type]:
+        """Return the tensorclasses and named tuples that occur in this structure."""
         own = [] if self.cls is None else [self.cls]
         return own + [cls for _, child in self.children for cls in child.classes()]
 
@@ -147,8 +146,8 @@ class Tree:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any], types: Iterable[type] = (), key: Key = ()) -> Self:
-        """Classes are looked up by name among `types`, never imported."""
-        expect(entry, _TreeEntry, "the items' structure")
+        """Read a saved structure. Its classes are looked up among `types`, never imported."""
+        expect(entry, _SavedTree, "the items' structure")
         with decoding("the items' structure"):
             named = {values.from_json(name): child for name, child in entry.get("children", ())}
         if entry["kind"] == "tensordict":
@@ -170,7 +169,7 @@ class Tree:
 
     @classmethod
     def of_steps(cls, dtypes: Mapping[Key, np.dtype[Any]], key: Key = ()) -> Self:
-        """The TensorDict that holds these fields."""
+        """Return the structure of a TensorDict that holds these fields."""
         if key in dtypes:
             return cls("object" if dtypes[key].hasobject else "tensor", key)
         names = dict.fromkeys(field[len(key)] for field in dtypes if field[: len(key)] == key)
@@ -179,7 +178,7 @@ class Tree:
 
 
 def describe(data: Any, batched: bool, key: Key = ()) -> Tree:
-    """The structure of an item, or of each item in a batch."""
+    """Return the structure of an item, or of each item in a batch."""
     members = _members(data, batched)
     if members is None:
         return Tree(_leaf_kind(data, batched), key)
@@ -202,7 +201,7 @@ def describe(data: Any, batched: bool, key: Key = ()) -> Tree:
 
 
 def flatten(data: Any, batched: bool, key: Key, leaves: dict[Key, Any]) -> None:
-    """Add each leaf of `data` to `leaves`: as a `Leaf` where it is one, and else as it is."""
+    """Add each leaf of `data` to `leaves`. Python values stay as they are."""
     members = _members(data, batched)
     if members is None:
         leaves[key] = _leaf(data)
@@ -215,28 +214,65 @@ def flatten(data: Any, batched: bool, key: Key, leaves: dict[Key, Any]) -> None:
 
 
 def is_tensor_collection(data: Any) -> bool:
+    """Return whether this is a TensorDict or a tensorclass."""
     return (isinstance(data, TensorDictBase) or is_tensorclass(data)) and not is_non_tensor(data)
 
 
 def steps_to_tensordict(steps: Mapping[Key, Array]) -> TensorDict:
-    """Wrap a chunk of steps. Only read-only arrays are copied, since torch cannot share them."""
+    """Wrap steps in a TensorDict. Read-only arrays are copied, as torch cannot share them."""
     steps = {key: rows if rows.flags.writeable else rows.copy() for key, rows in steps.items()}
     tree = Tree.of_steps({key: rows.dtype for key, rows in steps.items()})
     return tree.build(steps, (len(next(iter(steps.values()))),))
 
 
-def device_of(leaves: Mapping[Key, Any]) -> torch.device:
-    """The device of the first leaf that is not on the host, or else the CPU."""
-    return next((leaf.device for leaf in leaves.values() if isinstance(leaf, Tensor)), CPU)
-
-
 def object_array(items: Iterable[Any]) -> Array:
-    """One cell per item, even where the items are themselves sequences."""
+    """Return an array with one cell for each item, even if the items are sequences."""
     return np.fromiter(items, object)
 
 
+def copy_objects(cells: Array) -> Array:
+    """Copy an array of objects deeply, so that no write or sample shares a stored one."""
+    return object_array(map(copy_item, cells.ravel())).reshape(cells.shape)
+
+
+def copy_item(item: Any) -> Any:
+    """Copy an object. Unlike `deepcopy`, this leaves out the rest of the tensor behind a view."""
+    kind = type(item)
+    if kind in _IMMUTABLE:
+        return item
+    if isinstance(item, Tensor) or is_tensor_collection(item):
+        return item.detach().clone()
+    if kind is np.ndarray and not item.dtype.hasobject:
+        return item.copy()
+    if kind is dict:
+        return {name: copy_item(member) for name, member in item.items()}
+    if kind in (list, tuple):
+        return kind(map(copy_item, item))
+    try:
+        return copy.deepcopy(item)
+    except TypeError:
+        return item  # An open file or a lock cannot be copied, so it is shared.
+
+
+def map_tensors(data: Any, function: Callable[[Any], Any]) -> Any:
+    """Return nested data with `function` applied to each tensor and TensorDict in it."""
+    if isinstance(data, Tensor) or is_tensor_collection(data):
+        return function(data)
+    if isinstance(data, dict):
+        mapped = copy.copy(data)
+        mapped.update({name: map_tensors(member, function) for name, member in data.items()})
+        return mapped
+    is_named_tuple = isinstance(data, tuple) and hasattr(data, "_fields")
+    if not (is_named_tuple or type(data) in (list, tuple, deque)):
+        return data
+    members = [map_tensors(member, function) for member in data]
+    if type(data) is deque:
+        return deque(members, data.maxlen)
+    return type(data)(*members) if is_named_tuple else type(data)(members)
+
+
 def _members(data: Any, batched: bool) -> Iterable[tuple[Any, Any]] | None:
-    """A container's names and members. None for a leaf."""
+    """Return a container's pairs of name and member, or None for a leaf."""
     if type(data) is TensorDict:
         return data._tensordict.items()
     if isinstance(data, dict):
@@ -254,7 +290,7 @@ def _members(data: Any, batched: bool) -> Iterable[tuple[Any, Any]] | None:
 
 
 def _is_column(elements: list[Any]) -> bool:
-    """Whether a list inside a batch holds one value per row, rather than further batches."""
+    """Return whether a list in a batch holds one value for each row, and no further batches."""
     return bool(elements) and not any(
         isinstance(element, np.ndarray | Tensor | Mapping | list | tuple)
         or is_tensor_collection(element)
@@ -272,7 +308,7 @@ def _leaf_kind(data: Any, batched: bool) -> str:
 
 
 def _is_number(value: Any) -> bool:
-    """NumPy keeps a wider integer as an object."""
+    """Return whether NumPy holds this as a number. Integers beyond 64 bits become objects."""
     return -(2**63) <= value < 2**64 if type(value) is int else type(value) in NUMBERS
 
 
@@ -290,6 +326,7 @@ def _leaf(data: Any) -> Leaf | Any:
 
 
 def _non_tensor(cells: Array) -> Any:
+    """Wrap an array of objects in the form that a TensorDict holds them in."""
     if cells.ndim == 0:
         return NonTensorData(cells.item())
     if len(cells) == 0:

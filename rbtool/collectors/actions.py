@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.buffers.leaves import to_host
+from rbtool.buffers.tensors import to_host
 from rbtool.data.spaces import Space, leaf_value
 from rbtool.data.steps import ACTION, Array, Key, dotted
 from rbtool.envs.checks import holds

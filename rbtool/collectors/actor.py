@@ -9,9 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from rbtool.buffers.devices import canonical_device
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.trees import CPU, Tree, flatten
+from rbtool.buffers.tensors import CPU, canonical_device, to_host
+from rbtool.buffers.trees import Tree, flatten
 from rbtool.collectors import weights
 from rbtool.collectors.actions import ActionCheck
 from rbtool.collectors.history import HISTORY

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable
 
-from rbtool.buffers.sampling import Sampling
+from rbtool.buffers.base import BatchSource
 from rbtool.collectors.counts import frame_count
 from rbtool.errors import one_line, require_positive
 
@@ -24,7 +24,7 @@ class Lead:
 
     def __init__(
         self,
-        buffer: Sampling,
+        buffer: BatchSource,
         frames: int,
         frames_per_batch: int,
         max_lead: int | None,

@@ -14,9 +14,8 @@ from tensordict.nn import InteractionType
 
 from rbtool.buffers.altered import is_altered
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.tally import Tally
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.tensors import CPU, draw_seed
 from rbtool.collectors import options, weights
 from rbtool.collectors.background import Background, Lead
 from rbtool.collectors.batches import up_to_episode

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from rbtool.buffers.items import stack_items
-from rbtool.buffers.rows import describe_difference, layout_of
+from rbtool.buffers.rows import describe_difference, layout_of, stack_items
 from rbtool.buffers.trees import Tree
 from rbtool.collectors.block import is_private
 from rbtool.data.steps import (

@@ -12,7 +12,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from rbtool.buffers.altered import ChangeWatch, forget_spaces
 from rbtool.buffers.episode_ids import FINAL_IDS, Origin, marked
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.tensors import CPU
 from rbtool.collectors import batches
 from rbtool.data.episodes import id_after
 from rbtool.data.steps import EPISODE_ID, Key, Steps

@@ -11,7 +11,7 @@ from torch import nn
 
 from rbtool.buffers.altered import forget_spaces
 from rbtool.buffers.tally import Tally
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.tensors import CPU
 from rbtool.collectors import weights
 from rbtool.collectors.base import BaseCollector
 from rbtool.collectors.options import check_names

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType
 
-from rbtool.buffers.devices import canonical_device, resolve_device
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.tensors import CPU, canonical_device, resolve_device, to_host
 from rbtool.collectors.counts import frame_count
 from rbtool.collectors.exploration import Exploration
 from rbtool.data.steps import Array

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict.nn import InteractionType
 
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.tensors import CPU
 from rbtool.collectors.actor import Actor
 from rbtool.collectors.exploration import Exploration
 from rbtool.collectors.history import History

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tensordict.nn import set_interaction_type
 
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.tensors import CPU
 from rbtool.collectors.actor import Act
 from rbtool.collectors.block import Block
 from rbtool.collectors.chance import Chance

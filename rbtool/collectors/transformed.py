@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from rbtool.buffers.altered import changed_roots
-from rbtool.buffers.leaves import to_host
 from rbtool.buffers.rows import batch_rows
-from rbtool.buffers.trees import CPU, steps_to_tensordict
+from rbtool.buffers.tensors import CPU, to_host
+from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.collectors.fields import require_alike
 from rbtool.collectors.infos import InfoReader
 from rbtool.data.steps import (

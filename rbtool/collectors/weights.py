@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rbtool.buffers.devices import canonical_device
+from rbtool.buffers.tensors import canonical_device
 from rbtool.errors import InputError, one_line
 
 Weights: TypeAlias = dict[str, Any] | Callable[..., Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rbtool.buffers.devices import resolve_device
+from rbtool.buffers.tensors import resolve_device
 from rbtool.config.building import Blueprint, build_nested
 from rbtool.config.schemas import CollectConfig, JobConfig, Node, TrainConfig
 from rbtool.errors import InputError

@@ -11,29 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.buffers.base import BaseBuffer, part_or_default
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.loading import (
-    buffer_options,
-    construct,
-    storage_like,
-)
-from rbtool.buffers.prefetching import Draw, Rewind
-from rbtool.buffers.priority_updates import flat_update, read_update
+from rbtool.buffers.base import BaseBuffer, Draw, Rewind, part_or_default
+from rbtool.buffers.registry import buffer_options, construct, storage_like
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.rows import Rows
-from rbtool.buffers.samplers.base import Sampler
+from rbtool.buffers.samplers.base import RandomSampler, Sampler
 from rbtool.buffers.samplers.passes import PassSampler
-from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-from rbtool.buffers.samplers.random import RandomSampler
+from rbtool.buffers.samplers.prioritized import PrioritizedSampler, flat_update, read_update
 from rbtool.buffers.saving import prepare_dump, require_role, saved_parts
-from rbtool.buffers.seeds import draw_seed
 from rbtool.buffers.snapshots import Snapshot, all_or_nothing, restore
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.storages.indexing import require_slot_for_each
+from rbtool.buffers.storages.ring import require_slot_for_each
 from rbtool.buffers.storages.tensor import LazyTensorStorage
-from rbtool.buffers.writers.base import Writer
-from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.buffers.tensors import draw_seed, to_host
+from rbtool.buffers.writers.base import RoundRobinWriter, Writer
 from rbtool.data.damage import blaming
 from rbtool.data.disk.manifest import Manifest
 from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
@@ -131,7 +122,7 @@ class RemoteReplayBuffer(BaseBuffer):
 
     def close(self) -> None:
         """End the shards, and with them the rows. Closing a pickled handle ends only that."""
-        with self._paused():
+        with self.paused():
             self._shards.close()
 
     @property
@@ -168,7 +159,8 @@ class RemoteReplayBuffer(BaseBuffer):
     def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Returns their indices."""
         data = list(data) if type(data) is range else data
-        return torch.from_numpy(self._extend(data, self._send))
+        with self._episode_ids.renumbered(data, self) as batch:
+            return torch.from_numpy(self._transform_and_write(batch, True, self._send))
 
     def reserve_episode_ids(self, count: int) -> int:
         """Reserve `count` consecutive episode ids that no row has, and return the first."""
@@ -213,7 +205,7 @@ class RemoteReplayBuffer(BaseBuffer):
             index, values, ids = index[ids >= 0], values[ids >= 0], ids[ids >= 0]
         if not len(index):
             return
-        sampler.checked(values, "A priority")
+        sampler.require_usable(values, "A priority")
         is_one = self.num_shards == 1
         owners, slots = (np.zeros(len(index), int), index) if is_one else self.storage.locate(index)
         arguments = {
@@ -224,7 +216,7 @@ class RemoteReplayBuffer(BaseBuffer):
 
     def empty(self) -> None:
         """Drop all rows, and reset every part."""
-        with self._paused(), self._drawing:
+        with self.paused(), self._drawing:
             self._shards.ask_all("empty")
             self._reset_count += 1
             self._writing.restart(router_for(self.sampler))
@@ -239,7 +231,7 @@ class RemoteReplayBuffer(BaseBuffer):
 
     def set_seed(self, seed: int) -> None:
         require_count("seed", seed, minimum=0)
-        with self._paused():
+        with self.paused():
             self.sampler.set_seed(int(seed))
 
     # Saving
@@ -270,7 +262,7 @@ class RemoteReplayBuffer(BaseBuffer):
             "notes": {**notes, "num_shards": self.num_shards},
             "allow_pickle": allow_pickle,
         }
-        with self._paused(), self._drawing:
+        with self.paused(), self._drawing:
             state = self._mark, parts, self._drawer.pass_began
             manifest, self._mark = gather(
                 self._shards, self._recipe, lambda it: it.commit(folder, *state, **details)
@@ -315,7 +307,9 @@ class RemoteReplayBuffer(BaseBuffer):
         return self._writing.append(self._writing.encode(batch, batched=True))
 
     def _encode(self, data: Any, batched: bool) -> Rows:
-        rows: Rows = self._store(data, batched, lambda one: self._writing.encode(one, batched))
+        rows: Rows = self._transform_and_write(
+            data, batched, lambda one: self._writing.encode(one, batched)
+        )
         return rows
 
     def _get(self, index: Any) -> Any:
@@ -329,12 +323,12 @@ class RemoteReplayBuffer(BaseBuffer):
         self.storage.require_surviving(owners)
 
     def _snapshot(self) -> Snapshot:
-        with self._paused(), self._drawing:
+        with self.paused(), self._drawing:
             began = self._drawer.pass_began
             return gather(self._shards, self._recipe, lambda it: it.snapshot(self.parts, began))
 
     @classmethod
-    def _from_saved(
+    def from_saved(
         cls, saved: SavedBuffer, types: Iterable[type], given: Mapping[str, Any]
     ) -> Self:
         require_role(saved, "storage")
@@ -373,7 +367,7 @@ class RemoteReplayBuffer(BaseBuffer):
     ) -> Loaded:
         dealing = Dealing(self._shards, self._recipe, snapshot, types)
         here = {"sampler": self.sampler} | self._transform_part()
-        with self._paused(), self._drawing, all_or_nothing(here):
+        with self.paused(), self._drawing, all_or_nothing(here):
             self.sampler.on_reset()
             restore(here, Snapshot(learner_parts(snapshot.parts)))
             loaded = dealing.run(episodic, next_id)
@@ -384,9 +378,10 @@ class RemoteReplayBuffer(BaseBuffer):
                 self.sampler.pending = loaded.pending
         return loaded
 
-    def _resets(self) -> object:
+    @property
+    def resets(self) -> object:
         return self._reset_count
 
-    def _bookmark(self) -> Rewind:
+    def bookmark(self) -> Rewind:
         with self._drawing:
             return self._drawer.bookmark()

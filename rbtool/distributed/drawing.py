@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.buffers.prefetching import Draw, Rewind
+from rbtool.buffers.base import Draw, Rewind
 from rbtool.buffers.samplers.base import Mass, nothing_to_sample
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler

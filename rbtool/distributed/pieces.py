@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.prefetching import Draw
+from rbtool.buffers.base import Draw
 from rbtool.buffers.rows import batch_rows
 from rbtool.buffers.samples import name_time
+from rbtool.buffers.tensors import to_host
 from rbtool.buffers.trees import Tree, describe
 from rbtool.data.steps import TRUNCATED, Array, Steps
 from rbtool.distributed.indices import in_places, to_index

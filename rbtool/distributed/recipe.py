@@ -6,13 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rbtool.buffers.combinations import require_storage
-from rbtool.buffers.registry import NAMES
-from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.snapshots import describe_parts
+from rbtool.buffers.replay_buffer import ReplayBuffer, require_storage
+from rbtool.buffers.snapshots import describe_parts, is_built_in
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.trees import CPU
-from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.buffers.tensors import CPU
+from rbtool.buffers.writers.base import RoundRobinWriter
 from rbtool.errors import InputError
 
 
@@ -47,7 +45,7 @@ class Recipe:
         self._check_storage()
         for role in ("writer", "sampler"):
             part = self.parts[role]
-            if type(part) not in NAMES or part.role != role:
+            if not is_built_in(type(part)) or part.role != role:  # type: ignore[arg-type]
                 raise InputError(
                     f"The {role} {type(part).__name__} cannot be sharded, since only the built-in "
                     "ones say how to divide their work. Use one of those, or a local buffer."

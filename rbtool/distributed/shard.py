@@ -8,8 +8,7 @@ import numpy as np
 from rbtool.buffers.rows import Layout, Rows, matches, reconcile
 from rbtool.buffers.samplers.base import Mass
 from rbtool.buffers.storages.columns import row_bytes
-from rbtool.buffers.storages.indexing import as_slots
-from rbtool.buffers.storages.ring import Ring
+from rbtool.buffers.storages.ring import Ring, as_slots
 from rbtool.buffers.trees import Tree
 from rbtool.data.episodes import id_after
 from rbtool.data.limits import grown

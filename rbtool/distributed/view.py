@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.storages.indexing import as_key, as_slots
+from rbtool.buffers.storages.ring import as_key, as_slots
+from rbtool.buffers.tensors import to_host
 from rbtool.buffers.trees import Tree
 from rbtool.data.steps import Array, Key, Steps, dotted
 from rbtool.distributed.actors import Shards

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbtool.buffers.leaves import to_host
 from rbtool.buffers.rows import Rows, encode_rows, matches, reconcile
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.tally import Tally
+from rbtool.buffers.tensors import to_host
 from rbtool.buffers.trees import Tree
 from rbtool.data.steps import Array, Steps, count_rows
 from rbtool.distributed.actors import Shards

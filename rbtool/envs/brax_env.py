@@ -8,8 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rbtool.buffers.devices import canonical_device, resolve_device
-from rbtool.buffers.seeds import draw_seed
+from rbtool.buffers.tensors import canonical_device, draw_seed, resolve_device
 from rbtool.data.steps import EPISODE_ID, Key
 from rbtool.envs.base import BatchedEnv, Environments
 from rbtool.envs.brax_loading import import_brax, limit_jax

@@ -12,7 +12,7 @@ import torch
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
-from rbtool.buffers.trees import CPU
+from rbtool.buffers.tensors import CPU
 from rbtool.data.metadata import EnvRecipe
 from rbtool.envs.base import BatchedEnv, Environments
 from rbtool.envs.gymnasium_envs import EnvList, InfoTap, SingleEnv

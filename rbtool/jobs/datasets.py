@@ -4,11 +4,10 @@ import logging
 from typing import Any
 
 from rbtool.buffers.episode_ids import FINAL_IDS, marked
-from rbtool.buffers.loading import storage_like
-from rbtool.buffers.refilling import warn_of_dropped_rows
+from rbtool.buffers.registry import storage_like
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.saving import open_saved, saved_parts
-from rbtool.buffers.snapshots import Snapshot, restore
+from rbtool.buffers.snapshots import Snapshot, restore, warn_of_dropped_rows
 from rbtool.buffers.storages.list import ListStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.trees import steps_to_tensordict

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbtool.buffers.registry import NAMES
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.samplers.random import RandomSampler
+from rbtool.buffers.samplers.base import RandomSampler
+from rbtool.buffers.snapshots import is_built_in, type_name
 from rbtool.config.building import Blueprint
 from rbtool.config.checking import as_config_value
 from rbtool.config.defaults import built_in_options, option_of
@@ -116,7 +116,7 @@ class GivenParts:
         sampler = copy.deepcopy(self.buffer.sampler, {id(storage): None})
         order = storage.ring.slots_by_age(0, len(storage))
         cause = "the buffer has wrapped around" if has_all_rows else "only some rows are used"
-        if type(sampler) not in NAMES:
+        if not is_built_in(type(sampler)):
             if has_all_rows and (order == np.arange(len(storage))).all():
                 return sampler
             raise InputError(
@@ -151,7 +151,7 @@ def _has_own_sampler(buffer: ReplayBuffer) -> bool:
 
 def _sampler_node(sampler: Any) -> dict[str, Any] | None:
     """Return the config that builds a built-in sampler, or None for any other sampler."""
-    option = option_of("sampler", f"rbtool.{NAMES.get(type(sampler))}")
+    option = option_of("sampler", f"rbtool.{type_name(sampler)}")
     if option is None:
         return None
     node, own = built_in_options("sampler")[option], sampler.options()

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rbtool.buffers.refilling import type_name
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.rows import layout_of
 from rbtool.buffers.saving import commit_parts, saved_parts
+from rbtool.buffers.snapshots import type_name
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.collectors.single import limit_batch_seconds
 from rbtool.data.disk.manifest import MANIFEST_FILE, Manifest

@@ -204,7 +204,7 @@ def _steps_in_memory(source: Any) -> Dataset:
 
 
 def _columns(fields: Mapping[Any, Any], prefix: Key) -> Iterator[tuple[Key, Array]]:
-    from rbtool.buffers.leaves import to_host
+    from rbtool.buffers.tensors import to_host
 
     for name, value in fields.items():
         key = (*prefix, *(name if isinstance(name, tuple) else str(name).split(".")))

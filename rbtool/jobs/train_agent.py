@@ -13,7 +13,7 @@ from rbtool.agents.protocol import Agent
 from rbtool.agents.sac import SAC
 from rbtool.agents.task import Task
 from rbtool.analysis.summary import pooled
-from rbtool.buffers.devices import resolve_device
+from rbtool.buffers.tensors import resolve_device
 from rbtool.config.building import Blueprint
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.metadata import Metadata

@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from rbtool.buffers.devices import resolve_device
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.storages.tensor import LazyTensorStorage
-from rbtool.buffers.writers.round_robin import RoundRobinWriter
+from rbtool.buffers.tensors import resolve_device
+from rbtool.buffers.writers.base import RoundRobinWriter
 from rbtool.config.parts import build_parts, build_transforms, shard_options
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from rbtool.buffers.leaves import to_host, to_tensor
-from rbtool.buffers.prefetching import Draw
+from rbtool.buffers.base import BatchSource, Draw
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.buffers.sampling import Sampling
+from rbtool.buffers.tensors import to_host, to_tensor
 from rbtool.data.damage import MalformedError
 from rbtool.data.steps import (
     ACTION,
@@ -30,17 +29,17 @@ NEEDS = ("reward", "next_action", "return_to_go")
 _ROWS_AT_ONCE = 4096
 
 
-class _Resumable(Sampling):
+class _Resumable(BatchSource):
     sampler: Any
     _is_from_command = True
 
     def sampling_state(self) -> dict[str, Any]:
         """All that decides the next samples, besides the rows."""
-        with self._paused():
+        with self.paused():
             return {role: part.state_dict() for role, part in self._sampling_parts().items()}
 
     def load_sampling_state(self, state: dict[str, Any]) -> None:
-        with self._paused():
+        with self.paused():
             for role, part in self._sampling_parts().items():
                 if role not in state:
                     raise MalformedError(f"it lacks the sampling state of the {role}")

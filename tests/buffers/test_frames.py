@@ -341,7 +341,7 @@ def test_bad_options_are_refused(monkeypatch):
     for storage in (CompressedStorage(5), LazyTensorStorage(5, store_once=True)):
         with pytest.raises(InputError, match="storing each observation once"):
             ReplayBuffer(storage=storage, writer=rbtool.MaxValueWriter())
-    with pytest.raises(InputError, match="compression_level must be from 1 to 22"):
+    with pytest.raises(InputError, match="compression_level must be a whole number from 1 to 22"):
         CompressedStorage(compression_level=23)
     with pytest.raises(InputError, match="store_once must be"):
         LazyMemmapStorage(store_once="yes")

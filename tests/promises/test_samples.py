@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rbtool
-from rbtool.buffers.registry import BUILT_IN
+from rbtool.buffers.registry import built_in_parts
 from rbtool.config.earlier_runs import saved_config
 from rbtool.training.checkpoint import Checkpoint
 from tests.helpers import assert_same
@@ -40,7 +40,8 @@ def recorded(name):
 def test_every_built_in_part_is_in_a_sample():
     manifests = (json.loads(file.read_bytes()) for file in samples.SAMPLES.rglob("manifest.json"))
     parts = (part for one in manifests for part in one["buffer"].get("parts", {}).values())
-    assert set(BUILT_IN) - {part["type"] for part in parts} == set()
+    built_in = {name for role in ("storage", "writer", "sampler") for name in built_in_parts(role)}
+    assert {*built_in, "SamplerEnsemble", "Transforms"} <= {part["type"] for part in parts}
 
 
 @pytest.mark.parametrize("name", samples.buffers())

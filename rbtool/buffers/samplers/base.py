@@ -1,43 +1,47 @@
-"""What every sampler does."""
+"""The base class of samplers, and the default sampler."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.part import Listener
-from rbtool.buffers.seeds import draw_seed, rng_from_text, rng_to_text
+from rbtool.buffers.parts import StorageListener
 from rbtool.buffers.storages.base import Storage
-from rbtool.data.damage import refuse
+from rbtool.buffers.tensors import draw_seed, to_host
+from rbtool.data.damage import decoding, refuse
 from rbtool.data.steps import Array
-from rbtool.errors import InputError, require_count
+from rbtool.errors import InputError
+from rbtool.options import Count, check
 
 
 class Mass(NamedTuple):
-    """What a storage's possible draws weigh, for sharing a sample out among several storages."""
+    """The weight of all that a sampler could draw, by which a sample is shared among shards."""
 
     total: float
     lowest: float = 1.0
     """The smallest weight above 0."""
 
 
-class Sampler(Listener):
+class Sampler(StorageListener):
     """Picks which rows come out. A subclass implements `sample`, drawing from `self.rng`."""
 
     role = "sampler"
+    storage: Storage | None
     needs_episodes: ClassVar[bool] = False
+    """Whether it draws consecutive steps, and so needs a writer that keeps episodes whole."""
     ran_out = False
     """Whether the last sample ended a pass. Iterating over the buffer stops there."""
     _progress: ClassVar[tuple[str, ...]] = ()
-    """The attributes that a draw moves on, by assigning to them."""
+    """The attributes that a draw assigns to, which `bookmark` therefore restores."""
 
     @abstractmethod
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
-        """The slots to read, and values of the same shape that go into the sample, by key."""
+        """Return the filled slots to read, and by key any values for the sample, one per slot."""
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -54,7 +58,7 @@ class Sampler(Listener):
             rng_from_text(self.rng, state_dict["rng"])
 
     def bookmark(self) -> Callable[[], None]:
-        """A function that takes back the draws made from now on, but no write or update."""
+        """Return a function that takes back the draws made from now on, but no write or update."""
         rng, random_state = self.rng, self.rng.bit_generator.state
         progress = {name: getattr(self, name) for name in self._progress}
 
@@ -69,11 +73,25 @@ class Sampler(Listener):
         if storage is not self.storage:
             self.register_storage(storage)
         if type(batch_size) is not int or batch_size < 1:
-            require_count("batch_size", batch_size)
+            check("batch_size", batch_size, Count)
         length = storage.ring.length
         if not length:
             raise nothing_to_sample()
         return length
+
+
+class RandomSampler(Sampler):
+    """Draws each row with equal probability, with replacement."""
+
+    shareable = True
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
+        length = self.begin(storage, batch_size)
+        # This takes half the time of `rng.integers`, and its bias is below length / 2**53.
+        return torch.from_numpy((self.rng.random(batch_size) * length).astype(np.int64)), {}
+
+    def mass(self, storage: Storage, batch_size: int) -> Mass:
+        return Mass(len(storage))
 
 
 def nothing_to_sample() -> InputError:
@@ -81,8 +99,18 @@ def nothing_to_sample() -> InputError:
 
 
 def flat_numbers(value: Any, kinds: str, name: str) -> Array:
-    """An array in a sampler's saved state, whose dtype must be of one of these NumPy kinds."""
+    """Return an entry of a saved state, which must be a flat array of one of these dtype kinds."""
     array = to_host(value) if isinstance(value, Tensor | np.ndarray) else None
     if array is None or array.ndim != 1 or array.dtype.kind not in kinds:
         refuse(f"the sampler's {name}", value, "a flat array of its numbers")
     return array
+
+
+def rng_to_text(rng: np.random.Generator) -> str:
+    """Return a random state as text, since many JSON readers cannot hold 128-bit integers."""
+    return json.dumps(rng.bit_generator.state)
+
+
+def rng_from_text(rng: np.random.Generator, text: Any) -> None:
+    with decoding("the sampler's random state"):
+        rng.bit_generator.state = json.loads(text)

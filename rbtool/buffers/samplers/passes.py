@@ -1,4 +1,4 @@
-"""Samplers that go through the data in passes."""
+"""Sampling without replacement, in passes over the data."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -15,22 +15,27 @@ from rbtool.errors import InputError
 
 
 class PassSampler(Sampler):
-    """A pass covers what the storage held when it began. Later rows wait for the next one."""
+    """The base of samplers that go through the data in passes.
+
+    A pass covers what the storage held when it began. Later rows wait for the next one.
+    """
 
     exclusive = True
     entry = "slots.pending"
+    """The name under which the rest of the pass is saved."""
     _progress: ClassVar[tuple[str, ...]] = ("pending", "ran_out")
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
         self.pending: Array = np.zeros(0, np.int64)
+        """The slots that this pass has yet to give, in order."""
 
     @abstractmethod
     def candidates(self, storage: Storage, batch_size: int) -> Array:
-        """The slots that a pass would cover if it began now, oldest first."""
+        """Return the slots that a pass would cover if it began now, oldest first."""
 
     def line_up(self, storage: Storage, slots: Array, batch_size: int, began: int) -> Array:
-        """Make these the rest of a pass that is kept elsewhere. Says which can still be drawn.
+        """Take over a shard's part of a remote pass, and return which slots can still be drawn.
 
         Args:
             began: How many rows had been appended when that pass began.
@@ -40,7 +45,7 @@ class PassSampler(Sampler):
         return usable
 
     def needs_new_pass(self, count: int) -> bool:
-        """Whether too little of the pass is left for a batch of `count`."""
+        """Return whether too little of the pass is left for a batch of `count`."""
         return len(self.pending) < (count if self.drop_last else 1)
 
     def start_pass(self, slots: Array, count: int) -> None:
@@ -53,8 +58,9 @@ class PassSampler(Sampler):
         self.pending = self.rng.permutation(slots) if self.shuffle else slots
 
     def take(self, count: int) -> Array:
+        """Remove up to `count` slots from the pass, and return them."""
         taken, self.pending = self.pending[:count].copy(), self.pending[count:]
-        # Buffers trust these slots. As unsigned numbers, negative ones are too high as well.
+        # The buffer reads these slots unchecked. Seen as unsigned, a negative one is too high.
         if self.storage is not None and (taken.view(np.uint64) >= self.storage.ring.length).any():
             self.on_reset()
             raise InputError(
@@ -64,6 +70,7 @@ class PassSampler(Sampler):
         return taken
 
     def end_batch(self, count: int) -> None:
+        """End the pass if no further batch of `count` can come from it."""
         self.ran_out = self.needs_new_pass(count)
         if self.ran_out:
             self.pending = np.zeros(0, np.int64)

@@ -1,5 +1,6 @@
-"""Prioritized experience replay."""
+"""Prioritized experience replay: the sampler, and then the forms that an update may take."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,21 +9,21 @@ import torch
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from rbtool.buffers.leaves import to_host
-from rbtool.buffers.priority_updates import flat_update
-from rbtool.buffers.reductions import Reduction, reduce_rows, require_reduction
-from rbtool.buffers.rows import Rows
+from rbtool.buffers.rows import Reduction, Rows, reduce_rows
 from rbtool.buffers.samplers.base import Mass, Sampler, flat_numbers
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.storages.indexing import as_slots
+from rbtool.buffers.storages.ring import as_slots
+from rbtool.buffers.tensors import to_host
+from rbtool.buffers.trees import is_tensor_collection
 from rbtool.data.damage import MalformedError, SavedCountOrZero, expect
 from rbtool.data.limits import capacity_for, grown
 from rbtool.data.steps import Array, Key, dotted
-from rbtool.errors import InputError, require_count, require_number
-from rbtool.options import Finite
+from rbtool.errors import InputError
+from rbtool.options import Count, Finite, PositiveOrZero, check, checked
+from rbtool.transforms.batch import child, find
 
 if TYPE_CHECKING:
-    from rbtool.buffers.sum_tree import SumTree
+    from rbtool.buffers.kernels import SumTree
 
 _HIGHEST_WEIGHT = 1e290  # Any number of these still has a finite sum.
 
@@ -42,6 +43,9 @@ class PrioritizedSampler(Sampler):
 
     Args:
         max_capacity: The most rows it may serve. By default any number.
+        alpha: How much priorities matter. With 0, sampling is uniform.
+        beta: How much the weights correct for that. With 1, they do so fully.
+        eps: Added to each priority, so that every row can be drawn.
         beta_end: Where beta arrives, in a straight line, after `beta_steps` samples.
         reduction: Makes one priority of a row's several values, such as a trajectory's errors.
     """
@@ -50,9 +54,10 @@ class PrioritizedSampler(Sampler):
     _derived = ("_tree",)
     _progress = ("_samples",)
 
+    @checked
     def __init__(
         self,
-        max_capacity: int | None = None,
+        max_capacity: Count | None = None,
         alpha: float = 0.6,
         beta: float = 0.4,
         *,
@@ -61,22 +66,20 @@ class PrioritizedSampler(Sampler):
         beta_end: float | None = None,
         beta_steps: int | None = None,
     ) -> None:
-        if max_capacity is not None:
-            require_count("max_capacity", max_capacity)
-        require_reduction(reduction)
         if beta_end is not None or beta_steps is not None:
-            require_number("beta_end", beta_end, low=0)
-            require_count("beta_steps", beta_steps)
+            beta_end = check("beta_end", beta_end, PositiveOrZero)
+            beta_steps = check("beta_steps", beta_steps, Count)
         self.max_capacity, self.eps, self.reduction = max_capacity, eps, reduction
         self.beta_end, self.beta_steps = beta_end, beta_steps
         self._exponents_set: set[str] = set()
         self.alpha, self.beta = alpha, beta
-        # Only exponents that are set later count as state, so that loading overrides no option.
+        # Only exponents that are set later count as state, so that a load overrides no option.
         self._exponents_given = {"alpha": self._alpha, "beta": self._beta}
         self._exponents_set.clear()
         self.priority_key: Key = ("td_error",)
         self._key_is_taken = False
         self._keeps_priority: Array | None = None
+        """For each row of the assignment under way, whether it keeps its learned priority."""
         self._samples = 0
         self.highest = 0.0
         """The highest priority so far, here or in any storage that is sampled with this one."""
@@ -88,8 +91,7 @@ class PrioritizedSampler(Sampler):
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
-        require_number("alpha", alpha, low=0)
-        self._alpha = float(alpha)
+        self._alpha = check("alpha", alpha, PositiveOrZero)
         self._exponents_set.add("alpha")
         self._tree: SumTree | None = None
 
@@ -99,8 +101,7 @@ class PrioritizedSampler(Sampler):
 
     @eps.setter
     def eps(self, eps: float) -> None:
-        require_number("eps", eps, low=0)
-        self._eps, self._tree = float(eps), None
+        self._eps, self._tree = check("eps", eps, PositiveOrZero), None
 
     @property
     def beta(self) -> float:
@@ -111,8 +112,7 @@ class PrioritizedSampler(Sampler):
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        require_number("beta", beta, low=0)
-        self._beta, self._samples = float(beta), 0
+        self._beta, self._samples = check("beta", beta, PositiveOrZero), 0
         self._exponents_set.add("beta")
 
     @property
@@ -133,7 +133,7 @@ class PrioritizedSampler(Sampler):
         return Mass(tree.total, tree.lowest)
 
     def count_sample(self) -> None:
-        """Move `beta` on."""
+        """Anneal `beta` by one sample that was drawn elsewhere, by a remote buffer's shards."""
         self._samples += 1
 
     def update_priority(self, index: Any, priority: Any, write_id: Any = None) -> None:
@@ -141,21 +141,27 @@ class PrioritizedSampler(Sampler):
         storage = self._registered_storage()
         index, values = to_host(index), to_host(priority)
         ids = None if write_id is None else to_host(write_id)
-        if index.ndim == 1 and self._update_at_once(storage, index, values, ids):
+        if index.ndim == 1 and self._try_quick_update(storage, index, values, ids):
             return
         index, values, ids = flat_update(index, values, ids, self.reduction, self.needs_episodes)
         with storage.lock:
             if ids is not None:
                 fresh = storage.ring.holds(index, ids)
-            elif not (fresh := index != -1).all() and _keeps_all(storage):
-                fresh[:] = True  # Only from a writer that picks does -1 mean "not kept".
+            else:
+                # The index -1 is a row that was not kept, or if all rows are kept, the last row.
+                fresh = index != -1
+                if not fresh.all() and _keeps_all(storage):
+                    fresh[:] = True
             if not fresh.all():
                 index, values = index[fresh], values[fresh]
             if len(index):
                 slots = as_slots(index, storage.ring.length)
-                self._set(slots, values, self.checked(values, "A priority"))
+                self._set(slots, values, self.require_usable(values, "A priority"))
+
+    # Following the storage
 
     def use_priority_key(self, key: Key) -> None:
+        """Read new rows' priorities from this field. All buffers of one sampler must agree."""
         if self._key_is_taken and key != self.priority_key:
             raise InputError(
                 f"This sampler already goes by the priority_key '{dotted(self.priority_key)}', "
@@ -170,7 +176,7 @@ class PrioritizedSampler(Sampler):
                 "Leave it out."
             )
         if self._priorities is not None and self.storage is None:
-            self._require_count(len(self._priorities), storage)
+            self._require_one_for_each_row(len(self._priorities), storage)
         super().register_storage(storage)
 
     def optional_fields(self) -> dict[Key, float]:
@@ -178,12 +184,10 @@ class PrioritizedSampler(Sampler):
 
     def check_write(self, rows: Rows) -> None:
         storage = self._registered_storage()
-        if (
-            self.max_capacity
-            and (storage.max_size or len(storage) + rows.count) > self.max_capacity
-        ):
+        needed = storage.max_size or len(storage) + rows.count
+        if self.max_capacity and needed > self.max_capacity:
             raise InputError(f"max_capacity is {self.max_capacity:,}. Leave it out to grow.")
-        self._slot_priorities()
+        self._slot_priorities()  # The rows that are there must have theirs before more come.
         self._keeps_priority = None
         if (values := storage.field_of(rows, self.priority_key)) is not None:
             new, _ = self.first_priorities(values, rows.count)
@@ -207,6 +211,8 @@ class PrioritizedSampler(Sampler):
     def on_reset(self) -> None:
         self._priorities, self._tree, self.highest, self._samples = None, None, 0.0, 0
 
+    # State
+
     def options(self) -> dict[str, Any]:
         return super().options() | {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
 
@@ -227,7 +233,7 @@ class PrioritizedSampler(Sampler):
             ):
                 raise MalformedError("a priority is missing, negative or not finite")
             if self.storage is not None:
-                self._require_count(len(priorities), self.storage)
+                self._require_one_for_each_row(len(priorities), self.storage)
             self._priorities, self._tree = priorities, None
             self.highest = state_dict["highest"]
         if "samples" in state_dict:
@@ -237,10 +243,12 @@ class PrioritizedSampler(Sampler):
             self._samples = state_dict["samples"]
         super().load_state_dict(state_dict)
 
-    def _update_at_once(
+    # Priorities and their weights
+
+    def _try_quick_update(
         self, storage: Storage, slots: Array, values: Array, ids: Array | None
     ) -> bool:
-        """The usual update, of one good value for each fresh row. False leaves it undone."""
+        """Make the usual update, of one good value for each fresh row, or else return False."""
         one_each = values.shape in (slots.shape, (len(slots), 1))
         if not (one_each and slots.dtype == np.int64 and values.dtype.kind == "f"):
             return False
@@ -251,7 +259,9 @@ class PrioritizedSampler(Sampler):
             if self._tree is None:
                 return False
             ring = storage.ring
-            highest = self._tree.check(slots, ring.length, priorities, self._priority_limit())
+            highest = self._tree.highest_if_valid(
+                slots, ring.length, priorities, self._priority_limit()
+            )
             if highest < 0 or (ids is not None and (ring.write_ids(slots) != ids).any()):
                 return False
             self._set(slots, priorities, highest)
@@ -262,7 +272,7 @@ class PrioritizedSampler(Sampler):
 
     def _weights_tree(self) -> "SumTree":
         if self._tree is None:
-            from rbtool.buffers.sum_tree import SumTree
+            from rbtool.buffers.kernels import SumTree
 
             storage = self._registered_storage()
             filled = self._slot_priorities()[: len(storage)]
@@ -271,6 +281,7 @@ class PrioritizedSampler(Sampler):
         return self._tree
 
     def _draw(self, count: int) -> tuple[Array, Array]:
+        """Return `count` slots and their importance weights."""
         tree = self._weights_tree()
         if not tree.total > 0:
             raise InputError("Every row that could be drawn has weight 0. Raise eps above 0.")
@@ -289,7 +300,7 @@ class PrioritizedSampler(Sampler):
             self._tree.set(slots, self._weights(slots, priorities))
 
     def _slot_priorities(self) -> Array:
-        """The priorities by slot. Rows that were there before this sampler get theirs now."""
+        """Return the priorities by slot. Rows that came before this sampler get theirs now."""
         if self._priorities is None:
             storage = self._registered_storage()
             filled = np.arange(len(storage))
@@ -301,14 +312,15 @@ class PrioritizedSampler(Sampler):
         return self._priorities
 
     def first_priorities(self, values: Array | None, count: int) -> tuple[Array, float]:
+        """Return the priorities that new rows start at, given their field, and the highest."""
         default = self.highest or 1.0
         if values is None:
             return np.full(count, default), default
         priorities = reduce_rows(values, self.reduction, absent=default)
-        return priorities, self.checked(priorities, f"'{dotted(self.priority_key)}'")
+        return priorities, self.require_usable(priorities, f"'{dotted(self.priority_key)}'")
 
-    def checked(self, priorities: Array, name: str) -> float:
-        """The highest of the priorities, once all are known to be usable."""
+    def require_usable(self, priorities: Array, name: str) -> float:
+        """Refuse priorities that are negative or not finite, and return the highest."""
         highest = float(np.maximum.reduce(priorities))
         limit = self._priority_limit()
         if not (np.minimum.reduce(priorities) >= 0 and highest <= limit):
@@ -319,7 +331,7 @@ class PrioritizedSampler(Sampler):
             )
         return highest
 
-    def _require_count(self, count: int, storage: Storage) -> None:
+    def _require_one_for_each_row(self, count: int, storage: Storage) -> None:
         if count != len(storage):
             raise InputError(
                 f"There are {count:,} saved priorities for {len(storage):,} rows. "
@@ -335,3 +347,54 @@ class PrioritizedSampler(Sampler):
 def _keeps_all(storage: Storage) -> bool:
     writers = [part for part in storage.listeners() if part.role == "writer"]
     return storage.episodic and all(getattr(writer, "keeps_all", False) for writer in writers)
+
+
+def read_update(index: Any, priority: Any, write_id: Any, key: Key) -> tuple[Any, Any, Any]:
+    """Return an update's index, priorities and write ids. `index` may be a whole sample."""
+    if is_tensor_collection(index) or isinstance(index, Mapping):
+        sample, index = index, child(index, "index")
+        write_id = child(sample, "write_id") if write_id is None else write_id
+        if index is None:
+            raise InputError("The sample has no 'index'. Keep that key, or pass the index itself.")
+        if priority is None:
+            priority = find(sample, key)
+    if priority is None:
+        raise InputError(f"No priorities: pass them, or set '{dotted(key)}' in the sample.")
+    return index, priority, write_id
+
+
+def flat_update(
+    index: Array, values: Array, ids: Array | None, reduction: Reduction, of_slices: bool
+) -> tuple[Array, Array, Array | None]:
+    """Return an update's index, priorities and write ids as flat arrays of one length."""
+    if index.dtype == bool:
+        raise InputError("Priorities are set by index, not by mask. Pass mask.nonzero()[:, 0].")
+    if ids is not None and ids.shape != index.shape:
+        raise InputError(
+            f"write_id has shape {list(ids.shape)}, and index has {list(index.shape)}. "
+            "Pass both as the sample gave them."
+        )
+    if index.ndim > 1 and index.size and not of_slices and _is_per_trajectory(index):
+        index = index.reshape(len(index), -1)[:, 0]
+        ids = None if ids is None else ids.reshape(len(index), -1)[:, 0]
+    values = _priority_for_each_index(values, index.shape, reduction)
+    return index.reshape(-1), values, None if ids is None else ids.reshape(-1)
+
+
+def _is_per_trajectory(index: Array) -> bool:
+    """Return whether each sampled trajectory's index is repeated over its steps."""
+    steps = index.reshape(len(index), -1)
+    return bool((steps == steps[:, :1]).all())
+
+
+def _priority_for_each_index(values: Array, shape: tuple[int, ...], reduction: Reduction) -> Array:
+    count = math.prod(shape)
+    if values.shape[: len(shape)] == shape and values.size:
+        return reduce_rows(values.reshape(count, -1), reduction)
+    if values.size == 1 or values.shape == shape[: values.ndim]:  # All or a slice share one.
+        shared = reduce_rows(values.reshape(-1), reduction)
+        return shared.repeat(count // max(1, values.size))
+    raise InputError(
+        f"The priorities have shape {list(values.shape)}, which does not start with the "
+        f"index's {list(shape)}. Give one for each index."
+    )

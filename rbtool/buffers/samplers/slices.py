@@ -1,30 +1,58 @@
-"""Samplers that draw consecutive steps of one episode."""
+"""Samplers that draw slices, which are consecutive steps of one episode.
+
+The three samplers differ only in how they choose where a slice starts. `Slicing`, at the end, has
+what they share: the options, the possible starts, and the cutting of slices from there.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.buffers.reductions import Reduction
-from rbtool.buffers.rows import Rows
+from rbtool.buffers.rows import Reduction, Rows
 from rbtool.buffers.samplers.base import Mass, Sampler
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-from rbtool.buffers.samplers.slicing import SliceOptions, Slicing
 from rbtool.buffers.storages.base import Storage
 from rbtool.data.damage import SavedCountOrZero, expect
 from rbtool.data.limits import capacity_for
-from rbtool.data.steps import Array
+from rbtool.data.steps import TRUNCATED, Array, to_dotted_key
+from rbtool.errors import InputError
+from rbtool.options import Count, checked
 
 if TYPE_CHECKING:
-    from rbtool.buffers.sum_tree import SumTree
+    from rbtool.buffers.kernels import SliceStarts, SumTree
+    from rbtool.data.episode_index import EpisodeIndex
 
-KeyName = str | Sequence[str] | None
+KeyName: TypeAlias = str | Sequence[str] | None
+DEFAULT_SLICE_LEN = 8
 
 
-class SliceSampler(SliceOptions, Sampler):
+def _option(name: str) -> Any:
+    """Return a property that reads and sets one option of a sampler's `Slicing`."""
+
+    def change(sampler: "_SliceAttributes", value: Any) -> None:
+        options = sampler.slicing.options()
+        if name in ("slice_len", "num_slices") and value is not None:
+            options |= {"slice_len": None, "num_slices": None}
+        sampler.slicing, sampler._tree = Slicing(**options | {name: value}), None
+
+    return property(lambda sampler: getattr(sampler.slicing, name), change)
+
+
+class _SliceAttributes:
+    """Offers a slice sampler's options as attributes. A change applies from the next draw."""
+
+    slicing: "Slicing"
+    _tree: Any
+    slice_len, num_slices = _option("slice_len"), _option("num_slices")
+    traj_key, end_key = _option("traj_key"), _option("end_key")
+    strict_length, flatten = _option("strict_length"), _option("flatten")
+
+
+class SliceSampler(_SliceAttributes, Sampler):
     """Draws slices with replacement, every possible slice with equal probability.
 
     A sample has shape [slices, slice_len] and a `mask`. `batch_size` counts steps. A slice's last
@@ -81,15 +109,16 @@ class SliceSampler(SliceOptions, Sampler):
         return self.slicing.options()
 
     def _starts_tree(self, storage: Storage, length: int) -> "SumTree":
+        """Return a tree in which each possible start has the weight 1."""
         if self.slicing.find_starts(storage, length) or self._tree is None:
-            from rbtool.buffers.sum_tree import SumTree
+            from rbtool.buffers.kernels import SumTree
 
             weights = self.slicing.allowed(slice(len(storage)))
             self._tree = SumTree(weights, capacity_for(len(storage), storage.max_size))
         return self._tree
 
 
-class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
+class SliceSamplerWithoutReplacement(_SliceAttributes, PassSampler):
     """Draws one slice, at a random place, from each episode in a pass.
 
     It takes the arguments of `SliceSampler` and of `SamplerWithoutReplacement`.
@@ -113,7 +142,7 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
     ) -> None:
         super().__init__(drop_last, shuffle)
         self.slicing = Slicing(slice_len, num_slices, traj_key, end_key, strict_length, flatten)
-        self._pass_began = 0  # How many rows had been appended by then.
+        self._pass_began = 0  # How many rows had been appended when the pass began.
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
         self.begin(storage, batch_size)
@@ -137,7 +166,7 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
         self._pass_began = state_dict.get("pass_began", 0)
 
     def candidates(self, storage: Storage, batch_size: int) -> Array:
-        """An episode is known by its newest row, which is the last to be overwritten."""
+        """Return each episode's newest row, which stands for it since it is overwritten last."""
         episodes, length = self.slicing.episodes(storage), self.slicing.shape(batch_size)[1]
         newest = episodes.last_rows(len(storage))
         if self.slicing.strict_length:
@@ -161,18 +190,18 @@ class SliceSamplerWithoutReplacement(SliceOptions, PassSampler):
         self._pass_began = storage.ring.appended
 
     def _next_starts(self, storage: Storage, count: int, length: int) -> Array:
-        """Starts in the next episodes, skipping those that writes have since removed or cut."""
+        """Return a start in each of the next episodes, but those that writes have cut short."""
         episodes, starts = self.slicing.episodes(storage), np.zeros(0, np.int64)
         while len(starts) < count and len(slots := self.take(count - len(starts))):
             slots = slots[storage.ring.numbers(slots) < self._pass_began]
             found, rows = episodes.random_starts(slots, length, self.rng.random(len(slots)))
-            starts = np.append(
-                starts, found[rows >= length] if self.slicing.strict_length else found
-            )
+            if self.slicing.strict_length:
+                found = found[rows >= length]
+            starts = np.append(starts, found)
         return starts
 
 
-class PrioritizedSliceSampler(SliceOptions, PrioritizedSampler):
+class PrioritizedSliceSampler(_SliceAttributes, PrioritizedSampler):
     """Draws slices by the priority of their first step, whose weight all their steps carry.
 
     It takes the arguments of `PrioritizedSampler` and of `SliceSampler`.
@@ -197,8 +226,15 @@ class PrioritizedSliceSampler(SliceOptions, PrioritizedSampler):
         strict_length: bool = True,
         flatten: bool = False,
     ) -> None:
-        annealing: dict[str, Any] = {"beta_end": beta_end, "beta_steps": beta_steps}
-        super().__init__(max_capacity, alpha, beta, eps=eps, reduction=reduction, **annealing)
+        super().__init__(
+            max_capacity,
+            alpha,
+            beta,
+            eps=eps,
+            reduction=reduction,
+            beta_end=beta_end,
+            beta_steps=beta_steps,
+        )
         self.slicing = Slicing(slice_len, num_slices, traj_key, end_key, strict_length, flatten)
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
@@ -233,3 +269,93 @@ class PrioritizedSliceSampler(SliceOptions, PrioritizedSampler):
 
     def _weights(self, slots: Array, priorities: Array) -> Array:
         return super()._weights(slots, priorities) * self.slicing.allowed(slots)
+
+
+class Slicing:
+    """A slice sampler's options, and the rows at which they let a slice start."""
+
+    @checked
+    def __init__(
+        self,
+        slice_len: Count | None,
+        num_slices: Count | None,
+        traj_key: KeyName,
+        end_key: KeyName,
+        strict_length: bool,
+        flatten: bool,
+    ) -> None:
+        if slice_len and num_slices:
+            raise InputError("slice_len and num_slices are both given. Leave one out.")
+        self.slice_len = None if num_slices else slice_len or DEFAULT_SLICE_LEN
+        self.num_slices = num_slices
+        self.traj_key = None if traj_key is None else to_dotted_key("traj_key", traj_key)
+        self.end_key = None if end_key is None else to_dotted_key("end_key", end_key)
+        self.strict_length, self.flatten = bool(strict_length), bool(flatten)
+        self._starts: SliceStarts | None = None
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_starts"}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_starts": None}
+
+    def shape(self, batch_size: int) -> tuple[int, int]:
+        """Return how many slices make a batch, and how long they are."""
+        given = self.slice_len or self.num_slices or 1
+        if batch_size % given:
+            name = "slice_len" if self.slice_len else "num_slices"
+            raise InputError(
+                f"batch_size counts steps, so {batch_size} must be a multiple of {name}, {given}."
+            )
+        return (batch_size // given, given) if self.slice_len else (given, batch_size // given)
+
+    def episodes(self, storage: Storage) -> "EpisodeIndex":
+        return storage.episodes.index(self.traj_key, self.end_key)
+
+    def find_starts(self, storage: Storage, length: int) -> bool:
+        """Make sure that the starts are known, and return whether they had to be found anew."""
+        episodes, starts = self.episodes(storage), self._starts
+        if starts is not None and starts.episodes is episodes and starts.length == length:
+            return False
+        from rbtool.buffers.kernels import SliceStarts
+
+        self._starts = SliceStarts(episodes, len(storage), length, self.strict_length)
+        return True
+
+    def update_starts(self, storage: Storage, written: Array) -> Array | None:
+        """Follow a write, and return the slots that it affects, or None if it affects them all."""
+        if self._starts is not None and storage.episodes.was_kept(self._starts.episodes):
+            return written if storage.episodes.was_in_place else self._starts.update(written)
+        self._starts = None
+        return None
+
+    def allowed(self, slots: Array | slice) -> Array:
+        """Return 1.0 for each slot at which a slice may start, and 0.0 for the others."""
+        assert self._starts is not None
+        return self._starts.allowed[slots].astype(np.float64)
+
+    def too_short(self, length: int) -> InputError:
+        return InputError(
+            f"No episode in the buffer has {length} steps. Write more, ask for shorter slices, "
+            "or set strict_length to false."
+        )
+
+    def cut(
+        self,
+        storage: Storage,
+        starts: Array,
+        length: int,
+        per_slice: Mapping[str, Array] | None = None,
+    ) -> tuple[Tensor, dict[Any, Any]]:
+        """Return the slots and info of slices. A value in `per_slice` goes to all of its steps."""
+        slots, lengths = self.episodes(storage).forward(starts, length)
+        steps_left = lengths[:, None] - np.arange(1, length + 1)
+        mask = steps_left >= 0
+        info: dict[Any, Array] = {TRUNCATED: (steps_left <= 0)[..., None]}
+        for name, values in (per_slice or {}).items():
+            info[name] = values[:, None].repeat(length, 1)
+        if self.flatten:
+            slots, info = slots[mask], {key: values[mask] for key, values in info.items()}
+        else:
+            info["mask"] = mask
+        return torch.from_numpy(slots), {key: torch.from_numpy(v) for key, v in info.items()}

@@ -1,1 +1,1 @@
-"""Storages hold rows."""
+"""Storages hold rows. Saves find the classes in this package's modules by name."""

@@ -1,7 +1,12 @@
-"""One array per field, on the host, on a device, or borrowed from a saved buffer."""
+"""The memory behind a storage: one array for each field, and pools for its frames.
+
+A frame is a large value, such as an image, that is kept once although it is one step's observation
+and another's successor. Its field's array then holds numbers, which refer to frames in a pool.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -9,30 +14,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.buffers.copies import copy_objects
-from rbtool.buffers.leaves import Leaf, to_host, to_tensor
 from rbtool.buffers.rows import Layout, layout_of
-from rbtool.buffers.storages.pools import Pool
+from rbtool.buffers.tensors import Leaf, to_host, to_tensor
+from rbtool.buffers.trees import copy_objects
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.frames import FrameColumn, Frames, copy_frames, read_frames
-from rbtool.data.steps import Array, Key
+from rbtool.data.frames import (
+    FrameColumn,
+    FrameNumbering,
+    Frames,
+    ZstdFrames,
+    copy_frames,
+    read_frames,
+)
+from rbtool.data.steps import Array, Key, count_rows
 
 Allocate: TypeAlias = Callable[[int, Layout], dict[Key, Leaf]]
-Pools: TypeAlias = Mapping[tuple[Key, ...], Pool]
-"""By the fields that share each."""
+Pools: TypeAlias = Mapping[tuple[Key, ...], "FramePool"]
+"""Each pool of frames, under the keys of the fields that share it."""
 
 
-def trusted() -> None:
-    """The check for rows that come from no file."""
+def _nothing_to_verify() -> None:
+    """Accept rows that come from no file. Unlike a lambda, this can be pickled."""
 
 
 class Columns:
     """Reads and writes rows by slot, and knows nothing of which slots are filled.
 
-    For a field that is given as a `FrameColumn`, `arrays` has numbers that refer to `frames`.
-
-    Borrowed arrays are never written to. They hold the oldest row first, which is in the slot
-    `first_slot`. `verify` raises if their source is damaged, and is called before they are copied.
+    Args:
+        arrays: Each field's array or tensor, or a `FrameColumn` of numbers and their frames.
+        borrowed: Whether the arrays are a save's or a copy's, which are never written to.
+        first_slot: The slot of the first row of borrowed arrays, which are in order of age.
+        verify: Raises if borrowed arrays are damaged. It is called before they are copied.
     """
 
     def __init__(
@@ -41,7 +53,7 @@ class Columns:
         *,
         borrowed: bool = False,
         first_slot: int = 0,
-        verify: Callable[[], None] = trusted,
+        verify: Callable[[], None] = _nothing_to_verify,
     ) -> None:
         framed = {key: rows for key, rows in arrays.items() if isinstance(rows, FrameColumn)}
         self.arrays = dict(arrays) | {key: rows.numbers for key, rows in framed.items()}
@@ -49,9 +61,9 @@ class Columns:
         self.pools: Pools = {}
         self.borrowed, self.verify = borrowed, verify
         self._first_slot = first_slot
-        self.capacity = len(next(iter(arrays.values()), ()))
+        self.capacity = count_rows(self.arrays)
         self.layout = layout_of(arrays)
-        self._plain = all(
+        self._all_plain = all(
             isinstance(rows, np.ndarray) and rows.flags.c_contiguous and not rows.dtype.hasobject
             for rows in self.arrays.values()
         )
@@ -60,6 +72,7 @@ class Columns:
     def allocated(
         cls, allocate: Allocate, capacity: int, layout: Layout, pools: Pools
     ) -> "Columns":
+        """Return empty columns. A field that has a pool gets an array of frame numbers."""
         pool_of = {key: pool for keys, pool in pools.items() for key in keys}
         arrays: dict[Key, Any] = allocate(
             capacity, layout | dict.fromkeys(pool_of, (np.dtype(np.int64), ()))
@@ -75,42 +88,43 @@ class Columns:
         return bool(self.frames) and all(self.frames.get(a) is self.frames.get(b) for a, b in pairs)
 
     def gather(self, slots: Array) -> dict[Key, Leaf]:
-        """Copies of whole rows."""
+        """Return copies of whole rows."""
         rows = self.gather_stored(slots)
         return read_frames(rows, self.frames) if self.frames else rows
 
     def gather_stored(self, slots: Array) -> dict[Key, Leaf]:
-        """As `gather`, with numbers for frames."""
+        """Return copies of whole rows, with numbers in place of their frames."""
         positions = self._positions(slots)
-        if self._plain:
+        if self._all_plain:
             return {key: rows.take(positions, 0) for key, rows in self.arrays.items()}
         first = next((rows for rows in self.arrays.values() if isinstance(rows, Tensor)), None)
-        index = None if first is None else _beside(first, positions)
+        index = None if first is None else _index_for(first, positions)
         return {
             key: rows[index] if isinstance(rows, Tensor) else _take(rows, positions)
             for key, rows in self.arrays.items()
         }
 
     def copy(self, slots: Array) -> dict[Key, Any]:
-        """As `gather`, with the frames as compact as they are here."""
+        """Return copies of whole rows, with their frames as compact as they are here."""
         self.verify()
         return copy_frames(self.gather_stored(slots), self.frames)
 
     def take(self, key: Key, slots: Array) -> Leaf:
-        """Copies of one field."""
+        """Return copies of one field."""
         rows = self.take_stored(key, slots)
         return read_frames({key: rows}, self.frames)[key] if key in self.frames else rows
 
     def take_stored(self, key: Key, slots: Array) -> Leaf:
+        """Return copies of one field, with numbers in place of its frames."""
         return _take(self.arrays[key], self._positions(slots))
 
     def to_stored(
         self, rows: Mapping[Key, Any], length: int, replacing: Array | None = None
     ) -> Mapping[Key, Any]:
-        """Rows as `write` takes them. It changes none of the `length` that are filled.
+        """Put the rows' frames in their pools, and return the rows as `write` takes them.
 
-        Args:
-            replacing: Their slots, whose frames they keep if those are the same.
+        None of the `length` filled rows changes. If the rows are `replacing` some slots, they keep
+        those slots' frames where the frames are equal.
         """
         for keys, pool in self.pools.items():
             fields = [to_host(rows[key]) for key in keys]
@@ -125,17 +139,17 @@ class Columns:
     def write(self, slots: Array | slice, columns: Mapping[Key, Any]) -> None:
         for key, target in self.arrays.items():
             rows = columns[key]
-            if self._plain and type(rows) is np.ndarray:
+            if self._all_plain and type(rows) is np.ndarray:
                 target[slots] = rows
             elif isinstance(target, Tensor):
                 source = rows if isinstance(rows, Tensor) else to_tensor(np.array(rows))
-                where = slots if isinstance(slots, slice) else _beside(target, slots)
+                where = slots if isinstance(slots, slice) else _index_for(target, slots)
                 target[where] = source.to(target.device)
             else:
                 target[slots] = copy_objects(rows) if target.dtype.hasobject else to_host(rows)
 
     def moved(self, allocate: Allocate, capacity: int, length: int, pools: Pools) -> "Columns":
-        """The first `length` slots in newly allocated columns. Pools that stay are not copied."""
+        """Return new columns that hold the first `length` slots. Pools that stay are not copied."""
         self.verify()
         moved = Columns.allocated(allocate, capacity, self.layout, pools)
         size = rows_per_chunk(row_bytes(self.layout))
@@ -149,7 +163,7 @@ class Columns:
         return moved
 
     def held_bytes(self, length: int) -> int:
-        """What `length` filled rows take."""
+        """Return how many bytes `length` filled rows take."""
         arrays = self.layout if self.borrowed else layout_of(self.arrays)
         return length * row_bytes(arrays) + sum(pool.held_bytes() for pool in self.pools.values())
 
@@ -161,15 +175,112 @@ def row_bytes(layout: Layout) -> int:
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout.values())
 
 
-def _beside(rows: Tensor, positions: Array) -> Tensor:
-    """On the device of `rows`, without waiting for what a GPU is still doing."""
+def _index_for(rows: Tensor, positions: Array) -> Tensor:
+    """Move an index to the device of `rows`, without waiting for a GPU to finish its work."""
     return torch.from_numpy(positions.copy()).to(rows.device, non_blocking=rows.is_cuda)
 
 
 def _take(rows: Any, positions: Array) -> Leaf:
     if isinstance(rows, Tensor):
-        return rows[_beside(rows, positions)]
+        return rows[_index_for(rows, positions)]
     # `take` is the faster, but first copies the whole of an array that is not contiguous.
     is_strided = isinstance(rows, np.ndarray) and not rows.flags.c_contiguous
     taken: Array = rows[positions] if is_strided else rows.take(positions, 0)
     return copy_objects(taken) if taken.dtype.hasobject else taken
+
+
+class FramePool(Frames):
+    """Holds the frames that rows refer to by number.
+
+    A sweep now and then finds the frames that no row refers to any more, and reuses their places.
+    Unlike counting references, that costs a write nothing, and no interruption can upset it.
+    """
+
+    def __init__(
+        self, dtype: np.dtype[Any], shape: tuple[int, ...], level: int | None = None
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.frame_bytes = dtype.itemsize * math.prod(shape)
+        self._numbering = FrameNumbering(level)
+        self._free: list[int] = []
+        self._size = self._added_since_sweep = 0
+
+    @abstractmethod
+    def _put(self, numbers: list[int], cells: list[bytes]) -> None:
+        """Store frames under these numbers. New numbers follow the highest so far with no gap."""
+
+    def held_bytes(self) -> int:
+        return self._size * self.frame_bytes
+
+    def add(self, fields: Sequence[Array], in_use: Sequence[Array]) -> Array:
+        """Store the fields' frames and return their numbers. `in_use` has those of all rows."""
+        if self._added_since_sweep > max(16, self._size // 128):
+            self._sweep(in_use)
+        return self._numbering.number(fields, self._store)
+
+    def replace(self, old: Array, fields: Sequence[Array], in_use: Sequence[Array]) -> Array:
+        """Store frames as `add` does, but let unchanged rows keep their `old` numbers."""
+        changed = [
+            row
+            for row, own in enumerate(old.T)
+            if self.read(own)[0].tobytes() != b"".join(field[row].tobytes() for field in fields)
+        ]
+        if changed:
+            old[:, changed] = self.add([field[changed] for field in fields], in_use)
+        return old
+
+    def _store(self, cells: list[bytes]) -> list[int]:
+        reused = [self._free.pop() for _ in range(min(len(cells), len(self._free)))]
+        size = self._size + len(cells) - len(reused)
+        numbers = [*reused, *range(self._size, size)]
+        self._put(numbers, cells)
+        self._size = size
+        self._added_since_sweep += len(cells)
+        return numbers
+
+    def _sweep(self, in_use: Sequence[Array]) -> None:
+        is_live = np.zeros(self._size, bool)
+        is_live[0] = True  # The other frames may be compressed against it.
+        for numbers in in_use:
+            is_live[numbers] = True
+        if not is_live.all():
+            self._numbering.keep_only(is_live)
+        self._free, self._added_since_sweep = np.flatnonzero(~is_live).tolist(), 0
+
+
+class MemoryPool(FramePool):
+    """Keeps each frame as a `bytes` object of its own, so that it grows without moving any."""
+
+    def __init__(
+        self, dtype: np.dtype[Any], shape: tuple[int, ...], level: int | None = None
+    ) -> None:
+        super().__init__(dtype, shape, level)
+        self._cells: list[bytes] = []
+
+    def cells(self, numbers: Array) -> list[Any]:
+        return list(map(self._cells.__getitem__, numbers.ravel().tolist()))
+
+    def read(self, *numbers: Array) -> list[Array]:
+        # Joining the bytes would be shorter, but only NumPy asks for huge pages for a large batch.
+        found = [np.empty((*some.shape, *self.shape), self.dtype) for some in numbers]
+        size = self.frame_bytes
+        for some, frames in zip(numbers, found, strict=True):
+            target = frames.reshape(-1).view(np.uint8).data
+            for start, cell in zip(range(0, len(target), size), self.cells(some), strict=True):
+                target[start : start + size] = cell
+        return found
+
+    def _put(self, numbers: list[int], cells: list[bytes]) -> None:
+        for number, cell in zip(numbers, cells, strict=True):
+            self._cells[number : number + 1] = [cell]
+
+
+class CompressedPool(MemoryPool, ZstdFrames):
+    """Keeps each frame in memory under zstd."""
+
+    read = ZstdFrames.read
+
+    def held_bytes(self) -> int:
+        """Estimate the size from a few hundred frames."""
+        some = self._cells[:: len(self._cells) // 256 + 1]
+        return sum(map(len, some)) * len(self._cells) // max(1, len(some))

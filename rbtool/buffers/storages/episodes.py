@@ -1,48 +1,64 @@
-"""A storage's episodes: their ids, and indexes that are built at first need and then updated."""
+"""The episodes in a storage: the index that links their rows, and the ids that are still free."""
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rbtool.buffers.rows import Rows
+from rbtool.buffers.storages.ring import Ring
 from rbtool.data.episodes import id_after
-from rbtool.data.steps import (
-    END_KEYS,
-    EPISODE_ID,
-    EPISODE_ID_KEYS,
-    Array,
-    Key,
-    dotted,
-)
+from rbtool.data.steps import END_KEYS, EPISODE_ID, EPISODE_ID_KEYS, Array, Key, dotted
 from rbtool.errors import InputError
 
 if TYPE_CHECKING:
-    from rbtool.buffers.storages.base import Storage
     from rbtool.data.episode_index import EpisodeIndex
 
 _ROWS_AT_ONCE = 1 << 18
 
 
-class _Entry(NamedTuple):
+class _Indexable(Protocol):
+    """What finding episodes needs of a storage."""
+
+    ring: Ring
+    lock: Any
+    episodic: bool
+    needs_ids: bool
+
+    @property
+    def is_shared(self) -> bool: ...
+
+    def field(self, key: Key, slots: Array) -> Array | None: ...
+
+    def field_of(self, rows: Rows, key: Key) -> Array | None: ...
+
+
+class _KeyedIndex(NamedTuple):
+    """An episode index, and the fields that it tells episodes apart by."""
+
     links: "EpisodeIndex"
     id_key: Key | None
     end_keys: list[Key]
 
 
 class StorageEpisodes:
-    """One index for each way of telling episodes apart that a sampler has asked for."""
+    """Keeps one episode index for each choice of id and end flag that has been asked for.
 
-    def __init__(self, storage: "Storage") -> None:
-        self._storage: Storage = weakref.proxy(storage)
-        self._entries: dict[tuple[Key | None, Key | None], _Entry] = {}
+    An index is built at first need and updated with each write. A write that it cannot follow drops
+    it, and it is built again when it is next needed.
+    """
+
+    def __init__(self, storage: _Indexable) -> None:
+        self._storage: _Indexable = weakref.proxy(storage)
+        self._entries: dict[tuple[Key | None, Key | None], _KeyedIndex] = {}
         self._ids_seen = (-1, 0)  # The ring's revision, and how many rows had been appended.
-        self.was_edit = False
+        self.was_in_place = False
         """Whether the last write replaced rows in place, rather than appended them."""
 
     def index(self, traj_key: Key | None = None, end_key: Key | None = None) -> "EpisodeIndex":
+        """Return the links between the rows, with episodes told apart by these fields."""
         if not self._storage.episodic:
             raise InputError(
                 "A max-value writer picked these rows one by one, so they form no episodes. "
@@ -65,27 +81,28 @@ class StorageEpisodes:
             return first
 
     def was_kept(self, index: "EpisodeIndex") -> bool:
+        """Return whether the index has followed every write so far."""
         return any(entry.links is index for entry in self._entries.values())
 
     def on_append(self, rows: Rows, count: int) -> None:
-        self.was_edit = False
+        """Link the rows that were just stored, which are the last of a write of `count`."""
+        self.was_in_place = False
         if rows.needs_ids:
-            self._note_streams()
+            self._require_ids_from_now_on()
         for name, entry in list(self._entries.items()):
-            # Where more rows came than fit, or they lack a key, the next need sorts it out.
-            if count != rows.count or not _append(
-                entry, partial(self._storage.field_of, rows), count
-            ):
+            # If more rows came than fit, or they lack a key, the index is built anew when needed.
+            read = partial(self._storage.field_of, rows)
+            if count != rows.count or not _try_append(entry, read, count):
                 del self._entries[name]
 
     def before_replace(self, slots: Array, rows: Rows) -> None:
         """Drop each index that the new rows' ids or flags would make wrong."""
-        storage, self.was_edit = self._storage, True
+        storage, self.was_in_place = self._storage, True
         if rows.needs_ids:
-            self._note_streams()
+            self._require_ids_from_now_on()
         for name, entry in list(self._entries.items()):
             keys = [*entry.end_keys, *([entry.id_key] if entry.id_key else [])]
-            if slots.max() >= len(storage) or not all(
+            if slots.max() >= storage.ring.length or not all(
                 np.array_equal(storage.field(key, slots), storage.field_of(rows, key))  # type: ignore[arg-type]
                 for key in keys
             ):
@@ -94,21 +111,21 @@ class StorageEpisodes:
     def clear(self) -> None:
         self._entries = {}
 
-    def _note_streams(self) -> None:
+    def _require_ids_from_now_on(self) -> None:
         self._storage.needs_ids = True
         self._entries = {name: entry for name, entry in self._entries.items() if entry.id_key}
 
-    def _build(self, traj_key: Key | None, end_key: Key | None) -> _Entry:
+    def _build(self, traj_key: Key | None, end_key: Key | None) -> _KeyedIndex:
         from rbtool.data.episode_index import EpisodeIndex
 
         storage, ring = self._storage, self._storage.ring
         if storage.is_shared:
             raise InputError("A shared buffer does not know its episodes. Sample its rows singly.")
-        index = EpisodeIndex(storage.max_size, ring.appended - ring.length)
-        entry = _Entry(index, *self._choose_keys(traj_key, end_key))
+        index = EpisodeIndex(ring.max_size, ring.appended - ring.length)
+        entry = _KeyedIndex(index, *self._choose_keys(traj_key, end_key))
         for start in range(0, ring.length, _ROWS_AT_ONCE):
             slots = ring.slots_by_age(start, start + _ROWS_AT_ONCE)
-            if not _append(entry, partial(storage.field, slots=slots), len(slots)):
+            if not _try_append(entry, partial(storage.field, slots=slots), len(slots)):
                 keys = " or ".join(f"'{dotted(k)}'" for k in (entry.id_key, *entry.end_keys) if k)
                 raise InputError(f"Some rows lack one value of {keys}. Give every row its own.")
         return entry
@@ -116,6 +133,7 @@ class StorageEpisodes:
     def _choose_keys(
         self, traj_key: Key | None, end_key: Key | None
     ) -> tuple[Key | None, list[Key]]:
+        """Return the episode id and the end flags to go by, among the fields that the rows have."""
         id_keys = [traj_key] if traj_key else list(EPISODE_ID_KEYS)
         end_keys = [end_key] if end_key else list(END_KEYS)
         fields = {
@@ -143,7 +161,7 @@ class StorageEpisodes:
         return id_key, flags
 
     def _require_one_stream(self, wanted: Key, present: list[Key]) -> None:
-        """End flags alone would join the steps of different environments."""
+        """Refuse to go by end flags alone where they would join different environments' steps."""
         if present:
             raise InputError(
                 f"traj_key is '{dotted(wanted)}', which the rows lack, and they have the episode "
@@ -157,8 +175,8 @@ class StorageEpisodes:
             )
 
 
-def _append(entry: _Entry, read: Callable[[Key], Array | None], count: int) -> bool:
-    """Add rows to an index. False, with the index untouched, if they lack what it goes by."""
+def _try_append(entry: _KeyedIndex, read: Callable[[Key], Array | None], count: int) -> bool:
+    """Add rows to an index. Return False, and leave it alone, if they lack its fields."""
     ids, ends = None, np.zeros(count, bool)
     if entry.id_key is not None:
         ids = read(entry.id_key)

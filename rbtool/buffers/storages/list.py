@@ -1,4 +1,4 @@
-"""The storage for any Python objects."""
+"""The storage for any Python objects. Its one column, under the empty key, holds whole items."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict.utils import is_non_tensor
-from torch.utils._pytree import tree_map_only
 
-from rbtool.buffers.items import Form, stack_items
-from rbtool.buffers.leaves import Leaf, to_host
 from rbtool.buffers.rows import (
+    ItemForm,
     Layout,
     Rows,
     batch_rows,
     hides_cuts,
     require_rows,
+    stack_items,
     stacked_rows,
     unfold_time,
 )
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import row_bytes
-from rbtool.buffers.trees import Tree, describe, device_of, is_tensor_collection, object_array
+from rbtool.buffers.tensors import Leaf, device_of, to_host
+from rbtool.buffers.trees import Tree, describe, is_tensor_collection, map_tensors, object_array
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.limits import require_memory
 from rbtool.data.steps import Array, Key, Steps, count_rows
@@ -43,7 +43,7 @@ class ListStorage(Storage):
     def __init__(self, max_size: int | None = None, *, device: str | torch.device = "auto") -> None:
         super().__init__(max_size, device=device)
         self._item_device = self.device
-        self._form: Form | None = None
+        self._form: ItemForm | None = None
         self._form_covers = (-1, 0)  # The ring's revision, and how many rows had been appended.
 
     def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
@@ -58,10 +58,10 @@ class ListStorage(Storage):
             items = data
         else:
             data = unfold_time(data)
-            columns = batch_rows(data, {}).columns  # Refuses what is no batch.
+            columns = batch_rows(data, {}).columns  # This refuses data that is not a batch.
             items = data.unbind(0) if is_tensor_collection(data) else _unbind(data, columns)
         require_rows(len(items))
-        rows = Rows({(): object_array(map(self._placed, items))}, len(items), _ITEMS)
+        rows = Rows({(): object_array(map(self._on_device, items))}, len(items), _ITEMS)
         rows.needs_ids = data is not given and hides_cuts(given)
         return rows
 
@@ -77,29 +77,27 @@ class ListStorage(Storage):
         return describe(items[0], batched=False), shaped
 
     def take(self, key: Key, slots: Array) -> Leaf:
-        values = [find(item, key) for item in self.columns.arrays[()][slots.reshape(-1)]]
+        values = [find(item, key) for item in self._items[slots.reshape(-1)]]
         if not all(isinstance(value, torch.Tensor | np.ndarray) for value in values):
             return self.leaves(slots)[1][key]  # Other values take their dtype from the whole item.
         rows: Leaf = stacked_rows(values, {}).columns[()]
         return rows.reshape(*slots.shape, *rows.shape[1:])
 
     def field(self, key: Key, slots: Array) -> Array | None:
-        return _field(self.columns.arrays[()][slots], key) if len(self) else None
+        return _field(self._items[slots], key) if len(self) else None
 
     def field_of(self, rows: Rows, key: Key) -> Array | None:
         return _field(rows.columns[()], key)
 
     def row_bytes(self) -> int:
-        return row_bytes(Form.of(self.get(0)).layout) if len(self) else 0
+        return row_bytes(ItemForm.of(self.get(0)).layout) if len(self) else 0
 
     def chunks(self, start: int = 0) -> Iterator[Steps]:
         form, size = self._current_form(), rows_per_chunk(self.row_bytes())
         if form is None:
             return
         for first in range(start, len(self), size):
-            yield form.to_columns(
-                self.columns.arrays[()][self.ring.slots_by_age(first, first + size)]
-            )
+            yield form.to_columns(self._items[self.ring.slots_by_age(first, first + size)])
 
     def state(self) -> dict[str, Any]:
         form = self._current_form()
@@ -107,40 +105,44 @@ class ListStorage(Storage):
         return super().state() | {"tree": tree, "regular": form is None or form.regular}
 
     def borrow(self, tree: Tree, arrays: Mapping[Key, Any], *arguments: Any) -> None:
-        super().borrow(tree, {(): object_array(map(self._placed, arrays[()]))}, *arguments)
-        self.own_columns()
+        super().borrow(tree, {(): object_array(map(self._on_device, arrays[()]))}, *arguments)
+        self._make_writable()
 
-    def _current_form(self) -> Form | None:
-        """The items' common form, from a look at only those that are new since the last call."""
+    @property
+    def _items(self) -> Array:
+        return self.columns.arrays[()]
+
+    def _current_form(self) -> ItemForm | None:
+        """Return what the items have in common, looking only at those that are new."""
         ring = self.ring
         revision, appended = self._form_covers
         earlier = self._form if revision == ring.revision else None
         form, unseen = earlier, ring.length if earlier is None else ring.appended - appended
         for slot in ring.slots_by_age(max(0, ring.length - unseen)):
-            own = Form.of(self.columns.arrays[()][slot])
+            own = ItemForm.of(self._items[slot])
             form = own if form is None else form.merged(own)
         if earlier is not None and form != earlier:
             ring.revision += 1  # Saved columns of the earlier form cannot be added to.
         self._form, self._form_covers = form, (ring.revision, ring.appended)
         return form
 
-    def _placed(self, item: Any) -> Any:
+    def _on_device(self, item: Any) -> Any:
         device = self._item_device
-        if device is None:
-            return item
-        if is_tensor_collection(item):
-            return item.to(device)
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), item)
+        return item if device is None else map_tensors(item, lambda tensors: tensors.to(device))
 
 
 def _unbind(batch: Any, columns: dict[Key, Any]) -> list[Any]:
+    """Split a batch into its items."""
     tree, device = describe(batch, batched=True), device_of(columns)
     rows = range(count_rows(columns))
     return [tree.build({k: c[n, ...] for k, c in columns.items()}, (), device) for n in rows]
 
 
 def _field(items: Array, key: Key) -> Array | None:
-    """One field of some items: stacked if it can be, else as objects, with None where absent."""
+    """Return one field of some items, stacked if it can be, or None if no item has it.
+
+    If it cannot be stacked, the result holds objects, with None for each item that lacks it.
+    """
     values = [_lookup(item, key) for item in items]
     if all(value is None for value in values):
         return None

@@ -1,27 +1,33 @@
-"""Storages in memory."""
+"""The storages that keep one array for each field in memory."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rbtool.buffers.leaves import Leaf, leaf_dtype, to_host, to_tensor
 from rbtool.buffers.rows import Layout, batch_rows
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.storages.columns import Columns, row_bytes
-from rbtool.buffers.storages.pools import MemoryPool, Pool
-from rbtool.buffers.trees import CPU, Tree, describe, device_of
-from rbtool.data.frames import Framing
+from rbtool.buffers.storages.columns import (
+    Columns,
+    CompressedPool,
+    FramePool,
+    MemoryPool,
+    row_bytes,
+)
+from rbtool.buffers.tensors import CPU, Leaf, device_of, leaf_dtype, to_host, to_tensor
+from rbtool.buffers.trees import Tree, describe
+from rbtool.data.frames import DEFAULT_LEVEL, Framing, require_zstd
 from rbtool.data.limits import require_memory
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
+from rbtool.options import Range, checked
 
 _WAY_OUT = "Lower max_size, or use storage=memmap (LazyMemmapStorage), which keeps rows on disk."
 
 
 class LazyTensorStorage(Storage):
-    """Rows in the memory of `device`, allocated at the first write.
+    """Keeps rows in the memory of `device`, which it allocates at the first write.
 
     Args:
         max_size: The most rows it holds. With None it grows without limit.
@@ -42,7 +48,7 @@ class LazyTensorStorage(Storage):
 
     def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
         if self.device == CPU:
-            return host_columns(capacity, layout)
+            return _host_columns(capacity, layout)
         columns: dict[Key, Leaf] = {}
         for key, (dtype, shape) in layout.items():
             if dtype.hasobject:
@@ -52,7 +58,9 @@ class LazyTensorStorage(Storage):
                 columns[key] = torch.zeros(capacity, *shape, dtype=like.dtype, device=self.device)
         return columns
 
-    def new_pool(self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Pool | None:
+    def new_pool(
+        self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]
+    ) -> FramePool | None:
         if self.device == CPU:
             pool = MemoryPool(dtype, shape)
             require_memory(capacity * pool.frame_bytes, _WAY_OUT)
@@ -81,15 +89,15 @@ class TensorStorage(LazyTensorStorage):
             raise InputError(
                 "TensorStorage needs data to wrap. To start empty, use LazyTensorStorage."
             )
-        keyless = isinstance(storage, TensorDictBase) and storage.ndim and storage.is_empty()
-        rows = None if keyless else batch_rows(storage, {})
+        is_keyless = isinstance(storage, TensorDictBase) and storage.ndim and storage.is_empty()
+        rows = None if is_keyless else batch_rows(storage, {})
         count = len(storage) if rows is None else rows.count
         if max_size not in (None, count):
             raise InputError(
                 f"max_size is {max_size}, and the data has {count} rows. Leave it out."
             )
         super().__init__(count, device=device)
-        self._keyless = storage if keyless else None
+        self._keyless = storage if is_keyless else None
         self._wrapped = Columns({})
         if rows is not None:
             self._wrap(describe(storage, batched=True), rows.columns)
@@ -104,11 +112,12 @@ class TensorStorage(LazyTensorStorage):
         return self._wrapped.arrays
 
     def new_pool(self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-        """The user's data has a column for each field."""
+        """Give no pool, since the user's data has a plain column for each field."""
 
     def borrow(self, *arguments: Any) -> None:
+        """Copy loaded rows into the user's data at once."""
         super().borrow(*arguments)
-        self.own_columns()
+        self._make_writable()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_keyless": None, "_wrapped": Columns({})}
@@ -127,7 +136,40 @@ class TensorStorage(LazyTensorStorage):
         self.ring.advance(self.columns.capacity)
 
 
-def host_columns(capacity: int, layout: Layout) -> dict[Key, Leaf]:
+class CompressedStorage(Storage):
+    """Keeps rows in the host's memory, with each observation stored once, under lossless zstd.
+
+    Args:
+        max_size: The most rows it holds. With None it grows without limit.
+        compression_level: From 1 to 22. Higher ones write more slowly, and read as fast.
+        device: Where sampled rows are moved to.
+    """
+
+    @checked
+    def __init__(
+        self,
+        max_size: int | None = None,
+        *,
+        compression_level: Annotated[int, Range(1, 22)] = DEFAULT_LEVEL,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        require_zstd("CompressedStorage")
+        super().__init__(max_size, device=device)
+        self.framing = Framing(store_once=True, level=compression_level)
+
+    def allocate(self, capacity: int, layout: Layout) -> dict[Key, Leaf]:
+        return _host_columns(capacity, layout)
+
+    def new_pool(
+        self, capacity: int, dtype: np.dtype[Any], shape: tuple[int, ...]
+    ) -> FramePool | None:
+        return CompressedPool(dtype, shape, self.framing.level)
+
+    def options(self) -> dict[str, Any]:
+        return {"max_size": self.max_size, "compression_level": self.framing.level}
+
+
+def _host_columns(capacity: int, layout: Layout) -> dict[Key, Leaf]:
     require_memory(capacity * row_bytes(layout), _WAY_OUT)
     return {key: np.zeros((capacity, *shape), dtype) for key, (dtype, shape) in layout.items()}
 

@@ -1,1 +1,1 @@
-"""Writers pick where a row goes."""
+"""Writers pick where a row goes. Saves find the classes in this package's modules by name."""

@@ -1,4 +1,4 @@
-"""What every writer does."""
+"""The base class of writers, and the default writer."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -6,20 +6,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rbtool.buffers.part import Listener
+from rbtool.buffers.parts import StorageListener
 from rbtool.buffers.rows import Rows
 from rbtool.buffers.storages.base import Storage
 from rbtool.data.steps import Array
 
 
-class Writer(Listener):
+class Writer(StorageListener):
     """Picks where rows go. A subclass implements `write`."""
 
     role = "writer"
+    storage: Storage | None
     keeps_episodes: ClassVar[bool] = True
-    """False for a writer that picks rows one by one."""
+    """Whether episodes stay whole. They do not if the writer picks rows one by one."""
     keeps_all: ClassVar[bool] = False
-    """True for a writer that never gives the index -1."""
+    """Whether it keeps every row, and so never returns the index -1."""
 
     @abstractmethod
     def write(self, storage: Storage, rows: Rows) -> Array:
@@ -42,3 +43,13 @@ class Writer(Listener):
             raise RuntimeError("The writer has no storage. Call register_storage(storage) first.")
         with storage.lock:
             return self.write(storage, storage.encode(data, batched=batched))
+
+
+class RoundRobinWriter(Writer):
+    """Keeps the newest rows: once the storage is full, each write replaces the oldest."""
+
+    shareable = True
+    keeps_all = True
+
+    def write(self, storage: Storage, rows: Rows) -> Array:
+        return storage.append(rows)

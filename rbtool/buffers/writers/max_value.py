@@ -5,34 +5,35 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rbtool.buffers.reductions import Reduction, reduce_rows, require_reduction
-from rbtool.buffers.rows import Rows
+from rbtool.buffers.rows import Reduction, Rows, reduce_rows
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.writers.base import Writer
 from rbtool.data.steps import REWARD, Array, dotted, to_dotted_key
 from rbtool.errors import InputError
+from rbtool.options import checked
 
 if TYPE_CHECKING:
-    from rbtool.buffers.writers.rank_tree import RankTree
+    from rbtool.buffers.kernels import RankTree
 
 
 class MaxValueWriter(Writer):
     """Keeps the top rows by `rank_key`. On a tie, the row that is already there stays.
 
     Args:
+        rank_key: The field to rank by, which is `next.reward` by default.
         reduction: Makes one rank of a row's several values, such as a trajectory's rewards.
     """
 
     keeps_episodes = False
     _derived = ("_ranks",)
 
+    @checked
     def __init__(
         self, rank_key: str | Sequence[str] | None = None, reduction: Reduction = "sum"
     ) -> None:
-        require_reduction(reduction)
         self.rank_key = REWARD if rank_key is None else to_dotted_key("rank_key", rank_key)
         self.reduction = reduction
-        self._ranks: RankTree | None = None  # Follows from the rows, so it is never saved.
+        self._ranks: RankTree | None = None  # It follows from the rows, so it is never saved.
 
     def register_storage(self, storage: Storage) -> None:
         if storage.max_size is None:
@@ -43,7 +44,8 @@ class MaxValueWriter(Writer):
 
     def write(self, storage: Storage, rows: Rows) -> Array:
         ranks = self._rank(storage.field_of(rows, self.rank_key))
-        tree, self._ranks = self._tree(storage), None  # It is wrong should the write fail.
+        # The tree runs ahead of the storage here, so it is kept only if the write succeeds.
+        tree, self._ranks = self._rank_tree(storage), None
         slots = tree.admit(ranks, len(storage))
         # A later row of the batch may have displaced an earlier one.
         _, last = np.unique(slots[::-1], return_index=True)
@@ -67,8 +69,8 @@ class MaxValueWriter(Writer):
     def on_reset(self) -> None:
         self._ranks = None
 
-    def _tree(self, storage: Storage) -> "RankTree":
-        from rbtool.buffers.writers.rank_tree import RankTree
+    def _rank_tree(self, storage: Storage) -> "RankTree":
+        from rbtool.buffers.kernels import RankTree
 
         if self._ranks is not None:
             return self._ranks
