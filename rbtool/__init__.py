@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     from rbtool.buffers.storages.tensor import CompressedStorage, LazyTensorStorage, TensorStorage
     from rbtool.buffers.writers.base import RoundRobinWriter, Writer
     from rbtool.buffers.writers.max_value import MaxValueWriter
+    from rbtool.collectors.collector import Collector
     from rbtool.collectors.exploration import EpsilonGreedy, GaussianNoise
     from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
     from rbtool.collectors.policies import RandomPolicy
-    from rbtool.collectors.single import Collector
     from rbtool.distributed.buffer import RemoteReplayBuffer
     from rbtool.distributed.collector import RayCollector
     from rbtool.envs.brax_env import BraxEnv
@@ -59,7 +59,7 @@ _MODULES = {
     "BraxEnv": "envs.brax_env",
     "CQL": "agents.cql",
     "CalQL": "agents.calql",
-    "Collector": "collectors.single",
+    "Collector": "collectors.collector",
     "CompressedStorage": "buffers.storages.tensor",
     "CsvLogger": "training.loggers",
     "DQN": "agents.dqn",

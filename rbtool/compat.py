@@ -10,8 +10,8 @@ from rbtool.buffers.samplers.prioritized import PrioritizedSampler
 from rbtool.buffers.tensors import draw_seed
 from rbtool.buffers.writers.base import RoundRobinWriter
 from rbtool.buffers.writers.max_value import MaxValueWriter
+from rbtool.collectors.collector import Collector
 from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
-from rbtool.collectors.single import Collector
 from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.errors import InputError
 

@@ -1,4 +1,7 @@
-"""A small network's first layers on NumPy, where torch's overhead would exceed the arithmetic."""
+"""Running a small network's first layers on NumPy, where torch's overhead exceeds the arithmetic.
+
+This more than doubles the speed of collecting from one CartPole with a 64x64 policy.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +17,8 @@ from rbtool.data.steps import Array
 _MOST_MULTIPLICATIONS = 1 << 17
 _ZERO = np.zeros((), np.float32)
 
-Layer = Callable[[Array], Array]
-_ACTIVATIONS: dict[type, Layer] = {
+_Layer = Callable[[Array], Array]
+_ACTIVATIONS: dict[type, _Layer] = {
     nn.ReLU: lambda values: np.maximum(values, _ZERO),
     nn.Tanh: np.tanh,
     nn.Identity: lambda values: values,
@@ -23,7 +26,7 @@ _ACTIVATIONS: dict[type, Layer] = {
 
 
 def with_numpy_layers(policy: Any, example: Array) -> Callable[[Array], Any] | None:
-    """The policy as a function of arrays like this one, or None where NumPy cannot stand in.
+    """Return the policy as a function of arrays like this one, or None if NumPy cannot run it.
 
     It reads the weights where they now lie, so make it anew once the user's code has had a turn.
     """
@@ -33,7 +36,7 @@ def with_numpy_layers(policy: Any, example: Array) -> Callable[[Array], Any] | N
         return None
     modules, width = list(policy), example.shape[-1]
     rows = example.size // width
-    layers: list[Layer] = []
+    layers: list[_Layer] = []
     for module in modules:
         if not _runs_as_written(module):
             break
@@ -59,6 +62,7 @@ def with_numpy_layers(policy: Any, example: Array) -> Callable[[Array], Any] | N
 
 
 def _runs_as_written(module: nn.Module) -> bool:
+    # Torch has no public way to ask for a module's hooks.
     is_replaced = "forward" in vars(module) or getattr(module, "_compiled_call_impl", None)
     return not (is_replaced or module._forward_hooks or module._forward_pre_hooks)
 
@@ -83,8 +87,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and tensor.is_cpu and tensor.dtype is torch.float32
 
 
-def _linear(linear: nn.Linear) -> Layer:
-    # Not `numpy()`, which would stop the user's tensor from ever being resized.
+def _linear(linear: nn.Linear) -> _Layer:
+    # Calling `numpy()` would stop the user's tensor from ever being resized.
     weight = np.from_dlpack(linear.weight.detach()).T
     if linear.bias is None:
         return lambda values: values.dot(weight)

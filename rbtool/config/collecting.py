@@ -12,9 +12,8 @@ from rbtool.config.parts import build_transforms
 from rbtool.config.schemas import JobConfig
 from rbtool.data.metadata import EnvRecipe
 from rbtool.distributed.buffer import RemoteReplayBuffer
-from rbtool.envs.matching import describe_mismatch
-from rbtool.envs.recipes import Env
-from rbtool.envs.wrappers import with_true_rewards
+from rbtool.envs.compatibility import describe_mismatch, with_true_rewards
+from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError, require_count, require_number
 from rbtool.evaluation.rollouts import stack_frames
 

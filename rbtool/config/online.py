@@ -6,13 +6,13 @@ import logging
 from gymnasium import spaces
 
 from rbtool.agents.protocol import Agent
-from rbtool.collectors.counts import frame_count
 from rbtool.config.collecting import CollectorPlan
 from rbtool.config.defaults import training_collector
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError
+from rbtool.options import Count, CountOrZero, check
 from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.online import Experience, Pace, acting_policy, default_noise
 
@@ -42,13 +42,13 @@ class OnlinePlan:
         if node.get("init_random_frames") is None:
             node["init_random_frames"] = DEFAULT_WARM_UP if config.from_scratch else 0
         warm_up, frames = node["init_random_frames"], node.get("total_frames")
-        warm_up = frame_count("collector.init_random_frames", warm_up, minimum=0)
+        warm_up = check("collector.init_random_frames", warm_up, CountOrZero)
         # Q-learning overfits its few rows at one update a frame. DQN makes one in four.
         ratio = 0.25 if isinstance(actions, spaces.Discrete) else 1.0
         self.pace = Pace(warm_up, loop.updates_per_frame or ratio, loop.push_every or 1)
         if frames is None:
             frames = DEFAULT_FRAMES if loop.steps is None else self.pace.frames_for(loop.steps)
-        frames = frame_count("collector.total_frames", frames)
+        frames = check("collector.total_frames", frames, Count)
         allowed = self.pace.updates_after(frames)
         if allowed < 1:
             raise InputError(

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from rbtool.collectors import weights
 from rbtool.collectors.multi import MultiCollector
-from rbtool.collectors.workers.hosting import Host
-from rbtool.collectors.workers.schedules import FirstCome, Together
+from rbtool.collectors.policies import device_of
+from rbtool.collectors.workers.pool import WorkerHost
+from rbtool.collectors.workers.schedules import FirstComeBatches, JointBatches
 from rbtool.distributed.ray_host import RayHost
 from rbtool.distributed.remote_configs import AMOUNTS, RemoteConfigs, configs_for_each
-from rbtool.envs.making import EnvSource
+from rbtool.envs.recipes import EnvSource
 from rbtool.errors import InputError, nearest
 
 _ACTOR_OPTIONS = (
@@ -57,7 +57,9 @@ class RayCollector(MultiCollector):
             if options.get("num_workers") not in (None, num_collectors):
                 raise InputError("num_collectors is another name for num_workers. Keep one.")
             options["num_workers"] = num_collectors
-        self._schedule = Together(cat_results, preemptive_threshold) if sync else FirstCome()
+        self._schedule = (
+            JointBatches(cat_results, preemptive_threshold) if sync else FirstComeBatches()
+        )
         self._address, self._remote_configs = address, remote_configs
         self._worker_timeout = worker_timeout
         super().__init__(
@@ -68,7 +70,7 @@ class RayCollector(MultiCollector):
             **options,
         )
 
-    def _make_host(self, use_buffers: bool | None) -> Host:
+    def _make_host(self, use_buffers: bool | None) -> WorkerHost:
         if use_buffers:
             raise InputError(
                 "use_buffers is shared memory, which Ray's workers lack. Leave it out."
@@ -89,7 +91,7 @@ class RayCollector(MultiCollector):
     def _default_config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
         plan = self._plan
-        acting = self._acts and (plan.policy_device or weights.device_of(plan.policy))
+        acting = plan.policy is not None and (plan.policy_device or device_of(plan.policy))
         if any(device and device.type == "cuda" for device in (acting, plan.env_device)):
             # All share one GPU, as local workers do. Ray counts in ten-thousandths.
             config["num_gpus"] = math.floor(10_000 / self.num_workers) / 10_000

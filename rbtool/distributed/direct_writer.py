@@ -3,10 +3,9 @@
 import time
 from dataclasses import replace
 
-from rbtool.buffers.tally import Tally
-from rbtool.collectors import batches
-from rbtool.collectors.numbering import IdExchange
-from rbtool.collectors.workers.messages import Reply
+from rbtool.collectors.delivery import join_parts, require_fixed_shapes
+from rbtool.collectors.episodes import IdExchange, StepTally
+from rbtool.collectors.workers.worker import Reply
 from rbtool.data.steps import EPISODE_ID
 from rbtool.distributed.actors import SECONDS_TO_ANSWER
 from rbtool.distributed.writing import WriteHandle
@@ -20,7 +19,7 @@ class DirectWriter:
     def __init__(self, handle: WriteHandle) -> None:
         self._handle, self._ids = handle, IdExchange(self._reserve)
         self._spare_ids = range(0)
-        self._written = Tally()
+        self._written = StepTally()
         self._writing_since: float | None = None
 
     def write(self, reply: Reply) -> Reply:
@@ -28,13 +27,13 @@ class DirectWriter:
         if reply.steps:
             self._writing_since = time.monotonic()
             try:
-                steps = batches.joined([reply.steps])
-                batches.require_fixed_shapes(steps)
+                steps = join_parts([reply.steps])
+                require_fixed_shapes(steps)
                 ids = self._ids.exchange(steps[EPISODE_ID], reply.open_episodes)
                 self._handle.write({**steps, EPISODE_ID: ids})
             finally:
                 self._writing_since = None
-            self._written += Tally.of(steps)
+            self._written += StepTally.of(steps)
         return replace(reply, steps={}, written=self._written)
 
     def is_waiting_for_buffer(self) -> bool:

@@ -60,10 +60,10 @@ class RolloutWorker:
     ) -> None:
         os.dup2(2, 1)
         surroundings.adopt(variables_to_keep)
-        from rbtool.collectors.workers.runner import Runner
+        from rbtool.collectors.workers.worker import WorkerLoop
 
         self._seconds_between_reports = seconds_between_reports
-        self._runner = Runner(self._send, seconds_between_reports)
+        self._runner = WorkerLoop(self._send, seconds_between_reports)
         self._writer: DirectWriter | None = None
         self._outbox: queue.SimpleQueue[Packed] = queue.SimpleQueue()
         self._early: dict[int, tuple[bytes, bytes | None]] = {}
@@ -81,7 +81,7 @@ class RolloutWorker:
             weights: New ones, to act with from this message on.
             handle: From now on, steps go straight to its buffer.
         """
-        from rbtool.collectors.workers.messages import NewWeights
+        from rbtool.collectors.workers.worker import NewWeights
         from rbtool.distributed.direct_writer import DirectWriter
 
         with self._reading:
@@ -124,7 +124,7 @@ class RolloutWorker:
             self._send(EOFError())
 
     def _send(self, message: Any) -> None:
-        from rbtool.collectors.workers.messages import Reply
+        from rbtool.collectors.workers.worker import Reply
 
         if self._writer is not None and isinstance(message, Reply):
             message = self._writer.write(message)

@@ -12,9 +12,9 @@ from typing import Any
 
 import cloudpickle
 
-from rbtool.buffers.tally import Tally
-from rbtool.collectors.workers.hosting import OnMessage
-from rbtool.collectors.workers.messages import Failure, Order, Stop
+from rbtool.collectors.episodes import StepTally
+from rbtool.collectors.workers.pool import OnMessage
+from rbtool.collectors.workers.worker import Order, Stop, WorkerFailure
 from rbtool.distributed import cluster, ray_actor
 from rbtool.distributed.remote_configs import refused_by_ray, require_resources, total_demand
 from rbtool.distributed.surroundings import Surroundings
@@ -116,7 +116,7 @@ class RayWorker:
         self._handle, self._on_message = handle, on_message
         self._numbers, self._sending = itertools.count(), threading.Lock()
         self._weights: Any = None
-        self._written: Tally | None = None
+        self._written: StepTally | None = None
         self._is_placed = False
         self._ended = threading.Event()
         self._cause: BaseException | None = None
@@ -155,17 +155,17 @@ class RayWorker:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    def explain_end(self) -> Failure:
+    def explain_end(self) -> WorkerFailure:
         cause = self._cause
         if cause is None:
-            return Failure("stopped", "")
+            return WorkerFailure("stopped", "")
         if isinstance(cause, self._host.ray.exceptions.RayError):
-            return Failure("was lost with its process or its node", str(cause))
-        return Failure.of(cause)
+            return WorkerFailure("was lost with its process or its node", str(cause))
+        return WorkerFailure.of(cause)
 
-    def explain_silence(self, seconds: float, is_started: bool) -> Failure:
+    def explain_silence(self, seconds: float, is_started: bool) -> WorkerFailure:
         if not self._is_placed:
-            return Failure(
+            return WorkerFailure(
                 f"did not start in {seconds:g} s. The cluster may have no room for "
                 f"{total_demand([self._config])} (remote_configs)",
                 "",
@@ -174,7 +174,7 @@ class RayWorker:
         with suppress(Exception):  # Native code may be holding the GIL.
             self._host.require_connection()
             stack = self._actor.stack.remote().future().result(_SECONDS_FOR_A_STACK)
-        return Failure.hang(seconds, stack)
+        return WorkerFailure.hang(seconds, stack)
 
     def ask_to_stop(self) -> None:
         self.send(Stop())
@@ -186,10 +186,10 @@ class RayWorker:
             self._host.require_connection()
             self._host.ray.kill(self._actor)
 
-    def stop_writing(self) -> Tally:
+    def stop_writing(self) -> StepTally:
         if self._written is None and self._handle is not None and self._host.ray.is_initialized():
             self._written = self._handle.retire()
-        return self._written or Tally()
+        return self._written or StepTally()
 
     def _note_end(self, cause: BaseException | None) -> None:
         if not self.has_ended():

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rbtool.buffers.tally import Tally
+from rbtool.collectors.episodes import StepTally
 from rbtool.data.steps import Steps
 from rbtool.errors import JobError
 
 
 class Receipt(NamedTuple):
     writer: str
-    before: Tally
+    before: StepTally
     """What the writer had committed ahead of this write, on all shards."""
-    taken: Tally = Tally()
+    taken: StepTally = StepTally()
     """What one shard has of this write."""
 
 
@@ -30,16 +30,16 @@ class Receipts:
     def record(self, receipt: Receipt, steps: Steps) -> None:
         latest = self._latest.get(receipt.writer)
         # A second piece of one write comes when another shard has been lost.
-        earlier = latest.taken if latest and latest.before == receipt.before else Tally()
-        self._latest[receipt.writer] = receipt._replace(taken=earlier + Tally.of(steps))
+        earlier = latest.taken if latest and latest.before == receipt.before else StepTally()
+        self._latest[receipt.writer] = receipt._replace(taken=earlier + StepTally.of(steps))
 
     def retire(self, writer: str) -> Receipt | None:
         self._retired.add(writer)
         return self._latest.get(writer)
 
 
-def committed(receipts: Iterable[Receipt | None]) -> Tally:
+def committed(receipts: Iterable[Receipt | None]) -> StepTally:
     """From each shard's last receipt of one writer."""
     known = [receipt for receipt in receipts if receipt is not None]
-    before = max((receipt.before for receipt in known), default=Tally())
+    before = max((receipt.before for receipt in known), default=StepTally())
     return sum((receipt.taken for receipt in known if receipt.before == before), before)

@@ -12,9 +12,9 @@ import numpy as np
 
 from rbtool.buffers.rows import Rows, encode_rows, matches, reconcile
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-from rbtool.buffers.tally import Tally
 from rbtool.buffers.tensors import to_host
 from rbtool.buffers.trees import Tree
+from rbtool.collectors.episodes import StepTally
 from rbtool.data.steps import Array, Steps, count_rows
 from rbtool.distributed.actors import Shards
 from rbtool.distributed.indices import by_shard, to_index
@@ -46,7 +46,7 @@ class WriteHandle:
     def for_worker(cls, shards: Shards, sampler: Any, number: int, lowest_id: int) -> Self:
         pattern = copy.copy(sampler)
         pattern.on_reset()  # A pass in progress is as large as the buffer.
-        return cls(shards, pattern, number, lowest_id, Receipt(uuid.uuid4().hex, Tally()))
+        return cls(shards, pattern, number, lowest_id, Receipt(uuid.uuid4().hex, StepTally()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self.turn, self._lowest_id, self._receipt
@@ -65,14 +65,14 @@ class WriteHandle:
             tree = Tree.of_steps({key: rows.dtype for key, rows in steps.items()})
             self.append(Rows(dict(steps), count, tree))
 
-    def retire(self) -> Tally:
+    def retire(self) -> StepTally:
         """Have the shards refuse this writer and its copies. Returns what it has committed."""
         assert self._receipt is not None
         self.is_retired = True
         try:
             return committed(self._shards.ask_all("retire", self._receipt.writer).values())
         except JobError:
-            return Tally()
+            return StepTally()
 
     # For the buffer itself
 
@@ -114,7 +114,7 @@ class WriteHandle:
                 while len(waiting):
                     waiting = self._send(form, rows, waiting, episodes, stamps, index)
             if (receipt := self._receipt) is not None:
-                self._receipt = receipt._replace(before=receipt.before + Tally.of(rows.columns))
+                self._receipt = receipt._replace(before=receipt.before + StepTally.of(rows.columns))
         return index
 
     def assign(self, rows: Rows, owners: Array, slots: Array) -> None:

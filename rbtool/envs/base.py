@@ -1,4 +1,7 @@
-"""The one interface behind which every kind of environment is stepped."""
+"""The one interface behind which every kind of environment is stepped.
+
+Below the interface are the helpers that hold a space's values as NumPy arrays, one for each leaf.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,39 +14,31 @@ from rbtool.data.steps import Array, Key
 
 Info: TypeAlias = Mapping[str, Any]
 Seeds: TypeAlias = Sequence[int]
-"""Consecutive, and one for each environment: a native vector one counts on from the first."""
-
-
-class ResetError(Exception):
-    """A step ended an episode, and the reset after it raised `cause`. The step itself is sound.
-
-    `outcome` is what `step` would have returned, with the successor as the next observation.
-    """
-
-    def __init__(self, cause: BaseException, outcome: tuple[Any, ...]) -> None:
-        super().__init__(cause)
-        self.cause, self.outcome = cause, outcome
+"""One seed for each environment. They are consecutive, as a native vector's must be."""
+StepResult: TypeAlias = tuple[Any, Any, Any, Any, Any]
+"""The true successor, the reward, terminated, truncated, and the observation to act on next."""
 
 
 class Environments(Protocol):
-    """One environment or a batch of them, which reset themselves when an episode ends."""
+    """One environment or a batch of them, which reset themselves when an episode ends.
+
+    Attributes:
+        observation_space, action_space: The spaces of one environment.
+        batch_shape: The leading shape of every value, which is () for one environment.
+        idles_after_end: Whether the step after an episode's end only resets the environment.
+            Such an idle step is never stored.
+    """
 
     observation_space: Space
-    """Of one environment. Likewise `action_space`."""
     action_space: Space
     batch_shape: tuple[int, ...]
-    """What leads the shape of every value: () for one environment."""
     idles_after_end: bool
-    """Whether the step after an episode's end only resets, and so is not a step at all."""
 
     def reset(self, seeds: Seeds | None) -> Any:
         """Start new episodes everywhere, and return their observations."""
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        """The true successor, reward, terminated, truncated, and the observation to act on next.
-
-        The values may be overwritten by the next call. It may raise `ResetError`.
-        """
+    def step(self, action: Any) -> StepResult:
+        """Take one step, or raise `ResetError`. The next call may overwrite the result's arrays."""
 
     def reset_where(self, mask: Array) -> Any:
         """Cut some episodes short, and return every environment's observation to act on next.
@@ -52,17 +47,28 @@ class Environments(Protocol):
         """
 
     def infos(self) -> tuple[Sequence[Info], Sequence[Info]]:
-        """Each environment's info from the last step, and that of its observation to act on."""
+        """Return the infos of the last step, and those of the observations to act on next."""
 
     def close(self) -> None: ...
+
+
+class ResetError(Exception):
+    """A step ended an episode, and the reset after it raised `cause`. The step itself is sound.
+
+    `result` is what `step` would have returned, with the successor as the next observation.
+    """
+
+    def __init__(self, cause: BaseException, result: StepResult) -> None:
+        super().__init__(cause)
+        self.cause, self.result = cause, result
 
 
 class BatchedEnv(ABC):
     """An environment that is not Gymnasium's, and has its own batch and device."""
 
     @abstractmethod
-    def _simulator(self, step_limit: int | None) -> Environments:
-        """A simulator of the same task that shares no state with it. It has a `device`."""
+    def environments(self, step_limit: int | None) -> Environments:
+        """Return environments of the same task that have a `device`, and a state of their own."""
 
 
 class SpaceArray:
@@ -79,8 +85,13 @@ class SpaceArray:
             rows[index] = leaf_value(value, key)
 
 
+def as_space_array(space: Space, leaves: dict[Key, Array]) -> Any:
+    """Return the leaves as one thing to index. A plain space gets its bare array, for speed."""
+    return leaves[()] if subspaces(space) is None else SpaceArray(space, leaves)
+
+
 def empty_leaves(space: Space, shape: tuple[int, ...]) -> dict[Key, Array]:
-    """For each leaf of the space, room for `shape` values. What has no shape is held as objects."""
+    """Allocate room for `shape` values of the space. A leaf with no shape is held as objects."""
     return {
         key: np.empty(shape, object)
         if leaf.shape is None
@@ -89,13 +100,8 @@ def empty_leaves(space: Space, shape: tuple[int, ...]) -> dict[Key, Array]:
     }
 
 
-def as_space_array(space: Space, leaves: dict[Key, Array]) -> Any:
-    """Leaves as one thing to index. A plain space gets its bare array, which costs nothing."""
-    return leaves[()] if subspaces(space) is None else SpaceArray(space, leaves)
-
-
 def leaves_of(space: Space, value: Any, shape: tuple[int, ...]) -> dict[Key, Array]:
-    """A copy of a value of this space, or of a batch of them, in the space's dtypes."""
+    """Copy a value of this space, or a batch of them, into leaves of the space's dtypes."""
     leaves = empty_leaves(space, shape)
     for key, rows in leaves.items():
         rows[... if shape else ()] = leaf_value(value, key)
@@ -103,5 +109,14 @@ def leaves_of(space: Space, value: Any, shape: tuple[int, ...]) -> dict[Key, Arr
 
 
 def value_of(space: Space, leaves: dict[Key, Array]) -> Any:
-    """Leaves as the value that an environment takes: nested, and with scalars as scalars."""
+    """Return leaves as the value that an environment takes: nested, with scalars as scalars."""
     return nest_value(space, {key: leaf[()] for key, leaf in leaves.items()})
+
+
+def dtype_holds(space: Space, value: Array) -> bool:
+    """Return whether the space's dtype keeps these values. Rounding a float counts as keeping."""
+    dtype = np.dtype(space.dtype)
+    if value.dtype == dtype or dtype.kind == "f":
+        return True
+    with np.errstate(invalid="ignore"):
+        return value.dtype.kind in "biuf" and bool((value.astype(dtype) == value).all())

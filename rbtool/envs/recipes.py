@@ -1,28 +1,40 @@
-"""Making an environment from its recipe."""
+"""Making environments, from a recipe or from whatever else a collector is given.
+
+`make_environments` gives the `Environments` that a collector steps, and `make_env` gives one plain
+Gymnasium environment. After those come the questions that jobs ask of a recipe, and the helpers
+that build one and explain its failures.
+"""
 
 import copy
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import TimeLimit
 
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.brax_loading import import_brax
-from rbtool.envs.vector_envs import OneOfVector, Vector, VectorEnvs
+from rbtool.envs.base import BatchedEnv, Environments
+from rbtool.envs.gymnasium_envs import (
+    Env,
+    EnvList,
+    KeepInfo,
+    RaggedObservations,
+    SingleEnv,
+    has_sequence,
+)
+from rbtool.envs.vector_envs import OneOfVector, Vector, VectorEnvs, keep_info_values
 from rbtool.errors import InputError, missing_extra, nearest, one_line
 
-if TYPE_CHECKING:
-    import torch
+EnvSource: TypeAlias = str | EnvRecipe | Env | Vector | BatchedEnv | Callable[..., Any]
 
-    from rbtool.envs.brax_simulator import BraxEnvironments
-
-Env: TypeAlias = gymnasium.Env[Any, Any]
-
+_ENV_TYPES = (gymnasium.Env, VectorEnv, BatchedEnv)
 # Gymnasium's wrappers that take plain values, and touch nothing but the environment.
 _HARMLESS_WRAPPERS = {
     f"gymnasium.wrappers.{name}"
@@ -36,28 +48,87 @@ _HARMLESS_WRAPPERS = {
 }
 
 
-def unvetted_part(recipe: EnvRecipe, id_is_given: bool = False) -> str | None:
-    """What making a recipe from a file would import that the user's installation does not offer."""
-    if recipe.id.startswith("ALE/"):
-        with suppress(ImportError):
-            import_module("ale_py")
-    is_looked_up = recipe.vector == "envpool" or (recipe.vector == "brax" and ":" not in recipe.id)
-    if not (id_is_given or is_looked_up or recipe.id in gymnasium.registry):
-        return recipe.id
-    targets = (str(wrapper.get("_target_")) for wrapper in recipe.wrappers)
-    return next((target for target in targets if target not in _HARMLESS_WRAPPERS), None)
+def with_kwargs(source: EnvSource, kwargs: Mapping[str, Any] | None) -> EnvSource:
+    """Return the source with these arguments bound. An id becomes a recipe."""
+    source = EnvRecipe(source) if isinstance(source, str) else source
+    if not (callable(source) or isinstance(source, (EnvRecipe, *_ENV_TYPES))):
+        raise _no_environment(source)
+    if not kwargs:
+        return source
+    if isinstance(source, EnvRecipe):
+        return replace(source, kwargs={**source.kwargs, **kwargs})
+    if not callable(source):
+        raise InputError("create_env_kwargs needs an id or a function, not a finished environment.")
+    return partial(source, **kwargs)
+
+
+def make_environments(
+    source: EnvSource,
+    num_envs: int = 1,
+    *,
+    step_limit: int | None = None,
+    info_names: Sequence[str] = (),
+    boxes_vary: bool = False,
+    device: str = "cpu",
+) -> Environments:
+    """Make `num_envs` environments, or the one batch of them that the source stands for.
+
+    Args:
+        step_limit: Truncates episodes. Gymnasium's vector environments ignore it.
+        info_names: The keys that `infos` must keep intact.
+        boxes_vary: Whether a plain environment's observations may differ in shape from their Box.
+        device: Where a recipe of Brax runs.
+    """
+    if isinstance(source, EnvRecipe) and source.vector == "brax":
+        return _make_brax(source, num_envs, device, step_limit).compiled()
+    if isinstance(source, EnvRecipe) and source.vector:
+        return VectorEnvs(_make_vector(source, num_envs))
+    first = _make_one(source)
+    if isinstance(first, BatchedEnv):
+        if num_envs > 1:
+            raise InputError("A BraxEnv has its own batch_size. Leave num_envs out.")
+        return first.environments(step_limit)
+
+    def adapted(env: Env) -> Env:
+        if step_limit is not None:
+            env = TimeLimit(env, step_limit)
+        if boxes_vary or has_sequence(env.observation_space):
+            env = RaggedObservations(env, boxes_vary)
+        return KeepInfo(env, info_names) if info_names else env
+
+    envs: Environments
+    with ExitStack() as on_error:
+        on_error.callback(first.close)
+        if isinstance(first, VectorEnv):
+            if num_envs > 1:
+                raise InputError("A vector environment has its own num_envs. Leave that one out.")
+            if has_sequence(first.single_observation_space):
+                raise InputError("A Sequence space needs a plain environment. Use num_envs.")
+            if info_names:
+                keep_info_values(first)
+            envs = VectorEnvs(first)
+        else:
+            made = [first]
+            while len(made) < num_envs:
+                env = _make_one(source)
+                made.append(copy.deepcopy(env) if any(env is one for one in made) else env)
+                on_error.callback(made[-1].close)
+            envs = EnvList(list(map(adapted, made))) if num_envs > 1 else SingleEnv(adapted(first))
+        on_error.pop_all()
+    return envs
 
 
 def make_env(recipe: EnvRecipe, **options: Any) -> Env:
+    """Make one Gymnasium environment. `options` go to `gymnasium.make`."""
     recipe.require_variables_read()
     if recipe.vector == "brax":
-        simulator = make_brax(recipe, 1, "cpu")  # A GPU is slower at one environment.
-        one = OneOfVector(simulator)
+        envs = _make_brax(recipe, 1, "cpu")  # A GPU is slower at one environment.
+        one = OneOfVector(envs)
         name = recipe.id.rpartition(":")[2]
-        one.spec = EnvSpec(name, max_episode_steps=simulator.episode_length)
+        one.spec = EnvSpec(name, max_episode_steps=envs.episode_length)
         return one
     if recipe.vector:
-        return OneOfVector(VectorEnvs(make_vector(recipe, 1)))
+        return OneOfVector(VectorEnvs(_make_vector(recipe, 1)))
     with _explained(recipe):
         env = gymnasium.make(recipe.id, **_arguments(recipe) | options)
     with ExitStack() as on_error:
@@ -68,7 +139,54 @@ def make_env(recipe: EnvRecipe, **options: Any) -> Env:
     return env
 
 
-def make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
+def unvetted_part(recipe: EnvRecipe, id_is_given: bool = False) -> str | None:
+    """Return the id or wrapper in a recipe that could run unknown code, if there is one.
+
+    A recipe from a file is safe to make if its id is installed, or is the one that the user gave,
+    and its wrappers are harmless.
+    """
+    if recipe.id.startswith("ALE/"):
+        with suppress(ImportError):
+            import_module("ale_py")
+    is_looked_up = recipe.vector == "envpool" or (recipe.vector == "brax" and ":" not in recipe.id)
+    if not (id_is_given or is_looked_up or recipe.id in gymnasium.registry):
+        return recipe.id
+    targets = (str(wrapper.get("_target_")) for wrapper in recipe.wrappers)
+    return next((target for target in targets if target not in _HARMLESS_WRAPPERS), None)
+
+
+def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
+    """Return the recipe as it was made, with rbtool's defaults and a full id like CartPole-v1."""
+    module, colon, name = recipe.id.rpartition(":")
+    spec = env.unwrapped.spec
+    full_id = module + colon + (spec.id if spec else name)
+    return replace(recipe, id=full_id, kwargs=_arguments(recipe))
+
+
+def as_resumed(recipe: EnvRecipe) -> EnvRecipe:
+    """Keep clipping Atari's rewards in a saved run that does not record `reward_clipping`."""
+    if _is_atari(recipe) and recipe.vector == "native":
+        return replace(recipe, kwargs={"reward_clipping": True} | recipe.kwargs)
+    return recipe
+
+
+def _make_one(source: EnvSource) -> Any:
+    if isinstance(source, str | EnvRecipe):
+        return make_env(EnvRecipe(source) if isinstance(source, str) else source)
+    env = source() if callable(source) else source
+    if not isinstance(env, _ENV_TYPES):
+        raise _no_environment(env)
+    return env
+
+
+def _no_environment(given: object) -> InputError:
+    return InputError(
+        f"{given!r} is not an environment. Give a Gymnasium id, environment or vector "
+        "environment, a BraxEnv, or a function that returns one."
+    )
+
+
+def _make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
     recipe.require_variables_read()
     _require_no_wrappers(recipe)
     kwargs = _arguments(recipe)
@@ -83,32 +201,25 @@ def make_vector(recipe: EnvRecipe, num_envs: int) -> Vector:
         return gymnasium.make_vec(recipe.id, num_envs, "vector_entry_point", **kwargs)
 
 
-def make_brax(
-    recipe: EnvRecipe, num_envs: int, device: "torch.device | str", step_limit: int | None = None
-) -> "BraxEnvironments":
+def _make_envpool(recipe: EnvRecipe, num_envs: int, kwargs: dict[str, Any]) -> Vector:
+    try:
+        envpool = import_module("envpool")
+    except ImportError as error:
+        raise missing_extra("env.vector=envpool", "envpool") from error
+    if recipe.id not in (known := envpool.list_all_envs()):
+        advice = nearest(recipe.id, known, "See envpool.list_all_envs().")
+        raise InputError(f"EnvPool has no environment '{recipe.id}'. {advice}")
+    with _explained(recipe):
+        return envpool.make_gymnasium(recipe.id, num_envs=num_envs, **kwargs)
+
+
+def _make_brax(recipe: EnvRecipe, num_envs: int, device: str, step_limit: int | None = None) -> Any:
+    # Importing this sets JAX's environment variables, so it waits until Brax is wanted.
+    from rbtool.envs.brax_env import brax_environments
+
     recipe.require_variables_read()
     _require_no_wrappers(recipe)
-    import_brax()
-    from rbtool.envs.brax_simulator import BraxEnvironments
-    from rbtool.envs.brax_tasks import dynamics_of, resolve_task
-
-    dynamics = dynamics_of(resolve_task(recipe.id), recipe.kwargs, device)
-    return BraxEnvironments(dynamics, (num_envs,), step_limit)
-
-
-def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
-    """The recipe as it was made: with its full id, such as CartPole-v1, and rbtool's defaults."""
-    module, colon, name = recipe.id.rpartition(":")
-    spec = env.unwrapped.spec
-    full_id = module + colon + (spec.id if spec else name)
-    return replace(recipe, id=full_id, kwargs=_arguments(recipe))
-
-
-def as_resumed(recipe: EnvRecipe) -> EnvRecipe:
-    """Keep clipping Atari's rewards in a saved run that does not record `reward_clipping`."""
-    if _is_atari(recipe) and recipe.vector == "native":
-        return replace(recipe, kwargs={"reward_clipping": True} | recipe.kwargs)
-    return recipe
+    return brax_environments(recipe, num_envs, device, step_limit)
 
 
 def _is_atari(recipe: EnvRecipe) -> bool:
@@ -116,7 +227,7 @@ def _is_atari(recipe: EnvRecipe) -> bool:
 
 
 def _arguments(recipe: EnvRecipe) -> dict[str, Any]:
-    """The recipe's arguments, over defaults that keep an Atari game's score and pace."""
+    """Return the recipe's arguments, over defaults that keep an Atari game's score and pace."""
     defaults: dict[str, Any] = {}
     if _is_atari(recipe):
         if recipe.vector == "native":
@@ -144,18 +255,6 @@ def _require_no_wrappers(recipe: EnvRecipe) -> None:
         )
 
 
-def _make_envpool(recipe: EnvRecipe, num_envs: int, kwargs: dict[str, Any]) -> Vector:
-    try:
-        envpool = import_module("envpool")
-    except ImportError as error:
-        raise missing_extra("env.vector=envpool", "envpool") from error
-    if recipe.id not in (known := envpool.list_all_envs()):
-        advice = nearest(recipe.id, known, "See envpool.list_all_envs().")
-        raise InputError(f"EnvPool has no environment '{recipe.id}'. {advice}")
-    with _explained(recipe):
-        return envpool.make_gymnasium(recipe.id, num_envs=num_envs, **kwargs)
-
-
 def _wrapped(env: Env, wrapper: dict[str, Any], path: str) -> Env:
     arguments = copy.deepcopy(wrapper)
     target = arguments.pop("_target_", None)
@@ -181,6 +280,7 @@ def _wrapped(env: Env, wrapper: dict[str, Any], path: str) -> Env:
 
 @contextmanager
 def _explained(recipe: EnvRecipe) -> Iterator[None]:
+    """Turn a failure to make the recipe into an `InputError` that names the fix."""
     if recipe.id.startswith("ALE/"):
         try:
             ale = import_module("ale_py")  # Registers the games.

@@ -1,13 +1,20 @@
-"""Gymnasium's vector environments as simulators, EnvPool's included."""
+"""Gymnasium's vector environments behind the `Environments` interface, EnvPool's included.
+
+Their three autoreset modes differ in what follows the end of an episode:
+
+- In next-step mode the following step only resets, so these environments idle after an end.
+- In same-step mode the step resets at once, and the true successor is in its info.
+- With autoreset disabled, `VectorEnvs` makes the reset itself.
+"""
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import batch_space, iterate
 
 from rbtool.data.steps import Array
 from rbtool.envs.base import (
@@ -15,12 +22,12 @@ from rbtool.envs.base import (
     Info,
     ResetError,
     Seeds,
+    StepResult,
     as_space_array,
     empty_leaves,
     leaves_of,
 )
-from rbtool.envs.checks import refuse_old_step, reward_refusal
-from rbtool.envs.vector_infos import member_info
+from rbtool.envs.gymnasium_envs import Env, Wrapper, refuse_old_step, reward_refusal
 from rbtool.errors import InputError
 
 Vector = VectorEnv[Any, Any, Any]
@@ -30,11 +37,15 @@ class VectorEnvs:
     """A vector environment in any of its autoreset modes."""
 
     def __init__(self, env: Vector) -> None:
-        self.env, inner = env, env.unwrapped
+        self.env = env
+        inner: Any = env.unwrapped
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
         self.batch_shape: tuple[int, ...] = (env.num_envs,)
-        if _batch_size(inner) != env.num_envs:
+        stepped = (
+            inner.config["batch_size"] if _is_envpool(inner) else getattr(inner, "batch_size", None)
+        )
+        if (stepped or inner.num_envs) != env.num_envs:
             raise InputError(f"{env} steps only some environments at once. Leave batch_size out.")
         # Native vector environments ignore a reset's mask, or answer it in a form of their own.
         self._takes_mask = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
@@ -44,12 +55,14 @@ class VectorEnvs:
         self.idles_after_end = self._mode is AutoresetMode.NEXT_STEP
         if self._mode is AutoresetMode.SAME_STEP and isinstance(inner, SyncVectorEnv):
             inner.envs = [_CopyFinalStep(member) for member in inner.envs]
-        self._final = as_space_array(
+        self._successors = as_space_array(
             self.observation_space, empty_leaves(self.observation_space, self.batch_shape)
         )
         self._info: Info = {}
-        self._resets: list[tuple[Array, Info]] = []  # Since the last step.
-        self._overdue: Array | None = None
+        self._resets: list[tuple[Array, Info]] = []
+        """The mask and the info of each reset since the last step."""
+        self._pending_resets: Array | None = None
+        """Which environments were cut short in next-step mode, and are reset after a step."""
 
     def reset(self, seeds: Seeds | None) -> Any:
         seed: Any = seeds[0] if seeds else None
@@ -58,10 +71,10 @@ class VectorEnvs:
         elif seeds and _is_envpool(self.env.unwrapped):
             self.env, seed = _reseeded_envpool(self.env, seed), None
         self._observations, self._info = self.env.reset(seed=seed)
-        self._resets, self._overdue = [], None
+        self._resets, self._pending_resets = [], None
         return self._observations
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, action: Any) -> StepResult:
         try:
             observations, rewards, terminated, truncated, self._info = self.env.step(action)
         except ValueError as error:
@@ -70,31 +83,33 @@ class VectorEnvs:
         if len(getattr(rewards, "shape", ())) > 1:
             raise reward_refusal(self.env, rewards[0])
         self._observations, self._resets = observations, []
-        overdue, self._overdue = self._overdue, None
-        if self.idles_after_end and overdue is None:
+        pending, self._pending_resets = self._pending_resets, None
+        if self.idles_after_end and pending is None:
             return observations, rewards, terminated, truncated, observations
         ended = terminated | truncated
-        if overdue is None and not ended.any():
+        if pending is None and not ended.any():
             return observations, rewards, terminated, truncated, observations
-        self._final[:] = observations
+        # Copy the step, since a reset may overwrite its arrays.
+        self._successors[:] = observations
         rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
-        if overdue is not None:
-            terminated[overdue] = truncated[overdue] = False
-        if overdue is None and self._mode is AutoresetMode.SAME_STEP:
+        if pending is not None:
+            terminated[pending] = truncated[pending] = False
+        if pending is None and self._mode is AutoresetMode.SAME_STEP:
             for number in np.flatnonzero(ended):
-                self._final[number] = self._info["final_obs"][number]
+                self._successors[number] = self._info["final_obs"][number]
         else:
             try:
-                self._reset_some(ended if overdue is None else overdue)
+                self._reset_some(ended if pending is None else pending)
             except BaseException as error:
-                outcome = self._final[:], rewards, terminated, truncated, self._final[:]
-                raise ResetError(error, outcome) from error
-        return self._final[:], rewards, terminated, truncated, self._observations
+                result = self._successors[:], rewards, terminated, truncated, self._successors[:]
+                raise ResetError(error, result) from error
+        return self._successors[:], rewards, terminated, truncated, self._observations
 
     def reset_where(self, mask: Array) -> Any:
         self.require_early_resets()
-        if self.idles_after_end:  # The idle step is taken, and then undone by the reset.
-            self._overdue = mask.copy() if self._overdue is None else self._overdue | mask
+        if self.idles_after_end:  # The next step serves as their idle one, and a reset undoes it.
+            pending = self._pending_resets
+            self._pending_resets = mask.copy() if pending is None else pending | mask
         else:
             self._reset_some(mask)
         return self._observations
@@ -122,37 +137,36 @@ class VectorEnvs:
         self._resets.append((mask, info))
 
 
-class OneOfVector(gymnasium.Env[Any, Any]):
-    """A simulator with a batch of one as a plain environment, to evaluate in."""
+class OneOfVector(Env):
+    """Presents a batch of one environment as a plain Gymnasium one, to evaluate in."""
 
-    def __init__(self, simulator: Environments) -> None:
-        self._inner = simulator
-        self.observation_space = self._inner.observation_space
-        self.action_space = self._inner.action_space
+    def __init__(self, envs: Environments) -> None:
+        self._envs = envs
+        self.observation_space = envs.observation_space
+        self.action_space = envs.action_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        # Some simulators take no more than 31 bits.
-        seeds = (
-            None if seed is None else [np.random.SeedSequence(seed).generate_state(1).item() >> 2]
-        )
-        return self._only(self._inner.reset(seeds)), {}
+        seeds = None
+        if seed is not None:  # Some environments take no more than 31 bits.
+            seeds = [np.random.SeedSequence(seed).generate_state(1).item() >> 2]
+        return self._only(self._envs.reset(seeds)), {}
 
     def step(self, action: Any) -> Any:
         leaves = leaves_of(self.action_space, action, ())
         actions = as_space_array(self.action_space, {key: v[None] for key, v in leaves.items()})
-        successor, reward, terminated, truncated, _ = self._inner.step(actions[:])
+        successor, reward, terminated, truncated, _ = self._envs.step(actions[:])
         return self._only(successor), float(reward[0]), bool(terminated[0]), bool(truncated[0]), {}
 
     def close(self) -> None:
-        self._inner.close()
+        self._envs.close()
 
     def _only(self, observations: Any) -> Any:
-        space = gymnasium.vector.utils.batch_space(self.observation_space, 1)
+        space = batch_space(self.observation_space, 1)
         return copy.deepcopy(next(iterate(space, observations)))
 
 
-class _CopyFinalStep(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A same-step reset overwrites the final values of an environment that reuses its arrays."""
+class _CopyFinalStep(Wrapper):
+    """Keeps a same-step reset from overwriting the final values, where arrays are reused."""
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -161,10 +175,34 @@ class _CopyFinalStep(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
 
-def _batch_size(env: Any) -> int:
-    if _is_envpool(env):
-        return env.config["batch_size"]
-    return getattr(env, "batch_size", None) or env.num_envs
+def member_info(info: Info, number: int) -> Info:
+    """Return one environment's share of a batch's info, in which "_key" masks "key"."""
+    return {
+        name: member_info(values, number) if isinstance(values, dict) else values[number]
+        for name, values in info.items()
+        if not (name.startswith("_") and name[1:] in info)
+        and (f"_{name}" not in info or info[f"_{name}"][number])
+    }
+
+
+def keep_info_values(env: Any) -> None:
+    """Stop Gymnasium casting each member's info to the first's dtype, which turns 1.5 into 1."""
+    inner: Any = env.unwrapped
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and hasattr(inner, "_add_info"):
+        vars(inner)["_add_info"] = partial(_add_to_wider_arrays, inner._add_info)
+
+
+def _add_to_wider_arrays(add: Any, arrays: dict[str, Any], info: Info, number: int) -> Any:
+    for name, value in info.items():
+        array = arrays.get(name)
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+            continue
+        if isinstance(value, int | float | np.number | np.bool_ | np.ndarray):
+            dtype = np.result_type(array.dtype, np.asarray(value).dtype)
+            arrays[name] = array.astype(dtype, copy=False)
+        elif array.ndim == 1:
+            arrays[name] = array.astype(object)
+    return add(arrays, info, number)
 
 
 def _is_envpool(env: Any) -> bool:
@@ -172,7 +210,7 @@ def _is_envpool(env: Any) -> bool:
 
 
 def _reseeded_envpool(env: Any, seed: int) -> Vector:
-    """EnvPool takes a seed only when it is made, so it is made again."""
+    """Make an EnvPool again, since it takes a seed only when it is made."""
     if env is not env.unwrapped:
         env.env = _reseeded_envpool(env.env, seed)
         return env

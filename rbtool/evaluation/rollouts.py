@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.wrappers import FrameStackObservation
 
 from rbtool.data.steps import ACTION_MASK, Array
-from rbtool.envs.recipes import Env
+from rbtool.envs.gymnasium_envs import Env
 
 logger = logging.getLogger(__name__)
 

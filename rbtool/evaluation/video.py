@@ -11,7 +11,8 @@ import gymnasium
 from rbtool.data.files import make_folder, replace_file
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import Array
-from rbtool.envs.recipes import Env, make_env
+from rbtool.envs.gymnasium_envs import Env
+from rbtool.envs.recipes import make_env
 from rbtool.errors import InputError, missing_extra, one_line
 from rbtool.evaluation.rollouts import episode_steps, stack_frames
 

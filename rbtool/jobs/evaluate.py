@@ -15,7 +15,7 @@ from rbtool.config.environments import (
 )
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.statistics import spread
-from rbtool.envs.matching import describe_mismatch
+from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, require_count
 from rbtool.evaluation.judge.judge import Method

@@ -15,13 +15,14 @@ from rbtool import transforms
 from rbtool.agents.policy import Policy
 from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.buffers.altered import is_altered
-from rbtool.collectors.base import BaseCollector, transform_alters_steps
+from rbtool.collectors.collector import BaseCollector, transform_alters_steps
 from rbtool.config.earlier_runs import saved_config
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.values import leaves
-from rbtool.envs.recipes import Env, make_env
-from rbtool.envs.wrappers import named_normalizer, running_wrapper, with_true_rewards
+from rbtool.envs.compatibility import named_normalizer, running_wrapper, with_true_rewards
+from rbtool.envs.gymnasium_envs import Env
+from rbtool.envs.recipes import make_env
 from rbtool.errors import InputError
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.wording import listed

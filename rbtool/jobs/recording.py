@@ -10,7 +10,7 @@ from rbtool.buffers.rows import layout_of
 from rbtool.buffers.saving import commit_parts, saved_parts
 from rbtool.buffers.snapshots import type_name
 from rbtool.buffers.trees import steps_to_tensordict
-from rbtool.collectors.single import limit_batch_seconds
+from rbtool.collectors.collector import limit_batch_seconds
 from rbtool.data.disk.manifest import MANIFEST_FILE, Manifest
 from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.files import REPLACEMENT_FOLDER

@@ -22,7 +22,7 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.locks import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.values import key_at
-from rbtool.envs.matching import describe_mismatch
+from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.jobs.given_buffers import (
     GivenParts,

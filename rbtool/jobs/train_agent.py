@@ -19,8 +19,8 @@ from rbtool.config.schemas import TrainConfig
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space
 from rbtool.data.steps import ACTION_MASK
-from rbtool.envs.matching import describe_mismatch
-from rbtool.envs.recipes import Env
+from rbtool.envs.compatibility import describe_mismatch
+from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError, nearest
 from rbtool.jobs.train_data import TrainingData
 from rbtool.training.buffer import NEEDS

@@ -27,7 +27,7 @@ from rbtool.data.steps import (
     Steps,
     count_rows,
 )
-from rbtool.envs.matching import describe_mismatch
+from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.jobs.sources import open_source
 from rbtool.logs.arrays import InMemory

@@ -10,7 +10,8 @@ from rbtool.config.environments import choose_env, collected_scores, reference_s
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.recipes import Env, as_resumed, make_env, versioned
+from rbtool.envs.gymnasium_envs import Env
+from rbtool.envs.recipes import as_resumed, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
-from rbtool.collectors.base import require_raw_postproc
+from rbtool.collectors.collector import require_raw_postproc
 from rbtool.collectors.exploration import EpsilonGreedy, Exploration, GaussianNoise
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import NEXT_OBSERVATION, REWARD, dotted

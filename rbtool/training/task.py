@@ -23,8 +23,8 @@ from rbtool.data.steps import (
     dotted,
 )
 from rbtool.data.strays import RARE_SHARE, UsualCells
-from rbtool.envs.matching import describe_mismatch
-from rbtool.envs.recipes import Env
+from rbtool.envs.compatibility import describe_mismatch
+from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
 from rbtool.training.usable import describe_misfit
 

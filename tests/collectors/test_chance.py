@@ -1,14 +1,11 @@
-import numpy as np
-from gymnasium import spaces
+import torch
 
-from rbtool.collectors.chance import Chance
-from rbtool.collectors.streams import Streams
+from tests.collectors.support import collect
 
 
 def test_a_large_batch_draws_ahead_the_same_actions_as_a_small_one():
-    def actions(count, lengths):
-        streams = Streams(0, range(count), range(count), count)
-        chance = Chance(streams, spaces.Box(-1, 1, (3,)), (count,))
-        return np.concatenate([chance.actions(length)[()] for length in lengths])
+    def actions(count, steps_per_batch):
+        steps = collect("Pendulum-v1", count * 300, batch=count * steps_per_batch, num_envs=count)
+        return steps["action"].reshape(300, count)
 
-    np.testing.assert_array_equal(actions(40, [1, 200, 56, 1, 342])[:, :2], actions(2, [600]))
+    assert torch.equal(actions(16, 7)[:, :2], actions(2, 300))

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from tensordict.nn import TensorDictModule
 
 from rbtool import Collector, InputError, LazyTensorStorage, ReplayBuffer
-from rbtool.collectors.streams import Streams
+from rbtool.collectors.randomness import RandomStreams
 from tests.collectors.support import collect, episodes, vector
 from tests.helpers import Counter, assert_same
 
@@ -70,12 +70,16 @@ def test_no_two_environments_get_one_seed():
             for seed in range(30)
             for restarts in (0, 1)
             for places in (range(8000), range(8000, 16_000))
-            for found in [Streams(seed, range(1), places, 16_000, restarts=restarts).for_envs()]
+            for found in [
+                RandomStreams(seed, range(1), places, 16_000, restarts=restarts).env_seeds()
+            ]
         ]
     )
     assert len(np.unique(seeds)) == len(seeds) == 30 * 2 * 16_000
     assert seeds.max() < 2**31
-    starts = sorted(Streams(seed, range(1), range(1), 1).for_envs()[0] for seed in range(1000))
+    starts = sorted(
+        RandomStreams(seed, range(1), range(1), 1).env_seeds()[0] for seed in range(1000)
+    )
     assert np.diff(starts).min() > 400_000
 
 

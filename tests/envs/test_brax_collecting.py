@@ -129,7 +129,7 @@ def test_collecting_appending_and_collecting_again(cli, device):
 
 @pytest.mark.gpu
 def test_device_env_is_where_the_state_is(cli, monkeypatch):
-    from rbtool.envs.brax_simulator import BraxEnvironments
+    from rbtool.envs.brax_dynamics import BraxEnvironments
 
     platforms = []
 

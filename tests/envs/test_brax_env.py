@@ -16,7 +16,7 @@ envs = pytest.importorskip("brax.envs")
 
 import jax  # noqa: E402
 
-from rbtool.envs.brax_tensors import to_jax, to_torch  # noqa: E402
+from rbtool.envs.brax_dynamics import to_jax, to_torch  # noqa: E402
 from tests.envs.brax_support import Walk, assert_walks  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -1,4 +1,7 @@
-"""A collector's workers: their open orders, their failures and their replacements."""
+"""A collector's workers: their open orders, their failures and their replacements.
+
+The pool reaches its workers through a `WorkerHost`, so it does not know where they run.
+"""
 
 import itertools
 import logging
@@ -6,33 +9,71 @@ import os
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
 import gymnasium
 
-from rbtool.buffers.tally import Tally
-from rbtool.collectors.numbering import IdExchange, Reserve
-from rbtool.collectors.plan import Plan
-from rbtool.collectors.source import Source
-from rbtool.collectors.workers import messages
-from rbtool.collectors.workers.hosting import Host, Worker
-from rbtool.collectors.workers.messages import Failure, Reply
+from rbtool.collectors.episodes import IdExchange, Reserve, StepTally
+from rbtool.collectors.rollout import EnvDescription, RolloutPlan
+from rbtool.collectors.workers.worker import Begin, Cut, Order, Reply, Reset, Setup, WorkerFailure
 from rbtool.data.steps import EPISODE_ID, Key, Steps, concatenate, count_rows
-from rbtool.envs.making import EnvSource
+from rbtool.envs.recipes import EnvSource
 from rbtool.errors import InputError, WorkerError, describe_file_limit, one_line
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SECONDS_TO_START = 120.0
+_SECONDS_BETWEEN_LOOKS = 0.05
+
+
+class WorkerHandle(Protocol):
+    """The collector's hold on one worker. `last_heard` is a time of `time.monotonic`."""
+
+    last_heard: float
+
+    def send(self, message: Any) -> None:
+        """Send a message without waiting. Bytes are taken to be a pickled message."""
+
+    def has_ended(self) -> bool: ...
+
+    def explain_end(self) -> WorkerFailure: ...
+
+    def explain_silence(self, seconds: float, is_started: bool) -> WorkerFailure:
+        """Find out where a silent worker is stuck, which takes a moment."""
+
+    def ask_to_stop(self) -> None: ...
+
+    def end(self, seconds: float) -> None:
+        """Wait this long for the worker to stop, and then kill it."""
+
+    def stop_writing(self) -> StepTally:
+        """End any writing that the worker does to a buffer itself, and return all that it wrote."""
+
+
+OnMessage = Callable[[WorkerHandle, Any], None]
+"""Is called with a worker and each of its messages, and with an `EOFError` after the last."""
+
+
+class WorkerHost(Protocol):
+    """The place where workers run."""
+
+    def launch(self, number: int, on_message: OnMessage) -> WorkerHandle:
+        """Start the worker of this number, or its replacement. It gets the latest weights."""
+
+    def push(self, pickled_weights: bytes) -> None:
+        """Make these weights hold for every later order. Any thread may call this."""
+
+    def close(self) -> None:
+        """Free what the workers shared, once they have ended."""
 
 
 @dataclass(eq=False)
-class Job:
-    """Frames wanted from one worker. If that fails, its replacement supplies the rest."""
+class WorkerJob:
+    """Frames wanted from one worker. If that worker fails, its replacement supplies the rest."""
 
     worker: int
     frames: int
@@ -42,96 +83,102 @@ class Job:
     finished_at: int | None = None
     """Its place in the order in which jobs finished."""
     replies: list[tuple[IdExchange, Reply]] = field(default_factory=list)
-    """Those whose steps have not been taken yet."""
+    """The replies whose steps have not been taken yet, each with its sender's exchange."""
     received: int = 0
-    written: Tally = field(default_factory=Tally)
+    written: StepTally = field(default_factory=StepTally)
     """What its worker has put into the buffer itself, and the collector has yet to count."""
 
 
 @dataclass
 class _Seat:
-    """A place in the pool, and the process that now holds it."""
+    """A place in the pool, and the worker that now holds it."""
 
-    start: bytes
-    process: Worker
+    setup: bytes
+    handle: WorkerHandle
     ids: IdExchange
-    written: Tally = field(default_factory=Tally)
-    """By that process, as far as it is known."""
-    source: Source | None = None
+    written: StepTally = field(default_factory=StepTally)
+    """What that worker is known to have written to the buffer itself."""
+    envs: EnvDescription | None = None
     is_started: bool = False
-    begin: messages.Begin | None = None
+    begin: Begin | None = None
     transform_state: Mapping[str, Any] | None = None
-    jobs: deque[Job] = field(default_factory=deque)
+    jobs: deque[WorkerJob] = field(default_factory=deque)
 
 
-class Pool:
+class WorkerPool:
+    """Starts a worker for each source, and follows each job until its steps are taken.
+
+    Replies arrive on the host's threads, but are only taken in by the thread that calls `wait`.
+    """
+
     def __init__(
         self,
-        plan: Plan,
+        plan: RolloutPlan,
         sources: Sequence[EnvSource],
         reserve: Reserve,
         *,
-        make_host: Callable[[], Host],
+        make_host: Callable[[], WorkerHost],
         timeout: float | None,
         max_restarts: int,
     ) -> None:
         specs = _pickled_specs()
-        starts = [_pickled(messages.Start(plan, source, specs)) for source in sources]
+        setups = [_pickled(Setup(plan, source, specs)) for source in sources]
         self._reserve, self._timeout, self._max_restarts = reserve, timeout, max_restarts
         self.restarts = 0
         self.clock = 0
         """The count of frames at which a replacement's schedules start."""
         self.altered: set[Key] = set()
-        self._events: queue.SimpleQueue[tuple[int, Worker, Any]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[int, WorkerHandle, Any]] = queue.SimpleQueue()
         self._host = make_host()
         self._numbers, self._finishes = itertools.count(), itertools.count()
         self._error: Exception | None = None
+        self._is_interrupted = False
         self._owner = os.getpid()
         self.seats: list[_Seat] = []
         try:
-            for worker, start in enumerate(starts):
-                self.seats.append(_Seat(start, self._launch(worker, start), IdExchange(reserve)))
+            for worker, setup in enumerate(setups):
+                self.seats.append(_Seat(setup, self._launch(worker, setup), IdExchange(reserve)))
         except BaseException as error:
             self.close(0)
             if advice := describe_file_limit(error):
-                started = f"Only {len(self.seats)} of {len(starts)} workers could start."
+                started = f"Only {len(self.seats)} of {len(setups)} workers could start."
                 raise WorkerError(f"{started} {advice}") from None
             raise
 
-    def sources(self) -> list[Source]:
-        """Waits until every worker has made its environments."""
-        self.wait(lambda: all(seat.source for seat in self.seats))
-        return [seat.source for seat in self.seats if seat.source]
+    def describe_envs(self) -> list[EnvDescription]:
+        """Wait until every worker has made its environments, and return what they are."""
+        self.wait(lambda: all(seat.envs for seat in self.seats))
+        return [seat.envs for seat in self.seats if seat.envs]
 
-    def begin(self, worker: int, begin: messages.Begin) -> None:
+    def begin(self, worker: int, begin: Begin) -> None:
         seat = self.seats[worker]
-        seat.begin, self.clock = begin, begin.clock
-        seat.process.send(begin)
+        seat.begin, self.clock = begin, begin.delivered
+        seat.handle.send(begin)
 
     def reset(self, worker: int) -> None:
-        self.seats[worker].process.send(messages.Reset())
+        self.seats[worker].handle.send(Reset())
 
-    def submit(self, job: Job) -> Job:
+    def submit(self, job: WorkerJob) -> WorkerJob:
         seat = self.seats[job.worker]
         if not job.frames:
             job.finished_at = next(self._finishes)
             return job
-        seat.process.last_heard = time.monotonic()  # It may have been idle until now.
+        seat.handle.last_heard = time.monotonic()  # It may have been idle until now.
         seat.jobs.append(job)
         self._order(seat, job)
         return job
 
-    def cut(self, workers: Sequence[int]) -> None:
+    def cut(self, workers: Collection[int]) -> None:
         """Have these workers answer their open orders now."""
-        message = messages.Cut(next(self._numbers))
+        message = Cut(next(self._numbers))
         for seat in (self.seats[worker] for worker in workers):
             for job in seat.jobs:
                 job.was_cut = True
             if seat.jobs:
-                seat.process.send(message)
+                seat.handle.send(message)
 
-    def steps_of(self, job: Job) -> Steps:
-        """Take a job's steps, under their final episode ids. Go in each worker's order."""
+    def steps_of(self, job: WorkerJob) -> Steps:
+        """Take a job's steps, under their final episode ids. Take a worker's jobs in order."""
         parts, replies, job.replies = [], job.replies, []
         for ids, reply in replies:
             if reply.is_last:
@@ -146,52 +193,55 @@ class Pool:
         self._host.push(_pickled(weights))
 
     def wait(self, is_enough: Callable[[], bool]) -> None:
-        """Take in replies until the condition holds. Raises if a worker fails for good."""
-        while self._error is None and not is_enough():
-            self._take_in_events(0.05)
+        """Take in replies until the condition holds. Raise if a worker fails for good."""
+        while self._error is None and not (self._is_interrupted or is_enough()):
+            self._take_in_events()
         if self._error is not None:
             raise self._error
+
+    def interrupt(self) -> None:
+        """Make every `wait` return early from now on. Any thread may call this."""
+        self._is_interrupted = True
 
     def wind_down(self, seconds: float) -> None:
         """Take in what the workers that are still sound have made, waiting only so long."""
         self.cut(range(len(self.seats)))
         deadline = time.monotonic() + seconds
         while any(s.jobs and s.is_started for s in self.seats) and time.monotonic() < deadline:
-            self._take_in_events(0.05)
+            self._take_in_events()
 
     def close(self, timeout: float) -> None:
         if os.getpid() != self._owner:  # A fork's copy must leave the workers alone.
             return
         self._error = self._error or RuntimeError("The collector has been shut down.")
         for seat in self.seats:
-            seat.process.ask_to_stop()
+            seat.handle.ask_to_stop()
         deadline = time.monotonic() + timeout
         for seat in self.seats:
-            seat.process.end(deadline - time.monotonic() if seat.is_started else 0)
+            seat.handle.end(deadline - time.monotonic() if seat.is_started else 0)
         for seat in self.seats:
-            self._credit_writes(seat, seat.process.stop_writing())
+            self._credit_writes(seat, seat.handle.stop_writing())
         self._host.close()
 
-    def _launch(self, worker: int, start: bytes) -> Worker:
+    def _launch(self, worker: int, setup: bytes) -> WorkerHandle:
         put = self._events.put
-        process = self._host.launch(
-            worker, lambda process, message: put((worker, process, message))
-        )
-        process.send(start)
-        return process
+        handle = self._host.launch(worker, lambda sender, message: put((worker, sender, message)))
+        handle.send(setup)
+        return handle
 
-    def _order(self, seat: _Seat, job: Job) -> None:
+    def _order(self, seat: _Seat, job: WorkerJob) -> None:
         clock = None if job.clock is None else job.clock + job.received
         frames = 0 if job.was_cut else job.frames - job.received
-        seat.process.send(messages.Order(next(self._numbers), frames, clock, job.reset_first))
+        seat.handle.send(Order(next(self._numbers), frames, clock, job.reset_first))
 
-    def _take_in_events(self, seconds: float) -> None:
-        # All of them, or a worker whose reply waits here would be taken for hung.
+    def _take_in_events(self) -> None:
+        # Take them all, or a worker whose reply waits here would be taken for hung.
+        seconds = _SECONDS_BETWEEN_LOOKS
         with suppress(queue.Empty):
             while True:
-                worker, process, message = self._events.get(timeout=seconds)
+                worker, handle, message = self._events.get(timeout=seconds)
                 seconds = 0
-                if self.seats[worker].process is process:
+                if self.seats[worker].handle is handle:
                     self._receive(worker, message)
         for worker, seat in enumerate(self.seats):
             if self._error is None and (seat.jobs or not seat.is_started):
@@ -199,8 +249,8 @@ class Pool:
 
     def _receive(self, worker: int, message: Any) -> None:
         seat = self.seats[worker]
-        if isinstance(message, Source):
-            seat.source, seat.is_started = message, True
+        if isinstance(message, EnvDescription):
+            seat.envs, seat.is_started = message, True
         elif isinstance(message, Reply) and seat.jobs:
             seat.jobs[0].replies.append((seat.ids, message))
             seat.jobs[0].received += count_rows(message.steps)
@@ -210,12 +260,12 @@ class Pool:
                 self._fail(worker, message.failure)
             elif message.is_last:
                 seat.jobs.popleft().finished_at = next(self._finishes)
-        elif isinstance(message, Failure):
+        elif isinstance(message, WorkerFailure):
             self._fail(worker, message)
         elif isinstance(message, EOFError):
-            self._fail(worker, seat.process.explain_end())
+            self._fail(worker, seat.handle.explain_end())
 
-    def _credit_writes(self, seat: _Seat, written: Tally) -> None:
+    def _credit_writes(self, seat: _Seat, written: StepTally) -> None:
         """Share what the worker has written since it was last known among its open jobs."""
         new = written - seat.written
         steps, episodes = new.steps, new.episodes
@@ -225,28 +275,29 @@ class Pool:
         for job in seat.jobs:
             own = min(steps, job.frames - job.received)
             job.received += own
-            job.written += Tally(own, episodes)
+            job.written += StepTally(own, episodes)
             steps, episodes = steps - own, 0
 
     def _check_alive(self, worker: int) -> None:
         seat = self.seats[worker]
-        process, heard = seat.process, seat.process.last_heard
+        handle, heard = seat.handle, seat.handle.last_heard
         silence = time.monotonic() - heard
-        if silence > 1 and process.has_ended():
-            process.end(0)  # What it started may be keeping its pipe open.
+        if silence > 1 and handle.has_ended():
+            handle.end(0)  # A process that it started may be keeping its pipe open.
         if self._timeout is None:
             return
         limit = self._timeout if seat.is_started else max(self._timeout, _LEAST_SECONDS_TO_START)
-        if silence > limit and not process.has_ended():
-            failure = process.explain_silence(limit, seat.is_started)
-            if process.last_heard == heard:  # Or it was this process that had been paused.
-                process.end(0)
+        if silence > limit and not handle.has_ended():
+            failure = handle.explain_silence(limit, seat.is_started)
+            if handle.last_heard == heard:  # Otherwise it was we who had been paused.
+                handle.end(0)
                 self._fail(worker, failure)
 
-    def _fail(self, worker: int, failure: Failure) -> None:
+    def _fail(self, worker: int, failure: WorkerFailure) -> None:
+        """Replace the worker if that is allowed, and else keep the error for `wait` to raise."""
         seat = self.seats[worker]
         # It may have been lost between a write and its report.
-        self._credit_writes(seat, seat.process.stop_writing())
+        self._credit_writes(seat, seat.handle.stop_writing())
         is_final = failure.is_bad_input or seat.begin is None or self.restarts >= self._max_restarts
         if self._error is None and not is_final:
             self.restarts += 1
@@ -268,13 +319,12 @@ class Pool:
     def _replace(self, worker: int) -> None:
         seat = self.seats[worker]
         assert seat.begin is not None
-        seat.process.ask_to_stop()
-        seat.process.end(1)
-        seat.process, seat.written = self._launch(worker, seat.start), Tally()
+        seat.handle.ask_to_stop()
+        seat.handle.end(1)
+        seat.handle, seat.written = self._launch(worker, seat.setup), StepTally()
         seat.ids, seat.is_started = IdExchange(self._reserve), False
         streams = replace(seat.begin.streams, restarts=self.restarts)
-        begin = replace(seat.begin, streams=streams, clock=self.clock)
-        seat.process.send(replace(begin, transform_state=seat.transform_state))
+        seat.handle.send(Begin(streams, self.clock, seat.begin.share, seat.transform_state))
         for job in seat.jobs:
             self._order(seat, job)
 

@@ -3,21 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rbtool.collectors.workers.pool import Job, Pool
-from rbtool.collectors.workers.process import MOST_OPEN_ORDERS
+from rbtool.collectors.workers.pool import WorkerJob, WorkerPool
+from rbtool.collectors.workers.worker import MOST_OPEN_ORDERS
 from rbtool.data.steps import Array
-from rbtool.errors import InputError, require_number
-
-Wait = Callable[[Callable[[], bool]], None]
+from rbtool.options import Fraction, OptionError, check, checked
 
 
-class Demand(NamedTuple):
-    """Counts of frames, when a batch is due."""
+class BatchDemand(NamedTuple):
+    """The collector's counts of frames at the moment when a batch is due."""
 
     now: int
     per_batch: int
@@ -25,49 +23,72 @@ class Demand(NamedTuple):
     left: float
     random_left: int
     room_ahead: float
-    """How many may be on order at once."""
+    """How many frames may be on order at once."""
     resets: bool
     """Whether each batch starts new episodes."""
 
 
-class Schedule(ABC):
-    stacks_parts = False
-    runs_ahead = False
-    cuts_short = False
+class WorkSchedule(ABC):
+    """Orders jobs from a pool's workers, and picks those that make each batch.
+
+    Attributes:
+        stacks_parts: Whether a batch has a row for each worker.
+        runs_ahead: Whether workers go on while a batch is being used.
+        cuts_short: Whether a batch may be short, since slow workers are not waited for.
+        jobs: The jobs whose steps have not been taken yet, oldest first.
+    """
+
+    stacks_parts = runs_ahead = cuts_short = False
 
     def __init__(self) -> None:
-        self.jobs: list[Job] = []
-        """Those whose steps have not been taken yet, oldest first."""
+        self.jobs: list[WorkerJob] = []
 
-    def attach(self, pool: Pool, widths: Array) -> None:
-        """`widths` counts each worker's environments."""
+    def attach(self, pool: WorkerPool, widths: Array) -> None:
+        """Start on a pool. `widths` counts each worker's environments."""
         self._pool, self._widths = pool, widths
+
+    def salvage(self, seconds: float) -> list[WorkerJob]:
+        """Cut all jobs short, wait only so long, and return them with what steps they have."""
+        self._pool.wind_down(seconds)
+        # A worker that is still busy keeps its job, in case collecting goes on.
+        still_open = {job for seat in self._pool.seats for job in seat.jobs}
+        jobs, self.jobs = self.jobs, [job for job in self.jobs if job in still_open]
+        return jobs
+
+    def drop(self, workers: Collection[int]) -> list[WorkerJob]:
+        """End these workers' jobs, and return them. No batch will be made of them."""
+        self._pool.cut(workers)
+        self._pool.wait(lambda: not any(self._pool.seats[worker].jobs for worker in workers))
+        dropped = [job for job in self.jobs if job.worker in workers]
+        self.jobs = [job for job in self.jobs if job.worker not in workers]
+        return dropped
 
     @abstractmethod
     def share(self, worker: int) -> float:
-        """The worker's part of the frames that pass during one of its jobs."""
+        """Return the worker's part of the frames that pass during one of its jobs."""
 
     @abstractmethod
     def restart(self, delivered: int | None = None) -> None:
-        """Workers have been reset, or have begun anew and been told this count of frames."""
+        """Note that workers were reset, or that all began anew and were told this count."""
 
     @abstractmethod
-    def gather(self, demand: Demand, before_orders: Callable[[], None], wait: Wait) -> None: ...
+    def gather(self, demand: BatchDemand) -> None:
+        """Place the orders that are due, and wait until a batch is ready."""
 
     @abstractmethod
-    def take(self) -> list[Job]:
-        """The jobs that make the gathered batch."""
+    def take(self) -> list[WorkerJob]:
+        """Remove and return the jobs that make the gathered batch."""
 
 
-class Together(Schedule):
+class JointBatches(WorkSchedule):
     """Each batch is the joint work of all workers."""
 
-    def __init__(self, cat_results: Any, preemptive_threshold: float | None) -> None:
+    @checked
+    def __init__(self, cat_results: object, preemptive_threshold: Fraction | None) -> None:
         super().__init__()
-        if cat_results not in ("stack", 0, -1, None) or cat_results is False:
-            raise InputError(f"cat_results must be 'stack', 0 or -1, not {cat_results!r}.")
-        if preemptive_threshold is not None:
-            require_number("preemptive_threshold", preemptive_threshold, 0, 1)
+        if cat_results is False:  # It would pass for 0.
+            raise OptionError("cat_results", "must be stack, 0 or -1, not False.")
+        check("cat_results", cat_results, Literal["stack", 0, -1] | None)
         self._threshold = 1.0 if preemptive_threshold is None else preemptive_threshold
         self.stacks_parts, self.cuts_short = cat_results in ("stack", None), self._threshold < 1
         self._dealt = self._frames_expected = 0
@@ -84,21 +105,21 @@ class Together(Schedule):
         else:
             self._out_of_step, self._frames_expected = set(), delivered
 
-    def gather(self, demand: Demand, before_orders: Callable[[], None], wait: Wait) -> None:
-        if not self.jobs:  # Or an interrupt has left a batch half made.
-            before_orders()
+    def gather(self, demand: BatchDemand) -> None:
+        if not self.jobs:  # An interrupt may have left a batch half made.
             self._order(demand)
         jobs = [job for job in self.jobs if job.frames]
         enough = max(1, math.ceil(round(self._threshold * len(jobs), 6)))
-        wait(lambda: sum(job.finished_at is not None for job in jobs) >= enough)
+        self._pool.wait(lambda: sum(job.finished_at is not None for job in jobs) >= enough)
         self._pool.cut(range(len(self._widths)))
-        wait(lambda: all(job.finished_at is not None for job in jobs))
+        self._pool.wait(lambda: all(job.finished_at is not None for job in jobs))
 
-    def take(self) -> list[Job]:
+    def take(self) -> list[WorkerJob]:
         jobs, self.jobs = self.jobs, []
         return jobs
 
-    def _order(self, demand: Demand) -> None:
+    def _order(self, demand: BatchDemand) -> None:
+        """Deal the batch's frames to the workers, going on from where the last deal ended."""
         frames, delivered = demand.now, demand.delivered
         if self.cuts_short and demand.random_left > 0:  # No worker knows how many the others make.
             frames = min(frames, demand.random_left)
@@ -111,17 +132,17 @@ class Together(Schedule):
         self._dealt, self._frames_expected = self._dealt + frames, delivered + frames
         for worker, count in enumerate(counts.tolist()):
             clock = max(round_began, 0) if worker in self._out_of_step else None
-            self.jobs.append(self._pool.submit(Job(worker, count, clock)))
+            self.jobs.append(self._pool.submit(WorkerJob(worker, count, clock)))
         self._out_of_step -= set(np.flatnonzero(counts).tolist())
 
     def _deal(self, frames: int) -> Array:
-        """Each worker's part of the first frames, dealt to all environments in turn."""
+        """Return each worker's part of the first frames, dealt to all environments in turn."""
         rounds, rest = divmod(frames, int(self._widths.sum()))
         before = np.cumsum(self._widths) - self._widths
         return rounds * self._widths + np.clip(rest - before, 0, self._widths)
 
 
-class FirstCome(Schedule):
+class FirstComeBatches(WorkSchedule):
     """Each batch is one worker's, and every worker has its next orders already."""
 
     runs_ahead = True
@@ -130,23 +151,22 @@ class FirstCome(Schedule):
         return 1.0
 
     def restart(self, delivered: int | None = None) -> None:
-        """Every order carries its own count of frames."""
+        # The count is not needed, since every order carries its own.
         self._made_ahead = np.zeros_like(self._widths)
         """For each worker, how many steps it has made beyond those that were ordered."""
 
-    def gather(self, demand: Demand, before_orders: Callable[[], None], wait: Wait) -> None:
-        self._whole = demand.per_batch
-        before_orders()
+    def gather(self, demand: BatchDemand) -> None:
+        self._batch_frames = demand.per_batch
         self._order_ahead(demand)
-        wait(lambda: self._first_finished() is not None)
+        self._pool.wait(lambda: self._first_finished() is not None)
 
-    def take(self) -> list[Job]:
+    def take(self) -> list[WorkerJob]:
         job = self._first_finished()
         assert job is not None
         self.jobs.remove(job)
         return [job]
 
-    def _order_ahead(self, demand: Demand) -> None:
+    def _order_ahead(self, demand: BatchDemand) -> None:
         ordered = sum(job.frames for job in self.jobs)
         open_jobs = Counter(job.worker for job in self.jobs)
         for depth in range(MOST_OPEN_ORDERS):
@@ -157,17 +177,18 @@ class FirstCome(Schedule):
                 if frames <= 0 or (ordered and ordered + frames > demand.room_ahead):
                     return
                 ahead = self._made_ahead
+                # These frames come after all that were ordered, and all that others made ahead.
                 clock = demand.delivered + ordered + int(ahead.sum() - ahead[worker])
                 if not demand.resets:
                     ahead[worker] = (ahead[worker] - frames) % self._widths[worker]
-                job = Job(worker, frames, clock, demand.resets)
+                job = WorkerJob(worker, frames, clock, demand.resets)
                 self.jobs.append(self._pool.submit(job))
                 ordered += frames
                 open_jobs[worker] += 1
 
-    def _first_finished(self) -> Job | None:
-        """A worker's jobs go out in order, and the run's one short batch goes last."""
+    def _first_finished(self) -> WorkerJob | None:
+        """Find the next batch. A worker's jobs go in order, and the one short job goes last."""
         oldest = {job.worker: job for job in reversed(self.jobs)}.values()
-        whole = [job for job in oldest if job.frames == self._whole]
+        whole = [job for job in oldest if job.frames == self._batch_frames]
         finished = [job for job in whole or oldest if job.finished_at is not None]
         return min(finished, key=lambda job: job.finished_at or 0, default=None)

@@ -28,7 +28,7 @@ from rbtool.data.steps import (
     fields_under,
     is_under,
 )
-from rbtool.envs.matching import describe_mismatch
+from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError, nearest
 from rbtool.version import __version__
 

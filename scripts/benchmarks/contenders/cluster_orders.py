@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool import MultiAsyncCollector
-from rbtool.buffers.tally import Tally
-from rbtool.collectors.source import Source
-from rbtool.collectors.workers.messages import Order, Reply
+from rbtool.collectors.episodes import StepTally
+from rbtool.collectors.rollout import EnvDescription
+from rbtool.collectors.workers.worker import Order, Reply
 
 BATCHES = 1000
 
@@ -17,7 +17,7 @@ BATCHES = 1000
 class IdleWorker:
     def __init__(self, on_message):
         self.last_heard, self._on_message = time.monotonic(), on_message
-        on_message(self, Source(spaces.Discrete(2), spaces.Discrete(2), 1, None))
+        on_message(self, EnvDescription(spaces.Discrete(2), spaces.Discrete(2), 1, None))
 
     def send(self, message):
         if isinstance(message, Order):
@@ -33,7 +33,7 @@ class IdleWorker:
         pass
 
     def stop_writing(self):
-        return Tally()
+        return StepTally()
 
 
 class IdleHost:

@@ -11,7 +11,7 @@ import torch
 import rbtool
 from rbtool import InputError, JobError, RemoteReplayBuffer
 from rbtool.buffers.rows import batch_rows
-from rbtool.buffers.tally import Tally
+from rbtool.collectors.episodes import StepTally
 from rbtool.compat import RemoteTensorDictReplayBuffer
 from rbtool.distributed.routing import place
 from tests.helpers import assert_drawn_as, assert_same, episodes_of, numbered, steps_of
@@ -194,7 +194,7 @@ def test_a_lost_shard_costs_its_rows_and_one_warning(pretend_ray):
         buffer.extend(steps_of([0], start=6))
         assert_drawn_as(buffer.sample(6000)["n"], [0, 1, 1, 1, 1, 1, 1])
     assert len(warned) == 1
-    assert (buffer.shard_lengths, worker.retire()) == ([None, 4, 2], Tally(2, 1))
+    assert (buffer.shard_lengths, worker.retire()) == ([None, 4, 2], StepTally(2, 1))
     with pytest.raises(IndexError, match="shard 0, which is lost"):
         buffer[index]
 
@@ -241,10 +241,10 @@ def test_a_retired_writer_is_counted_and_refused():
     worker = pickle.loads(pickle.dumps(handle))
     worker.write(arrays([0, 1, 2], ends=[0]))
     worker.write(arrays([1, 1, 3], ends=[1]))
-    assert handle.retire() == Tally(6, 2)
+    assert handle.retire() == StepTally(6, 2)
     with pytest.raises(JobError, match="retired"):
         worker.write(arrays([2]))
-    assert len(buffer) == 6 and buffer.write_handle(0).retire() == Tally(0, 0)
+    assert len(buffer) == 6 and buffer.write_handle(0).retire() == StepTally(0, 0)
 
 
 def test_one_shard_may_keep_the_top_rows(tmp_path):

@@ -1,4 +1,8 @@
-"""Finding wrappers that keep running statistics, which no policy file or recipe holds."""
+"""Whether a policy or a dataset belongs with an environment.
+
+Their spaces must match. And no wrapper may scale the steps by running statistics, since neither a
+policy file nor a recipe holds those.
+"""
 
 import copy
 import random
@@ -7,14 +11,15 @@ from typing import Any, Literal, TypeAlias
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from rbtool.data.metadata import EnvRecipe
-from rbtool.envs.recipes import Env
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
+from rbtool.envs.gymnasium_envs import Env, Wrapper
 
 Scaled: TypeAlias = Literal["observations", "rewards"]
-Wrapper: TypeAlias = gymnasium.Wrapper[Any, Any, Any, Any]
 
 _NORMALIZERS: dict[type, Scaled] = {
     NormalizeObservation: "observations",
@@ -26,8 +31,46 @@ _ENV_PARTS = gymnasium.Env, gymnasium.Space
 _NUMBERS = float, np.floating, np.ndarray
 
 
+def describe_mismatch(owner: Any, env: Any) -> str | None:
+    """Say how the spaces of a policy or a dataset differ from an environment's, if they do.
+
+    The bounds of observations do not matter, and those of actions may be narrower.
+    """
+    pairs = {
+        "observations": (owner.observation_space, env.observation_space),
+        "actions": (owner.action_space, env.action_space),
+    }
+    for name, (recorded, actual) in pairs.items():
+        if recorded is None or actual is None:
+            continue
+        if not _alike(recorded, actual, bounds=name == "actions"):
+            ours, theirs = describe_space(recorded), describe_space(actual)
+            return f"its {name} are {ours}, and the environment's are {theirs}"
+    return None
+
+
+def _alike(first: Space, second: Space, bounds: bool) -> bool:
+    ours, theirs = leaf_spaces(first), leaf_spaces(second)
+    if ours.keys() != theirs.keys():
+        return False
+    for key, one in ours.items():
+        other = theirs[key]
+        if not (isinstance(one, spaces.Box) and isinstance(other, spaces.Box)):
+            same = one == other
+        else:
+            same = one.shape == other.shape and (not bounds or _within(one, other))
+        if not same:
+            return False
+    return True
+
+
+def _within(inner: spaces.Box, outer: spaces.Box) -> bool:
+    low, high = lenient_bounds(outer)
+    return bool((inner.low >= low).all() and (inner.high <= high).all())
+
+
 def named_normalizer(recipe: EnvRecipe | None, scaled: Scaled) -> dict[str, Any] | None:
-    """The entry of Gymnasium's own normaliser among a recipe's wrappers. It imports nothing."""
+    """Find Gymnasium's own normaliser among a recipe's wrappers, without importing any."""
     names = [kind.__name__ for kind, own in _NORMALIZERS.items() if own == scaled]
     for wrapper in recipe.wrappers if recipe else ():
         path = str(wrapper.get("_target_")).replace(":", ".").split(".")
@@ -37,14 +80,14 @@ def named_normalizer(recipe: EnvRecipe | None, scaled: Scaled) -> dict[str, Any]
 
 
 def with_true_rewards(recipe: EnvRecipe) -> EnvRecipe:
-    """A saved policy's recipe without NormalizeReward, which has no bearing on its actions."""
+    """Return a policy's recipe without NormalizeReward, which has no bearing on its actions."""
     while scaler := named_normalizer(recipe, "rewards"):
         recipe = replace(recipe, wrappers=[one for one in recipe.wrappers if one is not scaler])
     return recipe
 
 
 def running_wrapper(env: Env) -> tuple[str, Scaled] | None:
-    """The name of a wrapper that keeps running statistics, and what it changes with them.
+    """Return the name of a wrapper that keeps running statistics, and what it scales by them.
 
     A wrapper of the user's own may be reset a few times, but no action is ever taken.
     """
@@ -61,7 +104,7 @@ def running_wrapper(env: Env) -> tuple[str, Scaled] | None:
 
 
 def _learns_from_resets(wrapper: Wrapper) -> bool:
-    """Whether other resets change both the wrapper's numbers and what one seed gives."""
+    """Return whether other resets change both the wrapper's numbers and what one seed gives."""
     if any(isinstance(one, _GENERATORS) for one in vars(wrapper).values()):
         return False  # It draws noise that the seed does not fix.
     first, numbers = copy.deepcopy(wrapper.reset(seed=0)[0]), _floats(wrapper)
@@ -77,7 +120,7 @@ def _learns_from_resets(wrapper: Wrapper) -> bool:
 
 
 def _floats(wrapper: Wrapper) -> list[bytes]:
-    """The floating-point values that a wrapper holds, itself or in a helper object."""
+    """Return the floating-point values that a wrapper holds, itself or in a helper object."""
     own = [one for one in vars(wrapper).values() if not isinstance(one, _ENV_PARTS)]
     nested = [value for one in own for value in getattr(one, "__dict__", {}).values()]
     arrays = [np.asarray(one) for one in own + nested if isinstance(one, _NUMBERS)]

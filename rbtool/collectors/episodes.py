@@ -1,10 +1,16 @@
-"""Episode ids: given to a rollout's steps, and exchanged for the buffer's own."""
+"""Numbering and counting the episodes of a rollout.
+
+`EpisodeNumbering` gives a rollout's steps their ids. A worker's ids are its own, so `IdExchange`
+turns them into ids that are unique in the collector, or in its buffer.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from rbtool.data.steps import Array
+from rbtool.data.steps import DONE, Array, Steps, count_rows
 
 Reserve = Callable[[int], int]
 """Reserves a number of consecutive episode ids, and returns the first."""
@@ -22,7 +28,7 @@ class IdCounter:
 
 
 class EpisodeNumbering:
-    """Follows a simulator's episodes from block to block. Ids rise in the order of the rows."""
+    """Follows the environments' episodes from block to block. Ids rise in the order of the rows."""
 
     def __init__(self, idles_after_end: bool, reserve: Reserve) -> None:
         self._idles_after_end, self._reserve = idles_after_end, reserve
@@ -34,7 +40,7 @@ class EpisodeNumbering:
         self._starts, self.idle = np.ones(width, bool), np.zeros(width, bool)
 
     def restart(self, mask: Array) -> Array:
-        """These environments have been reset early. Returns the ids that they had."""
+        """Note that these environments were reset early, and return the ids that they had."""
         if self._idles_after_end:
             self.idle = self.idle | mask
         else:
@@ -42,10 +48,13 @@ class EpisodeNumbering:
         return self.current[mask]
 
     def number(self, ended: Array) -> tuple[Array, Array | None]:
-        """From [time, environment] end flags: flat ids, and the rows to keep if not all."""
+        """Number a block, from its end flags in the shape [time, environment].
+
+        Returns the flat ids, and the rows that are not idle steps, or None if that is all.
+        """
         kept = None
         if self._idles_after_end:
-            # An episode starts after the idle step.
+            # The idle step counts as the end, so that the next episode starts after it.
             ended, self.idle = _delayed(ended, self.idle)
             kept = np.flatnonzero(~ended) if ended.any() else None
         starts, self._starts = _delayed(ended, self._starts)
@@ -68,7 +77,7 @@ class IdExchange:
         self._theirs = self._ours = np.zeros(0, np.int64)
 
     def exchange(self, ids: Array, still_open: Array) -> Array:
-        """`still_open` is sorted, and has the ids that the worker may send again."""
+        """Return our ids for the worker's. `still_open` lists, sorted, those it may send again."""
         first_new = self._unseen
         self._unseen = max(first_new, int(ids.max(initial=-1)) + 1)
         offset = self._reserve(self._unseen - first_new) - first_new
@@ -78,11 +87,30 @@ class IdExchange:
             result[old] = self._ours[np.searchsorted(self._theirs, theirs[old])]
             return result
 
+        # Only the open episodes are remembered, so that the table stays small.
         kept = still_open[(still_open >= 0) & (still_open < self._unseen)]
         exchanged, self._ours, self._theirs = ours(ids), ours(kept), kept
         return exchanged
 
 
+@dataclass(frozen=True, order=True)
+class StepTally:
+    """A count of steps, and of the episodes that end among them."""
+
+    steps: int = 0
+    episodes: int = 0
+
+    @classmethod
+    def of(cls, steps: Steps) -> Self:
+        return cls(count_rows(steps), int(np.count_nonzero(steps.get(DONE, ()))))
+
+    def __add__(self, other: "StepTally") -> "StepTally":
+        return StepTally(self.steps + other.steps, self.episodes + other.episodes)
+
+    def __sub__(self, other: "StepTally") -> "StepTally":
+        return StepTally(self.steps - other.steps, self.episodes - other.episodes)
+
+
 def _delayed(flags: Array, before: Array) -> tuple[Array, Array]:
-    """Flags moved one step later in time, and the last ones, which wait for the next block."""
+    """Return the flags one step later, and the last ones, which wait for the next block."""
     return np.concatenate([before[None], flags[:-1]]), flags[-1].copy()
