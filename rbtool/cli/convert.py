@@ -1,12 +1,13 @@
 """`rbtool convert`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from rbtool.cli import data_options
 from rbtool.cli.display import print_facts, print_json
 from rbtool.errors import InputError
+from rbtool.formats.catalog import writable_formats
 from rbtool.wording import counted
 
 EPILOG = """\b
@@ -17,8 +18,6 @@ Examples:
   rbtool convert data/plant data/fit --validation data/check --split-by time
 """
 
-Format = Literal["rbtool", "minari", "d4rl", "d3rlpy", "torchrl", "parquet"]
-
 
 def _option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
@@ -27,8 +26,7 @@ def _option(metavar: str, text: str) -> Any:
 def convert(
     paths: Annotated[list[str], typer.Argument(metavar="SOURCE... TARGET", hidden=True)],
     to: Annotated[
-        Format | None,
-        _option("FORMAT", "rbtool (the default), minari, d4rl, d3rlpy, torchrl or parquet."),
+        str | None, _option("FORMAT", f"rbtool (the default), {', '.join(writable_formats())}.")
     ] = None,
     schema: data_options.Schema = None,
     allow_pickle: data_options.AllowPickle = False,

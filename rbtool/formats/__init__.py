@@ -1,6 +1,10 @@
-"""Dataset formats, each read as chunks of steps.
+"""Other libraries' dataset formats, each read as chunks of steps and some also written.
 
-`detection` picks the reader. Each library's format has a package or a module of its name, and
-`tables` reads a person's own logs. They build on `hdf5`, `schema` and `common`. `writing` holds
-what a writer is given, and `arrays` and `renaming` wrap data that is already open.
+`catalog` lists them, and each has a file of its name. The files that they share are:
+
+- `files`, `hdf5`, `npz`, `parquet` and `pickles`, which open the containers safely;
+- `columns`, which checks the arrays in them, and `chunks`, which shapes those into steps;
+- `notes`, with what readers report, and `export`, with what writers are given.
+
+`memory` presents arrays that are already in memory as a dataset.
 """

@@ -1,17 +1,37 @@
-"""Finding and opening the small files of other libraries' datasets."""
+"""The files that a reader is given, and ways to look into them before their format is known."""
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rbtool.errors import InputError, one_line
 
 _MOST_JSON_BYTES = 64 << 20
 
 
+@dataclass(frozen=True)
+class DataFiles:
+    """The files or folders that a user named as one dataset."""
+
+    name: Path
+    """What the user gave: a path, a glob pattern or a Minari id."""
+    paths: list[Path]
+    allow_pickle: bool = False
+
+    @classmethod
+    def at(cls, path: Path, allow_pickle: bool = False) -> Self:
+        return cls(path, [path], allow_pickle)
+
+    @property
+    def path(self) -> Path:
+        """The first path, which is the only one unless the format has shards."""
+        return self.paths[0]
+
+
 def first_bytes(path: Path, count: int) -> bytes:
-    """Empty for anything but a file."""
+    """Return the start of a file, or no bytes if the path is not a file."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:
@@ -35,6 +55,6 @@ def damaged(source: object, cause: str) -> InputError:
 
 
 def in_number_order(path: Path) -> list[tuple[str, int]]:
-    """A sort key under which file 2 comes before file 10."""
+    """Return a sort key under which file 2 comes before file 10."""
     runs = re.findall(r"([^0-9]*)([0-9]*)", path.as_posix())
     return [(text, int(digits or -1)) for text, digits in runs]

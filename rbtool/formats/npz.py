@@ -19,6 +19,7 @@ from rbtool.data import limits
 from rbtool.data.limits import require_memory
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, one_line
+from rbtool.formats.columns import Content
 from rbtool.formats.files import damaged, first_bytes
 
 _DIRECTORY_ENTRY = b"PK\x01\x02"
@@ -31,13 +32,14 @@ def is_npz(path: Path) -> bool:
 
 
 class NpzArray:
-    """One array of an open npz file. An array of objects is a pickle, and is never read."""
+    """A `StoredColumn` in an open npz file. An array of objects is a pickle, and stays unread."""
 
     def __init__(self, source: Path, name: str, stream: IO[bytes], size: int) -> None:
         self.source, self.name, self._stream = source, name, stream
         is_first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         self.shape, self._is_fortran, self.dtype = read_header(stream)
+        self.content: Content = "numbers" if self.dtype.kind in "biuf" else "other"
         self._start = stream.tell()
         self._row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
         self._next_row, self._last_row = 0, b""

@@ -1,4 +1,4 @@
-"""Parquet files that rbtool wrote, whose metadata says what each column is."""
+"""The Parquet files that rbtool writes: a column for each field, described in the metadata."""
 
 import json
 import math
@@ -8,45 +8,172 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from rbtool.data import values
 from rbtool.data.damage import DECODING_ERRORS
 from rbtool.data.dataset import Dataset
 from rbtool.data.limits import require_depth, require_field_count, require_size
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import Array, Key, Steps, require_distinct, to_key
+from rbtool.data.steps import Array, Key, Steps, count_rows, dotted, require_distinct, to_key
 from rbtool.errors import InputError, one_line
-from rbtool.formats.parquet import ParquetReader
+from rbtool.formats.export import Export
+from rbtool.formats.files import DataFiles
+from rbtool.formats.parquet import ParquetReader, import_pyarrow, is_parquet
 from rbtool.wording import shown
 
-METADATA_KEY, VERSION = b"rbtool", 1
-_ENCODINGS = ("plain", "bytes", "text", "json")
+_METADATA_KEY, _VERSION = b"rbtool", 1
+_ROW_GROUP_BYTES = 16 << 20
+
+
+def open_parquet_steps(files: DataFiles) -> Dataset | None:
+    """Return None for a person's own table, or one that has since lost or gained a column."""
+    path = files.path
+    if not is_parquet(path):
+        return None
+    reader = ParquetReader(path)
+    if _METADATA_KEY not in (reader.schema.metadata or {}):
+        return None
+    try:
+        entry = json.loads(reader.schema.metadata[_METADATA_KEY])
+        if entry["version"] != _VERSION:
+            raise InputError(
+                f"{path} has version {shown(entry['version'])} of rbtool's Parquet layout, and "
+                f"this rbtool reads version {_VERSION}. Upgrade rbtool."
+            )
+        require_field_count(path, len(entry["fields"]))
+        fields = [_ParquetField.from_json(one, path) for one in entry["fields"]]
+        require_distinct([field.key for field in fields])
+        metadata = Metadata.from_json(entry["metadata"])
+        episodic = bool(entry["episodic"])
+    except DECODING_ERRORS as error:
+        if type(error) is InputError:  # It names the file and the fix already.
+            raise
+        raise InputError(
+            f"The rbtool metadata in {path} is damaged: {one_line(error)}. Convert the data again."
+        ) from error
+    if {field.column for field in fields} != set(reader.schema.names):
+        return None
+    steps = ParquetSteps(reader, fields, metadata)
+    steps.episodic = episodic
+    return steps
+
+
+class ParquetSteps(Dataset):
+    format = "parquet"
+
+    def __init__(
+        self, reader: ParquetReader, fields: list["_ParquetField"], metadata: Metadata
+    ) -> None:
+        super().__init__(reader.path, metadata)
+        self._reader, self._fields = reader, fields
+
+    def damage(self) -> list[str] | None:
+        return [] if self._reader.has_checksums else None  # Reading refuses a page that fails.
+
+    def chunks(self) -> Iterator[Steps]:
+        for batch in self._reader.batches([field.column for field in self._fields]):
+            yield {field.key: self._decode(field, batch) for field in self._fields}
+
+    def _decode(self, field: "_ParquetField", batch: Any) -> Array:
+        try:
+            return field.decode(batch[field.column])
+        except DECODING_ERRORS as error:
+            raise InputError(
+                f"The column {shown(field.column)} of {self.path} is not as the file's metadata "
+                f"says: {one_line(error)}. Convert the data again."
+            ) from error
+
+
+def write_parquet_steps(export: Export, path: Path) -> list[str]:
+    pa = import_pyarrow("Writing Parquet")
+    import pyarrow.parquet as pq
+
+    encodings = _choose_encodings(export)
+    fields: dict[str, _ParquetField] = {}
+    for key, (dtype, shape) in export.fields.items():
+        if encoding := encodings[key]:
+            column = dotted(key)
+            while column in fields:  # A part of a key may itself hold a dot.
+                column += "_"
+            native = dtype.newbyteorder("=")
+            fields[column] = _ParquetField(column, key, native, shape, encoding)
+    description = {
+        "version": _VERSION,
+        "fields": [field.to_json() for field in fields.values()],
+        "episodic": export.data.episodic,
+        "metadata": export.data.metadata.to_json(),
+    }
+    schema = pa.schema(
+        [(field.column, field.cell_type) for field in fields.values()],
+        {_METADATA_KEY: json.dumps(description)},
+    )
+    with pq.ParquetWriter(
+        path, schema, compression="zstd", use_dictionary=False, write_page_checksum=True
+    ) as writer:
+        # A source's chunks may be as small as an episode, which would make poor row groups.
+        waiting, size = [], 0
+        for chunk in filter(count_rows, export.data.chunks()):
+            cells = [field.encode(chunk[field.key]) for field in fields.values()]
+            waiting.append(pa.record_batch(cells, schema=schema))
+            size += waiting[-1].get_total_buffer_size() + 1000 * len(fields)
+            if size >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(waiting))
+                waiting, size = [], 0
+        if waiting:
+            writer.write_table(pa.Table.from_batches(waiting))
+    return [
+        f"'{dotted(key)}' holds objects that only pickle can store, and was left out."
+        for key, encoding in encodings.items()
+        if encoding is None
+    ]
+
+
+def _choose_encodings(export: Export) -> dict[Key, str | None]:
+    """Choose each field's encoding, which is None for a field that cannot be stored."""
+    encodings: dict[Key, str | None] = {}
+    for key, (dtype, _) in export.fields.items():
+        is_plain = dtype.kind in "biuf" and dtype.itemsize <= 8
+        encodings[key] = "text" if dtype.hasobject else "plain" if is_plain else "bytes"
+    objects = [key for key, encoding in encodings.items() if encoding == "text"]
+    for chunk in export.data.chunks() if objects else ():
+        for key in objects:
+            cells = chunk[key].reshape(-1).tolist()
+            if encodings[key] is not None and not all(type(cell) is str for cell in cells):
+                try:
+                    values.to_json(cells)
+                    encodings[key] = "json"
+                except values.NotPlainError:
+                    encodings[key] = None
+    return encodings
 
 
 @dataclass(frozen=True)
-class StoredField:
-    """A row's values lie flat in one cell, which is a list unless there is exactly one."""
+class _ParquetField:
+    """How a field is stored. A row's values lie flat in one cell, as a list if they are several."""
 
     column: str
     key: Key
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     encoding: str
-    """Numbers are plain, or bytes where Parquet lacks their dtype. Objects are text or json."""
+    """For numbers "plain", or "bytes" if Parquet lacks the dtype. For objects "text" or "json"."""
 
     @property
     def width(self) -> int:
         return math.prod(self.shape) * (self.dtype.itemsize if self.encoding == "bytes" else 1)
 
     @property
-    def item_type(self) -> pa.DataType:
+    def item_type(self) -> Any:
+        import pyarrow as pa
+
         if self.dtype.hasobject:
             return pa.string()
         return pa.uint8() if self.encoding == "bytes" else pa.from_numpy_dtype(self.dtype)
 
     @property
-    def cell_type(self) -> pa.DataType:
+    def cell_type(self) -> Any:
+        import pyarrow as pa
+
         if self.width < 2:
             return self.item_type if self.width else pa.null()
         return pa.list_(self.item_type, self.width)
@@ -61,11 +188,13 @@ class StoredField:
         key, dtype = to_key("key", entry["key"]), values.named_dtype(entry["dtype"])
         require_depth(path, len(key))
         require_size(path, entry["column"], [0, *entry["shape"]], dtype.itemsize)
-        if entry["encoding"] not in _ENCODINGS[2 * dtype.hasobject :][:2]:
+        if entry["encoding"] not in (("text", "json") if dtype.hasobject else ("plain", "bytes")):
             raise ValueError(f"unknown encoding {entry['encoding']!r}")
         return cls(str(entry["column"]), key, dtype, tuple(entry["shape"]), entry["encoding"])
 
-    def encode(self, rows: Array) -> pa.Array:
+    def encode(self, rows: Array) -> Any:
+        import pyarrow as pa
+
         if not self.width:
             return pa.nulls(len(rows))
         flat: Any = np.ascontiguousarray(rows, self.dtype).reshape(-1)
@@ -74,7 +203,9 @@ class StoredField:
         items = pa.array(flat.view(np.uint8) if self.encoding == "bytes" else flat, self.item_type)
         return items if self.width == 1 else pa.FixedSizeListArray.from_arrays(items, self.width)
 
-    def decode(self, cells: pa.Array) -> Array:
+    def decode(self, cells: Any) -> Array:
+        import pyarrow as pa
+
         if not self.width:
             return np.empty((len(cells), *self.shape), self.dtype)
         items = cells if self.width == 1 else cells.flatten()
@@ -89,59 +220,3 @@ class StoredField:
             flat = np.fromiter(map(values.from_text, flat), object)
         flat = flat.view(self.dtype) if self.encoding == "bytes" else flat
         return np.asarray(flat.reshape(len(cells), *self.shape))
-
-
-def open_parquet_steps(path: Path) -> Dataset | None:
-    """Return None for a person's own table, or one that has since lost or gained a column."""
-    reader = ParquetReader(path)
-    if METADATA_KEY not in (reader.schema.metadata or {}):
-        return None
-    try:
-        entry = json.loads(reader.schema.metadata[METADATA_KEY])
-        if entry["version"] != VERSION:
-            raise InputError(
-                f"{path} has version {shown(entry['version'])} of rbtool's Parquet layout, and "
-                f"this rbtool reads version {VERSION}. Upgrade rbtool."
-            )
-        require_field_count(path, len(entry["fields"]))
-        fields = [StoredField.from_json(one, path) for one in entry["fields"]]
-        require_distinct([field.key for field in fields])
-        metadata = Metadata.from_json(entry["metadata"])
-        episodic = bool(entry["episodic"])
-    except DECODING_ERRORS as error:
-        if type(error) is InputError:  # It names the file and the fix already.
-            raise
-        raise InputError(
-            f"The rbtool metadata in {path} is damaged: {one_line(error)}. Convert the data again."
-        ) from error
-    if {field.column for field in fields} != set(reader.schema.names):
-        return None
-    steps = ParquetSteps(path, fields, metadata, reader.has_checksums)
-    steps.episodic = episodic
-    return steps
-
-
-class ParquetSteps(Dataset):
-    format = "parquet"
-
-    def __init__(
-        self, path: Path, fields: list[StoredField], metadata: Metadata, has_checksums: bool
-    ) -> None:
-        super().__init__(path, metadata)
-        self._fields, self._has_checksums = fields, has_checksums
-
-    def damage(self) -> list[str] | None:
-        return [] if self._has_checksums else None  # Reading refuses a page that fails.
-
-    def chunks(self) -> Iterator[Steps]:
-        for batch in ParquetReader(self.path).batches([field.column for field in self._fields]):
-            yield {field.key: self._decode(field, batch) for field in self._fields}
-
-    def _decode(self, field: StoredField, batch: pa.RecordBatch) -> Array:
-        try:
-            return field.decode(batch[field.column])
-        except DECODING_ERRORS as error:
-            raise InputError(
-                f"The column {shown(field.column)} of {self.path} is not as the file's metadata "
-                f"says: {one_line(error)}. Convert the data again."
-            ) from error

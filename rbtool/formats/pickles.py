@@ -4,12 +4,14 @@ import io
 import math
 import pickle
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rbtool.data import limits
 from rbtool.data.steps import Array
+from rbtool.formats.files import first_bytes
 
 _MOST_MEMBERS = 10**7
 _NUMPY_NAMES = ("_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar")
@@ -21,18 +23,25 @@ class NotPlainPickleError(Exception):
     """The pickle names a class or function that only a full load could use."""
 
 
+def is_pickle(path: Path) -> bool:
+    return first_bytes(path, 1) == pickle.PROTO
+
+
 def load_plain(content: bytes) -> Any:
-    """Tuples become lists, except in keys and sets. Raises ValueError for a damaged pickle."""
+    """Load a pickle of plain values, or raise `ValueError` if it is damaged.
+
+    Tuples become lists, except in keys and sets.
+    """
     try:
-        return _Builder().build(_Unpickler(io.BytesIO(content), encoding="latin1").load())
+        return _PlainBuilder().build(_PlainUnpickler(io.BytesIO(content), encoding="latin1").load())
     except NotPlainPickleError:
         raise
     except Exception as error:  # The unpickler passes on whatever bad input causes.
         raise ValueError(f"a pickle cannot be read ({error or type(error).__name__})") from error
 
 
-class _Call:
-    """Only records its arguments and state, so NumPy never sees them unchecked."""
+class _RecordedCall:
+    """Stands in for a call that a pickle makes, so that NumPy never sees unchecked arguments."""
 
     name: str
 
@@ -43,7 +52,7 @@ class _Call:
         self.state = state
 
 
-class _Unpickler(pickle.Unpickler):
+class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return dict
@@ -52,12 +61,15 @@ class _Unpickler(pickle.Unpickler):
             or (module in ("builtins", "__builtin__") and name in _BUILTIN_NAMES)
             or (module, name) == ("_codecs", "encode")
         ):
-            return type(name, (_Call,), {"name": name})
+            return type(name, (_RecordedCall,), {"name": name})
         raise NotPlainPickleError(f"{module}.{name}")
 
 
-class _Builder:
-    """Counts what it builds, since a short pickle can refer to one list many times over."""
+class _PlainBuilder:
+    """Turns recorded calls into values.
+
+    It counts what it builds, since a short pickle can refer to one list many times over.
+    """
 
     def __init__(self) -> None:
         self._members = 0
@@ -78,14 +90,14 @@ class _Builder:
             return type(value)(self.build(member, depth, is_key=True) for member in value)
         if isinstance(value, type):
             raise NotPlainPickleError(f"the class {value.__name__}")
-        return self._call(value, depth) if isinstance(value, _Call) else value
+        return self._call(value, depth) if isinstance(value, _RecordedCall) else value
 
     def _count(self, members: int, depth: int) -> None:
         self._members += members
         if depth > limits.MOST_DEPTH or self._members > _MOST_MEMBERS:
             raise ValueError("it is nested too deeply")
 
-    def _call(self, call: _Call, depth: int) -> Any:
+    def _call(self, call: _RecordedCall, depth: int) -> Any:
         match call.name, call.arguments:
             case (("set" | "frozenset"), [members]):
                 kind = set if call.name == "set" else frozenset
@@ -108,15 +120,15 @@ class _Builder:
         raise NotPlainPickleError(call.name)
 
     def _objects(self, members: list[Any], shape: tuple[int, ...], depth: int) -> Array:
-        """They are listed in C order, however the array lay in memory."""
+        """Build an array of objects. A pickle always lists their members in C order."""
         if not members:  # Its other axes still cost memory as lists.
             self._count(math.prod(filter(None, shape)), depth)
         built = (self.build(member, depth) for member in members)
         return np.fromiter(built, object, len(members)).reshape(shape)
 
     def _bytes(self, content: Any) -> Any:
-        """Before protocol 3, bytes are stored as Latin-1 text."""
-        if isinstance(content, _Call):
+        """Return bytes, which pickles before protocol 3 store as Latin-1 text."""
+        if isinstance(content, _RecordedCall):
             match content.name, content.arguments:
                 case (("bytes" | "bytearray"), []):
                     return b""
@@ -130,7 +142,7 @@ class _Builder:
         return content
 
 
-def _array(content: bytes, dtype: _Call, shape: tuple[int, ...], order: Any) -> Array:
+def _array(content: bytes, dtype: _RecordedCall, shape: tuple[int, ...], order: Any) -> Array:
     code, byte_order = dtype.arguments[0], dtype.state[1]
     if not re.fullmatch(r"[<>|=][biufcSU][0-9]+", byte_order + code):
         raise NotPlainPickleError(f"an array of dtype {code}")

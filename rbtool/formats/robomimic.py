@@ -1,4 +1,4 @@
-"""Reading robomimic's HDF5 files and Isaac Lab's variant: a group for each demonstration."""
+"""robomimic's HDF5 files and Isaac Lab's variant, which have a group for each demonstration."""
 
 import json
 from collections.abc import Iterator
@@ -11,49 +11,52 @@ from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import (
     ACTION,
-    DONE,
     NEXT_OBSERVATION,
     OBSERVATION,
     REWARD,
-    TERMINATED,
     TRUNCATED,
     Key,
     Steps,
+    fields_under,
     take_rows,
 )
-from rbtool.formats.common.extras import INFO, Extras
-from rbtool.formats.common.gathering import gathered
-from rbtool.formats.common.stored_columns import (
-    Columns,
-    block_size,
-    blocks,
-    columns_under,
+from rbtool.formats.chunks import complete_flags, episode_chunks, with_successors
+from rbtool.formats.columns import (
+    INFO,
+    ExtraFields,
+    StoredColumns,
     common_length,
     read_rewards,
     require_members,
     require_successors,
+    spans,
 )
-from rbtool.formats.common.successors import with_successors
-from rbtool.formats.common.tallies import RowTally
-from rbtool.formats.hdf5.groups import Group
-from rbtool.formats.hdf5.opening import is_hdf5, open_hdf5
+from rbtool.formats.files import DataFiles
+from rbtool.formats.hdf5 import Hdf5Group, is_hdf5, open_hdf5
+from rbtool.formats.notes import RowTally, metadata_mismatch
 from rbtool.wording import counted
 
 _ROOTS = {"obs": OBSERVATION, "actions": ACTION, "next_obs": NEXT_OBSERVATION}
 _OWN = (*_ROOTS, "rewards")
 _SPLIT: Key = ("split",)
+_NO_OBSERVATIONS = Problem(
+    "no_observations",
+    "warning",
+    "The demos have no 'obs', and 'states' is the simulator's state. To train on them, extract "
+    "observations with robomimic's dataset_states_to_obs.py.",
+)
 
 
-def open_robomimic(path: Path) -> Dataset | None:
-    if not is_hdf5(path):
+def open_robomimic(files: DataFiles) -> Dataset | None:
+    if not is_hdf5(files.path):
         return None
-    with open_hdf5(path) as root:
+    with open_hdf5(files.path) as root:
         if not root.has_group("data"):
             return None
         data = root.group("data")
         attributes = data.attributes()
         if "env_args" in attributes or data.numbered("demo_"):
-            return Robomimic(path, attributes)
+            return Robomimic(files.path, attributes)
     return None
 
 
@@ -63,28 +66,28 @@ class Robomimic(Dataset):
     def __init__(self, path: Path, attributes: dict[str, Any]) -> None:
         super().__init__(path)
         self._declared_total = attributes.get("total")
-        self._extras: Extras | None = None
+        self._extras: ExtraFields | None = None
         if "env_args" in attributes:
             self._read_env(attributes["env_args"])
 
     def chunks(self) -> Iterator[Steps]:
         with open_hdf5(self.path) as root:
-            yield from gathered(self, self._pieces(root))
+            yield from episode_chunks(self, self._read_demos(root))
 
-    def _pieces(self, root: Group) -> Iterator[tuple[int, Steps]]:
+    def _read_demos(self, root: Hdf5Group) -> Iterator[tuple[int, Steps]]:
         data = root.group("data")
         demos = data.numbered("demo_")
-        extras = self._extras = self._extras or self._survey(data, demos)
-        splits = self._splits(root, extras, {name for _, name in demos})
+        extras = self._extras = self._extras or self._find_extras(data, demos)
+        splits = self._read_splits(root, extras, {name for _, name in demos})
         extras.report(self)
         total, misdeclared = 0, RowTally()
         for number, name in demos:
             demo = data.group(name)
             arrays = demo.arrays()
-            length = _length(demo, arrays)
+            length = _count_steps(demo, arrays)
             if demo.count_attribute("num_samples") not in (None, length):
-                misdeclared.add_row(total)
-            for start, stop in blocks(length, block_size(arrays.values())):
+                misdeclared.add([total])
+            for start, stop in spans(length, arrays.values()):
                 steps = _read_steps(arrays, start, stop, length)
                 for key, extra in extras.kept.items():
                     rows = arrays[key].read(start, stop)
@@ -94,24 +97,26 @@ class Robomimic(Dataset):
                 yield number, steps
             total += length
         if misdeclared.count:
-            message = f"In {counted(misdeclared.count, 'demo')}, 'num_samples' is not the length."
-            self._note_mismatch("num_samples", message, misdeclared.first)
+            message = f"In {counted(misdeclared.count, 'demo')}, 'num_samples' is not the length"
+            self.note(metadata_mismatch("num_samples", message, misdeclared.first))
         if self._declared_total not in (None, total):
             held = counted(total, "step")
-            message = f"The file declares a total of {self._declared_total}, and holds {held}."
-            self._note_mismatch("total", message, [])
+            message = f"The file declares a total of {self._declared_total}, and holds {held}"
+            self.note(metadata_mismatch("total", message))
 
-    def _survey(self, data: Group, demos: list[tuple[int, str]]) -> Extras:
-        extras, names = Extras(), set[str]()
+    def _find_extras(self, data: Hdf5Group, demos: list[tuple[int, str]]) -> ExtraFields:
+        """Look through all demos for further arrays to keep, and note what the demos lack."""
+        extras, names = ExtraFields(), set[str]()
         for _, name in demos:
             demo = data.group(name)
             arrays = demo.arrays()
-            if length := _length(demo, arrays):
-                extras.see({key: one for key, one in arrays.items() if key[0] not in _OWN}, length)
+            if length := _count_steps(demo, arrays):
+                others = {key: one for key, one in arrays.items() if key[0] not in _OWN}
+                extras.add_episode(others, length)
                 names |= {key[0] for key in arrays}
             else:
                 extras.skip((name,), "no steps")
-        # Isaac Lab's has one row, so it would pass for a field where each demo has one step.
+        # Isaac Lab's initial state has one row, so it passes for a field if demos have one step.
         for key in [key for key in extras.kept if key[0] == "initial_state"]:
             extras.skip(key, "not per step")
         message = "The file has no end flags, so each demo counts as one truncated episode."
@@ -123,28 +128,26 @@ class Robomimic(Dataset):
             )
         self.note(Problem("inferred_episode_ends", "info", message))
         if names and "obs" not in names:
-            message = (
-                "The demos have no 'obs', and 'states' is the simulator's state. To train on them, "
-                "extract observations with robomimic's dataset_states_to_obs.py."
-            )
-            self.note(Problem("no_observations", "warning", message))
+            self.note(_NO_OBSERVATIONS)
         return extras
 
-    def _splits(self, root: Group, extras: Extras, demos: set[str]) -> dict[Key, set[str]]:
-        """The demos that each mask lists."""
+    def _read_splits(
+        self, root: Hdf5Group, extras: ExtraFields, demos: set[str]
+    ) -> dict[Key, set[str]]:
+        """Return the names of the demos that each mask lists."""
         splits: dict[Key, set[str]] = {}
         for key, array in (root.group("mask").arrays() if "mask" in root else {}).items():
             if len(array.shape) != 1 or (array.shape[0] and array.content != "text"):
                 extras.skip(("mask", *key), "not a list of demos")
                 continue
-            spans = blocks(array.shape[0], block_size([array]))
-            splits[key] = {name for span in spans for name in array.read(*span)}
+            blocks = (array.read(*span) for span in spans(array.shape[0], [array]))
+            splits[key] = {name for block in blocks for name in block}
             if absent := splits[key] - demos:
                 message = (
                     f"'{array.name}' lists {counted(len(absent), 'demo')} that the file lacks, "
-                    f"such as '{min(absent)}'."
+                    f"such as '{min(absent)}'"
                 )
-                self._note_mismatch(array.name, message, [])
+                self.note(metadata_mismatch(array.name, message))
         return splits
 
     def _read_env(self, text: Any) -> None:
@@ -159,31 +162,27 @@ class Robomimic(Dataset):
         details = {key: value for key, value in arguments.items() if key != "env_kwargs"}
         self.metadata.provenance.append(details | {"format": self.format})
 
-    def _note_mismatch(self, name: str, message: str, rows: list[int]) -> None:
-        advice = "The data was read as it is. Check that the file is whole."
-        self.note(Problem("metadata_mismatch", "warning", f"{message} {advice}", rows, name))
 
-
-def _length(demo: Group, arrays: Columns) -> int:
+def _count_steps(demo: Hdf5Group, arrays: StoredColumns) -> int:
     if not arrays:
         return 0
     actions = require_members(arrays, "actions", demo)
-    require_successors(columns_under(arrays, "obs"), columns_under(arrays, "next_obs"), demo)
+    require_successors(fields_under(arrays, ("obs",)), fields_under(arrays, ("next_obs",)), demo)
     own = (array for key, array in arrays.items() if key[0] in _OWN)
     return common_length([*actions.values(), *own])
 
 
-def _read_steps(arrays: Columns, start: int, stop: int, length: int) -> Steps:
-    span = start, min(stop + 1, length)  # The extra row is the successor of the block's last.
-    ends = (np.arange(*span) == length - 1)[:, None]
+def _read_steps(arrays: StoredColumns, start: int, stop: int, length: int) -> Steps:
+    span = start, min(stop + 1, length)  # The extra row is the successor of the last one.
+    ends = np.arange(*span) == length - 1
     steps = {
         root + key: array.read(*span)
         for name, root in _ROOTS.items()
-        for key, array in columns_under(arrays, name).items()
+        for key, array in fields_under(arrays, (name,)).items()
     }
     if ("rewards",) in arrays:
-        steps[REWARD] = read_rewards(arrays["rewards",], *span)[:, None]
-    steps |= {TERMINATED: np.zeros_like(ends), TRUNCATED: ends, DONE: ends}
-    if not columns_under(arrays, "next_obs"):
+        steps[REWARD] = read_rewards(arrays["rewards",], *span)
+    steps |= complete_flags({TRUNCATED: ends})
+    if not fields_under(arrays, ("next_obs",)):
         steps = with_successors(steps, ends)
     return take_rows(steps, slice(stop - start))

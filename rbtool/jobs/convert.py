@@ -1,16 +1,24 @@
-"""Writing data in another format, merged, filtered and split."""
+"""The `convert` job: writing data in another format, merged, filtered and split.
+
+Each source is read into a saved buffer (`_ConvertSource`). The filters and the split then choose
+a stretch of each episode for each target, `_FieldChanges` settles the fields, and `_ChosenSteps`
+gathers the rows. `convert_target` puts them on disk.
+"""
 
 import logging
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
+import pydantic
 
-from rbtool.analysis.episodes import Episodes
+from rbtool.analysis.episodes import Episodes, walk
 from rbtool.analysis.selection import (
     Filters,
     describe_dropped,
@@ -18,20 +26,46 @@ from rbtool.analysis.selection import (
     split_by_field,
     split_by_time,
 )
+from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
+from rbtool.data.dataset import Dataset, rows_per_chunk
+from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.files import require_apart
-from rbtool.data.steps import Array, dotted
-from rbtool.errors import InputError, require_count
-from rbtool.formats.minari.locations import local_dataset
-from rbtool.jobs.converting.fields import Fields, find_field
-from rbtool.jobs.converting.rows import Arranged
-from rbtool.jobs.converting.sources import Source
-from rbtool.jobs.converting.targets import Target, choose_format
-from rbtool.jobs.joining import open_joined
-from rbtool.jobs.sources import is_path
+from rbtool.data.metadata import NAMES, Metadata
+from rbtool.data.spaces import Space, leaf_spaces, space_of_leaves
+from rbtool.data.statistics import FieldStatistics, as_numbers
+from rbtool.data.steps import (
+    ACTION,
+    END_KEYS,
+    EPISODE_ID,
+    MISSING,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    Array,
+    Key,
+    Steps,
+    count_rows,
+    dotted,
+    fields_under,
+    is_under,
+)
+from rbtool.envs.compatibility import describe_mismatch
+from rbtool.errors import InputError, nearest
+from rbtool.formats.chunks import row_bytes
+from rbtool.formats.export import Export
+from rbtool.formats.minari_metadata import local_dataset
+from rbtool.jobs.convert_target import OWN_FORMAT, ConvertTarget
+from rbtool.jobs.progress import Progress
+from rbtool.jobs.sources import is_path, open_joined, summarize_with_progress
+from rbtool.logs.row_arrays import build
+from rbtool.options import CountOrZero, Wanted, check
+from rbtool.version import __version__
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_VALIDATION_FRACTION = 0.1
+_ESSENTIAL = (OBSERVATION, ACTION, NEXT_OBSERVATION, REWARD, *END_KEYS)
+_ProperFraction = Annotated[float, pydantic.Field(gt=0, lt=1), Wanted("between 0 and 1")]
 
 
 def convert(
@@ -56,7 +90,10 @@ def convert(
     compress: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """What `rbtool convert --json` does and prints. `sources` is any data, or a list of it."""
+    """Do what `rbtool convert` does, and return what `--json` prints.
+
+    `sources` is any data that `load_dataset` takes, or a list of it.
+    """
     filters = Filters(
         min_return=min_return,
         max_return=max_return,
@@ -65,31 +102,36 @@ def convert(
         top=top,
         dedupe=dedupe,
     )
-    split = _Split.asked(validation, split_by, validation_fraction, seed)
+    split = _ValidationSplit.from_options(validation, split_by, validation_fraction, seed)
     given = list(sources) if isinstance(sources, list | tuple) else [sources]
     paths = [Path(one).expanduser() for one in (target, validation) if one is not None]
     _require_apart(given, schema, paths)
-    targets = [Target(path, choose_format(path, to), overwrite, compress) for path in paths]
+    targets = [ConvertTarget(path, to, overwrite=overwrite, compress=compress) for path in paths]
     datasets = open_joined(given, schema, allow_pickle=allow_pickle)
 
     with ExitStack() as stack:
         for one in targets:
             stack.enter_context(one.reserved())
         read = [
-            Source.read(dataset, targets[0].scratch / str(number), allow_pickle)
+            _ConvertSource.read(dataset, targets[0].scratch / str(number), allow_pickle)
             for number, dataset in enumerate(datasets)
         ]
         summaries = [source.summary for source in read]
-        fields = Fields(summaries, [drop] if isinstance(drop, str) else drop, rename or {})
-        metadata, described = fields.metadata(), replace(summaries[0], fields=fields.statistics)
+        fields = _FieldChanges(summaries, [drop] if isinstance(drop, str) else drop, rename or {})
+        metadata = fields.metadata()
         stretches, dropped = _choose_steps(read, filters, split)
         _report_problems(read, fields, dedupe)
 
         outputs: list[dict[str, Any]] = []
         for one, (starts, stops) in zip(targets, stretches, strict=True):
-            data = Arranged(one.path, metadata, read, fields, starts, stops)
-            losses = one.write(data, described, allow_pickle)
-            counts = {"steps": int(data.lengths.sum()), "episodes": _count_episodes(data, read)}
+            data = _ChosenSteps(one.path, metadata, read, fields, starts, stops)
+            if one.format == OWN_FORMAT:
+                one.write_buffer(data, data.compression_level, allow_pickle)
+                losses = []
+            else:
+                losses = one.write_foreign(data.as_export(one.format))
+            episodes = len(data.lengths) if EPISODE_ID in data.fields else None
+            counts = {"steps": int(data.lengths.sum()), "episodes": episodes}
             outputs.append({"path": str(one.path), "format": one.format, **counts, "lost": losses})
         for one in targets:
             one.publish()
@@ -103,16 +145,94 @@ def convert(
     }
 
 
+def _require_apart(sources: Sequence[Any], schema: Any, targets: Sequence[Path]) -> None:
+    if not sources:
+        raise InputError("convert needs a source and a target. Name both.")
+    named = [Path(one).expanduser() for one in (*sources, schema) if is_path(one)]
+    inputs = [one if one.exists() else local_dataset(one.as_posix()) or one for one in named]
+    for position, target in enumerate(targets):
+        require_apart(target, [*inputs, *targets[:position]])
+
+
 @dataclass(frozen=True)
-class _Split:
+class _ConvertSource:
+    """A source that has been checked, and whose rows can be read in any order."""
+
+    rows: SavedBuffer
+    """The source itself, or a scratch copy of foreign data, so that it is parsed only once."""
+    summary: Summary
+    order: Array | None
+    """The row numbers, episode after episode, or None if the rows are in that order."""
+
+    @classmethod
+    def read(cls, dataset: Dataset, scratch: Path, allow_pickle: bool) -> Self:
+        if isinstance(dataset, SavedBuffer):
+            rows = dataset
+            rows.verify()
+            if not allow_pickle and any(column.pickled for column in rows.manifest.columns):
+                raise InputError(
+                    f"{rows.path} holds pickles. If you trust it, pass --allow-pickle."
+                )
+        else:
+            for damage in dataset.damage() or ():
+                raise InputError(damage)
+            rows = _copy_to_buffer(dataset, scratch, allow_pickle)
+            dataset.require_true_steps()
+        if not len(rows):
+            raise InputError(f"{dataset.path} holds no steps. Check the path.")
+        summary = summarize_with_progress(rows, checksums=False)
+        return cls(rows, summary, _episode_order(rows, summary.episodes))
+
+    @property
+    def has_episodes(self) -> bool:
+        return len(self.summary.episodes.lengths) > 0
+
+    @property
+    def lengths(self) -> Array:
+        """The episodes' lengths. Where the rows form no episodes, each counts as one."""
+        lengths = self.summary.episodes.lengths
+        return lengths if self.has_episodes else np.ones(self.summary.steps, np.int64)
+
+    def take(self, positions: Array) -> Steps:
+        """Return the rows at these positions in `order`. The positions must rise."""
+        rows: Array | slice = positions if self.order is None else self.order[positions]
+        if self.order is None and positions[-1] - positions[0] == len(positions) - 1:
+            rows = slice(positions[0], positions[-1] + 1)
+        return {key: column[rows] for key, column in self.rows.columns.items()}
+
+
+def _copy_to_buffer(dataset: Dataset, folder: Path, allow_pickle: bool) -> SavedBuffer:
+    with FolderWriter(folder) as writer, Progress("Copying", None, "steps") as progress:
+        chunks = progress.follow(filter(count_rows, dataset.chunks()), count_rows)
+        writer.commit(chunks, metadata=dataset.metadata, allow_pickle=allow_pickle)
+    copy = SavedBuffer(folder, allow_pickle=allow_pickle)
+    for name in ("path", "format", "metadata", "notes", "episodic"):
+        setattr(copy, name, getattr(dataset, name))
+    return copy
+
+
+def _episode_order(rows: SavedBuffer, episodes: Episodes) -> Array | None:
+    if (episodes.last_rows - episodes.first_rows + 1 == episodes.lengths).all():
+        return None
+    order = build(len(rows), lambda block: np.zeros(block.stop - block.start, np.int64))
+    offsets = np.cumsum(episodes.lengths) - episodes.lengths
+    for chunk in walk(rows):
+        assert chunk.links is not None
+        positions = offsets[chunk.links.episodes] + chunk.links.positions
+        order[positions] = np.arange(chunk.first_row, chunk.first_row + len(chunk))
+    return order
+
+
+@dataclass(frozen=True)
+class _ValidationSplit:
     by: str
     fraction: float
     seed: int
 
     @classmethod
-    def asked(
+    def from_options(
         cls, validation: object, by: str | None, fraction: float | None, seed: int | None
-    ) -> "_Split | None":
+    ) -> "_ValidationSplit | None":
         if validation is None:
             if (by, fraction, seed) != (None, None, None):
                 raise InputError("A split needs a second target. Pass --validation PATH.")
@@ -122,27 +242,27 @@ class _Split:
             raise InputError(f"--split-by {by} settles the split. Remove --validation-fraction.")
         if seed is not None and (by == "time" or "=" in by):
             raise InputError(f"--split-by {by} draws nothing at random. Remove --seed.")
-        if fraction is not None and not 0 < fraction < 1:
-            raise InputError(f"--validation-fraction must be between 0 and 1, not {fraction}.")
-        require_count("--seed", seed or 0, minimum=0)
-        return cls(by, fraction or DEFAULT_VALIDATION_FRACTION, seed or 0)
+        fraction = DEFAULT_VALIDATION_FRACTION if fraction is None else fraction
+        fraction = check("--validation-fraction", fraction, _ProperFraction)
+        return cls(by, fraction, check("--seed", seed or 0, CountOrZero))
 
-    def cuts(self, sources: Sequence[Source], episodes: Episodes, kept: Array) -> Array:
+    def cuts(self, sources: Sequence[_ConvertSource], episodes: Episodes, kept: Array) -> Array:
+        """Return for each episode how many of its first steps go to the main target."""
         datasets = [source.rows for source in sources]
         if self.by == "episode":
             return split_by_episode(episodes, kept, self.fraction, self.seed)
         if self.by == "time":
             return split_by_time(datasets, episodes, kept, self.fraction)
         name, has_value, value = self.by.partition("=")
-        keys = [find_field(name, source.summary.fields) for source in sources]
+        keys = [_find_field(name, source.summary.fields) for source in sources]
         choice = value if has_value else self.fraction
         return split_by_field(datasets, episodes, kept, keys[0], choice, self.seed)
 
 
 def _choose_steps(
-    sources: Sequence[Source], filters: Filters, split: _Split | None
+    sources: Sequence[_ConvertSource], filters: Filters, split: _ValidationSplit | None
 ) -> tuple[list[tuple[Array, Array]], dict[str, int]]:
-    """For each target, where it starts and stops in each episode; and the episodes dropped."""
+    """Return where each target starts and stops in each episode, and what the filters dropped."""
     lengths = np.concatenate([source.lengths for source in sources])
     zeros = np.zeros_like(lengths)
     for source in sources:
@@ -167,11 +287,9 @@ def _choose_steps(
     return [(zeros, cuts), (cuts, lengths * kept)], dropped
 
 
-def _count_episodes(data: Arranged, sources: Sequence[Source]) -> int | None:
-    return len(data.lengths) if sources[0].has_episodes else None
-
-
-def _report_problems(sources: Sequence[Source], fields: Fields, dedupe: bool) -> None:
+def _report_problems(
+    sources: Sequence[_ConvertSource], fields: "_FieldChanges", dedupe: bool
+) -> None:
     for source in sources:
         gone = {dotted(key) for key in source.summary.fields if key not in fields.new_keys}
         for problem in source.summary.problems:
@@ -183,10 +301,214 @@ def _report_problems(sources: Sequence[Source], fields: Fields, dedupe: bool) ->
                 logger.info(f"{source.summary.source}: {problem.message}")
 
 
-def _require_apart(sources: Sequence[Any], schema: Any, targets: Sequence[Path]) -> None:
-    if not sources:
-        raise InputError("convert needs a source and a target. Name both.")
-    named = [Path(one).expanduser() for one in (*sources, schema) if is_path(one)]
-    inputs = [one if one.exists() else local_dataset(one.as_posix()) or one for one in named]
-    for position, target in enumerate(targets):
-        require_apart(target, [*inputs, *targets[:position]])
+class _FieldChanges:
+    """The fields that are written, after merging, dropping and renaming, and their metadata.
+
+    A name stands for a field and all that is under it. A change to an observation is made to its
+    successor too.
+    """
+
+    def __init__(
+        self, summaries: Sequence[Summary], drop: Iterable[str], rename: Mapping[str, str]
+    ) -> None:
+        self._summaries = summaries
+        known = list(dict.fromkeys(key for one in summaries for key in one.fields))
+        has_new_ids = all(len(one.episodes.lengths) for one in summaries)
+        self.new_keys = {key: key for key in known if not (has_new_ids and key == EPISODE_ID)}
+        for name, new_name in [*((name, None) for name in drop), *rename.items()]:
+            if is_under(EPISODE_ID, root := _find_field(name, known)) and has_new_ids:
+                raise InputError(f"Episodes need '{dotted(EPISODE_ID)}'. Leave '{name}' as it is.")
+            self._change(root, new_name)
+        self.statistics = self._merge()
+
+    def convert(self, steps: Steps) -> Steps:
+        """Return any source's rows under the new keys, in the dtypes that all sources share."""
+        count = count_rows(steps)
+        own = {self.new_keys[key]: rows for key, rows in steps.items() if key in self.new_keys}
+        converted = {}
+        for key, field in self.statistics.items():
+            rows = own.get(key, np.zeros(count, bool))
+            rows = rows if rows.dtype == field.dtype else as_numbers(rows).astype(field.dtype)
+            converted[key] = rows.reshape(count, *field.shape)
+        return converted
+
+    def metadata(self) -> Metadata:
+        """Merge the sources' metadata, and refuse sources of different tasks."""
+        each = [self._surviving_metadata(one) for one in self._summaries]
+        merged = Metadata(provenance=[entry for one in each for entry in one.provenance])
+        for own, summary in zip(each, self._summaries, strict=True):
+            mismatch = describe_mismatch(own, merged) or describe_mismatch(merged, own)
+            if differing := own.other_names_than(merged) or (mismatch and "spaces"):
+                raise InputError(
+                    f"{summary.source} has other {differing} than the sources before it. Merge "
+                    "data of one task, or give a schema that makes them agree."
+                )
+            for name in ("observation_space", "action_space", "env", "reference_scores", *NAMES):
+                if getattr(merged, name) is None:
+                    setattr(merged, name, getattr(own, name))
+        if any(one.env not in (None, merged.env) for one in each):
+            logger.warning("The sources come from different environments, so none is recorded.")
+            merged.env = merged.reference_scores = None
+        return merged
+
+    def _change(self, root: Key, new_name: str | None) -> None:
+        """Rename everything under `root`, or drop it if there is no new name."""
+        target = None if new_name is None else tuple(new_name.split("."))
+        if target is not None and not all(target):
+            raise InputError(f"'{new_name}' is no name for a field. Write --rename OLD=NEW.")
+        moves = {root: target}
+        if is_under(root, OBSERVATION) or (target and is_under(target, OBSERVATION)):
+            moves["next", *root] = target and ("next", *target)
+        for old, new in moves.items():
+            for key in [key for key in self.new_keys if is_under(key, old)]:
+                if new is None:
+                    del self.new_keys[key]
+                else:
+                    self.new_keys[key] = new + key[len(old) :]
+
+    def _merge(self) -> dict[Key, FieldStatistics]:
+        each = [self._renamed(one) for one in self._summaries]
+        merged = {}
+        for key in dict.fromkeys(key for own in each for key in own):
+            found = [own[key] for own in each if key in own]
+            if len(found) < len(each) and key != MISSING:
+                lacking = self._summaries[[key in own for own in each].index(False)]
+                message = f"{lacking.source} has no '{dotted(key)}', unlike another source"
+                if any(is_under(key, root) for root in _ESSENTIAL):
+                    raise InputError(f"{message}. Merge data of one kind, or --drop that.")
+                logger.warning(f"{message}, so that field is left out.")
+                continue
+            merged[key] = found[0]
+            for field in found[1:]:
+                merged[key] = _merged_field(key, merged[key], field)
+        if not merged:
+            raise InputError("No field would be left. Drop fewer.")
+        return merged
+
+    def _renamed(self, summary: Summary) -> dict[Key, FieldStatistics]:
+        kept = [(self.new_keys[k], one) for k, one in summary.fields.items() if k in self.new_keys]
+        keys = sorted(key for key, _ in kept)
+        for first, second in pairwise(keys):
+            if is_under(second, first):
+                raise InputError(
+                    f"Renaming gives both '{dotted(first)}' and '{dotted(second)}'. Drop one, or "
+                    "choose another name."
+                )
+        return dict(kept)
+
+    def _surviving_metadata(self, summary: Summary) -> Metadata:
+        """Return a source's metadata, without what the changes to its fields make untrue."""
+        own = summary.metadata
+        entry = {"rbtool": __version__, "converted_from": summary.format}
+        changes: dict[str, Any] = {
+            "provenance": [*own.provenance, entry | {"source": summary.source}]
+        }
+        for root, space in ((OBSERVATION, own.observation_space), (ACTION, own.action_space)):
+            before = {key: key for key in summary.fields if is_under(key, root)}
+            after = {
+                old: new
+                for old, new in self.new_keys.items()
+                if old in summary.fields and is_under(new, root)
+            }
+            if before != after:
+                changes |= {name: None for name in NAMES if name.startswith(root[0])}
+                changes |= {"env": None, f"{root[0]}_space": _moved_space(space, root, after)}
+        return replace(own, **changes)
+
+
+def _find_field(name: str, known: Iterable[Key]) -> Key:
+    roots = {dotted(key[:n]): key[:n] for key in known for n in range(1, len(key) + 1)}
+    if name not in roots:
+        raise InputError(f"The data has no field '{name}'. {nearest(name, roots)}")
+    return roots[name]
+
+
+def _moved_space(space: Space | None, root: Key, moves: Mapping[Key, Key]) -> Space | None:
+    leaves = {} if space is None else leaf_spaces(space, root)
+    if not moves or not moves.keys() <= leaves.keys():
+        return None
+    return space_of_leaves(fields_under({new: leaves[old] for old, new in moves.items()}, root))
+
+
+def _merged_field(key: Key, first: FieldStatistics, second: FieldStatistics) -> FieldStatistics:
+    fits = first.shape == second.shape or math.prod(first.shape) == math.prod(second.shape) == 1
+    if not fits or not (first.dtype == second.dtype or (first.numeric and second.numeric)):
+        raise InputError(
+            f"'{dotted(key)}' is {first.dtype} {list(first.shape)} in one source, and "
+            f"{second.dtype} {list(second.shape)} in another. Merge data of one kind, or --drop it."
+        )
+    return first.merged(second)
+
+
+class _ChosenSteps(Dataset):
+    """What one target gets: steps `starts` up to `stops` of each episode, with new episode ids.
+
+    Both arrays have a value for each episode of each source, in order.
+    """
+
+    format = "memory"
+
+    def __init__(
+        self,
+        path: Path,
+        metadata: Metadata,
+        sources: Sequence[_ConvertSource],
+        fields: _FieldChanges,
+        starts: Array,
+        stops: Array,
+    ) -> None:
+        super().__init__(path, metadata)
+        self._sources, self._changes, self._starts = sources, fields, starts
+        self._counts = stops - starts
+        self.lengths = self._counts[self._counts > 0]
+        self.episodic = all(source.summary.episodic for source in sources)
+        self.compression_level = max(one.rows.manifest.compression_level or 0 for one in sources)
+        self.fields = {key: (one.dtype, one.shape) for key, one in fields.statistics.items()}
+        if all(source.has_episodes for source in sources):
+            self.fields[EPISODE_ID] = np.dtype(np.int64), ()
+
+    def chunks(self) -> Iterator[Steps]:
+        with Progress(f"Writing {self.path.name}", int(self.lengths.sum()), "steps") as progress:
+            yield from progress.follow(self._gather(), count_rows)
+
+    def as_export(self, format: str) -> Export:
+        """Describe the steps for a foreign format's writer, or refuse what no such format holds."""
+        first = self._sources[0].summary
+        summary = replace(first, fields=self._changes.statistics, metadata=self.metadata)
+        for root in (OBSERVATION, ACTION):
+            if not summary.fields_under(root):
+                raise InputError(
+                    f"{format} data needs '{dotted(root)}', and there is none. Name it with "
+                    f"--rename FIELD={dotted(root)}."
+                )
+        if EPISODE_ID not in self.fields or not self.episodic:
+            raise InputError(
+                f"The rows form no episodes, which {format} data needs. Use --to rbtool."
+            )
+        observations, actions = self.metadata.observation_space, self.metadata.action_space
+        return Export(
+            self,
+            self.path,
+            self.fields,
+            self.lengths,
+            infer_observation_space(summary) if observations is None else observations,
+            infer_action_space(summary) if actions is None else actions,
+        )
+
+    def _gather(self) -> Iterator[Steps]:
+        size = rows_per_chunk(sum(row_bytes(*field) for field in self.fields.values()))
+        first = next_id = 0
+        for source in self._sources:
+            lengths = source.lengths
+            own = slice(first, first := first + len(lengths))
+            used = self._counts[own] > 0
+            counts = self._counts[own][used]
+            ends = np.cumsum(counts)
+            # Adding these turns a step's number in the output into its position in the source.
+            shifts = (np.cumsum(lengths) - lengths + self._starts[own])[used] - (ends - counts)
+            for start in range(0, int(counts.sum()), size):
+                numbers = np.arange(start, min(start + size, ends[-1]))
+                episodes = np.searchsorted(ends, numbers, side="right")
+                steps = self._changes.convert(source.take(numbers + shifts[episodes]))
+                yield (steps | {EPISODE_ID: next_id + episodes}) if source.has_episodes else steps
+            next_id += len(counts)

@@ -21,9 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> ReplayBuffer:
-    """The rows of a saved buffer, of any supported file or of data in memory, drawn uniformly.
+    """Load the rows of any data into a buffer that samples them uniformly.
 
     Args:
+        source: A saved buffer, a file or folder of any supported format, or data in memory.
         schema: A schema file, or its content as a dict.
         allow_pickle: Read pickles, which can run any code.
     """
@@ -47,7 +48,7 @@ def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False)
 
 
 def fill_buffer(buffer: ReplayBuffer, dataset: Dataset) -> None:
-    """Give the buffer the dataset's rows as TensorDicts, and none of a save's other state."""
+    """Add a dataset's rows to a buffer as TensorDicts, without a saved buffer's other state."""
     if isinstance(dataset, SavedBuffer):
         restore(buffer.parts, Snapshot({}, dataset.columns, dataset.verify))
     else:

@@ -9,8 +9,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import write_output
 from rbtool.errors import InputError
-from rbtool.jobs.joining import open_joined
-from rbtool.jobs.sources import summarize_with_progress
+from rbtool.jobs.sources import open_joined, summarize_with_progress
 from rbtool.logs.schema import UnnamedColumnsError
 
 File = str | os.PathLike[str] | None

@@ -7,7 +7,7 @@ import numpy as np
 
 from rbtool.data.dataset import Dataset
 from rbtool.data.steps import Array, Key, Steps, count_rows
-from rbtool.formats.common.successors import paired_chunks
+from rbtool.formats.chunks import paired_chunks
 from rbtool.logs.row_arrays import Spool
 from rbtool.logs.step_plan import paired_keys
 from rbtool.logs.timeline import Timeline

@@ -9,7 +9,7 @@ from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.files import RUN_FILE, SWEEP_FILE
 from rbtool.errors import InputError, missing_extra
 from rbtool.formats.common.names import listed, natural_key
-from rbtool.formats.files import first_bytes
+from rbtool.formats.files import DataFiles
 from rbtool.logs.schema import Schema, apply_schema
 from rbtool.wording import counted
 
@@ -37,7 +37,10 @@ def open_tables(source: Path, paths: list[Path], schema: Schema | None) -> Datas
     if not tables:
         return None
     is_one_parquet = len(tables) == 1 and tables[0].format == "parquet"
-    if is_one_parquet and (steps := open_parquet_steps(Path(str(tables[0].source)))) is not None:
+    if (
+        is_one_parquet
+        and (steps := open_parquet_steps(DataFiles.at(Path(str(tables[0].source))))) is not None
+    ):
         return steps if schema is None else apply_schema(steps, schema)
     log = Log(source, tables, rules)
     if skipped := [path.name for path, table in opened.items() if table not in tables]:
@@ -53,16 +56,6 @@ def open_frame(table: Any, schema: Schema | None) -> Dataset:
     from rbtool.logs.log import Log
 
     return Log(Path("the table"), [Frame(table)], schema or Schema())
-
-
-def holds_steps(path: Path) -> bool:
-    """Whether it is Parquet that rbtool wrote, which is a whole dataset."""
-    if first_bytes(path, len(_PARQUET)) != _PARQUET:
-        return False
-    require_libraries(f"Reading {path} as a table")
-    from rbtool.formats.parquet_steps import open_parquet_steps
-
-    return open_parquet_steps(path) is not None
 
 
 def require_libraries(what: str) -> None:

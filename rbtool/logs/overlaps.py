@@ -7,7 +7,7 @@ import numpy as np
 from rbtool.data.dataset import Problem
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.formats.common.successors import rows_differ
+from rbtool.formats.chunks import rows_differ
 from rbtool.logs.clocks import HOUR
 from rbtool.logs.records import Records
 from rbtool.logs.reset_rows import fingerprints

@@ -22,7 +22,7 @@ from rbtool.data.steps import (
     take_rows,
 )
 from rbtool.errors import InputError
-from rbtool.formats.common.inferred_ends import inferred_ends
+from rbtool.formats.notes import inferred_ends
 from rbtool.logs.final_observations import FinalObservations, Paired
 from rbtool.logs.schema import Schema, Time
 from rbtool.logs.step_plan import Plan, flag, paired_keys

@@ -24,7 +24,7 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.errors import InputError
-from rbtool.formats.common.inferred_ends import inferred_ends
+from rbtool.formats.notes import inferred_ends
 from rbtool.logs.reset_rows import Evidence, are_rewarded, drop_reset_rows, fingerprints
 from rbtool.logs.row_arrays import Spool, gathered
 from rbtool.logs.schema import Schema

@@ -1,5 +1,7 @@
 """Steps in memory for the tests of readers and writers."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -15,15 +17,23 @@ from rbtool.data.steps import (
     is_under,
     outcome_fields,
 )
-from rbtool.formats.writing import Export
-from rbtool.logs.arrays import from_columns
+from rbtool.formats.catalog import recognise
+from rbtool.formats.export import Export
+from rbtool.formats.files import DataFiles
+from rbtool.formats.memory import from_columns
 
-any_chunk_size = pytest.mark.parametrize("chunk_bytes", [1, 200, 1 << 20])
-"""Runs a test that calls `set_chunk_bytes` with chunks of one row, of a few, and of all."""
+any_chunk_size = pytest.mark.usefixtures("chunk_size")
+"""Runs a test with chunks of one row, of a few rows, and of all."""
 
 
 def set_chunk_bytes(monkeypatch, chunk_bytes):
     monkeypatch.setattr(dataset, "CHUNK_BYTES", chunk_bytes)
+
+
+def open_foreign(path, allow_pickle=False):
+    """Open a path as its format's reader gives it, or return None if no reader takes it."""
+    recognised = recognise(DataFiles.at(Path(path), allow_pickle))
+    return recognised and recognised[1]
 
 
 def make_steps(lengths=(3, 2), endings=("terminated", "truncated")):
@@ -53,7 +63,7 @@ def make_export(steps, metadata=None, name="test-v0"):
     observations, actions = metadata.observation_space, metadata.action_space
     return Export(
         data,
-        name,
+        Path(name),
         {key: (rows.dtype, rows.shape[1:]) for key, rows in steps.items()},
         np.bincount(steps[EPISODE_ID]),
         _space_of(steps, OBSERVATION) if observations is None else observations,

@@ -1,16 +1,22 @@
 import h5py
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from rbtool import InputError, load_dataset
-from rbtool.data import dataset
+from rbtool.data.metadata import Metadata
+from rbtool.data.steps import ACTION, NEXT_OBSERVATION, OBSERVATION
+from rbtool.formats.d3rlpy import write_d3rlpy
 from rbtool.jobs.inspect_buffer import inspect_buffer
+from tests.formats.support import (
+    any_chunk_size,
+    first_values,
+    make_export,
+    make_steps,
+    open_foreign,
+    read_all,
+)
 from tests.helpers import write_d3rlpy_v1, write_hdf5
-
-
-@pytest.fixture(params=[1, 200, 1 << 20])
-def any_chunk_size(request, monkeypatch):
-    monkeypatch.setattr(dataset, "CHUNK_BYTES", request.param)
 
 
 def column(buffer, *key):
@@ -31,7 +37,8 @@ def test_published_files(datasets, name, counts, mean_return):
     assert report["return"]["mean"] == pytest.approx(mean_return, abs=5e-5)
 
 
-def test_v1_ends_only_on_an_episodes_last_row(tmp_path, any_chunk_size):
+@any_chunk_size
+def test_v1_ends_only_on_an_episodes_last_row(tmp_path):
     path = write_d3rlpy_v1(
         tmp_path / "data.bin",
         observations=np.float32([[0], [1], [2], [10], [11], [12]]),
@@ -53,7 +60,8 @@ def test_v1_without_episode_terminals_has_an_unfinished_tail(tmp_path):
     assert (report["episodes"], report["unfinished_episodes"], report["transitions"]) == (1, 1, 5)
 
 
-def test_files_without_a_version_hold_each_outcome_in_the_following_row(tmp_path, any_chunk_size):
+@any_chunk_size
+def test_files_without_a_version_hold_each_outcome_in_the_following_row(tmp_path):
     observations = np.float32([[0], [1], [2], [10], [11], [12]])
     buffer = load_dataset(
         write_d3rlpy_v1(tmp_path / "a.h5", observations=observations, version=None)
@@ -78,7 +86,8 @@ def write_v2(path, second_actions):
     return write_hdf5(path, **arrays)
 
 
-def test_v2_with_tuple_observations(tmp_path, any_chunk_size):
+@any_chunk_size
+def test_v2_with_tuple_observations(tmp_path):
     buffer = load_dataset(write_v2(tmp_path / "a.h5", [[1], [2]]))
     assert column(buffer, "next", "observation", "0") == [1, 1, 11, 11]
     assert column(buffer, "next", "terminated") == [0, 1, 0, 0]
@@ -104,3 +113,65 @@ def test_v2_actions_are_continuous_if_any_episodes_are(tmp_path):
 def test_bad_files_name_the_cause(tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         inspect_buffer(write_d3rlpy_v1(tmp_path / "a.h5", **changes))
+
+
+def written(tmp_path, steps, metadata=None):
+    losses = write_d3rlpy(make_export(steps, metadata), tmp_path / "out")
+    return read_all(open_foreign(tmp_path / "out")), " ".join(losses)
+
+
+@any_chunk_size
+def test_a_truncated_episode_keeps_its_final_observation(tmp_path):
+    found, losses = written(tmp_path, make_steps())
+    assert first_values(found, "observation") == [0, 1, 2, 10, 11, 12]
+    assert first_values(found, "next", "reward") == [1, 2, 3, 4, 5, 0]
+    assert first_values(found, "next", "terminated") == [0, 0, 1, 0, 0, 0]
+    assert "1 truncated episode got one more row" in losses
+    assert "1 terminated episode lost the final observation" in losses
+    assert "following observation" not in losses
+
+
+def test_no_row_is_added_for_an_unknown_final_observation(tmp_path):
+    steps = make_steps()
+    del steps[NEXT_OBSERVATION]
+    found, losses = written(tmp_path, steps)
+    assert first_values(found, "observation") == [0, 1, 2, 10, 11]
+    assert losses.startswith("In 1 truncated episode the final observation is unknown")
+
+
+@any_chunk_size
+def test_replaced_successors_are_counted(tmp_path):
+    steps = make_steps()
+    steps[NEXT_OBSERVATION][[0, 3]] = 99
+    assert "In 2 steps the successor is unknown" in written(tmp_path, steps)[1]
+
+
+def test_discrete_actions_are_a_column_counted_from_zero(tmp_path):
+    steps = make_steps() | {ACTION: np.array([-1, 0, 1, 1, -1])}
+    metadata = Metadata(action_space=spaces.Discrete(3, start=-1), action_labels=list("abc"))
+    _, losses = written(tmp_path, steps, metadata)
+    with h5py.File(tmp_path / "out") as file:
+        assert file["actions_0"][()].tolist() == [[0], [1], [2]]
+    assert "action -1 became 0" in losses
+    assert "action labels" in losses
+
+
+def test_continuous_actions_that_look_discrete_are_reported(tmp_path):
+    steps = make_steps() | {ACTION: np.float32([[1], [0], [1], [0.5], [0.5]])}
+    assert "take them for discrete" in written(tmp_path, steps)[1]
+
+
+def test_a_dict_observation_becomes_a_tuple(tmp_path):
+    steps = make_steps()
+    for root in (OBSERVATION, NEXT_OBSERVATION):
+        steps[*root, "pos"], steps[*root, "gear"] = steps.pop(root), np.ones(5, int)
+    found, losses = written(tmp_path, steps)
+    assert [found["observation", part].shape for part in "01"] == [(6, 2), (6, 1)]
+    assert "'observation.pos', 'observation.gear'" in losses
+
+
+def test_nested_actions_are_refused(tmp_path):
+    steps = make_steps()
+    steps["action", "arm"] = steps.pop(ACTION)
+    with pytest.raises(InputError, match="one array of actions"):
+        written(tmp_path, steps)

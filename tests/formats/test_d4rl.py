@@ -6,8 +6,7 @@ from rbtool import InputError
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.steps import ACTION, DONE, MISSING, NEXT_OBSERVATION, OBSERVATION, REWARD
 from rbtool.data.values import BFLOAT16
-from rbtool.formats.d4rl.reading import open_d4rl
-from rbtool.formats.d4rl.writing import write_d4rl
+from rbtool.formats.d4rl import write_d4rl
 from rbtool.jobs.convert import convert
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from rbtool.jobs.sources import open_source
@@ -18,8 +17,8 @@ from tests.formats.support import (
     make_export,
     make_steps,
     notes_of,
+    open_foreign,
     read_all,
-    set_chunk_bytes,
 )
 from tests.helpers import write_hdf5
 
@@ -35,7 +34,7 @@ def opened(tmp_path, **changes):
         "terminals": np.array([0, 1, 0, 0, 0, 0], bool),
         "timeouts": np.array([0, 0, 0, 1, 0, 0], bool),
     }
-    return open_d4rl(write_hdf5(tmp_path / "a.bin", **arrays | changes))
+    return open_foreign(write_hdf5(tmp_path / "a.bin", **arrays | changes))
 
 
 def test_published_file(datasets):
@@ -48,10 +47,10 @@ def test_published_file(datasets):
 
 def test_the_published_file_gains_no_warning_by_being_written_again(datasets, tmp_path):
     path = datasets / "d4rl" / "maze2d-umaze-v1-sparse.hdf5"
-    steps = read_all(data := open_d4rl(path))
+    steps = read_all(data := open_foreign(path))
     assert set(notes_of(data)) == {"no_timeouts"}
     convert(path, tmp_path / "a.h5", to="d4rl")
-    assert read_all(open_d4rl(tmp_path / "a.h5"))[MISSING].tolist() == steps[MISSING].tolist()
+    assert read_all(open_foreign(tmp_path / "a.h5"))[MISSING].tolist() == steps[MISSING].tolist()
     kinds = [problem["kind"] for problem in inspect_buffer(tmp_path / "a.h5")["problems"]]
     assert "reset_as_successor" not in kinds
 
@@ -67,8 +66,7 @@ def test_resets_stored_as_successors_are_reported_once(tmp_path):
 
 
 @any_chunk_size
-def test_without_next_observations_each_episode_loses_its_last(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_without_next_observations_each_episode_loses_its_last(tmp_path):
     steps = read_all(data := opened(tmp_path))
     assert first_values(steps, "next", "observation") == [1, 1, 11, 11, 21, 21]
     assert first_values(steps, "next", "missing") == [0, 1, 0, 1, 0, 1]
@@ -90,8 +88,7 @@ def test_columns_of_floats_with_both_flags_set(tmp_path):
 
 
 @any_chunk_size
-def test_qlearning_datasets_output_is_split_at_its_breaks(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_qlearning_datasets_output_is_split_at_its_breaks(tmp_path):
     successors = np.float32([[1], [10], [11], [12], [21], [22]])
     steps = read_all(data := opened(tmp_path, next_observations=successors, timeouts=None))
     assert first_values(steps, "collector", "traj_ids") == [0, 0, 1, 1, 2, 2]
@@ -148,18 +145,17 @@ def test_bad_files_name_the_cause(tmp_path, changes, message):
 
 
 def test_other_content_is_declined(tmp_path):
-    assert open_d4rl(write_hdf5(tmp_path / "a.h5", weights=[1])) is None
-    assert open_d4rl(tmp_path) is None
+    assert open_foreign(write_hdf5(tmp_path / "a.h5", weights=[1])) is None
+    assert open_foreign(tmp_path) is None
 
 
 def written(tmp_path, steps, metadata=None):
     losses = write_d4rl(make_export(steps, metadata), tmp_path / "out")
-    return read_all(open_d4rl(tmp_path / "out")), " ".join(losses)
+    return read_all(open_foreign(tmp_path / "out")), " ".join(losses)
 
 
 @any_chunk_size
-def test_written_steps_read_back(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_written_steps_read_back(tmp_path):
     steps = make_steps((3, 4, 2), ("terminated", "truncated", "unfinished"))
     steps["info", "qpos"] = np.arange(18).reshape(9, 2)
     found, losses = written(tmp_path, steps)
@@ -170,8 +166,7 @@ def test_written_steps_read_back(tmp_path, monkeypatch, chunk_bytes):
 
 
 @any_chunk_size
-def test_what_was_filled_in_is_said(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_what_was_filled_in_is_said(tmp_path):
     steps = make_steps((2, 2), ("unfinished", "truncated"))
     del steps[REWARD], steps[NEXT_OBSERVATION]
     steps["remark",] = np.array(list("abcd"), object)
@@ -207,8 +202,7 @@ def test_text_actions_are_refused(tmp_path):
 
 @any_chunk_size
 @pytest.mark.parametrize("shift", [-1, 1])
-def test_shift_flags_leaves_the_ends_found_at_breaks(tmp_path, monkeypatch, chunk_bytes, shift):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_shift_flags_leaves_the_ends_found_at_breaks(tmp_path, shift):
     time = np.arange(200)
     observations = np.float32(time % 10 + time // 10 / 100)[:, None]
     terminals = (time % 10 == 9) & (time > 50) & (time < 190)  # The first five timed out.
@@ -220,5 +214,5 @@ def test_shift_flags_leaves_the_ends_found_at_breaks(tmp_path, monkeypatch, chun
     problems = {one["kind"]: one["message"] for one in inspect_buffer(path)["problems"]}
     assert f"`shift_flags: {shift}`" in problems["misplaced_end_flags"]
     data = open_source(path, {"shift_flags": shift})
-    assert_same_steps(read_all(data), read_all(open_d4rl(true)))
+    assert_same_steps(read_all(data), read_all(open_foreign(true)))
     assert "5 episodes" in notes_of(data)["inferred_episode_ends"]

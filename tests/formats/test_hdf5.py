@@ -4,15 +4,13 @@ import pytest
 
 from rbtool import InputError
 from rbtool.data import limits
-from rbtool.formats.hdf5.opening import open_hdf5
-from rbtool.formats.hdf5.small_arrays import SmallArray
+from rbtool.formats.hdf5 import open_hdf5
+from tests.helpers import run_python
 
 
 def read(path, name="x", start=0, stop=10**9):
-    """The rows, and whether the short cut gave them."""
     with open_hdf5(path) as root:
-        array = root.array(name)
-        return array.read(start, stop), isinstance(array, SmallArray)
+        return root.array(name).read(start, stop)
 
 
 def arrays_of(path):
@@ -20,58 +18,17 @@ def arrays_of(path):
         return set(root.arrays())
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int32", "uint64", "f2", "f4", "f8"])
 @pytest.mark.parametrize(
-    ("shape", "chunks"),
-    [((7,), None), ((7,), (3,)), ((7, 5), (4, 5)), ((7, 5), (2, 3)), ((5, 4, 3), (2, 3, 2))],
+    ("dtype", "options"),
+    [("bool", {}), ("uint64", {"chunks": (7, 2)}), ("f2", {"compression": "gzip"}), (">f8", {})],
 )
-def test_the_short_cut_reads_what_the_library_wrote(tmp_path, dtype, shape, chunks):
-    values = np.random.default_rng(0).integers(-3, 100, shape).astype(dtype)
+def test_rows_come_in_their_dtype_and_native_byte_order(tmp_path, dtype, options):
+    values = np.arange(150).reshape(50, 3).astype(dtype)
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", data=values, chunks=chunks)
-    for start, stop in [(0, 99), (2, 5)]:
-        rows, is_direct = read(tmp_path / "a.h5", "x", start, stop)
-        np.testing.assert_array_equal(rows, values[start:stop], strict=True)
-        assert is_direct
-
-
-@pytest.mark.parametrize(
-    ("file_options", "options"),
-    [
-        ({}, {"compression": "gzip"}),
-        ({}, {"shuffle": True}),
-        ({}, {"fletcher32": True}),
-        ({}, {"dtype": ">f8"}),
-        ({}, {"chunks": (1, 1)}),
-        ({"libver": "latest"}, {"chunks": (7, 2)}),
-    ],
-)
-def test_the_library_reads_every_other_array(tmp_path, file_options, options):
-    values = np.arange(150.0).reshape(50, 3)
-    with h5py.File(tmp_path / "a.h5", "w", **file_options) as file:
         file.create_dataset("x", data=values, **options)
-    rows, is_direct = read(tmp_path / "a.h5", "x", 3, 40)
-    np.testing.assert_array_equal(rows, values[3:40], strict=True)
-    assert not is_direct
-
-
-@pytest.mark.parametrize("chunks", [None, (2,)])
-@pytest.mark.parametrize("written", [0, 2])
-def test_unwritten_rows_hold_the_fill_value(tmp_path, chunks, written):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        array = file.create_dataset("x", (5,), "f4", chunks=chunks, fillvalue=9)
-        if written:
-            array[:written] = 1
-    assert read(tmp_path / "a.h5")[0].tolist() == [1] * written + [9] * (5 - written)
-
-
-def test_resized_arrays(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        array = file.create_dataset("x", data=np.arange(4), chunks=(3,), maxshape=(None,))
-        array.resize((9,))
-        array[4:] = np.arange(4, 9)
-        array.resize((5,))
-    assert read(tmp_path / "a.h5")[0].tolist() == [0, 1, 2, 3, 4]
+    for start, stop in [(0, 99), (3, 40)]:
+        rows, expected = read(tmp_path / "a.h5", "x", start, stop), values[start:stop]
+        np.testing.assert_array_equal(rows, expected.astype(values.dtype.name), strict=True)
 
 
 @pytest.mark.parametrize("kind", ["soft", "external", "raw", "virtual"])
@@ -136,3 +93,26 @@ def test_only_one_number_is_a_count(tmp_path):
     with open_hdf5(tmp_path / "a.h5") as root:
         counts = [root.count_attribute(name) for name in [*given, "absent"]]
     assert counts == [3, 4, None, None, None]
+
+
+WRITE_PAST_A_LIMIT = """
+import errno, resource, sys
+from pathlib import Path
+import numpy as np
+from rbtool.formats.hdf5 import create_hdf5
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))
+try:
+    with create_hdf5(Path(sys.argv[1])) as root:
+        for episode in range(int(sys.argv[2])):
+            root.write((str(episode), "x"), np.ones(int(sys.argv[3])))
+except OSError as error:
+    print(errno.errorcode[error.errno])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("episodes", "rows"), [(20_000, 10), (1, 1_000_000)])
+def test_a_full_disk_is_an_error_and_not_a_crash(tmp_path, episodes, rows):
+    pytest.importorskip("resource")
+    assert run_python(WRITE_PAST_A_LIMIT, tmp_path / "a.h5", episodes, rows) == "EFBIG\n"

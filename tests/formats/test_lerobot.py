@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 
 from rbtool import InputError
-from rbtool.formats.lerobot.reading import open_lerobot
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
+from tests.formats.support import (
+    any_chunk_size,
+    first_values,
+    notes_of,
+    open_foreign,
+    read_all,
+)
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -57,9 +62,8 @@ def write_lerobot(folder, version="v3.0", columns=(), features=(), lengths=(3, 2
 
 @any_chunk_size
 @pytest.mark.parametrize("version", TEMPLATES)
-def test_a_teleoperation_recording(tmp_path, monkeypatch, chunk_bytes, version):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
-    data = open_lerobot(write_lerobot(tmp_path, version))
+def test_a_teleoperation_recording(tmp_path, version):
+    data = open_foreign(write_lerobot(tmp_path, version))
     steps = read_all(data)
     assert steps["observation",].dtype == np.float32
     assert steps["action",].tolist() == [[0], [1], [2], [3], [4]]
@@ -76,10 +80,9 @@ def test_a_teleoperation_recording(tmp_path, monkeypatch, chunk_bytes, version):
 
 
 @any_chunk_size
-def test_only_an_episodes_last_row_ends_it(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_only_an_episodes_last_row_ends_it(tmp_path):
     columns = {"next.done": np.bool_([0, 1, 1, 0, 0]), "next.success": np.bool_([0, 0, 1, 0, 0])}
-    data = open_lerobot(write_lerobot(tmp_path, columns=columns))
+    data = open_foreign(write_lerobot(tmp_path, columns=columns))
     steps = read_all(data)
     assert first_values(steps, "next", "terminated") == [0, 0, 1, 0, 0]
     assert first_values(steps, "next", "truncated") == [0, 0, 0, 0, 1]
@@ -101,7 +104,7 @@ def test_only_an_episodes_last_row_ends_it(tmp_path, monkeypatch, chunk_bytes):
 def test_done_alone_is_terminal_only_with_a_sign_of_that(tmp_path, columns, terminated):
     columns = {"next.done": [0, 0, 1, 0, 1]} | columns
     write_lerobot(tmp_path, columns={name: np.float32(rows) for name, rows in columns.items()})
-    steps = read_all(open_lerobot(tmp_path))
+    steps = read_all(open_foreign(tmp_path))
     assert steps["next", "terminated"][[2, 4], 0].tolist() == terminated
     assert (~steps["next", "truncated"])[[2, 4], 0].tolist() == terminated
 
@@ -126,7 +129,7 @@ def test_rewards_and_both_kinds_of_end(tmp_path):
 
 def test_several_observations_nest(tmp_path):
     columns = {"observation.keypoints": np.arange(20.0).reshape(5, 2, 2)}
-    data = open_lerobot(write_lerobot(tmp_path, columns=columns))
+    data = open_foreign(write_lerobot(tmp_path, columns=columns))
     steps = read_all(data)
     assert first_values(steps, "observation", "state") == [0, 1, 2, 10, 11]
     assert steps["next", "observation", "keypoints"][0].tolist() == [[4, 5], [6, 7]]
@@ -136,7 +139,7 @@ def test_several_observations_nest(tmp_path):
 @pytest.mark.parametrize("version", TEMPLATES)
 def test_totals_that_disagree_with_the_data(tmp_path, version):
     folder = write_lerobot(tmp_path, version, lengths=(3, 4), total_frames=7, total_episodes=3)
-    data = open_lerobot(folder)
+    data = open_foreign(folder)
     read_all(data)
     message = notes_of(data)["metadata_mismatch"]
     assert "total_frames as 7, and the data has 5" in message
@@ -159,11 +162,11 @@ def test_totals_that_disagree_with_the_data(tmp_path, version):
 )
 def test_bad_datasets_are_refused(tmp_path, changes, words):
     with pytest.raises(InputError, match=words):
-        read_all(open_lerobot(write_lerobot(tmp_path, **changes)))
+        read_all(open_foreign(write_lerobot(tmp_path, **changes)))
 
 
 def test_other_folders_are_not_claimed(tmp_path):
-    assert open_lerobot(tmp_path) is None
+    assert open_foreign(tmp_path) is None
     (tmp_path / "meta").mkdir()
     (tmp_path / "meta" / "info.json").write_text("{}")
-    assert open_lerobot(tmp_path) is None
+    assert open_foreign(tmp_path) is None

@@ -7,9 +7,14 @@ import pytest
 from rbtool import InputError
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import MISSING, REWARD
-from rbtool.formats.robomimic import open_robomimic
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
+from tests.formats.support import (
+    any_chunk_size,
+    first_values,
+    notes_of,
+    open_foreign,
+    read_all,
+)
 
 
 def write_demos(path, without=()):
@@ -45,9 +50,8 @@ def test_published_file(datasets):
 
 
 @any_chunk_size
-def test_groups_are_episodes_whatever_dones_says(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
-    steps = read_all(data := open_robomimic(write_demos(tmp_path / "a")))
+def test_groups_are_episodes_whatever_dones_says(tmp_path):
+    steps = read_all(data := open_foreign(write_demos(tmp_path / "a")))
     assert first_values(steps, "collector", "traj_ids") == [2, 2, 2, 10, 10]
     assert first_values(steps, "next", "observation", "pos") == [21, 22, 23, 101, 102]
     assert first_values(steps, "next", "reward") == [0, 0.5, 1, 0, 0.5]
@@ -63,16 +67,15 @@ def test_groups_are_episodes_whatever_dones_says(tmp_path, monkeypatch, chunk_by
 
 
 @any_chunk_size
-def test_without_rewards_or_successors(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
-    steps = read_all(open_robomimic(write_demos(tmp_path / "a", ["rewards", "dones", "next_obs"])))
+def test_without_rewards_or_successors(tmp_path):
+    steps = read_all(open_foreign(write_demos(tmp_path / "a", ["rewards", "dones", "next_obs"])))
     assert REWARD not in steps
     assert first_values(steps, "next", "observation", "pos") == [21, 22, 22, 101, 101]
     assert first_values(steps, "next", "missing") == [0, 0, 1, 0, 1]
 
 
 def test_a_raw_recordings_states_are_not_observations(tmp_path):
-    data = open_robomimic(write_demos(tmp_path / "a", ["obs", "next_obs", "rewards", "dones"]))
+    data = open_foreign(write_demos(tmp_path / "a", ["obs", "next_obs", "rewards", "dones"]))
     assert "observation" not in {key[0] for key in read_all(data)}
     assert "dataset_states_to_obs" in notes_of(data)["no_observations"]
 
@@ -83,7 +86,7 @@ def test_declarations_that_disagree_are_reported(tmp_path):
         file["data/demo_10"].attrs["num_samples"] = 4
         file["mask/old"] = np.bytes_(["demo_3"])
         del file["data/demo_10/states"]
-    steps = read_all(data := open_robomimic(tmp_path / "a"))
+    steps = read_all(data := open_foreign(tmp_path / "a"))
     notes = notes_of(data)
     for words in ("a total of 9, and holds 5 steps", "'num_samples'", "'demo_3'"):
         assert words in notes["metadata_mismatch"]
@@ -107,4 +110,4 @@ def test_bad_demos_name_the_cause(tmp_path, name, rows, message):
         if rows is not None:
             file["data/demo_10"][name] = rows
     with pytest.raises(InputError, match=message):
-        read_all(open_robomimic(tmp_path / "a"))
+        read_all(open_foreign(tmp_path / "a"))

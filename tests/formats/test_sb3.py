@@ -6,10 +6,15 @@ import torch
 from gymnasium import spaces
 
 from rbtool import InputError
-from rbtool.formats.detection import open_dataset
-from rbtool.formats.sb3.reading import open_sb3
+from rbtool.jobs.sources import open_source
 from rbtool.logs.schema import Schema
-from tests.formats.support import any_chunk_size, first_values, notes_of, read_all, set_chunk_bytes
+from tests.formats.support import (
+    any_chunk_size,
+    first_values,
+    notes_of,
+    open_foreign,
+    read_all,
+)
 
 
 class Buffer:
@@ -53,9 +58,8 @@ def test_a_pickle_needs_allow_pickle(cli, tmp_path):
 
 
 @any_chunk_size
-def test_each_environment_is_its_own_stream(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
-    data = open_sb3(write_buffer(tmp_path), True)
+def test_each_environment_is_its_own_stream(tmp_path):
+    data = open_foreign(write_buffer(tmp_path), True)
     steps = read_all(data)
     assert first_values(steps, "observation") == [0, 10, 1, 11, 2, 12]
     assert first_values(steps, "next", "observation") == [0.5, 10.5, 1.5, 11.5, 2.5, 12.5]
@@ -68,14 +72,16 @@ def test_each_environment_is_its_own_stream(tmp_path, monkeypatch, chunk_bytes):
 
 
 def test_a_full_ring_starts_at_its_position(tmp_path):
-    data = open_sb3(write_buffer(tmp_path, full=True), True)
+    data = open_foreign(write_buffer(tmp_path, full=True), True)
     assert first_values(read_all(data), "observation") == [3, 13, 0, 10, 1, 11, 2, 12]
     assert set(notes_of(data)) == {"wrapped_ring"}
 
 
 @pytest.mark.parametrize("handled", [False, None])
 def test_without_timeouts_ends_are_not_told_apart(tmp_path, handled):
-    data = open_sb3(write_buffer(tmp_path, handle_timeout_termination=handled, timeouts=None), True)
+    data = open_foreign(
+        write_buffer(tmp_path, handle_timeout_termination=handled, timeouts=None), True
+    )
     assert first_values(read_all(data), "next", "terminated") == [0, 1, 1, 0, 0, 1]
     assert set(notes_of(data)) == {"ends_not_told_apart"}
 
@@ -87,7 +93,7 @@ def test_without_timeouts_ends_are_not_told_apart(tmp_path, handled):
 def test_box_actions_return_to_their_bounds_and_shape(tmp_path, stored, expected, kind):
     actions = np.tile(np.float32(stored), (4, 2, 1))
     path = write_buffer(tmp_path, action_space=spaces.Box(0, 4, (2, 1)), actions=actions)
-    data = open_sb3(path, True)
+    data = open_foreign(path, True)
     assert read_all(data)["action",].tolist() == [expected] * 6
     assert set(notes_of(data)) == {kind}
 
@@ -96,7 +102,7 @@ def test_box_actions_return_to_their_bounds_and_shape(tmp_path, stored, expected
 def test_a_schema_says_whether_actions_are_scaled(tmp_path, stored, normalized, expected):
     actions = np.full((4, 2, 1), stored, np.float32)
     path = write_buffer(tmp_path, action_space=spaces.Box(0, 4), actions=actions)
-    data = open_dataset(path, Schema(normalized_actions=normalized), allow_pickle=True)
+    data = open_source(path, Schema(normalized_actions=normalized), allow_pickle=True)
     assert first_values(read_all(data), "action") == [expected] * 6
 
 
@@ -108,10 +114,11 @@ def test_a_schema_says_whether_actions_are_scaled(tmp_path, stored, normalized, 
         (True, [2, 12, 3, 13, 0, 10], [3, 12, 0, 10, 1, 11], [0, 1, 0, 0, 0, 0]),
     ],
 )
-def test_shared_observations(tmp_path, monkeypatch, chunk_bytes, full, seen, successors, missing):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_shared_observations(tmp_path, full, seen, successors, missing):
     changes = {"next_observations": None, "full": full, "pos": 1 if full else 3}
-    steps = read_all(open_sb3(write_buffer(tmp_path, optimize_memory_usage=True, **changes), True))
+    steps = read_all(
+        open_foreign(write_buffer(tmp_path, optimize_memory_usage=True, **changes), True)
+    )
     assert first_values(steps, "observation") == seen
     assert first_values(steps, "next", "observation") == successors
     assert first_values(steps, "next", "missing") == missing
@@ -121,7 +128,7 @@ def test_dict_observations_nest_and_discrete_ones_lose_their_axis(tmp_path):
     space = spaces.Dict(cell=spaces.Discrete(9), lights=spaces.MultiBinary(3))
     seen = {"cell": np.arange(8).reshape(4, 2, 1), "lights": np.ones((4, 2, 3), np.int8)}
     changes = {"observation_space": space, "observations": seen, "next_observations": seen}
-    data = open_sb3(write_buffer(tmp_path, **changes), True)
+    data = open_foreign(write_buffer(tmp_path, **changes), True)
     steps = read_all(data)
     assert steps["observation", "cell"].tolist() == [0, 1, 2, 3, 4, 5]
     assert steps["next", "observation", "lights"].shape == (6, 3)
@@ -141,13 +148,13 @@ def test_dict_observations_nest_and_discrete_ones_lose_their_axis(tmp_path):
 )
 def test_bad_buffers_are_refused(tmp_path, changes, words):
     with pytest.raises(InputError, match=words):
-        open_sb3(write_buffer(tmp_path, **changes), True)
+        open_foreign(write_buffer(tmp_path, **changes), True)
 
 
 def test_a_cut_pickle_is_damaged_and_other_pickles_are_not_claimed(tmp_path):
     path = write_buffer(tmp_path)
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(InputError, match="damaged"):
-        open_sb3(path, True)
+        open_foreign(path, True)
     path.write_bytes(pickle.dumps([1, 2]))
-    assert open_sb3(path, True) is None
+    assert open_foreign(path, True) is None

@@ -9,8 +9,7 @@ from tensordict import NonTensorData, TensorDict
 from rbtool import InputError
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.values import BFLOAT16
-from rbtool.formats.torchrl.reading import open_torchrl
-from rbtool.formats.torchrl.writing import write_torchrl
+from rbtool.formats.torchrl import write_torchrl
 from rbtool.jobs.inspect_buffer import inspect_buffer
 from tests.formats.support import (
     any_chunk_size,
@@ -19,6 +18,7 @@ from tests.formats.support import (
     make_export,
     make_steps,
     notes_of,
+    open_foreign,
     read_all,
     set_chunk_bytes,
 )
@@ -51,9 +51,8 @@ def change_json(file, **changes):
 
 
 @any_chunk_size
-def test_only_the_written_rows_are_read(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
-    data = open_torchrl(dump(tmp_path, stored_steps([0, 1, 10, 99, 99], [1]), 3, cursor=3))
+def test_only_the_written_rows_are_read(tmp_path):
+    data = open_foreign(dump(tmp_path, stored_steps([0, 1, 10, 99, 99], [1]), 3, cursor=3))
     steps = read_all(data)
     assert first_values(steps, "observation") == [0, 1, 10]
     assert steps["collector", "traj_ids"].tolist() == [0, 0, 1]
@@ -63,10 +62,9 @@ def test_only_the_written_rows_are_read(tmp_path, monkeypatch, chunk_bytes):
 
 @any_chunk_size
 @pytest.mark.parametrize("part", [".", "storage"])
-def test_a_wrapped_ring_starts_at_its_cursor(tmp_path, monkeypatch, chunk_bytes, part):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_a_wrapped_ring_starts_at_its_cursor(tmp_path, part):
     dump(tmp_path, stored_steps([11, 12, 2, 3, 10], [3, 12]), cursor=2, write_count=7)
-    data = open_torchrl(tmp_path / part)
+    data = open_foreign(tmp_path / part)
     steps = read_all(data)
     assert first_values(steps, "observation") == [2, 3, 10, 11, 12]
     assert steps["collector", "traj_ids"].tolist() == [0, 0, 1, 1, 1]
@@ -75,10 +73,9 @@ def test_a_wrapped_ring_starts_at_its_cursor(tmp_path, monkeypatch, chunk_bytes,
 
 @any_chunk_size
 @pytest.mark.parametrize("length", [6, 3], ids=["ndim=2", "one step of each in a slot"])
-def test_environments_side_by_side(tmp_path, monkeypatch, chunk_bytes, length):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_environments_side_by_side(tmp_path, length):
     stored = stored_steps([[2, 20], [0, 10], [1, 11]], [11])
-    steps = read_all(open_torchrl(dump(tmp_path, stored, length, cursor=1, write_count=10)))
+    steps = read_all(open_foreign(dump(tmp_path, stored, length, cursor=1, write_count=10)))
     assert first_values(steps, "observation") == [0, 10, 1, 11, 2, 20]
     assert steps["collector", "traj_ids"].tolist() == [0, 1, 0, 1, 0, 2]
 
@@ -86,16 +83,15 @@ def test_environments_side_by_side(tmp_path, monkeypatch, chunk_bytes, length):
 def test_a_padded_trajectory_in_each_slot(tmp_path):
     stored = stored_steps([[0, 1, 2], [10, 11, 0]], [11])
     stored["collector", "mask"] = torch.tensor([[1, 1, 1], [1, 1, 0]]).bool()
-    steps = read_all(open_torchrl(dump(tmp_path, stored, 2)))
+    steps = read_all(open_foreign(dump(tmp_path, stored, 2)))
     assert first_values(steps, "observation") == [0, 1, 2, 10, 11]
     assert steps["collector", "traj_ids"].tolist() == [0, 0, 0, 1, 1]
 
 
 @any_chunk_size
-def test_absent_successors_come_from_the_same_environment(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_absent_successors_come_from_the_same_environment(tmp_path):
     stored = stored_steps([[0, 10], [1, 11], [2, 20]], [11]).exclude(("next", "observation"))
-    steps = read_all(open_torchrl(dump(tmp_path, stored)))
+    steps = read_all(open_foreign(dump(tmp_path, stored)))
     assert first_values(steps, "next", "observation") == [1, 2, 2, 11, 11, 20]
     assert first_values(steps, "next", "missing") == [0, 0, 1, 0, 1, 1]
 
@@ -104,7 +100,7 @@ def test_absent_successors_come_from_the_same_environment(tmp_path, monkeypatch,
 def test_actions_are_one_hot_only_if_every_row_is(tmp_path, monkeypatch, last, is_one_hot):
     set_chunk_bytes(monkeypatch, 1)
     actions = [[0, 1, 0], last]
-    data = open_torchrl(dump(tmp_path, stored_steps([0, 1]).set("action", torch.tensor(actions))))
+    data = open_foreign(dump(tmp_path, stored_steps([0, 1]).set("action", torch.tensor(actions))))
     assert read_all(data)["action",].tolist() == ([1, 0] if is_one_hot else actions)
     assert data.metadata.action_space == (spaces.Discrete(3) if is_one_hot else None)
     assert ("one_hot_actions" in notes_of(data)) == is_one_hot
@@ -117,7 +113,7 @@ def test_what_is_repeated_under_next_is_the_observation(tmp_path, names, keys):
     stored = stored_steps([0, 1])
     for part in (stored, stored["next"]):
         part.update(dict.fromkeys([*names, "step_count"], part.pop("observation")))
-    steps = read_all(open_torchrl(dump(tmp_path, stored)))
+    steps = read_all(open_foreign(dump(tmp_path, stored)))
     assert [key[1:] for key in steps if key[0] == "observation"] == keys
     assert first_values(steps, "next", "observation", *keys[0]) == [1, 2]
 
@@ -126,7 +122,7 @@ def test_odd_keys_bfloat16_and_python_objects(tmp_path):
     stored = stored_steps([0, 1])
     stored["a/b c", "50%"] = torch.tensor([1.0, -2.0], dtype=torch.bfloat16)
     stored["label"] = NonTensorData({1, 2}, batch_size=[2])
-    data = open_torchrl(dump(tmp_path, stored))
+    data = open_foreign(dump(tmp_path, stored))
     rows = read_all(data)["a/b c", "50%"]
     assert (rows.dtype, rows.view(np.uint16).tolist()) == (BFLOAT16, [0x3F80, 0xC000])
     assert "'label'" in notes_of(data)["skipped_fields"]
@@ -134,13 +130,13 @@ def test_odd_keys_bfloat16_and_python_objects(tmp_path):
 
 def test_done_alone_counts_as_terminal(tmp_path):
     stored = stored_steps([0, 1], [1]).exclude(("next", "terminated"), ("next", "truncated"))
-    data = open_torchrl(dump(tmp_path, stored))
+    data = open_foreign(dump(tmp_path, stored))
     assert first_values(read_all(data), "next", "terminated") == [0, 1]
     assert "ends_not_told_apart" in notes_of(data)
 
 
 def test_a_max_value_writer_leaves_no_episodes(tmp_path):
-    data = open_torchrl(dump(tmp_path, stored_steps([5, 3, 9]), cursor=1, rank_key="score"))
+    data = open_foreign(dump(tmp_path, stored_steps([5, 3, 9]), cursor=1, rank_key="score"))
     assert first_values(read_all(data), "observation") == [5, 3, 9]
     assert not data.episodic
 
@@ -178,19 +174,18 @@ def test_bad_dumps_are_refused(tmp_path, file, changes, words):
 
 def test_deep_nesting_is_refused(tmp_path):
     with pytest.raises(InputError, match="nests its fields"):
-        open_torchrl(dump(tmp_path, stored_steps([0]).set(("a",) * 20, torch.zeros(1))))
+        open_foreign(dump(tmp_path, stored_steps([0]).set(("a",) * 20, torch.zeros(1))))
 
 
 @any_chunk_size
-def test_what_is_written_reads_back_with_its_metadata(tmp_path, monkeypatch, chunk_bytes):
-    set_chunk_bytes(monkeypatch, chunk_bytes)
+def test_what_is_written_reads_back_with_its_metadata(tmp_path):
     steps = make_steps() | {("action",): np.eye(5, dtype=np.int8), ("..", "a/b"): np.arange(5)}
     steps["half",] = np.arange(5, dtype=np.uint16).view(BFLOAT16)
     metadata = Metadata(action_space=spaces.MultiBinary(5), env=EnvRecipe("Lights-v0"))
     (capacity,) = write_torchrl(make_export(steps, metadata), tmp_path / "dump")
     assert "LazyMemmapStorage(5)" in capacity
     assert [path.name for path in tmp_path.iterdir()] == ["dump"]
-    data = open_torchrl(tmp_path / "dump")
+    data = open_foreign(tmp_path / "dump")
     assert_same_steps(read_all(data), steps)
     assert (data.metadata.action_space, data.metadata.env) == (metadata.action_space, metadata.env)
     assert not data.notes
@@ -208,4 +203,4 @@ def test_the_writer_says_what_torchrl_cannot_hold(tmp_path):
     assert "'shape'" in reserved
     assert "in 1 step." in lost
     assert "categorical" in integers
-    assert set(read_all(open_torchrl(tmp_path / "dump"))) == set(steps) - {("label",), ("shape",)}
+    assert set(read_all(open_foreign(tmp_path / "dump"))) == set(steps) - {("label",), ("shape",)}

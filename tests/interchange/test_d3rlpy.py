@@ -15,8 +15,8 @@ from rbtool.data.steps import (
     is_under,
     take_rows,
 )
-from rbtool.formats.d3rlpy.writing import write_d3rlpy
-from rbtool.formats.detection import open_dataset
+from rbtool.formats.d3rlpy import write_d3rlpy
+from rbtool.jobs.sources import open_source
 from tests.formats.support import make_export, make_steps, read_all
 
 PYTHON = os.environ.get("RBTOOL_D3RLPY_PYTHON")
@@ -60,7 +60,7 @@ def assert_same_transitions(steps, theirs):
 @any_kind
 def test_we_read_what_d3rlpy_writes(tmp_path, kind):
     theirs = their_transitions(tmp_path / "a.h5", kind)
-    assert_same_transitions(read_all(open_dataset(tmp_path / "a.h5")), theirs)
+    assert_same_transitions(read_all(open_source(tmp_path / "a.h5")), theirs)
 
 
 @any_kind
@@ -77,7 +77,7 @@ def test_d3rlpy_trains_on_every_step_that_we_write(tmp_path, kind):
 
 
 def test_a_published_file_keeps_its_transitions(datasets, tmp_path):
-    steps = read_all(open_dataset(datasets / "d3rlpy" / "cartpole_v1.1.0.h5"))
+    steps = read_all(open_source(datasets / "d3rlpy" / "cartpole_v1.1.0.h5"))
     write_d3rlpy(make_export(steps), tmp_path / "a.h5")
     theirs = their_transitions(tmp_path / "a.h5")
     assert len(theirs["reward"]) == 99_732

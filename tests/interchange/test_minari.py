@@ -8,9 +8,9 @@ import rbtool
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.spaces import leaf_spaces, leaf_value
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, take_rows
-from rbtool.formats.detection import open_dataset
-from rbtool.formats.minari.writing import write_minari
+from rbtool.formats.minari import write_minari
 from rbtool.jobs.convert import convert
+from rbtool.jobs.sources import open_source
 from tests.formats.support import make_export, make_steps, read_all, set_chunk_bytes
 
 minari = pytest.importorskip("minari")
@@ -107,7 +107,7 @@ def assert_same_data(ours, theirs):
 
 
 def write_back(source, root):
-    data = open_dataset(source)
+    data = open_source(source)
     losses = write_minari(make_export(read_all(data), data.metadata, "ours-v0"), root / "ours-v0")
     return data, minari.load_dataset("ours-v0"), losses
 
@@ -117,7 +117,7 @@ def write_back(source, root):
 def test_we_read_what_minari_writes(kind, data_format, monkeypatch):
     set_chunk_bytes(monkeypatch, 1000)
     theirs = create(*SPACES[kind], data_format=data_format)
-    assert_same_data(ours := open_dataset("test/theirs-v0"), theirs)
+    assert_same_data(ours := open_source("test/theirs-v0"), theirs)
     assert {note.kind for note in ours.notes} == ({"lossy_images"} if kind == "images" else set())
 
 
@@ -128,13 +128,13 @@ def test_images_are_told_by_how_they_are_stored(data_format, jpeg_encoding):
     change = {"observations": np.full((3, *IMAGE.shape), 77, np.uint8)}
     options = {"data_format": data_format, "jpeg_encoding": jpeg_encoding}
     theirs = create(IMAGE, spaces.Discrete(2), [2], change, **options)
-    assert_same_data(open_dataset("test/theirs-v0"), theirs)
+    assert_same_data(open_source("test/theirs-v0"), theirs)
 
 
 @any_data_format
 def test_episodes_longer_than_an_arrow_batch_are_whole(data_format):
     create(spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,)), [40_000] * 2, data_format=data_format)
-    steps = read_all(open_dataset("test/theirs-v0"))
+    steps = read_all(open_source("test/theirs-v0"))
     np.testing.assert_array_equal(steps["next", "reward"][:, 0], np.tile(np.arange(40_000) / 7, 2))
 
 

@@ -2,8 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rbtool.formats.sb3.reading import open_sb3
-from tests.formats.support import notes_of, read_all
+from tests.formats.support import notes_of, open_foreign, read_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.interchange]
 sb3 = pytest.importorskip("stable_baselines3", reason="needs the interchange extra")
@@ -39,7 +38,7 @@ def record(path, algorithm, env_id, wrap=lambda env: env, policy="MlpPolicy", **
     options = {"buffer_size": 100, "policy_kwargs": {"net_arch": [4]}} | options
     model = getattr(sb3, algorithm)(policy, envs, learning_starts=100, seed=0, **options)
     model.learn(80).save_replay_buffer(path)
-    return open_sb3(path, True), [np.array(column) for column in zip(*log, strict=True)]
+    return open_foreign(path, True), [np.array(column) for column in zip(*log, strict=True)]
 
 
 @pytest.mark.parametrize("size", [100, 50])

@@ -6,9 +6,8 @@ from tensordict import TensorDict, tensorclass
 from rbtool import InputError, load_dataset
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.values import BFLOAT16
-from rbtool.formats.torchrl.reading import open_torchrl
-from rbtool.formats.torchrl.writing import write_torchrl
-from tests.formats.support import make_export, make_steps, notes_of, read_all
+from rbtool.formats.torchrl import write_torchrl
+from tests.formats.support import make_export, make_steps, notes_of, open_foreign, read_all
 from tests.helpers import assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.interchange]
@@ -56,7 +55,7 @@ def test_we_read_a_ring_at_any_fill(tmp_path, storage, capacity):
     steps = rollout(cartpole(), 60)
     dumped(tmp_path, getattr(rl, storage)(capacity), *steps.split(20))
     assert_episodes_are_continuous(assert_holds(tmp_path, steps[-capacity:]))
-    assert ("wrapped_ring" in notes_of(open_torchrl(tmp_path))) == (capacity < 60)
+    assert ("wrapped_ring" in notes_of(open_foreign(tmp_path))) == (capacity < 60)
 
 
 @pytest.mark.parametrize("slots", [90, 40, 30, 25])
@@ -65,7 +64,7 @@ def test_we_read_environments_side_by_side(tmp_path, slots):
     dumped(tmp_path, rl.LazyTensorStorage(3 * slots, ndim=2), *steps.split(10, 1))
     expected = steps[:, -slots:].transpose(0, 1).reshape(-1)
     assert_episodes_are_continuous(assert_holds(tmp_path, expected))
-    assert ("wrapped_ring" in notes_of(open_torchrl(tmp_path))) == (slots < 30)
+    assert ("wrapped_ring" in notes_of(open_foreign(tmp_path))) == (slots < 30)
 
 
 def test_we_read_a_collectors_batches_stored_as_trajectories(tmp_path):
@@ -97,10 +96,10 @@ def test_we_read_other_containers(tmp_path, kind):
 def test_we_skip_text_and_read_a_max_value_writers_rows(tmp_path):
     steps = TensorDict(score=torch.arange(5.0), label=list("abcde"), batch_size=[5])
     dumped(tmp_path / "text", rl.LazyTensorStorage(5), steps)
-    assert "'label'" in notes_of(open_torchrl(tmp_path / "text"))["skipped_fields"]
+    assert "'label'" in notes_of(open_foreign(tmp_path / "text"))["skipped_fields"]
     writer = rl.TensorDictMaxValueWriter(rank_key="score")
     dumped(tmp_path / "best", rl.LazyTensorStorage(3), steps.exclude("label"), writer=writer)
-    data = open_torchrl(tmp_path / "best")
+    data = open_foreign(tmp_path / "best")
     assert sorted(read_all(data)["score",]) == [2, 3, 4]
     assert not data.episodic
 

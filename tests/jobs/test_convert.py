@@ -19,13 +19,13 @@ from rbtool.data.steps import (
     TRUNCATED,
     concatenate,
 )
-from rbtool.formats.detection import open_dataset
+from rbtool.jobs.sources import open_source
 from tests.analysis.support import LENGTHS, interleaved, save, walks
 from tests.helpers import write_d3rlpy_v1
 
 
 def read(path):
-    return concatenate(list(open_dataset(path).chunks()))
+    return concatenate(list(open_source(path).chunks()))
 
 
 def paying(path):
@@ -131,6 +131,9 @@ def test_a_schema_repairs_time_limits(cli):
         ("d", "source and a target"),
         ("d d --overwrite", "overlap"),
         ("d out.h5", "--to d4rl"),
+        ("d out --to d4lr", "Did you mean 'd4rl'"),
+        ("d out --validation v --validation-fraction 1", "between 0 and 1"),
+        ("d out --validation v --seed -1", "--seed must be"),
         ("d out.csv", "writes no .csv"),
         ("d new/out --min-return 1e9", "leave no episode"),
         ("d out --top 10", "at most 1"),

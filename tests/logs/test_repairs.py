@@ -8,9 +8,9 @@ import rbtool
 from rbtool import InputError
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.steps import concatenate, dotted
-from rbtool.formats.common.notes import ENDS_NOT_RECORDED
+from rbtool.formats.memory import from_columns
+from rbtool.formats.notes import ENDS_NOT_RECORDED
 from rbtool.jobs.sources import open_source
-from rbtool.logs.arrays import from_columns
 from rbtool.logs.schema import Action, Time, apply_schema, load_schema
 from tests.formats.support import make_steps
 from tests.helpers import write_d3rlpy_v1

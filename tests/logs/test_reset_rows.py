@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from rbtool import InputError
+from rbtool.formats.memory import from_columns
 from rbtool.jobs.convert import convert
-from rbtool.logs.arrays import from_columns
 from rbtool.logs.schema import apply_schema, load_schema
 from tests.formats.support import read_all
 from tests.logs.support import Read

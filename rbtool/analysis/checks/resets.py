@@ -33,7 +33,7 @@ from rbtool.data.steps import (
     fields_under,
     one_per_row,
 )
-from rbtool.formats.common.inferred_ends import inferred_ends
+from rbtool.formats.notes import inferred_ends
 from rbtool.wording import counted
 
 _REACH = 2

@@ -7,14 +7,14 @@ from pathlib import Path
 import minari
 
 from rbtool.data.steps import count_rows
-from rbtool.formats.detection import open_dataset
+from rbtool.jobs.sources import open_source
 
 reader, folder, steps = sys.argv[1:]
 
 
 def read():
     if reader == "rbtool":
-        return sum(map(count_rows, open_dataset(folder).chunks()))
+        return sum(map(count_rows, open_source(folder).chunks()))
     episodes = minari.MinariDataset(Path(folder) / "data").iterate_episodes()
     return sum(len(episode.rewards) for episode in episodes)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rbtool.cli.main import run
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.saved_buffer import FolderWriter
-from rbtool.jobs.converting.targets import Target
+from rbtool.jobs.convert_target import ConvertTarget
 from scripts.fault_campaign.clock import ENV_ID, EPISODE_STEPS, check_rows
 from scripts.fault_campaign.scenarios.base import Scenario, read_rows, require_strict, succeed
 
@@ -22,7 +22,12 @@ class Convert(Scenario):
     source: str = "new"
 
     family = "convert"
-    saves = (Target.write, Target.publish, FolderWriter.commit)
+    saves = (
+        ConvertTarget.write_buffer,
+        ConvertTarget.write_foreign,
+        ConvertTarget.publish,
+        FolderWriter.commit,
+    )
 
     def prepare(self) -> None:
         # Two environments interleave their episodes, which convert must then put in order.

@@ -1,1 +1,0 @@
-"""d3rlpy's HDF5 files."""

@@ -1,1 +1,0 @@
-"""D4RL's HDF5 files."""

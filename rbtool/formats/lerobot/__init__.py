@@ -1,1 +1,0 @@
-"""LeRobot's datasets."""

@@ -1,1 +1,0 @@
-"""Minari's datasets."""

@@ -1,1 +1,0 @@
-"""RLlib's offline data."""
