@@ -47,7 +47,7 @@ def predict(inputs: Array, targets: Array) -> Array:
     """
     is_even = time_blocks(len(inputs)) % 2 == 0
     halves = [np.flatnonzero(is_even), np.flatnonzero(~is_even)]
-    layers = _train(inputs.astype(np.float32), targets.astype(np.float32), halves)
+    layers = _train(inputs, targets, halves)
     outputs = np.empty(targets.shape)
     for network, unseen in enumerate(reversed(halves)):
         outputs[unseen] = _forward([layer[network] for layer in layers], inputs[unseen])[-1]
@@ -60,6 +60,7 @@ def _train(inputs: Array, targets: Array, row_sets: list[Array]) -> list[Array]:
     At this size, a NumPy call costs more than its arithmetic. So the networks are stacked along a
     first axis, and all their layers are views of one vector, which Adam updates as a whole.
     """
+    inputs, targets = (np.ascontiguousarray(one, np.float32) for one in (inputs, targets))
     networks, batches = [], []
     for rows in row_sets:
         random = np.random.default_rng(0)

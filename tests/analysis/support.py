@@ -81,3 +81,7 @@ def documented_kinds():
     return {
         kind for row in tables.splitlines() for kind in re.findall(r"`(\w+)`", row.split("|")[1])
     }
+
+
+def rows_of(problems):
+    return {kind: list(problem.rows) for kind, problem in problems.items()}

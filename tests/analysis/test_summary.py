@@ -80,3 +80,11 @@ def test_statistics_of_huge_values(values, size):
         assert pooled == exact(values + small)
     assert spread(np.array(values)) == exact(values)
     assert spread(np.float32([1e38, 3e38])) == exact([1e38, 3e38])
+
+
+@pytest.mark.parametrize(("rows", "width", "kept"), [(50_000, 1, 20_000), (5000, 1024, 2048)])
+def test_the_sample_is_bounded_and_the_same_in_any_chunks(rows, width, kept):
+    steps = {OBSERVATION: np.arange(rows)[:, None] * np.ones(width)}
+    first, second = (summarize(Chunked(steps, size), thorough=False).sample for size in (700, rows))
+    assert len(set(first.rows)) == kept
+    assert first.rows.tolist() == second.rows.tolist() == second.steps[OBSERVATION][:, 0].tolist()

@@ -28,8 +28,10 @@ def pictures(page):
         "env=pendulum storage.max_size=900",
         "env.id=Counter-v0 env.num_envs=2",
         "env.id=FrozenLake-v1",
-        "env.id=Blackjack-v1",
-        "env.id=MountainCar-v0 collector.reset_at_each_iter=true",
+        pytest.param("env.id=Blackjack-v1", marks=pytest.mark.slow),
+        pytest.param(
+            "env.id=MountainCar-v0 collector.reset_at_each_iter=true", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_collected_data_raises_no_warning(cli, options):
@@ -41,11 +43,8 @@ def test_collected_data_raises_no_warning(cli, options):
         assert [one for one in problems if one["severity"] != "info"] == []
 
 
-@pytest.mark.parametrize("env", ["cartpole", "pendulum"])
-@pytest.mark.parametrize(
-    "collector",
-    ["single", *(pytest.param(one, marks=pytest.mark.slow) for one in ("sync", "async"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("env", "collector"), [("cartpole", "single"), ("pendulum", "async")])
 def test_a_policy_with_noise_raises_no_warning(cli, env, collector):
     cli.ok(f"collect env={env} collector.total_frames=300 out=d")
     cli.ok(f"train agent=bc data=d {QUICK_TRAINING} out=r")
@@ -122,7 +121,14 @@ def test_train_runs_the_checks_first_and_keeps_its_schema(cli):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
-    "values", [[1.7e308], [-1.79e308, 1.79e308, 1], [1e308, np.inf], [5e-324, 0]]
+    "values",
+    [
+        [-1.79e308, 1.79e308, 1],
+        *(
+            pytest.param(one, marks=pytest.mark.slow)
+            for one in ([1.7e308], [1e308, np.inf], [5e-324, 0])
+        ),
+    ],
 )
 def test_the_page_takes_any_float(cli, values):
     steps = walks([60, 1, 1, 60])
@@ -179,6 +185,7 @@ def test_what_is_no_policy_is_named_for_what_it_is(cli):
     assert "--resume" in cli.refused("evaluate runs/cql")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(errno.EACCES, 2), (errno.ENOSPC, 1)])
 def test_an_output_that_cannot_be_written_is_named(cli, monkeypatch, number, code):
     def fail(*_):

@@ -1,4 +1,4 @@
-"""Logs of real environments with misplaced ends: the advice must be the one that repairs them."""
+"""Logs with misplaced ends: the advice must be the one that repairs them."""
 
 import re
 from functools import cache
@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import rbtool
+from rbtool.data.steps import DONE, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, TERMINATED, TRUNCATED
+from tests.analysis.support import ENDS, rows_of, walks
 from tests.helpers import TAXI
 
 pytest.importorskip("pyarrow")
@@ -129,3 +131,30 @@ def test_a_stale_reading_after_each_new_goal_is_no_reset(datasets):
     found = warnings_of(rbtool.inspect_buffer(datasets / "d4rl/maze2d-umaze-v1-sparse.hdf5"))
     assert "terminal_without_reset" in found
     assert "misplaced_end_flags" not in found
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+@pytest.mark.parametrize(("shift", "advice"), [(1, "shift_flags: -1"), (-1, "shift_flags: 1")])
+def test_shifted_flags_name_the_true_ends(found, has_ids, shift, advice):
+    steps = walks()
+    steps[TERMINATED] = steps[DONE] = np.roll(steps[DONE], shift)
+    if not has_ids:
+        del steps[EPISODE_ID]
+    problem = found(steps)["misplaced_end_flags"]
+    assert problem.rows == ENDS[:5].tolist()
+    assert advice in problem.message
+
+
+def test_terminals_without_a_reset(found):
+    steps = walks([400])
+    del steps[EPISODE_ID]
+    steps[TERMINATED][[30, 100, 220, 390]] = steps[DONE][[30, 100, 220, 390]] = True
+    assert rows_of(found(steps)) == {"terminal_without_reset": [30, 100, 220, 390]}
+
+
+def test_a_reset_stored_as_the_successor(found):
+    steps = walks()
+    steps[TERMINATED], steps[TRUNCATED] = steps[TRUNCATED], steps[TERMINATED]
+    steps[NEXT_OBSERVATION][ENDS[:-1]] = steps[OBSERVATION][ENDS[:-1] + 1]
+    (problem,) = found(steps).values()
+    assert (problem.kind, problem.rows[:2]) == ("reset_as_successor", [49, 110])

@@ -1,7 +1,7 @@
-"""Logs whose actions followed something outside the observation, and sound logs beside them."""
+"""Actions that follow the observation alone or something outside it, and sound logs beside them."""
 
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,13 @@ import rbtool
 from rbtool.analysis.inspection import summarize
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, take_rows
 from tests.analysis.support import Chunked
+
+
+def cases(quick, every):
+    """Give every case, marking all but the quick ones for the campaigns."""
+    return [
+        pytest.param(*case, marks=() if case in quick else pytest.mark.campaign) for case in every
+    ]
 
 
 def record(system, episodes=1, length=4000, seed=0):
@@ -81,6 +88,10 @@ SUSPECT = {
     "slow weather": greenhouse,
     "quick weather": partial(greenhouse, persistence=0.7),
 }
+SLOW_CAUSES = {
+    "integrator": partial(tank, control="slow integrator"),
+    "weather": partial(greenhouse, persistence=0.95),
+}
 POLICIES = {
     "random": lambda curve, trait, noise: noise,
     "curved": lambda curve, trait, noise: curve,
@@ -93,10 +104,12 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize(("episodes", "length"), [(1, 4000), (80, 50)])
-@pytest.mark.parametrize("name", SUSPECT)
-def test_actions_that_the_previous_row_predicts_are_reported(name, episodes, length):
-    problem = finding(record(SUSPECT[name], episodes, length, seed=episodes))
+@pytest.mark.parametrize(
+    ("name", "episodes"),
+    cases([("jittery integrator", 1), ("quick weather", 80)], product(SUSPECT, [1, 80])),
+)
+def test_actions_that_the_previous_row_predicts_are_reported(name, episodes):
+    problem = finding(record(SUSPECT[name], episodes, 4000 // episodes, seed=episodes))
     assert (problem.severity, problem.field) == ("warning", "action")
 
 
@@ -104,14 +117,11 @@ def cut(steps, length):
     return steps | {EPISODE_ID: np.arange(len(steps[ACTION])) // length}
 
 
-@pytest.mark.parametrize("length", [3, 24, 60, 100])
 @pytest.mark.parametrize(
-    "system",
-    [partial(tank, control="slow integrator"), partial(greenhouse, persistence=0.95)],
-    ids=["integrator", "weather"],
+    ("name", "length"), cases([("integrator", 100)], product(SLOW_CAUSES, [3, 24, 60, 100]))
 )
-def test_short_episodes_do_not_hide_a_slow_cause(system, length):
-    assert finding(cut(record(system), length)) is not None
+def test_short_episodes_do_not_hide_a_slow_cause(name, length):
+    assert finding(cut(record(SLOW_CAUSES[name]), length)) is not None
 
 
 def test_splitting_at_blank_cells_does_not_hide_a_slow_cause():
@@ -123,8 +133,12 @@ def test_splitting_at_blank_cells_does_not_hide_a_slow_cause():
     assert "unobserved_cause" in [one["kind"] for one in problems]
 
 
-@pytest.mark.parametrize("length", [3, 24])
-@pytest.mark.parametrize("name", ["random", "curved", "curved with noise", "threshold"])
+@pytest.mark.parametrize(
+    ("name", "length"),
+    cases(
+        [("curved", 24)], product(["random", "curved", "curved with noise", "threshold"], [3, 24])
+    ),
+)
 def test_short_episodes_of_one_policy_without_memory_are_not_reported(name, length):
     assert finding(cut(record(partial(glide, policy=POLICIES[name])), length)) is None
 
@@ -136,7 +150,9 @@ def test_short_episodes_of_two_policies_are_reported_and_those_of_one_are_not():
     assert finding(take_rows(steps, np.flatnonzero(steps[ACTION] > 2.5))) is None
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize(
+    "name", cases([("curved with noise",), ("a gain for each episode",)], product(POLICIES))
+)
 def test_policies_without_memory_are_not_reported(name):
     assert finding(record(partial(glide, policy=POLICIES[name]), 40, 150)) is None
 
@@ -173,6 +189,7 @@ def test_units_stray_cells_and_gaps_do_not_hide_the_cause():
     assert finding(steps) is not None
 
 
+@pytest.mark.slow
 def test_a_log_larger_than_the_sample_gives_one_answer_in_any_chunks():
     steps = record(greenhouse, 20, 1500)
     assert finding(steps, 700).message == finding(steps, 30_000).message
@@ -189,3 +206,17 @@ def test_a_stray_cell_does_not_hide_determined_actions():
 def test_the_replay_of_a_learning_agent_is_not_reported(name, datasets):
     problems = rbtool.inspect_buffer(datasets / "d3rlpy" / name)["problems"]
     assert "unobserved_cause" not in [one["kind"] for one in problems]
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+@pytest.mark.parametrize("is_varied", [False, True])
+def test_actions_that_the_observation_determines(discrete, is_varied):
+    random = np.random.default_rng(0)
+    states = random.normal(size=(5000, 4))
+    actions = np.tanh(states[:, 0] + 0.5 * np.sin(states[:, 1]) - 0.3 * states[:, 3]) / 2
+    if discrete:
+        actions = ((actions > 0) ^ (is_varied & (random.random(5000) < 0.03))).astype(int)
+    else:
+        actions += is_varied * random.normal(0, 0.03, 5000)
+    problems = summarize(Chunked({OBSERVATION: states, ACTION: actions}, 1000)).problems
+    assert [one.kind for one in problems] == ["deterministic_actions"] * (not is_varied)

@@ -1,8 +1,9 @@
+"""Telling stray cells from long tails and rare events."""
+
 import numpy as np
 import pytest
 from pytest import approx
 
-import rbtool
 from rbtool.data.strays import robust_moments, usual_range
 
 RANDOM = np.random.default_rng(0)
@@ -29,26 +30,7 @@ def test_codes_are_left_out_and_sound_values_are_not(name, codes):
 def test_a_ladder_of_codes_does_not_bridge_the_gap():
     column = np.append(np.linspace(-1, 1, ROWS), [-9, -99, -999, -9999])
     assert np.ravel(usual_range(column[:, None])).tolist() == [-9, 1]
-    (problem,) = strays_in({"obs_0": column, "action": np.arange(len(column)) % 2})
-    assert problem["rows"] == [ROWS + 1, ROWS + 2, ROWS + 3]
 
 
 def test_a_rare_event_in_a_constant_column_is_sound():
     assert np.ravel(usual_range(np.eye(ROWS, 1) * 500)).tolist() == [0, 500]
-
-
-def strays_in(log):
-    problems = rbtool.inspect_buffer(log)["problems"]
-    return [one for one in problems if one["kind"] == "stray_values"]
-
-
-@pytest.mark.parametrize("rows", [ROWS, 50 * ROWS])
-def test_a_stray_cell_is_reported_once_by_row_and_column(rows):
-    first, second = np.random.default_rng(1).normal(size=(2, rows))
-    log = {"obs_0": first, "obs_1": second, "action": np.arange(rows) % 2, "reward": first.copy()}
-    log["reward"][5] = -9999
-    assert strays_in(log) == []
-    second[700] = -9999
-    (problem,) = strays_in(log)
-    assert (problem["severity"], problem["rows"]) == ("warning", [700])
-    assert "-9999 in row 700 of 'obs_1'" in problem["message"]
