@@ -230,7 +230,7 @@ def wrong_value(name: str, value: Any, wanted: str) -> OptionError:
 def _validator(annotation: Any, spelling: str) -> pydantic.TypeAdapter[Any]:
     """Build a type's validator. `spelling` keeps apart the types that Python calls equal."""
     # Pydantic refuses a config for a bare TypedDict or dataclass, but takes one for an alias.
-    alias = TypeAliasType("alias", _without_conversions(annotation))  # type: ignore[misc,valid-type]
+    alias: Any = TypeAliasType("alias", _without_conversions(annotation))
     return pydantic.TypeAdapter(alias, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 

@@ -21,7 +21,7 @@ from rbtool.buffers.tensors import to_host, to_tensor
 from rbtool.buffers.trees import Tree, copy_objects, object_array
 from rbtool.data import values
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.frames import ArrayFrames, FrameColumn, Frames, PackedFrames
+from rbtool.data.frames import ArrayFrames, FrameColumn, FrameStore, PackedFrames
 from rbtool.data.steps import Array, Key, count_rows
 from rbtool.errors import InputError
 from rbtool.transforms.compose import Chains
@@ -315,7 +315,7 @@ def _pack_rows(columns: Mapping[Key, Any]) -> dict[Key, Any]:
 
 
 def _unpack_rows(packed: Mapping[Key, Any]) -> dict[Key, Any]:
-    columns, shared = {}, dict[int, Frames]()
+    columns, shared = {}, dict[int, FrameStore]()
     for key, rows in packed.items():
         if isinstance(rows, dict) and (frames := rows.get("$frames")):
             if id(frames) not in shared:
@@ -363,7 +363,7 @@ def _pack_frames(frames: Any) -> dict[str, Any]:
     return {**form, "zstd": _pack(frames.content), "ends": _pack(frames.ends)}
 
 
-def _unpack_frames(packed: Mapping[str, Any]) -> Frames:
+def _unpack_frames(packed: Mapping[str, Any]) -> FrameStore:
     if "array" in packed:
         return ArrayFrames(_unpack(packed["array"]))
     dtype, shape = values.named_dtype(packed["dtype"]), tuple(packed["shape"])

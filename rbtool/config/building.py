@@ -12,7 +12,7 @@ from hydra.utils import get_object, instantiate
 from rbtool.config.checking import as_config_value, checked_arguments, parameters_of
 from rbtool.config.defaults import built_in_options, option_of
 from rbtool.config.overrides import as_written
-from rbtool.data.values import leaves
+from rbtool.data.metadata import leaves
 from rbtool.errors import InputError, one_line
 
 _SUPPLIED = {

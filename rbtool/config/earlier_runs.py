@@ -23,8 +23,8 @@ from rbtool.config.overrides import as_read, key_of, spelled, values_given
 from rbtool.config.variables import read
 from rbtool.data.damage import DECODING_ERRORS
 from rbtool.data.files import CONFIG_FILE
-from rbtool.data.metadata import EnvRecipe
-from rbtool.data.values import Place, Reference, key_at, leaves, variables_in
+from rbtool.data.metadata import EnvRecipe, Place, key_at, leaves, variables_in
+from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, one_line
 from rbtool.logs.yaml_files import require_bounded

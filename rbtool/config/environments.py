@@ -9,8 +9,8 @@ from typing import Any
 from rbtool.config.building import allow_import_from_here
 from rbtool.config.schemas import EnvConfig
 from rbtool.config.variables import read
-from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.values import Reference, key_at, replaced
+from rbtool.data.metadata import EnvRecipe, Metadata, key_at, replaced
+from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 

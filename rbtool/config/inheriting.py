@@ -13,7 +13,8 @@ from rbtool.config.overrides import key_of, values_given
 from rbtool.config.variables import REFERENCES, Source, read, sources_of
 from rbtool.data.damage import MalformedError, expect
 from rbtool.data.files import REPLAY_FOLDER
-from rbtool.data.values import READS_A_VARIABLE, Place, Reference, key_at, leaves, replaced
+from rbtool.data.metadata import READS_A_VARIABLE, Place, key_at, leaves, replaced
+from rbtool.data.values import Reference
 from rbtool.errors import InputError
 
 _DEFAULT_OPTIONS = {"agent": "cql", "sampler": "random"}

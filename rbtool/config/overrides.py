@@ -11,7 +11,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from rbtool.config.groups import CLASS_GROUPS
-from rbtool.data.values import Reference, leaves, replaced
+from rbtool.data.metadata import leaves, replaced
+from rbtool.data.values import Reference
 from rbtool.errors import InputError
 
 _PATH_KEYS = r"out|data|schema|init_from|storage\.scratch_dir|policy\.path"

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from rbtool.config.checking import checked_arguments
 from rbtool.config.variables import REFERENCES, sources_of
-from rbtool.data.values import Place
+from rbtool.data.metadata import Place
 from rbtool.errors import InputError, require_count, require_number, require_positive
 
 Node: TypeAlias = dict[str, Any]

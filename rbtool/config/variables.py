@@ -16,15 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rbtool.config.overrides import escaped
-from rbtool.data.values import (
-    READS_A_VARIABLE,
-    Place,
-    Reference,
-    key_at,
-    leaves,
-    replaced,
-    variables_in,
-)
+from rbtool.data.metadata import READS_A_VARIABLE, Place, key_at, leaves, replaced, variables_in
+from rbtool.data.values import Reference
 from rbtool.errors import InputError
 
 REFERENCES = "_references_"

@@ -1,4 +1,7 @@
-"""The interface that every reader of saved data offers."""
+"""A dataset: steps in a file or a folder of any format, which are read a chunk at a time.
+
+Each reader is a subclass of `Dataset`. A `Fingerprint` tells whether a dataset's rows have changed.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -17,10 +20,6 @@ from rbtool.errors import InputError
 CHUNK_BYTES = 8 << 20
 
 
-def rows_per_chunk(row_bytes: int) -> int:
-    return max(1, CHUNK_BYTES // max(1, row_bytes))
-
-
 @dataclass(frozen=True)
 class Problem:
     """Something a user should know about their data. `kind` is stable, for scripts."""
@@ -29,7 +28,7 @@ class Problem:
     severity: Literal["info", "warning", "error"]
     message: str
     rows: Sequence[int] = ()
-    """The first rows affected."""
+    """The first few rows that have the problem."""
     field: str | None = None
 
 
@@ -44,18 +43,18 @@ class Dataset(ABC):
         self.path = path
         self.metadata = metadata or Metadata()
         self.notes: list[Problem] = []
-        """What the reader inferred or repaired; complete once the chunks have been read."""
+        """What the reader inferred or repaired. It is complete once the chunks have been read."""
 
     @abstractmethod
     def chunks(self) -> Iterator[Steps]:
-        """All rows, oldest first, in chunks of about `CHUNK_BYTES` that agree in their fields."""
+        """Yield all rows, oldest first, in chunks of about `CHUNK_BYTES` with the same fields."""
 
     def damage(self) -> list[str] | None:
-        """One message for each file that fails its checksum. None if no checksums are known."""
+        """Return a message for each file that fails its checksum, or None without checksums."""
         return None
 
     def inferred_schema(self) -> dict[str, Any] | None:
-        """For a table whose chunks have been read: a schema that says how. Otherwise None."""
+        """Return a schema that says how a table was read, once it has been, and else None."""
         return None
 
     def use_action_space(self, space: Space) -> None:  # noqa: B027
@@ -72,13 +71,13 @@ class Dataset(ABC):
         )
 
     def require_true_steps(self) -> None:
-        """Once the chunks have been read, refuse them if the reader could not interpret them."""
+        """Refuse the chunks that have been read, if the reader could not interpret them."""
         for note in self.notes:
             if note.severity == "error":
                 raise InputError(f"{self.path}: {note.message}")
 
     def note(self, problem: Problem) -> None:
-        """It replaces any note of its kind and field, so chunks may be read again."""
+        """Record a problem in place of any of its kind and field, as chunks may be read twice."""
         about = problem.kind, problem.field
         self.notes = [one for one in self.notes if (one.kind, one.field) != about] + [problem]
 
@@ -99,3 +98,8 @@ class Fingerprint:
     def __str__(self) -> str:
         digests = (self._columns[key].digest() for key in sorted(self._columns))
         return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def rows_per_chunk(row_bytes: int) -> int:
+    """Return how many rows of this size make a chunk of about `CHUNK_BYTES`."""
+    return max(1, CHUNK_BYTES // max(1, row_bytes))

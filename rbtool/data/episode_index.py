@@ -1,4 +1,8 @@
-"""Each row's neighbours in its episode. Importing this imports Numba, so do it at first need."""
+"""The episode index, which links each slot of a buffer to its neighbours in its episode.
+
+The methods of `EpisodeIndex` call the Numba kernels below it. Importing Numba is slow, so import
+this module only when an index is first needed.
+"""
 
 import numpy as np
 from numba import njit
@@ -21,7 +25,7 @@ class EpisodeIndex:
         self.following: Array = np.full(max_size or 0, NO_ROW, dtype)
         self.previous: Array = np.full(max_size or 0, NO_ROW, dtype)
         self.orphans: Array = np.zeros(0, np.int64)
-        """The rows that the last append left without their predecessor."""
+        """The slots whose predecessors the last append wrote over."""
         self._tracker = EpisodeTracker(first_row)
 
     def append(self, ids: Array | None, ends: Array) -> None:
@@ -37,26 +41,29 @@ class EpisodeIndex:
         self._tracker.forget_before(self._tracker.next_row - size)
 
     def forward(self, slots: Array, length: int) -> tuple[Array, Array]:
-        """Windows of `length` rows from each slot on, and how many of those rows exist.
+        """Return a window of `length` slots from each slot on, and how many of those rows exist.
 
         Past its episode's last row, a window repeats that row.
         """
         return _walk(self.following, slots, length)
 
     def backward(self, slots: Array, length: int) -> tuple[Array, Array]:
-        """As `forward`, but back in time."""
+        """Return such windows as `forward` does, but going back in time."""
         return _walk(self.previous, slots, length)
 
     def count_back(self, slots: Array, most: int) -> Array:
-        """How many rows each slot's episode has up to it, counting no further than `most`."""
+        """Count the rows that each slot's episode has up to that slot, but no more than `most`."""
         return _count(self.previous, slots, most)
 
     def last_rows(self, filled: int) -> Array:
-        """The newest row of each episode. This reads the whole index."""
+        """Return the newest slot of each episode. This reads the whole index."""
         return np.flatnonzero(self.following[:filled] == NO_ROW)
 
     def random_starts(self, slots: Array, length: int, draws: Array) -> tuple[Array, Array]:
-        """In each slot's episode, a start for a slice by a draw in [0, 1), and its row count."""
+        """Pick a start for a slice in each slot's episode, by that slot's draw from [0, 1).
+
+        Returns the starts, and how many rows each episode has.
+        """
         return _random_starts(self.following, self.previous, slots, length, draws)
 
 
@@ -70,6 +77,7 @@ def _link(
     starts: Array,
     follows: Array,
 ) -> Array:
+    """Link the rows of some `Pieces`, and return the slots that lost their predecessors."""
     count = len(rows)
     orphans, found = np.empty(count, np.int64), 0
     for row in range(first, first + count):
@@ -81,9 +89,8 @@ def _link(
     for piece in range(len(starts)):
         is_live = follows[piece] >= max(0, first + count - size)
         before = follows[piece] % size if is_live else NO_ROW
-        for position in range(
-            starts[piece], starts[piece + 1] if piece + 1 < len(starts) else count
-        ):
+        stop = starts[piece + 1] if piece + 1 < len(starts) else count
+        for position in range(starts[piece], stop):
             slot = (first + rows[position]) % size
             previous[slot], following[slot] = before, NO_ROW
             if before != NO_ROW:

@@ -15,6 +15,7 @@ from rbtool.data.steps import DONE, TERMINATED, TRUNCATED, Array, Steps
 
 NO_ROW = -1
 """The link from an episode's first row to an earlier one, or from its last row to a later one."""
+_BLOCK_ROWS = 100_000
 
 
 class Pieces(NamedTuple):
@@ -140,15 +141,19 @@ def group_by_id(ids: Array | None, count: int) -> tuple[Array | None, Array]:
     Returns the rows in that order, or None if they are in it already, and flags for the last
     place of each id.
     """
-    order, is_last = None, np.zeros(count, bool)
-    if ids is not None and (changes := ids[1:] != ids[:-1]).any():
-        runs = np.sort(np.append(ids[:-1][changes], ids[-1:]))
-        if (runs[1:] == runs[:-1]).any():  # An id comes back after another one.
-            order = np.argsort(ids, kind="stable")
-            grouped = ids[order]
-            changes = grouped[1:] != grouped[:-1]
-        is_last[:-1] = changes
+    is_last = np.zeros(count, bool)
     is_last[-1] = True
+    if ids is None:
+        return None, is_last
+    # Interleaving nearly always shows early on, which spares sorting all the ids twice.
+    is_long = count > _BLOCK_ROWS
+    if not ((is_long and _has_returning_id(ids[:_BLOCK_ROWS])) or _has_returning_id(ids)):
+        is_last[:-1] = ids[1:] != ids[:-1]
+        return None, is_last
+    order = np.argsort(ids, kind="stable")
+    for start in range(0, count - 1, _BLOCK_ROWS):  # In blocks, to need no copy of all the ids.
+        grouped = ids[order[start : start + _BLOCK_ROWS + 1]]
+        is_last[start : start + len(grouped) - 1] = grouped[1:] != grouped[:-1]
     return order, is_last
 
 
@@ -166,3 +171,13 @@ def id_after(ids: Array | None) -> int:
     if ids is None or ids.size == 0 or not np.issubdtype(ids.dtype, np.integer):
         return 0
     return int(ids.max()) + 1
+
+
+def _has_returning_id(ids: Array) -> bool:
+    """Return whether some id comes back after another one."""
+    changes = ids[1:] != ids[:-1]
+    if not changes.any():
+        return False
+    runs = np.append(ids[:-1][changes], ids[-1:])
+    runs.sort()
+    return bool((runs[1:] == runs[:-1]).any())

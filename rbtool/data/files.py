@@ -1,4 +1,9 @@
-"""Writing files and folders so that a failure leaves nothing half done."""
+"""Working with files safely.
+
+The first functions write files and folders so that a failure leaves nothing half done. The later
+ones keep a reader inside the folder that it was given, and a writer away from its inputs. The
+constants name the files that several commands look for.
+"""
 
 import ctypes
 import errno
@@ -17,16 +22,11 @@ RUN_FILE = "run.json"
 REPLAY_FOLDER = "replay"
 SWEEP_FILE = "sweep.json"
 JOBS_FILE = "jobs.txt"
-"""In a sweep's folder: the numbers of its jobs, one to a line."""
+"""The file in a sweep's folder that lists the numbers of its jobs, one to a line."""
 PARTIAL_SUFFIX = ".partial"
 REPLACEMENT_FOLDER = f"new{PARTIAL_SUFFIX}"
-"""In a buffer's or a run's folder: the one that will replace it, until that is whole."""
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's, for renameat2.
-
-
-def partial_of(path: Path) -> Path:
-    """Where a file is written before it takes its name."""
-    return path.with_name(path.name + PARTIAL_SUFFIX)
+"""The subfolder in which a buffer's or a run's replacement grows until it is whole."""
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's constants for renameat2.
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -46,7 +46,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def write_output(path: Path, content: bytes) -> None:
-    """`replace_file` for a file that the user named, with any folders that it needs."""
+    """Replace a file that the user named, creating its folders and explaining any failure."""
     make_folder(path.parent)
     try:
         replace_file(path, content)
@@ -57,7 +57,7 @@ def write_output(path: Path, content: bytes) -> None:
 
 
 def link_into_place(source: Path, path: Path) -> None:
-    """Like `replace_file`, with another file's content, which is copied only if it must be."""
+    """Replace a file with another file's content, which is copied only if it cannot be linked."""
     partial = partial_of(path)
     partial.unlink(missing_ok=True)
     try:
@@ -77,12 +77,28 @@ def link_or_copy(source: Path, path: Path) -> None:
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swap two names in one step. False if nothing was done: only Linux can, on most disks."""
+    """Swap two names in one step, as only Linux can, and return whether that worked."""
     if sys.platform != "linux":
         return False
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     names = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
+
+
+def partial_of(path: Path) -> Path:
+    """Return where a file is written before it takes its name."""
+    return path.with_name(path.name + PARTIAL_SUFFIX)
+
+
+def make_folder(folder: Path) -> list[Path]:
+    """Create a folder and its parents, and return those that were new, the innermost first."""
+    try:
+        missing = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = "a file has that name" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"Cannot create the folder {folder}: {cause}. Use another.") from error
+    return missing
 
 
 def sync_file(path: Path) -> None:
@@ -100,15 +116,27 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def make_folder(folder: Path) -> list[Path]:
-    """Create a folder and its parents. Returns those that were new, innermost first."""
-    try:
-        missing = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        cause = "a file has that name" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"Cannot create the folder {folder}: {cause}. Use another.") from error
-    return missing
+def require_inside(folder: Path, path: Path) -> Path:
+    """Return the path, unless a link takes it outside the folder.
+
+    The folder itself may be a link, since the user named it.
+    """
+    if path.parent == folder and not path.is_symlink():
+        return path
+    if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+        raise InputError(
+            f"{path} is a link that leads outside {folder}, which rbtool does not follow. Put "
+            "what it leads to in its place, as `cp -rL` does."
+        )
+    return path
+
+
+def require_all_inside(folder: Path, subfolder: Path) -> None:
+    """Refuse a subfolder if it, or any link under it, leads outside the folder."""
+    for parent, folders, files in os.walk(require_inside(folder, subfolder)):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            if path.is_symlink():
+                require_inside(folder, path)
 
 
 def require_apart(output: Path, inputs: Iterable[Path]) -> None:
@@ -117,7 +145,9 @@ def require_apart(output: Path, inputs: Iterable[Path]) -> None:
     An input is a file, a folder or a glob pattern. Links count as what they lead to.
     """
     # Writing may replace a link itself, or what it leads to.
-    places = {_real(output), *([_real(output.parent) / output.name] * output.is_symlink())}
+    places = {_real(output)}
+    if output.is_symlink():
+        places.add(_real(output.parent) / output.name)
     for given in inputs:
         is_pattern = not given.exists() and glob.escape(str(given)) != str(given)
         found = glob.glob(str(given), recursive=True) if is_pattern else [str(given)]  # noqa: PTH207
@@ -139,7 +169,7 @@ def _real(path: Path) -> Path:
 
 
 def _reached_through(path: Path) -> Iterator[Path]:
-    """Where a path really is, and where each link under it leads."""
+    """Yield where a path really is, and where each link under it leads."""
     yield _real(path)
     for parent, folders, files in os.walk(path):
         entries = (Path(parent, name) for name in (*folders, *files))
@@ -147,27 +177,7 @@ def _reached_through(path: Path) -> Iterator[Path]:
 
 
 def _would_match(place: Path, pattern: Path) -> bool:
-    """Whether the pattern would find a new file at this place."""
+    """Return whether the pattern would find a new file at this place."""
     folders = glob.glob(str(pattern.parent), recursive=True)  # noqa: PTH207
     is_searched = any(_real(Path(folder)) == place.parent for folder in folders)
     return is_searched and fnmatch(place.name, pattern.name)
-
-
-def require_inside(folder: Path, path: Path) -> Path:
-    """The folder itself may be a link, since the user named it."""
-    if path.parent == folder and not path.is_symlink():
-        return path
-    if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
-        raise InputError(
-            f"{path} is a link that leads outside {folder}, which rbtool does not follow. Put "
-            "what it leads to in its place, as `cp -rL` does."
-        )
-    return path
-
-
-def require_all_inside(folder: Path, subfolder: Path) -> None:
-    """For `subfolder`, and all that is under it."""
-    for parent, folders, files in os.walk(require_inside(folder, subfolder)):
-        for path in (Path(parent, name) for name in (*folders, *files)):
-            if path.is_symlink():
-                require_inside(folder, path)

@@ -19,6 +19,8 @@ Frames = TypeVar("Frames", bound=Any)
 
 @dataclass(frozen=True)
 class History:
+    """Stacks of the last `length` frames."""
+
     length: int
 
     def rows(self, previous: Array, newest: Array) -> Array:
@@ -34,12 +36,19 @@ class History:
             rows[:, place - 1] = np.where(earlier == NO_ROW, rows[:, place], earlier)
         return rows
 
+    def is_padding(self, rows: Array) -> Array:
+        """Return which places of the stacks from `rows` only repeat an episode's first row."""
+        is_padding = np.zeros(rows.shape, bool)
+        is_padding[:, :-1] = rows[:, :-1] == rows[:, 1:]
+        return is_padding
+
     def start(self, first: Frames) -> Frames:
         """Return the stacks with which episodes begin, in the shape [batch, length, ...]."""
         return first[:, None][:, [0] * self.length]
 
     def push(self, stacks: Frames, newest: Frames) -> Frames:
         """Return the stacks one step later, without their oldest frames and with the newest."""
-        later = stacks[:, [*range(1, self.length), 0]]
+        later: Frames = stacks.copy() if isinstance(stacks, np.ndarray) else stacks.clone()
+        later[:, :-1] = stacks[:, 1:]
         later[:, -1] = newest
         return later

@@ -1,4 +1,9 @@
-"""Sizes that no real dataset comes near. A file that declares more is refused unread."""
+"""Refusing what is too large, before any room is made for it.
+
+There are two kinds of limit. The constants are sizes that no real dataset comes near, so a file
+that declares more is refused unread. The others are the memory and the disk space that are free.
+`grown`, at the end, enlarges an array within those.
+"""
 
 import math
 import shutil
@@ -16,47 +21,81 @@ MOST_FIELDS = 10_000
 MOST_ROW_BYTES = 256 << 20
 MOST_ROWS = 10**10
 MOST_SPACE_VALUES = 25_000_000
-"""A 4K colour image."""
+"""The values of one 4K colour image."""
+
+_UNCHECKED_BYTES = 64 << 20  # Finding out what is free takes longer than making a small array.
+_CGROUPS = "/sys/fs/cgroup"
+_MEMORY_CAPS = (
+    # Each row has the file and label of a cap, those of its use, and the bytes in a unit of use.
+    # They are the caps of cgroups 2, of cgroups 1 and of `ulimit -d`.
+    ((f"{_CGROUPS}/memory.max", ""), (f"{_CGROUPS}/memory.stat", "anon "), 1),
+    (
+        (f"{_CGROUPS}/memory/memory.limit_in_bytes", ""),
+        (f"{_CGROUPS}/memory/memory.stat", "total_rss "),
+        1,
+    ),
+    (("/proc/self/limits", "Max data size"), ("/proc/self/status", "VmData:"), 1024),
+)
 
 
 def require_depth(source: object, depth: int) -> None:
     if depth > MOST_DEPTH:
-        _refuse(source, f"nests its fields more than {MOST_DEPTH} deep")
+        _refuse_declared(source, f"nests its fields more than {MOST_DEPTH} deep")
 
 
 def require_field_count(source: object, count: int) -> None:
     if count > MOST_FIELDS:
-        _refuse(source, f"has more than {MOST_FIELDS:,} fields")
+        _refuse_declared(source, f"has more than {MOST_FIELDS:,} fields")
 
 
 def require_size(source: object, name: str, shape: Sequence[int], itemsize: int) -> None:
-    """`shape` starts with the number of rows."""
+    """Refuse a field with too many or too large rows. `shape` starts with the number of rows."""
     if not all(isinstance(size, int) and size >= 0 for size in shape):
         raise InputError(f"{source} declares the shape {shape} for '{name}'. Export it again.")
     if shape and shape[0] > MOST_ROWS:
-        _refuse(source, f"declares {shape[0]:,} rows for '{name}', more than {MOST_ROWS:,}")
+        _refuse_declared(
+            source, f"declares {shape[0]:,} rows for '{name}', more than {MOST_ROWS:,}"
+        )
     if itemsize * math.prod(shape[1:]) > MOST_ROW_BYTES:
-        _refuse(
+        _refuse_declared(
             source,
             f"declares rows of shape {list(shape[1:])} for '{name}', each more than "
             f"{MOST_ROW_BYTES >> 20} MiB",
         )
 
 
-def _refuse(source: object, cause: str) -> None:
-    raise InputError(f"{source} {cause}, which is rbtool's limit. Check that the file is whole.")
+def require_memory(needed: int, way_out: str) -> None:
+    """Refuse a buffer that would not fit in memory. `way_out` tells the user what to do."""
+    free = free_memory()
+    if free is not None:
+        _require_room(needed, free, "of memory", way_out)
 
 
-# Where a cap is stated, where its use is, and that use's unit: cgroups 2 and 1, and `ulimit -d`.
-_CAPS = (
-    (("/sys/fs/cgroup/memory.max", ""), ("/sys/fs/cgroup/memory.stat", "anon "), 1),
-    (
-        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", ""),
-        ("/sys/fs/cgroup/memory/memory.stat", "total_rss "),
-        1,
-    ),
-    (("/proc/self/limits", "Max data size"), ("/proc/self/status", "VmData:"), 1024),
-)
+def require_disk(folder: Path, needed: int, way_out: str) -> None:
+    """Refuse a buffer that would not fit on the disk of a folder, which need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    _require_room(needed, shutil.disk_usage(existing).free, f"in {folder}", way_out)
+
+
+def require_slots(capacity: int, bytes_each: int) -> None:
+    """Refuse an array with an entry for each slot of a storage, if it would not fit in memory.
+
+    A mapped storage keeps its rows on disk, so its own check does not cover such arrays.
+    """
+    if capacity * bytes_each > _UNCHECKED_BYTES:
+        require_memory(capacity * bytes_each, "Lower max_size, or use fewer rows.")
+
+
+def free_memory() -> int | None:
+    """Return the bytes that can be had without swapping, within any cap, or None outside Linux."""
+    available = _read_number("/proc/meminfo", "MemAvailable:")
+    if available is None:
+        return None
+    free = available * 1024
+    for cap, used, unit in _MEMORY_CAPS:
+        if (most := _read_number(*cap)) is not None:
+            free = min(free, most - (_read_number(*used) or 0) * unit)
+    return free
 
 
 def format_bytes(count: float) -> str:
@@ -67,30 +106,27 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
-def require_memory(needed: int, way_out: str) -> None:
-    free = free_memory()
-    if free is not None:
-        _require(needed, free, "of memory", way_out)
+def grown(array: Array, size: int, max_size: int | None, fill: Any = 0) -> Array:
+    """Return the array itself if it has `size` entries, and else a larger copy."""
+    if len(array) >= size:
+        return array
+    capacity = capacity_for(size, max_size)
+    require_slots(capacity, array.itemsize)
+    larger = np.full(capacity, fill, array.dtype)
+    larger[: len(array)] = array
+    return larger
 
 
-def require_disk(folder: Path, needed: int, way_out: str) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    _require(needed, shutil.disk_usage(existing).free, f"in {folder}", way_out)
+def capacity_for(size: int, max_size: int | None) -> int:
+    """Return all that a bounded storage can hold, or else `size` with room to spare."""
+    return max_size or size + size // 4
 
 
-def free_memory() -> int | None:
-    """Bytes that can be had without swapping, within any cap that is set. None outside Linux."""
-    available = _read_number("/proc/meminfo", "MemAvailable:")
-    if available is None:
-        return None
-    free = available * 1024
-    for cap, used, unit in _CAPS:
-        if (most := _read_number(*cap)) is not None:
-            free = min(free, most - (_read_number(*used) or 0) * unit)
-    return free
+def _refuse_declared(source: object, cause: str) -> None:
+    raise InputError(f"{source} {cause}, which is rbtool's limit. Check that the file is whole.")
 
 
-def _require(needed: int, free: int, where: str, way_out: str) -> None:
+def _require_room(needed: int, free: int, where: str, way_out: str) -> None:
     if needed > free:
         raise InputError(
             f"The buffer needs {needed:,} bytes ({format_bytes(needed)}) {where}, and "
@@ -99,33 +135,9 @@ def _require(needed: int, free: int, where: str, way_out: str) -> None:
 
 
 def _read_number(file: str, label: str = "") -> int | None:
+    """Return the number after a label at the start of one of a file's lines, or None."""
     try:
         line = next(line for line in Path(file).read_text().splitlines() if line.startswith(label))
         return int(line.removeprefix(label).split()[0])
     except (OSError, StopIteration, ValueError):
         return None
-
-
-_UNCHECKED_BYTES = 64 << 20  # Finding out what is free takes longer than a small array does.
-
-
-def capacity_for(size: int, max_size: int | None) -> int:
-    """All that a bounded storage can hold, or else `size` with room to spare."""
-    return max_size or size + size // 4
-
-
-def require_slots(capacity: int, bytes_each: int) -> None:
-    """A mapped storage's rows take no memory, so its own check does not cover these arrays."""
-    if capacity * bytes_each > _UNCHECKED_BYTES:
-        require_memory(capacity * bytes_each, "Lower max_size, or use fewer rows.")
-
-
-def grown(array: Array, size: int, max_size: int | None, fill: Any = 0) -> Array:
-    """The array itself if it has `size` entries, and else a larger copy."""
-    if len(array) >= size:
-        return array
-    capacity = capacity_for(size, max_size)
-    require_slots(capacity, array.itemsize)
-    larger = np.full(capacity, fill, array.dtype)
-    larger[: len(array)] = array
-    return larger

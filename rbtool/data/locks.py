@@ -1,4 +1,8 @@
-"""Keeping a folder to one writer."""
+"""Two kinds of lock: one that keeps a folder to one writer, and thread locks that survive a fork.
+
+A forked child has only the thread that forked, so a lock that another thread held would never be
+released there. `give_lock` makes locks that are waited for before a fork, and else replaced.
+"""
 
 import os
 import threading
@@ -14,6 +18,10 @@ from rbtool.data.files import make_folder
 from rbtool.errors import InputError
 
 LOCK_FILE = ".rbtool.lock"
+_PATIENCE_SECONDS = 1.0
+_RLOCK = type(threading.RLock())
+_owners: "weakref.WeakValueDictionary[tuple[int, str], Any]" = weakref.WeakValueDictionary()
+_forking = threading.local()
 
 
 class FolderLock:
@@ -42,18 +50,12 @@ class FolderLock:
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):
-            # While it is still held. filelock does not count a lock on a deleted file.
+            # Delete it while it is held, since filelock does not count a lock on a deleted file.
             (self.folder / LOCK_FILE).unlink()
         self._lock.release()
         with suppress(OSError):
             for folder in self._created:
                 folder.rmdir()
-
-
-_PATIENCE_SECONDS = 1.0
-_RLOCK = type(threading.RLock())
-_owners: "weakref.WeakValueDictionary[tuple[int, str], Any]" = weakref.WeakValueDictionary()
-_forking = threading.local()
 
 
 def give_lock(owner: Any, name: str) -> None:

@@ -1,6 +1,12 @@
-"""What travels with data: its spaces, its environment and how it was made."""
+"""What travels with data: its spaces, its environment and how it was made.
 
-from collections.abc import Mapping, Sequence
+`Metadata` is the whole record, and `EnvRecipe` says how to make its environment again. A config
+may take a value from an environment variable, which can be a secret. What is saved in its place is
+a reference such as `${oc.env:KEY}`, and the functions at the end find and replace such values.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, NotRequired, Self, TypeAlias
 
@@ -9,10 +15,13 @@ from typing_extensions import TypedDict
 from rbtool.data import values
 from rbtool.data.damage import before_saving, decoding, expect, expect_shallow
 from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
-from rbtool.data.values import READS_A_VARIABLE, Place, key_at, leaves, replaced
 from rbtool.errors import InputError
 from rbtool.options import Finite, Wanted
 
+Place: TypeAlias = tuple[Any, ...]
+"""The keys and list positions that lead to a value in a config."""
+
+READS_A_VARIABLE = "${oc.env:"
 NAMES = ("observation_names", "action_names", "action_labels")
 _SPACES = ("observation_space", "action_space")
 ReferenceScores: TypeAlias = Annotated[
@@ -45,23 +54,23 @@ class EnvRecipe:
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: list[dict[str, Any]] = field(default_factory=list)
-    """Innermost first: each a `_target_` and its arguments."""
+    """Each wrapper's `_target_` and its arguments, the innermost first."""
     vector: str | None = None
-    """Either "native" or "envpool", whose observations may differ from the plain environment's."""
+    """The vector simulator, such as "envpool". Its observations may differ from the plain ones."""
     references: dict[Place, str] = field(default_factory=dict, compare=False)
     """What is saved and shown in place of each value that an environment variable gave."""
 
     def entries(self) -> dict[str, Any]:
-        """The keys of a config's `env`, with their real values."""
+        """Return the keys of a config's `env`, with their real values."""
         names = (one.name for one in fields(self) if one.name != "references")
         return {name: getattr(self, name) for name in names}
 
     def saved_entries(self) -> dict[str, Any]:
-        """The keys of a config's `env`, with references in place of variables' values."""
+        """Return the keys of a config's `env`, with references in place of variables' values."""
         return dict(replaced(self.entries(), self.references))
 
     def unread_references(self) -> dict[Place, str]:
-        """The references that came with a file, and whose values have not been filled in."""
+        """Return the references that came with a file, and whose values are not filled in."""
         return {
             place: text
             for place, text in leaves(self.entries())
@@ -80,7 +89,7 @@ class EnvRecipe:
             )
 
     def is_same_task(self, other: "EnvRecipe") -> bool:
-        """Whether the two differ at most in the module that registers their Gymnasium id.
+        """Return whether the two differ at most in the module that registers their Gymnasium id.
 
         A recipe also matches its saved form, which has references in place of some values.
         """
@@ -118,7 +127,7 @@ class EnvRecipe:
 
 @dataclass
 class Metadata:
-    """Each field is None or empty where nothing was recorded. None of it is inferred."""
+    """What was recorded about some data. Nothing is inferred, so a field may be None or empty."""
 
     observation_space: Space | None = None
     action_space: Space | None = None
@@ -129,13 +138,13 @@ class Metadata:
     """What each value of a flat observation is called, such as a log's columns."""
     action_names: list[str] | None = None
     action_labels: list[str] | None = None
-    """What each discrete action is called, from the space's first on."""
+    """What each discrete action is called, in the order of the space."""
     reference_scores: list[float] | None = None
     """The returns that normalise to 0 and to 100."""
 
     @classmethod
     def of_names(cls, entries: Mapping[str, Any]) -> Self:
-        """With only the names that are among `entries`."""
+        """Return metadata that holds only the names and labels that are among `entries`."""
         names: dict[str, Any] = {name: _listed(str, entries.get(name)) for name in NAMES}
         return cls(**names)
 
@@ -143,13 +152,15 @@ class Metadata:
         return {name: getattr(self, name) for name in NAMES}
 
     def other_names_than(self, other: "Metadata") -> str | None:
-        """The kind of names that both have, and that differ, if there is one."""
+        """Return the first kind of names that both have and that differ, in words, or None."""
         theirs = other.names()
-        differing = (k for k, own in self.names().items() if own and theirs[k] not in (None, own))
-        return next((kind.replace("_", " ") for kind in differing), None)
+        for kind, own in self.names().items():
+            if own and theirs[kind] not in (None, own):
+                return kind.replace("_", " ")
+        return None
 
     def to_json(self) -> dict[str, Any]:
-        """For saving: it refuses what `from_json` would."""
+        """Return the form to save, and refuse metadata that `from_json` could not read back."""
         entry = self.described()
         with before_saving("The metadata"):
             expect_shallow(entry)
@@ -163,7 +174,7 @@ class Metadata:
         return entry
 
     def described(self) -> dict[str, Any]:
-        """As strict JSON."""
+        """Return the metadata as strict JSON, without the checks that saving needs."""
         observations, actions = self.observation_space, self.action_space
         return {
             "observation_space": None if observations is None else space_to_json(observations),
@@ -176,7 +187,7 @@ class Metadata:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
-        """Raises `MalformedError`."""
+        """Return the metadata that a saved entry holds, or raise `MalformedError`."""
         expect_shallow(entry)
         expect(entry, _MetadataEntry, "metadata")
         with decoding("metadata"):
@@ -193,6 +204,37 @@ class Metadata:
             **{name: _listed(str, entry[name]) for name in NAMES},
             reference_scores=_listed(float, entry["reference_scores"]),
         )
+
+
+def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Yield each value inside nested dicts and lists, with its place."""
+    if not isinstance(value, Mapping | list | tuple):
+        yield place, value
+        return
+    for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from leaves(inner, (*place, key))
+
+
+def replaced(value: Any, replacements: Mapping[Place, Any], place: Place = ()) -> Any:
+    """Copy nested dicts and lists, with other values at some places."""
+    if place in replacements:
+        return replacements[place]
+    if isinstance(value, Mapping):
+        return {key: replaced(inner, replacements, (*place, key)) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        members = (replaced(inner, replacements, (*place, at)) for at, inner in enumerate(value))
+        return type(value)(members)
+    return value
+
+
+def key_at(place: Place) -> str:
+    """Return the place as an override would name it, such as `env.wrappers.0.token`."""
+    return ".".join(map(str, place))
+
+
+def variables_in(reference: str) -> list[str]:
+    """Return the names of the environment variables that a reference reads."""
+    return re.findall(r"\$\{oc\.env:['\"]?([^'\",}]+)", reference)
 
 
 def _listed(kind: type, entries: Any) -> Any:

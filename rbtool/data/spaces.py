@@ -1,4 +1,8 @@
-"""Gymnasium spaces as the fields of a step."""
+"""Gymnasium spaces: how they map to the fields of a step, and how they are saved.
+
+A Dict or Tuple space is a tree, and each of its leaves is stored as one field. The functions that
+walk that tree come first, and the JSON form, which docs/formats.md specifies, comes after them.
+"""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +29,7 @@ Space: TypeAlias = spaces.Space[Any]
 
 
 def subspaces(space: Space) -> dict[str, Space] | None:
-    """The members of a Dict, or of a Tuple under "0", "1" and so on. None for other spaces."""
+    """Return the members of a Dict, or of a Tuple under "0", "1" and so on, or else None."""
     if isinstance(space, spaces.Dict):
         return dict(space.spaces)
     if isinstance(space, spaces.Tuple):
@@ -34,7 +38,7 @@ def subspaces(space: Space) -> dict[str, Space] | None:
 
 
 def leaf_spaces(space: Space, prefix: Key = ()) -> dict[Key, Space]:
-    """Each array-valued part of a space, by the key of the field that stores it."""
+    """Return each array-valued part of a space, under the key of the field that stores it."""
     members = subspaces(space)
     if members is None:
         return {prefix: space}
@@ -46,7 +50,7 @@ def leaf_spaces(space: Space, prefix: Key = ()) -> dict[Key, Space]:
 
 
 def space_of_leaves(leaves: Mapping[Key, Space]) -> Space:
-    """The reverse of `leaf_spaces`."""
+    """Return the space that has these leaves. This is the reverse of `leaf_spaces`."""
     if () in leaves:
         return leaves[()]
     names = list(dict.fromkeys(key[0] for key in leaves))
@@ -57,7 +61,7 @@ def space_of_leaves(leaves: Mapping[Key, Space]) -> Space:
 
 
 def unstacked(space: Space) -> Space:
-    """The space of one frame of a stack."""
+    """Return the space of one frame, given that of a stack of frames."""
 
     def frame(leaf: Space) -> Space:
         if isinstance(leaf, spaces.MultiDiscrete):
@@ -69,7 +73,7 @@ def unstacked(space: Space) -> Space:
 
 
 def leaf_value(value: Any, key: Key) -> Any:
-    """The part of a nested value at a key from `leaf_spaces`."""
+    """Return the part of a nested value that a key from `leaf_spaces` leads to."""
     for name in key:
         value = value[int(name)] if isinstance(value, tuple | list) else value[name]
     return value
@@ -85,7 +89,7 @@ def nest_value(space: Space, leaves: Mapping[Key, Any], prefix: Key = ()) -> Any
 
 
 def observed_mask(observation_space: Space, action_space: Space) -> Key | None:
-    """The field of a Dict observation that says which discrete actions may be taken, if any."""
+    """Return the key of the action mask that a Dict observation holds, if it holds one."""
     leaf = leaf_spaces(observation_space).get(ACTION_MASK)
     if leaf is None or not leaf.shape or not isinstance(action_space, spaces.Discrete):
         return None
@@ -93,7 +97,7 @@ def observed_mask(observation_space: Space, action_space: Space) -> Key | None:
 
 
 def lenient_bounds(box: spaces.Box) -> tuple[Array, Array]:
-    """A Box's bounds, widened by what rounding can add."""
+    """Return a Box's bounds, widened by what rounding can add."""
     width = box.high.astype(np.float64) - box.low
     # Gymnasium also marks an open side with the largest float32.
     slack = np.where(width < 1e30, 1e-4 * width, 1e-4)
@@ -101,7 +105,7 @@ def lenient_bounds(box: spaces.Box) -> tuple[Array, Array]:
 
 
 def value_bounds(leaf: Space) -> tuple[Array, Array]:
-    """The lowest and highest values of an array-valued space, lenient for a Box."""
+    """Return the lowest and the highest values of a leaf. Those of a Box are lenient."""
     if isinstance(leaf, spaces.Box):
         return lenient_bounds(leaf)
     start = np.asarray(getattr(leaf, "start", 0))
@@ -110,7 +114,7 @@ def value_bounds(leaf: Space) -> tuple[Array, Array]:
 
 
 def describe_space(space: Space) -> str:
-    """A space in a few words, where `repr` would print every bound."""
+    """Describe a space in a few words, where `repr` would print every bound."""
     members = subspaces(space)
     if members is not None:
         parts = ", ".join(f"{name}: {describe_space(member)}" for name, member in members.items())
@@ -119,6 +123,9 @@ def describe_space(space: Space) -> str:
         low, high = (space.low.min(), space.high.max()) if space.low.size else (0, 0)
         return f"Box({list(space.shape)} {space.dtype}, from {low:.4g} to {high:.4g})"
     return f"Text(up to {space.max_length})" if isinstance(space, spaces.Text) else repr(space)
+
+
+# The JSON form
 
 
 class _SpaceEntry(TypedDict):
@@ -179,19 +186,23 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def space_from_json(entry: Mapping[str, Any]) -> Space:
-    """Raises `MalformedError`."""
+    """Return the space that a saved entry describes, or raise `MalformedError`."""
     with decoding("a space"):
         expect_space(entry)
         return _decoded(entry)
 
 
 def expect_space(entry: Mapping[str, Any]) -> None:
-    """A Box's bounds take memory that the file does not, so its size is checked undecoded."""
+    """Raise `MalformedError` for an entry that is unsound, or whose space is too large.
+
+    A Box's bounds take memory that its entry does not, so the size is checked before decoding.
+    """
     if _declared_values(entry) > MOST_SPACE_VALUES:
         raise MalformedError(f"a space has more than {MOST_SPACE_VALUES:,} values")
 
 
 def _declared_values(entry: Any) -> int:
+    """Check an entry's types, and return how many values its space would hold."""
     expect(entry, _SpaceEntry, "space")
     match entry["type"]:
         case "Box":
@@ -247,7 +258,7 @@ def _decoded(entry: Mapping[str, Any]) -> Space:
 
 
 def _bound_to_json(bound: Array) -> Any:
-    """One value where all agree, else a flat list. Strict JSON spells infinity as a string."""
+    """Return one value if all agree, and else a flat list. An infinity becomes text."""
     flat = bound.ravel()
     uniform = flat.size > 0 and bool((flat == flat[0]).all())
     kept = flat[:1] if uniform else flat

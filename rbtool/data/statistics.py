@@ -1,4 +1,7 @@
-"""Statistics of a field, gathered a chunk at a time."""
+"""Statistics of a field, which are gathered a chunk at a time, and of an array of numbers.
+
+They stay finite for values up to the largest float64, which a damaged log may well hold.
+"""
 
 import math
 from typing import Any, TypeAlias
@@ -9,15 +12,17 @@ from rbtool.data.steps import Array
 from rbtool.data.values import BFLOAT16, dtype_name
 
 FIRST_ROWS = 5
+"""How many of the rows with a problem are kept as examples."""
 MOST_DISTINCT = 10_000
-_HUGE, _HUGE_UNIT = 1e140, 2.0**600
-"""Sums of squares overflow beyond the first, so such values are counted in the second."""
+_HUGE = 1e140
+"""Sums of squares overflow for values beyond this, so those are counted in `_HUGE_UNIT`s."""
+_HUGE_UNIT = 2.0**600
 Spread: TypeAlias = dict[str, float | None]
 """The "mean", "std", "min" and "max" of some values, each None where it is not finite."""
 
 
 class FieldStatistics:
-    """Mean, spread and range for each dimension, over the rows that are wholly finite."""
+    """The mean, spread and range of each dimension, over the rows that are wholly finite."""
 
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self.dtype, self.shape = dtype, shape
@@ -26,7 +31,7 @@ class FieldStatistics:
         self.whole = True
         """Whether every value is a whole number."""
         self.distinct: set[int] | None = set() if math.prod(shape) == 1 else None
-        """For one whole number a row, the values seen. None if they span too many to list."""
+        """The values seen, if each row is one whole number and they are few enough to list."""
         self.non_finite = 0
         self.first_non_finite: list[int] = []
         self.mean: Array = np.zeros(shape)
@@ -34,7 +39,7 @@ class FieldStatistics:
         self.high: Array = np.full(shape, -np.inf)
         self._squared_deviations = np.zeros(shape)
         self._units: Array | None = None
-        """Those of the deviations, once some value is huge."""
+        """The unit of each dimension's deviations, or None while no value has been huge."""
 
     @property
     def std(self) -> Array:
@@ -50,7 +55,7 @@ class FieldStatistics:
         # NumPy reduces a long, contiguous axis many times faster than a short one.
         values = values.T.astype(np.float64, order="C" if len(rows) > values.shape[1] else "K")
         low, high = values.min(1), values.max(1)
-        if not (low.min() > -_HUGE and high.max() < _HUGE):  # Also true of NaN.
+        if not (low.min() > -_HUGE and high.max() < _HUGE):  # This also catches NaN.
             finite = np.isfinite(values).all(0)
             bad = first_row + np.flatnonzero(~finite)
             self.non_finite += len(bad)
@@ -75,24 +80,8 @@ class FieldStatistics:
         self.low = np.minimum(self.low, low.reshape(self.shape))
         self.high = np.maximum(self.high, high.reshape(self.shape))
 
-    def _add_moments(self, values: Array, before: Array, known: int) -> Array:
-        """Gives the new mean. Chan's pairwise update stays exact where it dwarfs the spread."""
-        count, mean = values.shape[1], values.mean(1)
-        values -= mean[:, None]
-        shift = mean.reshape(self.shape) - before
-        self._squared_deviations += np.einsum("ij,ij->i", values, values).reshape(self.shape)
-        self._squared_deviations += shift**2 * (known * count / (known + count))
-        return before + shift * (count / (known + count))
-
-    def _widen_units(self, units: Array) -> None:
-        old = 1.0 if self._units is None else self._units
-        if (units > old).any():
-            self._units = np.maximum(units, old)
-            ratio = old / self._units
-            self._squared_deviations = self._squared_deviations * ratio * ratio
-
     def merged(self, other: "FieldStatistics") -> "FieldStatistics":
-        """The statistics of both fields' rows. Each row must hold as many values in both."""
+        """Return the statistics of both fields' rows, which must hold equally many values."""
         both = FieldStatistics(self.dtype, self.shape)
         both.numeric = self.numeric and other.numeric
         both.rows, both.non_finite = self.rows + other.rows, self.non_finite + other.non_finite
@@ -114,17 +103,8 @@ class FieldStatistics:
             both._squared_deviations += spread * (part.rows - part.non_finite)
         return both
 
-    def _count_distinct(self, seen: set[int], values: Array, low: float, high: float) -> None:
-        if not self.whole or max(high - low, len(seen)) > MOST_DISTINCT:
-            self.distinct = None
-        elif high - low <= 1:
-            seen.update((int(low), int(high)))
-        else:
-            present = np.flatnonzero(np.bincount((values - low).astype(np.int64)))
-            seen.update(int(low) + offset for offset in present.tolist())
-
     def to_json(self) -> dict[str, Any]:
-        """The shape and dtype, and statistics pooled over all dimensions."""
+        """Return the shape and the dtype, with statistics pooled over all dimensions."""
         pooled: Spread = dict.fromkeys(("mean", "std", "min", "max"))
         if self.numeric and self.rows > self.non_finite:
             low, high = np.min(self.low), np.max(self.high)
@@ -135,16 +115,44 @@ class FieldStatistics:
         layout = {"shape": list(self.shape), "dtype": dtype_name(self.dtype)}
         return {**layout, **pooled, "non_finite_rows": self.non_finite}
 
+    def _add_moments(self, values: Array, before: Array, known: int) -> Array:
+        """Add the values' squared deviations, and return the new mean.
+
+        This is Chan's pairwise update, which stays exact where the mean dwarfs the spread.
+        """
+        count, mean = values.shape[1], values.mean(1)
+        values -= mean[:, None]
+        shift = mean.reshape(self.shape) - before
+        self._squared_deviations += np.einsum("ij,ij->i", values, values).reshape(self.shape)
+        self._squared_deviations += shift**2 * (known * count / (known + count))
+        return before + shift * (count / (known + count))
+
+    def _widen_units(self, units: Array) -> None:
+        old = 1.0 if self._units is None else self._units
+        if (units > old).any():
+            self._units = np.maximum(units, old)
+            ratio = old / self._units
+            self._squared_deviations = self._squared_deviations * ratio * ratio
+
+    def _count_distinct(self, seen: set[int], values: Array, low: float, high: float) -> None:
+        if not self.whole or max(high - low, len(seen)) > MOST_DISTINCT:
+            self.distinct = None
+        elif high - low <= 1:
+            seen.update((int(low), int(high)))
+        else:
+            present = np.flatnonzero(np.bincount((values - low).astype(np.int64)))
+            seen.update(int(low) + offset for offset in present.tolist())
+
 
 def as_numbers(rows: Array) -> Array:
-    """Rows that NumPy can compute with: bfloat16 is widened, and the rest pass through."""
+    """Return rows that NumPy can compute with, by widening bfloat16 to float32."""
     if rows.dtype == BFLOAT16:
         return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return rows
 
 
 def spread(values: Array) -> Spread | None:
-    """The mean, standard deviation and range of the finite values. None if there are none."""
+    """Return the mean, deviation and range of the finite values, or None if there are none."""
     values = values[np.isfinite(values)]
     if not len(values):
         return None
@@ -157,7 +165,7 @@ def spread(values: Array) -> Spread | None:
 
 
 def histogram(values: Array, most_bins: int) -> tuple[Array, Array]:
-    """Counts and edges for the finite values. Whole numbers fill equal numbers of values a bin."""
+    """Return counts and edges for the finite values. No bin splits whole numbers unevenly."""
     values = values[np.isfinite(values)].astype(np.float64)
     low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
     if (values == np.floor(values)).all() and max(-low, high) < 1e15:

@@ -1,4 +1,8 @@
-"""The step layout that collectors, buffers, readers and agents share."""
+"""The step layout that collectors, buffers, readers and agents share.
+
+A chunk of steps is a flat dict from keys to arrays. This module names the keys that have a
+meaning, which docs/formats.md describes, and has the functions that work on keys and on chunks.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -25,6 +29,7 @@ TERMINATED: Key = ("next", "terminated")
 TRUNCATED: Key = ("next", "truncated")
 DONE: Key = ("next", "done")
 MISSING: Key = ("next", "missing")
+"""True where a file lost the successor, so that the step has only a stand-in for it."""
 DISCOUNT: Key = ("next", "discount")
 STEPS_TO_NEXT: Key = ("next", "steps")
 ACTION_MASK: Key = ("action_mask",)
@@ -38,7 +43,7 @@ TIMESTAMP: Key = ("timestamp",)
 """Seconds, as float64: since 1970 in UTC for a date, and otherwise on the data's own clock."""
 EPISODE_ID: Key = ("collector", "traj_ids")
 EPISODE_ID_KEYS: tuple[Key, ...] = (EPISODE_ID, ("traj_ids",), ("episode",))
-"""Where an episode id is looked for, in order."""
+"""The keys under which an episode id is looked for, in order."""
 END_KEYS: tuple[Key, ...] = (DONE, TERMINATED, TRUNCATED)
 
 
@@ -51,18 +56,18 @@ def is_under(key: Key, root: Key) -> bool:
 
 
 def fields_under(fields: Mapping[Key, Field], root: Key) -> dict[Key, Field]:
-    """By what follows `root` in their keys."""
+    """Return the fields below `root`, each under the rest of its key."""
     return {key[len(root) :]: field for key, field in fields.items() if is_under(key, root)}
 
 
 def one_per_row(steps: Steps, key: Key) -> Array | None:
-    """A field as a flat array, if it is there with a single value in each row."""
+    """Return a field as a flat array, or None unless it has a single value in each row."""
     rows = steps.get(key)
     return None if rows is None or rows.size != len(rows) else rows.reshape(-1)
 
 
 def to_key(name: str, given: object) -> Key:
-    """A key that a user gave: a string, or a tuple or list of strings for a nested one."""
+    """Parse a key that a user gave: a string, or for a nested key a tuple or list of strings."""
     parts = (given,) if isinstance(given, str) else given
     if isinstance(parts, Sequence) and parts and all(isinstance(p, str) and p for p in parts):
         return tuple(parts)
@@ -72,12 +77,12 @@ def to_key(name: str, given: object) -> Key:
 
 
 def to_dotted_key(name: str, given: object) -> Key:
-    """As `to_key`, but dots in a string nest. A name that holds a dot goes in a list."""
+    """Parse a key in which dots nest. A name that holds a dot must be given in a list."""
     return to_key(name, given.split(".") if isinstance(given, str) else given)
 
 
 def require_distinct(keys: Sequence[Key]) -> None:
-    """Raises `MalformedError` unless the keys can be the leaves of one tree."""
+    """Raise `MalformedError` unless the keys can be the leaves of one tree."""
     for key, later in pairwise(sorted(keys)):
         if is_under(later, key):
             raise MalformedError(f"the fields '{dotted(key)}' and '{dotted(later)}' overlap")
@@ -98,7 +103,7 @@ def concatenate(chunks: Sequence[Steps]) -> Steps:
 
 
 def outcome_fields(reward: Array, terminated: Array, truncated: Array) -> Steps:
-    """The reward and the three end flags, each with its last dimension of size 1."""
+    """Return the reward and the three end flags, each with a last dimension of size 1."""
     terminated, truncated = terminated.reshape(-1, 1), truncated.reshape(-1, 1)
     return {
         REWARD: reward.reshape(-1, 1),

@@ -1,7 +1,8 @@
-"""Stray cells, such as a logger's -9999, and scaling that they cannot spoil.
+"""Stray cells, such as a logger's -9999, and statistics that they cannot spoil.
 
 A cell is stray if a wide, empty gap parts it from the rest of its column. A long tail has no such
-gap, so it is kept. Values are finite and [rows, columns], and each column is judged by itself.
+gap, so it is kept. The functions take finite values as [rows, columns], and judge each column by
+itself.
 """
 
 from typing import NamedTuple
@@ -18,9 +19,9 @@ _GAP = 10
 _MOST_GROWTH = 3
 """A tail counts toward that width only so far, or codes such as -9 and -99 would bridge the gap."""
 RARE_SHARE = 0.01
-"""Of the rows, the most that can hold varied stray values on one side."""
+"""The largest share of the rows that can hold varied stray values on one side."""
 _CODE_SHARE = 0.3
-"""Of the rows, the most that can hold one repeated stray value, as when a sensor is dead."""
+"""The largest share of the rows that can hold one stray value, as when a sensor is dead."""
 
 
 class UsualCells(NamedTuple):

@@ -1,11 +1,13 @@
-"""Plain Python and NumPy values as strict JSON, with their types kept."""
+"""Plain Python and NumPy values as strict JSON, with their types kept.
+
+What JSON lacks, such as a tuple, NaN or an array, becomes an object with one key that starts with
+"$". docs/formats.md lists those keys.
+"""
 
 import base64
 import json
 import math
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,24 +18,15 @@ BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 
 
 class NotPlainError(TypeError):
-    """A value that only pickle could store."""
+    """Raised for a value that only pickle could store."""
 
 
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    return "bfloat16" if dtype == BFLOAT16 else dtype.name
-
-
-def named_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        return BFLOAT16
-    dtype = np.dtype(name)
-    if dtype.kind not in "biufcmMO" or not dtype.isnative:
-        raise ValueError(f"unsupported dtype {name!r}")
-    return dtype
+class Reference(str):
+    """The text of a config's interpolation, as opposed to text that only looks like one."""
 
 
 def to_json(value: Any) -> Any:
-    """Encode a value. What JSON lacks becomes an object with one key that starts with "$"."""
+    """Return a value in a form that `json` can write, or raise `NotPlainError`."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
@@ -57,6 +50,7 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(entry: Any) -> Any:
+    """Return the value that `to_json` encoded."""
     match entry:
         case list():
             return [from_json(element) for element in entry]
@@ -78,7 +72,7 @@ def from_json(entry: Any) -> Any:
 
 
 def to_text(value: Any) -> str:
-    """Raises `NotPlainError` for whatever `from_text` would refuse."""
+    """Return a value as JSON text, or raise `NotPlainError` if it could not be read back."""
     try:
         text = json.dumps(entry := to_json(value))
         _expect_shallow(text, entry)
@@ -91,6 +85,20 @@ def from_text(text: str) -> Any:
     entry = json.loads(text)
     _expect_shallow(text, entry)
     return from_json(entry)
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else dtype.name
+
+
+def named_dtype(name: str) -> np.dtype[Any]:
+    """Return the dtype of a saved name, or raise ValueError if rbtool saves no such dtype."""
+    if name == "bfloat16":
+        return BFLOAT16
+    dtype = np.dtype(name)
+    if dtype.kind not in "biufcmMO" or not dtype.isnative:
+        raise ValueError(f"unsupported dtype {name!r}")
+    return dtype
 
 
 def _expect_shallow(text: str, entry: Any) -> None:
@@ -111,43 +119,3 @@ def _array_from_json(name: str, shape: list[int], content: Any) -> np.ndarray[An
     if name == "object":
         return np.fromiter(from_json(content), object).reshape(shape)
     return np.frombuffer(from_json(content), named_dtype(name)).reshape(shape).copy()
-
-
-Place: TypeAlias = tuple[Any, ...]
-"""The keys and list positions that lead to a value in a config."""
-
-READS_A_VARIABLE = "${oc.env:"
-
-
-class Reference(str):
-    """The text of an interpolation, as opposed to text that only looks like one."""
-
-
-def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """Yield each value inside nested dicts and lists, with its place."""
-    if not isinstance(value, Mapping | list | tuple):
-        yield place, value
-        return
-    for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-        yield from leaves(inner, (*place, key))
-
-
-def replaced(value: Any, replacements: Mapping[Place, Any], place: Place = ()) -> Any:
-    """Copy nested dicts and lists, with other values at some places."""
-    if place in replacements:
-        return replacements[place]
-    if isinstance(value, Mapping):
-        return {key: replaced(inner, replacements, (*place, key)) for key, inner in value.items()}
-    if type(value) in (list, tuple):
-        members = (replaced(inner, replacements, (*place, at)) for at, inner in enumerate(value))
-        return type(value)(members)
-    return value
-
-
-def key_at(place: Place) -> str:
-    """The place as an override would name it, such as `env.wrappers.0.token`."""
-    return ".".join(map(str, place))
-
-
-def variables_in(reference: str) -> list[str]:
-    return re.findall(r"\$\{oc\.env:['\"]?([^'\",}]+)", reference)

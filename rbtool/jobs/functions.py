@@ -10,7 +10,8 @@ from rbtool.config.groups import group_options
 from rbtool.config.inheriting import inherited, keys_given
 from rbtool.config.overrides import key_of, spelled
 from rbtool.config.starting import Folder, training_start
-from rbtool.data.values import READS_A_VARIABLE, Reference, leaves, replaced
+from rbtool.data.metadata import READS_A_VARIABLE, leaves, replaced
+from rbtool.data.values import Reference
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 from rbtool.jobs.collect import CollectResult, run_collect

@@ -16,7 +16,8 @@ from rbtool.config.variables import REFERENCES, Source, sources_of
 from rbtool.data.disk.array_file import was_never_committed
 from rbtool.data.files import CONFIG_FILE, PARTIAL_SUFFIX, make_folder, replace_file
 from rbtool.data.locks import LOCK_FILE
-from rbtool.data.values import Place, Reference, leaves, replaced
+from rbtool.data.metadata import Place, leaves, replaced
+from rbtool.data.values import Reference
 from rbtool.errors import InputError
 
 DEFAULT_PARENTS = {"collect": Path("data"), "train": Path("runs")}

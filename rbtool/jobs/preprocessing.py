@@ -18,8 +18,7 @@ from rbtool.buffers.altered import is_altered
 from rbtool.collectors.collector import BaseCollector, transform_alters_steps
 from rbtool.config.earlier_runs import saved_config
 from rbtool.data.dataset import Dataset
-from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.values import leaves
+from rbtool.data.metadata import EnvRecipe, Metadata, leaves
 from rbtool.envs.compatibility import named_normalizer, running_wrapper, with_true_rewards
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.envs.recipes import make_env

@@ -20,8 +20,7 @@ from rbtool.config.schemas import TrainConfig, typed
 from rbtool.config.variables import sources_of
 from rbtool.data.dataset import Dataset
 from rbtool.data.locks import FolderLock
-from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.values import key_at
+from rbtool.data.metadata import EnvRecipe, Metadata, key_at
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.jobs.given_buffers import (

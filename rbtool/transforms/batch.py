@@ -1,9 +1,12 @@
-"""One way to read and write the keys of every kind of batch."""
+"""One way to read and write the keys of a TensorDict, a tensorclass or a nested dict.
+
+`EditableBatch` is what a built-in transform works on. The functions below it look keys up in any
+of those containers, and spell keys for messages.
+"""
 
 import difflib
-import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,113 +14,35 @@ from tensordict import TensorDict, TensorDictBase, is_tensorclass
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from rbtool.data.steps import Key, dotted, to_key
-from rbtool.errors import InputError
+from rbtool.data.steps import Key, dotted
+from rbtool.errors import InputError, one_line
 
-NestedKey: TypeAlias = str | Sequence[str]
-Keys: TypeAlias = str | Sequence[NestedKey]
-Pair: TypeAlias = tuple[Key, Key]
-"""The key to read and the key to write."""
+Phase = Literal["batch", "reset", "step"]
+"""What the data is: whole steps, or a collector's first observations or outcomes of a step."""
 
 NEXT: Key = ("next",)
 COLLECTOR_MASK: Key = ("collector", "mask")
 """False on the padding of a collector's stacked batch."""
-FLAGS = ("terminated", "truncated", "done")
-
-
-def as_keys(name: str, keys: object) -> list[Key]:
-    if isinstance(keys, str):
-        return [to_key(name, keys)]
-    if not isinstance(keys, Sequence):
-        raise InputError(f"{name} must be a key or a list of keys, not {keys!r}.")
-    return [to_key(name, key) for key in keys]
-
-
-def matching_keys(name: str, keys: object, others_name: str, others: list[Key]) -> list[Key]:
-    """One key for each of `others`, which are also the default."""
-    parsed = list(others) if keys is None else as_keys(name, keys)
-    if len(parsed) != len(others):
-        raise InputError(
-            f"{name} must have one key for each of the {len(others)} in {others_name}, "
-            f"not {len(parsed)}. Put a nested key in a list of its own: [['next', 'reward']]."
-        )
-    return parsed
-
-
-def without_next(key: Key) -> Key:
-    return key[1:] if len(key) > 1 and key[0] == "next" else key
-
-
-def is_outcome(key: Key) -> bool:
-    """Whether the name is that of a reward or an end flag, which no reset has."""
-    return key[-1] in FLAGS or any("reward" in part for part in key)
-
-
-def private_key(purpose: str) -> str:
-    """A new name for state that a collector carries from step to step and never stores."""
-    return f"_{purpose}_{uuid.uuid4().hex[:12]}"
-
-
-def spelled(key: Key) -> str:
-    """The key as a caller would type it."""
-    return repr(key[0] if len(key) == 1 else key)
-
-
-def nearest_key(key: Key, known: Iterable[Key]) -> str:
-    by_name = {dotted(option): option for option in known}
-    if dotted(NEXT + key) in by_name:
-        return f"Did you mean {spelled(NEXT + key)}?"
-    close = difflib.get_close_matches(dotted(key), by_name, n=1)
-    if close:
-        return f"Did you mean {spelled(by_name[close[0]])}?"
-    return f"It has: {', '.join(map(spelled, by_name.values())) or 'no keys'}."
-
-
-def is_container(value: Any) -> bool:
-    if type(value) is TensorDict or isinstance(value, dict):
-        return True
-    if isinstance(value, Tensor) or is_non_tensor(value):
-        return False
-    return isinstance(value, TensorDictBase | Mapping) or bool(is_tensorclass(value))
-
-
-def child(node: Any, name: str) -> Any:
-    """None where `node` lacks the name, or is no container."""
-    if type(node) is TensorDict:
-        return node._tensordict.get(name)
-    if not is_container(node):
-        return None
-    return (node if isinstance(node, Mapping | TensorDictBase) else node._tensordict).get(
-        name, None
-    )
-
-
-def find(node: Any, key: Key, *, attributes: bool = False) -> Any:
-    """What is under `key`, or None. With `attributes`, any object's count as its keys."""
-    for name in key:
-        plain = attributes and not is_container(node)
-        node = getattr(node, name, None) if plain else child(node, name)
-    return node
-
-
-Phase = Literal["batch", "reset", "step"]
 
 
 class EditableBatch:
-    """A shallow copy of some data, for the transform named `user` to change.
+    """A shallow copy of some data, which a transform may change without touching its input.
 
     NumPy arrays are read as tensors, and a batch that held only arrays is given arrays back.
+
+    Args:
+        user: The name of the transform, for error messages.
     """
 
     def __init__(self, data: Any, user: str, phase: Phase = "batch") -> None:
-        if not is_container(data):
+        if not _is_container(data):
             raise InputError(
                 f"{user} works on a TensorDict, a tensorclass or a dict of tensors or arrays, "
                 f"not on a {type(data).__name__}. Store the data under keys, or use a function."
             )
         self.data, self.user, self.phase = _shallow_copy(data), user, phase
         self.shape: torch.Size | None = None if isinstance(self.data, dict) else data.batch_size
-        """The batch dimensions, which a plain dict does not state."""
+        """The batch dimensions, or None for a plain dict, which does not state them."""
         self._holds_arrays = self.shape is None and not any(
             isinstance(value, Tensor) for _, value in self.leaves()
         )
@@ -127,15 +52,18 @@ class EditableBatch:
 
     @property
     def ndim(self) -> int:
-        """How many dimensions are the batch's. A plain dict is taken to have one."""
+        """The number of batch dimensions. A plain dict is taken to have one."""
         return 1 if self.shape is None else len(self.shape)
 
     def dim(self, dim: int) -> int:
-        """In a collector, a positive dimension is that of one environment's observation."""
+        """Return the tensor dimension that a user's `dim` means.
+
+        In a collector, a positive one counts within a single environment's observation.
+        """
         return dim + self.ndim if dim >= 0 and self.phase != "batch" else dim
 
     def real_rows(self) -> Tensor | None:
-        """False on the padding of a slice sample or a stacked batch. None where there is none."""
+        """Return the mask that is false on a batch's padding, or None if it has no such mask."""
         for key in (("mask",), COLLECTOR_MASK):
             mask = find(self.data, key)
             if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == self.shape:
@@ -143,19 +71,19 @@ class EditableBatch:
         return None
 
     def get(self, key: Key) -> Any:
-        """The entry as it is stored: a tensor, an array, a container or any other object."""
+        """Return an entry as it is stored: a tensor, an array, a container or any other object."""
         value = find(self.data, key)
         if value is None:
-            advice = nearest_key(key, (known for known, _ in self.leaves()))
+            advice = _suggest_key(key, [known for known, _ in self.leaves()])
             raise InputError(f"{self.user} reads {spelled(key)}, which the data lacks. {advice}")
         return value
 
     def tensor(self, key: Key) -> Tensor:
-        """May share memory with the caller's data, so must not be changed in place."""
+        """Return an entry as a tensor. It may share the caller's memory, so do not change it."""
         value = self.get(key)
         if isinstance(value, Tensor):
             return value
-        if not is_numeric(value):
+        if not _is_numeric(value):
             raise InputError(
                 f"{self.user} needs numbers at {spelled(key)}, not a {type(value).__name__}."
             )
@@ -166,25 +94,42 @@ class EditableBatch:
         return torch.from_numpy(array)
 
     def leaves(self, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-        """Every value at or below `key`. Private keys at the root are left out."""
+        """Yield every value at or below `key`, leaving out the private keys at the root."""
         return _leaves(self.get(key) if key else self.data, key)
 
     def numeric_keys(self, key: Key = ()) -> list[Key]:
-        return [found for found, value in self.leaves(key) if is_numeric(value)]
+        return [found for found, value in self.leaves(key) if _is_numeric(value)]
+
+    def apply(self, function: Callable[[Tensor], Tensor], pairs: Sequence[tuple[Key, Key]]) -> None:
+        """For each pair of keys, write the function of the first one's tensor to the second."""
+        # All are read first, since one pair may write what another reads.
+        values = [self.tensor(source) for source, _ in pairs]
+        for (source, target), value in zip(pairs, values, strict=True):
+            try:
+                result = function(value)
+            except NotImplementedError:
+                raise
+            except (InputError, IndexError, RuntimeError) as error:
+                raise InputError(
+                    f"{self.user} cannot transform {spelled(source)}, of shape "
+                    f"{list(value.shape)}: {one_line(error)}"
+                ) from error
+            self.set(target, result)
 
     def set(self, key: Key, value: Any) -> None:
+        """Write an entry, and create the containers that lead to it."""
         node = self.data
         for name in key[:-1]:
             if child(node, name) is None:
                 empty = {} if isinstance(node, dict) else TensorDict({}, node.batch_size)
                 self._set_child(node, name, empty, key)
             node = child(node, name)
-            if not is_container(node):
+            if not _is_container(node):
                 raise InputError(f"{self.user} cannot write {spelled(key)}: '{name}' is a value.")
         self._set_child(node, key[-1], value, key)
 
     def remove(self, key: Key) -> None:
-        """Containers that this leaves empty go too."""
+        """Remove an entry, and any container that this leaves empty."""
         if key not in self:
             return
         parent = find(self.data, key[:-1])
@@ -213,24 +158,72 @@ class EditableBatch:
         node.set(name, value)
 
 
-def is_numeric(value: Any) -> bool:
+def find(node: Any, key: Key, *, attributes: bool = False) -> Any:
+    """Return what nested data holds under `key`, or None.
+
+    With `attributes`, the attributes of an object that is no container count as its keys.
+    """
+    for name in key:
+        is_object = attributes and not _is_container(node)
+        node = getattr(node, name, None) if is_object else child(node, name)
+    return node
+
+
+def child(node: Any, name: str) -> Any:
+    """Return one member of a container, or None if `node` lacks it or is no container."""
+    if type(node) is TensorDict:
+        return node._tensordict.get(name)  # Every sample passes here, and `get` is far slower.
+    return _members(node).get(name, None) if _is_container(node) else None
+
+
+def without_next(key: Key) -> Key:
+    return key[1:] if len(key) > 1 and key[0] == "next" else key
+
+
+def spelled(key: Key) -> str:
+    """Return the key as a caller would type it."""
+    return repr(key[0] if len(key) == 1 else key)
+
+
+def _suggest_key(key: Key, known: Sequence[Key]) -> str:
+    if NEXT + key in known:
+        return f"Did you mean {spelled(NEXT + key)}?"
+    by_name = {dotted(option): option for option in known}
+    if close := difflib.get_close_matches(dotted(key), by_name, n=1):
+        return f"Did you mean {spelled(by_name[close[0]])}?"
+    return f"It has: {', '.join(map(spelled, known)) or 'no keys'}."
+
+
+def _is_container(value: Any) -> bool:
+    if type(value) is TensorDict or isinstance(value, dict):
+        return True
+    if isinstance(value, Tensor) or is_non_tensor(value):
+        return False
+    return isinstance(value, TensorDictBase | Mapping) or bool(is_tensorclass(value))
+
+
+def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
     return isinstance(value, Tensor | int | float)
 
 
+def _members(container: Any) -> Any:
+    """Return the container itself, or for a tensorclass the TensorDict that holds its fields."""
+    return container if isinstance(container, TensorDictBase | Mapping) else container._tensordict
+
+
 def _leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    if not is_container(node):
+    if not _is_container(node):
         yield key, node
         return
-    members = node if isinstance(node, dict | TensorDictBase) else node._tensordict
-    for name in list(members.keys()):
+    for name in list(_members(node).keys()):
         if isinstance(name, str) and (key or not name.startswith("_")):
             yield from _leaves(child(node, name), (*key, name))
 
 
 def _shallow_copy(data: Any) -> Any:
-    if not is_container(data):
+    if not _is_container(data):
         return data
     if isinstance(data, TensorDictBase) or is_tensorclass(data):
         return data.clone(recurse=False)

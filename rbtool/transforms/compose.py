@@ -1,42 +1,23 @@
-"""Chains of transforms, and plain functions as transforms."""
+"""Chains of transforms.
+
+`Compose` runs transforms in order, and takes plain functions among them. A buffer keeps all of its
+transforms in one `Compose`, with those for writes wrapped in `OnWrite`. `Chains` parts the two
+kinds again for saving.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any, TypeAlias, overload
 
 from tensordict import TensorDictBase
 
 from rbtool.errors import InputError
+from rbtool.options import Whole, checked
 from rbtool.transforms.base import Transform
 
 Function: TypeAlias = Callable[[Any], Any]
-
-
-def as_transform(function: Function) -> Transform:
-    """A Transform as it is, and any other callable wrapped as one."""
-    if isinstance(function, Transform):
-        return function
-    if isinstance(function, type) and issubclass(function, Transform):
-        raise InputError(f"A transform must be an instance: write {function.__name__}(...).")
-    if not callable(function):
-        raise InputError(f"A transform must be a Transform or a callable, not {function!r}.")
-    return FunctionTransform(function)
-
-
-class FunctionTransform(Transform):
-    """Calls a function on the data as given. One that returns None has changed it in place."""
-
-    def __init__(self, function: Function) -> None:
-        super().__init__()
-        self.function = function
-
-    def __call__(self, data: Any) -> Any:
-        result = self.function(data)
-        return data if result is None else result
-
-    def __repr__(self) -> str:
-        return getattr(self.function, "__name__", None) or repr(self.function)
+_WRITE_PREFIX = "write."
+"""What the saved state of a write transform starts with."""
 
 
 class Compose(Transform):
@@ -82,10 +63,11 @@ class Compose(Transform):
     def append(self, transform: Function) -> None:
         self.transforms.append(as_transform(transform))
 
-    def insert(self, index: int, transform: Function) -> None:
+    @checked
+    def insert(self, index: Whole, transform: Function) -> None:
         """Insert before position `index`. Unlike a list, refuse a position beyond either end."""
         count = len(self)
-        if not isinstance(index, Integral) or not -count <= index <= count:
+        if not -count <= index <= count:
             raise InputError(
                 f"index must be from {-count} to {count} to insert among {count} transforms, "
                 f"not {index!r}."
@@ -135,8 +117,23 @@ class Compose(Transform):
         return f"Compose({', '.join(map(repr, self.transforms))})"
 
 
+class FunctionTransform(Transform):
+    """Calls a function on the data. A function that returns None has changed it in place."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.function = function
+
+    def __call__(self, data: Any) -> Any:
+        result = self.function(data)
+        return data if result is None else result
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", None) or repr(self.function)
+
+
 class OnWrite(Transform):
-    """Runs a transform on the way in, and its inverse on the way out."""
+    """Runs a transform on rows that are being written, and its inverse on samples."""
 
     def __init__(self, transform: Function) -> None:
         super().__init__()
@@ -165,9 +162,6 @@ class OnWrite(Transform):
         return f"OnWrite({self.transform!r})"
 
 
-_WRITE = "write."
-
-
 class Chains:
     """A buffer's transforms for samples and for writes, each flat and in the order they run.
 
@@ -183,7 +177,7 @@ class Chains:
         }
 
     def names(self) -> dict[str, list[str]]:
-        """For each constructor option that has transforms, what they are."""
+        """Return the transforms' names, under the buffer's option that takes each chain."""
         return {
             option: [code_name(getattr(one, "function", one)) for one in chain]
             for option, chain in self.by_option.items()
@@ -192,7 +186,7 @@ class Chains:
 
     def state_dict(self) -> dict[str, Any]:
         samples, writes = (chain.state_dict() for chain in self.by_option.values())
-        return samples | {_WRITE + name: value for name, value in writes.items()}
+        return samples | {_WRITE_PREFIX + name: value for name, value in writes.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         for chain, own in zip(self.by_option.values(), _split(state_dict), strict=True):
@@ -200,6 +194,7 @@ class Chains:
                 chain.load_state_dict(own)
 
     def warn_of_unused(self, state: Mapping[str, Any]) -> None:
+        """Warn of saved state for a chain that this buffer does not have."""
         for (option, chain), own in zip(self.by_option.items(), _split(state), strict=True):
             if own and not len(chain):
                 warnings.warn(
@@ -209,17 +204,35 @@ class Chains:
                 )
 
 
+def as_transform(function: Function) -> Transform:
+    """Return a Transform as it is, and wrap any other callable as one."""
+    if isinstance(function, Transform):
+        return function
+    if isinstance(function, type) and issubclass(function, Transform):
+        raise InputError(f"A transform must be an instance: write {function.__name__}(...).")
+    if not callable(function):
+        raise InputError(f"A transform must be a Transform or a callable, not {function!r}.")
+    return FunctionTransform(function)
+
+
 def code_name(function: Any) -> str:
+    """Return the name by which a save refers to a function or a transform."""
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _flat(transforms: Iterable[Transform]) -> Iterator[Transform]:
     for transform in transforms:
-        yield from _flat(transform) if type(transform) is Compose else [transform]
+        if type(transform) is Compose:
+            yield from _flat(transform)
+        else:
+            yield transform
 
 
 def _split(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    return (
-        {name: value for name, value in state.items() if not name.startswith(_WRITE)},
-        {name[len(_WRITE) :]: value for name, value in state.items() if name.startswith(_WRITE)},
-    )
+    """Return the state of the chain for samples, and that of the chain for writes."""
+    samples: dict[str, Any] = {}
+    writes: dict[str, Any] = {}
+    for name, value in state.items():
+        own = writes if name.startswith(_WRITE_PREFIX) else samples
+        own[name.removeprefix(_WRITE_PREFIX)] = value
+    return samples, writes

@@ -1,4 +1,4 @@
-"""Transforms that rename, join, cast, check or pin a batch's entries."""
+"""Transforms that rename, join, reshape, cast, check or pin a batch's entries."""
 
 import numpy as np
 import torch
@@ -6,17 +6,9 @@ from torch import Tensor
 
 from rbtool.data.steps import Key, to_key
 from rbtool.errors import InputError, one_line
-from rbtool.transforms.arguments import require_dim
-from rbtool.transforms.base import Transform
-from rbtool.transforms.batch import (
-    NEXT,
-    EditableBatch,
-    Keys,
-    NestedKey,
-    Pair,
-    spelled,
-    without_next,
-)
+from rbtool.options import Whole, checked
+from rbtool.transforms.base import Keys, NestedKey, Pair, Transform
+from rbtool.transforms.batch import NEXT, EditableBatch, spelled, without_next
 
 
 class RenameTransform(Transform):
@@ -56,11 +48,12 @@ class CatTensors(Transform):
 
     default_keys = ("observation",)
 
+    @checked
     def __init__(
         self,
         in_keys: Keys | None = None,
         out_key: NestedKey = "observation_vector",
-        dim: int = -1,
+        dim: Whole = -1,
         *,
         del_keys: bool = True,
         unsqueeze_if_oor: bool = False,
@@ -69,7 +62,6 @@ class CatTensors(Transform):
         super().__init__(in_keys)
         if not self.in_keys:
             raise InputError("in_keys must name at least one entry to concatenate.")
-        require_dim("dim", dim, allow_positive=True)
         self.out_key = to_key("out_key", out_key)
         self.dim, self.del_keys = dim, del_keys
         self.unsqueeze_if_oor, self.sort = unsqueeze_if_oor, sort
@@ -78,9 +70,8 @@ class CatTensors(Transform):
         target = self.out_key if batch.phase == "batch" else without_next(self.out_key)
         if self._uses_defaults:
             for source, _ in self._pairs(batch):
-                nested = source[:1] == NEXT
-                vectors = self._vectors(batch, source)
-                self._join(batch, vectors, NEXT + without_next(target) if nested else target)
+                own_target = NEXT + without_next(target) if source[:1] == NEXT else target
+                self._join(batch, self._vectors(batch, source), own_target)
             return
         sources = [source for source, _ in self._leaf_pairs(batch)]
         # A result that holds a reward exists only after a step, like the reward.
@@ -88,8 +79,8 @@ class CatTensors(Transform):
             self._join(batch, sources, target)
 
     def _vectors(self, batch: EditableBatch, key: Key) -> list[Key]:
-        extra = 1 if self.unsqueeze_if_oor else 0
-        ranks = range(batch.ndim + 1 - extra, batch.ndim + 2)
+        """Return the keys under `key` that hold a vector for each row, or what will become one."""
+        ranks = (batch.ndim, batch.ndim + 1) if self.unsqueeze_if_oor else (batch.ndim + 1,)
         found = [leaf for leaf in batch.numeric_keys(key) if batch.tensor(leaf).ndim in ranks]
         if not found:
             raise InputError(f"CatTensors found no vectors under {spelled(key)}. Set in_keys.")
@@ -114,10 +105,74 @@ class CatTensors(Transform):
         batch.set(target, joined)
 
 
-def _with_dim(value: Tensor, dim: int, batch_dims: int) -> Tensor:
-    if dim >= 0:
-        return value if dim < value.ndim else value.unsqueeze(-1)
-    return value if value.ndim + dim >= batch_dims else value.unsqueeze(min(batch_dims, value.ndim))
+class FlattenObservation(Transform):
+    """Merges the dimensions from `first_dim` to `last_dim`, both included."""
+
+    default_keys = ("pixels",)
+    fallback_key = "observation"
+
+    @checked
+    def __init__(
+        self,
+        first_dim: Whole,
+        last_dim: Whole,
+        in_keys: Keys | None = None,
+        out_keys: Keys | None = None,
+        allow_positive_dim: bool = False,
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        if not allow_positive_dim:
+            _require_negative("first_dim", first_dim)
+            _require_negative("last_dim", last_dim)
+        if first_dim > last_dim and (first_dim < 0) == (last_dim < 0):
+            raise InputError(f"first_dim ({first_dim}) must not come after last_dim ({last_dim}).")
+        self.first_dim, self.last_dim = first_dim, last_dim
+
+    def _transform(self, batch: EditableBatch) -> None:
+        first, last = batch.dim(self.first_dim), batch.dim(self.last_dim)
+        batch.apply(lambda value: value.flatten(first, last), self._leaf_pairs(batch))
+
+
+class UnsqueezeTransform(Transform):
+    """Adds a dimension of size 1 at `dim`. The inverse drops it."""
+
+    @checked
+    def __init__(
+        self,
+        dim: Whole,
+        *,
+        allow_positive_dim: bool = False,
+        in_keys: Keys | None = None,
+        out_keys: Keys | None = None,
+        in_keys_inv: Keys | None = None,
+        out_keys_inv: Keys | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        if not allow_positive_dim:
+            _require_negative("dim", dim)
+        if not (self.in_keys or self.in_keys_inv):
+            raise InputError(f"{self._name} has no default keys. Set in_keys or in_keys_inv.")
+        self.dim = dim
+
+    def _transform(self, batch: EditableBatch) -> None:
+        dim = batch.dim(self.dim)
+        batch.apply(lambda value: self._reshape(value, dim), self._leaf_pairs(batch))
+
+    def _reshape(self, value: Tensor, dim: int) -> Tensor:
+        return value.unsqueeze(dim)
+
+    def _inv_apply_transform(self, value: Tensor) -> Tensor:
+        return value.squeeze(self.dim)
+
+
+class SqueezeTransform(UnsqueezeTransform):
+    """Drops `dim` where its size is 1. The inverse adds it."""
+
+    def _reshape(self, value: Tensor, dim: int) -> Tensor:
+        return value.squeeze(dim)
+
+    def _inv_apply_transform(self, value: Tensor) -> Tensor:
+        return value.unsqueeze(self.dim)
 
 
 class DoubleToFloat(Transform):
@@ -133,12 +188,6 @@ class DoubleToFloat(Transform):
 
     def _inv_apply_transform(self, value: Tensor) -> Tensor:
         return value.double()
-
-
-def _is_double(value: object) -> bool:
-    if isinstance(value, Tensor):
-        return value.dtype == torch.float64
-    return isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64
 
 
 class FiniteTensorDictCheck(Transform):
@@ -174,70 +223,22 @@ class PinMemoryTransform(Transform):
                 batch.set(key, value.contiguous().pin_memory())
 
 
-_ADVICE = " Or set allow_positive_dim."
+def _require_negative(name: str, dim: int) -> None:
+    if dim >= 0:
+        raise InputError(
+            f"{name} must be negative, so that it suits any batch shape, not {dim}. "
+            "Or set allow_positive_dim."
+        )
 
 
-class FlattenObservation(Transform):
-    """Merges the dimensions from `first_dim` to `last_dim`, both included."""
-
-    default_keys = ("pixels",)
-    fallback_key = "observation"
-
-    def __init__(
-        self,
-        first_dim: int,
-        last_dim: int,
-        in_keys: Keys | None = None,
-        out_keys: Keys | None = None,
-        allow_positive_dim: bool = False,
-    ) -> None:
-        super().__init__(in_keys, out_keys)
-        require_dim("first_dim", first_dim, allow_positive_dim, _ADVICE)
-        require_dim("last_dim", last_dim, allow_positive_dim, _ADVICE)
-        if first_dim > last_dim and (first_dim < 0) == (last_dim < 0):
-            raise InputError(f"first_dim ({first_dim}) must not come after last_dim ({last_dim}).")
-        self.first_dim, self.last_dim = first_dim, last_dim
-
-    def _transform(self, batch: EditableBatch) -> None:
-        first, last = batch.dim(self.first_dim), batch.dim(self.last_dim)
-        self._map(batch, self._leaf_pairs(batch), lambda value: value.flatten(first, last))
+def _with_dim(value: Tensor, dim: int, batch_dims: int) -> Tensor:
+    """Return the value with a further dimension of size 1, if it lacks `dim`."""
+    if dim >= 0:
+        return value if dim < value.ndim else value.unsqueeze(-1)
+    return value if value.ndim + dim >= batch_dims else value.unsqueeze(min(batch_dims, value.ndim))
 
 
-class UnsqueezeTransform(Transform):
-    """Adds a dimension of size 1 at `dim`. The inverse drops it."""
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        allow_positive_dim: bool = False,
-        in_keys: Keys | None = None,
-        out_keys: Keys | None = None,
-        in_keys_inv: Keys | None = None,
-        out_keys_inv: Keys | None = None,
-    ) -> None:
-        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        require_dim("dim", dim, allow_positive_dim, _ADVICE)
-        if not (self.in_keys or self.in_keys_inv):
-            raise InputError(f"{self._name} has no default keys. Set in_keys or in_keys_inv.")
-        self.dim = dim
-
-    def _transform(self, batch: EditableBatch) -> None:
-        dim = batch.dim(self.dim)
-        self._map(batch, self._leaf_pairs(batch), lambda value: self._reshape(value, dim))
-
-    def _reshape(self, value: Tensor, dim: int) -> Tensor:
-        return value.unsqueeze(dim)
-
-    def _inv_apply_transform(self, value: Tensor) -> Tensor:
-        return value.squeeze(self.dim)
-
-
-class SqueezeTransform(UnsqueezeTransform):
-    """Drops `dim` where its size is 1. The inverse adds it."""
-
-    def _reshape(self, value: Tensor, dim: int) -> Tensor:
-        return value.squeeze(dim)
-
-    def _inv_apply_transform(self, value: Tensor) -> Tensor:
-        return value.unsqueeze(self.dim)
+def _is_double(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype == torch.float64
+    return isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64

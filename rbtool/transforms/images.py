@@ -1,29 +1,32 @@
-"""Transforms of images. After ToTensorImage, those are [..., channels, height, width]."""
+"""Transforms of images. After `ToTensorImage`, an image is [..., channels, height, width]."""
 
-from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rbtool.errors import InputError, require_count
-from rbtool.transforms.arguments import as_dtype, require_choice
-from rbtool.transforms.base import Transform
-from rbtool.transforms.batch import Keys
-
-Interpolation = Literal["bilinear", "bicubic", "nearest", "nearest-exact"]
+from rbtool.errors import InputError
+from rbtool.options import Count, checked, wrong_value
+from rbtool.transforms.base import Keys, Transform
 
 
-class ToTensorImage(Transform):
+class ImageTransform(Transform):
+    """Reads "pixels" by default, or "observation" in data that has no pixels."""
+
+    default_keys = ("pixels",)
+    fallback_key = "observation"
+
+    def __init__(self, in_keys: Keys | None = None, out_keys: Keys | None = None) -> None:
+        super().__init__(in_keys, out_keys)
+
+
+class ToTensorImage(ImageTransform):
     """Moves the channels from last to third from last, and scales whole numbers by 1/255.
 
     `from_int` forces or prevents the scaling. `unsqueeze` gives a single image a batch dimension.
     With `shape_tolerant`, the channels move only where the last dimension has size 3.
     """
-
-    default_keys = ("pixels",)
-    fallback_key = "observation"
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class ToTensorImage(Transform):
     ) -> None:
         super().__init__(in_keys, out_keys)
         self.from_int, self.unsqueeze, self.shape_tolerant = from_int, unsqueeze, shape_tolerant
-        self.dtype = torch.get_default_dtype() if dtype is None else as_dtype(dtype)
+        self.dtype = torch.get_default_dtype() if dtype is None else _torch_dtype(dtype)
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         if not self.shape_tolerant or value.shape[-1] == 3:
@@ -50,14 +53,8 @@ class ToTensorImage(Transform):
         return value.unsqueeze(0) if self.unsqueeze and value.ndim == 3 else value
 
 
-class GrayScale(Transform):
+class GrayScale(ImageTransform):
     """Turns three colour channels into one of brightness, in the same dtype."""
-
-    default_keys = ("pixels",)
-    fallback_key = "observation"
-
-    def __init__(self, in_keys: Keys | None = None, out_keys: Keys | None = None) -> None:
-        super().__init__(in_keys, out_keys)
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         if value.ndim < 3 or value.shape[-3] != 3:
@@ -67,27 +64,24 @@ class GrayScale(Transform):
         return brightness.to(value.dtype)
 
 
-class Resize(Transform):
+class Resize(ImageTransform):
     """Resamples the last two dimensions to [w, h], with antialiasing where it applies."""
 
-    default_keys = ("pixels",)
-    fallback_key = "observation"
-
+    @checked
     def __init__(
         self,
-        w: int | Sequence[int],
-        h: int | None = None,
-        interpolation: Interpolation = "bilinear",
+        w: Count | tuple[Count, Count],
+        h: Count | None = None,
+        interpolation: Literal["bilinear", "bicubic", "nearest", "nearest-exact"] = "bilinear",
         in_keys: Keys | None = None,
         out_keys: Keys | None = None,
     ) -> None:
         super().__init__(in_keys, out_keys)
-        if isinstance(w, Sequence):
-            if len(w) != 2 or h is not None:
+        if isinstance(w, tuple):
+            if h is not None:
                 raise InputError(f"w must be one size, or two with h left out, not {w!r}.")
             w, h = w
-        require_choice("interpolation", interpolation, get_args(Interpolation))
-        self.w, self.h = _size(w, h)
+        self.w, self.h = w, h or w
         self.interpolation = interpolation
 
     def _apply_transform(self, value: Tensor) -> Tensor:
@@ -108,32 +102,30 @@ class Resize(Transform):
         return resized.to(value.dtype).reshape(*value.shape[:-2], *size)
 
 
-class CenterCrop(Transform):
+class CenterCrop(ImageTransform):
     """Keeps the middle [w, h] of the last two dimensions, and pads a smaller image with zeros."""
 
-    default_keys = ("pixels",)
-    fallback_key = "observation"
-
+    @checked
     def __init__(
         self,
-        w: int,
-        h: int | None = None,
+        w: Count,
+        h: Count | None = None,
         in_keys: Keys | None = None,
         out_keys: Keys | None = None,
     ) -> None:
         super().__init__(in_keys, out_keys)
-        self.w, self.h = _size(w, h)
+        self.w, self.h = w, h or w
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         rows, columns = _image_size(value)
         return functional.pad(value, (*_margins(columns, self.h), *_margins(rows, self.w)))
 
 
-def _size(w: int, h: int | None) -> tuple[int, int]:
-    h = w if h is None else h
-    require_count("w", w)
-    require_count("h", h)
-    return w, h
+def _torch_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype):
+        raise wrong_value("dtype", dtype, "a torch dtype or a name like 'float32'")
+    return found
 
 
 def _image_size(image: Tensor) -> tuple[int, int]:
@@ -143,7 +135,7 @@ def _image_size(image: Tensor) -> tuple[int, int]:
 
 
 def _margins(size: int, wanted: int) -> tuple[int, int]:
-    """What to add before and after. A negative margin crops."""
+    """Return how much to pad before and after the image. A negative margin crops it."""
     change = wanted - size
     before = change // 2 if change > 0 else round(change / 2)
     return before, change - before

@@ -1,46 +1,72 @@
-"""Standardising values by fixed statistics."""
+"""Standardising values: `ObservationNorm` by fixed statistics, and `VecNorm` by running ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 import torch
+from pydantic import SkipValidation
 from torch import Tensor
 
 from rbtool.data.locks import give_lock
 from rbtool.data.steps import Key, dotted, to_key
-from rbtool.errors import InputError, require_count, require_number, require_positive
-from rbtool.transforms.arguments import Numbers, as_scale, like, number_tensor
-from rbtool.transforms.base import LEARNING, Transform
-from rbtool.transforms.batch import EditableBatch, Keys, NestedKey, Pair, spelled, without_next
+from rbtool.errors import InputError
+from rbtool.options import Count, Fraction, Positive, Wanted, check, checked
+from rbtool.transforms.base import LEARNING, Keys, NestedKey, Pair, Transform
+from rbtool.transforms.batch import EditableBatch, spelled, without_next
+
+
+def _all_numbers(condition: Callable[[Tensor], Tensor]) -> Callable[[Any], bool]:
+    """Return a test of whether an argument holds only numbers that meet the condition."""
+
+    def holds(value: Any) -> bool:
+        try:
+            return bool(condition(as_float64(value)).all())
+        except (TypeError, ValueError, RuntimeError):
+            return False
+
+    return holds
+
+
+Numbers: TypeAlias = SkipValidation[float | Sequence[Any] | Tensor]
+FiniteNumbers: TypeAlias = Annotated[
+    Numbers, Wanted("a finite number or an array of them", _all_numbers(torch.isfinite))
+]
+Scales: TypeAlias = Annotated[
+    FiniteNumbers,
+    Wanted("a finite number of at least 0, or an array of them", _all_numbers(lambda x: x >= 0)),
+]
+Bounds: TypeAlias = Annotated[
+    Numbers, Wanted("a number or an array of them", _all_numbers(lambda x: ~x.isnan()))
+]
 
 
 class ObservationNorm(Transform):
-    """`value * scale + loc`, or with `standard_normal`, `(value - loc) / scale`.
+    """Computes `value * scale + loc`, or with `standard_normal`, `(value - loc) / scale`.
 
     Give `loc` and `scale`, or call `init_stats`. `eps` is the smallest scale.
     """
 
     default_keys = ("observation",)
 
+    @checked
     def __init__(
         self,
-        loc: Numbers | None = None,
-        scale: Numbers | None = None,
+        loc: FiniteNumbers | None = None,
+        scale: Scales | None = None,
         in_keys: Keys | None = None,
         out_keys: Keys | None = None,
         in_keys_inv: Keys | None = None,
         out_keys_inv: Keys | None = None,
         standard_normal: bool = False,
-        eps: float | None = None,
+        eps: Positive | None = None,
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         if (loc is None) != (scale is None):
             raise InputError("Give both loc and scale, or neither and call init_stats(data).")
         self.standard_normal, self.eps = standard_normal, 1e-6 if eps is None else eps
-        require_positive("eps", self.eps)
-        self.loc = None if loc is None else number_tensor("loc", loc)
-        self.scale = None if scale is None else as_scale(scale, self.eps)
+        self.loc = None if loc is None else as_float64(loc)
+        self.scale = None if scale is None else as_float64(scale).clamp_min(self.eps)
 
     @property
     def initialized(self) -> bool:
@@ -70,11 +96,12 @@ class ObservationNorm(Transform):
         kept = _dims("keep_dims", keep_dims, values)
         if not set(kept) <= set(dims):
             raise InputError(f"keep_dims must be among reduce_dim {dims}, not {keep_dims!r}.")
-        if torch.Size(values.shape[dim] for dim in dims).numel() < 2 or not values.isfinite().all():
+        row_count = torch.Size(values.shape[dim] for dim in dims).numel()
+        if row_count < 2 or not values.isfinite().all():
             raise InputError(f"init_stats needs two or more rows of {spelled(source)}, all finite.")
         dropped = [dim for dim in dims if dim not in kept]
-        std, mean = (one.squeeze(dropped) for one in torch.std_mean(values, dims, keepdim=True))
-        std = std.clamp_min(self.eps)
+        std, mean = torch.std_mean(values, dims, keepdim=True)
+        std, mean = std.squeeze(dropped).clamp_min(self.eps), mean.squeeze(dropped)
         self.loc, self.scale = (mean, std) if self.standard_normal else (-mean / std, 1 / std)
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,9 +111,7 @@ class ObservationNorm(Transform):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if set(state_dict) == {"loc", "scale"}:
-            self.loc, self.scale = (
-                number_tensor(name, state_dict[name]) for name in ("loc", "scale")
-            )
+            self.loc, self.scale = _saved(state_dict, "loc"), _saved(state_dict, "scale")
         elif state_dict:
             raise InputError(
                 f"ObservationNorm's state is loc and scale, not {', '.join(state_dict)}."
@@ -108,19 +133,11 @@ class ObservationNorm(Transform):
     def _affine(self, value: Tensor, divide: bool) -> Tensor:
         if self.loc is None or self.scale is None:
             raise InputError("it has no statistics. Give loc and scale, or call init_stats(data).")
-        loc, scale = like(self.loc, value), like(self.scale, value)
-        return (value - loc) / scale if divide else value * scale + loc
-
-
-def _dims(name: str, dims: int | Sequence[int], values: Tensor) -> list[int]:
-    dims = dims if isinstance(dims, Sequence) else [dims]
-    if not all(isinstance(dim, int) and -values.ndim <= dim < values.ndim for dim in dims):
-        raise InputError(f"{name} must be dimensions of {list(values.shape)}, not {dims!r}.")
-    return sorted({dim % values.ndim for dim in dims})
+        return affine(value, self.loc, self.scale, divide=divide)
 
 
 class Moments(NamedTuple):
-    """In float64. The variance is kept itself, since sums of squares cancel for large values."""
+    """A weighted mean and variance in float64. Sums of squares would cancel for large values."""
 
     weight: Tensor
     mean: Tensor
@@ -132,6 +149,7 @@ class Moments(NamedTuple):
         return cls(mean.new_tensor(len(rows)), mean, variance)
 
     def followed_by(self, new: "Moments", decay: float) -> "Moments":
+        """Return the moments of both sets of rows, with these ones' weight times `decay`."""
         old_weight, old_mean, old_variance = (part.to(new.mean.device) for part in self)
         weight = old_weight * decay + new.weight
         share, shift = new.weight / weight, new.mean - old_mean
@@ -142,28 +160,36 @@ class Moments(NamedTuple):
 class VecNorm(Transform):
     """Standardises by a running mean and variance, which each call updates until `freeze`.
 
-    Earlier rows lose weight by `decay` at each call, and `eps` is the smallest variance. A key and
-    its successor under "next" share statistics. `shapes` gives those a shape for each of `in_keys`,
-    to pool further dimensions than the batch's.
+    A key and its successor under "next" share their statistics.
+
+    Args:
+        decay: The factor by which earlier rows lose weight at each call.
+        eps: The smallest variance.
+        shapes: The shape of the statistics of each of `in_keys`. By default only the batch
+            dimensions are pooled.
     """
 
     default_keys = ("observation", "reward")
     _lock: Any
 
+    @checked
     def __init__(
         self,
         in_keys: Keys | None = None,
         out_keys: Keys | None = None,
         *,
-        decay: float = 0.9999,
-        eps: float = 1e-4,
-        shapes: Sequence[Sequence[int]] | None = None,
+        decay: Fraction = 0.9999,
+        eps: Positive = 1e-4,
+        shapes: Sequence[Sequence[Count]] | None = None,
     ) -> None:
         super().__init__(in_keys, out_keys)
-        require_number("decay", decay, 0, 1)
-        require_positive("eps", eps)
         self.decay, self.eps, self.frozen = decay, eps, False
-        self._shapes = {} if shapes is None else _shapes_by_key(shapes, self.in_keys)
+        self._shapes: dict[Key, torch.Size] = {}
+        if shapes is not None:
+            if len(shapes) != len(self.in_keys):
+                raise InputError(f"shapes must hold one shape for each of in_keys, not {shapes!r}.")
+            for key, shape in zip(self.in_keys, shapes, strict=True):
+                self._shapes[without_next(key)] = torch.Size(shape)
         self._moments: dict[str, Moments] = {}
         give_lock(self, "_lock")
 
@@ -202,7 +228,7 @@ class VecNorm(Transform):
                 f"not {', '.join(state_dict)}."
             )
         loaded = {
-            name: Moments(*(number_tensor(field, state_dict[field]) for field in own))
+            name: Moments(*(_saved(state_dict, field) for field in own))
             for name, own in fields.items()
         }
         with self._lock:
@@ -222,9 +248,10 @@ class VecNorm(Transform):
             sharing.setdefault(without_next(pair[0]), []).append(pair)
         for key, pairs in sharing.items():
             moments = self._observe(key, batch.tensor(pairs[0][0]), batch)
-            self._map(batch, pairs, partial(self._standardize, moments))
+            batch.apply(partial(self._standardize, moments), pairs)
 
     def _observe(self, key: Key, value: Tensor, batch: EditableBatch) -> Moments | None:
+        """Update a key's statistics with this value if they may change, and return them."""
         name = dotted(key)
         with self._lock:
             moments = self._moments.get(name)
@@ -235,11 +262,9 @@ class VecNorm(Transform):
                     f"VecNorm's statistics of {spelled(key)} have the shape {list(shape)}, "
                     f"which does not fit data of shape {list(value.shape)}."
                 )
-            if (
-                not self.frozen
-                and LEARNING.get()
-                and len(rows := _usable_rows(value, shape, batch))
-            ):
+            if self.frozen or not LEARNING.get():
+                return moments
+            if len(rows := _usable_rows(value, shape, batch)):
                 new = Moments.of(rows)
                 moments = new if moments is None else moments.followed_by(new, self.decay)
                 self._moments[name] = moments
@@ -249,25 +274,45 @@ class VecNorm(Transform):
         if moments is None:
             if self.frozen:
                 raise InputError("it is frozen without statistics. Load some, or unfreeze it.")
-            return like(value, value)
+            return cast_like(value, value)
         std = moments.variance.clamp_min(self.eps).sqrt().to(value.device)
-        return like((value.double() - moments.mean.to(value.device)) / std, value)
+        return cast_like((value.double() - moments.mean.to(value.device)) / std, value)
+
+
+def affine(value: Tensor, loc: Tensor, scale: Tensor, *, divide: bool) -> Tensor:
+    """Return `value * scale + loc`, or with `divide` its inverse, `(value - loc) / scale`."""
+    loc, scale = cast_like(loc, value), cast_like(scale, value)
+    return (value - loc) / scale if divide else value * scale + loc
+
+
+def as_float64(numbers: Numbers) -> Tensor:
+    """Return a float64 copy of an argument, which `cast_like` later suits to the data."""
+    return torch.as_tensor(numbers, dtype=torch.float64).detach().clone()
+
+
+def cast_like(numbers: Tensor, value: Tensor) -> Tensor:
+    """Return `numbers` on the value's device, in its dtype or, for integers, the default one."""
+    dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+    return numbers.to(value.device, dtype)
+
+
+def _saved(state_dict: Mapping[str, Any], name: str) -> Tensor:
+    return as_float64(check(name, state_dict[name], FiniteNumbers))
+
+
+def _dims(name: str, dims: int | Sequence[int], values: Tensor) -> list[int]:
+    """Return the given dimensions of `values` as sorted, positive numbers."""
+    dims = dims if isinstance(dims, Sequence) else [dims]
+    if not all(isinstance(dim, int) and -values.ndim <= dim < values.ndim for dim in dims):
+        raise InputError(f"{name} must be dimensions of {list(values.shape)}, not {dims!r}.")
+    return sorted({dim % values.ndim for dim in dims})
 
 
 def _usable_rows(value: Tensor, shape: torch.Size, batch: EditableBatch) -> Tensor:
-    """Padding would bias the statistics, and one NaN would spoil them for good."""
+    """Return the finite, real rows. Padding would bias the statistics, and NaN spoil them."""
     real = batch.real_rows()
     if real is not None and value.ndim - len(shape) >= real.ndim:
         value = value[real]
     rows = value.reshape(-1, *shape)
     finite = rows.isfinite().reshape(len(rows), shape.numel()).all(1)
     return rows if finite.all() else rows[finite]
-
-
-def _shapes_by_key(shapes: Sequence[Sequence[int]], keys: list[Key]) -> dict[Key, torch.Size]:
-    is_list = isinstance(shapes, Sequence) and all(isinstance(one, Sequence) for one in shapes)
-    if not is_list or len(shapes) != len(keys):
-        raise InputError(f"shapes must hold one shape for each of in_keys, not {shapes!r}.")
-    for size in (size for shape in shapes for size in shape):
-        require_count("Each size in shapes", size)
-    return {without_next(key): torch.Size(shape) for key, shape in zip(keys, shapes, strict=True)}

@@ -1,3 +1,5 @@
+"""Saved buffers: what a commit leaves, however it ends."""
+
 import json
 import os
 import sys
@@ -180,6 +182,7 @@ def test_readers_beside_a_busy_writer_see_whole_commits(tmp_path):
     assert contents(tmp_path) == [29, 30, 31, 32]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("append", [False, True])
 def test_a_real_kill_at_each_call_leaves_the_old_or_the_new(tmp_path, append):

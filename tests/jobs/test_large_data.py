@@ -83,7 +83,7 @@ def test_a_checkpoint_writes_only_new_rows_and_the_samplers_state(cli, monkeypat
     written, append = {}, ArrayFileAppender.append
 
     def counted(self, rows):
-        written[self.log.file] = written.get(self.log.file, 0) + len(rows)
+        written[self.saved.file] = written.get(self.saved.file, 0) + len(rows)
         append(self, rows)
 
     monkeypatch.setattr(ArrayFileAppender, "append", counted)
@@ -95,7 +95,7 @@ def test_a_checkpoint_writes_only_new_rows_and_the_samplers_state(cli, monkeypat
     manifest = SavedBuffer(Path("run/replay")).manifest
     assert manifest.generation == 1 and manifest.sequence >= 8
     for column in manifest.columns:
-        assert all(written[log.file] == log.rows for log in column.logs)
+        assert all(written[saved.file] == saved.rows for saved in column.files)
     assert {name.partition(".")[0] for name in manifest.arrays} == {"sampler"}
 
 

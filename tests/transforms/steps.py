@@ -1,4 +1,4 @@
-"""Steps as a collector hands them to a transform."""
+"""Small data for the tests of transforms, and the calls that a collector makes."""
 
 import torch
 from tensordict import TensorDict
@@ -23,3 +23,7 @@ def step(transform, root, observation, reward=1.0):
 
 def following_root(next):
     return next.exclude(*OUTCOME)
+
+
+def on_pixels(transform, pixels):
+    return transform(TensorDict(pixels=pixels))["pixels"]

@@ -1,3 +1,5 @@
+"""What holds for every transform, and how keys are found."""
+
 import pickle
 import typing
 
@@ -173,7 +175,9 @@ def test_unsuitable_data_is_refused(transform, data, message):
         (lambda: T.ObservationNorm("a", 1), "loc"),
         (lambda: T.Resize(2, interpolation="cubic"), "interpolation"),
         (lambda: T.RewardClipping(1, 0), "clamp_min"),
+        (lambda: T.RewardClipping(np.nan), "clamp_min"),
         (lambda: T.RewardScaling(0, -1), "scale"),
+        (lambda: T.RewardScaling(0, [1, np.inf]), "scale"),
         (lambda: T.StepCounter(0), "max_steps"),
         (lambda: T.ToTensorImage(dtype="real"), "dtype"),
         (lambda: T.UnsqueezeTransform(-1), "in_keys"),

@@ -1,3 +1,5 @@
+"""Chains of transforms and functions."""
+
 import pytest
 import torch
 from tensordict import TensorDict

@@ -1,3 +1,5 @@
+"""Standardising by fixed and by running statistics."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest

@@ -21,7 +21,7 @@ from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.frames import (
     FrameColumn,
     FrameNumbering,
-    Frames,
+    FrameStore,
     ZstdFrames,
     copy_frames,
     read_frames,
@@ -57,7 +57,7 @@ class Columns:
     ) -> None:
         framed = {key: rows for key, rows in arrays.items() if isinstance(rows, FrameColumn)}
         self.arrays = dict(arrays) | {key: rows.numbers for key, rows in framed.items()}
-        self.frames: dict[Key, Frames] = {key: rows.frames for key, rows in framed.items()}
+        self.frames: dict[Key, FrameStore] = {key: rows.frames for key, rows in framed.items()}
         self.pools: Pools = {}
         self.borrowed, self.verify = borrowed, verify
         self._first_slot = first_slot
@@ -189,7 +189,7 @@ def _take(rows: Any, positions: Array) -> Leaf:
     return copy_objects(taken) if taken.dtype.hasobject else taken
 
 
-class FramePool(Frames):
+class FramePool(FrameStore):
     """Holds the frames that rows refer to by number.
 
     A sweep now and then finds the frames that no row refers to any more, and reuses their places.

@@ -1,5 +1,12 @@
-"""Appending chunks of steps to the column files of one generation."""
+"""How the fields of a saved buffer map to its files.
 
+A column has one of three forms. An array of numbers is one file. Objects are cells of bytes in one
+file, with their ends in another. A large field is a file of frame numbers, and shares its
+`FrameFiles` with its successor. `SavedColumn` describes a column, `ColumnAppender` writes all the
+columns of a save, and `ObjectColumn` reads cells back.
+"""
+
+import math
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -8,34 +15,42 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 
-from rbtool.data import values
-from rbtool.data.damage import DECODING_ERRORS, MalformedError, expect
+from rbtool.data.damage import DECODING_ERRORS, MalformedError, damaged, expect
 from rbtool.data.disk.array_file import ArrayFile, ArrayFileAppender, MappedArrayFile
 from rbtool.data.frames import (
     MOST_REMEMBERED,
     ArrayFrames,
     FrameNumbering,
-    Frames,
+    FrameStore,
     Framing,
     PackedFrames,
     reading_saved_frames,
 )
 from rbtool.data.limits import MOST_ROW_BYTES
 from rbtool.data.steps import Array, Key, Steps, count_rows, dotted
-from rbtool.data.values import NotPlainError, dtype_name, named_dtype
+from rbtool.data.values import NotPlainError, dtype_name, from_text, named_dtype, to_text
 from rbtool.errors import InputError, one_line
 from rbtool.options import Range
+
+# No UTF-8 text holds these bytes, so a cell of text needs no tag.
+_JSON_TAG, _PICKLE_TAG = b"\xff", b"\xfe"
+
+
+class NewerFormatError(InputError):
+    """The folder was written by a later release."""
 
 
 @dataclass(frozen=True)
 class FrameFiles:
+    """The files that hold the frames of a field and of its successor."""
+
     dtype: str
     shape: tuple[int, ...]
     data: ArrayFile
     ends: ArrayFile | None = None
-    """For compressed frames: where each ends in `data`, which then holds bytes."""
+    """Where each frame ends in `data`, if the frames are compressed."""
     level: int | None = None
-    """The level of zstd that frames are added with."""
+    """The level of zstd that new frames are compressed with."""
 
     @classmethod
     def new(cls, stem: str, dtype: str, shape: tuple[int, ...], level: int | None) -> Self:
@@ -49,7 +64,8 @@ class FrameFiles:
         data = ArrayFile.from_json(entry["data"])
         if not is_compressed:
             return cls(data.dtype, data.shape, data)
-        form = {name: entry[name] for name in ("dtype", "shape")}
+        # A frame's dtype and shape must pass the checks that a file of one such row would.
+        form = {"dtype": entry["dtype"], "shape": entry["shape"]}
         frame = ArrayFile.from_json({"file": data.file, "rows": 1, "crc32": [], **form})
         if not 0 < frame.row_bytes <= MOST_ROW_BYTES:
             raise MalformedError(f"the frames in {data.file} have {frame.row_bytes:,} bytes each")
@@ -60,149 +76,32 @@ class FrameFiles:
         return cls(frame.dtype, frame.shape, data, ends, entry["level"])
 
     @property
-    def logs(self) -> list[ArrayFile]:
+    def files(self) -> list[ArrayFile]:
         return [self.data, self.ends] if self.ends else [self.data]
 
-    def updated(self, logs: Mapping[str, ArrayFile]) -> Self:
-        return replace(self, data=logs[self.data.file], ends=self.ends and logs[self.ends.file])
-
-    def open(self, mapped: Mapping[str, MappedArrayFile]) -> Frames:
+    def open(self, mapped: Mapping[str, MappedArrayFile]) -> FrameStore:
         data = mapped[self.data.file].array
         if self.ends is None:
             return ArrayFrames(data)
         return PackedFrames(named_dtype(self.dtype), self.shape, data, mapped[self.ends.file].array)
 
 
-class FrameAppender:
-    """Adds the frames that a log lacks, and gives the numbers of all."""
-
-    def __init__(self, log: FrameFiles, files: Mapping[str, ArrayFileAppender]) -> None:
-        self._log, self._data = log, files[log.data.file]
-        self._ends = files[log.ends.file] if log.ends else None
-        self._numbering = FrameNumbering(log.level)
-
-    def resume(self, folder: Path, columns: Sequence[ArrayFile]) -> None:
-        """Take up the successors that the saved rows end with, since new rows begin with them."""
-        mapped = {log.file: MappedArrayFile(folder, log) for log in (*self._log.logs, *columns)}
-        frames = self._log.open(mapped)
-        latest = [mapped[log.file].array[-MOST_REMEMBERED:] for log in columns]
-        waiting = np.setdiff1d(latest[-1], latest[0])
-        with reading_saved_frames():
-            if isinstance(frames, PackedFrames):
-                self._numbering = FrameNumbering(self._log.level, frames.codec)
-                cells = frames.cells(waiting)
-            else:
-                cells = list(frames.read(waiting)[0])
-        for number, cell in zip(waiting.tolist(), cells, strict=True):
-            self._numbering.remember(cell.tobytes(), number)
-
-    def append(self, fields: Sequence[Array]) -> Array:
-        dtype = named_dtype(self._log.dtype)  # The fields may have the other byte order.
-        return self._numbering.number([np.asarray(field, dtype) for field in fields], self._store)
-
-    def _store(self, cells: list[bytes]) -> range:
-        content, first = b"".join(cells), (self._ends or self._data).log.rows
-        if self._ends is None:
-            frames = np.frombuffer(content, named_dtype(self._log.dtype))
-            self._data.append(frames.reshape(len(cells), *self._log.shape))
-        else:
-            sizes = np.cumsum([len(cell) for cell in cells], dtype=np.int64)
-            self._ends.append(self._data.log.rows + sizes)
-            self._data.append(np.frombuffer(content, np.uint8))
-        return range(first, first + len(cells))
-
-
-# No UTF-8 text holds these bytes, so a column of strings needs no tags.
-_JSON, _PICKLE = b"\xff", b"\xfe"
-
-
-def encode_cell(value: Any) -> bytes:
-    """Raises `NotPlainError` for a value that needs `pickle_cell`."""
-    if type(value) in (str, np.str_):
-        return str(value).encode(errors="surrogatepass")
-    return _JSON + values.to_text(value).encode()
-
-
-def pickle_cell(value: Any) -> bytes:
-    return _PICKLE + pickle.dumps(value)
-
-
-class ObjectColumn:
-    """Reads like an array of objects, and decodes only the cells that are asked for.
-
-    Without `allow_pickle`, a pickled cell reads as None.
-
-    Args:
-        pickled: Whether the manifest says that it has such cells. If not, one is damage.
-    """
-
-    dtype = np.dtype(object)
-
-    def __init__(
-        self,
-        path: Path,
-        content: Array,
-        ends: Array,
-        rows: range,
-        *,
-        pickled: bool,
-        allow_pickle: bool,
-    ) -> None:
-        self._content, self._ends, self._rows = content, ends.reshape(-1), rows
-        self._path, self._pickled, self._allow_pickle = path, pickled, allow_pickle
-        self.shape = (len(rows), *ends.shape[1:])
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Array | slice) -> Array:
-        if isinstance(index, slice):
-            index = np.arange(*index.indices(len(self)))
-        width = int(np.prod(self.shape[1:]))
-        cells = ((index[..., None] + self._rows.start) * width + np.arange(width)).ravel()
-        decoded = np.fromiter(map(self._decode, cells.tolist()), object, len(cells))
-        return decoded.reshape(*index.shape, *self.shape[1:])
-
-    def take(self, index: Array, axis: int = 0) -> Array:
-        return self[index]
-
-    def _decode(self, cell: int) -> Any:
-        start, stop = self._ends.item(cell - 1) if cell else 0, self._ends.item(cell)
-        if not 0 <= start <= stop <= len(self._content):
-            raise self._damaged("it lies outside the file")
-        raw = self._content[start:stop].tobytes()
-        if self._pickled and raw.startswith(_PICKLE):
-            return pickle.loads(raw[1:]) if self._allow_pickle else None
-        try:
-            if raw.startswith(_JSON):
-                return values.from_text(raw[1:].decode())
-            return raw.decode(errors="surrogatepass")
-        except DECODING_ERRORS as error:
-            raise self._damaged(one_line(error)) from error
-
-    def _damaged(self, cause: str) -> InputError:
-        return InputError(
-            f"{self._path} is damaged: a cell cannot be read ({cause}). Restore it from a copy."
-        )
-
-
-class NewerFormatError(InputError):
-    """The folder was written by a later release."""
-
-
 @dataclass(frozen=True)
 class SavedColumn:
+    """One field of a saved buffer, as the manifest describes it."""
+
     key: Key
     data: ArrayFile
     ends: ArrayFile | None = None
-    """For a column of objects: where each cell ends in `data`, which then holds bytes."""
+    """Where each cell ends in `data`, if the column holds objects."""
     pickled: bool = False
     frames: FrameFiles | None = None
-    """What `data` has the numbers of. A field and its successor share them."""
+    """The frames that `data` has the numbers of, if the column holds frames."""
 
     @property
-    def logs(self) -> list[ArrayFile]:
-        return [self.data, *([self.ends] if self.ends else self.frames.logs if self.frames else [])]
+    def files(self) -> list[ArrayFile]:
+        own = [self.data, self.ends] if self.ends else [self.data]
+        return own + self.frames.files if self.frames else own
 
     @property
     def dtype(self) -> str:
@@ -241,17 +140,18 @@ class SavedColumn:
 
 
 def new_columns(generation: int, steps: Steps, framing: Framing) -> list[SavedColumn]:
+    """Return the empty columns of a new generation, for rows with the fields of `steps`."""
     layout = {key: (rows.dtype, rows.shape[1:]) for key, rows in steps.items()}
     stems = {key: f"g{generation}-c{number}" for number, key in enumerate(steps)}
-    first_of = {key: keys[0] for keys in framing.groups(layout) for key in keys}
+    frame_stems = {key: stems[keys[0]] for keys in framing.groups(layout) for key in keys}
     columns = []
     for key, (dtype, shape) in layout.items():
         file = f"{stems[key]}.npy"
         if dtype.hasobject:
             ends = ArrayFile(f"{stems[key]}-ends.npy", "int64", shape)
             columns.append(SavedColumn(key, ArrayFile(file, "uint8", ()), ends))
-        elif key in first_of:
-            frames = FrameFiles.new(stems[first_of[key]], dtype_name(dtype), shape, framing.level)
+        elif key in frame_stems:
+            frames = FrameFiles.new(frame_stems[key], dtype_name(dtype), shape, framing.level)
             columns.append(SavedColumn(key, ArrayFile(file, "int64", ()), frames=frames))
         else:
             columns.append(SavedColumn(key, ArrayFile(file, dtype_name(dtype), shape)))
@@ -259,63 +159,52 @@ def new_columns(generation: int, steps: Steps, framing: Framing) -> list[SavedCo
 
 
 class ColumnAppender:
-    """Adds rows to all columns alike."""
+    """Adds chunks of steps to the files of all the columns. Nothing counts until a commit."""
 
     def __init__(
-        self,
-        folder: Path,
-        columns: list[SavedColumn],
-        *,
-        create: bool,
-        allow_pickle: bool,
+        self, folder: Path, columns: list[SavedColumn], *, create: bool, allow_pickle: bool
     ) -> None:
         self._folder, self._allow_pickle = folder, allow_pickle
         self._columns = {column.key: column for column in columns}
         self._pickled = {column.key for column in columns if column.pickled}
-        self._files: dict[str, ArrayFileAppender] = {}
-        for log in dict.fromkeys(log for column in columns for log in column.logs):
-            self._files[log.file] = ArrayFileAppender(folder, log, create=create)
-        self._frames: dict[tuple[Key, ...], FrameAppender] = {}
-        for frames in dict.fromkeys(column.frames for column in columns if column.frames):
-            # A successor's key is the longer, and comes last.
-            users = sorted((c for c in columns if c.frames == frames), key=lambda c: len(c.key))
-            appender = self._frames[tuple(c.key for c in users)] = FrameAppender(
-                frames, self._files
-            )
-            if users[0].data.rows:
-                appender.resume(folder, [column.data for column in users])
-
-    def append(self, steps: Steps) -> None:
-        self._check(steps)
-        for keys, frames in self._frames.items():
-            steps = steps | dict(zip(keys, frames.append([steps[k] for k in keys]), strict=True))
-        for key, column in self._columns.items():
-            data = self._files[column.data.file]
-            if column.ends is None:
-                data.append(steps[key])
-                continue
-            cells = [self._encode(key, value) for value in steps[key].ravel()]
-            ends = data.log.rows + np.cumsum([len(cell) for cell in cells], dtype=np.int64)
-            self._files[column.ends.file].append(ends.reshape(steps[key].shape))
-            data.append(np.frombuffer(b"".join(cells), np.uint8))
-
-    def sync(self) -> list[SavedColumn]:
-        """Make the rows durable, and describe the columns as they now stand."""
-        for file in self._files.values():
-            file.sync()
-        logs = {name: file.log for name, file in self._files.items()}
-        return [
-            SavedColumn(
-                key,
-                logs[old.data.file],
-                old.ends and logs[old.ends.file],
-                key in self._pickled,
-                old.frames and old.frames.updated(logs),
-            )
-            for key, old in self._columns.items()
+        files = dict.fromkeys(file for column in columns for file in column.files)
+        self._files = {one.file: ArrayFileAppender(folder, one, create=create) for one in files}
+        sharing: dict[FrameFiles, list[SavedColumn]] = {}
+        for column in columns:
+            if column.frames:
+                sharing.setdefault(column.frames, []).append(column)
+        self._frames = [
+            _FrameAppender(folder, frames, users, self._files) for frames, users in sharing.items()
         ]
 
-    def _check(self, steps: Steps) -> None:
+    def append(self, steps: Steps) -> None:
+        self._require_same_fields(steps)
+        for frames in self._frames:
+            steps = steps | frames.append(steps)
+        for key, column in self._columns.items():
+            rows, data = steps[key], self._files[column.data.file]
+            if column.ends is None:
+                data.append(rows)
+            else:
+                cells = [self._encode(key, value) for value in rows.ravel()]
+                _append_cells(cells, rows.shape, data, self._files[column.ends.file])
+
+    def sync(self) -> list[SavedColumn]:
+        """Make the rows durable, and return the columns as they now stand."""
+        for file in self._files.values():
+            file.sync()
+        columns = []
+        for key, column in self._columns.items():
+            frames = column.frames and replace(column.frames, **self._latest_files(column.frames))
+            files = self._latest_files(column)
+            columns.append(replace(column, pickled=key in self._pickled, frames=frames, **files))
+        return columns
+
+    def _latest_files(self, owner: SavedColumn | FrameFiles) -> dict[str, Any]:
+        ends = owner.ends and self._files[owner.ends.file].saved
+        return {"data": self._files[owner.data.file].saved, "ends": ends}
+
+    def _require_same_fields(self, steps: Steps) -> None:
         count = count_rows(steps)
         for key in (*self._columns, *steps):
             column, rows = self._columns.get(key), steps.get(key)
@@ -329,8 +218,11 @@ class ColumnAppender:
             assert rows is not None and len(rows) == count
 
     def _encode(self, key: Key, value: object) -> bytes:
+        """Return an object's cell: its text, or else its JSON, or else its pickle."""
+        if type(value) in (str, np.str_):
+            return str(value).encode(errors="surrogatepass")
         try:
-            return encode_cell(value)
+            return _JSON_TAG + to_text(value).encode()
         except NotPlainError as error:
             if not self._allow_pickle:
                 raise InputError(
@@ -338,4 +230,113 @@ class ColumnAppender:
                     "Pass allow_pickle=True to save it, and again to load it."
                 ) from error
             self._pickled.add(key)
-            return pickle_cell(value)
+            return _PICKLE_TAG + pickle.dumps(value)
+
+
+class ObjectColumn:
+    """Reads like an array of objects, and decodes only the cells that are asked for.
+
+    Args:
+        pickled: Whether the manifest says that some cells are pickles. If not, a pickle is damage.
+        allow_pickle: Whether to load pickles. Otherwise each reads as None.
+    """
+
+    dtype = np.dtype(object)
+
+    def __init__(
+        self, data: MappedArrayFile, ends: Array, rows: range, *, pickled: bool, allow_pickle: bool
+    ) -> None:
+        self._path, self._content = data.path, data.array
+        self._ends, self._rows = ends.reshape(-1), rows
+        self._pickled, self._allow_pickle = pickled, allow_pickle
+        self.shape = (len(rows), *ends.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Array | slice) -> Array:
+        if isinstance(index, slice):
+            index = np.arange(*index.indices(len(self)))
+        width = math.prod(self.shape[1:])
+        cells = ((index[..., None] + self._rows.start) * width + np.arange(width)).ravel()
+        decoded = np.fromiter(map(self._decode, cells.tolist()), object, len(cells))
+        return decoded.reshape(*index.shape, *self.shape[1:])
+
+    def take(self, index: Array, axis: int = 0) -> Array:
+        return self[index]
+
+    def _decode(self, cell: int) -> Any:
+        start, stop = self._ends.item(cell - 1) if cell else 0, self._ends.item(cell)
+        if not 0 <= start <= stop <= len(self._content):
+            raise damaged(self._path, "a cell cannot be read (it lies outside the file)")
+        raw = self._content[start:stop].tobytes()
+        if self._pickled and raw.startswith(_PICKLE_TAG):
+            return pickle.loads(raw[1:]) if self._allow_pickle else None
+        try:
+            if raw.startswith(_JSON_TAG):
+                return from_text(raw[1:].decode())
+            return raw.decode(errors="surrogatepass")
+        except DECODING_ERRORS as error:
+            raise damaged(self._path, f"a cell cannot be read ({one_line(error)})") from error
+
+
+class _FrameAppender:
+    """Adds the frames that one `FrameFiles` lacks, for the columns that share it."""
+
+    def __init__(
+        self,
+        folder: Path,
+        frames: FrameFiles,
+        columns: Sequence[SavedColumn],
+        files: Mapping[str, ArrayFileAppender],
+    ) -> None:
+        # A successor's key is the longer one, so it comes last.
+        self._columns = sorted(columns, key=lambda column: len(column.key))
+        self._frames, self._dtype = frames, named_dtype(frames.dtype)
+        self._data = files[frames.data.file]
+        self._ends = files[frames.ends.file] if frames.ends else None
+        self._numbering = FrameNumbering(frames.level)
+        if self._columns[0].data.rows:
+            self._resume(folder)
+
+    def append(self, steps: Steps) -> Steps:
+        """Store the new frames of these steps, and return the columns as frame numbers."""
+        keys = [column.key for column in self._columns]
+        fields = [np.asarray(steps[key], self._dtype) for key in keys]  # In the native byte order.
+        return dict(zip(keys, self._numbering.number(fields, self._store), strict=True))
+
+    def _resume(self, folder: Path) -> None:
+        """Remember the successors that the saved rows end with, as new rows begin with them."""
+        mapped = {one.file: MappedArrayFile(folder, one) for one in self._frames.files}
+        store = self._frames.open(mapped)
+        latest = [
+            MappedArrayFile(folder, column.data).array[-MOST_REMEMBERED:]
+            for column in self._columns
+        ]
+        waiting = np.setdiff1d(latest[-1], latest[0])
+        with reading_saved_frames():
+            if isinstance(store, PackedFrames):
+                self._numbering = FrameNumbering(self._frames.level, store.codec)
+                cells = store.cells(waiting)
+            else:
+                cells = list(store.read(waiting)[0])
+        for number, cell in zip(waiting.tolist(), cells, strict=True):
+            self._numbering.remember(cell.tobytes(), number)
+
+    def _store(self, cells: list[bytes]) -> range:
+        first = (self._ends or self._data).saved.rows
+        if self._ends is None:
+            frames = np.frombuffer(b"".join(cells), self._dtype)
+            self._data.append(frames.reshape(len(cells), *self._frames.shape))
+        else:
+            _append_cells(cells, (len(cells),), self._data, self._ends)
+        return range(first, first + len(cells))
+
+
+def _append_cells(
+    cells: list[bytes], shape: tuple[int, ...], data: ArrayFileAppender, ends: ArrayFileAppender
+) -> None:
+    """Add the cells' bytes to `data`, and where each one ends to `ends`, as rows of this shape."""
+    sizes = np.cumsum([len(cell) for cell in cells], dtype=np.int64)
+    ends.append((data.saved.rows + sizes).reshape(shape))
+    data.append(np.frombuffer(b"".join(cells), np.uint8))

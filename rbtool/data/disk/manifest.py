@@ -1,4 +1,7 @@
-"""The manifest: the one file that says what a saved buffer holds."""
+"""The manifest: the one file that says what a saved buffer holds.
+
+Replacing it is what commits a save. The `TypedDict`s give the types of its JSON.
+"""
 
 import json
 import zlib
@@ -62,24 +65,28 @@ class _ManifestEntry(TypedDict):
 
 @dataclass(frozen=True)
 class Manifest:
+    """One commit of a saved buffer."""
+
     commit: str
+    """A random id for this commit."""
     generation: int
+    """The number of the set of files in use. Rewriting the rows starts a new one."""
     sequence: int
     """How many commits this generation has had."""
     live: range
-    """The rows of the column logs that the buffer holds."""
+    """The rows of the column files that the buffer holds. Earlier ones have left its ring."""
     columns: list[SavedColumn]
     episodic: bool
     next_episode_id: int
     metadata: Metadata
     buffer: dict[str, Any]
-    """The buffer's parts, their options and their scalar state. Opaque to this layer."""
+    """The buffer's parts, their options and their scalar state, which this layer only stores."""
     arrays: dict[str, ArrayFile]
     """The parts' named arrays, written whole at each commit."""
 
     @property
-    def logs(self) -> list[ArrayFile]:
-        of_columns = (log for column in self.columns for log in column.logs)
+    def files(self) -> list[ArrayFile]:
+        of_columns = (file for column in self.columns for file in column.files)
         return [*dict.fromkeys(of_columns), *self.arrays.values()]
 
     @property
@@ -91,13 +98,13 @@ class Manifest:
         return next((column.frames.level for column in self.columns if column.frames), None)
 
     def is_framed_as(self, framing: Framing) -> bool:
-        """Whether adding to these columns honours it. The default takes them as they are."""
+        """Return whether adding to these columns honours a framing, as any do the default one."""
         wanted = {key: framing.level for keys in framing.groups(self.layout) for key in keys}
         found = {column.key: column.frames.level for column in self.columns if column.frames}
         return framing == Framing() or wanted == found
 
     def encode(self) -> bytes:
-        """Refuses what would not open again."""
+        """Return the file's content, and refuse a manifest that would not open again."""
         content = {
             "format": FORMAT,
             "version": VERSION,
@@ -110,7 +117,7 @@ class Manifest:
             "next_episode_id": self.next_episode_id,
             "metadata": self.metadata.to_json(),
             "buffer": self.buffer,
-            "arrays": {name: asdict(log) for name, log in self.arrays.items()},
+            "arrays": {name: asdict(file) for name, file in self.arrays.items()},
         }
         text = json.dumps({**content, "crc32": _checksum(content)}, indent=1)
         with before_saving("The buffer"):
@@ -144,16 +151,17 @@ class Manifest:
         return manifest
 
     def _require_distinct(self) -> None:
-        """Appending to a file that has two uses would ruin both."""
-        own = [log for column in self.columns for log in (column.data, column.ends) if log]
+        """Refuse a file or a key that has two uses, since appending would ruin both."""
+        own = [file for column in self.columns for file in (column.data, column.ends) if file]
         shared = {column.frames for column in self.columns if column.frames}
-        logs = [*own, *(log for frames in shared for log in frames.logs), *self.arrays.values()]
-        if len({log.file for log in logs}) < len(logs):
+        files = [*own, *(file for frames in shared for file in frames.files), *self.arrays.values()]
+        if len({saved.file for saved in files}) < len(files):
             raise MalformedError("it names a file twice")
         require_distinct([column.key for column in self.columns])
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a folder's last commit, and refuse one that is missing, damaged or too new."""
     path = folder / MANIFEST_FILE
     if not path.is_file():
         reason = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"

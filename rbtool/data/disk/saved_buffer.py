@@ -1,4 +1,8 @@
-"""Opening a saved buffer."""
+"""A saved buffer's folder: `SavedBuffer` reads it, and `FolderWriter` commits to it.
+
+A commit appends rows to the column files, syncs them, and then replaces the manifest. So a crash at
+any point leaves the last commit whole, and readers need no lock.
+"""
 
 import math
 import stat
@@ -18,6 +22,7 @@ from rbtool.data.disk.array_file import (
 )
 from rbtool.data.disk.columns import (
     ColumnAppender,
+    FrameFiles,
     NewerFormatError,
     ObjectColumn,
     SavedColumn,
@@ -34,12 +39,14 @@ from rbtool.data.files import (
     require_inside,
     sync_folder,
 )
-from rbtool.data.frames import FrameColumn, Framing
+from rbtool.data.frames import FrameColumn, FrameStore, Framing
 from rbtool.data.locks import LOCK_FILE, FolderLock
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import EPISODE_ID, Array, Steps, count_rows
 from rbtool.data.values import dtype_name
 from rbtool.errors import InputError
+
+_CONFIG_HEADING = b"# rbtool collect "
 
 
 class SavedBuffer(Dataset):
@@ -48,77 +55,62 @@ class SavedBuffer(Dataset):
     format = "rbtool"
 
     def __init__(self, path: Path, *, allow_pickle: bool = False) -> None:
-        self.manifest, self._logs = _map_last_commit(path)
+        self.manifest, self._files = _map_last_commit(path)
         super().__init__(path, self.manifest.metadata)
         self._verified: set[str] = set()
         self.episodic = self.manifest.episodic
-        self._frames = {
-            c.frames: c.frames.open(self._logs) for c in self.manifest.columns if c.frames
-        }
-        self.columns = {
-            column.key: self._live_rows(column, allow_pickle) for column in self.manifest.columns
-        }
+        columns = self.manifest.columns
+        stores = {one.frames: one.frames.open(self._files) for one in columns if one.frames}
+        self.columns = {one.key: self._live_rows(one, stores, allow_pickle) for one in columns}
         self.arrays = {
-            name: self._logs[log.file].array for name, log in self.manifest.arrays.items()
+            name: self._files[saved.file].array for name, saved in self.manifest.arrays.items()
         }
 
     def __len__(self) -> int:
         return len(self.manifest.live)
 
     def chunks(self) -> Iterator[Steps]:
-        columns = self.manifest.columns
-        objects = sum(column.data.end for column in columns if column.ends)
-        arrays = sum(
-            dtype.itemsize * math.prod(shape) for dtype, shape in self.manifest.layout.values()
+        manifest = self.manifest
+        object_bytes = sum(column.data.end for column in manifest.columns if column.ends)
+        row_bytes = sum(
+            dtype.itemsize * math.prod(shape) for dtype, shape in manifest.layout.values()
         )
-        size = rows_per_chunk(arrays + objects // max(1, self.manifest.live.stop))
+        size = rows_per_chunk(row_bytes + object_bytes // max(1, manifest.live.stop))
         for start in range(0, len(self), size):
             yield {key: column[start : start + size] for key, column in self.columns.items()}
 
     def damage(self) -> list[str]:
-        found = {file: log.damage() for file, log in self._logs.items()}
-        self._verified = {file for file, message in found.items() if message is None}
-        return [message for message in found.values() if message]
+        self._verified, messages = set(), []
+        for name, file in self._files.items():
+            try:
+                file.verify()
+                self._verified.add(name)
+            except InputError as error:
+                messages.append(str(error))
+        return messages
 
     def verify(self, rows: bool = True) -> None:
-        """Raise on damage. Copying damaged bytes would give them valid checksums of their own."""
-        for log in self.manifest.logs if rows else self.manifest.arrays.values():
-            if log.file not in self._verified:
-                if message := self._logs[log.file].damage():
-                    raise InputError(message)
-                self._verified.add(log.file)
+        """Raise an `InputError` if a file fails its checksum, and check no file twice.
+
+        Call this before copying, which would give damaged bytes valid checksums of their own.
+
+        Args:
+            rows: Whether to check the columns too, or only the arrays of the buffer's parts.
+        """
+        for saved in self.manifest.files if rows else self.manifest.arrays.values():
+            if saved.file not in self._verified:
+                self._files[saved.file].verify()
+                self._verified.add(saved.file)
 
     def _live_rows(
-        self, column: SavedColumn, allow_pickle: bool
+        self, column: SavedColumn, stores: Mapping[FrameFiles, FrameStore], allow_pickle: bool
     ) -> Array | ObjectColumn | FrameColumn:
-        live, data = self.manifest.live, self._logs[column.data.file].array
-        if column.frames is not None:
-            return FrameColumn(data[live.start : live.stop], self._frames[column.frames])
-        if column.ends is None:
-            return data[live.start : live.stop]
-        path, ends = self.path / column.data.file, self._logs[column.ends.file].array
-        return ObjectColumn(
-            path, data, ends, live, pickled=column.pickled, allow_pickle=allow_pickle
-        )
-
-
-def _map_last_commit(folder: Path) -> tuple[Manifest, dict[str, MappedArrayFile]]:
-    require_inside(folder, folder / MANIFEST_FILE)
-    manifest = read_manifest(folder)
-    while True:
-        try:
-            return manifest, {log.file: MappedArrayFile(folder, log) for log in manifest.logs}
-        except FileNotFoundError as error:
-            # A writer may have committed since, and deleted what the older commit needed.
-            latest = read_manifest(folder)
-            if latest.commit == manifest.commit:
-                raise InputError(
-                    f"{error.filename} is missing from the saved buffer. Restore it from a copy."
-                ) from error
-            manifest = latest
-
-
-_CONFIG_HEADING = b"# rbtool collect "
+        live, data = self.manifest.live, self._files[column.data.file]
+        if column.ends is not None:
+            ends = self._files[column.ends.file].array
+            return ObjectColumn(data, ends, live, pickled=column.pickled, allow_pickle=allow_pickle)
+        rows = data.array[live.start : live.stop]
+        return rows if column.frames is None else FrameColumn(rows, stores[column.frames])
 
 
 class FolderWriter(FolderLock):
@@ -129,17 +121,17 @@ class FolderWriter(FolderLock):
     _last_taken_generation = 0
 
     def holds_config(self) -> bool:
-        """Whether the folder has the config that `collect` leaves beside its data."""
+        """Return whether the folder has the config that `collect` leaves beside its data."""
         path = self.folder / CONFIG_FILE
         return path.is_file() and path.read_bytes().startswith(_CONFIG_HEADING)
 
     def holds_save(self) -> bool:
-        """Whether the folder has a save of rbtool's, even a damaged one."""
+        """Return whether the folder has a save of rbtool's, even a damaged one."""
         has_manifest = (self.folder / MANIFEST_FILE).exists()
         return has_manifest and (self.last_commit() is not None or bool(self._data_files()))
 
     def last_commit(self) -> Manifest | None:
-        """None if the folder holds no save, or a damaged one that a new commit may replace."""
+        """Return the manifest, or None if there is no save or a damaged one to be replaced."""
         if not (self.folder / MANIFEST_FILE).exists():
             return None
         try:
@@ -155,13 +147,13 @@ class FolderWriter(FolderLock):
             ) from None
 
     def can_add_to(self, manifest: Manifest) -> bool:
-        """Whether a commit's files are all there, and are not links that another save shares."""
-        for log in manifest.logs:
+        """Return whether a commit's files are all there, and are shared with no other save."""
+        for saved in manifest.files:
             try:
-                status = (self.folder / log.file).lstat()
+                status = (self.folder / saved.file).lstat()
             except FileNotFoundError:
                 return False
-            if status.st_size < log.end or status.st_nlink > 1 or stat.S_ISLNK(status.st_mode):
+            if status.st_size < saved.end or status.st_nlink > 1 or stat.S_ISLNK(status.st_mode):
                 return False
         return True
 
@@ -179,12 +171,12 @@ class FolderWriter(FolderLock):
         allow_pickle: bool = False,
         framing: Framing | None = None,
     ) -> Manifest:
-        """Save rows and state.
+        """Save rows and a buffer's state, and return the new manifest.
 
         Args:
             onto: The folder's last commit, to add to its rows. None starts a new generation.
-            keep_last: How many of the newest rows are live afterwards; by default all that were.
-            framing: For a new generation; by default large observations are stored once.
+            keep_last: How many of the newest rows are live afterwards. By default none is dropped.
+            framing: How a new generation keeps frames. By default large ones are stored once.
         """
         last = self.last_commit()
         generation = onto.generation if onto else self._unused_generation(last)
@@ -230,13 +222,13 @@ class FolderWriter(FolderLock):
         return manifest
 
     def replacement(self) -> "FolderWriter":
-        """A writer for new data, in a subfolder that leaves this save whole until `promote`."""
+        """Return a writer for new data, in a subfolder. This save stays whole until `promote`."""
         folder = self.folder / REPLACEMENT_FOLDER
         if folder.is_symlink():
             raise InputError(f"{folder} is a link, and rbtool needs that name. Remove it.")
         writer = FolderWriter(folder)
         writer.replaces_dataset = True
-        # So that its files can come here under the names that they have.
+        # A generation that is unused here lets its files come here under the names that they have.
         writer._last_taken_generation = self._unused_generation(self.last_commit()) - 1
         return writer
 
@@ -248,8 +240,8 @@ class FolderWriter(FolderLock):
         source, manifest = replacement.folder, read_manifest(replacement.folder)
         self.replaces_dataset = True
         try:
-            for log in manifest.logs:
-                link_or_copy(source / log.file, self.folder / log.file)
+            for saved in manifest.files:
+                link_or_copy(source / saved.file, self.folder / saved.file)
             self._publish(manifest)
             replace_file(self.folder / CONFIG_FILE, (source / CONFIG_FILE).read_bytes())
         finally:
@@ -277,22 +269,26 @@ class FolderWriter(FolderLock):
             self.replaces_dataset = False
         finally:
             with suppress(OSError):
+                # A failure may have come before or after the manifest was replaced.
                 if aside and (self.folder / MANIFEST_FILE).read_bytes() == encoded:
                     aside.unlink()
                 elif aside:
                     aside.replace(config)
 
     def _write_array(self, file: str, array: Array) -> ArrayFile:
-        log = ArrayFile(file, dtype_name(array.dtype), array.shape[1:])
-        appender = ArrayFileAppender(self.folder, log, create=True)
+        saved = ArrayFile(file, dtype_name(array.dtype), array.shape[1:])
+        appender = ArrayFileAppender(self.folder, saved, create=True)
         appender.append(array)
         appender.sync()
-        return appender.log
+        return appender.saved
 
     def _tidy(self, manifest: Manifest | None, first_generation: int = 0) -> None:
-        """Bring the files in line with the manifest. What fails waits for the next commit."""
+        """Bring the files in line with the manifest. What fails waits for the next commit.
+
+        Files that it does not name are deleted, unless they are older than `first_generation`.
+        """
         with suppress(OSError):
-            committed = {log.file: log for log in manifest.logs} if manifest else {}
+            committed = {saved.file: saved for saved in manifest.files} if manifest else {}
             for path, generation in self._data_files().items():
                 with suppress(OSError):
                     if path.name in committed:
@@ -301,10 +297,26 @@ class FolderWriter(FolderLock):
                         path.unlink()
 
     def _data_files(self) -> dict[Path, int]:
-        """The files that rbtool wrote, each with its generation."""
+        """Return the files that rbtool wrote, each with its generation."""
         matches = {path: FILE_NAME.fullmatch(path.name) for path in self.folder.iterdir()}
         return {path: int(match[1]) for path, match in matches.items() if match}
 
     def _unused_generation(self, last: Manifest | None) -> int:
         used = [last.generation if last else 0, *self._data_files().values()]
         return max(self._last_taken_generation, *used) + 1
+
+
+def _map_last_commit(folder: Path) -> tuple[Manifest, dict[str, MappedArrayFile]]:
+    require_inside(folder, folder / MANIFEST_FILE)
+    manifest = read_manifest(folder)
+    while True:
+        try:
+            return manifest, {one.file: MappedArrayFile(folder, one) for one in manifest.files}
+        except FileNotFoundError as error:
+            # A writer may have committed since, and deleted what the older commit needed.
+            latest = read_manifest(folder)
+            if latest.commit == manifest.commit:
+                raise InputError(
+                    f"{error.filename} is missing from the saved buffer. Restore it from a copy."
+                ) from error
+            manifest = latest

@@ -70,12 +70,12 @@ def require_tidy() -> None:
     left = [*Path().rglob("*.partial"), *Path().rglob(".rbtool.lock")]
     for file in Path().rglob("manifest.json"):
         manifest = read_manifest(file.parent)
-        named = {log.file for log in manifest.logs} | {
+        named = {log.file for log in manifest.files} | {
             manifest.buffer.get("members", {}).get("folder")
         }
         found = [*file.parent.glob("*.npy"), *file.parent.glob("members-*")]
         left += [path for path in found if path.name not in named]
-        for log in manifest.logs:
+        for log in manifest.files:
             rows = len(np.load(file.parent / log.file, mmap_mode="r"))
             assert rows == log.rows, f"NumPy finds {rows} rows in {log.file}, not {log.rows}"
     assert not left, f"left behind: {', '.join(map(str, left))}"

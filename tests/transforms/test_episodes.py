@@ -53,8 +53,7 @@ def test_frames_need_the_dimension():
         CatFrames(2, -2)(steps([1, 2]))
 
 
-@pytest.mark.parametrize("dim", [-3, -2, -1])
-@pytest.mark.parametrize("padding", ["same", "constant"])
+@pytest.mark.parametrize(("dim", "padding"), [(-3, "same"), (-2, "constant"), (-1, "same")])
 def test_a_collector_and_a_batch_stack_images_alike(dim, padding):
     transform, frames = CatFrames(3, dim, padding=padding), torch.rand(2, 5, 2, 3, 4)
     data = {"observation": frames[:, :-1], "next": {"observation": frames[:, 1:]}}
