@@ -114,7 +114,7 @@ def batch_rows(batch: Any, known: Layout) -> Rows:
     for key, leaf in leaves.items():
         if isinstance(leaf, list):
             leaf = leaves[key] = _column(leaf, known.get(key))
-        if isinstance(leaf, np.ndarray | Tensor) and leaf.ndim:
+        if isinstance(leaf, (np.ndarray, Tensor)) and leaf.ndim:
             counts[key] = leaf.shape[0]
         elif not (leaf is None or isinstance(leaf, str)) or len(leaves) == 1:
             raise InputError(

@@ -67,7 +67,7 @@ def annotate(batch: Any, info: Mapping[Any, Any]) -> None:
 def name_time(batch: Any) -> None:
     """Name the second dimension of a sample of slices "time"."""
     if type(batch) is TensorDict:  # The `names` setter takes ten times as long.
-        batch._td_dim_names = [None, "time"] + [None] * (len(batch.shape) - 2)
+        batch._td_dim_names = [None, "time"] + [None] * (len(batch._batch_size) - 2)
         for member in batch._tensordict.values():
             if type(member) is not Tensor and is_tensor_collection(member):
                 name_time(member)

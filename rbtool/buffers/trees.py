@@ -215,6 +215,8 @@ def flatten(data: Any, batched: bool, key: Key, leaves: dict[Key, Any]) -> None:
 
 def is_tensor_collection(data: Any) -> bool:
     """Return whether this is a TensorDict or a tensorclass."""
+    if type(data) is TensorDict:  # The general test is slow enough to show in each write.
+        return True
     return (isinstance(data, TensorDictBase) or is_tensorclass(data)) and not is_non_tensor(data)
 
 

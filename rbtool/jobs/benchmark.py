@@ -1,6 +1,7 @@
-"""Timing the replay buffer on this machine, through its public interface."""
+"""The `benchmark` command, which times the replay buffer on this machine."""
 
 import itertools
+from typing import Annotated
 
 import torch
 
@@ -12,15 +13,15 @@ from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.memmap import LazyMemmapStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.trees import steps_to_tensordict
-from rbtool.errors import require_count
 from rbtool.jobs import benchmark_work as work
 from rbtool.jobs.benchmark_work import Calls
 from rbtool.jobs.progress import Progress
+from rbtool.options import Range, check
 
 
 def benchmark(rows: int = work.ROWS, seconds: float = 0.5) -> dict[str, float]:
-    """Microseconds a call on one thread, for each name in `WORK`, timed for `seconds` each."""
-    require_count("--rows", rows, minimum=work.LARGE_WRITE)
+    """Return the microseconds that each kind of `WORK` takes on one thread, over `seconds` each."""
+    rows = check("--rows", rows, Annotated[int, Range(work.LARGE_WRITE)])
     threads, times = torch.get_num_threads(), dict[str, float]()
     torch.set_num_threads(1)
     try:

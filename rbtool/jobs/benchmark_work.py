@@ -1,4 +1,7 @@
-"""The buffer benchmark's data and stopwatch. On NumPy alone, so that peers are timed by it too."""
+"""The data and the stopwatch of the buffer benchmark.
+
+This needs only NumPy, so that the scripts which time other libraries can do the very same work.
+"""
 
 import statistics
 import time
@@ -38,7 +41,7 @@ WORK = {
 
 
 def make_steps(start: int, count: int) -> Steps:
-    """Steps shaped like HalfCheetah's."""
+    """Return `count` random steps of HalfCheetah's shapes, numbered from `start`."""
     rng, number = np.random.default_rng(start), np.arange(start, start + count)
     truncated = number % EPISODE_LENGTH == EPISODE_LENGTH - 1
     return {
@@ -55,23 +58,24 @@ def make_errors() -> Array:
 
 
 def fill_ranges(rows: int) -> list[tuple[int, int]]:
-    """The start and count of each write that fills a buffer."""
+    """Return the start and count of each write that fills a buffer."""
     return [(start, min(100_000, rows - start)) for start in range(0, rows, 100_000)]
 
 
 def small_write_ranges(rows: int) -> list[tuple[int, int]]:
-    """Writes that make up whole episodes, so that they can be made over and over."""
+    """Return writes that add up to whole episodes, so that they can be repeated in a cycle."""
     first = -(-rows // EPISODE_LENGTH) * EPISODE_LENGTH
     return [(first + SMALL_WRITE * n, SMALL_WRITE) for n in range(EPISODE_LENGTH)]
 
 
 def time_all(calls: Calls, seconds: float = 0.5) -> dict[str, float]:
+    """Return the microseconds that each call takes."""
     return {name: _microseconds(call, seconds) for name, call in calls.items()}
 
 
 def _microseconds(work: Callable[[], object], seconds: float) -> float:
-    """The time of one call: the median of five spells' means, after a spell to warm up."""
-    work()  # Compiles kernels and builds indexes.
+    """Return the median time of a call over five spells, after one more spell to warm up."""
+    work()  # The first call compiles kernels and builds indexes.
     means = []
     for _ in range(6):
         calls, start = 0, time.perf_counter()

@@ -1,6 +1,5 @@
 """Every storage, writer and sampler, for the tests that cover them all."""
 
-import itertools
 from functools import partial
 
 from tensordict import TensorDict
@@ -24,10 +23,15 @@ SAMPLERS = {
     "slice_without_replacement": partial(rbtool.SliceSamplerWithoutReplacement, num_slices=2),
     "prioritized_slice": partial(rbtool.PrioritizedSliceSampler, slice_len=2, flatten=True),
 }
-ALLOWED = [
-    names
-    for names in itertools.product(STORAGES, WRITERS, SAMPLERS)
-    if not (names[1] == "max_value" and "slice" in names[2])
+# Each sampler meets both kinds of storage, and each storage meets both writers.
+COMBINATIONS = [
+    *((storage, "round_robin", sampler) for storage in ("list", "tensor") for sampler in SAMPLERS),
+    ("memmap", "round_robin", "prioritized_slice"),
+    ("wrapped", "round_robin", "slice"),
+    ("list", "max_value", "random"),
+    ("tensor", "max_value", "prioritized"),
+    ("memmap", "max_value", "without_replacement"),
+    ("wrapped", "max_value", "prioritized"),
 ]
 
 

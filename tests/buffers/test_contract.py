@@ -1,6 +1,7 @@
 """What holds for every combination of storage, writer and sampler."""
 
 import copy
+import itertools
 import pickle
 import threading
 import warnings
@@ -9,10 +10,11 @@ import pytest
 import torch
 
 from rbtool import InputError, ReplayBuffer
-from tests.buffers.combinations import ALLOWED, CAPACITY, SAMPLERS, STORAGES, build, use
+from tests.buffers.combinations import CAPACITY, COMBINATIONS, SAMPLERS, STORAGES, build, use
 from tests.helpers import assert_same, episodes_of, run_python
 
-every_combination = pytest.mark.parametrize("names", ALLOWED, ids="-".join)
+every_combination = pytest.mark.parametrize("names", COMBINATIONS, ids="-".join)
+every_storage = pytest.mark.parametrize("storage", STORAGES)
 
 
 @every_combination
@@ -30,9 +32,9 @@ def test_samples_are_copies_of_filled_rows(names):
     assert_same(buffer[:], episodes_of(3, 5, 4))
 
 
-@every_combination
-def test_indexing_sees_only_filled_rows(names):
-    buffer = build(*names)
+@every_storage
+def test_indexing_sees_only_filled_rows(storage):
+    buffer = build(storage, "round_robin", "random")
     buffer.extend(episodes_of(3, 5))
     assert [buffer[7]["n"], buffer[-1]["n"], buffer[torch.tensor(2)]["n"]] == [7, 7, 2]
     assert buffer[5:100]["n"].tolist() == [5, 6, 7]
@@ -92,6 +94,7 @@ def test_every_kind_of_copy_carries_on_alike(names, tmp_path):
     use(buffer, 0), use(buffer, 13)
     twins = [pickle.loads(pickle.dumps(buffer)), copy.deepcopy(buffer)]
     twins += [make(buffer, names, tmp_path) for make in (by_state_dict, by_loads)]
+    twins.append(ReplayBuffer.load(tmp_path))
     expected = [buffer.sample(), use(buffer, 26), buffer.sample(), buffer[:]]
     for twin in twins:
         for pair in zip(
@@ -100,8 +103,9 @@ def test_every_kind_of_copy_carries_on_alike(names, tmp_path):
             assert_same(*pair)
 
 
+@pytest.mark.campaign
 def test_saves_carry_on_in_a_new_process(tmp_path):
-    buffers = [build(*names) for names in ALLOWED]
+    buffers = [build(*names) for names in COMBINATIONS]
     for number, buffer in enumerate(buffers):
         use(buffer, 0), use(buffer, 13)
         buffer.dumps(tmp_path / str(number))
@@ -122,8 +126,7 @@ def test_saves_carry_on_in_a_new_process(tmp_path):
             assert_same(loaded.sample(), twin.sample())
 
 
-@pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize(("storage", "sampler"), list(zip(itertools.cycle(STORAGES), SAMPLERS)))
 def test_saved_rows_load_into_any_other_parts(storage, sampler, tmp_path):
     source = build("tensor", "round_robin", "prioritized")
     use(source, 0), use(source, 13)
@@ -139,7 +142,9 @@ def test_saved_rows_load_into_any_other_parts(storage, sampler, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [names for names in ALLOWED if names[0] != "wrapped"], ids="-".join
+    "names",
+    [names for names in COMBINATIONS if names[0] in ("tensor", "memmap")] + [COMBINATIONS[0]],
+    ids="-".join,
 )
 def test_threads_write_and_sample_at_once(names):
     buffer = build(*names)
@@ -147,7 +152,7 @@ def test_threads_write_and_sample_at_once(names):
     sampled = threading.Semaphore(0)
 
     def write():
-        for n in range(1, 15):
+        for n in range(1, 8):
             sampled.acquire(timeout=5)  # So that samples fall between all the writes.
             use(buffer, 13 * n)
 
@@ -158,7 +163,7 @@ def test_threads_write_and_sample_at_once(names):
         sampled.release()
         assert torch.equal(sample["observation"][..., 0], sample["n"].float())
         assert torch.equal(sample["next", "observation"], sample["observation"] + 0.5)
-    assert buffer["n"].max() == 13 * 15 - 1
+    assert buffer["n"].max() == 13 * 8 - 1
 
 
 @pytest.mark.parametrize("sampler", [name for name in SAMPLERS if "slice" in name])

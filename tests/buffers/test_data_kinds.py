@@ -215,6 +215,15 @@ def test_a_storage_works_alone(storage, tmp_path):
     assert (len(loaded), loaded.get(0).tolist(), loaded[2].tolist()) == (3, [5, 5], [0, 0])
 
 
+def test_a_list_moves_every_tensor_in_an_item_to_its_device():
+    one = torch.ones(1)
+    storage = ListStorage(device="meta")
+    storage.set(0, {"pair": Pair(one, [one, "text"]), "inner": TensorDict(x=one)})
+    item = storage.get(0)
+    assert item["pair"].left.is_meta and item["pair"].right[0].is_meta
+    assert item["inner"]["x"].is_meta and item["pair"].right[1] == "text"
+
+
 def test_auto_is_the_device_of_the_first_write():
     buffer = ReplayBuffer(storage=LazyTensorStorage(4, device="auto"))
     buffer.extend(torch.ones(2, device="meta"))

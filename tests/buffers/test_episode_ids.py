@@ -41,7 +41,7 @@ def filled(*writes, storage=LazyTensorStorage, **options):
 
 
 def ids(buffer):
-    return buffer.storage.field(IDS, buffer.storage.ring.slots_by_age()).tolist()
+    return buffer.storage[IDS].tolist()
 
 
 def test_no_slice_or_window_crosses_to_a_second_collector():
@@ -54,8 +54,7 @@ def test_no_slice_or_window_crosses_to_a_second_collector():
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
-@pytest.mark.parametrize("second_seed", [0, 1])
+@pytest.mark.parametrize(("storage", "second_seed"), [(LazyTensorStorage, 0), (ListStorage, 1)])
 def test_two_collectors_in_turn_or_interleaved(form, storage, second_seed):
     (a, b), (c, d) = (map(form, batches(seed)) for seed in (0, second_seed))
     assert ids(filled(a, b, c, d, storage=storage)) == [0] * 20 + [1] * 20

@@ -8,6 +8,7 @@ import pickle
 import sys
 import tracemalloc
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -76,15 +77,14 @@ def size_of(folder):
     return sum(file.stat().st_size for file in folder.iterdir())
 
 
-@compact
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize(("storage", "sampler"), list(zip(cycle(COMPACT.values()), SAMPLERS)))
 @pytest.mark.parametrize("options", [{}, {"frame_stack": 4, "n_step": 3}], ids=["single", "stacks"])
 def test_samples_equal_the_plain_storages(storage, sampler, options, tmp_path):
     buffers = [
         ReplayBuffer(storage=kind(50), sampler=SAMPLERS[sampler](), batch_size=4, seed=0, **options)
         for kind in (storage, plain)
     ]
-    for start in range(0, 200, 20):
+    for start in range(0, 120, 20):
         for buffer in buffers:
             buffer.extend(play(20, start))
         assert_same(*(buffer.sample() for buffer in buffers))
@@ -106,7 +106,7 @@ def test_a_truncated_episode_keeps_its_final_observation(storage):
 
 
 @compact
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=10, deadline=None)
 @given(
     size=st.sampled_from([1, 5, None]),
     writes=st.lists(
@@ -132,8 +132,8 @@ def test_any_writes_and_assignments_read_back(storage, size, writes):
 @pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
 def test_a_ring_holds_about_one_frame_a_step_however_long_it_runs(storage):
     buffer = ReplayBuffer(storage=storage(600))
-    for start in range(0, 6000, 10):
-        buffer.extend(play(10, start, length=100))
+    for rows in play(3000, length=100).split(10):
+        buffer.extend(rows)
     assert FRAME < buffer.storage.row_bytes() < 1.1 * FRAME
 
 

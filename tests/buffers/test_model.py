@@ -8,7 +8,14 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import rbtool
 from tests.helpers import steps_of
@@ -162,7 +169,13 @@ class Model(RuleBasedStateMachine):
         assert sample["next", "reward"][:, 0].tolist() == [2 - 2 * 0.5 ** len(w) for w in windows]
 
 
-TestModel = Model.TestCase
-TestModel.settings = settings(
-    max_examples=40, stateful_step_count=20, deadline=None, derandomize=True, database=None
-)
+@pytest.mark.parametrize("histories", [5, pytest.param(100, marks=pytest.mark.campaign)])
+def test_random_histories_agree_with_a_list(histories):
+    limits = settings(
+        max_examples=histories,
+        stateful_step_count=20,
+        deadline=None,
+        derandomize=True,
+        database=None,
+    )
+    run_state_machine_as_test(Model, settings=limits)

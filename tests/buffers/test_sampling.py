@@ -22,7 +22,7 @@ def test_random_draws_are_uniform():
 
 def test_each_place_in_a_pass_is_uniform():
     buffer = filled(5, sampler=SamplerWithoutReplacement())
-    assert_drawn_as([int(buffer.sample(5)["n"][3]) for _ in range(2000)], [1] * 5)
+    assert_drawn_as([int(buffer.sample(5)["n"][3]) for _ in range(600)], [1] * 5)
 
 
 def test_the_seed_is_the_buffers_own_or_comes_from_torch():

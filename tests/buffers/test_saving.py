@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
 from rbtool import InputError, LazyMemmapStorage, LazyTensorStorage, RandomSampler, ReplayBuffer
 from rbtool.buffers.storages.columns import Columns
+from tests.fuzzing.test_refusals import forge
 from tests.helpers import assert_same, numbered
 
 
@@ -88,20 +88,6 @@ def test_an_empty_buffer_saves_and_loads(tmp_path):
     assert (len(loaded), loaded.storage.max_size) == (0, 4)
 
 
-def test_copies_keep_rows_cursor_and_random_state(tmp_path):
-    buffer = filled(10, 14)
-    buffer.sample()
-    torch.save(buffer.state_dict(), tmp_path / "state.pt")
-    from_state = filled(10, 1)
-    from_state.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
-    copies = [from_state, pickle.loads(pickle.dumps(buffer))]
-    buffer.extend(numbered(14, 17))
-    expected = buffer.sample()
-    for copy in copies:
-        copy.extend(numbered(14, 17))
-        assert_same(copy.sample(), expected)
-
-
 class EverySecond(RandomSampler):
     def sample(self, storage, batch_size):
         return np.arange(batch_size) * 2 % len(storage), {}
@@ -112,6 +98,14 @@ def test_a_custom_part_is_passed_in_and_never_imported(tmp_path):
     with pytest.raises(InputError, match=r"EverySecond, which is not built in.*sampler="):
         ReplayBuffer.load(tmp_path)
     assert ReplayBuffer.load(tmp_path, sampler=EverySecond()).sample(3)["n"].tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("name", ["Sampler", "PassSampler", "LazyTensorStorage", "InputError"])
+def test_a_save_can_name_only_a_built_in_part_of_the_right_role(tmp_path, name):
+    filled(5, 5).dumps(tmp_path)
+    forge(tmp_path, "buffer.parts.sampler.type", name)
+    with pytest.raises(InputError, match=f"sampler {name}, which is not built in"):
+        ReplayBuffer.load(tmp_path)
 
 
 def test_saving_one_part_never_deletes_a_whole_buffer(tmp_path):
@@ -173,9 +167,9 @@ def test_ctrl_c_inside_a_write_tears_no_row(monkeypatch, write):
 
 def test_episode_ids_stay_unique_across_buffers_and_saves(tmp_path):
     buffer = filled(10, 1)
-    assert buffer.storage.episodes.reserve_ids(3) == 0
+    assert buffer.reserve_episode_ids(3) == 0
     buffer.dumps(tmp_path)
     from_state = filled(10, 1)
     from_state.load_state_dict(buffer.state_dict())
     for other in (ReplayBuffer.load(tmp_path), from_state, ReplayBuffer(storage=buffer.storage)):
-        assert other.storage.episodes.reserve_ids(1) == 3
+        assert other.reserve_episode_ids(1) == 3

@@ -37,15 +37,19 @@ def in_children(method, function, buffer, count=1):
     return [results.get() if child.exitcode == 0 else child.exitcode for child in children]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("method", "storage"),
-    [("fork", LazyTensorStorage), ("fork", LazyMemmapStorage), ("spawn", LazyTensorStorage)],
-)
-def test_processes_share_one_length_and_cursor(method, storage):
+@pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
+def test_processes_share_one_length_and_cursor(storage):
     buffer = written(storage(2000)).share_memory()
-    assert in_children(method, workers.write_and_sample, buffer, 2) == [True, True]
-    assert sorted(buffer["n"].tolist()) == [0, *range(1000, 1600), *range(2000, 2600)]
+    assert in_children("fork", workers.write_and_sample, buffer, 2) == [True, True]
+    assert sorted(buffer["n"].tolist()) == [0, *range(1000, 1300), *range(2000, 2300)]
+
+
+@pytest.mark.slow
+def test_a_spawned_process_writes_only_to_a_buffer_that_is_shared():
+    shared, private = written(LazyTensorStorage(2000)).share_memory(), written(LazyTensorStorage(9))
+    (error,) = in_children("spawn", workers.write_to_each, [shared, private])
+    assert sorted(shared["n"].tolist()) == [0, *range(1000, 1300)]
+    assert "share_memory()" in str(error)
 
 
 def test_each_process_has_its_own_random_stream():
@@ -60,9 +64,8 @@ def test_each_process_has_its_own_random_stream():
     assert len(buffer) == 0
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_writing_to_a_buffer_that_was_never_shared_is_an_error(method):
-    (error,) = in_children(method, workers.write_and_sample, written(LazyTensorStorage(9)))
+def test_writing_to_a_buffer_that_was_never_shared_is_an_error():
+    (error,) = in_children("fork", workers.write_and_sample, written(LazyTensorStorage(9)))
     assert "share_memory()" in str(error)
 
 

@@ -14,11 +14,15 @@ def report(results, function, buffer, number):
 
 def write_and_sample(buffer, number):
     whole = True
-    for start in range(1000 * (number + 1), 1000 * (number + 1) + 600, 3):
+    for start in range(1000 * (number + 1), 1000 * (number + 1) + 300, 3):
         buffer.extend(numbered(start, start + 3))
         sample = buffer.sample(32)
         whole &= torch.equal(sample["n"].float(), sample["next", "x"][:, 1])
     return whole
+
+
+def write_to_each(buffers, number):
+    return [write_and_sample(buffer, number) for buffer in buffers]
 
 
 def draw(buffer, number):

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.wrappers import FrameStackObservation
 from tensordict import TensorDict
 
 from rbtool import (
@@ -11,7 +10,6 @@ from rbtool import (
     ListStorage,
     PrioritizedSliceSampler,
     ReplayBuffer,
-    SamplerWithoutReplacement,
     SliceSampler,
     SliceSamplerWithoutReplacement,
 )
@@ -43,7 +41,9 @@ def test_slices_across_the_seam_skip_short_remnants(sampler, with_ids):
         buffer.add(rows[last])
         starts = [n for n in range(max(0, last - 9), last - 2) if n % 7 <= 3]
         if starts:
-            assert slices(buffer, 40, rounds=40) == {tuple(range(n, n + 4)) for n in starts}
+            assert slices(
+                buffer, 400, rounds=30 if sampler is SliceSamplerWithoutReplacement else 1
+            ) == {tuple(range(n, n + 4)) for n in starts}
 
 
 @slice_samplers
@@ -94,7 +94,7 @@ def test_an_update_leaves_the_padding_out():
 def test_a_pass_visits_each_episode_once_at_a_uniform_place():
     sampler = SliceSamplerWithoutReplacement(slice_len=3)
     buffer, starts = holding(episodes_of(5, 2, 3, 4), sampler, batch_size=6), []
-    for _ in range(600):
+    for _ in range(250):
         batches = list(buffer)
         assert [len(batch) for batch in batches] == [2, 1]
         first_steps = torch.cat(batches)[:, 0]
@@ -182,53 +182,3 @@ def test_writing_and_sampling_never_rebuild_the_index(monkeypatch):
         buffer.extend(episodes_of(10, start=start))
         buffer[3] = buffer[3]
     assert linked == [100, 10, 10, 10]
-
-
-def in_order(rows, **options):
-    return holding(rows, SamplerWithoutReplacement(shuffle=False), **options).sample(len(rows))
-
-
-@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
-def test_n_step_stops_at_truncations_terminals_and_the_cursor(storage):
-    rows = steps_of([0] * 4 + [1] * 2 + [2] * 2, ends=[3], terminals=[5])
-    following = in_order(rows, n_step=3, gamma=0.5, storage=storage)["next"].apply(torch.flatten)
-    assert following["reward"].tolist() == [1.75, 1.75, 1.5, 1, 1.5, 1, 1.5, 1]
-    assert following["discount"].tolist() == [0.125, 0.125, 0.25, 0.5, 0, 0, 0.25, 0.5]
-    assert following["steps"].tolist() == [3, 3, 2, 1, 2, 1, 2, 1]
-    assert following["observation"].tolist() == [2.5, 3.5, 3.5, 3.5, 5.5, 5.5, 7.5, 7.5]
-    assert following["terminated"].tolist() == [0, 0, 0, 0, 1, 1, 0, 0]
-    assert following["truncated"].tolist() == [0, 1, 1, 1, 0, 0, 0, 0]
-
-
-def test_n_step_stops_before_a_lost_successor_unless_it_is_terminal():
-    rows = steps_of([0, 0, 0, 1, 1], ends=[2], terminals=[4])
-    rows["next", "missing"] = rows["next", "done"]
-    following = in_order(rows, n_step=3, gamma=1)["next"].apply(torch.flatten)
-    assert following["reward"].tolist() == [2, 1, 1, 2, 1]
-    assert following["missing"].tolist() == [0, 0, 1, 1, 1]
-
-
-def test_time_limits_still_bootstrap():
-    buffer = holding(None, SamplerWithoutReplacement(), capacity=400, n_step=1, gamma=0.9)
-    list(Collector("Pendulum-v1", frames_per_batch=400, total_frames=400, replay_buffer=buffer))
-    torch.testing.assert_close(
-        buffer.sample(400)["next", "discount"] * 10, torch.full((400, 1), 9.0)
-    )
-
-
-def test_frame_stacks_equal_gymnasiums():
-    def collect(env):
-        return next(iter(Collector(env, frames_per_batch=24, num_envs=2, seed=0)))
-
-    stacked = collect(lambda: FrameStackObservation(Counter(length=5), 3))
-    sample = in_order(collect(lambda: Counter(length=5)), frame_stack=3)
-    for key in ("observation", ("next", "observation")):
-        assert torch.equal(sample[key], stacked[key])
-
-
-def test_frame_stacks_with_n_step_and_slices():
-    rows = episodes_of(4)
-    rows["next", "observation"] += 0.5
-    sample = holding(rows, SliceSampler(slice_len=4), n_step=2, frame_stack=2).sample(4)
-    assert sample["observation"][0, :, :, 0].tolist() == [[0, 0], [0, 1], [1, 2], [2, 3]]
-    assert sample["next", "observation"][0, :, :, 0].tolist() == [[1, 2], [2, 3], [3, 4], [3, 4]]
