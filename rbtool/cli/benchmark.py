@@ -1,10 +1,13 @@
-"""`rbtool benchmark`."""
+"""`rbtool benchmark`: time the replay buffer."""
 
 from typing import Annotated
 
 import typer
 
-from rbtool.cli.display import print_json, print_table
+from rbtool.cli.flags import (
+    AsJson,
+)
+from rbtool.cli.output import print_json, print_table
 
 EPILOG = """\b
 Examples:
@@ -15,9 +18,9 @@ Examples:
 
 def benchmark(
     rows: Annotated[
-        int, typer.Option(metavar="N", help="Rows in each buffer, at 175 bytes a row.")
+        int, typer.Option(metavar="N", help="How many rows, of 175 bytes, a buffer holds.")
     ] = 1_000_000,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time the replay buffer on this machine."""
     from rbtool.jobs.benchmark import benchmark

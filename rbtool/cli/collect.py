@@ -1,15 +1,16 @@
-"""`rbtool collect`."""
+"""`rbtool collect`: save an environment's steps as a buffer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rbtool.cli import hydra_options as options
-from rbtool.cli.display import keep_output_clean, print_facts
+from rbtool.cli.flags import Cfg, ConfigDir, ConfigName, Multirun, Out, OverrideList, groups_help
+from rbtool.cli.output import keep_output_clean, print_facts
 from rbtool.wording import counted, describe_spread, number
 
 if TYPE_CHECKING:
-    from rbtool.cli.sweeps import Outcome
+    from rbtool.config.schemas import CollectConfig
+    from rbtool.jobs.sweep import JobOutcome
 
-EPILOG = f"""{options.groups_help("collect")}
+EPILOG = f"""{groups_help("collect")}
 
 \b
 Examples:
@@ -23,26 +24,28 @@ Examples:
 
 
 def collect(
-    overrides: options.Overrides = None,
-    out: options.Out = None,
-    multirun: options.Multirun = False,
-    config_dir: options.ConfigDir = None,
-    config_name: options.ConfigName = None,
-    cfg: options.Cfg = None,
+    overrides: OverrideList = None,
+    out: Out = None,
+    multirun: Multirun = False,
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
 ) -> None:
     """Save an environment's steps as a buffer.
 
     Each KEY=VALUE sets a config key or picks a group's option. `--cfg job` lists the keys.
     """
-    from rbtool.cli.launching import launch, with_paths
+    from rbtool.cli.launch import launch, with_paths
+    from rbtool.config.compose import ConfigRequest
+    from rbtool.config.schemas import CollectConfig
 
-    flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}
-    launch("collect", _collect, with_paths(overrides, {"out": out}), flags)
+    request = ConfigRequest(CollectConfig, with_paths(overrides, out=out), config_dir, config_name)
+    launch(request, _collect_and_print, multirun, cfg)
 
 
-def _collect(config: dict[str, Any]) -> "Outcome":
-    from rbtool.cli.sweeps import Outcome
+def _collect_and_print(config: "CollectConfig") -> "JobOutcome":
     from rbtool.jobs.collect import run_collect
+    from rbtool.jobs.sweep import JobOutcome
 
     with keep_output_clean():
         result = run_collect(config)
@@ -57,4 +60,4 @@ def _collect(config: dict[str, Any]) -> "Outcome":
             "Return": describe_spread(result.returns),
         },
     )
-    return Outcome(result.interrupted, result.returns["mean"] if result.returns else None)
+    return JobOutcome(result.interrupted, result.returns["mean"] if result.returns else None)

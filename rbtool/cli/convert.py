@@ -1,11 +1,11 @@
-"""`rbtool convert`."""
+"""`rbtool convert`: merge, filter, split or repair data, or change its format."""
 
 from typing import Annotated, Any
 
 import typer
 
-from rbtool.cli import data_options
-from rbtool.cli.display import print_facts, print_json
+from rbtool.cli.flags import AllowPickle, AsJson, SchemaFile, option
+from rbtool.cli.output import print_facts, print_json
 from rbtool.errors import InputError
 from rbtool.formats.catalog import writable_formats
 from rbtool.wording import counted
@@ -19,40 +19,48 @@ Examples:
 """
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
-
-
 def convert(
     paths: Annotated[list[str], typer.Argument(metavar="SOURCE... TARGET", hidden=True)],
     to: Annotated[
-        str | None, _option("FORMAT", f"rbtool (the default), {', '.join(writable_formats())}.")
+        str | None,
+        option("FORMAT", f"Write rbtool (the default), {', '.join(writable_formats())}."),
     ] = None,
-    schema: data_options.Schema = None,
-    allow_pickle: data_options.AllowPickle = False,
-    min_return: Annotated[float | None, _option("R", "Keep returns of at least R.")] = None,
-    max_return: Annotated[float | None, _option("R", "Keep returns of at most R.")] = None,
-    min_length: Annotated[int | None, _option("N", "Keep episodes of at least N steps.")] = None,
-    max_length: Annotated[int | None, _option("N", "Keep episodes of at most N steps.")] = None,
-    top: Annotated[float | None, _option("SHARE", "Keep the best episodes, as in 0.1.")] = None,
-    dedupe: Annotated[bool, typer.Option("--dedupe", help="Keep one of equal episodes.")] = False,
-    drop: Annotated[list[str] | None, _option("FIELD", "Leave a field out. Repeatable.")] = None,
-    rename: Annotated[list[str] | None, _option("OLD=NEW", "Rename a field. Repeatable.")] = None,
+    schema: SchemaFile = None,
+    allow_pickle: AllowPickle = False,
+    min_return: Annotated[
+        float | None, option("R", "Keep episodes with a return of at least R.")
+    ] = None,
+    max_return: Annotated[
+        float | None, option("R", "Keep episodes with a return of at most R.")
+    ] = None,
+    min_length: Annotated[int | None, option("N", "Keep episodes of at least N steps.")] = None,
+    max_length: Annotated[int | None, option("N", "Keep episodes of at most N steps.")] = None,
+    top: Annotated[
+        float | None,
+        option("SHARE", "Keep this share of the episodes, those with the best returns."),
+    ] = None,
+    dedupe: Annotated[
+        bool, typer.Option("--dedupe", help="Drop episodes that repeat an earlier one.")
+    ] = False,
+    drop: Annotated[list[str] | None, option("FIELD", "Leave a field out. Repeatable.")] = None,
+    rename: Annotated[list[str] | None, option("OLD=NEW", "Rename a field. Repeatable.")] = None,
     validation: Annotated[
-        str | None, _option("PATH", "A second target, for held-out steps.")
+        str | None, option("PATH", "Hold some steps out, and write them to PATH.")
     ] = None,
     validation_fraction: Annotated[
-        float | None, _option("SHARE", "How much to hold out; by default 0.1.")
+        float | None, option("SHARE", "The share to hold out; by default 0.1.")
     ] = None,
     split_by: Annotated[
-        str | None, _option("HOW", "episode (the default), time, FIELD or FIELD=VALUE.")
+        str | None, option("HOW", "Hold out by episode (the default), time, FIELD or FIELD=VALUE.")
     ] = None,
-    seed: Annotated[int | None, _option("N", "Of a random split; by default 0.")] = None,
+    seed: Annotated[int | None, option("N", "The seed of a random split; by default 0.")] = None,
     compress: Annotated[
-        bool, typer.Option("--compress", help="Keep an rbtool target's images under zstd.")
+        bool, typer.Option("--compress", help="Compress images with zstd, in rbtool's own format.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the targets.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a target that already exists.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Merge, filter, split or repair data, or change its format.
 
@@ -61,7 +69,7 @@ def convert(
     from rbtool.analysis.selection import describe_dropped
     from rbtool.jobs.convert import convert
 
-    # As `collect` and `train` spell it. It would otherwise be taken for the target.
+    # `collect` and `train` spell it so, and it would otherwise be taken for the target's name.
     overwrite |= "overwrite=true" in paths
     *sources, target = [path for path in paths if path != "overwrite=true"] or [""]
     new_names: dict[str, str] = {}

@@ -1,12 +1,30 @@
-"""`rbtool evaluate`."""
+"""`rbtool evaluate`: score policies, in an environment or on logged data.
 
+After the command comes the printing of returns, and then that of estimates from data.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import typer
 
-from rbtool.cli import data_options
-from rbtool.cli.display import keep_output_clean, print_facts, print_groups, print_json, print_table
-from rbtool.cli.estimates import print_estimate, print_ranking
+from rbtool.cli.flags import (
+    AllowPickle,
+    AsJson,
+    SchemaFile,
+    Trust,
+    WhichPolicy,
+    option,
+)
+from rbtool.cli.output import (
+    keep_output_clean,
+    print_facts,
+    print_groups,
+    print_json,
+    print_table,
+    print_wrapped,
+)
 from rbtool.wording import counted, describe_spread, number
 
 EPILOG = """\b
@@ -18,52 +36,61 @@ Examples:
   rbtool evaluate runs/cql --data logs/
 """
 
+_MOST_ACTIONS = 6
+_METHODS = {"model": "simulators learned from the data", "fqe": "fitted Q evaluation"}
+_VERDICTS = {
+    "better": "the policy is better than the behaviour in the data.",
+    "worse": "the policy is worse than the behaviour in the data.",
+    "cannot tell": "this data cannot tell whether the policy is better or worse.",
+}
+
 
 def evaluate(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", hidden=True)],
     episodes: Annotated[
-        int | None, typer.Option(metavar="N", help="By default 20. Episode i is reset with seed i.")
+        int | None,
+        option("N", "How many episodes to run; by default 20. Episode i is reset with seed i."),
     ] = None,
     env: Annotated[
-        str | None, typer.Option(metavar="ID", help="A Gymnasium id; by default the run's own.")
+        str | None, option("ID", "The Gymnasium id to run in; by default the run's own.")
     ] = None,
-    checkpoint: Annotated[
-        Literal["final", "best"] | None,
-        typer.Option(help="Which policy; by default the final one."),
-    ] = None,
+    checkpoint: WhichPolicy = None,
     video: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Record the first episode as .gif or .mp4.")
+        str | None, option("FILE", "Record the first episode as .gif or .mp4.")
     ] = None,
-    trust: Annotated[
-        bool,
-        typer.Option("--trust", help="Import the code and read the variables that a run names."),
-    ] = False,
+    trust: Trust = False,
     data: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATH", help="Judge on this data, with no environment. Repeatable."),
+        option("PATH", "Judge on this data, with no environment. Repeatable."),
     ] = None,
-    schema: data_options.Schema = None,
-    allow_pickle: data_options.AllowPickle = False,
+    schema: SchemaFile = None,
+    allow_pickle: AllowPickle = False,
     part: Annotated[
         Literal["all", "holdout"] | None,
-        typer.Option(help="Of the data; by default what the runs held out, where there is some."),
+        typer.Option(
+            help="Which steps to judge on; by default those that the runs held out, if any."
+        ),
     ] = None,
     starts: Annotated[
         Literal["episodes", "all"] | None,
-        typer.Option(help="The states to value; by default all if episodes are few and long."),
+        typer.Option(
+            help="Whether values count from episodes' starts or from all steps; by default all "
+            "if episodes are few and long."
+        ),
     ] = None,
     method: Annotated[
         Literal["model", "fqe"] | None,
-        typer.Option(help="By default a learned model where one fits, else fitted Q evaluation."),
+        typer.Option(
+            help="How to judge; by default with a learned model where one fits, and else with "
+            "fitted Q evaluation."
+        ),
     ] = None,
     gamma: Annotated[
         float | None,
-        typer.Option(metavar="G", help="The discount of values; by default the run's."),
+        option("G", "The discount of values; by default the run's."),
     ] = None,
-    seed: Annotated[
-        int | None, typer.Option(metavar="N", help="Of the resampling; by default 0.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    seed: Annotated[int | None, option("N", "The seed of judging on data; by default 0.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Score policies, in an environment or on logged data.
 
@@ -96,7 +123,7 @@ def evaluate(
         if "return" in report:
             _print_run(report, video)
         if "estimate" in report:
-            print_estimate(report)
+            _print_estimate(report)
 
 
 def _print_run(report: dict[str, Any], video: str | None) -> None:
@@ -107,7 +134,7 @@ def _print_run(report: dict[str, Any], video: str | None) -> None:
     print_facts(
         f"{which} policy of {report['run']}, over {episodes} of {env}",
         {
-            "Updates": _updates(report),
+            "Updates": _describe_updates(report),
             "Policy's return": describe_spread(report["return"]),
             "Normalised": describe_spread(report.get("normalized_return")),
             "Data's return": describe_spread(report["data_return"]),
@@ -121,7 +148,7 @@ def _print_runs(report: dict[str, Any]) -> None:
     if "return" in runs[0]:
         _print_returns(runs)
     if "estimate" in runs[0]:
-        print_ranking(runs)
+        _print_ranking(runs)
     if "return" not in runs[0] and len(report["groups"]) == len(runs):
         return
     groups = [(_label(group["settings"]), group) for group in report["groups"]]
@@ -137,13 +164,15 @@ def _print_returns(runs: list[dict[str, Any]]) -> None:
             run["return"]["std"],
             run.get("normalized_return", {}).get("mean"),
         )
-        rows.append([run["run"], run["checkpoint"], _updates(run) or "-", *map(number, scores)])
+        rows.append(
+            [run["run"], run["checkpoint"], _describe_updates(run) or "-", *map(number, scores)]
+        )
     normalised = any("normalized_return" in run for run in runs)
     print_table([row if normalised else row[:-1] for row in rows], right_from=2)
 
 
 def _label(settings: dict[str, Any]) -> list[str]:
-    """The first few settings, with classes and the mode ahead of the rest. --json has them all."""
+    """Return a group's first few settings, classes and the mode first. `--json` has them all."""
     ordered = sorted(settings, key=lambda key: not key.endswith(("._target_", "mode")))
     parts = [
         f"{key.removesuffix('._target_')}={str(settings[key]).removeprefix('rbtool.')}"
@@ -153,7 +182,100 @@ def _label(settings: dict[str, Any]) -> list[str]:
     return parts if len(parts) <= 4 else [*parts[:3], "..."]
 
 
-def _updates(report: dict[str, Any]) -> str | None:
+def _describe_updates(report: dict[str, Any]) -> str | None:
     if report["updates"] is None:
         return None
     return f"{report['updates']:,}" + ("" if report["finished"] else ", stopped early")
+
+
+def _print_estimate(report: Mapping[str, Any]) -> None:
+    estimate = report["estimate"]
+    which = report["checkpoint"].capitalize()
+    print_facts(
+        f"{which} policy of {report['run']}, judged on {_describe_data(report)}",
+        {
+            "Policy's value": _describe_interval(estimate),
+            "Data's value": _describe_interval(estimate["data_value"]),
+            "Improvement": _describe_interval(estimate["improvement"]),
+            "Method": _describe_method(estimate),
+        },
+    )
+    _print_meaning(estimate)
+    for warning in estimate["warnings"]:
+        print_wrapped(warning)
+    verdict = f"Verdict: {_VERDICTS[estimate['verdict']]}"
+    if estimate["verdict"] != "cannot tell":
+        verdict += f" {estimate['condition']}"
+    elif not estimate["warnings"]:
+        verdict += " The improvement's interval includes 0, and more data would narrow it."
+    print_wrapped(verdict)
+
+
+def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
+    ranked = sorted(runs, key=lambda run: run["rank"])
+    warnings = [(run["rank"], text) for run in ranked for text in run["estimate"]["warnings"]]
+    print_facts(
+        f"{len(runs)} runs, ranked on {_describe_data(runs[0])}",
+        {
+            "Data's value": _describe_interval(runs[0]["estimate"]["data_value"]),
+            "Method": _METHODS[runs[0]["estimate"]["method"]],
+        },
+    )
+    rows = [("Rank", "Run", "Policy", "Value", "Improvement", "Verdict")]
+    for run in ranked:
+        estimate = run["estimate"]
+        figures = (
+            _describe_interval(estimate),
+            _describe_interval(estimate["improvement"]),
+            estimate["verdict"],
+        )
+        rows.append((str(run["rank"]), run["run"], run["checkpoint"], *figures))
+    print_table(rows)
+    _print_meaning(runs[0]["estimate"])
+    for text in dict.fromkeys(text for _, text in warnings):
+        ranks = ", ".join(str(rank) for rank, own in warnings if own == text)
+        print_wrapped(f"Rank {ranks}: {text}")
+    if any(run["estimate"]["verdict"] != "cannot tell" for run in runs):
+        print_wrapped(runs[0]["estimate"]["condition"])
+
+
+def _describe_data(report: Mapping[str, Any]) -> str:
+    held = "held-out " if report["part"] == "holdout" else ""
+    return f"{report['estimate']['steps']:,} {held}steps of {report['data']}"
+
+
+def _describe_method(estimate: Mapping[str, Any]) -> str:
+    return f"{_METHODS[estimate['method']]}, {'' if estimate['converged'] else 'not '}converged"
+
+
+def _describe_interval(figures: Mapping[str, float]) -> str:
+    """Format a value and its interval, with only the digits that the interval makes meaningful."""
+    width = figures["high"] - figures["low"]
+    places = max(0, 1 - math.floor(math.log10(width))) if width > 0 else 2
+    value, low, high = (f"{figures[name]:z,.{places}f}" for name in ("value", "low", "high"))
+    return f"{value} ({low} to {high})"
+
+
+def _print_meaning(estimate: Mapping[str, Any]) -> None:
+    starts = "any logged step" if estimate["starts"] == "all" else "an episode's start"
+    blocks = "blocks of time" if estimate["resampled"] == "time" else "episodes"
+    print()
+    print_wrapped(
+        f"A value is the sum of rewards from {starts}, discounted by {estimate['gamma']} a step "
+        f"and not cut off at time limits. In brackets is a {estimate['level']:.0%} interval, from "
+        f"fitting anew on resamples of the {estimate['blocks']:,} {blocks}. It "
+        "covers the luck of the data and of the fit, but not what the log leaves out."
+    )
+    if estimate["method"] == "fqe":
+        print_wrapped(
+            "Fitted Q evaluation cannot see whether a policy leads beyond the logged states. If "
+            "it does, its value may be far off."
+        )
+    print()
+    learned = estimate["learned"]
+    rest = " --json lists the other actions." if len(learned) > _MOST_ACTIONS else ""
+    print_wrapped(
+        f"Learned from the log: {' '.join(learned[:_MOST_ACTIONS])}{rest} If you know otherwise, "
+        "say so in the schema's `effects`."
+    )
+    print()

@@ -1,10 +1,11 @@
-"""`rbtool export`."""
+"""`rbtool export`: write a policy as a program that runs without rbtool."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
-from rbtool.cli.display import keep_output_clean, print_facts, print_json
+from rbtool.cli.flags import AsJson, WhichPolicy
+from rbtool.cli.output import keep_output_clean, print_facts, print_json
 from rbtool.wording import listed
 
 EPILOG = """\b
@@ -17,12 +18,11 @@ Examples:
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", hidden=True)],
     target: Annotated[str, typer.Argument(metavar="FILE", hidden=True)],
-    checkpoint: Annotated[
-        Literal["final", "best"] | None,
-        typer.Option(help="Which policy; by default the final one."),
-    ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    checkpoint: WhichPolicy = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace FILE if it already exists.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write a policy as a program that runs without rbtool.
 
@@ -39,23 +39,23 @@ def export(
     print_facts(
         f"Exported the {report['checkpoint']} policy of {run} to {target} ({report['format']})",
         {
-            "Inputs": _tensors(report["inputs"]),
-            "Columns": _names(report["observation_names"]),
+            "Inputs": _describe_tensors(report["inputs"]),
+            "Columns": _listed_names(report["observation_names"]),
             "Changed by": report["preprocessing"],
-            "Output": _tensors(report["outputs"]),
-            "Actions": _names(report["action_names"]),
-            "Labels": _names(report["action_labels"]),
+            "Output": _describe_tensors(report["outputs"]),
+            "Actions": _listed_names(report["action_names"]),
+            "Labels": _listed_names(report["action_labels"]),
             "Bounds": None if low is None else f"{low} to {high}",
         },
     )
 
 
-def _tensors(described: dict[str, Any]) -> str:
+def _describe_tensors(described: dict[str, Any]) -> str:
     return "; ".join(
         f"{name}: {one['dtype']} [{', '.join(map(str, ['batch', *one['shape']]))}]"
         for name, one in described.items()
     )
 
 
-def _names(names: list[str] | None) -> str | None:
+def _listed_names(names: list[str] | None) -> str | None:
     return listed(names, 20) if names else None

@@ -1,12 +1,16 @@
-"""`rbtool inspect-buffer`."""
+"""`rbtool inspect-buffer`: summarise and check data. `inspection` prints what it finds."""
 
 from typing import Annotated
 
 import typer
 
-from rbtool.cli import data_options
-from rbtool.cli.display import print_json
-from rbtool.cli.messages import FAILED, say
+from rbtool.cli.flags import (
+    AllowPickle,
+    AsJson,
+    SchemaFile,
+    option,
+)
+from rbtool.cli.output import FAILED, print_json, say
 from rbtool.errors import InputError
 
 EPILOG = """\b
@@ -20,20 +24,21 @@ Examples:
 
 def inspect_buffer(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", hidden=True)],
-    schema: data_options.Schema = None,
-    allow_pickle: data_options.AllowPickle = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    schema: SchemaFile = None,
+    allow_pickle: AllowPickle = False,
+    as_json: AsJson = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Verify checksums; exit 1 on a warning or an error.")
+        bool,
+        typer.Option(
+            "--strict", help="Verify checksums too, and exit with 1 on a warning or an error."
+        ),
     ] = False,
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Also write a page with plots.")
-    ] = None,
+    html: Annotated[str | None, option("FILE", "Also write a web page with plots.")] = None,
     write_schema: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write how a table was read, to edit.")
+        str | None, option("FILE", "Write how a log was read, as a schema that you can edit.")
     ] = None,
     episode: Annotated[
-        int | None, typer.Option(metavar="N", help="Print the steps of episode N, from 0, instead.")
+        int | None, option("N", "Print only the steps of episode N, counted from 0.")
     ] = None,
 ) -> None:
     """Summarise and check a buffer, a dataset or a log.
@@ -44,7 +49,9 @@ def inspect_buffer(
     from rbtool.jobs.inspect_buffer import open_one, run_inspection
 
     if episode is not None and (strict or html or write_schema):
-        raise InputError("--episode only prints steps. Remove it, or the options that check.")
+        raise InputError(
+            "--episode only prints steps. Remove it, or --strict, --html and --write-schema."
+        )
     if episode is not None:
         print_episode(open_one(paths, schema, allow_pickle), episode, as_json)
         return

@@ -9,7 +9,7 @@ import numpy as np
 from rbtool.analysis.episodes import ROW, episode_steps
 from rbtool.analysis.report import FIELD_COLUMNS, facts, field_rows
 from rbtool.analysis.summary import Summary
-from rbtool.cli.display import line_width, print_facts, print_json, print_table, print_wrapped
+from rbtool.cli.output import line_width, print_facts, print_json, print_table, print_wrapped
 from rbtool.data.dataset import Dataset
 from rbtool.data.statistics import as_numbers, histogram
 from rbtool.data.steps import ACTION, DONE, EPISODE_ID, TIMESTAMP, Array, Key, dotted

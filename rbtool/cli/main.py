@@ -14,8 +14,8 @@ import typer
 from typer.core import TyperArgument, TyperCommand
 
 from rbtool.cli import benchmark, collect, convert, evaluate, export, inspect_buffer, train
-from rbtool.cli.hydra_options import groups_help
-from rbtool.cli.messages import INTERRUPTED, report_error, show_logs
+from rbtool.cli.flags import groups_help
+from rbtool.cli.output import INTERRUPTED, report_error, show_logs
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 from rbtool.version import __version__
@@ -46,14 +46,16 @@ _AS_OVERRIDES = {
 }
 
 
-class _Command(TyperCommand):
+class _Subcommand(TyperCommand):
+    """A command with a plainer usage line, and with advice on the commonest slips."""
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """Typer would show an argument as `{PATH...}...`."""
+        """Show each argument as its metavar alone, where Typer would show `{PATH...}...`."""
         arguments = (one for one in self.params if isinstance(one, TyperArgument))
         return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Two commands take KEY=VALUE and the rest take flags, which is easy to mix up."""
+        """Refuse a flag that should be KEY=VALUE, or the reverse, and say what to write."""
         flags = {flag for one in self.params for flag in one.opts}
         takes_overrides = "overrides" in flags
         try:
@@ -68,8 +70,8 @@ class _Command(TyperCommand):
         for path in (*ctx.params.get("runs", ()), *ctx.params.get("paths", ())):
             key, is_pair, value = str(path).partition("=")
             flag = f"--{key.replace('_', '-')}"
-            is_taken = (self.name, path) == ("convert", "overwrite=true")
-            if is_pair and flag in flags and not is_taken and not Path(path).exists():
+            is_accepted = (self.name, path) == ("convert", "overwrite=true")
+            if is_pair and flag in flags and not is_accepted and not Path(path).exists():
                 meant = flag if value == "true" else f"{flag} {value}"
                 raise InputError(
                     f"{self.name} takes no KEY=VALUE. Write {meant}, or ./{path} for a path."
@@ -77,13 +79,13 @@ class _Command(TyperCommand):
         return rest
 
 
-app.command(cls=_Command, epilog=collect.EPILOG)(collect.collect)
-app.command(cls=_Command, epilog=inspect_buffer.EPILOG)(inspect_buffer.inspect_buffer)
-app.command(cls=_Command, epilog=convert.EPILOG)(convert.convert)
-app.command(cls=_Command, epilog=train.EPILOG)(train.train)
-app.command(cls=_Command, epilog=evaluate.EPILOG)(evaluate.evaluate)
-app.command(cls=_Command, epilog=export.EPILOG)(export.export)
-app.command(cls=_Command, epilog=benchmark.EPILOG)(benchmark.benchmark)
+app.command(cls=_Subcommand, epilog=collect.EPILOG)(collect.collect)
+app.command(cls=_Subcommand, epilog=inspect_buffer.EPILOG)(inspect_buffer.inspect_buffer)
+app.command(cls=_Subcommand, epilog=convert.EPILOG)(convert.convert)
+app.command(cls=_Subcommand, epilog=train.EPILOG)(train.train)
+app.command(cls=_Subcommand, epilog=evaluate.EPILOG)(evaluate.evaluate)
+app.command(cls=_Subcommand, epilog=export.EPILOG)(export.export)
+app.command(cls=_Subcommand, epilog=benchmark.EPILOG)(benchmark.benchmark)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,21 +1,30 @@
-"""`rbtool train`."""
+"""`rbtool train`: train an agent, on data or in an environment."""
 
 import shlex
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from rbtool.cli import data_options
-from rbtool.cli import hydra_options as options
-from rbtool.cli.display import keep_output_clean, print_facts
-from rbtool.errors import InputError
+from rbtool.cli.flags import (
+    AllowPickle,
+    Cfg,
+    ConfigDir,
+    ConfigName,
+    Multirun,
+    Out,
+    OverrideList,
+    SchemaFile,
+    Trust,
+    groups_help,
+    option,
+)
+from rbtool.cli.output import keep_output_clean, print_facts
 from rbtool.wording import counted, number
 
 if TYPE_CHECKING:
-    from rbtool.cli.sweeps import Outcome
+    from rbtool.config.schemas import TrainConfig
+    from rbtool.jobs.sweep import JobOutcome
+    from rbtool.jobs.train import TrainResult
 
-EPILOG = f"""{options.groups_help("train")}
+EPILOG = f"""{groups_help("train")}
 
 \b
 Examples:
@@ -30,77 +39,62 @@ Examples:
 
 
 def train(
-    overrides: options.Overrides = None,
+    overrides: OverrideList = None,
     data: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATH", help="Sets data, for a path with any characters. Repeatable."),
+        option("PATH", "The same as data=PATH, for a path with any characters. Repeatable."),
     ] = None,
-    schema: data_options.Schema = None,
-    allow_pickle: data_options.AllowPickle = False,
-    out: options.Out = None,
+    schema: SchemaFile = None,
+    allow_pickle: AllowPickle = False,
+    out: Out = None,
     resume: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Go on with a run from its last checkpoint.")
+        str | None, option("RUN", "Go on with a run from its last checkpoint.")
     ] = None,
-    trust: Annotated[
-        bool,
-        typer.Option(
-            "--trust", help="Import the code and read the variables that a run or the data names."
-        ),
-    ] = False,
-    multirun: options.Multirun = False,
-    config_dir: options.ConfigDir = None,
-    config_name: options.ConfigName = None,
-    cfg: options.Cfg = None,
+    trust: Trust = False,
+    multirun: Multirun = False,
+    config_dir: ConfigDir = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
 ) -> None:
     """Train an agent, on data or in an environment.
 
     Each KEY=VALUE sets a config key or picks a group's option. `--cfg job` lists the keys.
     """
-    from rbtool.cli.launching import launch, with_paths
-    from rbtool.config.starting import training_start
+    from rbtool.cli.launch import launch, with_paths
+    from rbtool.config.compose import ConfigRequest
+    from rbtool.config.schemas import TrainConfig
 
-    if resume is not None and multirun:
-        raise InputError("--resume takes one run. Remove -m.")
-    given = with_paths(overrides, {"data": data, "schema": schema, "out": out})
-    given += ["allow_pickle=true"] * allow_pickle
-    given, config_dir, config_name = training_start(given, resume, config_dir, config_name, trust)
-    flags = {"multirun": multirun, "config-dir": config_dir, "config-name": config_name, "cfg": cfg}
-    launch("train", partial(_train, resuming=resume is not None, trust=trust), given, flags)
+    overrides = with_paths(overrides, data=data, schema=schema, out=out)
+    if allow_pickle:
+        overrides.append("allow_pickle=true")
+    request = ConfigRequest(TrainConfig, overrides, config_dir, config_name, resume, trust)
+    launch(request, _train_and_print, multirun, cfg)
 
 
-def _train(config: dict[str, Any], resuming: bool, trust: bool) -> "Outcome":
-    from hydra.core.hydra_config import HydraConfig
-
-    from rbtool.cli.sweeps import Outcome
-    from rbtool.config.composing import overrides_of
-    from rbtool.config.earlier_runs import untrusted_part
-    from rbtool.config.inheriting import inherited
+def _train_and_print(config: "TrainConfig") -> "JobOutcome":
+    from rbtool.jobs.sweep import JobOutcome
     from rbtool.jobs.train import run_train
 
-    config = inherited(config, overrides_of(HydraConfig.get()), trust)
     with keep_output_clean():
-        result = run_train(config, resuming=resuming, trust=trust)
-    metrics = result.metrics
-    losses = [
-        f"{name} {number(v)}"
-        for name, v in metrics.items()
-        if not name.startswith(("eval_", "frames", "holdout_"))
-    ]
-    final = best = None
-    if result.final_return is not None:
-        episodes = counted(result.eval_episodes, "episode")
-        std = number(metrics["eval_return_std"])
-        final = f"mean {number(result.final_return)}, std {std} over {episodes}"
-        if "eval_normalized_return" in metrics:
-            final += f"; normalised {number(metrics['eval_normalized_return'])}"
-    if result.best_return is not None:
-        best = f"mean {number(result.best_return)}, at update {result.best_update:,}"
-    device = ", ".join(filter(None, (result.device, result.precision)))
+        result = run_train(config)
+    _print_result(result)
+    return JobOutcome(result.interrupted, result.final_return)
+
+
+def _print_result(result: "TrainResult") -> None:
     start = "Interrupted. Trained" if result.interrupted else "Trained"
     speed = f", {number(result.updates_per_second)} a second" if result.updates_per_second else ""
-    resume = shlex.join(["rbtool", "train", "--resume", str(result.out)])
-    if result.interrupted and untrusted_part(result.out):
-        resume += " --trust"
+    device = ", ".join(filter(None, (result.device, result.precision)))
+    losses = [
+        f"{name} {number(value)}"
+        for name, value in result.metrics.items()
+        if not name.startswith(("eval_", "frames", "holdout_"))
+    ]
+    best_return = data_return = None
+    if result.best_return is not None:
+        best_return = f"mean {number(result.best_return)}, at update {result.best_update:,}"
+    if result.data_return is not None:
+        data_return = f"mean {number(result.data_return)}"
     print_facts(
         f"{start} {result.agent} for {result.updates:,} updates{speed} ({device})",
         {
@@ -109,24 +103,38 @@ def _train(config: dict[str, Any], resuming: bool, trust: bool) -> "Outcome":
             "Collected": counted(result.frames, "step") if result.frames else None,
             "Environment": result.env or "none, so the policy was not evaluated",
             "Last metrics": ", ".join(losses) or None,
-            "Held out": _held_out(result.held_out_steps, metrics),
-            "Final policy's return": final,
-            "Best policy's return": best,
-            "Data's return": None
-            if result.data_return is None
-            else f"mean {number(result.data_return)}",
-            "To go on": resume if result.interrupted else None,
+            "Held out": _describe_holdout(result),
+            "Final policy's return": _describe_final_return(result),
+            "Best policy's return": best_return,
+            "Data's return": data_return,
+            "To go on": _resume_command(result) if result.interrupted else None,
         },
     )
-    return Outcome(result.interrupted, result.final_return)
 
 
-def _held_out(steps: int | None, metrics: dict[str, float]) -> str | None:
-    if steps is None:
+def _describe_holdout(result: "TrainResult") -> str | None:
+    if result.held_out_steps is None:
         return None
-    parts = [counted(steps, "step")]
+    parts, metrics = [counted(result.held_out_steps, "step")], result.metrics
     if "holdout_td_error" in metrics:
         parts.append(f"TD error {number(metrics['holdout_td_error'])}")
     if "holdout_action_agreement" in metrics:
         parts.append(f"action agreement {metrics['holdout_action_agreement']:.0%}")
     return ", ".join(parts)
+
+
+def _describe_final_return(result: "TrainResult") -> str | None:
+    if result.final_return is None:
+        return None
+    mean, std = number(result.final_return), number(result.metrics["eval_return_std"])
+    text = f"mean {mean}, std {std} over {counted(result.eval_episodes, 'episode')}"
+    if "eval_normalized_return" in result.metrics:
+        text += f"; normalised {number(result.metrics['eval_normalized_return'])}"
+    return text
+
+
+def _resume_command(result: "TrainResult") -> str:
+    from rbtool.config.earlier_runs import untrusted_part
+
+    command = shlex.join(["rbtool", "train", "--resume", str(result.out)])
+    return f"{command} --trust" if untrusted_part(result.out) else command

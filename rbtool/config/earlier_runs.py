@@ -1,54 +1,76 @@
-"""The configs of earlier runs: reading them, comparing them, and resuming with them."""
+"""The saved configs of earlier runs, and starting from one.
+
+`--resume RUN` composes the run's own config again. `init_from=RUN` starts a new run, whose keys
+take the earlier run's values in place of their defaults. A saved config may come from a stranger,
+so the code and the environment variables that it names are used only with `--trust`.
+
+The file has four parts: reading a saved config, trusting it, resuming, and inheriting.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf.errors import OmegaConfBaseException
 
-from rbtool import transforms
-from rbtool.config.building import locate
-from rbtool.config.checking import parameters_of
-from rbtool.config.defaults import (
+from rbtool.config.groups import (
+    CLASS_GROUPS,
+    built_in_file,
     built_in_keys,
     built_in_options,
+    default_training_collector,
     option_of,
     read_yaml,
-    training_collector,
 )
-from rbtool.config.groups import CLASS_GROUPS
-from rbtool.config.overrides import as_read, key_of, spelled, values_given
-from rbtool.config.variables import read
+from rbtool.config.overrides import from_omegaconf, key_of, spelled, values_given
+from rbtool.config.resolved import FromVariable, ResolvedConfig, read_reference
+from rbtool.config.targets import Node, locate, parameters_of
 from rbtool.data.damage import DECODING_ERRORS
-from rbtool.data.files import CONFIG_FILE
-from rbtool.data.metadata import EnvRecipe, Place, key_at, leaves, variables_in
+from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER
+from rbtool.data.metadata import (
+    READS_A_VARIABLE,
+    EnvRecipe,
+    Place,
+    key_at,
+    leaves,
+    replaced,
+    variables_in,
+)
 from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, one_line
 from rbtool.logs.yaml_files import require_bounded
+from rbtool.transforms import __all__ as TRANSFORM_NAMES
 
 NEVER_IMPORTED = "code that a file names is never imported unasked"
 NEVER_READ = "a file never reads your environment variables unasked"
 
-# Changing any other key would be ignored, or would make it another run.
-_RESUMABLE = (
+# A resumed run may change the keys that begin like these. Changing any other would be ignored,
+# or would make it another run.
+_CHANGEABLE = (
     *("train", "agent.", "collector", "device", "logger", "data", "schema", "allow_pickle"),
     *("buffer.num_shards", "buffer.address", "buffer.remote_configs"),
     *("buffer.prefetch", "storage.scratch_dir", "hydra"),
 )
-_SETTLED = (
+_UNCHANGEABLE = (
     *("agent._target_", "agent.orthogonal_init", "train.updates_per_frame"),
     *("collector.init_random_frames", "collector.info_keys"),
 )
+_INHERITED_GROUPS = {"agent": "cql", "sampler": "random"}
+"""The groups that `init_from` inherits, each with its default option."""
+_INHERITED_KEYS = {"buffer": ("n_step", "frame_stack", "transforms"), "train": ("batch_size",)}
+_KEYS_OF_THE_WEIGHTS = ("hidden_sizes", "layer_norm", "gamma", "reward_scale", "reward_shift")
+"""The agent's keys without which the loaded weights would mean something else."""
 
 
 def saved_config(run: Path) -> dict[str, Any]:
-    """Read as plain values. Nothing is imported, and each interpolation stays a `Reference`."""
+    """Read a run's config as plain values. Nothing is imported, and no `Reference` is resolved."""
     try:
         require_bounded((run / CONFIG_FILE).read_bytes())
-        return dict(as_read(read_yaml(run / CONFIG_FILE)))
+        return dict(from_omegaconf(read_yaml(run / CONFIG_FILE)))
     except (FileNotFoundError, NotADirectoryError):
         fix = f"one job of the sweep, such as {run / '0'}" if (run / "0").is_dir() else "its folder"
         raise InputError(f"{run} is not a run: it has no {CONFIG_FILE}. Name {fix}.") from None
@@ -57,7 +79,7 @@ def saved_config(run: Path) -> dict[str, Any]:
 
 
 def saved_data(run: Path, trust: bool, needed: bool = True) -> list[Any]:
-    """The paths of the data that a run was trained on.
+    """Return the paths of the data that a run was trained on.
 
     Args:
         needed: With False, a path that is behind a variable is left out if it cannot be read.
@@ -68,7 +90,7 @@ def saved_data(run: Path, trust: bool, needed: bool = True) -> list[Any]:
         if not isinstance(path, Reference):
             paths += [] if path is None else [path]
         elif trust and (needed or set(variables_in(path)) <= set(os.environ)):
-            paths += [one for _, one in leaves(read(path, "data"))]
+            paths += [one for _, one in leaves(read_reference(path, "data"))]
         elif needed:
             raise InputError(
                 f"{run} takes its data from {path}, and {NEVER_READ}. If you trust it, pass "
@@ -77,30 +99,63 @@ def saved_data(run: Path, trust: bool, needed: bool = True) -> list[Any]:
     return paths
 
 
-def lineage(run: Path, depth: int = 8) -> dict[str, Any]:
-    """Return what runs must share to count as seeds of one config, with any `init_from` run's."""
-    config = {k: v for k, v in saved_config(run).items() if k not in ("seed", "out")}
-    settings = [config.get(section) for section in ("agent", "train", "buffer", "sampler")]
-    if any(isinstance(value, Reference) for _, value in leaves(settings)):
-        config["run"] = str(run)  # The variable may have had another value in each run.
-    parent = Path(str(config.get("init_from")))
-    if config.get("init_from") and depth and (parent / CONFIG_FILE).is_file():
-        config["init_from"] = lineage(parent, depth - 1)
-        data = config.get("data")
-        paths = data if isinstance(data, list) else [data]
-        config["data"] = [one for one in paths if one and not Path(str(one)).is_relative_to(parent)]
-    return config
+def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
+    """Describe what in a run's config needs `--trust` to resume, or return None if nothing does."""
+    config = saved_config(run)
+    # Through these, Hydra would load other files, plugins or callbacks, or set variables.
+    has_header = b"@package" in (run / CONFIG_FILE).read_bytes()
+    if has_header or {"defaults", "hydra"} & set(config) or os.path.lexists(run / "hydra"):
+        return f"has settings for Hydra itself, and {NEVER_IMPORTED}"
+    # A key that the user gives again needs no trust, unless it is a dict, which Hydra merges.
+    given = {key_of(one) for one in overrides if not one.partition("=")[2].lstrip().startswith("{")}
+    for group in ("collector", "logger"):
+        if _chosen_option(group, overrides):
+            given.add(f"{group}._target_")
+    replaced_at_top = {"out"} | (given & {"data", "allow_pickle"})
+    for place, value in leaves(config):
+        is_given = any(key_at(place[:end]) in given for end in range(2, len(place) + 1))
+        if not is_given and place[0] not in replaced_at_top and (risk := _risk_of(place, value)):
+            return risk
+    return None
 
 
-def resuming(run: Path, overrides: Sequence[str], trust: bool) -> list[str]:
-    """The overrides for the run's own saved config."""
+def _risk_of(place: Place, value: Any) -> str | None:
+    key = key_at(place)
+    if isinstance(value, Reference):
+        return f"takes {key} from {value}, and {NEVER_READ}"
+    if _names_foreign_class(place, value) or (key == "env.id" and ":" in str(value)):
+        return f"was trained with {value}, and {NEVER_IMPORTED}"
+    if key == "allow_pickle" and value:
+        return "reads pickles, which can run any code"
+    if place[0] in ("collector", "buffer") and value is not None:
+        if place[1:] == ("address",) and value not in ("auto", "local"):
+            return f"joins the Ray cluster at {value}, which can run any code here"
+        if "runtime_env" in place:
+            return f"sets {key}, with which Ray can run any code"
+    return None
+
+
+def _names_foreign_class(place: Place, value: object) -> bool:
+    """Return whether this is a `_target_` other than the harmless classes that belong there."""
+    if place[-1] != "_target_":
+        return False
+    if len(place) == 2 and place[0] in CLASS_GROUPS:
+        return option_of(place[0], value) is None
+    if place[:2] == ("env", "wrappers"):
+        return unvetted_part(EnvRecipe("", wrappers=[{"_target_": value}]), True) is not None
+    transforms = [f"rbtool.transforms.{name}" for name in TRANSFORM_NAMES]
+    return value not in (*transforms, "rbtool.EpsilonGreedy", "rbtool.GaussianNoise")
+
+
+def resume_overrides(run: Path, overrides: Sequence[str], trust: bool) -> list[str]:
+    """Check the user's overrides for resuming, and return those to compose the run's config."""
     config = saved_config(run)
     if "agent" not in config:
         raise InputError(
             f"{run} is not a training run. To add to a buffer, collect with append=true."
         )
     for key in map(key_of, overrides):
-        if not key.startswith(_RESUMABLE) or key in _SETTLED:
+        if not key.startswith(_CHANGEABLE) or key in _UNCHANGEABLE:
             raise InputError(
                 f"A resumed run cannot change {key}. To start another run from its agent, pass "
                 f"init_from={run} in place of --resume."
@@ -111,74 +166,188 @@ def resuming(run: Path, overrides: Sequence[str], trust: bool) -> list[str]:
     given = [f"+{one}" if one.partition("=")[0] in groups else one for one in overrides]
     for group in CLASS_GROUPS:
         node = config[group] if isinstance(config.get(group), dict) else {}
-        for key in _unused_keys(group, node, overrides):
+        for key in _keys_of_other_class(group, node, overrides):
             if not str(key).isidentifier():  # It must not be read as part of an override.
-                raise InputError(f"Unknown config key '{group}.{key}' in {run}. Remove it.")
-            if node[key] is None:  # Hydra takes a null key for an absent one.
+                raise InputError(f"{group}.{key} in {run} is not a known key. Remove it.")
+            if node[key] is None:  # Hydra refuses to delete a null key, as if it were absent.
                 given.append(f"{group}.{key}=0")
             given.append(f"~{group}.{key}")
     return [*given, f"out={spelled(run)}"]
 
 
-def _unused_keys(group: str, node: Mapping[str, Any], overrides: Sequence[str]) -> set[str]:
+def _keys_of_other_class(group: str, node: Node, overrides: Sequence[str]) -> set[str]:
     """Find the keys of a saved node that belong to another class than the one to resume with."""
-    shared = training_collector() if group == "collector" else {}
-    if option := _option_chosen(group, overrides):
+    shared = default_training_collector() if group == "collector" else {}
+    if option := _chosen_option(group, overrides):
         return node.keys() - option.keys() - shared.keys()
     target = next(iter(values_given(overrides, f"{group}._target_")), node.get("_target_"))
     if not isinstance(target, str) or "${" in target or option_of(group, target):
         return set()
     # Release 0.1.0 saved the built-in option's keys even where the user's class took none of them.
-    parameters, open_ended = parameters_of(locate(target, f"{group}._target_"))
+    parameters, takes_others = parameters_of(locate(target, group))
+    if takes_others:
+        return set()
     built_in = node.keys() & {*built_in_keys(group), *shared} - {"_target_", *parameters}
     given = set(map(key_of, overrides))
-    return set() if open_ended else {key for key in built_in if f"{group}.{key}" not in given}
+    return {key for key in built_in if f"{group}.{key}" not in given}
 
 
-def _option_chosen(group: str, overrides: Sequence[str]) -> dict[str, Any] | None:
-    """The keys of the built-in option that the overrides pick for a group."""
-    chosen = next(iter(values_given(overrides, group)), None)
-    return built_in_options(group).get(str(chosen))
+def _chosen_option(group: str, overrides: Sequence[str]) -> Node | None:
+    """Return the keys of the built-in option that the overrides pick for a group, if they do."""
+    chosen = values_given(overrides, group)
+    return built_in_options(group).get(str(chosen[0])) if chosen else None
 
 
-def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
-    """Describe what in a run's config needs --trust, or return None if nothing does."""
-    config = saved_config(run)
-    # A key that the user gives again needs no trust, unless it is a dict, which Hydra merges.
-    given = {key_of(one) for one in overrides if not one.partition("=")[2].lstrip().startswith("{")}
-    given |= {
-        f"{one}._target_" for one in ("collector", "logger") if _option_chosen(one, overrides)
+def inherited_agent(overrides: Sequence[str]) -> str | None:
+    """Return the `agent` option of the run in `init_from`, so that its keys can be overridden."""
+    runs = [str(one) for one in values_given(overrides, "init_from") if one]
+    if not runs or any("${" in run for run in runs):
+        return None
+    if {"agent", "agent._target_", "inherit"} & set(map(key_of, overrides)):
+        return None
+    targets = {_training_config(Path(run).expanduser())["agent"]["_target_"] for run in runs}
+    return option_of("agent", targets.pop()) if len(targets) == 1 else None
+
+
+def inherit_settings(resolved: ResolvedConfig, trust: bool) -> ResolvedConfig:
+    """Give the keys that the user has left at their defaults the values of `init_from`'s run."""
+    config, given = dict(resolved.values), resolved.given
+    if config.get("inherit") is not True or not isinstance(config.get("init_from"), str):
+        return resolved
+    run = Path(config["init_from"]).expanduser()
+    earlier, defaults = _training_config(run), built_in_file("train")
+
+    def inherit(section: str, offered: Node) -> None:
+        if isinstance(config.get(section), Mapping):
+            config[section] = _merged(section, config[section], defaults[section], offered, given)
+
+    for group in _INHERITED_GROUPS:
+        if isinstance(config.get(group), Mapping):
+            node = _with_earlier_class(group, config[group], earlier[group], given, run, trust)
+            offered = _offered_arguments(group, node, earlier, config.get("mode"))
+            config[group] = _with_arguments(group, node, earlier[group], offered, given)
+    for section, keys in _INHERITED_KEYS.items():
+        inherit(section, {key: earlier[section][key] for key in keys if key in earlier[section]})
+    if "data" not in given:
+        if config.get("data") is None and config.get("mode") != "online":
+            config["data"], train_keys = _earlier_data(earlier, run / REPLAY_FOLDER, given)
+            inherit("train", train_keys)
+        if config.get("schema") is None and config.get("data") and "schema" not in given:
+            config["schema"] = earlier.get("schema")
+
+    own = dict(leaves(resolved.values))
+    taken = {at: one for at, one in leaves(config) if at not in own or own[at] != one}
+    if not trust:
+        _require_harmless(taken, run)
+    variables = {
+        place: FromVariable(text, read_reference(text, key_at(place)))
+        for place, text in taken.items()
+        if isinstance(text, Reference)
     }
-    # Through these, Hydra would load other files, plugins or callbacks, or set variables.
-    has_header = b"@package" in (run / CONFIG_FILE).read_bytes()
-    if has_header or {"defaults", "hydra"} & set(config) or os.path.lexists(run / "hydra"):
-        return f"has settings for Hydra itself, and {NEVER_IMPORTED}"
-    for place, value in leaves(config):
-        key = key_at(place)
-        if any(key_at(place[:end]) in given for end in range(2, len(place) + 1)):
-            continue
-        if place[0] in ("out", *given & {"data", "allow_pickle"}):
-            continue
+    values = replaced(config, {place: one.value for place, one in variables.items()})
+    return replace(resolved, values=values, variables=resolved.variables | variables)
+
+
+def _training_config(run: Path) -> dict[str, Any]:
+    config = saved_config(run)
+    match config:
+        case {
+            "agent": {"_target_": str()},
+            "sampler": {"_target_": str()},
+            "buffer": dict(),
+            "train": dict(),
+        }:
+            return config
+    raise InputError(f"init_from must name a training run, and {run} is not one.")
+
+
+def _with_earlier_class(
+    group: str, node: Node, theirs: Node, given: Collection[str], run: Path, trust: bool
+) -> Node:
+    """Switch a node from the default class to the earlier run's, unless the user chose a class."""
+    options = built_in_options(group)
+    default, target = options[_INHERITED_GROUPS[group]], theirs["_target_"]
+    is_chosen = group in given or f"{group}._target_" in given
+    if is_chosen or node.get("_target_") != default["_target_"] or target == default["_target_"]:
+        return node
+    option = option_of(group, target)
+    if option is None and not trust:
+        raise _untrusted(run, target, f"{group}._target_", NEVER_IMPORTED)
+    changed = {k: v for k, v in node.items() if f"{group}.{k}" in given or v != default.get(k)}
+    return (options[option] if option else {"_target_": target}) | changed
+
+
+def _offered_arguments(group: str, node: Node, earlier: Node, mode: object) -> Node:
+    """Return the earlier run's keys in a group that could still mean something to this node."""
+    is_same_class = node.get("_target_") == earlier[group]["_target_"]
+    if group != "agent" and not is_same_class:
+        return {}
+    left_out = {"_target_", "actor_decay_steps"}  # The decay was for that run's length.
+    if not is_same_class:
+        left_out.add("penalty_gradient")  # A subclass with its own penalty chooses this anew.
+    if group == "agent" and (earlier.get("mode"), mode) == ("online", "offline"):
+        left_out |= built_in_keys(group) - set(_KEYS_OF_THE_WEIGHTS)
+    return {key: value for key, value in earlier[group].items() if key not in left_out}
+
+
+def _with_arguments(
+    group: str, node: Node, theirs: Node, offered: Node, given: Collection[str]
+) -> Node:
+    """Return a node with those of the offered keys that its class should inherit."""
+    is_same_class = node.get("_target_") == theirs["_target_"]
+    if option := option_of(group, node.get("_target_")):
+        missing = {key: one for key, one in offered.items() if is_same_class and key not in node}
+        return _merged(group, node, built_in_options(group)[option], offered, given) | missing
+
+    # The node of a user's class holds only what the user has set.
+    node = dict(node)
+    parameters, takes_others = parameters_of(locate(node.get("_target_"), group))
+    for key, value in offered.items():
+        if key not in parameters:
+            inherits = is_same_class and takes_others
+        else:  # A new class keeps its own default, unless the weights depend on the key.
+            inherits = is_same_class or key in _KEYS_OF_THE_WEIGHTS or parameters[key].is_built_in
+        if inherits:
+            node.setdefault(key, value)
+    return node
+
+
+def _merged(
+    section: str, node: Node, defaults: Node, offered: Node, given: Collection[str]
+) -> Node:
+    """Take the offered value for each key that is at its default, and that the user did not set."""
+    merged = dict(node)
+    for key in offered.keys() & node.keys() & defaults.keys():
+        if f"{section}.{key}" not in given and node[key] == defaults[key]:
+            merged[key] = offered[key]
+    return merged
+
+
+def _earlier_data(earlier: Node, replay: Path, given: Collection[str]) -> tuple[Any, Node]:
+    """Return the earlier run's data and collected steps, and the `train` keys that still apply."""
+    if earlier.get("mode") == "online":
+        return str(replay), {}
+    data = earlier.get("data")
+    keys = [] if "train.holdout" in given else ["holdout", "holdout_by"]
+    if data and replay.exists():
+        data = [*(data if isinstance(data, list) else [data]), str(replay)]
+    else:
+        keys.append("data_weights")
+    return data, {key: earlier["train"].get(key) for key in keys}
+
+
+def _require_harmless(inherited: Mapping[Place, Any], run: Path) -> None:
+    for place, value in inherited.items():
+        key = "data" if place[0] == "data" else key_at(place[:2])
         if isinstance(value, Reference):
-            return f"takes {key} from {value}, and {NEVER_READ}"
-        names_code = place[-1] == "_target_" and not is_built_in(place, value)
-        if names_code or (key == "env.id" and ":" in str(value)):
-            return f"was trained with {value}, and {NEVER_IMPORTED}"
-        if key == "allow_pickle" and value:
-            return "reads pickles, which can run any code"
-        if place[0] in ("collector", "buffer") and value is not None:
-            if place[1:] == ("address",) and value not in ("auto", "local"):
-                return f"joins the Ray cluster at {value}, which can run any code here"
-            if "runtime_env" in place:
-                return f"sets {key}, with which Ray can run any code"
-    return None
+            rule = NEVER_READ if READS_A_VARIABLE in value else NEVER_IMPORTED
+            raise _untrusted(run, f"{key} from {value}", key, rule)
+        if _names_foreign_class(place, value):
+            raise _untrusted(run, value, key, NEVER_IMPORTED)
 
 
-def is_built_in(place: Place, target: object) -> bool:
-    """Whether the `_target_` at this place is one of the harmless classes that belong there."""
-    if len(place) == 2 and place[0] in CLASS_GROUPS:
-        return option_of(place[0], target) is not None
-    if place[:2] == ("env", "wrappers"):
-        return unvetted_part(EnvRecipe("", wrappers=[{"_target_": target}]), True) is None
-    own = [f"rbtool.transforms.{name}" for name in transforms.__all__]
-    return target in (*own, "rbtool.EpsilonGreedy", "rbtool.GaussianNoise")
+def _untrusted(run: Path, what: object, key: str, rule: str) -> InputError:
+    return InputError(
+        f"{run} was trained with {what}, and {rule}. If you trust it, pass --trust (in Python, "
+        f"trust=True), or pass it as {key}."
+    )

@@ -1,15 +1,18 @@
-"""Deciding a job's environment, from its config and from what a file records."""
+"""Choosing a job's environment, from its config and from what its data or its policy records.
+
+The reference scores that normalise returns belong to the environment, and are at the end.
+"""
 
 import logging
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rbtool.config.building import allow_import_from_here
-from rbtool.config.schemas import EnvConfig
-from rbtool.config.variables import read
-from rbtool.data.metadata import EnvRecipe, Metadata, key_at, replaced
+from rbtool.config.earlier_runs import NEVER_IMPORTED
+from rbtool.config.resolved import read_reference
+from rbtool.config.schemas import EnvConfig, JobConfig
+from rbtool.config.targets import allow_import_from_here
+from rbtool.data.metadata import EnvRecipe, Metadata, Place, key_at, replaced
 from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
@@ -24,28 +27,38 @@ _D4RL_SCORES = {
 }
 
 
-def choose_env(wanted: EnvConfig, recorded: EnvRecipe | None, owner: str) -> EnvRecipe | None:
-    """Combine the config's `env` with the recorded one, if both name the same task."""
+def choose_env(config: JobConfig, recorded: EnvRecipe | None, owner: str) -> EnvRecipe | None:
+    """Return the config's `env`, combined with the recorded one if both name the same task.
+
+    Args:
+        owner: What to call the source of `recorded` in messages, such as "the data".
+    """
+    wanted, variables = config.env, config.resolved.variables
     if wanted.id is None:
         return None
+    references: dict[Place, str] = {
+        place[1:]: one.reference for place, one in variables.items() if place[0] == "env"
+    }
     is_auto = wanted.id == "auto"
+    if is_auto:
+        references.pop(("id",), None)
+    elif recorded is not None:
+        recorded = under_id(recorded, wanted.id, references.get(("id",)), config.trust)
     if recorded is None and is_auto:
         _require_no_options(wanted)
         return None
-    references = {place: text for place, text in wanted.references.items() if place != ("id",)}
-    references = references if is_auto else wanted.references
-    if recorded is not None and not is_auto:
-        recorded = under_id(recorded, wanted.id, wanted.references.get(("id",)), wanted.trust)
     if recorded is None:
         return allow_imports(
             EnvRecipe(wanted.id, wanted.kwargs, wanted.wrappers, wanted.vector, references)
         )
+
+    # Only what the user has not given again comes from the file, and so needs trust.
     inherited = replace(
         recorded,
         kwargs={name: one for name, one in recorded.kwargs.items() if name not in wanted.kwargs},
         wrappers=[] if wanted.wrappers else recorded.wrappers,
     )
-    if wanted.trust:
+    if config.trust:
         inherited = with_variables_read(inherited)
     else:
         try:
@@ -78,7 +91,9 @@ def under_id(
     """
     if ("id",) in recorded.unread_references():
         if recorded.id == reference or trust:
-            value = given if recorded.id == reference else str(read(recorded.id, "env.id"))
+            value = (
+                given if recorded.id == reference else str(read_reference(recorded.id, "env.id"))
+            )
             recorded = replace(recorded, id=value, references={("id",): Reference(recorded.id)})
         elif recorded.kwargs or recorded.wrappers:
             recorded.require_variables_read()
@@ -94,19 +109,32 @@ def under_id(
 def with_variables_read(recorded: EnvRecipe) -> EnvRecipe:
     """Fill in the references of a recipe from a file that the user trusts."""
     unread = recorded.unread_references()
-    values = {place: read(text, key_at(("env", *place))) for place, text in unread.items()}
+    values = {
+        place: read_reference(text, key_at(("env", *place))) for place, text in unread.items()
+    }
     references = recorded.references | {place: Reference(text) for place, text in unread.items()}
     return EnvRecipe(**replaced(recorded.entries(), values), references=references)
 
 
+def allow_imports(recipe: EnvRecipe) -> EnvRecipe:
+    """Let a recipe that the user vouches for find its modules in the working folder."""
+    for wrapper in recipe.wrappers:
+        allow_import_from_here(str(wrapper.get("_target_")))
+    if ":" in recipe.id:
+        allow_import_from_here(recipe.id.partition(":")[0])
+    return recipe
+
+
+def env_node(config: JobConfig, recipe: EnvRecipe | None) -> dict[str, Any]:
+    """Return the `env` to save: the config's, with what came from a recorded one filled in."""
+    return config.resolved.values["env"] | (recipe.saved_entries() if recipe else {"id": None})
+
+
 def _versioned(env_id: str) -> tuple[str, str]:
-    """An id's name and its version suffix: CartPole and -v1 for module:CartPole-v1."""
-    name = re.sub(r"-v\d+$", "", _name(env_id))
-    return name, _name(env_id).removeprefix(name)
-
-
-def _name(env_id: str) -> str:
-    return env_id.rpartition(":")[2]
+    """Return an id's name and its version suffix: CartPole and -v1 for module:CartPole-v1."""
+    without_module = env_id.rpartition(":")[2]
+    name = re.sub(r"-v\d+$", "", without_module)
+    return name, without_module.removeprefix(name)
 
 
 def _require_harmless(recorded: EnvRecipe, owner: str, id_is_given: bool) -> None:
@@ -114,13 +142,18 @@ def _require_harmless(recorded: EnvRecipe, owner: str, id_is_given: bool) -> Non
     if part := unvetted_part(recorded, id_is_given=id_is_given):
         key = "env.id" if part == recorded.id else "env.wrappers"
         raise InputError(
-            f"{owner} comes from {part}, and code that a file names is never imported unasked. "
-            f"If you trust it, pass it in {key}."
+            f"{owner} comes from {part}, and {NEVER_IMPORTED}. If you trust it, pass it in {key}."
         )
 
 
+def _require_no_options(wanted: EnvConfig) -> None:
+    for key in ("kwargs", "wrappers", "vector"):
+        if getattr(wanted, key):
+            raise InputError(f"env.{key} needs an environment, and there is none. Pass env.id=ID.")
+
+
 def published_scores(recipe: EnvRecipe) -> list[float] | None:
-    """Another reward or time limit would make them meaningless."""
+    """Return D4RL's reference scores for a task, unless arguments or wrappers may change it."""
     is_stock = not (recipe.kwargs or recipe.wrappers)
     return _D4RL_SCORES.get(_versioned(recipe.id)[0]) if is_stock else None
 
@@ -128,14 +161,14 @@ def published_scores(recipe: EnvRecipe) -> list[float] | None:
 def reference_scores(
     wanted: EnvConfig, recipe: EnvRecipe, recorded: list[float] | None
 ) -> list[float] | None:
-    """The returns that normalise to 0 and to 100."""
+    """Return the returns that normalise to 0 and 100: the config's, the recorded or D4RL's."""
     if wanted.ref_min_score is not None and wanted.ref_max_score is not None:
         return [wanted.ref_min_score, wanted.ref_max_score]
     return recorded or published_scores(recipe)
 
 
 def collected_scores(metadata: Metadata) -> list[float] | None:
-    """The reference scores that some data records, itself or in the config that collected it."""
+    """Return the reference scores that data records, itself or in the config that collected it."""
     if metadata.reference_scores:
         return metadata.reference_scores
     for run in reversed(metadata.provenance):
@@ -150,23 +183,3 @@ def collected_scores(metadata: Metadata) -> list[float] | None:
             } if low < high:
                 return [low, high]
     return None
-
-
-def allow_imports(recipe: EnvRecipe) -> EnvRecipe:
-    """Let a recipe that the user vouches for find its modules in the working folder."""
-    for wrapper in recipe.wrappers:
-        allow_import_from_here(str(wrapper.get("_target_")))
-    if ":" in recipe.id:
-        allow_import_from_here(recipe.id.partition(":")[0])
-    return recipe
-
-
-def env_node(node: Mapping[str, Any], recipe: EnvRecipe | None) -> dict[str, Any]:
-    """The config's `env`, with all that was left to a file filled in."""
-    return {**node, **(recipe.saved_entries() if recipe else {"id": None})}
-
-
-def _require_no_options(wanted: EnvConfig) -> None:
-    for key in ("kwargs", "wrappers", "vector"):
-        if getattr(wanted, key):
-            raise InputError(f"env.{key} needs an environment, and there is none. Pass env.id=ID.")

@@ -13,19 +13,28 @@ import numpy as np
 
 from rbtool.analysis.episodes import Episodes, EpisodeTally, walk
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.config.collecting import CollectorPlan, PolicyPlan
+from rbtool.config.build import (
+    build_collector,
+    build_parts,
+    build_policy,
+    build_transforms,
+    check_collector,
+    load_trained_policy,
+    seeded_torch,
+    shard_options,
+)
 from rbtool.config.environments import choose_env, env_node
-from rbtool.config.parts import build_parts, build_transforms, seeded_torch, shard_options
-from rbtool.config.schemas import CollectConfig, typed
+from rbtool.config.schemas import CollectConfig
 from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.statistics import Spread
 from rbtool.data.steps import REWARD
 from rbtool.distributed.buffer import RemoteReplayBuffer
+from rbtool.envs.compatibility import with_true_rewards
 from rbtool.envs.recipes import make_env, versioned
 from rbtool.errors import InputError
 from rbtool.interrupts import uninterrupted
-from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
+from rbtool.jobs.outputs import output_folder, require_unused, save_config
 from rbtool.jobs.preprocessing import require_fitting_steps, require_no_running_statistics
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.recording import Recording, RemoteRecording
@@ -53,14 +62,16 @@ class CollectResult:
         return str(self.out)
 
 
-def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
-    config = typed(CollectConfig, raw_config)
-    plan = CollectorPlan(config, config.collector)
-    policy_plan = PolicyPlan(config.policy)
-    has_transforms = bool(config.env.transforms)
+def run_collect(config: CollectConfig) -> CollectResult:
+    blueprint = check_collector(config.collector)
+    transforms = build_transforms(config.env.transforms, "env.transforms")
+    trained = load_trained_policy(config)
+    has_transforms = bool(transforms)
     on_write = build_transforms(config.buffer.write_transforms, "buffer.write_transforms")
     local = ReplayBuffer(**build_parts(config), seed=config.seed, write_transform=on_write)
-    recipe = choose_env(config.env, policy_plan.recorded_env(), "the policy")
+    entry = trained and trained.metadata.get("env")
+    recorded = with_true_rewards(EnvRecipe.from_json(entry)) if entry else None
+    recipe = choose_env(config, recorded, "the policy")
     if recipe is None:
         raise InputError(
             "collect needs an environment, and env=auto takes only a trained policy's. Pass "
@@ -74,7 +85,7 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
         ExitStack() as stack,
     ):
         recipe = versioned(recipe, env)
-        earlier = _earlier_save(config, reproducible(raw_config, out), folder, recipe)
+        earlier = _earlier_save(config, config.resolved.to_save(out), folder, recipe)
         # An earlier buffer stays as it is until this one is whole.
         is_replacing = earlier is None and folder.holds_save()
         working = stack.enter_context(folder.replacement()) if is_replacing else folder
@@ -92,15 +103,22 @@ def run_collect(raw_config: Mapping[str, Any]) -> CollectResult:
         )
         buffer = recording.buffer
         seed = _run_seed(config.seed, earlier_runs=len(buffer.metadata.provenance))
-        filled_in = {"seed": seed, "env": env_node(raw_config["env"], recipe)}
-        resolved: dict[str, Any] = reproducible(
-            {**raw_config, **filled_in, "collector": plan.node}, out
-        )
+        filled_in = {"seed": seed, "env": env_node(config, recipe), "collector": blueprint.node}
+        resolved: dict[str, Any] = config.resolved.with_keys(filled_in).to_save(out)
         buffer.metadata.provenance.append({"rbtool": __version__, "config": resolved})
         with seeded_torch(seed):
-            policy, noise = policy_plan.build(env, recipe)
+            policy, noise = build_policy(config, trained, env, recipe)
             require_no_running_statistics(env)
-            with plan.build(recipe, policy, buffer, seed, noise) as collector:
+            with build_collector(
+                config,
+                blueprint,
+                recipe,
+                policy,
+                buffer,
+                seed=seed,
+                noise=noise,
+                transforms=transforms,
+            ) as collector:
                 check = partial(require_fitting_steps, policy, collector, has_transforms)
                 check()
                 started = time.perf_counter()

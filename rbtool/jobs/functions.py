@@ -1,16 +1,15 @@
-"""`collect` and `train` as Python functions."""
+"""`rbtool.collect` and `rbtool.train`: the two commands that take overrides, for Python."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from rbtool.config.composing import compose
+from rbtool.config.compose import ConfigRequest, Folder, resolve
 from rbtool.config.groups import group_options
-from rbtool.config.inheriting import inherited, keys_given
-from rbtool.config.overrides import key_of, spelled
-from rbtool.config.starting import Folder, training_start
-from rbtool.data.metadata import READS_A_VARIABLE, leaves, replaced
+from rbtool.config.overrides import key_of, replace_text, spelled
+from rbtool.config.schemas import CollectConfig, TrainConfig
+from rbtool.data.metadata import READS_A_VARIABLE
 from rbtool.data.values import Reference
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
@@ -24,15 +23,18 @@ Overrides: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 def collect(
     *overrides: Overrides, config_dir: Folder = None, config_name: str | None = None, **keys: Any
 ) -> CollectResult:
-    """What `rbtool collect` does. After Ctrl-C it saves, and then raises `KeyboardInterrupt`.
+    """Save an environment's steps as a buffer, as `rbtool collect` does.
+
+    After Ctrl-C it saves the steps so far, and then raises `KeyboardInterrupt`.
 
     Args:
         overrides: As on the command line, or dicts such as `{"collector.total_frames": 1000}`.
         keys: More overrides, such as `env="pendulum"` and `out=path`.
     """
     given = list(_as_overrides("collect", [*overrides, keys]))
+    config = resolve(ConfigRequest(CollectConfig, given, config_dir, config_name))
     with stop_on_signals():
-        result = run_collect(compose("collect", given, config_dir, config_name))
+        result = run_collect(config)
     if result.interrupted:
         raise KeyboardInterrupt(f"The steps so far are saved in {result.out}.")
     return result
@@ -48,7 +50,7 @@ def train(
     config_name: str | None = None,
     **keys: Any,
 ) -> TrainResult:
-    """What `rbtool train` does, with overrides and Ctrl-C as for `collect`.
+    """Train an agent, as `rbtool train` does. Overrides and Ctrl-C work as in `collect`.
 
     Args:
         data: A path, a `ReplayBuffer`, a TensorDict or a dict of arrays; or a list of them. A
@@ -64,24 +66,21 @@ def train(
     given = list(_as_overrides("train", others))
     if len(schemas) > 1 or (schemas and "schema" in map(key_of, given)):
         raise InputError("schema is given twice. Keep one.")
-    given += ["schema=null"] * len(schemas)
-    sources = list(data) if isinstance(data, list | tuple) else [] if data is None else [data]
-    in_memory = [] if all(map(is_path, sources)) else sources
+    if schemas:
+        given.append("schema=null")  # This keeps an earlier run's schema from being inherited.
+    in_memory = []
     if data is not None:
+        sources = list(data) if isinstance(data, list | tuple) else [data]
+        in_memory = [] if all(map(is_path, sources)) else sources
         if "data" in map(key_of, given):
             raise InputError("data is given twice. Keep one.")
         given.append(f"data={spelled(None if in_memory else _interpolated(data))}")
-    start = training_start(given, resume, config_dir, config_name, trust)
-    config = inherited(compose("train", *start), start.overrides, trust)
-    config |= {"schema": schemas[0]} if schemas else {}
+
+    config = resolve(ConfigRequest(TrainConfig, given, config_dir, config_name, resume, trust))
+    if schemas:
+        config = config.with_keys({"schema": schemas[0]})
     with stop_on_signals():
-        result = run_train(
-            config,
-            in_memory=in_memory,
-            given=keys_given(config, start.overrides),
-            resuming=resume is not None,
-            trust=trust,
-        )
+        result = run_train(config, in_memory)
     if result.interrupted:
         raise KeyboardInterrupt(f"The run is saved in {result.out}, and can be resumed.")
     return result
@@ -115,11 +114,11 @@ def _plain(value: Any) -> Any:
 
 def _interpolated(value: Any) -> Any:
     """Mark text that holds `${oc.env:` as an interpolation. All other text stays literal."""
-    texts = ((place, text) for place, text in leaves(value) if isinstance(text, str))
-    return replaced(value, {at: Reference(text) for at, text in texts if READS_A_VARIABLE in text})
+    return replace_text(value, lambda text: Reference(text) if READS_A_VARIABLE in text else text)
 
 
 def _as_overrides(command: str, given: Sequence[Overrides]) -> Iterator[str]:
+    """Yield overrides as the command line would have them, from text, dicts and lists of those."""
     groups = group_options(command)
     for one in given:
         if isinstance(one, Mapping):

@@ -6,7 +6,7 @@ code, so the run records only their names, and resuming needs the buffer again.
 
 import copy
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,9 +15,9 @@ import numpy as np
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.samplers.base import RandomSampler
 from rbtool.buffers.snapshots import is_built_in, type_name
-from rbtool.config.building import Blueprint
-from rbtool.config.checking import as_config_value
-from rbtool.config.defaults import built_in_options, option_of
+from rbtool.config.groups import built_in_options, option_of
+from rbtool.config.schemas import TrainConfig
+from rbtool.config.targets import Blueprint, as_config_value
 from rbtool.errors import InputError
 from rbtool.transforms.compose import Chains
 
@@ -26,11 +26,10 @@ logger = logging.getLogger(__name__)
 _USUAL_GAMMA = 0.99
 
 
-def with_buffer_options(
-    config: Mapping[str, Any], sources: Sequence[Any], given: Collection[str]
-) -> dict[str, Any]:
+def with_buffer_options(config: TrainConfig, sources: Sequence[Any]) -> TrainConfig:
     """Copy the buffers' options into the config, except for keys that the user has set."""
-    config = dict(config)
+    changes: dict[str, Any] = {}
+    given = config.resolved.given
     buffers = [source for source in sources if isinstance(source, ReplayBuffer)]
     for key in ("buffer.n_step", "buffer.frame_stack", "buffer.prefetch", "train.batch_size"):
         section, name = key.split(".")
@@ -39,23 +38,23 @@ def with_buffer_options(
         if not any(values):
             continue
         if key in given:
-            if values != {config[section][name]}:
+            if values != {config.resolved.values[section][name]}:
                 logger.info(f"{key} takes the place of the buffer's own {name}.")
         elif len(values) > 1:
             raise InputError(f"The buffers differ in their {name}. Choose one with {key}=N.")
         else:
-            config[section] = {**config[section], name: values.pop()}
+            changes[key] = values.pop()
     if not {"buffer.n_step", "agent.gamma"} & set(given):
         for gamma in {_option(buffer, "gamma") for buffer in buffers} - {None, _USUAL_GAMMA}:
-            if Blueprint("agent", config["agent"]).takes("gamma"):
-                config["agent"] = {**config["agent"], "gamma": gamma}
+            if Blueprint("agent", config.agent).takes("gamma"):
+                changes["agent.gamma"] = gamma
     if any(map(_has_own_sampler, buffers)):
         first, *others = (_sampler_node(buffer.sampler) for buffer in buffers)
         if sets_sampler(given):
             logger.info("The config's sampler takes the place of the buffer's own.")
         elif first and all(node == first for node in others):
-            config["sampler"] = first
-    return config
+            changes["sampler"] = first
+    return config.with_keys(changes) if changes else config
 
 
 def sets_sampler(given: Collection[str]) -> bool:

@@ -8,16 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rbtool.config.building import with_class_defaults
-from rbtool.config.composing import to_yaml
-from rbtool.config.groups import CLASS_GROUPS
-from rbtool.config.overrides import escaped
-from rbtool.config.variables import REFERENCES, Source, sources_of
+from rbtool.config.resolved import to_yaml
 from rbtool.data.disk.array_file import was_never_committed
 from rbtool.data.files import CONFIG_FILE, PARTIAL_SUFFIX, make_folder, replace_file
 from rbtool.data.locks import LOCK_FILE
-from rbtool.data.metadata import Place, leaves, replaced
-from rbtool.data.values import Reference
 from rbtool.errors import InputError
 
 DEFAULT_PARENTS = {"collect": Path("data"), "train": Path("runs")}
@@ -61,35 +55,6 @@ def require_unused(folder: Path, *, is_own: bool, may_replace: bool, what: str, 
 def save_config(folder: Path, command: str, config: Mapping[str, Any]) -> None:
     heading = f"# rbtool {command} --config-dir THIS_FOLDER --config-name config out=NEW_FOLDER\n"
     replace_file(folder / CONFIG_FILE, (heading + to_yaml(config)).encode())
-
-
-def reproducible(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Return the config to save, with references in place of environment variables' values.
-
-    `overwrite` and `append` are turned off, so that running it again leaves this output alone.
-    """
-    saved = {**config, "out": str(folder)}
-    saved.pop(REFERENCES, None)
-    saved |= {one: with_class_defaults(one, saved[one]) for one in CLASS_GROUPS if one in saved}
-    saved = replaced(saved, _references(saved, sources_of(config)))
-    return saved | {name: False for name in ("overwrite", "append", "inherit") if name in config}
-
-
-def _references(saved: Mapping[str, Any], sources: Mapping[Place, Source]) -> dict[Place, str]:
-    references: dict[Place, str] = {place: source.reference for place, source in sources.items()}
-    for place, value in leaves(saved):
-        if place not in sources or value == sources[place].value:
-            continue
-        if place == ("seed",):  # Appending uses a derived seed, which is saved instead.
-            del references[place]
-        elif place[0] in ("out", "data", "init_from"):
-            # The job has made the path absolute, or added a sweep's job number.
-            before, found, after = str(value).rpartition(str(Path(str(sources[place].value))))
-            if found:
-                references[place] = Reference(escaped(before) + references[place] + escaped(after))
-    if ("schema",) in sources and isinstance(sources["schema",].value, str):
-        del references["schema",]  # The run keeps the file's content, and not its path.
-    return references
 
 
 def _is_leftover(path: Path) -> bool:

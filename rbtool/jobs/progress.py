@@ -13,6 +13,13 @@ Item = TypeVar("Item")
 
 
 class Progress:
+    """A context manager that shows how much of some work is done.
+
+    Args:
+        total: How many units there are, or None if that is not known.
+        done: How many were done before, as in a resumed run.
+    """
+
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._done_before = done
         self._label, self._total, self._unit = printable(label), total, unit
@@ -24,7 +31,7 @@ class Progress:
             self._bar = _new_bar(self._label, self._count("{task.completed:,}", "{task.total:,}"))
             self._task = self._bar.add_task("", total=self._total, completed=self._done_before)
             self._bar.start()
-            self._bar.console.show_cursor()  # Or a kill would leave the terminal without one.
+            self._bar.console.show_cursor()  # A kill would otherwise leave the cursor hidden.
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -32,12 +39,15 @@ class Progress:
             self._bar.stop()
 
     def follow(self, items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[Item]:
+        """Yield the items, counting each one's `size` as done once it has been used."""
         done = 0
         for item in items:
             yield item
-            self.update(done := done + size(item))
+            done += size(item)
+            self.update(done)
 
     def update(self, done: int, status: str = "", total: int | None = None) -> None:
+        """Show that `done` units are done in all, with a few words of `status` beside them."""
         self._total = total or self._total
         if self._bar is not None:
             self._bar.update(self._task, completed=done, total=self._total, description=status)
@@ -47,11 +57,9 @@ class Progress:
             print(f"{self._label} {count} {status}".rstrip(), file=sys.stderr, flush=True)
 
     def _count(self, done: str, total: str) -> str:
-        return (
-            f"{done} {self._unit}"
-            if self._total is None
-            else f"{done}/{total} {self._unit}".strip()
-        )
+        if self._total is None:
+            return f"{done} {self._unit}"
+        return f"{done}/{total} {self._unit}".strip()
 
 
 def _new_bar(label: str, count: str) -> Any:

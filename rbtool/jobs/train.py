@@ -2,22 +2,25 @@
 
 import copy
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
-from rbtool.config.building import Blueprint, is_safe_to_record, with_class_defaults
-from rbtool.config.checking import as_config_value, parameters_of
+from rbtool.config.build import OnlineSchedule, build_experience, online_schedule, seeded_torch
 from rbtool.config.environments import env_node
-from rbtool.config.online import OnlinePlan, require_no_collecting
-from rbtool.config.parts import seeded_torch
-from rbtool.config.schemas import TrainConfig, typed
-from rbtool.config.variables import sources_of
+from rbtool.config.schemas import TrainConfig
+from rbtool.config.targets import (
+    Blueprint,
+    as_config_value,
+    is_safe_to_record,
+    parameters_of,
+    with_class_defaults,
+)
 from rbtool.data.dataset import Dataset
 from rbtool.data.locks import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata, key_at
@@ -29,7 +32,7 @@ from rbtool.jobs.given_buffers import (
     sets_sampler,
     with_buffer_options,
 )
-from rbtool.jobs.outputs import output_folder, reproducible, require_unused, save_config
+from rbtool.jobs.outputs import output_folder, require_unused, save_config
 from rbtool.jobs.preprocessing import preprocessing
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import first_release_schema, schema_content, source_name
@@ -91,43 +94,26 @@ class TrainResult:
         return str(self.out)
 
 
-def run_train(
-    raw_config: Mapping[str, Any],
-    *,
-    in_memory: Sequence[Any] = (),
-    given: Collection[str] = (),
-    resuming: bool = False,
-    trust: bool = False,
-) -> TrainResult:
-    """Train as the config says.
-
-    Args:
-        in_memory: Takes the place of the config's `data`.
-        given: The keys that the user has set. They override the options of a buffer in memory.
-    """
-    if not resuming:
-        raw_config = with_buffer_options(raw_config, in_memory, given)
+def run_train(config: TrainConfig, in_memory: Sequence[Any] = ()) -> TrainResult:
+    """Train as the config says. Data that is `in_memory` takes the place of the config's."""
+    if not config.resuming:
+        config = with_buffer_options(config, in_memory)
     with ExitStack() as stack:
-        return _Job(raw_config, resuming, trust, stack).run(in_memory, given)
+        return _Job(config, stack).run(in_memory, config.resolved.given)
 
 
 class _Job:
     """Whatever it opens goes on the stack, and so is closed on every way out."""
 
-    def __init__(
-        self, raw_config: Mapping[str, Any], resuming: bool, trust: bool, stack: ExitStack
-    ) -> None:
-        self.raw_config, self.resuming, self.stack = raw_config, resuming, stack
-        config = self.config = typed(TrainConfig, raw_config, trust)
+    def __init__(self, config: TrainConfig, stack: ExitStack) -> None:
+        self.config, self.resuming, self.stack = config, config.resuming, stack
         stack.enter_context(seeded_torch(config.seed))
         self.agent_plan = AgentPlan(config)
         self.buffer_plan = BufferPlan(config, self.agent_plan.needs)
         self.logger_plan = Blueprint("logger", config.logger)
-        self.online: OnlinePlan | None = None
+        self.online: OnlineSchedule | None = None
         self.steps = config.train.steps or DEFAULT_STEPS
         self.eval_episodes = config.train.eval_episodes or DEFAULT_EVAL_EPISODES
-        if config.mode == "offline":
-            require_no_collecting(config)
 
     def run(self, in_memory: Sequence[Any], given: Collection[str]) -> TrainResult:
         out, checkpoint, datasets = self._open(in_memory)
@@ -136,8 +122,8 @@ class _Job:
         world = TrainingEnv.open(config, datasets, earlier, self.resuming, stack)
         recipe, env = (world.recipe, world.env) if world else (None, None)
         if config.mode != "offline" and env is not None:
-            self.online = OnlinePlan(config, env.action_space)
-            self.steps = self.online.steps
+            self.online = online_schedule(config, env.action_space)
+            self.steps = self.online.updates
         data = TrainingData.read(datasets, "reward" in plan.needs) if datasets else None
         if data and config.schema and "reward" in plan.needs:
             data = data.without_spoiled_rewards(load_schema(config.schema).reward)
@@ -165,11 +151,11 @@ class _Job:
         )
         if data and not self.resuming:
             data.report_problems()
-        resolved = reproducible(self._resolved(agent, recipe), out)
+        resolved = config.resolved.with_keys(self._resolved(agent, recipe)).to_save(out)
         trainer = Trainer(agent, Batches(buffers, plan.device), self.steps, config.train.log_every)
         if self.online and recipe:
             buffers[-1].metadata.provenance.append({"rbtool": __version__, "config": resolved})
-            trainer.experience = self.online.start(recipe, agent, buffers[-1])
+            trainer.experience = build_experience(config, self.online, recipe, agent, buffers[-1])
             stack.enter_context(trainer.experience.collector)
 
         was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
@@ -225,7 +211,7 @@ class _Job:
             sources, fingerprints = in_memory or config.data_paths, checkpoint.facts["fingerprints"]
             if (schema := first_release_schema(sources, own, fingerprints)) and schema != own:
                 logger.info(f"To read its logs as rbtool 0.1.0 did, the run's schema is {schema}.")
-                self.config = replace(config, schema=schema)
+                self.config = config.with_keys({"schema": schema})
         return out, checkpoint, open_data(self.config, in_memory, resuming=True)
 
     def _claim_out(self, datasets: Sequence[Dataset]) -> Path:
@@ -290,7 +276,7 @@ class _Job:
 
     def _require_same_variables(self, checkpoint: Checkpoint, gamma: float | None) -> None:
         """Refuse an environment variable whose value now contradicts the checkpoint's facts."""
-        sources, frame_stack = sources_of(self.raw_config), self.config.buffer.frame_stack
+        sources, frame_stack = self.config.resolved.variables, self.config.buffer.frame_stack
         for place, value in {
             ("agent", "gamma"): gamma,
             ("buffer", "frame_stack"): frame_stack,
@@ -319,19 +305,15 @@ class _Job:
 
     def _resolved(self, agent: Agent, recipe: EnvRecipe | None) -> dict[str, Any]:
         """The config with what was left to the data or the agent filled in."""
-        config, raw = self.config, self.raw_config
+        config = self.config
         paths = [source_name(path) for path in config.data_paths]
         return {
-            **raw,
             "data": paths if isinstance(config.data, list) else next(iter(paths), None),
             "schema": config.schema and schema_content(config.schema),
             "init_from": config.init_from and str(config.init_from.absolute()),
-            "env": env_node(raw["env"], recipe),
-            "buffer": {**raw["buffer"], "n_step": self.buffer_plan.n_step},
-            "train": {
-                **raw["train"],
-                "updates_per_frame": self.online and self.online.pace.updates_per_frame,
-            },
+            "env": env_node(config, recipe),
+            "buffer.n_step": self.buffer_plan.n_step,
+            "train.updates_per_frame": self.online and self.online.pace.updates_per_frame,
             "agent": self._agent_in_force(agent),
         }
 

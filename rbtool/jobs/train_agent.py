@@ -14,8 +14,8 @@ from rbtool.agents.sac import SAC
 from rbtool.agents.task import Task
 from rbtool.analysis.summary import pooled
 from rbtool.buffers.tensors import resolve_device
-from rbtool.config.building import Blueprint
 from rbtool.config.schemas import TrainConfig
+from rbtool.config.targets import Blueprint
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space
 from rbtool.data.steps import ACTION_MASK
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 class AgentPlan:
     def __init__(self, config: TrainConfig) -> None:
-        self._config, self._blueprint = config, Blueprint("agent", config.agent, supplied=["task"])
+        self._config, self._blueprint = config, Blueprint("agent", config.agent)
         target = self._blueprint.target
         self.name = config.agent["_target_"].rpartition(".")[2]
         self.device = resolve_device(config.device.policy)

@@ -12,7 +12,7 @@ from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.tensors import resolve_device
 from rbtool.buffers.writers.base import RoundRobinWriter
-from rbtool.config.parts import build_parts, build_transforms, shard_options
+from rbtool.config.build import build_parts, build_transforms, shard_options
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset
 from rbtool.data.spaces import Space

@@ -47,7 +47,7 @@ class TrainingEnv:
             owner, recorded = "the data", _recorded_env(datasets, must_agree=wanted.id == "auto")
             known = next(filter(None, (collected_scores(one.metadata) for one in datasets)), None)
         # A resumed run's config is its user's own, and already complete.
-        recipe = choose_env(wanted, None if resuming else recorded, owner)
+        recipe = choose_env(config, None if resuming else recorded, owner)
         if recipe is None:
             _require_none_needed(config)
             return None

@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 import rbtool
 from rbtool.agents.policy_file import save_policy
-from rbtool.config.checking import parameters_of
-from rbtool.config.defaults import built_in_options
+from rbtool.config.groups import built_in_options
+from rbtool.config.targets import parameters_of
 from tests.agents.support import FOUR, LINE, UNIT, Recorder, make_task, random_batch
 
 CONTINUOUS = ("CQL", "CalQL", "IQL", "TD3BC", "ReBRAC", "BC", "SAC")

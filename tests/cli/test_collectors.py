@@ -140,7 +140,7 @@ def test_appending_needs_the_same_transforms(cli):
         ("policy=checkpoint policy.path=nowhere", "no policy at nowhere"),
         ("env=auto", "needs an environment"),
         ("env=pendulum env.vector=native", "no native vector"),
-        ("env.vector=fast", "one of native, envpool"),
+        ("env.vector=fast", "must be native, envpool"),
         ("'env.wrappers=[{_target_:gymnasium.wrappers.Nope}]'", "env.wrappers.0"),
         ("+collector.split_trajs=true", "split_trajs"),
         ("collector=sync collector.num_workers=0", "collector.num_workers"),

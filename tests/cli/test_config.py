@@ -14,7 +14,7 @@ from tests.helpers import run_python
     [
         ("collect collector.total_frame=5", "Did you mean 'collector.total_frames'?"),
         ("collect total_frames=5", "Did you mean 'collector.total_frames'?"),
-        ("collect +sampler.alpha=1", "Unknown config key 'sampler.alpha'"),
+        ("collect +sampler.alpha=1", "sampler.alpha is not a known key"),
         ("collect +sed=1", "Did you mean 'seed'?"),
         ("collect storge=memmap", "Did you mean 'storage'?"),
         ("collect env=cartpol", "Did you mean 'cartpole'?"),
@@ -25,7 +25,7 @@ from tests.helpers import run_python
         ("collect env=none", "needs an environment"),
         (
             "collect collector.total_frames=many",
-            "total_frames must be a whole number or null, not 'many'",
+            "total_frames must be a whole number of at least 1, not 'many'",
         ),
         ("collect collector.frames_per_batch=0", "collector.frames_per_batch must be"),
         ("collect collector.total_frames=1e18", "bytes"),
@@ -58,8 +58,8 @@ from tests.helpers import run_python
         ("convert d to=minari", "Write --to minari"),
         ("train", "rbtool collect"),
         ("train policy=random", "no config group 'policy'"),
-        ("train data=d agent.hidden_sizes=[a]", "agent.hidden_sizes must be a list"),
-        ("train data=d train.precision=half", "one of auto, float32, bfloat16"),
+        ("train data=d agent.hidden_sizes=[a]", "agent.hidden_sizes.0 must be a whole number"),
+        ("train data=d train.precision=half", "must be auto, float32 or bfloat16"),
         ("train data=nothing.h5", "nothing.h5 does not exist"),
         ("inspect-buffer .", "not data that rbtool reads"),
         ("evaluate nothing", "no policy"),

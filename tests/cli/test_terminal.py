@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rbtool.cli.display import print_facts
+from rbtool.cli.output import print_facts
 from rbtool.jobs import progress
 
 

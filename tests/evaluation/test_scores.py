@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rbtool.config.grouping import group_by_config
 from rbtool.evaluation.scores import mean_interval
+from rbtool.jobs.sweep_results import group_by_config
 
 
 @pytest.mark.parametrize(

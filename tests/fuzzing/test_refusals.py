@@ -191,7 +191,7 @@ def test_a_damaged_run_is_refused_and_goes_on_once_it_is_mended(cli, monkeypatch
     ("change", "message"),
     [
         ("~collector.frames_per_batch", "collector.frames_per_batch is required"),
-        ("+buffer._target_=rbtool.CsvLogger", "Unknown config key 'buffer._target_'"),
+        ("+buffer._target_=rbtool.CsvLogger", "buffer._target_ is not a known key"),
     ],
 )
 def test_a_config_that_lacks_a_key_or_replaces_a_section_is_refused(cli, change, message):

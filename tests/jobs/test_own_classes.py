@@ -82,7 +82,7 @@ def test_an_argument_is_set_with_or_without_a_plus(cli, data, plus):
     cli.ok(f"train {QUICK} {AGENT}.Own {plus}agent.gamma=0.99 {plus}agent.rate=2 out=r")
     assert (seen["gamma"], seen["rate"]) == (0.99, 2)
     line = f"train {QUICK} {AGENT}.Own {plus}agent.polyak_rate=0.005"
-    assert "Unknown config key 'agent.polyak_rate'" in cli.refused(line)
+    assert "agent.polyak_rate is not a known key" in cli.refused(line)
     cli.ok(f"train {QUICK} agent=iql {plus}agent.gamma=0.5 out=built-in")
     assert config_of("built-in")["agent"]["gamma"] == 0.5
 
@@ -146,7 +146,7 @@ def test_a_config_saved_with_another_classes_keys_still_runs(cli, data):
     config = config_of("r")
     config["agent"] |= {"temperature": 1.0, "conservative_weight": None}
     Path("r/config.yaml").write_text(yaml.safe_dump(config))
-    assert "Unknown config key" in cli.refused("train --config-dir r --config-name config out=s")
+    assert "is not a known key" in cli.refused("train --config-dir r --config-name config out=s")
     cli.ok("train --resume r --trust train.steps=3")
 
 

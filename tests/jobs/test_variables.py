@@ -9,8 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 
 import rbtool
-from rbtool.config.composing import compose
-from rbtool.config.variables import concealed, read, resolved, sources_of
+from rbtool.config.resolved import ResolvedConfig, concealed, read_reference
 from tests.helpers import QUICK_TRAINING, Counter
 
 SECRET = "made up=7f3a9c"
@@ -90,11 +89,11 @@ def test_a_reference_needs_only_the_environment(monkeypatch, text, saved):
     monkeypatch.setenv("COUNT", "12")
     others = {"seed": 3, "name": "KEY", "key": KEY, "nested": {"list": ["x-${key}"]}}
     others |= {"alias": "${nested}", "resolver": "oc.env"}
-    config = resolved(OmegaConf.create(others | {"it": text}))
-    assert sources_of(config)["alias", "list", 0].reference == f"x-{KEY}"
-    source = sources_of(config).get(("it",))
+    config = ResolvedConfig.of(OmegaConf.create(others | {"it": text}))
+    assert config.variables["alias", "list", 0].reference == f"x-{KEY}"
+    source = config.variables.get(("it",))
     assert (source and source.reference) == saved
-    assert saved is None or read(saved, "it") == config["it"]
+    assert saved is None or read_reference(saved, "it") == config.values["it"]
 
 
 @pytest.mark.parametrize(
@@ -111,11 +110,14 @@ def test_a_reference_needs_only_the_environment(monkeypatch, text, saved):
 def test_an_indirect_route_to_a_variable_is_refused(text):
     others = {"key": KEY, "nested": {"key": KEY}, "made": "${oc.create:{key:${key}}}"}
     with pytest.raises(rbtool.InputError, match=r"^it may read .* \$\{oc.env:NAME\}"):
-        resolved(OmegaConf.create(others | {"it": text}))
+        ResolvedConfig.of(OmegaConf.create(others | {"it": text}))
 
 
 def test_a_config_without_variables_may_use_any_resolver():
-    assert resolved(OmegaConf.create({"a": 1, "b": "${oc.select:a}"})) == {"a": 1, "b": 1}
+    assert ResolvedConfig.of(OmegaConf.create({"a": 1, "b": "${oc.select:a}"})).values == {
+        "a": 1,
+        "b": 1,
+    }
 
 
 def test_the_time_is_saved_beside_a_variable(cli):
@@ -150,20 +152,23 @@ def test_trusting_a_run_asks_for_no_rollouts(cli, monkeypatch):
 
 
 def test_an_error_is_concealed():
-    resolved(OmegaConf.create({"key": KEY}))
+    ResolvedConfig.of(OmegaConf.create({"key": KEY}))
     assert concealed(f"'{SECRET}' is wrong") == f"'{KEY}' is wrong"
 
 
 def test_a_variable_that_only_a_trusted_file_names_is_concealed(monkeypatch):
     monkeypatch.setenv("FILES_KEY", "another secret")
-    assert concealed(read("${oc.env:FILES_KEY}", "env.kwargs.key")) == "${oc.env:FILES_KEY}"
+    assert (
+        concealed(read_reference("${oc.env:FILES_KEY}", "env.kwargs.key")) == "${oc.env:FILES_KEY}"
+    )
 
 
-def test_a_decoded_variable_needs_no_quotes(monkeypatch):
-    monkeypatch.setenv("PIN", "4711")
-    pin = "${oc.decode:${oc.env:PIN}}"
-    config = compose("train", [f"seed={pin}", f"agent.hidden_sizes=[{pin},8]"])
-    assert (config["seed"], config["agent"]["hidden_sizes"]) == (4711, [4711, 8])
+def test_a_decoded_variable_needs_no_quotes(cli, monkeypatch):
+    monkeypatch.setenv("COUNT", "12")
+    count = "${oc.decode:${oc.env:COUNT}}"
+    clip = f"[{{_target_:rbtool.transforms.RewardScaling,loc:0,scale:{count}}}]"
+    data = rbtool.collect(f"collector.total_frames={count}", f"env.transforms={clip}")
+    assert rbtool.load_dataset(data)["next", "reward"].flatten().tolist() == [12] * 12
 
 
 @pytest.mark.slow

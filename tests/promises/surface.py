@@ -23,10 +23,11 @@ import rbtool.transforms
 from rbtool.agents.action_values import ActionValues
 from rbtool.agents.transitions import Transitions
 from rbtool.buffers.rows import Rows
-from rbtool.cli import messages
+from rbtool.cli import output
 from rbtool.cli.main import run
-from rbtool.config.composing import compose
+from rbtool.config.compose import ConfigRequest, resolve
 from rbtool.config.groups import CONF, group_options
+from rbtool.config.schemas import CollectConfig, TrainConfig
 from rbtool.jobs.collect import CollectResult
 from rbtool.jobs.train import TrainResult
 from rbtool.logs import keys
@@ -198,8 +199,9 @@ def _help(command):
 
 
 def _configs():
-    for command in ("collect", "train"):
-        defaults = set(_keys(compose(command, [])))
+    for kind in (CollectConfig, TrainConfig):
+        command = kind.command
+        defaults = set(_keys(resolve(ConfigRequest(kind)).resolved.values))
         groups = group_options(command)
         for group, options in groups.items():
             yield f"config {command} {group}", f"default {options[0]}"
@@ -218,7 +220,7 @@ def _configs():
 def _results():
     yield from (("problem kinds", kind) for kind in documented_kinds())
     for name in ("FAILED", "BAD_INPUT", "INTERRUPTED"):
-        yield "exit codes", f"{name}={getattr(messages, name)}"
+        yield "exit codes", f"{name}={getattr(output, name)}"
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(contextlib.chdir(shutil.copytree(SAMPLES / "0.1.0", scratch / "copy")))

@@ -14,7 +14,7 @@ from rbtool import (
     ReplayBufferEnsemble,
 )
 from rbtool.buffers.trees import steps_to_tensordict
-from rbtool.cli.messages import report_error
+from rbtool.cli.output import report_error
 from rbtool.data.disk.manifest import read_manifest
 from scripts.fault_campaign.clock import check_rows, stream_steps
 from scripts.fault_campaign.scenarios.base import OUT, Scenario, read_rows, require_strict

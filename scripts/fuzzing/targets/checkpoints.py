@@ -1,12 +1,13 @@
 """Checkpoints, of an offline and of an online run."""
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from rbtool.config.composing import compose
-from rbtool.config.starting import training_start
+from rbtool.config.compose import ConfigRequest, resolve
+from rbtool.config.schemas import TrainConfig
 from rbtool.jobs.train import run_train
 from rbtool.training.checkpoint import CHECKPOINT_FILE
 from scripts.fuzzing.cases import Case
@@ -29,15 +30,16 @@ def use(case: Case) -> None:
     config, new = _config(case.sample), str(case.folder.with_name("new"))
     with mock.patch("rbtool.training.keeping.draw_curves"):
         with case.using("init_from"), going_on():
-            run_train(config | {"init_from": str(case.folder), "out": new})
+            started = config.with_keys({"init_from": str(case.folder), "out": new})
+            run_train(replace(started, resuming=False))
         with case.using("resume"), going_on():
-            policy = run_train(config | {"out": str(case.folder)}, resuming=True).policy
+            policy = run_train(config.with_keys({"out": str(case.folder)})).policy
             if case.is_content_known:
                 weights = [tensor.tolist() for tensor in policy.state_dict().values()]
                 case.require(weights == _WEIGHTS.setdefault(case.sample, weights), "Other weights.")
 
 
 @cache
-def _config(run: Path) -> dict[str, Any]:
+def _config(run: Path) -> TrainConfig:
     """Composed once, since that takes longer than the updates."""
-    return compose("train", *training_start(["train.steps=4"], run, None, None))
+    return resolve(ConfigRequest(TrainConfig, ["train.steps=4"], resume=run))

@@ -1,0 +1,218 @@
+"""Building a job's parts from its config: the buffer's, the policy and the collector.
+
+A part that has nothing special to it, such as the agent or the logger, needs no function here:
+`Blueprint("logger", config.logger).build(...)` makes it.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import spaces
+
+from rbtool.agents.policy import Policy
+from rbtool.agents.policy_file import load_policy
+from rbtool.agents.protocol import Agent
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.tensors import resolve_device
+from rbtool.collectors.exploration import Exploration, noise_for
+from rbtool.config.schemas import CollectConfig, JobConfig, TrainConfig
+from rbtool.config.targets import Blueprint, Node, build_nested
+from rbtool.data.metadata import EnvRecipe
+from rbtool.data.spaces import Space
+from rbtool.distributed.buffer import RemoteReplayBuffer
+from rbtool.envs.compatibility import describe_mismatch
+from rbtool.envs.gymnasium_envs import Env
+from rbtool.errors import InputError
+from rbtool.evaluation.rollouts import stack_frames
+from rbtool.options import Count, CountOrZero, PositiveOrZero, check
+from rbtool.training.buffer import AnyTrainingBuffer
+from rbtool.training.online import Experience, Pace, acting_policy, default_noise
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_COLLECT_FRAMES = 10_000
+DEFAULT_ONLINE_FRAMES = 50_000
+DEFAULT_WARM_UP_FRAMES = 1_000
+
+
+@contextmanager
+def seeded_torch(seed: int) -> Iterator[None]:
+    """Seed torch's global generator, which a user's class may draw from, and restore it after."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(gpus):
+        torch.manual_seed(seed)
+        yield
+
+
+def build_parts(config: JobConfig) -> dict[str, Any]:
+    """Build a new storage, writer and sampler, as keyword arguments for a replay buffer."""
+    storage = Blueprint("storage", config.storage)
+    device = resolve_device(config.device.storage)
+    if device != torch.device("cpu") and not storage.takes("device"):
+        raise InputError(f"{config.storage['_target_']} takes no device. Use device.storage=cpu.")
+    return {
+        "storage": storage.build(device=device),
+        "writer": Blueprint("writer", config.writer).build(),
+        "sampler": Blueprint("sampler", config.sampler).build(),
+    }
+
+
+def shard_options(config: JobConfig) -> dict[str, Any] | None:
+    """Return the further arguments of a remote buffer, or None if the buffer is local."""
+    if config.buffer.num_shards is None:
+        return None
+    return {
+        "num_shards": config.buffer.num_shards,
+        "address": config.buffer.address or config.collector.get("address"),
+        "remote_configs": config.buffer.remote_configs,
+    }
+
+
+def build_transforms(nodes: list[Node], key: str) -> list[Any]:
+    """Build the list of transforms that stands at `key` in the config."""
+    for number, node in enumerate(nodes):
+        if "_target_" not in node:
+            raise InputError(f"{key}.{number} has no _target_. Name the transform's class with it.")
+    return build_nested(nodes, key)
+
+
+def load_trained_policy(config: CollectConfig) -> Policy | None:
+    """Check the config's `policy`, and load it if it is a trained one from a file."""
+    blueprint, _ = _policy_and_noise(config)
+    return blueprint.build() if blueprint.target is load_policy else None
+
+
+def build_policy(
+    config: CollectConfig, trained: Policy | None, env: Env, recipe: EnvRecipe
+) -> tuple[Any, Exploration | None]:
+    """Return the policy to collect with, and the noise to add to its actions.
+
+    Args:
+        trained: What `load_trained_policy` returned.
+    """
+    blueprint, noise = _policy_and_noise(config)
+    observations, actions = env.observation_space, env.action_space
+    if trained is None:
+        return blueprint.build(observation_space=observations, action_space=actions), None
+    if mismatch := describe_mismatch(trained, stack_frames(env, trained.frame_stack)):
+        raise InputError(
+            f"The policy does not fit {recipe.id}: {mismatch}. Pass its env, or env=auto."
+        )
+    try:
+        return trained, noise_for(actions, noise) if noise else None
+    except InputError as error:
+        raise InputError(
+            f"policy.noise is a probability for these actions, so {noise} is too high."
+        ) from error
+
+
+def _policy_and_noise(config: CollectConfig) -> tuple[Blueprint, float]:
+    """Split `policy.noise` from the node, since it is for the collector and not `load_policy`."""
+    node, noise = dict(config.policy), 0.0
+    if node.get("_target_") == "rbtool.load_policy":
+        noise = check("policy.noise", node.pop("noise", 0.0), PositiveOrZero)
+    return Blueprint("policy", node), noise
+
+
+def check_collector(node: Node) -> Blueprint:
+    """Check a config's `collector`, and give it a number of frames if it has no other end."""
+    if node.get("total_frames") is None and node.get("total_episodes") is None:
+        node = node | {"total_frames": DEFAULT_COLLECT_FRAMES}
+    for name in ("total_frames", "total_episodes"):
+        check(f"collector.{name}", node.get(name), Count | None)
+    blueprint = Blueprint("collector", node)
+    if node["_target_"].startswith("rbtool.") and "frames_per_batch" not in node:
+        raise InputError(
+            "collector.frames_per_batch is required. Add +collector.frames_per_batch=VALUE."
+        )
+    return blueprint
+
+
+def build_collector(
+    config: JobConfig,
+    blueprint: Blueprint,
+    recipe: EnvRecipe,
+    policy: Any,
+    buffer: ReplayBuffer | RemoteReplayBuffer,
+    *,
+    seed: int,
+    noise: Exploration | None = None,
+    transforms: Sequence[Any] = (),
+) -> Any:
+    """Build a collector that writes to `buffer`, from the blueprint of `check_collector`."""
+    if noise is not None and blueprint.node.get("exploration") is not None:
+        raise InputError("policy.noise and collector.exploration both add noise. Keep one.")
+    return blueprint.build(
+        recipe,
+        policy,
+        num_envs=config.env.num_envs,
+        replay_buffer=buffer,
+        transform=list(transforms),
+        policy_device=config.device.policy,
+        env_device=config.device.env,
+        seed=seed,
+        **({} if noise is None else {"exploration": noise}),
+    )
+
+
+class OnlineSchedule(NamedTuple):
+    """How much a training run collects, and how many updates it makes on that."""
+
+    pace: Pace
+    updates: int
+    collector: Blueprint
+
+
+def online_schedule(config: TrainConfig, actions: Space) -> OnlineSchedule:
+    """Work out a run's frames and updates from whichever of the two its config gives."""
+    node, loop = dict(config.collector), config.train
+    if node.get("total_episodes") is not None:
+        raise InputError(
+            "Training is paced by frames. Use collector.total_frames, not total_episodes."
+        )
+    if node.get("init_random_frames") is None:
+        node["init_random_frames"] = DEFAULT_WARM_UP_FRAMES if config.from_scratch else 0
+    warm_up = check("collector.init_random_frames", node["init_random_frames"], CountOrZero)
+    # Q-learning overfits its few rows at one update a frame. DQN makes one in four.
+    default_ratio = 0.25 if isinstance(actions, spaces.Discrete) else 1.0
+    pace = Pace(warm_up, loop.updates_per_frame or default_ratio, loop.push_every or 1)
+
+    frames = node.get("total_frames")
+    if frames is None:
+        frames = DEFAULT_ONLINE_FRAMES if loop.steps is None else pace.frames_for(loop.steps)
+    frames = check("collector.total_frames", frames, Count)
+    allowed = pace.updates_after(frames)
+    if allowed < 1:
+        raise InputError(
+            f"{frames:,} frames leave no update after {warm_up:,} random ones. Raise "
+            "collector.total_frames, or lower collector.init_random_frames."
+        )
+    if allowed < (loop.steps or 0):
+        logger.warning(
+            f"collector.total_frames={frames} ends the run after {allowed:,} updates, short of "
+            "train.steps."
+        )
+    updates = min(allowed, loop.steps or allowed)
+    return OnlineSchedule(pace, updates, check_collector(node | {"total_frames": frames}))
+
+
+def build_experience(
+    config: TrainConfig,
+    schedule: OnlineSchedule,
+    recipe: EnvRecipe,
+    agent: Agent,
+    buffer: AnyTrainingBuffer,
+) -> Experience:
+    """Build the collector that feeds a training run, acting with a copy of the agent's policy."""
+    node = config.collector
+    explores = node.get("exploration") or node.get("exploration_type", "random") != "random"
+    noise = None if explores else default_noise(agent, config.from_scratch)
+    policy = copy.deepcopy(acting_policy(agent))
+    collector = build_collector(
+        config, schedule.collector, recipe, policy, buffer, seed=config.seed, noise=noise
+    )
+    return Experience(collector, buffer, agent, schedule.pace, config.from_scratch)
