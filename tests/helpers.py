@@ -23,7 +23,7 @@ QUICK_TRAINING = "agent.hidden_sizes=[8] train.batch_size=16 train.eval_episodes
 
 
 class Counter(gymnasium.Env):
-    """Observes its step number and pays 1 a step."""
+    """An environment that observes its step number, pays 1 a step, and can fail on request."""
 
     observation_space = spaces.Box(0, np.inf, (1,), np.float32)
     action_space = spaces.Discrete(2)
@@ -65,7 +65,7 @@ if "Counter-v0" not in gymnasium.registry:
 
 
 def numbered(start, stop):
-    """Rows whose fields all tell their number."""
+    """Return rows in which every field holds the row's number."""
     number = torch.arange(start, stop)
     fields = {"n": number, "next": {"x": number[:, None].expand(-1, 2).float()}}
     return TensorDict(fields, [stop - start])
@@ -87,7 +87,7 @@ def write_hdf5(path, **arrays):
 
 
 def write_d3rlpy_v1(path, **changes):
-    """Two episodes of three CartPole-shaped steps: one terminated, one truncated."""
+    """Write two episodes of three CartPole-shaped steps: one terminated, one truncated."""
     arrays = {
         "observations": np.arange(24, dtype=np.float32).reshape(6, 4) / 100,
         "actions": np.array([0, 1, 0, 1, 0, 1], np.int32),
@@ -101,7 +101,7 @@ def write_d3rlpy_v1(path, **changes):
 
 
 def faults(report):
-    """An inspection's problems, without those that are only information."""
+    """Return an inspection's problems, without those that are only information."""
     return [problem for problem in report["problems"] if problem["severity"] != "info"]
 
 
@@ -115,7 +115,7 @@ def hasty_judging_settings():
 
 
 def child_environment():
-    """Lets another Python import these helpers."""
+    """Return environment variables with which another Python can import these helpers."""
     return {**os.environ, "PYTHONPATH": str(ROOT)}
 
 
@@ -153,7 +153,7 @@ class Cli:
         return json.loads(self.ok(f"{line} --json").out, parse_constant=refuse)
 
     def refused(self, line):
-        """The one line that bad input gets. Nothing is left behind."""
+        """Return the one line that bad input gets, and assert that it left no file behind."""
         before = sorted(Path.cwd().rglob("*"))
         outcome = self.run(line)
         assert (outcome.code, outcome.out) == (2, ""), outcome
@@ -163,7 +163,7 @@ class Cli:
 
 
 def steps_of(ids, ends=(), terminals=(), start=0):
-    """Counter steps with these episode ids. `ends` and `terminals` are row positions."""
+    """Return numbered steps with these episode ids. `ends` and `terminals` are row positions."""
     count = len(ids)
     number = torch.arange(start, start + count)
     terminated = torch.isin(torch.arange(count), torch.tensor(terminals, dtype=torch.long))[:, None]
@@ -186,13 +186,13 @@ def steps_of(ids, ends=(), terminals=(), start=0):
 
 
 def episodes_of(*lengths, start=0):
-    """Whole episodes, one after another, each truncated at its last step."""
+    """Return whole episodes, one after another, each truncated at its last step."""
     ids = np.repeat(np.arange(len(lengths)) + start, lengths)
     return steps_of(ids, ends=(np.cumsum(lengths) - 1).tolist(), start=start)
 
 
 def assert_drawn_as(draws, probabilities):
-    """A chi-square test that a right sampler fails about once in a million seeds."""
+    """Make a chi-square test, which a correct sampler fails about once in a million seeds."""
     expected = np.asarray(probabilities) / np.sum(probabilities) * len(draws)
     counts = np.bincount(np.asarray(draws), minlength=len(expected))
     possible = expected > 0

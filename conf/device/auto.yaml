@@ -1,4 +1,4 @@
 # CUDA where there is a GPU, and else the CPU.
 policy: auto  # where the policy runs and training happens
-env: cpu
-storage: cpu
+env: cpu  # where env.transforms and Brax run
+storage: cpu  # where the buffer's rows are kept

@@ -1,3 +1,3 @@
 policy: cuda  # where the policy runs and training happens
-env: cpu
-storage: cpu
+env: cpu  # where env.transforms and Brax run
+storage: cpu  # where the buffer's rows are kept

@@ -1,2 +1,2 @@
-# The environment that the data or the checkpoint records, if Gymnasium knows it, and else none.
+# Uses the environment that the data or the trained policy records, if there is one.
 id: auto

@@ -1,2 +1,2 @@
-# Beside metrics.csv, which every run has.
+# Logs to TensorBoard, as well as to the metrics.csv that every run has.
 _target_: rbtool.TensorBoardLogger

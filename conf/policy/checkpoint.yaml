@@ -1,3 +1,3 @@
 _target_: rbtool.load_policy
 path: ???  # a run's folder, or a policy file
-noise: 0.0  # epsilon for discrete actions, and else sigma as a share of half their range
+noise: 0.0  # the chance of a random discrete action, or Gaussian noise as a share of half the range

@@ -1,13 +1,13 @@
 _target_: rbtool.PrioritizedSliceSampler
-alpha: 0.6
-beta: 0.4
+alpha: 0.6  # how strongly priorities count; 0 is uniform sampling
+beta: 0.4  # how far importance weights correct for that; 1 is fully
 beta_end: null  # where beta arrives after beta_steps samples; null is no annealing
 beta_steps: null
-eps: 1.0e-8
-reduction: max  # max, min, mean, median or sum
+eps: 1.0e-8  # added to each priority, so that every row can be drawn
+reduction: max  # how a row's several priorities become one: max, min, mean, median or sum
 slice_len: null  # steps in a slice; 8 unless this or num_slices is set
-num_slices: null
-traj_key: null  # null is collector.traj_ids, traj_ids or episode
-end_key: null  # null is the done, terminated and truncated flags under next
+num_slices: null  # slices in a batch, in place of slice_len
+traj_key: null  # the field of episode ids; null looks for collector.traj_ids, traj_ids or episode
+end_key: null  # the flag that ends an episode; null is done, terminated or truncated under next
 strict_length: true  # false also draws episodes that are shorter than a slice
-flatten: false
+flatten: false  # true gives one row a step, in place of [slices, steps]

@@ -1,3 +1,3 @@
 _target_: rbtool.SamplerWithoutReplacement
 drop_last: false  # leave out a short batch at the end of a pass
-shuffle: true
+shuffle: true  # false takes them in the order of the storage

@@ -1,2 +1,2 @@
 _target_: rbtool.ListStorage
-max_size: null  # null keeps every row
+max_size: null  # the most rows to keep; null keeps every row

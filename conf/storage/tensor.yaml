@@ -1,3 +1,3 @@
 _target_: rbtool.LazyTensorStorage
-max_size: null  # null keeps every row
-store_once: null  # share observations between steps; null does so for images
+max_size: null  # the most rows to keep; null keeps every row
+store_once: null  # store an observation once, and not again as a step's successor; null does so for images

@@ -1,4 +1,4 @@
-# Needs storage.max_size.
+# Keeps the rows with the highest rank_key. It needs storage.max_size.
 _target_: rbtool.MaxValueWriter
 rank_key: next.reward
-reduction: sum  # max, min, mean, median or sum
+reduction: sum  # how a row's several values become one rank: max, min, mean, median or sum

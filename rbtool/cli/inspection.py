@@ -1,4 +1,7 @@
-"""A dataset's summary, or one of its episodes, in the terminal."""
+"""Printing a dataset's summary, or one of its episodes.
+
+This is apart from `inspect_buffer` because it imports NumPy, which `--help` should not wait for.
+"""
 
 import math
 import sys
@@ -24,15 +27,17 @@ def print_summary(summary: Summary) -> None:
     print_facts(f"{summary.source} ({summary.format})", facts(summary))
     episodes = summary.episodes
     spreads = {"Returns": episodes.returns, "Lengths": episodes.lengths}
-    drawn = [_histogram(label, values[episodes.finished]) for label, values in spreads.items()]
-    for rows, right_from in ((list(filter(None, drawn)), None), (field_rows(summary), 3)):
-        if rows:
-            print()
-            print_table([FIELD_COLUMNS, *rows] if right_from else rows, right_from)
+    histograms = [_histogram(label, one[episodes.finished]) for label, one in spreads.items()]
+    if any(histograms):
+        print()
+        print_table(filter(None, histograms))
+    if fields := field_rows(summary):
+        print()
+        print_table([FIELD_COLUMNS, *fields], right_from=3)
     print()
     for problem in summary.problems:
-        rows_named = f" (Rows {', '.join(map(str, problem.rows))}.)" * (len(problem.rows) > 1)
-        print_wrapped(f"{problem.severity.capitalize()}: {problem.message}{rows_named}")
+        rows = f" (Rows {', '.join(map(str, problem.rows))}.)" if len(problem.rows) > 1 else ""
+        print_wrapped(f"{problem.severity.capitalize()}: {problem.message}{rows}")
     if all(problem.severity == "info" for problem in summary.problems):
         print("No problems found.")
     by_reason: dict[str, list[str]] = {}
@@ -47,7 +52,7 @@ def print_episode(dataset: Dataset, episode: int, as_json: bool) -> None:
     steps = {key: as_numbers(rows) for key, rows in episode_steps(dataset, episode).items()}
     rows = steps.pop(ROW).tolist()
     if as_json:
-        fields = {dotted(key): _strict(values.tolist()) for key, values in steps.items()}
+        fields = {dotted(key): _strict_json(values.tolist()) for key, values in steps.items()}
         print_json({"episode": episode, "rows": rows, "fields": fields})
         return
     flags = {name: steps.pop(("next", name)) for name in _FLAGS if ("next", name) in steps}
@@ -79,9 +84,11 @@ def _width(columns: list[list[str]]) -> int:
 
 @np.errstate(all="ignore")
 def _histogram(label: str, values: Array) -> list[str]:
+    """Return a table's row that draws the values, or no cells if they do not vary."""
     values = values[np.isfinite(values)]
     if len(values) < 2 or values.min() == values.max():
         return []
+    # Near the largest float, the width of the range would overflow.
     counts, _ = histogram(values / 4 if np.abs(values).max() > 1e300 else values, 40)
     can_draw = (sys.stdout.encoding or "").lower().startswith("utf")
     heights = np.ceil(8 * counts / counts.max()).astype(int)
@@ -90,6 +97,7 @@ def _histogram(label: str, values: Array) -> list[str]:
 
 
 def _cell(dataset: Dataset, key: Key, value: Any) -> str:
+    """Format one step's value of a field, short enough for a table."""
     values, metadata = np.ravel(value).tolist(), dataset.metadata
     if key == ACTION and metadata.action_labels and len(values) == 1:
         labels = dict(enumerate(metadata.action_labels, getattr(metadata.action_space, "start", 0)))
@@ -100,12 +108,13 @@ def _cell(dataset: Dataset, key: Key, value: Any) -> str:
     if np.ndim(value) > 1 and len(values) > 4 * _MOST_SHOWN:
         return f"{list(np.shape(value))} {np.asarray(value).dtype}"
     parts = [f"{one:.4g}" if isinstance(one, float) else str(one)[:60] for one in values]
-    return " ".join(parts[:_MOST_SHOWN]) + " ..." * (len(parts) > _MOST_SHOWN)
+    return " ".join(parts if len(parts) <= _MOST_SHOWN else [*parts[:_MOST_SHOWN], "..."])
 
 
-def _strict(value: Any) -> Any:
+def _strict_json(value: Any) -> Any:
+    """Replace what JSON cannot hold: NaN and infinity with null, and objects with their text."""
     if isinstance(value, list):
-        return [_strict(one) for one in value]
+        return [_strict_json(one) for one in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, str | int | None) else repr(value)

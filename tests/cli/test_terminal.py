@@ -1,4 +1,4 @@
-"""What a terminal of 80 columns shows."""
+"""The help, and what a terminal of 80 columns shows."""
 
 import os
 import re
@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from rbtool.cli.output import print_facts
+from rbtool.config.groups import group_options
 from rbtool.jobs import progress
+from tests.helpers import run_python
 
 
 @pytest.fixture
@@ -27,6 +29,26 @@ def widest(text):
 )
 def test_help_fits(cli, terminal, command):
     assert widest(cli.ok(f"{command} --help").out) <= 80
+
+
+@pytest.mark.parametrize("command", ["collect", "train"])
+def test_help_lists_the_groups_with_their_defaults(cli, command):
+    text = cli.ok(f"{command} --help").out
+    assert "Examples:" in text
+    for group, options in group_options(command).items():
+        assert f"{group:<10} {options[0]}" in text
+
+
+def test_help_and_inspect_import_no_slow_libraries(cli):
+    cli.ok("collect collector.total_frames=10 out=d")
+    code = (
+        "import sys; from rbtool.cli.main import run\n"
+        "assert run(['--help']) == run(['train', '--help']) == 0\n"
+        "for_help = {'torch', 'hydra', 'omegaconf', 'pydantic', 'numpy'} & set(sys.modules)\n"
+        "assert run(['inspect-buffer', 'd']) == 0\n"
+        "print('loaded:', for_help, {'torch', 'hydra'} & set(sys.modules))"
+    )
+    assert run_python(code).endswith("loaded: set() set()\n")
 
 
 def test_facts_wrap_but_commands_stay_whole(terminal, capsys):

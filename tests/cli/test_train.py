@@ -176,7 +176,7 @@ def test_divergence_fails_and_saves_no_policy(cli, data, stopping):
     assert not Path("r/policy-final.safetensors").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.campaign
 @pytest.mark.learning
 @pytest.mark.parametrize(
     ("name", "steps", "target"), [("cartpole", 6000, 400), ("pendulum", 5000, -160)]

@@ -1,12 +1,20 @@
+"""Sweeps, under Hydra's own launcher and under those that run jobs in other processes."""
+
+import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+from hydra.core.hydra_config import HydraConfig
 
+from rbtool import CQL, ReplayBuffer
+from tests.helpers import child_environment
 from tests.jobs.support import SMALL
 
+SUBMITIT = "hydra/launcher=submitit_local"
 SWEEP = f"train -m data=d out=s {SMALL} train.steps=2 seed=0,1"
 
 
@@ -64,9 +72,46 @@ def test_sigterm_lets_running_jobs_save_and_starts_no_more(launcher):
 def test_a_launcher_in_other_processes_reports_every_job():
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     line = f"{SWEEP} agent.gamma=0.5,2 hydra/launcher=joblib hydra.launcher.n_jobs=2"
-    done = subprocess.run(
-        [sys.executable, "-m", "rbtool", *line.split()], capture_output=True, text=True
-    )
+    done = run_in_new_process(line)
     assert (done.returncode, done.stderr.count("Error: agent.gamma")) == (1, 2), done.stderr
     assert "Sweep of 4 jobs, 2 failed" in done.stdout
     assert sorted(path.name for path in Path("s").iterdir()) == ["0", "2", "jobs.txt", "sweep.json"]
+
+
+class FaultByJob(CQL):
+    """SIGUSR2 is submitit's warning of the time limit."""
+
+    def update(self, batch):
+        if "SUBMITIT_EXECUTOR" in os.environ and self.updates == 2:
+            for fault in ([signal.SIGKILL], [signal.SIGUSR2], [])[HydraConfig.get().job.num]:
+                signal.raise_signal(fault)
+        return super().update(batch)
+
+
+def run_in_new_process(line):
+    command = [sys.executable, "-m", "rbtool", *line.split()]
+    return subprocess.run(command, capture_output=True, text=True, env=child_environment())
+
+
+@pytest.mark.slow
+def test_submitit_runs_each_job_and_shows_a_failed_ones_error():
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    done = run_in_new_process(f"collect -m collector.total_frames=50,-5 out=s {SUBMITIT}")
+    assert (done.returncode, len(ReplayBuffer.load("s/0"))) == (1, 50), done.stderr
+    assert "Sweep of 2 jobs, 1 failed" in done.stdout
+    assert "collector.total_frames must be" in done.stderr
+
+
+@pytest.mark.slow
+def test_submitit_jobs_that_are_killed_or_out_of_time_stop_no_others(cli):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    done = run_in_new_process(
+        f"train -m data=d out=s {SMALL} agent._target_={__name__}.FaultByJob "
+        f"train.steps=4 seed=0,1,2 {SUBMITIT}"
+    )
+    statuses = [line.split()[2] for line in done.stdout.splitlines() if line.startswith("  s/")]
+    assert (done.returncode, statuses) == (1, ["killed", "interrupted", "done"]), done.stderr
+    assert "Traceback" not in done.stderr
+    assert len(list(Path(done.stderr.partition("logs are in ")[2].split()[0]).glob("*/*.err"))) == 3
+    cli.ok("train --resume s/1 --trust")
+    assert Path("s/jobs.txt").read_text() == "0\n1\n2\n"

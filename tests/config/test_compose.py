@@ -1,3 +1,5 @@
+"""Composing a config, and the one line that bad input gets."""
+
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,6 @@ import yaml
 
 from rbtool import ReplayBuffer
 from rbtool.config.groups import group_options
-from tests.helpers import run_python
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,10 @@ from tests.helpers import run_python
         ("collect collector.total_frames=1e18", "bytes"),
         ("collect storage.max_size=0", "storage.max_size must be"),
         ("collect overwrite=yes", "overwrite must be true or false"),
+        ("collect +resuming=true", "resuming is not a known key"),
+        ("collect +device.polcy=cpu", "device.polcy is not a known key. Did you mean 'policy'?"),
+        ("collect \"out=''\"", "out must be a path"),
+        ("train --resume run hydra.mode=MULTIRUN", "takes one run"),
         ("collect seed=-1", "seed must be"),
         ("collect seed=0,1", "Add -m"),
         ("collect seed=${nothing}", "nothing"),
@@ -76,15 +81,47 @@ def test_cuda_without_a_gpu(cli, line):
     assert "device=cpu" in cli.refused(f"{line} device=cuda")
 
 
-@pytest.mark.parametrize("command", ["collect", "train"])
-def test_help_lists_the_groups_and_each_option_composes(cli, command):
-    text = cli.ok(f"{command} --help").out
-    assert "Examples:" in text
-    for group, options in group_options(command).items():
-        assert f"{group:<10} {options[0]}" in text
-        for option in options:
-            config = yaml.safe_load(cli.ok(f"{command} {group}={option} --cfg job").out)
-            assert group in config or group == "preset"
+def test_each_option_composes(cli):
+    groups = group_options("collect") | group_options("train")
+    for turn in range(max(map(len, groups.values()))):
+        chosen = {group: options[turn] for group, options in groups.items() if turn < len(options)}
+        chosen.pop("preset", None)  # A preset does not suit every agent.
+        for command in ("collect", "train"):
+            own = [group for group in group_options(command) if group in chosen]
+            line = " ".join(f"{group}={chosen[group]}" for group in own)
+            config = yaml.safe_load(cli.ok(f"{command} {line} --cfg job").out)
+            assert set(own) <= set(config)
+    for preset in groups["preset"]:
+        cli.ok(f"train preset={preset} --cfg job")
+
+
+def test_cfg_shows_hydras_own_settings_too(cli):
+    assert set(yaml.safe_load(cli.ok("collect --cfg hydra").out)) == {"hydra"}
+    assert set(yaml.safe_load(cli.ok("collect --cfg all").out)) > {"hydra", "seed"}
+
+
+def test_hydras_settings_in_a_file_hold(cli):
+    Path("mine").mkdir()
+    content = {
+        "defaults": ["collect", "_self_"],
+        "collector": {"total_frames": "${oc.decode:${oc.env:N}}"},
+    }
+    content["hydra"] = {"job": {"env_set": {"N": "7"}}}
+    Path("mine/job.yaml").write_text(yaml.safe_dump(content))
+    line = "collect --config-dir mine --config-name job"
+    assert "7 steps" in cli.ok(f"{line} 'out=${{hydra:runtime.cwd}}/d'").out
+    assert len(ReplayBuffer.load("d")) == 7
+    content["hydra"]["mode"] = "MULTIRUN"
+    Path("mine/job.yaml").write_text(yaml.safe_dump(content))
+    assert "Pass -m" in cli.refused(line)
+    assert "Sweep of 1 job, 0 failed" in cli.ok(f"{line} -m out=s").out
+
+
+def test_a_number_or_a_tilde_is_taken_for_a_path(cli, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    cli.ok("collect collector.total_frames=5 seed=2024 'out=${seed}'")
+    cli.ok("collect collector.total_frames=5 out=~/d")
+    assert len(ReplayBuffer.load("2024")) == len(ReplayBuffer.load("home/d")) == 5
 
 
 def test_own_classes_and_yaml_plug_in(cli):
@@ -108,16 +145,6 @@ def test_own_classes_and_yaml_plug_in(cli):
     assert buffer["action"].tolist() == [1] * 7
     assert "storage.rows is required" in cli.refused(line)
     assert "policy.offset must be a whole" in cli.refused(f"{line} +storage.rows=7 policy.offset=x")
-
-
-def test_help_and_inspect_do_not_import_torch(cli):
-    cli.ok("collect collector.total_frames=10 out=d")
-    code = (
-        "import sys; from rbtool.cli.main import run\n"
-        "assert run(['--help']) == run(['train', '--help']) == run(['inspect-buffer', 'd']) == 0\n"
-        "print('loaded:', {'torch', 'hydra'} & set(sys.modules))"
-    )
-    assert run_python(code).endswith("loaded: set()\n")
 
 
 def test_own_yaml_is_never_passed_over_for_a_built_in_one(cli):

@@ -87,6 +87,19 @@ def test_an_argument_is_set_with_or_without_a_plus(cli, data, plus):
     assert config_of("built-in")["agent"]["gamma"] == 0.5
 
 
+class Named(Stateless):
+    def __init__(self, task, name: str, folder: Path, size: int | str, anything: object = None):
+        super().__init__(task)
+        seen.update(name=name, folder=folder, size=size, anything=anything)
+
+
+def test_an_argument_takes_the_type_of_its_annotation(cli, data):
+    line = f"train {QUICK} {AGENT}.Named agent.name=2024 \"agent.folder='~/x'\" agent.size=1e3"
+    cli.ok(f"{line} agent.anything=[1,a]")
+    assert seen == {"name": "2024", "folder": Path.home() / "x", "size": 1000, "anything": [1, "a"]}
+    assert "agent.name must be text, not True" in cli.refused(f"{line} agent.name=true")
+
+
 def test_a_file_of_the_users_counts_as_set(cli, data):
     Path("mine").mkdir()
     content = {"defaults": ["train", "_self_"], "agent": {"_target_": f"{__name__}.Own"}}
