@@ -42,7 +42,7 @@ from rbtool.data.metadata import (
 from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, one_line
-from rbtool.logs.yaml_files import require_bounded
+from rbtool.logs.schema import require_bounded
 from rbtool.transforms import __all__ as TRANSFORM_NAMES
 
 NEVER_IMPORTED = "code that a file names is never imported unasked"

@@ -22,7 +22,7 @@ from rbtool.evaluation.judge.logged import Log, Starts
 from rbtool.jobs.progress import Progress
 from rbtool.jobs.sources import is_path, open_source
 from rbtool.jobs.train_data import TrainingData, is_computed_from_steps
-from rbtool.logs.renaming import with_names
+from rbtool.logs.alignment import with_names
 from rbtool.logs.schema import Schema, load_schema
 from rbtool.training.task import find_spaces, has_masks
 from rbtool.wording import listed

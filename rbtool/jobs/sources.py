@@ -33,7 +33,8 @@ from rbtool.formats.memory import InMemory, from_columns, may_hold_episodes
 from rbtool.formats.minari_metadata import local_dataset
 from rbtool.formats.pickles import is_pickle
 from rbtool.jobs.progress import Progress
-from rbtool.logs.schema import Schema, apply_schema, load_schema
+from rbtool.logs.repairs import apply_schema
+from rbtool.logs.schema import Schema, load_schema
 from rbtool.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def open_source(
         with _explaining_os_errors(path):
             return _open_files(DataFiles(path, _matches(path), allow_pickle), rules, table_rules)
     if _is_table(source) or may_hold_episodes(source):
-        from rbtool.logs.opening import open_frame
+        from rbtool.logs.files import open_frame
 
         return open_frame(source, table_rules)
     return _repaired(_steps_in_memory(source), rules)
@@ -109,7 +110,7 @@ def _open_files(files: DataFiles, schema: Schema | None, table_schema: Schema | 
             schema = _with_time_limit(dataset, schema)
         return _repaired(dataset, schema)
 
-    from rbtool.logs.opening import open_tables
+    from rbtool.logs.files import open_tables
 
     if (log := open_tables(files.name, files.paths, table_schema)) is None:
         raise InputError(
@@ -315,7 +316,7 @@ def source_name(path: Path) -> str:
 
 def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
     """Return a schema's keys, so that a run can keep those that it was trained with."""
-    from rbtool.logs.yaml_files import read_schema_file
+    from rbtool.logs.schema import read_schema_file
 
     return schema if isinstance(schema, dict) else read_schema_file(schema)
 

@@ -1,102 +1,118 @@
-"""What every kind of table offers."""
+"""Opening a log: one table, a folder or a glob of them, or a table in memory.
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NoReturn, TypeAlias
+Tables need the `tables` extra, so the modules that read them are imported only once it is found.
+"""
 
-import pyarrow as pa
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rbtool.data.limits import require_field_count
-from rbtool.data.steps import Array
-from rbtool.errors import InputError
-from rbtool.formats.common.names import Header
-from rbtool.wording import shown
+from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.files import RUN_FILE, SWEEP_FILE
+from rbtool.errors import InputError, missing_extra
+from rbtool.formats.files import DataFiles
+from rbtool.formats.npz import is_npz
+from rbtool.formats.parquet import is_parquet
+from rbtool.formats.parquet_steps import open_parquet_steps
+from rbtool.logs.names import natural_key
+from rbtool.logs.repairs import apply_schema
+from rbtool.logs.schema import FileSchema, Schema
+from rbtool.wording import counted, quoted_list
 
-Cells: TypeAlias = "pa.Array | Array"
-"""A column of a batch. A NumPy array holds numbers, and may have any rank."""
+if TYPE_CHECKING:
+    from rbtool.logs.table import Table
 
-
-@dataclass
-class Batch:
-    cells: dict[str, Cells]
-    rows: Array
-    """Each row's number, as messages give it."""
-
-
-class Table(ABC):
-    format: str
-    is_typed = True
-    """Whether its numbers have dtypes, which text does not."""
-    has_checksums = False
-    """Reading verifies them, and refuses a file that fails."""
-    decimal: str | None = None
-    """The decimal mark that its first rows show."""
-    delimiter: str | None = None
-    """What separates the cells of a text file."""
-
-    def __init__(self, source: object, columns: Sequence[str]) -> None:
-        require_field_count(source, len(columns))
-        self.source, self.header = source, Header(source, columns)
-        self.layout: list[str] = []
-        """How it differs from a plain table."""
-        self.skipped: dict[str, list[int]] = {}
-        """For each kind of row that is not data: how many there were, and the first one."""
-
-    @abstractmethod
-    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
-        """None is empty."""
-
-    def place(self, row: int) -> str:
-        """Rows of text count from 1, as in an editor, and others from 0, as in pandas."""
-        return f"{self.source}, row {row}"
+_LIBRARIES = ("pyarrow", "pandas", "charset_normalizer")
+_NEVER_DATA = (".yaml", ".yml", ".md", ".py", ".ipynb", ".html")
+_HIDDEN = (".", "~$", "_SUCCESS", "_metadata", "__")
+_MOST_BYTES_WHEN_EMPTY = 4
+"""An empty file may still have a byte-order mark and a line end."""
 
 
-@dataclass(frozen=True)
-class Column:
-    """A batch's cells, and where they are from."""
+def open_tables(source: Path, paths: list[Path], schema: Schema | None) -> Dataset | None:
+    """Read files or folders as one log named `source`. Return None if they hold no table."""
+    rules = schema or Schema()
+    is_one_file = paths == [source] and not source.is_dir()
+    files = paths if is_one_file else _find_files(paths, rules)
+    if not files:
+        return None
+    _require_libraries(f"Reading {source} as a table")
+    from rbtool.logs.log import Log
 
-    table: Table
-    name: str
-    cells: Cells
-    rows: Array
-    letters: set[str] = field(default_factory=set)
-    """The single letters that were read as true or false, in this batch and earlier ones."""
-
-    def refuse(self, index: int, cause: str) -> NoReturn:
-        place = self.table.place(int(self.rows[index]))
-        raise InputError(f"{place}, column {shown(self.name)}: {cause}")
-
-    def cell(self, index: int) -> str:
-        cell = self.cells[int(index)]
-        return shown(cell.as_py() if isinstance(cell, pa.Scalar) else cell)
-
-
-def flattened(table: pa.Table) -> pa.Table:
-    """With each member of a struct as a column of its own, such as obs.speed."""
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
-        table = table.flatten()
-    return table
+    tables = _open_parts(files, rules)
+    if not tables:
+        return None
+    if len(tables) == 1 and not is_one_file:  # A folder may hold Parquet that rbtool wrote.
+        steps = open_parquet_steps(DataFiles.at(next(iter(tables))))
+        if steps is not None:
+            return steps if schema is None else apply_schema(steps, schema)
+    log = Log(source, list(tables.values()), rules)
+    if skipped := [path.name for path in files if path not in tables]:
+        where = f"{counted(len(skipped), 'file')}: {quoted_list(skipped)}"
+        log.note(Problem("skipped_files", "info", f"No rows of the log are in {where}."))
+    return log
 
 
-def plain(cells: pa.ChunkedArray | pa.Array) -> pa.Array:
-    """In one piece, and with text as the one type that every function takes."""
-    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-    if pa.types.is_dictionary(cells.type):
-        cells = cells.dictionary_decode()
-    if pa.types.is_large_string(cells.type) or pa.types.is_string_view(cells.type):
-        return cells.cast(pa.string())
-    return cells
+def open_frame(table: Any, schema: Schema | None) -> Dataset:
+    """Read a DataFrame, or a flat dict of arrays, as a log."""
+    _require_libraries("Reading a table")
+    from rbtool.logs.array_tables import FrameTable
+    from rbtool.logs.log import Log
+
+    return Log(Path("the table"), [FrameTable(table)], schema or Schema())
 
 
-def from_objects(values: Sequence[object]) -> pa.Array:
-    """Python values as cells. Where their types are mixed, they become text, as in a CSV file."""
-    try:
-        return plain(pa.array(values, from_pandas=True))
-    except (pa.ArrowException, OverflowError, TypeError, ValueError):
-        texts = [None if value is None else str(_listed(value)) for value in values]
-        return pa.array([text and text.encode(errors="replace") for text in texts], pa.string())
+def _require_libraries(purpose: str) -> None:
+    if not all(map(importlib.util.find_spec, _LIBRARIES)):
+        raise missing_extra(purpose, "tables")
 
 
-def _listed(value: object) -> object:
-    return value.tolist() if hasattr(value, "tolist") else value
+def _find_files(paths: list[Path], schema: Schema) -> list[Path]:
+    """Return the files in and under these paths that may hold data, sorted by name."""
+    schema_file = schema.path.resolve() if isinstance(schema, FileSchema) else None
+    files = {file for path in paths for file in _walk(path) if file.resolve() != schema_file}
+    return sorted(files, key=lambda file: natural_key(str(file)))
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        for entry in path.iterdir():
+            is_run = (entry / RUN_FILE).is_file() or (entry / SWEEP_FILE).is_file()
+            is_linked_folder = entry.is_symlink() and entry.is_dir()
+            if not (entry.name.startswith(_HIDDEN) or is_run or is_linked_folder):
+                yield from _walk(entry)
+    elif path.is_file() and path.suffix.lower() not in _NEVER_DATA:
+        yield path
+
+
+def _open_parts(files: list[Path], schema: Schema) -> "dict[Path, Table]":
+    """Open the files that are parts of the log.
+
+    Other things may lie beside a log, but a file with the same suffix as its parts must be one.
+    """
+    from rbtool.logs.columns import count_known
+
+    tables = {path: table for path in files if (table := _open_file(path, schema)) is not None}
+    known = [path for path in tables if count_known(schema, tables[path].header.columns) > 1]
+    parts = {path: tables[path] for path in known or tables}
+    suffixes = {path.suffix.lower() for path in parts}
+    for path in files:
+        is_empty = path.stat().st_size <= _MOST_BYTES_WHEN_EMPTY
+        if path not in parts and path.suffix.lower() in suffixes and not is_empty:
+            raise InputError(
+                f"{path} does not have the header of {next(iter(parts))}. Correct it, or give a "
+                "glob pattern that leaves it out."
+            )
+    return parts
+
+
+def _open_file(path: Path, schema: Schema) -> "Table | None":
+    """Open a file as the kind of table that its content shows, or return None if it is none."""
+    from rbtool.logs.array_tables import open_npz_table
+    from rbtool.logs.table import ParquetTable
+    from rbtool.logs.text_tables import open_text_table
+
+    if is_parquet(path):
+        return ParquetTable(path)
+    return open_npz_table(path) if is_npz(path) else open_text_table(path, schema)

@@ -1,6 +1,11 @@
-"""A reward's arithmetic. It is parsed, and only what is listed here is computed."""
+"""The schema's reward formula.
+
+It is parsed with Python's grammar, but never run as Python. Only the operators and functions that
+are listed here are computed, with NumPy, on whole blocks of rows.
+"""
 
 import ast
+import contextlib
 import functools
 import keyword
 import re
@@ -12,7 +17,7 @@ import numpy as np
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
-from rbtool.formats.common.names import Header
+from rbtool.logs.names import Header
 from rbtool.wording import counted, shown
 
 _MOST_CHARACTERS = 10_000
@@ -45,24 +50,44 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
     "clip": (np.clip, 3),
     "where": (np.where, 3),
 }
-"""Each with its number of arguments, where None is two or more."""
+"""Each function, with its number of arguments. None stands for two or more."""
+_ONLY_ARITHMETIC = (
+    "is more than arithmetic. Use columns, numbers, + - * / **, comparisons and the functions "
+    f"{', '.join(_FUNCTIONS)}."
+)
 
 
 @dataclass(frozen=True)
 class Term:
-    """A value that the formula reads in each row."""
+    """A value that the formula reads in each row, such as `temp`, `next.temp` or `state[0]`."""
 
     column: str
     is_next: bool = False
     index: tuple[int, ...] = ()
     equals: str | None = None
-    """A label. The term is then 1 where the column holds it, and 0 elsewhere."""
+    """A label to compare with. The term is then 1 where the column holds it, and 0 elsewhere."""
+
+    def pick(self, rows: Array) -> Array:
+        """Return the one value that the term stands for in each of its column's rows."""
+        shape = list(rows.shape[1:])
+        in_each_row: Any = (slice(None), *self.index)
+        with contextlib.suppress(IndexError):
+            if (picked := rows[in_each_row]).size == len(rows):
+                return picked.reshape(-1).astype(np.float64)
+        fix = f"Pick one value, such as {self.column}{[0] * len(shape)}" if shape else "Remove it"
+        raise InputError(
+            f"The schema's reward reads {self.column}{list(self.index) or ''}, and a row of "
+            f"'{self.column}' has the shape {shape}. {fix}."
+        )
 
 
 _Part = Callable[[Mapping[Term, Array]], Any]
+"""A compiled part of a formula, which computes its result from the values of the terms."""
 
 
 class Formula:
+    """A reward's arithmetic over the columns of a header. `terms` lists what it reads."""
+
     def __init__(self, text: str, header: Header) -> None:
         self.text, self._header = text, header
         self.terms: list[Term] = []
@@ -71,23 +96,40 @@ class Formula:
             self._refuse(f"is longer than {_MOST_CHARACTERS:,} characters. Shorten it.")
         try:
             tree = ast.parse(self._with_plain_names(text), mode="eval")
-            self._compute = self._part(tree.body)
+            self._compute = self._compile(tree.body)
         except InputError:
             raise
         except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
             fix = "Check its brackets, and put a name with spaces or signs in `backticks`."
             self._refuse(f"is neither a column nor arithmetic. {header.suggest(text, fix)}")
 
-    def compute(self, values: Mapping[Term, Array], rows: int) -> Array:
-        """From one flat array for each of `terms`."""
+    def compute(
+        self, values: Mapping[Term, Array], are_steps: Array, place: Callable[[int], str]
+    ) -> Array:
+        """Return float32 rewards for a block of rows, and refuse one that is not finite.
+
+        Args:
+            values: A flat array for each of `terms`.
+            are_steps: Which of the rows are steps. The others may get any reward.
+            place: Says where a row of the block is in the data.
+        """
         with np.errstate(all="ignore"):
-            return np.broadcast_to(self._compute(values), rows).astype(np.float64)
+            rewards = np.broadcast_to(self._compute(values), len(are_steps)).astype(np.float32)
+        if (wrong := ~np.isfinite(rewards) & are_steps).any():
+            row = int(wrong.argmax())
+            fix = "Guard its divisions, roots and logarithms with max or where."
+            if not all(np.isfinite(column[row]) for column in values.values()):
+                fix = "It reads NaN or infinity there. Put `missing: split` in the schema."
+            raise InputError(
+                f"{place(row)}: the reward {shown(self.text)} is {rewards[row]}. {fix}"
+            )
+        return rewards
 
     def _refuse(self, cause: str) -> NoReturn:
         raise InputError(f"The schema's reward {shown(self.text)} {cause}")
 
     def _with_plain_names(self, text: str) -> str:
-        """Replaces each name that Python's grammar would not take."""
+        """Replace each column name that Python's grammar would not take by a stand-in."""
         folded = text.casefold()
         odd = [
             re.escape(column)
@@ -109,7 +151,7 @@ class Formula:
         text = re.sub(pattern, stand_in_for, text, flags=re.IGNORECASE)
         return " ".join(text.translate(_TYPOGRAPHY).split())
 
-    def _part(self, node: ast.expr) -> _Part:
+    def _compile(self, node: ast.expr) -> _Part:
         match node:
             case ast.Constant(value=int() | float() as value):
                 number = np.float64(value)
@@ -117,31 +159,31 @@ class Formula:
             case ast.Name(id="pi") if not self._header.find("pi"):
                 return lambda _: np.pi
             case ast.Name() | ast.Attribute() | ast.Subscript() | ast.Constant(value=str()):
-                return self._read(self._term(node))
+                return self._compile_term(self._term(node))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _apply(_OPERATORS[type(op)], self._part(left), self._part(right))
+                return _apply(_OPERATORS[type(op)], self._compile(left), self._compile(right))
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-                return _apply(_OPERATORS[type(op)], self._part(operand))
+                return _apply(_OPERATORS[type(op)], self._compile(operand))
             case ast.BoolOp(op, values):
-                return _apply(_OPERATORS[type(op)], *map(self._part, values))
+                return _apply(_OPERATORS[type(op)], *map(self._compile, values))
             case ast.IfExp(test, body, orelse):
-                return _apply(np.where, *map(self._part, (test, body, orelse)))
+                return _apply(np.where, *map(self._compile, (test, body, orelse)))
             case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str() as label)]):
-                holds = self._read(replace(self._term(left), equals=label))
+                holds = self._compile_term(replace(self._term(left), equals=label))
                 return holds if isinstance(op, ast.Eq) else _apply(np.logical_not, holds)
             case ast.Compare(left, ops, others) if all(type(op) in _OPERATORS for op in ops):
-                sides = [self._part(side) for side in (left, *others)]
+                sides = [self._compile(side) for side in (left, *others)]
                 tests = [
                     _apply(_OPERATORS[type(op)], *sides[i : i + 2]) for i, op in enumerate(ops)
                 ]
                 return _apply(_OPERATORS[ast.And], *tests)
             case ast.Call(ast.Name(name), arguments, []):
-                return self._call(name, arguments)
+                return self._compile_call(name, arguments)
             case ast.BinOp(op=ast.BitXor()):
                 self._refuse("uses ^. Write ** for a power.")
         self._refuse(_ONLY_ARITHMETIC)
 
-    def _call(self, name: str, arguments: list[ast.expr]) -> _Part:
+    def _compile_call(self, name: str, arguments: list[ast.expr]) -> _Part:
         if name.lower() not in _FUNCTIONS:
             self._refuse(f"calls the unknown function '{name}'. {nearest(name, _FUNCTIONS)}")
         function, count = _FUNCTIONS[name.lower()]
@@ -149,9 +191,9 @@ class Formula:
             self._refuse(
                 f"gives {name} {counted(len(arguments), 'value')}. Give {count or 'two or more'}."
             )
-        return _apply(function, *map(self._part, arguments))
+        return _apply(function, *map(self._compile, arguments))
 
-    def _read(self, term: Term) -> _Part:
+    def _compile_term(self, term: Term) -> _Part:
         if term not in self.terms:
             self.terms.append(term)
         return lambda values: values[term]
@@ -183,32 +225,5 @@ class Formula:
         self._refuse(_ONLY_ARITHMETIC)
 
 
-_ONLY_ARITHMETIC = (
-    "is more than arithmetic. Use columns, numbers, + - * / **, comparisons and the functions "
-    f"{', '.join(_FUNCTIONS)}."
-)
-
-
 def _apply(function: Callable[..., Any], *parts: _Part) -> _Part:
     return lambda values: np.asarray(function(*(part(values) for part in parts)), np.float64)
-
-
-def in_each_row(rows: Array, index: tuple[int, ...]) -> Array:
-    where: Any = (slice(None), *index)
-    return rows[where]
-
-
-def pick(term: Term, rows: Array) -> Array:
-    """The one value of each row that the term stands for."""
-    shape = rows.shape[1:]
-    try:
-        picked = in_each_row(rows, term.index)
-    except IndexError:
-        picked = None
-    if picked is None or picked.size != len(rows):
-        fix = f"Pick one value, such as {term.column}{[0] * len(shape)}" if shape else "Remove it"
-        raise InputError(
-            f"The schema's reward reads {term.column}{list(term.index) or ''}, and a row of "
-            f"'{term.column}' has the shape {list(shape)}. {fix}."
-        )
-    return picked.reshape(-1).astype(np.float64)

@@ -1,195 +1,519 @@
-"""A schema applied to steps that are not a table: saved buffers and other libraries' files."""
+"""Repairs: a schema applied to steps that are not a table, such as a saved buffer's.
+
+The steps enter a log's pipeline at `cut_episodes`. One pass gathers what that needs: their flags
+and a few numbers for each row. Their observations stay in the source, except for the few rows that
+lend a value to another. The result is then applied to each chunk as it is read.
+"""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space
 from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
     DONE,
     EPISODE_ID,
+    EPISODE_ID_KEYS,
     MISSING,
+    NEXT_OBSERVATION,
+    OBSERVATION,
     REWARD,
     TERMINATED,
     TIMESTAMP,
     TRUNCATED,
     Array,
+    Key,
     Steps,
     count_rows,
+    dotted,
+    is_under,
     take_rows,
 )
-from rbtool.errors import InputError
+from rbtool.errors import InputError, nearest
+from rbtool.formats.chunks import paired_chunks
 from rbtool.formats.notes import inferred_ends
-from rbtool.logs.final_observations import FinalObservations, Paired
-from rbtool.logs.schema import Schema, Time
-from rbtool.logs.step_plan import Plan, flag, paired_keys
-from rbtool.logs.step_values import ActionRule, Holder, RewardRule, value_keys
-from rbtool.logs.timeline import are_finite
-from rbtool.wording import counted
+from rbtool.logs.actions import Labels, bounded_space
+from rbtool.logs.episodes import (
+    ResetSigns,
+    Timeline,
+    UncutRows,
+    UnflaggedEnds,
+    cut_episodes,
+    unused_key,
+)
+from rbtool.logs.formula import Formula, Term
+from rbtool.logs.names import Header, label_key
+from rbtool.logs.row_arrays import (
+    Spool,
+    are_finite,
+    are_nonzero,
+    fingerprints,
+    hold_values,
+    shifted,
+)
+from rbtool.logs.schema import ActionSchema, Schema, TimeSchema
+from rbtool.wording import counted, shown
 
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
-_TAKEN = (
-    "action",
-    "normalized_actions",
-    "reward",
-    "missing",
-    "terminated",
-    "effects",
-    *_EPISODE_KEYS,
-)
+_REPAIR_KEYS = ("action", "normalized_actions", "reward", "missing", "effects", *_EPISODE_KEYS)
+_MOST_VALUES_WITH_DISTANCES = 1000
+"""A larger part of an observation is a picture, in which distances mean little."""
 
 
-class Repaired(Dataset):
-    """Rules that look at neighbouring steps cost one more pass over the source, once."""
+def apply_schema(dataset: Dataset, schema: Schema) -> Dataset:
+    """Repair steps that are not a table. Keys that only a table can take are refused."""
+    return RepairedDataset(dataset, schema)
+
+
+class RepairedDataset(Dataset):
+    """Another dataset's steps under a schema. Its first pass also reads the source to cut it."""
 
     def __init__(self, source: Dataset, schema: Schema) -> None:
         super().__init__(source.path)
         self.format, self.episodic = source.format, source.episodic
-        self._reader, self._source, self._schema = source, source, schema
+        self._source, self._schema = source, schema
         if schema.normalized_actions is not None:
             source.declare_normalized_actions(schema.normalized_actions)
-        first = next(filter(count_rows, source.chunks()), None)
-        self._check_keys(first)
-        if schema.reset_rows and first is not None and not paired_keys(first):
-            self._source = Paired(source)
-            first = next(self._source.chunks())
+        first = next(filter(count_rows, source.chunks()), {})
+        self._refuse_keys_that_cannot_apply(first)
+        # Reset rows become successors, so steps that store none at all are given some first.
+        self._adds_successors = bool(schema.reset_rows and first and not _paired_keys(first))
+        if self._adds_successors:
+            first = next(self._read_source())
+
         self._actions = self._reward = None
-        if first is not None and schema.action:
-            self._actions = ActionRule(schema.action, first, source)
-            source.use_action_space(self._actions.metadata["action_space"])
-        self._sync()
-        if first is not None and schema.reward is not None:
-            self._reward = RewardRule(schema.reward, first, self.metadata, self.path)
-        self._checked = value_keys(first or {}, self._reward)
-        self._reads_next = self._reward is not None and self._reward.reads_successor
-        needs_plan = self._reads_next or schema.missing in ("split", "hold")
-        needs_plan |= schema.terminated is False or any(getattr(schema, k) for k in _EPISODE_KEYS)
-        self._needs_plan = needs_plan and first is not None
-        self._plan: Plan | None = None
-        self._finals: FinalObservations | None = None
+        if first and schema.action:
+            self._actions = _ActionRepair(schema.action, first, source)
+            source.use_action_space(self._actions.space)
+        self._copy_from_source()
+        if first and schema.reward is not None:
+            self._reward = _RewardRepair(schema.reward, first, self.metadata, self.path)
+        self._value_keys = _value_keys(first, self._reward.keys if self._reward else [REWARD])
+        self._reads_next = self._reward is not None and self._reward.reads_next
+        has_rules = schema.terminated is False or any(getattr(schema, k) for k in _EPISODE_KEYS)
+        self._is_cut = bool(first) and (has_rules or schema.allows_empty_cells or self._reads_next)
+        self._rows: _StepRows | None = None
 
     def use_action_space(self, space: Space) -> None:
         if self._actions is None:  # The schema's own bounds come first.
-            self._reader.use_action_space(space)
+            self._source.use_action_space(space)
 
     def damage(self) -> list[str] | None:
         return self._source.damage()
 
     def chunks(self) -> Iterator[Steps]:
-        if self._needs_plan and self._plan is None:
-            self._plan = Plan(self._source, self._schema, self._checked, self._reads_next)
-            if self._plan.finals is not None:
-                self._finals = FinalObservations(
-                    self._source, self._plan.timeline, *self._plan.finals
-                )
-        holder = Holder(self._checked) if self._schema.missing == "hold" else None
-        start = unheld = 0
-        chunks = filter(count_rows, self._source.chunks())
-        for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
-            assert chunk is not None
-            numbers = np.arange(start, start := start + count_rows(chunk))
-            steps, kept = dict(chunk), np.ones(len(numbers), bool)
-            if self._plan is not None:
-                kept = self._follow_plan(self._plan, steps, following, numbers)
-            if holder is not None:
-                is_whole = holder.fill(steps)
-                unheld += int((kept & ~is_whole).sum())
-                kept &= is_whole
-            elif self._schema.missing == "error":
-                self._refuse_non_finite(steps, numbers)
-            if not kept.all():
-                steps, numbers = take_rows(steps, kept), numbers[kept]
-            if not len(numbers):
-                continue
-            if self._actions is not None:
-                self._actions.apply(steps, numbers)
-            if self._reward is not None:
-                steps[REWARD] = self._reward.compute(steps, numbers)
-            yield steps
-        self._sync()
-        if self._plan is not None:
-            self.notes += self._plan.problems  # `note` would keep only one of several unused keys.
-        if holder is not None:
-            message = f"`missing: hold` filled NaN or infinity in {counted(holder.rows, 'step')}"
-            message += f", and dropped {unheld:,} with nothing to hold." if unheld else "."
-            self.note(Problem("cells_held", "info", message))
+        if self._is_cut and self._rows is None:
+            rows = _StepRows(self._source, self._read_source, self._schema, self._value_keys)
+            cut_episodes(rows, self._schema, reads_next=self._reads_next)
+            rows.prepare_chunks()
+            self._rows = rows
+        start = 0
+        for chunk in self._read_source():
+            block = slice(start, start + count_rows(chunk))
+            start = block.stop
+            if count_rows(steps := self._repair(dict(chunk), block)):
+                yield steps
+        self._copy_from_source()
+        if self._rows is not None:  # `note` would keep only one of several unused keys.
+            self.notes += self._rows.problems
         if self._reward is not None:
             message = f"The rewards were computed as {self._reward.formula.text}."
             self.note(Problem("computed_reward", "info", " ".join(message.split())))
 
-    def _sync(self) -> None:
-        """A reader may learn some of this only as it reads."""
-        changes = self._actions.metadata if self._actions else {}
-        self.metadata = dataclasses.replace(self._source.metadata, **changes)
-        settled = {"inferred_discrete_actions"} if self._actions else set()
-        if self._schema.shift_flags and len(inferred_ends(self._source)):
-            settled.add("inferred_episode_ends")
-        if self._schema.ends:
-            settled.add("ends_not_recorded")
-        if self._schema.time_limit or self._schema.terminated is False:
-            settled.add("ends_not_told_apart")
-        self.notes = [note for note in self._source.notes if note.kind not in settled]
+    def _read_source(self) -> Iterator[Steps]:
+        chunks = self._source.chunks()
+        return filter(count_rows, paired_chunks(chunks) if self._adds_successors else chunks)
 
-    def _check_keys(self, first: Steps | None) -> None:
-        schema, what = self._schema, f"{self.path} is {self.format} data"
-        for one in dataclasses.fields(schema):
-            is_column = one.name == "terminated" or one.name not in (*_TAKEN, "path")
-            if is_column and getattr(schema, one.name):
+    def _repair(self, steps: Steps, block: slice) -> Steps:
+        """Return the repaired steps of a chunk, which holds this block of the source's rows."""
+        numbers = np.arange(block.start, block.stop)
+
+        def place(index: int) -> str:
+            return f"{self.path}, row {numbers[index]}"
+
+        kept = None if self._rows is None else self._rows.update_chunk(steps, block)
+        for key in self._value_keys if self._schema.missing == "error" else ():
+            if not (is_finite := are_finite(steps[key])).all():
                 raise InputError(
-                    f"{what}, and the schema's `{one.name}` is about a table's columns. Remove it."
+                    f"{place(int(is_finite.argmin()))}: '{dotted(key)}' holds NaN or infinity. Put "
+                    "`missing: split` or `missing: hold` in the schema."
                 )
-        if schema.time:
-            is_gap = schema.time in (
-                Time(column, schema.time.max_gap) for column in ((), TIMESTAMP)
-            )
-            if not (is_gap and schema.time.max_gap and TIMESTAMP in (first or [TIMESTAMP])):
+        if kept is not None and not kept.all():
+            steps, numbers = take_rows(steps, kept), numbers[kept]
+        if self._actions is not None and len(numbers):
+            steps[ACTION] = self._actions.convert(steps[ACTION], place)
+        if self._reward is not None and len(numbers):
+            steps[REWARD] = self._reward.compute(steps, place)
+        return steps
+
+    def _copy_from_source(self) -> None:
+        """Take over the metadata and the notes, some of which a reader learns only as it reads."""
+        source, schema = self._source, self._schema
+        changes = self._actions.metadata if self._actions else {}
+        self.metadata = dataclasses.replace(source.metadata, **changes)
+        is_settled = {
+            "inferred_discrete_actions": self._actions,
+            "inferred_episode_ends": schema.shift_flags and len(inferred_ends(source)),
+            "ends_not_recorded": schema.ends,
+            "ends_not_told_apart": schema.time_limit or schema.terminated is False,
+        }
+        self.notes = [note for note in source.notes if not is_settled.get(note.kind)]
+
+    def _refuse_keys_that_cannot_apply(self, first: Steps) -> None:
+        schema, what = self._schema, f"{self.path} is {self.format} data"
+        for key in (field.name for field in dataclasses.fields(Schema)):
+            if key not in _REPAIR_KEYS and getattr(schema, key):
+                raise InputError(
+                    f"{what}, and the schema's `{key}` is about a table's columns. Remove it."
+                )
+        if time := schema.time:
+            is_only_gap = dataclasses.replace(time, column=()) == TimeSchema(max_gap=time.max_gap)
+            has_times = time.column in ((), TIMESTAMP) and (TIMESTAMP in first or not first)
+            if not (time.max_gap and is_only_gap and has_times):
                 raise InputError(
                     f"{what}, so the schema's `time` takes only max_gap, and only where the steps "
                     "have a 'timestamp'. Remove the rest."
                 )
         given = [key for key in _EPISODE_KEYS if getattr(schema, key)]
-        given += ["missing: hold"] * (schema.missing == "hold")
+        given += ["missing: hold"] if schema.missing == "hold" else []
         if given and not self.episodic:
             raise InputError(
                 f"The rows of {self.path} form no episodes, so the schema's `{given[0]}` cannot "
                 "apply. Remove it."
             )
 
-    def _follow_plan(
-        self, plan: Plan, steps: Steps, following: Steps | None, numbers: Array
-    ) -> Array:
-        """Changes the steps, and gives which of them are kept."""
-        timeline = plan.timeline
-        positions = timeline.positions(slice(int(numbers[0]), int(numbers[-1]) + 1))
-        terminated, truncated = timeline.terminated[positions], timeline.truncated[positions]
-        flags = {TERMINATED: terminated, TRUNCATED: truncated, DONE: terminated | truncated}
-        steps |= {key: values[:, None] for key, values in flags.items()}
-        if plan.episodes is not None:
-            steps[EPISODE_ID] = plan.episodes[positions]
-        if plan.lost is not None:
-            _pair_anew(steps, following, plan.lost[positions])
-        if self._finals is not None:
-            self._finals.fill(steps, numbers)
-        return np.array(timeline.kept[positions])
 
-    def _refuse_non_finite(self, steps: Steps, numbers: Array) -> None:
-        for key in self._checked:
-            if not (finite := are_finite(steps[key])).all():
+class _StepRows(UncutRows):
+    """A dataset's steps, as `cut_episodes` sees them, and its result for each of their chunks."""
+
+    empty_value = "NaN or infinity"
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        read: Callable[[], Iterator[Steps]],
+        schema: Schema,
+        value_keys: list[Key],
+    ) -> None:
+        self._dataset, self._read, self._schema = dataset, read, schema
+        self._value_keys = value_keys
+        spools: defaultdict[str, Spool] = defaultdict(Spool)
+        for steps in read():
+            self._paired_keys = _paired_keys(steps)
+            for name, values in self._summarize(steps).items():
+                spools[name].append(values)
+        self._arrays = arrays = {name: spool.finish() for name, spool in spools.items()}
+        self.source, self.seconds = dataset.path, arrays.get("seconds")
+        self.observations = arrays.get("vectors")
+        self.timeline = timeline = Timeline(len(arrays["lost"]), arrays.get("ids"))
+        timeline.stores_successors = True
+        timeline.last |= not dataset.episodic
+        timeline.terminated |= timeline.by_position(arrays["terminated"])
+        timeline.truncated |= timeline.by_position(arrays["truncated"])
+        timeline.lost |= timeline.by_position(arrays["lost"])
+        self._patches: list[_RowPatch] = []
+        self._episodes: Array | None = None
+        self.problems: list[Problem] = []
+
+    def _summarize(self, steps: Steps) -> dict[str, Array]:
+        """Return what the schema's rules need to know of each row of a chunk."""
+        schema = self._schema
+        terminated, truncated, done = (_flag(steps, key) for key in (TERMINATED, TRUNCATED, DONE))
+        if TERMINATED not in steps:
+            terminated = done & ~truncated
+        arrays = {"terminated": terminated, "truncated": truncated | (done & ~terminated)}
+        arrays["lost"] = _flag(steps, MISSING)
+        if self._dataset.episodic and (
+            key := next(filter(steps.__contains__, EPISODE_ID_KEYS), None)
+        ):
+            ids = _one_per_row(steps, key)
+            arrays["ids"] = np.fromiter(map(hash, ids), np.int64) if ids.dtype.hasobject else ids
+        if schema.time:
+            arrays["seconds"] = _one_per_row(steps, TIMESTAMP)
+        if schema.allows_empty_cells:
+            arrays["is_whole"] = _are_whole(steps, self._value_keys)
+
+        keys = [k for k in self._paired_keys if k != ACTION_MASK and steps[k].dtype.kind in "biuf"]
+        if schema.reset_rows and REWARD in steps:
+            arrays["is_rewarded"] = are_nonzero(steps[REWARD])
+        if schema.reset_rows and keys:
+            arrays["is_finite"] = _are_whole(steps, keys)
+            arrays["observations"] = np.sum([fingerprints(steps[k]) for k in keys], axis=0)
+            arrays["successors"] = np.sum([fingerprints(steps["next", *k]) for k in keys], axis=0)
+        vectors = [steps[k] for k in keys if 0 < steps[k][0].size <= _MOST_VALUES_WITH_DISTANCES]
+        if schema.terminated is False and MISSING in steps and vectors:
+            arrays["vectors"] = np.concatenate([one.reshape(len(one), -1) for one in vectors], 1)
+        return arrays
+
+    def mark_inferred_ends(self) -> Array:
+        return self.timeline.by_position(self.timeline.marks(inferred_ends(self._dataset)))
+
+    def reset_signs(self) -> ResetSigns:
+        return ResetSigns(*map(self._arrays.get, ResetSigns._fields))
+
+    def mark_ends(self) -> None:
+        """Leave to `ends` the truncations that only the reader flagged, for want of a reason."""
+        dataset, timeline = self._dataset, self.timeline
+        is_unrecorded = any(note.kind == "ends_not_recorded" for note in dataset.notes)
+        # robomimic has no flag for a truncation.
+        if self._schema.ends and (is_unrecorded or dataset.format == "robomimic"):
+            timeline.last |= timeline.truncated & ~timeline.terminated
+            timeline.truncated &= timeline.terminated
+
+    def find_other_ends(self) -> UnflaggedEnds | None:
+        timeline = self.timeline
+        ends = timeline.last & timeline.kept & ~timeline.flagged
+        if self._schema.ends == "terminal" and not ends.any():
+            message = "`ends: terminal` flagged 0 episode ends. All had flags. Remove it."
+            timeline.report(unused_key(message), ends)
+        return UnflaggedEnds(ends, "where they did") if self._schema.ends else None
+
+    def mark_missing_values(self) -> Array:
+        return self.timeline.by_position(~self._arrays["is_whole"])
+
+    def hold_values(self, starts: Array) -> Array:
+        """Fill a copy of only the incomplete rows and of the row before each run of them."""
+        empty = self.mark_missing_values()
+        positions = np.flatnonzero(empty | shifted(empty, -1))
+        if not len(positions):
+            return empty
+        keys = [key for key in self._value_keys if key not in self._held_successors()]
+        rows = self.timeline.rows_at(positions)
+        patch = _RowPatch(self._read, rows, rows, {key: key for key in keys})
+        self._patches.append(patch)
+        places = np.searchsorted(patch.rows, rows)
+        for values in patch.values.values():
+            hold_values(values, starts[positions], places)
+        return self.timeline.marks(positions[~_are_whole(patch.values, keys)[places]])
+
+    def _held_successors(self) -> list[Key]:
+        """Return the successors whose missing values are held from their own observation."""
+        keys = self._value_keys if self._schema.missing == "hold" else []
+        return [key for key in keys if is_under(key, NEXT_OBSERVATION) and key[1:] in keys]
+
+    def prepare_chunks(self) -> None:
+        """Once the episodes are cut, number them, and fetch the successors that steps gained."""
+        timeline, schema = self.timeline, self._schema
+        was_lost = timeline.by_position(self._arrays["lost"])
+        if len(gained := np.flatnonzero(was_lost & ~timeline.lost & timeline.kept)):
+            rows, origins = timeline.rows_at(gained), timeline.rows_after(gained)
+            keys = {("next", *key): key for key in self._paired_keys}
+            self._patches.append(_RowPatch(self._read, rows, origins, keys))
+        is_recut = schema.shift_flags or schema.time or not timeline.kept.all()
+        if self._dataset.episodic and (is_recut or schema.missing == "hold"):
+            self._episodes = timeline.number_episodes()
+        self.problems = timeline.problems()
+        self._arrays, self.observations, self.seconds = {}, None, None
+
+    def update_chunk(self, steps: Steps, block: slice) -> Array:
+        """Apply the result to the chunk that holds this block of rows, and mark its steps."""
+        timeline, positions = self.timeline, self.timeline.positions(block)
+        steps[TERMINATED] = timeline.terminated[positions, None]
+        steps[TRUNCATED] = timeline.truncated[positions, None]
+        steps[DONE] = steps[TERMINATED] | steps[TRUNCATED]
+        if self._episodes is not None:
+            steps[EPISODE_ID] = np.array(self._episodes[block])
+        for patch in self._patches:
+            patch.apply(steps, block)
+        for key in self._held_successors():
+            if not (is_finite := np.isfinite(steps[key])).all():
+                steps[key] = np.where(is_finite, steps[key], steps[key[1:]])
+        if MISSING in steps or self._schema.time:
+            lost = timeline.lost[positions]
+            newly_lost = lost & ~_flag(steps, MISSING)
+            for key in self._paired_keys if newly_lost.any() else ():
+                steps["next", *key] = np.array(steps["next", *key])
+                steps["next", *key][newly_lost] = steps[key][newly_lost]
+            steps[MISSING] = lost[:, None]
+        return timeline.kept[positions]
+
+
+class _RowPatch:
+    """New values for some rows, copied from rows that may lie many chunks away.
+
+    Args:
+        rows: The rows to change.
+        origins: The row that each takes its values from.
+        keys: For each field to change, the field that its values come from.
+    """
+
+    def __init__(
+        self, read: Callable[[], Iterator[Steps]], rows: Array, origins: Array, keys: dict[Key, Key]
+    ) -> None:
+        order, wanted = np.argsort(rows), np.unique(origins)
+        self.rows, self._places = rows[order], np.searchsorted(wanted, origins[order])
+        spools, start = {key: Spool() for key in keys}, 0
+        for steps in read():
+            first, stop = np.searchsorted(wanted, [start, start + count_rows(steps)])
+            for key, origin in keys.items() if first < stop else ():
+                spools[key].append(steps[origin][wanted[first:stop] - start])
+            start += count_rows(steps)
+        self.values = {key: spool.finish() for key, spool in spools.items()}
+
+    def apply(self, steps: Steps, block: slice) -> None:
+        first, stop = np.searchsorted(self.rows, [block.start, block.stop])
+        for key, values in self.values.items() if first < stop else ():
+            steps[key] = np.array(steps[key])  # The source's own array may be mapped or shared.
+            steps[key][self.rows[first:stop] - block.start] = values[self._places[first:stop]]
+
+
+class _ActionRepair:
+    """The schema's bounds or labels, for actions that are already one array."""
+
+    def __init__(
+        self, entries: Mapping[str | None, ActionSchema], first: Steps, source: Dataset
+    ) -> None:
+        entry, path = next(iter(entries.values())), source.path
+        if not (entry.labels or entry.low):
+            raise InputError(
+                f"{path} is not a table, so the schema's `action` cannot pick columns. Give `low` "
+                "and `high`, or `labels`, or remove it."
+            )
+        if ACTION not in first or (first[ACTION].dtype.kind not in "biuf" and not entry.labels):
+            raise InputError(f"The actions of {path} are not one array of numbers.")
+        shape, dtype = first[ACTION].shape[1:], first[ACTION].dtype
+        width = math.prod(shape)
+        if len(entries) not in (1, width) or (entry.labels and width != 1):
+            raise InputError(
+                f"An action of {path} has {counted(width, 'value')}, and the schema describes "
+                f"{len(entries)}. Give an entry for each value, or one low and high."
+            )
+        self._labels = Labels(entry.labels)
+        self.space: spaces.Box | spaces.Discrete
+        if entry.labels:
+            self.space = _labelled_space(len(entry.labels), source)
+        else:
+            parts = [(name, bounds, width // len(entries)) for name, bounds in entries.items()]
+            self.space = bounded_space(parts, shape or (1,), dtype if dtype.kind == "f" else "f4")
+        self.metadata: dict[str, Any] = {
+            "action_space": self.space,
+            "action_labels": list(entry.labels) or None,
+        }
+        """What changes in the source's metadata. The schema's names become the action's."""
+        if len(names := [name for name in entries if name not in (None, "action")]) == width:
+            self.metadata["action_names"] = names
+
+    def convert(self, given: Array, place: Callable[[int], str]) -> Array:
+        """Return the actions in the dtype and shape of the space, with labels as numbers."""
+        actions, space = given, self.space
+        if isinstance(space, spaces.Discrete):
+            if given.dtype.hasobject:
+                actions = space.start + np.array([self._labels.code(str(a)) for a in given.flat])
+            if (wrong := ~np.isin(actions.reshape(-1), space.start + np.arange(space.n))).any():
+                row = int(wrong.argmax())
                 raise InputError(
-                    f"{self.path}, row {numbers[finite.argmin()]}: '{'.'.join(key)}' holds NaN or "
-                    "infinity. Put `missing: split` or `missing: hold` in the schema."
+                    f"{place(row)}: the schema has no label for the action "
+                    f"{shown(given.flat[row])}. Give one for each action."
                 )
+        return actions.astype(space.dtype).reshape(len(actions), *(space.shape or ()))
 
 
-def _pair_anew(steps: Steps, following: Steps | None, lost: Array) -> None:
-    """A step that now ends an episode loses its successor, and one that no longer does gets it."""
-    found = flag(steps, MISSING) & ~lost
-    for key in paired_keys(steps):
-        observations, successors = steps[key], np.array(steps["next", *key])
-        later = np.concatenate([observations[1:], (following or steps)[key][:1]])
-        successors[found], successors[lost] = later[found], observations[lost]
-        steps["next", *key] = successors
-    steps[MISSING] = lost[:, None]
+def _labelled_space(count: int, source: Dataset) -> spaces.Discrete:
+    recorded = source.metadata.action_space
+    if not isinstance(recorded, spaces.Discrete):
+        return spaces.Discrete(count)
+    if recorded.n != count:
+        raise InputError(
+            f"{source.path} has {counted(int(recorded.n), 'action')}, and the schema gives "
+            f"{counted(count, 'label')}. Give one for each."
+        )
+    return spaces.Discrete(count, start=int(recorded.start))
+
+
+class _RewardRepair:
+    """The schema's formula, over fields and over the names that a flat field's values have."""
+
+    def __init__(self, text: str, first: Steps, metadata: Metadata, path: Path) -> None:
+        self._metadata = metadata
+        self._names: dict[str, tuple[Key, tuple[int, ...]]] = {}
+        """For each name that the formula may use, its field, and its index in a row of that."""
+        named = {OBSERVATION: metadata.observation_names, ACTION: metadata.action_names}
+        for key, names in named.items():
+            if names and key in first and first[key].shape[1:] == (len(names),):
+                self._names |= {name: (key, (i,)) for i, name in enumerate(names)}
+            elif names and key in first and len(names) == 1:
+                self._names[names[0]] = key, ()
+        # `reward` is short for next.reward, and so on.
+        self._names |= {dotted(key[1:]): (key, ()) for key in first if is_under(key, ("next",))}
+        self._names |= {dotted(key): (key, ()) for key in first}
+        self.formula = Formula(text, Header(path, list(self._names)))
+        self.keys = [self._field_of(term, first, path) for term in self.formula.terms]
+        self.reads_next = any(is_under(key, NEXT_OBSERVATION) for key in self.keys)
+
+    def compute(self, steps: Steps, place: Callable[[int], str]) -> Array:
+        values = {}
+        for term, key in zip(self.formula.terms, self.keys, strict=True):
+            in_each_row: Any = (slice(None), *self._names[term.column][1])
+            rows = steps[key][in_each_row]
+            if term.equals is not None:
+                rows = self._equals(key, rows, term.equals)
+            values[term] = term.pick(rows)
+        return self.formula.compute(values, np.ones(count_rows(steps), bool), place)[:, None]
+
+    def _field_of(self, term: Term, first: Steps, path: Path) -> Key:
+        key = self._names[term.column][0]
+        key = ("next", *key) if term.is_next else key
+        is_text = key in first and first[key].dtype.hasobject
+        if key not in first or (is_text and term.equals is None and key != ACTION):
+            raise InputError(
+                f"The schema's reward reads '{dotted(key)}', and {path} has no such numbers. Use "
+                "another field."
+            )
+        return key
+
+    def _equals(self, key: Key, rows: Array, label: str) -> Array:
+        """Compare text, or the numbers of labelled actions, with a label."""
+        wanted = label_key(label)
+        if rows.dtype.hasobject:
+            return np.vectorize(lambda cell: label_key(str(cell)) == wanted)(rows)
+        labels = (key == ACTION and self._metadata.action_labels) or []
+        if wanted not in (keys := list(map(label_key, labels))):
+            raise InputError(
+                f"The schema's reward compares '{dotted(key)}' with {shown(label)}, which is not "
+                f"one of its labels. {nearest(label, labels, 'Compare with a number.')}"
+            )
+        return rows == getattr(self._metadata.action_space, "start", 0) + keys.index(wanted)
+
+
+def _value_keys(steps: Steps, reward_keys: list[Key]) -> list[Key]:
+    """Return the fields that training reads, and that can hold NaN."""
+    roots = [OBSERVATION, ACTION, NEXT_OBSERVATION, *reward_keys]
+    floats = [key for key, rows in steps.items() if rows.dtype.kind == "f"]
+    return [key for key in floats if any(is_under(key, root) for root in roots)]
+
+
+def _paired_keys(steps: Steps) -> list[Key]:
+    """Return the observations and action masks that have a successor."""
+    keys = (key for key in steps if is_under(key, OBSERVATION) or key == ACTION_MASK)
+    return [key for key in keys if ("next", *key) in steps]
+
+
+def _are_whole(steps: Steps, keys: list[Key]) -> Array:
+    is_whole = np.ones(count_rows(steps), bool)
+    for key in keys:
+        is_whole &= are_finite(steps[key])
+    return is_whole
+
+
+def _flag(steps: Steps, key: Key) -> Array:
+    """Return a flag as a flat array, which is all false if the steps lack it."""
+    return _one_per_row(steps, key) != 0 if key in steps else np.zeros(count_rows(steps), bool)
+
+
+def _one_per_row(steps: Steps, key: Key) -> Array:
+    if steps[key].size != len(steps[key]):
+        raise InputError(
+            f"'{dotted(key)}' has several values in a row, and a schema needs one step per row. "
+            "Save steps, not whole trajectories."
+        )
+    return steps[key].reshape(-1)

@@ -1,20 +1,37 @@
-"""The schema: what a log cannot say about itself, and the repairs that data needs."""
+"""The schema: what a log cannot say about itself, and the repairs that other data needs.
 
+docs/logs.md explains each key. This file has the types of the keys' values, then the schema and
+its sections, and then the reading of its YAML file.
+"""
+
+import codecs
+import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+import zoneinfo
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
-from rbtool.data.dataset import Dataset
-from rbtool.errors import InputError
+import yaml
+from pydantic import AfterValidator, BeforeValidator
 
-Names = tuple[str, ...]
-Axes = Literal["steps", "episodes_first", "time_first"]
+from rbtool.data.damage import DECODING_ERRORS
+from rbtool.errors import InputError, nearest, one_line
+from rbtool.logs.names import label_key
+from rbtool.options import Count, Finite, OptionError, Options, Positive, Wanted, Whole
+
+SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_UNIT_WORDS = {"sec": "s", "second": "s", "m": "min", "minute": "min", "hr": "h", "hour": "h"}
+_UNIT_WORDS |= {"day": "d", "millisecond": "ms"}
+_AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]+)\s*")
 
 
 class UnnamedColumnsError(InputError):
-    """A table has no column that is named like one that it needs."""
+    """A table cannot be read until a schema names some of its columns."""
 
     def __init__(self, cause: str, fix: str = "", draft: str = "") -> None:
         super().__init__(f"{cause} {fix}".rstrip())
@@ -23,102 +40,358 @@ class UnnamedColumnsError(InputError):
         """The text of a schema file, with a blank for those columns."""
 
 
-@dataclass(frozen=True)
-class Action:
-    column: str | None
-    """A name or a pattern. None stands for whatever the data calls its action."""
-    low: tuple[float, ...] = ()
-    """One bound for all of the column's values, or one for each. Likewise `high`."""
-    high: tuple[float, ...] = ()
-    labels: Names = ()
+def duration_text(seconds: float) -> str:
+    """Spell a duration as a schema does, such as 15min."""
+    unit = next((unit for unit in ("d", "h", "min") if seconds % SECONDS[unit] == 0), "s")
+    return f"{seconds / SECONDS[unit]:.12g}{unit}"
 
 
-@dataclass(frozen=True)
-class Time:
+def _to_text(value: Any) -> Any:
+    is_printable = isinstance(value, str | Real) and not isinstance(value, bool)
+    return str(value).strip() if is_printable else value
+
+
+def _to_number(value: Any) -> Any:
+    """Read a number that a YAML file gave as text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _to_word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _to_list(value: Any) -> Any:
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+
+
+def _to_label(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def _to_seconds(value: Any) -> Any:
+    """Read a duration such as 1h30min or 01:30:00."""
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if not isinstance(text := _to_word(value), str):
+        return value
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    if _AMOUNT.sub("", text):
+        return _to_number(text)
+    seconds = 0.0
+    for amount, unit in _AMOUNT.findall(text):
+        singular = unit if unit in SECONDS else unit.removesuffix("s")
+        seconds += float(amount) * SECONDS.get(_UNIT_WORDS.get(singular, singular), math.nan)
+    return seconds
+
+
+def _are_distinct(names: tuple[str, ...]) -> bool:
+    return 0 < len(names) == len(set(names))
+
+
+def _codec_name(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError from None
+    return codecs.lookup(name).name
+
+
+_FROM_TEXT, _ANY_CASE = BeforeValidator(_to_number), BeforeValidator(_to_word)
+_ONE_OR_MORE = BeforeValidator(_to_list)
+
+Text: TypeAlias = Annotated[str, BeforeValidator(_to_text), Wanted("a name or other text", bool)]
+Names: TypeAlias = Annotated[
+    tuple[Text, ...],
+    _ONE_OR_MORE,
+    Wanted("a column, or a list that names each column once", _are_distinct),
+]
+Duration: TypeAlias = Annotated[
+    Positive, BeforeValidator(_to_seconds), Wanted("a duration above 0, such as 90s or 1h30min")
+]
+Bounds: TypeAlias = Annotated[tuple[Annotated[Finite, _FROM_TEXT], ...], _ONE_OR_MORE]
+Shift: TypeAlias = Annotated[Whole, _FROM_TEXT, Wanted("a whole number other than 0", bool)]
+Encoding: TypeAlias = Annotated[
+    Text, AfterValidator(_codec_name), Wanted("a text encoding, such as cp1252 or shift_jis")
+]
+Axes: TypeAlias = Annotated[Literal["steps", "episodes_first", "time_first"], _ANY_CASE]
+Direction: TypeAlias = Annotated[Literal["up", "down"], _ANY_CASE]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemaSection(Options):
+    """Options in which a key with no value counts as left out, like the blanks of a draft."""
+
+    @classmethod
+    def from_keys(cls, keys: Any) -> Self:
+        if isinstance(keys, Mapping):
+            blank = {field.name for field in fields(cls) if keys.get(field.name) is None}
+            keys = {name: value for name, value in keys.items() if name not in blank}
+        return super().from_keys(keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionSchema(SchemaSection):
+    """An entry under `action`: bounds or labels. A single bound serves all of a column's values."""
+
+    low: Bounds = ()
+    high: Bounds = ()
+    labels: tuple[Annotated[Text, BeforeValidator(_to_label)], ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        low, high = self.low, self.high
+        width = max(len(low), len(high))
+        if bool(low) != bool(high) or (low and self.labels):
+            raise OptionError("", "must have both low and high, or else labels.")
+        if low and {len(low), len(high)} - {1, width}:
+            raise OptionError("low", "must have one value, or as many as high.")
+        if any(low[i % len(low)] >= high[i % len(high)] for i in range(width)):
+            raise OptionError("low", "must be below high.")
+        if len(set(map(label_key, self.labels))) < len(self.labels):
+            raise OptionError("labels", "must have each label once, whatever its letter case.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeSchema(SchemaSection):
+    """The keys under `time`. Durations are in seconds."""
+
     column: Names = ()
-    """Two columns are a date and a time of day."""
-    max_gap: float | None = None
-    """In seconds."""
-    zone: str | None = None
-    format: str | None = None
+    max_gap: Duration | None = None
+    zone: Text | None = None
+    format: Text | None = None
     day_first: bool | None = None
-    unit: str | None = None
-    every: float | Literal["row"] | None = None
-    """The seconds between the steps that the rows are resampled to. "row" keeps the rows."""
-    rewards: Literal["sum", "hold"] | None = None
-    """Whether resampling counts each logged reward once, or holds it as a rate."""
+    unit: Annotated[Literal["ns", "us", "ms", "s", "min", "h", "d"], _ANY_CASE] | None = None
+    every: Duration | Annotated[Literal["row"], _ANY_CASE] | None = None
+    rewards: Annotated[Literal["sum", "hold"], _ANY_CASE] | None = None
 
+    @classmethod
+    def from_keys(cls, keys: Any) -> Self:
+        """Also take `time: ts`, which is short for `time: {column: ts}`."""
+        return super().from_keys(keys if isinstance(keys, Mapping | cls) else {"column": keys})
 
-@dataclass(frozen=True)
-class Long:
-    """The columns of a long table, which has a row for each reading of each signal."""
-
-    name: str
-    value: str
-
-
-@dataclass(frozen=True)
-class Schema:
-    """Each key is None or empty where it was left out. docs/logs.md explains them."""
-
-    observation: Names = ()
-    next_observation: Names = ()
-    action: tuple[Action, ...] = ()
-    normalized_actions: bool | None = None
-    action_mask: Names = ()
-    next_action_mask: Names = ()
-    reward: str | None = None
-    episode: Names = ()
-    terminated: Names | Literal[False] = ()
-    truncated: Names = ()
-    done: Names = ()
-    not_done: Names = ()
-    step: Names = ()
-    time: Time | None = None
-    missing: Literal["error", "split", "hold"] | None = None
-    time_limit: int | None = None
-    ends: Literal["truncated", "terminal"] | None = None
-    shift_flags: int | None = None
-    reset_rows: Literal["drop"] | None = None
-    keep: Names = ()
-    ignore: Names = ()
-    decimal: Literal[".", ","] | None = None
-    encoding: str | None = None
-    long: Long | None = None
-    axes: Axes | None = None
-    effects: dict[str, dict[str, str]] | None = None
-    """For an action, the observations that it is known to move "up" or "down"."""
-    path: Path | None = field(default=None, compare=False)
-    """The file that it was read from."""
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.column) > 2:
+            raise OptionError("column", "must be one column, or a date and a time of day.")
+        if sum(key is not None for key in (self.format, self.day_first, self.unit)) > 1:
+            raise OptionError("", "takes only one of format, day_first and unit. Keep one.")
+        if self.max_gap and self.period and self.max_gap < self.period:
+            raise OptionError("max_gap", "is below time.every, so each step is a gap. Raise it.")
+        if self.zone:
+            try:
+                zoneinfo.ZoneInfo(self.zone)
+            except (KeyError, ValueError, OSError):
+                zones = zoneinfo.available_timezones()
+                fix = nearest(self.zone, zones, "Give one such as Europe/Berlin.")
+                raise OptionError("zone", f"'{self.zone}' is not a time zone. {fix}") from None
 
     @property
     def period(self) -> float | None:
-        """The seconds between steps, where `time.every` asks for resampling."""
-        return self.time.every if self.time and self.time.every != "row" else None
+        """The seconds between steps, if `every` asks for resampling."""
+        return None if self.every == "row" else self.every
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongSchema(SchemaSection):
+    """The two columns of a long table, which has a row for each reading of each signal."""
+
+    name: Text
+    value: Text
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.name == self.value:
+            raise OptionError("", "must name two columns, as in {name: tag, value: value}.")
+
+
+def _to_action_entries(value: Any) -> Any:
+    """Bring every way to write `action` into the form {column: entry}."""
+    if not isinstance(value, Mapping):
+        columns = _to_list(value)
+        if not all(isinstance(column, str | Real) for column in columns):
+            raise ValueError("a column, a list of columns, or an entry for each column")
+        value = dict.fromkeys(columns)
+        if len(value) < len(columns):
+            raise ValueError("a list that names each column once")
+    own_keys = [field.name for field in fields(ActionSchema) if field.name in value]
+    if any(not isinstance(value[key], Mapping | ActionSchema) for key in own_keys):
+        return {None: value}
+    return {column: {} if entry is None else entry for column, entry in value.items()}
+
+
+ActionEntries: TypeAlias = Annotated[
+    dict[Text | None, ActionSchema], BeforeValidator(_to_action_entries)
+]
+"""Each column or pattern, with its entry. None stands for whatever the data calls its action."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema(SchemaSection):
+    """A whole schema. A key that was left out is None or empty."""
+
+    observation: Names = ()
+    next_observation: Names = ()
+    action: ActionEntries | None = None
+    normalized_actions: bool | None = None
+    action_mask: Names = ()
+    next_action_mask: Names = ()
+    reward: Text | None = None
+    episode: Names = ()
+    terminated: Annotated[Literal[False] | Names, Wanted("a column, a list or false")] = ()
+    truncated: Names = ()
+    done: Names = ()
+    not_done: Names = ()
+    step: Text | None = None
+    time: TimeSchema | None = None
+    missing: Annotated[Literal["error", "split", "hold"], _ANY_CASE] | None = None
+    time_limit: Annotated[Count, _FROM_TEXT] | None = None
+    ends: Annotated[Literal["truncated", "terminal"], _ANY_CASE] | None = None
+    shift_flags: Shift | None = None
+    reset_rows: Annotated[Literal["drop"], _ANY_CASE] | None = None
+    keep: Names = ()
+    ignore: Names = ()
+    decimal: Literal[".", ","] | None = None
+    encoding: Encoding | None = None
+    long: LongSchema | None = None
+    axes: Axes | None = None
+    effects: dict[Text, dict[Text, Direction]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        entries = (self.action or {}).values()
+        if len(entries) > 1 and any(entry.labels for entry in entries):
+            raise OptionError("action", "with labels is one column. Join the columns into one.")
+        if len({bool(entry.low) for entry in entries}) > 1:
+            raise OptionError("action", "bounds only some columns. Give low and high for each.")
+        if self.terminated is False and (self.ends == "terminal" or self.time_limit):
+            other = "time_limit" if self.time_limit else "ends: terminal"
+            raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")
+        if self.time_keys.rewards and not self.holds_readings:
+            raise InputError("`time.rewards` needs `long` or a period as `time.every`. Remove it.")
+        for key in ("step", "next_observation", "shift_flags", "reset_rows"):
+            if self.holds_readings and getattr(self, key):
+                other = "long" if self.long else "time.every"
+                raise InputError(
+                    f"`{key}` is for rows that are steps, and `{other}` makes new steps from the "
+                    "rows. Remove one."
+                )
+
+    @property
+    def time_keys(self) -> TimeSchema:
+        """The keys under `time`, which are all empty if the schema has none."""
+        return self.time or TimeSchema()
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The action's labels, if the schema lists them."""
+        return next((entry.labels for entry in (self.action or {}).values()), ())
 
     @property
     def holds_readings(self) -> bool:
         """Whether the rows are readings that steps are made from, and not steps themselves."""
-        return bool(self.long or self.period)
+        return bool(self.long or self.time_keys.period)
+
+    @property
+    def allows_empty_cells(self) -> bool:
+        return self.missing in ("split", "hold")
 
 
-def load_schema(source: "str | os.PathLike[str] | Mapping[str, Any] | Schema") -> Schema:
-    """From a YAML file, or from its content as a dict."""
-    from rbtool.logs.keys import parse_schema
-    from rbtool.logs.yaml_files import read_schema_file
+@dataclass(frozen=True, kw_only=True)
+class FileSchema(Schema):
+    """A schema that knows its file, so that a folder's schema is not read as part of its log."""
 
-    if isinstance(source, Schema):
-        return source
-    if isinstance(source, Mapping):
-        return parse_schema(source, None)
+    path: Path
+
+
+def load_schema(source: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> Schema:
+    """Read and check a schema, from a YAML file or from its content as a dict."""
+    path = None
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        return parse_schema(read_schema_file(path), path)
-    raise InputError(f"A schema is a YAML file's path or a dict, not a {type(source).__name__}.")
+        source = read_schema_file(path)
+    elif not isinstance(source, Mapping | Schema):
+        kind = type(source).__name__
+        raise InputError(f"A schema is a YAML file's path or a dict, not a {kind}.")
+    try:
+        schema = Schema.from_keys(source)
+    except InputError as error:
+        raise InputError(f"In the schema{f' {path}' if path else ''}: {error}") from None
+    return schema if path is None else FileSchema(**vars(schema), path=path)
 
 
-def apply_schema(dataset: Dataset, schema: Schema) -> Dataset:
-    """Repair steps that are not a table. Keys that only tables take are refused."""
-    from rbtool.logs.repairs import Repaired
+_MOST_BYTES = 4 << 20
+_MOST_VALUES = 200_000
+_MOST_NESTING = 32
+_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
-    return Repaired(dataset, schema)
+
+def read_schema_file(path: Path) -> Any:
+    """Return the unchecked content of a schema's YAML file. Numbers in it stay text."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the schema {path}: {error.strerror or error}. Check the path."
+        ) from error
+    if len(content) > _MOST_BYTES:
+        raise InputError(f"{path} is too large to be a schema. Give a YAML file.")
+    try:
+        require_bounded(content)
+        entries = yaml.load(content, _SchemaLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"The schema {path} is not valid YAML at line {line}: {error.problem}. Correct it: "
+            "indent with spaces, and quote a value that holds any of * ` : # [ ]."
+        ) from error
+    except (yaml.YAMLError, *DECODING_ERRORS) as error:
+        raise InputError(
+            f"The schema {path} cannot be read: {one_line(error)}. Save it as YAML in UTF-8."
+        ) from error
+    return {} if entries is None else entries
+
+
+def require_bounded(content: bytes) -> None:
+    """Raise ValueError for YAML that is nested too deeply, or whose aliases expand too far."""
+    sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    count = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, count))
+            sizes[event.anchor] = _MOST_VALUES  # Until it closes, an alias of it is a cycle.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            sizes[anchor] = count - start
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if count > _MOST_VALUES or len(unclosed) > _MOST_NESTING:
+            raise ValueError("it is nested too deeply, or stands for too many values")
+
+
+class _SchemaLoader(yaml.SafeLoader):  # type: ignore[misc]
+    """Leaves values as text, since YAML would make `off` a boolean and `007` the number 7."""
+
+    yaml_implicit_resolvers: ClassVar[dict[str, list[Any]]] = {
+        first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str):
+                if key.value in seen:
+                    problem = f"'{key.value}' is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_SchemaLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:bool", re.compile("^(true|false)$", re.IGNORECASE), list("tTfF")
+)

@@ -264,7 +264,7 @@ def test_other_content_is_no_table(tmp_path):
 
 def test_schemas_and_repairs_need_no_table_library():
     code = (
-        "import sys, rbtool.logs.repairs, rbtool.logs.opening\n"
+        "import sys, rbtool.logs.repairs, rbtool.logs.files\n"
         "from rbtool.logs.schema import load_schema; load_schema({'time_limit': 3})\n"
         "assert not {'pandas', 'pyarrow'} & set(sys.modules)"
     )

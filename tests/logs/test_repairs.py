@@ -11,7 +11,8 @@ from rbtool.data.steps import concatenate, dotted
 from rbtool.formats.memory import from_columns
 from rbtool.formats.notes import ENDS_NOT_RECORDED
 from rbtool.jobs.sources import open_source
-from rbtool.logs.schema import Action, Time, apply_schema, load_schema
+from rbtool.logs.repairs import apply_schema
+from rbtool.logs.schema import ActionSchema, TimeSchema, load_schema
 from tests.formats.support import make_steps
 from tests.helpers import write_d3rlpy_v1
 from tests.logs.support import Read
@@ -28,8 +29,8 @@ def test_a_file(tmp_path):
     )
     schema = load_schema(tmp_path / "schema.yaml")
     assert schema.observation == ("temp", "007")
-    assert schema.action == (Action("mode", labels=("off", "on", "1.0")),)
-    assert schema.time == Time(("ts",), max_gap=5400, day_first=True)
+    assert schema.action == {"mode": ActionSchema(labels=("off", "on", "1.0"))}
+    assert schema.time == TimeSchema(column=("ts",), max_gap=5400, day_first=True)
     assert (schema.time_limit, schema.missing) == (200, "split")
     assert load_schema(schema) is schema
 
@@ -37,21 +38,21 @@ def test_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("obsevation: [a]", "'obsevation' is not a key. Did you mean 'observation'"),
-        ("time: {colum: ts}", "'time.colum' is not a key. Did you mean 'column'"),
-        ("missing: splt", "Did you mean 'split'"),
-        ("time: {max_gap: 15 parsecs}", "time.max_gap is '15 parsecs'. Give a duration"),
+        ("obsevation: [a]", "obsevation is not a known key. Did you mean 'observation'"),
+        ("time: {colum: ts}", "time.colum is not a known key. Did you mean 'column'"),
+        ("missing: splt", "missing must be error, split or hold"),
+        ("time: {max_gap: 15 parsecs}", "time.max_gap must be a duration.*'15 parsecs'"),
         ("time: {zone: Europe/Berln}", "Did you mean 'Europe/Berlin'"),
         ("time_limit: 0", "at least 1"),
         ("shift_flags: 1.5", "whole number"),
         ("action: {u: {low: 1}}", "both low and high"),
         ("action: {u: {low: 1, high: 1}}", "below high"),
         ("action: {u: {labels: [a, A]}}", "each label once"),
-        ("terminated: true", "terminated is True"),
+        ("terminated: true", "terminated must be a column, a list or false"),
         ("terminated: false\nends: terminal", "nothing to do"),
         ("ends: terminal\nends: truncated", "line 2: 'ends' is given twice"),
         ("reward: !!python/name:os.getcwd", "not valid YAML"),
-        ("[a, b]", "Give keys with values"),
+        ("[a, b]", "must be a set of keys"),
     ],
 )
 def test_bad_files_name_the_cause(tmp_path, text, message):
@@ -142,7 +143,8 @@ def test_split_and_hold():
     source = steps([0, 1, 0, 1, 0, 1], observation=observations, **{"next.observation": successors})
     data, got = repaired(source, missing="hold")
     assert (got["observation"], got["next.observation"]) == ([0, 0, 3, 4, 5], [0, 4, 5, 6, 7])
-    assert "in 2 steps, and dropped 1" in data.notes[0].message
+    assert "in 2 rows" in data.notes[0].message
+    assert "dropped 1 row" in data.notes[1].message
     assert np.isnan(observations[1])
     with pytest.raises(InputError, match="row 1: 'observation' holds NaN"):
         repaired(steps([0] * 6, observation=observations), missing="error")

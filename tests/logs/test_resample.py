@@ -138,7 +138,7 @@ def test_an_end_flag_is_neither_lost_nor_repeated():
         ({"time": {"every": "1ms"}}, "would make 1,000,001 steps"),
         ({"time": {"every": "5min", "max_gap": "1min"}}, "each step is a gap"),
         ({"time": {"every": "1min"}, "shift_flags": 1}, "`shift_flags` is for rows that are steps"),
-        ({"long": {"name": "obs"}}, "Give two columns"),
+        ({"long": {"name": "obs"}}, "long.value is required"),
     ],
 )
 def test_bad_schemas_name_the_cause(schema, message):

@@ -8,7 +8,8 @@ import pytest
 from rbtool import InputError
 from rbtool.formats.memory import from_columns
 from rbtool.jobs.convert import convert
-from rbtool.logs.schema import apply_schema, load_schema
+from rbtool.logs.repairs import apply_schema
+from rbtool.logs.schema import load_schema
 from tests.formats.support import read_all
 from tests.logs.support import Read
 

@@ -30,7 +30,7 @@ from rbtool.config.groups import CONF, group_options
 from rbtool.config.schemas import CollectConfig, TrainConfig
 from rbtool.jobs.collect import CollectResult
 from rbtool.jobs.train import TrainResult
-from rbtool.logs import keys
+from rbtool.logs.schema import ActionSchema, Schema, TimeSchema
 from tests.analysis.support import documented_kinds
 from tests.helpers import hasty_judging_settings
 from tests.promises.samples import SAMPLES
@@ -212,9 +212,9 @@ def _configs():
             content = OmegaConf.to_container(OmegaConf.load(file))
             content.pop("defaults", None)
             yield from ((f"config {file.parent.name}={file.stem}", key) for key in _keys(content))
-    sections = {"": keys._KEYS, "time.": keys._TIME_KEYS, "action.": keys._ACTION_KEYS}
-    for prefix, names in sections.items():
-        yield from (("schema file", prefix + name) for name in names)
+    sections = {"": Schema, "time.": TimeSchema, "action.": ActionSchema}
+    for prefix, section in sections.items():
+        yield from (("schema file", prefix + name) for name in section.__dataclass_fields__)
 
 
 def _results():

@@ -12,15 +12,23 @@ import pyarrow as pa
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.formats.npz import open_npz
-from rbtool.logs.files import Batch, Cells, Table, flattened, from_objects, plain
 from rbtool.logs.row_arrays import blocks
+from rbtool.logs.table import (
+    Cells,
+    Table,
+    TableBatch,
+    cells_from_objects,
+    flatten_structs,
+    plain_cells,
+)
 from rbtool.wording import counted, shown
 
 
 def open_npz_table(path: Path) -> Table | None:
+    """Open a zip archive as a table, or return None if it holds no arrays."""
     with open_npz(path) as arrays:
         shapes = {name: one.shape for name, one in arrays.items() if not one.dtype.hasobject}
-    return NpzFile(path, list(arrays), shapes) if arrays else None
+    return NpzTable(path, list(arrays), shapes) if arrays else None
 
 
 class ArrayTable(Table):
@@ -28,14 +36,14 @@ class ArrayTable(Table):
 
     @abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the columns that can be read. Where cells differ in shape, the first one's counts."""
+        """Return the shape of each readable column. A ragged one goes by its first cell."""
 
     @abstractmethod
     def whole(self, name: str) -> Any:
-        """A column as an array, or as a list of arrays."""
+        """Return a column as an array, or as a list with an array for each row."""
 
 
-class NpzFile(ArrayTable):
+class NpzTable(ArrayTable):
     format = "npz"
 
     def __init__(self, path: Path, names: list[str], shapes: dict[str, tuple[int, ...]]) -> None:
@@ -49,7 +57,7 @@ class NpzFile(ArrayTable):
         with open_npz(self._path) as arrays:
             return arrays[name].whole()
 
-    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, columns: Sequence[str]) -> Iterator[TableBatch]:
         with open_npz(self._path) as arrays:
             for name in columns:
                 if arrays[name].dtype.hasobject:
@@ -60,10 +68,10 @@ class NpzFile(ArrayTable):
             for block in _blocks_of(self.source, {name: arrays[name].shape for name in columns}):
                 rows = {name: arrays[name].read(block.start, block.stop) for name in columns}
                 cells = {name: _as_cells(values) for name, values in rows.items()}
-                yield Batch(cells, np.arange(block.start, block.stop))
+                yield TableBatch(cells, np.arange(block.start, block.stop))
 
 
-class Frame(ArrayTable):
+class FrameTable(ArrayTable):
     """A dict of arrays, or a DataFrame of pandas, Arrow, Polars or the like."""
 
     format = "table"
@@ -86,16 +94,19 @@ class Frame(ArrayTable):
             for cell in cells
         ]
 
-    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, columns: Sequence[str]) -> Iterator[TableBatch]:
         arrays = {name: _as_array(self._columns[name]) for name in columns}
-        shapes = {name: getattr(one, "shape", None) for name, one in arrays.items()}
-        sized = {name: (len(arrays[name]),) if s is None else s for name, s in shapes.items()}
-        for block in _blocks_of(self.source, sized):
+        shapes = {
+            name: array.shape if isinstance(array, np.ndarray) else (len(array),)
+            for name, array in arrays.items()
+        }
+        for block in _blocks_of(self.source, shapes):
             cells = {name: _as_cells(array[block]) for name, array in arrays.items()}
-            yield Batch(cells, np.arange(block.start, block.stop))
+            yield TableBatch(cells, np.arange(block.start, block.stop))
 
 
 def _columns_of(frame: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the names and values of a frame's columns, and of a pandas index that has meaning."""
     if hasattr(frame, "iloc"):
         index = frame.index
         if index.dtype.kind == "M" and index.name is None:
@@ -105,7 +116,9 @@ def _columns_of(frame: Any) -> Iterator[tuple[str, Any]]:
                 yield _name_of(name), index.get_level_values(name).to_series()
     elif not isinstance(frame, Mapping):
         try:
-            table = flattened(frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame))
+            table = flatten_structs(
+                frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
+            )
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"A {type(frame).__name__} cannot be read as a table. Give a DataFrame of pandas "
@@ -121,7 +134,7 @@ def _is_plain_array(values: Any) -> bool:
 
 
 def _nested(cell: Any) -> Any:
-    """A cell of a DataFrame that came from Parquet is an array of arrays."""
+    """Turn an array of arrays, as a DataFrame from Parquet has in a cell, into nested lists."""
     return cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype == object else cell
 
 
@@ -142,22 +155,24 @@ def _name_of(label: object) -> str:
 
 
 def _as_array(values: Any) -> Any:
+    """Turn a whole column, from any library, into a NumPy array or an Arrow array."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if hasattr(values, "iloc") and values.ndim == 1 and not isinstance(values.dtype, np.dtype):
-        return from_objects(values)
+        return cells_from_objects(values)
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         return np.asarray(values.float() if "bfloat" in str(values.dtype) else values)
     try:
         return np.asarray(values)
     except ValueError:  # Ragged, which is reported with its row later.
-        return from_objects(values)
+        return cells_from_objects(values)
 
 
 def _as_cells(rows: Any) -> Cells:
+    """Keep an array of numbers in NumPy, and turn one of any other kind into Arrow cells."""
     if not isinstance(rows, np.ndarray):
-        return plain(rows)
+        return plain_cells(rows)
     holds_arrays = rows.dtype.kind == "O" and all(hasattr(one, "__array__") for one in rows.flat)
     if holds_arrays and len({np.shape(cell) for cell in rows}) == 1:
         rows = np.stack([_as_array(cell) for cell in rows])
@@ -168,10 +183,11 @@ def _as_cells(rows: Any) -> Cells:
         rows = np.char.decode(rows, errors="replace")
     if rows.dtype.kind in "Mm" and rows.ndim == 1:
         return pa.array(rows.astype(f"{rows.dtype.kind}8[us]"), from_pandas=True)
-    return from_objects(rows.tolist())
+    return cells_from_objects(rows.tolist())
 
 
 def _blocks_of(source: object, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[slice]:
+    """Divide the rows of arrays with these shapes into blocks, if all have as many rows."""
     first = next(iter(shapes))
     for name, shape in shapes.items():
         if not shape:

@@ -1,4 +1,4 @@
-"""Reading a log in the column order, and with the action numbers, that a policy knows."""
+"""Aligning data with a policy: its columns in the policy's order, its actions by their labels."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,24 +12,26 @@ from rbtool.data.steps import ACTION, ACTION_MASK, NEXT_OBSERVATION, OBSERVATION
 
 
 def with_names(dataset: Dataset, wanted: Metadata) -> Dataset:
-    """The dataset itself, unless it has the wanted names in another order, or fewer labels."""
+    """Return the dataset with its observations and actions numbered as in `wanted`.
+
+    That changes it only if it has the wanted columns in another order, or some of the labels.
+    """
     own = dataset.metadata
     columns = _positions(wanted.observation_names, own.observation_names)
     actions = _positions(own.action_labels, wanted.action_labels)
-    return (
-        dataset
-        if columns is None and actions is None
-        else _Renamed(dataset, wanted, columns, actions)
-    )
+    if columns is None and actions is None:
+        return dataset
+    return _Aligned(dataset, wanted, columns, actions)
 
 
 def _positions(names: list[str] | None, among: list[str] | None) -> list[int] | None:
+    """Return the place of each name among others, or None if they are equal or one is absent."""
     if names and among and names != among and set(names) <= set(among):
         return [among.index(name) for name in names]
     return None
 
 
-class _Renamed(Dataset):
+class _Aligned(Dataset):
     def __init__(
         self, data: Dataset, wanted: Metadata, columns: list[int] | None, actions: list[int] | None
     ) -> None:

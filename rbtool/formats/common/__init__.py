@@ -1,1 +1,0 @@
-"""What several formats share. Nothing here imports a format."""
