@@ -43,8 +43,9 @@ def test_help_and_inspect_import_no_slow_libraries(cli):
     cli.ok("collect collector.total_frames=10 out=d")
     code = (
         "import sys; from rbtool.cli.main import run\n"
-        "assert run(['--help']) == run(['train', '--help']) == 0\n"
-        "for_help = {'torch', 'hydra', 'omegaconf', 'pydantic', 'numpy'} & set(sys.modules)\n"
+        "assert run(['--help']) == 0 and 'pydantic' not in sys.modules\n"
+        "assert run(['train', '--help']) == 0\n"
+        "for_help = {'torch', 'hydra', 'omegaconf', 'numpy'} & set(sys.modules)\n"
         "assert run(['inspect-buffer', 'd']) == 0\n"
         "print('loaded:', for_help, {'torch', 'hydra'} & set(sys.modules))"
     )

@@ -1,5 +1,6 @@
 """Each storage, writer, sampler and transform, chosen from the config."""
 
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -26,15 +27,16 @@ def batches(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "choice", [f"{group}={option}" for group in ("storage", "sampler") for option in GROUPS[group]]
+    ("storage", "sampler"), list(zip(cycle(GROUPS["storage"]), GROUPS["sampler"]))
 )
-def test_each_part_collects_and_trains(cli, batches, choice):
+def test_each_part_collects_and_trains(cli, batches, storage, sampler):
+    choice = f"storage={storage} sampler={sampler}"
     line = f"collect env.id=Counter-v0 env.kwargs.length=20 collector.total_frames=100 {choice}"
     cli.ok(f"{line} out=e")
     saved = ReplayBuffer.load("e")
     assert_same(saved[:], ReplayBuffer.load("d")[:])
-    part = type(getattr(saved, choice.partition("=")[0])).__name__
-    assert f"rbtool.{part}" in Path("e/config.yaml").read_text()
+    for part in (saved.storage, saved.sampler):
+        assert f"rbtool.{type(part).__name__}" in Path("e/config.yaml").read_text()
     cli.ok(f"{line} out=e append=true storage.max_size=150")
     assert cli.json("inspect-buffer e --strict")["steps"] == 150
     cli.ok(f"train data=d {choice} {QUICK_TRAINING}")
