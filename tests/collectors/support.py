@@ -1,8 +1,11 @@
 import os
+import pickle
 import sys
+import threading
 import time
 from functools import partial
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import torch
@@ -10,7 +13,15 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from torch import nn
 
-from rbtool import Collector, LazyTensorStorage, ReplayBuffer
+from rbtool import (
+    Collector,
+    LazyTensorStorage,
+    MultiAsyncCollector,
+    MultiSyncCollector,
+    ReplayBuffer,
+)
+from rbtool.collectors.episodes import StepTally
+from rbtool.collectors.workers.worker import NewWeights, Stop, WorkerLoop
 from tests.helpers import Counter
 
 
@@ -48,6 +59,64 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+class ThreadWorker:
+    """The real worker loop in a thread, which starts at once where a process takes seconds."""
+
+    def __init__(self, on_message):
+        self.last_heard, self._on_message = time.monotonic(), on_message
+        self._loop = WorkerLoop(self._hear, seconds_between_reports=0.1)
+        self._thread = threading.Thread(target=self._loop.run, daemon=True)
+        self._thread.start()
+
+    def _hear(self, message):
+        self.last_heard = time.monotonic()
+        if message is not None:
+            self._on_message(self, pickle.loads(cloudpickle.dumps(message)))
+
+    def send(self, message):
+        self._loop.accept(pickle.loads(message) if isinstance(message, bytes) else message)
+
+    def has_ended(self):
+        return not self._thread.is_alive()
+
+    def ask_to_stop(self):
+        self.send(Stop())
+
+    def end(self, seconds):
+        self._thread.join(max(seconds, 0))
+
+    def stop_writing(self):
+        return StepTally()
+
+
+class ThreadHost:
+    def __init__(self):
+        self._workers = []
+
+    def launch(self, number, on_message):
+        self._workers.append(ThreadWorker(on_message))
+        return self._workers[-1]
+
+    def push(self, pickled_weights):
+        for worker in self._workers:
+            worker.send(NewWeights(pickled_weights))
+
+    def close(self):
+        pass
+
+
+class SyncInThreads(MultiSyncCollector):
+    """For tests of schedules and orders, to which it is no matter where a worker runs."""
+
+    def _make_host(self, use_buffers):
+        return ThreadHost()
+
+
+class AsyncInThreads(MultiAsyncCollector):
+    def _make_host(self, use_buffers):
+        return ThreadHost()
 
 
 class Constant(nn.Module):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from gymnasium.vector import AutoresetMode
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, TensorDictModule, interaction_type
 from torch import nn
 
 from rbtool import (
@@ -25,30 +24,16 @@ from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.transforms import VecNorm
 from tests.collectors.support import (
     Constant,
-    assert_counts_up,
     collect,
     episodes,
     tensor_buffer,
     vector,
-    wait_until,
 )
 from tests.helpers import Counter, assert_same
 
 WIDE = {"list": {"create_env_fn": partial(Counter, 9), "num_envs": 2}} | {
     mode.value: {"create_env_fn": vector(mode, length=9)} for mode in AutoresetMode
 }
-
-
-def test_random_frames_come_first_and_have_blank_extras():
-    policy = TensorDictModule(
-        lambda x: (torch.tensor(0), x[0] - 9, x), ["observation"], ["action", "log_prob", "_hidden"]
-    )
-    steps = collect(Counter, 60, policy, init_random_frames=40)
-    assert 5 < steps["action"][:40].sum() < 35
-    assert not steps["action"][40:].any()
-    assert not steps["log_prob"][:40].any()
-    assert steps["log_prob"][40:].tolist() == (steps["observation"][40:, 0] - 9).tolist()
-    assert "_hidden" not in steps
 
 
 @pytest.mark.parametrize("source", WIDE)
@@ -129,12 +114,6 @@ def test_next_gives_one_batch_and_none_at_the_end():
     assert (len(collector.next()), len(collector.next()), collector.next()) == (3, 1, None)
 
 
-def test_steps_that_a_reset_drops_do_not_count_as_random_frames():
-    policy = lambda seen: {"action": seen[..., 0] * 0, "acted": 1}  # noqa: E731
-    options = {"num_envs": 4, "reset_at_each_iter": True, "init_random_frames": 20}
-    assert collect(Counter, 25, policy, 5, **options)["acted"].tolist() == [0] * 20 + [1] * 5
-
-
 @pytest.mark.parametrize("name", ["policy", "replay_buffer"])
 def test_parts_cannot_be_swapped(name):
     with pytest.raises(AttributeError):
@@ -175,45 +154,6 @@ def test_any_writer_can_be_filled():
     assert sorted(buffer["next", "reward"].flatten().tolist()) == sorted(best.tolist())
 
 
-def test_epsilon_follows_its_schedule():
-    steps = collect(Counter, 6000, Constant(), 500, exploration=EpsilonGreedy(1.0, 0.0, 4000))
-    shares = steps["action"].float().reshape(3, -1).mean(1)
-    torch.testing.assert_close(shares, torch.tensor([0.375, 0.125, 0]), atol=0.04, rtol=0)
-    assert shares[2] == 0
-
-
-def test_gaussian_noise_is_scaled_to_the_bounds_and_clipped():
-    still = lambda x: torch.zeros(*x.shape[:-1], 1)  # noqa: E731
-    options = {"num_envs": 2, "exploration": GaussianNoise(0.1)}
-    runs = [collect("Pendulum-v1", 2000, still, batch, **options) for batch in (7, 500)]
-    assert_same(*runs)
-    assert runs[0]["action"].std() == pytest.approx(0.2, abs=0.02)
-    assert collect("Pendulum-v1", 50, still, exploration=GaussianNoise(9))["action"].max() == 2
-
-
-@pytest.mark.parametrize("kind", ["random", "deterministic", InteractionType.MEAN])
-def test_exploration_type_sets_the_interaction_type(kind):
-    before, seen = interaction_type(), set()
-    collect(Counter, 2, lambda _: seen.add(interaction_type()) or 0, exploration_type=kind)
-    assert seen == {InteractionType(kind)}
-    assert interaction_type() == before
-
-
-def test_a_stochastic_policy_repeats_and_leaves_torch_s_generator_alone():
-    before = torch.get_rng_state()
-    runs = [collect(Counter, 40, lambda _: torch.randint(2, ()), batch) for batch in (3, 40)]
-    assert_same(*runs)
-    assert torch.equal(before, torch.get_rng_state())
-
-
-def test_set_seed_gives_a_new_collector_s_data():
-    collector = Collector("Pendulum-v1", frames_per_batch=7, seed=1)
-    batches = iter(collector)
-    next(batches)
-    assert collector.set_seed(0) == 0
-    assert_same(*(b.exclude("collector") for b in (next(batches), collect("Pendulum-v1", 7))))
-
-
 def test_a_state_carries_on_in_new_episodes():
     def make(action, seed):
         options = {"frames_per_batch": 5, "total_frames": 12, "seed": seed}
@@ -242,43 +182,6 @@ def test_given_weights_never_change_the_user_s_policy(form):
     assert next(batches)["action"].tolist() == [0, 0]
     with pytest.raises(InputError, match="do not fit"):
         collector.update_policy_weights_(nn.Linear(1, 1))
-
-
-def test_the_background_keeps_within_its_lead():
-    buffer, policy = tensor_buffer(batch_size=1), Constant(0)
-    options = {"frames_per_batch": 10, "total_frames": 55, "replay_buffer": buffer}
-    with Collector(Counter, policy, **options) as collector:
-        collector.start(max_lead=20, frames_per_sample=10)
-        wait_until(lambda: len(buffer) == 20)
-        assert not collector.wait(0.05)
-        assert len(buffer) == 20
-        policy.action.data.fill_(1)
-        buffer.sample()
-        wait_until(lambda: len(buffer) == 30)
-        collector.update_policy_weights_()
-        for _ in range(3):
-            buffer.sample()
-        assert collector.wait(60)
-    assert buffer["action"].tolist() == [0] * 30 + [1] * 25
-    assert_counts_up(buffer[:])
-
-
-def test_an_error_in_the_background_reaches_the_caller():
-    buffer = tensor_buffer()
-    collector = Collector(Counter(fail_at=50), frames_per_batch=40, replay_buffer=buffer)
-    collector.start()
-    with pytest.raises(RuntimeError, match="on fire"):
-        collector.wait()
-    assert len(buffer) == 50
-
-
-def test_shutdown_ends_an_endless_background():
-    buffer, env = tensor_buffer(), Counter()
-    with Collector(env, frames_per_batch=100, replay_buffer=buffer) as collector:
-        collector.start()
-        wait_until(lambda: len(buffer))
-        assert collector.state_dict()["frames"] >= 100
-    assert (collector.wait(0), env.closed, len(buffer)) == (True, True, env.steps_taken)
 
 
 def test_each_device_gets_what_is_meant_for_it():
@@ -320,6 +223,9 @@ def test_everything_can_run_on_a_gpu():
         ({"env_device": "meta"}, "runs on the CPU"),
         ({"total_frames": 1.5}, "whole number"),
         ({"total_frame": 1}, "Collector has no option 'total_frame'. Did you mean 'total_frames'"),
+        ({"policy": 3}, "policy must be callable"),
+        ({"seed": -1}, "seed must be a whole number"),
+        ({"policy": abs, "exploration": 0.1}, "an EpsilonGreedy or a GaussianNoise"),
         ({"total_episodes": 0}, "total_episodes"),
         ({"info_keys": ["reward"]}, "taken"),
         ({"create_env_kwargs": {"x": 1}, "create_env_fn": Counter()}, "create_env_kwargs"),

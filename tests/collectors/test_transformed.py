@@ -104,3 +104,14 @@ def test_changed_observations_no_longer_claim_their_environment(transform, kept,
     metadata = buffer.metadata
     assert (metadata.env is not None, metadata.observation_space is not None) == (kept, kept)
     assert metadata.action_space is not None
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_policy_with_a_frame_stack_sees_the_transformed_history(source):
+    def policy(stack):
+        return {"action": stack[..., 0, 0].long() * 0, "seen": stack[..., 0]}
+
+    policy.frame_stack = 3
+    for episode in episodes(source, ObservationNorm(1.0, 1.0), policy):
+        assert episode["seen"].tolist() == [[1, 1, 1], [1, 1, 2], [1, 2, 3]]
+        assert episode["observation"].flatten().tolist() == [1, 2, 3]

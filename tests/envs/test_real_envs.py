@@ -18,6 +18,7 @@ def assert_continuous(steps):
 
 
 @pytest.mark.parametrize("env", ["hopper", "halfcheetah", "walker2d"])
+@pytest.mark.slow
 def test_the_mujoco_presets(cli, env):
     pytest.importorskip("mujoco")
     cli.ok(f"collect env={env} collector.total_frames=200 collector.info_keys=[x_velocity] out=d")
@@ -27,6 +28,7 @@ def test_the_mujoco_presets(cli, env):
     assert faults(cli.json("inspect-buffer d --strict")) == []
 
 
+@pytest.mark.slow
 def test_the_atari_preset(cli):
     pytest.importorskip("ale_py")
     cli.ok("collect env=pong collector.total_frames=100 out=d")
@@ -35,6 +37,7 @@ def test_the_atari_preset(cli):
     assert_continuous(steps)
 
 
+@pytest.mark.slow
 def test_native_atari(cli):
     pytest.importorskip("ale_py")
     line = "env.id=ALE/Pong-v5 env.vector=native env.num_envs=2 collector.total_frames=100"
@@ -52,6 +55,7 @@ def test_native_atari(cli):
         "env.id=SpaceInvaders-v5 env.vector=envpool",
     ],
 )
+@pytest.mark.slow
 def test_vector_atari_gives_the_games_own_score(cli, line):
     pytest.importorskip("envpool" if "envpool" in line else "ale_py")
     cli.ok(f"collect {line} collector.total_frames=300 out=d")
@@ -59,6 +63,7 @@ def test_vector_atari_gives_the_games_own_score(cli, line):
     assert rewards[rewards > 0].min() >= 5
 
 
+@pytest.mark.slow
 def test_native_atari_records_whether_it_clips():
     pytest.importorskip("ale_py")
     recipe = EnvRecipe("ALE/Pong-v5", vector="native")
@@ -69,6 +74,7 @@ def test_native_atari_records_whether_it_clips():
 
 
 @pytest.mark.parametrize("options", ["", "env.vector=native env.wrappers=[]"])
+@pytest.mark.slow
 def test_the_atari_preset_skips_four_frames(cli, options):
     pytest.importorskip("ale_py")
     keys = "collector.info_keys=[episode_frame_number]"
@@ -77,6 +83,7 @@ def test_the_atari_preset_skips_four_frames(cli, options):
 
 
 @pytest.mark.parametrize("vector", ["native", "envpool"])
+@pytest.mark.slow
 def test_a_vector_implementation_collects_and_evaluates(cli, vector):
     if vector == "envpool":
         pytest.importorskip("envpool")
@@ -94,6 +101,7 @@ def test_a_vector_implementation_collects_and_evaluates(cli, vector):
     assert reports[0]["env"]["vector"] == vector
 
 
+@pytest.mark.slow
 def test_an_envpool_that_answers_in_part_is_refused():
     envpool = pytest.importorskip("envpool")
     with pytest.raises(InputError, match="batch_size"):

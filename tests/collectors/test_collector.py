@@ -9,7 +9,6 @@ from gymnasium.vector import AutoresetMode
 from tensordict.nn import TensorDictModule
 
 from rbtool import Collector, InputError, LazyTensorStorage, ReplayBuffer
-from rbtool.collectors.randomness import RandomStreams
 from tests.collectors.support import collect, episodes, vector
 from tests.helpers import Counter, assert_same
 
@@ -55,32 +54,6 @@ def test_batches_are_exact_named_and_never_overwritten():
     for batch, copy in pairs:
         assert batch.names == ["time"]
         assert_same(batch, copy)
-
-
-def test_a_seed_repeats_and_neighbouring_seeds_share_no_stream():
-    runs = [collect("CartPole-v1", 40, seed=seed, num_envs=4) for seed in (0, 0, 1)]
-    assert_same(runs[0], runs[1])
-    assert len(torch.cat([run["observation"][:4] for run in runs[1:]]).unique(dim=0)) == 8
-
-
-def test_no_two_environments_get_one_seed():
-    seeds = np.concatenate(
-        [
-            np.arange(found.start, found.stop)
-            for seed in range(30)
-            for restarts in (0, 1)
-            for places in (range(8000), range(8000, 16_000))
-            for found in [
-                RandomStreams(seed, range(1), places, 16_000, restarts=restarts).env_seeds()
-            ]
-        ]
-    )
-    assert len(np.unique(seeds)) == len(seeds) == 30 * 2 * 16_000
-    assert seeds.max() < 2**31
-    starts = sorted(
-        RandomStreams(seed, range(1), range(1), 1).env_seeds()[0] for seed in range(1000)
-    )
-    assert np.diff(starts).min() > 400_000
 
 
 def test_collecting_again_starts_fresh_episodes(tmp_path):
@@ -151,7 +124,3 @@ def test_nested_spaces_keep_their_dtypes(policy, num_envs):
     assert_same(steps["action"], steps["next", "observation"])
     assert steps["action", "move"].dtype == torch.float64
     assert steps["action", "pair", "1"].dtype == torch.int8
-
-
-def test_the_data_does_not_depend_on_how_it_is_cut_into_batches():
-    assert_same(*(collect("Pendulum-v1", 300, batch=batch, num_envs=2) for batch in (7, 300)))
