@@ -47,10 +47,6 @@ class EpisodeIndex:
         """
         return _walk(self.following, slots, length)
 
-    def backward(self, slots: Array, length: int) -> tuple[Array, Array]:
-        """Return such windows as `forward` does, but going back in time."""
-        return _walk(self.previous, slots, length)
-
     def count_back(self, slots: Array, most: int) -> Array:
         """Count the rows that each slot's episode has up to that slot, but no more than `most`."""
         return _count(self.previous, slots, most)

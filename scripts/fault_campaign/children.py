@@ -21,7 +21,7 @@ _MOST_SECONDS = 180
 @dataclass(frozen=True)
 class Ending:
     code: int
-    """The exit code, or minus the signal."""
+    """The exit code, or the negative number of the signal that ended it."""
     output: str
 
 
@@ -40,7 +40,7 @@ class Child:
         self._events = os.fdopen(reading)
 
     def events(self) -> Iterator[list[Any]]:
-        """As they happen, until it ends."""
+        """Yield what the child tells, as it happens, until the child ends."""
         return map(json.loads, self._events)
 
     def wait(self) -> Ending:

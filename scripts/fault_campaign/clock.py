@@ -25,7 +25,10 @@ _PATTERN = np.arange(np.prod(FRAME_SHAPE)).astype(np.uint8)
 
 
 class Clock(gymnasium.Env[Array, int]):
-    """Observes its steps in all and in this episode, and a number that its seed picks: a stream."""
+    """Observes how many steps it has taken, in all and in this episode, and which stream it is.
+
+    A stream is the steps of one seeded environment, and is known by a number that the seed picks.
+    """
 
     def __init__(self, pixels: bool = False) -> None:
         self.action_space = spaces.Discrete(2)
@@ -55,7 +58,7 @@ gymnasium.register(ENV_ID, f"{__name__}:Clock")
 
 
 def stream_steps(stream: int, start: int, stop: int, pixels: bool = False) -> Steps:
-    """What a collector would record, without running one."""
+    """Return the steps that a collector would record, without running one."""
     times = np.arange(start, stop)
     actions = np.random.default_rng(stream).integers(2, size=stop)[start:]
     steps = _expected(np.full_like(times, stream), times, actions, pixels)
@@ -63,7 +66,7 @@ def stream_steps(stream: int, start: int, stop: int, pixels: bool = False) -> St
 
 
 def check_rows(steps: Steps) -> dict[int, range]:
-    """Assert that each row is right, and none lost or repeated. Gives each stream's times."""
+    """Assert that each row is right and none is lost or repeated. Return each stream's times."""
     observations = steps[OBSERVATION]
     pixels = observations.ndim > 2
     if pixels:
@@ -98,7 +101,7 @@ def _expected(streams: Array, times: Array, actions: Array, pixels: bool) -> Ste
 
 
 def _drawn(states: Array) -> Array:
-    """Frames that begin with the state's bytes."""
+    """Return a frame for each state, which begins with that state's bytes."""
     frames = _PATTERN + states[:, 2:].astype(np.int64).astype(np.uint8)
     frames[:, :12] = states.view(np.uint8)
     return frames.reshape(-1, *FRAME_SHAPE)

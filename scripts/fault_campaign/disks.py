@@ -20,7 +20,7 @@ _DISK_BYTES = 16 << 20
 
 
 def run(scenarios: Sequence[Scenario], seed: int, count: int, every_step: bool) -> Iterator[Trial]:
-    """`count` is for each scenario, of write errors and of full disks."""
+    """Yield the trials of each scenario, with `count` write errors and `count` full disks."""
     for scenario in scenarios:
         chance = random.Random(f"{seed} {scenario.name}")
         with staged(scenario) as stage:
@@ -41,7 +41,7 @@ def run(scenarios: Sequence[Scenario], seed: int, count: int, every_step: bool) 
 
 
 def write_error(stage: Stage, step: int, lasts: bool) -> Trial:
-    """If it lasts, every later step fails too, and so does any tidying up."""
+    """Fail one step. If the error lasts, every later step fails too, as does any tidying up."""
 
     def fail(number: int, _: str) -> None:
         if number == step or (lasts and number > step):
@@ -69,7 +69,7 @@ def full_disk(stage: Stage, disk: Path, step: int, pages_left: int) -> Trial:
 
 
 def read_only(stage: Stage, disk: Path) -> Trial:
-    """What was saved before is checked while the disk is still read-only."""
+    """Work on a read-only disk, and check the earlier save before the disk is writable again."""
     stage.reset(disk / "work")
     mounts.set_read_only(disk, True)
     run = stage.run()
@@ -81,7 +81,7 @@ def read_only(stage: Stage, disk: Path) -> Trial:
 
 
 def second_writer(stage: Stage, step: int) -> Trial:
-    """The same work starts again while the first is stopped at a step. The first must finish."""
+    """Start the same work again while the first is stopped at a step. The first must finish."""
     problems = []
 
     def stop(number: int, _: str) -> None:
@@ -107,7 +107,7 @@ def second_writer(stage: Stage, step: int) -> Trial:
 
 
 def _unclear(ending: Ending, *causes: str) -> str | None:
-    """Work may succeed in spite of a fault. Otherwise it must end with one line of the cause."""
+    """Return a problem unless the work succeeded, or ended with one line that names the cause."""
     last = ending.output.strip().rpartition("\n")[2]
     is_clear = last.startswith("Error: ") and any(cause in last for cause in causes)
     if "Traceback" not in ending.output and (not ending.code or (ending.code > 0 and is_clear)):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 OnStep = Callable[[str], None]
-"""Is given the step, such as "rename out/manifest.json.partial". It may raise in its place."""
+"""Is called before each step, such as "rename out/manifest.json.partial", and may raise instead."""
 
 _AUDITED = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link")
 

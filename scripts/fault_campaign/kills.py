@@ -27,7 +27,7 @@ def run(scenarios: Sequence[Scenario], seed: int, count: int) -> Iterator[Trial]
 
 
 def kill_at(stage: Stage, step: int, delay: float | None = None) -> Run:
-    """Ahead of that step, or from outside this many seconds after it began."""
+    """Kill the work ahead of a step, or from outside `delay` seconds after that step began."""
 
     def from_inside(number: int, _: str) -> None:
         if number == step:

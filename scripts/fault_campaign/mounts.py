@@ -34,7 +34,7 @@ def restart_privately() -> None:
 
 @contextmanager
 def small_disk(size: int, folder: Path | None = None) -> Iterator[Path]:
-    """An empty disk of this many bytes, by default on a new folder."""
+    """Mount an empty disk of this many bytes, by default on a new folder."""
     with tempfile.TemporaryDirectory(prefix="rbtool-faults-") as new:
         folder = folder or Path(new).resolve()
         _run("mount", "-t", "tmpfs", "-o", f"size={size}", "rbtool", str(folder))
@@ -45,12 +45,12 @@ def small_disk(size: int, folder: Path | None = None) -> Iterator[Path]:
 
 
 def set_read_only(disk: Path, is_read_only: bool) -> None:
-    """Unlike a folder's permissions, this holds for root too."""
+    """Remount a disk. Unlike a folder's permissions, this holds for root too."""
     _run("mount", "-o", f"remount,bind,{'ro' if is_read_only else 'rw'}", str(disk))
 
 
 def fill(disk: Path, leave: int = 0) -> Path:
-    """Take the free room, as another program might. Gives the file that holds it."""
+    """Take the free room, as another program might, and return the file that holds it."""
     ballast = disk / "ballast"
     descriptor = os.open(ballast, os.O_CREAT | os.O_WRONLY)
     with suppress(OSError):  # It has less than that left already.

@@ -10,7 +10,7 @@ from scripts.benchmarks.report import table
 @dataclass(frozen=True)
 class Trial:
     group: str
-    """Its row in the table."""
+    """The row of the table in which the trial is counted."""
     fault: str
     is_in_save: bool
     problem: str | None
@@ -19,7 +19,7 @@ class Trial:
 
 
 def report(trials: Iterable[Trial]) -> bool:
-    """Show problems as they come, and then the table. True if there were none."""
+    """Print problems as they come and then the table, and return whether there were none."""
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.group, []).append(trial)

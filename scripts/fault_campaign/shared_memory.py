@@ -47,7 +47,7 @@ def _too_large_a_buffer_is_refused() -> None:
 
 
 def _a_shared_buffer_keeps_its_room() -> None:
-    """Without that, the first write to an untouched page would end in SIGBUS."""
+    """Without reserved room, the first write to an untouched page would end in SIGBUS."""
     buffer = _written(LazyTensorStorage(_ROWS_THAT_FIT)).share_memory()
     mounts.fill(_SHM)
     _require_writable(buffer, _ROWS_THAT_FIT)

@@ -51,7 +51,7 @@ def run(seed: int, frames: int) -> bool:
 
 
 def measure(seed: int, frames: int) -> list[Reading]:
-    """One reading for each tenth of the frames. The last save is checked row by row."""
+    """Return one reading for each tenth of the frames, and check the last save row by row."""
     torch.manual_seed(seed)
     policy, readings = _Policy(), []
     buffer = ReplayBuffer(
@@ -101,7 +101,10 @@ def measure(seed: int, frames: int) -> list[Reading]:
 
 
 def growth(readings: Sequence[Reading]) -> Iterator[str]:
-    """The last third against the first, by the median, since a reading may catch a passing peak."""
+    """Yield what grew from the first third of the readings to the last.
+
+    Medians are compared, since a reading may catch a passing peak.
+    """
     for who in ("owner", "workers"):
         for what, slack in (("memory", _MEMORY_SLACK), ("descriptors", 1), ("threads", 1)):
             early, late = _thirds([getattr(getattr(one, who), what) for one in readings])
@@ -141,7 +144,7 @@ def _thirds(values: Sequence[float]) -> tuple[float, float]:
 
 
 def _microseconds(readings: Sequence[Reading], who: str) -> list[float]:
-    """Of CPU time for each frame, from one reading to the next."""
+    """Return the microseconds of CPU time for each frame, from each reading to the next."""
     return [
         1e6
         * (getattr(new, who).cpu_seconds - getattr(old, who).cpu_seconds)
@@ -162,7 +165,7 @@ def _children() -> set[int]:
 
 
 def _stat(pid: int) -> list[str]:
-    """The fields of proc_pid_stat(5), from the third on."""
+    """Return the fields of proc_pid_stat(5), from the third on."""
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 

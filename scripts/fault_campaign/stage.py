@@ -41,7 +41,7 @@ class Run:
 
 
 class Stage:
-    """`rehearsal` is a run with no fault, whose steps the faults are aimed at."""
+    """The folders of one scenario, and its `rehearsal`: a run with no fault, to list the steps."""
 
     def __init__(self, scenario: Scenario, root: Path) -> None:
         self.scenario, self._start, self.folder = scenario, root / "start", root / "work"
@@ -64,7 +64,11 @@ class Stage:
     def run(
         self, fault: Fault | None = None, on_step: Callable[[int, int], None] | None = None
     ) -> Run:
-        """`on_step` runs in this process, and is given each step's number and the child's id."""
+        """Do the work in a child, and return what the child told.
+
+        Args:
+            on_step: Runs in this process, and is given each step's number and the child's id.
+        """
         child, run = Child(self.folder, functools.partial(self._act, fault)), Run()
         for name, *values in child.events():
             if name == "step":
@@ -79,7 +83,7 @@ class Stage:
         return run
 
     def judge(self, run: Run, mend: Callable[[], None] = lambda: None) -> str | None:
-        """What is wrong with the folder, or with going on from it once `mend` has run."""
+        """Return what is wrong with the folder, or with going on from it after `mend`, or None."""
 
         def check(_: Tell) -> None:
             self.scenario.check(run.saves, is_finished=run.ending.code == 0)
@@ -95,7 +99,7 @@ class Stage:
         return f"temporary files are left: {left}" if left else None
 
     def _warm_up(self) -> None:
-        """Once in this process, so that no child has to import or compile anything."""
+        """Do the work once in this process, so that no child has to import or compile."""
         self.reset()
         output = io.StringIO()
         with chdir(self.folder), redirect_stdout(output), redirect_stderr(output):

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from scripts.fuzzing.cases import OUTCOMES, Result
-from scripts.fuzzing.running import run_cases
+from scripts.fuzzing.runner import run_cases
 from scripts.fuzzing.targets import buffers, checkpoints, ensembles, policies, runs, schemas, tables
 
 TARGETS = {
@@ -55,7 +55,7 @@ def main() -> int:
 
 
 def _print_faults(target: str, seed: int, results: list[Result], in_full: bool) -> None:
-    """One case for each place where a fault shows."""
+    """Print one case for each place in the code at which a fault shows."""
     counts = Counter(fault.place for result in results for fault in result.faults)
     for result in results:
         for fault in result.faults:

@@ -46,7 +46,7 @@ class Case:
     sample: Path
     """The sound original."""
     folder: Path
-    """The copy. There is room for outputs beside it."""
+    """The copy that is changed. Outputs may be written beside it."""
     random: Random
     result: Result
     announce: Callable[[Result], None] = lambda result: None
@@ -65,7 +65,7 @@ class Case:
 
     @contextmanager
     def using(self, use: str) -> Iterator[None]:
-        """A refusal ends this use alone. Any other exception is a fault."""
+        """Record how one use of the copy ends: any exception but an `InputError` is a fault."""
         try:
             yield
         except InputError as error:

@@ -1,4 +1,4 @@
-"""Random changes to bytes, to JSON-like values and to arrays. Each also says what it did."""
+"""Random changes to bytes, to JSON-like values and to arrays. Each returns a description too."""
 
 import copy
 import json
@@ -67,7 +67,7 @@ def change_bytes(content: bytes, random: Random) -> tuple[bytes, str]:
 
 
 def change_file(path: Path, random: Random) -> str:
-    """Its bytes, or now and then what kind of thing it is."""
+    """Change a file's bytes, or now and then delete it or put something else in its place."""
     content, description = change_bytes(path.read_bytes(), random)
     path.unlink()
     match random.randrange(30):
@@ -88,7 +88,7 @@ def change_file(path: Path, random: Random) -> str:
 
 
 def change_value(root: Any, random: Random) -> str:
-    """One entry at any depth, in place. The description starts with its path."""
+    """Change one entry at any depth, in place. The description starts with its path."""
     places = list(_places(root, ()))
     # Each kind of place is as likely as any other, however long the lists are.
     kinds: dict[tuple[Any, ...], list[Any]] = {}
@@ -122,7 +122,7 @@ def change_value(root: Any, random: Random) -> str:
 
 
 def to_text(value: Any, **options: Any) -> str:
-    """As JSON, with the nesting that `json` itself would refuse to write."""
+    """Return the value as JSON, with the deep nesting that `json` itself would refuse to write."""
     text = json.dumps(value, separators=(",", ":"), **options)
     for depth in (40, 400, 900, 100_000):
         text = text.replace(f'{{"{_NESTING}":{depth}}}', "[" * depth + "]" * depth)
@@ -130,7 +130,7 @@ def to_text(value: Any, **options: Any) -> str:
 
 
 def change_array(array: np.ndarray, random: Random) -> tuple[np.ndarray, str]:
-    """One value, or the shape or the dtype."""
+    """Return a copy of the array with one value, the shape or the dtype changed."""
     array = array.copy()
     match random.randrange(8):
         case 0:

@@ -18,7 +18,7 @@ Rows = list[dict[str, Any]]
 
 
 def episode_rows() -> Rows:
-    """Every column has a usual name, so it needs no schema."""
+    """Return a log whose columns all have usual names, so that it needs no schema."""
     return [
         {
             "episode": n // 4,

@@ -1,4 +1,7 @@
-"""A small, seeded part of `scripts/faults`, and the moments at which it once found something."""
+"""A seeded part of `scripts/faults`, and the moments at which it once found something.
+
+CI runs one short test for each command that saves. The others are marked `campaign`.
+"""
 
 import errno
 import signal
@@ -32,7 +35,13 @@ def assert_sound(trials):
 
 
 @pytest.mark.parametrize(
-    "name", ["collect-ring", "dumps-compressed", "dumps-ensemble", "convert-new"]
+    "name",
+    [
+        "dumps-ensemble",
+        pytest.param("collect-ring", marks=pytest.mark.campaign),
+        pytest.param("dumps-compressed", marks=pytest.mark.campaign),
+        pytest.param("convert-new", marks=pytest.mark.campaign),
+    ],
 )
 def test_random_kills(name):
     trials = list(kills.run([SCENARIOS[name]], seed=0, count=3))
@@ -46,6 +55,7 @@ def test_a_write_error_and_a_second_writer_while_appending():
     assert_sound(trials)
 
 
+@pytest.mark.campaign
 def test_a_write_error_at_each_step_of_a_commit():
     trials = list(disks.run([SCENARIOS["dumps-prioritized"]], seed=0, count=1, every_step=True))
     assert sum(trial.stopped_the_work for trial in trials) > len(trials) / 2 > 10
@@ -60,6 +70,7 @@ def test_a_run_that_is_stopped_as_it_replaces_another_resumes():
             assert stage.judge(run) is None
 
 
+@pytest.mark.campaign
 def test_a_run_replaces_another_on_a_disk_without_links():
     def refuse_links(_, action):
         if action.startswith("link "):
@@ -72,6 +83,7 @@ def test_a_run_replaces_another_on_a_disk_without_links():
         assert (run.ending.code, stage.judge(run)) == (0, None)
 
 
+@pytest.mark.campaign
 def test_a_run_outlives_its_curves_and_says_how_to_go_on_after_other_errors():
     def failing(start):
         def fail(number, _):
@@ -91,6 +103,7 @@ def test_a_run_outlives_its_curves_and_says_how_to_go_on_after_other_errors():
             assert stage.judge(run) is None
 
 
+@pytest.mark.campaign
 def test_a_foreign_folder_is_replaced_whole_or_not_at_all():
     with staged(SCENARIOS["convert-minari"]) as stage:
         for step in range(last_step(stage, "fsync") - 1, last_step(stage, "fsync") + 2):
@@ -109,6 +122,7 @@ def test_a_foreign_folder_comes_back_where_names_cannot_be_swapped(monkeypatch, 
         assert stage.judge(run) is None
 
 
+@pytest.mark.campaign
 def test_full_and_read_only_disks_and_a_full_dev_shm():
     if not mounts.can_mount():
         pytest.skip("`unshare -m` is not allowed here")
@@ -122,6 +136,7 @@ def test_full_and_read_only_disks_and_a_full_dev_shm():
         assert row in done.stdout
 
 
+@pytest.mark.campaign
 def test_a_short_soak_grows_nothing():
     readings = soak.measure(seed=0, frames=100_000)
     assert readings[-1].frames >= 100_000

@@ -17,8 +17,8 @@ from rbtool import InputError, LazyTensorStorage, ReplayBuffer, ReplayBufferEnse
 from rbtool.buffers.trees import object_array, steps_to_tensordict
 from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
-from scripts.fuzzing import forging
-from scripts.fuzzing.steps import make_metadata, make_steps
+from scripts.fuzzing import forgeries
+from scripts.fuzzing.samples import make_metadata, make_steps
 from tests.fuzzing.test_refusals import forge, forge_tensor_file
 from tests.helpers import QUICK_TRAINING
 
@@ -150,6 +150,7 @@ def test_no_hdf5_reader_takes_rows_from_another_file(cli, buffer, kind, to, file
 # Overwriting
 
 
+@pytest.mark.slow
 def test_overwriting_a_buffer_or_a_run_leaves_other_files(cli, run):
     marked = ["d/notes.txt", "d/mine/g1-c0.npy", "r/notes.txt", "r/replay/a", "r/tensorboard/a"]
     for path in map(Path, marked):
@@ -171,6 +172,7 @@ def test_saving_an_ensemble_again_leaves_other_files(buffer):
 
 
 @pytest.mark.parametrize("name", ["new.partial", "replay", "tensorboard"])
+@pytest.mark.slow
 def test_overwriting_a_run_reaches_no_other_through_a_link(cli, run, name):
     before = contents(shutil.copytree("r", "other"))
     Path("r", name).symlink_to("../other")
@@ -209,8 +211,8 @@ def test_a_pickled_cell_runs_only_with_allow_pickle(cli, is_declared):
     buffer.extend(steps_to_tensordict(make_steps(0, 1) | {("x",): object_array(["text"])}))
     buffer.dumps("d")
     cell = np.frombuffer(b"\xfe" + pickle.dumps(Marking()), np.uint8)
-    forging.write_array(Path("d"), "g1-c8.npy", cell)
-    forging.write_array(Path("d"), "g1-c8-ends.npy", np.array([len(cell)]))
+    forgeries.write_array(Path("d"), "g1-c8.npy", cell)
+    forgeries.write_array(Path("d"), "g1-c8-ends.npy", np.array([len(cell)]))
     forge(Path("d"), "columns.8.pickled", is_declared)
     assert cli.run("inspect-buffer d --strict").code == (0 if is_declared else 2)
     assert cli.run("convert d e").code == 2
@@ -250,6 +252,7 @@ def test_a_save_picks_no_scratch_folder(cli):
 @pytest.mark.parametrize(
     "env", [{"id": "marking:Env-v0"}, {"wrappers": [{"_target_": "marking.Part"}]}]
 )
+@pytest.mark.slow
 def test_an_environment_in_a_policy_or_a_checkpoint_is_not_imported(cli, run, marking_module, env):
     env = {"id": "CartPole-v1", "kwargs": {}} | env
     forge_tensor_file(Path("r/policy-final.safetensors"), "metadata.env", env)
@@ -259,6 +262,7 @@ def test_an_environment_in_a_policy_or_a_checkpoint_is_not_imported(cli, run, ma
     assert "never imported" in cli.ok(f"train init_from=r out=new {QUICK_TRAINING}").err
 
 
+@pytest.mark.slow
 def test_an_earlier_runs_config_has_nothing_imported(cli, run, marking_module):
     file = Path("r/config.yaml")
     config = yaml.safe_load(file.read_text())

@@ -12,8 +12,8 @@ import rbtool
 from rbtool import InputError, LazyTensorStorage, ReplayBuffer, ReplayBufferEnsemble
 from rbtool.agents.policy_file import save_policy
 from rbtool.buffers.trees import object_array, steps_to_tensordict
-from scripts.fuzzing import forging
-from scripts.fuzzing.steps import make_metadata, make_steps
+from scripts.fuzzing import forgeries
+from scripts.fuzzing.samples import make_metadata, make_steps
 from tests.helpers import QUICK_TRAINING
 
 GONE = object()
@@ -31,9 +31,9 @@ def put(root, path, value):
 
 
 def forge(folder, path, value):
-    content = forging.read_manifest(folder)
+    content = forgeries.read_manifest(folder)
     put(content, path, value)
-    forging.write_manifest(folder, content)
+    forgeries.write_manifest(folder, content)
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_a_manifest_is_refused_by_its_cause(saved, path, value, message):
     ],
 )
 def test_values_that_refer_to_nothing_are_refused(saved, file, array, message):
-    forging.write_array(saved, file, array)
+    forgeries.write_array(saved, file, array)
     with pytest.raises(InputError, match=message):
         ReplayBuffer.load(saved)[:]
 
@@ -136,12 +136,12 @@ def test_an_ensembles_manifest_is_refused_and_can_be_saved_over(tmp_path, path, 
 
 
 def forge_tensor_file(file, path, value):
-    header, tensors = forging.read_tensor_file(file)
+    header, tensors = forgeries.read_tensor_file(file)
     if path in tensors:
         tensors[path] = value(tensors[path])
     else:
         put(header, path, value)
-    forging.write_tensor_file(file, header, tensors)
+    forgeries.write_tensor_file(file, header, tensors)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +165,7 @@ def test_a_policy_is_refused_by_its_cause(tmp_path, path, value, message):
         rbtool.load_policy(tmp_path / "p")
 
 
+@pytest.mark.slow
 def test_a_damaged_run_is_refused_and_goes_on_once_it_is_mended(cli, monkeypatch):
     monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
     cli.ok("collect collector.total_frames=30 out=d")

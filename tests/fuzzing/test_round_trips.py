@@ -15,7 +15,7 @@ from rbtool.agents.policy_file import save_policy
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
-from scripts.fuzzing.steps import make_metadata, make_steps
+from scripts.fuzzing.samples import make_metadata, make_steps
 from tests.fuzzing.test_refusals import forge, forge_tensor_file
 from tests.helpers import QUICK_TRAINING
 
@@ -118,6 +118,7 @@ class Horizons(BC):
         super().__init__(task, hidden_sizes=hidden_sizes)
 
 
+@pytest.mark.slow
 def test_an_agent_whose_gamma_is_no_number_saves_a_policy_that_opens(cli, monkeypatch):
     monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
     filled().dumps("d")
@@ -142,6 +143,7 @@ def test_a_manifest_with_later_keys_opens(tmp_path):
     assert loaded.metadata == buffer.metadata
 
 
+@pytest.mark.slow
 def test_a_run_with_later_keys_goes_on(cli, monkeypatch):
     monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
     (buffer := filled()).metadata = make_metadata()

@@ -24,20 +24,20 @@ class Scenario:
     saves: ClassVar[tuple[Callable[..., object], ...]]
     """The methods inside which a fault counts as being in a save."""
     is_slow: bool = False
-    """It starts workers, and so gets fewer faults."""
+    """Whether the work starts workers, in which case it gets fewer faults."""
 
     def prepare(self) -> None:
         """Make what is there beforehand."""
 
     def act(self) -> int:
-        """The work that meets the fault. Gives its exit code."""
+        """Do the work that meets the fault, and return its exit code."""
         raise NotImplementedError
 
     def remember(self) -> None:
         """Take note of what the work leaves when nothing goes wrong."""
 
     def progress(self) -> int:
-        """How much of the work is on disk. It is read after each save, and may never fall."""
+        """Return how much of the work is on disk. It is read after each save, and may not fall."""
         raise NotImplementedError
 
     def check(self, saves: int, is_finished: bool) -> None:
@@ -66,16 +66,15 @@ def require_strict(path: Path) -> None:
 
 
 def require_tidy() -> None:
-    """Nothing that the fault left behind may outlast the next save."""
+    """Assert that nothing which the fault left behind has outlasted the next save."""
     left = [*Path().rglob("*.partial"), *Path().rglob(".rbtool.lock")]
     for file in Path().rglob("manifest.json"):
         manifest = read_manifest(file.parent)
-        named = {log.file for log in manifest.files} | {
-            manifest.buffer.get("members", {}).get("folder")
-        }
+        members = manifest.buffer.get("members", {}).get("folder")
+        named = {members, *(saved.file for saved in manifest.files)}
         found = [*file.parent.glob("*.npy"), *file.parent.glob("members-*")]
         left += [path for path in found if path.name not in named]
-        for log in manifest.files:
-            rows = len(np.load(file.parent / log.file, mmap_mode="r"))
-            assert rows == log.rows, f"NumPy finds {rows} rows in {log.file}, not {log.rows}"
+        for saved in manifest.files:
+            rows = len(np.load(file.parent / saved.file, mmap_mode="r"))
+            assert rows == saved.rows, f"NumPy finds {rows} rows in {saved.file}, not {saved.rows}"
     assert not left, f"left behind: {', '.join(map(str, left))}"

@@ -11,10 +11,10 @@ import rbtool
 from rbtool.buffers.trees import object_array, steps_to_tensordict
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.steps import Steps, concatenate
-from scripts.fuzzing import forging
+from scripts.fuzzing import forgeries
 from scripts.fuzzing.cases import Case
 from scripts.fuzzing.changes import change_array, change_file, change_value
-from scripts.fuzzing.steps import make_metadata, make_steps
+from scripts.fuzzing.samples import make_metadata, make_steps
 
 _WIDTHS = {"frames": 16, "zstd": 16}
 
@@ -58,8 +58,8 @@ def change(case: Case) -> None:
 
 
 def change_save(case: Case, folder: Path) -> None:
-    random, content = case.random, forging.read_manifest(folder)
-    files = sorted({entry["file"] for entry in forging.file_entries(content)})
+    random, content = case.random, forgeries.read_manifest(folder)
+    files = sorted({entry["file"] for entry in forgeries.file_entries(content)})
     kind = random.choice(["bytes", "array", "value", "value", "value"])
     if kind == "bytes":
         name = random.choice(["manifest.json", random.choice(files or ["manifest.json"])])
@@ -71,11 +71,11 @@ def change_save(case: Case, folder: Path) -> None:
         ]
         name = random.choice(random.choice([files, names, names]))
         array, description = change_array(np.load(folder / name), random)
-        forging.write_array(folder, name, array)
+        forgeries.write_array(folder, name, array)
         case.changed(f"{name} {description}", is_content_known=False)
     else:
         description = change_value(content, random)
-        forging.write_manifest(folder, content)
+        forgeries.write_manifest(folder, content)
         is_about_rows = description.startswith(("columns", "live"))
         case.changed(description, is_content_known=not is_about_rows)
 
@@ -125,14 +125,14 @@ def _rows(name: str, start: int, stop: int) -> object:
 
 
 def _compare(case: Case) -> None:
-    """Rows that pass their checksums are the sample's, or else what NumPy finds in the files."""
+    """Require that verified rows are the sample's, or else those that NumPy finds in the files."""
     saved = SavedBuffer(case.folder)
     saved.verify()
     rows = _read(saved)
     if case.is_content_known:
         case.require(repr(_listed(rows)) == _known(case.sample), "The rows differ.")
         return
-    content = forging.read_manifest(case.folder)
+    content = forgeries.read_manifest(case.folder)
     for column in content["columns"] if rows else ():
         if column["encoding"] in ("plain", "frames"):
             stored = np.load(case.folder / column["data"]["file"])[slice(*content["live"])]

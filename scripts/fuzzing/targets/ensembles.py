@@ -5,7 +5,7 @@ from pathlib import Path
 import rbtool
 from rbtool.buffers.trees import steps_to_tensordict
 from scripts.fuzzing.cases import Case
-from scripts.fuzzing.steps import make_steps
+from scripts.fuzzing.samples import make_steps
 from scripts.fuzzing.targets.buffers import change_save, exercise
 
 

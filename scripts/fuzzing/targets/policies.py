@@ -12,10 +12,10 @@ from gymnasium import spaces
 import rbtool
 from rbtool.agents.policy_file import POLICY_FILES, save_policy
 from rbtool.evaluation.export import interface
-from scripts.fuzzing import forging
+from scripts.fuzzing import forgeries
 from scripts.fuzzing.cases import Case
 from scripts.fuzzing.changes import change_array, change_file, change_value
-from scripts.fuzzing.training import trained_run
+from scripts.fuzzing.samples import trained_run
 
 _FILE = POLICY_FILES["final"]
 _NESTED = spaces.Dict(
@@ -51,7 +51,7 @@ def change_tensor_file(case: Case, path: Path) -> None:
     if kind == "bytes":
         case.changed(change_file(path, random), is_content_known=True)
         return
-    header, tensors = forging.read_tensor_file(path)
+    header, tensors = forgeries.read_tensor_file(path)
     if kind == "value":
         description = change_value(header, random)
     elif random.randrange(8):
@@ -61,7 +61,7 @@ def change_tensor_file(case: Case, path: Path) -> None:
     else:
         del tensors[name := random.choice(list(tensors))]
         description = f"{name} is deleted"
-    forging.write_tensor_file(path, header, tensors)
+    forgeries.write_tensor_file(path, header, tensors)
     case.changed(description, is_content_known=description.startswith("metadata"))
 
 

@@ -8,9 +8,9 @@ import yaml
 import rbtool
 from scripts.fuzzing.cases import Case
 from scripts.fuzzing.changes import change_file, change_value, to_text
+from scripts.fuzzing.samples import MODES, going_on, trained_run
 from scripts.fuzzing.targets.buffers import change_save
 from scripts.fuzzing.targets.policies import change_tensor_file
-from scripts.fuzzing.training import MODES, going_on, trained_run
 
 # A config that asks for much work or memory is valid, and is not what is looked for here.
 _SMALL = ("train.steps=4", "train.eval_episodes=1", "train.batch_size=4", "agent.hidden_sizes=[4]")

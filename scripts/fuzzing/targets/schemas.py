@@ -9,7 +9,7 @@ from rbtool.data.disk.saved_buffer import FolderWriter
 from scripts.fuzzing import logs
 from scripts.fuzzing.cases import Case
 from scripts.fuzzing.changes import change_file, change_value, to_text
-from scripts.fuzzing.steps import make_metadata, make_steps
+from scripts.fuzzing.samples import make_metadata, make_steps
 
 _SCHEMAS = {
     "bounds": logs.PLANT_SCHEMA,

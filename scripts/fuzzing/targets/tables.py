@@ -15,7 +15,7 @@ from rbtool.jobs.convert import convert
 from scripts.fuzzing import logs
 from scripts.fuzzing.cases import Case
 from scripts.fuzzing.changes import change_file, change_value, to_text
-from scripts.fuzzing.steps import make_metadata, make_steps, same_steps
+from scripts.fuzzing.samples import make_metadata, make_steps, same_steps
 
 _CELLS = (
     *(

@@ -1,4 +1,4 @@
-"""`rbtool convert`."""
+"""Scenarios in which `rbtool convert` writes a target of each kind."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -15,10 +15,10 @@ from typing import Protocol
 from scripts.fuzzing.cases import Case, Fault, Result
 
 MEMORY_BYTES = 1 << 30
-"""Beyond what the warmed process holds."""
+"""How much memory a case may take beyond what the warmed process holds."""
 CPU_SECONDS = 10
 WALL_SECONDS = 120
-"""For a case that waits. It is long, so that a busy machine causes no fault."""
+"""The limit for a case that waits. It is long, so that a busy machine causes no fault."""
 
 
 class Target(Protocol):
@@ -33,7 +33,10 @@ class Target(Protocol):
 def run_cases(
     target: Target, scratch: Path, seed: int, numbers: range, keep: Path | None = None
 ) -> list[Result]:
-    """A case depends only on its seed and number. If it ends the child, a new one starts."""
+    """Run the cases in a child, and start a new child whenever a case ends one.
+
+    A case depends only on the seed and on its number.
+    """
     samples = target.samples(scratch / "samples")
 
     def copy(number: int) -> Case:
@@ -95,7 +98,7 @@ def _serve(target: Target, copy: Callable[[int], Case], numbers: range, out: Con
     for case in map(copy, numbers):
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         signal.alarm(WALL_SECONDS)
-        os.chdir(case.folder)  # Where a changed path leads.
+        os.chdir(case.folder)  # A changed relative path then stays in the scratch folder.
         case.announce = out.send
         out.send(case.result)
         target.change(case)

@@ -1,4 +1,4 @@
-"""`rbtool train`, with frequent checkpoints."""
+"""Scenarios in which `rbtool train` saves frequent checkpoints."""
 
 import json
 from dataclasses import dataclass

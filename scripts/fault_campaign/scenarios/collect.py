@@ -1,4 +1,4 @@
-"""`rbtool collect`."""
+"""Scenarios in which `rbtool collect` writes a new buffer, appends to one or replaces one."""
 
 from dataclasses import dataclass
 from pathlib import Path

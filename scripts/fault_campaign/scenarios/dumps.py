@@ -1,4 +1,4 @@
-"""`dumps`, against a twin in memory that was never saved."""
+"""Scenarios in which a buffer `dumps`, and is compared with a twin that was never saved."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from scripts.fault_campaign.scenarios.base import OUT, Scenario, read_rows, requ
 
 AnyBuffer = ReplayBuffer | ReplayBufferEnsemble
 _ROWS = 60
-"""Added before each save."""
+"""How many rows are added before each save."""
 
 
 @dataclass

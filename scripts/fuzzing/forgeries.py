@@ -28,7 +28,7 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
 
 
 def file_entries(value: Any) -> Iterator[dict[str, Any]]:
-    """The parts of a manifest that describe a file."""
+    """Yield the parts of a manifest that describe a file."""
     if isinstance(value, dict) and "file" in value:
         yield value
     elif isinstance(value, dict | list):
@@ -37,7 +37,7 @@ def file_entries(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def write_array(folder: Path, name: str, array: np.ndarray) -> None:
-    """Replace one of a save's files, of at most one block."""
+    """Replace one of a save's files with an array that fits in one checksum block."""
 
     def describe(rows: int) -> str:
         shape = (rows, *array.shape[1:])
