@@ -45,11 +45,11 @@ if TYPE_CHECKING:
     from rbtool.envs.brax_env import BraxEnv
     from rbtool.errors import InputError, JobError, WorkerError
     from rbtool.jobs.convert import convert
-    from rbtool.jobs.datasets import load_dataset
     from rbtool.jobs.evaluate import evaluate
     from rbtool.jobs.export import export
     from rbtool.jobs.functions import collect, train
     from rbtool.jobs.inspect_buffer import inspect_buffer
+    from rbtool.sources import load_dataset
     from rbtool.training.loggers import CsvLogger, Logger, TensorBoardLogger
 
 # Exports load at first use, because most of them import torch, which takes seconds.
@@ -107,7 +107,7 @@ _MODULES = {
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
     "inspect_buffer": "jobs.inspect_buffer",
-    "load_dataset": "jobs.datasets",
+    "load_dataset": "sources",
     "load_policy": "agents.policy_file",
     "train": "jobs.functions",
 }

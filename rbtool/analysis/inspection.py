@@ -32,6 +32,7 @@ from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.statistics import FieldStatistics, spread
 from rbtool.data.steps import ACTION, OBSERVATION, REWARD, TIMESTAMP, Key, is_under, take_rows
+from rbtool.progress import Progress
 
 CHECKS: tuple[type[Check], ...] = (
     NonFiniteValues,
@@ -103,6 +104,15 @@ def summarize(
     _report_damage(summary, dataset, checksums)
     _report_problems(summary, checks if steps else [], dataset.notes)
     return summary
+
+
+def summarize_with_progress(dataset: Dataset, *, checksums: bool) -> Summary:
+    with Progress("Reading", None, "steps") as progress:
+        return summarize(
+            dataset,
+            checksums=checksums,
+            on_chunk=lambda chunk: progress.update(chunk.first_row + len(chunk)),
+        )
 
 
 def _update_fields(fields: dict[Key, FieldStatistics], chunk: Chunk) -> None:

@@ -23,8 +23,8 @@ def benchmark(
     as_json: AsJson = False,
 ) -> None:
     """Time the replay buffer on this machine."""
+    from rbtool.buffers.workload import BATCH_SIZE, WORK
     from rbtool.jobs.benchmark import benchmark
-    from rbtool.jobs.benchmark_work import BATCH_SIZE, WORK
 
     times = benchmark(rows)
     if as_json:

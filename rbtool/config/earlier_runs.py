@@ -7,8 +7,9 @@ so the code and the environment variables that it names are used only with `--tr
 The file has four parts: reading a saved config, trusting it, resuming, and inheriting.
 """
 
+import itertools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import yaml
 from omegaconf.errors import OmegaConfBaseException
 
+from rbtool.analysis.inspection import summarize
 from rbtool.config.groups import (
     CLASS_GROUPS,
     built_in_file,
@@ -29,6 +31,7 @@ from rbtool.config.overrides import from_omegaconf, key_of, spelled, values_give
 from rbtool.config.resolved import FromVariable, ResolvedConfig, read_reference
 from rbtool.config.targets import Node, locate, parameters_of
 from rbtool.data.damage import DECODING_ERRORS
+from rbtool.data.dataset import Dataset, Fingerprint
 from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER
 from rbtool.data.metadata import (
     READS_A_VARIABLE,
@@ -43,6 +46,7 @@ from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, one_line
 from rbtool.logs.schema import require_bounded
+from rbtool.sources import open_source
 from rbtool.transforms import __all__ as TRANSFORM_NAMES
 
 NEVER_IMPORTED = "code that a file names is never imported unasked"
@@ -351,3 +355,57 @@ def _untrusted(run: Path, what: object, key: str, rule: str) -> InputError:
         f"{run} was trained with {what}, and {rule}. If you trust it, pass --trust (in Python, "
         f"trust=True), or pass it as {key}."
     )
+
+
+def first_release_schema(
+    sources: Sequence[Any], schema: dict[str, Any], fingerprints: list[str]
+) -> dict[str, Any] | None:
+    """Find a schema under which logs give the steps that a run of release 0.1.0 was trained on.
+
+    That release took each row as a step, took a point for the decimal mark, and recognised fewer
+    columns. Returns None if the sources are not logs, or if no such keys give those steps.
+    """
+    time = schema.get("time") or {}
+    by_row = {"every": "row", **(time if isinstance(time, dict) else {"column": time})}
+    for keys in _subsets([("time", by_row), ("decimal", schema.get("decimal", "."))]):
+        stated = schema | dict(keys)
+        if not (logs := _open_logs(sources, stated)):
+            continue
+        guessed = dict.fromkeys(
+            tuple(_as_list(columns))
+            for log in logs
+            for role, columns in (log.inferred_schema() or {}).items()
+            if role in ("step", "next_observation", "episode") and role not in schema
+        )
+        for groups in _subsets(list(guessed)):
+            ignored = [*_as_list(schema.get("ignore") or []), *itertools.chain(*groups)]
+            candidate = stated | {"ignore": ignored} if groups else stated
+            reread = _open_logs(sources, candidate) if groups else logs
+            if list(map(_fingerprint, reread)) == fingerprints:
+                return candidate
+    return None
+
+
+def _subsets(members: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """Yield every subset, the smallest first."""
+    for size in range(len(members) + 1):
+        yield from itertools.combinations(members, size)
+
+
+def _as_list(names: Any) -> list[Any]:
+    return list(names) if isinstance(names, list | tuple) else [names]
+
+
+def _open_logs(sources: Sequence[Any], schema: dict[str, Any]) -> list[Dataset]:
+    """Open the sources, or return none if one is refused or none is a log."""
+    try:
+        datasets = [open_source(source, schema or None) for source in sources]
+    except InputError:
+        return []
+    return datasets if any(one.inferred_schema() for one in datasets) else []
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    fingerprint = Fingerprint()
+    summarize(dataset, thorough=False, on_chunk=lambda chunk: fingerprint.update(chunk.steps))
+    return str(fingerprint)

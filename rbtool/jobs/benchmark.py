@@ -5,6 +5,7 @@ from typing import Annotated
 
 import torch
 
+from rbtool.buffers import workload as work
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.samplers.base import Sampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
@@ -13,10 +14,9 @@ from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.memmap import LazyMemmapStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.trees import steps_to_tensordict
-from rbtool.jobs import benchmark_work as work
-from rbtool.jobs.benchmark_work import Calls
-from rbtool.jobs.progress import Progress
+from rbtool.buffers.workload import Calls
 from rbtool.options import Range, check
+from rbtool.progress import Progress
 
 
 def benchmark(rows: int = work.ROWS, seconds: float = 0.5) -> dict[str, float]:

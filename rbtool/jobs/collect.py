@@ -36,8 +36,8 @@ from rbtool.errors import InputError
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import output_folder, require_unused, save_config
 from rbtool.jobs.preprocessing import require_fitting_steps, require_no_running_statistics
-from rbtool.jobs.progress import Progress
 from rbtool.jobs.recording import Recording, RemoteRecording
+from rbtool.progress import Progress
 from rbtool.version import __version__
 
 logger = logging.getLogger(__name__)

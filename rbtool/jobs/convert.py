@@ -1,24 +1,24 @@
-"""The `convert` job: writing data in another format, merged, filtered and split.
+"""The `convert` command: writing data in another format, merged, filtered and split.
 
-Each source is read into a saved buffer (`_ConvertSource`). The filters and the split then choose
-a stretch of each episode for each target, `_FieldChanges` settles the fields, and `_ChosenSteps`
-gathers the rows. `convert_target` puts them on disk.
+The filters and the split choose a stretch of each episode for each target, and `analysis.merge`
+gathers those steps. A `ConvertTarget` puts them on disk, so that nothing is ever half written.
 """
 
 import logging
-import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from itertools import pairwise
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
 
-from rbtool.analysis.episodes import Episodes, walk
+from rbtool.analysis.episodes import Episodes
+from rbtool.analysis.merge import MergedFields, MergedSteps, MergeSource, find_field
 from rbtool.analysis.selection import (
     Filters,
     describe_dropped,
@@ -26,45 +26,32 @@ from rbtool.analysis.selection import (
     split_by_field,
     split_by_time,
 )
-from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
-from rbtool.data.dataset import Dataset, rows_per_chunk
-from rbtool.data.disk.saved_buffer import FolderWriter, SavedBuffer
-from rbtool.data.files import require_apart
-from rbtool.data.metadata import NAMES, Metadata
-from rbtool.data.spaces import Space, leaf_spaces, space_of_leaves
-from rbtool.data.statistics import FieldStatistics, as_numbers
+from rbtool.data.dataset import Dataset
+from rbtool.data.disk.saved_buffer import FolderWriter
+from rbtool.data.files import PARTIAL_SUFFIX, exchange, require_apart, sync_file, sync_folder
+from rbtool.data.frames import DEFAULT_LEVEL, Framing, require_zstd
+from rbtool.data.locks import LOCK_FILE, FolderLock
 from rbtool.data.steps import (
-    ACTION,
-    END_KEYS,
     EPISODE_ID,
-    MISSING,
-    NEXT_OBSERVATION,
-    OBSERVATION,
-    REWARD,
     Array,
-    Key,
-    Steps,
-    count_rows,
     dotted,
-    fields_under,
-    is_under,
 )
-from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError, nearest
-from rbtool.formats.chunks import row_bytes
+from rbtool.formats.catalog import FORMATS, writable_formats
 from rbtool.formats.export import Export
 from rbtool.formats.minari_metadata import local_dataset
-from rbtool.jobs.convert_target import OWN_FORMAT, ConvertTarget
-from rbtool.jobs.progress import Progress
-from rbtool.jobs.sources import is_path, open_joined, summarize_with_progress
-from rbtool.logs.row_arrays import build
+from rbtool.interrupts import uninterrupted
+from rbtool.jobs.outputs import require_unused
 from rbtool.options import CountOrZero, Wanted, check
-from rbtool.version import __version__
+from rbtool.sources import is_path, open_joined
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_VALIDATION_FRACTION = 0.1
-_ESSENTIAL = (OBSERVATION, ACTION, NEXT_OBSERVATION, REWARD, *END_KEYS)
+OWN_FORMAT = "rbtool"
+_UNWRITTEN_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".npz", ".pkl", ".pt")
+_SET_ASIDE = "replaced"
+"""The old target's name in the scratch folder, between the two renames that replace it."""
 _ProperFraction = Annotated[float, pydantic.Field(gt=0, lt=1), Wanted("between 0 and 1")]
 
 
@@ -113,18 +100,18 @@ def convert(
         for one in targets:
             stack.enter_context(one.reserved())
         read = [
-            _ConvertSource.read(dataset, targets[0].scratch / str(number), allow_pickle)
+            MergeSource.read(dataset, targets[0].scratch / str(number), allow_pickle)
             for number, dataset in enumerate(datasets)
         ]
         summaries = [source.summary for source in read]
-        fields = _FieldChanges(summaries, [drop] if isinstance(drop, str) else drop, rename or {})
+        fields = MergedFields(summaries, [drop] if isinstance(drop, str) else drop, rename or {})
         metadata = fields.metadata()
         stretches, dropped = _choose_steps(read, filters, split)
         _report_problems(read, fields, dedupe)
 
         outputs: list[dict[str, Any]] = []
         for one, (starts, stops) in zip(targets, stretches, strict=True):
-            data = _ChosenSteps(one.path, metadata, read, fields, starts, stops)
+            data = MergedSteps(one.path, metadata, read, fields, starts, stops)
             if one.format == OWN_FORMAT:
                 one.write_buffer(data, data.compression_level, allow_pickle)
                 losses = []
@@ -155,75 +142,6 @@ def _require_apart(sources: Sequence[Any], schema: Any, targets: Sequence[Path])
 
 
 @dataclass(frozen=True)
-class _ConvertSource:
-    """A source that has been checked, and whose rows can be read in any order."""
-
-    rows: SavedBuffer
-    """The source itself, or a scratch copy of foreign data, so that it is parsed only once."""
-    summary: Summary
-    order: Array | None
-    """The row numbers, episode after episode, or None if the rows are in that order."""
-
-    @classmethod
-    def read(cls, dataset: Dataset, scratch: Path, allow_pickle: bool) -> Self:
-        if isinstance(dataset, SavedBuffer):
-            rows = dataset
-            rows.verify()
-            if not allow_pickle and any(column.pickled for column in rows.manifest.columns):
-                raise InputError(
-                    f"{rows.path} holds pickles. If you trust it, pass --allow-pickle."
-                )
-        else:
-            for damage in dataset.damage() or ():
-                raise InputError(damage)
-            rows = _copy_to_buffer(dataset, scratch, allow_pickle)
-            dataset.require_true_steps()
-        if not len(rows):
-            raise InputError(f"{dataset.path} holds no steps. Check the path.")
-        summary = summarize_with_progress(rows, checksums=False)
-        return cls(rows, summary, _episode_order(rows, summary.episodes))
-
-    @property
-    def has_episodes(self) -> bool:
-        return len(self.summary.episodes.lengths) > 0
-
-    @property
-    def lengths(self) -> Array:
-        """The episodes' lengths. Where the rows form no episodes, each counts as one."""
-        lengths = self.summary.episodes.lengths
-        return lengths if self.has_episodes else np.ones(self.summary.steps, np.int64)
-
-    def take(self, positions: Array) -> Steps:
-        """Return the rows at these positions in `order`. The positions must rise."""
-        rows: Array | slice = positions if self.order is None else self.order[positions]
-        if self.order is None and positions[-1] - positions[0] == len(positions) - 1:
-            rows = slice(positions[0], positions[-1] + 1)
-        return {key: column[rows] for key, column in self.rows.columns.items()}
-
-
-def _copy_to_buffer(dataset: Dataset, folder: Path, allow_pickle: bool) -> SavedBuffer:
-    with FolderWriter(folder) as writer, Progress("Copying", None, "steps") as progress:
-        chunks = progress.follow(filter(count_rows, dataset.chunks()), count_rows)
-        writer.commit(chunks, metadata=dataset.metadata, allow_pickle=allow_pickle)
-    copy = SavedBuffer(folder, allow_pickle=allow_pickle)
-    for name in ("path", "format", "metadata", "notes", "episodic"):
-        setattr(copy, name, getattr(dataset, name))
-    return copy
-
-
-def _episode_order(rows: SavedBuffer, episodes: Episodes) -> Array | None:
-    if (episodes.last_rows - episodes.first_rows + 1 == episodes.lengths).all():
-        return None
-    order = build(len(rows), lambda block: np.zeros(block.stop - block.start, np.int64))
-    offsets = np.cumsum(episodes.lengths) - episodes.lengths
-    for chunk in walk(rows):
-        assert chunk.links is not None
-        positions = offsets[chunk.links.episodes] + chunk.links.positions
-        order[positions] = np.arange(chunk.first_row, chunk.first_row + len(chunk))
-    return order
-
-
-@dataclass(frozen=True)
 class _ValidationSplit:
     by: str
     fraction: float
@@ -246,7 +164,7 @@ class _ValidationSplit:
         fraction = check("--validation-fraction", fraction, _ProperFraction)
         return cls(by, fraction, check("--seed", seed or 0, CountOrZero))
 
-    def cuts(self, sources: Sequence[_ConvertSource], episodes: Episodes, kept: Array) -> Array:
+    def cuts(self, sources: Sequence[MergeSource], episodes: Episodes, kept: Array) -> Array:
         """Return for each episode how many of its first steps go to the main target."""
         datasets = [source.rows for source in sources]
         if self.by == "episode":
@@ -254,13 +172,13 @@ class _ValidationSplit:
         if self.by == "time":
             return split_by_time(datasets, episodes, kept, self.fraction)
         name, has_value, value = self.by.partition("=")
-        keys = [_find_field(name, source.summary.fields) for source in sources]
+        keys = [find_field(name, source.summary.fields) for source in sources]
         choice = value if has_value else self.fraction
         return split_by_field(datasets, episodes, kept, keys[0], choice, self.seed)
 
 
 def _choose_steps(
-    sources: Sequence[_ConvertSource], filters: Filters, split: _ValidationSplit | None
+    sources: Sequence[MergeSource], filters: Filters, split: _ValidationSplit | None
 ) -> tuple[list[tuple[Array, Array]], dict[str, int]]:
     """Return where each target starts and stops in each episode, and what the filters dropped."""
     lengths = np.concatenate([source.lengths for source in sources])
@@ -287,9 +205,7 @@ def _choose_steps(
     return [(zeros, cuts), (cuts, lengths * kept)], dropped
 
 
-def _report_problems(
-    sources: Sequence[_ConvertSource], fields: "_FieldChanges", dedupe: bool
-) -> None:
+def _report_problems(sources: Sequence[MergeSource], fields: MergedFields, dedupe: bool) -> None:
     for source in sources:
         gone = {dotted(key) for key in source.summary.fields if key not in fields.new_keys}
         for problem in source.summary.problems:
@@ -301,214 +217,157 @@ def _report_problems(
                 logger.info(f"{source.summary.source}: {problem.message}")
 
 
-class _FieldChanges:
-    """The fields that are written, after merging, dropping and renaming, and their metadata.
+class ConvertTarget:
+    """A file or folder to create. Writing may fail, and only `publish` then puts it in place."""
 
-    A name stands for a field and all that is under it. A change to an observation is made to its
-    successor too.
-    """
+    def __init__(self, path: Path, asked: str | None, *, overwrite: bool, compress: bool) -> None:
+        format = _choose_format(path, asked)
+        # Replacing a link would leave what it leads to as it was.
+        self.path = path.resolve() if path.is_symlink() and format != OWN_FORMAT else path
+        self.format, self._overwrite = format, overwrite
+        self._compress = compress
+        if compress:
+            if format != OWN_FORMAT:
+                raise InputError(f"--compress is for rbtool's own format, not {format}. Remove it.")
+            require_zstd("--compress")
+        self._written: Path | None = None
+        self._require_free()
+        whole = path.absolute()
+        self.scratch = whole.parent / f".{whole.name}.rbtool{PARTIAL_SUFFIX}"
+        """A folder on the target's disk. Its fixed name lets a run clear a killed run's."""
 
-    def __init__(
-        self, summaries: Sequence[Summary], drop: Iterable[str], rename: Mapping[str, str]
-    ) -> None:
-        self._summaries = summaries
-        known = list(dict.fromkeys(key for one in summaries for key in one.fields))
-        has_new_ids = all(len(one.episodes.lengths) for one in summaries)
-        self.new_keys = {key: key for key in known if not (has_new_ids and key == EPISODE_ID)}
-        for name, new_name in [*((name, None) for name in drop), *rename.items()]:
-            if is_under(EPISODE_ID, root := _find_field(name, known)) and has_new_ids:
-                raise InputError(f"Episodes need '{dotted(EPISODE_ID)}'. Leave '{name}' as it is.")
-            self._change(root, new_name)
-        self.statistics = self._merge()
-
-    def convert(self, steps: Steps) -> Steps:
-        """Return any source's rows under the new keys, in the dtypes that all sources share."""
-        count = count_rows(steps)
-        own = {self.new_keys[key]: rows for key, rows in steps.items() if key in self.new_keys}
-        converted = {}
-        for key, field in self.statistics.items():
-            rows = own.get(key, np.zeros(count, bool))
-            rows = rows if rows.dtype == field.dtype else as_numbers(rows).astype(field.dtype)
-            converted[key] = rows.reshape(count, *field.shape)
-        return converted
-
-    def metadata(self) -> Metadata:
-        """Merge the sources' metadata, and refuse sources of different tasks."""
-        each = [self._surviving_metadata(one) for one in self._summaries]
-        merged = Metadata(provenance=[entry for one in each for entry in one.provenance])
-        for own, summary in zip(each, self._summaries, strict=True):
-            mismatch = describe_mismatch(own, merged) or describe_mismatch(merged, own)
-            if differing := own.other_names_than(merged) or (mismatch and "spaces"):
-                raise InputError(
-                    f"{summary.source} has other {differing} than the sources before it. Merge "
-                    "data of one task, or give a schema that makes them agree."
-                )
-            for name in ("observation_space", "action_space", "env", "reference_scores", *NAMES):
-                if getattr(merged, name) is None:
-                    setattr(merged, name, getattr(own, name))
-        if any(one.env not in (None, merged.env) for one in each):
-            logger.warning("The sources come from different environments, so none is recorded.")
-            merged.env = merged.reference_scores = None
-        return merged
-
-    def _change(self, root: Key, new_name: str | None) -> None:
-        """Rename everything under `root`, or drop it if there is no new name."""
-        target = None if new_name is None else tuple(new_name.split("."))
-        if target is not None and not all(target):
-            raise InputError(f"'{new_name}' is no name for a field. Write --rename OLD=NEW.")
-        moves = {root: target}
-        if is_under(root, OBSERVATION) or (target and is_under(target, OBSERVATION)):
-            moves["next", *root] = target and ("next", *target)
-        for old, new in moves.items():
-            for key in [key for key in self.new_keys if is_under(key, old)]:
-                if new is None:
-                    del self.new_keys[key]
-                else:
-                    self.new_keys[key] = new + key[len(old) :]
-
-    def _merge(self) -> dict[Key, FieldStatistics]:
-        each = [self._renamed(one) for one in self._summaries]
-        merged = {}
-        for key in dict.fromkeys(key for own in each for key in own):
-            found = [own[key] for own in each if key in own]
-            if len(found) < len(each) and key != MISSING:
-                lacking = self._summaries[[key in own for own in each].index(False)]
-                message = f"{lacking.source} has no '{dotted(key)}', unlike another source"
-                if any(is_under(key, root) for root in _ESSENTIAL):
-                    raise InputError(f"{message}. Merge data of one kind, or --drop that.")
-                logger.warning(f"{message}, so that field is left out.")
-                continue
-            merged[key] = found[0]
-            for field in found[1:]:
-                merged[key] = _merged_field(key, merged[key], field)
-        if not merged:
-            raise InputError("No field would be left. Drop fewer.")
-        return merged
-
-    def _renamed(self, summary: Summary) -> dict[Key, FieldStatistics]:
-        kept = [(self.new_keys[k], one) for k, one in summary.fields.items() if k in self.new_keys]
-        keys = sorted(key for key, _ in kept)
-        for first, second in pairwise(keys):
-            if is_under(second, first):
-                raise InputError(
-                    f"Renaming gives both '{dotted(first)}' and '{dotted(second)}'. Drop one, or "
-                    "choose another name."
-                )
-        return dict(kept)
-
-    def _surviving_metadata(self, summary: Summary) -> Metadata:
-        """Return a source's metadata, without what the changes to its fields make untrue."""
-        own = summary.metadata
-        entry = {"rbtool": __version__, "converted_from": summary.format}
-        changes: dict[str, Any] = {
-            "provenance": [*own.provenance, entry | {"source": summary.source}]
-        }
-        for root, space in ((OBSERVATION, own.observation_space), (ACTION, own.action_space)):
-            before = {key: key for key in summary.fields if is_under(key, root)}
-            after = {
-                old: new
-                for old, new in self.new_keys.items()
-                if old in summary.fields and is_under(new, root)
-            }
-            if before != after:
-                changes |= {name: None for name in NAMES if name.startswith(root[0])}
-                changes |= {"env": None, f"{root[0]}_space": _moved_space(space, root, after)}
-        return replace(own, **changes)
-
-
-def _find_field(name: str, known: Iterable[Key]) -> Key:
-    roots = {dotted(key[:n]): key[:n] for key in known for n in range(1, len(key) + 1)}
-    if name not in roots:
-        raise InputError(f"The data has no field '{name}'. {nearest(name, roots)}")
-    return roots[name]
-
-
-def _moved_space(space: Space | None, root: Key, moves: Mapping[Key, Key]) -> Space | None:
-    leaves = {} if space is None else leaf_spaces(space, root)
-    if not moves or not moves.keys() <= leaves.keys():
-        return None
-    return space_of_leaves(fields_under({new: leaves[old] for old, new in moves.items()}, root))
-
-
-def _merged_field(key: Key, first: FieldStatistics, second: FieldStatistics) -> FieldStatistics:
-    fits = first.shape == second.shape or math.prod(first.shape) == math.prod(second.shape) == 1
-    if not fits or not (first.dtype == second.dtype or (first.numeric and second.numeric)):
-        raise InputError(
-            f"'{dotted(key)}' is {first.dtype} {list(first.shape)} in one source, and "
-            f"{second.dtype} {list(second.shape)} in another. Merge data of one kind, or --drop it."
-        )
-    return first.merged(second)
-
-
-class _ChosenSteps(Dataset):
-    """What one target gets: steps `starts` up to `stops` of each episode, with new episode ids.
-
-    Both arrays have a value for each episode of each source, in order.
-    """
-
-    format = "memory"
-
-    def __init__(
-        self,
-        path: Path,
-        metadata: Metadata,
-        sources: Sequence[_ConvertSource],
-        fields: _FieldChanges,
-        starts: Array,
-        stops: Array,
-    ) -> None:
-        super().__init__(path, metadata)
-        self._sources, self._changes, self._starts = sources, fields, starts
-        self._counts = stops - starts
-        self.lengths = self._counts[self._counts > 0]
-        self.episodic = all(source.summary.episodic for source in sources)
-        self.compression_level = max(one.rows.manifest.compression_level or 0 for one in sources)
-        self.fields = {key: (one.dtype, one.shape) for key, one in fields.statistics.items()}
-        if all(source.has_episodes for source in sources):
-            self.fields[EPISODE_ID] = np.dtype(np.int64), ()
-
-    def chunks(self) -> Iterator[Steps]:
-        with Progress(f"Writing {self.path.name}", int(self.lengths.sum()), "steps") as progress:
-            yield from progress.follow(self._gather(), count_rows)
-
-    def as_export(self, format: str) -> Export:
-        """Describe the steps for a foreign format's writer, or refuse what no such format holds."""
-        first = self._sources[0].summary
-        summary = replace(first, fields=self._changes.statistics, metadata=self.metadata)
-        for root in (OBSERVATION, ACTION):
-            if not summary.fields_under(root):
-                raise InputError(
-                    f"{format} data needs '{dotted(root)}', and there is none. Name it with "
-                    f"--rename FIELD={dotted(root)}."
-                )
-        if EPISODE_ID not in self.fields or not self.episodic:
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Lock the target against other conversions, and provide an empty `scratch`."""
+        if self.scratch.is_symlink():
             raise InputError(
-                f"The rows form no episodes, which {format} data needs. Use --to rbtool."
+                f"{self.scratch} is a link, and rbtool needs that name for scratch. Remove it."
             )
-        observations, actions = self.metadata.observation_space, self.metadata.action_space
-        return Export(
-            self,
+        self._require_writable_parent()
+        with FolderLock(self.scratch):
+            self._clear_scratch()
+            try:
+                self._require_free()  # Again, since another may have finished meanwhile.
+                yield
+            finally:
+                self._clear_scratch()
+        with suppress(OSError):
+            self.scratch.rmdir()
+
+    def write_buffer(self, data: Dataset, compression_level: int, allow_pickle: bool) -> None:
+        """Save the steps in rbtool's format, which commits them whole and needs no `publish`."""
+        level = compression_level or self._compress * DEFAULT_LEVEL
+        with FolderWriter(self.path) as folder:
+            self._require_unused(folder)
+            folder.replaces_dataset = True
+            folder.commit(
+                data.chunks(),
+                metadata=data.metadata,
+                buffer={"from_command": True},
+                episodic=data.episodic,
+                framing=Framing(True, level) if level else Framing(),
+                allow_pickle=allow_pickle,
+            )
+
+    def write_foreign(self, export: Export) -> list[str]:
+        """Write the steps into `scratch`, and return what the format could not hold."""
+        self._written = self.scratch / "target" / self.path.name
+        self._written.parent.mkdir()
+        losses = FORMATS[self.format].write(export, self._written)
+        files = _files(self._written)
+        for file in files.values():
+            sync_file(file)
+        for parent in {file.parent for file in files.values()}:
+            sync_folder(parent)
+        if self.path.is_dir() and (others := _files(self.path).keys() - files.keys()):
+            raise InputError(
+                f"{self.path} holds {min(others)}, which is no part of this {self.format} data, so "
+                "it is left as it is, even with --overwrite. Use another name."
+            )
+        return losses
+
+    def publish(self) -> None:
+        if self._written is None:
+            return
+        if self.path.exists():
+            shutil.copymode(self.path, self._written)
+        with uninterrupted():
+            if not self.path.is_dir():
+                self._written.replace(self.path)
+            elif not exchange(self._written, self.path):
+                self.path.rename(self.scratch / _SET_ASIDE)
+                self._written.replace(self.path)
+        sync_folder(self.path.parent)
+
+    def _clear_scratch(self) -> None:
+        """Empty `scratch`, after putting back a target that was set aside and never replaced."""
+        aside, new = self.scratch / _SET_ASIDE, self.scratch / "target" / self.path.name
+        if aside.is_dir() and new.exists() and not self.path.exists():
+            aside.rename(self.path)
+        for entry in self.scratch.iterdir():
+            if entry.is_symlink():
+                entry.unlink()
+            elif entry.name != LOCK_FILE:
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def _require_writable_parent(self) -> None:
+        """Refuse by the target's name, since the user has never heard of `scratch`."""
+        parent = self.scratch.parent
+        if parent.is_dir() and not os.access(parent, os.W_OK):
+            try:
+                tempfile.TemporaryFile(dir=parent).close()  # `access` does not say why.
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write {self.path} in {parent}: {error.strerror}. Use another folder."
+                ) from error
+
+    def _require_free(self) -> None:
+        path, format = self.path, self.format
+        if not path.exists():
+            return
+        if path.is_dir() != (format == OWN_FORMAT or FORMATS[format].writes_folder):
+            kind, needed = ("folder", "file") if path.is_dir() else ("file", "folder")
+            raise InputError(
+                f"{path} is a {kind}, and {format} data is a {needed}. Use another name."
+            )
+        if format == OWN_FORMAT:
+            self._require_unused(FolderWriter(path))
+        elif Path.cwd().is_relative_to(path.resolve()):
+            raise InputError(f"{format} data would replace the working folder. Name one inside it.")
+        elif not self._overwrite and (path.is_file() or any(path.iterdir())):
+            raise InputError(f"{path} already exists. Use another name, or pass --overwrite.")
+
+    def _require_unused(self, folder: FolderWriter) -> None:
+        require_unused(
             self.path,
-            self.fields,
-            self.lengths,
-            infer_observation_space(summary) if observations is None else observations,
-            infer_action_space(summary) if actions is None else actions,
+            is_own=folder.holds_save(),
+            may_replace=self._overwrite,
+            what="buffer",
+            fix="--overwrite",
         )
 
-    def _gather(self) -> Iterator[Steps]:
-        size = rows_per_chunk(sum(row_bytes(*field) for field in self.fields.values()))
-        first = next_id = 0
-        for source in self._sources:
-            lengths = source.lengths
-            own = slice(first, first := first + len(lengths))
-            used = self._counts[own] > 0
-            counts = self._counts[own][used]
-            ends = np.cumsum(counts)
-            # Adding these turns a step's number in the output into its position in the source.
-            shifts = (np.cumsum(lengths) - lengths + self._starts[own])[used] - (ends - counts)
-            for start in range(0, int(counts.sum()), size):
-                numbers = np.arange(start, min(start + size, ends[-1]))
-                episodes = np.searchsorted(ends, numbers, side="right")
-                steps = self._changes.convert(source.take(numbers + shifts[episodes]))
-                yield (steps | {EPISODE_ID: next_id + episodes}) if source.has_episodes else steps
-            next_id += len(counts)
+
+def _choose_format(target: Path, asked: str | None) -> str:
+    """Return the format that was asked for, or else the one that the target's suffix implies."""
+    choices, suffix = [OWN_FORMAT, *writable_formats()], target.suffix.lower()
+    if asked is not None:
+        if asked not in choices:
+            raise InputError(f"rbtool does not write '{asked}'. {nearest(asked, choices)}")
+        return asked
+    implied = [name for name in writable_formats() if suffix in FORMATS[name].suffixes]
+    if len(implied) > 1:
+        options = " or ".join(f"--to {name}" for name in implied)
+        raise InputError(f"{target} could be in more than one format. Pass {options}.")
+    if not implied and suffix in _UNWRITTEN_SUFFIXES:
+        raise InputError(
+            f"rbtool writes no {suffix} files. Choose --to from: {', '.join(choices)}."
+        )
+    return implied[0] if implied else OWN_FORMAT
+
+
+def _files(path: Path) -> dict[Path, Path]:
+    """Return the files and links at or under a path, keyed by their paths relative to it."""
+    found = path.rglob("*") if path.is_dir() else [path]
+    return {
+        file.relative_to(path): file for file in found if not file.is_dir() or file.is_symlink()
+    }

@@ -19,11 +19,11 @@ from rbtool.data.spaces import describe_space, unstacked
 from rbtool.errors import InputError, require_count, require_number
 from rbtool.evaluation.judge.judge import Method, judge
 from rbtool.evaluation.judge.logged import Log, Starts
-from rbtool.jobs.progress import Progress
-from rbtool.jobs.sources import is_path, open_source
 from rbtool.jobs.train_data import TrainingData, is_computed_from_steps
 from rbtool.logs.alignment import with_names
 from rbtool.logs.schema import Schema, load_schema
+from rbtool.progress import Progress
+from rbtool.sources import is_path, open_source
 from rbtool.training.task import find_spaces, has_masks
 from rbtool.wording import listed
 

@@ -25,8 +25,8 @@ from rbtool.evaluation.scores import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.estimating import DataOptions, estimate
 from rbtool.jobs.preprocessing import scoring_env, warn_of_lost_transforms
-from rbtool.jobs.progress import Progress
-from rbtool.jobs.sweep_results import group_runs, runs_in
+from rbtool.jobs.sweep import group_runs, runs_in
+from rbtool.progress import Progress
 
 Run: TypeAlias = str | os.PathLike[str]
 DEFAULT_EPISODES = 20

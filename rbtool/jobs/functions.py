@@ -14,8 +14,8 @@ from rbtool.data.values import Reference
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 from rbtool.jobs.collect import CollectResult, run_collect
-from rbtool.jobs.sources import is_path
 from rbtool.jobs.train import TrainResult, run_train
+from rbtool.sources import is_path
 
 Overrides: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 

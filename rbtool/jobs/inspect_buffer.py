@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rbtool.analysis.inspection import summarize_with_progress
 from rbtool.analysis.report import PAGE_MARK, html_page
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import write_output
 from rbtool.errors import InputError
-from rbtool.jobs.sources import open_joined, summarize_with_progress
 from rbtool.logs.schema import UnnamedColumnsError
+from rbtool.sources import open_joined
 
 File = str | os.PathLike[str] | None
 

@@ -12,6 +12,7 @@ from typing import Any
 from rbtool.agents.policy import Policy
 from rbtool.agents.protocol import Agent
 from rbtool.config.build import OnlineSchedule, build_experience, online_schedule, seeded_torch
+from rbtool.config.earlier_runs import first_release_schema
 from rbtool.config.environments import env_node
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import (
@@ -34,13 +35,13 @@ from rbtool.jobs.given_buffers import (
 )
 from rbtool.jobs.outputs import output_folder, require_unused, save_config
 from rbtool.jobs.preprocessing import preprocessing
-from rbtool.jobs.progress import Progress
-from rbtool.jobs.sources import first_release_schema, schema_content, source_name
 from rbtool.jobs.train_agent import AgentPlan
 from rbtool.jobs.train_buffers import BufferPlan
 from rbtool.jobs.train_data import TrainingData, names_in_use, open_data, require_outside
 from rbtool.jobs.train_env import TrainingEnv
 from rbtool.logs.schema import load_schema
+from rbtool.progress import Progress
+from rbtool.sources import schema_content, source_name
 from rbtool.training.batches import Batches
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.holdout import holdout_scores

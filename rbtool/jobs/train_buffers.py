@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from tensordict import TensorDict
 
+from rbtool.buffers.datasets import fill_buffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.tensors import resolve_device
@@ -17,7 +18,6 @@ from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError
-from rbtool.jobs.datasets import fill_buffer
 from rbtool.jobs.given_buffers import GivenParts
 from rbtool.jobs.train_data import TrainingData
 from rbtool.training.batches import try_sampling

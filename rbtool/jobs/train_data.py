@@ -30,7 +30,7 @@ from rbtool.data.steps import (
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.formats.memory import InMemory
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.usable import require_usable
 

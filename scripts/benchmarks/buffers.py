@@ -1,6 +1,6 @@
-"""Microseconds a call. rbtool/jobs/benchmark_work.py fixes the data and the stopwatch."""
+"""Microseconds a call. rbtool/buffers/workload.py fixes the data and the stopwatch."""
 
-from rbtool.jobs.benchmark_work import ROWS, WORK
+from rbtool.buffers.workload import ROWS, WORK
 from scripts.benchmarks.measure import contender, medians
 from scripts.benchmarks.report import table
 

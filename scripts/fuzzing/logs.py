@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 import rbtool
 from rbtool.data.steps import Steps, concatenate
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from scripts.fuzzing.cases import Case
 
 Rows = list[dict[str, Any]]

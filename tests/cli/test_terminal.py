@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from rbtool import progress
 from rbtool.cli.output import print_facts
 from rbtool.config.groups import group_options
-from rbtool.jobs import progress
 from tests.helpers import run_python
 
 

@@ -3,7 +3,7 @@ import pytest
 from pytest import approx
 
 from rbtool.evaluation.scores import mean_interval
-from rbtool.jobs.sweep_results import group_by_config
+from rbtool.jobs.sweep import group_by_config
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from rbtool.formats.catalog import FORMATS, Format
 from rbtool.formats.memory import from_columns
 from rbtool.formats.minari import write_minari
 from rbtool.formats.torchrl import write_torchrl
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.analysis.support import save
 from tests.formats import test_imitation as imitation
 from tests.formats import test_rllib as rllib

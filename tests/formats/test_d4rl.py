@@ -9,7 +9,7 @@ from rbtool.data.values import BFLOAT16
 from rbtool.formats.d4rl import write_d4rl
 from rbtool.jobs.convert import convert
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.formats.support import (
     any_chunk_size,
     assert_same_steps,

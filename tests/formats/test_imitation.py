@@ -7,7 +7,7 @@ import pytest
 from rbtool import InputError
 from rbtool.data import limits
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.formats.support import (
     any_chunk_size,
     first_values,

@@ -12,7 +12,7 @@ from rbtool.data.steps import ACTION, MISSING, NEXT_OBSERVATION, OBSERVATION, RE
 from rbtool.formats.minari import write_minari
 from rbtool.formats.minari_metadata import local_dataset
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.formats.support import (
     any_chunk_size,
     assert_same_steps,

@@ -14,7 +14,7 @@ import rbtool
 from rbtool import InputError
 from rbtool.jobs.convert import convert
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.formats.support import (
     any_chunk_size,
     assert_same_steps,

@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 
 from rbtool import InputError
-from rbtool.jobs.sources import open_source
 from rbtool.logs.schema import Schema
+from rbtool.sources import open_source
 from tests.formats.support import (
     any_chunk_size,
     first_values,

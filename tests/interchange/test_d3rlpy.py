@@ -16,7 +16,7 @@ from rbtool.data.steps import (
     take_rows,
 )
 from rbtool.formats.d3rlpy import write_d3rlpy
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.formats.support import make_export, make_steps, read_all
 
 PYTHON = os.environ.get("RBTOOL_D3RLPY_PYTHON")

@@ -10,7 +10,7 @@ from rbtool.data.spaces import leaf_spaces, leaf_value
 from rbtool.data.steps import ACTION, EPISODE_ID, OBSERVATION, take_rows
 from rbtool.formats.minari import write_minari
 from rbtool.jobs.convert import convert
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.formats.support import make_export, make_steps, read_all, set_chunk_bytes
 
 minari = pytest.importorskip("minari")

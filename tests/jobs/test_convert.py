@@ -19,7 +19,7 @@ from rbtool.data.steps import (
     TRUNCATED,
     concatenate,
 )
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.analysis.support import LENGTHS, interleaved, save, walks
 from tests.helpers import write_d3rlpy_v1
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rbtool.data.steps import concatenate, dotted
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 
 
 class Read:

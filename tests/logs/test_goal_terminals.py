@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rbtool.jobs.inspect_buffer import inspect_buffer
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 from tests.formats.support import read_all, set_chunk_bytes
 
 EPISODES, LENGTH = 20, 60

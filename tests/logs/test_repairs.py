@@ -10,9 +10,9 @@ from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.steps import concatenate, dotted
 from rbtool.formats.memory import from_columns
 from rbtool.formats.notes import ENDS_NOT_RECORDED
-from rbtool.jobs.sources import open_source
 from rbtool.logs.repairs import apply_schema
 from rbtool.logs.schema import ActionSchema, TimeSchema, load_schema
+from rbtool.sources import open_source
 from tests.formats.support import make_steps
 from tests.helpers import write_d3rlpy_v1
 from tests.logs.support import Read

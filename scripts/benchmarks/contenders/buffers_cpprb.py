@@ -4,7 +4,7 @@ import json
 
 import cpprb
 
-from rbtool.jobs import benchmark_work as work
+from rbtool.buffers import workload as work
 
 
 def steps(start, count):

@@ -7,8 +7,8 @@ import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from rbtool.buffers import workload as work
 from rbtool.data.steps import ACTION, DONE, NEXT_OBSERVATION, OBSERVATION, REWARD
-from rbtool.jobs import benchmark_work as work
 
 torch.set_num_threads(1)
 spaces = Box(-np.inf, np.inf, (work.OBSERVATION_SIZE,)), Box(-1, 1, (work.ACTION_SIZE,))

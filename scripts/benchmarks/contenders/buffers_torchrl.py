@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torchrl import data
 
-from rbtool.jobs import benchmark_work as work
+from rbtool.buffers import workload as work
 
 
 def steps(start, count):

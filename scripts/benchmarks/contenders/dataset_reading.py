@@ -7,7 +7,7 @@ from pathlib import Path
 import minari
 
 from rbtool.data.steps import count_rows
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 
 reader, folder, steps = sys.argv[1:]
 

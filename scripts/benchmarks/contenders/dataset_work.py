@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
+from rbtool.buffers.workload import ACTION_SIZE, OBSERVATION_SIZE
 from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, outcome_fields
-from rbtool.jobs.benchmark_work import ACTION_SIZE, OBSERVATION_SIZE
 
 OBSERVATIONS = spaces.Box(-np.inf, np.inf, (OBSERVATION_SIZE,))
 ACTIONS = spaces.Box(-1, 1, (ACTION_SIZE,))

@@ -11,7 +11,7 @@ import numpy as np
 from rbtool.cli.main import run
 from rbtool.data.disk.manifest import read_manifest
 from rbtool.data.steps import Steps
-from rbtool.jobs.sources import open_source
+from rbtool.sources import open_source
 
 OUT = Path("out")
 

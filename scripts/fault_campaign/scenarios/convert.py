@@ -6,7 +6,7 @@ from pathlib import Path
 from rbtool.cli.main import run
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.saved_buffer import FolderWriter
-from rbtool.jobs.convert_target import ConvertTarget
+from rbtool.jobs.convert import ConvertTarget
 from scripts.fault_campaign.clock import ENV_ID, EPISODE_STEPS, check_rows
 from scripts.fault_campaign.scenarios.base import Scenario, read_rows, require_strict, succeed
 

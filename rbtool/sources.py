@@ -1,12 +1,11 @@
 """Opening whatever a user gives as data, as a `Dataset` with the schema applied.
 
 A path leads to a saved buffer, to one of the formats in `formats.catalog`, or else to a log. Only
-buffers and TensorDicts in memory need torch. The end of this file helps runs to record their data.
+buffers and TensorDicts in memory need torch.
 """
 
 import copy
 import glob
-import itertools
 import logging
 import os
 from collections import Counter
@@ -14,13 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rbtool.analysis.inspection import summarize
-from rbtool.analysis.summary import Summary
-from rbtool.data.dataset import Dataset, Fingerprint, Problem
+from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
@@ -32,10 +29,12 @@ from rbtool.formats.hdf5 import is_hdf5
 from rbtool.formats.memory import InMemory, from_columns, may_hold_episodes
 from rbtool.formats.minari_metadata import local_dataset
 from rbtool.formats.pickles import is_pickle
-from rbtool.jobs.progress import Progress
 from rbtool.logs.repairs import apply_schema
-from rbtool.logs.schema import Schema, load_schema
+from rbtool.logs.schema import Schema, load_schema, read_schema_file
 from rbtool.wording import counted
+
+if TYPE_CHECKING:
+    from rbtool.buffers.replay_buffer import ReplayBuffer
 
 logger = logging.getLogger(__name__)
 
@@ -92,13 +91,28 @@ def open_joined(sources: Sequence[Any], schema: Any, *, allow_pickle: bool) -> l
     ]
 
 
-def summarize_with_progress(dataset: Dataset, *, checksums: bool) -> Summary:
-    with Progress("Reading", None, "steps") as progress:
-        return summarize(
-            dataset,
-            checksums=checksums,
-            on_chunk=lambda chunk: progress.update(chunk.first_row + len(chunk)),
-        )
+def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> "ReplayBuffer":
+    """Load the rows of any data into a buffer that samples them uniformly.
+
+    Args:
+        source: A saved buffer, a file or folder of any supported format, or data in memory.
+        schema: A schema file, or its content as a dict.
+        allow_pickle: Read pickles, which can run any code.
+    """
+    from rbtool.buffers.datasets import to_buffer
+
+    dataset = open_source(source, schema, allow_pickle=allow_pickle)
+    return to_buffer(dataset, allow_pickle=allow_pickle)
+
+
+def source_name(path: Path) -> str:
+    """Return a name that opens the source from any folder. A Minari id stays as it is."""
+    return str(path.absolute()) if path.exists() or _is_pattern(path) else path.as_posix()
+
+
+def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
+    """Return a schema's keys, so that a run can keep those that it was trained with."""
+    return schema if isinstance(schema, dict) else read_schema_file(schema)
 
 
 def _open_files(files: DataFiles, schema: Schema | None, table_schema: Schema | None) -> Dataset:
@@ -307,69 +321,3 @@ def _flattened(fields: Mapping[Any, Any], prefix: Key) -> Iterator[tuple[Key, Ar
         else:
             rows = to_host(value) if hasattr(value, "detach") else np.asarray(value)
             yield key, rows.astype(object) if rows.dtype.kind in "US" else rows
-
-
-def source_name(path: Path) -> str:
-    """Return a name that opens the source from any folder. A Minari id stays as it is."""
-    return str(path.absolute()) if path.exists() or _is_pattern(path) else path.as_posix()
-
-
-def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
-    """Return a schema's keys, so that a run can keep those that it was trained with."""
-    from rbtool.logs.schema import read_schema_file
-
-    return schema if isinstance(schema, dict) else read_schema_file(schema)
-
-
-def first_release_schema(
-    sources: Sequence[Any], schema: dict[str, Any], fingerprints: list[str]
-) -> dict[str, Any] | None:
-    """Find a schema under which logs give the steps that a run of release 0.1.0 was trained on.
-
-    That release took each row as a step, took a point for the decimal mark, and recognised fewer
-    columns. Returns None if the sources are not logs, or if no such keys give those steps.
-    """
-    time = schema.get("time") or {}
-    by_row = {"every": "row", **(time if isinstance(time, dict) else {"column": time})}
-    for keys in _subsets([("time", by_row), ("decimal", schema.get("decimal", "."))]):
-        stated = schema | dict(keys)
-        if not (logs := _open_logs(sources, stated)):
-            continue
-        guessed = dict.fromkeys(
-            tuple(_as_list(columns))
-            for log in logs
-            for role, columns in (log.inferred_schema() or {}).items()
-            if role in ("step", "next_observation", "episode") and role not in schema
-        )
-        for groups in _subsets(list(guessed)):
-            ignored = [*_as_list(schema.get("ignore") or []), *itertools.chain(*groups)]
-            candidate = stated | {"ignore": ignored} if groups else stated
-            reread = _open_logs(sources, candidate) if groups else logs
-            if list(map(_fingerprint, reread)) == fingerprints:
-                return candidate
-    return None
-
-
-def _subsets(members: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-    """Yield every subset, the smallest first."""
-    for size in range(len(members) + 1):
-        yield from itertools.combinations(members, size)
-
-
-def _as_list(names: Any) -> list[Any]:
-    return list(names) if isinstance(names, list | tuple) else [names]
-
-
-def _open_logs(sources: Sequence[Any], schema: dict[str, Any]) -> list[Dataset]:
-    """Open the sources, or return none if one is refused or none is a log."""
-    try:
-        datasets = [open_source(source, schema or None) for source in sources]
-    except InputError:
-        return []
-    return datasets if any(one.inferred_schema() for one in datasets) else []
-
-
-def _fingerprint(dataset: Dataset) -> str:
-    fingerprint = Fingerprint()
-    summarize(dataset, thorough=False, on_chunk=lambda chunk: fingerprint.update(chunk.steps))
-    return str(fingerprint)

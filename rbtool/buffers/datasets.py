@@ -1,7 +1,6 @@
 """Getting a dataset into a replay buffer."""
 
 import logging
-from typing import Any
 
 from rbtool.buffers.episode_ids import FINAL_IDS, marked
 from rbtool.buffers.registry import storage_like
@@ -15,20 +14,12 @@ from rbtool.data.damage import blaming
 from rbtool.data.dataset import Dataset
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.steps import count_rows
-from rbtool.jobs.sources import open_source
 
 logger = logging.getLogger(__name__)
 
 
-def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> ReplayBuffer:
-    """Load the rows of any data into a buffer that samples them uniformly.
-
-    Args:
-        source: A saved buffer, a file or folder of any supported format, or data in memory.
-        schema: A schema file, or its content as a dict.
-        allow_pickle: Read pickles, which can run any code.
-    """
-    dataset = open_source(source, schema, allow_pickle=allow_pickle)
+def to_buffer(dataset: Dataset, *, allow_pickle: bool = False) -> ReplayBuffer:
+    """Return a new buffer that holds a dataset's rows, and samples them uniformly."""
     if isinstance(dataset, SavedBuffer):
         # Only the rows are wanted, so the parts that they were saved with do not matter.
         saved = open_saved(dataset.path, allow_pickle=allow_pickle)
