@@ -6,18 +6,14 @@ from typing import TYPE_CHECKING, Any
 from rbtool.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from rbtool.agents.base import Agent, Loss
     from rbtool.agents.bc import BC
     from rbtool.agents.calql import CalQL
     from rbtool.agents.cql import CQL
     from rbtool.agents.dqn import DQN
     from rbtool.agents.iql import IQL
-    from rbtool.agents.loss import Loss
-    from rbtool.agents.policy import Policy
-    from rbtool.agents.policy_file import load_policy
-    from rbtool.agents.protocol import Agent
     from rbtool.agents.rebrac import ReBRAC
     from rbtool.agents.sac import SAC
-    from rbtool.agents.task import Task
     from rbtool.agents.td3_bc import TD3BC
     from rbtool.buffers.ensemble import ReplayBufferEnsemble
     from rbtool.buffers.ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble
@@ -49,12 +45,15 @@ if TYPE_CHECKING:
     from rbtool.jobs.export import export
     from rbtool.jobs.functions import collect, train
     from rbtool.jobs.inspect_buffer import inspect_buffer
+    from rbtool.models.policy import Policy
+    from rbtool.models.policy_file import load_policy
+    from rbtool.models.signature import Task
     from rbtool.sources import load_dataset
     from rbtool.training.loggers import CsvLogger, Logger, TensorBoardLogger
 
 # Exports load at first use, because most of them import torch, which takes seconds.
 _MODULES = {
-    "Agent": "agents.protocol",
+    "Agent": "agents.base",
     "BC": "agents.bc",
     "BraxEnv": "envs.brax_env",
     "CQL": "agents.cql",
@@ -72,11 +71,11 @@ _MODULES = {
     "LazyTensorStorage": "buffers.storages.tensor",
     "ListStorage": "buffers.storages.list",
     "Logger": "training.loggers",
-    "Loss": "agents.loss",
+    "Loss": "agents.base",
     "MaxValueWriter": "buffers.writers.max_value",
     "MultiAsyncCollector": "collectors.multi",
     "MultiSyncCollector": "collectors.multi",
-    "Policy": "agents.policy",
+    "Policy": "models.policy",
     "PrioritizedSampler": "buffers.samplers.prioritized",
     "PrioritizedSliceSampler": "buffers.samplers.slices",
     "RandomPolicy": "collectors.policies",
@@ -96,7 +95,7 @@ _MODULES = {
     "Storage": "buffers.storages.base",
     "StorageEnsemble": "buffers.ensemble_parts",
     "TD3BC": "agents.td3_bc",
-    "Task": "agents.task",
+    "Task": "models.signature",
     "TensorBoardLogger": "training.loggers",
     "TensorStorage": "buffers.storages.tensor",
     "WorkerError": "errors",
@@ -108,7 +107,7 @@ _MODULES = {
     "export": "jobs.export",
     "inspect_buffer": "jobs.inspect_buffer",
     "load_dataset": "sources",
-    "load_policy": "agents.policy_file",
+    "load_policy": "models.policy_file",
     "train": "jobs.functions",
 }
 

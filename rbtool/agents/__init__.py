@@ -1,1 +1,1 @@
-"""Networks, policies and learning algorithms."""
+"""The learning algorithms, one to a file. `base.py` has what they share, and how to add one."""

@@ -1,102 +1,229 @@
-"""What the built-in agents share: their settings, their policy and the frame of an update."""
+"""What an agent is, and what the built-in ones share.
 
+To add an agent, write one file like `bc.py` or `iql.py`, and name its class as the `_target_` of a
+file in conf/agent/. The file holds:
+
+1. A frozen dataclass of options, which extends `AgentOptions` or `CriticOptions`.
+2. A subclass of `BaseAgent` that names that dataclass as its `options_class`, makes its networks
+   with `self.network`, and implements `learn` and `policy_layers`.
+
+Checking the options, precision, checkpoints and CUDA graphs then need no further code.
+"""
+
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 
-from rbtool.agents.actions import action_codec
-from rbtool.agents.graphs import Graphs
-from rbtool.agents.memory import require_room
-from rbtool.agents.mlp import Layer
-from rbtool.agents.network import Network
-from rbtool.agents.observations import ObservationEncoder
-from rbtool.agents.policy import Policy
-from rbtool.agents.precision import hidden_dtype
-from rbtool.agents.randomness import Randomness
-from rbtool.agents.rewards import UNSCALED, RewardScaling
-from rbtool.agents.settings import checked_settings
-from rbtool.agents.state import Stateful
-from rbtool.agents.task import Task
-from rbtool.agents.transitions import TransitionReader
+from rbtool.agents.graphs import CudaGraphs
+from rbtool.agents.rewards import UNSCALED, RewardUnits
+from rbtool.agents.transitions import Transitions
 from rbtool.data.spaces import describe_space
 from rbtool.errors import InputError
+from rbtool.models.networks import HiddenSizes, Layer, Network, hidden_dtype, require_memory
+from rbtool.models.policy import Policy
+from rbtool.models.signature import Signature, Task
+from rbtool.models.state import Randomness, Stateful
+from rbtool.options import Finite, Fraction, Options, Positive, Range
+
+PositiveFraction: TypeAlias = Annotated[float, Range(0, 1, excludes_low=True)]
+
+
+@runtime_checkable
+class Agent(Protocol):
+    """What the training loop needs: a class that is built from a `Task` and its own options.
+
+    docs/extending.md describes the optional members, such as `state_dict` and `needs`.
+    """
+
+    policy: Policy
+    """The policy that is evaluated and saved. It is current after every update."""
+
+    def update(self, batch: TensorDict) -> dict[str, Tensor]:
+        """Learn from a batch of steps, leaving it untouched.
+
+        Returns named, detached scalars on the agent's device, which later updates do not change.
+        The one entry that is no scalar is `td_error`, [B]: each row's absolute TD error, which
+        prioritized replay takes as its new priority. An agent that has none leaves it out.
+
+        Where the batch has `priority_weight`, that multiplies each row's share of the critic loss.
+        Where it has `next.discount` and `next.steps`, each row spans that many steps.
+        """
+        ...
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a loss function returns."""
+
+    total: Tensor
+    """The scalar that is minimised."""
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """Scalars to log, by name. A critic loss may add `td_error`, [B], for prioritized replay."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentOptions(Options):
+    hidden_sizes: HiddenSizes = (256, 256)
+    """The widths of the hidden layers, in each of the agent's networks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriticOptions(AgentOptions):
+    """The options of every agent that learns values from rewards."""
+
+    gamma: Fraction = 0.99
+    critic_lr: Positive = 3e-4
+    polyak_rate: PositiveFraction = 0.005
+    """How far a target network moves towards its network at each update."""
+    reward_scale: Positive | Literal["auto", "return_range"] = "auto"
+    """A factor on the rewards. With "auto", training measures them. "return_range" is the factor
+    that puts the data's best and worst returns 1,000 apart."""
+    reward_shift: Finite = 0.0
 
 
 class BaseAgent(Stateful, ABC):
-    """A subclass makes its networks, calls `refresh_policy`, and implements `learn`.
+    """The frame of a built-in agent: its options, its policy, its state and its update."""
 
-    Args:
-        options: The subclass's `locals()`.
-        rows_per_state: About how many rows an update runs through a network for each state.
-    """
-
+    options_class: ClassVar[type[AgentOptions]] = AgentOptions
     needs: ClassVar[tuple[str, ...]] = ("reward",)
+    """What batches must hold, out of "reward", "next_action" and "return_to_go"."""
     acts_in: ClassVar[tuple[type, ...]] = (spaces.Box,)
     cuda_graphs: ClassVar[bool | None] = None
-    """Whether a GPU replays recorded updates. With None, only if all of the agent is built in."""
+    """Whether a GPU replays recorded updates. With None, it does if the agent is all built in."""
 
-    def __init__(self, task: Task, options: Mapping[str, Any], rows_per_state: int) -> None:
-        actions = action_codec(task.action_space)
-        if not isinstance(task.action_space, self.acts_in):
-            others = "cql, dqn or bc" if spaces.Box in self.acts_in else "sac"
-            raise InputError(
-                f"{type(self).__name__} cannot act in {describe_space(task.action_space)}. "
-                f"Use agent={others}."
-            )
-        settings = self.settings = checked_settings(task, options)
-        features = ObservationEncoder(task.observation_space, {}).vision.size
+    def __init__(self, task: Task, **options: Any) -> None:
+        signature = Signature(task.observation_space, task.action_space)
+        self._require_action_space(task)
+        self.options = self._options_for(task, self.options_class.from_keys(options))
+        hidden_sizes = self.options.hidden_sizes
+        self.settings = vars(self.options) | {"hidden_sizes": list(hidden_sizes)}
+        """The options in force, as the run records them."""
+        self._known_settings = dict(self.settings)
+
         # Each network has its weights, their gradient, two Adam moments and a target or a policy.
         copies = 6 if isinstance(task.action_space, spaces.Discrete) else 15
-        require_room(features, settings["hidden_sizes"], actions.size, task.device, copies)
-        self.policy = Policy.blank(task, settings["hidden_sizes"])
-        if "reward" in self.needs:
-            scaling = (settings[name] for name in ("gamma", "reward_scale", "reward_shift"))
-            self.reward_scaling = RewardScaling(*scaling)
-            self.transitions = TransitionReader(self.policy, settings["gamma"], self.reward_scaling)
-        self.dtype = hidden_dtype(task, self.policy.hidden_sizes, rows_per_state)
+        require_memory(signature, hidden_sizes, task.device, copies)
+        self.policy = Policy.blank(task, hidden_sizes)
+        if isinstance(self.options, CriticOptions):
+            self.reward_scaling = _reward_scaling(self.options)
+        self.dtype = hidden_dtype(task.precision, task.device, hidden_sizes, self.rows_per_state())
         self.precision = str(self.dtype).removeprefix("torch.")
         self.random = Randomness(task.seed, task.device)
-        self.graphs = Graphs(task.device) if task.device.type == "cuda" else None
+        self.graphs = CudaGraphs(task.device) if task.device.type == "cuda" else None
         self.updates = 0
+
+    @abstractmethod
+    def learn(self, steps: TensorDict) -> dict[str, Tensor]:
+        """Take one step for each network, and return the metrics."""
+
+    @abstractmethod
+    def policy_layers(self) -> Sequence[Layer]:
+        """Return the weights that the policy should have now."""
+
+    def rows_per_state(self) -> int:
+        """Estimate the rows that an update runs through a network for each state in the batch.
+
+        This decides whether `precision=auto` finds bfloat16 worth its casts.
+        """
+        return 15
+
+    def set_rates(self) -> None:
+        """Set the learning rates before an update, in an agent that has a schedule for them."""
+
+    def graph_phase(self) -> Hashable:
+        """Return which of its branches on `updates` `learn` takes. Each gets its own CUDA graph."""
+        return None
 
     @torch.enable_grad()
     def update(self, batch: TensorDict) -> dict[str, Tensor]:
-        """One step for each network. Returns the metrics. The batch may be on the host."""
+        """Learn from a batch, which may be on the host, and return the metrics."""
+        if self.settings != self._known_settings:  # The user has assigned to one.
+            assigned = {name: self.settings[name] for name in vars(self.options)}
+            self.options = replace(self.options, **assigned)
+            self._known_settings = dict(self.settings)
         self.set_rates()
         metrics = self.run_update(batch) if self.graphs is None else self.graphs.step(self, batch)
         self.updates += 1
         return metrics
 
     def run_update(self, batch: TensorDict) -> dict[str, Tensor]:
-        """The part of an update that a CUDA graph records."""
+        """Run the part of an update that a CUDA graph records."""
         metrics = self.learn(batch)
         self.refresh_policy()
         return {name: value.detach() for name, value in metrics.items()}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """A state of format version 1 has no reward scaling, and goes on without any."""
-        super().load_state_dict({"reward_scaling": UNSCALED, **state_dict})
+    def network(self, outputs: int, **options: Any) -> Network:
+        """Return a new network with the agent's hidden sizes, precision and seed."""
+        network = Network(
+            self.policy.signature,
+            self.options.hidden_sizes,
+            outputs,
+            dtype=self.dtype,
+            device=self.random.device,
+            **options,
+        )
+        network.initialise(self.random.weight_generator)
+        return network
 
-    def set_rates(self) -> None:
-        """Before each update, for an agent whose learning rates follow a schedule."""
-
-    def graph_phase(self) -> Hashable:
-        """All that `learn` makes of `updates`. Each phase gets a CUDA graph of its own."""
-        return None
-
-    @abstractmethod
-    def learn(self, steps: TensorDict) -> dict[str, Tensor]: ...
-
-    @abstractmethod
-    def policy_layers(self) -> Sequence[Layer]: ...
+    def transitions(self, steps: TensorDict) -> Transitions:
+        return Transitions.from_steps(steps, self.policy.signature, self.reward_scaling)
 
     def refresh_policy(self) -> None:
+        """Copy the learned weights into the policy. A constructor ends by calling this."""
         self.policy.load_layers(self.policy_layers())
 
-    def network(self, outputs: int, **options: Any) -> Network:
-        return Network(self.policy, outputs, self.dtype, self.random, **options)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        # A state of format version 1 has no reward scaling, and goes on without any.
+        super().load_state_dict({"reward_scaling": UNSCALED, **state_dict})
+
+    def _state_names(self) -> Iterator[str]:
+        """Yield every attribute that can hold state, so that a subclass's own are saved too.
+
+        Those are tensors, generators, whatever has a `state_dict`, lists and dicts of such, and
+        numbers. A number that is named like an option is taken to be one, and is left out.
+        """
+        options = set(vars(self.options))
+        for cls in type(self).__mro__[:-1]:
+            if "__init__" in vars(cls):
+                options.update(inspect.signature(vars(cls)["__init__"]).parameters)
+        for name, value in list(vars(self).items()):
+            is_counter = isinstance(value, int | float) and name.lstrip("_") not in options
+            if is_counter or _holds_state(value):
+                yield name
+
+    def _options_for(self, task: Task, given: Any) -> AgentOptions:
+        """Return the options with a value for each that was left to the task."""
+        if getattr(given, "reward_scale", None) != "return_range":
+            return given
+        if not task.return_range:
+            raise InputError(
+                "reward_scale=return_range needs data whose finished episodes differ in return. "
+                "Give a number."
+            )
+        return replace(given, reward_scale=1000 / task.return_range)
+
+    def _require_action_space(self, task: Task) -> None:
+        if not isinstance(task.action_space, self.acts_in):
+            others = "cql, dqn or bc" if spaces.Box in self.acts_in else "sac"
+            raise InputError(
+                f"{type(self).__name__} cannot act in {describe_space(task.action_space)}. "
+                f"Use agent={others}."
+            )
+
+
+def _reward_scaling(options: CriticOptions) -> RewardUnits:
+    assert options.reward_scale != "return_range"  # The task has turned that into a number.
+    return RewardUnits(options.gamma, options.reward_scale, options.reward_shift)
+
+
+def _holds_state(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_state, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor | torch.Generator) or hasattr(value, "load_state_dict")

@@ -1,130 +1,201 @@
-"""Conservative Q-learning, CQL(H), for discrete and continuous actions."""
+"""Conservative Q-learning (Kumar et al., 2020), for discrete and continuous actions.
 
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal
+CQL(H) is Double DQN or soft actor-critic, with a penalty on the values of actions that the data
+lacks. With the weight w and the temperature T, each critic minimises
 
+    TD loss + w * gap,   gap = T * logsumexp_k(Q(s, a_k) / T - log density(a_k)) - Q(s, a)
+
+The candidates a_k are all the discrete actions, or continuous ones that are sampled in equal
+numbers from the uniform distribution, pi(s) and pi(s').
+
+The file has the options, the agent with its losses, and how the candidates are valued. It ends with
+two shortcuts to the gradient, which save time and can be skipped on a first reading.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn import functional
 
-from rbtool.agents.action_values import (
-    ActionValues,
-    discrete_values,
-    exact_values,
-    sampled_values,
-)
-from rbtool.agents.base import BaseAgent
-from rbtool.agents.cql_defaults import CONTINUOUS_ONLY, DISCRETE_ONLY, with_defaults
-from rbtool.agents.discrete_gradient import discrete_gradient
-from rbtool.agents.double_q import DoubleQ
-from rbtool.agents.loss import Loss
-from rbtool.agents.mlp import Layer
-from rbtool.agents.optimizer import Multiplier
-from rbtool.agents.policy import Policy
-from rbtool.agents.settings import RewardScale, checked_settings
-from rbtool.agents.soft_actor_critic import SoftActorCritic
-from rbtool.agents.task import Task
+from rbtool.agents.base import AgentOptions, BaseAgent, Loss
+from rbtool.agents.dqn import DoubleQ, DQNOptions, of_stored_action
+from rbtool.agents.sac import SACOptions, SoftActorCritic
 from rbtool.agents.transitions import Transitions
 from rbtool.errors import InputError
+from rbtool.models.networks import HiddenSizes, Layer
+from rbtool.models.optimizers import Multiplier
+from rbtool.models.policy import Policy
+from rbtool.models.signature import Task
+from rbtool.options import Count, CountOrZero, Finite, Positive, PositiveOrZero
+
+BY_TASK: Any = None
+"""The default of an option whose value depends on the task, as the tables below say."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CQLOptions(DQNOptions, SACOptions):
+    hidden_sizes: HiddenSizes = BY_TASK
+    critic_lr: Positive = BY_TASK
+    """The learning rate of the critics, and of the Lagrange multiplier."""
+    conservative_weight: PositiveOrZero = BY_TASK
+    """The penalty's weight, w."""
+    temperature: Positive = 1.0
+    lagrange_threshold: Finite | None = None
+    """If this is set, a learned multiplier on the penalty rises while the gap is above it."""
+
+    # This applies only to discrete actions.
+    huber_delta: Positive = BY_TASK
+
+    # These apply only to continuous actions.
+    actor_lr: Positive = BY_TASK
+    alpha_lr: Positive = BY_TASK
+    action_samples: Count = BY_TASK
+    """The number of candidates from each of the three distributions."""
+    max_q_backup: bool = BY_TASK
+    """Whether the TD target takes the best of `action_samples` next actions."""
+    entropy_backup: bool = BY_TASK
+    """Whether the TD target has SAC's entropy bonus."""
+    bc_warmup_steps: CountOrZero = BY_TASK
+    """The number of updates for which the actor clones the data."""
+    orthogonal_init: bool = BY_TASK
+    """Whether the critics start with orthogonal weights."""
+    penalty_gradient: Literal["sampled", "exact"] = BY_TASK
+    """Whether the gradient goes through a few of the candidates, or through all of them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lagrange_threshold is not None and self.conservative_weight == 0:
+            raise InputError(
+                "lagrange_threshold has no effect with conservative_weight=0. Leave one out."
+            )
+
+
+_DISCRETE_DEFAULTS: dict[str, Any] = {
+    "hidden_sizes": (128, 128),
+    "critic_lr": 1e-3,
+    "conservative_weight": 2.0,
+    "huber_delta": 100.0,
+}
+_CONTINUOUS_DEFAULTS: dict[str, Any] = {
+    "hidden_sizes": (256, 256),
+    "critic_lr": 3e-4,
+    "conservative_weight": 1.0,
+    "actor_lr": 3e-4,
+    "alpha_lr": 3e-3,
+    "action_samples": 10,
+    "max_q_backup": False,
+    "entropy_backup": False,
+    "bc_warmup_steps": 0,
+    "orthogonal_init": False,
+    "penalty_gradient": "sampled",
+}
+# Online, fresh data corrects wrong values, so the penalty can be lighter.
+_ONLINE_CONTINUOUS_DEFAULTS = _CONTINUOUS_DEFAULTS | {"conservative_weight": 0.1, "critic_lr": 1e-3}
+# The number of candidates, for each state and critic, that the sampled gradient goes through.
+_GRADIENT_DRAWS = 2
+
+
+@dataclass(frozen=True)
+class ActionValues:
+    """The values that the critic's loss compares."""
+
+    data: Tensor
+    """Q of the stored actions, [critics, B]."""
+    candidates: Tensor
+    """Q of every discrete action or of K sampled continuous ones, [critics, K, B]."""
+    log_density: Tensor
+    """Each candidate's log-density under the distribution that it came from, [K, B]. For a
+    discrete action it is 0, or infinite where a mask rules the action out."""
+    target: Tensor
+    """The TD target, [B], which has no gradient."""
 
 
 class CQL(BaseAgent):
-    """Double Q-learning or soft actor-critic, plus a penalty on actions that the data lacks.
+    """The CQL agent. A subclass may override `penalty`, `critic_loss` and `actor_loss`."""
 
-    None stands for the default of the kind of action space; `settings` holds what was chosen.
-    A subclass may override `penalty`, `critic_loss` and `actor_loss`. docs/cql.md has the
-    equations and every option.
-    """
-
+    options_class = CQLOptions
+    options: CQLOptions
     acts_in: ClassVar[tuple[type, ...]] = (spaces.Box, spaces.Discrete)
 
-    def __init__(
-        self,
-        task: Task,
-        *,
-        hidden_sizes: Sequence[int] | None = None,
-        gamma: float = 0.99,
-        actor_lr: float | None = None,
-        critic_lr: float | None = None,
-        alpha_lr: float | None = None,
-        polyak_rate: float = 0.005,
-        conservative_weight: float | None = None,
-        temperature: float = 1.0,
-        lagrange_threshold: float | None = None,
-        reward_scale: RewardScale = "auto",
-        reward_shift: float = 0.0,
-        huber_delta: float | None = None,
-        action_samples: int | None = None,
-        max_q_backup: bool | None = None,
-        entropy_backup: bool | None = None,
-        bc_warmup_steps: int | None = None,
-        orthogonal_init: bool | None = None,
-        penalty_gradient: Literal["sampled", "exact"] | None = None,
-    ) -> None:
-        discrete = isinstance(task.action_space, spaces.Discrete)
-        options = with_defaults(
-            locals(),
-            discrete=discrete,
-            custom_penalty=not _is_stock(self.penalty),
-            online=task.from_scratch,
-        )
-        samples = checked_settings(task, options).get("action_samples")
-        super().__init__(task, options, rows_per_state=6 * samples + 30 if samples else 5)
-        self.settings = dict.fromkeys(CONTINUOUS_ONLY | DISCRETE_ONLY) | self.settings
-        self.core = self._double_q() if discrete else self._soft_actor_critic()
+    def __init__(self, task: Task, **options: Any) -> None:
+        super().__init__(task, **options)
+        self.core: DoubleQ | SoftActorCritic
+        if not isinstance(task.action_space, spaces.Discrete):
+            self.core = SoftActorCritic(self, self.options, orthogonal=self.options.orthogonal_init)
+        elif self._overrides("actor_loss"):
+            raise InputError(
+                f"{type(self).__name__} overrides actor_loss, but CQL has no actor for discrete "
+                "actions. Override critic_loss or penalty instead."
+            )
+        else:
+            self.core = DoubleQ(self, self.options)
         self.lagrange = None
-        if lagrange_threshold is not None:
-            self.lagrange = Multiplier(self.settings["critic_lr"], task.device)
+        if self.options.lagrange_threshold is not None:
+            self.lagrange = Multiplier(self.options.critic_lr, task.device)
         self.refresh_policy()
 
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
-        transitions = self.transitions(steps)
-        metrics = self._improve_critic(transitions)
+        batch = self.transitions(steps)
+        metrics = self._improve_critic(batch)
         if self.lagrange is not None:
             metrics["lagrange"] = self.lagrange.value
-            self._step_lagrange(self.lagrange, transitions, metrics)
+            self.lagrange.step(self._lagrange_gradient(batch, metrics))
         if isinstance(self.core, SoftActorCritic):
-            metrics |= self.core.improve_actor(self.actor_loss(transitions))
+            metrics |= self.core.improve_actor(self.actor_loss(batch))
         return metrics
 
     def critic_loss(self, batch: Transitions) -> Loss:
-        """The sum over critics of TD loss + w * gap. Metrics are means over the critics."""
-        sampled = self.settings["penalty_gradient"] == "sampled" and _is_stock(self.penalty)
-        values = self.action_values(batch, sampled_gradient=sampled)
+        """Return TD loss + w * gap, summed over the critics. The metrics are means over them."""
+        is_sampled = self.options.penalty_gradient == "sampled" and not self._overrides("penalty")
+        values = self.action_values(batch, sampled_gradient=is_sampled)
         td_loss = self.core.td_loss(values.data, values.target)
         gap = self.penalty(batch, values)
-        excess = gap if self.lagrange is None else gap - self.settings["lagrange_threshold"]
-        total = batch.average(td_loss + self._penalty_weight() * excess).sum()
+        total = batch.average(td_loss + self._penalty_weight() * self._excess(gap)).sum()
         metrics = batch.critic_metrics(values.data, values.target, td_loss)
         return Loss(total, metrics | {"penalty": batch.metric(gap)})
 
     def penalty(self, batch: Transitions, values: ActionValues) -> Tensor:
-        """[critics, B] gaps: T * logsumexp(Q / T - log density) - Q(s, a)."""
-        temperature: float = self.settings["temperature"]
+        """Return the [critics, B] gaps: T * logsumexp(Q / T - log density) - Q(s, a)."""
+        temperature = self.options.temperature
         scores = values.candidates / temperature - values.log_density
         return temperature * scores.logsumexp(dim=1) - values.data
 
     def actor_loss(self, batch: Transitions) -> Loss:
-        """alpha * log pi(b|s) - min Q(s, b). Only continuous actions have an actor."""
+        """Return SAC's loss, alpha * log pi(b|s) - min Q(s, b), or a cloning loss in warm-up."""
         if not isinstance(self.core, SoftActorCritic):
             raise InputError("CQL has no actor for discrete actions, and so no actor_loss.")
-        return self.core.actor_loss(batch, clone=self.updates < self.settings["bc_warmup_steps"])
+        return self.core.actor_loss(batch, clone=self.updates < self.options.bc_warmup_steps)
 
     def action_values(self, batch: Transitions, *, sampled_gradient: bool = False) -> ActionValues:
-        """What `critic_loss` is made from. `sampled_gradient` suits only CQL's own penalty."""
+        """Value the stored actions and the candidates.
+
+        Args:
+            sampled_gradient: Whether to estimate the gradient of continuous candidates from a few
+                of them. That is several times faster, and is right only for CQL's own penalty.
+        """
         if isinstance(self.core, DoubleQ):
-            return discrete_values(self.core, batch)
-        samples, floor = self.settings["action_samples"], self.candidate_floor(batch)
+            return _discrete_values(self.core, batch)
+        actions, log_density, target = _propose_candidates(self.core, batch, self.options)
+        floor = self.candidate_floor(batch)
         if sampled_gradient:
-            return sampled_values(self.core, batch, samples, floor, self.settings["temperature"])
-        return exact_values(self.core, batch, samples, floor)
+            data, candidates = _q_with_sampled_gradient(
+                self.core, batch, actions, log_density, floor, self.options.temperature
+            )
+        else:
+            stored_and_candidates = torch.cat([batch.action.unsqueeze(0), actions])
+            q = self.core.critic.network.q(batch.observation, stored_and_candidates)
+            data, candidates = q[:, 0], _at_least(q[:, 1:], floor)
+        return ActionValues(data, candidates, log_density, target)
 
     def candidate_floor(self, batch: Transitions) -> Tensor | None:
-        """[K, B]: the least value that each sampled action counts as in the penalty."""
+        """Return the least value that each continuous candidate counts as, [K, B]. See Cal-QL."""
         return None
-
-    def graph_phase(self) -> bool:
-        return self.updates < (self.settings["bc_warmup_steps"] or 0)
 
     def policy_layers(self) -> Sequence[Layer]:
         return self.core.policy_layers()
@@ -132,54 +203,178 @@ class CQL(BaseAgent):
     def explorer(self) -> Policy | None:
         return self.core.explorer(self.policy) if isinstance(self.core, SoftActorCritic) else None
 
+    def graph_phase(self) -> bool:
+        return self.updates < (self.options.bc_warmup_steps or 0)
+
+    def rows_per_state(self) -> int:
+        samples = self.options.action_samples
+        return 6 * samples + 30 if samples else 5
+
     def _improve_critic(self, batch: Transitions) -> dict[str, Tensor]:
-        # The closed form stands for all of these, so autograd takes over if any is replaced.
-        parts = self.critic_loss, self.penalty, self.action_values, self.core.q, self.core.td_loss
-        is_plain = batch.mask is None and not self.policy.encoder.vision.images
-        if isinstance(self.core, DoubleQ) and is_plain and _is_stock(*parts):
-            weight, temperature = self._penalty_weight(), self.settings["temperature"]
-            gradient, metrics = discrete_gradient(self.core, batch, weight, temperature)
-            self.core.critic.step(gradient)
+        critic = self.core.critic
+        if isinstance(self.core, DoubleQ) and self._has_closed_form(batch):
+            weight, temperature = self._penalty_weight(), self.options.temperature
+            gradient, metrics = _discrete_gradient(self.core, batch, weight, temperature)
+            critic.optimizer.step(gradient)
+            critic.move_target()
             return metrics
         loss = self.critic_loss(batch)
-        self.core.critic.minimise(loss.total)
+        critic.minimise(loss.total)
         return dict(loss.metrics)
 
+    def _has_closed_form(self, batch: Transitions) -> bool:
+        """Return whether `_discrete_gradient` gives the gradient of this agent's `critic_loss`."""
+        is_changed = any(map(self._overrides, ("critic_loss", "penalty", "action_values")))
+        return not is_changed and batch.mask is None and not self.policy.encoder.vision.images
+
     def _penalty_weight(self) -> float | Tensor:
-        weight: float = self.settings["conservative_weight"]
+        weight = self.options.conservative_weight
         return weight if self.lagrange is None else weight * self.lagrange.value
 
-    def _step_lagrange(
-        self, lagrange: Multiplier, batch: Transitions, metrics: dict[str, Tensor]
-    ) -> None:
-        """Descend -k * w * (gap - threshold), so that k rises while the gap is too large."""
+    def _excess(self, gap: Tensor) -> Tensor:
+        """Return the gap less any Lagrange threshold."""
+        threshold = self.options.lagrange_threshold
+        return gap if threshold is None else gap - threshold
+
+    def _lagrange_gradient(self, batch: Transitions, metrics: dict[str, Tensor]) -> Tensor:
+        """Return the gradient of -k * w * (gap - threshold) at log k, the learned multiplier."""
         if "penalty" not in metrics:
             raise InputError("lagrange_threshold needs a critic_loss with a 'penalty' metric.")
-        # A batch has as much say as in the critic loss: none, if it has no usable row.
-        excess = (
-            metrics["penalty"].detach() - self.settings["lagrange_threshold"]
-        ) * batch.weight.sum()
-        lagrange.step(-self._penalty_weight() * excess)
+        # A batch has as much say as in the critic's loss, which is none if it has no usable row.
+        excess = self._excess(metrics["penalty"].detach()) * batch.weight.sum()
+        return -self._penalty_weight() * excess
 
-    def _double_q(self) -> DoubleQ:
-        if not _is_stock(self.actor_loss):
-            raise InputError(
-                f"{type(self).__name__} overrides actor_loss, but CQL has no actor for discrete "
-                "actions. Override critic_loss or penalty instead."
-            )
-        return DoubleQ(self)
+    def _options_for(self, task: Task, given: CQLOptions) -> AgentOptions:
+        is_discrete = isinstance(task.action_space, spaces.Discrete)
+        if is_discrete:
+            defaults = _DISCRETE_DEFAULTS
+        else:
+            defaults = _ONLINE_CONTINUOUS_DEFAULTS if task.from_scratch else _CONTINUOUS_DEFAULTS
+        for name in _DISCRETE_DEFAULTS | _CONTINUOUS_DEFAULTS:
+            if name not in defaults and getattr(given, name) is not None:
+                ours, theirs = (
+                    ("discrete", "continuous") if is_discrete else ("continuous", "discrete")
+                )
+                raise InputError(
+                    f"{name} applies only to {theirs} actions, and these are {ours}. Leave it out."
+                )
+        if not is_discrete and self._overrides("penalty"):
+            if given.penalty_gradient == "sampled":
+                raise InputError(
+                    "penalty_gradient=sampled is right only for CQL's own penalty, which this "
+                    "agent overrides. Set it to exact or leave it out."
+                )
+            defaults = defaults | {"penalty_gradient": "exact"}
+        chosen = {name: value for name, value in defaults.items() if getattr(given, name) is None}
+        return super()._options_for(task, replace(given, **chosen))
 
-    def _soft_actor_critic(self) -> SoftActorCritic:
-        settings = self.settings
-        samples = settings["action_samples"] if settings["max_q_backup"] else 1
-        return SoftActorCritic(
-            self, backup_samples=samples, entropy_backup=settings["entropy_backup"]
-        )
+    def _overrides(self, method: str) -> bool:
+        """Return whether a subclass or an assignment has replaced one of CQL's methods."""
+        return getattr(getattr(self, method), "__func__", None) is not _CQL_METHODS[method]
 
 
-_STOCK_METHODS = frozenset(filter(callable, [*vars(CQL).values(), *vars(DoubleQ).values()]))
+_CQL_METHODS = dict(vars(CQL))
 
 
-def _is_stock(*methods: Callable[..., object]) -> bool:
-    """Whether neither a subclass nor an assignment has replaced any of these bound methods."""
-    return all(getattr(method, "__func__", None) in _STOCK_METHODS for method in methods)
+def _discrete_values(core: DoubleQ, batch: Transitions) -> ActionValues:
+    q = core.q(batch.observation)
+    log_density = q.new_zeros(q.shape[1:])
+    if batch.mask is not None:
+        log_density = log_density.where(batch.mask.t(), torch.inf)
+    return ActionValues(of_stored_action(q, batch), q, log_density, core.td_target(batch))
+
+
+@torch.no_grad()
+def _propose_candidates(
+    core: SoftActorCritic, batch: Transitions, options: CQLOptions
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the [K, B, size] candidates and their log-densities, and the TD target.
+
+    The target is made here, because it reuses the candidates from pi(s') as its next actions.
+    """
+    both_states = torch.cat([batch.observation, batch.next_observation])
+    actions, log_density = core.sample(both_states, options.action_samples)
+    current, following = actions.chunk(2, dim=1)
+    log_current, log_following = log_density.chunk(2, dim=1)
+    uniform = core.random.uniform(*current.shape, low=-1.0)
+    log_uniform = torch.full_like(log_current, -core.head.size * math.log(2))
+
+    next_actions = following if options.max_q_backup else following[:1]
+    return (
+        torch.cat([uniform, current, following]),
+        torch.cat([log_uniform, log_current, log_following]),
+        core.td_target(batch, next_actions, log_following, with_entropy=options.entropy_backup),
+    )
+
+
+def _q_with_sampled_gradient(
+    core: SoftActorCritic,
+    batch: Transitions,
+    actions: Tensor,
+    log_density: Tensor,
+    floor: Tensor | None,
+    temperature: float,
+) -> tuple[Tensor, Tensor]:
+    """Return Q of the stored actions and of the candidates, with a cheap gradient for the latter.
+
+    The gradient of a logsumexp is the softmax-weighted mean of its terms' gradients. So the mean
+    over a few draws from that softmax estimates it without bias, and the other candidates can
+    skip the backward pass.
+    """
+    critics = core.critic.network
+    with torch.no_grad():
+        scores = _at_least(critics.q(batch.observation, actions), floor)
+        shares = (scores / temperature - log_density).softmax(dim=1)
+        states = len(batch.observation)
+        offsets = core.random.uniform(critics.members, 1, states)
+        drawn = systematic_draws(shares, offsets, _GRADIENT_DRAWS)
+        rows = drawn * states + torch.arange(states, device=drawn.device)
+        drawn_actions = functional.embedding(rows, actions.flatten(0, 1))
+    stored = batch.action.expand(critics.members, 1, -1, -1)
+    q = critics.q(batch.observation, torch.cat([stored, drawn_actions], dim=1))
+    drawn_floor = None if floor is None else floor.take(rows)
+    drawn_q = _at_least(q[:, 1:], drawn_floor).mean(dim=1, keepdim=True)
+    # This adds zero to every score, and gives each of them the draws' gradient.
+    return q[:, 0], scores + (drawn_q - drawn_q.detach())
+
+
+def systematic_draws(shares: Tensor, offsets: Tensor, count: int) -> Tensor:
+    """Draw [critics, count, B] indices at evenly spaced quantiles of [critics, K, B] shares.
+
+    Args:
+        offsets: [critics, 1, B] uniform numbers in [0, 1), which place the first quantile.
+    """
+    quantiles = (offsets + torch.arange(count, device=shares.device).view(-1, 1)) / count
+    edges = shares[:, :-1].cumsum(dim=1)
+    return (edges.unsqueeze(1) <= quantiles.unsqueeze(2)).sum(dim=2)
+
+
+def _at_least(q: Tensor, floor: Tensor | None) -> Tensor:
+    return q if floor is None else q.maximum(floor)
+
+
+def _discrete_gradient(
+    core: DoubleQ, batch: Transitions, weight: float | Tensor, temperature: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the gradient and the metrics of the discrete `critic_loss`, without autograd.
+
+    At Q(s, k), the gradient is w * softmax(Q / T)[k], plus clip(Q(s, a) - y) - w where k is a.
+    This only saves time: autograd's own work would be a large part of so small an update.
+    """
+    network = core.critic.network
+    with torch.inference_mode():
+        target = core.td_target(batch)
+        outputs, trace = network.forward_pass(batch.observation)
+        q, stored = outputs[0].t().contiguous(), batch.action.view(1, -1)
+        stored_q, scores = q.gather(0, stored), q / temperature
+        error = stored_q - target
+        huber_slope = error.clamp(-core.huber_delta, core.huber_delta)
+
+        at_q = scores.softmax(dim=0).mul_(weight).scatter_add_(0, stored, huber_slope - weight)
+        gradient = network.backward_pass(trace, at_q.mul_(batch.weight).t().unsqueeze(0))
+
+        huber = huber_slope * error.sub(huber_slope, alpha=0.5)
+        gap = scores.log_softmax(dim=0).gather(0, stored).mul_(-temperature)
+    td_loss, penalty, mean_q = (torch.cat([huber, gap, stored_q]) @ batch.metric_weight).unbind()
+    td_error = error[0].abs() * batch.usable
+    return gradient, {"td_loss": td_loss, "penalty": penalty, "q": mean_q, "td_error": td_error}

@@ -1,41 +1,56 @@
 """Replaying an agent's update as a CUDA graph.
 
-An update is hundreds of kernels that each take less time to run than to launch from Python.
+An update is hundreds of kernels that each take less time to run than to launch from Python. A
+graph launches them all at once, but it holds every number and address that it was recorded with.
+
+- `CudaGraphs` decides when to record, when to replay, and when to update in the ordinary way.
+- `_Recording` is one graph, and `_StagedBatch` is the fixed place from which it reads a batch.
+- `AgentMakeup` notices when the agent has changed, so that its graphs no longer hold.
 """
 
 import gc
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from inspect import isfunction
+from itertools import accumulate, chain, cycle
+from operator import is_
+from typing import Any, ClassVar, Protocol
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
-from rbtool.agents.makeup import Makeup
-from rbtool.agents.staging import StagedBatch
 from rbtool.errors import InputError, one_line
+from rbtool.models.state import Stateful
 
-if TYPE_CHECKING:
-    from rbtool.agents.base import BaseAgent
-
-# Ordinary updates of each kind before it is recorded. They start CUDA's libraries, which a
-# recording cannot do, and show that the kind recurs.
+# The number of ordinary updates of each kind before it is recorded. They start CUDA's libraries,
+# which a recording cannot do, and show that the kind recurs.
 REHEARSALS = 3
 MOST_GRAPHS = 8
+# Tensors are aligned as torch aligns its own allocations, so that the same kernels are chosen.
+_ALIGNMENT = 512
+_PLAIN_TYPES = (type(None), int, float, str, slice, list, tuple, set, dict)
+_KNOWN_PACKAGES = ("rbtool", "torch", "gymnasium")
 
 
-class Graphs:
-    """One graph for each layout of batch and phase of the agent.
+class Recordable(Protocol):
+    """What graphs need from an agent. `BaseAgent` describes these members."""
 
-    A graph holds the numbers and addresses that it was recorded with, so all are dropped when
-    anything in the agent is assigned to.
-    """
+    cuda_graphs: ClassVar[bool | None]
+
+    def run_update(self, batch: TensorDict) -> dict[str, Tensor]: ...
+
+    def graph_phase(self) -> Hashable: ...
+
+
+class CudaGraphs:
+    """An agent's graphs: one for each layout of batch and each phase of the agent."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._makeup: Makeup | None = None
+        self._makeup: AgentMakeup | None = None
         self._rehearsals = Counter[Hashable]()
         self._recordings: dict[Hashable, _Recording] = {}
         self._may_record = False
@@ -45,29 +60,32 @@ class Graphs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of an agent has tensors of its own, so it starts with no graphs."""
-        return Graphs, (self._device,)
+        return CudaGraphs, (self._device,)
 
-    def step(self, agent: "BaseAgent", batch: TensorDict) -> dict[str, Tensor]:
-        """What `agent.run_update` does, for a batch on the host or on the device."""
+    def step(self, agent: Recordable, batch: TensorDict) -> dict[str, Tensor]:
+        """Do what `agent.run_update` does, for a batch on the host or on the device."""
         makeup = self._current_makeup(agent)
         if not self._may_record:
             return agent.run_update(batch.to(self._device))
-        leaves = {key: leaf for key, leaf in batch.items(True, True) if isinstance(leaf, Tensor)}
-        kind = agent.graph_phase(), *((key, leaf.shape, leaf.dtype) for key, leaf in leaves.items())
+        entries = batch.items(include_nested=True, leaves_only=True)
+        leaves = {key: leaf for key, leaf in entries if isinstance(leaf, Tensor)}
+        layout = [(key, leaf.shape, leaf.dtype) for key, leaf in leaves.items()]
+        kind = (agent.graph_phase(), *layout)
         recording = self._recordings.get(kind)
         if recording is None and (self._rehearsals[kind] < REHEARSALS or len(self) == MOST_GRAPHS):
             self._rehearsals[kind] += 1
             return agent.run_update(batch.to(self._device))
         with torch.cuda.device(self._device):
             if recording is None:
-                inputs = StagedBatch(leaves, batch.shape, self._device)
+                inputs = _StagedBatch(leaves, batch.shape, self._device)
                 sibling = next(iter(self._recordings.values()), None)
                 recording = self._recordings[kind] = _Recording(agent, makeup, inputs, sibling)
             return recording.replay(list(leaves.values()))
 
-    def _current_makeup(self, agent: "BaseAgent") -> Makeup:
+    def _current_makeup(self, agent: Recordable) -> "AgentMakeup":
+        """Return the agent's makeup, and drop every graph if that has changed."""
         if self._makeup is None or not self._makeup.describes(agent):
-            self._makeup = Makeup(agent, ignored=("updates", "graphs"))
+            self._makeup = AgentMakeup(agent, ignored=("updates", "graphs"))
             self._rehearsals.clear()
             self._recordings.clear()
             wanted = agent.cuda_graphs
@@ -76,14 +94,18 @@ class Graphs:
 
 
 class _Recording:
-    """Making it runs no kernel, and so neither learns nor draws a random number.
+    """One recorded update. Recording runs no kernel, so it learns and draws nothing.
 
     Args:
         sibling: Another recording of the agent. They never run at once, so they share memory.
     """
 
     def __init__(
-        self, agent: "BaseAgent", makeup: Makeup, inputs: StagedBatch, sibling: "_Recording | None"
+        self,
+        agent: Recordable,
+        makeup: "AgentMakeup",
+        inputs: "_StagedBatch",
+        sibling: "_Recording | None",
     ) -> None:
         self._inputs, self._graph = inputs, torch.cuda.CUDAGraph()
         self._stream: torch.cuda.Stream = sibling._stream if sibling else torch.cuda.Stream()
@@ -113,14 +135,111 @@ class _Recording:
     def replay(self, leaves: list[Tensor]) -> dict[str, Tensor]:
         self._inputs.fill(leaves)
         self._graph.replay()
-        # Copies, since the next replay writes to the same places.
+        # These are copies, since the next replay writes to the same places.
         scalars = dict(zip(self._names, self._scalars.clone().unbind(), strict=True))
         return scalars | {name: value.clone() for name, value in self._others.items()}
 
 
+class _StagedBatch:
+    """Fixed addresses on the GPU for one batch after another, all laid out as `like` is.
+
+    The tensors share one block, so a batch crosses from the host in a single copy.
+    """
+
+    def __init__(self, like: Mapping[Any, Tensor], shape: torch.Size, device: torch.device) -> None:
+        sizes = (math.ceil(leaf.nbytes / _ALIGNMENT) * _ALIGNMENT for leaf in like.values())
+        *starts, size = accumulate(sizes, initial=0)
+
+        def views(block: Tensor) -> list[Tensor]:
+            return [
+                block[start : start + leaf.nbytes].view(leaf.dtype).view(leaf.shape)
+                for start, leaf in zip(starts, like.values(), strict=True)
+            ]
+
+        self._block = torch.empty(size, dtype=torch.uint8, device=device)
+        self._leaves = views(self._block)
+        self.batch = TensorDict(dict(zip(like, self._leaves, strict=True)), shape, device=device)
+        # The host fills one pinned block while the other is sent, so it is never far ahead.
+        pinned = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
+        self._pinned = cycle([(block, views(block), torch.cuda.Event()) for block in pinned])
+
+    @torch.no_grad()
+    def fill(self, leaves: list[Tensor]) -> None:
+        if not all(leaf.is_cpu for leaf in leaves):
+            _copy_each(self._leaves, leaves)
+            return
+        block, views, sent = next(self._pinned)
+        sent.synchronize()
+        _copy_each(views, leaves)
+        self._block.copy_(block, non_blocking=True)
+        sent.record()
+
+
+class AgentMakeup:
+    """A snapshot of every attribute of an agent and its parts, such as options and tensors.
+
+    Args:
+        ignored: The agent's own attributes that are left out.
+    """
+
+    def __init__(self, agent: Recordable, ignored: Collection[str]) -> None:
+        self._ignored = ignored
+        self._classes: set[type] = {type(agent)}
+        self._namespaces: dict[int, Collection[Any]] = {}
+        for value in self._own_values(agent):
+            self._explore(value)
+        self._values = self._read(agent)
+        self._tensors = [value for value in self._values if isinstance(value, torch.Tensor)]
+        self._places = self._read_places()
+
+    def describes(self, agent: Recordable) -> bool:
+        """Return whether nothing has been assigned, moved or frozen. Values may have changed."""
+        values = self._read(agent)
+        are_same = len(values) == len(self._values) and all(map(is_, values, self._values))
+        return are_same and self._read_places() == self._places
+
+    def is_built_in(self) -> bool:
+        """Return whether no class, method or part is the user's own."""
+        classes = {base for cls in self._classes for base in cls.__mro__}
+        methods = filter(isfunction, chain.from_iterable(vars(cls).values() for cls in classes))
+        parts = (value for value in self._values if not isinstance(value, _PLAIN_TYPES))
+        kinds = {part if isfunction(part) else type(part) for part in parts}
+        return all(
+            code.__module__.partition(".")[0] in _KNOWN_PACKAGES
+            for code in (*self._classes, *methods, *kinds)
+        )
+
+    def generators(self) -> set[torch.Generator]:
+        return {value for value in self._values if isinstance(value, torch.Generator)}
+
+    def _explore(self, value: Any) -> None:
+        """Note the attributes of a part, and of the parts inside it."""
+        if isinstance(value, Stateful | nn.Module):
+            self._classes.add(type(value))
+            value = vars(value)
+        if isinstance(value, dict) and id(value) not in self._namespaces:
+            self._namespaces[id(value)] = value.values()
+            for member in value.values():
+                self._explore(member)
+
+    def _own_values(self, agent: Recordable) -> list[Any]:
+        return [value for name, value in vars(agent).items() if name not in self._ignored]
+
+    def _read(self, agent: Recordable) -> list[Any]:
+        return list(chain(self._own_values(agent), *self._namespaces.values()))
+
+    def _read_places(self) -> list[tuple[int, bool]]:
+        return [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._tensors]
+
+
+def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Freeing another agent's graph would spoil the one that is being recorded."""
+    """Pause the collector, since freeing another agent's graph would spoil a recording."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,61 +1,72 @@
-"""ReBRAC (Tarasov et al., 2023): TD3 whose actor and target are both drawn to the data."""
+"""ReBRAC (Tarasov et al., 2023): TD3 whose actor and target are both drawn to the data.
+
+y      = r + gamma * (min Qt(s', a') - critic_penalty * |a' - next stored action|^2)
+critic = (Q(s, a) - y)^2
+actor  = -min Q(s, pi(s)) / mean|Q| + actor_penalty * |pi(s) - a|^2
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from tensordict import TensorDict
 from torch import Tensor
 
 from rbtool.agents.base import BaseAgent
-from rbtool.agents.mlp import Layer
-from rbtool.agents.settings import RewardScale
-from rbtool.agents.task import Task
-from rbtool.agents.twin_delayed import TwinDelayed
+from rbtool.agents.td3_bc import TD3Options, TwinDelayed
 from rbtool.data.steps import HAS_NEXT_ACTION, NEXT_ACTION
+from rbtool.models.networks import Layer, normalised_relu, relu
+from rbtool.models.signature import Task
+from rbtool.options import Positive, PositiveOrZero
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReBRACOptions(TD3Options):
+    actor_lr: Positive = 1e-3
+    critic_lr: Positive = 1e-3
+    actor_penalty: PositiveOrZero = 0.05
+    """The weight on the actor's squared distance from the stored action."""
+    critic_penalty: PositiveOrZero = 0.01
+    """The weight on the squared distance from the stored next action, in the TD target."""
+    layer_norm: bool = True
+    """Whether the critics normalise their hidden layers."""
 
 
 class ReBRAC(BaseAgent):
+    """TD3 with a penalty for leaving the data's actions, both now and at the next step."""
+
+    options_class = ReBRACOptions
+    options: ReBRACOptions
     needs = ("reward", "next_action")
 
-    def __init__(
-        self,
-        task: Task,
-        *,
-        hidden_sizes: Sequence[int] = (256, 256),
-        gamma: float = 0.99,
-        actor_lr: float = 1e-3,
-        critic_lr: float = 1e-3,
-        polyak_rate: float = 0.005,
-        actor_penalty: float = 0.05,
-        critic_penalty: float = 0.01,
-        layer_norm: bool = True,
-        target_noise: float = 0.2,
-        noise_clip: float = 0.5,
-        actor_every: int = 2,
-        reward_scale: RewardScale = "auto",
-        reward_shift: float = 0.0,
-    ) -> None:
-        super().__init__(task, locals(), rows_per_state=12)
-        self.core = TwinDelayed(self, layer_norm=layer_norm)
+    def __init__(self, task: Task, **options: Any) -> None:
+        super().__init__(task, **options)
+        activation = normalised_relu if self.options.layer_norm else relu
+        self.core = TwinDelayed(self, self.options, critic_activation=activation)
         self.refresh_policy()
 
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
-        batch, core, settings = self.transitions(steps), self.core, self.settings
-        next_action, next_q = core.look_ahead(batch)
+        batch, core, options = self.transitions(steps), self.core, self.options
+        next_action, next_q = core.look_ahead(batch, options)
         stored = self.policy.actions.encode(steps[NEXT_ACTION])
         # An episode's last step has no next action to stay near.
         distance = (next_action - stored).square().sum(dim=1) * steps[HAS_NEXT_ACTION].view(-1)
-        target = batch.target(next_q - settings["critic_penalty"] * distance)
+        target = batch.target(next_q - options.critic_penalty * distance)
         metrics = core.improve_critic(batch, target)
 
-        if self.updates % settings["actor_every"] == 0:
-            action, q = core.act(batch, core.critic.network)
+        if self.updates % options.actor_every == 0:
+            action = core.actor.network.at(batch.observation).tanh()
+            q = core.critic.network.q(batch.observation, action, frozen=True).min(dim=0).values
             distance = (action - batch.action).square().sum(dim=1)
-            loss = settings["actor_penalty"] * distance - core.relative(q.min(dim=0).values)
+            loss = options.actor_penalty * distance - core.normalise(q)
             metrics |= core.improve_actor(loss.mean())
         return metrics
 
-    def graph_phase(self) -> bool:
-        return self.updates % self.settings["actor_every"] == 0
-
     def policy_layers(self) -> Sequence[Layer]:
         return self.core.actor.network.policy_layers()
+
+    def graph_phase(self) -> bool:
+        return self.updates % self.options.actor_every == 0
+
+    def rows_per_state(self) -> int:
+        return 12

@@ -10,19 +10,21 @@ from tensordict import TensorDict
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from rbtool.agents.state import Stateful
 from rbtool.data.damage import expect
 from rbtool.data.steps import REWARD, STEPS_TO_NEXT, TERMINATED, Array
+from rbtool.models.state import Stateful
 from rbtool.options import Finite, PositiveOrZero
 
+# A rare reward of more than so many units enlarges the unit, so that it need not be clipped.
 LARGEST_REWARD = 100
-"""In learned units. A rare reward beyond this enlarges the unit, so that it is never clipped."""
+# A later reward of more than so many units has the rewards measured again.
 _LARGEST_LATER_REWARD = 10 * LARGEST_REWARD
+# Values count as at least the size of earning so many units for ever.
 _LEAST_REWARD_SIZE = 0.2
 _STATE = ("origin", "unit", "level", "is_fixed")
 UNSCALED = {"origin": None, "unit": 1.0, "level": 0.0, "is_fixed": True}
 """The state of an agent that was saved before rewards were measured, and so never measures them."""
-_SQUARED_VALUES = ("td_loss", "value_loss")
+_SQUARED_METRICS = ("td_loss", "value_loss")
 
 
 class _SavedScaling(TypedDict):
@@ -32,7 +34,7 @@ class _SavedScaling(TypedDict):
     is_fixed: bool
 
 
-class RewardScaling(Stateful):
+class RewardUnits(Stateful):
     """Turns the data's rewards into those that an agent learns from, and values back again.
 
     With a number for `scale`, a reward r is learned as r * scale + shift. With "auto", it is
@@ -44,11 +46,13 @@ class RewardScaling(Stateful):
     def __init__(self, gamma: float, scale: float | Literal["auto"], shift: float) -> None:
         self.gamma, self._scale, self._shift = gamma, scale, shift
         self.origin: float | None = None
-        """None where rewards count from 0, as they must if an episode can terminate."""
+        """The reward that counts as 0. It is None if an episode can terminate, where 0 is real."""
         self.level = 0.0
+        """The learned reward at the origin."""
         self.unit: float | None = None
-        """None until it is measured, and 0 while every reward has been the same."""
+        """A typical reward's size. It is None until measured, and 0 while all rewards are equal."""
         self.is_fixed = False
+        """Whether the rewards are never measured, as for an agent from a version 1 checkpoint."""
 
     @property
     def is_automatic(self) -> bool:
@@ -59,7 +63,9 @@ class RewardScaling(Stateful):
         """What one of the data's units of reward is worth in learned units."""
         if self._scale != "auto":
             return self._scale
-        return 1.0 if self.unit is None else self.unit and 1 / self.unit
+        if self.unit is None:
+            return 1.0
+        return 1 / self.unit if self.unit else 0.0
 
     @property
     def shift(self) -> float:
@@ -75,7 +81,7 @@ class RewardScaling(Stateful):
 
     @property
     def least_value_size(self) -> float:
-        """What stands in for the size of values where a moved origin has put them all near 0."""
+        """The least size that values count as, since an origin may put them all near 0."""
         return 0.0 if self.origin is None else _LEAST_REWARD_SIZE / (1 - self.gamma)
 
     def measure(self, rewards: Array, has_terminal: bool, explores: bool) -> None:
@@ -94,7 +100,7 @@ class RewardScaling(Stateful):
         self.unit = float(max(sizes.mean(), sizes.max() / LARGEST_REWARD))
 
     def suits(self, rewards: Array, has_terminal: bool) -> bool:
-        """Whether these rewards can be learned in the present units."""
+        """Return whether these rewards can be learned in the present units."""
         if self.unit is None:
             return False
         earned = rewards.astype(np.float64) + self._shift
@@ -130,10 +136,11 @@ class RewardScaling(Stateful):
 
     def reported(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Return the metrics, with those that measure values in the data's units."""
-        unit, converted = self.factor and 1 / self.factor, dict(metrics)
+        unit = 1 / self.factor if self.factor else 0.0
+        converted = dict(metrics)
         if "q" in metrics:
             converted["q"] = self.reported_value(metrics["q"])
-        for name in metrics.keys() & _SQUARED_VALUES:
+        for name in metrics.keys() & _SQUARED_METRICS:
             converted[name] *= unit * unit
         if "holdout_td_error" in metrics:
             converted["holdout_td_error"] *= unit
@@ -150,7 +157,7 @@ class RewardScaling(Stateful):
 
 
 def _discounted_count(steps: Tensor, gamma: float) -> Tensor:
-    """1 + gamma + ... + gamma**(steps - 1)."""
+    """Return 1 + gamma + ... + gamma**(steps - 1)."""
     if gamma == 0:
         return torch.ones_like(steps)
     if gamma == 1:

@@ -1,52 +1,112 @@
-"""TD3+BC (Fujimoto and Gu, 2021): TD3 whose actor is also drawn to the data's actions."""
+"""TD3+BC (Fujimoto and Gu, 2021): TD3 whose actor is also drawn to the data's actions.
+
+    y      = r + gamma * min Qt(s', a'),   a' = target actor(s') + clipped noise
+    critic = (Q(s, a) - y)^2
+    actor  = -q_weight * Q1(s, pi(s)) / mean|Q1| + mean (pi(s) - a)^2
+
+`TwinDelayed` holds TD3's networks and steps, which ReBRAC builds on too.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rbtool.agents.base import BaseAgent
-from rbtool.agents.mlp import Layer
-from rbtool.agents.settings import RewardScale
-from rbtool.agents.task import Task
-from rbtool.agents.twin_delayed import TwinDelayed
+from rbtool.agents.base import BaseAgent, CriticOptions
+from rbtool.agents.transitions import Transitions
+from rbtool.models.networks import Activation, Layer, relu
+from rbtool.models.optimizers import Learner
+from rbtool.models.signature import Task
+from rbtool.models.state import Stateful
+from rbtool.options import Count, Positive, PositiveOrZero
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3Options(CriticOptions):
+    actor_lr: Positive = 3e-4
+    target_noise: PositiveOrZero = 0.2
+    """The deviation of the noise on the next action, as a share of half the action's range."""
+    noise_clip: PositiveOrZero = 0.5
+    actor_every: Count = 2
+    """The number of the critics' updates for each of the actor's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3BCOptions(TD3Options):
+    q_weight: Positive = 2.5
+    """The weight of Q against cloning, in the actor's loss."""
 
 
 class TD3BC(BaseAgent):
-    def __init__(
-        self,
-        task: Task,
-        *,
-        hidden_sizes: Sequence[int] = (256, 256),
-        gamma: float = 0.99,
-        actor_lr: float = 3e-4,
-        critic_lr: float = 3e-4,
-        polyak_rate: float = 0.005,
-        q_weight: float = 2.5,
-        target_noise: float = 0.2,
-        noise_clip: float = 0.5,
-        actor_every: int = 2,
-        reward_scale: RewardScale = "auto",
-        reward_shift: float = 0.0,
-    ) -> None:
-        super().__init__(task, locals(), rows_per_state=12)
-        self.core = TwinDelayed(self)
+    """A deterministic actor that trades its value against its distance from the data."""
+
+    options_class = TD3BCOptions
+    options: TD3BCOptions
+
+    def __init__(self, task: Task, **options: Any) -> None:
+        super().__init__(task, **options)
+        self.core = TwinDelayed(self, self.options)
         self.refresh_policy()
 
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
-        batch, core = self.transitions(steps), self.core
-        _, next_q = core.look_ahead(batch)
+        batch, core, options = self.transitions(steps), self.core, self.options
+        _, next_q = core.look_ahead(batch, options)
         metrics = core.improve_critic(batch, batch.target(next_q))
 
-        if self.updates % self.settings["actor_every"] == 0:
-            action, q = core.act(batch, core.critic.network.first_member())
+        if self.updates % options.actor_every == 0:
+            action = core.actor.network.at(batch.observation).tanh()
+            q = core.critic.network.first_member().q(batch.observation, action, frozen=True)
             cloning = (action - batch.action).square().mean()
-            loss = cloning - self.settings["q_weight"] * core.relative(q).mean()
-            metrics |= core.improve_actor(loss)
+            metrics |= core.improve_actor(cloning - options.q_weight * core.normalise(q).mean())
         return metrics
-
-    def graph_phase(self) -> bool:
-        return self.updates % self.settings["actor_every"] == 0
 
     def policy_layers(self) -> Sequence[Layer]:
         return self.core.actor.network.policy_layers()
+
+    def graph_phase(self) -> bool:
+        return self.updates % self.options.actor_every == 0
+
+    def rows_per_state(self) -> int:
+        return 12
+
+
+class TwinDelayed(Stateful):
+    """Twin critics and a deterministic actor. Their targets move only when the actor does."""
+
+    STATE = ("critic", "actor")
+
+    def __init__(
+        self, agent: BaseAgent, options: TD3Options, critic_activation: Activation = relu
+    ) -> None:
+        twins = agent.network(1, members=2, takes_action=True, activation=critic_activation)
+        self.critic = Learner(twins, options.critic_lr, options.polyak_rate)
+        actor = agent.network(agent.policy.actions.size)
+        self.actor = Learner(actor, options.actor_lr, options.polyak_rate)
+        self.random, self.reward_scaling = agent.random, agent.reward_scaling
+
+    @torch.no_grad()
+    def look_ahead(self, batch: Transitions, options: TD3Options) -> tuple[Tensor, Tensor]:
+        """Return the target actor's next action with clipped noise, and its lower target value."""
+        noise = self.random.normal(*batch.action.shape) * options.target_noise
+        noise = noise.clamp(-options.noise_clip, options.noise_clip)
+        action = (self.actor.target.at(batch.next_observation).tanh() + noise).clamp(-1, 1)
+        return action, self.critic.target.q(batch.next_observation, action).amin(dim=0)
+
+    def improve_critic(self, batch: Transitions, target: Tensor) -> dict[str, Tensor]:
+        q = self.critic.network.q(batch.observation, batch.action)
+        td_loss = (q - target).square()
+        self.critic.optimizer.minimise(batch.average(td_loss).sum())
+        return batch.critic_metrics(q, target, td_loss)
+
+    def improve_actor(self, loss: Tensor) -> dict[str, Tensor]:
+        self.actor.minimise(loss)
+        self.critic.move_target()
+        return {"actor_loss": loss}
+
+    def normalise(self, q: Tensor) -> Tensor:
+        """Divide Q by its mean size, so that it weighs the same against cloning in any task."""
+        size = q.detach().abs().mean()
+        return q / size.clamp(min=max(self.reward_scaling.least_value_size, 1e-8))

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium import spaces
 
-from rbtool.agents.policy import Policy
-from rbtool.agents.policy_file import load_policy
-from rbtool.agents.protocol import Agent
+from rbtool.agents.base import Agent
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.tensors import resolve_device
 from rbtool.collectors.exploration import Exploration, noise_for
@@ -28,6 +26,8 @@ from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import stack_frames
+from rbtool.models.policy import Policy
+from rbtool.models.policy_file import load_policy
 from rbtool.options import Count, CountOrZero, PositiveOrZero, check
 from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.online import Experience, Pace, acting_policy, default_noise

@@ -15,12 +15,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rbtool.agents.actions import BoxActions
-from rbtool.agents.policy import Policy
 from rbtool.data.metadata import NAMES
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, space_to_json
 from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import JobError, missing_extra
+from rbtool.models.heads import BoxHead
+from rbtool.models.policy import Policy
 
 METADATA_FILE = "rbtool.json"
 OPSET = 18
@@ -44,7 +44,7 @@ class _Program(nn.Module):
         self.policy = copy.deepcopy(policy)
         encoder, dtypes, means = self.policy.encoder, _input_dtypes(policy), []
         leaves = leaf_spaces(policy.observation_space)
-        for number, (key, (mean, _)) in enumerate(policy.leaf_scalings().items()):
+        for number, (key, (mean, _)) in enumerate(policy.encoder.leaf_scalings().items()):
             if encoder.mean.dtype == torch.float64 and isinstance(leaves[key], spaces.Box):
                 offset = mean.astype(dtypes[key] if dtypes[key].kind == "f" else np.int64)
                 shaped = torch.tensor(offset.reshape(encoder.shapes[key]))
@@ -54,7 +54,7 @@ class _Program(nn.Module):
         encoder.mean = torch.from_numpy(np.concatenate(means))
         encoder.float()
         actions = self.policy.actions
-        if isinstance(actions, BoxActions) and not _blurs_actions(actions.space):
+        if isinstance(actions, BoxHead) and not _blurs_actions(actions.space):
             actions.float()
             actions.low = _inside(actions.space.low.ravel(), np.inf)
             actions.high = _inside(actions.space.high.ravel(), -np.inf)
@@ -140,7 +140,7 @@ def _run_onnx(content: bytes, policy: Policy) -> Tensor:
 
 def _trial_inputs(policy: Policy) -> tuple[dict[Key, Tensor], list[Tensor]]:
     """The policy's trial inputs in the program's dtypes, and a list of its mask if it takes one."""
-    (leaves, mask), dtypes = policy.trial_inputs(), _input_dtypes(policy)
+    (leaves, mask), dtypes = policy.signature.trial_inputs(), _input_dtypes(policy)
     rounded = {key: torch.tensor(leaf.numpy().astype(dtypes[key])) for key, leaf in leaves.items()}
     return rounded, [] if mask is None else [mask]
 
@@ -149,7 +149,7 @@ def _require_same_actions(policy: Policy, exported: Tensor) -> None:
     leaves, masks = _trial_inputs(policy)
     observation, codec = nest_value(policy.observation_space, leaves), policy.actions
     own = policy(observation, *masks)
-    if isinstance(codec, BoxActions):
+    if isinstance(codec, BoxHead):
         gaps = (exported.double() - own.double()).reshape(len(own), -1).abs()
         rounding: Any = 1  # A whole number may round either way.
         if own.is_floating_point():
@@ -190,7 +190,7 @@ def _input_dtypes(policy: Policy) -> dict[Key, np.dtype[Any]]:
     leaves = leaf_spaces(policy.observation_space)
     return {
         key: _exported_dtype(leaves[key], _blurs(mean, scale))
-        for key, (mean, scale) in policy.leaf_scalings().items()
+        for key, (mean, scale) in policy.encoder.leaf_scalings().items()
     }
 
 

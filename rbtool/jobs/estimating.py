@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from gymnasium import spaces
 
-from rbtool.agents.policy import Policy
 from rbtool.analysis.checks.determinism import DeterminedActions
 from rbtool.analysis.episodes import walk
 from rbtool.config.earlier_runs import saved_config, saved_data
@@ -22,6 +21,7 @@ from rbtool.evaluation.judge.logged import Log, Starts
 from rbtool.jobs.train_data import TrainingData, is_computed_from_steps
 from rbtool.logs.alignment import with_names
 from rbtool.logs.schema import Schema, load_schema
+from rbtool.models.policy import Policy
 from rbtool.progress import Progress
 from rbtool.sources import is_path, open_source
 from rbtool.training.task import find_spaces, has_masks

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from rbtool.agents.policy import Policy
-from rbtool.agents.policy_file import Which, load_policy
 from rbtool.config.environments import (
     allow_imports,
     published_scores,
@@ -26,6 +24,8 @@ from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.estimating import DataOptions, estimate
 from rbtool.jobs.preprocessing import scoring_env, warn_of_lost_transforms
 from rbtool.jobs.sweep import group_runs, runs_in
+from rbtool.models.policy import Policy
+from rbtool.models.policy_file import Which, load_policy
 from rbtool.progress import Progress
 
 Run: TypeAlias = str | os.PathLike[str]

@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from rbtool import transforms
-from rbtool.agents.policy import Policy
-from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.buffers.altered import is_altered
 from rbtool.collectors.collector import BaseCollector, transform_alters_steps
 from rbtool.config.earlier_runs import saved_config
@@ -23,6 +21,8 @@ from rbtool.envs.compatibility import named_normalizer, running_wrapper, with_tr
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.envs.recipes import make_env
 from rbtool.errors import InputError
+from rbtool.models.policy import Policy
+from rbtool.models.policy_file import POLICY_FILES
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.wording import listed
 

@@ -25,8 +25,6 @@ from typing import Any, NamedTuple, TypeAlias
 from hydra.core.hydra_config import HydraConfig
 from typing_extensions import TypedDict
 
-from rbtool.agents.policy import Policy
-from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.config.compose import ConfigRequest, check_config, job_overrides, run_each
 from rbtool.config.earlier_runs import saved_config
 from rbtool.config.overrides import key_of, values_given
@@ -40,6 +38,8 @@ from rbtool.errors import InputError, JobError, one_line
 from rbtool.evaluation.scores import mean_interval
 from rbtool.interrupts import on_stop_signals
 from rbtool.jobs.outputs import output_folder
+from rbtool.models.policy import Policy
+from rbtool.models.policy_file import POLICY_FILES
 from rbtool.options import check
 
 logger = logging.getLogger(__name__)

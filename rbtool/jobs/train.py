@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rbtool.agents.policy import Policy
-from rbtool.agents.protocol import Agent
+from rbtool.agents.base import Agent
 from rbtool.config.build import OnlineSchedule, build_experience, online_schedule, seeded_torch
 from rbtool.config.earlier_runs import first_release_schema
 from rbtool.config.environments import env_node
@@ -40,6 +39,7 @@ from rbtool.jobs.train_buffers import BufferPlan
 from rbtool.jobs.train_data import TrainingData, names_in_use, open_data, require_outside
 from rbtool.jobs.train_env import TrainingEnv
 from rbtool.logs.schema import load_schema
+from rbtool.models.policy import Policy
 from rbtool.progress import Progress
 from rbtool.sources import schema_content, source_name
 from rbtool.training.batches import Batches

@@ -6,12 +6,9 @@ from dataclasses import replace
 
 from gymnasium import spaces
 
+from rbtool.agents.base import Agent
 from rbtool.agents.dqn import DQN
-from rbtool.agents.policy import Policy
-from rbtool.agents.policy_file import require_savable
-from rbtool.agents.protocol import Agent
 from rbtool.agents.sac import SAC
-from rbtool.agents.task import Task
 from rbtool.analysis.summary import pooled
 from rbtool.buffers.tensors import resolve_device
 from rbtool.config.schemas import TrainConfig
@@ -23,6 +20,9 @@ from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError, nearest
 from rbtool.jobs.train_data import TrainingData
+from rbtool.models.policy import Policy
+from rbtool.models.policy_file import require_savable
+from rbtool.models.signature import Task
 from rbtool.training.buffer import NEEDS
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.task import (

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Self
 
-from rbtool.agents.policy import Policy
 from rbtool.config.environments import choose_env, collected_scores, reference_scores
 from rbtool.config.schemas import TrainConfig
 from rbtool.data.dataset import Dataset
@@ -16,6 +15,7 @@ from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
 from rbtool.evaluation.scores import normalized
 from rbtool.jobs.preprocessing import require_no_running_statistics, require_raw_sources
+from rbtool.models.policy import Policy
 from rbtool.training.checkpoint import Checkpoint
 
 

@@ -10,14 +10,14 @@ from pydantic import InstanceOf
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from rbtool.agents.policy_file import expect_backed, load_weights
-from rbtool.agents.protocol import Agent
-from rbtool.agents.run_facts import expect_checkpoint_facts
-from rbtool.agents.tensor_file import TensorFormat
+from rbtool.agents.base import Agent
 from rbtool.data import values
 from rbtool.data.damage import LARGEST_COUNT, MalformedError, SavedCount, SavedCountOrZero, expect
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, one_line
+from rbtool.models.policy_file import expect_backed, load_weights
+from rbtool.models.run_facts import expect_checkpoint_facts
+from rbtool.models.tensor_file import TensorFormat
 from rbtool.options import Finite, Range, Wanted
 from rbtool.training.health import DivergenceError
 

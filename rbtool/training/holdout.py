@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from rbtool.agents.protocol import Agent
-from rbtool.data.steps import ACTION, MISSING, OBSERVATION, TERMINATED
+from rbtool.agents.base import Agent
+from rbtool.data.steps import ACTION, MISSING, TERMINATED
 from rbtool.training.batches import TD_ERROR
 
 ROWS = 2048
@@ -18,8 +18,8 @@ AGREEING_GAP = 0.1
 def holdout_scores(agent: Agent, batch: TensorDict) -> dict[str, float]:
     policy = agent.policy
     with torch.no_grad():
-        leaves = [batch.get(OBSERVATION + key) for key in policy.encoder.shapes]
-        chosen = policy.actions.encode(policy.act(leaves, policy.mask_in(batch)))
+        leaves = policy.signature.leaves_in(batch)
+        chosen = policy.actions.encode(policy.act(leaves, policy.signature.mask_in(batch)))
     logged = policy.actions.encode(batch.get(ACTION))
     if isinstance(policy.action_space, spaces.Discrete):
         scores = {"holdout_action_agreement": (chosen == logged).float().mean()}

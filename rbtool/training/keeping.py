@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from rbtool.agents.policy_file import POLICY_FILES, Which, load_policy, save_policy
 from rbtool.data.damage import MalformedError, blaming
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import REPLAY_FOLDER
 from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, JobError, one_line
 from rbtool.interrupts import uninterrupted
+from rbtool.models.policy_file import POLICY_FILES, Which, load_policy, save_policy
 from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_resumable
 from rbtool.training.curves import draw_curves

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from rbtool.agents.base import BaseAgent
-from rbtool.agents.policy import Policy
-from rbtool.agents.protocol import Agent
+from rbtool.agents.base import Agent, BaseAgent
 from rbtool.errors import InputError, one_line
 from rbtool.interrupts import uninterrupted
+from rbtool.models.policy import Policy
 from rbtool.training.batches import TD_ERROR, Batches
 from rbtool.training.health import DivergenceError, OutsideError
 from rbtool.training.loggers import Logger

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.agents.policy import Policy
-from rbtool.agents.protocol import Agent
+from rbtool.agents.base import Agent
 from rbtool.collectors.collector import require_raw_postproc
 from rbtool.collectors.exploration import EpsilonGreedy, Exploration, GaussianNoise
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import NEXT_OBSERVATION, REWARD, dotted
 from rbtool.errors import InputError, JobError, describe_failure
+from rbtool.models.policy import Policy
 from rbtool.training.batches import try_sampling
 from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.health import OutsideError

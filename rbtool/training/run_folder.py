@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.data.disk.array_file import FILE_NAME
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import (
@@ -24,6 +23,7 @@ from rbtool.data.files import (
 )
 from rbtool.data.locks import LOCK_FILE
 from rbtool.errors import InputError
+from rbtool.models.policy_file import POLICY_FILES
 from rbtool.training.checkpoint import CHECKPOINT_FILE
 from rbtool.training.curves import CURVES_FILE
 from rbtool.training.loggers import METRICS_FILE, TENSORBOARD_FOLDER

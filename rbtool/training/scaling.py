@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.agents.protocol import Agent
-from rbtool.agents.rewards import RewardScaling
-from rbtool.agents.vision import Image
+from rbtool.agents.base import Agent
+from rbtool.agents.rewards import RewardUnits
 from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.statistics import FieldStatistics, as_numbers
 from rbtool.data.steps import MISSING, OBSERVATION, REWARD, TERMINATED, Array, Key
 from rbtool.data.strays import UsualCells, usual_cells
 from rbtool.errors import InputError
+from rbtool.models.encoder import is_image
 from rbtool.training.batches import transformed_rewards
 from rbtool.training.buffer import AnyTrainingBuffer
 from rbtool.training.health import ADVICE
@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 _OBSERVED_ROWS = 2000
 
 
-def reward_scaling_of(agent: Agent) -> RewardScaling | None:
+def reward_scaling_of(agent: Agent) -> RewardUnits | None:
     """An agent of the user's own has none, and is given the rewards as they are."""
     scaling = getattr(agent, "reward_scaling", None)
-    return scaling if isinstance(scaling, RewardScaling) else None
+    return scaling if isinstance(scaling, RewardUnits) else None
 
 
 def outcomes(buffers: Sequence[AnyTrainingBuffer], newest: int | None = None) -> tuple[Array, bool]:
@@ -97,7 +97,7 @@ def usual_observations(buffer: AnyTrainingBuffer, space: Space) -> dict[Key, Usu
     keys = [
         key
         for key, leaf in leaf_spaces(space, OBSERVATION).items()
-        if isinstance(leaf, spaces.Box) and not Image.of(leaf, 0)
+        if isinstance(leaf, spaces.Box) and not is_image(leaf)
     ]
     usual = {}
     for key, rows in buffer.newest_rows(keys, _OBSERVED_ROWS).items() if keys else ():
@@ -112,7 +112,7 @@ class ValueWatch:
 
     def __init__(self, agent: Agent, buffers: Sequence[AnyTrainingBuffer]) -> None:
         settings = getattr(agent, "settings", {})
-        self._scaling = reward_scaling_of(agent) or RewardScaling(settings.get("gamma", 1), 1, 0)
+        self._scaling = reward_scaling_of(agent) or RewardUnits(settings.get("gamma", 1), 1, 0)
         self._buffers = buffers
         self._low = self._high = 0.0
         self._is_on = self._scaling.gamma < 1

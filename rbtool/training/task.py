@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from rbtool.agents.task import Task
 from rbtool.analysis.checks.actions import describe_unseen
 from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
 from rbtool.data.spaces import Space, describe_space, leaf_spaces
@@ -26,6 +25,7 @@ from rbtool.data.strays import RARE_SHARE, UsualCells
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
+from rbtool.models.signature import Task
 from rbtool.training.usable import describe_misfit
 
 logger = logging.getLogger(__name__)

@@ -3,12 +3,11 @@
 import torch
 from gymnasium.spaces import Box, Discrete
 from tensordict import TensorDict
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
 from rbtool.agents.cql import CQL
-from rbtool.agents.task import Task
 from rbtool.data.spaces import leaf_spaces
+from rbtool.models.signature import Task
 
 LINE = Box(-10, 10, (1,))
 UNIT = Box(-1, 1, (1,))
@@ -63,7 +62,7 @@ def random_batch(task, rows=32, seed=0):
 
 def set_affine(network, member, slopes, offsets):
     """Make a network with one hidden layer give slopes @ inputs + offsets, for small inputs."""
-    (weight, bias), (head_weight, head_bias) = network.layers[member]
+    (weight, bias), (head_weight, head_bias) = network.member_layers(member)
     slopes = torch.tensor(slopes, dtype=torch.float32)
     weight.copy_(torch.eye(*weight.shape))
     bias.fill_(8)
@@ -78,6 +77,8 @@ class FixedRandomness:
         self.normal_values, self.uniform_values = normal, uniform
 
     def normal(self, *shape):
+        if len(shape) == 2:
+            return torch.full(shape, self.normal_values[0])
         return torch.tensor(self.normal_values[: shape[0]]).view(-1, 1, 1).expand(shape)
 
     def uniform(self, *shape, low=0.0):
@@ -129,16 +130,23 @@ def td_targets(agent, batch):
     return agent.action_values(agent.transitions(batch)).target.tolist()
 
 
-class Recorder(TorchDispatchMode):
-    """Notes the devices and dtypes that operators are given."""
+class Recorder(TorchFunctionMode):
+    """Notes each torch function that is called, with its numbers, devices and dtypes."""
 
     def __init__(self):
         super().__init__()
-        self.devices, self.dtypes = set(), set()
+        self.calls, self.devices, self.dtypes = [], set(), set()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        for value in tree_leaves((args, kwargs)):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        values = list(_flattened([args, list((kwargs or {}).values())]))
+        self.calls.append((func, [value for value in values if isinstance(value, int | float)]))
+        for value in values:
             if isinstance(value, torch.Tensor):
                 self.devices.add(value.device.type)
                 self.dtypes.add(value.dtype)
         return func(*args, **(kwargs or {}))
+
+
+def _flattened(values):
+    for value in values:
+        yield from _flattened(value) if isinstance(value, list | tuple) else [value]

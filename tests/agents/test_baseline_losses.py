@@ -160,7 +160,8 @@ def test_calql_pushes_nothing_down_below_the_return(gradient):
             for weight in (1, 0)
         )
         difference = critic_gradient(agent, batch) - critic_gradient(plain, batch)
-        return [layers[-1][1].item() for layers in agent.core.critic.network.split(difference)]
+        _, last_bias = agent.core.critic.network.split(difference)[-1]
+        return last_bias.flatten().tolist()
 
     # At each critic's last bias: the stored action's -1, and the candidates' 1 unless floored.
     assert penalty_gradient(CalQL, with_return(50.0)) == approx([-1, -1], abs=1e-4)

@@ -7,8 +7,8 @@ import torch
 from gymnasium.spaces import Box
 from pytest import approx
 
-from rbtool.agents.cql import CQL
-from rbtool.agents.gaussian import SquashedGaussian
+from rbtool.agents.cql import CQL, systematic_draws
+from rbtool.models.state import Randomness
 from tests.agents.support import (
     continuous_agent,
     critic_gradient,
@@ -112,7 +112,7 @@ def test_actor_loss_and_its_gradient():
     action = tanh(0.5)
     assert loss.total.item() == close(2 * log_pi(0.5) - (2 - action))
     loss.total.backward()
-    mean_bias = agent.core.actor.split(agent.core.actor.flat.grad)[0][-1][1][0]
+    mean_bias = agent.core.actor.split(agent.core.actor.flat.grad)[-1][1][0, 0, 0]
     assert mean_bias.item() == close(2 * 2 * action + (1 - action**2))
     assert agent.core.critic.network.flat.grad is None
 
@@ -143,9 +143,38 @@ def test_alpha_rises_while_the_entropy_is_below_its_target(log_std, direction):
     assert agent.update(STEP)["alpha"].item() == close(exp(0.1 * direction))
 
 
-def test_log_density_sums_dimensions_and_stays_finite_at_the_bounds():
-    distribution = SquashedGaussian.from_outputs(torch.tensor([[0.5, 1.0, 0.0, log(2)]]))
-    _, log_density = distribution.sample(torch.tensor([[1.0, 0.0]]))
-    assert log_density.item() == close(log_pi(0.5, 1) + log_pi(1) - log(2))
-    assert distribution.log_prob(torch.tensor([[1.0, -1.0]])).isfinite().all()
-    assert distribution.sample(torch.tensor([[100.0, -100.0]]))[1].isfinite().all()
+class SameProposals(Randomness):
+    """Repeats one set of proposals, and starts the draws from them at a chosen offset."""
+
+    def __init__(self, offset):
+        super().__init__(0, torch.device("cpu"))
+        self.offset = offset
+
+    def uniform(self, *shape, low=0.0):
+        return torch.full(shape, self.offset) if low == 0 else super().uniform(*shape, low=low)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.2])
+def test_the_sampled_gradient_is_the_exact_one_on_average(temperature):
+    task = make_task(Box(-1, 1, (3,)), Box(-1, 1, (2,)))
+    agent = CQL(task, hidden_sizes=[16, 16], temperature=temperature)
+    # Steep critics, so that the softmax is far from uniform.
+    agent.core.critic.network.weights.mul_(3)
+    batch = agent.transitions(random_batch(task, rows=8))
+
+    def gradient(offset, sampled):
+        agent.core.random = SameProposals(offset)
+        values = agent.action_values(batch, sampled_gradient=sampled)
+        gap = agent.penalty(batch, values).sum()
+        return torch.autograd.grad(gap, agent.core.critic.network.flat)[0]
+
+    exact = gradient(0.0, sampled=False)
+    draws = torch.stack([gradient((i + 0.5) / 200, sampled=True) for i in range(200)])
+    assert (draws[0] - exact).norm() > 0.1 * exact.norm()
+    assert (draws.mean(dim=0) - exact).norm() < 0.01 * exact.norm()
+
+
+def test_systematic_draws():
+    shares = torch.tensor([0.0, 0.1, 0.6, 0.0, 0.3]).view(1, 5, 1).expand(1, 5, 3)
+    offsets = torch.tensor([[[0.0, 0.5, 1 - 2**-24]]])
+    assert systematic_draws(shares, offsets, 2).tolist() == [[[1, 2, 2], [2, 4, 4]]]

@@ -1,6 +1,8 @@
 """What the training loop relies on in every agent."""
 
 import copy
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +10,11 @@ import torch
 from gymnasium import spaces
 
 import rbtool
-from rbtool.agents.policy_file import save_policy
+from rbtool.agents.bc import BCOptions
 from rbtool.config.groups import built_in_options
 from rbtool.config.targets import parameters_of
+from rbtool.models.policy_file import save_policy
+from rbtool.options import Fraction
 from tests.agents.support import FOUR, LINE, UNIT, Recorder, make_task, random_batch
 
 CONTINUOUS = ("CQL", "CalQL", "IQL", "TD3BC", "ReBRAC", "BC", "SAC")
@@ -83,6 +87,23 @@ def test_each_config_lists_every_option_at_its_default(node):
 def test_the_wrong_kind_of_action_is_refused(name, actions):
     with pytest.raises(rbtool.InputError, match=f"{name} cannot act in .* Use agent="):
         build(name, make_task(actions=actions))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewOptions(BCOptions):
+    strength: Fraction = 0.5
+
+
+class NewAgent(rbtool.BC):
+    options_class = NewOptions
+
+
+def test_a_new_agent_needs_only_its_options_and_its_class(cli):
+    cli.ok("collect collector.total_frames=30 out=d")
+    line = f"train data=d env=none train.steps=2 agent._target_={__name__}.NewAgent"
+    assert "strength must be a number from 0 to 1" in cli.refused(f"{line} agent.strength=2")
+    cli.ok(f"{line} agent.strength=0.25 out=r")
+    assert "strength: 0.25" in Path("r/config.yaml").read_text()
 
 
 def test_a_subclass_gets_its_own_state_saved():

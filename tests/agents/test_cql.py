@@ -8,9 +8,8 @@ import torch
 from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete
 
-from rbtool.agents import precision
+from rbtool.agents.base import Agent
 from rbtool.agents.cql import CQL
-from rbtool.agents.protocol import Agent
 from rbtool.errors import InputError
 from tests.agents.support import FOUR, UNIT, Recorder, make_batch, make_task, random_batch
 
@@ -123,7 +122,7 @@ def test_update_on_cuda_never_waits_for_the_device(actions, options, precision):
     [(True, [256, 256], "bfloat16"), (False, [256, 256], "float32"), (True, [16, 16], "float32")],
 )
 def test_auto_precision(monkeypatch, hardware, hidden_sizes, expected):
-    monkeypatch.setattr(precision, "has_bfloat16", lambda device: hardware)
+    monkeypatch.setattr("rbtool.models.networks.has_bfloat16", lambda device: hardware)
     assert CQL(make_task(precision="auto"), hidden_sizes=hidden_sizes).precision == expected
 
 
@@ -149,6 +148,8 @@ def test_auto_precision(monkeypatch, hardware, hidden_sizes, expected):
         ("max_q_backup", "yes"),
         ("bc_warmup_steps", -1),
         ("penalty_gradient", "fast"),
+        ("learning_rate", 0.1),
+        ("huber_delta", 1.0),
     ],
 )
 def test_bad_option_is_named(name, value):
@@ -174,6 +175,7 @@ def test_continuous_option_is_refused_for_discrete_actions(option):
         (make_task(spaces.Dict(note=spaces.Text(4))), r"observation\.note.*Text"),
         (make_task(stats={(): (np.zeros(1), np.full(1, np.nan))}), "observation_stats"),
         (make_task(precision="float16"), "precision"),
+        (make_task(seed=-1), "seed"),
     ],
 )
 def test_unsupported_task_is_refused(task, cause):

@@ -8,7 +8,6 @@ from gymnasium.spaces import Discrete
 from pytest import approx
 
 from rbtool.agents.cql import CQL
-from rbtool.agents.discrete_gradient import discrete_gradient
 from tests.agents.support import (
     FOUR,
     critic_gradient,
@@ -46,7 +45,7 @@ def test_rewards_are_scaled_and_then_shifted():
 def test_loss_is_huber_plus_weighted_penalty():
     # The errors are 10.9, in Huber's linear part, and 0.5, in its quadratic part.
     batch = make_batch([0, 0], [1, 3], [2, 2.5], [1, 1], terminated=[False, True])
-    loss = critic_loss(discrete_agent(conservative_weight=3), batch)
+    loss = critic_loss(discrete_agent(conservative_weight=3, huber_delta=1), batch)
     td_loss, penalty = (10.4 + 0.125) / 2, LOGSUMEXP - 2
     assert loss.total.item() == approx(td_loss + 3 * penalty)
     assert loss.metrics.pop("td_error").tolist() == approx([10.9, 0.5])
@@ -103,7 +102,7 @@ def test_lagrange_multiplier_rises_while_the_gap_exceeds_the_threshold(threshold
 
 
 def test_lagrange_multiplier_scales_the_penalty():
-    agent = discrete_agent(lagrange_threshold=0.5, conservative_weight=3)
+    agent = discrete_agent(lagrange_threshold=0.5, conservative_weight=3, huber_delta=1)
     agent.lagrange.log_value.fill_(log(2))
     assert critic_loss(agent, STEP).total.item() == approx(10.4 + 2 * 3 * (LOGSUMEXP - 1 - 0.5))
 
@@ -127,7 +126,9 @@ def test_closed_form_gradient_matches_autograd(weight, temperature):
     task = make_task(actions=FOUR)
     agent = CQL(task, hidden_sizes=[16, 16], conservative_weight=weight, temperature=temperature)
     batch = random_batch(task, rows=64)
-    gradient, metrics = discrete_gradient(agent.core, agent.transitions(batch), weight, temperature)
-    torch.testing.assert_close(gradient, critic_gradient(agent, batch))
-    torch.testing.assert_close(metrics, critic_loss(agent, batch).metrics)
+    gradient, expected = critic_gradient(agent, batch), critic_loss(agent, batch).metrics
+    metrics = agent.update(batch)
+    # After one step, Adam's first moment is a tenth of the gradient.
+    torch.testing.assert_close(10 * agent.core.critic.optimizer.first_moment, gradient)
+    torch.testing.assert_close(metrics, expected)
     assert not any(value.is_inference() for value in metrics.values())

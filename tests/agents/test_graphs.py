@@ -5,13 +5,18 @@ import gc
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import rbtool
-from rbtool.agents.graphs import MOST_GRAPHS, REHEARSALS
-from rbtool.agents.makeup import Makeup
-from tests.agents.support import FOUR, LINE, UNIT, FixedRandomness, make_task, random_batch
+from rbtool.agents.graphs import MOST_GRAPHS, REHEARSALS, AgentMakeup
+from tests.agents.support import (
+    FOUR,
+    LINE,
+    UNIT,
+    FixedRandomness,
+    Recorder,
+    make_task,
+    random_batch,
+)
 from tests.agents.test_contract import PIXELS
 from tests.agents.test_cql import EVERY_OPTION, NESTED
 
@@ -44,19 +49,6 @@ class MeanGap(rbtool.CQL):
 class Branching(rbtool.CQL):
     def penalty(self, batch, values):
         return super().penalty(batch, values) * (2 if batch.reward.mean().item() > 0 else 1)
-
-
-class Trace(TorchDispatchMode):
-    """Notes each operator with its numbers, which is what a graph would hold fixed."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        numbers = [one for one in tree_leaves((args, kwargs)) if isinstance(one, int | float)]
-        self.calls.append((func, numbers))
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.fixture(autouse=True)
@@ -168,10 +160,10 @@ def test_within_a_phase_every_update_is_the_same_program(name, actions, options,
     # Only on a GPU is a scheduled rate a tensor.
     options = {key: value for key, value in options.items() if key != "actor_decay_steps"}
     agent, seen = getattr(rbtool, name)(task, hidden_sizes=[8], **options), {}
-    makeup = Makeup(agent, ignored=["updates"])
+    makeup = AgentMakeup(agent, ignored=["updates"])
     for batch in batches(task, 7, rows=2):
         phase = agent.graph_phase()
-        with Trace() as trace:
+        with Recorder() as trace:
             agent.update(batch)
         assert seen.setdefault(phase, trace.calls) == trace.calls
     assert makeup.is_built_in() and makeup.describes(agent)
@@ -192,13 +184,13 @@ def test_within_a_phase_every_update_is_the_same_program(name, actions, options,
 )
 def test_any_assignment_changes_the_makeup(change, stays_built_in):
     agent = rbtool.CQL(make_task(LINE), hidden_sizes=[2])
-    makeup = Makeup(agent, ignored=[])
+    makeup = AgentMakeup(agent, ignored=[])
     change(agent)
     assert not makeup.describes(agent)
-    assert Makeup(agent, ignored=[]).is_built_in() == stays_built_in
+    assert AgentMakeup(agent, ignored=[]).is_built_in() == stays_built_in
 
 
 def test_neither_a_subclass_nor_a_patched_class_is_built_in(monkeypatch):
-    assert not Makeup(MeanGap(make_task()), ignored=[]).is_built_in()
+    assert not AgentMakeup(MeanGap(make_task()), ignored=[]).is_built_in()
     monkeypatch.setattr(rbtool.CQL, "penalty", MeanGap.penalty)
-    assert not Makeup(rbtool.CQL(make_task()), ignored=[]).is_built_in()
+    assert not AgentMakeup(rbtool.CQL(make_task()), ignored=[]).is_built_in()

@@ -1,11 +1,13 @@
 """A subclass's losses are used as written."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from pytest import approx
 
+from rbtool.agents.base import Loss
 from rbtool.agents.cql import CQL
-from rbtool.agents.loss import Loss
 from rbtool.errors import InputError
 from tests.agents.support import (
     continuous_agent,
@@ -15,6 +17,7 @@ from tests.agents.support import (
 )
 
 STEP = make_batch([1], [0.25], [3], [2])
+DISCRETE_STEP = make_batch([0], [2], [0], [0])
 
 
 class FirstCandidate(CQL):
@@ -26,7 +29,8 @@ def penalty_slopes(agent):
     """The penalty's gradient at each critic's weight for the action."""
     gradient = critic_gradient(agent, STEP)
     gradient -= critic_gradient(continuous_agent(conservative_weight=0), STEP)
-    return [layers[-1][0][0, 1].item() for layers in agent.core.critic.network.split(gradient)]
+    last_weight, _ = agent.core.critic.network.split(gradient)[-1]
+    return last_weight[:, 0, 1].tolist()
 
 
 def test_overridden_penalty_gets_the_exact_gradient():
@@ -49,7 +53,7 @@ def test_overridden_penalty_refuses_the_sampled_gradient():
 
 
 def test_overridden_discrete_penalty():
-    metrics = discrete_agent(FirstCandidate).update(make_batch([0], [2], [0], [0]))
+    metrics = discrete_agent(FirstCandidate).update(DISCRETE_STEP)
     assert metrics["penalty"].item() == approx(-2)
 
 
@@ -84,12 +88,31 @@ def test_overridden_discrete_critic_loss():
             loss = super().critic_loss(batch)
             return Loss(2 * loss.total, {"doubled": 2 * loss.metrics["q"]})
 
-    assert discrete_agent(Doubled).update(make_batch([0], [2], [0], [0])) == {"doubled": 4}
+    assert discrete_agent(Doubled).update(DISCRETE_STEP) == {"doubled": 4}
 
 
-@pytest.mark.parametrize("make_agent", [discrete_agent, continuous_agent])
-def test_replaced_td_loss_is_used(make_agent):
-    agent = make_agent()
-    agent.core.td_loss = lambda q, target: 0 * q + 7
-    action = 1 if make_agent is discrete_agent else 0.25
-    assert agent.update(make_batch([0], [action], [0], [0]))["td_loss"].item() == 7
+def test_a_loss_may_hold_second_derivatives():
+    class SmoothCQL(CQL):
+        def penalty(self, batch, values):
+            (slope,) = torch.autograd.grad(values.data.sum(), batch.observation, create_graph=True)
+            return slope.square().t()
+
+        def critic_loss(self, batch):
+            return super().critic_loss(
+                replace(batch, observation=batch.observation.requires_grad_())
+            )
+
+    # Each critic has the slope 1 in s.
+    assert continuous_agent(SmoothCQL).update(STEP)["penalty"].item() == approx(4)
+
+
+def test_a_setting_that_is_assigned_to_takes_effect():
+    agent = discrete_agent()
+    agent.settings["temperature"] = 2
+    assert (
+        agent.update(DISCRETE_STEP)["penalty"]
+        == discrete_agent(temperature=2).update(DISCRETE_STEP)["penalty"]
+    )
+    agent.settings["temperature"] = 0
+    with pytest.raises(InputError, match="temperature"):
+        agent.update(DISCRETE_STEP)

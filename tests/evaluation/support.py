@@ -5,7 +5,7 @@ import torch
 from gymnasium import spaces
 
 import rbtool
-from rbtool.agents.policy_file import save_policy
+from rbtool.models.policy_file import save_policy
 from tests.agents.support import LINE, UNIT, make_task
 
 GAMMA = 0.8

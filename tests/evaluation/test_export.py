@@ -7,10 +7,10 @@ import torch
 from gymnasium import spaces
 
 import rbtool
-from rbtool.agents.policy_file import save_policy
 from rbtool.data.spaces import leaf_spaces, leaf_value
 from rbtool.data.steps import OBSERVATION, dotted
 from rbtool.evaluation import export
+from rbtool.models.policy_file import save_policy
 from tests.agents.support import FOUR, make_task
 from tests.agents.test_contract import AGENTS, PIXELS, full_batch
 from tests.jobs.support import SMALL

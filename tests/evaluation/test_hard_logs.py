@@ -9,8 +9,8 @@ from gymnasium import spaces
 from pytest import approx
 
 import rbtool
-from rbtool.agents.policy_file import save_policy
 from rbtool.errors import InputError
+from rbtool.models.policy_file import save_policy
 from tests.evaluation.support import GAMMA, always, as_steps, drift_log, linear_policy
 from tests.jobs.support import SMALL
 

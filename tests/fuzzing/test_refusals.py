@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 import rbtool
 from rbtool import InputError, LazyTensorStorage, ReplayBuffer, ReplayBufferEnsemble
-from rbtool.agents.policy_file import save_policy
 from rbtool.buffers.trees import object_array, steps_to_tensordict
+from rbtool.models.policy_file import save_policy
 from scripts.fuzzing import forgeries
 from scripts.fuzzing.samples import make_metadata, make_steps
 from tests.helpers import QUICK_TRAINING

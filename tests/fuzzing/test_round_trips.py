@@ -11,10 +11,10 @@ from gymnasium import spaces
 import rbtool
 from rbtool import InputError, LazyTensorStorage, ListStorage, ReplayBuffer, ReplayBufferEnsemble
 from rbtool.agents.bc import BC
-from rbtool.agents.policy_file import save_policy
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.metadata import Metadata
+from rbtool.models.policy_file import save_policy
 from scripts.fuzzing.samples import make_metadata, make_steps
 from tests.fuzzing.test_refusals import forge, forge_tensor_file
 from tests.helpers import QUICK_TRAINING

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rbtool import LazyTensorStorage, ReplayBuffer, load_dataset
-from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.data.disk import saved_buffer
 from rbtool.errors import InputError
+from rbtool.models.policy_file import POLICY_FILES
 from tests.helpers import QUICK_TRAINING, numbered, run_python
 
 COUNTER = "collect env.id=Counter-v0 out=d"

@@ -11,8 +11,8 @@ from gymnasium.spaces import Discrete
 
 import rbtool
 from rbtool import Collector, InputError, LazyTensorStorage, Policy, ReplayBuffer
-from rbtool.agents.policy_file import save_policy
 from rbtool.envs.compatibility import running_wrapper
+from rbtool.models.policy_file import save_policy
 from rbtool.transforms import ObservationNorm, Transform
 from tests.agents.support import FOUR, LINE, make_task
 from tests.jobs.support import SMALL, Stateless

@@ -17,10 +17,10 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 import rbtool
-from rbtool.agents.network import Network
-from rbtool.agents.policy_file import save_policy
-from rbtool.agents.state import Stateful
 from rbtool.data.locks import LOCK_FILE
+from rbtool.models.networks import Network, run_layers
+from rbtool.models.policy_file import save_policy
+from rbtool.models.state import Stateful
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.curves import CURVES_FILE
 from rbtool.transforms import VecNorm
@@ -128,10 +128,13 @@ def network_outputs(run):
     restore = Checkpoint.restore
     with mock.patch.object(Checkpoint, "restore", autospec=True, side_effect=restore) as spy:
         rbtool.train(resume=run)
-    return [
-        network(torch.linspace(-1, 1, network.sizes[0])[None], frozen=True).flatten().tolist()
-        for network in _networks(spy.call_args.args[1])
-    ]
+    return [_plain_outputs(network) for network in _networks(spy.call_args.args[1])]
+
+
+def _plain_outputs(network):
+    """Return each member's outputs for one fixed input, without any layer norm."""
+    inputs = torch.linspace(-1, 1, network.sizes[0]).expand(network.members, 1, -1)
+    return run_layers(network.layers, inputs)[-1].flatten().tolist()
 
 
 def _networks(part):

@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 import rbtool
 import rbtool.compat
 import rbtool.transforms
-from rbtool.agents.action_values import ActionValues
+from rbtool.agents.cql import ActionValues
 from rbtool.agents.transitions import Transitions
 from rbtool.buffers.rows import Rows
 from rbtool.cli import output
@@ -156,9 +156,10 @@ def _attributes(cls):
 
 
 def _constructor(cls):
-    """With `**options` followed into the base classes that they are handed to."""
+    """Return its parameters, following `**options` into its bases and its `options_class`."""
     found = {}
-    for base in (base for base in cls.__mro__[:-1] if "__init__" in vars(base)):
+    bases = [base for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+    for base in [*bases, cls.options_class] if hasattr(cls, "options_class") else bases:
         _, *own = inspect.signature(base.__init__).parameters.values()
         taken = [p for p in own if not found or p.kind is p.KEYWORD_ONLY]
         found |= {p.name: p for p in taken if p.name not in found}

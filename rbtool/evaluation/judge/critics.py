@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from rbtool.agents.kernels import relu_gradient_
-from rbtool.agents.optimizer import Adam
+from rbtool.models.optimizers import Adam
 
 WIDTH = 64
 TARGET_RATE = 0.2
@@ -48,7 +47,7 @@ class Critics:
             if depth:
                 back = self._layers[depth][0].mT
                 gradient = gradient * back if gradient.shape[2] == 1 else gradient.bmm(back)
-                relu_gradient_(gradient, seen[depth])
+                gradient.mul_(seen[depth].sign())
         kept = 1 - rate * self._decay
         for weight, _ in self._layers:
             weight.mul_(kept)

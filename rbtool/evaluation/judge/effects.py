@@ -12,7 +12,6 @@ from typing import Self, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from rbtool.agents.policy import Policy
 from rbtool.analysis.checks.determinism import FEWEST_ROWS
 from rbtool.analysis.regression import predict, time_blocks
 from rbtool.analysis.sample import MOST_ROWS
@@ -20,6 +19,7 @@ from rbtool.data.steps import ACTION, Array, Key, dotted
 from rbtool.errors import InputError, nearest
 from rbtool.evaluation.judge.estimator import Scaling
 from rbtool.evaluation.judge.logged import Log
+from rbtool.models.policy import Policy
 from rbtool.wording import listed
 
 Directions: TypeAlias = Mapping[str, Mapping[str, str]]

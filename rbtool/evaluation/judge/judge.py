@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rbtool.agents.policy import Policy
 from rbtool.analysis.checks.determinism import are_determined
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
@@ -20,6 +19,7 @@ from rbtool.evaluation.judge.model_estimator import ModelEstimator, why_no_model
 from rbtool.evaluation.judge.q_estimator import QEstimator
 from rbtool.evaluation.judge.support import unsupported_share
 from rbtool.evaluation.scores import t_quantile
+from rbtool.models.policy import Policy
 from rbtool.wording import listed
 
 logger = logging.getLogger(__name__)

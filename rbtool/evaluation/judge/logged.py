@@ -12,8 +12,6 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn import functional
 
-from rbtool.agents.policy import Policy
-from rbtool.agents.vision import Image
 from rbtool.analysis.sample import MOST_VALUES
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.saved_buffer import SavedBuffer
@@ -36,6 +34,8 @@ from rbtool.data.strays import stray_bounds, usual_range
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.estimator import MEMBERS
 from rbtool.evaluation.judge.layout import FEWEST_BLOCKS, Layout
+from rbtool.models.encoder import is_image
+from rbtool.models.policy import Policy
 from rbtool.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -206,7 +206,7 @@ class Log:
         widths = {
             OBSERVATION + key: self._columns[OBSERVATION + key][0].size
             for key, leaf in leaf_spaces(policy.observation_space).items()
-            if isinstance(leaf, spaces.Box) and not Image.of(leaf, 0)
+            if isinstance(leaf, spaces.Box) and not is_image(leaf)
         }
         return {key: width for key, width in widths.items() if width <= MOST_VALUES}
 

@@ -10,13 +10,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rbtool.agents.policy import Policy
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import Array
 from rbtool.evaluation.judge.estimator import OnProgress, Scaling, Values, evenly_drawn
 from rbtool.evaluation.judge.logged import Log
 from rbtool.evaluation.judge.modes import MOST_MODES, Modes, stepped_columns
 from rbtool.evaluation.judge.world import STAGES, Experience, World, learn
+from rbtool.models.policy import Policy
 from rbtool.wording import listed
 
 MOST_FEATURES, FEWEST_ROWS = 64, 500
@@ -48,7 +48,7 @@ class _Reenactment(NamedTuple):
 def why_no_model(log: Log, policies: Sequence[Policy]) -> str | None:
     for policy in policies:
         leaves = leaf_spaces(policy.observation_space).values()
-        if policy.frame_stack or policy.is_masked:
+        if policy.frame_stack or policy.signature.is_masked:
             return "the policy takes stacks of frames or action masks"
         if policy.encoder.size > MOST_FEATURES or not all(
             isinstance(x, spaces.Box) for x in leaves

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rbtool.agents.policy import Policy
 from rbtool.evaluation.judge.estimator import OnProgress, Scaling, Values
 from rbtool.evaluation.judge.fitted_q import Fit, Problem, fit
 from rbtool.evaluation.judge.logged import Choices, Log
+from rbtool.models.policy import Policy
 
 _ANCHORS = 1000
 

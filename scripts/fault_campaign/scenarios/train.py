@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rbtool import load_policy
-from rbtool.agents.policy_file import POLICY_FILES
 from rbtool.cli.main import run
 from rbtool.config.earlier_runs import saved_config
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, REPLACEMENT_FOLDER, REPLAY_FOLDER, RUN_FILE
+from rbtool.models.policy_file import POLICY_FILES
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
 from rbtool.training.keeping import Keeper
 from rbtool.training.loggers import METRICS_FILE, read_metrics

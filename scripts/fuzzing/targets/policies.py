@@ -10,8 +10,8 @@ import torch
 from gymnasium import spaces
 
 import rbtool
-from rbtool.agents.policy_file import POLICY_FILES, save_policy
 from rbtool.evaluation.export import interface
+from rbtool.models.policy_file import POLICY_FILES, save_policy
 from scripts.fuzzing import forgeries
 from scripts.fuzzing.cases import Case
 from scripts.fuzzing.changes import change_array, change_file, change_value

@@ -1,4 +1,8 @@
-"""A policy as one safetensors file. docs/formats.md describes the format."""
+"""A policy as one safetensors file, which docs/formats.md specifies.
+
+Saving and loading come first. Then come the checks on a file's content, some of which checkpoints
+share, and the check that a saved policy will act as the live one does.
+"""
 
 import math
 import os
@@ -12,9 +16,6 @@ from gymnasium import spaces
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from rbtool.agents.policy import Policy
-from rbtool.agents.run_facts import expect_policy_metadata
-from rbtool.agents.tensor_file import OtherKindError, TensorFormat
 from rbtool.data.damage import MalformedError, SavedCount, before_saving, expect
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import RUN_FILE
@@ -27,6 +28,10 @@ from rbtool.data.spaces import (
     space_to_json,
 )
 from rbtool.errors import InputError, nearest
+from rbtool.models.policy import Policy
+from rbtool.models.run_facts import expect_policy_metadata
+from rbtool.models.tensor_file import OtherKindError, TensorFormat
+from rbtool.options import checked
 
 Which: TypeAlias = Literal["final", "best"]
 POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
@@ -56,21 +61,17 @@ def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str
     POLICY.write(Path(path), header, _as_loaded(policy).state_dict())
 
 
-def require_savable(policy: Policy) -> None:
-    """Refuse, before any training, a policy whose file would act otherwise than it does."""
-    _as_loaded(policy)
-
-
+@checked
 def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -> Policy:
     """Read a policy file, or a run's policy, onto the CPU. No code is run from it.
 
     Args:
-        checkpoint: Which of a run's policies; by default the final one.
+        checkpoint: Which of a run's policies to read. The default is the final one.
     """
     file = _locate(Path(path).expanduser(), checkpoint)
     with POLICY.reading(file) as (header, tensors):
         architecture = header["architecture"]
-        policy = _blank_mlp(header, tensors) if architecture["type"] == "mlp" else None
+        policy = _declared_policy(header, tensors) if architecture["type"] == "mlp" else None
         if policy is None or architecture != _architecture(policy):
             raise OtherKindError(
                 f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
@@ -84,63 +85,25 @@ def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -
     return policy
 
 
-def expect_backed(
-    observations: Space, actions: Space, hidden_sizes: Sequence[int], tensors: Mapping[str, Tensor]
-) -> None:
-    """Sizes that a header declares take memory, so the file's tensors must bear them out first."""
-    ends = sum(map(_width, leaf_spaces(observations).values())) + _width(actions)
-    hidden = sum(hidden_sizes) + sum(a * b for a, b in pairwise(hidden_sizes))
-    if ends + hidden > sum(tensor.numel() for tensor in tensors.values()):
-        raise MalformedError("its spaces or layers are larger than its weights")
-
-
 def load_weights(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
     _expect_usable(tensors)
     policy.load_state_dict(tensors)
     _expect_usable(policy.state_dict())  # A wider value may have overflowed.
 
 
-def _as_loaded(policy: Policy) -> Policy:
-    """The plain policy that loading would give, once it is known to act like this one."""
-
-    def refusal(cause: str) -> InputError:
-        return InputError(
-            f"{type(policy).__name__} cannot be saved, because {cause}. A policy file holds only "
-            "the layers of a plain rbtool.Policy. Use one as it is, and put your own rules in a "
-            "wrapper in env.wrappers, or in the code that calls the policy."
-        )
-
-    # No trial can rule out code that steps in only for rare observations.
-    for name in ("__call__", "forward", "act"):
-        if getattr(getattr(policy, name), "__func__", None) is not getattr(Policy, name):
-            raise refusal(f"it overrides {name}")
-    given = policy.observation_space, policy.action_space, policy.hidden_sizes
-    plain, state = Policy(*given, takes_mask=policy.takes_mask), policy.state_dict()
-    shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
-    if any(name not in state or state[name].shape != shape for name, shape in shapes.items()):
-        raise refusal("it has other layers than its hidden_sizes describe")
-    plain.to(policy.encoder.mean.device).load_state_dict({name: state[name] for name in shapes})
-    leaves, mask = plain.trial_inputs()
-    observation = nest_value(plain.observation_space, leaves)
-    with torch.no_grad(), torch.random.fork_rng(()):
-        # The outputs show a change that an untrained policy's actions would hide.
-        live, loaded = (
-            (one(observation, mask), Policy.outputs(one, observation)) for one in (policy, plain)
-        )
-        trained = policy.outputs(observation)
-    if not all(map(_is_same, live, loaded)):
-        raise refusal("its actions differ from those of its layers")
-    if not (isinstance(trained, Tensor) and _is_same(trained, loaded[1])):
-        raise refusal("it overrides outputs, to give other values than its layers do")
-    return plain
+def _architecture(policy: Policy) -> dict[str, Any]:
+    return {
+        "type": "mlp",
+        "images": [image.to_json() for image in policy.encoder.vision.images],
+        "hidden_sizes": list(policy.hidden_sizes),
+        "activation": "relu",
+        "output": "argmax" if isinstance(policy.action_space, spaces.Discrete) else "tanh",
+        "takes_mask": bool(policy.takes_mask),
+    }
 
 
-def _is_same(first: Tensor, second: Tensor) -> bool:
-    first, second = first.double(), second.double()
-    return first.shape == second.shape and torch.allclose(first, second, atol=1e-6, equal_nan=True)
-
-
-def _blank_mlp(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
+def _declared_policy(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
+    """Return the policy that a header describes, still without its weights."""
     observations = space_from_json(header["observation_space"])
     actions, architecture = space_from_json(header["action_space"]), header["architecture"]
     expect(architecture, _SavedArchitecture, "architecture")
@@ -149,30 +112,8 @@ def _blank_mlp(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Poli
     return Policy(observations, actions, sizes, takes_mask=architecture["takes_mask"])
 
 
-def _expect_usable(tensors: Mapping[str, Tensor]) -> None:
-    """torch would take any dtype, and any values."""
-    for name, tensor in tensors.items():
-        if not (tensor.is_floating_point() and tensor.isfinite().all()):
-            raise MalformedError(f"{name} is not all finite floats")
-        if name == "encoder.scale" and not (tensor > 0).all():
-            raise MalformedError(f"{name} is not all above 0")
-
-
-def _width(leaf: Space) -> int:
-    if isinstance(leaf, spaces.MultiDiscrete):
-        return sum(leaf.nvec.ravel().tolist())
-    return int(leaf.n) if isinstance(leaf, spaces.Discrete) else math.prod(leaf.shape or ())
-
-
-def _expect_stacked(policy: Policy) -> None:
-    stack, shapes = policy.frame_stack, policy.encoder.shapes.values()
-    if stack is not None and any(shape[:1] != (stack,) for shape in shapes):
-        raise MalformedError(f"its observations are no stacks of {stack}")
-
-
 def _locate(path: Path, checkpoint: Which | None) -> Path:
-    if checkpoint not in (None, *POLICY_FILES):
-        raise InputError(f"checkpoint must be final or best, not {checkpoint!r}.")
+    """Return the file that a path to a policy or to a run stands for."""
     file = path / POLICY_FILES[checkpoint or "final"] if path.is_dir() else path
     if file.is_file():
         return file
@@ -197,12 +138,78 @@ def _advice(path: Path) -> str:
     return usual
 
 
-def _architecture(policy: Policy) -> dict[str, Any]:
-    return {
-        "type": "mlp",
-        "images": [image.to_json() for image in policy.encoder.vision.images],
-        "hidden_sizes": list(policy.hidden_sizes),
-        "activation": "relu",
-        "output": "argmax" if isinstance(policy.action_space, spaces.Discrete) else "tanh",
-        "takes_mask": bool(policy.takes_mask),
-    }
+def expect_backed(
+    observations: Space, actions: Space, hidden_sizes: Sequence[int], tensors: Mapping[str, Tensor]
+) -> None:
+    """Refuse sizes that the file's tensors do not bear out, before memory is spent on them."""
+    ends = sum(map(_width, leaf_spaces(observations).values())) + _width(actions)
+    hidden = sum(hidden_sizes) + sum(a * b for a, b in pairwise(hidden_sizes))
+    if ends + hidden > sum(tensor.numel() for tensor in tensors.values()):
+        raise MalformedError("its spaces or layers are larger than its weights")
+
+
+def _width(leaf: Space) -> int:
+    """Return the number of features or outputs that a leaf takes in a network."""
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return sum(leaf.nvec.ravel().tolist())
+    return int(leaf.n) if isinstance(leaf, spaces.Discrete) else math.prod(leaf.shape or ())
+
+
+def _expect_usable(tensors: Mapping[str, Tensor]) -> None:
+    """Refuse tensors that are not finite floats, which torch would load without complaint."""
+    for name, tensor in tensors.items():
+        if not (tensor.is_floating_point() and tensor.isfinite().all()):
+            raise MalformedError(f"{name} is not all finite floats")
+        if name == "encoder.scale" and not (tensor > 0).all():
+            raise MalformedError(f"{name} is not all above 0")
+
+
+def _expect_stacked(policy: Policy) -> None:
+    stack, shapes = policy.frame_stack, policy.encoder.shapes.values()
+    if stack is not None and any(shape[:1] != (stack,) for shape in shapes):
+        raise MalformedError(f"its observations are no stacks of {stack}")
+
+
+def require_savable(policy: Policy) -> None:
+    """Refuse, before any training, a policy whose file would act otherwise than it does."""
+    _as_loaded(policy)
+
+
+def _as_loaded(policy: Policy) -> Policy:
+    """Return the plain policy that loading would give, or raise if it would act otherwise."""
+
+    def refusal(cause: str) -> InputError:
+        return InputError(
+            f"{type(policy).__name__} cannot be saved, because {cause}. A policy file holds only "
+            "the layers of a plain rbtool.Policy. Use one as it is, and put your own rules in a "
+            "wrapper in env.wrappers, or in the code that calls the policy."
+        )
+
+    # No trial can rule out code that steps in only for rare observations.
+    for name in ("__call__", "forward", "act"):
+        if getattr(getattr(policy, name), "__func__", None) is not getattr(Policy, name):
+            raise refusal(f"it overrides {name}")
+    given = policy.observation_space, policy.action_space, policy.hidden_sizes
+    plain, state = Policy(*given, takes_mask=policy.takes_mask), policy.state_dict()
+    shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
+    if any(name not in state or state[name].shape != shape for name, shape in shapes.items()):
+        raise refusal("it has other layers than its hidden_sizes describe")
+    plain.to(policy.encoder.mean.device).load_state_dict({name: state[name] for name in shapes})
+    leaves, mask = plain.signature.trial_inputs()
+    observation = nest_value(plain.observation_space, leaves)
+    with torch.no_grad(), torch.random.fork_rng(()):
+        # The outputs show a change that an untrained policy's actions would hide.
+        live, loaded = (
+            (one(observation, mask), Policy.outputs(one, observation)) for one in (policy, plain)
+        )
+        trained = policy.outputs(observation)
+    if not all(map(_is_same, live, loaded)):
+        raise refusal("its actions differ from those of its layers")
+    if not (isinstance(trained, Tensor) and _is_same(trained, loaded[1])):
+        raise refusal("it overrides outputs, to give other values than its layers do")
+    return plain
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    first, second = first.double(), second.double()
+    return first.shape == second.shape and torch.allclose(first, second, atol=1e-6, equal_nan=True)

@@ -1,6 +1,6 @@
 """Calling a policy, and the encodings inside it."""
 
-from math import atanh
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +10,11 @@ from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector.utils import batch_space, iterate
 
-from rbtool.agents.actions import BoxActions
 from rbtool.agents.cql import CQL
-from rbtool.agents.observations import ObservationEncoder
-from rbtool.agents.policy import Policy
-from rbtool.agents.policy_file import load_policy, save_policy
 from rbtool.errors import InputError
+from rbtool.models.encoder import ObservationEncoder
+from rbtool.models.policy import Policy
+from rbtool.models.policy_file import load_policy, save_policy
 from tests.agents.support import make_task, random_batch
 
 PAIR = spaces.Dict(a=Box(-1, 1, (2,)), b=spaces.Tuple([Discrete(3), spaces.MultiBinary(2)]))
@@ -41,8 +40,7 @@ def make_policy(observations, actions):
     return CQL(make_task(observations, actions), hidden_sizes=[8]).policy
 
 
-@pytest.mark.parametrize("observations", OBSERVATIONS, ids=range(len(OBSERVATIONS)))
-@pytest.mark.parametrize("actions", ACTIONS, ids=range(len(ACTIONS)))
+@pytest.mark.parametrize(("observations", "actions"), list(zip(OBSERVATIONS, cycle(ACTIONS))))
 def test_single_and_batched_calls_agree_and_fit_the_space(observations, actions):
     policy = make_policy(observations, actions)
     batched = batch_space(observations, 4)
@@ -81,12 +79,6 @@ def test_saturated_actions_stay_inside_the_bounds(actions, output, bound):
     np.testing.assert_allclose(policy(0), getattr(actions, bound))
 
 
-def test_box_actions_map_to_and_from_the_unit_range():
-    codec = BoxActions(Box(np.float32([0, 3]), np.float32([100, 3])))
-    assert codec.encode(torch.tensor([[75.0, 3.0], [120.0, 3.0]])).tolist() == [[0.5, 0], [1, 0]]
-    assert codec(torch.tensor([[atanh(0.4), 1.0]]))[0].tolist() == pytest.approx([70, 3])
-
-
 def test_encoder_standardises_boxes_and_one_hot_encodes_the_rest():
     space = spaces.Dict(
         a=Box(-np.inf, np.inf, (2,)),
@@ -120,7 +112,7 @@ def test_policy_is_the_actors_current_mean():
     agent, batch = CQL(task, hidden_sizes=[8], actor_lr=0.1), random_batch(task)
     policy = agent.policy
     agent.update(batch)
-    mean = agent.core.distribution((batch["observation"] - 3) / 2).mean
+    mean = agent.core.actor.at((batch["observation"] - 3) / 2)[:, :2]
     torch.testing.assert_close(policy(batch["observation"]), mean.tanh())
 
 

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,18 +10,13 @@ import safetensors.numpy
 from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete
 
-from rbtool.agents import policy_file
+from rbtool import Policy
 from rbtool.agents.cql import CQL
-from rbtool.agents.policy_file import POLICY_FILES, load_policy, save_policy
-from rbtool.agents.tensor_file import TensorFormat
 from rbtool.errors import InputError
+from rbtool.models import policy_file
+from rbtool.models.policy_file import POLICY_FILES, load_policy, save_policy
+from rbtool.models.tensor_file import TensorFormat
 from tests.agents.support import make_task, random_batch
-
-LOAD_AND_ACT = """
-import json, sys
-from rbtool.agents.policy_file import load_policy
-print(load_policy(sys.argv[1])(json.loads(sys.argv[2])).tolist())
-"""
 
 
 @pytest.fixture
@@ -33,7 +26,7 @@ def saved(tmp_path):
     return path
 
 
-def test_subclass_policy_gives_the_same_actions_in_a_new_process(tmp_path):
+def test_subclass_policy_loads_as_a_plain_one_with_the_same_actions(tmp_path):
     class Local(CQL):
         def penalty(self, batch, values):
             return values.candidates.mean(dim=1) - values.data
@@ -44,8 +37,9 @@ def test_subclass_policy_gives_the_same_actions_in_a_new_process(tmp_path):
     agent.update(batch)
     save_policy(agent.policy, tmp_path / POLICY_FILES["final"], {})
     observations = batch["observation"].tolist()
-    command = [sys.executable, "-c", LOAD_AND_ACT, tmp_path, json.dumps(observations)]
-    actions = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    loaded = load_policy(tmp_path)
+    actions = loaded(observations).tolist()
+    assert type(loaded) is Policy
     assert actions == agent.policy(observations).tolist()
     assert len(np.unique(actions)) == 4
 

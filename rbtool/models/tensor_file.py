@@ -1,4 +1,4 @@
-"""Safetensors files with a JSON header and a checksum: policies and checkpoints."""
+"""The container of policies and checkpoints: safetensors with a JSON header and a checksum."""
 
 import hashlib
 import json
@@ -24,6 +24,8 @@ class OtherKindError(InputError):
 
 @dataclass(frozen=True)
 class TensorFormat:
+    """One kind of such file, and the newest version of it that this release knows."""
+
     noun: str
     version: int
 
@@ -38,14 +40,14 @@ class TensorFormat:
             ) from error
         with before_saving(f"The {self.noun}"):
             expect_shallow(json.loads(text))
-        # Copies, since safetensors refuses tensors that share memory.
+        # These are copies, since safetensors refuses tensors that share memory.
         copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
         entries = {"rbtool": text, "sha256": _checksum(text, copies)}
         replace_file(path, safetensors.torch.save(copies, entries))
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
-        """The header and the tensors. What goes wrong inside the block counts as damage."""
+        """Yield the header and the tensors. What goes wrong inside the block counts as damage."""
         try:
             yield self._read(path)
         except OtherKindError:

@@ -51,6 +51,7 @@ class _SavedBestFacts(TypedDict):
 
 
 def expect_checkpoint_facts(facts: Any) -> None:
+    """Check a checkpoint's facts, which must all be there."""
     expect(facts, _SavedFacts, "facts")
     for name in _SavedFacts.__annotations__:
         if name not in facts and name != "preprocessing":  # Release 0.1.0 did not record that.
@@ -58,7 +59,7 @@ def expect_checkpoint_facts(facts: Any) -> None:
 
 
 def expect_policy_metadata(metadata: Mapping[str, Any]) -> None:
-    """A policy that was saved from Python may have any of them, or none."""
+    """Check a policy's facts. One that was saved from Python may have any of them, or none."""
     expect(metadata, _SavedPolicyFacts, "metadata")
     if metadata.get("env") is not None:
         EnvRecipe.from_json(metadata["env"])

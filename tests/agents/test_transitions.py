@@ -65,7 +65,7 @@ def test_priority_weights_multiply_the_td_term_and_the_penalty():
     batch["priority_weight"] = torch.tensor([0.5, 0.25])
     logsumexp = log(1 + exp(1) + exp(2) + exp(3))
     rows = 10.4 + 2 * (logsumexp - 1), 0.125 + 2 * (logsumexp - 3)
-    total = critic_loss(discrete_agent(), batch).total
+    total = critic_loss(discrete_agent(huber_delta=1), batch).total
     assert total.item() == approx((0.5 * rows[0] + 0.25 * rows[1]) / 2)
 
 

@@ -4,12 +4,12 @@ import torch
 from pytest import approx
 
 from rbtool import CQL
-from rbtool.agents.rewards import RewardScaling
+from rbtool.agents.rewards import RewardUnits
 from tests.agents.support import make_batch, make_task
 
 
 def measured(rewards, has_terminal=False, explores=False):
-    scaling = RewardScaling(0.5, "auto", 0.0)
+    scaling = RewardUnits(0.5, "auto", 0.0)
     scaling.measure(np.array(rewards), has_terminal, explores)
     return scaling
 
