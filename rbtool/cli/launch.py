@@ -14,7 +14,7 @@ from rbtool.cli.output import FAILED, print_groups, print_table, report_error, s
 from rbtool.config.compose import ConfigRequest, print_config, run_once
 from rbtool.config.overrides import key_of, spelled, values_given
 from rbtool.errors import InputError
-from rbtool.evaluation.scores import mean_interval
+from rbtool.evaluation.statistics import mean_interval
 from rbtool.jobs.sweep import JobRecord, Sweep, SweepJob
 from rbtool.wording import counted, number
 

@@ -1,39 +1,66 @@
-"""Scoring trained policies, in an environment or on data."""
+"""`evaluate`: scoring trained policies in an environment, and judging them on logged data.
 
+The command comes first. Then come its two halves, the rollouts and the judging.
+"""
+
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
+from gymnasium import spaces
+
+from rbtool.config.earlier_runs import saved_config, saved_data
 from rbtool.config.environments import (
     allow_imports,
     published_scores,
     under_id,
     with_variables_read,
 )
-from rbtool.data.metadata import EnvRecipe
+from rbtool.data.dataset import Dataset
+from rbtool.data.files import CONFIG_FILE
+from rbtool.data.metadata import EnvRecipe, Metadata
+from rbtool.data.spaces import describe_space, unstacked
 from rbtool.data.statistics import spread
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.recipes import unvetted_part
-from rbtool.errors import InputError, require_count
-from rbtool.evaluation.judge.judge import Method
-from rbtool.evaluation.judge.logged import Starts
+from rbtool.errors import InputError
+from rbtool.evaluation.judge.doubts import unobserved_cause
+from rbtool.evaluation.judge.estimator import Method
+from rbtool.evaluation.judge.steps import JudgedSteps, Starts
+from rbtool.evaluation.judge.verdict import judge, ranks
 from rbtool.evaluation.rollouts import episode_returns, stack_frames
-from rbtool.evaluation.scores import normalized
+from rbtool.evaluation.statistics import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
-from rbtool.jobs.estimating import DataOptions, estimate
 from rbtool.jobs.preprocessing import scoring_env, warn_of_lost_transforms
 from rbtool.jobs.sweep import group_runs, runs_in
+from rbtool.jobs.train_data import TrainingData, is_computed_from_steps
+from rbtool.logs.alignment import with_names
+from rbtool.logs.schema import Schema, load_schema
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import Which, load_policy
+from rbtool.options import Count, CountOrZero, Range, check
 from rbtool.progress import Progress
+from rbtool.sources import is_path, open_source
+from rbtool.training.task import find_spaces, has_masks
+from rbtool.wording import listed
 
-Run: TypeAlias = str | os.PathLike[str]
+logger = logging.getLogger(__name__)
+
+RunPath: TypeAlias = str | os.PathLike[str]
+Part: TypeAlias = Literal["all", "holdout"]
+Policies: TypeAlias = Mapping[Path, Policy]
+Report: TypeAlias = dict[str, Any]
+
 DEFAULT_EPISODES = 20
+DEFAULT_GAMMA = 0.99
+_HIGHEST_GAMMA = 0.9999
 
 
 def evaluate(
-    *runs: Run | Sequence[Run],
+    *runs: RunPath | Sequence[RunPath],
     episodes: int | None = None,
     env: str | None = None,
     checkpoint: Which | None = None,
@@ -42,73 +69,110 @@ def evaluate(
     data: Any = None,
     schema: Any = None,
     allow_pickle: bool = False,
-    part: Literal["all", "holdout"] | None = None,
+    part: Part | None = None,
     starts: Starts | None = None,
     method: Method | None = None,
     gamma: float | None = None,
     seed: int | None = None,
 ) -> dict[str, Any]:
-    """What `rbtool evaluate --json` prints. docs/commands.md has the options.
+    """Return what `rbtool evaluate --json` prints. docs/commands.md has the options.
 
     Args:
         runs: Folders of runs or of sweeps, or policy files.
         data: A path or data in memory, or a list of those, to judge the policies on.
     """
-    on_data = DataOptions(data, schema, allow_pickle, part, starts, method, gamma, seed, trust)
-    if episodes is not None:
-        require_count("--episodes", episodes)
-    if not all(isinstance(one, str | os.PathLike | list | tuple) for one in runs):
+    rollouts = _RolloutFlags(
+        episodes=check("--episodes", episodes, Count | None),
+        env=env,
+        video=None if video is None else Path(video).expanduser(),
+    )
+    judging = _JudgingFlags(
+        data=data,
+        schema=schema,
+        allow_pickle=allow_pickle,
+        part=check("--part", part, Part | None),
+        starts=check("--starts", starts, Starts | None),
+        method=check("--method", method, Method | None),
+        gamma=check("--gamma", gamma, Annotated[float, Range(0, _HIGHEST_GAMMA)] | None),
+        seed=check("--seed", seed, CountOrZero | None),
+    )
+    paths, is_single = _find_runs(runs)
+    if rollouts.video is not None:
+        check_video_path(rollouts.video)
+        if len(paths) > 1:
+            raise InputError("--video records one run. Name only that one.")
+    policies = {path: load_policy(path, checkpoint) for path in paths}
+    runs_episodes, judges = _choose_work(policies, rollouts, judging, is_single)
+    for run, policy in policies.items():
+        warn_of_lost_transforms(policy, run)
+
+    reports = {run: _describe(run, policy) for run, policy in policies.items()}
+    if runs_episodes:
+        recipes = {run: _choose_env(run, policy, env, trust) for run, policy in policies.items()}
+        for run, policy in policies.items():
+            reports[run] |= _score(run, policy, recipes[run], rollouts)
+    if judges:
+        for run, found in _judge_on_data(policies, judging, trust, ranked=not is_single).items():
+            reports[run] |= found
+    each = list(reports.values())
+    if is_single:
+        return each[0]
+    return {"runs": each, "groups": group_runs(paths, list(policies.values()), each)}
+
+
+@dataclass(frozen=True)
+class _RolloutFlags:
+    episodes: int | None
+    env: str | None
+    video: Path | None
+
+
+@dataclass(frozen=True)
+class _JudgingFlags:
+    data: Any
+    schema: Any
+    allow_pickle: bool
+    part: Part | None
+    starts: Starts | None
+    method: Method | None
+    gamma: float | None
+    seed: int | None
+
+
+def _first_given(flags: _RolloutFlags | _JudgingFlags) -> str | None:
+    given = (name for name, one in vars(flags).items() if one is not None and one is not False)
+    return next((f"--{name.replace('_', '-')}" for name in given), None)
+
+
+def _find_runs(arguments: Sequence[Any]) -> tuple[list[Path], bool]:
+    """Return the runs, with a sweep's jobs in its place, and whether just one run was named."""
+    if not all(isinstance(one, str | os.PathLike | list | tuple) for one in arguments):
         raise InputError("evaluate takes the paths of runs or of policy files. Pass those.")
-    listed = ([one] if isinstance(one, str | os.PathLike) else one for one in runs)
-    given = [Path(run).expanduser() for one in listed for run in one]
+    given = [Path(path).expanduser() for one in arguments for path in _as_list(one)]
     paths = list(dict.fromkeys(job for path in given for job in runs_in(path)))
     if not paths:
         raise InputError("There is no run to evaluate. Name a run's folder.")
-    file = None if video is None else Path(video).expanduser()
-    if file is not None:
-        check_video_path(file)
-        if len(paths) > 1:
-            raise InputError("--video records one run. Name only that one.")
-    policies = [load_policy(path, checkpoint) for path in paths]
-    is_single = len(paths) == 1 and paths == given
-    lacks_env = not all(policy.metadata.get("env") for policy in policies)
-    for_rollouts = {"--episodes": episodes, "--env": env, "--video": video}
-    asks_rollouts = next((flag for flag, value in for_rollouts.items() if value), None)
-    judges = (
-        data is not None or part is not None or (lacks_env and not (is_single or asks_rollouts))
-    )
-    if not judges and (unused := on_data.given()):
-        raise InputError(f"{unused[0]} is for judging on data. Pass --data PATH, or remove it.")
-    if judges and asks_rollouts and lacks_env and env is None:
-        raise InputError(f"{asks_rollouts} needs an environment. Pass --env ID, or remove it.")
-
-    for path, policy in zip(paths, policies, strict=True):
-        warn_of_lost_transforms(policy, path)
-    reports = [_describe(*run) for run in zip(paths, policies, strict=True)]
-    if asks_rollouts or not judges:
-        recipes = [
-            _choose_env(path, policy.metadata.get("env"), env, trust)
-            for path, policy in zip(paths, policies, strict=True)
-        ]
-        for report, path, policy, recipe in zip(reports, paths, policies, recipes, strict=True):
-            report |= _score(path, policy, recipe, episodes or DEFAULT_EPISODES, file)
-    if judges:
-        for report, found in zip(reports, estimate(paths, policies, on_data), strict=True):
-            report |= found
-    if is_single:
-        return reports[0]
-    if judges:
-        for rank, report in enumerate(sorted(reports, key=_doubt_then_value), 1):
-            report["rank"] = rank
-    return {"runs": reports, "groups": group_runs(paths, policies, reports)}
+    return paths, len(paths) == 1 and paths == given
 
 
-def _doubt_then_value(report: dict[str, Any]) -> tuple[bool, float]:
-    """An estimate with a warning may be far too high, so it must not come first."""
-    return bool(report["estimate"]["warnings"]), -report["estimate"]["value"]
+def _choose_work(
+    policies: Policies, rollouts: _RolloutFlags, judging: _JudgingFlags, is_single: bool
+) -> tuple[bool, bool]:
+    """Return whether to run episodes, and whether to judge on data."""
+    rollout_flag = _first_given(rollouts)
+    lacks_env = not all(policy.metadata.get("env") for policy in policies.values())
+    # Several runs without an environment can still be ranked, on the data that they name.
+    ranks_on_own_data = lacks_env and not is_single and not rollout_flag
+    if judging.data is None and judging.part is None and not ranks_on_own_data:
+        if flag := _first_given(judging):
+            raise InputError(f"{flag} is for judging on data. Pass --data PATH, or remove it.")
+        return True, False
+    if rollout_flag and lacks_env and rollouts.env is None:
+        raise InputError(f"{rollout_flag} needs an environment. Pass --env ID, or remove it.")
+    return bool(rollout_flag), True
 
 
-def _describe(run: Path, policy: Policy) -> dict[str, Any]:
+def _describe(run: Path, policy: Policy) -> Report:
     return {
         "run": str(run),
         "checkpoint": policy.metadata.get("checkpoint", "final"),
@@ -117,48 +181,242 @@ def _describe(run: Path, policy: Policy) -> dict[str, Any]:
     }
 
 
-def _score(
-    run: Path, policy: Policy, recipe: EnvRecipe, episodes: int, video: Path | None
-) -> dict[str, Any]:
-    with stack_frames(scoring_env(policy, recipe, run), policy.frame_stack) as environment:
-        if mismatch := describe_mismatch(policy, environment):
-            raise InputError(
-                f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
-                "Pass an --env that it fits."
-            )
-        if video is not None:
-            record_episode(policy, recipe, video)
-        with Progress("Evaluating", episodes, "episodes") as progress:
-            returns = episode_returns(policy, environment, range(episodes), progress.update)
-    metadata = policy.metadata
-    is_own_env = metadata.get("env") and recipe.is_same_task(EnvRecipe.from_json(metadata["env"]))
-    reference = metadata.get("reference_scores") if is_own_env else published_scores(recipe)
-    return {
-        "env": recipe.to_json(),
-        "episodes": episodes,
-        "return": spread(returns),
-        **({"normalized_return": spread(normalized(returns, reference))} if reference else {}),
-        "data_return": metadata.get("data_return"),
-    }
+def _as_list(given: Any) -> list[Any]:
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [] if given is None else [given]
 
 
-def _choose_env(run: Path, entry: Any, env_id: str | None, trust: bool) -> EnvRecipe:
-    recorded = EnvRecipe.from_json(entry) if entry else None
+# Running a policy in an environment
+
+
+def _choose_env(run: Path, policy: Policy, env_id: str | None, trust: bool) -> EnvRecipe:
+    """Return the environment that was asked for, with the run's own settings if they apply."""
+    recipe = _recorded_env(policy)
     if env_id is not None:
-        recorded = recorded and under_id(recorded, env_id, trust=trust)
-        if recorded is None:
+        recipe = recipe and under_id(recipe, env_id, trust=trust)
+        if recipe is None:
             return allow_imports(EnvRecipe(env_id))
-    if recorded is None:
+    if recipe is None:
         raise InputError(
             f"{run} was trained without an environment. Name one with --env ID, or judge it on a "
             "log with --data PATH."
         )
     if trust:
-        return allow_imports(with_variables_read(recorded))
-    recorded.require_variables_read(str(run))
-    if part := unvetted_part(recorded, id_is_given=env_id is not None):
+        return allow_imports(with_variables_read(recipe))
+    recipe.require_variables_read(str(run))
+    if part := unvetted_part(recipe, id_is_given=env_id is not None):
         raise InputError(
             f"{run} was trained with {part}, and code that a file names is never imported "
             "unasked. If you trust it, pass --trust."
         )
-    return allow_imports(recorded)
+    return allow_imports(recipe)
+
+
+def _recorded_env(policy: Policy) -> EnvRecipe | None:
+    entry = policy.metadata.get("env")
+    return EnvRecipe.from_json(entry) if entry else None
+
+
+def _score(run: Path, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) -> Report:
+    episodes = flags.episodes or DEFAULT_EPISODES
+    with stack_frames(scoring_env(policy, recipe, run), policy.frame_stack) as env:
+        if mismatch := describe_mismatch(policy, env):
+            raise InputError(
+                f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
+                "Pass an --env that it fits."
+            )
+        if flags.video is not None:
+            record_episode(policy, recipe, flags.video)
+        with Progress("Evaluating", episodes, "episodes") as progress:
+            returns = episode_returns(policy, env, range(episodes), progress.update)
+    recorded = _recorded_env(policy)
+    is_own_env = recorded is not None and recipe.is_same_task(recorded)
+    reference = policy.metadata.get("reference_scores") if is_own_env else published_scores(recipe)
+    return {
+        "env": recipe.to_json(),
+        "episodes": episodes,
+        "return": spread(returns),
+        **({"normalized_return": spread(normalized(returns, reference))} if reference else {}),
+        "data_return": policy.metadata.get("data_return"),
+    }
+
+
+# Judging policies on data
+
+
+def _judge_on_data(
+    policies: Policies, flags: _JudgingFlags, trust: bool, *, ranked: bool
+) -> dict[Path, Report]:
+    datasets, schema = _open_data(policies, flags, trust)
+    data = TrainingData.read(datasets, needs_rewards=True, purpose="judging")
+    for run, policy in policies.items():
+        _require_fit(run, policy, data)
+    _require_comparable(policies)
+    data.report_problems()
+
+    judged, part = _choose_part(data, policies, flags.part)
+    trained_on = {run: _was_trained_on(policy, data, part) for run, policy in policies.items()}
+    if any(trained_on.values()):
+        logger.info(
+            "Judging on steps that were trained on can flatter a policy that has fitted their "
+            "noise. Other data avoids that, as does a run that has always had train.holdout=0.2."
+        )
+    steps = JudgedSteps(
+        judged,
+        _first(policies).signature,
+        gamma=_common_gamma(policies) if flags.gamma is None else flags.gamma,
+        starts=flags.starts,
+        seed=flags.seed or 0,
+        computes_reward=is_computed_from_steps(schema.reward, data.summary.metadata),
+    )
+    with Progress("Judging", 1, "") as progress:
+        verdicts = judge(
+            steps,
+            {str(run): policy for run, policy in policies.items()},
+            method=flags.method,
+            known_effects=schema.effects or {},
+            hidden_cause=unobserved_cause(data.datasets, data.summaries),
+            on_progress=lambda what, done, total: progress.update(done, what, total),
+        )
+    return {
+        run: {
+            "data": data.summary.source,
+            "part": part,
+            "trained_on": trained_on[run],
+            "estimate": verdict.to_json(),
+            **({"rank": rank} if ranked else {}),
+        }
+        for run, verdict, rank in zip(policies, verdicts, ranks(verdicts), strict=True)
+    }
+
+
+def _first(policies: Policies) -> Policy:
+    return next(iter(policies.values()))
+
+
+def _open_data(
+    policies: Policies, flags: _JudgingFlags, trust: bool
+) -> tuple[list[Dataset], Schema]:
+    """Return the data and its schema. Without `--schema`, a log is read as the runs read theirs."""
+    run, sources = next(iter(policies)), _as_list(flags.data)
+    own_sources = saved_data(run if run.is_dir() else run.parent, trust, needed=not sources)
+    if not sources:
+        if len({str(policy.metadata.get("fingerprints")) for policy in policies.values()}) > 1:
+            raise InputError("The runs were trained on different data. Name one with --data PATH.")
+        if not own_sources:
+            raise InputError(f"{run} names no data. Give some with --data PATH.")
+    own_schema = _schema_of_runs(policies, must_agree=flags.schema is None)
+    schema = own_schema if flags.schema is None else flags.schema
+
+    datasets = []
+    for source in sources or own_sources:
+        # Other data gets the runs' schema only if it is a table, which cannot be read without one.
+        is_own = is_path(source) and _resolved(source) in map(_resolved, own_sources)
+        dataset = open_source(
+            source,
+            schema if is_own else flags.schema,
+            allow_pickle=flags.allow_pickle,
+            table_schema=own_schema,
+        )
+        datasets.append(_as_seen_by(_first(policies), dataset))
+    return datasets, Schema() if schema is None else load_schema(schema)
+
+
+def _schema_of_runs(policies: Policies, must_agree: bool) -> dict[str, Any] | None:
+    folders = [run if run.is_dir() else run.parent for run in policies]
+    configs = [saved_config(one) if (one / CONFIG_FILE).is_file() else {} for one in folders]
+    schemas = [config["schema"] for config in configs if isinstance(config.get("schema"), dict)]
+    if must_agree and any(other != schemas[0] for other in schemas):
+        raise InputError(
+            "The runs read their data by different schemas. Name the one to judge them all by, "
+            "with --schema FILE."
+        )
+    return schemas[0] if schemas else None
+
+
+def _resolved(path: Any) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _as_seen_by(policy: Policy, dataset: Dataset) -> Dataset:
+    """Return the dataset with the policy's columns, in the policy's order."""
+    if policy.metadata.get("env"):  # Otherwise its bounds may be only a guess.
+        dataset.use_action_space(policy.action_space)
+    known, logged = policy.signature.observation_names, dataset.metadata.observation_names or []
+    if known and set(known) < set(logged):
+        unseen = [name for name in logged if name not in known]
+        logger.warning(
+            f"The policy does not observe {listed(unseen)}, so judging does not either. If the "
+            "logged controller did, the estimate may be wrong."
+        )
+    return with_names(dataset, Metadata.of_names(policy.metadata))
+
+
+def _require_fit(run: Path, policy: Policy, data: TrainingData) -> None:
+    summary, owner = data.summary, f"the policy of {run}"
+    if not len(summary.episodes.lengths):
+        raise InputError(
+            f"The rows of {summary.source} form no episodes. Give them episode ids or end flags."
+        )
+    own, seen = Metadata.of_names(policy.metadata), policy.observation_space
+    own.observation_space = unstacked(seen) if policy.signature.history else seen
+    own.action_space = policy.action_space
+    if differing := own.other_names_than(summary.metadata):
+        key = differing.replace(" ", "_")
+        logged, known = (listed(one.names()[key] or [], 20) for one in (summary.metadata, own))
+        raise InputError(
+            f"{summary.source} has the {differing} {logged}, and {owner} has {known}. Give a "
+            "--schema that lists the policy's."
+        )
+    find_spaces(replace(summary, metadata=own), None, owner)
+    if policy.takes_mask and not has_masks(summary, policy.action_space, needs_successors=True):
+        raise InputError(f"{summary.source} has no action masks, which {owner} needs. Add them.")
+
+
+def _require_comparable(policies: Policies) -> None:
+    """Refuse unlike actions. Bounds may differ, as actions are judged in the log's own range."""
+    (first_run, first), *others = ((run, one.action_space) for run, one in policies.items())
+    for run, space in others:
+        if space != first and any(isinstance(one, spaces.Discrete) for one in (first, space)):
+            raise InputError(
+                f"{first_run} acts in {describe_space(first)}, and {run} in "
+                f"{describe_space(space)}. Judge them one at a time."
+            )
+
+
+def _choose_part(
+    data: TrainingData, policies: Policies, asked: Part | None
+) -> tuple[Sequence[Dataset], Part]:
+    """Choose the steps that all the runs held out, if there are any, and otherwise all steps."""
+    holdout = _first(policies).metadata.get("holdout")
+    is_shared = all(
+        policy.metadata.get("holdout") == holdout
+        and set(policy.metadata.get("fingerprints", ())) >= set(data.fingerprints)
+        for policy in policies.values()
+    )
+    if holdout and is_shared and asked != "all":
+        return data.split(holdout["fraction"], holdout["by"]).held_out, "holdout"
+    if asked == "holdout":
+        raise InputError(
+            "--part holdout needs the data that the runs were trained on, all with the same "
+            "train.holdout. Remove it."
+        )
+    return data.datasets, "all"
+
+
+def _was_trained_on(policy: Policy, data: TrainingData, part: Part) -> bool | None:
+    """Return None for other data than the policy's own, which may hold some of the same steps."""
+    if part == "holdout":
+        return bool(policy.metadata.get("holdout_was_seen"))
+    return not set(policy.metadata.get("fingerprints", ())).isdisjoint(data.fingerprints) or None
+
+
+def _common_gamma(policies: Policies) -> float:
+    gammas = {policy.metadata.get("gamma") for policy in policies.values()} - {None}
+    gamma = next(iter(gammas)) if len(gammas) == 1 else None
+    if isinstance(gamma, int | float) and 0 <= gamma <= _HIGHEST_GAMMA:
+        return gamma
+    if gammas:
+        logger.info(f"The runs share no gamma below 1, so {DEFAULT_GAMMA} is used. See --gamma.")
+    return DEFAULT_GAMMA

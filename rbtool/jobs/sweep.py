@@ -35,7 +35,7 @@ from rbtool.data.files import CONFIG_FILE, JOBS_FILE, SWEEP_FILE, make_folder, r
 from rbtool.data.metadata import leaves
 from rbtool.data.values import Reference
 from rbtool.errors import InputError, JobError, one_line
-from rbtool.evaluation.scores import mean_interval
+from rbtool.evaluation.statistics import mean_interval
 from rbtool.interrupts import on_stop_signals
 from rbtool.jobs.outputs import output_folder
 from rbtool.models.policy import Policy

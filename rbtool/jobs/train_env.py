@@ -13,7 +13,7 @@ from rbtool.envs.gymnasium_envs import Env
 from rbtool.envs.recipes import as_resumed, make_env, versioned
 from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
-from rbtool.evaluation.scores import normalized
+from rbtool.evaluation.statistics import normalized
 from rbtool.jobs.preprocessing import require_no_running_statistics, require_raw_sources
 from rbtool.models.policy import Policy
 from rbtool.training.checkpoint import Checkpoint

@@ -143,10 +143,9 @@ def test_runs_with_a_setting_from_a_variable_are_neither_pooled_nor_changed(cli,
     assert "buffer.frame_stack=2" in cli.refused("train --resume r1 --trust train.steps=6")
 
 
-def test_trusting_a_run_asks_for_no_rollouts(cli, monkeypatch):
+def test_trusting_a_run_asks_for_no_rollouts(cli, hasty_judging):
     cli.ok("collect collector.total_frames=60 out=d")
     cli.ok(f"train data=d {QUICK_TRAINING} out=r")
-    monkeypatch.setattr("rbtool.jobs.evaluate.estimate", lambda *_: [{"estimate": 1}])
     assert "return" not in rbtool.evaluate("r", data="d", trust=True)
     assert "return" in rbtool.evaluate("r", data="d", trust=True, episodes=1)
 

@@ -1,58 +1,43 @@
-"""What the two ways of valuing a policy share."""
+"""What every way of valuing a policy gives to the judge."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
-
-import torch
-from torch import Tensor
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from rbtool.data.steps import Array
+from rbtool.models.policy import Policy
 
-MEMBERS = 8
-"""Each is fitted on a resample of its own."""
+Method: TypeAlias = Literal["model", "fqe"]
 
 OnProgress: TypeAlias = Callable[[str, int, int], None]
-"""Told what is being done, the parts that are finished, and how many are expected."""
+"""A function that is told what is being done, how much is finished, and how much is expected."""
 
 
-class Values(NamedTuple):
-    """Each member's value of the policy, and of the data's own behaviour."""
+class Valuation(NamedTuple):
+    """The value of one way of acting."""
 
-    policy: Array
-    data: Array
+    refits: Array
+    """The value that was fitted on each resample of the log."""
+    shared_error: float = 0.0
+    """What is known of an error that all the fits share, which their spread cannot show."""
+
+
+class Estimate(NamedTuple):
+    """The values of a policy and of the logged behaviour, from the same resamples."""
+
+    policy: Valuation
+    data: Valuation
     converged: bool
-    policy_error: float = 0.0
-    """What is known of an error that the members share, which their spread cannot show."""
-    data_error: float = 0.0
     outside_share: float | None = None
-    """Of the policy's discounted time, that spent beyond the logged states. None if unknown."""
+    """The share of the policy's discounted time that it spends beyond the logged states, if the
+    method can see that."""
+    reproduces_log: bool = True
+    """False if the method was tried on the logged behaviour, and missed the logged returns."""
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """Standardises columns. `Log` has already dealt with their stray cells."""
+class Estimator(Protocol):
+    """A way of valuing policies on one log."""
 
-    mean: Tensor
-    std: Tensor
+    method: Method
 
-    @classmethod
-    def of(cls, values: Tensor) -> Self:
-        std, mean = torch.std_mean(values, dim=0, correction=0)
-        # Rare values would otherwise become huge.
-        std = torch.maximum(std, (values - mean).abs().amax(dim=0) / 10)
-        rounding = 8 * torch.finfo(values.dtype).eps * mean.abs()
-        return cls(mean, std.where(std > rounding, 1.0))
-
-    def __call__(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) / self.std).float()
-
-    def undo(self, values: Tensor) -> Tensor:
-        return values * self.std + self.mean
-
-
-def evenly_drawn(weights: Tensor, count: int) -> Tensor:
-    """[members, count] row numbers, each about as often as its weight says."""
-    edges = weights.double().cumsum(dim=1)
-    quantiles = (torch.arange(count, dtype=torch.float64) + 0.5) / count
-    return torch.searchsorted(edges, quantiles * edges[:, -1:], out_int32=True)
+    def estimate(self, policy: Policy, name: str) -> Estimate:
+        """Value a policy. Its name is only for showing progress."""

@@ -1,136 +1,244 @@
-"""Fitted Q evaluation, once for each resample of the data."""
+"""Valuing a policy by fitted Q evaluation, which takes any kind of observation.
 
+A small critic for each resample learns Q(s, a) = r + gamma * Q(s', a'). With the policy's action
+as a', that gives the policy's value. With the logged next action, it gives the data's.
+
+The estimator comes first. It poses those two equations, and `_solve` fits critics to each.
+"""
+
+import copy
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rbtool.data.history import History
 from rbtool.data.steps import Array
-from rbtool.evaluation.judge.critics import TARGET_RATE, Critics
-from rbtool.evaluation.judge.estimator import MEMBERS, evenly_drawn
+from rbtool.evaluation.judge.estimator import Estimate, Method, OnProgress, Valuation
+from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
+from rbtool.models.bootstrap import OnUpdate, Resamples, Scaling, initialise_normal
+from rbtool.models.networks import MLP
+from rbtool.models.optimizers import Adam
+from rbtool.models.policy import Policy
 
-BATCH_SIZE = 256
-LEARNING_RATE = 5e-3
-PRIOR_ROWS = 8000
-"""Over the rows, the weight decay. Critics that fit a small log's noise feed on it, and drift."""
-FEWEST_ROUNDS, MOST_ROUNDS, SETTLING_ROUNDS = 10, 50, 8
-_WINDOW = 3
-_POOL = 1 << 19
+MOST_ROUNDS = 50
+
+_FEWEST_ROUNDS = 10
+_SETTLING_ROUNDS = 8
+_COMPARED_ROUNDS = 3
+_WIDTH = 64
+_BATCH_SIZE = 256
+_LEARNING_RATE = 5e-3
+_TARGET_RATE = 0.2
+"""An update moves the targets this share of the way, so five make about one Bellman backup."""
+_PRIOR_ROWS = 8000
+"""The weight decay is this over the rows. Critics that fit a small log's noise would drift."""
+_ANCHORS = 1000
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Inputs are a state's features beside an action's."""
+class _BellmanEquation:
+    """What a critic is fitted to. An input is a state's features beside an action's."""
 
     inputs: Tensor
     next_inputs: Tensor
-    reward: Tensor
-    discount: Tensor
-    """Gamma, or 0 on termination."""
-    weights: Tensor
-    """[MEMBERS, rows]: how often each member draws a row. It must not depend on the outcome."""
+    """These and `inputs` have a row for each of the judged transitions."""
+    attention: Tensor
+    """How often to draw each transition. It must not depend on the outcome."""
     start_inputs: Tensor
-    start_weights: Tensor
-    gamma: float
-    possible: tuple[float, float]
 
 
-class Fit(NamedTuple):
-    values: Array
-    """Each member's mean over the start states."""
+class _Solution(NamedTuple):
+    value: Valuation
     converged: bool
-    error: float = 0.0
-    """How far the members moved together while they settled."""
 
 
-def round_length(gamma: float) -> int:
-    """Updates, so that the fewest rounds make the backups that give 99% of a value."""
-    backups = math.log(0.01) / math.log(gamma) if gamma else 1
-    return max(100, math.ceil(backups / TARGET_RATE / FEWEST_ROUNDS))
+class FittedQEstimator:
+    """Values policies on their own features. The first one's serve for the data's value too."""
+
+    method: Method = "fqe"
+
+    def __init__(self, steps: JudgedSteps, on_progress: OnProgress) -> None:
+        self._steps, self._on_progress = steps, on_progress
+        self._of_data: dict[History | None, _Solution] = {}
+
+    def estimate(self, policy: Policy, name: str) -> Estimate:
+        steps, history = self._steps, policy.signature.history
+        now, starts = steps.choices(policy, steps.rows), steps.choices(policy, steps.start_rows)
+        after = steps.choices(policy, steps.rows, successors=True)
+        scale_state, scale_action = Scaling.of(now.state), Scaling.of(now.logged)
+        states, next_states = scale_state(now.state), scale_state(after.state)
+        actions = scale_action(now.logged)
+
+        def solve(what: str, attention: Tensor, following: Tensor, first: Tensor) -> _Solution:
+            equation = _BellmanEquation(
+                inputs=torch.cat([states, actions], dim=1),
+                next_inputs=torch.cat([next_states, scale_action(following)], dim=1),
+                attention=attention,
+                start_inputs=torch.cat([scale_state(starts.state), scale_action(first)], dim=1),
+            )
+            return _solve(equation, steps, partial(self._on_progress, f"Valuing {what}"))
+
+        generator = torch.Generator().manual_seed(steps.seed)
+        rarity = _rarity(states, generator)
+        if history not in self._of_data:
+            # A step that was cut off has no next action, so it borrows one from a like state.
+            # Leaving such steps out, but not those that terminate, would overstate ending.
+            is_cut = steps.continues & ~steps.has_next_action
+            after.logged[is_cut] = now.logged[_nearest(next_states[is_cut], states, generator)]
+            self._of_data[history] = solve("the data", rarity, after.logged, starts.logged)
+        data = self._of_data[history]
+        closeness = _closeness(actions, scale_action(now.chosen))
+        own = solve(name, rarity * closeness, after.chosen, starts.chosen)
+        return Estimate(own.value, data.value, own.converged and data.converged)
+
+
+def _nearest(queries: Tensor, states: Tensor, generator: torch.Generator) -> Tensor:
+    """Return the row of a like state for each query."""
+    rows = torch.randperm(len(states), generator=generator)[: 8 * _ANCHORS]
+    parts = [torch.cdist(part, states[rows]).argmin(dim=1) for part in queries.split(1024)]
+    return rows[torch.cat(parts)]
+
+
+def _rarity(states: Tensor, generator: torch.Generator) -> Tensor:
+    """Return weights with a mean of 1, which give thinly logged states more attention.
+
+    A log is mostly of where its controller settles, and another policy may be elsewhere.
+    """
+    anchors = states[torch.randperm(len(states), generator=generator)[:_ANCHORS]]
+    count = min(5, len(anchors))
+    parts = (torch.cdist(part, anchors).topk(count, largest=False) for part in states.split(4096))
+    distances = torch.cat([part.values.mean(dim=1) for part in parts])
+    relative = (distances / distances.mean().clamp(min=1e-3)).clamp(0.05, 10)
+    return relative / relative.mean()
+
+
+def _closeness(logged: Tensor, chosen: Tensor) -> Tensor:
+    """Return weights that favour the steps whose standardised action is near the policy's."""
+    return (-(logged - chosen).square().mean(dim=1) / 2).exp() + 0.02
 
 
 @torch.no_grad()
-def fit(problem: Problem, seed: int, on_round: Callable[[int, int], None]) -> Fit:
-    """`on_round` is told the rounds done, and how many are now expected."""
-    fitting = _Fitting(problem, seed)
-    if fitting.is_settled:
-        return Fit(fitting.values(), True)
-    history: list[Array] = []
-    converged = False
-    while not converged and len(history) < MOST_ROUNDS:
-        history.append(fitting.round(LEARNING_RATE, LEARNING_RATE))
-        converged = len(history) >= FEWEST_ROUNDS and _is_steady(history, 0.005 * fitting.scale)
-        on_round(len(history), max(FEWEST_ROUNDS, len(history) + (not converged)) + SETTLING_ROUNDS)
-    unsettled = np.mean(history[-_WINDOW:])
-    # A falling rate takes the noise of the steps out of the values.
-    rates, total = np.linspace(1, 0.02, SETTLING_ROUNDS + 1), len(history) + SETTLING_ROUNDS
-    for number in range(SETTLING_ROUNDS):
-        history.append(fitting.round(*LEARNING_RATE * rates[number : number + 2]))
-        on_round(len(history), total)
-    values = history[-1]
-    converged = converged and not _has_run_away(problem, values)
-    return Fit(values, converged, float(abs(values.mean() - unsettled)))
+def _solve(equation: _BellmanEquation, steps: JudgedSteps, on_round: OnUpdate) -> _Solution:
+    """Train critics in rounds until their values are steady, and then let them settle."""
+    critics = _Critics(equation, steps)
+    if critics.have_nothing_to_learn:
+        return _Solution(Valuation(critics.values()), converged=True)
+
+    rounds: list[Array] = []
+    is_steady = False
+    while not is_steady and len(rounds) < MOST_ROUNDS:
+        rounds.append(critics.train_round(_LEARNING_RATE, _LEARNING_RATE))
+        is_steady = len(rounds) >= _FEWEST_ROUNDS and _is_steady(rounds, 0.005 * critics.scale)
+        expected = max(_FEWEST_ROUNDS, len(rounds) + (not is_steady)) + _SETTLING_ROUNDS
+        on_round(len(rounds), expected)
+    unsettled = np.mean(rounds[-_COMPARED_ROUNDS:])
+
+    # A falling rate takes the noise of the updates out of the values.
+    rates = _LEARNING_RATE * np.linspace(1, 0.02, _SETTLING_ROUNDS + 1)
+    for number in range(1, len(rates)):
+        values = critics.train_round(rates[number - 1], rates[number])
+        on_round(len(rounds) + number, len(rounds) + _SETTLING_ROUNDS)
+    moved_together = float(abs(values.mean() - unsettled))
+    converged = is_steady and not _has_run_away(values, steps)
+    return _Solution(Valuation(values, moved_together), converged)
 
 
-def _has_run_away(problem: Problem, values: Array) -> bool:
-    """Whether the members lie all over what is possible, or one rests on a limit that only an
-    unbroken run of a rare reward could reach."""
-    span = problem.possible[1] - problem.possible[0]
-    tolerance = 1e-5 * span
-    return values.std(ddof=1) > 0.1 * span or any(
-        (np.abs(values - limit) <= tolerance).any()
-        and (problem.reward == end).float().mean() < 0.01
-        for limit, end in zip(problem.possible, problem.reward.aminmax(), strict=True)
-    )
+def round_length(gamma: float) -> int:
+    """Return the updates in a round, such that the fewest rounds back up 99% of a value."""
+    backups = math.log(0.01) / math.log(gamma) if gamma else 1
+    return max(100, math.ceil(backups / _TARGET_RATE / _FEWEST_ROUNDS))
 
 
-def _is_steady(history: list[Array], negligible: float) -> bool:
-    """Whether the members no longer move one way together, by more than they will disagree."""
-    before, latest = np.mean(np.reshape(history[-2 * _WINDOW :], (2, _WINDOW, -1)), axis=1)
+def _is_steady(rounds: list[Array], negligible: float) -> bool:
+    """Return whether the critics no longer move one way together, by more than they disagree."""
+    before = np.mean(rounds[-2 * _COMPARED_ROUNDS : -_COMPARED_ROUNDS], axis=0)
+    latest = np.mean(rounds[-_COMPARED_ROUNDS:], axis=0)
     drift = latest - before
-    chance = 2 * drift.std(ddof=1) / math.sqrt(MEMBERS)
+    chance = 2 * drift.std(ddof=1) / math.sqrt(RESAMPLES)
     return bool(abs(drift.mean()) <= max(chance, 0.3 * latest.std(ddof=1), negligible))
 
 
-class _Fitting:
-    """The critics give (Q - centre) / scale, which starts at 0 and is of about size 1."""
+def _has_run_away(values: Array, steps: JudgedSteps) -> bool:
+    """Return whether the values lie all over what is possible, or one rests on an unlikely limit.
 
-    def __init__(self, problem: Problem, seed: int) -> None:
-        self._problem, self._generator = problem, torch.Generator().manual_seed(seed)
-        reward, discount = problem.reward.double(), problem.discount.double()
+    A limit is unlikely if only an unbroken run of a rare reward could reach it.
+    """
+    lowest, highest = steps.possible_values
+    span = highest - lowest
+    for limit, reward in zip((lowest, highest), steps.reward.aminmax(), strict=True):
+        is_reached = (np.abs(values - limit) <= 1e-5 * span).any()
+        if is_reached and (steps.reward == reward).float().mean() < 0.01:
+            return True
+    return bool(values.std(ddof=1) > 0.1 * span)
+
+
+class _Critics:
+    """One critic for each resample. They give (Q - centre) / scale, which starts at 0."""
+
+    def __init__(self, equation: _BellmanEquation, steps: JudgedSteps) -> None:
+        self._generator = torch.Generator().manual_seed(steps.seed)
+        self._updates = round_length(steps.gamma)
+        self._starts, self._start_weights = equation.start_inputs, steps.weights(steps.start_rows)
+        self._resamples = Resamples(steps.weights(steps.rows) * equation.attention)
+
+        discount = steps.gamma * steps.continues.double()
         horizon = 1 / (1 - discount.mean().item())
-        self._centre = reward.mean().item() * horizon
-        surprise = reward + (discount - 1) * self._centre
+        self._centre = steps.reward.mean().item() * horizon
+        surprise = steps.reward + (discount - 1) * self._centre
         size = surprise.square().mean().sqrt().item()
-        self.is_settled = size <= 1e-9 * reward.abs().max().item()
+        self.have_nothing_to_learn = size <= 1e-9 * steps.reward.abs().max().item()
         """Whether one value fits every step, as where the reward never changes."""
         self.scale = (size or 1.0) * max(1.0, 0.15 * horizon)
+        self._limits = [(end - self._centre) / self.scale for end in steps.possible_values]
+        # With one table, a batch is a single lookup.
+        outcomes = torch.stack([surprise / self.scale, discount], dim=1).float()
+        self._table = torch.cat([equation.inputs, equation.next_inputs, outcomes], dim=1)
 
-        self._low, self._high = ((end - self._centre) / self.scale for end in problem.possible)
-        columns = (surprise[:, None] / self.scale, discount[:, None])
-        self._rows = torch.cat([problem.inputs, problem.next_inputs, *columns], dim=1).float()
-        self._pool = evenly_drawn(problem.weights, _POOL)
-        # Decay biases a value. Members that differ in it show by how much.
-        decays = min(2.0, PRIOR_ROWS / len(reward)) * torch.logspace(-3, 0.5, MEMBERS, base=2)
-        self._critics = Critics(problem.inputs.shape[1], decays, self._generator)
+        self._network = MLP([equation.inputs.shape[1], _WIDTH, _WIDTH, 1], RESAMPLES)
+        for weight, _ in self._network.layers[:-1]:
+            initialise_normal(weight, self._generator)
+        first_bias = self._network.layers[0][1]
+        first_bias.copy_(0.5 * torch.randn(first_bias.shape, generator=self._generator))
+        self._target = copy.deepcopy(self._network)
+        self._optimizer = Adam(self._network.weights, _LEARNING_RATE)
 
-    def round(self, first_rate: float, last_rate: float) -> Array:
-        size, critics = self._problem.inputs.shape[1], self._critics
-        for rate in np.linspace(first_rate, last_rate, round_length(self._problem.gamma)).tolist():
-            draws = torch.randint(_POOL, (MEMBERS, BATCH_SIZE), generator=self._generator)
-            batch = self._rows.index_select(0, self._pool.gather(1, draws).view(-1))
-            batch = batch.view(MEMBERS, BATCH_SIZE, -1)
-            inputs, after = (batch[..., n : n + size].contiguous() for n in (0, size))
-            next_value = critics.target(after).clamp_(self._low, self._high)
-            critics.fit(inputs, torch.addcmul(batch[..., -2], batch[..., -1], next_value), rate)
+        # Weight decay biases a value. Critics that differ in it show by how much.
+        decays = torch.logspace(-3, 0.5, RESAMPLES, base=2)[:, None, None]
+        self._decay = torch.zeros_like(self._network.weights)
+        for of_weight, _ in self._network.split(self._decay):
+            of_weight.copy_(min(2.0, _PRIOR_ROWS / len(steps.rows)) * decays)
+
+    def train_round(self, first_rate: float, last_rate: float) -> Array:
+        """Train with a learning rate that goes from the first to the last, and return `values`."""
+        for rate in np.linspace(first_rate, last_rate, self._updates).tolist():
+            self._update(rate)
         return self.values()
 
     def values(self) -> Array:
-        starts, weights = self._problem.start_inputs, self._problem.start_weights
-        found = self._critics.target(starts.expand(MEMBERS, -1, -1)).clamp(self._low, self._high)
-        mean = (found.double() * weights).sum(dim=1) / weights.sum(dim=1)
+        """Return each critic's mean value of the start states."""
+        found, weights = self._target_values(self._starts).double(), self._start_weights
+        mean = (found.squeeze(2) * weights).sum(dim=1) / weights.sum(dim=1)
         return (self._centre + self.scale * mean).numpy()
+
+    def _update(self, rate: float) -> None:
+        network, features = self._network, self._network.sizes[0]
+        rows = self._resamples.draw(_BATCH_SIZE, self._generator)
+        batch = self._table.index_select(0, rows.view(-1)).unflatten(0, rows.shape)
+        inputs, next_inputs, reward, discount = batch.split([features, features, 1, 1], dim=2)
+        wanted = torch.addcmul(reward, discount, self._target_values(next_inputs.contiguous()))
+
+        # The gradient of the squared error is the error itself, so autograd can be spared.
+        outputs, trace = network.forward_pass(inputs.contiguous())
+        gradient = network.backward_pass(trace, outputs.sub_(wanted))
+        network.weights.addcmul_(network.weights, self._decay, value=-rate)
+        self._optimizer.set_rate(rate)
+        self._optimizer.step(gradient)
+        self._target.weights.lerp_(network.weights, _TARGET_RATE)
+
+    def _target_values(self, inputs: Tensor) -> Tensor:
+        return self._target(inputs).clamp_(*self._limits)

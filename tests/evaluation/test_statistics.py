@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rbtool.evaluation.scores import mean_interval
+from rbtool.evaluation.statistics import mean_interval
 from rbtool.jobs.sweep import group_by_config
 
 

@@ -1,0 +1,346 @@
+"""The logged steps, as the judge sees them.
+
+`JudgedSteps` picks the transitions to fit on and the states to value, leaves out steps with stray
+cells, and draws the resamples. It gives any rows as tensors, in the form that a policy takes them.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.nn import functional
+
+from rbtool.analysis.episodes import walk
+from rbtool.analysis.sample import MOST_VALUES
+from rbtool.data.dataset import Dataset, rows_per_chunk
+from rbtool.data.disk.saved_buffer import SavedBuffer
+from rbtool.data.episodes import NO_ROW, EpisodeLinks
+from rbtool.data.spaces import leaf_spaces
+from rbtool.data.statistics import as_numbers
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    MISSING,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    Array,
+    Key,
+    concatenate,
+    is_under,
+)
+from rbtool.data.strays import stray_bounds, usual_range
+from rbtool.errors import InputError
+from rbtool.models.encoder import is_image
+from rbtool.models.heads import DiscreteHead
+from rbtool.models.policy import Policy
+from rbtool.models.signature import Signature
+from rbtool.wording import counted
+
+logger = logging.getLogger(__name__)
+
+Starts: TypeAlias = Literal["episodes", "all"]
+
+RESAMPLES = 8
+"""How many times an estimator is fitted, each time on another resample of the log."""
+
+_MOST_TRANSITIONS = 300_000
+"""More would add time and memory, and little that such small networks could use."""
+_MOST_STARTS = 10_000
+_FEWEST_TRANSITIONS = 20
+_ENOUGH_BLOCKS = 40
+_SAMPLED_ROWS = 20_000
+_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, ("next",))
+
+
+class Choices(NamedTuple):
+    """Some states as a policy's features, with the actions that were and would be taken there."""
+
+    state: Tensor
+    logged: Tensor
+    chosen: Tensor
+    """The policy's action. Both actions are as `JudgedSteps.action_features` gives them."""
+
+
+class JudgedSteps:
+    """The rows of some datasets, counted through, with all that the estimators need of them.
+
+    Args:
+        signature: Says how the observations and actions are laid out.
+        starts: Which states to value. By default, all of them if episodes are few and long.
+        seed: The seed of the resamples, and of every fit to them.
+        computes_reward: Whether a formula made the rewards from the observations or actions, so
+            that a stray cell spoils the reward too.
+    """
+
+    def __init__(
+        self,
+        datasets: Sequence[Dataset],
+        signature: Signature,
+        *,
+        gamma: float,
+        starts: Starts | None = None,
+        seed: int = 0,
+        computes_reward: bool = False,
+    ) -> None:
+        self.signature, self.gamma, self.seed = signature, gamma, seed
+        self.is_discrete = isinstance(signature.actions, DiscreteHead)
+        self._columns, self.links = _read_columns(datasets), _find_episodes(datasets)
+        self.count, self.episodes = len(self.links.episode), len(self.links.lengths)
+        self._terminated = self._flags(TERMINATED)
+        self._rewards = as_numbers(self._columns[REWARD]).reshape(-1).astype(np.float64)
+
+        self.measured = self._measured_fields()
+        """The observation's fields that hold measurements, and how many each has."""
+        self._stray_limits: dict[Key, _StrayLimits] = {}
+        self._is_spoiled = self._find_spoiled(computes_reward)
+
+        random = np.random.default_rng(0)
+        is_transition = ~self._is_spoiled & (self._terminated | ~self._flags(MISSING))
+        self.rows = _at_most(_MOST_TRANSITIONS, is_transition, random)
+        """The transitions to fit on. The next three tensors have an entry for each."""
+        self.reward = torch.from_numpy(self._rewards[self.rows])
+        self.continues = torch.from_numpy(~self._terminated[self.rows])
+        self.has_next_action = torch.from_numpy(self.links.following[self.rows] != NO_ROW)
+        self._require_enough_transitions()
+        self.can_end = not self.continues.all()
+        self._action_range = self._vectors(ACTION, self.rows).double().aminmax(dim=0)
+
+        self.starts = starts or self._usual_starts()
+        is_start = (self.links.position == 0) | (self.starts == "all")
+        is_sound_start = is_start & ~self._is_spoiled
+        candidates = is_sound_start if is_sound_start.any() else is_start
+        self.start_rows = _at_most(_MOST_STARTS, candidates, random)
+        """The rows whose states are valued."""
+
+        self._block = _blocks(self.links, self.horizon)
+        self.blocks = int(self._block.max()) + 1
+        """How many episodes, or stretches of time, are resampled."""
+        # This is the Bayesian bootstrap, in which no resample loses a rare stretch altogether.
+        draws = np.random.default_rng(seed).exponential(size=(RESAMPLES, self.blocks))
+        self._block_weights = torch.from_numpy(draws).float()
+
+    @property
+    def horizon(self) -> float:
+        return 1 / (1 - self.gamma)
+
+    @property
+    def possible_values(self) -> tuple[float, float]:
+        """The lowest and the highest value that the logged rewards allow."""
+        rewards = [end.item() for end in self.reward.aminmax()]
+        values = rewards.copy() if self.can_end else []
+        if self.continues.any():
+            values += [reward / (1 - self.gamma) for reward in rewards]
+        return min(values), max(values)
+
+    def weights(self, rows: Array) -> Tensor:
+        """Return how much each of these rows counts in each resample, as [RESAMPLES, rows]."""
+        return self._block_weights[:, self._block[rows]]
+
+    def opening_returns(self) -> tuple[int, Array]:
+        """Return how many steps the log has after most starts, and their discounted rewards.
+
+        The sum is NaN for a start after which the log stops sooner, without a terminal.
+        """
+        links, rows = self.links, self.start_rows
+        rewards = np.where(self._is_spoiled, self.reward.mean().item(), self._rewards)
+        episodes = links.episode[rows]
+        steps_left = links.lengths[episodes] - links.position[rows]
+        is_cut = np.bincount(links.episode, self._terminated)[episodes] == 0
+        usual_length = np.median(steps_left[is_cut]) if is_cut.any() else math.inf
+        length = int(min(self.horizon + 0.5, usual_length))
+        returns = np.zeros(len(rows))
+        for step in range(length):
+            returns += self.gamma**step * rewards[rows] * (step < steps_left)
+            rows = self._next_rows(rows)
+        return length, np.where(is_cut & (steps_left < length), np.nan, returns)
+
+    def measurements(self, rows: Array, *, successors: bool = False) -> Tensor:
+        """Return the `measured` fields of single frames, flat and in float64."""
+        prefix = ("next",) if successors else ()
+        return torch.cat([self._vectors(prefix + key, rows).double() for key in self.measured], 1)
+
+    def actions(self, rows: Array) -> Tensor:
+        """Return the features of the logged actions."""
+        return self.action_features(self._vectors(ACTION, rows))
+
+    def action_features(self, actions: Tensor) -> Tensor:
+        """Return an environment's actions one-hot, or scaled so that the logged range is [-1, 1].
+
+        Unlike a head's own encoding, that is one scale for policies with different bounds, and it
+        shows an action that lies beyond the log.
+        """
+        if self.is_discrete:
+            head = self.signature.actions
+            return functional.one_hot(head.encode(actions), head.size).float()
+        low, high = self._action_range
+        centre, radius = (high + low) / 2, (high - low) / 2
+        radius = radius.where(radius > 0, 1e-3 * (1 + centre.abs()))
+        return ((actions.reshape(len(actions), -1) - centre) / radius).clamp(-3, 3).float()
+
+    def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
+        """Ask a policy what it would do at these rows, or at their successors.
+
+        At a successor, the logged action means something only where `has_next_action`.
+        """
+        row_bytes = 4 * max(policy.encoder.size, *policy.hidden_sizes)
+        parts = np.array_split(rows, math.ceil(len(rows) / rows_per_chunk(row_bytes)))
+        found = [self._choices_at_once(policy, part, successors) for part in parts]
+        return Choices(*map(torch.cat, zip(*found, strict=True)))
+
+    @torch.no_grad()
+    def _choices_at_once(self, policy: Policy, rows: Array, successors: bool) -> Choices:
+        signature, mask = policy.signature, None
+        leaves = [
+            self._observed(key, rows, signature, successors).reshape(len(rows), *shape)
+            for key, shape in signature.encoder.shapes.items()
+        ]
+        if signature.takes_mask:
+            mask = self._vectors(("next", *ACTION_MASK) if successors else ACTION_MASK, rows) != 0
+        logged = self.actions(self._next_rows(rows) if successors else rows)
+        chosen = self.action_features(policy.act(leaves, mask))
+        return Choices(policy.features(leaves), logged, chosen)
+
+    def _observed(self, key: Key, rows: Array, signature: Signature, successors: bool) -> Tensor:
+        """Return one leaf of the observations, as stacks if the signature has a history."""
+        if (history := signature.history) is None:
+            return self._vectors((NEXT_OBSERVATION if successors else OBSERVATION) + key, rows)
+        stacked = history.rows(self.links.previous, rows)
+        stacks = self._vectors(OBSERVATION + key, stacked.ravel()).unflatten(0, stacked.shape)
+        if successors:
+            return history.push(stacks, self._vectors(NEXT_OBSERVATION + key, rows))
+        return stacks
+
+    def _vectors(self, key: Key, rows: Array) -> Tensor:
+        """Return a field as [rows, columns], with any stray cells tamed."""
+        values = as_numbers(self._columns[key][rows]).reshape(len(rows), -1)
+        limits = self._stray_limits.get(key)
+        return torch.from_numpy(limits.tamed(values) if limits else values)
+
+    def _flags(self, key: Key) -> Array:
+        column = self._columns.get(key)
+        return np.zeros(self.count, bool) if column is None else column.reshape(-1) != 0
+
+    def _next_rows(self, rows: Array) -> Array:
+        """Return the row after each, or the row itself at the end of an episode."""
+        following = self.links.following[rows]
+        return np.where(following == NO_ROW, rows, following)
+
+    def _measured_fields(self) -> dict[Key, int]:
+        widths = {
+            OBSERVATION + key: self._columns[OBSERVATION + key][0].size
+            for key, leaf in leaf_spaces(self.signature.observation_space).items()
+            if isinstance(leaf, spaces.Box) and not is_image(leaf)
+        }
+        return {key: width for key, width in widths.items() if width <= MOST_VALUES}
+
+    def _find_spoiled(self, computes_reward: bool) -> Array:
+        """Set the limits on stray cells, and return which steps to leave out for holding one."""
+        has_successor = ~self._terminated & ~self._flags(MISSING)
+        sample = np.sort(np.random.default_rng(0).permutation(self.count)[:_SAMPLED_ROWS])
+        is_spoiled = np.zeros(self.count, bool)
+        for key in self.measured if self.is_discrete else [*self.measured, ACTION]:
+            usual = usual_range(self._vectors(key, sample).numpy())
+            limits = _StrayLimits(*usual, *stray_bounds(*usual))
+            fields = {key: True} if key == ACTION else {key: True, ("next", *key): has_successor}
+            for field, is_used in fields.items():
+                if (has_strays := limits.rows_beyond(self._columns[field])).any():
+                    self._stray_limits[field] = limits
+                    is_spoiled |= has_strays & is_used
+        if not computes_reward and 0 < is_spoiled.sum() < self.count:
+            # A real disaster can throw an observation far out too, and its cost must count.
+            low, high = np.quantile(self._rewards[~is_spoiled], [0.01, 0.99])
+            is_spoiled &= ~self._terminated & (low <= self._rewards) & (self._rewards <= high)
+        if count := int(is_spoiled.sum()):
+            logger.info(f"Judging leaves out {counted(count, 'step')} with stray values.")
+        return is_spoiled
+
+    def _require_enough_transitions(self) -> None:
+        if (count := int((self.has_next_action | ~self.continues).sum())) < _FEWEST_TRANSITIONS:
+            raise InputError(
+                f"Judging needs {_FEWEST_TRANSITIONS} steps that are terminal or are followed by "
+                f"another, and the data has {count}. Give more data."
+            )
+
+    def _usual_starts(self) -> Starts:
+        are_long = self.count > 2 * self.horizon * self.episodes
+        are_few = self.episodes < (_ENOUGH_BLOCKS if are_long else 5)
+        return "all" if are_few else "episodes"
+
+
+class _StrayLimits(NamedTuple):
+    """The usual range of a field's columns, and the bounds beyond which a cell is stray."""
+
+    low: Array
+    high: Array
+    floor: Array
+    ceiling: Array
+
+    def rows_beyond(self, field: Array) -> Array:
+        """Return whether each row has a stray cell. A field on disk is read in parts."""
+        size = rows_per_chunk(8 * len(self.low))
+        parts = (as_numbers(field[start : start + size]) for start in range(0, len(field), size))
+        return np.concatenate([self._are_stray(part).any(axis=1) for part in parts])
+
+    def tamed(self, values: Array) -> Array:
+        """Return [rows, columns] values, with each stray cell at the nearer end of its range."""
+        tamed = np.where(self._are_stray(values), values.clip(self.low, self.high), values)
+        return tamed.astype(values.dtype)
+
+    def _are_stray(self, values: Array) -> Array:
+        flat = values.reshape(-1, len(self.low))
+        return (flat < self.floor) | (flat > self.ceiling)
+
+
+def _read_columns(datasets: Sequence[Dataset]) -> dict[Key, Any]:
+    """Return each field as one column. Those of a single saved buffer stay on disk."""
+    if len(datasets) == 1 and isinstance(datasets[0], SavedBuffer):
+        return {key: one for key, one in datasets[0].columns.items() if not one.dtype.hasobject}
+    chunks = [
+        {key: chunk[key] for key in chunk if any(is_under(key, root) for root in _USED_FIELDS)}
+        for dataset in datasets
+        for chunk in dataset.chunks()
+    ]
+    for chunk in chunks:
+        chunk.setdefault(MISSING, np.zeros_like(chunk[TERMINATED]))
+    shared = [key for key in chunks[0] if all(key in chunk for chunk in chunks)]
+    return concatenate(
+        [{key: chunk[key].reshape(len(chunk[key]), -1) for key in shared} for chunk in chunks]
+    )
+
+
+def _find_episodes(datasets: Sequence[Dataset]) -> EpisodeLinks:
+    """Number the episodes through all the datasets. None goes on from one into the next."""
+    numbers, earlier_episodes = [], 0
+    for dataset in datasets:
+        own = np.concatenate([chunk.links.episodes for chunk in walk(dataset) if chunk.links])
+        numbers.append(earlier_episodes + own)
+        earlier_episodes += int(own.max()) + 1
+    return EpisodeLinks(np.concatenate(numbers))
+
+
+def _blocks(links: EpisodeLinks, horizon: float) -> Array:
+    """Return the block that each row is resampled with.
+
+    That is its episode, or a stretch of it where episodes are few or long.
+    """
+    episode = links.episode
+    block_length = max(horizon, len(episode) / (2 * _ENOUGH_BLOCKS))
+    pieces = np.maximum(1, links.lengths // block_length).astype(np.int64)
+    if len(pieces) >= _ENOUGH_BLOCKS and pieces.max() <= 4:
+        return episode
+    first_blocks = np.cumsum(pieces) - pieces
+    progress = links.position / links.lengths[episode]
+    return first_blocks[episode] + (progress * pieces[episode]).astype(np.int64)
+
+
+def _at_most(count: int, flags: Array, random: np.random.Generator) -> Array:
+    """Return the flagged rows in order, or a random `count` of them if there are more."""
+    rows = np.flatnonzero(flags)
+    return np.sort(random.choice(rows, count, replace=False)) if len(rows) > count else rows
