@@ -1,7 +1,7 @@
 """What an agent is, and what the built-in ones share.
 
 To add an agent, write one file like `bc.py` or `iql.py`, and name its class as the `_target_` of a
-file in conf/agent/. The file holds:
+file in conf/agent/. docs/extending.md has a whole example. The agent's file holds:
 
 1. A frozen dataclass of options, which extends `AgentOptions` or `CriticOptions`.
 2. A subclass of `BaseAgent` that names that dataclass as its `options_class`, makes its networks
@@ -104,15 +104,15 @@ class BaseAgent(Stateful, ABC):
         self.options = self._options_for(task, self.options_class.from_keys(options))
         hidden_sizes = self.options.hidden_sizes
         self.settings = vars(self.options) | {"hidden_sizes": list(hidden_sizes)}
-        """The options in force, as the run records them."""
-        self._known_settings = dict(self.settings)
+        """The options as plain values, for the run's record. Agents read `options` instead."""
+        self._adopted_settings = dict(self.settings)
 
         # Each network has its weights, their gradient, two Adam moments and a target or a policy.
         copies = 6 if isinstance(task.action_space, spaces.Discrete) else 15
         require_memory(signature, hidden_sizes, task.device, copies)
         self.policy = Policy.blank(task, hidden_sizes)
         if isinstance(self.options, CriticOptions):
-            self.reward_scaling = _reward_scaling(self.options)
+            self.reward_scaling = _reward_units(self.options)
         self.dtype = hidden_dtype(task.precision, task.device, hidden_sizes, self.rows_per_state())
         self.precision = str(self.dtype).removeprefix("torch.")
         self.random = Randomness(task.seed, task.device)
@@ -144,10 +144,7 @@ class BaseAgent(Stateful, ABC):
     @torch.enable_grad()
     def update(self, batch: TensorDict) -> dict[str, Tensor]:
         """Learn from a batch, which may be on the host, and return the metrics."""
-        if self.settings != self._known_settings:  # The user has assigned to one.
-            assigned = {name: self.settings[name] for name in vars(self.options)}
-            self.options = replace(self.options, **assigned)
-            self._known_settings = dict(self.settings)
+        self._adopt_assigned_settings()
         self.set_rates()
         metrics = self.run_update(batch) if self.graphs is None else self.graphs.step(self, batch)
         self.updates += 1
@@ -198,6 +195,13 @@ class BaseAgent(Stateful, ABC):
             if is_counter or _holds_state(value):
                 yield name
 
+    def _adopt_assigned_settings(self) -> None:
+        """Check what a user has assigned in `settings`, and carry it over to the options."""
+        if self.settings != self._adopted_settings:
+            assigned = {name: self.settings[name] for name in vars(self.options)}
+            self.options = replace(self.options, **assigned)
+            self._adopted_settings = dict(self.settings)
+
     def _options_for(self, task: Task, given: Any) -> AgentOptions:
         """Return the options with a value for each that was left to the task."""
         if getattr(given, "reward_scale", None) != "return_range":
@@ -218,7 +222,7 @@ class BaseAgent(Stateful, ABC):
             )
 
 
-def _reward_scaling(options: CriticOptions) -> RewardUnits:
+def _reward_units(options: CriticOptions) -> RewardUnits:
     assert options.reward_scale != "return_range"  # The task has turned that into a number.
     return RewardUnits(options.gamma, options.reward_scale, options.reward_shift)
 

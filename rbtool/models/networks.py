@@ -10,7 +10,7 @@ The last functions choose a precision, and refuse networks that would not fit in
 import copy
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Annotated, Any, Self, TypeAlias
 
 import pydantic
@@ -35,8 +35,10 @@ Trace: TypeAlias = list[tuple[Tensor, Tensor]]
 """Each layer's input and weight in a forward pass."""
 
 CPU = torch.device("cpu")
-# Without gradients, a CPU runs so many rows at a time, which then stay in its cache.
-_CHUNK_ROWS = 1024
+# Without gradients, a CPU runs chunks of rows whose values take about so many bytes in a layer.
+# Those stay in its cache, and their memory is reused where a larger block's would be paged in anew.
+_CHUNK_BYTES = 2**19
+_FEWEST_CHUNK_ROWS = 256
 # Below this many hidden-to-hidden products for each state, casts cost about what bfloat16 saves.
 _FEWEST_PRODUCTS_FOR_BFLOAT16 = 200_000
 # A low estimate of the rows that an update holds at each hidden layer, for each copy of a network.
@@ -93,6 +95,9 @@ class MLP(Stateful):
         """
         if not torch.is_grad_enabled():
             return self._infer(inputs)
+        if self.activation is relu and not (frozen or inputs.requires_grad or self.spare):
+            outputs: Tensor = _WholeNetwork.apply(self, self.flat, inputs)
+            return outputs
         layers = self._cast(self.layers if frozen else self.split(self.flat))
         return run_layers(layers, self._for_each_member(inputs), self.activation)[-1]
 
@@ -131,8 +136,8 @@ class MLP(Stateful):
     def forward_pass(self, inputs: Tensor) -> tuple[Tensor, Trace]:
         """Return the outputs without gradients, and the trace that `backward_pass` needs.
 
-        This pair takes the place of autograd for a ReLU network whose loss has a gradient in
-        closed form. That saves much of the time of a small update.
+        This pair is a ReLU network's faster way to the gradient at its weights. Autograd uses it,
+        and a loss whose own gradient has a closed form can call it and skip autograd altogether.
         """
         assert self.activation is relu and not self.spare
         layers = self._cast(self.layers)
@@ -154,7 +159,8 @@ class MLP(Stateful):
 
     def _infer(self, inputs: Tensor) -> Tensor:
         layers, inputs = self._cast(self.layers), self._for_each_member(inputs)
-        chunks = math.ceil(inputs.shape[1] / _CHUNK_ROWS)
+        row_bytes = self.members * max(self.sizes[1:]) * self.dtype.itemsize
+        chunks = math.ceil(inputs.shape[1] / max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS))
         if chunks <= 1 or not inputs.is_cpu:
             return run_layers(layers, inputs, self.activation)[-1]
         parts = inputs.chunk(chunks, dim=1)
@@ -169,6 +175,24 @@ class MLP(Stateful):
             return layers
         hidden = [(weight.to(self.dtype), bias.to(self.dtype)) for weight, bias in layers[:-1]]
         return [*hidden, layers[-1]]
+
+
+class _WholeNetwork(torch.autograd.Function):
+    """An MLP as one node of autograd's graph, with a gradient at its weights alone."""
+
+    @staticmethod
+    def forward(context: Any, network: MLP, flat: Tensor, inputs: Tensor) -> Tensor:
+        outputs, trace = network.forward_pass(inputs)
+        context.network = network
+        context.save_for_backward(*chain.from_iterable(trace))
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, at_outputs: Tensor) -> tuple[None, Tensor, None]:
+        saved = context.saved_tensors
+        trace = list(zip(saved[::2], saved[1::2], strict=True))
+        return None, context.network.backward_pass(trace, at_outputs), None
 
 
 class Network(MLP):

@@ -12,7 +12,7 @@ from gymnasium import spaces
 import rbtool
 from rbtool.agents.bc import BCOptions
 from rbtool.config.groups import built_in_options
-from rbtool.config.targets import parameters_of
+from rbtool.config.targets import locate, parameters_of
 from rbtool.models.policy_file import save_policy
 from rbtool.options import Fraction
 from tests.agents.support import FOUR, LINE, UNIT, Recorder, make_task, random_batch
@@ -76,9 +76,9 @@ def test_rows_of_weight_0_teach_the_critic_nothing(name, actions):
 @pytest.mark.parametrize("node", built_in_options("agent").values(), ids=built_in_options("agent"))
 def test_each_config_lists_every_option_at_its_default(node):
     options = dict(node)
-    agent_class = getattr(rbtool, options.pop("_target_").removeprefix("rbtool."))
+    agent_class = locate(options.pop("_target_"), "agent")
     assert options.keys() == parameters_of(agent_class)[0].keys() - {"task"}
-    task = make_task(actions=FOUR if agent_class is rbtool.DQN else UNIT)
+    task = make_task(actions=UNIT if spaces.Box in agent_class.acts_in else FOUR)
     assert agent_class(task, **options).settings == agent_class(task).settings
     assert agent_class(task).settings.keys() == options.keys()
 

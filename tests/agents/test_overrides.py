@@ -91,7 +91,7 @@ def test_overridden_discrete_critic_loss():
     assert discrete_agent(Doubled).update(DISCRETE_STEP) == {"doubled": 4}
 
 
-def test_a_loss_may_hold_second_derivatives():
+def test_a_loss_may_hold_the_critics_slope_in_its_inputs():
     class SmoothCQL(CQL):
         def penalty(self, batch, values):
             (slope,) = torch.autograd.grad(values.data.sum(), batch.observation, create_graph=True)

@@ -61,8 +61,15 @@ def test_the_written_out_backward_pass_matches_autograd(sizes, dtype):
     network = make_mlp(sizes, members=3, dtype=dtype)
     inputs, upstream = normal(3, 100, sizes[0]), normal(3, 100, sizes[-1])
     _, trace = network.forward_pass(inputs)
-    (expected,) = torch.autograd.grad(network(inputs), network.flat, upstream)
+    # Where the inputs need a gradient too, autograd goes through each layer itself.
+    (expected,) = torch.autograd.grad(network(inputs.requires_grad_()), network.flat, upstream)
     assert relative_error(network.backward_pass(trace, upstream), expected) < TOLERANCES[dtype] / 5
+
+
+def test_two_passes_in_one_loss():
+    network, (first, second) = make_mlp((4, 8, 8, 1)), normal(2, 5, 4)
+    losses = network(first) * network(second), plain(network, first) * plain(network, second)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), network.flat) for loss in losses))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
