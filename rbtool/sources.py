@@ -127,6 +127,8 @@ def _open_files(files: DataFiles, schema: Schema | None, table_schema: Schema | 
     from rbtool.logs.files import open_tables
 
     if (log := open_tables(files.name, files.paths, table_schema)) is None:
+        if all(path.is_file() and not path.stat().st_size for path in files.paths):
+            raise InputError(f"{files.name} is empty. Export or copy it again.")
         raise InputError(
             f"{files.name} is not data that rbtool reads. Give a saved buffer; a log as CSV, "
             f"Parquet, JSON Lines or npz; or data in one of these formats: {', '.join(FORMATS)}."

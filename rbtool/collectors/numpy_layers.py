@@ -1,15 +1,17 @@
 """Running a small network's first layers on NumPy, where torch's overhead exceeds the arithmetic.
 
-This more than doubles the speed of collecting from one CartPole with a 64x64 policy.
+docs/collectors.md says what this gains.
 """
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_modules
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from rbtool.data.steps import Array
 
@@ -38,11 +40,11 @@ def with_numpy_layers(policy: Any, example: Array) -> Callable[[Array], Any] | N
     rows = example.size // width
     layers: list[_Layer] = []
     for module in modules:
-        if not _runs_as_written(module):
+        if type(module) not in (nn.Linear, *_ACTIVATIONS) or not _runs_as_written(module):
             break
         if type(module) in _ACTIVATIONS:
             layers.append(_ACTIVATIONS[type(module)])
-        elif type(module) is nn.Linear and _is_small_and_plain(module, rows, width):
+        elif isinstance(module, nn.Linear) and _is_small_and_plain(module, rows, width):
             layers.append(_linear(module))
             width = len(module.weight)
         else:
@@ -61,15 +63,33 @@ def with_numpy_layers(policy: Any, example: Array) -> Callable[[Array], Any] | N
     return forward if layers else None
 
 
+class _Hooks:
+    """The forward hooks that are added through some functions, as they are at any moment."""
+
+    def __init__(self, *registrars: Callable[..., RemovableHandle]) -> None:
+        # Torch does not list hooks, but the handle of a new one leads to the table of all.
+        self._tables = []
+        for register in registrars:
+            with register(lambda *_: None) as handle:
+                self._tables.append(handle.hooks_dict_ref)
+
+    def are_absent(self) -> bool:
+        return all(table() == {} for table in self._tables)
+
+
+_GLOBAL_HOOKS = _Hooks(register_module_forward_pre_hook, register_module_forward_hook)
+_MODULE_HOOKS: WeakKeyDictionary[nn.Module, _Hooks] = WeakKeyDictionary()
+
+
 def _runs_as_written(module: nn.Module) -> bool:
-    # Torch has no public way to ask for a module's hooks.
-    is_replaced = "forward" in vars(module) or getattr(module, "_compiled_call_impl", None)
-    return not (is_replaced or module._forward_hooks or module._forward_pre_hooks)
+    if (hooks := _MODULE_HOOKS.get(module)) is None:
+        hooks = _Hooks(module.register_forward_pre_hook, module.register_forward_hook)
+        _MODULE_HOOKS[module] = hooks
+    return hooks.are_absent() and "forward" not in vars(module)
 
 
 def _is_intercepted() -> bool:
-    has_hooks = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
-    return bool(has_hooks) or torch.is_autocast_enabled("cpu")
+    return not _GLOBAL_HOOKS.are_absent() or torch.is_autocast_enabled("cpu")
 
 
 def _is_small_and_plain(linear: nn.Linear, rows: int, width: int) -> bool:

@@ -15,7 +15,7 @@ from rbtool.data import limits
 from rbtool.data.steps import Array, Key
 from rbtool.errors import InputError
 from rbtool.formats.columns import Content, StoredColumns
-from rbtool.formats.parquet import arrow_errors
+from rbtool.formats.parquet import arrow_errors, open_parquet
 
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 """The columns whose last row only fills the table up to the final observation."""
@@ -26,12 +26,11 @@ class EpisodeTable:
 
     def __init__(self, path: Path, source: Any) -> None:
         import pyarrow as pa
-        import pyarrow.parquet as pq
 
         self.path = path
         self._read: Callable[[int], Any]
         if path.suffix == ".parquet":
-            file = pq.ParquetFile(source, page_checksum_verification=True)
+            file = open_parquet(source)
             self.schema = file.schema_arrow
             self._read = partial(file.read_row_group, use_threads=False)
             lengths = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]

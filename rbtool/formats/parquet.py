@@ -30,6 +30,15 @@ def is_parquet(path: Path) -> bool:
     return first_bytes(path, 4) == b"PAR1"
 
 
+def open_parquet(source: Any) -> Any:
+    """Open a path or an Arrow stream so that it is read in pieces, with checksums verified."""
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(
+        source, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
+    )
+
+
 class ParquetReader:
     """A Parquet file whose declared sizes are within rbtool's limits.
 
@@ -68,13 +77,8 @@ class ParquetReader:
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        with arrow_errors(self.path):
-            import pyarrow.parquet as pq
-
-            with pq.ParquetFile(
-                self.path, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
-            ) as file:
-                yield file
+        with arrow_errors(self.path), open_parquet(self.path) as file:
+            yield file
 
     def _require_limits(self, name: str, kind: Any, shape: list[int], depth: int = 1) -> None:
         limits.require_depth(self.path, depth)

@@ -12,7 +12,7 @@ from rbtool.data.dataset import Problem
 from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.logs.names import label_key, natural_key
+from rbtool.logs.names import label_key, natural_key, visible
 from rbtool.logs.schema import ActionSchema
 from rbtool.wording import counted, quoted_list
 
@@ -36,7 +36,7 @@ class Labels:
 
     def add(self, text: str) -> None:
         self._codes[label_key(text)] = len(self.names)
-        self.names.append(text)
+        self.names.append(visible(text))
 
     def sort(self) -> Array:
         """Put labels that were seen in alphabetical order, and return each old code's new one."""

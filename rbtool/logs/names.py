@@ -81,14 +81,19 @@ def bare_key(name: str) -> str:
     return name_key(_UNIT.sub("", name))
 
 
+def visible(text: str) -> str:
+    """Return text without colour codes, padding and characters that have no width."""
+    return _INVISIBLE.sub("", text).strip()
+
+
 def label_key(label: str) -> str:
     """Return a key that is the same for ' Idle.' and 'idle', and for '1.0' and '1'."""
-    return _WHOLE_NUMBER.sub(r"\1", _folded(_INVISIBLE.sub("", label))).removesuffix(".")
+    return _WHOLE_NUMBER.sub(r"\1", _folded(visible(label))).removesuffix(".")
 
 
 def id_key(text: str) -> str:
     """Return a key that is the same for '1.0' and '1'. Letter case tells generated ids apart."""
-    return _WHOLE_NUMBER.sub(r"\1", _INVISIBLE.sub("", text).strip())
+    return _WHOLE_NUMBER.sub(r"\1", visible(text))
 
 
 def natural_key(name: str) -> list[str | int]:

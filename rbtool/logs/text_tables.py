@@ -43,7 +43,8 @@ _VALUE = re.compile(rf"[\s\[(+\-−.,]*(\d[\d\s.,;:+\-eETZ/\[\]()]*|({PRINTED})\
 """A cell that looks like a number, a vector or a date, and so not like a column's name."""
 _BLANK = r"^\s*([-=_]{3,}\s*)?$"
 _TOTAL = r"(?i)^\s*((grand |sub)?totals?|summe|gesamt):?\s*$"
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # But not a spreadsheet's #N/A or #DIV/0!.
+_COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]|N/A)")
+"""The start of a comment or of a code fence, but not of a spreadsheet's #N/A or #DIV/0!."""
 
 
 def open_text_table(path: Path, schema: Schema) -> Table | None:
@@ -68,7 +69,8 @@ def _find_encoding(path: Path) -> str | None:
                 break
             sample += more
     # A table in UTF-16 or UTF-32 has a zero byte in each of its digits and separators.
-    encodings = _NARROW_ENCODINGS + (_WIDE_ENCODINGS if b"\0" in sample else [])
+    may_be_wide = sample.count(0) > len(sample) / 20
+    encodings = _NARROW_ENCODINGS + (_WIDE_ENCODINGS if may_be_wide else [])
     found = charset_normalizer.from_bytes(sample, cp_isolation=encodings, threshold=1.0)
     if (best := found.best()) is None:
         return None
@@ -410,4 +412,4 @@ class JsonTable(Table):
 
 
 def _is_json_line(line: str) -> bool:
-    return bool(line := line.strip()) and not line.startswith(("#", "//"))
+    return bool(line := line.strip()) and not line.startswith(("#", "//", "```"))

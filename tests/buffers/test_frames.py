@@ -79,6 +79,7 @@ def size_of(folder):
 
 @pytest.mark.parametrize(("storage", "sampler"), list(zip(cycle(COMPACT.values()), SAMPLERS)))
 @pytest.mark.parametrize("options", [{}, {"frame_stack": 4, "n_step": 3}], ids=["single", "stacks"])
+@pytest.mark.slow
 def test_samples_equal_the_plain_storages(storage, sampler, options, tmp_path):
     buffers = [
         ReplayBuffer(storage=kind(50), sampler=SAMPLERS[sampler](), batch_size=4, seed=0, **options)
@@ -147,6 +148,7 @@ def test_compressed_frames_keep_no_spare_memory():
 
 
 @compact
+@pytest.mark.slow
 def test_saves_hold_each_frame_once_also_across_commits(storage, tmp_path):
     buffer = ReplayBuffer(storage=storage())
     for start in range(0, 42, 6):

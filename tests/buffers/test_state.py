@@ -84,6 +84,7 @@ def test_a_deep_copy_of_a_shared_buffer_is_private():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_fork_while_another_thread_holds_the_lock():
     buffer, held, done = filled(), threading.Event(), threading.Event()
 

@@ -78,6 +78,7 @@ def take_optimiser_step(policy):
         lambda net: net.load_state_dict(mlp().state_dict(), assign=True),
         lambda net: setattr(net[0], "weight", nn.Parameter(torch.randn(8, 3))),
         lambda net: setattr(net[2].bias, "data", torch.ones(1)),
+        lambda net: net[2].register_forward_hook(halve_output),
         lambda net: net.append(nn.ReLU()).share_memory(),
     ],
 )

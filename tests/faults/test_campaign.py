@@ -111,7 +111,7 @@ def test_a_foreign_folder_is_replaced_whole_or_not_at_all():
 
 
 def test_a_foreign_folder_comes_back_where_names_cannot_be_swapped(monkeypatch, cli):
-    monkeypatch.setattr("rbtool.jobs.converting.targets.exchange", lambda *_: False)
+    monkeypatch.setattr("rbtool.jobs.convert.exchange", lambda *_: False)
     with staged(SCENARIOS["convert-minari"]) as stage:
         step = last_step(stage, "rename ")
         assert_sound([disks.write_error(stage, step, lasts=False)])

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -28,14 +29,22 @@ pytestmark = [
 any_kind = pytest.mark.parametrize("kind", ["continuous", "discrete", "tuple"])
 
 
-def their_transitions(path, *kind):
-    program, output = Path(__file__).with_name("d3rlpy_files.py"), path.with_suffix(".npz")
-    done = subprocess.run(
-        [PYTHON, "-I", program, path, output, *kind], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    with np.load(output) as arrays:
-        return dict(arrays)
+@pytest.fixture(scope="module")
+def their_transitions():
+    """Asks one d3rlpy process for the transitions of each file, since it takes seconds to start."""
+    command = [PYTHON, "-I", Path(__file__).with_name("d3rlpy_files.py")]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        def ask(path, kind=None):
+            output = path.with_suffix(".npz")
+            print(json.dumps([str(path), str(output), kind]), file=peer.stdin, flush=True)
+            assert "done\n" in peer.stdout, "d3rlpy's process failed."
+            with np.load(output) as arrays:
+                return dict(arrays)
+
+        yield ask
 
 
 def assert_same_transitions(steps, theirs):
@@ -58,13 +67,13 @@ def assert_same_transitions(steps, theirs):
 
 
 @any_kind
-def test_we_read_what_d3rlpy_writes(tmp_path, kind):
+def test_we_read_what_d3rlpy_writes(their_transitions, tmp_path, kind):
     theirs = their_transitions(tmp_path / "a.h5", kind)
     assert_same_transitions(read_all(open_source(tmp_path / "a.h5")), theirs)
 
 
 @any_kind
-def test_d3rlpy_trains_on_every_step_that_we_write(tmp_path, kind):
+def test_d3rlpy_trains_on_every_step_that_we_write(their_transitions, tmp_path, kind):
     steps = make_steps((4, 1, 3), ("terminated", "truncated", "unfinished"))
     if kind == "discrete":
         steps[ACTION] = np.arange(8) % 3
@@ -76,7 +85,7 @@ def test_d3rlpy_trains_on_every_step_that_we_write(tmp_path, kind):
     assert_same_transitions(steps, their_transitions(tmp_path / "a.h5"))
 
 
-def test_a_published_file_keeps_its_transitions(datasets, tmp_path):
+def test_a_published_file_keeps_its_transitions(their_transitions, datasets, tmp_path):
     steps = read_all(open_source(datasets / "d3rlpy" / "cartpole_v1.1.0.h5"))
     write_d3rlpy(make_export(steps), tmp_path / "a.h5")
     theirs = their_transitions(tmp_path / "a.h5")

@@ -4,7 +4,7 @@ from rbtool.data import dataset
 from rbtool.logs import row_arrays
 
 
-@pytest.fixture(params=["tiny chunks on disk", "one chunk"])
+@pytest.fixture(params=[pytest.param("tiny chunks on disk", marks=pytest.mark.slow), "one chunk"])
 def any_chunk_size(request, monkeypatch):
     if request.param != "one chunk":
         monkeypatch.setattr(dataset, "CHUNK_BYTES", 1)

@@ -44,6 +44,7 @@ VARIANTS = {
         "0.25", "tensor(0.25)"
     ),
     "not done": "obs_0,obs_1,action,reward,not_done\n1.5,-2,0,0.25,1\n1200.5,4,1,1,0\n5,6,1,2,1\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
     "savetxt": "# " + CLEAN.replace(",", " "),
 }
 
@@ -84,6 +85,22 @@ def test_printed_ids_labels_and_flags(tmp_path):
     read = Read(csv(tmp_path, f"episode,obs,action / {rows}"))
     assert (read["ids"], read["observation"]) == ([0, 0], [[1, 0], [0, 1]])
     assert read.data.metadata.action_labels == ["down", "up"]
+
+
+def test_a_label_is_recorded_without_its_padding_or_colour(tmp_path):
+    read = Read(csv(tmp_path, "obs,action / 1,\x1b[32mup\x1b[0m / 2,down\0 / 3,up"))
+    assert (read.data.metadata.action_labels, read["action"]) == (["down", "up"], [1, 0, 1])
+
+
+def test_json_lines_in_a_code_fence(tmp_path):
+    path = csv(tmp_path, '```json / {"obs": 1, "action": 0} / {"obs": 2, "action": 1} / ```')
+    assert Read(path)["observation"] == [1, 2]
+
+
+def test_an_empty_file_is_called_empty(tmp_path):
+    (tmp_path / "log.csv").touch()
+    with pytest.raises(InputError, match=r"log\.csv is empty"):
+        Read(tmp_path / "log.csv")
 
 
 def test_what_was_skipped_is_said(tmp_path):

@@ -108,6 +108,7 @@ POLICIES = {
     ("name", "episodes"),
     cases([("jittery integrator", 1), ("quick weather", 80)], product(SUSPECT, [1, 80])),
 )
+@pytest.mark.slow
 def test_actions_that_the_previous_row_predicts_are_reported(name, episodes):
     problem = finding(record(SUSPECT[name], episodes, 4000 // episodes, seed=episodes))
     assert (problem.severity, problem.field) == ("warning", "action")
@@ -120,10 +121,12 @@ def cut(steps, length):
 @pytest.mark.parametrize(
     ("name", "length"), cases([("integrator", 100)], product(SLOW_CAUSES, [3, 24, 60, 100]))
 )
+@pytest.mark.slow
 def test_short_episodes_do_not_hide_a_slow_cause(name, length):
     assert finding(cut(record(SLOW_CAUSES[name]), length)) is not None
 
 
+@pytest.mark.slow
 def test_splitting_at_blank_cells_does_not_hide_a_slow_cause():
     steps = record(partial(tank, control="slow integrator"))
     log = pd.DataFrame({"level": steps[OBSERVATION][:, 0], "valve": steps[ACTION]})
@@ -139,10 +142,12 @@ def test_splitting_at_blank_cells_does_not_hide_a_slow_cause():
         [("curved", 24)], product(["random", "curved", "curved with noise", "threshold"], [3, 24])
     ),
 )
+@pytest.mark.slow
 def test_short_episodes_of_one_policy_without_memory_are_not_reported(name, length):
     assert finding(cut(record(partial(glide, policy=POLICIES[name])), length)) is None
 
 
+@pytest.mark.slow
 def test_short_episodes_of_two_policies_are_reported_and_those_of_one_are_not():
     system = partial(glide, policy=lambda curve, trait, noise: curve + 5 * (trait > 0) + noise / 5)
     steps = record(system, 300, 20)
@@ -153,10 +158,12 @@ def test_short_episodes_of_two_policies_are_reported_and_those_of_one_are_not():
 @pytest.mark.parametrize(
     "name", cases([("curved with noise",), ("a gain for each episode",)], product(POLICIES))
 )
+@pytest.mark.slow
 def test_policies_without_memory_are_not_reported(name):
     assert finding(record(partial(glide, policy=POLICIES[name]), 40, 150)) is None
 
 
+@pytest.mark.slow
 def test_hysteresis_is_named_though_the_observation_decides_most_actions():
     reading, is_on = 4 * np.sin(np.arange(6000) / 9.7), [0]
     for value in reading:
@@ -169,11 +176,13 @@ def test_a_policy_over_numbered_states_is_not_reported():
     assert finding(record(corridor, 200, 30)) is None
 
 
+@pytest.mark.slow
 def test_each_advised_way_of_logging_clears_the_report():
     assert finding(record(partial(greenhouse, logs_sun=True))) is None
     assert finding(record(partial(tank, control="fresh noise"))) is None
 
 
+@pytest.mark.slow
 def test_the_action_at_fault_is_named_among_sound_ones():
     steps = record(greenhouse)
     others = np.random.default_rng(1).normal(size=(4000, 2))
@@ -181,6 +190,7 @@ def test_the_action_at_fault_is_named_among_sound_ones():
     assert "'action'[2]" in finding(steps).message
 
 
+@pytest.mark.slow
 def test_units_stray_cells_and_gaps_do_not_hide_the_cause():
     steps = record(greenhouse)
     message = finding(steps).message
@@ -203,6 +213,7 @@ def test_a_stray_cell_does_not_hide_determined_actions():
 
 
 @pytest.mark.parametrize("name", ["cartpole_v1.1.0.h5", "pendulum_v1.1.0.h5"])
+@pytest.mark.slow
 def test_the_replay_of_a_learning_agent_is_not_reported(name, datasets):
     problems = rbtool.inspect_buffer(datasets / "d3rlpy" / name)["problems"]
     assert "unobserved_cause" not in [one["kind"] for one in problems]

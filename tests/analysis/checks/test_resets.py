@@ -127,6 +127,7 @@ def test_with_no_rewards_or_successors_both_causes_are_named():
     assert only_advice(columns, "misplaced_end_flags") == {"shift_flags": "1", "reset_rows": "drop"}
 
 
+@pytest.mark.slow
 def test_a_stale_reading_after_each_new_goal_is_no_reset(datasets):
     found = warnings_of(rbtool.inspect_buffer(datasets / "d4rl/maze2d-umaze-v1-sparse.hdf5"))
     assert "terminal_without_reset" in found
