@@ -19,6 +19,19 @@ class WorkerError(JobError):
     """A collector's worker raised, died or hung. Its traceback follows the message's first line."""
 
 
+class DivergenceError(JobError):
+    """Training has made a metric or a weight huge or NaN."""
+
+    ADVICE = "Lower the agent's learning rates"
+
+    def __init__(self, symptom: str) -> None:
+        super().__init__(f"Training diverged: {symptom}. {self.ADVICE}.")
+
+
+class OutsideError(JobError):
+    """An environment or a logger has failed. The run cannot go on, but its agent is sound."""
+
+
 def missing_extra(what: str, extra: str) -> InputError:
     return InputError(f'{what} needs the {extra} extra. In a clone, run: pip install ".[{extra}]"')
 

@@ -1,26 +1,21 @@
 """Building a job's parts from its config: the buffer's, the policy and the collector.
 
-A part that has nothing special to it, such as the agent or the logger, needs no function here:
-`Blueprint("logger", config.logger).build(...)` makes it.
+The parts that only `train` has are in `training` and `training_buffers`. One that has nothing
+special to it needs no function: `Blueprint("logger", config.logger).build(...)` makes it.
 """
 
-import copy
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from gymnasium import spaces
 
-from rbtool.agents.base import Agent
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.tensors import resolve_device
 from rbtool.collectors.exploration import Exploration, noise_for
-from rbtool.config.schemas import CollectConfig, JobConfig, TrainConfig
+from rbtool.config.schemas import CollectConfig, JobConfig
 from rbtool.config.targets import Blueprint, Node, build_nested
 from rbtool.data.metadata import EnvRecipe
-from rbtool.data.spaces import Space
 from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
@@ -28,15 +23,9 @@ from rbtool.errors import InputError
 from rbtool.evaluation.rollouts import stack_frames
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import load_policy
-from rbtool.options import Count, CountOrZero, PositiveOrZero, check
-from rbtool.training.buffer import AnyTrainingBuffer
-from rbtool.training.online import Experience, Pace, acting_policy, default_noise
-
-logger = logging.getLogger(__name__)
+from rbtool.options import Count, PositiveOrZero, check
 
 DEFAULT_COLLECT_FRAMES = 10_000
-DEFAULT_ONLINE_FRAMES = 50_000
-DEFAULT_WARM_UP_FRAMES = 1_000
 
 
 @contextmanager
@@ -157,62 +146,3 @@ def build_collector(
         seed=seed,
         **({} if noise is None else {"exploration": noise}),
     )
-
-
-class OnlineSchedule(NamedTuple):
-    """How much a training run collects, and how many updates it makes on that."""
-
-    pace: Pace
-    updates: int
-    collector: Blueprint
-
-
-def online_schedule(config: TrainConfig, actions: Space) -> OnlineSchedule:
-    """Work out a run's frames and updates from whichever of the two its config gives."""
-    node, loop = dict(config.collector), config.train
-    if node.get("total_episodes") is not None:
-        raise InputError(
-            "Training is paced by frames. Use collector.total_frames, not total_episodes."
-        )
-    if node.get("init_random_frames") is None:
-        node["init_random_frames"] = DEFAULT_WARM_UP_FRAMES if config.from_scratch else 0
-    warm_up = check("collector.init_random_frames", node["init_random_frames"], CountOrZero)
-    # Q-learning overfits its few rows at one update a frame. DQN makes one in four.
-    default_ratio = 0.25 if isinstance(actions, spaces.Discrete) else 1.0
-    pace = Pace(warm_up, loop.updates_per_frame or default_ratio, loop.push_every or 1)
-
-    frames = node.get("total_frames")
-    if frames is None:
-        frames = DEFAULT_ONLINE_FRAMES if loop.steps is None else pace.frames_for(loop.steps)
-    frames = check("collector.total_frames", frames, Count)
-    allowed = pace.updates_after(frames)
-    if allowed < 1:
-        raise InputError(
-            f"{frames:,} frames leave no update after {warm_up:,} random ones. Raise "
-            "collector.total_frames, or lower collector.init_random_frames."
-        )
-    if allowed < (loop.steps or 0):
-        logger.warning(
-            f"collector.total_frames={frames} ends the run after {allowed:,} updates, short of "
-            "train.steps."
-        )
-    updates = min(allowed, loop.steps or allowed)
-    return OnlineSchedule(pace, updates, check_collector(node | {"total_frames": frames}))
-
-
-def build_experience(
-    config: TrainConfig,
-    schedule: OnlineSchedule,
-    recipe: EnvRecipe,
-    agent: Agent,
-    buffer: AnyTrainingBuffer,
-) -> Experience:
-    """Build the collector that feeds a training run, acting with a copy of the agent's policy."""
-    node = config.collector
-    explores = node.get("exploration") or node.get("exploration_type", "random") != "random"
-    noise = None if explores else default_noise(agent, config.from_scratch)
-    policy = copy.deepcopy(acting_policy(agent))
-    collector = build_collector(
-        config, schedule.collector, recipe, policy, buffer, seed=config.seed, noise=noise
-    )
-    return Experience(collector, buffer, agent, schedule.pace, config.from_scratch)

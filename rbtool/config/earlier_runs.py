@@ -12,7 +12,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from omegaconf.errors import OmegaConfBaseException
@@ -49,6 +49,9 @@ from rbtool.logs.schema import require_bounded
 from rbtool.sources import open_source
 from rbtool.transforms import __all__ as TRANSFORM_NAMES
 
+if TYPE_CHECKING:  # Composing a config should not wait for the training code to load.
+    from rbtool.training.run import Run
+
 NEVER_IMPORTED = "code that a file names is never imported unasked"
 NEVER_READ = "a file never reads your environment variables unasked"
 
@@ -82,13 +85,18 @@ def saved_config(run: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {run / CONFIG_FILE}: {one_line(error)}") from error
 
 
-def saved_data(run: Path, trust: bool, needed: bool = True) -> list[Any]:
+def run_config(run: "Run") -> dict[str, Any]:
+    """Return a run's saved config, or no keys for a policy that lies in a folder without one."""
+    return saved_config(run.folder) if run.has_config else {}
+
+
+def saved_data(run: "Run", trust: bool, needed: bool = True) -> list[Any]:
     """Return the paths of the data that a run was trained on.
 
     Args:
         needed: With False, a path that is behind a variable is left out if it cannot be read.
     """
-    data = saved_config(run).get("data") if (run / CONFIG_FILE).is_file() else None
+    data = run_config(run).get("data")
     paths = []
     for _, path in leaves(data):
         if not isinstance(path, Reference):

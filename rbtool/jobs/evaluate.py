@@ -12,15 +12,15 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from gymnasium import spaces
 
-from rbtool.config.earlier_runs import saved_config, saved_data
+from rbtool.config.earlier_runs import run_config, saved_data
 from rbtool.config.environments import (
     allow_imports,
     published_scores,
     under_id,
     with_variables_read,
 )
+from rbtool.config.preprocessing import scoring_env, warn_of_lost_transforms
 from rbtool.data.dataset import Dataset
-from rbtool.data.files import CONFIG_FILE
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.spaces import describe_space, unstacked
 from rbtool.data.statistics import spread
@@ -34,16 +34,16 @@ from rbtool.evaluation.judge.verdict import judge, ranks
 from rbtool.evaluation.rollouts import episode_returns, stack_frames
 from rbtool.evaluation.statistics import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
-from rbtool.jobs.preprocessing import scoring_env, warn_of_lost_transforms
 from rbtool.jobs.sweep import group_runs, runs_in
-from rbtool.jobs.train_data import TrainingData, is_computed_from_steps
 from rbtool.logs.alignment import with_names
 from rbtool.logs.schema import Schema, load_schema
 from rbtool.models.policy import Policy
-from rbtool.models.policy_file import Which, load_policy
+from rbtool.models.policy_file import Which
 from rbtool.options import Count, CountOrZero, Range, check
 from rbtool.progress import Progress
 from rbtool.sources import is_path, open_source
+from rbtool.training.data import TrainingData, is_computed_from_steps
+from rbtool.training.run import Run
 from rbtool.training.task import find_spaces, has_masks
 from rbtool.wording import listed
 
@@ -101,7 +101,7 @@ def evaluate(
         check_video_path(rollouts.video)
         if len(paths) > 1:
             raise InputError("--video records one run. Name only that one.")
-    policies = {path: load_policy(path, checkpoint) for path in paths}
+    policies = {path: Run(path).policy(checkpoint) for path in paths}
     runs_episodes, judges = _choose_work(policies, rollouts, judging, is_single)
     for run, policy in policies.items():
         warn_of_lost_transforms(policy, run)
@@ -300,7 +300,7 @@ def _open_data(
 ) -> tuple[list[Dataset], Schema]:
     """Return the data and its schema. Without `--schema`, a log is read as the runs read theirs."""
     run, sources = next(iter(policies)), _as_list(flags.data)
-    own_sources = saved_data(run if run.is_dir() else run.parent, trust, needed=not sources)
+    own_sources = saved_data(Run(run), trust, needed=not sources)
     if not sources:
         if len({str(policy.metadata.get("fingerprints")) for policy in policies.values()}) > 1:
             raise InputError("The runs were trained on different data. Name one with --data PATH.")
@@ -324,8 +324,7 @@ def _open_data(
 
 
 def _schema_of_runs(policies: Policies, must_agree: bool) -> dict[str, Any] | None:
-    folders = [run if run.is_dir() else run.parent for run in policies]
-    configs = [saved_config(one) if (one / CONFIG_FILE).is_file() else {} for one in folders]
+    configs = [run_config(Run(path)) for path in policies]
     schemas = [config["schema"] for config in configs if isinstance(config.get("schema"), dict)]
     if must_agree and any(other != schemas[0] for other in schemas):
         raise InputError(

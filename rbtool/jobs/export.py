@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rbtool.config.preprocessing import require_exportable
 from rbtool.data.files import require_apart, write_output
 from rbtool.errors import InputError
 from rbtool.evaluation.export import interface, to_onnx, to_torch_export
-from rbtool.jobs.preprocessing import require_exportable
 from rbtool.models.policy_file import Which, load_policy
 
 _FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}

@@ -19,7 +19,7 @@ DEFAULT_PARENTS = {"collect": Path("data"), "train": Path("runs")}
 
 @contextmanager
 def output_folder(out: Path | None, command: str, label: str) -> Iterator[Path]:
-    """`out`, or else a new folder that no other run can have, removed again if it stays empty."""
+    """Yield `out`, or else a new folder of this job's own, which is removed if it stays empty."""
     if out is not None:
         yield out
         return
@@ -53,10 +53,11 @@ def require_unused(folder: Path, *, is_own: bool, may_replace: bool, what: str, 
 
 
 def save_config(folder: Path, command: str, config: Mapping[str, Any]) -> None:
+    """Write a job's config, under a comment with the command that repeats the job."""
     heading = f"# rbtool {command} --config-dir THIS_FOLDER --config-name config out=NEW_FOLDER\n"
     replace_file(folder / CONFIG_FILE, (heading + to_yaml(config)).encode())
 
 
 def _is_leftover(path: Path) -> bool:
-    """Whether a job that was killed before it had saved anything could have left this file."""
+    """Return whether a job that was killed before its first save could have left this file."""
     return path.name == LOCK_FILE or path.name.endswith(PARTIAL_SUFFIX) or was_never_committed(path)

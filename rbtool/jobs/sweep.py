@@ -26,7 +26,7 @@ from hydra.core.hydra_config import HydraConfig
 from typing_extensions import TypedDict
 
 from rbtool.config.compose import ConfigRequest, check_config, job_overrides, run_each
-from rbtool.config.earlier_runs import saved_config
+from rbtool.config.earlier_runs import run_config
 from rbtool.config.overrides import key_of, values_given
 from rbtool.config.resolved import ResolvedConfig, concealed
 from rbtool.data.damage import DECODING_ERRORS
@@ -39,8 +39,8 @@ from rbtool.evaluation.statistics import mean_interval
 from rbtool.interrupts import on_stop_signals
 from rbtool.jobs.outputs import output_folder
 from rbtool.models.policy import Policy
-from rbtool.models.policy_file import POLICY_FILES
 from rbtool.options import check
+from rbtool.training.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -346,13 +346,13 @@ def _listed_jobs(folder: Path) -> list[int]:
     if sweeps:
         is_own = any(numbers == [job["number"] for job in jobs] for jobs in sweeps)
     else:
-        is_own = all((folder / str(number) / CONFIG_FILE).exists() for number in numbers)
+        is_own = all(Run(folder / str(number)).has_config for number in numbers)
     return numbers if is_own and len(numbers) == len(lines) else []
 
 
 def runs_in(path: Path) -> list[Path]:
     """Return the runs in a sweep's folder, or the path itself if it is anything else."""
-    if not path.is_dir() or (path / CONFIG_FILE).exists():
+    if not path.is_dir() or Run(path).has_config:
         return [path]
     jobs = [job for job in path.iterdir() if job.name.isdecimal()]
     jobs.sort(key=lambda job: int(job.name))
@@ -360,7 +360,7 @@ def runs_in(path: Path) -> list[Path]:
         own = [job for job in jobs if int(job.name) in latest]
         _warn_of_left_out(jobs, own, "failed or is from an earlier sweep")
         jobs = own
-    trained = [job for job in jobs if (job / POLICY_FILES["final"]).is_file()]
+    trained = [job for job in jobs if Run(job).has_policy()]
     if not trained:
         return [path]
     _warn_of_left_out(jobs, trained, "has no policy")
@@ -392,11 +392,11 @@ def group_runs(
     """
     configs, seeds = [], []
     for path, policy, report in zip(paths, policies, reports, strict=True):
-        folder = path if path.is_dir() else path.parent
-        config: dict[str, Any] = {"run": str(path)}
-        saved = {}
-        if (folder / CONFIG_FILE).is_file():
-            config, saved = _shared_by_seeds(folder), saved_config(folder)
+        run = Run(path)
+        config: dict[str, Any] = {"run": str(run)}
+        saved = run_config(run)
+        if run.has_config:
+            config = _shared_by_seeds(run)
             if not saved.get("data"):  # Data in memory is known only by its fingerprints.
                 fingerprints = policy.metadata.get("fingerprints", ())
                 config["data"] = " ".join(one[:8] for one in fingerprints) or None
@@ -415,15 +415,15 @@ def group_runs(
     return groups
 
 
-def _shared_by_seeds(run: Path, ancestors: int = _MOST_ANCESTORS) -> dict[str, Any]:
+def _shared_by_seeds(run: Run, ancestors: int = _MOST_ANCESTORS) -> dict[str, Any]:
     """Return what runs must share to count as seeds of one config, with any `init_from` run's."""
-    config = {key: one for key, one in saved_config(run).items() if key not in ("seed", "out")}
+    config = {key: one for key, one in run_config(run).items() if key not in ("seed", "out")}
     settings = [config.get(section) for section in ("agent", "train", "buffer", "sampler")]
     if any(isinstance(value, Reference) for _, value in leaves(settings)):
-        config["run"] = str(run)  # The variable may have had another value in each run.
+        config["run"] = str(run.folder)  # The variable may have had another value in each run.
     parent = Path(str(config.get("init_from")))
-    if config.get("init_from") and ancestors and (parent / CONFIG_FILE).is_file():
-        config["init_from"] = _shared_by_seeds(parent, ancestors - 1)
+    if config.get("init_from") and ancestors and Run(parent).has_config:
+        config["init_from"] = _shared_by_seeds(Run(parent), ancestors - 1)
         data = config.get("data")
         paths = data if isinstance(data, list) else [data]
         config["data"] = [one for one in paths if one and not Path(str(one)).is_relative_to(parent)]

@@ -17,7 +17,7 @@ class _SavedSpread(TypedDict):
     max: Finite | None
 
 
-class _SavedHoldout(TypedDict):
+class Holdout(TypedDict):
     fraction: Annotated[float, Range(), Wanted("a number between 0 and 1", lambda one: 0 < one < 1)]
     by: Literal["episode", "time"]
 
@@ -29,12 +29,23 @@ class _SavedFacts(TypedDict, total=False):
     frame_stack: SavedCount | None
     takes_mask: bool
     data_return: _SavedSpread | None
-    holdout: _SavedHoldout | None
+    holdout: Holdout | None
     fingerprints: Sequence[str]
     preprocessing: str | None
     observation_names: Sequence[str] | None
     action_names: Sequence[str] | None
     action_labels: Sequence[str] | None
+
+
+class RunFacts(_SavedFacts, total=False):
+    """All that a run records about itself. docs/formats.md describes each fact."""
+
+    mode: str
+    device: str
+    precision: str | None
+    gamma: float | None
+    holdout_was_seen: bool
+    buffer_parts: list[dict[str, Any]]
 
 
 class _SavedPolicyFacts(_SavedFacts, total=False):

@@ -1,4 +1,8 @@
-"""From buffers' samples to an agent's batches, and TD errors back to the buffers."""
+"""An agent's batches: each joins a sample of every buffer, and sends TD errors back to them.
+
+The second half of the file tries a buffer out before training. It refuses transforms that the saved
+policy, which runs without them, could not do without.
+"""
 
 from collections.abc import Sequence
 
@@ -9,6 +13,7 @@ from torch import Tensor
 
 from rbtool.data.steps import (
     ACTION,
+    MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
     REWARD,
@@ -16,12 +21,11 @@ from rbtool.data.steps import (
     Array,
     Key,
     dotted,
+    is_under,
     to_key,
 )
-from rbtool.errors import InputError
-from rbtool.training.buffer import AnyTrainingBuffer
-from rbtool.training.health import DivergenceError
-from rbtool.training.mixing import join
+from rbtool.errors import DivergenceError, InputError
+from rbtool.training.buffers import AnyTrainingBuffer
 
 TD_ERROR = "td_error"
 """The entry of an update's result that has a value for each row, rather than a metric."""
@@ -30,15 +34,20 @@ _AUGMENTATION_DRAWS = 32
 
 
 class Batches:
-    """Each batch has a sample of each buffer, of that buffer's `batch_size`."""
+    """Makes batches from a sample of each buffer, of that buffer's own `batch_size`."""
 
     def __init__(self, buffers: Sequence[AnyTrainingBuffer], device: torch.device) -> None:
+        if len({buffer.is_prioritized for buffer in buffers}) > 1:
+            raise InputError(
+                "Only some of the buffers are prioritized, so a batch's rows cannot be weighted "
+                "alike. Choose one sampler for all, such as sampler=prioritized or sampler=random."
+            )
         self.buffers, self.device = buffers, device
         self._prioritized = buffers[0].is_prioritized
         self._samples: list[TensorDict] = []
 
     def next(self, move: bool = True) -> TensorDict:
-        """A flat batch of steps on the agent's device, or without `move` on the storage's."""
+        """Return a flat batch of steps on the agent's device, or else left on the storage's."""
         self._samples = [_flat(buffer.sample()) for buffer in self.buffers]
         return join(self._samples).to(self.device) if move else join(self._samples)
 
@@ -57,6 +66,46 @@ class Batches:
         errors = td_error.split([len(sample) for sample in self._samples])
         for buffer, sample, own in zip(self.buffers, self._samples, errors, strict=True):
             buffer.update_priority(sample, own)
+
+
+def _flat(batch: TensorDict) -> TensorDict:
+    """Return a batch of slices as single steps, without their padding."""
+    if batch.ndim == 1:
+        return batch
+    return batch[batch["mask"]] if "mask" in batch else batch.reshape(-1)
+
+
+def divide(batch_size: int, shares: Sequence[float], unit: int) -> list[int]:
+    """Return each buffer's rows in a batch. Each gets a multiple of `unit`, and none gets 0."""
+    if len(shares) == 1:
+        return [batch_size]
+    units, rest = divmod(batch_size, unit)
+    if rest or units < len(shares):
+        raise InputError(
+            f"train.batch_size={batch_size} cannot be divided among {len(shares)} buffers in "
+            f"multiples of {unit}. Raise it, to a multiple of that."
+        )
+    wanted, counts = units * np.array(shares) / sum(shares), np.ones(len(shares), int)
+    for _ in range(units - len(shares)):
+        counts[np.argmax(wanted - counts)] += 1
+    return (counts * unit).tolist()
+
+
+def join(batches: Sequence[TensorDict]) -> TensorDict:
+    """Concatenate batches, keeping the tensors that all of them have."""
+    if len(batches) == 1:
+        return batches[0]
+    columns = [dict(batch.items(True, True)) for batch in batches]
+    if any(MISSING in fields for fields in columns):
+        for batch, fields in zip(batches, columns, strict=True):
+            none = torch.zeros(len(batch), 1, dtype=torch.bool, device=batch.device)
+            fields.setdefault(MISSING, none)
+    joined = {}
+    for key, first in columns[0].items():
+        parts = [fields.get(key) for fields in columns]
+        if all(isinstance(one, Tensor) and one[0].numel() == first[0].numel() for one in parts):
+            joined[key] = torch.cat([one.reshape(-1, *first.shape[1:]) for one in parts])  # type: ignore[union-attr]
+    return TensorDict(joined, [sum(map(len, batches))], device=batches[0].device)
 
 
 def try_sampling(buffer: AnyTrainingBuffer, resuming: bool = False) -> None:
@@ -99,25 +148,14 @@ def transformed_rewards(buffer: AnyTrainingBuffer, rewards: Array) -> Array:
     return np.concatenate(found)
 
 
-def _with_wide_rewards(raw: TensorDict) -> TensorDict:
-    """A clip may leave one batch's own rewards as they are."""
-    if (rewards := raw.get(REWARD, None)) is not None:
-        raw[REWARD] = torch.linspace(-1e3, 2e3, rewards.numel()).view_as(rewards).to(rewards)
-    return raw
-
-
-def _flat(batch: TensorDict) -> TensorDict:
-    if batch.ndim == 1:
-        return batch
-    return batch[batch["mask"]] if "mask" in batch else batch.reshape(-1)  # Slices, step by step.
-
-
 def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict, resuming: bool) -> None:
-    """The saved policy sees the environment's own values, whatever training saw."""
-    transformed = buffer.transform(_with_wide_rewards(raw).clone())
+    """Refuse transforms that change what the policy sees, or that spoil an agent's targets."""
+    if (rewards := raw.get(REWARD, None)) is not None:  # A clip may spare a batch's own rewards.
+        raw[REWARD] = torch.linspace(-1e3, 2e3, rewards.numel()).view_as(rewards).to(rewards)
+    transformed = buffer.transform(raw.clone())
     fields = [to_key("key", name) for name in raw.keys(True, True)]
     for root in (OBSERVATION, NEXT_OBSERVATION, ACTION, REWARD, TERMINATED):
-        for key in [key for key in fields if key[: len(root)] == root]:
+        for key in [key for key in fields if is_under(key, root)]:
             value = transformed.get(key, None) if isinstance(transformed, TensorDictBase) else None
             if not isinstance(value, Tensor) or value.shape != raw[key].shape:
                 raise InputError(
@@ -125,10 +163,10 @@ def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict, resuming: bool
                     "needs as the data has it. Remove that transform, and use env.wrappers when "
                     "collecting."
                 )
-            if is_unchanged(raw[key], value, raw.ndim):
+            if _is_unchanged(raw[key], value, raw.ndim):
                 continue
-            is_policys = root in (OBSERVATION, NEXT_OBSERVATION, ACTION)
-            if is_policys and not (resuming or _only_augments(buffer, raw, key, value)):
+            is_for_policy = root in (OBSERVATION, NEXT_OBSERVATION, ACTION)
+            if is_for_policy and not (resuming or _only_augments(buffer, raw, key, value)):
                 raise InputError(
                     f"buffer.transforms changes '{dotted(key)}', and the saved policy would act "
                     "without that change. Remove that transform, or pass buffer.transforms=[]: "
@@ -147,10 +185,8 @@ def _check_transforms(buffer: AnyTrainingBuffer, raw: TensorDict, resuming: bool
                 )
 
 
-def is_unchanged(raw: Tensor, transformed: Tensor, batch_dims: int = 1) -> bool:
-    """Whether the values are the same, but for rounding that is small beside their spread."""
-    if raw.shape != transformed.shape:
-        return False
+def _is_unchanged(raw: Tensor, transformed: Tensor, batch_dims: int) -> bool:
+    """Return whether the values differ only by rounding that is small beside their spread."""
     before, after = (one.cpu().double().flatten(0, batch_dims - 1) for one in (raw, transformed))
     before, after = before.nan_to_num(), after.nan_to_num()
     spread = before.std(0, correction=0)
@@ -159,7 +195,7 @@ def is_unchanged(raw: Tensor, transformed: Tensor, batch_dims: int = 1) -> bool:
 
 
 def _only_augments(buffer: AnyTrainingBuffer, raw: TensorDict, key: Key, first: Tensor) -> bool:
-    """Whether the transforms scatter a field at random around its raw values, as noise does.
+    """Return whether the transforms scatter a field at random around its raw values, as noise does.
 
     A policy that learns from such values also knows the raw ones. Any fixed or drifting map
     leaves the raw values outside the range of what it gives.

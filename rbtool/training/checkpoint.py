@@ -1,9 +1,9 @@
-"""All that a run needs to go on, as one file. docs/formats.md describes the format."""
+"""A checkpoint: all that a run needs to go on, as one file. docs/formats.md has the format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Protocol, Self, TypeGuard
 
 import torch
 from pydantic import InstanceOf
@@ -14,12 +14,11 @@ from rbtool.agents.base import Agent
 from rbtool.data import values
 from rbtool.data.damage import LARGEST_COUNT, MalformedError, SavedCount, SavedCountOrZero, expect
 from rbtool.data.metadata import Metadata
-from rbtool.errors import InputError, one_line
+from rbtool.errors import DivergenceError, InputError, one_line
 from rbtool.models.policy_file import expect_backed, load_weights
-from rbtool.models.run_facts import expect_checkpoint_facts
+from rbtool.models.run_facts import RunFacts, expect_checkpoint_facts
 from rbtool.models.tensor_file import TensorFormat
 from rbtool.options import Finite, Range, Wanted
-from rbtool.training.health import DivergenceError
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CHECKPOINT = TensorFormat("checkpoint", version=2)
@@ -54,13 +53,20 @@ class _SavedRun(TypedDict):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The content of a checkpoint file."""
+
     path: Path
     problem: Metadata
     """The spaces, before any frame stack, and the environment."""
-    facts: dict[str, Any]
-    """What the run's policies hold as their metadata."""
+    facts: RunFacts
     state: dict[str, Any]
+    """The states of the agent, its policy, the loop, the samplers and any collector."""
     version: int = CHECKPOINT.version
+
+    @property
+    def step(self) -> int:
+        """How many updates the run had made."""
+        return int(self.state["loop"]["step"])
 
     def save(self) -> None:
         tensors: dict[str, Tensor] = {}
@@ -77,6 +83,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, run: Path) -> Self:
+        """Read and check the checkpoint in a run's folder."""
         path = run / CHECKPOINT_FILE
         if not path.is_file():
             raise InputError(
@@ -97,17 +104,21 @@ class Checkpoint:
         return cls(path, problem, header["facts"], state, header["version"])
 
     def restore(self, agent: Agent, *, keep_random: bool) -> None:
-        """With `keep_random`, the agent goes on with the stream of its own seed."""
+        """Give an agent the saved weights and state.
+
+        Args:
+            keep_random: Let the agent go on with the random stream of its own seed.
+        """
         if not is_resumable(agent):
             raise InputError(f"{type(agent).__name__} has no load_state_dict. Give it one.")
-        state, own = dict(self.state["agent"]), agent.state_dict()  # type: ignore[attr-defined]
-        own.pop("reward_scaling", None)  # Loaded weights must never meet a fresh one.
+        state, own = dict(self.state["agent"]), agent.state_dict()
+        own.pop("reward_scaling", None)  # Loaded weights must never meet a fresh scaling.
         if state.keys() - {"reward_scaling"} <= own.keys():
             state = own | state  # What a new option or a subclass adds starts fresh.
         if keep_random and "random" in own:
             state["random"] = own["random"]
         try:
-            agent.load_state_dict(state)  # type: ignore[attr-defined]
+            agent.load_state_dict(state)
             load_weights(agent.policy, self.state["policy"])
         except (ValueError, LookupError, RuntimeError) as error:
             cause = one_line(error) if isinstance(error, InputError) else "its networks differ"
@@ -117,7 +128,13 @@ class Checkpoint:
             ) from error
 
 
-def is_resumable(agent: Agent) -> bool:
+class ResumableAgent(Agent, Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def is_resumable(agent: Agent) -> TypeGuard[ResumableAgent]:
     return hasattr(agent, "state_dict") and hasattr(agent, "load_state_dict")
 
 
@@ -130,6 +147,7 @@ def _is_ruined(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def _without_tensors(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """Move a state's tensors into `tensors`, and return it with their names in their places."""
     if isinstance(value, Tensor):
         while name in tensors:
             name += "'"
@@ -146,6 +164,7 @@ def _without_tensors(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def _with_tensors(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Undo `_without_tensors`."""
     if isinstance(value, dict):
         if value.keys() == {_TENSOR}:
             return tensors[value[_TENSOR]].clone()

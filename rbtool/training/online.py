@@ -1,4 +1,4 @@
-"""Collecting in step with training."""
+"""Collecting steps while an agent trains, at a fixed number of updates for each frame."""
 
 import math
 from collections.abc import Sequence
@@ -6,31 +6,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
 from rbtool.agents.base import Agent
 from rbtool.collectors.collector import require_raw_postproc
 from rbtool.collectors.exploration import EpsilonGreedy, Exploration, GaussianNoise
+from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import NEXT_OBSERVATION, REWARD, dotted
-from rbtool.errors import InputError, JobError, describe_failure
+from rbtool.errors import InputError, JobError, OutsideError, describe_failure
 from rbtool.models.policy import Policy
 from rbtool.training.batches import try_sampling
-from rbtool.training.buffer import AnyTrainingBuffer
-from rbtool.training.health import OutsideError
-from rbtool.training.scaling import fit_reward_scaling, usual_observations
+from rbtool.training.buffers import AnyTrainingBuffer
+from rbtool.training.checkpoint import Checkpoint
+from rbtool.training.scaling import fit_reward_scaling, recent_observations
+from rbtool.training.task import stacked_stats
 
-_FRAMES_BETWEEN_LOOKS = 1000
+_FRAMES_BETWEEN_MEASUREMENTS = 1000
 
 
 @dataclass(frozen=True)
 class Pace:
+    """How updates and collected frames keep step."""
+
     warm_up: int
-    """Random frames, before the first update."""
+    """How many random frames come before the first update."""
     updates_per_frame: float
     push_every: int
-    """The fewest updates between two pushes of the weights."""
+    """The fewest updates between two pushes of the weights to the collector."""
 
     def updates_after(self, frames: int) -> int:
         return math.floor(round((frames - self.warm_up) * self.updates_per_frame, 6))
@@ -40,10 +43,12 @@ class Pace:
 
 
 def acting_policy(agent: Agent) -> Policy:
+    """Return the policy to collect with, which is the agent's explorer if it has one."""
     return getattr(agent, "explorer", lambda: None)() or agent.policy
 
 
 def default_noise(agent: Agent, from_scratch: bool) -> Exploration | None:
+    """Choose the noise with which an agent explores, unless it has an explorer of its own."""
     if acting_policy(agent) is not agent.policy:
         return None
     if not isinstance(agent.policy.action_space, spaces.Discrete):
@@ -51,8 +56,12 @@ def default_noise(agent: Agent, from_scratch: bool) -> Exploration | None:
     return EpsilonGreedy(1.0, 0.05, 10_000) if from_scratch else EpsilonGreedy(0.05)
 
 
-class Experience:
-    """A collector that fills `buffer` with a copy of the agent's policy."""
+class PacedCollector:
+    """Drives a collector that fills `buffer`, as far as the agent's updates need it.
+
+    Args:
+        from_scratch: Whether the agent starts untrained, and learns only from these steps.
+    """
 
     def __init__(
         self,
@@ -62,41 +71,47 @@ class Experience:
         pace: Pace,
         from_scratch: bool,
     ) -> None:
-        self.collector, self.buffer, self._agent, self._pace = collector, buffer, agent, pace
-        self._from_scratch = from_scratch
+        self.collector, self.buffer = collector, buffer
+        self._agent, self._pace, self._from_scratch = agent, pace, from_scratch
         self._batches = iter(collector)
         self._pushed_at = 0
-        self._is_sampled = self._is_resumed = False
+        self._has_started = self._is_resumed = False
 
-    def prepare(self, step: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
+    def collect_for(self, step: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
         """Collect until one more update is due. `buffers` are all that the agent learns from."""
         before = self.collector.frames
         while step >= self._pace.updates_after(self.collector.frames):
             if step - self._pushed_at >= self._pace.push_every:
                 self.collector.update_policy_weights_(acting_policy(self._agent))
                 self._pushed_at = step
-            self._collect(step)
-        if not self._is_sampled:
+            self._collect_batch(step)
+        if not self._has_started:
             try_sampling(self.buffer, resuming=step > 0)
-            self._is_sampled = True
+            self._has_started = True
             self._start_scaling(step, buffers)
         elif self.collector.frames > before:
-            self._keep_scaling(before, buffers)
+            self._adjust_scaling(before, buffers)
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        """Commit the buffer, and give the collector's state."""
+    def save_steps(self, folder: Path) -> None:
         if len(self.buffer):
             self.buffer.dumps(folder, overwrite=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the collector's state, without the weights, which are the agent's."""
         return {**self.collector.state_dict(), "policy": {}}
 
-    def resume(self, state: dict[str, Any] | None) -> None:
-        """The buffer has been loaded, and may be ahead of the checkpoint."""
-        state = state or {**self.collector.state_dict(), "policy": {}}
+    def resume(self, checkpoint: Checkpoint | None, folder: Path) -> None:
+        """Load the steps that are saved in `folder`, which may be ahead of the checkpoint."""
+        if (folder / MANIFEST_FILE).exists() or (checkpoint and checkpoint.step):
+            provenance = self.buffer.metadata.provenance
+            self.buffer.loads(folder)
+            self.buffer.metadata.provenance += provenance
+        state = (checkpoint.state["collector"] if checkpoint else None) or self.state_dict()
         frames = max(state["frames"], self.buffer.write_count)
         self.collector.load_state_dict(state | {"frames": frames})
         self._is_resumed = True
 
-    def _collect(self, step: int) -> None:
+    def _collect_batch(self, step: int) -> None:
         before = self.collector.frames
         try:
             next(self._batches)
@@ -109,7 +124,7 @@ class Experience:
             require_raw_postproc(self.collector)
 
     def _require_finite(self, newest: int) -> None:
-        """Or the first sign would be a divergence, with the wrong advice."""
+        """Blame NaN on the environment, before it shows as a divergence with the wrong advice."""
         leaves = leaf_spaces(self.collector.observation_space, NEXT_OBSERVATION)
         if key := self.buffer.first_non_finite([REWARD, *leaves], newest):
             raise JobError(
@@ -118,20 +133,19 @@ class Experience:
             )
 
     def _start_scaling(self, step: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
+        """Measure the rewards, and for an untrained agent the observations of the warm-up."""
         fit_reward_scaling(self._agent, buffers, self._from_scratch)
         if self._from_scratch and not step:
             policy = self._agent.policy
-            usual = usual_observations(self.buffer, self.collector.observation_space)
-            frames = policy.frame_stack or 1
-            policy.encoder.rescale(
-                {k: (np.tile(v.mean, frames), np.tile(v.std, frames)) for k, v in usual.items()}
-            )
+            usual = recent_observations(self.buffer, self.collector.observation_space)
+            stats = {key: (cells.mean, cells.std) for key, cells in usual.items()}
+            policy.encoder.rescale(stacked_stats(stats, policy.frame_stack))
             policy.encoder.limit(usual)
 
-    def _keep_scaling(self, before: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
-        """The first steps cover a corner of the task, and later ones may go far beyond it."""
+    def _adjust_scaling(self, before: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
+        """Measure again, since later steps may go far beyond what the first ones covered."""
         frames = self.collector.frames
         fit_reward_scaling(self._agent, buffers, self._from_scratch, newest=frames - before)
-        if frames // _FRAMES_BETWEEN_LOOKS > before // _FRAMES_BETWEEN_LOOKS:
-            usual = usual_observations(self.buffer, self.collector.observation_space)
+        if frames // _FRAMES_BETWEEN_MEASUREMENTS > before // _FRAMES_BETWEEN_MEASUREMENTS:
+            usual = recent_observations(self.buffer, self.collector.observation_space)
             self._agent.policy.encoder.widen(usual)

@@ -1,9 +1,13 @@
-"""Discounted returns-to-go. Importing this imports Numba, so do it at first need."""
+"""Discounted returns-to-go, found by following a storage's episode index.
+
+Importing Numba is slow, so import this module only when an agent needs the returns.
+"""
 
 import numpy as np
 from numba import njit
 
 from rbtool.buffers.storages.base import Storage
+from rbtool.data.episodes import NO_ROW, end_flags
 from rbtool.data.limits import grown
 from rbtool.data.steps import END_KEYS, REWARD, TERMINATED, Array
 
@@ -27,7 +31,7 @@ class ReturnsToGo:
         self._totals = np.zeros(3)  # Of the rows seen: their count, rewards and terminal steps.
 
     def at(self, slots: Array) -> tuple[Array, Array]:
-        """The returns, and what they would be if every reward were 1."""
+        """Return the slots' returns, and what those would be if every reward were 1."""
         ring = self._storage.ring
         if self._seen != (ring.revision, ring.appended):
             unseen = ring.appended - self._seen[1]
@@ -46,8 +50,8 @@ class ReturnsToGo:
         self._rewards[slots] = np.ravel(storage.field(REWARD, slots))  # type: ignore[arg-type]
         self._returns[slots], self._horizons[slots] = -np.inf, 0
         if self._is_growing:
-            flags = [one for key in END_KEYS if (one := storage.field(key, slots)) is not None]
-            ends = slots[np.any([one.ravel() for one in flags], axis=0)]
+            flags = {key: one for key in END_KEYS if (one := storage.field(key, slots)) is not None}
+            ends = slots[end_flags(flags)]
         else:
             ends = index.last_rows(len(storage))
         terminal = np.ravel(storage.field(TERMINATED, ends)) != 0  # type: ignore[arg-type]
@@ -70,16 +74,17 @@ def _walk_back(
     returns: Array,
     horizons: Array,
 ) -> None:
+    """Fill in the returns and horizons of the episodes whose last slots are `ends`."""
     for number, slot in enumerate(ends):
         earned = horizon = 0.0
         if not terminal[number]:
             total, length, earlier = 0.0, 0, slot
-            while earlier >= 0:
+            while earlier != NO_ROW:
                 total, length, earlier = total + rewards[earlier], length + 1, previous[earlier]
             rate = min(rewards[slot], total / length, mean_reward)
             horizon = 1 / (1 - gamma * (1 - terminal_share if rate > 0 else 1))
             earned = rate * horizon
-        while slot >= 0:
+        while slot != NO_ROW:
             earned, horizon = rewards[slot] + gamma * earned, 1 + gamma * horizon
             returns[slot], horizons[slot] = earned, horizon
             slot = previous[slot]

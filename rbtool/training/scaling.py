@@ -12,11 +12,10 @@ from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.statistics import FieldStatistics, as_numbers
 from rbtool.data.steps import MISSING, OBSERVATION, REWARD, TERMINATED, Array, Key
 from rbtool.data.strays import UsualCells, usual_cells
-from rbtool.errors import InputError
+from rbtool.errors import DivergenceError, InputError
 from rbtool.models.encoder import is_image
 from rbtool.training.batches import transformed_rewards
-from rbtool.training.buffer import AnyTrainingBuffer
-from rbtool.training.health import ADVICE
+from rbtool.training.buffers import AnyTrainingBuffer
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +23,14 @@ _OBSERVED_ROWS = 2000
 
 
 def reward_scaling_of(agent: Agent) -> RewardUnits | None:
-    """An agent of the user's own has none, and is given the rewards as they are."""
+    """Return an agent's units of reward, or None if it takes the rewards as they are."""
     scaling = getattr(agent, "reward_scaling", None)
     return scaling if isinstance(scaling, RewardUnits) else None
 
 
-def outcomes(buffers: Sequence[AnyTrainingBuffer], newest: int | None = None) -> tuple[Array, bool]:
+def _outcomes(
+    buffers: Sequence[AnyTrainingBuffer], newest: int | None = None
+) -> tuple[Array, bool]:
     """Return the rewards that value updates will see, and whether any step is terminal.
 
     Args:
@@ -47,7 +48,7 @@ def outcomes(buffers: Sequence[AnyTrainingBuffer], newest: int | None = None) ->
 
 def require_rewards_that_differ(buffers: Sequence[AnyTrainingBuffer]) -> None:
     """Refuse data under which every policy has the same value."""
-    rewards, has_terminal = outcomes(buffers)
+    rewards, has_terminal = _outcomes(buffers)
     if not len(rewards) or rewards.min() < rewards.max():
         return
     if not has_terminal:
@@ -85,14 +86,14 @@ def fit_reward_scaling(
     scaling = reward_scaling_of(agent)
     if scaling is None or not scaling.is_automatic or scaling.is_fixed:
         return
-    if newest and scaling.suits(*outcomes(buffers[-1:], newest)):
+    if newest and scaling.suits(*_outcomes(buffers[-1:], newest)):
         return
-    found = outcomes(buffers)
+    found = _outcomes(buffers)
     if len(found[0]) and (anew or not scaling.suits(*found)):
         scaling.measure(*found, explores)
 
 
-def usual_observations(buffer: AnyTrainingBuffer, space: Space) -> dict[Key, UsualCells]:
+def recent_observations(buffer: AnyTrainingBuffer, space: Space) -> dict[Key, UsualCells]:
     """Return the figures of each Box that is no image, over the buffer's latest rows."""
     keys = [
         key
@@ -118,7 +119,7 @@ class ValueWatch:
         self._is_on = self._scaling.gamma < 1
 
     def check(self, q: float) -> None:
-        """`q` is in the units that the agent learns in."""
+        """Check a mean Q, which is in the units that the agent learns in."""
         if self._is_on and not self._allows(q):
             self._read_rewards()  # Only now, since a growing buffer may have better ones.
             if not self._allows(q):
@@ -126,8 +127,8 @@ class ValueWatch:
                 q, low, high = map(self._scaling.reported_value, (q, self._low, self._high))
                 logger.warning(
                     f"Q has reached {q:.4g}, and these rewards allow only {low:.4g} to "
-                    f"{high:.4g}, so training may be diverging. {ADVICE}, or use an agent that "
-                    "stays closer to the data."
+                    f"{high:.4g}, so training may be diverging. {DivergenceError.ADVICE}, or "
+                    "use an agent that stays closer to the data."
                 )
 
     def _allows(self, q: float) -> bool:
@@ -136,7 +137,7 @@ class ValueWatch:
         return self._low - slack <= q <= self._high + slack
 
     def _read_rewards(self) -> None:
-        scaling, (rewards, has_terminal) = self._scaling, outcomes(self._buffers)
+        scaling, (rewards, has_terminal) = self._scaling, _outcomes(self._buffers)
         values = [0.0, scaling.base_value * has_terminal]  # Networks start near 0.
         for reward in (rewards.min(), rewards.max()) if len(rewards) else ():
             learned = float(reward) * scaling.factor + scaling.shift

@@ -1,40 +1,167 @@
-"""Working out the task from the data."""
+"""Working out the task: the spaces, scaling, masks and names that an agent is built for.
+
+They come from up to three places, which must agree: the data, the environment, and an earlier run
+whose agent this one starts from.
+"""
 
 import copy
 import logging
-from collections.abc import Mapping
+import math
 from dataclasses import replace
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from rbtool.analysis.checks.actions import describe_unseen
 from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
-from rbtool.data.spaces import Space, describe_space, leaf_spaces
-from rbtool.data.steps import (
-    ACTION,
-    ACTION_MASK,
-    NEXT_OBSERVATION,
-    OBSERVATION,
-    Array,
-    Key,
-    dotted,
-)
+from rbtool.data.history import History
+from rbtool.data.metadata import Metadata
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
+from rbtool.data.steps import ACTION, ACTION_MASK, NEXT_OBSERVATION, OBSERVATION, Key, dotted
 from rbtool.data.strays import RARE_SHARE, UsualCells
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
-from rbtool.models.signature import Task
-from rbtool.training.usable import describe_misfit
+from rbtool.models.encoder import ObservationStats
+from rbtool.models.signature import Precision, Task
+from rbtool.training.checkpoint import Checkpoint
+from rbtool.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
+
+
+def find_task(
+    data: TrainingData | None,
+    env: Env | None,
+    earlier: Checkpoint | None,
+    *,
+    device: torch.device,
+    precision: Precision,
+    seed: int,
+    needs_rewards: bool = True,
+    collects_masks: bool = False,
+    from_scratch: bool = False,
+) -> Task:
+    """Return the task, before any frame stack. There must be data or an environment.
+
+    Args:
+        collects_masks: Whether a run without data stores the masks in its environment's info.
+    """
+    observations, actions = _agreed_spaces(data, env, earlier)
+    if data is None:
+        takes_mask = collects_masks and isinstance(actions, spaces.Discrete)
+    else:
+        takes_mask = has_masks(data.summary, actions, needs_rewards)
+    if earlier is not None:
+        if data is not None and takes_mask != earlier.facts["takes_mask"]:
+            raise InputError(
+                f"Only one of {data.summary.source} and {earlier.path.parent} has action masks. "
+                "Use data of the same kind."
+            )
+        takes_mask = earlier.facts["takes_mask"]
+    shapes = {key: leaf.shape or () for key, leaf in leaf_spaces(observations).items()}
+    return Task(
+        observation_space=observations,
+        action_space=actions,
+        observation_stats={
+            key: (cells.mean.reshape(shapes[key]), cells.std.reshape(shapes[key]))
+            for key, cells in usual_observations(data, observations).items()
+        },
+        device=device,
+        precision=precision,
+        seed=seed,
+        takes_mask=takes_mask,
+        return_range=data.return_range if data else None,
+        from_scratch=from_scratch,
+    )
+
+
+def usual_observations(data: TrainingData | None, space: Space) -> dict[Key, UsualCells]:
+    """Return the figures of each Box of the trained-on observations, without stray cells."""
+    if data is None:
+        return {}
+    boxes = (key for key, leaf in leaf_spaces(space).items() if isinstance(leaf, spaces.Box))
+    return {key: data.trained_summary.usual_cells(OBSERVATION + key) for key in boxes}
+
+
+def with_frame_stack(task: Task, frames: int | None) -> Task:
+    """Return the task of an agent that sees so many of the latest observations at once."""
+    if frames is None:
+        return task
+    return replace(
+        task,
+        observation_space=batch_space(task.observation_space, frames),
+        observation_stats=stacked_stats(task.observation_stats, frames),
+    )
+
+
+def stacked_stats(stats: ObservationStats, frames: int | None) -> ObservationStats:
+    """Repeat the statistics of single observations for each frame of a stack."""
+    if frames is None:
+        return stats
+    stack = History(frames).start
+    return {key: (stack(mean[None])[0], stack(std[None])[0]) for key, (mean, std) in stats.items()}
+
+
+def find_names(data: TrainingData | None, earlier: Checkpoint | None) -> Metadata:
+    """Return the names of columns and actions. An earlier agent's weights hold only for its own."""
+    own = data.summary.metadata if data else Metadata()
+    inherited = Metadata.of_names(earlier.facts if earlier else {})
+    if data and earlier and (differing := own.other_names_than(inherited)):
+        raise InputError(
+            f"{data.summary.source} has other {differing} than {earlier.path.parent} was trained "
+            "on. Give a schema that lists the earlier ones."
+        )
+    given = {kind: names for kind, names in own.names().items() if names}
+    return Metadata.of_names(inherited.names() | given)
+
+
+def has_masks(summary: Summary, actions: Space, needs_successors: bool) -> bool:
+    """Return whether the steps say, beside their observations, which actions were allowed."""
+    if ACTION_MASK not in summary.fields or not isinstance(actions, spaces.Discrete):
+        return False
+    for key in [ACTION_MASK, ("next", *ACTION_MASK)] if needs_successors else [ACTION_MASK]:
+        if key not in summary.fields or summary.fields[key].shape != (actions.n,):
+            raise InputError(
+                f"{summary.source} has action masks, so it needs {actions.n} flags a step in "
+                f"'{dotted(key)}'. Correct that field, or drop 'action_mask'."
+            )
+    return True
+
+
+def _agreed_spaces(
+    data: TrainingData | None, env: Env | None, earlier: Checkpoint | None
+) -> tuple[Space, Space]:
+    if earlier is None:
+        if data is not None:
+            return find_spaces(data.summary, env)
+        assert env is not None
+        return env.observation_space, env.action_space
+    # An earlier agent's weights mean something only with the bounds that they were trained in.
+    own, run = earlier.problem, earlier.path.parent
+    if env is not None and (mismatch := describe_mismatch(own, env)):
+        raise InputError(
+            f"{run} does not fit this environment: {mismatch}. Pass its env, or env=auto."
+        )
+    if data is not None:
+        metadata = Metadata(own.observation_space, own.action_space)
+        find_spaces(replace(data.summary, metadata=metadata), None, owner=f"the agent of {run}")
+    assert own.observation_space is not None and own.action_space is not None
+    return own.observation_space, own.action_space
 
 
 def find_spaces(
     summary: Summary, env: Env | None, owner: str = "the spaces it records"
 ) -> tuple[Space, Space]:
-    """The environment's spaces, else the recorded ones, else what the values suggest."""
+    """Return the data's observation and action spaces, and refuse data that does not fit them.
+
+    They are the environment's, or else the recorded ones, or else inferred from the values.
+
+    Args:
+        owner: What to call the recorded spaces in a refusal.
+    """
     recorded, summary = summary.metadata, _without_stray_actions(summary, env)
     if env is None:
         observations, actions = recorded.observation_space, recorded.action_space
@@ -52,9 +179,9 @@ def find_spaces(
         observations, actions = env.observation_space, env.action_space
     misfit = (
         (env and describe_mismatch(recorded, env))
-        or describe_misfit(summary, OBSERVATION, observations)
-        or describe_misfit(summary, NEXT_OBSERVATION, observations)
-        or describe_misfit(summary, ACTION, actions)
+        or _describe_misfit(summary, OBSERVATION, observations)
+        or _describe_misfit(summary, NEXT_OBSERVATION, observations)
+        or _describe_misfit(summary, ACTION, actions)
     )
     if misfit:
         fix = "Pick the env that made the data, or env=none." if env else "Correct the data."
@@ -62,25 +189,6 @@ def find_spaces(
     if isinstance(actions, spaces.Discrete) and (unseen := describe_unseen(summary, actions)):
         logger.warning(f"{summary.source}: {unseen}")
     return observations, actions
-
-
-def observation_cells(summary: Summary, space: Space) -> dict[Key, UsualCells]:
-    """Return the figures of each Box of the observations, without stray cells."""
-    return {
-        key: summary.usual_cells(OBSERVATION + key)
-        for key, leaf in leaf_spaces(space).items()
-        if isinstance(leaf, spaces.Box)
-    }
-
-
-def observation_stats(
-    usual: Mapping[Key, UsualCells], space: Space
-) -> dict[Key, tuple[Array, Array]]:
-    shapes = {key: leaf.shape or () for key, leaf in leaf_spaces(space).items()}
-    return {
-        key: (cells.mean.reshape(shapes[key]), cells.std.reshape(shapes[key]))
-        for key, cells in usual.items()
-    }
 
 
 def _without_stray_actions(summary: Summary, env: Env | None) -> Summary:
@@ -105,26 +213,31 @@ def _without_stray_actions(summary: Summary, env: Env | None) -> Summary:
     return summary
 
 
-def has_masks(summary: Summary, actions: Space, needs_successors: bool) -> bool:
-    """Whether the steps say, beside their observations, which actions were allowed."""
-    field = summary.fields.get(ACTION_MASK)
-    if field is None or not isinstance(actions, spaces.Discrete):
-        return False
-    for key in (ACTION_MASK, *[("next", *ACTION_MASK)] * needs_successors):
-        if key not in summary.fields or summary.fields[key].shape != (actions.n,):
-            raise InputError(
-                f"{summary.source} has action masks, so it needs {actions.n} flags a step in "
-                f"'{dotted(key)}'. Correct that field, or drop 'action_mask'."
-            )
-    return True
-
-
-def with_frame_stack(task: Task, frames: int | None) -> Task:
-    if frames is None:
-        return task
-    stats = {
-        key: (np.stack([mean] * frames), np.stack([std] * frames))
-        for key, (mean, std) in task.observation_stats.items()
-    }
-    space = batch_space(task.observation_space, frames)
-    return replace(task, observation_space=space, observation_stats=stats)
+def _describe_misfit(summary: Summary, root: Key, space: Space) -> str | None:
+    """Say how the fields under `root` fail to fit a space, or return None if they fit."""
+    fields, leaves = summary.fields_under(root), leaf_spaces(space)
+    if root == NEXT_OBSERVATION and not fields:
+        return None
+    if fields.keys() != leaves.keys():
+        names = ", ".join(f"'{dotted(root + key)}'" for key in fields)
+        return f"it has {names}, and the space is {describe_space(space)}"
+    for key, leaf in leaves.items():
+        field, name = fields[key], f"'{dotted(root + key)}'"
+        if leaf.shape is None:
+            continue
+        one_value = math.prod(field.shape) == math.prod(leaf.shape) == 1
+        if not field.numeric or not (field.shape == leaf.shape or one_value):
+            found = f"{field.dtype} of shape {list(field.shape)}"
+            return f"its {name} is {found}, and the space is {describe_space(leaf)}"
+        # Environments often exceed their own bounds on observations, which nothing relies on.
+        if isinstance(leaf, spaces.Box) and root != ACTION:
+            continue
+        if not isinstance(leaf, spaces.Box) and not field.whole:
+            return f"its {name} holds fractions, and the space is {describe_space(leaf)}"
+        low, high = value_bounds(leaf)
+        if np.any(field.low < low) or np.any(field.high > high):
+            found = f"its {name} runs from {field.low.min():.4g} to {field.high.max():.4g}"
+            if not isinstance(leaf, spaces.Box) or summary.metadata.action_space is None:
+                return f"{found}, outside {describe_space(leaf)}"
+            logger.warning(f"In {summary.source}, {found}: training clips it to its space.")
+    return None

@@ -14,8 +14,7 @@ import rbtool
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.steps import Steps
-from rbtool.errors import InputError
-from rbtool.training.health import DivergenceError
+from rbtool.errors import DivergenceError, InputError
 
 EPISODE_LENGTH = 6
 _SMALL = ("agent.hidden_sizes=[4]", "train.batch_size=4", "train.eval_episodes=1", "train.steps=2")

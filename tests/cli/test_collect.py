@@ -10,7 +10,7 @@ import torch
 
 from rbtool import ReplayBuffer
 from rbtool.interrupts import STOP_SIGNALS
-from rbtool.jobs import recording
+from rbtool.jobs import collect
 from tests.helpers import Counter, assert_same, child_environment, faults
 
 
@@ -71,10 +71,10 @@ def test_max_size_keeps_the_newest(cli):
 
 
 def test_without_max_size_only_unsaved_rows_are_in_memory(cli, monkeypatch):
-    held, real = [], recording.commit_parts
-    monkeypatch.setattr(recording, "_MOST_UNSAVED_BYTES", 5000)
+    held, real = [], collect.commit_parts
+    monkeypatch.setattr(collect, "_MOST_UNSAVED_BYTES", 5000)
     monkeypatch.setattr(
-        recording,
+        collect,
         "commit_parts",
         lambda parts, *rest, **more: (
             held.append(len(parts["storage"])) or real(parts, *rest, **more)

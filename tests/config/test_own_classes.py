@@ -54,7 +54,7 @@ class Brief(rbtool.Collector):
 
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
-    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
 
 
 @pytest.fixture

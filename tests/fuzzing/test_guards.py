@@ -48,7 +48,7 @@ def buffer(cli):
 
 @pytest.fixture
 def run(cli, buffer, monkeypatch):
-    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
     cli.ok(f"train data=d out=r {QUICK_TRAINING}")
 
 

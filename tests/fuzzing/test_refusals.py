@@ -167,7 +167,7 @@ def test_a_policy_is_refused_by_its_cause(tmp_path, path, value, message):
 
 @pytest.mark.slow
 def test_a_damaged_run_is_refused_and_goes_on_once_it_is_mended(cli, monkeypatch):
-    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
     cli.ok("collect collector.total_frames=30 out=d")
     cli.ok(f"train data=d out=r {QUICK_TRAINING}")
     resume, file = "train --resume r train.steps=4", Path("r/checkpoint.safetensors")

@@ -120,7 +120,7 @@ class Horizons(BC):
 
 @pytest.mark.slow
 def test_an_agent_whose_gamma_is_no_number_saves_a_policy_that_opens(cli, monkeypatch):
-    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
     filled().dumps("d")
     own = f"agent=bc agent._target_={__name__}.Horizons ~agent.actor_lr"
     cli.ok(f"train data=d out=r {QUICK_TRAINING} {own}")
@@ -145,7 +145,7 @@ def test_a_manifest_with_later_keys_opens(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_with_later_keys_goes_on(cli, monkeypatch):
-    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
     (buffer := filled()).metadata = make_metadata()
     buffer.dumps("d")
     cli.ok(f"train data=d out=r {QUICK_TRAINING}")

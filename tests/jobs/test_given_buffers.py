@@ -17,7 +17,7 @@ QUICK = [WATCHED, "agent.hidden_sizes=[8]", "train.steps=2", "env=none"]
 
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
-    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
 
 
 @pytest.fixture

@@ -256,7 +256,7 @@ def test_a_trained_policy_collects_on_raw_observations(cli):
 def saved_unchecked(cli, monkeypatch, options):
     """Make the run `r` as a release did that had none of these checks."""
     with monkeypatch.context() as patch:
-        patch.setattr("rbtool.jobs.train_env.require_no_running_statistics", lambda *_: None)
+        patch.setattr("rbtool.config.training.require_no_running_statistics", lambda *_: None)
         patch.setattr("rbtool.training.online.require_raw_postproc", lambda *_: None)
         patch.setattr("rbtool.training.batches._only_augments", lambda *_: True)
         cli.ok(f"train {ONLINE} {options} out=r")

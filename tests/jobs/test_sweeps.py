@@ -20,7 +20,7 @@ SWEEP = f"train -m data=d out=s {SMALL} train.steps=2 seed=0,1"
 
 @pytest.fixture(autouse=True)
 def data(cli, monkeypatch):
-    monkeypatch.setattr("rbtool.training.keeping.draw_curves", lambda *_: None)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
     cli.ok("collect collector.total_frames=90 out=d")
 
 

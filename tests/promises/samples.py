@@ -22,7 +22,7 @@ from rbtool.models.networks import Network, run_layers
 from rbtool.models.policy_file import save_policy
 from rbtool.models.state import Stateful
 from rbtool.training.checkpoint import Checkpoint
-from rbtool.training.curves import CURVES_FILE
+from rbtool.training.loggers import CURVES_FILE
 from rbtool.transforms import VecNorm
 from tests.helpers import episodes_of
 

@@ -3,8 +3,8 @@ import torch
 from pytest import approx
 
 from rbtool import InputError, LazyTensorStorage, SamplerWithoutReplacement
-from rbtool.training.buffer import TrainingBuffer
-from rbtool.training.mixing import divide, join
+from rbtool.training.batches import divide, join
+from rbtool.training.buffers import TrainingBuffer
 from tests.helpers import steps_of
 
 

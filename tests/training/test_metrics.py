@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rbtool.training.metrics import MetricMeans
+from rbtool.training.loop import MetricMeans
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -11,9 +11,9 @@ from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.files import CONFIG_FILE, REPLACEMENT_FOLDER, REPLAY_FOLDER, RUN_FILE
 from rbtool.models.policy_file import POLICY_FILES
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
-from rbtool.training.keeping import Keeper
 from rbtool.training.loggers import METRICS_FILE, read_metrics
-from rbtool.training.run_folder import RunFolder
+from rbtool.training.loop import save
+from rbtool.training.run import RunWriter
 from scripts.fault_campaign.clock import ENV_ID, check_rows
 from scripts.fault_campaign.scenarios.base import OUT, Scenario, read_rows, require_strict, succeed
 
@@ -32,7 +32,7 @@ class Train(Scenario):
     overwrite: bool = False
 
     family = "checkpoints"
-    saves = (Keeper._save, RunFolder.promote)
+    saves = (save, RunWriter.close)
 
     def prepare(self) -> None:
         if not self.is_online:
@@ -51,7 +51,7 @@ class Train(Scenario):
         folder = _resumable()
         if folder is None or not (folder / CHECKPOINT_FILE).exists():
             return 0
-        return int(Checkpoint.load(folder).state["loop"]["step"])
+        return Checkpoint.load(folder).step
 
     def check(self, saves: int, is_finished: bool) -> None:
         updates = self.progress()

@@ -35,7 +35,7 @@ _NO_NEED = "rbtool standardises observations and scales rewards itself"
 
 
 def preprocessing(datasets: Sequence[Dataset], earlier: Checkpoint | None) -> str | None:
-    """What changed the observations or actions that a run learns from, if anything did."""
+    """Name what changed the observations or actions that a run learns from, if anything did."""
     causes = [_data_preprocessing(dataset.metadata) for dataset in datasets]
     return next(filter(None, causes), _policy_preprocessing(earlier.facts if earlier else {}))
 
@@ -62,6 +62,7 @@ def require_raw_sources(datasets: Sequence[Dataset], earlier: Checkpoint | None)
 
 
 def require_no_running_statistics(env: Env) -> None:
+    """Refuse a wrapper that scales by earlier episodes, since its statistics are not saved."""
     if found := running_wrapper(env):
         name, scaled = found
         harm = "a policy would act otherwise" if scaled == "observations" else "returns would drift"
@@ -96,7 +97,7 @@ def require_fitting_steps(policy: Any, collector: BaseCollector, has_transforms:
 
 
 def scoring_env(policy: Policy, recipe: EnvRecipe, run: object) -> Env:
-    """The environment in which a policy acts as it did in training, and earns true rewards."""
+    """Make the environment in which a policy acts as it did in training, for true rewards."""
     if cause := _policy_preprocessing(policy.metadata):
         raise InputError(
             f"{run} learned from steps that {cause} had changed, so it cannot act on an "
@@ -135,7 +136,7 @@ def _lost_transforms(policy: Policy, run: Path) -> Iterator[tuple[str, bool]]:
             continue
         name, node = str(target).rpartition(".")[2], reduce(getitem, place[:-1], nodes)
         if not (target == f"rbtool.transforms.{name}" and name in transforms.__all__):
-            if "preprocessing" not in policy.metadata:  # Later releases have tried it.
+            if "preprocessing" not in policy.metadata:  # Later releases try such a class out.
                 yield str(target), False
         elif name not in _KEEPING_VALUES:
             kind = getattr(transforms, name)
@@ -147,6 +148,7 @@ def _lost_transforms(policy: Policy, run: Path) -> Iterator[tuple[str, bool]]:
 
 
 def require_exportable(policy: Policy, run: Path) -> None:
+    """Refuse to export a policy that learned through a change which its file does not hold."""
     if names := [name for name, is_certain in _lost_transforms(policy, run) if is_certain]:
         raise InputError(
             f"{run} was trained with {listed(names)} in buffer.transforms, which its policy lacks, "

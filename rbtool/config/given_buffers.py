@@ -19,6 +19,7 @@ from rbtool.config.groups import built_in_options, option_of
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint, as_config_value
 from rbtool.errors import InputError
+from rbtool.training.checkpoint import Checkpoint
 from rbtool.transforms.compose import Chains
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ _USUAL_GAMMA = 0.99
 
 def with_buffer_options(config: TrainConfig, sources: Sequence[Any]) -> TrainConfig:
     """Copy the buffers' options into the config, except for keys that the user has set."""
+    if config.resuming:  # Its config has them already.
+        return config
     changes: dict[str, Any] = {}
     given = config.resolved.given
     buffers = [source for source in sources if isinstance(source, ReplayBuffer)]
@@ -50,18 +53,44 @@ def with_buffer_options(config: TrainConfig, sources: Sequence[Any]) -> TrainCon
                 changes["agent.gamma"] = gamma
     if any(map(_has_own_sampler, buffers)):
         first, *others = (_sampler_node(buffer.sampler) for buffer in buffers)
-        if sets_sampler(given):
+        if _sets_sampler(given):
             logger.info("The config's sampler takes the place of the buffer's own.")
         elif first and all(node == first for node in others):
             changes["sampler"] = first
     return config.with_keys(changes) if changes else config
 
 
-def sets_sampler(given: Collection[str]) -> bool:
+def given_parts(
+    config: TrainConfig, sources: Sequence[Any], gamma: float | None, resumed: Checkpoint | None
+) -> list["GivenParts"]:
+    """Choose each source's sampler and transforms. A resumed run must get the same again."""
+    given = config.resolved.given
+    if not (config.resuming or "buffer.n_step" in given):
+        _require_same_discount(sources, gamma)
+    if resumed is None:
+        return [GivenParts.of(source, not _sets_sampler(given)) for source in sources]
+    recorded = resumed.facts.get("buffer_parts")
+    if recorded is None:  # Release 0.1.0 used only a buffer's rows.
+        return [GivenParts() for _ in sources]
+    if not (isinstance(recorded, list) and len(recorded) == len(sources)):
+        recorded = [GivenParts().names()] * len(sources)
+    chosen = []
+    for source, names in zip(sources, recorded, strict=True):
+        parts = GivenParts.of(source, isinstance(names, dict) and bool(names.get("sampler")))
+        if parts.names() != names:
+            raise InputError(
+                f"The run's buffer had {names}, and this data has {parts.names()}. Pass a buffer "
+                "with the same parts, or start a new run with init_from=RUN."
+            )
+        chosen.append(parts)
+    return chosen
+
+
+def _sets_sampler(given: Collection[str]) -> bool:
     return any(key.partition(".")[0] == "sampler" for key in given)
 
 
-def require_same_discount(sources: Sequence[Any], gamma: float | None) -> None:
+def _require_same_discount(sources: Sequence[Any], gamma: float | None) -> None:
     """Refuse a buffer that discounts its n-step rewards by another gamma than the agent's."""
     for source in sources:
         own = _option(source, "gamma") if isinstance(source, ReplayBuffer) else None
@@ -105,7 +134,7 @@ class GivenParts:
         }
 
     def sampler(self, has_all_rows: bool) -> Any:
-        """A copy of the sampler, for a new storage that holds the rows oldest first.
+        """Return a copy of the sampler, for a new storage that holds the rows oldest first.
 
         Args:
             has_all_rows: False if a holdout or a schema has changed which rows there are.

@@ -1,4 +1,8 @@
-"""A replay buffer whose samples carry what an agent needs from the rest of their episodes."""
+"""The replay buffers of a training run, local and remote.
+
+Their samples carry what an agent `needs` from the rest of an episode: the next action, or the
+return-to-go. They also show training their newest rows, and save how far their samplers have got.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -29,12 +33,19 @@ NEEDS = ("reward", "next_action", "return_to_go")
 _ROWS_AT_ONCE = 4096
 
 
+def needs_of(agent: object) -> tuple[str, ...]:
+    """Return which of `NEEDS` an agent, or its class, wants in its batches."""
+    return tuple(getattr(agent, "needs", ("reward",)))
+
+
 class _Resumable(BatchSource):
+    """Lets a checkpoint hold a buffer's sampler and transforms, without its rows."""
+
     sampler: Any
     _is_from_command = True
 
     def sampling_state(self) -> dict[str, Any]:
-        """All that decides the next samples, besides the rows."""
+        """Return all that decides the next samples, besides the rows."""
         with self.paused():
             return {role: part.state_dict() for role, part in self._sampling_parts().items()}
 
@@ -51,16 +62,22 @@ class _Resumable(BatchSource):
 
 
 class TrainingBuffer(ReplayBuffer, _Resumable):
-    """Takes a `ReplayBuffer`'s options too.
+    """A replay buffer that adds to its samples what an agent needs.
 
     Args:
         needs: Some of `NEEDS`.
         return_gamma: The discount of returns-to-go.
         is_growing: Whether a collector is still adding to its episodes.
+        options: Those of `ReplayBuffer`.
     """
 
     def __init__(
-        self, *, needs: Collection[str], return_gamma: float, is_growing: bool, **options: Any
+        self,
+        *,
+        needs: Collection[str],
+        return_gamma: float,
+        is_growing: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self.needs, self._returns = needs, None
@@ -81,7 +98,7 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
         return draw
 
     def first_non_finite(self, keys: Sequence[Key], newest: int) -> Key | None:
-        """The first of these fields that has NaN or infinity in the `newest` rows."""
+        """Return the first of these fields that has NaN or infinity in the `newest` rows."""
         storage = self.storage
         for start in range(max(0, len(storage) - newest), len(storage), _ROWS_AT_ONCE):
             slots = storage.ring.slots_by_age(start, start + _ROWS_AT_ONCE)
@@ -99,7 +116,7 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
         return {key: rows for key, rows in fields.items() if rows is not None}
 
     def _add_next_action(self, batch: Any, slots: Array) -> None:
-        """The action taken in `next.observation`, which with n-step returns is further on."""
+        """Add the action taken in `next.observation`, which with n-step returns is further on."""
         spans = batch.get(STEPS_TO_NEXT, None)
         spans = np.ones(slots.size, np.int64) if spans is None else to_host(spans).ravel()
         window, lengths = self.storage.episodes.index().forward(slots.ravel(), spans.max() + 1)
@@ -117,10 +134,15 @@ class _TrainingShard(TrainingBuffer):
 
 
 class RemoteTrainingBuffer(RemoteReplayBuffer, _Resumable):
-    """Each shard has whole episodes, and so can be a `TrainingBuffer` of its own."""
+    """A remote buffer whose shards are `TrainingBuffer`s, as each holds whole episodes."""
 
     def __init__(
-        self, *, needs: Collection[str], return_gamma: float, is_growing: bool, **options: Any
+        self,
+        *,
+        needs: Collection[str],
+        return_gamma: float,
+        is_growing: bool = False,
+        **options: Any,
     ) -> None:
         self.needs = needs
         self._shard_options: dict[str, Any] = {
@@ -130,7 +152,7 @@ class RemoteTrainingBuffer(RemoteReplayBuffer, _Resumable):
         super().__init__(**options)
 
     def first_non_finite(self, keys: Sequence[Key], newest: int) -> Key | None:
-        """Only a shard knows how many of the newest rows it was given."""
+        """Ask each shard about its new rows, since only it knows how many it was given."""
         found = self._shards.ask_all("on_buffer", "first_new_non_finite", keys)
         return next(filter(None, found.values()), None)
 

@@ -1,0 +1,257 @@
+"""Building a training run's parts from its config: the environment, the agent and the collector.
+
+The buffers are built in `training_buffers`.
+"""
+
+import copy
+import inspect
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+from gymnasium import spaces
+
+from rbtool.agents.base import Agent
+from rbtool.agents.dqn import DQN
+from rbtool.agents.sac import SAC
+from rbtool.buffers.tensors import resolve_device
+from rbtool.config.build import build_collector, check_collector
+from rbtool.config.environments import choose_env, collected_scores, reference_scores
+from rbtool.config.preprocessing import require_no_running_statistics, require_raw_sources
+from rbtool.config.schemas import TrainConfig
+from rbtool.config.targets import (
+    Blueprint,
+    Node,
+    as_config_value,
+    is_safe_to_record,
+    parameters_of,
+    with_class_defaults,
+)
+from rbtool.data.dataset import Dataset
+from rbtool.data.metadata import EnvRecipe
+from rbtool.data.spaces import Space
+from rbtool.data.steps import ACTION_MASK
+from rbtool.envs.recipes import as_resumed, make_env, versioned
+from rbtool.errors import InputError, nearest
+from rbtool.models.policy import Policy
+from rbtool.models.policy_file import require_savable
+from rbtool.models.signature import Task
+from rbtool.options import Count, CountOrZero, check
+from rbtool.training.buffers import NEEDS, AnyTrainingBuffer, needs_of
+from rbtool.training.checkpoint import Checkpoint
+from rbtool.training.data import TrainingData
+from rbtool.training.online import Pace, PacedCollector, acting_policy, default_noise
+from rbtool.training.task import find_task, usual_observations, with_frame_stack
+from rbtool.training.validation import TrainingEnv
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_OFFLINE_UPDATES = 10_000
+DEFAULT_ONLINE_FRAMES = 50_000
+DEFAULT_WARM_UP_FRAMES = 1_000
+
+
+def open_training_env(
+    config: TrainConfig, datasets: Sequence[Dataset], earlier: Checkpoint | None, stack: ExitStack
+) -> TrainingEnv | None:
+    """Make the config's environment, or else the earlier run's, or else the data's."""
+    wanted, resuming = config.env, config.resuming
+    if wanted.id is not None and not resuming:
+        require_raw_sources(datasets, earlier)
+    recorded: EnvRecipe | None
+    if earlier is not None and earlier.problem.env is not None:
+        owner, recorded = "the earlier run", earlier.problem.env
+        scores = earlier.facts["reference_scores"]
+    else:
+        owner, recorded = "the data", _recorded_env(datasets, must_agree=wanted.id == "auto")
+        scores = next(filter(None, (collected_scores(one.metadata) for one in datasets)), None)
+    # A resumed run's config is its user's own, and already complete.
+    recipe = choose_env(config, None if resuming else recorded, owner)
+    if recipe is None:
+        _require_no_env_needed(config)
+        return None
+    recipe = as_resumed(recipe) if resuming else recipe
+    env = stack.enter_context(make_env(recipe))
+    if not resuming:
+        require_no_running_statistics(env)
+    for dataset in datasets:
+        dataset.use_action_space(env.action_space)
+    recipe = versioned(recipe, env)
+    known = list(scores) if scores and recorded and recipe.is_same_task(recorded) else None
+    return TrainingEnv(recipe, env, reference_scores(wanted, recipe, known))
+
+
+def _recorded_env(datasets: Sequence[Dataset], must_agree: bool) -> EnvRecipe | None:
+    """Return the environment that the datasets record, if they all record the same."""
+    recipes = [one.metadata.env for one in datasets if one.metadata.env]
+    for other in recipes[1:]:
+        if not replace(other, vector=recipes[0].vector).is_same_task(recipes[0]):
+            if must_agree:
+                raise InputError(
+                    f"The datasets come from {recipes[0]} and from {other}. Pass the env to "
+                    "evaluate in, or env=none."
+                )
+            return None
+    return recipes[0] if recipes else None
+
+
+def _require_no_env_needed(config: TrainConfig) -> None:
+    if config.mode != "offline":
+        key = f"mode={config.mode}"
+    elif config.train.eval_every and not config.train.holdout:
+        key = "train.eval_every"
+    elif config.env.ref_max_score is not None:
+        key = "env.ref_max_score"
+    else:
+        return
+    raise InputError(f"{key} needs an environment, and there is none. Pass env.id=ID.")
+
+
+class AgentPlan:
+    """The config's agent, whose keys are checked at once and which is built once there is data."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._config, self._blueprint = config, Blueprint("agent", config.agent)
+        self.name: str = config.agent["_target_"].rpartition(".")[2]
+        self.device = resolve_device(config.device.policy)
+        self.needs = needs_of(self._blueprint.target)
+        for need in set(self.needs) - set(NEEDS):
+            raise InputError(f"{self.name}.needs cannot hold '{need}'. {nearest(str(need), NEEDS)}")
+        if "reward" not in self.needs and config.mode != "offline":
+            raise InputError(
+                f"{self.name} reads no rewards, so its own steps would teach it nothing. Use "
+                "mode=offline, or another agent."
+            )
+
+    def task(
+        self, data: TrainingData | None, env: TrainingEnv | None, earlier: Checkpoint | None
+    ) -> Task:
+        """Work out the agent's task, before any frame stack."""
+        config = self._config
+        task = find_task(
+            data,
+            env.env if env else None,
+            earlier,
+            device=self.device,
+            precision=config.train.precision,
+            seed=config.seed,
+            needs_rewards="reward" in self.needs,
+            collects_masks=ACTION_MASK[0] in (config.collector.get("info_keys") or ()),
+            from_scratch=config.from_scratch,
+        )
+        acts = config.train.eval_every != 0 or config.mode != "offline"
+        if task.takes_mask and env and acts and ACTION_MASK[0] not in env.env.reset(seed=0)[1]:
+            raise InputError(
+                "The policy needs action masks, and the environment's info has no 'action_mask'. "
+                "Add a wrapper that gives one, or pass env=none."
+            )
+        return task
+
+    def build(self, task: Task, data: TrainingData | None) -> Agent:
+        """Build an untrained agent, and refuse it if its policy could not be saved."""
+        frames = self._config.buffer.frame_stack
+        agent = self._blueprint.build(with_frame_stack(task, frames))
+        if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
+            raise InputError(
+                f"{self.name} is not an agent. Give it `update`, and an rbtool.Policy as `policy`."
+            )
+        agent.policy.metadata["frame_stack"] = frames
+        agent.policy.encoder.limit(usual_observations(data, task.observation_space))
+        require_savable(agent.policy)
+        if type(agent) in (SAC, DQN) and self._config.mode == "offline":
+            logger.warning(
+                f"{self.name} overrates actions that the data lacks. Offline, agent=cql is safer."
+            )
+        return agent
+
+    def gamma(self, agent: Agent) -> float | None:
+        """Return the discount that the agent really uses, which a subclass may have set itself."""
+        declared = inspect.signature(self._blueprint.target).parameters.get("gamma")
+        configured = self._blueprint.arguments.get("gamma", declared and declared.default)
+        # A user's agent may mean something else by the name, which is then no number.
+        candidates = getattr(agent, "settings", {}).get("gamma"), configured
+        return next((one for one in candidates if isinstance(one, int | float)), None)
+
+    def node_in_force(self, agent: Agent) -> Node:
+        """Return the agent's config, with the values that the agent chose for itself filled in.
+
+        Options that a subclass forwards to its base are recorded only as the user gave them. The
+        subclass may set them itself, and does so again when the run resumes.
+        """
+        node = with_class_defaults("agent", self._config.agent)
+        parameters, _ = parameters_of(type(agent))
+        for name, setting in getattr(agent, "settings", {}).items():
+            if name not in parameters or parameters[name].is_forwarded:
+                continue
+            is_left_open = name in node and node[name] is None
+            if parameters[name].is_built_in or (is_left_open and is_safe_to_record(setting)):
+                node[name] = as_config_value(setting)
+        return node
+
+
+class Schedule(NamedTuple):
+    """How many updates a run makes, and if it collects, how and at what pace."""
+
+    updates: int
+    pace: Pace | None = None
+    collector: Blueprint | None = None
+
+
+def plan_schedule(config: TrainConfig, env: TrainingEnv | None) -> Schedule:
+    if config.mode == "offline" or env is None:
+        return Schedule(config.train.steps or DEFAULT_OFFLINE_UPDATES)
+    return _online_schedule(config, env.env.action_space)
+
+
+def _online_schedule(config: TrainConfig, actions: Space) -> Schedule:
+    """Work out a run's frames and updates from whichever of the two its config gives."""
+    node, loop = dict(config.collector), config.train
+    if node.get("total_episodes") is not None:
+        raise InputError(
+            "Training is paced by frames. Use collector.total_frames, not total_episodes."
+        )
+    if node.get("init_random_frames") is None:
+        node["init_random_frames"] = DEFAULT_WARM_UP_FRAMES if config.from_scratch else 0
+    warm_up = check("collector.init_random_frames", node["init_random_frames"], CountOrZero)
+    # Q-learning overfits its few rows at one update a frame. DQN makes one in four.
+    default_ratio = 0.25 if isinstance(actions, spaces.Discrete) else 1.0
+    pace = Pace(warm_up, loop.updates_per_frame or default_ratio, loop.push_every or 1)
+
+    frames = node.get("total_frames")
+    if frames is None:
+        frames = DEFAULT_ONLINE_FRAMES if loop.steps is None else pace.frames_for(loop.steps)
+    frames = check("collector.total_frames", frames, Count)
+    allowed = pace.updates_after(frames)
+    if allowed < 1:
+        raise InputError(
+            f"{frames:,} frames leave no update after {warm_up:,} random ones. Raise "
+            "collector.total_frames, or lower collector.init_random_frames."
+        )
+    if allowed < (loop.steps or 0):
+        logger.warning(
+            f"collector.total_frames={frames} ends the run after {allowed:,} updates, short of "
+            "train.steps."
+        )
+    updates = min(allowed, loop.steps or allowed)
+    return Schedule(updates, pace, check_collector(node | {"total_frames": frames}))
+
+
+def build_paced_collector(
+    config: TrainConfig,
+    schedule: Schedule,
+    recipe: EnvRecipe,
+    agent: Agent,
+    buffer: AnyTrainingBuffer,
+) -> PacedCollector:
+    """Build the collector that feeds a training run, acting with a copy of the agent's policy."""
+    assert schedule.pace and schedule.collector
+    node = config.collector
+    explores = node.get("exploration") or node.get("exploration_type", "random") != "random"
+    noise = None if explores else default_noise(agent, config.from_scratch)
+    policy = copy.deepcopy(acting_policy(agent))
+    collector = build_collector(
+        config, schedule.collector, recipe, policy, buffer, seed=config.seed, noise=noise
+    )
+    return PacedCollector(collector, buffer, agent, schedule.pace, config.from_scratch)
