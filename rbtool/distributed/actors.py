@@ -1,4 +1,4 @@
-"""The shards as Ray actors: starting them, calling them, and noticing that one is lost."""
+"""A remote buffer's shards as Ray actors: starting them, calling them, and noticing a loss."""
 
 import itertools
 import threading
@@ -7,38 +7,33 @@ import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from rbtool.distributed import cluster
-from rbtool.distributed.recipe import Recipe
-from rbtool.distributed.remote_configs import (
-    RemoteConfigs,
-    configs_for_each,
-    refused_by_ray,
-    require_resources,
-)
-from rbtool.distributed.shard import Shard
+from rbtool.distributed.shard import Shard, ShardRecipe
 from rbtool.errors import InputError, JobError
 
-# A shard mostly waits, and must not keep a collector from the CPUs.
-_DEFAULT_CONFIG = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
-# A restarted shard would be empty, and a concurrent one could tear a write.
-_FIXED_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "get_if_exists")
-_SECONDS_TO_START = 120.0
+Result = TypeVar("Result")
+Arguments: TypeAlias = Mapping[int, tuple[Any, ...]]
+"""The arguments of a call, for each shard that is to get it."""
+
 SECONDS_TO_ANSWER = 300.0
+_SECONDS_TO_START = 120.0
 _SECONDS_AT_ONCE = 10.0
 _SECONDS_BETWEEN_TRIES = 0.2
+# A shard mostly waits, and must not keep a collector from the CPUs.
+_DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# A restarted shard would be empty, and a concurrent one could tear a write.
+_FORBIDDEN_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "get_if_exists")
 _LOST = object()
 
-Result = TypeVar("Result")
+
+class _ShardLostError(Exception):
+    """Interrupts a transfer that needs every shard that it began with."""
 
 
-class ShardLostError(Exception):
-    """Work that needs every shard that it began with must start again."""
-
-
-class Shards:
-    """A copy calls the same actors. Each learns for itself which are lost."""
+class ShardActors:
+    """Calls each `Shard`'s methods. A copy calls the same actors, and notices losses itself."""
 
     def __init__(self, actors: list[Any], lost: frozenset[int], warns: bool) -> None:
         self._actors, self.lost, self._warns = actors, lost, warns
@@ -48,11 +43,15 @@ class Shards:
         self._is_owner = self._is_closed = False
 
     @classmethod
-    def start(cls, recipe: Recipe, address: str | None, configs: RemoteConfigs) -> Self:
-        options = _actor_options(configs, recipe.num_shards)
-        ray = cluster.connect(address)
+    def start(
+        cls, recipe: ShardRecipe, address: str | None, configs: cluster.RemoteConfigs
+    ) -> Self:
+        options = cluster.actor_options(configs, recipe.num_shards, "shards")
+        for name in itertools.chain(*options):
+            if name in _FORBIDDEN_OPTIONS:
+                raise InputError(f"remote_configs cannot set a shard's {name}. Remove it.")
         shards = cls([], frozenset(), warns=True)
-        shards._ray, shards._is_owner = ray, True
+        shards._ray, shards._is_owner = cluster.connect(address), True
         try:
             shards._start_actors(recipe, options)
         except BaseException:
@@ -60,16 +59,17 @@ class Shards:
             raise
         return shards
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._require_open()
-        return Shards, (self._actors, self.lost, self._warns)
-
     def __len__(self) -> int:
         return len(self._actors)
 
-    def silent_copy(self) -> "Shards":
+    def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()
-        return Shards(self._actors, self.lost, warns=False)
+        return ShardActors, (self._actors, self.lost, self._warns)
+
+    def silent_copy(self) -> "ShardActors":
+        """Return a copy that does not warn of lost shards."""
+        self._require_open()
+        return ShardActors(self._actors, self.lost, warns=False)
 
     def survivors(self) -> list[int]:
         self._require_open()
@@ -80,8 +80,8 @@ class Shards:
             )
         return [shard for shard in range(len(self)) if shard not in self.lost]
 
-    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Call some shards at once. Those that are lost are left out of the replies."""
+    def ask(self, method: str, arguments: Arguments) -> dict[int, Any]:
+        """Call some shards at once, and return the replies of those that are not lost."""
         self._ray = self._ray or cluster.connect()
         call = (self._name, threading.get_ident()), next(self._calls), method
         requests = {
@@ -96,25 +96,25 @@ class Shards:
     def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
         return self.ask(method, dict.fromkeys(range(len(self)), arguments))
 
-    def ask_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """As `ask`, where every reply is needed."""
-        replies = self.ask(method, arguments)
-        if len(replies) < len(arguments):
-            raise ShardLostError
-        return replies
-
     def ask_first(self, method: str, *arguments: Any) -> Any:
-        """Call the first surviving shard, which decides what all must agree on."""
+        """Call the first surviving shard, which decides whatever all must agree on."""
         while True:
             for reply in self.ask(method, {self.survivors()[0]: arguments}).values():
                 return reply
 
+    def ask_or_restart(self, method: str, arguments: Arguments) -> dict[int, Any]:
+        """Do as `ask` does within a transfer, and restart the transfer if a reply is missing."""
+        replies = self.ask(method, arguments)
+        if len(replies) < len(arguments):
+            raise _ShardLostError
+        return replies
+
     def run_transfer(self, work: Callable[[str], Result]) -> Result:
-        """Run an export or a load, given a name for it. If a shard is lost, it starts again."""
+        """Run a save or a load, and give it a name under which the shards keep its state."""
         while True:
             name = uuid.uuid4().hex
             try:
-                with suppress(ShardLostError):
+                with suppress(_ShardLostError):
                     return work(name)
             finally:
                 with suppress(JobError):
@@ -126,18 +126,13 @@ class Shards:
             for actor in self._actors:
                 self._ray.kill(actor)
 
-    def _start_actors(self, recipe: Recipe, options: list[dict[str, Any]]) -> None:
+    def _start_actors(self, recipe: ShardRecipe, options: list[dict[str, Any]]) -> None:
         ray, errors = self._ray, self._ray.exceptions
-        if cluster.is_own_instance(ray):
-            require_resources(options, ray.cluster_resources(), "shards")
+        cluster.require_room(ray, options, "shards")
         actor_class = ray.remote(Shard)
         for number, given in enumerate(options):
-            own = _DEFAULT_CONFIG | (given or _next_node(ray, number))
-            try:
-                configured = actor_class.options(**own)
-            except (TypeError, ValueError) as error:
-                raise refused_by_ray(error) from error
-            self._actors.append(configured.remote(recipe, number))
+            own = _DEFAULT_OPTIONS | (given or _next_node(ray, number))
+            self._actors.append(cluster.start_actor(actor_class, own, recipe, number))
         try:
             ray.get([actor.status.remote() for actor in self._actors], timeout=_SECONDS_TO_START)
         except errors.GetTimeoutError:
@@ -155,6 +150,7 @@ class Shards:
         return self._actors[shard].serve.remote(*request)
 
     def _reply(self, shard: int, request: tuple[Any, ...], pending: Any) -> Any:
+        """Wait for a shard's reply, and return it or `_LOST`."""
         errors, seconds_left = self._ray.exceptions, SECONDS_TO_ANSWER
         while seconds_left > 0:
             began = time.monotonic()
@@ -170,7 +166,7 @@ class Shards:
                 # It may be alive, and may have done the work. Moving on could double a write.
                 time.sleep(_SECONDS_BETWEEN_TRIES)
                 pending = self._send(shard, request)
-            # Anything longer is a pause of this process, which must not cost a sound shard.
+            # A longer wait was a pause of this process, which must not cost a sound shard.
             seconds_left -= min(time.monotonic() - began, _SECONDS_AT_ONCE)
         return _LOST
 
@@ -179,9 +175,9 @@ class Shards:
         for shard in shards:  # If it only hangs, every other caller must lose it too.
             self._ray.kill(self._actors[shard])
         with self._noting_loss:
-            news, self.lost = sorted(set(shards) - self.lost), self.lost.union(shards)
+            newly_lost, self.lost = sorted(set(shards) - self.lost), self.lost.union(shards)
         left = len(self.survivors())
-        for shard in news if self._warns else ():
+        for shard in newly_lost if self._warns else ():
             warnings.warn(
                 f"Shard {shard} of the replay buffer was lost, with its rows. The buffer goes on "
                 f"with {left} of its {len(self)} shards.",
@@ -193,17 +189,9 @@ class Shards:
             raise RuntimeError("The remote buffer has been closed.")
 
 
-def _actor_options(configs: RemoteConfigs, num_shards: int) -> list[dict[str, Any]]:
-    each = configs_for_each(configs, num_shards, "shards")
-    for name in _FIXED_OPTIONS:
-        if any(name in one for one in each):
-            raise InputError(f"remote_configs cannot set a shard's {name}. Remove it.")
-    return each
-
-
 def _next_node(ray: Any, number: int) -> dict[str, Any]:
-    """Nodes take turns. Ray's own spreading is loose for actors that reserve nothing."""
-    # A head without CPUs is one that is meant to run no work.
+    """Place shards on the nodes in turn. Ray spreads actors loosely if they reserve nothing."""
+    # A head without CPUs is meant to run no work.
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     if len(nodes) < 2:
         return {}

@@ -91,7 +91,9 @@ def test_a_dict_observation_is_collected():
     assert (seen["t"].dtype, seen["t"].max()) == (torch.int32, 3)
 
 
-@pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(MultiSyncCollector, marks=pytest.mark.campaign), MultiAsyncCollector]
+)
 def test_workers_take_an_environment_or_a_factory(kind):
     def make():
         return BraxEnv(WALK, batch_size=(5, 4), episode_length=4)
@@ -141,6 +143,7 @@ def test_device_env_is_where_the_state_is(cli, monkeypatch):
     assert set(platforms) == {"gpu"}
 
 
+@pytest.mark.campaign
 def test_workers_give_the_episodes_of_one_process(cli):
     line = f"collect {WALKS} collector.total_frames=200 collector.frames_per_batch=40"
     cli.ok(f"{line} env.num_envs=20 out=single")
@@ -159,6 +162,7 @@ def test_training_online_and_collecting_with_the_result(cli, device):
     assert len(load_dataset("d")) == 20
 
 
+@pytest.mark.campaign
 def test_a_real_task_from_collecting_to_a_score_with_clean_output(cli):
     task = "env=brax env.kwargs.backend=spring env.kwargs.episode_length=20"
     cli.ok(f"collect {task} collector.total_frames=300 out=d")
@@ -192,6 +196,7 @@ def test_a_bad_config_gets_one_line(cli, line, message):
     assert message in cli.refused(line)
 
 
+@pytest.mark.campaign
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads by their names in /proc")
 def test_jax_in_a_worker_has_one_thread(monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "4")

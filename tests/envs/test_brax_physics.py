@@ -52,6 +52,7 @@ def test_steps_are_brax_s_own(device, brax_own):
         assert after["truncated"][:, 0].tolist() == theirs.info["truncation"].tolist()
 
 
+@pytest.mark.campaign
 def test_gradients_through_several_steps_are_jax_s_own(device, brax_own):
     own, like = brax_own
     env = BraxEnv(TASK, batch_size=5, device=device, requires_grad=True, seed=0, **OPTIONS)

@@ -65,9 +65,12 @@ def test_losing_every_shard_fails_and_says_what_is_saved(cli, pretend_ray):
     "options",
     [
         "env=cartpole sampler=prioritized env.num_envs=3 storage=memmap",
-        "env=cartpole agent=dqn sampler=without_replacement buffer.frame_stack=2",
         "env=pendulum agent=calql sampler=prioritized_slice",
-        "env=pendulum agent=rebrac buffer.prefetch=0",
+        pytest.param(
+            "env=cartpole agent=dqn sampler=without_replacement buffer.frame_stack=2",
+            marks=pytest.mark.campaign,
+        ),
+        pytest.param("env=pendulum agent=rebrac buffer.prefetch=0", marks=pytest.mark.campaign),
     ],
 )
 def test_an_online_run_resumes_with_every_step(cli, pretend_ray, options):

@@ -98,7 +98,7 @@ def test_saving_again_adds_the_new_rows_while_the_live_ones_are_one_range(tmp_pa
     assert save([1], 9) == (3, range(6), [3, 5, 20, 7, 8, 9])
 
 
-@pytest.mark.parametrize("moment", ["begin_export", "export_chunk"])
+@pytest.mark.parametrize("moment", ["begin_save", "save_rows"])
 def test_a_save_is_of_one_moment_though_writers_overwrite_its_rows(tmp_path, pretend_ray, moment):
     buffer = RemoteReplayBuffer(storage=rbtool.LazyTensorStorage(20))
     buffer.extend(numbered(0, 20))
@@ -115,7 +115,7 @@ def test_a_save_is_of_one_moment_though_writers_overwrite_its_rows(tmp_path, pre
 def test_a_shard_lost_in_a_save_or_a_load_leaves_whole_results(tmp_path, pretend_ray):
     buffer = RemoteReplayBuffer(num_shards=3)
     buffer.extend(numbered(0, 30))
-    pretend_ray.after["export_chunk"] = pretend_ray.kill
+    pretend_ray.after["save_rows"] = pretend_ray.kill
     buffer.dumps(tmp_path)
     survivors = [number for number in range(30) if number % 3]
     assert saved_numbers(tmp_path) == survivors
@@ -132,7 +132,7 @@ def test_a_failed_save_or_load_leaves_what_was_there(tmp_path, pretend_ray):
     buffer.extend(numbered(0, 10))
     buffer.dumps(tmp_path)
     buffer.extend(numbered(10, 20))
-    for request, call in {"export_chunk": buffer.dumps, "load_rows": buffer.loads}.items():
+    for request, call in {"save_rows": buffer.dumps, "load_rows": buffer.loads}.items():
         pretend_ray.after[request] = fail
         with pytest.raises(OSError):
             call(tmp_path)
@@ -186,6 +186,18 @@ def test_priorities_that_the_sampler_cannot_keep_get_a_warning(tmp_path):
     source.dumps(tmp_path)
     with pytest.warns(UserWarning, match="priorities were not loaded, since a RandomSampler"):
         assert len(RemoteReplayBuffer.load(tmp_path, sampler=rbtool.RandomSampler())) == 4
+
+
+def test_a_commands_data_is_replaced_only_by_its_own_buffer_or_when_asked(cli):
+    cli.ok("collect collector.total_frames=10 out=d")
+    RemoteReplayBuffer.load("d", num_shards=2).dumps("d")
+    other = RemoteReplayBuffer(num_shards=2)
+    other.extend(numbered(0, 4))
+    with pytest.raises(InputError, match="overwrite=True"):
+        other.dumps("d")
+    assert len(rbtool.load_dataset("d")) == 10
+    other.dumps("d", overwrite=True)
+    assert saved_numbers("d") == [0, 1, 2, 3]
 
 
 def test_a_damaged_save_is_named(tmp_path):

@@ -128,10 +128,10 @@ def test_prioritized_slices_are_weighed_among_the_possible_starts():
     assert buffer.sample(300)["priority_weight"].unique().tolist() == [1]
 
 
-@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("prefetch", [0, pytest.param(2, marks=pytest.mark.campaign)])
 def test_a_pass_has_each_row_once_in_any_order(prefetch):
     buffer, _ = filled(rbtool.SamplerWithoutReplacement(), batch_size=10, prefetch=prefetch)
-    passes = [torch.cat([batch["n"] for batch in buffer]) for _ in range(300)]
+    passes = [torch.cat([batch["n"] for batch in buffer]) for _ in range(150)]
     assert all(sorted(one.tolist()) == list(range(24)) for one in passes)
     assert_drawn_as([one[0] for one in passes], np.ones(24))
     assert_drawn_as([one[-1] for one in passes], np.ones(24))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rbtool import InputError, RayCollector
-from rbtool.distributed.surroundings import Surroundings
+from rbtool.distributed.worker import Surroundings
 from tests.helpers import Counter, run_python
 
 
@@ -20,10 +20,10 @@ from tests.helpers import Counter, run_python
         ({"num_workers": 1, "num_collectors": 2}, "Keep one"),
         ({"update_after_each_batch": True}, "Did you mean 'update_at_each_batch'"),
         ({"remote_configs": {"num_cpu": 1}}, "Did you mean 'num_cpus'"),
-        ({"remote_configs": {"num_cpus": -1}}, "num_cpus in remote_configs must be"),
-        ({"remote_configs": {"resources": 1}}, "a dict for resources"),
+        ({"remote_configs": {"num_cpus": -1}}, "remote_configs.num_cpus must be"),
+        ({"remote_configs": {"resources": 1}}, "resources must be a set of keys"),
         ({"remote_configs": [{}, {}]}, "lists 2 for 1 workers"),
-        ({"remote_configs": 2}, "is a dict"),
+        ({"remote_configs": 2}, "remote_configs must be a set of keys"),
     ],
 )
 def test_bad_options_are_refused_before_ray_is_needed(options, message, monkeypatch):
@@ -40,6 +40,7 @@ print(plant.motors.small.POWER)
 """
 
 
+@pytest.mark.slow
 def test_the_users_modules_reach_a_machine_that_lacks_them(tmp_path, monkeypatch):
     work = tmp_path / "work"
     (work / "plant/motors").mkdir(parents=True)

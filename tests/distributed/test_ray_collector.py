@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rbtool import (
+    Collector,
     InputError,
     LazyTensorStorage,
     MultiSyncCollector,
@@ -48,14 +49,20 @@ def remote_buffer(local_ray):
         yield buffer
 
 
+class Steady(nn.Module):
+    def forward(self, observation):
+        return torch.zeros(*observation.shape[:-1], 1)
+
+
 class Noisy(nn.Module):
     def forward(self, observation):
         return torch.randn(*observation.shape[:-1], 1)
 
 
-def test_sync_gives_the_batches_of_local_workers():
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.campaign)])
+def test_sync_gives_the_batches_of_local_workers(workers):
     # Large enough for the object store.
-    options = {"batch": 12_001, "num_workers": 2, "num_envs": 8, "cat_results": 0}
+    options = {"batch": 12_001, "num_workers": workers, "num_envs": 8, "cat_results": 0}
     work = ("Pendulum-v1", 24_010, Noisy())
     on_ray = collect(*work, kind=RayCollector, sync=True, **options)
     assert_same(on_ray, collect(*work, kind=MultiSyncCollector, **options))
@@ -87,6 +94,7 @@ def test_weights_resets_and_state_reach_async_workers():
         assert collector.frames == state["frames"] + 4
 
 
+@pytest.mark.campaign
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [
@@ -104,6 +112,7 @@ def test_a_failure_names_the_worker_and_keeps_the_rows(trouble, message):
     assert_counts_up(buffer[:])
 
 
+@pytest.mark.campaign
 def test_a_lost_actor_is_replaced_and_gets_the_weights():
     options = {"frames_per_batch": 40, "total_frames": 90}
     with RayCollector([partial(Troubled, "exits")], Constant(0), **options) as collector:
@@ -163,11 +172,31 @@ def test_steps_written_ahead_are_counted_and_keep_within_the_lead(remote_buffer)
     assert_counts_up(remote_buffer[:])
 
 
+@pytest.mark.campaign
 def test_a_limit_on_episodes_holds_with_a_remote_buffer(remote_buffer):
     options = {"frames_per_batch": 7, "total_episodes": 4, "replay_buffer": remote_buffer}
     with RayCollector([Counter], **options) as collector:
         list(iter(collector))
     assert [len(episode) for episode in episodes(remote_buffer[:])] == [3] * 4
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("sync", [False, True])
+def test_direct_writes_keep_the_warm_up_and_another_collectors_episodes(sync):
+    options = {"frames_per_batch": 7, "total_frames": 70, "init_random_frames": 20, "seed": 0}
+    with (
+        RemoteReplayBuffer(num_shards=2) as buffer,
+        RayCollector(
+            "Pendulum-v1", Steady(), num_workers=2, sync=sync, replay_buffer=buffer, **options
+        ) as on_ray,
+        Collector("Pendulum-v1", Steady(), num_envs=2, frames_per_batch=6, seed=9) as local,
+    ):
+        buffer.extend(local.next())
+        list(iter(on_ray))
+        steps = buffer[:]
+    assert (len(steps), (steps["action"] != 0).sum(), len(episodes(steps))) == (76, 20, 4)
+    for episode in episodes(steps):
+        assert torch.equal(episode["observation"][1:], episode["next", "observation"][:-1])
 
 
 OWN_MODULE = """
@@ -194,6 +223,7 @@ def test_collect_finds_the_working_folder_and_the_environment_variables(cli, mon
     assert sys.modules.pop("own_on_ray")
 
 
+@pytest.mark.campaign
 def test_online_training_collects_on_ray(cli):
     cli.ok(
         f"train mode=online agent=dqn env=cartpole {SMALL} collector=ray collector.num_workers=1 "

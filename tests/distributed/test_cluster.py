@@ -53,11 +53,11 @@ def test_a_port_that_is_not_rays_is_refused(own_port):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
+@pytest.mark.campaign
 def test_a_missing_token_is_one_short_line(two_nodes, monkeypatch, tmp_path):
     monkeypatch.delenv("RAY_AUTH_TOKEN_PATH")
     monkeypatch.setenv("HOME", str(tmp_path))
-    code = f"from rbtool import cluster; cluster.connect({two_nodes.address!r})"
+    code = f"from rbtool.distributed import cluster; cluster.connect({two_nodes.address!r})"
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, env=child_environment()
     )
@@ -77,7 +77,7 @@ def test_rays_logs_are_plain_and_short_on_standard_error(capsys):
 DEFAULT_START = """
 import os, signal
 from pathlib import Path
-from rbtool import cluster
+from rbtool.distributed import cluster
 
 state = lambda: (dict(os.environ), signal.getsignal(signal.SIGTERM))
 before = state()
@@ -107,7 +107,7 @@ def test_the_default_start_stays_on_this_machine_and_leaves_nothing(tmp_path):
 
 INTERRUPTED_START = """
 import signal, sys, ray
-from rbtool import cluster
+from rbtool.distributed import cluster
 
 def connect(node, *more, connect=ray._private.worker.connect, **options):
     print(node.get_temp_dir_path())
@@ -123,7 +123,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.ray
-@pytest.mark.slow
+@pytest.mark.campaign
 def test_ctrl_c_waits_for_the_start_and_leaves_nothing(tmp_path):
     command = [sys.executable, "-c", INTERRUPTED_START]
     done = subprocess.run(command, capture_output=True, text=True, env=child_environment())

@@ -13,7 +13,7 @@ from rbtool import InputError, JobError, RemoteReplayBuffer
 from rbtool.buffers.rows import batch_rows
 from rbtool.collectors.episodes import StepTally
 from rbtool.compat import RemoteTensorDictReplayBuffer
-from rbtool.distributed.routing import place
+from rbtool.distributed.writer import shard_of
 from tests.helpers import assert_drawn_as, assert_same, episodes_of, numbered, steps_of
 
 pytestmark = pytest.mark.usefixtures("pretend_ray")
@@ -158,6 +158,13 @@ def test_episode_ids_rise_and_are_unique_even_past_a_lost_shard(pretend_ray):
     assert after >= 57 and second.reserve_episode_ids(1) == after + 5
 
 
+def test_a_worker_avoids_the_ids_that_were_written_after_it_started():
+    buffer = RemoteReplayBuffer(num_shards=2)
+    worker = buffer.write_handle(0)
+    buffer.extend(steps_of([0, 1]))
+    assert worker.reserve_episode_ids(1) == 2
+
+
 def test_a_write_whose_reply_is_lost_is_made_once(pretend_ray):
     buffer = RemoteReplayBuffer(num_shards=2)
     pretend_ray.after["write"] = pretend_ray.drop_reply
@@ -226,10 +233,10 @@ def test_a_write_that_was_drained_before_its_shard_died_is_not_drained_again(pre
 
 def test_an_episode_moves_only_when_its_shard_is_lost_and_survivors_share_the_load():
     episodes = np.arange(600)
-    before, lost = place(episodes, 4, ()), set()
+    before, lost = shard_of(episodes, 4, ()), set()
     for shard, loads in ((2, [200, 200, 0, 200]), (0, None), (3, [0, 600])):
         lost.add(shard)
-        after = place(episodes, 4, lost)
+        after = shard_of(episodes, 4, lost)
         assert ((after != before) == (before == shard)).all() and not lost & set(after)
         assert loads in (None, np.bincount(after).tolist())
         before = after
@@ -274,7 +281,7 @@ class OwnSampler(rbtool.RandomSampler):
         (lambda: {"gamma": 0.9}, "n_step"),
         (lambda: {"num_shards": 0}, "num_shards"),
         (lambda: {"remote_configs": [{}]}, "lists 1 for 2 shards"),
-        (lambda: {"remote_configs": {"num_cpus": "one"}}, "num_cpus in remote_configs must be"),
+        (lambda: {"remote_configs": {"num_cpus": "one"}}, "remote_configs.num_cpus must be"),
         (lambda: {"remote_configs": {"max_restarts": 1}}, "max_restarts"),
     ],
 )
