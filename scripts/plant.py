@@ -1,4 +1,4 @@
-"""A simulated hot-water tank, for the walk-through in docs/judging.md.
+"""A simulated hot-water tank, for docs/tutorial-log.md.
 
 python scripts/plant.py log FOLDER       writes a month of daily CSV files
 python scripts/plant.py truth FILE.onnx  runs an exported policy beside the logged controller

@@ -15,6 +15,7 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 
+from rbtool.analysis.regression import predict_linearly
 from rbtool.cli.main import run
 
 ROOT = Path(__file__).parent.parent
@@ -110,6 +111,8 @@ def hasty_judging_settings():
         "rbtool.evaluation.judge.model_based.STAGES": (10, 10),
         "rbtool.evaluation.judge.fitted_q.round_length": lambda gamma: 5,
         "rbtool.evaluation.judge.fitted_q.MOST_ROUNDS": 1,
+        "rbtool.evaluation.judge.effects.predict": predict_linearly,
+        "rbtool.models.bootstrap._POOL_ROWS": 1 << 14,
     }
 
 

@@ -17,10 +17,11 @@ README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {
     "brax.md": ["brax"],
+    "exporting.md": ["onnxscript", "onnxruntime"],
     "interchange.md": ["torchrl"],
-    "judging.md": ["pyarrow", "onnxscript", "onnxruntime"],
     "large-data.md": ["ale_py", "cv2", "zstandard"],
     "logs.md": ["pyarrow", "pandas"],
+    "tutorial-log.md": ["pyarrow", "onnxscript", "onnxruntime"],
 }
 MARKS = {"brax.md": "brax", "clusters.md": "ray", "remote-buffers.md": "ray"}
 
@@ -98,7 +99,7 @@ def check_readme(printed):
     assert float(re.findall(r"Policy's return +mean ([\d.]+)", printed)[0]) > 66
 
 
-def check_judging(printed):
+def check_log_tutorial(printed):
     """The verdicts agree with the plant."""
     assert re.findall(r"Verdict: the policy is (\w+)", printed) == ["better", "worse"]
     intervals = re.findall(r"Improvement +\S+ \((\S+) to (\S+)\)", printed)
@@ -108,7 +109,7 @@ def check_judging(printed):
         assert low < float(truth) < high
 
 
-CHECKS = {"README.md": check_readme, "judging.md": check_judging}
+CHECKS = {"README.md": check_readme, "tutorial-log.md": check_log_tutorial}
 
 
 def case(page):

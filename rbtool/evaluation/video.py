@@ -18,6 +18,7 @@ from rbtool.evaluation.rollouts import episode_steps, stack_frames
 
 
 def check_video_path(path: Path) -> None:
+    """Refuse a path that `record_episode` could not write, before any work is done."""
     if path.suffix.lower() not in _ENCODERS:
         raise InputError(f"--video must name a .gif or .mp4 file, not {path}.")
     if path.exists():
@@ -25,7 +26,7 @@ def check_video_path(path: Path) -> None:
 
 
 def record_episode(policy: Any, recipe: EnvRecipe, path: Path) -> None:
-    """The episode of seed 0, which is the first that `evaluate` scores."""
+    """Record the episode of seed 0, which is the first that `evaluate` scores."""
     if recipe.vector:
         raise InputError(f"--video cannot record {recipe}. Name a plain environment with --env.")
     try:

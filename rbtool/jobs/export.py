@@ -1,4 +1,4 @@
-"""Writing a trained policy as a program that runs without rbtool."""
+"""`export`: writing a trained policy as a program that runs without rbtool."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ def export(
     checkpoint: Which | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """What `rbtool export --json` does and prints.
+    """Export a policy, and return what `rbtool export --json` prints.
 
     Args:
         run: A run's folder, or a policy file.

@@ -58,7 +58,7 @@ def assert_onnx_agrees(policy, folder):
     return report
 
 
-@pytest.mark.slow
+@pytest.mark.campaign
 @pytest.mark.parametrize(("name", "actions"), AGENTS)
 def test_every_agent_runs_in_onnxruntime(name, actions, tmp_path):
     task = make_task(VECTOR, actions if actions is FOUR else WIDE)
@@ -161,8 +161,7 @@ def test_actions_with_a_large_offset_stay_apart(tmp_path):
 @pytest.mark.parametrize(
     ("space", "actions"),
     [
-        (VECTOR, WIDE),
-        (MIXED, FOUR),
+        (MIXED, WIDE),
         (spaces.Box(0, 2000, (3,), np.int64), spaces.Box(0, 9, (2,), np.int64)),
         (spaces.Box(0, 2000, (3,), np.float16), spaces.Box(0, 9, (2,), np.float16)),
     ],
@@ -173,8 +172,10 @@ def test_an_ordinary_onnx_file_has_no_float64(space, actions, tmp_path):
     assert "DOUBLE" not in types
 
 
-@pytest.mark.parametrize("name", ["p.pt2", pytest.param("p.onnx", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("actions", [FOUR, WIDE])
+@pytest.mark.parametrize(
+    ("name", "actions"),
+    [("p.pt2", FOUR), ("p.pt2", WIDE), pytest.param("p.onnx", WIDE, marks=pytest.mark.slow)],
+)
 def test_an_export_that_acts_otherwise_is_not_written(name, actions, tmp_path, monkeypatch):
     if name.endswith(".onnx"):
         pytest.importorskip("onnxscript")

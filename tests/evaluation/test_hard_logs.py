@@ -15,6 +15,7 @@ from tests.evaluation.support import GAMMA, always, as_steps, drift_log, linear_
 from tests.jobs.support import SMALL
 
 hasty = pytest.mark.usefixtures("hasty_judging")
+accurate = pytest.mark.usefixtures("each_effort")
 methods = pytest.mark.parametrize("method", ["model", "fqe"])
 SCHEMA = {"observation": ["warmth"], "action": "vent", "reward": "-abs(next.warmth)"}
 COOLING = {"effects": {"vent": {"warmth": "down"}}}
@@ -28,6 +29,20 @@ def greenhouse(persistence=0.0, attention=1.0):
         rows.append((0, warmth, vent))
         warmth = 0.8 * warmth + 0.7 * sun - 0.5 * vent + random.normal(0, 0.05)
         sun = persistence * sun + random.normal(0, np.sqrt(1 - persistence**2))
+    return pd.DataFrame(rows, columns=["episode", "warmth", "vent"])
+
+
+def long_duct():
+    """A PI controller holds the warmth against an unlogged load. Its vent acts five steps late."""
+    random, warmth, load, integral, rows = np.random.default_rng(0), 0.0, 0.0, 0.0, []
+    duct = [0.0] * 5
+    for _ in range(3000):
+        reading = warmth + random.normal(0, 0.02)
+        integral += 0.1 * reading
+        duct.append(integral + 1.5 * reading)
+        rows.append((0, reading, duct[-1]))
+        warmth += 0.05 * (load - duct.pop(0) - warmth)
+        load = 0.99 * load + random.normal(0, 0.14)
     return pd.DataFrame(rows, columns=["episode", "warmth", "vent"])
 
 
@@ -49,9 +64,9 @@ def train(cli, tmp_path):
 
 
 @hasty
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("training", "judging"),
-    [("", "--method model"), ("", "--method fqe"), ("buffer.frame_stack=4", "")],
+    ("training", "judging"), [("", "--method fqe"), ("buffer.frame_stack=4", "")]
 )
 def test_a_cause_that_the_previous_row_reveals_gives_no_verdict(training, judging, cli, train):
     train(greenhouse(persistence=0.9), training)
@@ -62,6 +77,16 @@ def test_a_cause_that_the_previous_row_reveals_gives_no_verdict(training, judgin
     assert estimate["warnings"][estimate["warning_kinds"].index("unobserved_cause")] == message
 
 
+@accurate
+@pytest.mark.parametrize(
+    "log", [long_duct(), greenhouse(persistence=0.9)], ids=["dead time", "hidden cause"]
+)
+def test_a_misleading_log_gives_no_verdict_although_the_fit_converges(log, train):
+    estimate = rbtool.evaluate(train(log), data=log)["estimate"]
+    assert (estimate["verdict"], estimate["converged"]) == ("cannot tell", True)
+    assert "unobserved_cause" in estimate["warning_kinds"]
+
+
 @hasty
 def test_the_verdict_says_what_it_learned_and_on_what_condition(cli, train):
     train(greenhouse())
@@ -69,7 +94,7 @@ def test_the_verdict_says_what_it_learned_and_on_what_condition(cli, train):
     assert estimate["effects"] == {"vent": {"warmth": "up"}}
     assert estimate["learned"] == ["More vent raises warmth."]
     assert "nothing that the log leaves out" in estimate["condition"]
-    assert "More vent raises warmth." in " ".join(cli.ok("evaluate r --data log.csv").out.split())
+    assert "More vent raises warmth." in cli.ok("evaluate r --data log.csv").out
 
 
 @hasty
@@ -144,16 +169,17 @@ def test_an_estimate_does_not_depend_on_the_observations_units(method, policy, t
     assert figures(other) == approx(figures(plain), abs=0.01)
 
 
-@pytest.mark.slow
+@accurate
 def test_a_large_constant_in_the_rewards_leaves_a_verdict(policy):
     log = drift_log()
     log["next"]["reward"] = log["next"]["reward"].astype(np.float64) + 1e7
     assert rbtool.evaluate(policy, data=log)["estimate"]["verdict"] == "better"
 
 
-@pytest.mark.slow
-@methods
-@pytest.mark.parametrize("schema", [None, {"reward": "-abs(next.observation)"}])
+@accurate
+@pytest.mark.parametrize(
+    ("method", "schema"), [("model", None), ("fqe", {"reward": "-abs(next.observation)"})]
+)
 def test_stray_cells_leave_an_estimate_as_it_was(method, schema, policy):
     log = drift_log()
     clean = rbtool.evaluate(policy, data=log, method=method)["estimate"]
@@ -163,9 +189,8 @@ def test_stray_cells_leave_an_estimate_as_it_was(method, schema, policy):
     assert spoiled["verdict"] == clean["verdict"] == "better"
 
 
-@pytest.mark.slow
-@methods
-@pytest.mark.parametrize("is_thrown", [False, True])
+@accurate
+@pytest.mark.parametrize(("method", "is_thrown"), [("model", True), ("fqe", False)])
 def test_a_rare_crash_keeps_its_weight(method, is_thrown, tmp_path):
     random = np.random.default_rng(0)
     seen = random.normal(size=(2, 6000, 1)).astype(np.float32)

@@ -1,3 +1,5 @@
+"""Estimates and verdicts on small systems whose true values are known."""
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -17,6 +19,7 @@ from tests.helpers import TAXI
 from tests.jobs.support import SMALL
 
 hasty = pytest.mark.usefixtures("hasty_judging")
+accurate = pytest.mark.usefixtures("each_effort")
 methods = pytest.mark.parametrize("method", ["model", "fqe"])
 
 
@@ -35,9 +38,17 @@ def test_time_limits_do_not_make_a_policy_look_better(cli):
     assert "this data cannot tell" in cli.ok("evaluate r --data d --gamma 0.9").out
 
 
+@accurate
+def test_fitted_values_and_verdicts_match_the_truth(tmp_path):
+    assert_true_values_and_verdicts("fqe", tmp_path)
+
+
 @pytest.mark.slow
-@methods
-def test_values_and_verdicts_match_the_simulator(method, tmp_path):
+def test_simulated_values_and_verdicts_match_the_truth(tmp_path):
+    assert_true_values_and_verdicts("model", tmp_path)
+
+
+def assert_true_values_and_verdicts(method, tmp_path):
     gains, log = [0.28, -1.0], drift_log(episodes=400, length=10)
     files = [linear_policy(tmp_path / str(gain), [gain], [0.0]) for gain in gains]
     runs = rbtool.evaluate(files, data=log, method=method)["runs"]
@@ -52,7 +63,7 @@ def test_values_and_verdicts_match_the_simulator(method, tmp_path):
     assert [run["rank"] for run in runs] == [2, 1]
 
 
-@pytest.mark.slow
+@accurate
 def test_one_long_episode_is_resampled_in_blocks_of_time(tmp_path):
     policy, log = linear_policy(tmp_path / "p", [-1.0], [0.0]), drift_log(episodes=1, length=2000)
     estimate = rbtool.evaluate(policy, data=log)["estimate"]
@@ -92,7 +103,7 @@ def test_an_estimate_that_is_still_moving_says_so(tmp_path):
     assert "not converged" in estimate["warnings"][0]
 
 
-@pytest.mark.slow
+@accurate
 @methods
 def test_a_terminal_step_is_worth_its_reward_alone(method, tmp_path):
     random = np.random.default_rng(0)
@@ -105,7 +116,7 @@ def test_a_terminal_step_is_worth_its_reward_alone(method, tmp_path):
     assert runs[0]["estimate"]["data_value"]["value"] == approx(1, abs=0.05)
 
 
-@pytest.mark.slow
+@accurate
 def test_familiar_actions_that_lead_beyond_the_log_cannot_tell(tmp_path):
     random = np.random.default_rng(0)
     pushes = random.uniform(-1, 1, (100, 20)).astype(np.float32)
@@ -120,7 +131,7 @@ def test_familiar_actions_that_lead_beyond_the_log_cannot_tell(tmp_path):
     assert [run["rank"] for run in runs] == [2, 1]
 
 
-@pytest.mark.slow
+@accurate
 def test_a_flag_that_the_action_switches_is_simulated(tmp_path):
     random = np.random.default_rng(0)
     actions = random.integers(2, size=4000)
@@ -135,7 +146,7 @@ def test_a_flag_that_the_action_switches_is_simulated(tmp_path):
     assert estimate["value"] == approx(truth, rel=0.03)
 
 
-@pytest.mark.slow
+@accurate
 def test_short_episodes_that_may_terminate_do_not_lower_the_datas_value(tmp_path):
     random = np.random.default_rng(0)
     ends = random.random((4000, 5)) < 0.1
@@ -149,7 +160,7 @@ def test_short_episodes_that_may_terminate_do_not_lower_the_datas_value(tmp_path
     assert report["estimate"]["verdict"] == "cannot tell"
 
 
-@pytest.mark.slow
+@accurate
 def test_each_policy_acts_in_its_own_bounds(tmp_path):
     bounds = {0.02: -5.0, 4.0: -0.1}
     files = [
@@ -180,6 +191,7 @@ def test_a_seed_repeats_an_estimate(method, tmp_path):
     ],
 )
 @hasty
+@pytest.mark.slow
 def test_observations_that_no_model_simulates_are_fitted(collecting, training, cli):
     cli.ok(f"collect {collecting} collector.total_frames=600 out=d")
     cli.ok(f"train data=d {SMALL} train.steps=2 {training} out=r")
