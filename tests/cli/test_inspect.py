@@ -44,7 +44,14 @@ def test_collected_data_raises_no_warning(cli, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("env", "collector"), [("cartpole", "single"), ("pendulum", "async")])
+@pytest.mark.parametrize(
+    ("env", "collector"),
+    [
+        ("cartpole", "single"),
+        ("pendulum", "single"),
+        pytest.param("pendulum", "async", marks=pytest.mark.campaign),
+    ],
+)
 def test_a_policy_with_noise_raises_no_warning(cli, env, collector):
     cli.ok(f"collect env={env} collector.total_frames=300 out=d")
     cli.ok(f"train agent=bc data=d {QUICK_TRAINING} out=r")

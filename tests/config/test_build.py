@@ -29,6 +29,7 @@ def batches(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("storage", "sampler"), list(zip(cycle(GROUPS["storage"]), GROUPS["sampler"]))
 )
+@pytest.mark.slow
 def test_each_part_collects_and_trains(cli, batches, storage, sampler):
     choice = f"storage={storage} sampler={sampler}"
     line = f"collect env.id=Counter-v0 env.kwargs.length=20 collector.total_frames=100 {choice}"

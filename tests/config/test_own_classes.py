@@ -52,11 +52,6 @@ class Brief(rbtool.Collector):
         super().__init__(*arguments, total_frames=total_frames, **options)
 
 
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
-
-
 @pytest.fixture
 def data(cli):
     seen.clear()
@@ -78,6 +73,7 @@ def test_a_class_keeps_its_defaults_and_the_run_records_them(cli, data):
 
 
 @pytest.mark.parametrize("plus", ["", "+"])
+@pytest.mark.slow
 def test_an_argument_is_set_with_or_without_a_plus(cli, data, plus):
     cli.ok(f"train {QUICK} {AGENT}.Own {plus}agent.gamma=0.99 {plus}agent.rate=2 out=r")
     assert (seen["gamma"], seen["rate"]) == (0.99, 2)
@@ -109,6 +105,7 @@ def test_a_file_of_the_users_counts_as_set(cli, data):
     assert seen == {"gamma": 0.99, "hidden_sizes": (4,), "rate": 3}
 
 
+@pytest.mark.slow
 def test_each_class_of_a_sweep_gets_its_own_defaults(cli, data):
     cli.ok(f"train -m {QUICK} {AGENT}.Bare,rbtool.IQL agent.hidden_sizes=[8] out=s")
     bare, built_in = (config_of(f"s/{job}")["agent"] for job in "01")
@@ -135,6 +132,7 @@ def test_a_subclass_that_forwards_options_resumes_with_its_settings(cli, data):
     assert "'gamma'" in message and "sets an option itself" in message
 
 
+@pytest.mark.slow
 def test_init_from_leaves_a_new_class_its_own_defaults(cli, data):
     cli.ok(f"train {QUICK} agent.hidden_sizes=[8] agent.temperature=2 out=a")
     cli.ok(f"train init_from=a {AGENT}.Cautious train.steps=1 env=none out=b")
@@ -154,6 +152,7 @@ def test_other_groups_keep_their_defaults_too(cli):
     assert config_of("d")["sampler"] == {"_target_": f"{__name__}.Steep", "alpha": 0.9}
 
 
+@pytest.mark.slow
 def test_a_config_saved_with_another_classes_keys_still_runs(cli, data):
     cli.ok(f"train {QUICK} {AGENT}.Bare agent.hidden_sizes=[8] out=r")
     config = config_of("r")
@@ -189,6 +188,7 @@ MARKING = {"_target_": "marking.Part"}
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_resuming_runs_no_code_unasked(cli, changes):
     Path("r").mkdir()
     Path("marking.py").write_text("raise SystemExit('imported')")
@@ -235,6 +235,7 @@ def plant(cli):
 
 
 @pytest.mark.parametrize("env", ["plant:Plant-v1", "plant:Plant", "Plant"])
+@pytest.mark.slow
 def test_another_spelling_of_the_id_keeps_what_was_recorded(cli, plant, env):
     if ":" in env:
         del gymnasium.registry["Plant-v1"]

@@ -207,6 +207,7 @@ def test_no_output_holds_the_secret(cli):
         assert config_of(run)["agent"]["licence"] == KEY
 
 
+@pytest.mark.slow
 def test_a_failed_job_of_a_sweep_keeps_no_secret(cli, monkeypatch):
     monkeypatch.setenv("KEY", "another-made-up-key")
     assert cli.run(f"collect -m seed=0,1 {ENV} out=s").code == 1

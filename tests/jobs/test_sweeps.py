@@ -14,6 +14,7 @@ from rbtool import CQL, ReplayBuffer
 from tests.helpers import child_environment
 from tests.jobs.support import SMALL
 
+JOBLIB = "hydra/launcher=joblib hydra.launcher.n_jobs=2"
 SUBMITIT = "hydra/launcher=submitit_local"
 SWEEP = f"train -m data=d out=s {SMALL} train.steps=2 seed=0,1"
 
@@ -39,12 +40,14 @@ def test_runs_that_differ_only_by_seed_are_grouped(cli):
     assert "agent.gamma=0.9" in cli.ok("evaluate s/0 s/1 --episodes 1").out
 
 
+@pytest.mark.slow
 def test_each_seed_is_finetuned_from_its_own_run_and_grouped(cli):
     cli.ok(SWEEP)
     cli.ok("train -m seed=0,1 mode=finetune 'init_from=s/${seed}' train.steps=2 out=t")
     assert [group["n"] for group in cli.json("evaluate t --episodes 1")["groups"]] == [2]
 
 
+@pytest.mark.slow
 def test_jobs_of_an_overwritten_sweep_are_not_counted(cli):
     cli.ok(SWEEP)
     cli.ok(SWEEP.replace("seed=0,1", "seed=1 overwrite=true"))
@@ -52,7 +55,7 @@ def test_jobs_of_an_overwritten_sweep_are_not_counted(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["", "hydra/launcher=joblib hydra.launcher.n_jobs=2"])
+@pytest.mark.parametrize("launcher", ["", pytest.param(JOBLIB, marks=pytest.mark.campaign)])
 def test_sigterm_lets_running_jobs_save_and_starts_no_more(launcher):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     line = f"{SWEEP},2 {launcher}".replace("train.steps=2", "train.steps=1000000")
@@ -72,7 +75,7 @@ def test_sigterm_lets_running_jobs_save_and_starts_no_more(launcher):
 @pytest.mark.slow
 def test_a_launcher_in_other_processes_reports_every_job():
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
-    line = f"{SWEEP} agent.gamma=0.5,2 hydra/launcher=joblib hydra.launcher.n_jobs=2"
+    line = f"{SWEEP} agent.gamma=0.5,2 {JOBLIB}"
     done = run_in_new_process(line)
     assert (done.returncode, done.stderr.count("Error: agent.gamma")) == (1, 2), done.stderr
     assert "Sweep of 4 jobs, 2 failed" in done.stdout
@@ -103,7 +106,7 @@ def test_submitit_runs_each_job_and_shows_a_failed_ones_error():
     assert "collector.total_frames must be" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.campaign
 def test_submitit_jobs_that_are_killed_or_out_of_time_stop_no_others(cli):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     done = run_in_new_process(
