@@ -2,9 +2,7 @@
 
 import difflib
 import errno
-import math
 from collections.abc import Iterable
-from numbers import Integral, Real
 
 
 class InputError(ValueError):
@@ -37,7 +35,7 @@ def missing_extra(what: str, extra: str) -> InputError:
 
 
 def nearest(name: str, known: Iterable[str], otherwise: str | None = None) -> str:
-    """A sentence that offers the closest of the `known` names. By default it else lists them."""
+    """Return a sentence that offers the closest known name, or else one that lists them all."""
     by_lower_case = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     if close:
@@ -48,12 +46,12 @@ def nearest(name: str, known: Iterable[str], otherwise: str | None = None) -> st
 
 
 def one_line(error: BaseException) -> str:
-    """An error's message without line breaks, or its type where it has no message."""
+    """Return an error's message without line breaks, or its type if it has no message."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def describe_file_limit(error: BaseException | None) -> str | None:
-    """What to tell the user if an error comes from the limit on open files, and else None."""
+    """Return advice if an error comes from the limit on open files, and otherwise None."""
     while error is not None:
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             return (
@@ -66,30 +64,7 @@ def describe_file_limit(error: BaseException | None) -> str | None:
 
 
 def describe_failure(error: BaseException) -> str:
-    """Why collecting stopped, in a sentence."""
+    """Say in a sentence why collecting stopped."""
     if isinstance(error, WorkerError):
         return str(error).partition("\n")[0]
     return f"Collecting failed with {type(error).__name__}: {one_line(error).rstrip('.')}."
-
-
-def require_count(name: str, value: object, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-
-
-def require_number(
-    name: str, value: object, low: float = -math.inf, high: float = math.inf
-) -> None:
-    """Refuse anything but a finite number from `low` to `high`, both included."""
-    if isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high:
-        return
-    if high < math.inf:
-        allowed = f"a number from {low:g} to {high:g}"
-    else:
-        allowed = f"a number of at least {low:g}" if low > -math.inf else "a finite number"
-    raise InputError(f"{name} must be {allowed}, not {value!r}.")
-
-
-def require_positive(name: str, value: object) -> None:
-    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
-        raise InputError(f"{name} must be a number above 0, not {value!r}.")

@@ -1,7 +1,9 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -13,6 +15,12 @@ def test_every_public_name_loads():
     assert sorted(rbtool.__all__) == sorted(rbtool._MODULES)
     for name in rbtool.__all__:
         assert getattr(rbtool, name).__name__ == name
+
+
+def test_no_two_classes_share_a_name():
+    sources = [file.read_text() for file in (ROOT / "rbtool").rglob("*.py")]
+    names = Counter(name for text in sources for name in re.findall(r"^class (\w+)", text, re.M))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 WITHOUT_UNIX = """
