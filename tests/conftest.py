@@ -55,3 +55,9 @@ def hasty_judging(monkeypatch):
     """Cuts fitting short, for tests that are not about an estimate's accuracy."""
     for name, value in hasty_judging_settings().items():
         monkeypatch.setattr(name, value)
+
+
+@pytest.fixture
+def no_curves(monkeypatch):
+    """Leaves out a run's picture, which takes longer than a small run itself."""
+    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)

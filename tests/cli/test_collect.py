@@ -117,7 +117,14 @@ def test_every_step_before_a_stop_is_kept(cli, key, code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [
+        signal.SIGHUP,
+        pytest.param(signal.SIGINT, marks=pytest.mark.campaign),
+        pytest.param(signal.SIGKILL, marks=pytest.mark.campaign),
+    ],
+)
 def test_a_real_signal_leaves_a_whole_buffer(cli, number):
     command = "collect collector.total_frames=100000000 commit_seconds=0.02 out=d"
     with subprocess.Popen(

@@ -6,6 +6,8 @@ import torch
 from rbtool import MultiAsyncCollector, load_dataset, load_policy
 from tests.helpers import QUICK_TRAINING, assert_same, faults
 
+pytestmark = pytest.mark.usefixtures("no_curves")
+
 WRAPPER = """
 import gymnasium
 
@@ -17,7 +19,10 @@ class Halved(gymnasium.ObservationWrapper):
 
 @pytest.mark.slow
 def test_workers_collect_and_append(cli):
-    cli.ok("collect collector=sync collector.total_frames=250 env.num_envs=2 out=d")
+    cli.ok(
+        "collect collector=sync collector.num_workers=1 collector.total_frames=250 "
+        "env.num_envs=2 out=d"
+    )
     cli.ok(
         "collect collector=async collector.num_workers=1 collector.total_frames=99 out=d "
         "append=true"
@@ -61,6 +66,7 @@ def test_info_keys_can_have_defaults(cli, keys, stored):
     assert torch.equal(after[stored] > 0, after["done"][:, 0] & (stored != "success"))
 
 
+@pytest.mark.slow
 def test_total_episodes_lifts_the_default_limit_on_frames(cli):
     cli.ok("collect collector.total_episodes=600 out=d")
     report = cli.json("inspect-buffer d")

@@ -15,19 +15,22 @@ import rbtool
 from rbtool import load_policy
 from rbtool.data.metadata import EnvRecipe
 from tests.helpers import QUICK_TRAINING, Counter, write_d3rlpy_v1
-from tests.jobs.support import metrics, weights
+from tests.jobs.support import collected, metrics, weights
+
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 @pytest.fixture
 def data(cli):
-    cli.ok("collect collector.total_frames=200 out=d")
+    collected("collector.total_frames=200")
 
 
 @pytest.mark.parametrize(
     "env", ["env=cartpole", "env=pendulum", "env.id=FrozenLake-v1", "env.id=Blackjack-v1"]
 )
 def test_collect_train_evaluate(cli, env):
-    cli.ok(f"collect {env} collector.total_frames=3000 out=d")  # FrozenLake seldom rewards.
+    frames = 3000 if "FrozenLake" in env else 200  # It seldom rewards.
+    cli.ok(f"collect {env} collector.total_frames={frames} out=d")
     assert (
         "Final policy's return"
         in cli.ok(f"train data=d out=r {QUICK_TRAINING} train.eval_every=50").out
@@ -49,7 +52,7 @@ def test_collect_train_evaluate(cli, env):
 
 
 def test_training_and_evaluate_use_different_seeds(cli, monkeypatch):
-    cli.ok("collect env.id=Counter-v0 collector.total_frames=30 out=d")
+    collected("env.id=Counter-v0 collector.total_frames=30")
     seeds, reset = [], Counter.reset
     monkeypatch.setattr(Counter, "reset", lambda env, seed, **_: seeds.append(seed) or reset(env))
     cli.ok(f"train data=d out=r {QUICK_TRAINING} train.eval_every=2 train.eval_episodes=2")
@@ -124,7 +127,7 @@ def test_without_an_environment_the_inferred_space_is_reported(cli):
 
 
 def test_the_recorded_space_decides_and_unseen_actions_are_reported(cli):
-    cli.ok("collect env.id=FrozenLake-v1 collector.total_frames=100 out=d")
+    collected("env.id=FrozenLake-v1 collector.total_frames=100")
     buffer = rbtool.ReplayBuffer.load("d")
     buffer[:] = buffer[:].set("action", buffer["action"] % 2)
     buffer.dumps("d")
@@ -203,7 +206,7 @@ def test_a_failed_run_leaves_the_one_it_was_to_replace(cli, data, stopping):
 
 
 def test_an_environment_that_fails_in_an_evaluation_costs_no_training(cli):
-    cli.ok("collect env.id=Counter-v0 collector.total_frames=30 out=d")
+    collected("env.id=Counter-v0 collector.total_frames=30")
     outcome = cli.run(
         f"train data=d out=r {QUICK_TRAINING} env.kwargs.fail_at=1 train.eval_every=2"
     )
@@ -212,7 +215,7 @@ def test_an_environment_that_fails_in_an_evaluation_costs_no_training(cli):
 
 
 def test_naming_the_datas_environment_keeps_its_kwargs(cli):
-    cli.ok("collect env.id=Counter env.kwargs.length=7 collector.total_frames=30 out=d")
+    collected("env.id=Counter env.kwargs.length=7 collector.total_frames=30")
     cli.ok(f"train data=d out=r env.id=Counter-v0 {QUICK_TRAINING}")
     assert cli.json("evaluate r")["return"]["mean"] == 7
 

@@ -7,3 +7,8 @@ from tests.jobs import support
 def batches():
     support.batches.clear()
     return support.batches
+
+
+@pytest.fixture(autouse=True)
+def quick_runs(no_curves):
+    pass

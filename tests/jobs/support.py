@@ -1,8 +1,11 @@
-"""Agents and loggers that tests plug in by `_target_`, and ways to read a run."""
+"""Agents and loggers that tests plug in by `_target_`, shared data, and ways to read a run."""
 
 import csv
 import os
+import shlex
 import signal
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -60,6 +63,20 @@ class Notes:
 class Down:
     def log(self, step, metrics):
         raise ConnectionError("the tracker is down")
+
+
+def collected(overrides, out="d"):
+    """Make the buffer that `collect` would, but collect each one only once for all tests."""
+    Path(out).mkdir()
+    for name, content in _collected_files(overrides).items():
+        Path(out, name).write_bytes(content)
+
+
+@cache
+def _collected_files(overrides):
+    with tempfile.TemporaryDirectory() as folder:
+        rbtool.collect(shlex.split(overrides), out=folder)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def metrics(run):

@@ -15,11 +15,6 @@ from tests.jobs.support import WATCHED
 QUICK = [WATCHED, "agent.hidden_sizes=[8]", "train.steps=2", "env=none"]
 
 
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
-
-
 @pytest.fixture
 def rows(cli):
     """60 steps, each with its number as its reward."""
@@ -101,6 +96,7 @@ def test_a_custom_sampler_is_refused_if_the_rows_are_reordered(rows, batches):
     assert rewards(batches[-1]) == {18}
 
 
+@pytest.mark.slow
 def test_slices_and_returns_to_go_work_from_a_list_storage(cli):
     buffer = ReplayBuffer(sampler=rbtool.SliceSampler(slice_len=4), batch_size=8, prefetch=1)
     with rbtool.Collector("Pendulum-v1", frames_per_batch=60, seed=0) as collector:

@@ -43,7 +43,7 @@ def test_a_long_episode_gives_up_its_latest_stretch(cli, batches):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("data=log.csv train.holdout=1", "share from 0 up to 1"),
+        ("data=log.csv train.holdout=1", "a share below 1"),
         ("data=log.csv train.holdout_by=time", "needs a share"),
         ("mode=online env=cartpole train.holdout=0.2", "train.holdout"),
     ],
@@ -53,6 +53,7 @@ def test_a_holdout_that_makes_no_sense_is_refused(options, cause, cli):
     assert cause in cli.refused(f"train {options} out=r")
 
 
+@pytest.mark.slow
 def test_a_report_says_whether_the_judged_steps_were_trained_on(cli, hasty_judging):
     rbtool.load_dataset(drift_log()).dumps("d")
     training = f"train data=d agent=bc {SIZES} train.steps=2"
@@ -78,6 +79,7 @@ def test_runs_with_different_rewards_need_one_schema_to_be_ranked(cli):
     assert "different schemas" in cli.refused("evaluate a b --data log.csv")
 
 
+@pytest.mark.slow
 def test_a_sweep_without_an_environment_is_ranked_on_what_it_held_out(cli, hasty_judging):
     rbtool.load_dataset(drift_log()).dumps("d")
     options = f"data=d agent=bc {SIZES} train.steps=2 train.holdout=0.2"

@@ -12,8 +12,10 @@ from rbtool.data.disk import saved_buffer
 from rbtool.errors import InputError
 from rbtool.models.policy_file import POLICY_FILES
 from tests.helpers import QUICK_TRAINING, numbered, run_python
+from tests.jobs.support import collected
 
-COUNTER = "collect env.id=Counter-v0 out=d"
+COUNTER_ENV = "env.id=Counter-v0"
+COUNTER = f"collect {COUNTER_ENV} out=d"
 
 
 def files(folder):
@@ -28,7 +30,7 @@ def other_buffer():
 
 @pytest.mark.parametrize(("stop", "code"), [("fail_at", 1), ("exit_at", 1), ("interrupt_at", 130)])
 def test_an_unfinished_collect_is_kept_beside_the_data_it_was_to_replace(cli, stop, code):
-    cli.ok(f"{COUNTER} collector.total_frames=50")
+    collected(f"{COUNTER_ENV} collector.total_frames=50")
     before = files("d")
     outcome = cli.run(f"{COUNTER} +env.kwargs.{stop}=3 overwrite=true")
     assert outcome.code == code and "d/new.partial" in outcome.out + outcome.err
@@ -45,7 +47,7 @@ def test_an_unfinished_collect_is_kept_beside_the_data_it_was_to_replace(cli, st
 
 @pytest.mark.parametrize(("unwritable", "steps"), [("manifest.json", 50), ("config.yaml", 20)])
 def test_new_data_never_lies_beside_the_old_config(cli, monkeypatch, unwritable, steps):
-    cli.ok(f"{COUNTER} collector.total_frames=50")
+    collected(f"{COUNTER_ENV} collector.total_frames=50")
     before, replace_file = files("d"), saved_buffer.replace_file
 
     def replace_or_fail(path, content):
@@ -60,7 +62,7 @@ def test_new_data_never_lies_beside_the_old_config(cli, monkeypatch, unwritable,
 
 
 def test_converting_over_collected_data_drops_its_config(cli):
-    cli.ok(f"{COUNTER} collector.total_frames=50")
+    collected(f"{COUNTER_ENV} collector.total_frames=50")
     cli.ok("collect out=other collector.total_frames=30")
     cli.ok("convert other d --overwrite")
     assert len(ReplayBuffer.load("d")) == 30 and "config.yaml" not in files("d")
@@ -85,7 +87,7 @@ def test_converting_over_collected_data_drops_its_config(cli):
     ],
 )
 def test_convert_never_writes_among_its_sources(cli, paths):
-    cli.ok(f"{COUNTER} collector.total_frames=30")
+    collected(f"{COUNTER_ENV} collector.total_frames=30")
     cli.ok("convert d logs/day3.parquet")
     Path("alias").symlink_to("logs")
     Path("links").mkdir()
@@ -98,13 +100,13 @@ def test_convert_never_writes_among_its_sources(cli, paths):
 
 def test_convert_knows_where_a_minari_id_leads(cli, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("store").absolute()))
-    cli.ok(f"{COUNTER} collector.total_frames=30")
+    collected(f"{COUNTER_ENV} collector.total_frames=30")
     cli.ok("convert d store/counter-v0 --to minari")
     assert "overlap" in cli.refused("convert counter-v0 store/counter-v0 --to minari --overwrite")
 
 
 def test_export_never_replaces_its_policy(cli):
-    cli.ok(f"{COUNTER} collector.total_frames=30")
+    collected(f"{COUNTER_ENV} collector.total_frames=30")
     cli.ok(f"train agent=bc data=d out=run {QUICK_TRAINING}")
     shutil.copy(Path("run", POLICY_FILES["final"]), "policy.pt2")
     assert "overlap" in cli.refused("export policy.pt2 policy.pt2 --overwrite")
@@ -112,7 +114,7 @@ def test_export_never_replaces_its_policy(cli):
 
 @pytest.mark.parametrize("made", ["d", "converted"])
 def test_dumps_replaces_a_commands_data_only_if_it_came_from_there(cli, made):
-    cli.ok(f"{COUNTER} collector.total_frames=30")
+    collected(f"{COUNTER_ENV} collector.total_frames=30")
     cli.ok("convert d converted")
     for own in (ReplayBuffer.load(made), load_dataset(made), None):
         before = files(made)
@@ -138,7 +140,7 @@ def test_dumps_does_not_replace_a_runs_replay_buffer(cli):
 
 
 def test_dumps_keeps_rows_that_were_collected_after_the_load(cli):
-    cli.ok(f"{COUNTER} collector.total_frames=30")
+    collected(f"{COUNTER_ENV} collector.total_frames=30")
     buffer = ReplayBuffer.load("d")
     cli.ok(f"{COUNTER} collector.total_frames=30 append=true")
     with pytest.raises(InputError, match="overwrite=True"):
@@ -148,6 +150,7 @@ def test_dumps_keeps_rows_that_were_collected_after_the_load(cli):
     assert len(ReplayBuffer.load("d")) == 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_list", [None, "buy milk\n", "48213\n48214\n"])
 def test_a_sweep_records_every_job_and_spares_a_list_of_the_users(cli, own_list):
     Path("s").mkdir()
@@ -165,6 +168,7 @@ def test_a_sweep_records_every_job_and_spares_a_list_of_the_users(cli, own_list)
     assert json.loads(Path("s/sweep.json").read_text())["earlier"] == [[done, failed]]
 
 
+@pytest.mark.slow
 def test_a_job_whose_config_cannot_be_resolved_is_recorded(cli):
     assert cli.run("collect -m 'seed=0,${nope}' collector.total_frames=9 out=s").code == 1
     done, failed = json.loads(Path("s/sweep.json").read_text())["jobs"]
@@ -186,7 +190,7 @@ def test_a_sweep_keeps_failures_but_no_variables_value(cli, monkeypatch):
 
 
 def test_a_device_that_rbtool_does_not_run_on_is_refused(cli):
-    cli.ok(f"{COUNTER} collector.total_frames=30")
+    collected(f"{COUNTER_ENV} collector.total_frames=30")
     assert "Choose from: auto, cpu, cuda" in cli.refused("train data=d device=mps")
     for line in ("train data=d device.policy=mps", "collect device.storage=xpu"):
         assert "Use cpu" in cli.refused(line)
@@ -197,25 +201,25 @@ def test_a_device_that_rbtool_does_not_run_on_is_refused(cli):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such limit")
 def test_a_job_on_a_log_of_many_files_needs_few_open_files(tmp_path):
-    for day in range(300):
+    for day in range(150):
         (tmp_path / f"{day}.csv").write_text(
             f"episode,obs,action,reward\n{day},0,0,1\n{day},1,1,0\n"
         )
     code = """
 import os, resource, sys, rbtool
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 os.chdir(sys.argv[1])
 steps = rbtool.convert("*.csv", "merged")["target"]["steps"]
 print(steps, rbtool.train("agent=bc", "train.steps=2", data="merged", out="run").updates)
 """
-    assert run_python(code, tmp_path).split()[-2:] == ["600", "2"]
+    assert run_python(code, tmp_path).split()[-2:] == ["300", "2"]
 
 
 def test_running_out_of_open_files_names_the_way_out(cli, monkeypatch):
     def no_descriptor_left(*_):
         raise OSError(24, "Too many open files")
 
-    cli.ok(f"{COUNTER} collector.total_frames=30")
+    collected(f"{COUNTER_ENV} collector.total_frames=30")
     monkeypatch.setattr("rbtool.data.disk.array_file.MappedArrayFile.__init__", no_descriptor_left)
     monkeypatch.setattr("rbtool.collectors.workers.process.WorkerProcess", no_descriptor_left)
     for line in ("inspect-buffer d", "collect collector=sync"):

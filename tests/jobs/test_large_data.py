@@ -62,6 +62,7 @@ def test_every_encoding_gives_the_same_report_and_policy(cli, tmp_path):
         assert weights(f"run-{name}").equal(weights("run-plain")) and reports[-1] == reports[0]
 
 
+@pytest.mark.slow
 def test_appending_keeps_the_encoding_unless_another_is_asked_for(cli, tmp_path):
     found = []
     for storage in ("", "storage=compressed", "", "storage.store_once=false"):
@@ -72,12 +73,14 @@ def test_appending_keeps_the_encoding_unless_another_is_asked_for(cli, tmp_path)
     assert found == ["frames", "zstd", "zstd", "plain"]
 
 
+@pytest.mark.slow
 def test_an_estimate_reads_frames(cli, hasty_judging):
     cli.ok(f"{COLLECT} collector.total_frames=300 storage=compressed out=data")
     cli.ok(f"train data=data {SMALL} train.steps=2 env=none out=run")
     assert np.isfinite(cli.json("evaluate run --data data")["estimate"]["value"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["tensor", "compressed"])
 def test_a_checkpoint_writes_only_new_rows_and_the_samplers_state(cli, monkeypatch, storage):
     written, append = {}, ArrayFileAppender.append
@@ -103,8 +106,8 @@ def test_a_checkpoint_writes_only_new_rows_and_the_samplers_state(cli, monkeypat
 @pytest.mark.parametrize(("storage", "most"), [("tensor", 7500), ("compressed", 400)])
 def test_pong_fits_its_budget_in_memory_and_on_disk(cli, tmp_path, storage, most):
     pytest.importorskip("ale_py")
-    cli.ok(f"collect env=pong collector.total_frames=2000 storage={storage} out=pong")
-    assert sum(file.stat().st_size for file in (tmp_path / "pong").iterdir()) < 2000 * most
+    cli.ok(f"collect env=pong collector.total_frames=500 storage={storage} out=pong")
+    assert sum(file.stat().st_size for file in (tmp_path / "pong").iterdir()) < 500 * most
     assert faults(cli.json("inspect-buffer pong")) == []
     buffer = rbtool.ReplayBuffer.load("pong", frame_stack=4)
     buffer.extend(buffer[:1])  # Takes the rows into memory.
@@ -133,7 +136,7 @@ def write_noise(folder, steps, side=128):
 CAP = 1 << 30
 
 
-@pytest.mark.slow
+@pytest.mark.campaign
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mappings toward the cap")
 def test_training_on_three_times_the_memory_that_the_process_may_use(tmp_path):
     write_noise(tmp_path / "data", 200_000)

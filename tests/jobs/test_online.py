@@ -10,7 +10,7 @@ import torch
 import rbtool
 from rbtool.training.checkpoint import Checkpoint
 from tests.helpers import Counter
-from tests.jobs.support import SMALL, WATCHED, metrics, weights
+from tests.jobs.support import SMALL, WATCHED, collected, metrics, weights
 
 ONLINE = f"train mode=online {SMALL} train.eval_every=0 collector.init_random_frames=20"
 
@@ -26,10 +26,10 @@ def replay(run):
         "env=cartpole agent=dqn buffer.frame_stack=2 storage=memmap",
         "env=pendulum agent=sac buffer.frame_stack=2 buffer.prefetch=1",
         "env.id=Blackjack-v1 agent=dqn",
-        "env=pendulum agent=calql",
-        "env=pendulum agent=rebrac",
+        pytest.param("env=pendulum agent=calql", marks=pytest.mark.slow),
+        pytest.param("env=pendulum agent=rebrac", marks=pytest.mark.slow),
         pytest.param("env=pendulum collector=async", marks=pytest.mark.slow),
-        pytest.param("env=cartpole collector=sync", marks=pytest.mark.slow),
+        pytest.param("env=cartpole collector=sync", marks=pytest.mark.campaign),
     ],
 )
 def test_the_replay_buffer_is_an_ordinary_dataset(cli, options):
@@ -67,7 +67,7 @@ def test_resuming_keeps_the_rows_and_warms_up_only_once(cli):
 
 
 def test_finetuning_starts_with_the_loaded_policy_and_mixes_at_the_ratio(cli, batches):
-    cli.ok("collect env=pendulum collector.total_frames=50 out=d")
+    collected("env=pendulum collector.total_frames=50")
     cli.ok(f"train data=d out=a {SMALL} {WATCHED} train.steps=5 agent.bc_warmup_steps=5")
     batches.clear()
     acting = "collector.exploration_type=deterministic collector.frames_per_batch=10"

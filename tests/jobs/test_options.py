@@ -9,13 +9,14 @@ import yaml
 from PIL import Image
 
 import rbtool
+from rbtool.training.loggers import draw_curves
 from tests.helpers import write_d3rlpy_v1
-from tests.jobs.support import SMALL, WATCHED, metrics
+from tests.jobs.support import SMALL, WATCHED, collected, metrics
 
 
 @pytest.fixture
 def data(cli):
-    cli.ok("collect collector.total_frames=90 out=d")
+    collected("collector.total_frames=90")
 
 
 @pytest.mark.parametrize(("weights", "from_file"), [("null", 1), ("[1,3]", 12)])
@@ -43,6 +44,7 @@ def test_datasets_of_different_tasks_are_refused(cli, data):
     assert "agent=iql" in cli.refused("train data=d agent.expectile=0.8")
 
 
+@pytest.mark.slow
 def test_presets(cli):
     def composed(agent):
         return yaml.safe_load(cli.ok(f"train preset=d4rl_locomotion {agent} --cfg job").out)
@@ -51,7 +53,7 @@ def test_presets(cli):
     assert composed("agent.conservative_weight=5")["agent"]["conservative_weight"] == 5
     assert composed("agent=rebrac")["train"]["batch_size"] == 1024
 
-    cli.ok("collect env=pendulum collector.total_frames=400 out=d")
+    collected("env=pendulum collector.total_frames=400")
     for agent in ("cql", "calql", "td3_bc", "rebrac", "bc", "sac", "iql"):
         line = f"train data=d preset=d4rl_locomotion agent={agent} {SMALL} train.steps=2"
         cli.ok(f"{line} env=none train.eval_every=0 out={agent}")
@@ -62,7 +64,7 @@ def test_presets(cli):
 
 
 def test_an_own_penalty_is_exact_and_its_policy_needs_no_class(cli, monkeypatch):
-    cli.ok("collect env=pendulum collector.total_frames=50 out=d")
+    collected("env=pendulum collector.total_frames=50")
     cli.ok(f"train data=d out=r {SMALL} train.steps=1 agent._target_=tests.jobs.support.MeanGap")
     assert "penalty_gradient: exact" in Path("r/config.yaml").read_text()
     assert "never imported" in cli.refused("train init_from=r")
@@ -70,17 +72,19 @@ def test_an_own_penalty_is_exact_and_its_policy_needs_no_class(cli, monkeypatch)
     cli.ok("evaluate r --episodes 1")
 
 
-def test_an_own_logger_runs_beside_the_csv_and_the_picture(cli, data):
+def test_an_own_logger_runs_beside_the_csv_and_the_picture(cli, data, monkeypatch):
     line = f"train data=d out=r {SMALL} train.steps=2 train.log_every=1"
     own = "logger._target_=tests.jobs.support.Notes +logger.name=notes.txt"
     assert "not a logger" in cli.refused(f"{line} logger._target_=builtins.object")
     cli.ok(line)
+    monkeypatch.setattr("rbtool.training.run.draw_curves", draw_curves)
     cli.ok(f"{line} {own} overwrite=true")
     assert Path("r/notes.txt").read_text().split() == ["1", "2", "closed"]
     assert len(metrics("r")) == 2
     assert Image.open("r/curves.png").format == "PNG"
 
 
+@pytest.mark.slow
 def test_tensorboard(cli, data):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     cli.ok(f"train data=d out=r {SMALL} train.steps=2 train.log_every=1 logger=tensorboard")
@@ -99,6 +103,7 @@ def test_reference_scores_travel_from_the_data_to_the_evaluation(cli):
     assert "ref_max_score" in cli.refused("train data=d env.ref_min_score=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["episode.gif", "episode.mp4"])
 def test_video(cli, data, file):
     pytest.importorskip("pygame")
@@ -112,7 +117,7 @@ def test_video(cli, data, file):
 @pytest.mark.slow
 def test_pong_trains_from_bytes(cli, batches):
     pytest.importorskip("ale_py")
-    cli.ok("collect env=pong collector.total_frames=100 out=d")
+    collected("env=pong collector.total_frames=100")
     cli.ok(f"train data=d {SMALL} {WATCHED} buffer.frame_stack=4 train.steps=1 out=r")
     assert batches[0]["observation"].dtype == torch.uint8
     assert rbtool.load_policy("r").vision[0].weight.shape == (32, 4, 8, 8)

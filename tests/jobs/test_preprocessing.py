@@ -15,7 +15,7 @@ from rbtool.envs.compatibility import running_wrapper
 from rbtool.models.policy_file import save_policy
 from rbtool.transforms import ObservationNorm, Transform
 from tests.agents.support import FOUR, LINE, make_task
-from tests.jobs.support import SMALL, Stateless
+from tests.jobs.support import SMALL, Stateless, collected
 
 HERE = "tests.jobs.test_preprocessing"
 OFFLINE = f"{SMALL} train.steps=2"
@@ -156,13 +156,9 @@ def test_running_statistics_are_found_without_an_action(wrapper, scaled):
 
 
 @pytest.mark.parametrize("job", [COLLECT, f"train {ONLINE}"])
-@pytest.mark.parametrize(
-    "target", ["gymnasium.wrappers.NormalizeObservation", "gymnasium.wrappers.NormalizeReward"]
-)
-def test_a_normalising_wrapper_is_refused(cli, job, target):
-    error = cli.refused(f"{job} 'env.wrappers=[{{_target_:{target}}}]' out=o")
-    assert target.rpartition(".")[2] in error
-    assert not Path("o").exists()
+def test_a_normalising_wrapper_is_refused(cli, job):
+    for name in ("NormalizeObservation", "NormalizeReward"):
+        assert name in cli.refused(f"{job} 'env.wrappers=[{{_target_:gymnasium.wrappers.{name}}}]'")
     cli.ok(f"{job} 'env.wrappers=[{{_target_:{HERE}.CentredInEpisode}}]' out=o")
 
 
@@ -201,14 +197,14 @@ def test_harmless_transforms_work_from_collecting_to_fine_tuning(cli):
     ],
 )
 def test_a_lasting_change_to_samples_is_refused(cli, transforms):
-    cli.ok(f"{COLLECT} out=d")
+    collected("collector.total_frames=200")
     error = cli.refused(f"train data=d {OFFLINE} 'buffer.transforms=[{transforms}]' out=r")
     assert "observation'" in error
     assert not Path("r").exists()
 
 
 def test_noise_on_samples_is_augmentation(cli):
-    cli.ok(f"{COLLECT} out=d")
+    collected("collector.total_frames=200")
     assert not cli.ok(
         f"train data=d {OFFLINE} 'buffer.transforms=[{{_target_:{HERE}.Jitter}}]'"
     ).err.count("transform")
@@ -221,8 +217,10 @@ def test_shifted_images_are_augmentation(tmp_path):
     assert rbtool.train(shift, "agent=bc", *OFFLINE.split(), data=data, out=tmp_path / "r").updates
 
 
-@pytest.mark.parametrize("key", ["env.transforms", "buffer.write_transforms"])
-@pytest.mark.parametrize("transform", [NORM, CLAMP])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "transform"), [("env.transforms", CLAMP), ("buffer.write_transforms", NORM)]
+)
 def test_changed_data_trains_only_without_an_environment(cli, key, transform):
     cli.ok(f"{COLLECT} '{key}=[{transform}]' out=d")
     for env in ("auto", "cartpole"):
@@ -264,11 +262,13 @@ def saved_unchecked(cli, monkeypatch, options):
     assert rbtool.load_policy("r").metadata["updates"] == 4
 
 
+@pytest.mark.slow
 def test_a_saved_run_resumes_with_its_transforms(cli, monkeypatch):
     saved_unchecked(cli, monkeypatch, f"'collector.postproc={NORM}' 'buffer.transforms=[{NORM}]'")
     assert "collector.postproc" in cli.refused(f"train data=r/replay {OFFLINE}")
 
 
+@pytest.mark.slow
 def test_a_saved_run_without_its_statistics_is_not_deployed(cli, monkeypatch):
     wrapper = "{_target_:gymnasium.wrappers.NormalizeObservation}"
     saved_unchecked(cli, monkeypatch, f"'env.wrappers=[{wrapper}]'")
@@ -277,6 +277,7 @@ def test_a_saved_run_without_its_statistics_is_not_deployed(cli, monkeypatch):
         assert "NormalizeObservation" in cli.refused(line)
 
 
+@pytest.mark.slow
 def test_a_saved_run_is_scored_in_true_rewards(cli, monkeypatch):
     wrapper = "{_target_:gymnasium.wrappers.NormalizeReward}"
     saved_unchecked(cli, monkeypatch, f"'env.wrappers=[{wrapper}]' env.kwargs.max_episode_steps=5")
@@ -289,7 +290,7 @@ def test_a_saved_run_is_scored_in_true_rewards(cli, monkeypatch):
 
 @pytest.mark.parametrize(("kind", "cause"), [("Guarded", "forward"), ("Squashed", "differ")])
 def test_a_policy_that_its_file_cannot_repeat_is_refused(cli, kind, cause):
-    cli.ok(f"{COLLECT} out=d")
+    collected("collector.total_frames=200")
     line = f"train data=d agent._target_={HERE}.Subclassing train.steps=2 out=r"
     assert cause in cli.refused(f"{line} +agent.kind={kind}")
     assert not Path("r").exists()

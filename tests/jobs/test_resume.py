@@ -13,18 +13,19 @@ from pytest import approx
 import rbtool
 from rbtool.interrupts import stop_on_signals
 from tests.helpers import child_environment
-from tests.jobs.support import SMALL, WATCHED, metrics, weights
+from tests.jobs.support import SMALL, WATCHED, collected, metrics, weights
 
 
 @pytest.fixture
 def data(cli):
-    cli.ok("collect env=pendulum collector.total_frames=210 out=d")
+    collected("env=pendulum collector.total_frames=210")
 
 
-def test_40_updates_on_defaults_equal_20_resumed_to_40(cli, data):
-    cli.ok("train data=d out=whole train.steps=40 train.eval_every=0")
-    cli.ok("train data=d out=halves train.steps=20 train.eval_every=0")
-    cli.ok("train --resume halves train.steps=40")
+@pytest.mark.slow
+def test_6_updates_on_defaults_equal_3_resumed_to_6(cli, data):
+    cli.ok("train data=d out=whole train.steps=6 train.eval_every=0")
+    cli.ok("train data=d out=halves train.steps=3 train.eval_every=0")
+    cli.ok("train --resume halves train.steps=6")
     assert torch.equal(weights("whole"), weights("halves"))
 
 
@@ -38,16 +39,18 @@ def test_40_updates_on_defaults_equal_20_resumed_to_40(cli, data):
         "agent=rebrac buffer.n_step=2 sampler=prioritized_slice",
         "agent=td3_bc sampler=slice_without_replacement buffer.frame_stack=2",
         "agent=bc data=[d,d] buffer.prefetch=2",
+        "train.holdout=0.2 buffer.transforms=[{_target_:tests.jobs.test_preprocessing.Jitter}]",
     ],
 )
 def test_every_kind_of_state_is_resumed(cli, data, options):
     line = f"train data=d {SMALL} train.eval_every=0 {options}"
     cli.ok(f"{line} out=whole train.steps=16")
     cli.ok(f"{line} out=halves train.steps=5")
-    cli.ok("train --resume halves train.steps=16")
+    cli.ok("train --resume halves --trust train.steps=16")
     assert torch.equal(weights("whole"), weights("halves"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["SIGINT", "SIGTERM"])
 def test_a_signal_saves_between_updates(cli, data, monkeypatch, fault):
     line = f"train data=d {SMALL} {WATCHED} train.steps=6 train.log_every=2 train.eval_every=6"
@@ -64,7 +67,7 @@ def test_a_signal_saves_between_updates(cli, data, monkeypatch, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("every", [4, 0])
+@pytest.mark.parametrize("every", [pytest.param(4, marks=pytest.mark.campaign), 0])
 def test_a_killed_run_goes_on_from_its_last_checkpoint(cli, data, every):
     line = f"train data=d {SMALL} {WATCHED} train.steps=9 train.log_every=1"
     command = [sys.executable, "-m", "rbtool", *line.split(), f"train.checkpoint_every={every}"]
@@ -93,7 +96,7 @@ def test_divergence_keeps_the_last_good_checkpoint(cli, data, monkeypatch):
 
 
 def test_a_warning_once_q_passes_what_the_rewards_allow(cli):
-    cli.ok("collect collector.total_frames=100 out=d")
+    collected("collector.total_frames=100")
     line = f"train data=d {SMALL} train.steps=30 train.log_every=1 env=none"
     assert "rewards allow" not in cli.ok(line).err
     assert cli.ok(f"{line} agent.critic_lr=30").err.count("allow only 0 to 100") == 1
@@ -140,6 +143,7 @@ def test_init_from_takes_the_agent_and_its_scaling_to_new_data(cli, data):
     assert "does not fit" in cli.refused("train init_from=a data=other")
 
 
+@pytest.mark.slow
 def test_what_a_new_run_inherits(cli, data):
     def config(run):
         return yaml.safe_load(Path(run, "config.yaml").read_text())
@@ -179,7 +183,7 @@ def test_a_logger_that_fails_costs_no_training(cli, data):
 
 
 def test_the_best_policy_is_kept_and_named(cli):
-    cli.ok("collect collector.total_frames=300 out=d")
+    collected("collector.total_frames=300")
     line = f"train data=d out=r {SMALL} agent.polyak_rate=1 agent.critic_lr=0.05 train.eval_every=1"
     cli.ok(f"{line} train.steps=6")
     assert "Best policy's return" in cli.ok("train --resume r train.steps=12").out

@@ -39,6 +39,7 @@ def as_first_release_saved_it(monkeypatch):
     config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"schema": None}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("frame", "schema"),
     [

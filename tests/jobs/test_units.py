@@ -1,5 +1,7 @@
 """What is learned does not depend on the units of rewards or observations, or on a stray cell."""
 
+from functools import cache
+
 import gymnasium
 import numpy as np
 import pytest
@@ -9,6 +11,9 @@ from pytest import approx
 
 import rbtool
 from rbtool import InputError
+from rbtool.config.compose import ConfigRequest, resolve
+from rbtool.config.schemas import TrainConfig
+from rbtool.jobs.train import run_train
 from tests.jobs.support import metrics, weights
 
 TINY = ("agent.hidden_sizes=[16]", "train.batch_size=32", "train.eval_every=0")
@@ -35,7 +40,14 @@ def log_of(reward_of, *, rows=500, discrete=True, ends="truncated"):
 def trained(out, *overrides, data=None):
     # A discrete policy is the target network, which would hardly move in so few updates.
     follow = [] if "agent=bc" in overrides else ["agent.polyak_rate=0.1"]
-    return rbtool.train(*TINY, *follow, "train.steps=20", *overrides, data=data, out=out)
+    config = composed(*TINY, *follow, "train.steps=20", *overrides).with_keys({"out": str(out)})
+    return run_train(config, [] if data is None else [data])
+
+
+@cache
+def composed(*overrides):
+    """Composing a config takes longer than one of these runs, so each is composed once."""
+    return resolve(ConfigRequest(TrainConfig, overrides))
 
 
 def assert_same_policy(first, second):
@@ -65,6 +77,7 @@ def test_the_units_of_rewards_change_only_the_reported_values(
     assert second.metrics["td_loss"] == approx(first.metrics["td_loss"] * factor**2, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_value_is_reported_as_the_discounted_sum_of_the_datas_rewards(tmp_path):
     data = log_of(lambda state, action: 5000 + 1000 * action)
     options = "agent=dqn", "agent.gamma=0.5", "train.holdout=0.2"
@@ -82,6 +95,7 @@ def test_a_number_for_the_scale_is_used_as_it_is(tmp_path):
     assert not torch.allclose(weights(first), weights(other), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_rare_crash_outweighs_a_steady_gain(tmp_path):
     """Action 1 mostly earns twice as much, and on average loses."""
     crashes = np.arange(2000) % 50 == 0
@@ -150,6 +164,7 @@ def test_online_a_value_that_wakes_up_late_is_scaled_anew_and_a_glitch_is_not(tm
     assert run.policy.encoder.scale.tolist() == approx([0.58, 0.3], abs=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["cql", "bc"])
 def test_a_stray_cell_leaves_the_policy_as_good(tmp_path, agent):
     data = log_of(lambda state, action: action == (state[:, 0] > 0))
@@ -219,7 +234,7 @@ def test_a_frequent_far_action_is_refused_until_it_has_bounds(tmp_path):
 def test_a_run_may_lie_in_its_folder_of_logs(tmp_path):
     rows = (f"{step % 7},{step % 2},{step % 3}" for step in range(50))
     (tmp_path / "log.csv").write_text("\n".join(["obs,action,reward", *rows]))
-    run = trained(tmp_path / "runs" / "first", data=tmp_path)
+    run = trained(tmp_path / "runs" / "first", f"data={tmp_path}")
     assert rbtool.train("train.steps=21", resume=run).updates == 21
 
 
