@@ -166,18 +166,21 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, TargetParameter
     the dataclass that is its `options_class`.
     """
     functions = [target]
+    direct = []  # The functions whose parameters no subclass can set on the way.
     if isinstance(target, type):
         bases = (base for base in target.__mro__[:-1] if "__init__" in vars(base))
         functions = [base.__init__ for base in bases]  # type: ignore[misc]
         if isinstance(options := getattr(target, "options_class", None), type):
+            if all(map(_is_built_in, functions)):  # Those pass all options on as they are.
+                direct.append(options.__init__)  # type: ignore[misc]
             functions.append(options.__init__)  # type: ignore[misc]
     found: dict[str, TargetParameter] = {}
     for function in functions:
         declared = list(inspect.signature(function).parameters.values())
         if isinstance(target, type):
             del declared[:1]  # This is `self`.
-        is_forwarded = function is not functions[0]
-        is_built_in = str(getattr(function, "__module__", "")).startswith("rbtool.")
+        is_forwarded = function not in (functions[0], *direct)
+        is_built_in = _is_built_in(function)
         for one in declared:
             if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY) and one.name not in found:
                 hint = _resolved_annotation(one, function, keep_rules=is_built_in)
@@ -185,6 +188,10 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, TargetParameter
         if not any(one.kind is one.VAR_KEYWORD for one in declared):
             return found, False
     return found, bool(functions)
+
+
+def _is_built_in(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("rbtool.")
 
 
 def _resolved_annotation(
