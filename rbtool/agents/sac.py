@@ -19,7 +19,8 @@ from rbtool.agents.base import BaseAgent, CriticOptions, Loss
 from rbtool.agents.transitions import Transitions
 from rbtool.models.networks import Layer
 from rbtool.models.optimizers import Adam, Learner, Multiplier
-from rbtool.models.policy import Policy, SamplingPolicy
+from rbtool.models.policy import Policy
+from rbtool.models.sampling_policy import SamplingPolicy
 from rbtool.models.signature import Task
 from rbtool.models.state import Stateful
 from rbtool.options import Positive

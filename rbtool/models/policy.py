@@ -6,8 +6,6 @@ from typing import Any, Self, cast
 
 import torch
 from gymnasium import spaces
-from tensordict.nn import InteractionType
-from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from rbtool.data.spaces import Space
@@ -58,8 +56,8 @@ class Policy(nn.Module):
         )
         require_memory(self.signature, hidden_sizes, CPU, copies=1)
         sizes = (self.encoder.vision.size, *hidden_sizes, self.actions.size)
-        self.vision = nn.ModuleList(map(_LayerWeights, self.encoder.vision.weight_shapes()))
-        self.layers = nn.ModuleList(_LayerWeights((b, a)) for a, b in pairwise(sizes))
+        self.vision = nn.ModuleList(map(LayerWeights, self.encoder.vision.weight_shapes()))
+        self.layers = nn.ModuleList(LayerWeights((b, a)) for a, b in pairwise(sizes))
 
     @classmethod
     def blank(cls, task: Task, hidden_sizes: Sequence[int]) -> Self:
@@ -134,30 +132,7 @@ class Policy(nn.Module):
         return run_layers(_pairs(*self.layers), self.features(leaves))[-1]
 
 
-class SamplingPolicy(Policy):
-    """A policy that samples its actions, for collecting. It draws from torch's global generator.
-
-    It shares the signature of the policy that it is `like`, and so follows that one's scaling.
-    """
-
-    def __init__(self, like: Policy) -> None:
-        given = like.observation_space, like.action_space, like.hidden_sizes
-        super().__init__(*given, takes_mask=like.takes_mask)
-        self._adopt(like.signature)
-        self.layers[-1] = _LayerWeights((self.actions.distribution_size, self.hidden_sizes[-1]))
-        self.to(like.encoder.mean.device)
-
-    def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Tensor:
-        if action_mask is None:
-            action_mask = self.signature.mask_among(leaves)
-        head, outputs = self.actions, self._run_network(leaves)
-        if interaction_type() not in (None, InteractionType.RANDOM):
-            return head(outputs[:, : head.size], action_mask)
-        noise = torch.randn(len(outputs), head.size, dtype=outputs.dtype, device=outputs.device)
-        return head.decode(head.sample(outputs, noise, action_mask)[0])
-
-
-class _LayerWeights(nn.Module):
+class LayerWeights(nn.Module):
     """A frozen weight and bias of 0. `nn.Linear` would draw them from the global generator."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
@@ -168,4 +143,4 @@ class _LayerWeights(nn.Module):
 
 
 def _pairs(*layers: nn.Module) -> list[Layer]:
-    return [(layer.weight, layer.bias) for layer in cast("Sequence[_LayerWeights]", layers)]
+    return [(layer.weight, layer.bias) for layer in cast("Sequence[LayerWeights]", layers)]

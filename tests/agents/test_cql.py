@@ -192,6 +192,7 @@ def one_step_policy(task, observations, actions, rewards, updates):
     return agent.policy
 
 
+@pytest.mark.slow
 def test_learns_to_act_in_the_environments_units():
     actions = np.linspace(0, 100, 500)
     task = make_task(actions=Box(0, 100, (1,)))

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -126,3 +128,21 @@ def test_failed_save_keeps_the_old_file(saved, monkeypatch):
 def test_metadata_must_be_strict_json(saved):
     with pytest.raises(InputError, match="strict JSON"):
         save_policy(load_policy(saved), saved, {"return": float("nan")})
+
+
+LOAD_ACT_AND_LEARN = """
+import sys, torch, rbtool
+from rbtool.models.networks import MLP
+from rbtool.models.optimizers import Adam
+
+policy = rbtool.load_policy(sys.argv[1])
+policy(policy.observation_space.sample())
+network = MLP([1, 2, 1])
+Adam(network.flat, 0.1).minimise(network(torch.ones(1, 1)).sum())
+assert not {"tensordict", "torch._dynamo"} & sys.modules.keys()
+"""
+
+
+@pytest.mark.slow
+def test_a_new_process_uses_models_without_the_imports_that_take_seconds(saved):
+    subprocess.run([sys.executable, "-c", LOAD_ACT_AND_LEARN, saved], check=True)

@@ -1,0 +1,37 @@
+"""The policy with which an agent explores, by sampling its actions.
+
+It stands apart from `Policy` because it needs tensordict, which takes seconds to import. A program
+that only loads a trained policy is spared that.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict.nn import InteractionType
+from tensordict.nn.probabilistic import interaction_type
+from torch import Tensor
+
+from rbtool.models.policy import LayerWeights, Policy
+
+
+class SamplingPolicy(Policy):
+    """A policy that samples its actions, for collecting. It draws from torch's global generator.
+
+    It shares the signature of the policy that it is `like`, and so follows that one's scaling.
+    """
+
+    def __init__(self, like: Policy) -> None:
+        given = like.observation_space, like.action_space, like.hidden_sizes
+        super().__init__(*given, takes_mask=like.takes_mask)
+        self._adopt(like.signature)
+        self.layers[-1] = LayerWeights((self.actions.distribution_size, self.hidden_sizes[-1]))
+        self.to(like.encoder.mean.device)
+
+    def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Tensor:
+        if action_mask is None:
+            action_mask = self.signature.mask_among(leaves)
+        head, outputs = self.actions, self._run_network(leaves)
+        if interaction_type() not in (None, InteractionType.RANDOM):
+            return head(outputs[:, : head.size], action_mask)
+        noise = torch.randn(len(outputs), head.size, dtype=outputs.dtype, device=outputs.device)
+        return head.decode(head.sample(outputs, noise, action_mask)[0])
