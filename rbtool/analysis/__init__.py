@@ -1,4 +1,5 @@
 """Understanding a dataset: its summary, its checks, its report, and choosing among its episodes.
 
-Start at `inspection.summarize`. Everything here reads a chunk at a time, and needs no torch.
+Start at `inspection.summarize`. `merge` joins the chosen episodes of several datasets into one.
+Everything here reads a chunk at a time, and needs no torch.
 """

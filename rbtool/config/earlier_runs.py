@@ -4,7 +4,8 @@
 take the earlier run's values in place of their defaults. A saved config may come from a stranger,
 so the code and the environment variables that it names are used only with `--trust`.
 
-The file has four parts: reading a saved config, trusting it, resuming, and inheriting.
+The file has four parts: reading a saved config, trusting it, resuming, and inheriting. At its end
+is the search for the way in which release 0.1.0 read a run's logs.
 """
 
 import itertools
