@@ -151,5 +151,6 @@ def _announce_saves(scenario: Scenario, tell: Tell) -> None:
         return wrapper
 
     for save in scenario.saves:
-        owner, name = save.__qualname__.split(".")
-        setattr(getattr(sys.modules[save.__module__], owner), name, announced(save))
+        *classes, name = save.__qualname__.split(".")
+        owner = functools.reduce(getattr, classes, sys.modules[save.__module__])
+        setattr(owner, name, announced(save))
