@@ -92,7 +92,8 @@ def to_onnx(policy: Policy) -> bytes:
         tensor.type.tensor_type.shape.dim[0].dim_param = "batch"
     # The exporter's own notes are of no use to a runtime.
     del graph.value_info[:]
-    for part in (model, graph, *graph.node, *graph.input, *graph.output):
+    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output]
+    for part in parts:
         del part.metadata_props[:]
     for name, value in described.items():
         if value is not None:

@@ -51,7 +51,7 @@ logger = logging.getLogger(__name__)
 
 RunPath: TypeAlias = str | os.PathLike[str]
 Part: TypeAlias = Literal["all", "holdout"]
-Policies: TypeAlias = Mapping[Path, Policy]
+Policies: TypeAlias = Mapping[Run, Policy]
 Report: TypeAlias = dict[str, Any]
 
 DEFAULT_EPISODES = 20
@@ -101,10 +101,10 @@ def evaluate(
         check_video_path(rollouts.video)
         if len(paths) > 1:
             raise InputError("--video records one run. Name only that one.")
-    policies = {path: Run(path).policy(checkpoint) for path in paths}
+    policies = {run: run.policy(checkpoint) for run in map(Run, paths)}
     runs_episodes, judges = _choose_work(policies, rollouts, judging, is_single)
     for run, policy in policies.items():
-        warn_of_lost_transforms(policy, run)
+        warn_of_lost_transforms(policy, run.path)
 
     reports = {run: _describe(run, policy) for run, policy in policies.items()}
     if runs_episodes:
@@ -172,7 +172,7 @@ def _choose_work(
     return bool(rollout_flag), True
 
 
-def _describe(run: Path, policy: Policy) -> Report:
+def _describe(run: Run, policy: Policy) -> Report:
     return {
         "run": str(run),
         "checkpoint": policy.metadata.get("checkpoint", "final"),
@@ -190,7 +190,7 @@ def _as_list(given: Any) -> list[Any]:
 # Running a policy in an environment
 
 
-def _choose_env(run: Path, policy: Policy, env_id: str | None, trust: bool) -> EnvRecipe:
+def _choose_env(run: Run, policy: Policy, env_id: str | None, trust: bool) -> EnvRecipe:
     """Return the environment that was asked for, with the run's own settings if they apply."""
     recipe = _recorded_env(policy)
     if env_id is not None:
@@ -218,7 +218,7 @@ def _recorded_env(policy: Policy) -> EnvRecipe | None:
     return EnvRecipe.from_json(entry) if entry else None
 
 
-def _score(run: Path, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) -> Report:
+def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) -> Report:
     episodes = flags.episodes or DEFAULT_EPISODES
     with stack_frames(scoring_env(policy, recipe, run), policy.frame_stack) as env:
         if mismatch := describe_mismatch(policy, env):
@@ -247,7 +247,7 @@ def _score(run: Path, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) -
 
 def _judge_on_data(
     policies: Policies, flags: _JudgingFlags, trust: bool, *, ranked: bool
-) -> dict[Path, Report]:
+) -> dict[Run, Report]:
     datasets, schema = _open_data(policies, flags, trust)
     data = TrainingData.read(datasets, needs_rewards=True, purpose="judging")
     for run, policy in policies.items():
@@ -300,7 +300,7 @@ def _open_data(
 ) -> tuple[list[Dataset], Schema]:
     """Return the data and its schema. Without `--schema`, a log is read as the runs read theirs."""
     run, sources = next(iter(policies)), _as_list(flags.data)
-    own_sources = saved_data(Run(run), trust, needed=not sources)
+    own_sources = saved_data(run, trust, needed=not sources)
     if not sources:
         if len({str(policy.metadata.get("fingerprints")) for policy in policies.values()}) > 1:
             raise InputError("The runs were trained on different data. Name one with --data PATH.")
@@ -324,7 +324,7 @@ def _open_data(
 
 
 def _schema_of_runs(policies: Policies, must_agree: bool) -> dict[str, Any] | None:
-    configs = [run_config(Run(path)) for path in policies]
+    configs = map(run_config, policies)
     schemas = [config["schema"] for config in configs if isinstance(config.get("schema"), dict)]
     if must_agree and any(other != schemas[0] for other in schemas):
         raise InputError(
@@ -352,7 +352,7 @@ def _as_seen_by(policy: Policy, dataset: Dataset) -> Dataset:
     return with_names(dataset, Metadata.of_names(policy.metadata))
 
 
-def _require_fit(run: Path, policy: Policy, data: TrainingData) -> None:
+def _require_fit(run: Run, policy: Policy, data: TrainingData) -> None:
     summary, owner = data.summary, f"the policy of {run}"
     if not len(summary.episodes.lengths):
         raise InputError(

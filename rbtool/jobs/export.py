@@ -8,7 +8,8 @@ from rbtool.config.preprocessing import require_exportable
 from rbtool.data.files import require_apart, write_output
 from rbtool.errors import InputError
 from rbtool.evaluation.export import interface, to_onnx, to_torch_export
-from rbtool.models.policy_file import Which, load_policy
+from rbtool.models.policy_file import Which
+from rbtool.training.run import Run
 
 _FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}
 
@@ -32,11 +33,12 @@ def export(
     if file.is_dir() or (file.exists() and not overwrite):
         fix = "" if file.is_dir() else ", or pass --overwrite"
         raise InputError(f"{file} already exists. Use another name{fix}.")
-    if (source_file := Path(run).expanduser()).is_file():
-        require_apart(file, [source_file])
+    source = Run(Path(run).expanduser())
+    if source.path.is_file():
+        require_apart(file, [source.path])
     format, encode = _FORMATS[file.suffix.lower()]
-    policy = load_policy(run, checkpoint)
-    require_exportable(policy, source_file)
+    policy = source.policy(checkpoint)
+    require_exportable(policy, source.path)
     write_output(file, encode(policy))
-    source = {"run": os.fspath(run), "checkpoint": policy.metadata.get("checkpoint", "final")}
-    return {"path": str(file), "format": format, **source, **interface(policy)}
+    origin = {"run": os.fspath(run), "checkpoint": policy.metadata.get("checkpoint", "final")}
+    return {"path": str(file), "format": format, **origin, **interface(policy)}
