@@ -371,7 +371,8 @@ def concatenate_batches(batches: Sequence[Any]) -> Any:
         return torch.cat(list(batches))
     rows = [batch_rows(batch, {}).columns for batch in batches]
     leaves = {key: _join_leaves([one[key] for one in rows]) for key in rows[0]}
-    return describe(first, batched=True).build(leaves, (count_rows(leaves),), device_of(leaves))
+    count = len(next(iter(leaves.values()), ()))
+    return describe(first, batched=True).build(leaves, (count,), device_of(leaves))
 
 
 def _nested(items: list[Any], shape: tuple[int, ...], join: Any) -> Any:

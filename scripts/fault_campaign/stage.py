@@ -52,6 +52,7 @@ class Stage:
         self._warm_up()
         self.reset()
         self.rehearsal = self.run()
+        assert self.rehearsal.ending.code == 0, self.rehearsal.ending.output
 
     def reset(self, folder: Path | None = None) -> None:
         """Lay out the start anew, from now on in `folder` if one is given."""

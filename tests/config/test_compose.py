@@ -63,7 +63,7 @@ from rbtool.config.groups import group_options
         ("convert d to=minari", "Write --to minari"),
         ("train", "rbtool collect"),
         ("train policy=random", "no config group 'policy'"),
-        ("train data=d agent.hidden_sizes=[a]", "agent.hidden_sizes.0 must be a whole number"),
+        ("train data=d agent.hidden_sizes=[a]", "agent.hidden_sizes must be a list of widths"),
         ("train data=d train.precision=half", "must be auto, float32 or bfloat16"),
         ("train data=nothing.h5", "nothing.h5 does not exist"),
         ("inspect-buffer .", "not data that rbtool reads"),

@@ -72,7 +72,7 @@ def test_sigterm_lets_running_jobs_save_and_starts_no_more(launcher):
     assert all(Path(job, "checkpoint.safetensors").exists() for job in running)
 
 
-@pytest.mark.slow
+@pytest.mark.campaign
 def test_a_launcher_in_other_processes_reports_every_job():
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     line = f"{SWEEP} agent.gamma=0.5,2 {JOBLIB}"
@@ -98,12 +98,12 @@ def run_in_new_process(line):
 
 
 @pytest.mark.slow
-def test_submitit_runs_each_job_and_shows_a_failed_ones_error():
+def test_submitit_runs_each_job_and_shows_a_failed_ones_error(cli):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    done = run_in_new_process(f"collect -m collector.total_frames=50,-5 out=s {SUBMITIT}")
-    assert (done.returncode, len(ReplayBuffer.load("s/0"))) == (1, 50), done.stderr
-    assert "Sweep of 2 jobs, 1 failed" in done.stdout
-    assert "collector.total_frames must be" in done.stderr
+    done = cli.run(f"collect -m collector.total_frames=50,-5 out=s {SUBMITIT}")
+    assert (done.code, len(ReplayBuffer.load("s/0"))) == (1, 50), done.err
+    assert "Sweep of 2 jobs, 1 failed" in done.out
+    assert "collector.total_frames must be" in done.err
 
 
 @pytest.mark.campaign
