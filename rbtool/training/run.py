@@ -231,7 +231,7 @@ class RunWriter:
         """Let a finished run take the place of the earlier one. Close its loggers first."""
         if self.status == "finished" and self.working != self.out:
             with uninterrupted(), self.saving():
-                _promote(self.working.path, self.out.path)
+                promote(self.working.path, self.out.path)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -274,7 +274,7 @@ def _require_own_folders(out: Path) -> None:
                 raise InputError(f"{path} is a folder, where a run keeps a file. Move it away.")
 
 
-def _promote(working: Path, out: Path) -> None:
+def promote(working: Path, out: Path) -> None:
     """Put a finished run's files in the place of the earlier run's.
 
     They are linked, so `working` stays whole until `out` is. If this is cut short, resuming

@@ -13,7 +13,7 @@ from rbtool.models.policy_file import POLICY_FILES
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
 from rbtool.training.loggers import METRICS_FILE, read_metrics
 from rbtool.training.loop import save
-from rbtool.training.run import _promote
+from rbtool.training.run import promote
 from scripts.fault_campaign.clock import ENV_ID, check_rows
 from scripts.fault_campaign.scenarios.base import OUT, Scenario, read_rows, require_strict, succeed
 
@@ -32,7 +32,7 @@ class Train(Scenario):
     overwrite: bool = False
 
     family = "checkpoints"
-    saves = (save, _promote)
+    saves = (save, promote)
 
     def prepare(self) -> None:
         if not self.is_online:
