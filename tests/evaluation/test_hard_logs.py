@@ -178,7 +178,11 @@ def test_a_large_constant_in_the_rewards_leaves_a_verdict(policy):
 
 @accurate
 @pytest.mark.parametrize(
-    ("method", "schema"), [("model", None), ("fqe", {"reward": "-abs(next.observation)"})]
+    ("method", "schema"),
+    [
+        ("fqe", {"reward": "-abs(next.observation)"}),
+        pytest.param("model", None, marks=pytest.mark.campaign),
+    ],
 )
 def test_stray_cells_leave_an_estimate_as_it_was(method, schema, policy):
     log = drift_log()
