@@ -14,9 +14,9 @@ from torch import Tensor
 
 from rbtool.buffers.tensors import to_host
 from rbtool.buffers.trees import flatten
+from rbtool.containers import find
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps
-from rbtool.transforms.batch import find
 
 SPACE_NAMES = {OBSERVATION: "observation_space", ACTION: "action_space"}
 _COMPARED_ROWS = 1000

@@ -37,12 +37,12 @@ from rbtool.buffers.saving import (
 )
 from rbtool.buffers.snapshots import all_or_nothing
 from rbtool.buffers.tensors import to_host
+from rbtool.containers import child
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import Array, to_dotted_key
 from rbtool.errors import InputError
 from rbtool.options import Count, CountOrZero, check
 from rbtool.transforms.base import without_learning
-from rbtool.transforms.batch import child
 from rbtool.transforms.compose import Chains, Function
 
 _UNPRIORITIZED = {"priority_weight": 1.0, "write_id": -1}

@@ -19,10 +19,10 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from rbtool.buffers.altered import forget_spaces
 from rbtool.buffers.tensors import Leaf, to_host
 from rbtool.buffers.trees import flatten
+from rbtool.containers import find
 from rbtool.data.locks import give_lock
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import DONE, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION, Array, Key
-from rbtool.transforms.batch import find
 
 Data = TypeVar("Data")
 _MARK = "_rbtool_origin"

@@ -21,7 +21,7 @@ from rbtool.buffers.base import BaseBuffer, Draw, Rewind, part_or_default
 from rbtool.buffers.registry import buffer_options, construct
 from rbtool.buffers.samplers.base import RandomSampler, Sampler
 from rbtool.buffers.samplers.prioritized import read_update
-from rbtool.buffers.samples import Neighbours, annotate, name_time
+from rbtool.buffers.samples import Neighbours, annotate
 from rbtool.buffers.saving import dump_parts, require_role, restore_saved
 from rbtool.buffers.snapshots import Snapshot, is_built_in, restore
 from rbtool.buffers.storages.base import Storage
@@ -30,6 +30,7 @@ from rbtool.buffers.storages.mapped import SharedRing
 from rbtool.buffers.storages.ring import as_slots
 from rbtool.buffers.tensors import draw_seed
 from rbtool.buffers.writers.base import RoundRobinWriter, Writer
+from rbtool.containers import name_time
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError

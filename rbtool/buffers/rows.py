@@ -15,20 +15,14 @@ from torch import Tensor
 from typing_extensions import TypedDict
 
 from rbtool.buffers.tensors import Leaf, device_of, leaf_dtype, to_host, to_tensor
-from rbtool.buffers.trees import (
-    NUMBERS,
-    Tree,
-    describe,
-    flatten,
-    is_tensor_collection,
-    object_array,
-)
+from rbtool.buffers.trees import NUMBERS, Tree, describe, flatten, object_array
+from rbtool.containers import child, find, is_tensor_collection
 from rbtool.data.damage import MalformedError, expect
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Array, Key, Steps, count_rows, dotted
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
-from rbtool.transforms.batch import COLLECTOR_MASK, child, find
+from rbtool.transforms.batch import COLLECTOR_MASK
 
 Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
 """Each field's dtype, and its shape in one row."""

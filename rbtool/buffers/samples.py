@@ -16,7 +16,7 @@ from torch import Tensor
 from rbtool.buffers.rows import SAMPLE_KEYS
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.tensors import CPU, Leaf, to_host, to_tensor
-from rbtool.buffers.trees import is_tensor_collection
+from rbtool.containers import child, entries, find
 from rbtool.data.frames import read_frames
 from rbtool.data.history import History
 from rbtool.data.statistics import as_numbers
@@ -36,7 +36,6 @@ from rbtool.data.steps import (
 )
 from rbtool.errors import InputError
 from rbtool.options import Count, Fraction, checked
-from rbtool.transforms.batch import child, find
 
 if TYPE_CHECKING:
     from rbtool.data.episode_index import EpisodeIndex
@@ -44,15 +43,16 @@ if TYPE_CHECKING:
 
 def annotate(batch: Any, info: Mapping[Any, Any]) -> None:
     """Put a sampler's info into a TensorDict. Other batches take only what goes under "next"."""
-    is_plain = type(batch) is TensorDict and batch._device is CPU
-    plain_shape = batch._batch_size if is_plain else None
+    is_plain = type(batch) is TensorDict and batch.device is CPU
+    plain_shape = batch.batch_size if is_plain else None
     # Rows that were once a sample, rbtool's or TorchRL's, have stale values under these keys.
     stale = () if child(batch, "index") is None else SAMPLE_KEYS
     for key, value in info.items():
         if type(key) is str and type(value) is Tensor and value.shape == plain_shape:
-            if key in batch._tensordict:
+            members = entries(batch)  # `set` would check the value all over again.
+            if key in members:
                 _require_replaceable(batch, (key,), stale)
-            batch._tensordict[key] = value  # `set` would check it all again.
+            members[key] = value
         elif key == TRUNCATED:
             _mark_slice_ends(batch, value)
         elif isinstance(batch, TensorDictBase):
@@ -62,17 +62,6 @@ def annotate(batch: Any, info: Mapping[Any, Any]) -> None:
             _require_replaceable(batch, key, stale)
             like_numpy = isinstance(following.get("reward"), np.ndarray)
             following[key[1]] = value.numpy() if like_numpy else value
-
-
-def name_time(batch: Any) -> None:
-    """Name the second dimension of a sample of slices "time"."""
-    if type(batch) is TensorDict:  # The `names` setter takes ten times as long.
-        batch._td_dim_names = [None, "time"] + [None] * (len(batch._batch_size) - 2)
-        for member in batch._tensordict.values():
-            if type(member) is not Tensor and is_tensor_collection(member):
-                name_time(member)
-    elif is_tensor_collection(batch):
-        batch.names = [None, "time"] + [None] * (batch.ndim - 2)
 
 
 def _require_replaceable(batch: Any, key: Key, stale: Sequence[Key]) -> None:

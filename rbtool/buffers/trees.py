@@ -13,12 +13,13 @@ from typing import Any, Literal, NotRequired, Self, TypeAlias, get_args
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from typing_extensions import TypedDict
 
 from rbtool.buffers.tensors import CPU, Leaf, to_host, to_leaf, to_tensor
+from rbtool.containers import as_mapping, entries, is_tensor_collection, unchecked_tensordict
 from rbtool.data import values
 from rbtool.data.damage import MalformedError, SavedShape, decoding, expect, refuse
 from rbtool.data.steps import Array, Key, dotted
@@ -92,15 +93,7 @@ class Tree:
                 members[name] = _non_tensor(leaves[child.key])
             else:
                 members[name] = child.build(leaves, shape, device)
-        size = torch.Size(shape + self.shape)
-        if not on_host:
-            return TensorDict._new_unsafe(members, size, device, nested=False)
-        # This sets what `_new_unsafe` would set. Calling that would double this method's time.
-        built = object.__new__(TensorDict)
-        built.__dict__.update(
-            _device=CPU, _tensordict=members, _batch_size=size, _td_dim_names=None
-        )
-        return built
+        return unchecked_tensordict(members, torch.Size(shape + self.shape), device)
 
     def find(self, key: Key) -> "Tree | None":
         """Return the part of this structure that lies under a key, if there is one."""
@@ -213,13 +206,6 @@ def flatten(data: Any, batched: bool, key: Key, leaves: dict[Key, Any]) -> None:
             flatten(child, batched, (*key, str(name)), leaves)
 
 
-def is_tensor_collection(data: Any) -> bool:
-    """Return whether this is a TensorDict or a tensorclass."""
-    if type(data) is TensorDict:  # The general test is slow enough to show in each write.
-        return True
-    return (isinstance(data, TensorDictBase) or is_tensorclass(data)) and not is_non_tensor(data)
-
-
 def steps_to_tensordict(steps: Mapping[Key, Array]) -> TensorDict:
     """Wrap steps in a TensorDict. Read-only arrays are copied, as torch cannot share them."""
     steps = {key: rows if rows.flags.writeable else rows.copy() for key, rows in steps.items()}
@@ -276,13 +262,13 @@ def map_tensors(data: Any, function: Callable[[Any], Any]) -> Any:
 def _members(data: Any, batched: bool) -> Iterable[tuple[Any, Any]] | None:
     """Return a container's pairs of name and member, or None for a leaf."""
     if type(data) is TensorDict:
-        return data._tensordict.items()
+        return entries(data).items()
     if isinstance(data, dict):
         return data.items()
     if isinstance(data, np.ndarray | Tensor | str | float | int) or is_non_tensor(data):
         return None
     if is_tensor_collection(data):
-        source = data if isinstance(data, TensorDictBase) else data._tensordict
+        source = as_mapping(data)
         return [(name, source.get(name)) for name in source.keys()]  # noqa: SIM118
     if isinstance(data, Mapping):
         return data.items()

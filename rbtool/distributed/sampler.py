@@ -13,7 +13,8 @@ from rbtool.buffers.base import Draw, Rewind
 from rbtool.buffers.samplers.base import Mass, nothing_to_sample
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.samplers.prioritized import PrioritizedSampler
-from rbtool.buffers.samples import annotate, name_time
+from rbtool.buffers.samples import annotate
+from rbtool.containers import name_time
 from rbtool.data.steps import TRUNCATED, Array
 from rbtool.distributed.actors import ShardActors
 from rbtool.distributed.shard import DrawRequest, SamplePart, by_shard, from_index, interleave

@@ -1,19 +1,18 @@
 """One way to read and write the keys of a TensorDict, a tensorclass or a nested dict.
 
-`EditableBatch` is what a built-in transform works on. The functions below it look keys up in any
-of those containers, and spell keys for messages.
+`EditableBatch` is what a built-in transform works on.
 """
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensorclass
-from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from rbtool.containers import as_mapping, child, find, is_container
 from rbtool.data.steps import Key, dotted
 from rbtool.errors import InputError, one_line
 
@@ -35,7 +34,7 @@ class EditableBatch:
     """
 
     def __init__(self, data: Any, user: str, phase: Phase = "batch") -> None:
-        if not _is_container(data):
+        if not is_container(data):
             raise InputError(
                 f"{user} works on a TensorDict, a tensorclass or a dict of tensors or arrays, "
                 f"not on a {type(data).__name__}. Store the data under keys, or use a function."
@@ -124,7 +123,7 @@ class EditableBatch:
                 empty = {} if isinstance(node, dict) else TensorDict({}, node.batch_size)
                 self._set_child(node, name, empty, key)
             node = child(node, name)
-            if not _is_container(node):
+            if not is_container(node):
                 raise InputError(f"{self.user} cannot write {spelled(key)}: '{name}' is a value.")
         self._set_child(node, key[-1], value, key)
 
@@ -158,24 +157,6 @@ class EditableBatch:
         node.set(name, value)
 
 
-def find(node: Any, key: Key, *, attributes: bool = False) -> Any:
-    """Return what nested data holds under `key`, or None.
-
-    With `attributes`, the attributes of an object that is no container count as its keys.
-    """
-    for name in key:
-        is_object = attributes and not _is_container(node)
-        node = getattr(node, name, None) if is_object else child(node, name)
-    return node
-
-
-def child(node: Any, name: str) -> Any:
-    """Return one member of a container, or None if `node` lacks it or is no container."""
-    if type(node) is TensorDict:
-        return node._tensordict.get(name)  # Every sample passes here, and `get` is far slower.
-    return _members(node).get(name, None) if _is_container(node) else None
-
-
 def without_next(key: Key) -> Key:
     return key[1:] if len(key) > 1 and key[0] == "next" else key
 
@@ -194,36 +175,23 @@ def _suggest_key(key: Key, known: Sequence[Key]) -> str:
     return f"It has: {', '.join(map(spelled, known)) or 'no keys'}."
 
 
-def _is_container(value: Any) -> bool:
-    if type(value) is TensorDict or isinstance(value, dict):
-        return True
-    if isinstance(value, Tensor) or is_non_tensor(value):
-        return False
-    return isinstance(value, TensorDictBase | Mapping) or bool(is_tensorclass(value))
-
-
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
     return isinstance(value, Tensor | int | float)
 
 
-def _members(container: Any) -> Any:
-    """Return the container itself, or for a tensorclass the TensorDict that holds its fields."""
-    return container if isinstance(container, TensorDictBase | Mapping) else container._tensordict
-
-
 def _leaves(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    if not _is_container(node):
+    if not is_container(node):
         yield key, node
         return
-    for name in list(_members(node).keys()):
+    for name in list(as_mapping(node).keys()):
         if isinstance(name, str) and (key or not name.startswith("_")):
             yield from _leaves(child(node, name), (*key, name))
 
 
 def _shallow_copy(data: Any) -> Any:
-    if not _is_container(data):
+    if not is_container(data):
         return data
     if isinstance(data, TensorDictBase) or is_tensorclass(data):
         return data.clone(recurse=False)

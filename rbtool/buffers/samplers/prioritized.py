@@ -14,13 +14,12 @@ from rbtool.buffers.samplers.base import Mass, Sampler, flat_numbers
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.ring import as_slots
 from rbtool.buffers.tensors import to_host
-from rbtool.buffers.trees import is_tensor_collection
+from rbtool.containers import child, find, is_tensor_collection
 from rbtool.data.damage import MalformedError, SavedCountOrZero, expect
 from rbtool.data.limits import capacity_for, grown
 from rbtool.data.steps import Array, Key, dotted
 from rbtool.errors import InputError
 from rbtool.options import Count, Finite, PositiveOrZero, check, checked
-from rbtool.transforms.batch import child, find
 
 if TYPE_CHECKING:
     from rbtool.buffers.kernels import SumTree

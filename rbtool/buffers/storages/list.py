@@ -21,11 +21,11 @@ from rbtool.buffers.rows import (
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import row_bytes
 from rbtool.buffers.tensors import Leaf, device_of, to_host
-from rbtool.buffers.trees import Tree, describe, is_tensor_collection, map_tensors, object_array
+from rbtool.buffers.trees import Tree, describe, map_tensors, object_array
+from rbtool.containers import find, is_tensor_collection
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.limits import require_memory
 from rbtool.data.steps import Array, Key, Steps, count_rows
-from rbtool.transforms.batch import find
 
 _ITEMS = Tree("object")
 
