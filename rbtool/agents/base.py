@@ -125,7 +125,7 @@ class BaseAgent(Stateful, ABC):
 
     @abstractmethod
     def policy_layers(self) -> Sequence[Layer]:
-        """Return the weights that the policy should have now."""
+        """Return the layers that the policy should have now, with `policy.actions.size` outputs."""
 
     def rows_per_state(self) -> int:
         """Estimate the rows that an update runs through a network for each state in the batch.
@@ -138,7 +138,10 @@ class BaseAgent(Stateful, ABC):
         """Set the learning rates before an update, in an agent that has a schedule for them."""
 
     def graph_phase(self) -> Hashable:
-        """Return which of its branches on `updates` `learn` takes. Each gets its own CUDA graph."""
+        """If `learn` branches on `self.updates`, return a key for the branch that it takes next.
+
+        Each branch gets a CUDA graph of its own.
+        """
         return None
 
     @torch.enable_grad()

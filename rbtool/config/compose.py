@@ -419,7 +419,7 @@ def _advise_on_key(key: str, known: Sequence[str], command: str) -> str:
         return f"It belongs to {other_command}, not to {command}."
     group, _, argument = key.partition(".")
     if owners := [name for name, keys in built_in_options(group).items() if argument in keys]:
-        return f"It belongs to {group}={' or '.join(owners)}."
+        return f"It belongs to {group}={' or '.join(owners)}. Another class may take +{key}=..."
     last_name = key.rpartition(".")[2]
     rates = [one for one in known if re.fullmatch(r"agent\.(\w+_)?lr", one)]
     if rates and last_name in ("lr", "learning_rate"):

@@ -36,6 +36,7 @@ class Dataset(ABC):
     """Steps on disk, read a chunk at a time."""
 
     format: str
+    """The name under which the format is shown. Every subclass sets it."""
     episodic = True
     """False where the rows were picked one by one, so that they form no episodes."""
 

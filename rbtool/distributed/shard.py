@@ -15,6 +15,7 @@ import numpy as np
 from rbtool.buffers.replay_buffer import ReplayBuffer, require_storage
 from rbtool.buffers.rows import Layout, Rows, batch_rows, matches, reconcile
 from rbtool.buffers.samplers.base import Mass
+from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.snapshots import describe_parts, is_built_in
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import row_bytes
@@ -81,7 +82,13 @@ class ShardRecipe:
                 raise InputError(
                     f"This {type(part).__name__} already serves a storage. Make a new one."
                 )
-        capacity = getattr(self.parts["sampler"], "max_capacity", None)
+        sampler = self.parts["sampler"]
+        if not (hasattr(sampler, "mass") or isinstance(sampler, PassSampler)):
+            raise InputError(
+                f"{type(sampler).__name__} cannot be sharded, since it has no `mass` by which to "
+                "divide a sample. Use another sampler, or a local buffer."
+            )
+        capacity = getattr(sampler, "max_capacity", None)
         if self.num_shards > 1 and capacity and capacity < (storage.max_size or math.inf):
             raise InputError(
                 f"max_capacity is {capacity:,}, which is less than the shards may hold. Leave it "

@@ -22,7 +22,7 @@ class Format:
     reader: str
     """Takes `DataFiles` and returns a `Dataset`, or None if the content is of another format."""
     writer: str | None = None
-    """Takes an `Export` and a path to create. Returns a sentence on each thing that it lost."""
+    """Takes an `Export` and a path to create. Returns warnings on what it could not store."""
     writes_folder: bool = False
     suffixes: tuple[str, ...] = ()
     """A target with one of these suffixes needs no `--to`, unless formats share the suffix."""

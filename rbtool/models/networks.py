@@ -245,7 +245,10 @@ class Network(MLP):
         return self(rows.flatten(-3, -2), frozen=frozen).view(self.members, -1, len(observation))
 
     def policy_layers(self, outputs: int | None = None) -> Sequence[Layer]:
-        """Return the first member as `Policy.load_layers` takes it, with its first `outputs`."""
+        """Return the first member's layers, as `Policy.load_layers` takes them.
+
+        With `outputs`, only so many output units are kept, as to drop a Gaussian's deviations.
+        """
         if outputs is None:
             return self._policy_layers
         *hidden, (weight, bias) = self._policy_layers

@@ -1,6 +1,7 @@
 """No state is lost on the way through a copy, a fork, a save or a load that fails."""
 
 import copy
+import inspect
 import multiprocessing
 import pickle
 import threading
@@ -11,6 +12,7 @@ import torch
 
 import rbtool
 from rbtool import InputError, LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+from rbtool.buffers.registry import built_in_parts
 from rbtool.compat import TensorDictPrioritizedReplayBuffer
 from rbtool.transforms import RewardClipping, VecNorm
 from tests.buffers.combinations import STORAGES
@@ -202,3 +204,12 @@ def test_a_pass_over_other_rows_is_refused():
     small.sampler.load_state_dict(large.sampler.state_dict())
     with pytest.raises(InputError, match="rows that this storage lacks"):
         small.sample()
+
+
+@pytest.mark.parametrize(
+    "cls", [*built_in_parts("sampler").values(), *built_in_parts("writer").values()]
+)
+def test_a_built_in_part_records_every_argument_for_its_save(cls):
+    names = inspect.signature(cls).parameters
+    part = cls(slice_len=2) if "slice_len" in names else cls()
+    assert set(names) <= set(part.options()), "Keep each argument in an attribute of its name."

@@ -297,3 +297,9 @@ def test_shards_that_fit_this_machine_only_one_at_a_time_are_refused(pretend_ray
     with pytest.raises(InputError, match="3 CPU over all shards, and this machine has 2"):
         RemoteReplayBuffer(num_shards=3, remote_configs={"num_cpus": 1})
     assert not pretend_ray.actors
+
+
+def test_a_sampler_that_cannot_divide_a_sample_is_refused(monkeypatch):
+    monkeypatch.delattr(rbtool.RandomSampler, "mass")
+    with pytest.raises(InputError, match="has no `mass`"):
+        RemoteReplayBuffer(num_shards=2)

@@ -41,7 +41,11 @@ class Sampler(StorageListener):
 
     @abstractmethod
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
-        """Return the filled slots to read, and by key any values for the sample, one per slot."""
+        """Return the slots to read, as int64 [batch_size], and a dict of fields for the sample.
+
+        Call `begin` first, and draw only slots below the length that it returns. Slots are not
+        in order of age, which `storage.ring` knows. Each field has one value for each slot.
+        """
 
     @cached_property
     def rng(self) -> np.random.Generator:

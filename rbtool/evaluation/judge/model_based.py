@@ -77,7 +77,7 @@ def why_no_model(steps: JudgedSteps, policies: Sequence[Policy]) -> str | None:
         if signature.encoder.size > MOST_FEATURES or not are_measurements:
             return f"the observations are not a vector of up to {MOST_FEATURES} measurements"
     if len(steps.rows) < _FEWEST_ROWS:
-        return f"the data has fewer than {_FEWEST_ROWS} transitions"
+        return f"only {len(steps.rows)} transitions are judged; a simulator needs {_FEWEST_ROWS}"
     states = steps.measurements(steps.rows)
     if (columns := stepped_columns(states)) and len(states[:, columns].unique(dim=0)) > MOST_MODES:
         names = steps.signature.observation_names or range(states.shape[1])
