@@ -98,14 +98,9 @@ def run_collect(config: CollectConfig) -> CollectResult:
         is_replacing = earlier is None and folder.holds_save()
         working = stack.enter_context(folder.replacement()) if is_replacing else folder
         recording = _start_recording(config, local, working, earlier, stack)
-
-        # Record how the steps are made.
-        provenance = recording.buffer.metadata.provenance
-        seed = _run_seed(config.seed, earlier_runs=len(provenance))
+        seed = _run_seed(config.seed, earlier_runs=len(recording.buffer.metadata.provenance))
         filled_in = {"seed": seed, "env": env_node(config, recipe), "collector": blueprint.node}
-        to_save = config.resolved.with_keys(filled_in).to_save(out)
-        provenance.append({"rbtool": __version__, "config": to_save})
-        recording.on_first_commit = partial(save_config, working.folder, "collect", to_save)
+        recording.note_config(config.resolved.with_keys(filled_in).to_save(out))
 
         # Build the policy and the collector, and collect.
         stack.enter_context(seeded_torch(seed))
@@ -128,6 +123,7 @@ def run_collect(config: CollectConfig) -> CollectResult:
             interrupted = recording.run(collector, check)
             seconds = time.perf_counter() - started
 
+        # Put the new buffer in the earlier one's place, and describe it.
         if is_replacing and interrupted:
             logger.warning(f"The new steps are unfinished, so {out} keeps its earlier buffer.")
             out = working.folder
@@ -245,7 +241,7 @@ class Recording:
         self._local, self.folder = buffer, folder
         self.frames = 0
         """How many of the collector's steps have been committed."""
-        self.on_first_commit: Callable[[], None] = lambda: None
+        self._config: dict[str, Any] | None = None
         self._commit_seconds = commit_seconds
         self._onto = None if earlier is None else earlier.manifest
         # State such as priorities covers every row, so keeping it takes the rows as well.
@@ -268,6 +264,11 @@ class Recording:
     def buffer(self) -> ReplayBuffer | RemoteReplayBuffer:
         """The buffer that the collector fills."""
         return self._local
+
+    def note_config(self, config: dict[str, Any]) -> None:
+        """Record how the steps are made, in their metadata and beside their first commit."""
+        self.buffer.metadata.provenance.append({"rbtool": __version__, "config": config})
+        self._config = config
 
     def run(self, collector: Any, check: Callable[[], None]) -> bool:
         """Collect to the end and save the steps, even after a failure.
@@ -318,8 +319,8 @@ class Recording:
             try:
                 self._onto = self._save()
                 first, self.frames = not self.frames, collector.frames
-                if first:
-                    self.on_first_commit()
+                if first and self._config is not None:
+                    save_config(self.folder.folder, "collect", self._config)
             except OSError as error:
                 raise JobError(
                     f"Saving failed: {one_line(error)}. {self._what_is_kept()}"

@@ -26,16 +26,11 @@ from rbtool.analysis.selection import (
     split_by_field,
     split_by_time,
 )
-from rbtool.data.dataset import Dataset
 from rbtool.data.disk.saved_buffer import FolderWriter
 from rbtool.data.files import PARTIAL_SUFFIX, exchange, require_apart, sync_file, sync_folder
 from rbtool.data.frames import DEFAULT_LEVEL, Framing, require_zstd
 from rbtool.data.locks import LOCK_FILE, FolderLock
-from rbtool.data.steps import (
-    EPISODE_ID,
-    Array,
-    dotted,
-)
+from rbtool.data.steps import EPISODE_ID, Array, dotted
 from rbtool.errors import InputError, nearest
 from rbtool.formats.catalog import FORMATS, writable_formats
 from rbtool.formats.export import Export
@@ -112,14 +107,7 @@ def convert(
         outputs: list[dict[str, Any]] = []
         for one, (starts, stops) in zip(targets, stretches, strict=True):
             data = MergedSteps(one.path, metadata, read, fields, starts, stops)
-            if one.format == OWN_FORMAT:
-                one.write_buffer(data, data.compression_level, allow_pickle)
-                losses = []
-            else:
-                losses = one.write_foreign(data.as_export(one.format))
-            episodes = len(data.lengths) if EPISODE_ID in data.fields else None
-            counts = {"steps": int(data.lengths.sum()), "episodes": episodes}
-            outputs.append({"path": str(one.path), "format": one.format, **counts, "lost": losses})
+            outputs.append(one.write(data, allow_pickle))
         for one in targets:
             one.publish()
     for loss in dict.fromkeys(loss for output in outputs for loss in output["lost"]):
@@ -254,9 +242,20 @@ class ConvertTarget:
         with suppress(OSError):
             self.scratch.rmdir()
 
-    def write_buffer(self, data: Dataset, compression_level: int, allow_pickle: bool) -> None:
+    def write(self, data: MergedSteps, allow_pickle: bool) -> dict[str, Any]:
+        """Write the steps, and return what `--json` says of this target."""
+        losses = []
+        if self.format == OWN_FORMAT:
+            self._write_buffer(data, allow_pickle)
+        else:
+            losses = self._write_foreign(data.as_export(self.format))
+        episodes = len(data.lengths) if EPISODE_ID in data.fields else None
+        counts = {"steps": int(data.lengths.sum()), "episodes": episodes}
+        return {"path": str(self.path), "format": self.format, **counts, "lost": losses}
+
+    def _write_buffer(self, data: MergedSteps, allow_pickle: bool) -> None:
         """Save the steps in rbtool's format, which commits them whole and needs no `publish`."""
-        level = compression_level or self._compress * DEFAULT_LEVEL
+        level = data.compression_level or self._compress * DEFAULT_LEVEL
         with FolderWriter(self.path) as folder:
             self._require_unused(folder)
             folder.replaces_dataset = True
@@ -269,7 +268,7 @@ class ConvertTarget:
                 allow_pickle=allow_pickle,
             )
 
-    def write_foreign(self, export: Export) -> list[str]:
+    def _write_foreign(self, export: Export) -> list[str]:
         """Write the steps into `scratch`, and return what the format could not hold."""
         self._written = self.scratch / "target" / self.path.name
         self._written.parent.mkdir()

@@ -92,66 +92,70 @@ def run_train(config: TrainConfig, in_memory: Sequence[Any] = ()) -> TrainResult
     """Train as the config says. Data that is `in_memory` takes the place of the config's."""
     config = with_buffer_options(config, in_memory)
     with seeded_torch(config.seed), ExitStack() as stack:
-        # Check the config's classes, before any data is read.
-        plan = AgentPlan(config)
-        BufferPlan(config, plan.needs).check()
-        logger_blueprint = Blueprint("logger", config.logger)
-
-        # Open the run. `earlier` is the checkpoint that its agent starts from.
-        if config.resuming:
-            out, resumed = _reopen_run(config, stack)
-            config = _with_first_release_schema(config, in_memory, resumed)
-            datasets = _open_datasets(config, in_memory)
-        else:
-            datasets = _open_datasets(config, in_memory)
-            out, resumed = _open_new_run(config, plan.name, datasets, stack), None
-        earlier = resumed or (Run(config.init_from).checkpoint() if config.init_from else None)
-
-        # Prepare the data. The environment comes first, since a reader may need its action space.
-        env = open_training_env(config, datasets, earlier, stack)
-        schedule = plan_schedule(config, env)
-        data = _prepare_data(config, datasets, "reward" in plan.needs) if datasets else None
-        if resumed:
-            _require_same_data(config, data, resumed)
-
-        # Build the agent.
-        task = plan.task(data, env, earlier)
-        agent = plan.build(task, data)
-        gamma = plan.gamma(agent)
-        if resumed:
-            _require_same_variables(config, gamma, resumed)
-        if earlier:
-            earlier.restore(agent, keep_random=not resumed)
-        _check_updates_left(agent, schedule, done=resumed.step if resumed else 0)
-
-        # Build what feeds it and what scores it.
-        config = with_default_n_step(config, task.action_space, gamma)
-        given = given_parts(config, in_memory or datasets, gamma, resumed)
-        buffers = BufferPlan(config, plan.needs, gamma, given)
-        batches = buffers.batches(data, stack)
-        trainer = Trainer(agent, batches, schedule.updates, config.train.log_every)
-        _plan_evaluations(config, trainer, env, data, buffers)
-        if data and not config.resuming:
-            data.report_problems()
-        to_save = _config_to_save(config, out, plan.node_in_force(agent), env, schedule)
-        if env and schedule.collector:
-            replay = batches.buffers[-1]
-            replay.metadata.provenance.append({"rbtool": __version__, "config": to_save})
-            trainer.online = build_paced_collector(config, schedule, env.recipe, agent, replay)
-            stack.enter_context(trainer.online.collector)
-
-        # Fit. Nothing has been written until here, so a refusal leaves the folder as it was.
+        plan, logger_blueprint = _check_classes(config)
+        config, inputs = _prepare_inputs(config, in_memory, plan, stack)
+        agent, task = _build_agent(config, plan, inputs)
+        config, buffers = _plan_buffers(config, plan, agent, task, inputs)
+        to_save = _config_to_save(config, plan.node_in_force(agent), inputs)
+        trainer = _build_trainer(config, agent, buffers, inputs, to_save, stack)
         facts = _agent_facts(config, plan.name, agent, task, buffers)
-        facts |= _source_facts(config, data, env, earlier)
-        agent.policy.metadata.update(facts)
-        run = _start_writing(config, out, facts, task, env, to_save)
-        if config.resuming:
-            trainer.resume(resumed, run.working.replay)
-            run.resume(resumed)
+        facts |= _source_facts(config, inputs)
+
+        # Nothing has been written until here, so a refusal leaves the folder as it was.
+        run = _start_writing(config, trainer, task, facts, inputs, to_save)
         stack.callback(run.close)
         _add_logger(logger_blueprint, trainer, run, stack)
         fit(trainer, run, config.train.checkpoint_every, evaluate_first=bool(config.init_from))
-        return _result(config, trainer, run, data)
+        return _result(config, trainer, run, inputs.data)
+
+
+def _check_classes(config: TrainConfig) -> tuple[AgentPlan, Blueprint]:
+    """Refuse bad keys before any data is read, and return the plans of the agent and the logger."""
+    plan = AgentPlan(config)
+    BufferPlan(config, plan.needs).check()
+    return plan, Blueprint("logger", config.logger)
+
+
+# Opening the run, and preparing its data and its environment
+
+
+@dataclass(frozen=True)
+class _RunInputs:
+    """All that a run is given, once it has been opened and checked."""
+
+    out: Run
+    """The locked folder in which the run will end up."""
+    resumed: Checkpoint | None
+    """The run's own checkpoint, if it goes on from one."""
+    earlier: Checkpoint | None
+    """The checkpoint that the agent starts from, which is `resumed` or that of `init_from`."""
+    sources: Sequence[Any]
+    """The data as the caller passed it in memory, or else the opened datasets."""
+    data: TrainingData | None
+    env: TrainingEnv | None
+    schedule: Schedule
+
+
+def _prepare_inputs(
+    config: TrainConfig, in_memory: Sequence[Any], plan: AgentPlan, stack: ExitStack
+) -> tuple[TrainConfig, _RunInputs]:
+    """Open the run, its environment and its data. A resumed run's config may gain a schema."""
+    if config.resuming:
+        out, resumed = _reopen_run(config, stack)
+        config = _with_first_release_schema(config, in_memory, resumed)
+        datasets = _open_datasets(config, in_memory)
+    else:
+        datasets = _open_datasets(config, in_memory)
+        out, resumed = _open_new_run(config, plan.name, datasets, stack), None
+    earlier = resumed or (Run(config.init_from).checkpoint() if config.init_from else None)
+
+    # The environment comes before the data, since a reader may need its action space.
+    env = open_training_env(config, datasets, earlier, stack)
+    schedule = plan_schedule(config, env)
+    data = _prepare_data(config, datasets, "reward" in plan.needs) if datasets else None
+    if resumed:
+        _require_same_data(config, data, resumed)
+    return config, _RunInputs(out, resumed, earlier, in_memory or datasets, data, env, schedule)
 
 
 def _open_new_run(
@@ -252,6 +256,22 @@ def _require_same_data(config: TrainConfig, data: TrainingData | None, resumed: 
         raise InputError("A resumed run cannot change what it holds out. Start a new run.")
 
 
+# Building the agent, and what feeds and scores it
+
+
+def _build_agent(config: TrainConfig, plan: AgentPlan, inputs: _RunInputs) -> tuple[Agent, Task]:
+    """Build the agent, and give it the state of any checkpoint that it starts from."""
+    resumed, earlier = inputs.resumed, inputs.earlier
+    task = plan.task(inputs.data, inputs.env, earlier)
+    agent = plan.build(task, inputs.data)
+    if resumed:
+        _require_same_variables(config, plan.gamma(agent), resumed)
+    if earlier:
+        earlier.restore(agent, keep_random=not resumed)
+    _check_updates_left(agent, inputs.schedule, done=resumed.step if resumed else 0)
+    return agent, task
+
+
 def _require_same_variables(config: TrainConfig, gamma: float | None, resumed: Checkpoint) -> None:
     """Refuse an environment variable whose value now contradicts the checkpoint's facts."""
     in_force = {("agent", "gamma"): gamma, ("buffer", "frame_stack"): config.buffer.frame_stack}
@@ -274,13 +294,58 @@ def _check_updates_left(agent: Agent, schedule: Schedule, done: int) -> None:
         agent.check_plan(schedule.updates - done)
 
 
-def _plan_evaluations(
+def _plan_buffers(
+    config: TrainConfig, plan: AgentPlan, agent: Agent, task: Task, inputs: _RunInputs
+) -> tuple[TrainConfig, BufferPlan]:
+    """Plan the buffers that suit the agent. The config may gain a default for `buffer.n_step`."""
+    gamma = plan.gamma(agent)
+    config = with_default_n_step(config, task.action_space, gamma)
+    given = given_parts(config, inputs.sources, gamma, inputs.resumed)
+    return config, BufferPlan(config, plan.needs, gamma, given)
+
+
+def _config_to_save(config: TrainConfig, agent: Node, inputs: _RunInputs) -> dict[str, Any]:
+    """Return the config with what was left to the data or to the agent filled in."""
+    env, pace = inputs.env, inputs.schedule.pace
+    paths = [source_name(path) for path in config.data_paths]
+    filled_in = {
+        "data": paths if isinstance(config.data, list) else next(iter(paths), None),
+        "schema": config.schema and schema_content(config.schema),
+        "init_from": config.init_from and str(config.init_from.absolute()),
+        "env": env_node(config, env.recipe if env else None),
+        "train.updates_per_frame": pace and pace.updates_per_frame,
+        "agent": agent,
+    }
+    return config.resolved.with_keys(filled_in).to_save(inputs.out.path)
+
+
+def _build_trainer(
     config: TrainConfig,
-    trainer: Trainer,
-    env: TrainingEnv | None,
-    data: TrainingData | None,
+    agent: Agent,
     buffers: BufferPlan,
+    inputs: _RunInputs,
+    to_save: dict[str, Any],
+    stack: ExitStack,
+) -> Trainer:
+    """Fill the buffers, and give the agent its batches, its evaluations and any collector."""
+    data, env, schedule = inputs.data, inputs.env, inputs.schedule
+    batches = buffers.batches(data, stack)
+    trainer = Trainer(agent, batches, schedule.updates, config.train.log_every)
+    _plan_evaluations(config, trainer, buffers, inputs)
+    if data and not config.resuming:
+        data.report_problems()
+    if env and schedule.collector:
+        replay = batches.buffers[-1]
+        replay.metadata.provenance.append({"rbtool": __version__, "config": to_save})
+        trainer.online = build_paced_collector(config, schedule, env.recipe, agent, replay)
+        stack.enter_context(trainer.online.collector)
+    return trainer
+
+
+def _plan_evaluations(
+    config: TrainConfig, trainer: Trainer, buffers: BufferPlan, inputs: _RunInputs
 ) -> None:
+    data, env = inputs.data, inputs.env
     every, episodes = config.train.eval_every, config.train.eval_episodes
     if env and every != 0:
         trainer.evaluate = env.scorer(episodes or DEFAULT_EVAL_EPISODES, config.buffer.frame_stack)
@@ -294,20 +359,7 @@ def _plan_evaluations(
         trainer.eval_every = every or trainer.steps  # Held-out steps are scored at least once.
 
 
-def _config_to_save(
-    config: TrainConfig, out: Run, agent: Node, env: TrainingEnv | None, schedule: Schedule
-) -> dict[str, Any]:
-    """Return the config with what was left to the data or to the agent filled in."""
-    paths = [source_name(path) for path in config.data_paths]
-    filled_in = {
-        "data": paths if isinstance(config.data, list) else next(iter(paths), None),
-        "schema": config.schema and schema_content(config.schema),
-        "init_from": config.init_from and str(config.init_from.absolute()),
-        "env": env_node(config, env.recipe if env else None),
-        "train.updates_per_frame": schedule.pace and schedule.pace.updates_per_frame,
-        "agent": agent,
-    }
-    return config.resolved.with_keys(filled_in).to_save(out.path)
+# Writing the run
 
 
 def _agent_facts(
@@ -326,13 +378,9 @@ def _agent_facts(
     }
 
 
-def _source_facts(
-    config: TrainConfig,
-    data: TrainingData | None,
-    env: TrainingEnv | None,
-    earlier: Checkpoint | None,
-) -> RunFacts:
+def _source_facts(config: TrainConfig, inputs: _RunInputs) -> RunFacts:
     """Return the facts about the environment and the data that the agent learns from."""
+    data, env, earlier = inputs.data, inputs.env, inputs.earlier
     was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
     if was_seen and not config.resuming:
         logger.warning("The earlier run trained on the held-out steps, so they are no fair test.")
@@ -354,16 +402,23 @@ def _source_facts(
 
 def _start_writing(
     config: TrainConfig,
-    out: Run,
-    facts: RunFacts,
+    trainer: Trainer,
     task: Task,
-    env: TrainingEnv | None,
+    facts: RunFacts,
+    inputs: _RunInputs,
     to_save: dict[str, Any],
 ) -> RunWriter:
-    problem = Metadata(task.observation_space, task.action_space, env.recipe if env else None)
+    """Take over the run's folder, and bring a resumed run back to where it stopped."""
+    trainer.agent.policy.metadata.update(facts)
+    recipe = inputs.env.recipe if inputs.env else None
+    problem = Metadata(task.observation_space, task.action_space, recipe)
     write_config = partial(save_config, command="train", config=to_save)
-    resumed = Run(config.out) if config.resuming and config.out else None
-    return RunWriter(out, facts, problem, write_config, resumed)
+    stopped = Run(config.out) if config.resuming and config.out else None
+    run = RunWriter(inputs.out, facts, problem, write_config, stopped)
+    if config.resuming:
+        trainer.resume(inputs.resumed, run.working.replay)
+        run.resume(inputs.resumed)
+    return run
 
 
 def _add_logger(blueprint: Blueprint, trainer: Trainer, run: RunWriter, stack: ExitStack) -> None:

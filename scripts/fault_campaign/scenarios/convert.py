@@ -23,8 +23,8 @@ class Convert(Scenario):
 
     family = "convert"
     saves = (
-        ConvertTarget.write_buffer,
-        ConvertTarget.write_foreign,
+        ConvertTarget._write_buffer,
+        ConvertTarget._write_foreign,
         ConvertTarget.publish,
         FolderWriter.commit,
     )
