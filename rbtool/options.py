@@ -221,6 +221,11 @@ def require_known(names: Collection[Any], known: Collection[str]) -> None:
             raise OptionError(str(name), f"is not a known key. {nearest(str(name), known)}")
 
 
+def as_list(given: Any) -> list[Any]:
+    """Return an argument that may be one value, or a list or tuple of them, as a list."""
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def wrong_value(name: str, value: Any, wanted: str) -> OptionError:
     """Return the error for a value that is not what `wanted` says in words."""
     return OptionError(name, f"must be {wanted}, not {'null' if value is None else _shown(value)}.")

@@ -20,16 +20,16 @@ import numpy as np
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.disk.manifest import MANIFEST_FILE
 from rbtool.data.disk.saved_buffer import SavedBuffer
-from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE
+from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER, RUN_FILE, is_pattern
 from rbtool.data.steps import DONE, EPISODE_ID, Array, Key
 from rbtool.errors import InputError, nearest
 from rbtool.formats.catalog import FORMATS, Format, recognise
-from rbtool.formats.files import DataFiles
+from rbtool.formats.files import DataFiles, first_bytes
 from rbtool.formats.hdf5 import is_hdf5
 from rbtool.formats.memory import InMemory, from_columns, may_hold_episodes
 from rbtool.formats.minari_metadata import local_dataset
 from rbtool.formats.pickles import is_pickle
-from rbtool.logs.repairs import apply_schema
+from rbtool.logs.repairs import RepairedDataset
 from rbtool.logs.schema import Schema, load_schema, read_schema_file
 from rbtool.wording import counted
 
@@ -107,7 +107,7 @@ def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False)
 
 def source_name(path: Path) -> str:
     """Return a name that opens the source from any folder. A Minari id stays as it is."""
-    return str(path.absolute()) if path.exists() or _is_pattern(path) else path.as_posix()
+    return str(path.absolute()) if path.exists() or is_pattern(path) else path.as_posix()
 
 
 def schema_content(schema: Path | dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +137,7 @@ def _open_files(files: DataFiles, schema: Schema | None, table_schema: Schema | 
 
 
 def _repaired(dataset: Dataset, schema: Schema | None) -> Dataset:
-    return dataset if schema is None else apply_schema(dataset, schema)
+    return dataset if schema is None else RepairedDataset(dataset, schema)
 
 
 def _matches(path: Path) -> list[Path]:
@@ -148,14 +148,10 @@ def _matches(path: Path) -> list[Path]:
         return [folder]
     if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
         return [Path(match) for match in matches]
-    if _is_pattern(path):
+    if is_pattern(path):
         raise InputError(f"No file matches {path}. Check the pattern.")
     siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     raise InputError(f"{path} does not exist. {nearest(path.name, siblings, 'Check the path.')}")
-
-
-def _is_pattern(path: Path) -> bool:
-    return glob.escape(str(path)) != str(path)
 
 
 @contextmanager
@@ -267,10 +263,7 @@ def _is_run(folder: Path) -> bool:
 
 def _is_own(file: Path) -> bool:
     """Tell whether a JSON file is rbtool's, which start with the name of their format."""
-    if not file.is_file():
-        return False
-    with file.open("rb") as content:
-        return b'"rbtool-' in content.read(100)
+    return b'"rbtool-' in first_bytes(file, 100)
 
 
 def _is_table(source: Any) -> bool:

@@ -72,6 +72,11 @@ class BatchSource(ABC):
         """How many samples it has given. A collector in the background keeps pace with this."""
         self._prefetcher = Prefetcher(prefetch) if prefetch else None
 
+    @property
+    def prefetch(self) -> int | None:
+        """How many samples it draws ahead, or None if it does not."""
+        return self._prefetcher.depth if self._prefetcher else None
+
     @abstractmethod
     def draw(self, batch_size: int) -> Draw:
         """Draw a sample, without its transforms."""

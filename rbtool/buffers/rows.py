@@ -19,13 +19,19 @@ from rbtool.buffers.trees import NUMBERS, Tree, describe, flatten, object_array
 from rbtool.containers import child, find, is_tensor_collection
 from rbtool.data.damage import MalformedError, expect
 from rbtool.data.statistics import as_numbers
-from rbtool.data.steps import END_KEYS, EPISODE_ID_KEYS, Array, Key, Steps, count_rows, dotted
+from rbtool.data.steps import (
+    END_KEYS,
+    EPISODE_ID_KEYS,
+    Array,
+    Key,
+    Layout,
+    Steps,
+    count_rows,
+    dotted,
+)
 from rbtool.data.values import BFLOAT16, dtype_name
 from rbtool.errors import InputError
 from rbtool.transforms.batch import COLLECTOR_MASK
-
-Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
-"""Each field's dtype, and its shape in one row."""
 
 Reduction: TypeAlias = Literal["max", "min", "mean", "median", "sum"]
 

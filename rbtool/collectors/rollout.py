@@ -38,6 +38,7 @@ from rbtool.data.steps import (
     count_rows,
     outcome_fields,
     take_rows,
+    without_next,
 )
 from rbtool.envs.base import Environments, ResetError, Seeds, as_space_array, empty_leaves, value_of
 from rbtool.envs.gymnasium_envs import declared_space
@@ -500,7 +501,7 @@ class _RootArray(_FieldArray):
 
 def is_private(key: Key) -> bool:
     """Return whether a field is left out for its underscore. An observation's names never are."""
-    names = key[1:] if key[:1] == ("next",) else key
+    names = without_next(key)
     return names[:1] not in (OBSERVATION, ACTION) and any(name.startswith("_") for name in names)
 
 

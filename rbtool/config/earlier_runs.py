@@ -47,6 +47,7 @@ from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError, one_line
 from rbtool.logs.schema import require_bounded
+from rbtool.options import as_list
 from rbtool.sources import open_source
 from rbtool.transforms import __all__ as TRANSFORM_NAMES
 
@@ -381,13 +382,13 @@ def first_release_schema(
         if not (logs := _open_logs(sources, stated)):
             continue
         guessed = dict.fromkeys(
-            tuple(_as_list(columns))
+            tuple(as_list(columns))
             for log in logs
             for role, columns in (log.inferred_schema() or {}).items()
             if role in ("step", "next_observation", "episode") and role not in schema
         )
         for groups in _subsets(list(guessed)):
-            ignored = [*_as_list(schema.get("ignore") or []), *itertools.chain(*groups)]
+            ignored = [*as_list(schema.get("ignore") or []), *itertools.chain(*groups)]
             candidate = stated | {"ignore": ignored} if groups else stated
             reread = _open_logs(sources, candidate) if groups else logs
             if list(map(_fingerprint, reread)) == fingerprints:
@@ -399,10 +400,6 @@ def _subsets(members: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
     """Yield every subset, the smallest first."""
     for size in range(len(members) + 1):
         yield from itertools.combinations(members, size)
-
-
-def _as_list(names: Any) -> list[Any]:
-    return list(names) if isinstance(names, list | tuple) else [names]
 
 
 def _open_logs(sources: Sequence[Any], schema: dict[str, Any]) -> list[Dataset]:

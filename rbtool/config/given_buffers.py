@@ -168,9 +168,7 @@ class GivenParts:
 
 
 def _option(buffer: ReplayBuffer, name: str) -> Any:
-    if name == "prefetch":
-        return buffer._prefetcher and buffer._prefetcher.depth
-    return buffer.options().get(name)
+    return buffer.prefetch if name == "prefetch" else buffer.options().get(name)
 
 
 def _has_own_sampler(buffer: ReplayBuffer) -> bool:

@@ -23,6 +23,7 @@ from rbtool.envs.recipes import make_env
 from rbtool.errors import InputError
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import POLICY_FILES
+from rbtool.models.run_facts import recorded_env
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.wording import listed
 
@@ -167,8 +168,7 @@ def _policy_preprocessing(facts: Mapping[str, Any]) -> str | None:
 
 
 def _normalized_env(facts: Mapping[str, Any]) -> bool:
-    recipe = EnvRecipe.from_json(facts["env"]) if facts.get("env") else None
-    return named_normalizer(recipe, "observations") is not None
+    return named_normalizer(recorded_env(facts), "observations") is not None
 
 
 def _data_preprocessing(metadata: Metadata) -> str | None:

@@ -65,7 +65,7 @@ def open_training_env(
         owner, recorded = "the earlier run", earlier.problem.env
         scores = earlier.facts["reference_scores"]
     else:
-        owner, recorded = "the data", _recorded_env(datasets, must_agree=wanted.id == "auto")
+        owner, recorded = "the data", _env_of_data(datasets, must_agree=wanted.id == "auto")
         scores = next(filter(None, (collected_scores(one.metadata) for one in datasets)), None)
     # A resumed run's config is its user's own, and already complete.
     recipe = choose_env(config, None if resuming else recorded, owner)
@@ -83,7 +83,7 @@ def open_training_env(
     return TrainingEnv(recipe, env, reference_scores(wanted, recipe, known))
 
 
-def _recorded_env(datasets: Sequence[Dataset], must_agree: bool) -> EnvRecipe | None:
+def _env_of_data(datasets: Sequence[Dataset], must_agree: bool) -> EnvRecipe | None:
     """Return the environment that the datasets record, if they all record the same."""
     recipes = [one.metadata.env for one in datasets if one.metadata.env]
     for other in recipes[1:]:

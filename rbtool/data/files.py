@@ -139,6 +139,11 @@ def require_all_inside(folder: Path, subfolder: Path) -> None:
                 require_inside(folder, path)
 
 
+def is_pattern(path: Path) -> bool:
+    """Return whether a path holds any of a glob pattern's special characters."""
+    return glob.escape(str(path)) != str(path)
+
+
 def require_apart(output: Path, inputs: Iterable[Path]) -> None:
     """Refuse an output that is one of the inputs, holds one, or lies among them.
 
@@ -149,15 +154,15 @@ def require_apart(output: Path, inputs: Iterable[Path]) -> None:
     if output.is_symlink():
         places.add(_real(output.parent) / output.name)
     for given in inputs:
-        is_pattern = not given.exists() and glob.escape(str(given)) != str(given)
-        found = glob.glob(str(given), recursive=True) if is_pattern else [str(given)]  # noqa: PTH207
+        is_glob = is_pattern(given) and not given.exists()
+        found = glob.glob(str(given), recursive=True) if is_glob else [str(given)]  # noqa: PTH207
         for path in (path for match in found for path in _reached_through(Path(match))):
             if any(place.is_relative_to(path) or path.is_relative_to(place) for place in places):
                 raise InputError(
                     f"{output} and {given} overlap, so writing the first would change the second. "
                     "Write the output somewhere else."
                 )
-        if is_pattern and any(_would_match(place, given) for place in places):
+        if is_glob and any(_would_match(place, given) for place in places):
             raise InputError(
                 f"{output} matches {given}, so it would be read as one of its own inputs the next "
                 "time. Write the output somewhere else."

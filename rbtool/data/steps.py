@@ -19,6 +19,8 @@ Key: TypeAlias = tuple[str, ...]
 """A field's path, such as ("next", "reward"). A part may itself contain dots."""
 Steps: TypeAlias = dict[Key, Array]
 """A chunk of rows: one array per field, all of the same length."""
+Layout: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
+"""Each field's dtype, and its shape in one row."""
 Field = TypeVar("Field")
 
 OBSERVATION: Key = ("observation",)
@@ -53,6 +55,16 @@ def dotted(key: Key) -> str:
 
 def is_under(key: Key, root: Key) -> bool:
     return key[: len(root)] == root
+
+
+def without_next(key: Key) -> Key:
+    """Return the key without a leading "next", if something follows that."""
+    return key[1:] if len(key) > 1 and key[0] == "next" else key
+
+
+def needs_successor(key: Key) -> bool:
+    """Return whether a step also holds this field as it was afterwards, under "next"."""
+    return is_under(key, OBSERVATION) or key == ACTION_MASK
 
 
 def fields_under(fields: Mapping[Key, Field], root: Key) -> dict[Key, Field]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rbtool.buffers.replay_buffer import ReplayBuffer, require_storage
-from rbtool.buffers.rows import Layout, Rows, batch_rows, matches, reconcile
+from rbtool.buffers.rows import Rows, batch_rows, matches, reconcile
 from rbtool.buffers.samplers.base import Mass
 from rbtool.buffers.samplers.passes import PassSampler
 from rbtool.buffers.snapshots import describe_parts, is_built_in
@@ -30,6 +30,7 @@ from rbtool.data.steps import (
     EPISODE_ID,
     Array,
     Key,
+    Layout,
     Steps,
     concatenate,
     count_rows,

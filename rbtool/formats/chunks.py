@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 
 from rbtool.data.dataset import Dataset, Problem, rows_per_chunk
 from rbtool.data.steps import (
-    ACTION_MASK,
     DONE,
     EPISODE_ID,
     MISSING,
@@ -16,17 +15,15 @@ from rbtool.data.steps import (
     TERMINATED,
     TRUNCATED,
     Array,
-    Key,
+    Layout,
     Steps,
     count_rows,
     dotted,
     is_under,
+    needs_successor,
     take_rows,
 )
 from rbtool.errors import InputError
-
-FieldTypes: TypeAlias = dict[Key, tuple[np.dtype[Any], tuple[int, ...]]]
-"""Each field's dtype, and the shape of one of its rows."""
 
 RESERVED_NAMES = frozenset({"observation", "action", "next", "collector"})
 """The step layout uses these names, so a file's own columns cannot keep them."""
@@ -53,9 +50,7 @@ def with_successors(steps: Steps, ends: Array) -> Steps:
     missing[-1:] = True
     following = np.arange(len(missing)) + ~missing
     successors = {
-        ("next", *key): rows[following]
-        for key, rows in steps.items()
-        if is_under(key, OBSERVATION) or key == ACTION_MASK
+        ("next", *key): rows[following] for key, rows in steps.items() if needs_successor(key)
     }
     return steps | successors | {MISSING: missing[:, None]}
 
@@ -133,7 +128,7 @@ def episode_chunks(dataset: Dataset, parts: Iterable[tuple[int, Steps]]) -> Iter
     """
 
     def numbered() -> Iterator[Steps]:
-        types: FieldTypes = {}
+        types: Layout = {}
         for episode, steps in parts:
             types = types or {key: (rows.dtype, rows.shape[1:]) for key, rows in steps.items()}
             ids = np.full(count_rows(steps), episode, np.int64)
@@ -142,7 +137,7 @@ def episode_chunks(dataset: Dataset, parts: Iterable[tuple[int, Steps]]) -> Iter
     return even_chunks(numbered())
 
 
-def _conformed(dataset: Dataset, episode: int, steps: Steps, types: FieldTypes) -> Steps:
+def _conformed(dataset: Dataset, episode: int, steps: Steps, types: Layout) -> Steps:
     """Return an episode's steps in the first episode's dtypes, or refuse them."""
 
     def refuse(difference: str) -> NoReturn:

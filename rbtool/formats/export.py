@@ -22,6 +22,7 @@ from rbtool.data.steps import (
     TRUNCATED,
     Array,
     Key,
+    Layout,
     Steps,
     count_rows,
     dotted,
@@ -31,7 +32,7 @@ from rbtool.data.steps import (
 )
 from rbtool.data.values import BFLOAT16
 from rbtool.errors import InputError
-from rbtool.formats.chunks import FieldTypes, paired_chunks, rows_differ
+from rbtool.formats.chunks import paired_chunks, rows_differ
 from rbtool.formats.columns import INFO, SUCCESSOR_MISSING
 from rbtool.wording import counted, quoted_list
 
@@ -49,7 +50,7 @@ class Export:
     data: Dataset
     destination: Path
     """Where the result will end up. The writer itself works at a scratch path."""
-    fields: FieldTypes
+    fields: Layout
     lengths: Array
     """The number of steps in each episode."""
     observation_space: Space

@@ -51,6 +51,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def damaged(source: object, cause: str) -> InputError:
+    """Return the error for another library's damaged file, which that library can save again."""
     return InputError(f"{source} is damaged: {cause.rstrip('.')}. Copy or save it again.")
 
 

@@ -36,6 +36,7 @@ from rbtool.data.steps import (
     count_rows,
     dotted,
     outcome_fields,
+    without_next,
 )
 from rbtool.errors import InputError, one_line
 from rbtool.formats.chunks import episode_chunks, rows_differ, with_missing
@@ -454,8 +455,8 @@ class _MinariWriter:
         self._actions = self._places("actions", export.action_space, data.actions)
         usable = [key for key in data.extras if data.is_numeric(key) and is_storable(key)]
         # A field and its counterpart under "next" share one array.
-        self._infos = info_paths(dict.fromkeys(_without_next(key) for key in usable))
-        self._kept = {key for key in usable if _without_next(key) in self._infos}
+        self._infos = info_paths(dict.fromkeys(without_next(key) for key in usable))
+        self._kept = {key for key in usable if without_next(key) in self._infos}
         for key in self._infos:
             if self._is_paired(key) and export.fields[key] != export.fields["next", *key]:
                 self._kept.remove(("next", *key))
@@ -560,10 +561,6 @@ def _stored_path(space: Space, path: Key) -> Key:
         return ()
     prefix = _TUPLE_PREFIX if isinstance(space, spaces.Tuple) else ""
     return (prefix + path[0], *_stored_path((subspaces(space) or {})[path[0]], path[1:]))
-
-
-def _without_next(key: Key) -> Key:
-    return key[1:] if key[0] == "next" and len(key) > 1 else key
 
 
 def _with_final_row(rows: Array, successors: Array, is_last: bool) -> Array:

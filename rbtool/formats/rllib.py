@@ -33,13 +33,13 @@ from rbtool.data.steps import (
     TRUNCATED,
     Array,
     Key,
+    Layout,
     Steps,
     dotted,
 )
 from rbtool.errors import InputError, one_line
 from rbtool.formats.chunks import (
     RESERVED_NAMES,
-    FieldTypes,
     complete_flags,
     even_chunks,
     paired_chunks,
@@ -194,9 +194,9 @@ class Rllib(Dataset):
                 yield shard, batch
 
     @cached_property
-    def _layout(self) -> FieldTypes:
+    def _layout(self) -> Layout:
         """The columns that every batch has. JSON declares none, so this reads all shards once."""
-        shared: FieldTypes | None = None
+        shared: Layout | None = None
         seen: dict[Key, None] = {}
         for shard, batch in self._batches():
             layout = _fields_of(shard, batch)
@@ -271,7 +271,7 @@ def _episode_names(shard: Path, columns: Steps) -> Array | None:
     return np.array(["\n".join(map(str, parts)) for parts in zip(*labels, strict=True)], object)
 
 
-def _fields_of(shard: Path, batch: _RllibBatch) -> FieldTypes:
+def _fields_of(shard: Path, batch: _RllibBatch) -> Layout:
     """Return the columns of a batch that can be fields, and refuse it if it lacks a vital one."""
     names = {key[0] for key in batch}
     for needed in (("obs",), ("actions",), tuple(_FLAGS)):
@@ -293,7 +293,7 @@ def _fields_of(shard: Path, batch: _RllibBatch) -> FieldTypes:
     return layout
 
 
-def _common_fields(shard: Path, earlier: FieldTypes, later: FieldTypes) -> FieldTypes:
+def _common_fields(shard: Path, earlier: Layout, later: Layout) -> Layout:
     """Return the fields that both have with one shape, in a dtype that holds both."""
     common = {}
     for key in earlier | later:

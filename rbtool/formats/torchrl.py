@@ -33,21 +33,17 @@ from rbtool.data.steps import (
     TERMINATED,
     Array,
     Key,
+    Layout,
     Steps,
     count_rows,
     dotted,
     is_under,
+    needs_successor,
     take_rows,
 )
 from rbtool.data.values import dtype_name, named_dtype
 from rbtool.errors import InputError, one_line
-from rbtool.formats.chunks import (
-    FieldTypes,
-    complete_flags,
-    even_chunks,
-    paired_chunks,
-    rows_differ,
-)
+from rbtool.formats.chunks import complete_flags, even_chunks, paired_chunks, rows_differ
 from rbtool.formats.columns import as_flags
 from rbtool.formats.export import Export
 from rbtool.formats.files import DataFiles, damaged, read_json_object
@@ -285,7 +281,7 @@ def _read_metadata(file: Path) -> Metadata | None:
         raise damaged(file, f"its spaces cannot be read ({one_line(error)})") from error
 
 
-def _step_keys(layout: FieldTypes, note: Callable[[Problem], None]) -> dict[Key, Key]:
+def _step_keys(layout: Layout, note: Callable[[Problem], None]) -> dict[Key, Key]:
     """Return the key in the step layout of each entry that is kept."""
     bookkeeping: list[Key] = [("index",), ("index_generation",)]
     if any(key in layout for key in END_KEYS):
@@ -303,7 +299,7 @@ def _step_keys(layout: FieldTypes, note: Callable[[Problem], None]) -> dict[Key,
     return keys
 
 
-def _observation_keys(layout: FieldTypes, note: Callable[[Problem], None]) -> dict[Key, Key]:
+def _observation_keys(layout: Layout, note: Callable[[Problem], None]) -> dict[Key, Key]:
     """Return new keys for the entries that form the observation, if none has that name.
 
     TorchRL spreads what an environment observes over the root, and repeats it under `next`.
@@ -343,7 +339,7 @@ def _single_step_keys(keys: dict[Key, Key]) -> dict[Key, Key]:
     for old, new in keys.items():
         if new == _OWN_REWARD:
             kept[old] = REWARD
-        elif new[0] == "next" and (is_under(new[1:], OBSERVATION) or new[1:] == ACTION_MASK):
+        elif new[0] == "next" and needs_successor(new[1:]):
             kept[old] = (_LATER, *new[1:])
         elif new in END_KEYS or not (new[0] == "next" or new in (("gamma",), ("nonterminal",))):
             kept[old] = new

@@ -12,10 +12,10 @@ import numpy as np
 
 from rbtool.data import limits
 from rbtool.data.dataset import rows_per_chunk
-from rbtool.data.steps import Array, Key, Steps, dotted
+from rbtool.data.steps import Array, Key, Layout, Steps, dotted
 from rbtool.data.values import named_dtype
 from rbtool.errors import InputError
-from rbtool.formats.chunks import FieldTypes, row_bytes
+from rbtool.formats.chunks import row_bytes
 from rbtool.formats.columns import equal_length
 from rbtool.formats.files import damaged, read_json_object
 from rbtool.wording import counted
@@ -64,7 +64,7 @@ class DumpedStorage:
         self.oldest = cursor % self.capacity if is_full_ring else 0
         self.has_wrapped = is_full_ring and (self.oldest > 0 or written > length or not writer)
 
-    def layout(self) -> FieldTypes:
+    def layout(self) -> Layout:
         dimensions = len(self.batch)
         return {key: (one.dtype, one.shape[dimensions:]) for key, one in self.tensors.items()}
 

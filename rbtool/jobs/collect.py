@@ -50,6 +50,7 @@ from rbtool.errors import InputError, JobError, describe_failure, one_line
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import output_folder, require_unused, save_config
 from rbtool.models.policy import Policy
+from rbtool.models.run_facts import recorded_env
 from rbtool.progress import Progress
 from rbtool.version import __version__
 
@@ -145,9 +146,8 @@ def _buffer_arguments(config: CollectConfig) -> dict[str, Any]:
 
 def _choose_env(config: CollectConfig, trained: Policy | None) -> EnvRecipe:
     """Return the config's environment, or else the one that a trained policy records."""
-    entry = trained.metadata.get("env") if trained else None
-    recorded = with_true_rewards(EnvRecipe.from_json(entry)) if entry else None
-    recipe = choose_env(config, recorded, "the policy")
+    recorded = recorded_env(trained.metadata) if trained else None
+    recipe = choose_env(config, recorded and with_true_rewards(recorded), "the policy")
     if recipe is None:
         raise InputError(
             "collect needs an environment, and env=auto takes only a trained policy's. Pass "

@@ -37,7 +37,7 @@ from rbtool.formats.export import Export
 from rbtool.formats.minari_metadata import local_dataset
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import require_unused
-from rbtool.options import CountOrZero, Wanted, check
+from rbtool.options import CountOrZero, Wanted, as_list, check
 from rbtool.sources import is_path, open_joined
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def convert(
         dedupe=dedupe,
     )
     split = _ValidationSplit.from_options(validation, split_by, validation_fraction, seed)
-    given = list(sources) if isinstance(sources, list | tuple) else [sources]
+    given = as_list(sources)
     paths = [Path(one).expanduser() for one in (target, validation) if one is not None]
     _require_apart(given, schema, paths)
     targets = [ConvertTarget(path, to, overwrite=overwrite, compress=compress) for path in paths]

@@ -15,6 +15,7 @@ from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 from rbtool.jobs.collect import CollectResult, run_collect
 from rbtool.jobs.train import TrainResult, run_train
+from rbtool.options import as_list
 from rbtool.sources import is_path
 
 Overrides: TypeAlias = str | Sequence[str] | Mapping[str, Any]
@@ -70,7 +71,7 @@ def train(
         given.append("schema=null")  # This keeps an earlier run's schema from being inherited.
     in_memory = []
     if data is not None:
-        sources = list(data) if isinstance(data, list | tuple) else [data]
+        sources = as_list(data)
         in_memory = [] if all(map(is_path, sources)) else sources
         if "data" in map(key_of, given):
             raise InputError("data is given twice. Keep one.")

@@ -10,6 +10,7 @@ from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import write_output
 from rbtool.errors import InputError
+from rbtool.formats.files import first_bytes
 from rbtool.logs.schema import UnnamedColumnsError
 from rbtool.sources import open_joined
 
@@ -79,17 +80,10 @@ def _require_free_names(page_file: Path | None, schema_file: Path | None) -> Non
     """Refuse to overwrite anything but an earlier report, before the data is read."""
     if page_file and schema_file and page_file.resolve() == schema_file.resolve():
         raise InputError(f"{page_file} cannot be both the page and the schema. Use two names.")
-    if page_file and page_file.exists() and not _is_report(page_file):
+    if page_file and page_file.exists() and PAGE_MARK.encode() not in first_bytes(page_file, 200):
         raise InputError(f"{page_file} exists, and is not a report of rbtool's. Use another name.")
     if schema_file and schema_file.exists():
         raise InputError(f"{schema_file} already exists. Use another name, or delete it.")
-
-
-def _is_report(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    with file.open("rb") as content:
-        return PAGE_MARK.encode() in content.read(200)
 
 
 def _schema_text(dataset: Dataset) -> str:

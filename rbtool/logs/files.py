@@ -16,7 +16,7 @@ from rbtool.formats.npz import is_npz
 from rbtool.formats.parquet import is_parquet
 from rbtool.formats.parquet_steps import open_parquet_steps
 from rbtool.logs.names import natural_key
-from rbtool.logs.repairs import apply_schema
+from rbtool.logs.repairs import RepairedDataset
 from rbtool.logs.schema import FileSchema, Schema
 from rbtool.wording import counted, quoted_list
 
@@ -46,7 +46,7 @@ def open_tables(source: Path, paths: list[Path], schema: Schema | None) -> Datas
     if len(tables) == 1 and not is_one_file:  # A folder may hold Parquet that rbtool wrote.
         steps = open_parquet_steps(DataFiles.at(next(iter(tables))))
         if steps is not None:
-            return steps if schema is None else apply_schema(steps, schema)
+            return steps if schema is None else RepairedDataset(steps, schema)
     log = Log(source, list(tables.values()), rules)
     if skipped := [path.name for path in files if path not in tables]:
         where = f"{counted(len(skipped), 'file')}: {quoted_list(skipped)}"

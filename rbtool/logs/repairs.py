@@ -37,6 +37,8 @@ from rbtool.data.steps import (
     count_rows,
     dotted,
     is_under,
+    needs_successor,
+    one_per_row,
     take_rows,
 )
 from rbtool.errors import InputError, nearest
@@ -70,13 +72,11 @@ _MOST_VALUES_WITH_DISTANCES = 1000
 """A larger part of an observation is a picture, in which distances mean little."""
 
 
-def apply_schema(dataset: Dataset, schema: Schema) -> Dataset:
-    """Repair steps that are not a table. Keys that only a table can take are refused."""
-    return RepairedDataset(dataset, schema)
-
-
 class RepairedDataset(Dataset):
-    """Another dataset's steps under a schema. Its first pass also reads the source to cut it."""
+    """Another dataset's steps under a schema. Keys that only a table can take are refused.
+
+    Its first pass reads the source once more, to cut it into episodes.
+    """
 
     def __init__(self, source: Dataset, schema: Schema) -> None:
         super().__init__(source.path)
@@ -236,10 +236,10 @@ class _StepRows(UncutRows):
         if self._dataset.episodic and (
             key := next(filter(steps.__contains__, EPISODE_ID_KEYS), None)
         ):
-            ids = _one_per_row(steps, key)
+            ids = _single_values(steps, key)
             arrays["ids"] = np.fromiter(map(hash, ids), np.int64) if ids.dtype.hasobject else ids
         if schema.time:
-            arrays["seconds"] = _one_per_row(steps, TIMESTAMP)
+            arrays["seconds"] = _single_values(steps, TIMESTAMP)
         if schema.allows_empty_cells:
             arrays["is_whole"] = _are_whole(steps, self._value_keys)
 
@@ -494,8 +494,7 @@ def _value_keys(steps: Steps, reward_keys: list[Key]) -> list[Key]:
 
 def _paired_keys(steps: Steps) -> list[Key]:
     """Return the observations and action masks that have a successor."""
-    keys = (key for key in steps if is_under(key, OBSERVATION) or key == ACTION_MASK)
-    return [key for key in keys if ("next", *key) in steps]
+    return [key for key in steps if needs_successor(key) and ("next", *key) in steps]
 
 
 def _are_whole(steps: Steps, keys: list[Key]) -> Array:
@@ -507,13 +506,13 @@ def _are_whole(steps: Steps, keys: list[Key]) -> Array:
 
 def _flag(steps: Steps, key: Key) -> Array:
     """Return a flag as a flat array, which is all false if the steps lack it."""
-    return _one_per_row(steps, key) != 0 if key in steps else np.zeros(count_rows(steps), bool)
+    return _single_values(steps, key) != 0 if key in steps else np.zeros(count_rows(steps), bool)
 
 
-def _one_per_row(steps: Steps, key: Key) -> Array:
-    if steps[key].size != len(steps[key]):
+def _single_values(steps: Steps, key: Key) -> Array:
+    if (values := one_per_row(steps, key)) is None:
         raise InputError(
             f"'{dotted(key)}' has several values in a row, and a schema needs one step per row. "
             "Save steps, not whole trajectories."
         )
-    return steps[key].reshape(-1)
+    return values

@@ -61,6 +61,11 @@ class _SavedBestFacts(TypedDict):
     updates: SavedCountOrZero
 
 
+def recorded_env(facts: Mapping[str, Any]) -> EnvRecipe | None:
+    """Return the environment that a run was trained with, if it had one."""
+    return EnvRecipe.from_json(facts["env"]) if facts.get("env") else None
+
+
 def expect_checkpoint_facts(facts: Any) -> None:
     """Check a checkpoint's facts, which must all be there."""
     expect(facts, _SavedFacts, "facts")

@@ -13,9 +13,9 @@ from typing import Any, ClassVar, TypeAlias
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rbtool.data.steps import Key, to_key
+from rbtool.data.steps import Key, to_key, without_next
 from rbtool.errors import InputError
-from rbtool.transforms.batch import NEXT, EditableBatch, Phase, spelled, without_next
+from rbtool.transforms.batch import NEXT, EditableBatch, Phase, spelled
 
 NestedKey: TypeAlias = str | Sequence[str]
 Keys: TypeAlias = str | Sequence[NestedKey]

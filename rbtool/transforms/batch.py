@@ -157,10 +157,6 @@ class EditableBatch:
         node.set(name, value)
 
 
-def without_next(key: Key) -> Key:
-    return key[1:] if len(key) > 1 and key[0] == "next" else key
-
-
 def spelled(key: Key) -> str:
     """Return the key as a caller would type it."""
     return repr(key[0] if len(key) == 1 else key)

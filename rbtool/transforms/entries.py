@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.data.steps import Key, to_key
+from rbtool.data.steps import Key, to_key, without_next
 from rbtool.errors import InputError, one_line
 from rbtool.options import Whole, checked
 from rbtool.transforms.base import Keys, NestedKey, Pair, Transform
-from rbtool.transforms.batch import NEXT, EditableBatch, spelled, without_next
+from rbtool.transforms.batch import NEXT, EditableBatch, spelled
 
 
 class RenameTransform(Transform):

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from rbtool.data.episodes import EpisodeLinks
 from rbtool.data.history import History
-from rbtool.data.steps import DONE, EPISODE_ID, Array, Key, dotted, to_key
+from rbtool.data.steps import DONE, EPISODE_ID, Array, Key, dotted, to_key, without_next
 from rbtool.errors import InputError
 from rbtool.options import Count, Finite, Range, Wanted, checked
 from rbtool.transforms.base import END_FLAG_NAMES, Keys, NestedKey, Transform
-from rbtool.transforms.batch import NEXT, EditableBatch, spelled, without_next
+from rbtool.transforms.batch import NEXT, EditableBatch, spelled
 
 
 class CatFrames(Transform):

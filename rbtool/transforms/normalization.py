@@ -9,11 +9,11 @@ from pydantic import SkipValidation
 from torch import Tensor
 
 from rbtool.data.locks import give_lock
-from rbtool.data.steps import Key, dotted, to_key
+from rbtool.data.steps import Key, dotted, to_key, without_next
 from rbtool.errors import InputError
 from rbtool.options import Count, Fraction, Positive, Wanted, check, checked
 from rbtool.transforms.base import LEARNING, Keys, NestedKey, Pair, Transform
-from rbtool.transforms.batch import EditableBatch, spelled, without_next
+from rbtool.transforms.batch import EditableBatch, spelled
 
 
 def _all_numbers(condition: Callable[[Tensor], Tensor]) -> Callable[[Any], bool]:

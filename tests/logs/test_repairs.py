@@ -10,7 +10,7 @@ from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.data.steps import concatenate, dotted
 from rbtool.formats.memory import from_columns
 from rbtool.formats.notes import ENDS_NOT_RECORDED
-from rbtool.logs.repairs import apply_schema
+from rbtool.logs.repairs import RepairedDataset
 from rbtool.logs.schema import ActionSchema, TimeSchema, load_schema
 from rbtool.sources import open_source
 from tests.formats.support import make_steps
@@ -79,7 +79,7 @@ def steps(ids, terminals=(), **changes):
 
 
 def repaired(source, **schema):
-    data = apply_schema(source, load_schema(schema))
+    data = RepairedDataset(source, load_schema(schema))
     first, notes = concatenate(list(data.chunks())), list(data.notes)
     again = concatenate(list(data.chunks()))
     assert data.notes == notes

@@ -8,7 +8,7 @@ import pytest
 from rbtool import InputError
 from rbtool.formats.memory import from_columns
 from rbtool.jobs.convert import convert
-from rbtool.logs.repairs import apply_schema
+from rbtool.logs.repairs import RepairedDataset
 from rbtool.logs.schema import load_schema
 from tests.formats.support import read_all
 from tests.logs.support import Read
@@ -78,7 +78,7 @@ def test_interleaved_steps_get_their_own_final_observations(frame):
 def test_steps_that_store_no_successors():
     done = np.array([[False], [True], [False], [False]])
     source = from_columns({("observation",): np.arange(4.0), ("next", "done"): done})
-    steps = read_all(apply_schema(source, load_schema(DROP)))
+    steps = read_all(RepairedDataset(source, load_schema(DROP)))
     assert steps["next", "observation"].tolist() == [1, 2, 3]
     assert steps["next", "missing"][:, 0].tolist() == [0, 0, 1]
 

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.parts import BufferPart, FrozenListener, StorageListener
-from rbtool.buffers.rows import Layout, Rows, encode_rows, matches, reconcile
+from rbtool.buffers.rows import Rows, encode_rows, matches, reconcile
 from rbtool.buffers.saving import SaveMark
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.columns import Columns, FramePool, Pools, row_bytes
@@ -33,7 +33,7 @@ from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.frames import Framing
 from rbtool.data.limits import capacity_for
 from rbtool.data.locks import give_lock
-from rbtool.data.steps import Array, Key, Steps, concatenate, count_rows, dotted, is_under
+from rbtool.data.steps import Array, Key, Layout, Steps, concatenate, count_rows, dotted, is_under
 from rbtool.errors import InputError, nearest
 from rbtool.options import Count, checked
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.buffers.rows import Layout, layout_of
+from rbtool.buffers.rows import layout_of
 from rbtool.buffers.tensors import Leaf, to_host, to_tensor
 from rbtool.buffers.trees import copy_objects
 from rbtool.data.dataset import rows_per_chunk
@@ -26,7 +26,7 @@ from rbtool.data.frames import (
     copy_frames,
     read_frames,
 )
-from rbtool.data.steps import Array, Key, count_rows
+from rbtool.data.steps import Array, Key, Layout, count_rows
 
 Allocate: TypeAlias = Callable[[int, Layout], dict[Key, Leaf]]
 Pools: TypeAlias = Mapping[tuple[Key, ...], "FramePool"]

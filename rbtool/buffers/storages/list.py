@@ -9,7 +9,6 @@ from tensordict.utils import is_non_tensor
 
 from rbtool.buffers.rows import (
     ItemForm,
-    Layout,
     Rows,
     batch_rows,
     hides_cuts,
@@ -25,7 +24,7 @@ from rbtool.buffers.trees import Tree, describe, map_tensors, object_array
 from rbtool.containers import find, is_tensor_collection
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.limits import require_memory
-from rbtool.data.steps import Array, Key, Steps, count_rows
+from rbtool.data.steps import Array, Key, Layout, Steps, count_rows
 
 _ITEMS = Tree("object")
 

@@ -17,11 +17,10 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from rbtool.buffers.rows import Layout
 from rbtool.buffers.storages.ring import Ring
 from rbtool.data.files import make_folder
 from rbtool.data.limits import free_memory, require_disk
-from rbtool.data.steps import Array, Key
+from rbtool.data.steps import Array, Key, Layout
 from rbtool.errors import InputError
 
 _LARGE_FILE = 32 << 20

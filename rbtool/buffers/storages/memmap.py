@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbtool.buffers.rows import Layout
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import FramePool
 from rbtool.buffers.storages.mapped import private_columns, reserve
 from rbtool.buffers.tensors import Leaf
 from rbtool.data.files import make_folder
 from rbtool.data.frames import Framing
-from rbtool.data.steps import Array, Key
+from rbtool.data.steps import Array, Key, Layout
 
 _WAY_OUT = "Lower max_size, or set scratch_dir to a folder with more room."
 

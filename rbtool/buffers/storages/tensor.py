@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rbtool.buffers.rows import Layout, batch_rows
+from rbtool.buffers.rows import batch_rows
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.storages.columns import (
     Columns,
@@ -19,7 +19,7 @@ from rbtool.buffers.tensors import CPU, Leaf, device_of, leaf_dtype, to_host, to
 from rbtool.buffers.trees import Tree, describe
 from rbtool.data.frames import DEFAULT_LEVEL, Framing, require_zstd
 from rbtool.data.limits import require_memory
-from rbtool.data.steps import Array, Key
+from rbtool.data.steps import Array, Key, Layout
 from rbtool.errors import InputError
 from rbtool.options import Range, checked
 
