@@ -14,6 +14,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeAlias, runtime_checkable
 
 import torch
@@ -103,9 +104,6 @@ class BaseAgent(Stateful, ABC):
         self._require_action_space(task)
         self.options = self._options_for(task, self.options_class.from_keys(options))
         hidden_sizes = self.options.hidden_sizes
-        self.settings = vars(self.options) | {"hidden_sizes": list(hidden_sizes)}
-        """The options as plain values, for the run's record. Agents read `options` instead."""
-        self._adopted_settings = dict(self.settings)
 
         # Each network has its weights, their gradient, two Adam moments and a target or a policy.
         copies = 6 if isinstance(task.action_space, spaces.Discrete) else 15
@@ -118,6 +116,12 @@ class BaseAgent(Stateful, ABC):
         self.random = Randomness(task.seed, task.device)
         self.graphs = CudaGraphs(task.device) if task.device.type == "cuda" else None
         self.updates = 0
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """A read-only view of the options as plain values, which the run records."""
+        plain = vars(self.options) | {"hidden_sizes": list(self.options.hidden_sizes)}
+        return MappingProxyType(plain)
 
     @abstractmethod
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
@@ -147,7 +151,6 @@ class BaseAgent(Stateful, ABC):
     @torch.enable_grad()
     def update(self, batch: TensorDict) -> dict[str, Tensor]:
         """Learn from a batch, which may be on the host, and return the metrics."""
-        self._adopt_assigned_settings()
         self.set_rates()
         metrics = self.run_update(batch) if self.graphs is None else self.graphs.step(self, batch)
         self.updates += 1
@@ -197,13 +200,6 @@ class BaseAgent(Stateful, ABC):
             is_counter = isinstance(value, int | float) and name.lstrip("_") not in options
             if is_counter or _holds_state(value):
                 yield name
-
-    def _adopt_assigned_settings(self) -> None:
-        """Check what a user has assigned in `settings`, and carry it over to the options."""
-        if self.settings != self._adopted_settings:
-            assigned = {name: self.settings[name] for name in vars(self.options)}
-            self.options = replace(self.options, **assigned)
-            self._adopted_settings = dict(self.settings)
 
     def _options_for(self, task: Task, given: Any) -> AgentOptions:
         """Return the options with a value for each that was left to the task."""

@@ -75,7 +75,7 @@ def test_seed_and_settings_fix_the_weights(actions, options, precision):
     task = make_task(actions=actions, precision=precision)
     options = options | {"hidden_sizes": [64, 64]}
     global_state = torch.get_rng_state()
-    settings = json.loads(json.dumps(CQL(task, **options).settings))
+    settings = json.loads(json.dumps(dict(CQL(task, **options).settings)))
     weights = trained_weights(task, **options)
     assert torch.equal(weights, trained_weights(task, **settings))
     other_seed = make_task(actions=actions, precision=precision, seed=1)

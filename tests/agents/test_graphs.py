@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
@@ -128,7 +129,7 @@ def test_a_setting_that_is_changed_between_replays_takes_effect():
     agent, eager = twins(rbtool.CQL, task)
     assert_in_step(agent, eager, batches(task, 6))
     for one in (agent, eager):
-        one.settings["conservative_weight"] = 5.0
+        one.options = replace(one.options, conservative_weight=5.0)
     assert_in_step(agent, eager, batches(task, 6))
     assert len(agent.graphs) == 1
 
@@ -173,7 +174,7 @@ def test_within_a_phase_every_update_is_the_same_program(name, actions, options,
 @pytest.mark.parametrize(
     ("change", "stays_built_in"),
     [
-        (lambda agent: agent.settings.update(temperature=2.0), True),
+        (lambda agent: setattr(agent, "options", replace(agent.options, temperature=2.0)), True),
         (lambda agent: setattr(agent.core.critic.optimizer, "lr", 0.1), True),
         (lambda agent: agent.policy.double().float(), True),
         (lambda agent: agent.core.actor.flat.requires_grad_(False), True),

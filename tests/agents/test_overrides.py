@@ -106,13 +106,15 @@ def test_a_loss_may_hold_the_critics_slope_in_its_inputs():
     assert continuous_agent(SmoothCQL).update(STEP)["penalty"].item() == approx(4)
 
 
-def test_a_setting_that_is_assigned_to_takes_effect():
+def test_options_that_are_replaced_take_effect_and_are_recorded():
     agent = discrete_agent()
-    agent.settings["temperature"] = 2
+    with pytest.raises(TypeError):
+        agent.settings["temperature"] = 2
+    agent.options = replace(agent.options, temperature=2)
+    assert agent.settings["temperature"] == 2
     assert (
         agent.update(DISCRETE_STEP)["penalty"]
         == discrete_agent(temperature=2).update(DISCRETE_STEP)["penalty"]
     )
-    agent.settings["temperature"] = 0
     with pytest.raises(InputError, match="temperature"):
-        agent.update(DISCRETE_STEP)
+        replace(agent.options, temperature=0)

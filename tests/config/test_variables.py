@@ -43,8 +43,12 @@ class Tracker:
 class Licensed(rbtool.CQL):
     def __init__(self, task, licence: str = "", url=f"u:{SECRET}@h", note=None, **options):
         super().__init__(task, **options)
-        self.settings |= {"url": url, "note": url}
+        self.url = url
         assert licence == SECRET
+
+    @property
+    def settings(self):
+        return super().settings | {"url": self.url, "note": self.url}
 
 
 @pytest.fixture(autouse=True)
