@@ -18,9 +18,8 @@ from rbtool.config.targets import Blueprint, Node, build_nested
 from rbtool.data.metadata import EnvRecipe
 from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.envs.compatibility import describe_mismatch
-from rbtool.envs.gymnasium_envs import Env
+from rbtool.envs.gymnasium_envs import Env, stack_frames
 from rbtool.errors import InputError
-from rbtool.evaluation.rollouts import stack_frames
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import load_policy
 from rbtool.options import Count, PositiveOrZero, check

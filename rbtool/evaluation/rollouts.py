@@ -4,13 +4,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium.vector.utils import batch_space
 
-from rbtool.data.history import History
-from rbtool.data.spaces import leaf_spaces, leaf_value, nest_value
-from rbtool.data.steps import ACTION_MASK, Array, Key
+from rbtool.data.steps import ACTION_MASK, Array
 from rbtool.envs.gymnasium_envs import Env
 
 logger = logging.getLogger(__name__)
@@ -53,40 +49,6 @@ def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[tuple[float, boo
         yield float(reward), terminated or truncated
         if terminated or truncated:
             return
-
-
-def stack_frames(env: Env, frames: int | None) -> Env:
-    """Return the environment as a policy sees it that was trained on stacks of so many frames."""
-    return env if frames is None else _WithHistory(env, History(frames))
-
-
-class _WithHistory(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """An environment that gives a stack of its latest observations."""
-
-    def __init__(self, env: Env, history: History) -> None:
-        super().__init__(env)
-        self.observation_space = batch_space(env.observation_space, history.length)
-        self._history, self._leaves = history, leaf_spaces(env.observation_space)
-
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**arguments)
-        self._stacks = {key: self._history.start(one) for key, one in self._frames(observation)}
-        return self._observation(), info
-
-    def step(self, action: Any) -> Any:
-        observation, *outcome = self.env.step(action)
-        for key, frame in self._frames(observation):
-            self._stacks[key] = self._history.push(self._stacks[key], frame)
-        return self._observation(), *outcome
-
-    def _frames(self, observation: Any) -> Iterator[tuple[Key, Array]]:
-        """Yield each leaf of an observation, as a batch of one."""
-        for key, leaf in self._leaves.items():
-            yield key, np.asarray(leaf_value(observation, key), leaf.dtype)[None]
-
-    def _observation(self) -> Any:
-        stacks = {key: batch[0] for key, batch in self._stacks.items()}
-        return nest_value(self.observation_space, stacks)
 
 
 def _step_limit(env: Env) -> int:

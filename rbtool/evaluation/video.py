@@ -11,10 +11,10 @@ import gymnasium
 from rbtool.data.files import make_folder, replace_file
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import Array
-from rbtool.envs.gymnasium_envs import Env
+from rbtool.envs.gymnasium_envs import Env, stack_frames
 from rbtool.envs.recipes import make_env
 from rbtool.errors import InputError, missing_extra, one_line
-from rbtool.evaluation.rollouts import episode_steps, stack_frames
+from rbtool.evaluation.rollouts import episode_steps
 
 
 def check_video_path(path: Path) -> None:

@@ -25,21 +25,23 @@ from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.spaces import describe_space, unstacked
 from rbtool.data.statistics import spread
 from rbtool.envs.compatibility import describe_mismatch
+from rbtool.envs.gymnasium_envs import stack_frames
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
+from rbtool.evaluation.judge.alignment import with_names
 from rbtool.evaluation.judge.doubts import unobserved_cause
 from rbtool.evaluation.judge.estimator import Method
 from rbtool.evaluation.judge.steps import JudgedSteps, Starts
 from rbtool.evaluation.judge.verdict import judge, ranks
-from rbtool.evaluation.rollouts import episode_returns, stack_frames
+from rbtool.evaluation.rollouts import episode_returns
 from rbtool.evaluation.statistics import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.sweep import group_runs, runs_in
-from rbtool.logs.alignment import with_names
 from rbtool.logs.schema import Schema, load_schema
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import Which
-from rbtool.options import Count, CountOrZero, Range, check
+from rbtool.models.run_facts import recorded_env
+from rbtool.options import Count, CountOrZero, Range, as_list, check
 from rbtool.progress import Progress
 from rbtool.sources import is_path, open_source
 from rbtool.training.data import TrainingData, is_computed_from_steps
@@ -148,7 +150,7 @@ def _find_runs(arguments: Sequence[Any]) -> tuple[list[Path], bool]:
     """Return the runs, with a sweep's jobs in its place, and whether just one run was named."""
     if not all(isinstance(one, str | os.PathLike | list | tuple) for one in arguments):
         raise InputError("evaluate takes the paths of runs or of policy files. Pass those.")
-    given = [Path(path).expanduser() for one in arguments for path in _as_list(one)]
+    given = [Path(path).expanduser() for one in arguments for path in as_list(one)]
     paths = list(dict.fromkeys(job for path in given for job in runs_in(path)))
     if not paths:
         raise InputError("There is no run to evaluate. Name a run's folder.")
@@ -181,18 +183,12 @@ def _describe(run: Run, policy: Policy) -> Report:
     }
 
 
-def _as_list(given: Any) -> list[Any]:
-    if isinstance(given, list | tuple):
-        return list(given)
-    return [] if given is None else [given]
-
-
 # Running a policy in an environment
 
 
 def _choose_env(run: Run, policy: Policy, env_id: str | None, trust: bool) -> EnvRecipe:
     """Return the environment that was asked for, with the run's own settings if they apply."""
-    recipe = _recorded_env(policy)
+    recipe = recorded_env(policy.metadata)
     if env_id is not None:
         recipe = recipe and under_id(recipe, env_id, trust=trust)
         if recipe is None:
@@ -213,11 +209,6 @@ def _choose_env(run: Run, policy: Policy, env_id: str | None, trust: bool) -> En
     return allow_imports(recipe)
 
 
-def _recorded_env(policy: Policy) -> EnvRecipe | None:
-    entry = policy.metadata.get("env")
-    return EnvRecipe.from_json(entry) if entry else None
-
-
 def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) -> Report:
     episodes = flags.episodes or DEFAULT_EPISODES
     with stack_frames(scoring_env(policy, recipe, run), policy.frame_stack) as env:
@@ -230,7 +221,7 @@ def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) ->
             record_episode(policy, recipe, flags.video)
         with Progress("Evaluating", episodes, "episodes") as progress:
             returns = episode_returns(policy, env, range(episodes), progress.update)
-    recorded = _recorded_env(policy)
+    recorded = recorded_env(policy.metadata)
     is_own_env = recorded is not None and recipe.is_same_task(recorded)
     reference = policy.metadata.get("reference_scores") if is_own_env else published_scores(recipe)
     return {
@@ -299,7 +290,8 @@ def _open_data(
     policies: Policies, flags: _JudgingFlags, trust: bool
 ) -> tuple[list[Dataset], Schema]:
     """Return the data and its schema. Without `--schema`, a log is read as the runs read theirs."""
-    run, sources = next(iter(policies)), _as_list(flags.data)
+    run = next(iter(policies))
+    sources = [] if flags.data is None else as_list(flags.data)
     own_sources = saved_data(run, trust, needed=not sources)
     if not sources:
         if len({str(policy.metadata.get("fingerprints")) for policy in policies.values()}) > 1:

@@ -11,8 +11,8 @@ from tensordict import TensorDict
 from rbtool.agents.base import Agent
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import ACTION, MISSING, TERMINATED
-from rbtool.envs.gymnasium_envs import Env
-from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns, stack_frames
+from rbtool.envs.gymnasium_envs import Env, stack_frames
+from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns
 from rbtool.evaluation.statistics import normalized
 from rbtool.models.policy import Policy
 from rbtool.training.batches import TD_ERROR

@@ -3,7 +3,7 @@ import pytest
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers import FrameStackObservation, TimeAwareObservation
 
-from rbtool.evaluation.rollouts import stack_frames
+from rbtool.envs.gymnasium_envs import stack_frames
 
 
 @pytest.mark.parametrize(
