@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 _BARE_STEPS = {"observation", "action", "action_mask", "collector"}
 _ROUND_LIMIT = 50
-"""Time limits are multiples of this. An expert that always succeeds in 13 steps has met none."""
+"""Only a multiple of this is taken for a time limit, since a task may just take 13 steps."""
 _FEWEST_AT_LIMIT = 3
 _JUST_SHORT = 5
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 
 def printable(text: str) -> str:
-    """Text that may come from a file, with nothing in it that a terminal would act on."""
+    """Escape whatever a terminal would act on, in text that may come from a file."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -232,7 +232,7 @@ class CQL(BaseAgent):
         return weight if self.lagrange is None else weight * self.lagrange.value
 
     def _excess(self, gap: Tensor) -> Tensor:
-        """Return the gap less any Lagrange threshold."""
+        """Return how far the gap is above `lagrange_threshold`, or the gap itself without one."""
         threshold = self.options.lagrange_threshold
         return gap if threshold is None else gap - threshold
 

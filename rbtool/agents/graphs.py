@@ -59,7 +59,7 @@ class CudaGraphs:
         return len(self._recordings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of an agent has tensors of its own, so it starts with no graphs."""
+        """Copy an agent without its graphs, since the copy has tensors of its own."""
         return CudaGraphs, (self._device,)
 
     def step(self, agent: Recordable, batch: TensorDict) -> dict[str, Tensor]:
@@ -239,7 +239,7 @@ def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Pause the collector, since freeing another agent's graph would spoil a recording."""
+    """Pause garbage collection, since freeing another agent's graph would spoil a recording."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -48,7 +48,7 @@ class RewardUnits(Stateful):
         self.origin: float | None = None
         """The reward that counts as 0. It is None if an episode can terminate, where 0 is real."""
         self.level = 0.0
-        """The learned reward at the origin."""
+        """The reward that the agent learns from where the data's reward equals `origin`."""
         self.unit: float | None = None
         """A typical reward's size. It is None until measured, and 0 while all rewards are equal."""
         self.is_fixed = False
@@ -74,14 +74,17 @@ class RewardUnits(Stateful):
 
     @property
     def base_value(self) -> float:
-        """The learned value of earning nothing for ever."""
+        """The value, in learned units, of getting a reward of 0 at every step for ever."""
         if self.origin is None:
             return 0.0
         return (self.level - self.origin * self.factor) / (1 - self.gamma)
 
     @property
     def least_value_size(self) -> float:
-        """The least size that values count as, since an origin may put them all near 0."""
+        """A floor for the size of values, for a loss that divides by it.
+
+        Subtracting an origin from the rewards may put all values near 0.
+        """
         return 0.0 if self.origin is None else _LEAST_REWARD_SIZE / (1 - self.gamma)
 
     def measure(self, rewards: Array, has_terminal: bool, explores: bool) -> None:

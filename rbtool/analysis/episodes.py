@@ -41,7 +41,7 @@ from rbtool.errors import InputError
 ROW: Key = ()
 """A key that no field has, under which `episode_steps` gives each step's row number."""
 _MOST_CARRIED_ROWS = 4096
-"""Episodes that never end would pile up, so only the latest are looked back into."""
+"""The most unfinished episodes whose latest row is carried from one chunk to the next."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Episodes(NamedTuple):
     finished: Array = np.zeros(0, bool)
     terminated: Array = np.zeros(0, bool)
     truncated: Array = np.zeros(0, bool)
-    """An episode may be both terminated and truncated."""
+    """Whether each episode was truncated. It may have terminated as well."""
     first_rows: Array = np.zeros(0, np.int64)
     last_rows: Array = np.zeros(0, np.int64)
     ids: Array = np.zeros(0, np.int64)

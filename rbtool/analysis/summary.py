@@ -31,7 +31,7 @@ class Summary:
     format: str
     metadata: Metadata
     episodic: bool
-    """It is false where the rows were picked one by one, so that they form no episodes."""
+    """Whether the rows form episodes. They do not if they were picked one by one."""
     steps: int
     transitions: int
     """How many steps a value update can use: they are terminal, or their successor is known."""

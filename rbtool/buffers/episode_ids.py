@@ -55,7 +55,7 @@ def marked(batch: Data, origin: Origin) -> Data:
 
 
 class _Destination(Protocol):
-    """What numbering episodes needs of a buffer."""
+    """The members of a buffer that `EpisodeIds` uses."""
 
     metadata: Metadata
 
@@ -102,7 +102,7 @@ class EpisodeIds:
         self._write_count = 0
         """The buffer's count of rows after the last `extend`."""
         self._recorded_count = 0
-        """That count when `_open` was last brought up to date."""
+        """The buffer's count of rows when `_open` was last brought up to date."""
 
     @contextmanager
     def renumbered(self, data: Any, buffer: _Destination) -> Iterator[Any]:
@@ -128,7 +128,7 @@ class EpisodeIds:
             forget_spaces(buffer.metadata, origin.altered)
 
     def _catch_up(self, buffer: _Destination) -> int:
-        """Allow for what has happened to the buffer since, and return its count of writes."""
+        """Allow for changes to the buffer since the last `extend`, and return its write count."""
         if self._resets != buffer.resets:
             self._resets = buffer.resets
             self._forget()

@@ -68,7 +68,7 @@ class StorageListener(BufferPart):
     exclusive: ClassVar[bool] = False
     """Whether it must stay with its first storage, because moving on would lose its state."""
     shareable: ClassVar[bool] = False
-    """Whether it works without hearing of other processes' writes."""
+    """Whether it can serve a shared storage, although other processes' writes never reach it."""
     _derived: ClassVar[tuple[str, ...]] = ()
     """The attributes that copies leave out, because they are built again when they are None."""
 

@@ -303,7 +303,7 @@ class ItemForm:
             return cls(None, {}, False)
 
     def merged(self, other: "ItemForm") -> "ItemForm":
-        """Return the form that covers the items of both."""
+        """Return the form that fits both these items and the other's."""
         if self.tree is None or other == self:
             return self
         if other.tree is None or not _alike(self.tree, other.tree):

@@ -92,6 +92,6 @@ def canonical_device(device: torch.device) -> torch.device:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """Draw a seed from torch, so that `torch.manual_seed` governs whatever is given none."""
+    """Draw a seed from torch, so that `torch.manual_seed` also governs what was given no seed."""
     device = "cpu" if generator is None else generator.device
     return int(torch.randint(2**62, (), generator=generator, device=device))

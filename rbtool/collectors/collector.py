@@ -116,7 +116,7 @@ class BaseCollector(ABC):
         self._lead: LeadLimit | None = None
         self._batch_seconds: float | None = None
         self._lock = FairLock()
-        """Is held while a batch is made, so that whatever else takes it runs between batches."""
+        """This lock is held while a batch is made, so other holders run between batches."""
         self._closed = self._has_lost_steps = False
 
     @property
@@ -368,7 +368,10 @@ class BaseCollector(ABC):
     # What a subclass calls and implements
 
     def _open(self, envs: Sequence[EnvDescription], reset_choices: int) -> None:
-        """Begin, once the rollouts exist. `reset` can pick from `reset_choices` things."""
+        """Finish setting up, once the rollouts exist.
+
+        `reset_choices` is the number of environments or workers that `reset` can choose among.
+        """
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
         self._reset_choices = reset_choices
         if self.replay_buffer is not None:

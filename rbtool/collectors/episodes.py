@@ -17,7 +17,7 @@ Reserve = Callable[[int], int]
 
 
 class IdCounter:
-    """A `Reserve` for steps that go to no buffer."""
+    """Hands out episode ids from 0 on, for steps that go to no buffer."""
 
     def __init__(self) -> None:
         self.next = 0

@@ -135,7 +135,7 @@ class FrameClock:
         self._random_left = max(self._random_left - rows, 0)
 
     def frames_before(self, steps: int) -> Array:
-        """Return the count of frames before each of the next steps."""
+        """Return, for each of the next steps, how many frames will have been collected by then."""
         return self._frames + self._width / self._share * np.arange(steps)
 
     @property

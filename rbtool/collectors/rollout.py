@@ -390,7 +390,7 @@ class StepBlock:
         return value_of(self._envs.observation_space, leaves)
 
     def fields(self, t: int) -> Steps:
-        """Return that observation as fields, by key."""
+        """Return the observation at step `t` as fields, by key."""
         if self._only_leaf is not None:
             return {OBSERVATION: self._only_leaf[t, ...].copy()}
         return {OBSERVATION + key: rows[t, ...].copy() for key, rows in self._observations.items()}

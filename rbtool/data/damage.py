@@ -13,7 +13,7 @@ from rbtool.errors import InputError, one_line
 from rbtool.options import OptionError, Range, Wanted, check, wrong_value
 
 MOST_NESTING = 100
-"""Python's own copying and printing are recursive, and fail at a depth of a few hundred."""
+"""The deepest nesting in a saved value. Python's copying and printing fail at a few hundred."""
 DECODING_ERRORS = (
     ValueError,
     LookupError,
@@ -25,7 +25,7 @@ DECODING_ERRORS = (
 )
 """How `json`, NumPy and Gymnasium refuse a value. Catch these only around decoding."""
 LARGEST_COUNT = 2**62
-"""A saved count must leave room to go on counting in int64."""
+"""The largest count that a file may hold, which leaves room to go on counting in int64."""
 
 SavedCount: TypeAlias = Annotated[int, Range(1, LARGEST_COUNT), Wanted("a whole number from 1 on")]
 SavedCountOrZero: TypeAlias = Annotated[

@@ -21,7 +21,7 @@ MOST_FIELDS = 10_000
 MOST_ROW_BYTES = 256 << 20
 MOST_ROWS = 10**10
 MOST_SPACE_VALUES = 25_000_000
-"""The values of one 4K colour image."""
+"""The most values that a space may have, which is about those of one 4K colour image."""
 
 _UNCHECKED_BYTES = 64 << 20  # Finding out what is free takes longer than making a small array.
 _CGROUPS = "/sys/fs/cgroup"

@@ -175,7 +175,7 @@ class RayHost:
             return self._stored
 
     def expect(self, worker: "RayWorker", answer: Any) -> None:
-        """Have the worker take in this answer once it arrives."""
+        """Queue this answer for its worker, as soon as Ray delivers it."""
         answer.future().add_done_callback(lambda future: self._answers.put((worker, future)))
 
     def require_connection(self) -> None:

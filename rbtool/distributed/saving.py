@@ -220,7 +220,7 @@ class ShardedLoad:
             self._sampler.pending = index[pending]
 
     def _deal(self, name: str, with_index: bool) -> Array:
-        """Load the rows, and if asked to, return each one's new index."""
+        """Deal the saved rows to the shards. With `with_index`, return each row's new index."""
         shards, count, lost = self._shards, len(self._source), self._shards.lost
         shards.ask_or_restart("begin_load", dict.fromkeys(shards.survivors(), (name,)))
         state = self._saved_sampler if isinstance(self._sampler, PrioritizedSampler) else {}

@@ -499,7 +499,7 @@ class Shard:
         return ring.copy()
 
     def forget(self, name: str) -> None:
-        """End a save, or give up a load."""
+        """Drop what the shard keeps for the save or the load of this name."""
         self._saving.pop(name, None)
         self._loading.pop(name, None)
 

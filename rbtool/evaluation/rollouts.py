@@ -12,7 +12,7 @@ from rbtool.envs.gymnasium_envs import Env
 logger = logging.getLogger(__name__)
 
 TRAINING_SEEDS_START = 10_000
-"""Training evaluates on other episodes than `evaluate`, whose seeds start at 0."""
+"""The first seed of training's evaluations. Those of `evaluate` start at 0, and so differ."""
 STEP_LIMIT = 30_000
 """The limit in an environment that has none, where a deterministic policy can loop for ever."""
 

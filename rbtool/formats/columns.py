@@ -29,7 +29,7 @@ class StoredColumn(Protocol):
 
     @property
     def source(self) -> object:
-        """The file, for messages."""
+        """The file that holds the array, by which messages name it."""
 
     name: str
     shape: tuple[int, ...]

@@ -76,7 +76,7 @@ class CompleteEpisodes:
     """
 
     def __init__(self, export: Export, title: str, *, closes_last_episode: bool = True) -> None:
-        """`title` is the format's name in messages."""
+        """Prepare an export for the format that messages call `title`."""
         self._export, self._title = export, title
         self._closes_last_episode = closes_last_episode
         self._last_rows = np.cumsum(export.lengths) - 1

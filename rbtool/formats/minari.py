@@ -142,7 +142,7 @@ def _read_entries(folder: Path) -> dict[str, Any] | None:
 class _StoredEpisode(NamedTuple):
     number: int
     place: object
-    """Where it is, for messages."""
+    """Where the episode is stored, as messages say it."""
     columns: StoredColumns
     """Its arrays by their paths. A Tuple's members are named "0", "1" and so on."""
     declared_steps: int | None
@@ -159,7 +159,7 @@ class Minari(Dataset):
     inferred_ends: Sequence[int] = ()
 
     def __init__(self, path: Path, stored: Path, entries: dict[str, Any]) -> None:
-        """`stored` is the HDF5 file, or the folder of the episodes' tables."""
+        """Open a dataset whose episodes are in `stored`: an HDF5 file, or a folder of tables."""
         super().__init__(path)
         self._stored, self._entries = stored, entries
         self._time_limit = read_metadata(self, entries)

@@ -34,7 +34,7 @@ from rbtool.logs.schema import UnnamedColumnsError
 from rbtool.wording import counted, quoted_list, shown
 
 _FEWEST_PAUSES = 10
-"""Fewer pauses between rows do not show how far apart a log's rows usually are."""
+"""The fewest pauses between rows that show how far apart a log's rows usually are."""
 _LONGEST_STEP = 1.75
 """A pause of over this many usual steps is more than a clock's jitter: a row was lost."""
 _FASTEST_CLOCK = 1.0

@@ -168,7 +168,10 @@ class Timeline:
         self.has_final[ends] = True
 
     def hand_back(self, final: Array, heirs: Array) -> None:
-        """Drop the marked last rows. The heir before each takes over its flags and reports."""
+        """Drop the rows in `final`, and move their flags and reports to the rows before them.
+
+        Only the rows that `heirs` marks take those over.
+        """
         for marked in (self.terminated, self.truncated, *(marks for _, marks, _ in self._reports)):
             marked[:] = (marked & ~final) | (heirs & shifted(marked & final, -1))
         self.kept &= ~final
@@ -223,7 +226,7 @@ class UnflaggedEnds(NamedTuple):
 
     marks: Array
     where: str
-    """Completes the sentence "The episodes stopped ..."."""
+    """Words for a message, which complete the sentence "The episodes stopped ..."."""
     need_no_reason: bool = False
 
 

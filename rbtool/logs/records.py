@@ -69,7 +69,7 @@ class Records:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The shape of each column's cells."""
     typed: set[str] = field(default_factory=set)
-    """The columns whose numbers had a dtype."""
+    """The columns that came with a numeric dtype, and so were not parsed from text."""
     labels: dict[str, Labels] = field(default_factory=dict)
     """The labels of the action and of the kept columns, where they hold words."""
 

@@ -69,7 +69,7 @@ from rbtool.wording import counted, shown
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
 _REPAIR_KEYS = ("action", "normalized_actions", "reward", "missing", "effects", *_EPISODE_KEYS)
 _MOST_VALUES_WITH_DISTANCES = 1000
-"""A larger part of an observation is a picture, in which distances mean little."""
+"""The largest field in which distances are measured. A larger one is taken for a picture."""
 
 
 class RepairedDataset(Dataset):
@@ -262,7 +262,7 @@ class _StepRows(UncutRows):
         return ResetSigns(*map(self._arrays.get, ResetSigns._fields))
 
     def mark_ends(self) -> None:
-        """Leave to `ends` the truncations that only the reader flagged, for want of a reason."""
+        """Clear the truncations that the reader only assumed, so that `ends` decides them."""
         dataset, timeline = self._dataset, self.timeline
         is_unrecorded = any(note.kind == "ends_not_recorded" for note in dataset.notes)
         # robomimic has no flag for a truncation.

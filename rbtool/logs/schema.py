@@ -170,7 +170,7 @@ class TimeSchema(SchemaSection):
 
     @classmethod
     def from_keys(cls, keys: Any) -> Self:
-        """Also take `time: ts`, which is short for `time: {column: ts}`."""
+        """Make the options from a mapping, or from `time: ts`, short for `time: {column: ts}`."""
         return super().from_keys(keys if isinstance(keys, Mapping | cls) else {"column": keys})
 
     def __post_init__(self) -> None:

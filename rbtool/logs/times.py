@@ -61,7 +61,7 @@ class _BatchTimes(NamedTuple):
     is_local: Array | bool = False
     """Whether a time is a date on a local clock, with no offset from UTC."""
     dates: Array | int = 0
-    """The code of a date whose midnight is still to be added, or 0."""
+    """Each row's date as a code, or 0. Its seconds are added once the dates' format is settled."""
 
 
 class TimeReader:

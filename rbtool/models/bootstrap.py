@@ -25,7 +25,7 @@ _BATCH_SIZE = 128
 _LEARNING_RATE = 1e-2
 _WARM_UP_UPDATES = 50
 _PRIOR_ROWS = 500
-"""The weight decay is this over the number of rows, so it holds back only fits to little data."""
+"""Divided by the number of rows, this is the weight decay. It matters only with little data."""
 
 
 @dataclass(frozen=True)

@@ -223,7 +223,7 @@ def _is_wide(space: Space) -> bool:
 def _migrate_version_1(
     encoder: ObservationEncoder, state: dict[str, Tensor], prefix: str, *_: Any
 ) -> None:
-    """Policies and checkpoints of format version 1 have no limits, and act without any."""
+    """Complete the state of a file of format version 1, which has no limits on observations."""
     state.setdefault(f"{prefix}low", torch.full_like(encoder.low, -_UNLIMITED))
     state.setdefault(f"{prefix}high", torch.full_like(encoder.high, _UNLIMITED))
 

@@ -95,6 +95,6 @@ class Multiplier(Stateful):
         return self.log_value.exp()
 
     def step(self, log_gradient: Tensor) -> None:
-        """Descend, given the loss's gradient with respect to the logarithm."""
+        """Take one step, given the loss's gradient with respect to the weight's logarithm."""
         self.optimizer.step(log_gradient.detach())
         self.log_value.clamp_(max=math.log(self.LIMIT))

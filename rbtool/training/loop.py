@@ -59,7 +59,7 @@ class Trainer:
     """Fills the last of the batches' buffers, in a run that collects."""
     loggers: Sequence[Logger] = ()
     on_report: Callable[[int, Mapping[str, float], Policy], None] | None = None
-    """Hears each row of metrics first. If it raises, the row does not count as logged."""
+    """Gets each row of metrics before the loggers do. If it raises, the row is not logged."""
 
     step: int = field(default=0, init=False)
     logged_at: int = field(default=-1, init=False)

@@ -135,7 +135,10 @@ class CatFrames(Transform):
         return found
 
     def _root_frames(self, batch: EditableBatch, source: Key, frames: Tensor) -> Tensor | None:
-        """If `source` holds successors that are stacked into the past, return what they follow."""
+        """Return the frames that the successors in `source` follow, or None if it holds none.
+
+        It is also None where the stacks reach into the future.
+        """
         root = without_next(source)
         if self.future or root == source or root not in batch:
             return None

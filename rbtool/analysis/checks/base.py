@@ -22,9 +22,9 @@ class Check(ABC):
     """A check sees every chunk in `update`, and then says in `problems` what it has found."""
 
     name: ClassVar[str]
-    """What the list of skipped checks calls it."""
+    """The check's name in the list of skipped checks."""
     is_costly: ClassVar[bool] = False
-    """Training leaves the costly checks out."""
+    """Whether the check takes so long that training leaves it out."""
     needs_true_ends: ClassVar[bool] = False
     """Whether its advice would be wrong if the episodes were cut in the wrong places."""
 
@@ -99,7 +99,10 @@ def require_field(summary: Summary, root: Key) -> None:
 
 
 def warning_unless_collected(summary: Summary) -> Literal["info", "warning"]:
-    """Grade what in a log suggests a fault, but in collected data is the task's or the policy's."""
+    """Return the severity of a finding that suggests a fault only in a log.
+
+    In data that rbtool collected, the same finding comes from the task or from the policy.
+    """
     return "info" if summary.is_collected else "warning"
 
 

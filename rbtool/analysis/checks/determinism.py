@@ -28,7 +28,7 @@ from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array
 from rbtool.data.strays import usual_range
 
 FEWEST_ROWS = 100
-"""Nothing is fitted to fewer rows."""
+"""The fewest rows to which a model is fitted."""
 _MOST_CHOICES = 256
 _MOST_COLUMNS = 120
 _MAIN_DIRECTIONS = 40
@@ -36,7 +36,7 @@ _MAIN_DIRECTIONS = 40
 _STRETCH_ROWS = 1000
 """A stretch is up to this many consecutive steps of one episode."""
 _LONG_STRETCH = 100
-"""In fewer rows, a policy of the episode's own cannot be told from a slow hidden cause."""
+"""The rows that a stretch needs to tell an episode's own policy from a slow hidden cause."""
 
 
 class DeterminedActions(Check):

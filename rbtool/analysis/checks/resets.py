@@ -41,11 +41,11 @@ _REACH = 2
 _SHIFTS = (1, -1, 2, -2)
 """The distances within that reach, in the order in which they are tried."""
 _MOST_EPISODES = 2000
-"""The first episodes are enough to tell a pattern from chance."""
+"""How many episodes are examined. The first ones are enough to tell a pattern from chance."""
 _FEWEST_ENDS = 3
-"""Fewer ends make no pattern."""
+"""The fewest episode ends that can show a pattern."""
 _CHANCE = 0.01
-"""What is less likely than this is taken for no coincidence."""
+"""A pattern counts as real if chance alone would give it with less than this probability."""
 _ORDINARY_STEPS = 2000
 _FEWEST_ORDINARY_STEPS = 20
 _LARGEST_ORDINARY_QUANTILE = 0.99
@@ -218,7 +218,7 @@ class SeamRows(NamedTuple):
     successors: Array
     lacks_successor: Array
     rewards: Array
-    """They are NaN if the data has none."""
+    """The rows' rewards, which are NaN if the data has none."""
 
 
 class Seams:

@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 1 << 18
 
 
 class _Indexable(Protocol):
-    """What finding episodes needs of a storage."""
+    """The members of a storage that are used to find its episodes."""
 
     ring: Ring
     lock: Any

@@ -24,7 +24,7 @@ class Ring:
         self.appended = 0
         self.length = 0
         self.revision = 0
-        """Counts the changes other than appending. While it stays, what is known of rows holds."""
+        """Counts the changes other than appending. Each makes what is known of rows stale."""
         self.next_episode_id = 0
         self._id_offset = 0
         self._ids: Array | None = None

@@ -115,7 +115,7 @@ class TensorStorage(LazyTensorStorage):
         """Give no pool, since the user's data has a plain column for each field."""
 
     def borrow(self, *arguments: Any) -> None:
-        """Copy loaded rows into the user's data at once."""
+        """Copy loaded rows into the user's own tensors now, rather than at the first write."""
         super().borrow(*arguments)
         self._make_writable()
 

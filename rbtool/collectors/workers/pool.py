@@ -81,7 +81,7 @@ class WorkerJob:
     reset_first: bool = False
     was_cut: bool = False
     finished_at: int | None = None
-    """Its place in the order in which jobs finished."""
+    """The job's place in the order in which jobs finished, or None while it is open."""
     replies: list[tuple[IdExchange, Reply]] = field(default_factory=list)
     """The replies whose steps have not been taken yet, each with its sender's exchange."""
     received: int = 0

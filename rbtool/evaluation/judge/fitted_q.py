@@ -36,7 +36,7 @@ _LEARNING_RATE = 5e-3
 _TARGET_RATE = 0.2
 """An update moves the targets this share of the way, so five make about one Bellman backup."""
 _PRIOR_ROWS = 8000
-"""The weight decay is this over the rows. Critics that fit a small log's noise would drift."""
+"""Divided by the rows, this is the weight decay. It keeps critics from fitting a log's noise."""
 _ANCHORS = 1000
 
 
@@ -98,7 +98,7 @@ class FittedQEstimator:
 
 
 def _nearest(queries: Tensor, states: Tensor, generator: torch.Generator) -> Tensor:
-    """Return the row of a like state for each query."""
+    """Return, for each query, the row of the nearest state among a random sample of them."""
     rows = torch.randperm(len(states), generator=generator)[: 8 * _ANCHORS]
     parts = [torch.cdist(part, states[rows]).argmin(dim=1) for part in queries.split(1024)]
     return rows[torch.cat(parts)]

@@ -51,7 +51,7 @@ RESAMPLES = 8
 """How many times an estimator is fitted, each time on another resample of the log."""
 
 _MOST_TRANSITIONS = 300_000
-"""More would add time and memory, and little that such small networks could use."""
+"""The most transitions to fit on. More would cost time, and add little for such small networks."""
 _MOST_STARTS = 10_000
 _FEWEST_TRANSITIONS = 20
 _ENOUGH_BLOCKS = 40
