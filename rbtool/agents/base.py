@@ -118,6 +118,20 @@ class BaseAgent(Stateful, ABC):
         self.updates = 0
 
     @property
+    def options(self) -> Any:
+        """The options in force, as an instance of `options_class`."""
+        return self._checked_options
+
+    @options.setter
+    def options(self, options: AgentOptions) -> None:
+        if not isinstance(options, self.options_class):
+            raise InputError(
+                f"{type(self).__name__} keeps its {self.options_class.__name__} in `options`. "
+                "Give your own attribute another name."
+            )
+        self._checked_options = options
+
+    @property
     def settings(self) -> Mapping[str, Any]:
         """A read-only view of the options as plain values, which the run records."""
         plain = vars(self.options) | {"hidden_sizes": list(self.options.hidden_sizes)}

@@ -26,15 +26,23 @@ _MONTH_FIRST = ["%m/%d/%Y", "%m.%d.%Y", "%m. %d. %Y", "%m-%d-%Y", "%m/%d/%y", "%
 _DATE_FORMATS = [
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%Y-%b-%d", *_DAY_FIRST, *_MONTH_FIRST),
     *("%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%d %b %y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y"),
-    *("%d %B %Y", "%d-%B-%Y", "%B %d, %Y", "%B %d %Y"),
+    *("%d %B %Y", "%d-%B-%Y", "%B %d, %Y", "%B %d %Y", "%d. %b %Y", "%d. %B %Y"),
+    *("%b-%d-%Y", "%d%b%Y", "%Y. %m. %d.", "%Y-%m", "%b %Y", "%B %Y"),
 ]
+_RESPELLINGS = {
+    r"\p{Zs}": " ",
+    r"(?i)([ap])\. ?m\.": r"\1m",
+    r"(?i)\bsept\b": "Sep",
+    r"(?i)(^| )(\d\d?) ?([ap]m)\b": r"\1\2:00 \3",
+    r"^(\d{8})[T _-](\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",
+    r"^(\d{8})[T _-](\d\d)(\d\d)\b": r"\1 \2:\3",
+}
+"""Ways to write a time that no format can describe, such as "10 p.m.", with their plain forms."""
 _COMPACT = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d"
 _WHOLE_CELL_FORMATS = {
     rf"{_COMPACT}$": "%Y%m%d",
     rf"{_COMPACT}\d{{4}}$": "%Y%m%d%H%M",
     rf"{_COMPACT}\d{{6}}$": "%Y%m%d%H%M%S",
-    rf"{_COMPACT}T\d{{6}}$": "%Y%m%dT%H%M%S",
-    rf"{_COMPACT}T\d{{6}}(Z|[+-]\d{{4}})$": "%Y%m%dT%H%M%S%z",
     r"^\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}$": "%a %b %d %H:%M:%S %Y",
 }
 """The spellings that are not a date followed by a time of day, each with its format."""
@@ -43,13 +51,13 @@ _WHOLE_CELL_FORMATS = {
 _ZONE_HOURS = {"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2}
 _ZONE_HOURS |= {"EEST": 3, "JST": 9, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6}
 _ZONE_HOURS |= {"PST": -8, "PDT": -7}
-_CLOCK = r"(?P<h>\d+):(?P<m>[0-5]\d)(?::(?P<s>[0-6]\d(?:[.,]\d+)?))?\s?(?P<half>[AaPp][Mm])?"
+_CLOCK = r"(?P<h>\d+):(?P<m>[0-5]?\d)(?::(?P<s>[0-6]?\d(?:[.,]\d+)?))?\s?(?P<half>[AaPp][Mm])?"
 _OFFSET = (
     rf"(?P<zone>{'|'.join(_ZONE_HOURS)})?\s*"
     r"(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?:\s*\[.*\])?"
 )
 _WEEKDAY = r"(?i:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?"
-_DATE_AND_CLOCK = rf"^{_WEEKDAY}(?P<date>.*?)(?:[,T\s]+(?P<clock>\d\d?:\d\d.*))?$"
+_DATE_AND_CLOCK = rf"^{_WEEKDAY}(?P<date>.*?)(?:[,T\s]+(?P<clock>\d\d?:\d.*))?$"
 _DATE_DIRECTIVE = re.compile("%[-#]?[dmyYbBjxcsFDUWGV]|^[^%]*$")
 _EPOCH_FLOORS = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e8}
 """A number of at least this size is taken to count that unit since 1970."""
@@ -138,7 +146,7 @@ class TimeReader:
         if self._spelling == "times of day":
             self._allow_only(column)
             self.is_time_of_day = True
-            return _BatchTimes(_clock_seconds(pc.extract_regex(texts, f"^{_CLOCK}$")))
+            return _BatchTimes(_clock_seconds(pc.extract_regex(_plain(texts), f"^{_CLOCK}$")))
         self._allow_only(column, "format", "day_first")
         if self._spelling == "dates":
             self.is_dated = True
@@ -157,7 +165,7 @@ class TimeReader:
                 return spelling
         if matches(sample, SCALAR).mean() > 0.5:
             return "numbers"
-        return "times of day" if matches(sample, f"^{_CLOCK}$").mean() > 0.5 else "dates"
+        return "times of day" if matches(_plain(sample), f"^{_CLOCK}$").mean() > 0.5 else "dates"
 
     def _read_dates(self, column: TableColumn, texts: pa.Array) -> _BatchTimes:
         if (times := _parse_iso(texts)) is not None:
@@ -165,7 +173,7 @@ class TimeReader:
             first = int(np.asarray(texts.is_valid()).argmax())
             self._dates.add(texts[first].as_py()[:10], column, first)
             return times
-        dates, clocks = pc.extract_regex(texts, _DATE_AND_CLOCK).flatten()
+        dates, clocks = pc.extract_regex(_plain(texts), _DATE_AND_CLOCK).flatten()
         # A log has far fewer different dates and times of day than rows, so each is parsed once.
         dates, clocks = dates.dictionary_encode(), pc.fill_null(clocks, "").dictionary_encode()
         date_indices = np.asarray(pc.fill_null(dates.indices, -1))
@@ -243,10 +251,18 @@ class _DateFormats:
         return np.array(midnights), chosen in _DAY_FIRST if is_shown else None
 
 
+def _plain(texts: pa.Array) -> pa.Array:
+    for pattern, replacement in _RESPELLINGS.items():
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return texts
+
+
 def _midnights_of(date: str, formats: list[str]) -> dict[str, float]:
     """Return a date's first second since 1970, under each of the formats that can read it."""
     midnights = {}
     for one in formats:
+        if one == "%Y%m%d" and len(date) != 8:  # strptime would read 130324 as the year 1303.
+            continue
         try:
             midnights[one] = datetime.strptime(date, one).replace(tzinfo=UTC).timestamp()
         except ValueError:

@@ -14,6 +14,7 @@ from tests.agents.support import (
     critic_gradient,
     discrete_agent,
     make_batch,
+    make_task,
 )
 
 STEP = make_batch([1], [0.25], [3], [2])
@@ -118,3 +119,13 @@ def test_options_that_are_replaced_take_effect_and_are_recorded():
     )
     with pytest.raises(InputError, match="temperature"):
         replace(agent.options, temperature=0)
+
+
+def test_a_subclass_cannot_lose_the_options_to_an_attribute_of_its_own():
+    class Own(CQL):
+        def __init__(self, task, **options):
+            super().__init__(task, **options)
+            self.options = options
+
+    with pytest.raises(InputError, match="Give your own attribute another name"):
+        Own(make_task())

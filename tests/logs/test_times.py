@@ -117,6 +117,18 @@ def times(folder, cells, **rules):
         ("March 14, 2024 1:30 PM", {}),
         ("Thu, 14 Mar 2024 13:30:00 GMT", {}),
         ("20240314133000", {}),
+        ("3/14/2024, 1:30:00\u202fPM", {}),
+        ("2024-03-14\xa013:30", {}),
+        ("2024-03-14 1:30 p.m.", {}),
+        ("20240314T1330", {}),
+        ("20240314T133000.000Z", {}),
+        ("20240314T143000+0100", {}),
+        ("20240314-133000", {}),
+        ("Mar-14-2024 13:30:0", {}),
+        ("14. March 2024 13:30", {}),
+        ("14Mar2024 13:30", {}),
+        ("2024. 03. 14. 13:30", {}),
+        ("140324 13:30", {"format": "%d%m%y %H:%M"}),
         ("1710423000", {}),
         ("1710423000000", {}),
         ("1710423000000000000", {}),
@@ -127,6 +139,11 @@ def times(folder, cells, **rules):
 )
 def test_spellings(tmp_path, cell, rules):
     assert times(tmp_path, [cell], **rules)["timestamp"] == [START]
+
+
+def test_short_spellings_in_one_column(tmp_path):
+    cells = ["31 Aug 2024 11 PM", "01 Sept 2024 12 a.m."]
+    assert times(tmp_path, cells)["timestamp"] == [1725145200, 1725148800]
 
 
 def test_typed_times_and_separate_dates(tmp_path):
@@ -172,6 +189,7 @@ def test_a_skipped_hour_is_no_gap(tmp_path):
         (["2024-01-01 00:00Z", "2024-01-01 00:10"], {}, "row 3: this time has no offset"),
         (["2024-01-01 00:00", "2024-13-01 00:00"], {}, "row 3.*is not a time"),
         (["2024-01-01 00:00", "soon"], {}, "row 3.*'soon' is not a time"),
+        (["130324 22:00"], {}, "is not a time.*time.format"),
         (["2024-01-01 00:00 IST"], {}, "is not a time"),
         (["1710423000"], {"zone": "UTC"}, "time.zone is for dates with no offset"),
         ([45362.25, 45362.5], {"max_gap": "1.2e+04s"}, "seconds or a spreadsheet's days"),
