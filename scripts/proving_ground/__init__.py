@@ -1,0 +1,1 @@
+"""Small simulated systems whose true values are known, on which the judge is measured."""

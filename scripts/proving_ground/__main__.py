@@ -1,0 +1,52 @@
+"""Judge policies on simulated logs, and print how the verdicts compare with the truth."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from scripts.benchmarks.report import hardware
+from scripts.proving_ground.families import FAMILIES, draw
+from scripts.proving_ground.scoring import score_table
+from scripts.proving_ground.trial import run_trial
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/prove", description=__doc__)
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        nargs="+",
+        default=[0],
+        help="develop on seeds below 100, and report on others (default 0)",
+    )
+    parser.add_argument(
+        "--runs",
+        type=Path,
+        default="runs/proving-ground",
+        help="where logs, policies and results are kept and reused; empty it to measure again",
+    )
+    arguments = parser.parse_args()
+    for name in arguments.families:
+        if name not in FAMILIES:
+            parser.error(f"there is no family '{name}'; choose from {', '.join(FAMILIES)}")
+
+    trials = {
+        family: [_kept_trial(family, seed, arguments.runs) for seed in arguments.seeds]
+        for family in arguments.families or FAMILIES
+    }
+    print(f"{hardware()}\n\n{score_table(trials)}")
+
+
+def _kept_trial(family: str, seed: int, runs: Path) -> dict[str, Any]:
+    result = runs / f"{family}-{seed}" / "result.json"
+    if not result.exists():
+        print(f"{family}, seed {seed}", file=sys.stderr)
+        result.write_text(json.dumps(run_trial(draw(family, seed), result.parent), indent=1))
+    return json.loads(result.read_text())
+
+
+if __name__ == "__main__":
+    main()
