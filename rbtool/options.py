@@ -116,11 +116,17 @@ def _only_flags(value: Any) -> Any:
     return value
 
 
+def _fits_int64(value: int) -> int:
+    if value >= 2**63:
+        raise ValueError("a whole number below 2**63")
+    return value
+
+
 _EXACT = "exact"
 _ONLY_NUMBERS = pydantic.BeforeValidator(_only_numbers)
 
 Whole: TypeAlias = Annotated[int, Range()]
-Count: TypeAlias = Annotated[int, Range(1)]
+Count: TypeAlias = Annotated[int, Range(1), pydantic.AfterValidator(_fits_int64)]
 CountOrZero: TypeAlias = Annotated[int, Range(0)]
 Finite: TypeAlias = Annotated[float, Range()]
 Positive: TypeAlias = Annotated[float, Range(0, excludes_low=True)]

@@ -96,3 +96,8 @@ def test_a_checked_function_gets_checked_arguments():
         sample(0, None)
     with pytest.raises(InputError, match="share must be a number from 0 to 1"):
         sample(1, None, share=2)
+
+
+def test_a_count_that_no_array_could_index_is_refused():
+    with pytest.raises(OptionError, match=r"max_size must be a whole number below 2\*\*63"):
+        check("max_size", 2**63, Count)

@@ -143,3 +143,11 @@ def test_a_sampler_works_and_is_saved_alone(tmp_path):
         ReplayBuffer(sampler=sampler)
     with pytest.raises(InputError, match="max_capacity"):
         ReplayBuffer(storage=LazyTensorStorage(5), sampler=PrioritizedSampler(4))
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_weights_that_overflow_are_refused():
+    buffer = ReplayBuffer(sampler=PrioritizedSampler(alpha=2, eps=1e200))
+    buffer.extend(torch.arange(4))
+    with pytest.raises(InputError, match="Lower alpha or eps"):
+        buffer.sample(2)

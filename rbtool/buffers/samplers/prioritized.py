@@ -282,8 +282,11 @@ class PrioritizedSampler(Sampler):
     def _draw(self, count: int) -> tuple[Array, Array]:
         """Return `count` slots and their importance weights."""
         tree = self._weights_tree()
-        if not tree.total > 0:
+        total = tree.total
+        if not total > 0:
             raise InputError("Every row that could be drawn has weight 0. Raise eps above 0.")
+        if total == np.inf:
+            raise InputError("The weights (priority + eps) ** alpha overflow. Lower alpha or eps.")
         slots, ratios = tree.draw(self.rng.random(count))
         weights = (ratios**self.beta).astype(np.float32)
         self._samples += 1
