@@ -99,5 +99,5 @@ def test_a_checked_function_gets_checked_arguments():
 
 
 def test_a_count_that_no_array_could_index_is_refused():
-    with pytest.raises(OptionError, match=r"max_size must be a whole number below 2\*\*63"):
+    with pytest.raises(InputError, match=r"max_size must be a whole number below 2\*\*63"):
         check("max_size", 2**63, Count)
