@@ -123,7 +123,7 @@ class BaseAgent(Stateful, ABC):
         return self._checked_options
 
     @options.setter
-    def options(self, options: AgentOptions) -> None:
+    def options(self, options: Any) -> None:
         if not isinstance(options, self.options_class):
             raise InputError(
                 f"{type(self).__name__} keeps its {self.options_class.__name__} in `options`. "
