@@ -30,7 +30,7 @@ _DATE_FORMATS = [
     *("%b-%d-%Y", "%d%b%Y", "%Y. %m. %d.", "%Y-%m", "%b %Y", "%B %Y"),
 ]
 _RESPELLINGS = {
-    r"\p{Zs}": " ",
+    r"[^\P{Zs} ]": " ",  # Every kind of space but the ordinary one.
     r"(?i)([ap])\. ?m\.": r"\1m",
     r"(?i)\bsept\b": "Sep",
     r"(?i)(^| )(\d\d?) ?([ap]m)\b": r"\1\2:00 \3",
@@ -252,6 +252,9 @@ class _DateFormats:
 
 
 def _plain(texts: pa.Array) -> pa.Array:
+    """Apply the respellings. Most logs need none, and one search is far quicker than trying all."""
+    if not matches(texts, "|".join(f"(?:{pattern})" for pattern in _RESPELLINGS)).any():
+        return texts
     for pattern, replacement in _RESPELLINGS.items():
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     return texts
