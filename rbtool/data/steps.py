@@ -36,6 +36,10 @@ DISCOUNT: Key = ("next", "discount")
 STEPS_TO_NEXT: Key = ("next", "steps")
 ACTION_MASK: Key = ("action_mask",)
 """True for each discrete action that may be taken. It may also be part of a Dict observation."""
+PROPENSITY: Key = ("propensity",)
+"""The chance with which the logged controller chose the discrete action that it took."""
+INPUTS: Key = ("inputs",)
+"""Holds, by name, each outside input that is logged but is not part of the observation."""
 NEXT_ACTION: Key = ("next", "action")
 HAS_NEXT_ACTION: Key = ("next", "has_action")
 RETURN_TO_GO: Key = ("return_to_go",)

@@ -1,7 +1,9 @@
 """What every way of valuing a policy gives to the judge."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
 
 from rbtool.data.steps import Array
 from rbtool.models.policy import Policy
@@ -21,6 +23,25 @@ class Valuation(NamedTuple):
     """What is known of an error that all the fits share, which their spread cannot show."""
 
 
+class Risk(NamedTuple):
+    """How badly a run of `JudgedSteps.risk_steps` steps from a start state can go."""
+
+    termination: float
+    """The chance that it terminates."""
+    worst_tenth: float
+    """The mean of the worst tenth of the discounted returns."""
+
+    @classmethod
+    def of(cls, terminated: Array, returns: Array, weights: Array | None = None) -> Self:
+        """Summarise runs, which count by their weights if they have any."""
+        weights = np.ones(len(returns)) if weights is None else weights
+        order = np.argsort(returns)
+        shares = np.diff((weights[order].cumsum() / weights.sum()).clip(max=0.1), prepend=0)
+        return cls(
+            float(np.average(terminated, weights=weights)), float(10 * shares @ returns[order])
+        )
+
+
 class Estimate(NamedTuple):
     """The values of a policy and of the logged behaviour, from the same resamples."""
 
@@ -30,6 +51,10 @@ class Estimate(NamedTuple):
     outside_share: float | None = None
     """The share of the policy's discounted time that it spends beyond the logged states, if the
     method can see that."""
+    unsupported_share: float | None = None
+    """The share of that time in which nothing like its action was tried, if the method follows it."""
+    risk: Risk | None = None
+    """The policy's risk, if the method can tell it."""
     reproduces_log: bool = True
     """False if the method was tried on the logged behaviour, and missed the logged returns."""
 

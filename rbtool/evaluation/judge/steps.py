@@ -25,9 +25,11 @@ from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
+    INPUTS,
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
+    PROPENSITY,
     REWARD,
     TERMINATED,
     Array,
@@ -56,7 +58,7 @@ _MOST_STARTS = 10_000
 _FEWEST_TRANSITIONS = 20
 _ENOUGH_BLOCKS = 40
 _SAMPLED_ROWS = 20_000
-_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, ("next",))
+_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, PROPENSITY, INPUTS, ("next",))
 
 
 class Choices(NamedTuple):
@@ -142,6 +144,24 @@ class JudgedSteps:
     def weights(self, rows: Array) -> Tensor:
         """Return how much each of these rows counts in each resample, as [RESAMPLES, rows]."""
         return self._block_weights[:, self._block[rows]]
+
+    @property
+    def risk_steps(self) -> int:
+        """The length of the runs whose risk is measured: a usual episode, or three horizons."""
+        return self._usual_steps_left(3 * self.horizon)
+
+    def _usual_steps_left(self, most: float) -> int:
+        links, rows = self.links, self.start_rows
+        episodes = links.episode[rows]
+        steps_left = links.lengths[episodes] - links.position[rows]
+        is_cut = np.bincount(links.episode, self._terminated)[episodes] == 0
+        return int(min(most + 0.5, np.median(steps_left[is_cut]) if is_cut.any() else math.inf))
+
+    def propensities(self, rows: Array) -> Tensor | None:
+        """Return the chance that each logged action had, if the log records that."""
+        return (
+            self._vectors(PROPENSITY, rows)[:, 0].double() if PROPENSITY in self._columns else None
+        )
 
     def opening_returns(self) -> tuple[int, Array]:
         """Return how many steps the log has after most starts, and their discounted rewards.
