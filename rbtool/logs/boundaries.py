@@ -147,7 +147,8 @@ class TableRows(UncutRows):
 
     def hold_values(self, starts: Array) -> Array:
         for values in self._records.float_arrays():
-            hold_values(values, starts, self.timeline.rows)
+            if values is not self._arrays.get("propensity"):  # Another action's would be wrong.
+                hold_values(values, starts, self.timeline.rows)
         return self.timeline.by_position(self._records.lack_values())
 
     def _may_interleave(self) -> bool:
@@ -255,7 +256,9 @@ class TableRows(UncutRows):
         for name, values in self._arrays.items():
             if values.dtype.kind == "f" and name not in ("observation", "action_mask"):
                 flat = values.reshape(len(values), -1)
-                is_outcome = np.isnan(flat[openers]).all(axis=0) | (name in ("action", "reward"))
+                is_outcome = np.isnan(flat[openers]).all(axis=0) | (
+                    name in ("action", "propensity", "reward")
+                )
                 if name == "terms" and (formula := self._columns.formula):
                     is_outcome |= np.array([is_reward(term.column) for term in formula.terms])
                 yield flat, np.flatnonzero(is_outcome)

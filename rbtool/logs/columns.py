@@ -14,6 +14,7 @@ import yaml
 
 from rbtool.data.dataset import Problem
 from rbtool.errors import InputError
+from rbtool.logs.causes import not_an_input_error
 from rbtool.logs.cells import numeric_columns
 from rbtool.logs.formula import Formula
 from rbtool.logs.names import Header, bare_key, in_vector_order, name_key
@@ -57,6 +58,7 @@ _ANY_USUAL_NAME = re.compile(
     )
 )
 _NOT_AN_ACTION = re.compile(r"mask|prob|log_?p|logit|name|label|space|dist|value|next|prev")
+_PROPENSITY = re.compile(r"propensit|p_?score|(^|_)prob(s|a|ability)?($|_)")
 
 _ROW_NUMBER = re.compile(r"|unnamed_\d+|index(_level_0)?|idx|id|row|i|n")
 _STEP = re.compile(
@@ -79,6 +81,14 @@ _SHORT_SUCCESSORS = (
 )
 
 _STEP_FIELDS = {"observation", "action", "action_mask", "next", "collector", "timestamp"}
+_NO_INPUTS = {
+    "action": "action",
+    "reward": "reward",
+    "propensity": "propensity",
+    **dict.fromkeys(("action_mask", "next_action_mask"), "action mask"),
+    **dict.fromkeys(("terminated", "truncated", "done", "not_done", "next_missing"), "end flag"),
+}
+"""The roles that rule out being an outside input, each with its name in a message."""
 _EXAMPLES = {
     "action": "action: [valve]",
     "observation": "observation: [temp, flow]",
@@ -103,6 +113,9 @@ class Roles:
     next_action_mask: list[str] = field(default_factory=list)
     reward: list[str] = field(default_factory=list)
     """The reward's column. There is none where a formula computes the reward."""
+    inputs: list[str] = field(default_factory=list)
+    """The outside inputs. Once the observation is settled, only those that it lacks."""
+    propensity: list[str] = field(default_factory=list)
     terminated: list[str] = field(default_factory=list)
     truncated: list[str] = field(default_factory=list)
     done: list[str] = field(default_factory=list)
@@ -141,6 +154,7 @@ class LogColumns:
         self._follow_schema()
         given = set(self.roles.by_name())
         self._recognise_names()
+        self._refuse_other_roles_as_inputs()
         self.recognised = [role for role in self.roles.by_name() if role not in given]
         """The roles that the schema did not give."""
 
@@ -169,8 +183,30 @@ class LogColumns:
                 f"{quoted_list(roles.next_observation)}, and resampling makes new ones. `ignore` "
                 "those columns, or do not resample."
             )
-        if clash := _STEP_FIELDS.intersection(roles.keep):
+        self._settle_causes()
+        taken = _STEP_FIELDS | {"inputs", "propensity"}.intersection(roles.by_name())
+        if clash := taken.intersection(roles.keep):
             raise InputError(f"keep names {quoted_list(clash)}, which is a field of every step.")
+
+    def _settle_causes(self) -> None:
+        """Refuse a propensity that has another role, and leave the observed inputs as they are."""
+        roles = self.roles
+        for role, names in roles.by_name().items():
+            if role not in ("propensity", "keep", "step") and set(roles.propensity) & set(names):
+                raise InputError(
+                    f"{shown(roles.propensity[0])} is both the `propensity` and the `{role}` of "
+                    f"{self.header.source}. Give it one role."
+                )
+        observed = {*roles.observation, *roles.next_observation}
+        roles.inputs = [name for name in roles.inputs if name not in observed]
+
+    def _refuse_other_roles_as_inputs(self) -> None:
+        terms = [term.column for term in self.formula.terms] if self.formula else []
+        roles = self.roles.by_name() | {"reward": [*self.roles.reward, *filter(is_reward, terms)]}
+        for name in self.roles.inputs:
+            for role, word in _NO_INPUTS.items():
+                if name in roles.get(role, ()):
+                    raise not_an_input_error(name, word, self.header.source)
 
     def require(self, role: str) -> None:
         """Refuse a log that has no column for a role, with a draft of the schema that it needs."""
@@ -222,9 +258,18 @@ class LogColumns:
     def _follow_schema(self) -> None:
         header, schema, roles = self.header, self.schema, self.roles
         for role in (one.name for one in fields(Roles)):
-            if role not in ("action", "reward", "step", "time", "next_missing"):
-                setattr(roles, role, header.require(role, getattr(schema, role) or ()))
-        roles.step = header.require("step", [schema.step] if schema.step else [])
+            if role not in ("action", "reward", "inputs", "time", "next_missing"):
+                given = getattr(schema, role) or ()
+                setattr(
+                    roles, role, header.require(role, [given] if isinstance(given, str) else given)
+                )
+        if len(roles.propensity) > 1:
+            raise InputError(
+                f"The schema's `propensity` matches {quoted_list(roles.propensity)}. Name one "
+                "column, with the chance of the action that was taken."
+            )
+        # An input may also be one value of a vector, such as obs[4], which only the cells show.
+        roles.inputs = header.require("inputs", filter(header.matching, schema.inputs))
         roles.time = header.require("time", schema.time_keys.column)
         for key in filter(None, schema.action or ()):
             self.action_keys |= dict.fromkeys(header.require("action", [key]), key)
@@ -265,9 +310,15 @@ class LogColumns:
         self._pair_successors()
 
     def _free(self) -> list[str]:
-        """Return the columns that can still get a role. Keeping a column does not use it up."""
+        """Return the columns that can still get a role.
+
+        Keeping a column does not use it up, and nor does naming it as an input. Only an input of
+        one letter is set aside, since `d` is then a disturbance and no flag.
+        """
         roles = self.roles.by_name()
-        taken = {name for role, names in roles.items() if role != "keep" for name in names}
+        letters = [name for name in self.roles.inputs if len(self._keys[name]) == 1]
+        roles |= {"keep": [], "inputs": letters}
+        taken = {name for names in roles.values() for name in names}
         return [one for one in self.header.columns if one not in taken and one not in self.ignored]
 
     def _find_scalar(self, patterns: Iterable[str]) -> list[str]:
@@ -341,9 +392,31 @@ class LogColumns:
         if unused:
             message = (
                 f"{counted(len(unused), 'column')} went unused: {quoted_list(unused)}. A schema "
-                "can add columns to `observation`, or `keep` or `ignore` them."
+                "can add columns to `observation`, or `keep` or `ignore` them. List those that "
+                "the actions do not change, such as the weather, as `inputs`."
             )
+            if chance := self._possible_propensity():
+                message += (
+                    f" If {shown(chance)} is the chance that the logged action had, name it as "
+                    "`propensity`."
+                )
             yield Problem("unused_columns", "info", message)
+
+    def _possible_propensity(self) -> str | None:
+        """Return a column that is named like a propensity, if the schema could still take one."""
+        if self.roles.propensity or self.schema.holds_readings:
+            return None
+        names = (*self.unused(), *self.guessed)
+        return next((name for name in names if _PROPENSITY.search(self._keys[name])), None)
+
+    def blank_keys(self) -> dict[str, str]:
+        """Return the keys that only a person can fill in and that may help, each with a hint."""
+        hints = {}
+        if not self.schema.inputs and (self.unused() or self.guessed or self.roles.time):
+            hints["inputs"] = "Columns that the actions do not change, such as the weather."
+        if chance := self._possible_propensity():
+            hints["propensity"] = f"The chance of the logged action, perhaps {yaml_name(chance)}."
+        return hints
 
     def as_schema(self, time: TimeSchema, labels: list[str] | None) -> dict[str, Any]:
         """Return the content of a schema that spells out everything that was inferred.
@@ -369,6 +442,8 @@ class LogColumns:
             entries["action"] = bounds.get(None, bounds)
         if given.reward is not None:
             entries["reward"] = given.reward
+        if given.inputs:
+            entries["inputs"] = list(given.inputs)
         if given.terminated is False:
             entries["terminated"] = False
         if "time" in entries:
@@ -400,6 +475,7 @@ class LogColumns:
             f"# A draft. Fill in the {role}, as in `{example}`, and pass it with --schema.\n"
             f"# Columns with no role yet: {unused}\n"
             + "".join(f"{key}:\n" for key in blank)
+            + "".join(f"{key}:  # Optional. {hint}\n" for key, hint in self.blank_keys().items())
             + yaml.safe_dump(entries, sort_keys=False, default_flow_style=False, allow_unicode=True)
         )
 

@@ -18,9 +18,11 @@ from rbtool.data.steps import (
     ACTION_MASK,
     DONE,
     EPISODE_ID,
+    INPUTS,
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
+    PROPENSITY,
     REWARD,
     TERMINATED,
     TIMESTAMP,
@@ -31,6 +33,12 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError
 from rbtool.logs.actions import are_choices, bounded_space, describe_inferred_actions
 from rbtool.logs.boundaries import TableRows, confirm_episode_id
+from rbtool.logs.causes import (
+    as_propensities,
+    column_names,
+    continuous_actions_error,
+    observed_inputs,
+)
 from rbtool.logs.columns import LogColumns
 from rbtool.logs.episode_arrays import unfold_episodes
 from rbtool.logs.episodes import cut_episodes
@@ -52,7 +60,7 @@ class Log(Dataset):
 
     def __init__(self, path: Path, tables: Sequence[Table], schema: Schema) -> None:
         super().__init__(path)
-        self.format = tables[0].format
+        self.format, self.schema = tables[0].format, schema
         if schema.normalized_actions is not None:
             self.declare_normalized_actions(schema.normalized_actions)
         if schema.encoding and all(table.is_typed for table in tables):
@@ -81,6 +89,8 @@ class Log(Dataset):
         self._dtypes = {f"kept:{name}": self._kept_dtype(name) for name in self._roles.keep}
         self._settle_observations()
         self._settle_actions()
+        self._settle_inputs()
+        self._check_propensities()
         self._rewards = self._find_rewards()
 
     def chunks(self) -> Iterator[Steps]:
@@ -94,7 +104,11 @@ class Log(Dataset):
         return [] if all(table.has_checksums for table in self._records.tables) else None
 
     def inferred_schema(self) -> dict[str, Any]:
-        return self._columns.as_schema(self._records.times.keys, self.metadata.action_labels)
+        entries = self._columns.as_schema(self._records.times.keys, self.metadata.action_labels)
+        blank = dict.fromkeys(self._columns.blank_keys())
+        if self._dtypes["action"] != np.int64:
+            blank.pop("propensity", None)
+        return entries | blank
 
     def _steps(self, positions: Array, episodes: Array) -> Steps:
         records, arrays, timeline = self._records, self._records.arrays, self._timeline
@@ -129,6 +143,12 @@ class Log(Dataset):
             steps[ACTION_MASK] = arrays["action_mask"][rows] != 0
         if records.seconds is not None:
             steps[TIMESTAMP] = records.seconds[rows]
+        if "propensity" in arrays:
+            steps[PROPENSITY] = self._propensities(rows)
+        for name in self._roles.inputs:
+            values = self._values(f"input:{name}", rows).reshape(len(rows), -1)
+            for place, own in enumerate(column_names((name,), records.shapes[name], None)):
+                steps[*INPUTS, own] = values[:, [place]]
         for name in self._roles.keep:
             values = self._values(f"kept:{name}", rows)
             if labels := records.labels.get(f"kept:{name}"):
@@ -196,6 +216,39 @@ class Log(Dataset):
             self.notes.append(describe_inferred_actions(metadata.action_labels, is_discrete))
         if "action_mask" in records.arrays:
             metadata.action_space = self._masked_space(whole if is_discrete else None)
+
+    def _settle_inputs(self) -> None:
+        """Refuse an input that names nothing, and set the dtypes of those that are not observed."""
+        arrays, header = self._records.arrays, self._columns.header
+        shape = arrays["observation"].shape[1:]
+        observed = column_names(OBSERVATION, shape, self.metadata.observation_names)
+        header.require(
+            "inputs", (n for n in self.schema.inputs if not observed_inputs([n], observed))
+        )
+        for name in self._roles.inputs:
+            values = arrays[f"input:{name}"]
+            if not column_names((name,), values.shape[1:], None):
+                raise InputError(
+                    f"The input {shown(name)} has {counted(values[0].size, 'value')} in each row "
+                    f"of {self.path}, which is too many. Take it out of `inputs`."
+                )
+            dtype = _narrowest_dtype([values], exact=name in self._records.typed)
+            self._dtypes[f"input:{name}"] = np.result_type(dtype, np.float32)
+
+    def _check_propensities(self) -> None:
+        if not self._roles.propensity:
+            return
+        if self._dtypes["action"] != np.int64:
+            raise continuous_actions_error(self.path)
+        for block in blocks(len(self._records)):
+            self._propensities(self._timeline.rows_at(_range(block)[self._timeline.kept[block]]))
+
+    def _propensities(self, rows: Array) -> Array:
+        records, name = self._records, shown(self._roles.propensity[0])
+        return as_propensities(
+            records.arrays["propensity"][rows],
+            lambda index: f"{records.place(int(rows[index]))}, column {name}",
+        )
 
     def _bounded_space(self) -> spaces.Box:
         widths: dict[str | None, int] = {}

@@ -39,6 +39,8 @@ EMPTY_CELL = (
 )
 SAMPLE_ROWS = 1000
 _LABELS_FIX = "Correct the cell. If the actions are labels, list them in a schema."
+_INPUT_FIX = "Correct the cell. An input is a number, so give each category a column of 0 and 1."
+_PROPENSITY_FIX = "Write a propensity as a number above 0 and at most 1, such as 0.25."
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Records:
     - "episode" holds a hash of the id, and "without_id" marks the rows whose cell was empty.
     - "without_time" marks the rows whose time was empty.
     - "bare" marks the rows that have an observation, but no action and no reward.
+    - "input:<column>" holds an outside input that is not observed.
     - "terms" holds what the reward formula reads, and "kept:<column>" a column that is kept.
     - "row" holds the number by which messages refer to the row in its file.
     """
@@ -217,7 +220,7 @@ class _RecordParser:
     def _find_shapes(self) -> None:
         """Read on until each column has a filled cell, since an empty one shows no shape."""
         vectors = [name for role in VECTOR_ROLES for name in getattr(self._roles, role)]
-        unknown = wanted = list(dict.fromkeys(vectors + self._roles.keep))
+        unknown = wanted = list(dict.fromkeys(vectors + self._roles.inputs + self._roles.keep))
         for table in self._records.tables:
             for _ in self._read_batches(table, unknown):
                 unknown = [name for name in unknown if not self._find_shape(name)]
@@ -250,7 +253,8 @@ class _RecordParser:
     def _parse_batch(self) -> dict[str, Array]:
         roles, formula = self._roles, self._columns.formula
         parsed = {"row": next(iter(self._batch.values())).rows}
-        groups = {role: getattr(roles, role) for role in (*VECTOR_ROLES, "reward")}
+        groups = {role: getattr(roles, role) for role in (*VECTOR_ROLES, "reward", "propensity")}
+        groups |= {f"input:{name}": [name] for name in roles.inputs}
         for role, names in (groups | {f"kept:{name}": [name] for name in roles.keep}).items():
             if labels := self._records.labels.get(role):
                 codes = encode_labels(self._batch[names[0]], labels)
@@ -279,8 +283,10 @@ class _RecordParser:
         return parsed
 
     def _parse_column(self, name: str) -> Array:
-        if name in self._roles.action:
-            return parse_numbers(self._batch[name], self._schema.decimal, _LABELS_FIX)
+        fixes = {"action": _LABELS_FIX, "inputs": _INPUT_FIX, "propensity": _PROPENSITY_FIX}
+        for role, fix in fixes.items():
+            if name in getattr(self._roles, role):
+                return parse_numbers(self._batch[name], self._schema.decimal, fix)
         return parse_numbers(self._batch[name], self._schema.decimal)
 
     def _numbers(self, name: str) -> Array:
@@ -312,7 +318,11 @@ class _RecordParser:
                 f"a reward is one value. Pick one in a schema, such as `reward: {names[0]}[0]`. If "
                 "each row is a whole episode, pass the table to `rbtool.convert` as a DataFrame.",
             )
-        if not others and first.ndim > 2 and role != "reward":
+        if role == "propensity" and first.size != len(first):
+            self._batch[names[0]].refuse(
+                0, "a propensity is one value. Give only that of the action that was taken."
+            )
+        if not others and first.ndim > 2 and role not in ("reward", "propensity"):
             is_image = first.dtype in (np.uint8, np.float32)  # It is too large to widen.
             return first if is_image else first.astype(np.float64)
         return np.concatenate([one.reshape(len(one), -1) for one in parts], 1, dtype=np.float64)

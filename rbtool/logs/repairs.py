@@ -24,6 +24,7 @@ from rbtool.data.steps import (
     DONE,
     EPISODE_ID,
     EPISODE_ID_KEYS,
+    INPUTS,
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
@@ -45,6 +46,9 @@ from rbtool.errors import InputError, nearest
 from rbtool.formats.chunks import paired_chunks
 from rbtool.formats.notes import inferred_ends
 from rbtool.logs.actions import Labels, bounded_space
+from rbtool.logs.causes import (
+    CauseFields,
+)
 from rbtool.logs.episodes import (
     ResetSigns,
     Timeline,
@@ -61,13 +65,17 @@ from rbtool.logs.row_arrays import (
     are_nonzero,
     fingerprints,
     hold_values,
+    require_finite,
     shifted,
 )
 from rbtool.logs.schema import ActionSchema, Schema, TimeSchema
 from rbtool.wording import counted, shown
 
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
-_REPAIR_KEYS = ("action", "normalized_actions", "reward", "missing", "effects", *_EPISODE_KEYS)
+_REPAIR_KEYS = (
+    *("action", "normalized_actions", "reward", "missing", "effects", "inputs", "propensity"),
+    *_EPISODE_KEYS,
+)
 _MOST_VALUES_WITH_DISTANCES = 1000
 """The largest field in which distances are measured. A larger one is taken for a picture."""
 
@@ -81,7 +89,7 @@ class RepairedDataset(Dataset):
     def __init__(self, source: Dataset, schema: Schema) -> None:
         super().__init__(source.path)
         self.format, self.episodic = source.format, source.episodic
-        self._source, self._schema = source, schema
+        self._source, self.schema = source, schema
         if schema.normalized_actions is not None:
             source.declare_normalized_actions(schema.normalized_actions)
         first = next(filter(count_rows, source.chunks()), {})
@@ -91,7 +99,7 @@ class RepairedDataset(Dataset):
         if self._adds_successors:
             first = next(self._read_source())
 
-        self._actions = self._reward = None
+        self._actions = self._reward = self._causes = None
         if first and schema.action:
             self._actions = _ActionRepair(schema.action, first, source)
             source.use_action_space(self._actions.space)
@@ -99,6 +107,11 @@ class RepairedDataset(Dataset):
         if first and schema.reward is not None:
             self._reward = _RewardRepair(schema.reward, first, self.metadata, self.path)
         self._value_keys = _value_keys(first, self._reward.keys if self._reward else [REWARD])
+        if first and (schema.inputs or schema.propensity):
+            self._causes = CauseFields(
+                schema, first, _fields_by_name(first), self.metadata, self.path
+            )
+            self._value_keys += [key for key in self._causes.keys if key not in self._value_keys]
         self._reads_next = self._reward is not None and self._reward.reads_next
         has_rules = schema.terminated is False or any(getattr(schema, k) for k in _EPISODE_KEYS)
         self._is_cut = bool(first) and (has_rules or schema.allows_empty_cells or self._reads_next)
@@ -113,8 +126,8 @@ class RepairedDataset(Dataset):
 
     def chunks(self) -> Iterator[Steps]:
         if self._is_cut and self._rows is None:
-            rows = _StepRows(self._source, self._read_source, self._schema, self._value_keys)
-            cut_episodes(rows, self._schema, reads_next=self._reads_next)
+            rows = _StepRows(self._source, self._read_source, self.schema, self._value_keys)
+            cut_episodes(rows, self.schema, reads_next=self._reads_next)
             rows.prepare_chunks()
             self._rows = rows
         start = 0
@@ -142,23 +155,21 @@ class RepairedDataset(Dataset):
             return f"{self.path}, row {numbers[index]}"
 
         kept = None if self._rows is None else self._rows.update_chunk(steps, block)
-        for key in self._value_keys if self._schema.missing == "error" else ():
-            if not (is_finite := are_finite(steps[key])).all():
-                raise InputError(
-                    f"{place(int(is_finite.argmin()))}: '{dotted(key)}' holds NaN or infinity. Put "
-                    "`missing: split` or `missing: hold` in the schema."
-                )
+        for key in self._value_keys if self.schema.missing == "error" else ():
+            require_finite(steps[key], key, place)
         if kept is not None and not kept.all():
             steps, numbers = take_rows(steps, kept), numbers[kept]
         if self._actions is not None and len(numbers):
             steps[ACTION] = self._actions.convert(steps[ACTION], place)
         if self._reward is not None and len(numbers):
             steps[REWARD] = self._reward.compute(steps, place)
+        if self._causes is not None and len(numbers):
+            steps |= self._causes.fields(steps, place)
         return steps
 
     def _copy_from_source(self) -> None:
         """Take over the metadata and the notes, some of which a reader learns only as it reads."""
-        source, schema = self._source, self._schema
+        source, schema = self._source, self.schema
         changes = self._actions.metadata if self._actions else {}
         self.metadata = dataclasses.replace(source.metadata, **changes)
         is_settled = {
@@ -170,7 +181,7 @@ class RepairedDataset(Dataset):
         self.notes = [note for note in source.notes if not is_settled.get(note.kind)]
 
     def _refuse_keys_that_cannot_apply(self, first: Steps) -> None:
-        schema, what = self._schema, f"{self.path} is {self.format} data"
+        schema, what = self.schema, f"{self.path} is {self.format} data"
         for key in (field.name for field in dataclasses.fields(Schema)):
             if key not in _REPAIR_KEYS and getattr(schema, key):
                 raise InputError(
@@ -443,9 +454,7 @@ class _RewardRepair:
                 self._names |= {name: (key, (i,)) for i, name in enumerate(names)}
             elif names and key in first and len(names) == 1:
                 self._names[names[0]] = key, ()
-        # `reward` is short for next.reward, and so on.
-        self._names |= {dotted(key[1:]): (key, ()) for key in first if is_under(key, ("next",))}
-        self._names |= {dotted(key): (key, ()) for key in first}
+        self._names |= {name: (key, ()) for name, key in _fields_by_name(first).items()}
         self.formula = Formula(text, Header(path, list(self._names)))
         self.keys = [self._field_of(term, first, path) for term in self.formula.terms]
         self.reads_next = any(is_under(key, NEXT_OBSERVATION) for key in self.keys)
@@ -483,6 +492,12 @@ class _RewardRepair:
                 f"one of its labels. {nearest(label, labels, 'Compare with a number.')}"
             )
         return rows == getattr(self._metadata.action_space, "start", 0) + keys.index(wanted)
+
+
+def _fields_by_name(steps: Steps) -> dict[str, Key]:
+    """Return each field by its name. A leading "next." or "inputs." may be left out."""
+    short = {dotted(key[1:]): key for key in steps if key[1:] and key[:1] in (("next",), INPUTS)}
+    return short | {dotted(key): key for key in steps}
 
 
 def _value_keys(steps: Steps, reward_keys: list[Key]) -> list[Key]:

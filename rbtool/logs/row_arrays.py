@@ -14,8 +14,8 @@ import numpy as np
 
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.episodes import group_by_id
-from rbtool.data.steps import Array
-from rbtool.errors import JobError
+from rbtool.data.steps import Array, Key, dotted
+from rbtool.errors import InputError, JobError
 
 MOST_BYTES_IN_MEMORY = 16 << 20
 
@@ -126,6 +126,15 @@ def shifted(flags: Array, rows: int) -> Array:
 def are_finite(rows: Array) -> Array:
     """Mark the rows whose values are all finite."""
     return np.asarray(np.isfinite(rows).all(axis=tuple(range(1, rows.ndim))))
+
+
+def require_finite(rows: Array, key: Key, place: Callable[[int], str]) -> None:
+    """Refuse a field with NaN or infinity. `place` says where one of its rows is from."""
+    if not (is_finite := are_finite(rows)).all():
+        raise InputError(
+            f"{place(int(is_finite.argmin()))}: '{dotted(key)}' holds NaN or infinity. Put "
+            "`missing: split` or `missing: hold` in the schema."
+        )
 
 
 def are_nonzero(rows: Array) -> Array:

@@ -240,6 +240,8 @@ class Schema(SchemaSection):
     action_mask: Names = ()
     next_action_mask: Names = ()
     reward: Text | None = None
+    inputs: Names = ()
+    propensity: Text | None = None
     episode: Names = ()
     terminated: Annotated[Literal[False] | Names, Wanted("a column, a list or false")] = ()
     truncated: Names = ()
@@ -272,7 +274,7 @@ class Schema(SchemaSection):
             raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")
         if self.time_keys.rewards and not self.holds_readings:
             raise InputError("`time.rewards` needs `long` or a period as `time.every`. Remove it.")
-        for key in ("step", "next_observation", "shift_flags", "reset_rows"):
+        for key in ("step", "next_observation", "propensity", "shift_flags", "reset_rows"):
             if self.holds_readings and getattr(self, key):
                 other = "long" if self.long else "time.every"
                 raise InputError(

@@ -33,6 +33,7 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.data.strays import UsualCells, usual_cells
+from rbtool.logs.causes import column_names, observed_inputs
 from rbtool.wording import counted, listed
 
 _SHOWN_STRAYS = 3
@@ -42,6 +43,10 @@ _FROZEN_REPEATS = 20
 """A value is frozen once it has been repeated this many times in a row."""
 _MOST_RESTING_SHARE = 0.3
 """A signal that repeats in more of its other steps, such as a contact or a setting, just rests."""
+_CHANGES_IN_A_JUMP = 2
+_FEWEST_HALTS = 3
+_LONGEST_BUSY_SHARE = 0.25
+"""Standstills recur throughout a log if no longer share of it goes by without one."""
 
 
 class NonFiniteValues(Check):
@@ -221,7 +226,11 @@ class ConstantDimensions(Check):
 
 
 class FrozenSignals(Check):
-    """Finds observations that usually change, but stand still for a while like a stuck sensor."""
+    """Finds observations that usually change, but stand still for a while like a stuck sensor.
+
+    A setpoint stands still too. It moves only in jumps, or else it is still for most of the time
+    and halts all through the log. For one of the schema's `inputs`, either of the last two will do.
+    """
 
     name = "frozen signals"
 
@@ -245,11 +254,16 @@ class FrozenSignals(Check):
             raise CheckSkipped("the observations hold no vector of floats")
         found: dict[Key, list[int]] = defaultdict(list)
         origins, longest = set[int](), 0
+        moves = summary.steps - len(episodes.lengths)
         for key, still in self._standstills.items():
-            other_steps = summary.steps - len(episodes.lengths) - still.frozen_repeats
+            other_steps = moves - still.frozen_repeats
             rarely_rests = still.repeats - still.frozen_repeats < _MOST_RESTING_SHARE * other_steps
             is_stuck = (still.frozen_repeats > 0) & (other_steps >= _FEWEST_STEPS) & rarely_rests
-            for dimension in np.flatnonzero(is_stuck).tolist():
+            only_jumps = moves - still.repeats <= _CHANGES_IN_A_JUMP * still.standstills
+            signs = still.frozen_repeats > other_steps, still.recur(summary.steps)
+            is_input = self._are_inputs(summary, key)
+            is_setpoint = only_jumps | np.where(is_input, np.any(signs, 0), np.all(signs, 0))
+            for dimension in np.flatnonzero(is_stuck & ~is_setpoint).tolist():
                 found[key].append(dimension)
                 origins.update(still.frozen_from[dimension].first)
                 longest = max(longest, still.longest[dimension] + 1)
@@ -258,10 +272,18 @@ class FrozenSignals(Check):
             message = (
                 f"What usually changes at each step stands still for up to {longest:,} steps in "
                 f"{name_dimensions(summary, found)}, first from row {rows[0]}. If a sensor was "
-                "stuck, remove those stretches."
+                "stuck, remove those stretches. If it is a price or a setpoint that often holds "
+                "still, name it under `inputs` in a schema."
             )
             severity = warning_unless_collected(summary)
             yield Problem("frozen_signal", severity, message, rows, _sole_field(found))
+
+    def _are_inputs(self, summary: Summary, key: Key) -> Array:
+        """Mark the dimensions that are named as inputs. Only data under a schema has any."""
+        schema, field = getattr(self.dataset, "schema", None), summary.fields[key]
+        names = column_names(key, field.shape, summary.metadata.observation_names)
+        named = observed_inputs(schema.inputs, names) if schema else []
+        return np.isin(np.arange(field.mean.size), named)
 
 
 def _sole_field(fields: Collection[Key]) -> str | None:
@@ -277,6 +299,9 @@ class _Standstills:
 
     def __init__(self, size: int) -> None:
         self.repeats, self.frozen_repeats, self.longest = np.zeros((3, size), np.int64)
+        self.standstills, self._halts = np.zeros((2, size), np.int64)
+        """A halt is a standstill that follows a change, and does not just open an episode."""
+        self._last_frozen_row, self._longest_busy = np.zeros((2, size), np.int64)
         self.frozen_from: dict[int, FaultyRows] = defaultdict(FaultyRows)
         self._values = Lookback()
         self._streaks, self._origins = np.zeros((2, 0, size), np.int64)
@@ -303,10 +328,26 @@ class _Standstills:
             beyond = streaks > _FROZEN_REPEATS
             self.frozen_repeats[dimension] += _FROZEN_REPEATS * freezes.sum() + beyond.sum()
             self.frozen_from[dimension].add(origins[freezes])
+            self.standstills[dimension] += freezes.sum()
+            self._halts[dimension] += (links.positions[freezes] > _FROZEN_REPEATS).sum()
+            self._note_frozen_rows(dimension, links.window[links.carried :][freezes | beyond])
             self.longest[dimension] = max(self.longest[dimension], streaks.max())
             open_streaks[~is_old, dimension] = streaks[new]
             open_origins[~is_old, dimension] = origins[new]
         self._streaks, self._origins = open_streaks, open_origins
+
+    def recur(self, steps: int) -> Array:
+        """Mark the dimensions that come to a halt again and again, all through these steps."""
+        longest_busy = np.maximum(self._longest_busy, steps - self._last_frozen_row)
+        return np.asarray(
+            (self._halts >= _FEWEST_HALTS) & (longest_busy < _LONGEST_BUSY_SHARE * steps)
+        )
+
+    def _note_frozen_rows(self, dimension: int, rows: Array) -> None:
+        if len(rows):
+            busy = np.diff(rows, prepend=self._last_frozen_row[dimension]).max()
+            self._longest_busy[dimension] = max(self._longest_busy[dimension], busy)
+            self._last_frozen_row[dimension] = rows[-1]
 
     def _find_streaks(
         self, links: ChunkLinks, is_repeat: Array, dimension: int

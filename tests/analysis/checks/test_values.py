@@ -34,6 +34,32 @@ def test_constant_and_frozen_signals_go_by_their_names(found, arrange, row):
     assert "up to 30 steps in 'temp'," in problems["frozen_signal"].message
 
 
+TIME = np.arange(3000)
+NOISE = np.random.default_rng(0).normal(size=len(TIME))
+SIGNALS = {  # Each with whether it is called frozen as it is, and when it is named as an input.
+    "jumps": (NOISE[TIME // 50], False, False),
+    "jumps as an episode ends": (NOISE[(TIME + 1) // 100], False, False),
+    "ramps and holds": (np.cumsum(TIME % 100 // 30 == 1), False, False),
+    "one long ramp": (TIME.clip(1000, 1300), True, False),
+    "sunshine": (np.sin(TIME * np.pi / 50 + 1).clip(-0.3), True, False),
+    "stuck once": (np.where(abs(TIME - 750) < 30, 0, NOISE), True, True),
+    "stuck thrice": (np.where((TIME < 900) & (TIME % 300 > 250), 0, NOISE), True, True),
+    "stuck for good": (NOISE[TIME.clip(max=400)], True, False),
+    "stuck for good, but late": (NOISE[TIME.clip(max=2000)], True, True),
+    "failing": (np.where((TIME > 900) & (TIME % 100 > 5), 0, NOISE), True, False),
+}
+
+
+@pytest.mark.parametrize("signal", SIGNALS)
+def test_a_setpoint_is_no_stuck_sensor(found, signal):
+    values, is_frozen, is_frozen_input = SIGNALS[signal]
+    steps = walks([100] * 30)
+    steps[OBSERVATION][:, 1] = values
+    assert ("frozen_signal" in found(steps)) == is_frozen
+    problems = rbtool.inspect_buffer(steps, schema={"inputs": "observation[1]"})["problems"]
+    assert ("frozen_signal" in [one["kind"] for one in problems]) == is_frozen_input
+
+
 def strays_in(log):
     problems = rbtool.inspect_buffer(log)["problems"]
     return [one for one in problems if one["kind"] == "stray_values"]
