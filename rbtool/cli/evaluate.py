@@ -37,7 +37,11 @@ Examples:
 """
 
 _MOST_ACTIONS = 6
-_METHODS = {"model": "simulators learned from the data", "fqe": "fitted Q evaluation"}
+_METHODS = {
+    "model": "simulators learned from the data",
+    "fqe": "fitted Q evaluation",
+    "dr": "a doubly robust estimate",
+}
 _VERDICTS = {
     "better": "the policy is better than the behaviour in the data.",
     "worse": "the policy is worse than the behaviour in the data.",
@@ -79,10 +83,10 @@ def evaluate(
         ),
     ] = None,
     method: Annotated[
-        Literal["model", "fqe"] | None,
+        Literal["model", "fqe", "dr"] | None,
         typer.Option(
-            help="How to judge; by default with a learned model where one fits, and else with "
-            "fitted Q evaluation."
+            help="How to judge; by default doubly robust (dr) for one-step or tabular choices, "
+            "else with a learned model where one fits, and else with fitted Q evaluation."
         ),
     ] = None,
     gamma: Annotated[

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from scripts.proving_ground.decisions import Offers, Stock
+from scripts.proving_ground.decisions import Offers, Stock, Treatment
 from scripts.proving_ground.plant import Plant
 from scripts.proving_ground.system import Recording, System, record
 
@@ -72,7 +72,7 @@ def drift(rng: Generator) -> System:
 
 
 def one_step(rng: Generator) -> System:
-    """Each episode is one choice, and rewards are rare."""
+    """Each episode is one choice, and rewards are rare. Half of the logs have propensities."""
     shape = rng.integers(3, 7), rng.integers(2, 7)
     return Offers(
         rows=_rows(rng),
@@ -80,6 +80,7 @@ def one_step(rng: Generator) -> System:
         habits=rng.normal(0, 0.7 / np.sqrt(shape[1]), shape),
         base_log_odds=rng.uniform(-4, -2.5),
         price=10 ** rng.uniform(-1, 3),
+        logs_propensities=rng.random() < 0.5,
     )
 
 
@@ -93,6 +94,20 @@ def stock(rng: Generator) -> System:
         margin=margin,
         holding_cost=margin * rng.uniform(0.1, 0.3),
         logged_cover=rng.choice([0.7, 1.8]),
+    )
+
+
+def treatment(rng: Generator) -> System:
+    """The states are numbered, only survival is rewarded, and some treatments are seldom given."""
+    shape = rng.integers(15, 120), rng.integers(3, 9)
+    benefits = rng.normal(0, rng.uniform(0.2, 0.6), shape)
+    return Treatment(
+        rows=_rows(rng),
+        severity=rng.normal(-1, 1, shape[0]),
+        benefits=benefits,
+        routes=rng.normal(0, 2, (shape[0], 1, shape[0])) + rng.normal(0, 0.5, (*shape, shape[0])),
+        habits=rng.uniform(0, 1.5) * benefits + rng.normal(0, 1, shape),
+        end_chance=rng.uniform(0.08, 0.25),
     )
 
 
@@ -110,6 +125,7 @@ FAMILIES: dict[str, Callable[[Generator], System]] = {
         drift,
         one_step,
         stock,
+        treatment,
     )
 }
 

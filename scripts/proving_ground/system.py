@@ -1,7 +1,7 @@
 """What a simulated system is, the log that its controller leaves, and a policy's true value."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,6 +24,12 @@ class Rule(NamedTuple):
     weight: np.ndarray
     """[outputs, observations], in the log's units."""
     bias: np.ndarray
+
+
+class Lookup(NamedTuple):
+    """A policy that has an action for each state, where the observation is a state's number."""
+
+    actions: np.ndarray
 
 
 class System(ABC):
@@ -60,8 +66,12 @@ class System(ABC):
         """Advance the state by replacing its arrays. Return the rewards and terminal flags."""
 
     @abstractmethod
-    def rules(self) -> dict[str, Rule]:
+    def rules(self) -> Mapping[str, Rule | Lookup]:
         """Return policies from bad to good, by name."""
+
+    def propensities(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray | None:
+        """Return the chance that each logged action had, if the log records that."""
+        return None
 
     def schema(self) -> dict[str, Any]:
         """Return what the system's engineer would write about the log."""
@@ -119,6 +129,9 @@ def record(system: System, rng: np.random.Generator) -> Recording:
 
     table = pd.DataFrame(rows, columns=[*system.columns, system.action, "reward", "terminated"])
     episode_starts = np.flatnonzero(table["terminated"].shift(fill_value=True))
+    observations, actions = table[list(system.columns)].to_numpy(), table[system.action].to_numpy()
+    if (chances := system.propensities(observations, actions)) is not None:
+        table["propensity"] = chances
     if system.is_dated:
         table = table.drop(columns="terminated")
         table.insert(0, "ts", pd.date_range("2025-01-01", periods=len(table), freq="5min"))

@@ -10,8 +10,9 @@ import yaml
 from gymnasium import spaces
 
 import rbtool
+from rbtool.models.networks import Layer
 from rbtool.models.policy_file import save_policy
-from scripts.proving_ground.system import GAMMA, Recording, Rule, System
+from scripts.proving_ground.system import GAMMA, Lookup, Recording, Rule, System
 
 TRAINED_UPDATES = 1500
 
@@ -55,16 +56,30 @@ def write_log(recording: Recording, folder: Path) -> tuple[Path, Path]:
     return log, schema
 
 
-def as_policy(system: System, rule: Rule) -> rbtool.Policy:
-    """Return a rule as an rbtool policy, whose one hidden layer gives x as relu(x) - relu(-x)."""
-    weight, bias = (torch.tensor(values, dtype=torch.float32) for values in rule)
+def as_policy(system: System, rule: Rule | Lookup) -> rbtool.Policy:
+    """Return a rule as an rbtool policy with one hidden layer."""
+    layers = _lookup_layers(system, rule) if isinstance(rule, Lookup) else _affine_layers(rule)
     observations = spaces.Box(-np.inf, np.inf, (len(system.columns),), np.float32)
-    policy = rbtool.Policy(observations, system.action_space, [2 * len(bias)])
-    identity = torch.eye(len(bias))
-    both_signs = torch.cat([weight, -weight]), torch.cat([bias, -bias])
-    policy.load_layers([both_signs, (torch.cat([identity, -identity], 1), torch.zeros(len(bias)))])
+    policy = rbtool.Policy(observations, system.action_space, [len(layers[0][1])])
+    policy.load_layers(layers)
     policy.metadata = {"observation_names": list(system.columns), "action_names": [system.action]}
     return policy
+
+
+def _affine_layers(rule: Rule) -> list[Layer]:
+    """Return layers that give x as relu(x) - relu(-x)."""
+    weight, bias = (torch.tensor(values, dtype=torch.float32) for values in rule)
+    identity = torch.eye(len(bias))
+    both_signs = torch.cat([weight, -weight]), torch.cat([bias, -bias])
+    return [both_signs, (torch.cat([identity, -identity], 1), torch.zeros(len(bias)))]
+
+
+def _lookup_layers(system: System, rule: Lookup) -> list[Layer]:
+    """Return layers that join the states' one-hot actions by straight lines."""
+    scores = np.eye(system.action_space.n)[rule.actions]
+    bends = np.diff(scores, n=2, axis=0, prepend=np.zeros_like(scores[:2]))
+    ramps = torch.ones(len(scores), 1), 1.0 - torch.arange(len(scores))
+    return [ramps, (torch.tensor(bends.T), torch.zeros(scores.shape[1]))]
 
 
 def _train(system: System, log: Path, schema: Path, out: Path) -> Path:

@@ -140,7 +140,7 @@ def test_a_flag_that_the_action_switches_is_simulated(tmp_path):
         flags.append(action if luck < 0.3 else flags[-1])
     seen, ends = np.array(flags, np.float32)[:, None], np.zeros((4000, 1), bool)
     log = as_steps(seen[:-1], actions, seen[:-1], seen[1:], ends, ends)
-    estimate = rbtool.evaluate(always(tmp_path / "p", 1), data=log)["estimate"]
+    estimate = rbtool.evaluate(always(tmp_path / "p", 1), data=log, method="model")["estimate"]
     truth = 1 / (1 - GAMMA) - (1 - seen.mean()) / (1 - 0.7 * GAMMA)
     assert (estimate["method"], estimate["verdict"]) == ("model", "better")
     assert estimate["value"] == approx(truth, rel=0.03)
@@ -195,7 +195,7 @@ def test_a_seed_repeats_an_estimate(method, tmp_path):
 def test_observations_that_no_model_simulates_are_fitted(collecting, training, cli):
     cli.ok(f"collect {collecting} collector.total_frames=600 out=d")
     cli.ok(f"train data=d {SMALL} train.steps=2 {training} out=r")
-    estimate = cli.json("evaluate r --data d --gamma 0")["estimate"]
+    estimate = cli.json("evaluate r --data d --gamma 0 --method fqe")["estimate"]
     assert estimate["method"] == "fqe" and estimate["low"] <= estimate["value"] <= estimate["high"]
     assert "--method model cannot be used" in cli.run("evaluate r --data d --method model").err
 

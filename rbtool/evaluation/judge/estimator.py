@@ -8,7 +8,7 @@ import numpy as np
 from rbtool.data.steps import Array
 from rbtool.models.policy import Policy
 
-Method: TypeAlias = Literal["model", "fqe"]
+Method: TypeAlias = Literal["model", "fqe", "dr"]
 
 OnProgress: TypeAlias = Callable[[str, int, int], None]
 """A function that is told what is being done, how much is finished, and how much is expected."""

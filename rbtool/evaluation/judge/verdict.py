@@ -10,6 +10,11 @@ import torch
 
 from rbtool.errors import InputError
 from rbtool.evaluation.judge import doubts
+from rbtool.evaluation.judge.doubly_robust import (
+    DoublyRobustEstimator,
+    prefers_doubly_robust,
+    why_not_doubly_robust,
+)
 from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.effects import Directions, Effects, require_known_names
 from rbtool.evaluation.judge.estimator import Estimate, Estimator, Method, OnProgress, Valuation
@@ -119,8 +124,9 @@ def judge(
     verdicts = []
     for name, policy in policies.items():
         estimate = estimator.estimate(policy, name)
-        generator = torch.Generator().manual_seed(steps.seed)
-        unsupported = doubts.unsupported_share(steps.choices(policy, steps.rows), generator)
+        if (unsupported := estimate.unsupported_share) is None:
+            generator = torch.Generator().manual_seed(steps.seed)
+            unsupported = doubts.unsupported_share(steps.choices(policy, steps.rows), generator)
         checks = [
             doubts.unsupported_actions(unsupported),
             doubts.unseen_states(estimate),
@@ -167,6 +173,10 @@ def _choose_estimator(
 ) -> Estimator:
     if method == "fqe":
         return FittedQEstimator(steps, on_progress)
+    if method == "dr" and (reason := why_not_doubly_robust(steps, policies)):
+        raise InputError(f"--method dr cannot be used, since {reason}. Leave --method out.")
+    if method == "dr" or (method is None and prefers_doubly_robust(steps, policies)):
+        return DoublyRobustEstimator(steps, on_progress)
     reason = why_no_model(steps, policies)
     if reason is None:
         model = ModelEstimator(steps, on_progress)
