@@ -1,1 +1,1 @@
-"""The returns that the agents reach, beside d3rlpy's."""
+"""The returns that the agents reach, beside d3rlpy's, and the judge's accuracy on public data."""

@@ -45,6 +45,15 @@ class Runs:
             file.write_text(str(work(*arguments)))
         return file.read_text()
 
+    def file(self, name: str, write: Callable[[Path], object]) -> Path:
+        """A file that is kept under its own name, for people to find."""
+        path = self.folder / name
+        if not path.exists():
+            print(name, file=sys.stderr)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(path)
+        return path
+
     def _run(self, *arguments: str) -> str:
         return output_of([sys.executable, "-m", "rbtool", *arguments])
 
