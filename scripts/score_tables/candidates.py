@@ -7,13 +7,14 @@ import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
 import rbtool
+from rbtool.models.policy import LayerWeights
 from scripts.score_tables import dope
 from scripts.score_tables.runs import Runs
 from scripts.score_tables.systems import DMSD
@@ -95,7 +96,7 @@ def _altered(
     policy: rbtool.Policy, *, scale: float = 1.0, shift: torch.Tensor | float = 0.0
 ) -> rbtool.Policy:
     """Scale and shift a policy's outputs, before their tanh."""
-    last = policy.layers[-1]
+    last = cast(LayerWeights, policy.layers[-1])
     last.weight.mul_(scale)
     last.bias.mul_(scale).add_(shift)
     return policy

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from scripts.benchmarks.measure import output_of
 from scripts.benchmarks.peers import python_for
@@ -25,7 +26,7 @@ class Runs:
             done.write_text(line)
         return out
 
-    def evaluate(self, run: Path) -> dict:
+    def evaluate(self, run: Path) -> dict[str, Any]:
         return json.loads(self.output("evaluate", run, "--json"))
 
     def output(self, *arguments: object) -> str:

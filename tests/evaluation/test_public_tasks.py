@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 
+import rbtool
 from rbtool.evaluation.rollouts import episode_returns
 from scripts.score_tables import candidates, dope, ranking, tasks
 from scripts.score_tables.runs import Runs
@@ -130,13 +132,15 @@ def test_judging_again_keeps_the_policies_and_truths(
     datasets, tmp_path, monkeypatch, hasty_judging
 ):
     (tmp_path / "neorl2").mkdir()
-    log = {key: rows[:1000] for key, rows in neorl(datasets, "DMSD").items()}
+    log = {key: rows[:600] for key, rows in neorl(datasets, "DMSD").items()}
     np.savez(tmp_path / "neorl2" / "DMSD-high-100000-train.npz", **log)
     policies = {
         "weak": lambda: candidates.pd_controller(0.1, 0.1),
         "firm": lambda: candidates.pd_controller(3, 2),
     }
     monkeypatch.setitem(candidates.CANDIDATES, "dmsd", lambda *arguments: policies)
+    # A low discount keeps the judge's runs short.
+    monkeypatch.setattr(rbtool, "evaluate", partial(rbtool.evaluate, gamma=0.7, starts="episodes"))
     runs = Runs(tmp_path / "runs")
     printed = ranking.ranking(runs, tmp_path, ["dmsd"], seed=1)
     assert printed.index("| dmsd | weak |") < printed.index("| dmsd | firm |")
