@@ -108,7 +108,7 @@ def faults(report):
 
 def hasty_judging_settings():
     return {
-        "rbtool.evaluation.judge.model_based.STAGES": (10, 10),
+        "rbtool.evaluation.judge.model_based.STAGES": (9, 10),
         "rbtool.evaluation.judge.fitted_q.round_length": lambda gamma: 5,
         "rbtool.evaluation.judge.fitted_q.MOST_ROUNDS": 1,
         "rbtool.evaluation.judge.effects.predict": predict_linearly,

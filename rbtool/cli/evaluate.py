@@ -42,11 +42,6 @@ _METHODS = {
     "fqe": "fitted Q evaluation",
     "dr": "a doubly robust estimate",
 }
-_VERDICTS = {
-    "better": "the policy is better than the behaviour in the data.",
-    "worse": "the policy is worse than the behaviour in the data.",
-    "cannot tell": "this data cannot tell whether the policy is better or worse.",
-}
 
 
 def evaluate(
@@ -201,18 +196,14 @@ def _print_estimate(report: Mapping[str, Any]) -> None:
             "Policy's value": _describe_interval(estimate),
             "Data's value": _describe_interval(estimate["data_value"]),
             "Improvement": _describe_interval(estimate["improvement"]),
+            **_describe_risks(estimate["risk"]),
             "Method": _describe_method(estimate),
         },
     )
     _print_meaning(estimate)
     for warning in estimate["warnings"]:
         print_wrapped(warning)
-    verdict = f"Verdict: {_VERDICTS[estimate['verdict']]}"
-    if estimate["verdict"] != "cannot tell":
-        verdict += f" {estimate['condition']}"
-    elif not estimate["warnings"]:
-        verdict += " The improvement's interval includes 0, and more data would narrow it."
-    print_wrapped(verdict)
+    print_wrapped(f"Verdict: {estimate['sentence'][0].lower()}{estimate['sentence'][1:]}")
 
 
 def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
@@ -222,15 +213,20 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
         f"{len(runs)} runs, ranked on {_describe_data(runs[0])}",
         {
             "Data's value": _describe_interval(runs[0]["estimate"]["data_value"]),
+            "Data's risk": _describe_risks(runs[0]["estimate"]["risk"])["Data's risk"],
             "Method": _METHODS[runs[0]["estimate"]["method"]],
         },
     )
-    rows = [("Rank", "Run", "Policy", "Value", "Improvement", "Verdict")]
+    rows = [
+        ("Rank", "Run", "Policy", "Value", "Improvement", "Terminates", "Worst tenth", "Verdict")
+    ]
     for run in ranked:
         estimate = run["estimate"]
         figures = (
             _describe_interval(estimate),
             _describe_interval(estimate["improvement"]),
+            f"{risk['termination']:.1%}" if (risk := estimate["risk"]["policy"]) else "-",
+            number(risk["worst_tenth"]) if risk else "-",
             estimate["verdict"],
         )
         rows.append((str(run["rank"]), run["run"], run["checkpoint"], *figures))
@@ -239,8 +235,9 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
     for text in dict.fromkeys(text for _, text in warnings):
         ranks = ", ".join(str(rank) for rank, own in warnings if own == text)
         print_wrapped(f"Rank {ranks}: {text}")
-    if any(run["estimate"]["verdict"] != "cannot tell" for run in runs):
-        print_wrapped(runs[0]["estimate"]["condition"])
+    condition = runs[0]["estimate"]["condition"]
+    if condition and any(run["estimate"]["verdict"] != "cannot tell" for run in runs):
+        print_wrapped(condition)
 
 
 def _describe_data(report: Mapping[str, Any]) -> str:
@@ -250,6 +247,19 @@ def _describe_data(report: Mapping[str, Any]) -> str:
 
 def _describe_method(estimate: Mapping[str, Any]) -> str:
     return f"{_METHODS[estimate['method']]}, {'' if estimate['converged'] else 'not '}converged"
+
+
+def _describe_risks(risk: Mapping[str, Any]) -> dict[str, str | None]:
+    def describe(figures: Mapping[str, float]) -> str:
+        worst = f"the worst tenth earn {number(figures['worst_tenth'])}"
+        if not figures["termination"]:
+            return f"no run terminates, and {worst}"
+        return f"{figures['termination']:.1%} of runs terminate, and {worst}"
+
+    return {
+        "Policy's risk": describe(risk["policy"]) if risk["policy"] else "unknown to this method",
+        "Data's risk": describe(risk["data"]),
+    }
 
 
 def _describe_interval(figures: Mapping[str, float]) -> str:
@@ -267,14 +277,9 @@ def _print_meaning(estimate: Mapping[str, Any]) -> None:
     print_wrapped(
         f"A value is the sum of rewards from {starts}, discounted by {estimate['gamma']} a step "
         f"and not cut off at time limits. In brackets is a {estimate['level']:.0%} interval, from "
-        f"fitting anew on resamples of the {estimate['blocks']:,} {blocks}. It "
-        "covers the luck of the data and of the fit, but not what the log leaves out."
+        f"resampling the {estimate['blocks']:,} {blocks}, widened by what checks of the method "
+        f"showed. Risk is that of runs of up to {counted(estimate['risk']['steps'], 'step')}."
     )
-    if estimate["method"] == "fqe":
-        print_wrapped(
-            "Fitted Q evaluation cannot see whether a policy leads beyond the logged states. If "
-            "it does, its value may be far off."
-        )
     print()
     learned = estimate["learned"]
     rest = " --json lists the other actions." if len(learned) > _MOST_ACTIONS else ""
@@ -282,4 +287,6 @@ def _print_meaning(estimate: Mapping[str, Any]) -> None:
         f"Learned from the log: {' '.join(learned[:_MOST_ACTIONS])}{rest} If you know otherwise, "
         "say so in the schema's `effects`."
     )
+    if estimate["findings"]:
+        print_wrapped(" ".join(estimate["findings"]))
     print()

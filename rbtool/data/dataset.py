@@ -14,7 +14,7 @@ import numpy as np
 
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space
-from rbtool.data.steps import Key, Steps
+from rbtool.data.steps import Key, Steps, is_under
 from rbtool.errors import InputError
 
 CHUNK_BYTES = 8 << 20
@@ -97,7 +97,12 @@ class Fingerprint:
                 digest.update(np.ascontiguousarray(rows).view(np.uint8).data)
 
     def __str__(self) -> str:
-        digests = (self._columns[key].digest() for key in sorted(self._columns))
+        return self.without(())
+
+    def without(self, roots: Sequence[Key]) -> str:
+        """Return the fingerprint that the data would have without the fields under these roots."""
+        kept = [key for key in self._columns if not any(is_under(key, root) for root in roots)]
+        digests = (self._columns[key].digest() for key in sorted(kept))
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
 

@@ -40,6 +40,8 @@ PROPENSITY: Key = ("propensity",)
 """The chance with which the logged controller chose the discrete action that it took."""
 INPUTS: Key = ("inputs",)
 """Holds, by name, each outside input that is logged but is not part of the observation."""
+UNOBSERVED: Key = ("unobserved",)
+"""Holds, by name, the other measurements that are logged, but that a policy does not observe."""
 NEXT_ACTION: Key = ("next", "action")
 HAS_NEXT_ACTION: Key = ("next", "has_action")
 RETURN_TO_GO: Key = ("return_to_go",)

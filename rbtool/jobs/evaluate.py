@@ -29,10 +29,11 @@ from rbtool.envs.gymnasium_envs import stack_frames
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.alignment import with_names
-from rbtool.evaluation.judge.doubts import unobserved_cause
 from rbtool.evaluation.judge.estimator import Method
+from rbtool.evaluation.judge.hidden_causes import trace_of_cause
+from rbtool.evaluation.judge.judge import Candidate, Judge
 from rbtool.evaluation.judge.steps import JudgedSteps, Starts
-from rbtool.evaluation.judge.verdict import judge, ranks
+from rbtool.evaluation.judge.verdict import ranks
 from rbtool.evaluation.rollouts import episode_returns
 from rbtool.evaluation.statistics import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
@@ -240,7 +241,8 @@ def _judge_on_data(
     policies: Policies, flags: _JudgingFlags, trust: bool, *, ranked: bool
 ) -> dict[Run, Report]:
     datasets, schema = _open_data(policies, flags, trust)
-    data = TrainingData.read(datasets, needs_rewards=True, purpose="judging")
+    known = {one for policy in policies.values() for one in policy.metadata.get("fingerprints", ())}
+    data = TrainingData.read(datasets, needs_rewards=True, purpose="judging", known=known)
     for run, policy in policies.items():
         _require_fit(run, policy, data)
     _require_comparable(policies)
@@ -262,13 +264,19 @@ def _judge_on_data(
         computes_reward=is_computed_from_steps(schema.reward, data.summary.metadata),
     )
     with Progress("Judging", 1, "") as progress:
-        verdicts = judge(
+        judge = Judge(
             steps,
-            {str(run): policy for run, policy in policies.items()},
+            list(policies.values()),
+            schema=schema,
             method=flags.method,
-            known_effects=schema.effects or {},
-            hidden_cause=unobserved_cause(data.datasets, data.summaries),
+            trace=trace_of_cause(data.datasets, data.summaries),
+            is_collected=all(
+                one.is_collected and one.metadata.provenance for one in data.summaries
+            ),
             on_progress=lambda what, done, total: progress.update(done, what, total),
+        )
+        verdicts = judge.verdicts(
+            [Candidate(policy, str(run), bool(trained_on[run])) for run, policy in policies.items()]
         )
     return {
         run: {
@@ -334,13 +342,6 @@ def _as_seen_by(policy: Policy, dataset: Dataset) -> Dataset:
     """Return the dataset with the policy's columns, in the policy's order."""
     if policy.metadata.get("env"):  # Otherwise its bounds may be only a guess.
         dataset.use_action_space(policy.action_space)
-    known, logged = policy.signature.observation_names, dataset.metadata.observation_names or []
-    if known and set(known) < set(logged):
-        unseen = [name for name in logged if name not in known]
-        logger.warning(
-            f"The policy does not observe {listed(unseen)}, so judging does not either. If the "
-            "logged controller did, the estimate may be wrong."
-        )
     return with_names(dataset, Metadata.of_names(policy.metadata))
 
 

@@ -103,6 +103,11 @@ class Formula:
             fix = "Check its brackets, and put a name with spaces or signs in `backticks`."
             self._refuse(f"is neither a column nor arithmetic. {header.suggest(text, fix)}")
 
+    @np.errstate(all="ignore")
+    def evaluate(self, values: Mapping[Term, Array], rows: int) -> Array:
+        """Return the float64 result for so many rows, given a flat array for each of `terms`."""
+        return np.broadcast_to(self._compute(values), rows).astype(np.float64)
+
     def compute(
         self, values: Mapping[Term, Array], are_steps: Array, place: Callable[[int], str]
     ) -> Array:
@@ -114,7 +119,7 @@ class Formula:
             place: Says where a row of the block is in the data.
         """
         with np.errstate(all="ignore"):
-            rewards = np.broadcast_to(self._compute(values), len(are_steps)).astype(np.float32)
+            rewards = self.evaluate(values, len(are_steps)).astype(np.float32)
         if (wrong := ~np.isfinite(rewards) & are_steps).any():
             row = int(wrong.argmax())
             fix = "Guard its divisions, roots and logarithms with max or where."

@@ -20,10 +20,12 @@ class Adam(Stateful):
 
     STATE = ("first_moment", "second_moment", "steps")
 
-    def __init__(self, parameter: Tensor, lr: float, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self, parameter: Tensor, lr: float, weight_decay: float = 0.0, beta2: float = 0.999
+    ) -> None:
         self.parameter = parameter
         self.lr: float | Tensor = lr
-        self.weight_decay = weight_decay
+        self.weight_decay, self.beta2 = weight_decay, beta2
         self.first_moment = torch.zeros_like(parameter)
         self.second_moment = torch.zeros_like(parameter)
         self.steps = parameter.new_zeros(())
@@ -49,7 +51,7 @@ class Adam(Stateful):
             state_steps=[self.steps],
             lr=self.lr,
             beta1=0.9,
-            beta2=0.999,
+            beta2=self.beta2,
             eps=1e-8,
             weight_decay=self.weight_decay,
             decoupled_weight_decay=self.weight_decay > 0,

@@ -7,9 +7,10 @@ class come the checks that data must pass, and the handling of rewards that a st
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -23,11 +24,14 @@ from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
+    INPUTS,
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
+    PROPENSITY,
     REWARD,
     TERMINATED,
+    UNOBSERVED,
     Steps,
     count_rows,
     dotted,
@@ -43,6 +47,7 @@ logger = logging.getLogger(__name__)
 
 # Release 0.1.0 read these formats' end flags or actions wrongly, but not their rewards.
 _MISREAD_BY_FIRST_RELEASE = ("imitation", "lerobot", "rllib", "sb3", "torchrl")
+_ONLY_JUDGED = INPUTS, PROPENSITY, UNOBSERVED
 
 
 def prepare_data(
@@ -81,10 +86,19 @@ class TrainingData:
 
     @classmethod
     def read(
-        cls, datasets: Sequence[Dataset], needs_rewards: bool, purpose: str = "training"
+        cls,
+        datasets: Sequence[Dataset],
+        needs_rewards: bool,
+        purpose: str = "training",
+        known: Collection[str] = (),
     ) -> Self:
-        """Summarise and check the datasets. `purpose` is what a refusal says they were for."""
-        summaries, fingerprints = zip(*map(_examine, datasets), strict=True)
+        """Summarise and check the datasets.
+
+        Args:
+            purpose: What a refusal says that they were for.
+            known: Fingerprints that the data keeps, although it has gained fields for the judge.
+        """
+        summaries, fingerprints = zip(*(_examine(one, known) for one in datasets), strict=True)
         data = cls(datasets, summaries, summaries, list(fingerprints))
         combined = data.summary
         for summary in summaries:
@@ -176,7 +190,7 @@ class TrainingData:
         )
 
 
-def _examine(dataset: Dataset) -> tuple[Summary, str]:
+def _examine(dataset: Dataset, known: Collection[str]) -> tuple[Summary, str]:
     """Return a dataset's summary and its fingerprint, from one pass over its rows."""
     fingerprint = Fingerprint()
     summary = summarize(
@@ -185,7 +199,9 @@ def _examine(dataset: Dataset) -> tuple[Summary, str]:
         thorough=False,
         on_chunk=lambda chunk: fingerprint.update(chunk.steps),
     )
-    return summary, str(fingerprint)
+    choices = (roots for count in range(4) for roots in combinations(_ONLY_JUDGED, count))
+    matches = (one for one in map(fingerprint.without, choices) if one in known)
+    return summary, next(matches, str(fingerprint))
 
 
 def _in_memory(dataset: Dataset, steps: Iterable[Steps]) -> Dataset:

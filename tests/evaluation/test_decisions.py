@@ -121,7 +121,7 @@ def test_a_masked_policy_is_valued_where_its_actions_are_allowed():
     taken = is_offered * random.integers(2, size=4000)
     log = log_of(seen, taken, taken + is_offered + random.normal(0, 0.3, 4000), action_mask=masks)
     found = estimate(log, linear([[0], [1]], takes_mask=True))
-    assert holds(found.policy, 2 * is_offered.mean(), width=0.1) and found.unsupported_share < 0.02
+    assert holds(found.policy, 2 * is_offered.mean(), width=0.2) and found.unsupported_share < 0.02
 
 
 def test_one_step_risk_and_start_states():

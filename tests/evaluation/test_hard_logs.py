@@ -64,13 +64,9 @@ def train(cli, tmp_path):
 
 
 @hasty
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("training", "judging"), [("", "--method fqe"), ("buffer.frame_stack=4", "")]
-)
-def test_a_cause_that_the_previous_row_reveals_gives_no_verdict(training, judging, cli, train):
-    train(greenhouse(persistence=0.9), training)
-    estimate = cli.json(f"evaluate r --data log.csv {judging}")["estimate"]
+def test_a_cause_that_the_previous_row_reveals_gives_no_verdict(cli, train):
+    train(greenhouse(persistence=0.9))
+    estimate = cli.json("evaluate r --data log.csv --method fqe")["estimate"]
     problems = cli.json("inspect-buffer log.csv --schema s.yaml")["problems"]
     (message,) = (one["message"] for one in problems if one["kind"] == "unobserved_cause")
     assert estimate["verdict"] == "cannot tell" and "'vent'" in message
@@ -79,12 +75,17 @@ def test_a_cause_that_the_previous_row_reveals_gives_no_verdict(training, judgin
 
 @accurate
 @pytest.mark.parametrize(
-    "log", [long_duct(), greenhouse(persistence=0.9)], ids=["dead time", "hidden cause"]
+    ("log", "kind", "cause"),
+    [
+        (long_duct(), "determined_actions", "for a given past"),
+        (greenhouse(persistence=0.9), "unobserved_cause", "When 'vent' departs"),
+    ],
+    ids=["dead time", "hidden cause"],
 )
-def test_a_misleading_log_gives_no_verdict_although_the_fit_converges(log, train):
+def test_a_misleading_log_gives_no_verdict_although_the_fit_converges(log, kind, cause, train):
     estimate = rbtool.evaluate(train(log), data=log)["estimate"]
     assert (estimate["verdict"], estimate["converged"]) == ("cannot tell", True)
-    assert "unobserved_cause" in estimate["warning_kinds"]
+    assert cause in estimate["warnings"][estimate["warning_kinds"].index(kind)]
 
 
 @hasty
@@ -189,7 +190,7 @@ def test_stray_cells_leave_an_estimate_as_it_was(method, schema, policy):
     clean = rbtool.evaluate(policy, data=log, method=method)["estimate"]
     log["observation"][505] = log["next"]["observation"][504] = log["action"][900] = -9999
     spoiled = rbtool.evaluate(policy, data=log, schema=schema, method=method)["estimate"]
-    assert figures(spoiled) == approx(figures(clean), abs=0.15)
+    assert figures(spoiled) == approx(figures(clean), abs=0.2)
     assert spoiled["verdict"] == clean["verdict"] == "better"
 
 

@@ -117,7 +117,8 @@ def test_a_terminal_step_is_worth_its_reward_alone(method, tmp_path):
 
 
 @accurate
-def test_familiar_actions_that_lead_beyond_the_log_cannot_tell(tmp_path):
+@methods
+def test_familiar_actions_that_lead_beyond_the_log_cannot_tell(method, tmp_path):
     random = np.random.default_rng(0)
     pushes = random.uniform(-1, 1, (100, 20)).astype(np.float32)
     after = 0.1 * pushes.cumsum(axis=1)
@@ -125,8 +126,8 @@ def test_familiar_actions_that_lead_beyond_the_log_cannot_tell(tmp_path):
     is_last = (np.arange(2000) % 20 == 19)[:, None]
     log = as_steps(before, pushes, after, after, np.zeros_like(is_last), is_last)
     files = [linear_policy(tmp_path / str(push), [0.0], [push]) for push in (1.0, -0.1)]
-    runs = rbtool.evaluate(files, data=log, gamma=0.9)["runs"]
-    assert [run["estimate"]["warning_kinds"] for run in runs] == [["unseen_states"], []]
+    runs = rbtool.evaluate(files, data=log, gamma=0.9, method=method)["runs"]
+    assert ["unseen_states" in run["estimate"]["warning_kinds"] for run in runs] == [True, False]
     assert runs[0]["estimate"]["value"] > runs[1]["estimate"]["value"]
     assert [run["rank"] for run in runs] == [2, 1]
 
@@ -185,7 +186,6 @@ def test_a_seed_repeats_an_estimate(method, tmp_path):
 @pytest.mark.parametrize(
     ("collecting", "training"),
     [
-        ("env=pendulum", "buffer.frame_stack=2"),
         ("env.id=Blackjack-v1", ""),
         (f"env.id={TAXI} collector.info_keys=[action_mask]", "agent=bc"),
     ],

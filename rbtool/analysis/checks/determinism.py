@@ -24,7 +24,7 @@ from rbtool.analysis.regression import BLOCKS, predict, predict_linearly, time_b
 from rbtool.analysis.sample import MOST_VALUES, Reservoir, as_vectors
 from rbtool.analysis.summary import Summary, is_discrete
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array
+from rbtool.data.steps import ACTION, ACTION_MASK, INPUTS, OBSERVATION, UNOBSERVED, Array
 from rbtool.data.strays import usual_range
 
 FEWEST_ROWS = 100
@@ -55,13 +55,11 @@ class DeterminedActions(Check):
             return
         stretches = (links.episodes << 32) + links.positions // _STRETCH_ROWS
         rows = self._stretches.candidates(stretches)
-        seen, masks, actions = (
-            as_vectors(chunk.steps, root, rows) for root in (OBSERVATION, ACTION_MASK, ACTION)
-        )
+        roots = OBSERVATION, ACTION, ACTION_MASK, INPUTS, UNOBSERVED
+        seen, actions, *beside = (as_vectors(chunk.steps, root, rows) for root in roots)
         if seen is None or actions is None:
             return
-        if masks is not None:
-            seen = np.hstack([seen, masks])
+        seen = np.hstack([seen, *(one for one in beside if one is not None)])
         row_bytes = stretches.itemsize + seen[:1].nbytes + actions[:1].nbytes
         self._stretches.add(stretches[rows], {OBSERVATION: seen, ACTION: actions}, row_bytes)
 

@@ -8,13 +8,14 @@ from gymnasium import spaces
 
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import ACTION, ACTION_MASK, NEXT_OBSERVATION, OBSERVATION, Steps
+from rbtool.data.steps import ACTION, ACTION_MASK, NEXT_OBSERVATION, OBSERVATION, UNOBSERVED, Steps
 
 
 def with_names(dataset: Dataset, wanted: Metadata) -> Dataset:
     """Return the dataset with its observations and actions numbered as in `wanted`.
 
     That changes it only if it has the wanted columns in another order, or some of the labels.
+    Any further columns become `UNOBSERVED` fields.
     """
     own = dataset.metadata
     columns = _positions(wanted.observation_names, own.observation_names)
@@ -37,6 +38,7 @@ class _Aligned(Dataset):
     ) -> None:
         super().__init__(data.path, replace(data.metadata))
         self.format, self.episodic = data.format, data.episodic
+        self.schema = getattr(data, "schema", None)
         self._data, self._columns, self._actions = data, columns, actions
         self._start = getattr(data.metadata.action_space, "start", 0)
         self._labels = len(wanted.action_labels or ())
@@ -58,6 +60,9 @@ class _Aligned(Dataset):
     def _rearranged(self, steps: Steps) -> Steps:
         if self._columns is not None:
             for key in {OBSERVATION, NEXT_OBSERVATION} & steps.keys():
+                for column, name in enumerate(self._data.metadata.observation_names or ()):
+                    if column not in self._columns:
+                        steps[*key[:-1], *UNOBSERVED, name] = steps[key][:, [column]]
                 steps[key] = steps[key][:, self._columns]
         if self._actions is not None:
             steps[ACTION] = np.array(self._actions)[steps[ACTION] - self._start]

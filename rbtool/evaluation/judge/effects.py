@@ -5,21 +5,22 @@ what it does, which a person who knows the system sees at once.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
 import numpy as np
+import torch
 
 from rbtool.analysis.checks.determinism import FEWEST_ROWS
 from rbtool.analysis.regression import predict, time_blocks
 from rbtool.analysis.sample import MOST_ROWS
-from rbtool.data.steps import ACTION, Array, Key, dotted
+from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.policy import Policy
-from rbtool.models.signature import Signature
+from rbtool.models.system import Memory
 from rbtool.wording import listed
 
 Directions: TypeAlias = Mapping[str, Mapping[str, str]]
@@ -35,33 +36,47 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class Effects:
-    """The clear effects of each action within one step, the strongest first."""
+    """The first clear effect of each action on each measurement, the strongest first."""
 
     directions: Directions
     are_labels: bool
     """Whether the actions are labels, each compared with the others, and not amounts."""
+    delays: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """After how many steps an action's effect on a measurement is clear."""
 
     @classmethod
-    def learn(cls, steps: JudgedSteps, policy: Policy) -> Self:
-        """Regress the change of each measurement on the actions, in states that are alike."""
-        actions, measurements = _action_names(steps), _measurement_names(steps)
-        amounts = _as_amounts(steps.signature.action_labels or [])
+    def learn(cls, steps: JudgedSteps, policy: Policy, memory: Memory) -> Self:
+        """Regress the change of each measurement on the actions, in situations that are alike.
+
+        With a memory, their pasts are alike too, and a change is followed for as long as it lasts.
+        """
+        actions, measurements = _action_names(steps), steps.measurement_names
+        amounts = as_amounts(steps.signature.action_labels or [])
         directions: dict[str, dict[str, str]] = {action: {} for action in actions}
-        rows = steps.rows[steps.continues.numpy()]
-        if not measurements or len(rows) < FEWEST_ROWS:
+        paths = _paths(steps, 1 + memory.lags)
+        if not measurements or paths.shape[1] < FEWEST_ROWS:
             return cls(directions, are_labels=amounts is None)
 
-        rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
+        rows = paths[0]
         states, taken, _ = steps.choices(policy, rows)
+        if memory:
+            places = np.argsort(steps.sequence)[np.searchsorted(np.sort(steps.sequence), rows)]
+            states = torch.cat([states, memory.of_log(steps.as_system(None))[places].flatten(1)], 1)
         if steps.is_discrete and amounts is not None:
             taken = taken @ taken.new_tensor(amounts or range(taken.shape[1]))[:, None]
-        changes = steps.measurements(rows, successors=True) - steps.measurements(rows)
+        before = steps.measurements(rows)
+        changes = torch.cat([steps.measurements(one, successors=True) - before for one in paths], 1)
         standardised = (Scaling.of(one)(one).double().numpy() for one in (states, taken, changes))
         slopes = _clear_slopes(*standardised, are_labels=amounts is None)
-        for action, own in zip(actions, slopes, strict=True):
-            for column in np.argsort(-np.abs(own))[: np.count_nonzero(own)]:
-                directions[action][measurements[column]] = "up" if own[column] > 0 else "down"
-        return cls(directions, are_labels=amounts is None)
+
+        delays = {}
+        for action, own in zip(actions, slopes.reshape(len(actions), len(paths), -1), strict=True):
+            waits = (own != 0).argmax(axis=0)
+            first = own[waits, np.arange(len(waits))]
+            for column in np.argsort(-np.abs(first))[: np.count_nonzero(first)]:
+                directions[action][measurements[column]] = "up" if first[column] > 0 else "down"
+                delays[action, measurements[column]] = int(waits[column]) + 1
+        return cls(directions, amounts is None, delays)
 
     def sentences(self) -> list[str]:
         """Return a sentence for each action, with its strongest effects."""
@@ -70,11 +85,20 @@ class Effects:
             parts = [
                 f"{verb} {listed(names, _MOST_NAMED)}"
                 for way, verb in _VERBS.items()
-                if (names := [name for name in moved if moved[name] == way])
+                if (names := [self._with_delay(action, one) for one in moved if moved[one] == way])
             ]
-            does = ", and ".join(parts) or "has no clear effect on the next observation"
+            does = ", and ".join(parts) or "has no clear effect on the observations"
             sentences.append(f"{self._opening.capitalize()} {action} {does}.")
         return sentences
+
+    def on(self, names: Collection[str]) -> list[str]:
+        """Return each learned effect on one of these measurements, in words."""
+        return [
+            f"{self._opening} {action} {_VERBS[way]} {name}"
+            for action, moved in self.directions.items()
+            for name, way in moved.items()
+            if name in names
+        ]
 
     def contradictions(self, known: Directions) -> list[str]:
         """Return each learned effect that is the opposite of a known one, in words."""
@@ -84,6 +108,10 @@ class Effects:
             for name, way in moved.items()
             if (learned := self.directions[action].get(name, way)) != way
         ]
+
+    def _with_delay(self, action: str, name: str) -> str:
+        delay = self.delays[action, name]
+        return name if delay == 1 else f"{name} within {delay} steps"
 
     @property
     def _opening(self) -> str:
@@ -95,7 +123,7 @@ def require_known_names(known: Directions, steps: JudgedSteps) -> None:
     moved = [name for names in known.values() for name in names]
     for kind, given, names in (
         ("actions", list(known), _action_names(steps)),
-        ("measurements", moved, _measurement_names(steps)),
+        ("measurements", moved, steps.measurement_names),
     ):
         if unknown := [name for name in given if name not in names]:
             raise InputError(
@@ -105,25 +133,28 @@ def require_known_names(known: Directions, steps: JudgedSteps) -> None:
 
 
 def _action_names(steps: JudgedSteps) -> list[str]:
-    signature = steps.signature
-    if (labels := signature.action_labels) and _as_amounts(labels) is None:
-        return labels
-    return _column_names(signature, ACTION, 1 if steps.is_discrete else signature.actions.size)
+    labels = steps.signature.action_labels
+    return labels if labels and as_amounts(labels) is None else steps.action_names
 
 
-def _measurement_names(steps: JudgedSteps) -> list[str]:
-    fields = steps.measured.items()
-    return [name for key, width in fields for name in _column_names(steps.signature, key, width)]
+def _paths(steps: JudgedSteps, length: int) -> Array:
+    """Return a sample of [steps, paths] consecutive rows that do not terminate, in time order.
+
+    They are shorter than `length` if most episodes are.
+    """
+    rows = steps.rows[steps.continues.numpy()]
+    goes_on = np.isin(np.arange(steps.count), rows)
+    paths = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])[None]
+    fewest = paths.shape[1] / 2
+    while len(paths) < length:
+        following = steps.next_rows(paths[-1])
+        if (is_whole := goes_on[following] & (following != paths[-1])).sum() < fewest:
+            break
+        paths = np.vstack([paths, following])[:, is_whole]
+    return paths
 
 
-def _column_names(signature: Signature, key: Key, width: int) -> list[str]:
-    given = signature.metadata.get(f"{dotted(key)}_names") or ()
-    if len(given) == width:
-        return list(given)
-    return [dotted(key)] if width == 1 else [f"{dotted(key)}[{n}]" for n in range(width)]
-
-
-def _as_amounts(labels: Sequence[str]) -> list[float] | None:
+def as_amounts(labels: Sequence[str]) -> list[float] | None:
     """Return labels such as 0, 50 and 100 as numbers, and None for any others."""
     try:
         amounts = [float(label) for label in labels]

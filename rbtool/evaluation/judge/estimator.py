@@ -1,5 +1,6 @@
 """What every way of valuing a policy gives to the judge."""
 
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -21,6 +22,29 @@ class Valuation(NamedTuple):
     """The value that was fitted on each resample of the log."""
     shared_error: float = 0.0
     """What is known of an error that all the fits share, which their spread cannot show."""
+
+    def widened(self, *errors: float) -> Self:
+        return self._replace(shared_error=math.hypot(self.shared_error, *errors))
+
+
+class Disagreement(NamedTuple):
+    """By how much a check puts a value above the estimate."""
+
+    amount: float = 0.0
+    standard_error: float = 0.0
+
+    @classmethod
+    def of_mean(cls, gaps: Array, blocks: Array) -> Self:
+        """Average some gaps, of which those in one block are not independent. NaN is left out."""
+        if not (is_known := np.isfinite(gaps)).any():
+            return cls()
+        gaps = gaps[is_known]
+        by_block = np.bincount(blocks[is_known], gaps - gaps.mean())
+        return cls(float(gaps.mean()), float(np.linalg.norm(by_block)) / len(gaps))
+
+    def beyond(self, errors: float) -> float:
+        """Return the size of what chance, of so many standard errors, leaves unexplained."""
+        return math.sqrt(max(0.0, self.amount**2 - (errors * self.standard_error) ** 2))
 
 
 class Risk(NamedTuple):
@@ -48,13 +72,16 @@ class Estimate(NamedTuple):
     policy: Valuation
     data: Valuation
     converged: bool
-    outside_share: float | None = None
-    """The share of the policy's discounted time that it spends beyond the logged states, if the
-    method can see that."""
-    unsupported_share: float | None = None
-    """The share of that time in which nothing like its action was tried, if the method follows it."""
+    outside_share: float
+    """The share of the policy's discounted time that it spends beyond the logged states."""
+    unsupported_share: float
+    """The share of that time in which nothing like its action was tried."""
     risk: Risk | None = None
     """The policy's risk, if the method can tell it."""
+    log_check: Disagreement | None = None
+    """How far the log's own returns are from those that the method predicts for it."""
+    second_opinion: Disagreement | None = None
+    """How far a second method is from the policy's value."""
     reproduces_log: bool = True
     """False if the method was tried on the logged behaviour, and missed the logged returns."""
 
@@ -64,5 +91,9 @@ class Estimator(Protocol):
 
     method: Method
 
-    def estimate(self, policy: Policy, name: str) -> Estimate:
-        """Value a policy. Its name is only for showing progress."""
+    def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
+        """Value a policy. Its name is only for showing progress.
+
+        Args:
+            was_trained_on: Whether the policy learned from these very steps, and from their noise.
+        """

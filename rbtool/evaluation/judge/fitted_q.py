@@ -8,6 +8,7 @@ The estimator comes first. It poses those two equations, and `_solve` fits criti
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -18,9 +19,10 @@ from torch import Tensor
 
 from rbtool.data.history import History
 from rbtool.data.steps import Array
-from rbtool.evaluation.judge.estimator import Estimate, Method, OnProgress, Valuation
+from rbtool.evaluation.judge.estimator import Disagreement, Estimate, Method, OnProgress, Valuation
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
-from rbtool.models.bootstrap import OnUpdate, Resamples, Scaling, initialise_normal
+from rbtool.evaluation.judge.support import QUERIES, Support, share_at_edge
+from rbtool.models.bootstrap import OnUpdate, Resamples, Scaling, initialise_normal, rarity
 from rbtool.models.networks import MLP
 from rbtool.models.optimizers import Adam
 from rbtool.models.policy import Policy
@@ -37,7 +39,7 @@ _TARGET_RATE = 0.2
 """An update moves the targets this share of the way, so five make about one Bellman backup."""
 _PRIOR_ROWS = 8000
 """Divided by the rows, this is the weight decay. It keeps critics from fitting a log's noise."""
-_ANCHORS = 1000
+_ANCHORS = 8000
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class _BellmanEquation:
 class _Solution(NamedTuple):
     value: Valuation
     converged: bool
+    critic: Callable[[Tensor], Array]
+    """Gives the critics' mean value of some inputs."""
 
 
 class FittedQEstimator:
@@ -64,9 +68,9 @@ class FittedQEstimator:
 
     def __init__(self, steps: JudgedSteps, on_progress: OnProgress) -> None:
         self._steps, self._on_progress = steps, on_progress
-        self._of_data: dict[History | None, _Solution] = {}
+        self._of_data: dict[History | None, tuple[_Solution, Disagreement]] = {}
 
-    def estimate(self, policy: Policy, name: str) -> Estimate:
+    def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
         steps, history = self._steps, policy.signature.history
         now, starts = steps.choices(policy, steps.rows), steps.choices(policy, steps.start_rows)
         after = steps.choices(policy, steps.rows, successors=True)
@@ -84,37 +88,56 @@ class FittedQEstimator:
             return _solve(equation, steps, partial(self._on_progress, f"Valuing {what}"))
 
         generator = torch.Generator().manual_seed(steps.seed)
-        rarity = _rarity(states, generator)
+        attention = rarity(states, generator)
         if history not in self._of_data:
             # A step that was cut off has no next action, so it borrows one from a like state.
             # Leaving such steps out, but not those that terminate, would overstate ending.
             is_cut = steps.continues & ~steps.has_next_action
             after.logged[is_cut] = now.logged[_nearest(next_states[is_cut], states, generator)]
-            self._of_data[history] = solve("the data", rarity, after.logged, starts.logged)
-        data = self._of_data[history]
+            data = solve("the data", attention, after.logged, starts.logged)
+
+            def logged_value(rows: Array) -> Array:
+                state, action, _ = steps.choices(policy, rows)
+                return data.critic(torch.cat([scale_state(state), scale_action(action)], dim=1))
+
+            self._of_data[history] = data, _miss_of_log(steps, logged_value)
+        data, miss = self._of_data[history]
         closeness = _closeness(actions, scale_action(now.chosen))
-        own = solve(name, rarity * closeness, after.chosen, starts.chosen)
-        return Estimate(own.value, data.value, own.converged and data.converged)
+        attention = attention * closeness * steps.randomising_weights(steps.rows)
+        own = solve(name, attention, after.chosen, starts.chosen)
+
+        support = Support(now.state, now.logged, torch.Generator().manual_seed(steps.seed))
+        sample = torch.randperm(len(states), generator=generator)[:QUERIES]
+        return Estimate(
+            policy=own.value.widened(miss.beyond(1)),
+            data=data.value.widened(miss.beyond(1)),
+            converged=own.converged and data.converged,
+            outside_share=share_at_edge(steps, now, after, starts),
+            unsupported_share=support.untried_share(now.state[sample], now.chosen[sample]),
+            log_check=miss,
+        )
+
+
+def _miss_of_log(steps: JudgedSteps, logged_value: Callable[[Array], Array]) -> Disagreement:
+    """Compare the data's value at each start with the logged rewards, and its value after them."""
+    length, later = steps.opening_steps - 1, steps.start_rows
+    if not length:
+        return Disagreement()
+    returns, terminated = steps.logged_returns(steps.start_rows, length)
+    for _ in range(length):
+        later = steps.next_rows(later)
+    rest = steps.gamma**length * ~terminated
+    gaps = (returns + rest * logged_value(later) - logged_value(steps.start_rows)) / (
+        1 - rest.mean()
+    )
+    return Disagreement.of_mean(gaps, steps.block[steps.start_rows])
 
 
 def _nearest(queries: Tensor, states: Tensor, generator: torch.Generator) -> Tensor:
     """Return, for each query, the row of the nearest state among a random sample of them."""
-    rows = torch.randperm(len(states), generator=generator)[: 8 * _ANCHORS]
+    rows = torch.randperm(len(states), generator=generator)[:_ANCHORS]
     parts = [torch.cdist(part, states[rows]).argmin(dim=1) for part in queries.split(1024)]
     return rows[torch.cat(parts)]
-
-
-def _rarity(states: Tensor, generator: torch.Generator) -> Tensor:
-    """Return weights with a mean of 1, which give thinly logged states more attention.
-
-    A log is mostly of where its controller settles, and another policy may be elsewhere.
-    """
-    anchors = states[torch.randperm(len(states), generator=generator)[:_ANCHORS]]
-    count = min(5, len(anchors))
-    parts = (torch.cdist(part, anchors).topk(count, largest=False) for part in states.split(4096))
-    distances = torch.cat([part.values.mean(dim=1) for part in parts])
-    relative = (distances / distances.mean().clamp(min=1e-3)).clamp(0.05, 10)
-    return relative / relative.mean()
 
 
 def _closeness(logged: Tensor, chosen: Tensor) -> Tensor:
@@ -127,7 +150,7 @@ def _solve(equation: _BellmanEquation, steps: JudgedSteps, on_round: OnUpdate) -
     """Train critics in rounds until their values are steady, and then let them settle."""
     critics = _Critics(equation, steps)
     if critics.have_nothing_to_learn:
-        return _Solution(Valuation(critics.values()), converged=True)
+        return _Solution(Valuation(critics.values()), True, critics.mean_values)
 
     rounds: list[Array] = []
     is_steady = False
@@ -145,7 +168,7 @@ def _solve(equation: _BellmanEquation, steps: JudgedSteps, on_round: OnUpdate) -
         on_round(len(rounds) + number, len(rounds) + _SETTLING_ROUNDS)
     moved_together = float(abs(values.mean() - unsettled))
     converged = is_steady and not _has_run_away(values, steps)
-    return _Solution(Valuation(values, moved_together), converged)
+    return _Solution(Valuation(values, moved_together), converged, critics.mean_values)
 
 
 def round_length(gamma: float) -> int:
@@ -224,6 +247,12 @@ class _Critics:
         found, weights = self._target_values(self._starts).double(), self._start_weights
         mean = (found.squeeze(2) * weights).sum(dim=1) / weights.sum(dim=1)
         return (self._centre + self.scale * mean).numpy()
+
+    @torch.no_grad()
+    def mean_values(self, inputs: Tensor) -> Array:
+        return (
+            self._centre + self.scale * self._target_values(inputs).double().mean(0)[:, 0]
+        ).numpy()
 
     def _update(self, rate: float) -> None:
         network, features = self._network, self._network.sizes[0]

@@ -39,7 +39,7 @@ class Findings(NamedTuple):
     blind_error: float
     """How far the value may be off for resting on actions or states that the log lacks."""
     unsupported_share: float
-    outside_share: float | None
+    outside_share: float
     risk: Risk | None
 
 
@@ -47,9 +47,8 @@ class LinearBootstrap:
     """A Bayesian bootstrap over groups of whole episodes, or of blocks of time."""
 
     def __init__(self, steps: JudgedSteps) -> None:
-        # Rows have the same weights where the judge resamples them together.
-        weights = steps.weights(np.concatenate([steps.rows, steps.start_rows])).double().sum(dim=0)
-        group = weights.unique(return_inverse=True)[1].numpy() % _MOST_GROUPS
+        blocks = steps.block[np.concatenate([steps.rows, steps.start_rows])]
+        group = np.unique(blocks, return_inverse=True)[1] % _MOST_GROUPS
         self.row_groups, self.start_groups = np.split(group, [len(steps.rows)])
         self.groups = int(group.max()) + 1
 

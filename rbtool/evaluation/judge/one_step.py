@@ -23,7 +23,7 @@ from rbtool.evaluation.judge.influence import (
     surprise_variance,
 )
 from rbtool.evaluation.judge.steps import JudgedSteps
-from rbtool.models.bootstrap import EnsembleFit, Scaling
+from rbtool.models.bootstrap import EnsembleFit, Recipe, Scaling
 from rbtool.models.networks import MLP
 from rbtool.models.policy import Policy
 
@@ -31,7 +31,7 @@ STAGES = (150, 300, 600, 1200)
 """The updates in each stage of a fit, which stops once a stage no longer helps."""
 
 _FOLDS = 5
-_WIDTH = 32
+_RECIPE = Recipe((32, 32))
 _FEWEST_TRIES = 30
 """An action has next to no chance if the whole log, at that rate, would take it less often."""
 _SMALLEST_CHANCE = 1e-3
@@ -88,7 +88,7 @@ class OneStepDecisions:
             second=self._mean(predicted + residuals),
             blind_error=unsupported * spread,
             unsupported_share=unsupported,
-            outside_share=None,
+            outside_share=0.0,
             risk=self._risk(shares * weights),
         )
 
@@ -157,7 +157,7 @@ class OneStepDecisions:
         fold = (groups if len(groups.unique()) >= _FOLDS else rows) % _FOLDS
         is_held_out = fold == torch.arange(_FOLDS)[:, None]
         generator = torch.Generator().manual_seed(self._steps.seed)
-        fit = EnsembleFit(states.shape[1], _WIDTH, outputs, (~is_held_out).float(), generator)
+        fit = EnsembleFit(states.shape[1], outputs, _RECIPE, (~is_held_out).float(), generator)
 
         def batch_loss(network: MLP, batch: Tensor) -> Tensor:
             return loss(network(states[batch]), batch).mean(dim=1).sum()

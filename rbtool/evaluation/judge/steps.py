@@ -32,6 +32,7 @@ from rbtool.data.steps import (
     PROPENSITY,
     REWARD,
     TERMINATED,
+    UNOBSERVED,
     Array,
     Key,
     concatenate,
@@ -39,10 +40,14 @@ from rbtool.data.steps import (
 )
 from rbtool.data.strays import stray_bounds, usual_range
 from rbtool.errors import InputError
+from rbtool.evaluation.judge.estimator import Risk
+from rbtool.logs.causes import column_names
+from rbtool.models.bootstrap import Scaling
 from rbtool.models.encoder import is_image
 from rbtool.models.heads import DiscreteHead
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature
+from rbtool.models.system import RewardFormula, SystemSteps
 from rbtool.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -54,20 +59,30 @@ RESAMPLES = 8
 
 _MOST_TRANSITIONS = 300_000
 """The most transitions to fit on. More would cost time, and add little for such small networks."""
+_STRETCH_ROWS = 1000
+"""A larger log is sampled in stretches of so many steps, which keep each step's past."""
+_MOST_CORRECTION = 50
 _MOST_STARTS = 10_000
 _FEWEST_TRANSITIONS = 20
 _ENOUGH_BLOCKS = 40
 _SAMPLED_ROWS = 20_000
-_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, PROPENSITY, INPUTS, ("next",))
+_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, PROPENSITY, INPUTS, UNOBSERVED, ("next",))
 
 
 class Choices(NamedTuple):
     """Some states as a policy's features, with the actions that were and would be taken there."""
 
     state: Tensor
+    """The features are followed by whatever else the log measures."""
     logged: Tensor
     chosen: Tensor
     """The policy's action. Both actions are as `JudgedSteps.action_features` gives them."""
+
+
+class LoggedReturns(NamedTuple):
+    returns: Array
+    """The discounted rewards, or NaN where the log stops too soon, without a terminal."""
+    terminated: Array
 
 
 class JudgedSteps:
@@ -98,32 +113,42 @@ class JudgedSteps:
         self._terminated = self._flags(TERMINATED)
         self._rewards = as_numbers(self._columns[REWARD]).reshape(-1).astype(np.float64)
 
+        self.unobserved = [key for key in self._columns if key[:1] in (UNOBSERVED, INPUTS)]
+        """The fields that the log measures besides the policy's observation."""
         self.measured = self._measured_fields()
-        """The observation's fields that hold measurements, and how many each has."""
+        """The fields that hold measurements, the observed ones first, and how many each has."""
         self._stray_limits: dict[Key, _StrayLimits] = {}
         self._is_spoiled = self._find_spoiled(computes_reward)
 
         random = np.random.default_rng(0)
+        self.sequence = _sample_stretches(self.links, random)
+        """The rows that are used, in stretches of consecutive steps."""
+        is_used = np.isin(np.arange(self.count), self.sequence)
         is_transition = ~self._is_spoiled & (self._terminated | ~self._flags(MISSING))
-        self.rows = _at_most(_MOST_TRANSITIONS, is_transition, random)
+        self.rows = np.flatnonzero(is_used & is_transition)
         """The transitions to fit on. The next three tensors have an entry for each."""
         self.reward = torch.from_numpy(self._rewards[self.rows])
         self.continues = torch.from_numpy(~self._terminated[self.rows])
         self.has_next_action = torch.from_numpy(self.links.following[self.rows] != NO_ROW)
         self._require_enough_transitions()
         self.can_end = not self.continues.all()
-        self._action_range = self._vectors(ACTION, self.rows).double().aminmax(dim=0)
+        low, high = self._vectors(ACTION, self.rows).double().aminmax(dim=0)
+        centre, radius = (high + low) / 2, (high - low) / 2
+        self._action_scaling = Scaling(centre, radius.where(radius > 0, 1e-3 * (1 + centre.abs())))
+        self._unobserved_scalings = [
+            Scaling.of(self._measure(key, self.rows, False)) for key in self.unobserved
+        ]
 
         self.starts = starts or self._usual_starts()
-        is_start = (self.links.position == 0) | (self.starts == "all")
+        is_start = is_used & ((self.links.position == 0) | (self.starts == "all"))
         is_sound_start = is_start & ~self._is_spoiled
         candidates = is_sound_start if is_sound_start.any() else is_start
         self.start_rows = _at_most(_MOST_STARTS, candidates, random)
         """The rows whose states are valued."""
 
-        self._block = _blocks(self.links, self.horizon)
-        self.blocks = int(self._block.max()) + 1
-        """How many episodes, or stretches of time, are resampled."""
+        self.block = _blocks(self.links, self.horizon)
+        """The episode, or the stretch of time, with which each row is resampled."""
+        self.blocks = int(self.block.max()) + 1
         # This is the Bayesian bootstrap, in which no resample loses a rare stretch altogether.
         draws = np.random.default_rng(seed).exponential(size=(RESAMPLES, self.blocks))
         self._block_weights = torch.from_numpy(draws).float()
@@ -143,48 +168,86 @@ class JudgedSteps:
 
     def weights(self, rows: Array) -> Tensor:
         """Return how much each of these rows counts in each resample, as [RESAMPLES, rows]."""
-        return self._block_weights[:, self._block[rows]]
+        return self._block_weights[:, self.block[rows]]
+
+    @property
+    def measurement_names(self) -> list[str]:
+        names = self.signature.observation_names
+        return [
+            name
+            for key, width in self.measured.items()
+            for name in column_names(key[1:] if key in self.unobserved else key, [width], names)
+        ]
+
+    @property
+    def action_names(self) -> list[str]:
+        """The name of each of the action's columns. A discrete action has one."""
+        given, width = self.signature.action_names or [], self._columns[ACTION][0].size
+        return given if len(given) == width else column_names(ACTION, [width], None)
+
+    @property
+    def opening_steps(self) -> int:
+        """For how many steps after a start, up to the horizon, the log usually goes on."""
+        return self._usual_steps_left(self.horizon)
 
     @property
     def risk_steps(self) -> int:
         """The length of the runs whose risk is measured: a usual episode, or three horizons."""
         return self._usual_steps_left(3 * self.horizon)
 
-    def _usual_steps_left(self, most: float) -> int:
-        links, rows = self.links, self.start_rows
-        episodes = links.episode[rows]
-        steps_left = links.lengths[episodes] - links.position[rows]
-        is_cut = np.bincount(links.episode, self._terminated)[episodes] == 0
-        return int(min(most + 0.5, np.median(steps_left[is_cut]) if is_cut.any() else math.inf))
-
-    def propensities(self, rows: Array) -> Tensor | None:
-        """Return the chance that each logged action had, if the log records that."""
-        return (
-            self._vectors(PROPENSITY, rows)[:, 0].double() if PROPENSITY in self._columns else None
-        )
-
-    def opening_returns(self) -> tuple[int, Array]:
-        """Return how many steps the log has after most starts, and their discounted rewards.
-
-        The sum is NaN for a start after which the log stops sooner, without a terminal.
-        """
-        links, rows = self.links, self.start_rows
+    def logged_returns(self, rows: Array, length: int) -> LoggedReturns:
+        """Return what came of so many steps from each of these rows."""
+        steps_left, is_cut = self._steps_left(rows)
         rewards = np.where(self._is_spoiled, self.reward.mean().item(), self._rewards)
-        episodes = links.episode[rows]
-        steps_left = links.lengths[episodes] - links.position[rows]
-        is_cut = np.bincount(links.episode, self._terminated)[episodes] == 0
-        usual_length = np.median(steps_left[is_cut]) if is_cut.any() else math.inf
-        length = int(min(self.horizon + 0.5, usual_length))
         returns = np.zeros(len(rows))
         for step in range(length):
             returns += self.gamma**step * rewards[rows] * (step < steps_left)
-            rows = self._next_rows(rows)
-        return length, np.where(is_cut & (steps_left < length), np.nan, returns)
+            rows = self.next_rows(rows)
+        returns[is_cut & (steps_left < length)] = np.nan
+        return LoggedReturns(returns, ~is_cut & (steps_left <= length))
+
+    def logged_risk(self) -> Risk:
+        returns, terminated = self.logged_returns(self.start_rows, self.risk_steps)
+        is_known = np.isfinite(returns)
+        return Risk.of(terminated[is_known], returns[is_known])
+
+    def propensities(self, rows: Array) -> Tensor | None:
+        """Return the chance that each logged action had, if the log records that."""
+        if PROPENSITY not in self._columns:
+            return None
+        return self._vectors(PROPENSITY, rows)[:, 0].double()
+
+    def randomising_weights(self, rows: Array) -> Tensor:
+        """Return weights under which the logged actions follow nothing, not even a hidden cause.
+
+        That takes logged propensities. Without them, all weights are 1.
+        """
+        if (propensities := self.propensities(rows)) is None:
+            return torch.ones(len(rows))
+        actions = self.actions(rows)
+        return (actions @ actions.mean(dim=0) / propensities).clamp(max=_MOST_CORRECTION).float()
+
+    def as_system(self, formula: RewardFormula | None) -> SystemSteps:
+        """Return the rows of `sequence` as a simulator takes them."""
+        rows = self.sequence
+        is_fitted = np.isin(rows, self.rows)
+        if not all(("next", *key) in self._columns for key in self.unobserved):
+            is_fitted &= self._terminated[rows] | (self.links.following[rows] != NO_ROW)
+        return SystemSteps(
+            state=self.measurements(rows),
+            action=self.actions(rows),
+            reward=torch.from_numpy(self._rewards[rows]),
+            successor=self.measurements(rows, successors=True),
+            terminated=torch.from_numpy(self._terminated[rows]),
+            is_first=torch.from_numpy(self.links.previous[rows] != np.roll(rows, 1)),
+            weight=self.randomising_weights(rows) * torch.from_numpy(is_fitted),
+            time=torch.from_numpy(2 * rows / self.count - 1).float(),
+            formula=formula,
+        )
 
     def measurements(self, rows: Array, *, successors: bool = False) -> Tensor:
         """Return the `measured` fields of single frames, flat and in float64."""
-        prefix = ("next",) if successors else ()
-        return torch.cat([self._vectors(prefix + key, rows).double() for key in self.measured], 1)
+        return torch.cat([self._measure(key, rows, successors) for key in self.measured], dim=1)
 
     def actions(self, rows: Array) -> Tensor:
         """Return the features of the logged actions."""
@@ -199,10 +262,27 @@ class JudgedSteps:
         if self.is_discrete:
             head = self.signature.actions
             return functional.one_hot(head.encode(actions), head.size).float()
-        low, high = self._action_range
-        centre, radius = (high + low) / 2, (high - low) / 2
-        radius = radius.where(radius > 0, 1e-3 * (1 + centre.abs()))
-        return ((actions.reshape(len(actions), -1) - centre) / radius).clamp(-3, 3).float()
+        return self._action_scaling(actions.reshape(len(actions), -1)).clamp(-3, 3)
+
+    def action_values(self, features: Tensor) -> Tensor:
+        """Undo `action_features`, giving [..., columns] in the log's own units."""
+        if self.is_discrete:
+            return self.signature.actions.decode(features.argmax(dim=-1, keepdim=True)).double()
+        return self._action_scaling.undo(features)
+
+    def observed(
+        self, signature: Signature, rows: Array, *, successors: bool = False
+    ) -> list[Tensor]:
+        """Return the observation's leaves as a policy takes them, in stacks if it has a history."""
+        return [
+            self._observed(key, rows, signature, successors).reshape(len(rows), *shape)
+            for key, shape in signature.encoder.shapes.items()
+        ]
+
+    def next_rows(self, rows: Array) -> Array:
+        """Return the row after each, or the row itself at the end of an episode."""
+        following = self.links.following[rows]
+        return np.where(following == NO_ROW, rows, following)
 
     def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
         """Ask a policy what it would do at these rows, or at their successors.
@@ -217,15 +297,19 @@ class JudgedSteps:
     @torch.no_grad()
     def _choices_at_once(self, policy: Policy, rows: Array, successors: bool) -> Choices:
         signature, mask = policy.signature, None
-        leaves = [
-            self._observed(key, rows, signature, successors).reshape(len(rows), *shape)
-            for key, shape in signature.encoder.shapes.items()
-        ]
+        leaves = self.observed(signature, rows, successors=successors)
         if signature.takes_mask:
             mask = self._vectors(("next", *ACTION_MASK) if successors else ACTION_MASK, rows) != 0
-        logged = self.actions(self._next_rows(rows) if successors else rows)
+        logged = self.actions(self.next_rows(rows) if successors else rows)
         chosen = self.action_features(policy.act(leaves, mask))
-        return Choices(policy.features(leaves), logged, chosen)
+        others = zip(self.unobserved, self._unobserved_scalings, strict=True)
+        unobserved = [scale(self._measure(key, rows, successors)) for key, scale in others]
+        return Choices(torch.cat([policy.features(leaves), *unobserved], dim=1), logged, chosen)
+
+    def _measure(self, key: Key, rows: Array, successors: bool) -> Tensor:
+        if successors and ("next", *key) in self._columns:
+            return self._vectors(("next", *key), rows).double()
+        return self._vectors(key, self.next_rows(rows) if successors else rows).double()
 
     def _observed(self, key: Key, rows: Array, signature: Signature, successors: bool) -> Tensor:
         """Return one leaf of the observations, as stacks if the signature has a history."""
@@ -247,10 +331,16 @@ class JudgedSteps:
         column = self._columns.get(key)
         return np.zeros(self.count, bool) if column is None else column.reshape(-1) != 0
 
-    def _next_rows(self, rows: Array) -> Array:
-        """Return the row after each, or the row itself at the end of an episode."""
-        following = self.links.following[rows]
-        return np.where(following == NO_ROW, rows, following)
+    def _steps_left(self, rows: Array) -> tuple[Array, Array]:
+        """Return how many steps their episodes have from these rows on, and if they are cut off."""
+        links, episodes = self.links, self.links.episode[rows]
+        is_cut = np.bincount(links.episode, self._terminated)[episodes] == 0
+        return links.lengths[episodes] - links.position[rows], is_cut
+
+    def _usual_steps_left(self, most: float) -> int:
+        steps_left, is_cut = self._steps_left(self.start_rows)
+        usual = np.median(steps_left[is_cut]) if is_cut.any() else math.inf
+        return int(min(most + 0.5, usual))
 
     def _measured_fields(self) -> dict[Key, int]:
         widths = {
@@ -258,6 +348,7 @@ class JudgedSteps:
             for key, leaf in leaf_spaces(self.signature.observation_space).items()
             if isinstance(leaf, spaces.Box) and not is_image(leaf)
         }
+        widths |= {key: self._columns[key][0].size for key in self.unobserved}
         return {key: width for key, width in widths.items() if width <= MOST_VALUES}
 
     def _find_spoiled(self, computes_reward: bool) -> Array:
@@ -268,7 +359,9 @@ class JudgedSteps:
         for key in self.measured if self.is_discrete else [*self.measured, ACTION]:
             usual = usual_range(self._vectors(key, sample).numpy())
             limits = _StrayLimits(*usual, *stray_bounds(*usual))
-            fields = {key: True} if key == ACTION else {key: True, ("next", *key): has_successor}
+            fields: dict[Key, Any] = {key: True}
+            if key != ACTION and ("next", *key) in self._columns:
+                fields["next", *key] = has_successor
             for field, is_used in fields.items():
                 if (has_strays := limits.rows_beyond(self._columns[field])).any():
                     self._stray_limits[field] = limits
@@ -358,6 +451,21 @@ def _blocks(links: EpisodeLinks, horizon: float) -> Array:
     first_blocks = np.cumsum(pieces) - pieces
     progress = links.position / links.lengths[episode]
     return first_blocks[episode] + (progress * pieces[episode]).astype(np.int64)
+
+
+def _sample_stretches(links: EpisodeLinks, random: np.random.Generator) -> Array:
+    """Return all rows episode after episode, or random stretches of them if they are too many."""
+    rows = links.order
+    if len(rows) <= _MOST_TRANSITIONS:
+        return rows
+    position = links.position[rows]
+    opens = position % _STRETCH_ROWS == 0
+    turn = random.random(int(opens.sum()))
+    # Some episodes' first states must be among them, however long the episodes are.
+    turn[random.permutation(np.flatnonzero(position[opens] == 0))[:_ENOUGH_BLOCKS]] = -1
+    stretch, order = opens.cumsum() - 1, np.argsort(turn)
+    kept = order[np.bincount(stretch)[order].cumsum() <= _MOST_TRANSITIONS]
+    return rows[np.isin(stretch, kept)]
 
 
 def _at_most(count: int, flags: Array, random: np.random.Generator) -> Array:

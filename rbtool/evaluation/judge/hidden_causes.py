@@ -1,0 +1,105 @@
+"""What decided the logged actions, and whether the log can show what they do.
+
+That needs actions which were partly chance. A controller's own memory, such as an integrator, is
+corrected for, since a simulator can read the same past. A cause that the log leaves out is not.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from rbtool.analysis.checks.determinism import DeterminedActions, are_determined
+from rbtool.analysis.episodes import walk
+from rbtool.analysis.summary import Summary
+from rbtool.data.dataset import Dataset
+from rbtool.evaluation.judge.doubts import Doubt
+from rbtool.evaluation.judge.logged_controller import LoggedController
+from rbtool.evaluation.judge.steps import JudgedSteps
+from rbtool.models.policy import Policy
+
+_SAMPLED_ROWS = 20_000
+_LEAST_SURPRISE = 0.02
+"""With less of their variance left to chance than this, actions follow from the past."""
+_MOST_ECHO = 0.15
+
+_DETERMINED = Doubt(
+    "determined_actions",
+    "The log's actions never vary for a given state, so it does not show what other actions "
+    "would do. Log a period with a little random noise on the controller.",
+)
+_DETERMINED_BY_PAST = Doubt(
+    "determined_actions",
+    "The log's actions never vary for a given past: they follow from it, as under a PI controller "
+    "or a thermostat. So the log does not show what other actions would do. Log a period with a "
+    "little random noise on the controller.",
+)
+
+
+def trace_of_cause(datasets: Sequence[Dataset], summaries: Sequence[Summary]) -> Doubt | None:
+    """Look for the trace of something outside the observation that drove the actions.
+
+    This is the check of `inspect-buffer`. Give it all the data, as a held-out part shows less.
+    """
+    for dataset, summary in zip(datasets, summaries, strict=True):
+        check = DeterminedActions(dataset)
+        for chunk in walk(dataset):
+            check.update(chunk)
+        if problem := check.unobserved_cause(summary):
+            source = f"{summary.source}: " if len(datasets) > 1 else ""
+            return Doubt(problem.kind, source + problem.message)
+    return None
+
+
+def doubt_about_actions(
+    steps: JudgedSteps,
+    policy: Policy,
+    trace: Doubt | None,
+    controller: LoggedController | None,
+    is_randomised: bool,
+) -> Doubt | None:
+    """Return the reason, if there is one, why the log does not show what its actions do.
+
+    Args:
+        trace: What `trace_of_cause` found.
+        controller: The model of the logged controller, if the method has one.
+        is_randomised: Whether it is known that nothing hidden drove the actions.
+    """
+    if controller is None or not controller.memory:
+        # A controller with a memory may pass for determined too, but that is the more exact cause.
+        return trace or (_DETERMINED if _are_determined(steps, policy, past=0) else None)
+    surprises = controller.surprises()
+    # A thermostat needs one step of its past, and a PID controller two.
+    if surprises.share < _LEAST_SURPRISE or any(
+        _are_determined(steps, policy, past=n) for n in (1, 2)
+    ):
+        return _DETERMINED_BY_PAST
+    if is_randomised or surprises.echo <= _MOST_ECHO:
+        return None
+    name = steps.action_names[0 if steps.is_discrete else surprises.column]
+    return Doubt(
+        "unobserved_cause",
+        f"When '{name}' departs from what the observations and the past predict, it goes on doing "
+        "so. So the actions answered something lasting that the log leaves out, such as a "
+        "disturbance that an operator saw, and its effects can be mistaken for theirs. Log that "
+        "cause and list it under `inputs` in the schema, or log a period in which the actions "
+        "follow only the observation and fresh random noise. Short episodes from different "
+        "policies look the same. In that case, use one policy's episodes.",
+    )
+
+
+def _are_determined(steps: JudgedSteps, policy: Policy, *, past: int) -> bool:
+    """Return whether actions are alike wherever the state is, and so many steps before it."""
+    rows = steps.rows[steps.links.position[steps.rows] >= past]
+    earlier = rows = np.random.default_rng(0).permutation(rows)[:_SAMPLED_ROWS]
+    if not len(rows):
+        return False
+    states, actions, _ = steps.choices(policy, rows)
+    for _ in range(past):
+        earlier = steps.links.previous[earlier]
+        states = torch.cat([states, *steps.choices(policy, earlier)[:2]], dim=1)
+    if steps.is_discrete:
+        actions = actions.argmax(dim=1, keepdim=True)
+    return are_determined(
+        states.double().numpy(), actions.double().numpy(), rows, steps.is_discrete
+    )

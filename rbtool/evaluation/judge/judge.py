@@ -1,0 +1,154 @@
+"""The judge, which chooses a method for a log and then gives verdicts on policies."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rbtool.errors import InputError
+from rbtool.evaluation.judge import doubts
+from rbtool.evaluation.judge.doubly_robust import (
+    DoublyRobustEstimator,
+    is_one_step,
+    memory_of_table,
+    prefers_doubly_robust,
+    why_not_doubly_robust,
+)
+from rbtool.evaluation.judge.doubts import Doubt
+from rbtool.evaluation.judge.effects import Effects, require_known_names
+from rbtool.evaluation.judge.estimator import Estimator, Method, OnProgress
+from rbtool.evaluation.judge.fitted_q import FittedQEstimator
+from rbtool.evaluation.judge.grounds import Grounds
+from rbtool.evaluation.judge.hidden_causes import doubt_about_actions
+from rbtool.evaluation.judge.model_based import ModelEstimator, stated_inputs, why_no_model
+from rbtool.evaluation.judge.steps import JudgedSteps
+from rbtool.evaluation.judge.verdict import Verdict
+from rbtool.logs.schema import Schema
+from rbtool.models.policy import Policy
+from rbtool.models.system import NO_MEMORY, Memory
+
+logger = logging.getLogger(__name__)
+
+
+class Candidate(NamedTuple):
+    """A policy to judge."""
+
+    policy: Policy
+    name: str
+    """This is only for showing progress."""
+    was_trained_on: bool = False
+    """Whether it learned from the judged steps, and so may have fitted their noise."""
+
+
+class Judge:
+    """Judges policies on one log, all by one method and on the same resamples.
+
+    Args:
+        policies: Policies like those that will be judged. Only what they take and give matters.
+        schema: Has what the user knows: the reward's formula, the inputs and the effects.
+        trace: What `hidden_causes.trace_of_cause` found in the data that the steps are from.
+        is_collected: Whether rbtool collected the data, so that nothing hidden drove its actions.
+    """
+
+    def __init__(
+        self,
+        steps: JudgedSteps,
+        policies: Sequence[Policy],
+        *,
+        schema: Schema,
+        method: Method | None,
+        trace: Doubt | None,
+        is_collected: bool,
+        on_progress: OnProgress,
+    ) -> None:
+        require_known_names(schema.effects or {}, steps)
+        self.steps = steps
+        self.estimator, memory = _choose(steps, policies, method, schema, bool(trace), on_progress)
+        self.model = model = self.estimator if isinstance(self.estimator, ModelEstimator) else None
+        """The estimator, if it is the one that has a simulator."""
+
+        names, is_recorded = steps.measurement_names, steps.propensities(steps.rows[:1]) is not None
+        self.grounds = _grounds(self.estimator, names, is_randomised=is_collected or is_recorded)
+        self.effects = Effects.learn(steps, policies[0], memory)
+        controller = model.controller if model else None
+        self._doubts_about_log = [
+            doubt_about_actions(steps, policies[0], trace, controller, self.grounds.is_randomised),
+            doubts.FORGETFUL_METHOD if memory and not model else None,
+            doubts.few_episodes(steps),
+            doubts.contradicted_effects(self.effects, schema.effects or {}),
+            doubts.contradicted_inputs(
+                self.effects, [names[n] for n in stated_inputs(schema, steps)]
+            ),
+        ]
+        self._logged_risk = steps.logged_risk()
+
+    def verdicts(self, candidates: Sequence[Candidate]) -> list[Verdict]:
+        """Judge several policies. If one makes the simulator learn more, all get the better one."""
+        found = [(self.verdict(one), self._stages()) for one in candidates]
+        return [
+            verdict if stages == self._stages() else self.verdict(one)
+            for one, (verdict, stages) in zip(candidates, found, strict=True)
+        ]
+
+    def verdict(self, candidate: Candidate) -> Verdict:
+        estimate = self.estimator.estimate(*candidate)
+        checks = [
+            doubts.unsupported_actions(estimate),
+            doubts.unseen_states(estimate),
+            doubts.not_converged(estimate),
+            doubts.poor_model(estimate),
+            *self._doubts_about_log,
+        ]
+        return Verdict(
+            steps=self.steps,
+            estimate=estimate,
+            doubts=[doubt for doubt in checks if doubt],
+            effects=self.effects,
+            grounds=self.grounds,
+            logged_risk=self._logged_risk,
+        )
+
+    def _stages(self) -> int:
+        return self.model.stages if self.model else 0
+
+
+def _choose(
+    steps: JudgedSteps,
+    policies: Sequence[Policy],
+    method: Method | None,
+    schema: Schema,
+    has_trace: bool,
+    on_progress: OnProgress,
+) -> tuple[Estimator, Memory]:
+    """Return the estimator, and the memory that the system was found to have."""
+    reason = why_no_model(steps, policies)
+    if method == "model" and reason:
+        raise InputError(f"--method model cannot be used, since {reason}. Use --method fqe.")
+    if method == "dr" and (unfit := why_not_doubly_robust(steps, policies)):
+        raise InputError(f"--method dr cannot be used, since {unfit}. Leave --method out.")
+    if method == "dr" or (method is None and prefers_doubly_robust(steps, policies)):
+        memory = NO_MEMORY if reason or is_one_step(steps) else memory_of_table(steps)
+        if method or not memory:
+            return DoublyRobustEstimator(steps, on_progress), memory
+
+    # Even for another method, a first simulator shows whether the system has a memory.
+    model = None if reason else ModelEstimator(steps, schema, has_trace, on_progress)
+    memory = model.structure.memory if model else NO_MEMORY
+    if model and method != "fqe" and (method or memory or model.reproduces_log()):
+        return model, memory
+    if method is None:
+        logger.info(f"Fitted Q evaluation is used, since {reason or doubts.POOR_MODEL}.")
+    return FittedQEstimator(steps, on_progress), memory
+
+
+def _grounds(estimator: Estimator, names: Sequence[str], *, is_randomised: bool) -> Grounds:
+    if not isinstance(estimator, ModelEstimator):
+        return Grounds(method=estimator.method, is_randomised=is_randomised)
+    return Grounds(
+        method=estimator.method,
+        is_randomised=is_randomised,
+        memory=estimator.structure.memory,
+        controller_memory=estimator.controller.memory,
+        inputs=[names[column] for column in estimator.structure.inputs],
+        drifts=estimator.structure.drifts,
+        uses_formula=estimator.system.formula is not None,
+    )

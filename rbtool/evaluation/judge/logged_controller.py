@@ -1,0 +1,187 @@
+"""A model of the controller that made the log: how it acted, and how much of that was chance."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rbtool.models.bootstrap import (
+    EnsembleFit,
+    Folds,
+    OnUpdate,
+    Recipe,
+    Scaling,
+    draw_category,
+    solve_ridge,
+    squashed,
+)
+from rbtool.models.networks import MLP, relu
+from rbtool.models.structure import HeldOutErrors, choose_memory
+from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
+
+Driver: TypeAlias = Callable[[Tensor], Tensor]
+"""Acts in some runs. It is given their [members, runs, columns] states, step after step, and
+returns the features of its actions."""
+
+_COMPONENTS = 4
+_TESTED_ROWS = 32_000
+_REFITS, _EXACT = 5, 0.01
+_WINDOWS = ((1, 1), (2, 4), (5, 16), (17, 64))
+"""The first and the last step of each stretch after an action, over which an echo is averaged."""
+
+
+class Surprises(NamedTuple):
+    """The part of the logged actions that neither the state nor the past predicts."""
+
+    share: float
+    """Its share of the actions' variance, in the column where that is largest."""
+    echo: float
+    """How much of it comes again in later actions, as a multiple of its variance."""
+    column: int
+    """The action's column with the largest echo."""
+
+
+class LoggedController:
+    """Learns to act as the log did: by a softmax, or by a mixture of Gaussians.
+
+    It also knows when a step was logged, since a controller may change, as in a learner's replay.
+    """
+
+    def __init__(
+        self,
+        steps: SystemSteps,
+        is_discrete: bool,
+        folds: Folds,
+        generator: torch.Generator,
+        memory: Memory = NO_MEMORY,
+    ) -> None:
+        self._steps, self._is_discrete, self._folds = steps, is_discrete, folds
+        self._generator, self.memory = generator, memory
+        self._memories = memory.of_log(steps)
+        self._memory_scaling = Scaling.of(self._memories.flatten(1)) if memory else None
+        self._inputs = self._features(steps.state, self._memories, steps.time)
+        self._is_sound = (steps.weight > 0).float()
+        size = steps.action.shape[1]
+        outputs = size if is_discrete else _COMPONENTS * (1 + 2 * size)
+        weights = folds.weights * self._is_sound * steps.attention
+        recipe = Recipe.for_system(steps.state.shape[1])
+        # Unlike most systems, controllers switch and saturate, which a ReLU learns sooner.
+        self._fit = EnsembleFit(self._inputs.shape[1], outputs, recipe, weights, generator, relu)
+
+    def learn(self, updates: int, on_update: OnUpdate) -> None:
+        self._network = self._fit.train(self._loss, updates, on_update)
+
+    def with_memory(self) -> "LoggedController":
+        """Return an untrained controller with a memory if one would help, and otherwise this."""
+        known = functional.pad(self._inputs, (1, 0), value=1)
+        memory = choose_memory(self._steps, known, self._held_out_errors())
+        given = self._steps, self._is_discrete, self._folds, self._generator
+        return LoggedController(*given, memory) if memory else self
+
+    def driver(self, rows: Tensor, generator: torch.Generator) -> Driver:
+        """Return a driver that goes on from these logged rows, as the controller of that time."""
+        steps, network, held = self._steps, self._network, self._memories[rows]
+        time, last = steps.time[rows], list[Tensor]()
+
+        def drive(state: Tensor) -> Tensor:
+            nonlocal held, last
+            if last:
+                held = self.memory.push(steps, held, last[0], last[1], state)
+            last = [state, self._draw(network(self._features(state, held, time)), generator)]
+            return last[1]
+
+        return drive
+
+    @torch.no_grad()
+    def surprises(self) -> Surprises:
+        """Measure the random part of the actions, and whether later actions repeat it.
+
+        A controller ignores its own noise, or counteracts it. An action that answers a lasting
+        cause, which the log leaves out, is followed by more of the same.
+        """
+        steps, found = self._steps, self._held_out_errors()
+        rows, action = found.rows, steps.action[found.rows]
+        later, is_logged = [], []
+        totals = steps.action.double().cumsum(dim=0)
+        for first, last in _WINDOWS:
+            is_logged.append(steps.steps_left[rows, None] >= last)
+            ends = [(rows + step).clamp(max=len(steps) - 1) for step in (first - 1, last)]
+            later.append((totals[ends[1]] - totals[ends[0]]) / (last - first + 1))
+
+        # A network's small errors would pass for surprises, so what is predictable goes once more.
+        known = torch.cat([self._inputs[rows], action - found.errors], dim=1)
+        known = functional.pad(known, (1, 0), value=1).double()
+        values = torch.cat([known, action, *later], dim=1)
+        fitted = known @ solve_ridge(values.T @ values, known.shape[1])
+        surprise, *later = (values[:, known.shape[1] :] - fitted).chunk(1 + len(later), dim=1)
+
+        echo = torch.zeros(action.shape[1])
+        for (first, last), after, counts in zip(_WINDOWS, later, is_logged, strict=True):
+            products, size = surprise * after * counts, (surprise * counts).square().sum(dim=0)
+            clear = (products.sum(dim=0) - 2 * products.norm(dim=0)) / size.clamp(min=1e-12)
+            echo += (last - first + 1) * clear.clamp(min=0).square()
+        shares = surprise.var(dim=0) / action.var(dim=0).clamp(min=1e-12)
+        share = 0.0 if self._is_linear_when_moving(rows) else shares.max().item()
+        return Surprises(share, echo.max().item(), int(echo.argmax()))
+
+    def _is_linear_when_moving(self, rows: Tensor) -> bool:
+        """Return whether the actions are exactly linear in the past, except around their limits."""
+        action = self._steps.action
+        rows = rows[(action[rows] != action[rows - 1]).all(dim=1) & (action[rows].abs() < 1).all(1)]
+        size = self._inputs.shape[1] + 1
+        if len(rows) < 10 * size:
+            return False
+        values = functional.pad(
+            torch.cat([self._inputs, action], 1)[rows], (1, 0), value=1
+        ).double()
+        fitting = values
+        for _ in range(_REFITS):
+            fitted = values[:, :size] @ solve_ridge(fitting.T @ fitting, size)
+            misses = ((values[:, size:] - fitted) / action.std(dim=0)).abs().amax(dim=1)
+            fitting = values[misses <= misses.quantile(0.75)]
+        return bool(misses.quantile(0.75) < _EXACT)
+
+    def _features(self, state: Tensor, held: Tensor, time: Tensor) -> Tensor:
+        time = time.unsqueeze(-1)
+        # The logarithm dwells on the start of the log, where a learner changes fastest.
+        parts = [self._steps.scaling(state), time, (time / 2 + 0.51).log() + 1]
+        if self._memory_scaling:
+            parts.append(self._memory_scaling(held.flatten(-2)))
+        return torch.cat(parts, dim=-1)
+
+    def _draw(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
+        if self._is_discrete:
+            return functional.one_hot(draw_category(outputs, generator), outputs.shape[2]).float()
+        logits, means, log_stds = _mixture(outputs)
+        picked = draw_category(logits, generator)[..., None, None]
+        mean, log_std = (one.take_along_dim(picked, 2).squeeze(2) for one in (means, log_stds))
+        return (mean + log_std.exp() * torch.randn(mean.shape, generator=generator)).clamp(-1, 1)
+
+    def _expect(self, rows: Tensor) -> Tensor:
+        outputs = self._network(self._inputs[rows])
+        if self._is_discrete:
+            return outputs.softmax(dim=2)
+        logits, means, _ = _mixture(outputs)
+        return (logits.softmax(dim=2).unsqueeze(3) * means.clamp(-1, 1)).sum(dim=2)
+
+    @torch.no_grad()
+    def _held_out_errors(self) -> HeldOutErrors:
+        rows = self._folds.held_out(self._is_sound, _TESTED_ROWS)
+        return HeldOutErrors.of(self._expect, self._steps.action, rows)
+
+    def _loss(self, network: MLP, rows: Tensor) -> Tensor:
+        outputs, action = network(self._inputs[rows]), self._steps.action[rows]
+        if self._is_discrete:
+            return -(outputs.log_softmax(dim=2) * action).sum(dim=2).mean()
+        logits, means, log_stds = _mixture(outputs)
+        misses = ((action.unsqueeze(2) - means) / log_stds.exp()).square() / 2 + log_stds
+        return -(logits.log_softmax(dim=2) - misses.sum(dim=3)).logsumexp(dim=2).mean()
+
+
+def _mixture(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the components' logits, and their [..., components, actions] means and log-stds."""
+    parts = outputs.unflatten(2, (_COMPONENTS, -1))
+    means, log_stds = parts[..., 1:].chunk(2, dim=3)
+    return parts[..., 0], means, squashed(log_stds, -4, 1)

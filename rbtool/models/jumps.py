@@ -1,0 +1,109 @@
+"""The parts of a simulated step that are jumps: terminating, and switching between a few values."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rbtool.models.bootstrap import Folds, Scaling, draw_category, evenly_drawn
+from rbtool.models.system import SystemSteps
+
+_MOST_JOINT_MODES = 64
+_TERMINAL_SHARE = 0.05
+"""Rare terminals are drawn more often, so that they make up this share of a batch."""
+_FITTED_ROWS, _NEWTON_STEPS, _PRIOR = 8192, 12, 0.01
+
+
+class Ending:
+    """The chance of terminating: by a network, or by a logistic regression, which a dozen terminals
+    are enough for. Logits are those of the odds among rows that are drawn by `attention`."""
+
+    def __init__(self, steps: SystemSteps, folds: Folds) -> None:
+        self._terminal = steps.terminated.float()
+        self._count = int((steps.terminated & (steps.weight > 0)).sum())
+        self.is_uncertain = self._count > 0 and bool(steps.continues.any())
+        share = float(steps.weight @ self._terminal / steps.weight.sum())
+        self._boost = max(1.0, _TERMINAL_SHARE / share) if self._count else 1.0
+        self.attention = steps.weight * (1 + (self._boost - 1) * self._terminal)
+
+        present = torch.cat([steps.scaling(steps.state), 2 * steps.action], dim=1)
+        self._slopes = torch.zeros(folds.members, 1 + present.shape[1], 1)
+        if self.is_uncertain:
+            rows = evenly_drawn(folds.weights * self.attention, _FITTED_ROWS)
+            self._fit(functional.pad(present[rows], (1, 0), value=1), self._terminal[rows])
+
+    def chance(self, features: Tensor, logits: Tensor | None) -> Tensor:
+        """Return the chance by a network's logits, or else from the state and the action.
+
+        Those two must be the first of the features.
+        """
+        if not self.is_uncertain:
+            return torch.full(features.shape[:2], float(self._count > 0), dtype=torch.float64)
+        logits = self._linear(features) if logits is None else logits
+        return (logits.double() - math.log(self._boost)).sigmoid()
+
+    def loss(self, logits: Tensor, rows: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, self._terminal[rows])
+
+    def needs_network(self, features: Tensor, logits: Tensor, rows: Tensor) -> bool:
+        """Return whether a network predicts held-out rows better than luck would explain."""
+        margin = 1 + 2 / math.sqrt(self._count)
+        return bool(margin * self.loss(logits, rows) < self.loss(self._linear(features), rows))
+
+    def _linear(self, features: Tensor) -> Tensor:
+        present = features[..., : self._slopes.shape[1] - 1]
+        return torch.baddbmm(self._slopes[:, :1], present, self._slopes[:, 1:]).squeeze(2)
+
+    def _fit(self, design: Tensor, terminal: Tensor) -> None:
+        """Take Newton's steps. The prior is as strong as it would be beside the real terminals."""
+        prior = _PRIOR * terminal.sum(dim=1).mean() / self._count * torch.eye(design.shape[2])
+        for _ in range(_NEWTON_STEPS):
+            chances = (design @ self._slopes).sigmoid()
+            gradient = design.mT @ (terminal.unsqueeze(2) - chances) - prior @ self._slopes
+            curvature = design.mT @ (design * chances * (1 - chances)) + prior
+            self._slopes += torch.linalg.solve(curvature.double(), gradient.double()).float()
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The logged combinations of some columns that take few values. No other is ever simulated."""
+
+    columns: list[int]
+    values: Tensor
+    """The columns' values in each mode, as [modes, columns]."""
+    scaling: Scaling
+    log_chances: Tensor
+    """The [modes, modes] log-chance of each switch in the whole log, which a network adjusts."""
+    logged: Tensor
+    """The mode before and after each logged step, as [2, rows]."""
+
+    @classmethod
+    def of_columns(cls, steps: SystemSteps, columns: list[int]) -> list[Self]:
+        """Switch the columns together, or each by itself if they have many combinations."""
+        if columns and len(steps.state[:, columns].unique(dim=0)) <= _MOST_JOINT_MODES:
+            return [cls._of(steps, columns)]
+        return [cls._of(steps, [column]) for column in columns]
+
+    @classmethod
+    def _of(cls, steps: SystemSteps, columns: list[int]) -> Self:
+        after = steps.successor.where(steps.continues[:, None], steps.state)
+        both = torch.cat([steps.state, after])[:, columns]
+        values, numbers = both.unique(dim=0, return_inverse=True)
+        counts = 1e-3 * torch.eye(len(values)) + 1e-6
+        counts.index_put_(numbers.chunk(2), steps.continues.float(), accumulate=True)
+        log_chances = (counts / counts.sum(dim=1, keepdim=True)).log()
+        return cls(columns, values, Scaling.of(values), log_chances, numbers.view(2, -1))
+
+    def draw(self, state: Tensor, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """Return the columns' next values."""
+        distances = torch.cdist(self.scaling(state[..., self.columns]), self.scaling(self.values))
+        logits = logits + self.log_chances[distances.argmin(dim=-1)]
+        return self.values[draw_category(logits, generator)]
+
+    def surprise(self, logits: Tensor, rows: Tensor) -> Tensor:
+        before, after = self.logged[:, rows]
+        logits = logits + self.log_chances[before]
+        return functional.cross_entropy(logits.mT, after, reduction="none")

@@ -1,0 +1,208 @@
+"""Finding what a model of a system must read besides the present state and action.
+
+A first model reads only those two. Its errors on held-out steps then show what it lacks: a memory,
+if the past predicts them, or the time, if the system drifts. Columns that nothing in the system
+predicts are outside inputs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from rbtool.models.bootstrap import group_products, solve_ridge
+from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
+
+_LAGS = (1, 2, 4, 6, 8, 12, 16, 24, 32)
+_SPANS = (4, 16, 64, 256)
+_MOST_REMEMBERED = 128
+"""The most numbers that a memory may hold."""
+_WORTH_READING = 0.01
+"""The share of some column's held-out error that a memory, or the time, must take away."""
+_NEGLIGIBLE = 5e-4
+"""A smaller share of the variance of a column's change is not worth predicting."""
+_NOISY = 0.05
+_AS_GOOD = 0.002
+_NO_INFLUENCE = 0.001
+"""An input's error may fall by this share, beyond chance, once the system is known."""
+_NO_INFLUENCE_ON_JUMPS = 0.03
+"""The same for a setpoint. The state shows how long it has held, and so hints at the next jump."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a simulator reads besides the present state and action."""
+
+    memory: Memory = NO_MEMORY
+    inputs: tuple[int, ...] = ()
+    """The state's columns that do not follow from the actions, and are replayed from the log."""
+    drifts: bool = False
+    """Whether the system changes over the log."""
+
+
+class HeldOutErrors(NamedTuple):
+    """By how much each member of an ensemble misses steps that it has not seen."""
+
+    rows: Tensor
+    member: Tensor
+    errors: Tensor
+    """These are [rows, columns], as shares of the columns' usual sizes."""
+    slack: Tensor
+    """How much of each column's mean squared error may be only the fit's own fault."""
+
+    @classmethod
+    def of(cls, predict: Callable[[Tensor], Tensor], targets: Tensor, rows: Tensor) -> Self:
+        """Test an ensemble on the [members, count] rows that each has not seen.
+
+        Args:
+            predict: Gives each member's prediction of the targets at its own row numbers.
+        """
+        members, count = rows.shape
+        errors = (targets[rows] - predict(rows)).flatten(0, 1)
+        shared = predict(rows[:, ::members].flatten().expand(members, -1))
+        member = torch.arange(members).repeat_interleave(count)
+        return cls(rows.flatten(), member, errors, 3 * shared.var(dim=0).mean(dim=0))
+
+    def only(self, columns: Sequence[int]) -> Self:
+        kept = list(columns)
+        return self._replace(errors=self.errors[:, kept], slack=self.slack[kept])
+
+
+def find_structure(
+    steps: SystemSteps,
+    first: HeldOutErrors,
+    known_inputs: Sequence[int],
+    influenced: Sequence[int],
+) -> Structure:
+    """Return the structure of a system, given the errors of a model that has none.
+
+    Args:
+        first: Has a column for the change of each of the state's, and any more for rewards.
+        influenced: Columns that are known to be no inputs.
+    """
+    inputs = _find_inputs(steps, first, known_inputs, influenced)
+    first = first.only([column for column in range(first.errors.shape[1]) if column not in inputs])
+    present = _present(steps)
+    memory = choose_memory(steps, present, first)
+
+    known = torch.cat([present, memory.of_log(steps).flatten(1)], dim=1)[first.rows]
+    changing = torch.cat([known, steps.time[first.rows, None] * known], dim=1)
+    regression, size = _Regression(changing, first), known.shape[1]
+    without, with_time = (regression.held_out_error(range(n * size)) for n in (1, 2))
+    return Structure(memory, tuple(inputs), _helps(without, with_time, first))
+
+
+def choose_memory(steps: SystemSteps, present: Tensor, first: HeldOutErrors) -> Memory:
+    """Return the smallest memory that best predicts the errors of a model that has none.
+
+    Args:
+        present: What that model reads at each row, with a column of ones.
+    """
+    width, known = steps.last_moves.shape[1], present.shape[1]
+    choices = [Memory(lags, spans) for lags in _LAGS for spans in ((), _SPANS[:2], _SPANS)]
+    fitting = [one for one in choices[1:] if len(one) * width <= _MOST_REMEMBERED]
+    choices = sorted([choices[0], *fitting], key=len)
+    whole = Memory(max(one.lags for one in choices), max(one.spans for one in choices))
+    held = whole.of_log(steps)[first.rows].flatten(1)
+    regression = _Regression(torch.cat([present[first.rows], held], dim=1), first)
+    places = known + torch.arange(len(whole) * width).view(-1, width)
+
+    def error(memory: Memory) -> Tensor:
+        own = places[whole.slots_of(memory)].flatten().tolist()
+        return regression.held_out_error([*range(known), *own])
+
+    without, errors = error(NO_MEMORY), torch.stack([error(one) for one in choices])
+    if not _helps(without, errors.amin(dim=0), first):
+        return NO_MEMORY
+    least = errors.amin(dim=0)
+    excess = ((errors - least) / (least.clamp(min=_NOISY) + first.slack)).amax(dim=1)
+    best = choices[int((excess <= excess.min() + _AS_GOOD).int().argmax())]
+    # Under noise, what is slow hardly shows within a step, yet it decides where a system settles.
+    slow = [one for one in choices if one.lags == best.lags][-1]
+    return slow if least.max() > _NOISY else best
+
+
+def _helps(without: Tensor, with_more: Tensor, first: HeldOutErrors) -> bool:
+    """Return whether some column's error falls by more than further training might bring."""
+    needed = _WORTH_READING * without + first.slack + _NEGLIGIBLE
+    return bool((without - with_more > needed).any())
+
+
+def _present(steps: SystemSteps) -> Tensor:
+    return torch.cat([torch.ones(len(steps), 1), steps.scaling(steps.state), steps.action], dim=1)
+
+
+def _find_inputs(
+    steps: SystemSteps, first: HeldOutErrors, known: Sequence[int], influenced: Sequence[int]
+) -> list[int]:
+    """Return the columns whose changes only their own past and that of other inputs predict.
+
+    Replaying a column that the actions do move would hide what they do. Simulating an input is
+    only less exact. So any sign of an influence counts.
+    """
+    rows, columns = first.rows, steps.state.shape[1]
+    levels = torch.cat([steps.scaling(steps.state), steps.action], dim=1)
+    memory = Memory(2, _SPANS) if levels.shape[1] <= 32 else Memory(1)
+    held = torch.cat([levels[:, None], memory.of_log(steps)], dim=1)[rows]
+    changes = ((steps.successor - steps.state) / steps.usual_change)[rows].float()
+    features = torch.cat([torch.ones(len(rows), 1), held.flatten(1)], dim=1)
+    regression = _Regression(features, first._replace(errors=changes))
+    places = 1 + torch.arange(held[0].numel()).view(held.shape[1:])
+
+    with_system = regression.fitted_error(range(features.shape[1]))
+    by_network = first.errors[:, :columns].square().mean(dim=0)
+    harmless = torch.where(_are_setpoints(changes, steps), _NO_INFLUENCE_ON_JUMPS, _NO_INFLUENCE)
+    harmless[list(known)] = math.inf
+    moving = changes.any(dim=0).nonzero()[:, 0].tolist()
+    inputs = sorted({*moving} - {*influenced} | {*known})
+    while inputs:
+        alone = regression.fitted_error([0, *places[:, inputs].flatten().tolist()])
+        added = len(places) * (levels.shape[1] - len(inputs))
+        chance = (added + 3 * math.sqrt(2 * added)) / len(rows)
+        is_free = torch.minimum(with_system, by_network) >= (1 - chance - harmless) * alone
+        if is_free[inputs].all():
+            break
+        inputs = [one for one in inputs if is_free[one]]
+    # If the actions are not seen to move anything, the log may just be too short to show it.
+    return sorted(known) if {*moving} <= {*inputs} else inputs
+
+
+def _are_setpoints(changes: Tensor, steps: SystemSteps) -> Tensor:
+    """Return which columns nearly always hold still, and otherwise jump far, to any value."""
+    sizes = (changes * steps.usual_change / steps.scaling.std).abs()
+    jumps = (sizes > 0).sum(dim=0)
+    return (jumps < 0.05 * len(sizes)) & (sizes.sum(dim=0) > 0.5 * jumps) & ~steps.has_few_values
+
+
+class _Regression:
+    """Linear fits of some errors, on any choice of the features, from one pass over the rows."""
+
+    _ROUNDING = 1e-6
+
+    def __init__(self, features: Tensor, targets: HeldOutErrors) -> None:
+        size = features.square().mean(dim=0).sqrt().clamp(min=1e-6)
+        values = torch.cat([features / size, targets.errors], dim=1)
+        weight = torch.full((len(values),), 1 / len(values))
+        self._by_member = group_products(values, targets.member, weight)
+        self._targets = list(range(features.shape[1], values.shape[1]))
+
+    def held_out_error(self, features: Sequence[int]) -> Tensor:
+        """Return each column's mean squared error, with each member's rows left out in turn."""
+        own = self._products(features)
+        return self._error(own.sum(dim=0) - own, own, len(features))
+
+    def fitted_error(self, features: Sequence[int]) -> Tensor:
+        whole = self._products(features).sum(dim=0, keepdim=True)
+        return self._error(whole, whole, len(features))
+
+    def _products(self, features: Sequence[int]) -> Tensor:
+        chosen = [*features, *self._targets]
+        return self._by_member[:, chosen][:, :, chosen]
+
+    def _error(self, fitted: Tensor, tested: Tensor, features: int) -> Tensor:
+        minus_one = -torch.eye(len(self._targets)).expand(len(fitted), -1, -1)
+        misses = torch.cat([solve_ridge(fitted, features), minus_one], dim=1)
+        return (misses * (tested @ misses)).sum(dim=(0, 1)).clamp(min=0) + self._ROUNDING
