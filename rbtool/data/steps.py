@@ -38,6 +38,8 @@ ACTION_MASK: Key = ("action_mask",)
 """True for each discrete action that may be taken. It may also be part of a Dict observation."""
 PROPENSITY: Key = ("propensity",)
 """The chance with which the logged controller chose the discrete action that it took."""
+PLANNED_ACTION: Key = ("planned_action",)
+"""The continuous action that the logged controller wanted, before random jitter was added."""
 INPUTS: Key = ("inputs",)
 """Holds, by name, each outside input that is logged but is not part of the observation."""
 UNOBSERVED: Key = ("unobserved",)

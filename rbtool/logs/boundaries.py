@@ -30,7 +30,7 @@ from rbtool.logs.row_arrays import (
     shifted,
     take,
 )
-from rbtool.logs.schema import UnnamedColumnsError
+from rbtool.logs.schema import CHANCE_KEYS, UnnamedColumnsError
 from rbtool.wording import counted, quoted_list, shown
 
 _FEWEST_PAUSES = 10
@@ -146,8 +146,9 @@ class TableRows(UncutRows):
         return timeline.by_position(empty)
 
     def hold_values(self, starts: Array) -> Array:
+        never_held = [self._arrays.get(key) for key in CHANCE_KEYS]  # Another action's is wrong.
         for values in self._records.float_arrays():
-            if values is not self._arrays.get("propensity"):  # Another action's would be wrong.
+            if not any(values is one for one in never_held):
                 hold_values(values, starts, self.timeline.rows)
         return self.timeline.by_position(self._records.lack_values())
 
@@ -257,7 +258,7 @@ class TableRows(UncutRows):
             if values.dtype.kind == "f" and name not in ("observation", "action_mask"):
                 flat = values.reshape(len(values), -1)
                 is_outcome = np.isnan(flat[openers]).all(axis=0) | (
-                    name in ("action", "propensity", "reward")
+                    name in ("action", "reward", *CHANCE_KEYS)
                 )
                 if name == "terms" and (formula := self._columns.formula):
                     is_outcome |= np.array([is_reward(term.column) for term in formula.terms])

@@ -1,4 +1,4 @@
-"""What a schema says of causes: the outside `inputs`, and the `propensity` of each action.
+"""What a schema says of causes: the outside `inputs`, and a `propensity` or a `planned_action`.
 
 Tables and other data share these rules. An input that is observed changes no step, so whoever needs
 to know of it asks `observed_inputs`.
@@ -22,6 +22,7 @@ from rbtool.data.steps import (
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
+    PLANNED_ACTION,
     PROPENSITY,
     REWARD,
     Array,
@@ -33,8 +34,9 @@ from rbtool.data.steps import (
 )
 from rbtool.errors import InputError
 from rbtool.logs.names import Header
-from rbtool.logs.row_arrays import require_finite
+from rbtool.logs.row_arrays import are_finite, require_finite
 from rbtool.logs.schema import Schema
+from rbtool.wording import counted
 
 _POSITION = re.compile(r"\[\d+\]$")
 _MOST_NAMED_VALUES = 1000
@@ -43,6 +45,7 @@ _NO_INPUTS = {
     ACTION: "action",
     REWARD: "reward",
     PROPENSITY: "propensity",
+    PLANNED_ACTION: "planned action",
     **dict.fromkeys((ACTION_MASK, ("next", *ACTION_MASK)), "action mask"),
     **dict.fromkeys((*END_KEYS, MISSING), "end flag"),
     NEXT_OBSERVATION: "next observation",
@@ -86,8 +89,23 @@ def not_an_input_error(name: str, role: str, source: object) -> InputError:
 def continuous_actions_error(source: object) -> InputError:
     return InputError(
         f"The schema's `propensity` is the chance of a discrete action, and the actions of "
-        f"{source} are continuous. Remove it, or if they are choices, list their `labels`."
+        f"{source} are continuous. Give their `planned_action` instead, or if they are choices, "
+        "list their `labels`."
     )
+
+
+def require_fitting_plan(planned: int, taken: int, source: object, *, is_discrete: bool) -> None:
+    """Refuse a plan of so many values, unless the action is continuous and has as many."""
+    if is_discrete:
+        raise InputError(
+            f"`planned_action` is for continuous actions, and those of {source} are discrete. Give "
+            "their `propensity` instead, or if they are amounts, their `low` and `high`."
+        )
+    if planned != taken:
+        raise InputError(
+            f"`planned_action` has {counted(planned, 'value')} in each step of {source}, and the "
+            f"action has {taken}. Name one for each of the action's, in the same order."
+        )
 
 
 def as_propensities(values: Array, place: Callable[[int], str]) -> Array:
@@ -115,7 +133,7 @@ def _likely_cause(chance: float) -> str:
 
 
 class CauseFields:
-    """The schema's `inputs` and `propensity`, for data that is no table.
+    """The schema's `inputs`, `propensity` and `planned_action`, for data that is no table.
 
     Each becomes a copy of the field that it names.
 
@@ -134,11 +152,12 @@ class CauseFields:
     ) -> None:
         self._path, self._first, self._fields = path, first, fields
         self._propensity = self._find_propensity(schema.propensity, metadata.action_space)
+        self._plan = self._find_plan(schema.planned_action, metadata.action_space)
         self._inputs = self._find_inputs(schema.inputs, metadata)
-        # A propensity is never held, since another action's would be wrong.
+        # A propensity or a plan is never held, since another action's would be wrong.
         keys = list(self._inputs)
-        if self._propensity and schema.missing == "split":
-            keys.append(self._propensity)
+        if schema.missing == "split":
+            keys += filter(None, [self._propensity, *self._plan])
         self.keys = [key for key in keys if first[key].dtype.kind == "f"]
         """The fields to which the schema's `missing` applies."""
 
@@ -146,6 +165,15 @@ class CauseFields:
         added = {}
         if self._propensity:
             added[PROPENSITY] = as_propensities(steps[self._propensity], place)
+        if self._plan:
+            plan = np.hstack([steps[key].reshape(count_rows(steps), -1) for key in self._plan])
+            if not (is_finite := are_finite(plan)).all():
+                raise InputError(
+                    f"{place(int(is_finite.argmin()))}: the planned action holds NaN or infinity. "
+                    "Correct it, or drop such steps with `missing: split` in the schema."
+                )
+            dtype = np.result_type(steps[ACTION], np.float32)
+            added[PLANNED_ACTION] = plan.astype(dtype).reshape(steps[ACTION].shape)
         for key in self._inputs:
             values = steps[key].reshape(count_rows(steps), -1)
             require_finite(values, key, place)
@@ -160,17 +188,38 @@ class CauseFields:
             return None
         found = Header(self._path, list(self._fields)).require("propensity", [name])
         key, *others = dict.fromkeys(self._fields[one] for one in found)
-        rows, actions = self._first[key], self._first.get(ACTION)
-        has_role = key != PROPENSITY and any(is_under(key, r) for r in (*_NO_INPUTS, OBSERVATION))
-        if others or has_role or rows.size != len(rows) or rows.dtype.kind not in "iuf":
+        if others or not self._can_serve(key, PROPENSITY) or self._first[key][0].size != 1:
             raise InputError(
                 f"The schema's `propensity` names '{name}' of {self._path}. Name a field of its "
                 "own, with one number in each step: the chance of the action that was taken."
             )
-        are_whole = actions is not None and actions[0].size == 1 and actions.dtype.kind in "biu"
-        if not (are_whole if space is None else isinstance(space, spaces.Discrete)):
+        if not self._is_discrete(space):
             raise continuous_actions_error(self._path)
         return key
+
+    def _find_plan(self, patterns: Sequence[str], space: Space | None) -> list[Key]:
+        found = Header(self._path, list(self._fields)).require("planned_action", patterns)
+        for name in found:
+            if not self._can_serve(self._fields[name], PLANNED_ACTION):
+                raise InputError(
+                    f"The schema's `planned_action` names '{name}' of {self._path}. Name a field "
+                    "of its own, with the numbers that were wanted before jitter was added."
+                )
+        if keys := list(dict.fromkeys(self._fields[name] for name in found)):
+            planned = sum(self._first[key][0].size for key in keys)
+            taken = self._first[ACTION][0].size if ACTION in self._first else 0
+            require_fitting_plan(planned, taken, self._path, is_discrete=self._is_discrete(space))
+        return keys
+
+    def _can_serve(self, key: Key, role: Key) -> bool:
+        """Return whether a field holds numbers, and has no other role."""
+        has_role = key != role and any(is_under(key, root) for root in (*_NO_INPUTS, OBSERVATION))
+        return not has_role and self._first[key].dtype.kind in "iuf"
+
+    def _is_discrete(self, space: Space | None) -> bool:
+        actions = self._first.get(ACTION)
+        are_whole = actions is not None and actions[0].size == 1 and actions.dtype.kind in "biu"
+        return are_whole if space is None else isinstance(space, spaces.Discrete)
 
     def _find_inputs(self, patterns: Sequence[str], metadata: Metadata) -> list[Key]:
         """Return the fields that are named and are not observed."""
@@ -197,7 +246,8 @@ class CauseFields:
         return list(dict.fromkeys(keys))
 
     def _require_input(self, name: str, key: Key) -> None:
-        for root, role in (*_NO_INPUTS.items(), (self._propensity, "propensity")):
+        plan = dict.fromkeys(self._plan, "planned action")
+        for root, role in (*_NO_INPUTS.items(), *plan.items(), (self._propensity, "propensity")):
             if root and is_under(key, root):
                 raise not_an_input_error(name, role, self._path)
         rows = self._first[key]

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from itertools import product
 from typing import Any
 
 import yaml
@@ -18,7 +19,7 @@ from rbtool.logs.causes import not_an_input_error
 from rbtool.logs.cells import numeric_columns
 from rbtool.logs.formula import Formula
 from rbtool.logs.names import Header, bare_key, in_vector_order, name_key
-from rbtool.logs.schema import Schema, TimeSchema, UnnamedColumnsError, duration_text
+from rbtool.logs.schema import CHANCE_KEYS, Schema, TimeSchema, UnnamedColumnsError, duration_text
 from rbtool.logs.table import Table
 from rbtool.wording import counted, printable, quoted_list, shown
 
@@ -85,6 +86,7 @@ _NO_INPUTS = {
     "action": "action",
     "reward": "reward",
     "propensity": "propensity",
+    "planned_action": "planned action",
     **dict.fromkeys(("action_mask", "next_action_mask"), "action mask"),
     **dict.fromkeys(("terminated", "truncated", "done", "not_done", "next_missing"), "end flag"),
 }
@@ -116,6 +118,7 @@ class Roles:
     inputs: list[str] = field(default_factory=list)
     """The outside inputs. Once the observation is settled, only those that it lacks."""
     propensity: list[str] = field(default_factory=list)
+    planned_action: list[str] = field(default_factory=list)
     terminated: list[str] = field(default_factory=list)
     truncated: list[str] = field(default_factory=list)
     done: list[str] = field(default_factory=list)
@@ -184,17 +187,18 @@ class LogColumns:
                 "those columns, or do not resample."
             )
         self._settle_causes()
-        taken = _STEP_FIELDS | {"inputs", "propensity"}.intersection(roles.by_name())
+        taken = _STEP_FIELDS | {"inputs", *CHANCE_KEYS}.intersection(roles.by_name())
         if clash := taken.intersection(roles.keep):
             raise InputError(f"keep names {quoted_list(clash)}, which is a field of every step.")
 
     def _settle_causes(self) -> None:
-        """Refuse a propensity that has another role, and leave the observed inputs as they are."""
+        """Refuse a propensity or a plan with another role, and leave observed inputs alone."""
         roles = self.roles
-        for role, names in roles.by_name().items():
-            if role not in ("propensity", "keep", "step") and set(roles.propensity) & set(names):
+        for key, (role, names) in product(CHANCE_KEYS, roles.by_name().items()):
+            both = [name for name in getattr(roles, key) if name in names]
+            if both and role not in (key, "keep", "step"):
                 raise InputError(
-                    f"{shown(roles.propensity[0])} is both the `propensity` and the `{role}` of "
+                    f"{shown(both[0])} is both the `{key}` and the `{role}` of "
                     f"{self.header.source}. Give it one role."
                 )
         observed = {*roles.observation, *roles.next_observation}

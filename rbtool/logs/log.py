@@ -22,6 +22,7 @@ from rbtool.data.steps import (
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
+    PLANNED_ACTION,
     PROPENSITY,
     REWARD,
     TERMINATED,
@@ -38,6 +39,7 @@ from rbtool.logs.causes import (
     column_names,
     continuous_actions_error,
     observed_inputs,
+    require_fitting_plan,
 )
 from rbtool.logs.columns import LogColumns
 from rbtool.logs.episode_arrays import unfold_episodes
@@ -90,6 +92,7 @@ class Log(Dataset):
         self._settle_observations()
         self._settle_actions()
         self._settle_inputs()
+        self._settle_plan()
         self._check_propensities()
         self._rewards = self._find_rewards()
 
@@ -145,6 +148,8 @@ class Log(Dataset):
             steps[TIMESTAMP] = records.seconds[rows]
         if "propensity" in arrays:
             steps[PROPENSITY] = self._propensities(rows)
+        if "planned_action" in arrays:
+            steps[PLANNED_ACTION] = self._values("planned_action", rows).reshape(actions.shape)
         for name in self._roles.inputs:
             values = self._values(f"input:{name}", rows).reshape(len(rows), -1)
             for place, own in enumerate(column_names((name,), records.shapes[name], None)):
@@ -234,6 +239,13 @@ class Log(Dataset):
                 )
             dtype = _narrowest_dtype([values], exact=name in self._records.typed)
             self._dtypes[f"input:{name}"] = np.result_type(dtype, np.float32)
+
+    def _settle_plan(self) -> None:
+        arrays, dtype = self._records.arrays, self._dtypes["action"]
+        if "planned_action" in arrays:
+            planned, taken = (arrays[role][0].size for role in ("planned_action", "action"))
+            require_fitting_plan(planned, taken, self.path, is_discrete=dtype == np.int64)
+            self._dtypes["planned_action"] = dtype
 
     def _check_propensities(self) -> None:
         if not self._roles.propensity:

@@ -25,6 +25,7 @@ from rbtool.logs.columns import LogColumns, mentions_steps
 from rbtool.logs.episodes import Timeline
 from rbtool.logs.formula import Term
 from rbtool.logs.row_arrays import Spool, are_finite, are_nonzero, blocks, fingerprints
+from rbtool.logs.schema import CHANCE_KEYS
 from rbtool.logs.table import Table, TableColumn
 from rbtool.logs.times import TimeReader
 from rbtool.wording import counted, quoted_list, shown
@@ -253,7 +254,7 @@ class _RecordParser:
     def _parse_batch(self) -> dict[str, Array]:
         roles, formula = self._roles, self._columns.formula
         parsed = {"row": next(iter(self._batch.values())).rows}
-        groups = {role: getattr(roles, role) for role in (*VECTOR_ROLES, "reward", "propensity")}
+        groups = {role: getattr(roles, role) for role in (*VECTOR_ROLES, "reward", *CHANCE_KEYS)}
         groups |= {f"input:{name}": [name] for name in roles.inputs}
         for role, names in (groups | {f"kept:{name}": [name] for name in roles.keep}).items():
             if labels := self._records.labels.get(role):

@@ -68,12 +68,13 @@ from rbtool.logs.row_arrays import (
     require_finite,
     shifted,
 )
-from rbtool.logs.schema import ActionSchema, Schema, TimeSchema
+from rbtool.logs.schema import CHANCE_KEYS, ActionSchema, Schema, TimeSchema
 from rbtool.wording import counted, shown
 
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
 _REPAIR_KEYS = (
-    *("action", "normalized_actions", "reward", "missing", "effects", "inputs", "propensity"),
+    *("action", "normalized_actions", "reward", "missing", "effects", "inputs"),
+    *CHANCE_KEYS,
     *_EPISODE_KEYS,
 )
 _MOST_VALUES_WITH_DISTANCES = 1000
@@ -107,7 +108,7 @@ class RepairedDataset(Dataset):
         if first and schema.reward is not None:
             self._reward = _RewardRepair(schema.reward, first, self.metadata, self.path)
         self._value_keys = _value_keys(first, self._reward.keys if self._reward else [REWARD])
-        if first and (schema.inputs or schema.propensity):
+        if first and (schema.inputs or schema.propensity or schema.planned_action):
             self._causes = CauseFields(
                 schema, first, _fields_by_name(first), self.metadata, self.path
             )

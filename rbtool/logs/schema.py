@@ -25,6 +25,8 @@ from rbtool.logs.names import label_key
 from rbtool.options import Count, Finite, OptionError, Options, Positive, Wanted, Whole
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+CHANCE_KEYS = ("propensity", "planned_action")
+"""The keys with which a log records its own randomisation. Their values belong to one action."""
 _UNIT_WORDS = {"sec": "s", "second": "s", "m": "min", "minute": "min", "hr": "h", "hour": "h"}
 _UNIT_WORDS |= {"day": "d", "millisecond": "ms"}
 _AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]+)\s*")
@@ -242,6 +244,7 @@ class Schema(SchemaSection):
     reward: Text | None = None
     inputs: Names = ()
     propensity: Text | None = None
+    planned_action: Names = ()
     episode: Names = ()
     terminated: Annotated[Literal[False] | Names, Wanted("a column, a list or false")] = ()
     truncated: Names = ()
@@ -274,7 +277,7 @@ class Schema(SchemaSection):
             raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")
         if self.time_keys.rewards and not self.holds_readings:
             raise InputError("`time.rewards` needs `long` or a period as `time.every`. Remove it.")
-        for key in ("step", "next_observation", "propensity", "shift_flags", "reset_rows"):
+        for key in ("step", "next_observation", *CHANCE_KEYS, "shift_flags", "reset_rows"):
             if self.holds_readings and getattr(self, key):
                 other = "long" if self.long else "time.every"
                 raise InputError(

@@ -28,6 +28,7 @@ from rbtool.data.steps import (
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
+    PLANNED_ACTION,
     PROPENSITY,
     REWARD,
     TERMINATED,
@@ -47,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 # Release 0.1.0 read these formats' end flags or actions wrongly, but not their rewards.
 _MISREAD_BY_FIRST_RELEASE = ("imitation", "lerobot", "rllib", "sb3", "torchrl")
-_ONLY_JUDGED = INPUTS, PROPENSITY, UNOBSERVED
+_ONLY_JUDGED = INPUTS, PLANNED_ACTION, PROPENSITY, UNOBSERVED
 
 
 def prepare_data(
@@ -199,7 +200,8 @@ def _examine(dataset: Dataset, known: Collection[str]) -> tuple[Summary, str]:
         thorough=False,
         on_chunk=lambda chunk: fingerprint.update(chunk.steps),
     )
-    choices = (roots for count in range(4) for roots in combinations(_ONLY_JUDGED, count))
+    counts = range(len(_ONLY_JUDGED) + 1)
+    choices = (roots for count in counts for roots in combinations(_ONLY_JUDGED, count))
     matches = (one for one in map(fingerprint.without, choices) if one in known)
     return summary, next(matches, str(fingerprint))
 

@@ -1,4 +1,4 @@
-"""The schema's `inputs` and `propensity`, for tables and for other data."""
+"""The schema's `inputs`, `propensity` and `planned_action`, for tables and for other data."""
 
 import numpy as np
 import pytest
@@ -143,6 +143,59 @@ def test_other_data_names_fields_and_observations():
 def test_other_data_is_refused_with_the_cause(fields, schema, message):
     with pytest.raises(InputError, match=message):
         Read(steps(**fields), schema)
+
+
+PLANNED = "temp,wish_b,wish_a,a,b,reward / 1,4,1,1.5,4.5,1 / 2,5,2,2.5,5.5,0 / 3,6,3,3.5,6.5,1"
+PLAN = {"action": ["a", "b"], "planned_action": ["wish_a", "wish_b"]}
+
+
+def test_a_plan_is_a_field_in_the_actions_order_that_survives_converting(tmp_path):
+    log = csv(tmp_path, PLANNED)
+    read = Read(log, PLAN)
+    assert read.data.metadata.observation_names == ["temp"]
+    assert read.arrays["planned_action"].tolist() == [[1, 4], [2, 5], [3, 6]]
+    read.assert_equals(Read(log, read.data.inferred_schema()))
+    rbtool.convert(log, tmp_path / "saved", schema=PLAN)
+    Read(tmp_path / "saved").assert_equals(read)
+
+
+def test_a_plan_stays_with_its_action(tmp_path):
+    schema = {"planned_action": "wish"}
+    rows = "obs,action,wish,reward,done / 1,,0,,0 / 2,1.5,1,1,0 / 3,2.5,2,0,1"
+    assert Read(csv(tmp_path, rows), schema)["planned_action"] == [1, 2]
+    held = Read(csv(tmp_path, PLANNED.replace("2,5,2", "2,5,")), PLAN | {"missing": "hold"})
+    assert held.arrays["planned_action"].tolist() == [[1, 4], [3, 6]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"planned_action": "wish_a"}, "has 1 value in each step .* the action has 2"),
+        ({"action": "reward", "planned_action": "wish_a"}, "are discrete. Give their `propensity`"),
+        ({"planned_action": ["a", "b"]}, "'a' is both the `planned_action` and the `action`"),
+        ({"observation": ["temp", "wish_a"]}, "Give it one role"),
+        ({"inputs": "wish_b"}, "which is the planned action"),
+        ({"time": {"every": "1min"}}, "`planned_action` is for rows that are steps"),
+    ],
+)
+def test_a_plan_is_refused_with_the_cause(tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        Read(csv(tmp_path, PLANNED), PLAN | keys)
+
+
+def test_other_data_names_the_fields_of_its_plan():
+    data = steps(action=np.full((3, 2), 0.5), x=np.arange(3), y=np.array([3, np.nan, 5]))
+    read = Read(data, {"planned_action": ["y", "x"], "missing": "split"})
+    assert read.arrays["planned_action"].tolist() == [[3, 0], [5, 2]]
+    for given, keys, message in [
+        (data, {"planned_action": ["y", "x"]}, "row 1: the planned action holds NaN"),
+        (data, {"planned_action": "x"}, "the action has 2"),
+        (data, {"planned_action": "observation"}, "Name a field of its own"),
+        (data, {"planned_action": ["x", "y"], "inputs": "x"}, "which is the planned action"),
+        (steps(), {"planned_action": "action_prob"}, "are discrete"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Read(given, keys)
 
 
 def test_a_written_schema_has_blanks_where_the_keys_may_help(tmp_path):

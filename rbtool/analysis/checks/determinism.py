@@ -3,8 +3,8 @@
 Both spoil a log. If the observation determines the action, the log never shows what another action
 would have done. If something unobserved drove the actions, its effects pass for theirs.
 
-The check comes first. Then come its two methods, `are_determined` and `_gain_from_past`, each with
-its thresholds and helpers.
+The check comes first. Then come its three methods, `are_determined`, `_gain_from_past` and
+`_fault_of_jitter`, each with its thresholds and helpers.
 """
 
 from collections.abc import Iterator
@@ -24,8 +24,26 @@ from rbtool.analysis.regression import BLOCKS, predict, predict_linearly, time_b
 from rbtool.analysis.sample import MOST_VALUES, Reservoir, as_vectors
 from rbtool.analysis.summary import Summary, is_discrete
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.steps import ACTION, ACTION_MASK, INPUTS, OBSERVATION, UNOBSERVED, Array
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    INPUTS,
+    OBSERVATION,
+    PLANNED_ACTION,
+    PROPENSITY,
+    UNOBSERVED,
+    Array,
+    Steps,
+)
 from rbtool.data.strays import usual_range
+
+CONTRADICTED_PLAN = "contradicted_plan"
+SETTLING_A_CAUSE = (
+    "Log that cause, or randomise the actions afresh at each step and name the `planned_action` "
+    "or, for choices, the `propensity` in the schema."
+)
+"""The advice in a warning of a hidden cause."""
+_BEYOND_PROPENSITIES = "The `propensity` corrects a lasting cause only in part, so log that too."
 
 FEWEST_ROWS = 100
 """The fewest rows to which a model is fitted."""
@@ -40,14 +58,18 @@ _LONG_STRETCH = 100
 
 
 class DeterminedActions(Check):
-    """Finds actions that the observation decides alone, or that something outside it drives."""
+    """Finds actions that the observation decides alone, or that something outside it drives.
+
+    Args:
+        reads_plan: Whether a planned action counts, if the data has one.
+    """
 
     name = "determined actions"
     is_costly = True
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, *, reads_plan: bool = True) -> None:
         super().__init__(dataset)
-        self._stretches = Reservoir()
+        self._stretches, self._reads_plan = Reservoir(), reads_plan
 
     def update(self, chunk: Chunk) -> None:
         """Sample whole stretches, since the summary's sample has no consecutive steps."""
@@ -57,11 +79,18 @@ class DeterminedActions(Check):
         rows = self._stretches.candidates(stretches)
         roots = OBSERVATION, ACTION, ACTION_MASK, INPUTS, UNOBSERVED
         seen, actions, *beside = (as_vectors(chunk.steps, root, rows) for root in roots)
-        if seen is None or actions is None:
+        if actions is None:
             return
-        seen = np.hstack([seen, *(one for one in beside if one is not None)])
-        row_bytes = stretches.itemsize + seen[:1].nbytes + actions[:1].nbytes
-        self._stretches.add(stretches[rows], {OBSERVATION: seen, ACTION: actions}, row_bytes)
+        steps = {ACTION: actions}
+        plan = as_vectors(chunk.steps, PLANNED_ACTION, rows) if self._reads_plan else None
+        if plan is not None and plan.shape == actions.shape:
+            steps[PLANNED_ACTION] = plan
+        elif seen is None:
+            return
+        known = (seen, *beside, steps.get(PLANNED_ACTION))
+        steps[OBSERVATION] = np.hstack([one for one in known if one is not None])
+        row_bytes = stretches.itemsize + sum(one[:1].nbytes for one in steps.values())
+        self._stretches.add(stretches[rows], steps, row_bytes)
 
     def problems(self, summary: Summary) -> Iterator[Problem]:
         sample = summary.sample
@@ -83,8 +112,13 @@ class DeterminedActions(Check):
             yield Problem("deterministic_actions", severity, message, rows, "action")
 
     def unobserved_cause(self, summary: Summary) -> Problem | None:
-        """Return the problem, if the previous row predicts the action far better."""
+        """Return the problem, if the previous row predicts the action far better.
+
+        Where a plan is logged, any cause is taken to act through it, unless the log refutes that.
+        """
         stretches, steps = self._stretches.sample()
+        if PLANNED_ACTION in steps and not is_discrete(summary):
+            return _contradicted_plan(steps, stretches, summary)
         sizes = [field.mean.size for field in summary.fields_under(OBSERVATION).values()]
         # A picture is left out of the vectors, and may well be what the actions followed.
         if not steps or max(sizes) > MOST_VALUES:
@@ -93,19 +127,38 @@ class DeterminedActions(Check):
         gain = _gain_from_past(steps[OBSERVATION], steps[ACTION], stretches, discrete)
         if gain is None:
             return None
-        name = "the action"
-        if ACTION in summary.fields:
-            name = name_dimensions(summary, {ACTION: [0 if discrete else gain.column]})
+        name = _action_name(summary, 0 if discrete else gain.column)
+        advice = _BEYOND_PROPENSITIES if PROPENSITY in summary.fields else SETTLING_A_CAUSE
         message = (
             f"The previous row predicts {name} far better than the observation does: it explains "
             f"{gain.share:.0%} of what is left. So something outside the observation drove the "
             "actions, such as a controller's integrator or hysteresis, or a disturbance that an "
-            "operator saw, and its effects can be mistaken for theirs. Add it to the observation, "
-            "or log a period in which the actions follow only the observation and fresh random "
-            "noise. Episodes from different policies look the same if they have under "
+            f"operator saw, and its effects can be mistaken for theirs. {advice} "
+            "Episodes from different policies look the same if they have under "
             f"{_LONG_STRETCH} steps or little noise. In that case, use one policy's episodes."
         )
         return Problem("unobserved_cause", warning_unless_collected(summary), message, (), "action")
+
+
+def _contradicted_plan(steps: Steps, stretches: Array, summary: Summary) -> Problem | None:
+    sound = _are_sound(steps[OBSERVATION], steps[ACTION], discrete=False)
+    states, actions, plans = (steps[key][sound] for key in (OBSERVATION, ACTION, PLANNED_ACTION))
+    states = _standardize(states)
+    for column, (taken, planned) in enumerate(zip(actions.T, plans.T, strict=True)):
+        if fault := _fault_of_jitter(states, taken, planned, stretches[sound]):
+            message = (
+                f"The difference between {_action_name(summary, column)} and its `planned_action` "
+                f"{fault}. So it is no random jitter, and rules out no hidden cause. Log the plan "
+                "in the action's units and order, and add only noise that is drawn afresh at each "
+                "step. Otherwise, remove `planned_action`."
+            )
+            return Problem(CONTRADICTED_PLAN, "warning", message, (), "action")
+    return None
+
+
+def _action_name(summary: Summary, column: int) -> str:
+    is_one_field = ACTION in summary.fields
+    return name_dimensions(summary, {ACTION: [column]}) if is_one_field else "the action"
 
 
 # Whether the observation determines the action
@@ -327,7 +380,60 @@ def _predict_habits(known: Array, surprises: Array, stretches: Array) -> Array:
     return habits.reshape(len(known), -1)
 
 
-# Preparing the rows, for both methods
+# Whether an action is its plan and random jitter
+
+_ROUNDING = 1e-4
+"""A jitter below this share of the action's range is none."""
+_MOST_PREDICTABLE = 0.02
+_LUCKY_ROWS = 15
+"""By luck, a fit may explain as much of a jitter's variance as this many rows have."""
+_JITTER_SPANS = (1, 2, 4, 16, 64)
+"""The numbers of earlier steps whose summed jitter may predict the next."""
+
+
+def _fault_of_jitter(states: Array, taken: Array, planned: Array, stretches: Array) -> str | None:
+    """Say why one column of the actions is not its plan plus fresh noise, if the log shows that.
+
+    Clipping at a bound makes honest jitter predictable from the plan. So every jitter is clipped
+    alike, to a `reach` for which most plans leave room. Plans that lie on a bound are compared only
+    with each other, and any others that lack the room are left out.
+    """
+    if not len(taken) or (low := taken.min()) == (high := taken.max()):
+        return None
+    jitter, rounding = taken - planned.clip(low, high), _ROUNDING * (high - low)
+    if not (is_jittered := np.abs(jitter) > rounding).any():
+        return "is always 0"
+    room = np.minimum(planned - low, high - planned)
+    reach = np.quantile(np.abs(jitter[is_jittered]), 0.95)
+    if (room > rounding).any():
+        reach = min(reach, np.quantile(room[room > rounding], 0.2))
+    rows = np.flatnonzero((room >= reach) | (room == 0))
+    if len(rows) < FEWEST_ROWS:
+        return None
+    jitter = jitter.clip(-reach, reach) / reach
+    group = np.unique(((planned == high) - 1 * (planned == low))[rows], return_inverse=True)[1]
+    target = jitter[rows] - (np.bincount(group, jitter[rows]) / np.bincount(group))[group]
+    if target.std() * reach <= rounding / 10:
+        return "is the same in nearly every step"
+
+    numbers, totals = np.arange(len(taken)), np.append(0, jitter.cumsum())
+    firsts = np.maximum.accumulate(numbers * np.append(True, stretches[1:] != stretches[:-1]))
+    sums = [totals[rows] - totals[np.maximum(rows - span, firsts[rows])] for span in _JITTER_SPANS]
+    past = np.column_stack([states[np.maximum(rows - 1, firsts[rows])], *sums])
+    target = _standardize(target[:, None])
+
+    def share_predicted(*known: Array) -> float:
+        return 1 - float(_error(predict(_standardize(np.hstack(known)), target), target)[0])
+
+    by_present = share_predicted(states[rows])
+    share = max(by_present, share_predicted(states[rows], past))
+    if share <= _MOST_PREDICTABLE + _LUCKY_ROWS / len(rows):
+        return None
+    source = "the state and the plan" if by_present > share / 2 else "the past"
+    return f"can be predicted from {source}, by {share:.0%} of its variance"
+
+
+# Preparing the rows, for all methods
 
 
 def _are_sound(observations: Array, actions: Array, discrete: bool) -> Array:

@@ -7,6 +7,7 @@ others are about one policy and its estimate.
 from collections.abc import Collection
 from typing import NamedTuple
 
+from rbtool.analysis.checks.determinism import SETTLING_A_CAUSE
 from rbtool.evaluation.judge.effects import Directions, Effects
 from rbtool.evaluation.judge.estimator import Estimate
 from rbtool.evaluation.judge.steps import JudgedSteps
@@ -50,8 +51,7 @@ def contradicted_effects(learned: Effects, known: Directions) -> Doubt | None:
         "contradicted_effects",
         f"In this log {listed(opposite)}, and the schema's `effects` says the opposite. So the "
         "actions probably answered something that the log leaves out, whose effect is mistaken for "
-        "theirs. Add it to the observation, or log a period in which the actions follow only the "
-        "observation and fresh random noise.",
+        f"theirs. {SETTLING_A_CAUSE}",
     )
 
 

@@ -50,7 +50,7 @@ class Effects:
 
         With a memory, their pasts are alike too, and a change is followed for as long as it lasts.
         """
-        actions, measurements = _action_names(steps), steps.measurement_names
+        actions, measurements = _action_names(steps), steps.system_names
         amounts = as_amounts(steps.signature.action_labels or [])
         directions: dict[str, dict[str, str]] = {action: {} for action in actions}
         paths = _paths(steps, 1 + memory.lags)
@@ -65,9 +65,11 @@ class Effects:
         if steps.is_discrete and amounts is not None:
             taken = taken @ taken.new_tensor(amounts or range(taken.shape[1]))[:, None]
         before = steps.measurements(rows)
-        changes = torch.cat([steps.measurements(one, successors=True) - before for one in paths], 1)
+        after = (steps.measurements(one, successors=True) for one in paths)
+        changes = torch.cat([(one - before)[:, : len(measurements)] for one in after], dim=1)
         standardised = (Scaling.of(one)(one).double().numpy() for one in (states, taken, changes))
-        slopes = _clear_slopes(*standardised, are_labels=amounts is None)
+        weights = steps.randomising_weights(rows).double().numpy()
+        slopes = _clear_slopes(*standardised, weights=weights, are_labels=amounts is None)
 
         delays = {}
         for action, own in zip(actions, slopes.reshape(len(actions), len(paths), -1), strict=True):
@@ -123,7 +125,7 @@ def require_known_names(known: Directions, steps: JudgedSteps) -> None:
     moved = [name for names in known.values() for name in names]
     for kind, given, names in (
         ("actions", list(known), _action_names(steps)),
-        ("measurements", moved, steps.measurement_names),
+        ("measurements", moved, steps.system_names),
     ):
         if unknown := [name for name in given if name not in names]:
             raise InputError(
@@ -163,17 +165,23 @@ def as_amounts(labels: Sequence[str]) -> list[float] | None:
     return amounts if all(map(math.isfinite, amounts)) else None
 
 
-def _clear_slopes(states: Array, actions: Array, changes: Array, *, are_labels: bool) -> Array:
+def _clear_slopes(
+    states: Array, actions: Array, changes: Array, *, weights: Array, are_labels: bool
+) -> Array:
     """Return [actions, observations] slopes of changes on actions, or 0 where they are unclear.
 
     Only what the state does not explain is compared. The other actions are held still, unless
-    they are labels, which exclude each other.
+    they are labels, which exclude each other. Each row counts by its weight.
     """
-    surprises, outcomes = (one - predict(states, one) for one in (actions, changes))
+    usual, roots = predict(states, actions), np.sqrt(weights / weights.mean())[:, None]
+    surprises, outcomes = roots * (actions - usual), roots * (changes - predict(states, changes))
+    # The weights change which action is usual in a state, so that is taken out once more.
+    habits = roots * np.column_stack([np.ones(len(usual)), usual])
     block_starts = np.flatnonzero(np.diff(time_blocks(len(states)), prepend=-1))
     clear = np.zeros((actions.shape[1], changes.shape[1]))
     for number, own in enumerate(surprises.T):
         others = surprises[:, :0] if are_labels else np.delete(surprises, number, axis=1)
+        others = np.hstack([others, habits])
         push, moved = (one - others @ np.linalg.lstsq(others, one)[0] for one in (own, outcomes))
         if push.var() > _SMALLEST_SHARE * actions[:, number].var() > 0:
             slopes = push @ moved / (push @ push)

@@ -17,6 +17,8 @@ class Grounds:
     method: Method
     is_randomised: bool
     """Whether it is known that nothing hidden drove the actions."""
+    is_planned: bool = False
+    """Whether that is known from a logged plan, with jitter that the log bears out."""
     memory: Memory = NO_MEMORY
     controller_memory: Memory = NO_MEMORY
     inputs: Sequence[str] = ()
@@ -28,8 +30,13 @@ class Grounds:
         return None if self.is_randomised else CONDITION
 
     def findings(self) -> list[str]:
-        """Return a sentence for each way in which the simulator is more than a plain one."""
+        """Return a sentence for each way in which the method is more than a plain one."""
         sentences = []
+        if self.is_planned:
+            sentences.append(
+                "The actions are a logged plan plus random jitter, so their effects are learned "
+                "from the jitter, whatever drove the plan."
+            )
         if self.memory:
             sentences.append(f"The system has a memory, so its model reads {_past(self.memory)}.")
         if self.controller_memory:

@@ -1,7 +1,8 @@
 """What decided the logged actions, and whether the log can show what they do.
 
 That needs actions which were partly chance. A controller's own memory, such as an integrator, is
-corrected for, since a simulator can read the same past. A cause that the log leaves out is not.
+corrected for, since a simulator can read the same past. A cause that the log leaves out is not,
+unless the log has the actions' propensities, or the plan to which their jitter was added.
 """
 
 from collections.abc import Sequence
@@ -9,10 +10,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from rbtool.analysis.checks.determinism import DeterminedActions, are_determined
+from rbtool.analysis.checks.determinism import (
+    CONTRADICTED_PLAN,
+    SETTLING_A_CAUSE,
+    DeterminedActions,
+    are_determined,
+)
 from rbtool.analysis.episodes import walk
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
+from rbtool.data.steps import PLANNED_ACTION
 from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.logged_controller import LoggedController
 from rbtool.evaluation.judge.steps import JudgedSteps
@@ -41,14 +48,20 @@ def trace_of_cause(datasets: Sequence[Dataset], summaries: Sequence[Summary]) ->
 
     This is the check of `inspect-buffer`. Give it all the data, as a held-out part shows less.
     """
+    # The judge reads only the fields that all the datasets have.
+    reads_plan = all(PLANNED_ACTION in summary.fields for summary in summaries)
     for dataset, summary in zip(datasets, summaries, strict=True):
-        check = DeterminedActions(dataset)
+        check = DeterminedActions(dataset, reads_plan=reads_plan)
         for chunk in walk(dataset):
             check.update(chunk)
         if problem := check.unobserved_cause(summary):
             source = f"{summary.source}: " if len(datasets) > 1 else ""
             return Doubt(problem.kind, source + problem.message)
     return None
+
+
+def refutes_plan(trace: Doubt | None) -> bool:
+    return trace is not None and trace.kind == CONTRADICTED_PLAN
 
 
 def doubt_about_actions(
@@ -65,7 +78,7 @@ def doubt_about_actions(
         controller: The model of the logged controller, if the method has one.
         is_randomised: Whether it is known that nothing hidden drove the actions.
     """
-    if controller is None or not controller.memory:
+    if controller is None or not controller.memory or refutes_plan(trace):
         # A controller with a memory may pass for determined too, but that is the more exact cause.
         return trace or (_DETERMINED if _are_determined(steps, policy, past=0) else None)
     surprises = controller.surprises()
@@ -81,10 +94,9 @@ def doubt_about_actions(
         "unobserved_cause",
         f"When '{name}' departs from what the observations and the past predict, it goes on doing "
         "so. So the actions answered something lasting that the log leaves out, such as a "
-        "disturbance that an operator saw, and its effects can be mistaken for theirs. Log that "
-        "cause and list it under `inputs` in the schema, or log a period in which the actions "
-        "follow only the observation and fresh random noise. Short episodes from different "
-        "policies look the same. In that case, use one policy's episodes.",
+        "disturbance that an operator saw, and its effects can be mistaken for theirs. "
+        f"{SETTLING_A_CAUSE} Short episodes from different policies look the same. "
+        "In that case, use one policy's episodes.",
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rbtool.errors import InputError
@@ -18,7 +19,7 @@ from rbtool.evaluation.judge.effects import Effects, require_known_names
 from rbtool.evaluation.judge.estimator import Estimator, Method, OnProgress
 from rbtool.evaluation.judge.fitted_q import FittedQEstimator
 from rbtool.evaluation.judge.grounds import Grounds
-from rbtool.evaluation.judge.hidden_causes import doubt_about_actions
+from rbtool.evaluation.judge.hidden_causes import doubt_about_actions, refutes_plan
 from rbtool.evaluation.judge.model_based import ModelEstimator, stated_inputs, why_no_model
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.judge.verdict import Verdict
@@ -67,7 +68,13 @@ class Judge:
         """The estimator, if it is the one that has a simulator."""
 
         names, is_recorded = steps.measurement_names, steps.propensities(steps.rows[:1]) is not None
-        self.grounds = _grounds(self.estimator, names, is_randomised=is_collected or is_recorded)
+        is_planned = bool(steps.planned_names) and not refutes_plan(trace)
+        grounds = Grounds(
+            method=self.estimator.method,
+            is_randomised=is_collected or is_recorded or is_planned,
+            is_planned=is_planned,
+        )
+        self.grounds = _with_simulator(grounds, model, names) if model else grounds
         self.effects = Effects.learn(steps, policies[0], memory)
         controller = model.controller if model else None
         self._doubts_about_log = [
@@ -140,12 +147,9 @@ def _choose(
     return FittedQEstimator(steps, on_progress), memory
 
 
-def _grounds(estimator: Estimator, names: Sequence[str], *, is_randomised: bool) -> Grounds:
-    if not isinstance(estimator, ModelEstimator):
-        return Grounds(method=estimator.method, is_randomised=is_randomised)
-    return Grounds(
-        method=estimator.method,
-        is_randomised=is_randomised,
+def _with_simulator(grounds: Grounds, estimator: ModelEstimator, names: Sequence[str]) -> Grounds:
+    return replace(
+        grounds,
         memory=estimator.structure.memory,
         controller_memory=estimator.controller.memory,
         inputs=[names[column] for column in estimator.structure.inputs],

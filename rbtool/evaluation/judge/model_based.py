@@ -96,6 +96,7 @@ class ModelEstimator:
         self.folds = Folds.draw(self._blocks, RESAMPLES, self._generator)
         names = steps.measurement_names
         moved = {name for names in (schema.effects or {}).values() for name in names}
+        moved.update(names[len(steps.system_names) :])  # A plan answers the state.
         self._simulator = Simulator.of(
             self.system,
             self.folds,
@@ -263,4 +264,4 @@ def stated_inputs(schema: Schema, steps: JudgedSteps) -> list[int]:
     """Return the columns of the measurements that the schema names as outside inputs."""
     keys = [key for key, width in steps.measured.items() for _ in range(width)]
     unobserved = [column for column, key in enumerate(keys) if key[:1] == INPUTS]
-    return sorted({*observed_inputs(schema.inputs, steps.measurement_names), *unobserved})
+    return sorted({*observed_inputs(schema.inputs, steps.system_names), *unobserved})

@@ -29,6 +29,7 @@ from rbtool.data.steps import (
     MISSING,
     NEXT_OBSERVATION,
     OBSERVATION,
+    PLANNED_ACTION,
     PROPENSITY,
     REWARD,
     TERMINATED,
@@ -41,7 +42,7 @@ from rbtool.data.steps import (
 from rbtool.data.strays import stray_bounds, usual_range
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.estimator import Risk
-from rbtool.logs.causes import column_names
+from rbtool.logs.causes import column_names, require_fitting_plan
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.encoder import is_image
 from rbtool.models.heads import DiscreteHead
@@ -66,7 +67,8 @@ _MOST_STARTS = 10_000
 _FEWEST_TRANSITIONS = 20
 _ENOUGH_BLOCKS = 40
 _SAMPLED_ROWS = 20_000
-_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, PROPENSITY, INPUTS, UNOBSERVED, ("next",))
+_UNOBSERVED_FIELDS = (INPUTS, UNOBSERVED, PLANNED_ACTION)
+_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, PROPENSITY, *_UNOBSERVED_FIELDS, ("next",))
 
 
 class Choices(NamedTuple):
@@ -114,7 +116,11 @@ class JudgedSteps:
         self._rewards = as_numbers(self._columns[REWARD]).reshape(-1).astype(np.float64)
 
         self.unobserved = [key for key in self._columns if key[:1] in (UNOBSERVED, INPUTS)]
-        """The fields that the log measures besides the policy's observation."""
+        """The fields that the log measures besides the policy's observation. A plan comes last."""
+        if PLANNED_ACTION in self._columns:
+            planned, taken = (self._columns[key][0].size for key in (PLANNED_ACTION, ACTION))
+            require_fitting_plan(planned, taken, datasets[0].path, is_discrete=self.is_discrete)
+            self.unobserved.append(PLANNED_ACTION)
         self.measured = self._measured_fields()
         """The fields that hold measurements, the observed ones first, and how many each has."""
         self._stray_limits: dict[Key, _StrayLimits] = {}
@@ -172,12 +178,23 @@ class JudgedSteps:
 
     @property
     def measurement_names(self) -> list[str]:
+        return [*self.system_names, *(f"planned {name}" for name in self.planned_names)]
+
+    @property
+    def system_names(self) -> list[str]:
+        """The names of the measurements, without those of the plan, which follow them."""
         names = self.signature.observation_names
         return [
             name
             for key, width in self.measured.items()
+            if key != PLANNED_ACTION
             for name in column_names(key[1:] if key in self.unobserved else key, [width], names)
         ]
+
+    @property
+    def planned_names(self) -> list[str]:
+        """The actions whose plan is logged, which are all of them or none."""
+        return self.action_names if PLANNED_ACTION in self.measured else []
 
     @property
     def action_names(self) -> list[str]:
@@ -213,7 +230,7 @@ class JudgedSteps:
 
     def propensities(self, rows: Array) -> Tensor | None:
         """Return the chance that each logged action had, if the log records that."""
-        if PROPENSITY not in self._columns:
+        if PROPENSITY not in self._columns or not self.is_discrete:
             return None
         return self._vectors(PROPENSITY, rows)[:, 0].double()
 
