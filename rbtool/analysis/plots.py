@@ -1,15 +1,13 @@
 """The plots of a dataset's report: its outcomes, its actions, and a few of its episodes."""
 
-import io
 import math
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from rbtool.analysis.drawing import as_svg, page_style, short_names
 from rbtool.analysis.episodes import walk
 from rbtool.analysis.sample import as_vectors
 from rbtool.analysis.summary import Summary, is_discrete
@@ -28,7 +26,6 @@ from rbtool.data.steps import (
     fields_under,
     take_rows,
 )
-from rbtool.wording import printable
 
 _MOST_PANELS = 8
 _PANELS_ACROSS = 4
@@ -38,15 +35,6 @@ _MOST_STEPS, _MOST_STEPS_WITH_PICTURES = 400, 48
 _FRAMES = 6
 _SMALLEST_PICTURE_SIDE = 12
 _ORANGE, _BLUE, _GREEN = "#d1603d", "#3b7dd8", "#2e9e6b"
-_STYLE: Any = {
-    "text.parse_math": False,  # Names come from the file.
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": 10,
-    "axes.titlelocation": "left",
-}
 
 
 class Plot(NamedTuple):
@@ -63,8 +51,7 @@ class _ThinnedEpisode(NamedTuple):
 
 
 def draw_plots(dataset: Dataset, summary: Summary) -> list[Plot]:
-    with rc_context(_STYLE), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
+    with page_style():
         plots = [*_plot_outcomes(summary), *_plot_actions(summary)]
         if len(summary.episodes.lengths):
             pictures = _picture_keys(summary)
@@ -95,7 +82,7 @@ def _plot_outcomes(summary: Summary) -> Iterator[Plot]:
         panels[-1].plot(shown, returns[shown] / unit, ".", markersize=3, color=_BLUE)
         panels[-1].set_title(_in_units("Return, episode by episode", unit))
         panels[-1].locator_params("x", integer=True, min_n_ticks=1)
-    yield _render("Returns, lengths and rewards", figure)
+    yield Plot("Returns, lengths and rewards", as_svg(figure))
 
 
 def _plot_actions(summary: Summary) -> Iterator[Plot]:
@@ -114,7 +101,9 @@ def _plot_actions(summary: Summary) -> Iterator[Plot]:
                 panels[column].axvline(line, color="grey", linestyle="--")
     labels = summary.metadata.action_labels
     if labels and len(labels) <= _MOST_BARS and is_discrete(summary):
-        panels[0].set_xticks(np.arange(len(labels)) + getattr(space, "start", 0), _shorten(labels))
+        panels[0].set_xticks(
+            np.arange(len(labels)) + getattr(space, "start", 0), short_names(labels)
+        )
 
     states = as_vectors(summary.sample.steps, OBSERVATION, slice(_MOST_DOTS))
     for column, name in enumerate(state_names):
@@ -124,7 +113,7 @@ def _plot_actions(summary: Summary) -> Iterator[Plot]:
         panels[1 + column].plot(*points, ".", markersize=2, alpha=0.3, rasterized=True)
         titles = _in_units(names[0], _unit(up)), _in_units(name, _unit(across))
         panels[1 + column].set_title(" against ".join(titles))
-    yield _render("Action coverage", figure)
+    yield Plot("Action coverage", as_svg(figure))
 
 
 def _read_examples(dataset: Dataset, summary: Summary, most_steps: int) -> list[_ThinnedEpisode]:
@@ -170,7 +159,7 @@ def _plot_signals(summary: Summary, examples: list[_ThinnedEpisode]) -> Iterator
             marker = "." if len(values) == 1 else ""
             axes.plot(positions, values / unit, color=color, linewidth=1, marker=marker)
     figure.legend(panels[0].lines, labels, loc="outside lower center", ncols=3)
-    yield _render("The episodes of lowest, median and highest return, step by step", figure)
+    yield Plot("The episodes of lowest, median and highest return, step by step", as_svg(figure))
 
 
 def _plot_frames(key: Key, examples: list[_ThinnedEpisode]) -> Plot:
@@ -183,7 +172,7 @@ def _plot_frames(key: Key, examples: list[_ThinnedEpisode]) -> Plot:
             prefix = f"Episode {number}, " if axes is row[0] else ""
             axes.set_title(f"{prefix}step {pick * stride}")
             axes.axis("off")
-    return _render(f"Frames of '{dotted(key)}'", figure)
+    return Plot(f"Frames of '{dotted(key)}'", as_svg(figure))
 
 
 def _picture_keys(summary: Summary) -> list[Key]:
@@ -239,11 +228,7 @@ def _column_names(summary: Summary, root: Key) -> list[str]:
             names += [f"{name}[{n}]" for n in range(values.size)] if values.size > 1 else [name]
     metadata = summary.metadata
     recorded = {OBSERVATION: metadata.observation_names, ACTION: metadata.action_names}.get(root)
-    return _shorten(recorded if recorded and len(recorded) == len(names) else names)
-
-
-def _shorten(names: Sequence[str]) -> list[str]:
-    return [printable(name)[:28] for name in names]
+    return short_names(recorded if recorded and len(recorded) == len(names) else names)
 
 
 def _sampled(title: str, summary: Summary) -> str:
@@ -264,9 +249,3 @@ def _new_figure(panels: int) -> tuple[Figure, list[Any]]:
     down = math.ceil(panels / _PANELS_ACROSS)
     figure = Figure(figsize=(11, 2.1 * down + 0.2), layout="constrained")
     return figure, [figure.add_subplot(down, _PANELS_ACROSS, n + 1) for n in range(panels)]
-
-
-def _render(title: str, figure: Figure) -> Plot:
-    content = io.BytesIO()
-    figure.savefig(content, format="svg", dpi=150, metadata={"Date": None})
-    return Plot(title, content.getvalue())

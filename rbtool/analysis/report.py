@@ -1,42 +1,24 @@
 """The report of a dataset: its summary in words, and as one HTML page.
 
-The terminal and the page show the same `facts` and `field_rows`. The page has no scripts and
-fetches nothing, and all text in it is escaped, since names and messages may come from a file.
+The terminal and the page show the same `facts` and `field_rows`.
 """
 
-import base64
-import html
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from rbtool.analysis.markup import Content, picture, problem_box, table, tag, whole_page
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.spaces import Space, describe_space
 from rbtool.data.statistics import FieldStatistics
 from rbtool.data.steps import ACTION, OBSERVATION, dotted
-from rbtool.wording import counted, describe_spread, listed, number, printable
+from rbtool.wording import counted, describe_spread, listed, number
 
 FIELD_COLUMNS = ("Field", "shape", "dtype", "mean", "std", "min", "max")
-PAGE_MARK = '<meta name="generator" content="rbtool">'
-"""Every page has this near its start, so that a later report knows that it may replace it."""
 _MOST_NAMED_ROWS = 24
-_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; max-width: 1080px;
-       margin: 1.5em auto; padding: 0 1em; overflow-wrap: anywhere }
-h1 { font-size: 1.4em; margin-bottom: .5em } h1 small { color: #667; font-weight: 400 }
-h2 { font-size: 1.05em; margin: 1.3em 0 .4em; border-bottom: 1px solid #dde }
-table { border-collapse: collapse } td, th { padding: .1em 1.3em .1em 0; text-align: left }
-.facts td:first-child { color: #667; white-space: nowrap; vertical-align: top }
-.fields td { white-space: pre } .fields tr > :nth-child(n+4) { text-align: right }
-.problem { margin: .4em 0; padding: .35em .7em; border-left: 4px solid #9ab; background: #f3f5f8 }
-.warning { border-color: #e0a020; background: #fdf6e6 }
-.error { border-color: #d1403d; background: #fdeceb }
-.problem small, .skipped { color: #667 } img { width: 100% }
-"""
+_STYLE = ".fields td { white-space: pre } .fields tr > :nth-child(n+4) { text-align: right }"
 
 
 def facts(summary: Summary) -> dict[str, str]:
@@ -122,46 +104,22 @@ def html_page(dataset: Dataset, summary: Summary) -> str:
     """Return the report as a page. The dataset is read once more, for the episodes to plot."""
     from rbtool.analysis.plots import draw_plots  # Matplotlib is slow to import.
 
-    source = _escape(summary.source)
-    lines = [
-        f'<!doctype html><html lang="en"><head><meta charset="utf-8">{PAGE_MARK}',
-        f'<meta http-equiv="Content-Security-Policy" content="{_SECURITY_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{source}</title><style>{_STYLE}</style></head><body>",
-        f"<h1>{source} <small>{_escape(summary.format)}</small></h1>",
-        _html_table("facts", facts(summary).items()),
-        "<h2>Checks</h2>",
+    body: list[Content] = [
+        tag("h1", summary.source, " ", tag("small", summary.format)),
+        table("facts", facts(summary).items()),
+        tag("h2", "Checks"),
         *map(_html_problem, summary.problems),
     ]
     if all(problem.severity == "info" for problem in summary.problems):
-        lines.append("<p>No problems found.</p>")
+        body.append(tag("p", "No problems found."))
     if skipped := "; ".join(summary.skipped_checks):
-        lines.append(f'<p class="skipped">Not checked: {_escape(skipped)}.</p>')
+        body.append(tag("p.aside", f"Not checked: {skipped}."))
     for title, svg in draw_plots(dataset, summary):
-        image = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-        lines += [f"<h2>{_escape(title)}</h2>", f'<img alt="{_escape(title)}" src="{image}">']
-    lines += ["<h2>Fields</h2>", _html_table("fields", field_rows(summary), FIELD_COLUMNS)]
-    return "\n".join([*lines, "</body></html>\n"])
+        body += [tag("h2", title), picture(title, svg)]
+    body += [tag("h2", "Fields"), table("fields", field_rows(summary), FIELD_COLUMNS)]
+    return whole_page(summary.source, _STYLE, body)
 
 
-def _html_problem(problem: Problem) -> str:
-    rows = f" Rows {', '.join(map(str, problem.rows))}." if len(problem.rows) > 1 else ""
-    message = re.sub(r"`([^`]+)`", r"<code>\1</code>", _escape(problem.message))
-    return (
-        f'<p class="problem {problem.severity}"><b>{problem.severity.capitalize()}.</b> '
-        f"{message} <small>{rows} {_escape(problem.kind)}</small></p>"
-    )
-
-
-def _html_table(kind: str, rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
-    lines = [_html_row("th", header)] if header else []
-    lines += [_html_row("td", cells) for cells in rows]
-    return f'<table class="{kind}">{"".join(lines)}</table>'
-
-
-def _html_row(tag: str, cells: Sequence[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{_escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-
-def _escape(text: str) -> str:
-    return html.escape(printable(text))
+def _html_problem(problem: Problem) -> Content:
+    rows = f"Rows {', '.join(map(str, problem.rows))}. " if len(problem.rows) > 1 else ""
+    return problem_box(problem.severity, problem.message, rows + problem.kind)

@@ -3,7 +3,6 @@
 After the command comes the printing of returns, and then that of estimates from data.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -24,6 +23,18 @@ from rbtool.cli.output import (
     print_json,
     print_table,
     print_wrapped,
+    say,
+)
+from rbtool.evaluation.phrases import (
+    METHODS,
+    describe_data,
+    describe_interval,
+    describe_method,
+    describe_risk,
+    describe_updates,
+    explain_risk,
+    explain_values,
+    risk_figures,
 )
 from rbtool.wording import counted, describe_spread, number
 
@@ -33,15 +44,10 @@ Examples:
   rbtool evaluate runs/cql --episodes 100 --env CartPole-v1 --json
   rbtool evaluate runs/cql --checkpoint best --video episode.gif
   rbtool evaluate runs/sweep
-  rbtool evaluate runs/cql --data logs/
+  rbtool evaluate runs/cql --data logs/ --html verdict.html
 """
 
 _MOST_ACTIONS = 6
-_METHODS = {
-    "model": "simulators learned from the data",
-    "fqe": "fitted Q evaluation",
-    "dr": "a doubly robust estimate",
-}
 
 
 def evaluate(
@@ -89,6 +95,9 @@ def evaluate(
         option("G", "The discount of values; by default the run's."),
     ] = None,
     seed: Annotated[int | None, option("N", "The seed of judging on data; by default 0.")] = None,
+    html: Annotated[
+        str | None, option("FILE", "Also write the verdict and its evidence as a web page.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score policies, in an environment or on logged data.
@@ -113,6 +122,7 @@ def evaluate(
             method=method,
             gamma=gamma,
             seed=seed,
+            html=html,
         )
     if as_json:
         print_json(report)
@@ -123,6 +133,8 @@ def evaluate(
             _print_run(report, video)
         if "estimate" in report:
             _print_estimate(report)
+    if html:
+        say(f"Wrote {html}")
 
 
 def _print_run(report: dict[str, Any], video: str | None) -> None:
@@ -133,7 +145,7 @@ def _print_run(report: dict[str, Any], video: str | None) -> None:
     print_facts(
         f"{which} policy of {report['run']}, over {episodes} of {env}",
         {
-            "Updates": _describe_updates(report),
+            "Updates": describe_updates(report),
             "Policy's return": describe_spread(report["return"]),
             "Normalised": describe_spread(report.get("normalized_return")),
             "Data's return": describe_spread(report["data_return"]),
@@ -164,7 +176,7 @@ def _print_returns(runs: list[dict[str, Any]]) -> None:
             run.get("normalized_return", {}).get("mean"),
         )
         rows.append(
-            [run["run"], run["checkpoint"], _describe_updates(run) or "-", *map(number, scores)]
+            [run["run"], run["checkpoint"], describe_updates(run) or "-", *map(number, scores)]
         )
     normalised = any("normalized_return" in run for run in runs)
     print_table([row if normalised else row[:-1] for row in rows], right_from=2)
@@ -181,23 +193,18 @@ def _label(settings: dict[str, Any]) -> list[str]:
     return parts if len(parts) <= 4 else [*parts[:3], "..."]
 
 
-def _describe_updates(report: dict[str, Any]) -> str | None:
-    if report["updates"] is None:
-        return None
-    return f"{report['updates']:,}" + ("" if report["finished"] else ", stopped early")
-
-
 def _print_estimate(report: Mapping[str, Any]) -> None:
     estimate = report["estimate"]
     which = report["checkpoint"].capitalize()
     print_facts(
-        f"{which} policy of {report['run']}, judged on {_describe_data(report)}",
+        f"{which} policy of {report['run']}, judged on {describe_data(report)}",
         {
-            "Policy's value": _describe_interval(estimate),
-            "Data's value": _describe_interval(estimate["data_value"]),
-            "Improvement": _describe_interval(estimate["improvement"]),
-            **_describe_risks(estimate["risk"]),
-            "Method": _describe_method(estimate),
+            "Policy's value": describe_interval(estimate),
+            "Data's value": describe_interval(estimate["data_value"]),
+            "Improvement": describe_interval(estimate["improvement"]),
+            "Policy's risk": describe_risk(estimate["risk"]["policy"]),
+            "Data's risk": describe_risk(estimate["risk"]["data"]),
+            "Method": describe_method(estimate),
         },
     )
     _print_meaning(estimate)
@@ -210,11 +217,11 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
     ranked = sorted(runs, key=lambda run: run["rank"])
     warnings = [(run["rank"], text) for run in ranked for text in run["estimate"]["warnings"]]
     print_facts(
-        f"{len(runs)} runs, ranked on {_describe_data(runs[0])}",
+        f"{len(runs)} runs, ranked on {describe_data(runs[0])}",
         {
-            "Data's value": _describe_interval(runs[0]["estimate"]["data_value"]),
-            "Data's risk": _describe_risks(runs[0]["estimate"]["risk"])["Data's risk"],
-            "Method": _METHODS[runs[0]["estimate"]["method"]],
+            "Data's value": describe_interval(runs[0]["estimate"]["data_value"]),
+            "Data's risk": describe_risk(runs[0]["estimate"]["risk"]["data"]),
+            "Method": METHODS[runs[0]["estimate"]["method"]],
         },
     )
     rows = [
@@ -223,10 +230,9 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
     for run in ranked:
         estimate = run["estimate"]
         figures = (
-            _describe_interval(estimate),
-            _describe_interval(estimate["improvement"]),
-            f"{risk['termination']:.1%}" if (risk := estimate["risk"]["policy"]) else "-",
-            number(risk["worst_tenth"]) if risk else "-",
+            describe_interval(estimate),
+            describe_interval(estimate["improvement"]),
+            *risk_figures(estimate["risk"]["policy"]),
             estimate["verdict"],
         )
         rows.append((str(run["rank"]), run["run"], run["checkpoint"], *figures))
@@ -240,46 +246,9 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
         print_wrapped(condition)
 
 
-def _describe_data(report: Mapping[str, Any]) -> str:
-    held = "held-out " if report["part"] == "holdout" else ""
-    return f"{report['estimate']['steps']:,} {held}steps of {report['data']}"
-
-
-def _describe_method(estimate: Mapping[str, Any]) -> str:
-    return f"{_METHODS[estimate['method']]}, {'' if estimate['converged'] else 'not '}converged"
-
-
-def _describe_risks(risk: Mapping[str, Any]) -> dict[str, str | None]:
-    def describe(figures: Mapping[str, float]) -> str:
-        worst = f"the worst tenth earn {number(figures['worst_tenth'])}"
-        if not figures["termination"]:
-            return f"no run terminates, and {worst}"
-        return f"{figures['termination']:.1%} of runs terminate, and {worst}"
-
-    return {
-        "Policy's risk": describe(risk["policy"]) if risk["policy"] else "unknown to this method",
-        "Data's risk": describe(risk["data"]),
-    }
-
-
-def _describe_interval(figures: Mapping[str, float]) -> str:
-    """Format a value and its interval, with only the digits that the interval makes meaningful."""
-    width = figures["high"] - figures["low"]
-    places = max(0, 1 - math.floor(math.log10(width))) if width > 0 else 2
-    value, low, high = (f"{figures[name]:z,.{places}f}" for name in ("value", "low", "high"))
-    return f"{value} ({low} to {high})"
-
-
 def _print_meaning(estimate: Mapping[str, Any]) -> None:
-    starts = "any logged step" if estimate["starts"] == "all" else "an episode's start"
-    blocks = "blocks of time" if estimate["resampled"] == "time" else "episodes"
     print()
-    print_wrapped(
-        f"A value is the sum of rewards from {starts}, discounted by {estimate['gamma']} a step "
-        f"and not cut off at time limits. In brackets is a {estimate['level']:.0%} interval, from "
-        f"resampling the {estimate['blocks']:,} {blocks}, widened by what checks of the method "
-        f"showed. Risk is that of runs of up to {counted(estimate['risk']['steps'], 'step')}."
-    )
+    print_wrapped(f"{explain_values(estimate)} {explain_risk(estimate)}")
     print()
     learned = estimate["learned"]
     rest = " --json lists the other actions." if len(learned) > _MOST_ACTIONS else ""

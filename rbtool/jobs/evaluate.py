@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from gymnasium import spaces
 
+from rbtool.analysis.markup import require_page_file, write_page
 from rbtool.config.earlier_runs import run_config, saved_data
 from rbtool.config.environments import (
     allow_imports,
@@ -77,12 +78,14 @@ def evaluate(
     method: Method | None = None,
     gamma: float | None = None,
     seed: int | None = None,
+    html: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Return what `rbtool evaluate --json` prints. docs/commands.md has the options.
 
     Args:
         runs: Folders of runs or of sweeps, or policy files.
         data: A path or data in memory, or a list of those, to judge the policies on.
+        html: A file for a page with the verdicts on that data, and their evidence.
     """
     rollouts = _RolloutFlags(
         episodes=check("--episodes", episodes, Count | None),
@@ -98,6 +101,7 @@ def evaluate(
         method=check("--method", method, Method | None),
         gamma=check("--gamma", gamma, Annotated[float, Range(0, _HIGHEST_GAMMA)] | None),
         seed=check("--seed", seed, CountOrZero | None),
+        html=None if html is None else Path(html).expanduser(),
     )
     paths, is_single = _find_runs(runs)
     if rollouts.video is not None:
@@ -106,6 +110,8 @@ def evaluate(
             raise InputError("--video records one run. Name only that one.")
     policies = {run: run.policy(checkpoint) for run in map(Run, paths)}
     runs_episodes, judges = _choose_work(policies, rollouts, judging, is_single)
+    if judging.html is not None:
+        require_page_file(judging.html)
     for run, policy in policies.items():
         warn_of_lost_transforms(policy, run.path)
 
@@ -115,8 +121,11 @@ def evaluate(
         for run, policy in policies.items():
             reports[run] |= _score(run, policy, recipes[run], rollouts)
     if judges:
-        for run, found in _judge_on_data(policies, judging, trust, ranked=not is_single).items():
+        judge, reward, findings = _judge_on_data(policies, judging, trust, ranked=not is_single)
+        for run, found in findings.items():
             reports[run] |= found
+        if judging.html is not None:
+            _write_verdicts(judging.html, judge, reward, policies, reports)
     each = list(reports.values())
     if is_single:
         return each[0]
@@ -140,6 +149,7 @@ class _JudgingFlags:
     method: Method | None
     gamma: float | None
     seed: int | None
+    html: Path | None
 
 
 def _first_given(flags: _RolloutFlags | _JudgingFlags) -> str | None:
@@ -239,7 +249,8 @@ def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) ->
 
 def _judge_on_data(
     policies: Policies, flags: _JudgingFlags, trust: bool, *, ranked: bool
-) -> dict[Run, Report]:
+) -> tuple[Judge, str | None, dict[Run, Report]]:
+    """Return the judge, the schema's formula for the reward, and what was found for each run."""
     datasets, schema = _open_data(policies, flags, trust)
     known = {one for policy in policies.values() for one in policy.metadata.get("fingerprints", ())}
     data = TrainingData.read(datasets, needs_rewards=True, purpose="judging", known=known)
@@ -278,7 +289,7 @@ def _judge_on_data(
         verdicts = judge.verdicts(
             [Candidate(policy, str(run), bool(trained_on[run])) for run, policy in policies.items()]
         )
-    return {
+    findings = {
         run: {
             "data": data.summary.source,
             "part": part,
@@ -288,6 +299,16 @@ def _judge_on_data(
         }
         for run, verdict, rank in zip(policies, verdicts, ranks(verdicts), strict=True)
     }
+    return judge, schema.reward, findings
+
+
+def _write_verdicts(
+    path: Path, judge: Judge, reward: str | None, policies: Policies, reports: Mapping[Run, Report]
+) -> None:
+    from rbtool.evaluation.page.outline import verdict_page  # Matplotlib is slow to import.
+
+    judged = [(policy, reports[run]) for run, policy in policies.items()]
+    write_page(path, verdict_page(judge, judged, reward))
 
 
 def _first(policies: Policies) -> Policy:

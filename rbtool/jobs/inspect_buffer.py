@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.analysis.inspection import summarize_with_progress
-from rbtool.analysis.report import PAGE_MARK, html_page
+from rbtool.analysis.markup import require_page_file, write_page
+from rbtool.analysis.report import html_page
 from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import write_output
 from rbtool.errors import InputError
-from rbtool.formats.files import first_bytes
 from rbtool.logs.schema import UnnamedColumnsError
 from rbtool.sources import open_joined
 
@@ -60,7 +60,7 @@ def run_inspection(
     if schema_file:
         write_output(schema_file, _schema_text(dataset).encode())
     if page_file:
-        write_output(page_file, html_page(dataset, summary).encode())
+        write_page(page_file, html_page(dataset, summary))
     return summary
 
 
@@ -80,8 +80,8 @@ def _require_free_names(page_file: Path | None, schema_file: Path | None) -> Non
     """Refuse to overwrite anything but an earlier report, before the data is read."""
     if page_file and schema_file and page_file.resolve() == schema_file.resolve():
         raise InputError(f"{page_file} cannot be both the page and the schema. Use two names.")
-    if page_file and page_file.exists() and PAGE_MARK.encode() not in first_bytes(page_file, 200):
-        raise InputError(f"{page_file} exists, and is not a report of rbtool's. Use another name.")
+    if page_file:
+        require_page_file(page_file)
     if schema_file and schema_file.exists():
         raise InputError(f"{schema_file} already exists. Use another name, or delete it.")
 

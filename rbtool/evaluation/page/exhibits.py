@@ -1,0 +1,427 @@
+"""The sections that show evidence beyond the judge's figures, as charts and tables."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from rbtool.analysis.markup import Content, Markup, tag
+from rbtool.data.steps import Array
+from rbtool.evaluation.judge.doubly_robust import is_one_step
+from rbtool.evaluation.judge.doubts import POOR_MODEL
+from rbtool.evaluation.judge.judge import Judge
+from rbtool.evaluation.judge.model_based import why_no_model
+from rbtool.evaluation.page.actuators import BAND, Actuators, Curve, Usage, share_beyond
+from rbtool.evaluation.page.charts import (
+    DASHED,
+    LOG,
+    POLICY,
+    SIMULATOR,
+    Palette,
+    Series,
+    extent,
+    histogram_chart,
+    line_chart,
+    share_chart,
+)
+from rbtool.evaluation.page.elements import (
+    figure,
+    key,
+    legend,
+    long_table,
+    number_table,
+    ranges,
+    row_of_charts,
+    three_digits,
+)
+from rbtool.evaluation.page.responses import Response, Responses
+from rbtool.evaluation.page.trajectories import (
+    ForecastTrial,
+    Trajectories,
+    most_changed,
+    typical_and_worst,
+)
+from rbtool.evaluation.phrases import METHODS, numbers_to
+from rbtool.models.policy import Policy
+from rbtool.wording import counted, listed
+
+_STEPS = "steps from the start"
+_VIEWS = "all runs", "a typical run", "the policy's worst run"
+_BUSIER, _OFTEN_BEYOND = 1.5, 0.01
+"""So many times the log's moves, or this share of time beyond its range, are pointed out."""
+
+
+class Room(NamedTuple):
+    """How many of each thing get charts. Tables cover the rest."""
+
+    measurements: int
+    actions: int
+    responses: int
+
+
+class _Side(NamedTuple):
+    """One column's [steps, runs] values, in the log or under the policy."""
+
+    runs: Trajectories
+    values: Array
+    colour: str
+
+    def line(self, run: int) -> Series:
+        values, ends = self.values[self.runs.is_running[:, run], run], self.runs.terminates[:, run]
+        return Series(np.arange(len(values)), values, self.colour, bool(ends.any()))
+
+
+def _amounts_over_time(
+    name: str, sides: Sequence[_Side], picks: tuple[int, int], levels: Sequence[float] = ()
+) -> Markup:
+    """Chart a column over all runs and in the two picked ones, on one scale."""
+    band = partial(np.quantile, q=BAND)
+    charts = [[Series(*one.runs.over_time(one.values, band), one.colour) for one in sides]]
+    charts += [[one.line(run) for one in sides] for run in picks]
+    limits = extent(*(line.values for lines in charts for line in lines))
+    drawn = [line_chart(lines, _STEPS, limits=limits, levels=levels) for lines in charts]
+    return row_of_charts(name, dict(zip(_VIEWS, drawn, strict=True)))
+
+
+class LogExhibits:
+    """What the log shows by itself, which is the same beside every policy."""
+
+    def __init__(self, judge: Judge, policies: Sequence[Policy]) -> None:
+        self.steps = steps = judge.steps
+        self.actuators = Actuators.of(steps)
+        self.usage = Usage.of_log(steps, self.actuators)
+        self.is_one_step = is_one_step(steps)
+        self.model = None if self.is_one_step else judge.model
+        """The estimator with a simulator, if there is one and it has more than a step to show."""
+        self._method, self._obstacle = judge.estimator.method, why_no_model(steps, policies)
+
+    @cached_property
+    def runs(self) -> Trajectories:
+        assert self.model
+        return Trajectories.logged(self.model, self.steps, self.actuators)
+
+    def why_no_runs(self) -> str:
+        if self.is_one_step:
+            return "Each decision stands alone here, so there are no runs to simulate."
+        opening = f"The values come from {METHODS[self._method]}, which has no simulator."
+        if self._obstacle:
+            return f"{opening} None could be learned, since {self._obstacle}."
+        cause = "the states make a table" if self._method == "dr" else POOR_MODEL
+        return (
+            f"{opening} Unless --method asked for it, it was chosen because {cause}. "
+            "--method model uses a simulator all the same."
+        )
+
+    def forecasts(self, most: int) -> Iterator[Content]:
+        """Show how well the simulator predicts stretches of the log that it has not learned."""
+        assert self.model
+        trial, names = ForecastTrial.of(self.model, self.steps), self.steps.measurement_names
+        if not trial.columns:
+            yield tag("p", "Every measurement is constant or replayed, so none is predicted.")
+            return
+        (own, plain), ahead = trial.errors(), np.arange(len(trial.logged))
+        columns = sorted(trial.columns, key=lambda one: -own[:, one].sum() / plain[:, one].sum())
+        yield tag(
+            "p",
+            "The simulator was given the start, the logged actions and any outside inputs of "
+            f"{trial.logged.shape[1]:,} stretches that it had not learned from. Its error is set "
+            "beside that of guessing that nothing changes.",
+            " The charts show the measurements that it predicts worst." if columns[most:] else "",
+        )
+        yield legend((SIMULATOR, "simulator"), (LOG, "log"), (DASHED, "no change"))
+        for column in columns[:most]:
+            errors = [
+                Series(ahead, plain[:, column], DASHED),
+                Series(ahead, own[:, column], SIMULATOR),
+            ]
+            charts = {"mean error": line_chart(errors, "steps ahead")}
+            titles = "a typical stretch", "a poor stretch (9 in 10 are better)"
+            for title, stretch in zip(titles, trial.typical_and_poor(column), strict=True):
+                pair = (trial.logged, LOG), (trial.simulated, SIMULATOR)
+                lines = [Series(ahead, one[:, stretch, column], colour) for one, colour in pair]
+                charts[title] = line_chart(lines, "steps ahead")
+            yield row_of_charts(names[column], charts)
+
+        shown = sorted({1, min(10, ahead[-1]), ahead[-1]})
+        rows = [
+            [
+                names[one],
+                *("{} ({})".format(*three_digits(own[n, one], plain[n, one])) for n in shown),
+            ]
+            for one in columns
+        ]
+        header = ["", *(f"{counted(n, 'step')} ahead" for n in shown)]
+        yield tag("p", 'These are the mean errors, with those of "no change" in brackets.')
+        yield long_table(rows, header)
+        yield tag(
+            "p.aside",
+            "The simulator draws its own noise, so even a perfect one keeps an error. Where only "
+            'chance moves a measurement, that error is as large as that of "no change", or larger. '
+            "The logged actions do not react to the simulator's noise, so they cannot steer an "
+            "unstable system for long. For such a system, go by the first steps and by the checks.",
+        )
+
+
+class PolicyExhibits:
+    """What one policy does, beside what the log did."""
+
+    def __init__(self, log: LogExhibits, policy: Policy, room: Room) -> None:
+        self._log, self._policy, self._room = log, policy, room
+        self._steps, self._actuators = steps, actuators = log.steps, log.actuators
+        self._runs = log.model and Trajectories.simulated(log.model, steps, actuators, policy)
+        self._usage = (
+            self._runs.usage() if self._runs else Usage.along_log(steps, actuators, policy)
+        )
+        self._palette = None
+        if actuators.labels:
+            shares = (actuators.summary(one.values[:, 0]) for one in (self._usage, log.usage))
+            self._palette = Palette.of(actuators.labels, np.add(*shares))
+
+    def cautions(self) -> list[str]:
+        """Point out where the policy goes beyond the log, or works the actuators much harder."""
+        names = [*self._steps.measurement_names, *self._actuators.names]
+        shares = [*self._measurements_beyond, *self._actions_beyond]
+        often = [
+            f"{name} in {share:.0%} of steps"
+            for share, name in sorted(zip(shares, names, strict=True), reverse=True)
+            if share >= _OFTEN_BEYOND
+        ]
+        beyond = [f"The policy goes beyond the logged range of {listed(often, 3)}."]
+        return (beyond if often else []) + self._harder_work()
+
+    @cached_property
+    def _measurements_beyond(self) -> Array:
+        if not (own := self._runs) or not (model := self._log.model):
+            return np.zeros(len(self._steps.measurement_names))
+        return share_beyond(own.measurements[own.is_running], model.system.state.numpy())
+
+    @cached_property
+    def _actions_beyond(self) -> Array:
+        if self._palette:
+            return np.zeros(1)
+        return share_beyond(self._usage.values, self._log.usage.values)
+
+    def _harder_work(self) -> list[str]:
+        own, logged, names = self._usage, self._log.usage, self._actuators.names
+        if not (len(own.moves) and len(logged.moves)):
+            return []
+        after, before = (
+            one.switching if self._palette else one.moves.mean(axis=0) for one in (own, logged)
+        )
+        busier = [
+            f"{name} {now / then:,.1f} times as {'often' if self._palette else 'far per step'}"
+            for name, now, then in zip(names, after, before, strict=True)
+            if now > _BUSIER * then > 0
+        ]
+        verb = "switches" if self._palette else "moves"
+        return [f"Compared with the log, the policy {verb} {listed(busier, 3)}."] if busier else []
+
+    def runs(self) -> Iterator[Content]:
+        """Set the policy's simulated runs beside the logged ones."""
+        if not (own := self._runs) or not (model := self._log.model):
+            yield tag("p", self._log.why_no_runs(), " What follows is on the logged states.")
+            return
+        logged, names, room = self._log.runs, self._steps.measurement_names, self._room
+        picks = typical_and_worst(own, logged, self._steps.gamma)
+        order = most_changed(own, logged).tolist()
+        order.sort(key=model.structure.inputs.__contains__)
+        yield tag(
+            "p",
+            f"The policy made {own.rewards.shape[1]} runs in {len(model.starts)} simulators, each "
+            "learned from a different resample of the log. Beside them is what the log did from "
+            "the same starts, under its own disturbances. A line is the median, and a band holds "
+            "90% of the runs that are still going.",
+            " The charts show the measurements that the policy changes most."
+            if order[room.measurements :]
+            else "",
+            " Only the first actions are drawn." if self._actuators.names[room.actions :] else "",
+        )
+        yield legend(
+            (POLICY, "policy, simulated"),
+            (LOG, "log"),
+            "┈ end of the logged range",
+            "✖ terminated" if self._steps.can_end else None,
+        )
+        lows, highs = (end.numpy() for end in model.system.state.aminmax(dim=0))
+        both = [(logged, LOG), (own, POLICY)]
+        for column in order[: room.measurements]:
+            name, is_input = names[column], column in model.structure.inputs
+            sides = [_Side(one, one.measurements[..., column], ink) for one, ink in both]
+            if is_input:
+                name, sides = f"{name}, replayed from the log", sides[:1]
+            yield _amounts_over_time(name, sides, picks, (lows[column], highs[column]))
+        for column, name in enumerate(self._actuators.names[: room.actions]):
+            sides = [_Side(one, one.actions[..., column], ink) for one, ink in both]
+            if self._palette:
+                yield self._choice_legend(), self._choices_over_time(self._palette, sides, picks)
+            else:
+                used = self._log.usage.values[:, column]
+                yield _amounts_over_time(name, sides, picks, (used.min(), used.max()))
+        yield _amounts_over_time("reward", [_Side(x, x.rewards, ink) for x, ink in both], picks)
+        if logged.terminates.any() or own.terminates.any():
+            shares = [(one.terminated_share(), ink) for one, ink in both]
+            lines = [Series(np.arange(len(y) + 1), np.r_[0, 100 * y], ink) for y, ink in shares]
+            yield row_of_charts(
+                "terminated", {"share of runs so far": line_chart(lines, _STEPS, unit="%")}
+            )
+
+        bands, logged_bands = own.bands(), logged.bands()
+        rows = [
+            [
+                names[n],
+                *ranges(bands[::2, n], logged_bands[::2, n], (lows[n], highs[n])),
+                f"{self._measurements_beyond[n]:.1%}",
+            ]
+            for n in order
+        ]
+        header = "Policy, 90% of the time", "Log, 90% of the time", "Logged range"
+        yield long_table(rows, ["", *header, "Policy beyond it"])
+
+    def _choices_over_time(
+        self, palette: Palette, sides: Sequence[_Side], picks: tuple[int, int]
+    ) -> Markup:
+        summary, named = self._actuators.summary, {"Policy": sides[1], "Log": sides[0]}
+        charts = [{who: one.runs.over_time(one.values, summary) for who, one in named.items()}]
+        for run in picks:
+            lines = {who: one.line(run) for who, one in named.items()}
+            charts.append(
+                {
+                    who: Curve(line.points, np.stack([summary(x) for x in line.values[:, None]]))
+                    for who, line in lines.items()
+                }
+            )
+        drawn = [share_chart(strips, palette, _STEPS) for strips in charts]
+        return row_of_charts(self._actuators.names[0], dict(zip(_VIEWS, drawn, strict=True)))
+
+    def responses(self) -> Iterator[Content]:
+        """Show the actions against each observation."""
+        found, actions = (
+            Responses(self._steps, self._actuators, self._policy),
+            self._actuators.names,
+        )
+        if self._steps.is_discrete:
+            yield tag("p", f"The policy takes the logged action in {found.agreement:.0%} of steps.")
+        if found.has_images:
+            yield tag("p", "Images and other large arrays have no one range to draw against.")
+        pairs = found.strongest(self._room.responses)
+        if not (responses := [found.response(*pair) for pair in pairs]):
+            return
+        has_alone = responses[0].alone is not None
+        yield tag(
+            "p",
+            "The policy was shown the logged states, and its actions are set beside those that "
+            "were taken there. ",
+            "A strip shows how often each action is chosen. "
+            if self._palette
+            else "A line is the median, and a band holds 90% of the actions. ",
+            "Observations often move together, so the policy was also asked with each one changed "
+            "alone, which makes states that the log may never have had. "
+            if has_alone
+            else "",
+            "The charts show the strongest responses."
+            if found.reach is not None and len(pairs) < found.reach.size
+            else "",
+        )
+        alone = (DASHED, "policy, with this changed alone") if has_alone else None
+        yield self._choice_legend() or legend((POLICY, "policy"), (LOG, "log"), alone)
+        figures = []
+        for (column, action), response in zip(pairs, responses, strict=True):
+            name = found.columns[column].name
+            chart = self._response_chart(response, name)
+            figures.append(figure(actions[action], f"against {name}", chart))
+        yield tag("div.charts", figures)
+        if has_alone:
+            yield self._reach_table(found)
+
+    def _response_chart(self, response: Response, across: str) -> bytes:
+        logged, chosen, alone = response
+        if self._palette:
+            strips = {"Policy": chosen, "Log": logged} | (
+                {"Changed\nalone": alone} if alone else {}
+            )
+            return share_chart(strips, self._palette, across)
+        lines = [Series(*logged, LOG), Series(*chosen, POLICY)]
+        if alone:
+            lines.append(Series(alone.points, alone.summaries[:, 1], DASHED))
+        return line_chart(lines, across)
+
+    def _reach_table(self, found: Responses) -> Content:
+        assert found.reach is not None
+        sizes = np.ptp(self._log.usage.values, axis=0)
+        relative, rows = found.reach / np.where(sizes > 0, sizes, 1), []
+        for place in np.argsort(-relative.max(axis=1), kind="stable"):
+            column, action = found.columns[place], int(relative[place].argmax())
+            name, reach = self._actuators.names[action], found.reach[place, action]
+            does = f"moves {name} by {three_digits(reach)[0]}"
+            if self._palette:
+                does = f"changes {name} in {reach:.0%} of states"
+            span = ranges((column.values.min(), column.values.max()))
+            rows.append([column.name, *span, does if reach else "changes nothing"])
+        return long_table(rows, ["", "Changed alone, from", "What that does"])
+
+    def actuators(self) -> Iterator[Content]:
+        """Show the range that each action uses, and how much it moves from step to step."""
+        own, logged, names = self._usage, self._log.usage, self._actuators.names
+        has_moves = bool(len(own.moves) and len(logged.moves))
+        where = "its simulated runs" if self._runs else "the logged states"
+        yield tag(
+            "p",
+            f"The policy's figures are from {where}. ",
+            "It would lead to other states, so its true moves may differ. "
+            if has_moves and not self._runs
+            else "",
+            "The log's moves include any noise that was added for testing." if has_moves else "",
+        )
+        if self._palette:
+            yield self._choices_table(self._palette, has_moves)
+            return
+        tables = [self._amounts_table(column, has_moves) for column in range(len(names))]
+        if drawn := names[: self._room.actions]:
+            yield legend((POLICY, "policy"), (LOG, "log"))
+        for column, name in enumerate(drawn):
+            chart = histogram_chart(own.values[:, column], logged.values[:, column], name)
+            figures = [figure(name, "share of steps at each value", chart)]
+            if has_moves:
+                moves = own.moves[:, column], logged.moves[:, column]
+                chart = histogram_chart(*moves, "size of the move")
+                figures.append(figure(name, "moves from step to step", chart))
+            yield tag("div.charts", tables[column], figures)
+        if rest := tables[len(drawn) :]:
+            yield tag("div.charts", rest)
+
+    def _amounts_table(self, column: int, has_moves: bool) -> Markup:
+        both = self._usage, self._log.usage
+        own, logged = (one.values[:, column] for one in both)
+        step = np.ptp(np.r_[own, logged]) / 100
+        rows = [
+            ["Range", *ranges(*((one.min(), one.max()) for one in (own, logged)))],
+            ["90% of the time", *ranges(*(np.quantile(one, BAND[::2]) for one in (own, logged)))],
+            ["Mean", *numbers_to(step, [own.mean(), logged.mean()])],
+            ["Beyond the log", f"{self._actions_beyond[column]:.1%}", ""],
+        ]
+        if has_moves:
+            moves = [one.moves[:, column] for one in both]
+            rows += [
+                ["Steps that move it", *(f"{one.switching[column]:.0%}" for one in both)],
+                ["Mean move", *three_digits(*(one.mean() for one in moves))],
+                ["Largest move", *three_digits(*(one.max() for one in moves))],
+            ]
+        return number_table(rows, [self._actuators.names[column], "Policy", "Log"])
+
+    def _choices_table(self, palette: Palette, has_moves: bool) -> Markup:
+        both = self._usage, self._log.usage
+        shares = [palette.grouped(self._actuators.summary(one.values[:, 0])) for one in both]
+        rows: list[list[Content]] = [
+            [key(colour, name), *(f"{one[place]:.1%}" for one in shares)]
+            for place, (name, colour) in enumerate(zip(palette.names, palette.colours, strict=True))
+        ]
+        if has_moves:
+            rows.append(["Switches in 100 steps", *(f"{100 * x.switching[0]:.1f}" for x in both)])
+        return number_table(rows, [self._actuators.names[0], "Policy", "Log"])
+
+    def _choice_legend(self) -> Content:
+        if not (palette := self._palette):
+            return None
+        name = tag("b", self._actuators.names[0])
+        return legend(name, *zip(palette.colours, palette.names, strict=True))
