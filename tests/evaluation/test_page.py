@@ -234,6 +234,26 @@ def test_names_and_labels_stay_text(tmp_path):
     assert not any(re.search("<script|<b>mode|<i>p", text) for text in (page, *drawn.values()))
 
 
+@slow
+@pytest.mark.parametrize(
+    ("labels", "shown"),
+    [([str(10 * n) for n in range(12)], "0 to 110"), (list("abcdefghijkl"), "5 others")],
+)
+def test_many_choices_are_shown_as_amounts_or_the_rare_ones_together(labels, shown, tmp_path):
+    pandas, log = pytest.importorskip("pandas"), drift_log()
+    table = {
+        "level": log["observation"][:, 0],
+        "valve": np.array(labels)[(6 * log["action"][:, 0] + 6).astype(int)],
+        "truncated": log["next"]["truncated"][:, 0],
+    }
+    schema = {"observation": ["level"], "action": {"valve": {"labels": labels}}, "reward": "-level"}
+    names = {"observation_names": ["level"], "action_names": ["valve"], "action_labels": labels}
+    policy = any_policy(tmp_path / "p", box(1), spaces.Discrete(12), **names)
+    _, page = page_of(tmp_path, policy, data=pandas.DataFrame(table), schema=schema, method="model")
+    assert shown in words(page).split("How far it moves")[1]
+    assert "<code>-level</code>" in page
+
+
 def spread_out(log, widen):
     for part in (log, log["next"]):
         part["observation"] = widen(part["observation"])
@@ -243,7 +263,7 @@ def spread_out(log, widen):
 @slow
 def test_sixty_columns_get_a_few_charts_and_a_row_each(tmp_path):
     random = np.random.default_rng(0)
-    weights = random.normal(size=60).astype(np.float32) * (np.arange(60) != 7)
+    weights = random.normal(size=60).astype(np.float32)
     log = spread_out(drift_log(episodes=40), lambda x: x * weights)
     log["action"] = np.hstack([log["action"], random.uniform(-1, 1, (800, 11))]).astype(np.float32)
     policy = any_policy(tmp_path / "p", box(60), spaces.Box(-1, 1, (12,)))
@@ -251,6 +271,7 @@ def test_sixty_columns_get_a_few_charts_and_a_row_each(tmp_path):
     assert all(page.count(f"<td>observation[{column}]</td>") >= 2 for column in range(60))
     assert all(f"<th>action[{column}]</th>" in page for column in range(12))
     assert page.count("<img") < 60 and len(page) < 3e6
+    assert " nan " not in words(page)
 
 
 @slow

@@ -28,6 +28,7 @@ _WIDTH, _HEIGHT, _BOTTOM, _TOP, _RIGHT, _LETTER = 3.6, 2.0, 0.42, 0.08, 0.16, 0.
 """The sizes of a chart, of its margins and of a letter, in inches."""
 _LETTERS_ACROSS = 34
 _BARS = 30
+_ROUNDING = 1e-12
 _BAND_OPACITY = 0.24
 _CHOICES = ("#e6b422", "#7b52ab", "#2aa198", "#d1603d", "#8fbcec", "#4d6b2f", "#e58fb5", "#5a3d2b")
 _OTHER_CHOICES = "#c9ccd2"
@@ -74,7 +75,7 @@ def extent(*values: Array) -> tuple[float, float]:
     """Return the limits of an axis that holds all these values."""
     known = np.concatenate([one[np.isfinite(one)] for one in values])
     low, high = (float(known.min()), float(known.max())) if len(known) else (0.0, 0.0)
-    margin = 0.04 * (high - low) if high - low > 1e-12 * abs(high) else 0.1 * abs(high) or 1
+    margin = 0.04 * (high - low) if high - low > _ROUNDING * abs(high) else 0.1 * abs(high) or 1
     return low - margin, high + margin
 
 
@@ -133,7 +134,7 @@ def share_chart(strips: Mapping[str, Curve], palette: Palette, across: str) -> b
 
 def _edges_around(points: Array) -> Array:
     if len(points) == 1:
-        return np.array(extent(points))
+        return points + np.array([-0.5, 0.5])
     halves = np.diff(points) / 2
     return np.r_[points[0] - halves[0], points[:-1] + halves, points[-1] + halves[-1]]
 
@@ -141,9 +142,9 @@ def _edges_around(points: Array) -> Array:
 def histogram_chart(own: Array, logged: Array, across: str) -> bytes:
     """Draw how often the policy and the log have each value."""
     low, high = min(own.min(), logged.min()), max(own.max(), logged.max())
-    edges = np.linspace(
-        *((low, high) if high - low > 1e-12 * abs(high) else extent(own)), _BARS + 1
-    )
+    if high - low <= _ROUNDING * abs(high):
+        low, high = extent(own)
+    edges = np.linspace(low, high, _BARS + 1)
     shares = [100 * np.histogram(one, edges)[0] / len(one) for one in (logged, own)]
     top = 1.05 * max(one.max() for one in shares)
     ticks, texts = _ticks(0, top)

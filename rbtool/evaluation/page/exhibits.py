@@ -39,6 +39,7 @@ from rbtool.evaluation.page.responses import Response, Responses
 from rbtool.evaluation.page.trajectories import (
     ForecastTrial,
     Trajectories,
+    measured,
     most_changed,
     typical_and_worst,
 )
@@ -101,6 +102,11 @@ class LogExhibits:
         assert self.model
         return Trajectories.logged(self.model, self.steps, self.actuators)
 
+    @property
+    def states(self) -> Array:
+        assert self.model
+        return measured(self.model.system.state, self.steps)
+
     def why_no_runs(self) -> str:
         if self.is_one_step:
             return "Each decision stands alone here, so there are no runs to simulate."
@@ -116,7 +122,7 @@ class LogExhibits:
     def forecasts(self, most: int) -> Iterator[Content]:
         """Show how well the simulator predicts stretches of the log that it has not learned."""
         assert self.model
-        trial, names = ForecastTrial.of(self.model, self.steps), self.steps.measurement_names
+        trial, names = ForecastTrial.of(self.model, self.steps), self.steps.system_names
         if not trial.columns:
             yield tag("p", "Every measurement is constant or replayed, so none is predicted.")
             return
@@ -180,7 +186,7 @@ class PolicyExhibits:
 
     def cautions(self) -> list[str]:
         """Point out where the policy goes beyond the log, or works the actuators much harder."""
-        names = [*self._steps.measurement_names, *self._actuators.names]
+        names = [*self._steps.system_names, *self._actuators.names]
         shares = [*self._measurements_beyond, *self._actions_beyond]
         often = [
             f"{name} in {share:.0%} of steps"
@@ -192,9 +198,9 @@ class PolicyExhibits:
 
     @cached_property
     def _measurements_beyond(self) -> Array:
-        if not (own := self._runs) or not (model := self._log.model):
-            return np.zeros(len(self._steps.measurement_names))
-        return share_beyond(own.measurements[own.is_running], model.system.state.numpy())
+        if not (own := self._runs):
+            return np.zeros(len(self._steps.system_names))
+        return share_beyond(own.measurements[own.is_running], self._log.states)
 
     @cached_property
     def _actions_beyond(self) -> Array:
@@ -222,7 +228,7 @@ class PolicyExhibits:
         if not (own := self._runs) or not (model := self._log.model):
             yield tag("p", self._log.why_no_runs(), " What follows is on the logged states.")
             return
-        logged, names, room = self._log.runs, self._steps.measurement_names, self._room
+        logged, names, room = self._log.runs, self._steps.system_names, self._room
         picks = typical_and_worst(own, logged, self._steps.gamma)
         order = most_changed(own, logged).tolist()
         order.sort(key=model.structure.inputs.__contains__)
@@ -243,13 +249,13 @@ class PolicyExhibits:
             "┈ end of the logged range",
             "✖ terminated" if self._steps.can_end else None,
         )
-        lows, highs = (end.numpy() for end in model.system.state.aminmax(dim=0))
+        lows, highs = self._log.states.min(axis=0), self._log.states.max(axis=0)
         both = [(logged, LOG), (own, POLICY)]
         for column in order[: room.measurements]:
             name, is_input = names[column], column in model.structure.inputs
             sides = [_Side(one, one.measurements[..., column], ink) for one, ink in both]
             if is_input:
-                name, sides = f"{name}, replayed from the log", sides[:1]
+                name, sides = f"{name} (replayed)", sides[:1]
             yield _amounts_over_time(name, sides, picks, (lows[column], highs[column]))
         for column, name in enumerate(self._actuators.names[: room.actions]):
             sides = [_Side(one, one.actions[..., column], ink) for one, ink in both]

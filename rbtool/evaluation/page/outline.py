@@ -67,7 +67,7 @@ img { display: block } .whole { white-space: nowrap }
 }
 @media print {
   body { font-size: 12px; margin: 0; print-color-adjust: exact }
-  h2, h3, .legend { break-after: avoid }
+  h2, h3, .legend, p:has(+ table) { break-after: avoid }
   figure, tr, .charts table, .verdict, .problem, .intervals { break-inside: avoid }
   .ranked { break-before: page } details::details-content { content-visibility: visible }
 }
@@ -155,7 +155,7 @@ def _effects(log: LogExhibits, estimate: Json) -> Markup:
     content: Content = verdicts.learned_effects(estimate)
     if not log.steps.continues.any():
         content = tag("p", "Every step ends its episode, so an action shows only in its reward.")
-    elif not log.steps.measured:
+    elif not log.steps.system_names:
         content = tag("p", "Effects are learned only on measured amounts, and this log has none.")
     return _section("What each action was learned to do", content)
 

@@ -135,7 +135,8 @@ def _bins(values: Array) -> list[Array]:
         return [np.flatnonzero(part == number) for number in range(len(distinct))]
     order = np.argsort(values)
     ends = [0]
-    for end in np.searchsorted(values[order], np.linspace(*distinct[[0, -1]], _POINTS + 1)[1:-1]):
+    edges = np.linspace(distinct[0], distinct[-1], _POINTS + 1)[1:-1]
+    for end in np.searchsorted(values[order], edges).tolist():
         if ends[-1] + _FEWEST_IN_BIN <= end <= len(values) - _FEWEST_IN_BIN:
             ends.append(end)
     return np.split(order, ends[1:])

@@ -16,7 +16,7 @@ from rbtool.models.policy import Policy
 
 _MOST_STEPS, _MOST_STEPS_AHEAD = 300, 100
 _EVERY_NTH_START = 2
-_POOR_FORECAST = 0.9
+_LONG_RUN = _POOR_FORECAST = 0.9
 _FEWEST_RUNS = 10
 
 
@@ -34,11 +34,11 @@ class Trajectories(NamedTuple):
     @classmethod
     def logged(cls, model: ModelEstimator, steps: JudgedSteps, actuators: Actuators) -> Self:
         system, starts = model.system, _starts(model).flatten()
-        ahead, left = torch.arange(_length(steps))[:, None], system.steps_left[starts]
+        ahead, left = torch.arange(_length(model, steps))[:, None], system.steps_left[starts]
         rows = starts + ahead.minimum(left)
         actions = actuators.logged(steps, steps.sequence[rows.flatten()])
         return cls(
-            system.state[rows].numpy(),
+            measured(system.state[rows], steps),
             actions.reshape(*rows.shape, -1),
             system.reward[rows].where(system.weight[rows] > 0, torch.nan).numpy(),
             (ahead <= left).numpy(),
@@ -56,14 +56,13 @@ class Trajectories(NamedTuple):
         found = []
         # The driver's features would cut off an action that lies far beyond the log.
         with policy.actions.register_forward_hook(lambda head, given, action: asked.append(action)):
-            for step in simulate(model.simulator, drive, starts, _length(steps), steps.seed):
+            for step in simulate(model.simulator, drive, starts, _length(model, steps), steps.seed):
                 outcome = step.prediction
                 ends = is_running & (torch.rand(starts.shape, generator=fate) < outcome.ending)
                 reward = outcome.reward_at_end.where(ends, outcome.reward_going_on) + outcome.luck
-                state, *others = (
-                    one.flatten(0, 1).numpy() for one in (step.state, reward, is_running, ends)
-                )
-                found.append((state, actuators.values(asked.pop()), *others))
+                state = measured(step.state.flatten(0, 1), steps)
+                outcomes = (one.flatten().numpy() for one in (reward, is_running, ends))
+                found.append((state, actuators.values(asked.pop()), *outcomes))
                 if not (is_running := is_running & ~ends).any():
                     break
         return cls(*map(np.stack, zip(*found, strict=True)))
@@ -121,8 +120,8 @@ class ForecastTrial(NamedTuple):
 
     @classmethod
     def of(cls, model: ModelEstimator, steps: JudgedSteps) -> Self:
-        forecast = model.simulator.forecast(min(_MOST_STEPS_AHEAD, steps.opening_steps))
-        simulated, logged = forecast.simulated.numpy(), forecast.logged.numpy()
+        forecast = model.simulator.forecast(min(_MOST_STEPS_AHEAD, round(steps.horizon)))
+        simulated, logged = measured(forecast.simulated, steps), measured(forecast.logged, steps)
         changing = np.flatnonzero((logged != logged[0]).any(axis=(0, 1))).tolist()
         columns = [one for one in changing if one not in model.structure.inputs]
         return cls(simulated, logged, columns)
@@ -138,9 +137,16 @@ class ForecastTrial(NamedTuple):
         return int(order[len(order) // 2]), int(order[int(_POOR_FORECAST * len(order))])
 
 
+def measured(states: Tensor, steps: JudgedSteps) -> Array:
+    """Return a simulator's states without any logged plan, which means nothing under a policy."""
+    return states[..., : len(steps.system_names)].numpy()
+
+
 def _starts(model: ModelEstimator) -> Tensor:
     return model.starts[:, ::_EVERY_NTH_START]
 
 
-def _length(steps: JudgedSteps) -> int:
-    return min(_MOST_STEPS, steps.risk_steps)
+def _length(model: ModelEstimator, steps: JudgedSteps) -> int:
+    """Return for how long to show runs: as long as their risk is measured, or long logged ones."""
+    logged = 1 + int(np.quantile(model.system.steps_left[_starts(model)].numpy(), _LONG_RUN))
+    return min(_MOST_STEPS, round(3 * steps.horizon), max(steps.risk_steps, logged))

@@ -107,7 +107,7 @@ def per_step(estimate: Json) -> Content:
     """Give the values of a system that never terminates in the units of its reward."""
     share = 1 - estimate["gamma"]
     own, logged = three_digits(estimate["value"] * share, estimate["data_value"]["value"] * share)
-    return tag("p", f"That is a reward of about {own} a step, against the log's {logged}.")
+    return tag("p", f"Per step, the policy earns about {own}, and the log earned {logged}.")
 
 
 def explanation(estimate: Json, is_one_step: bool) -> Content:
@@ -231,7 +231,7 @@ def ranking(reports: Sequence[Json], names: Sequence[str]) -> Iterator[Content]:
     for message, kind in warnings[0]:
         if all((message, kind) in own for own in warnings):
             yield problem_box("warning", message, kind)
-    rows = []
+    rows: list[Sequence[Content]] = []
     for report, name, estimate in zip(reports, names, estimates, strict=True):
         look, gain = _LOOKS[estimate["verdict"]], estimate["improvement"]
         warned = counted(len(estimate["warnings"]), "warning") if estimate["warnings"] else None
@@ -269,10 +269,10 @@ def assumptions(reports: Sequence[Json], is_one_step: bool) -> Iterator[Content]
         "Data": f"{describe_data(report)}, which is {part}.",
         "Trained on": _describe_training(reports),
         "Method": f"Values come from {METHODS[estimate['method']]}.",
-        "Model": " ".join(estimate["findings"]),
+        "Findings": " ".join(estimate["findings"]),
         "Hidden causes": estimate["condition"]
-        or "The log records its own randomisation, or rbtool collected it, so it is taken to "
-        "be free of hidden causes.",
+        or "The log records its own randomisation, or rbtool collected it, so nothing that it "
+        "leaves out is taken to bias the verdict.",
         "Starts": not is_one_step and f"Values count from {describe_starts(estimate)}.",
         "Discount": "Each decision is valued by its own reward alone."
         if is_one_step
