@@ -50,7 +50,8 @@ td, th { vertical-align: top } th { vertical-align: bottom }
 .ranking small { display: block; color: #59616e }
 .charts { display: grid; grid-template-columns: repeat(3, minmax(0, 1fr)); gap: .6em 1.2em;
           align-items: end; margin: .7em 0 }
-.charts .figures { margin: 0; font-size: .9em; align-self: start }
+.charts .figures { margin: 0 0 .6em; font-size: .85em; align-self: start }
+.charts .figures tr > * { padding-right: .6em }
 figure { margin: 0 } figcaption { color: #59616e; font-size: .92em } figcaption b { color: #1d2430 }
 img { display: block } .whole { white-space: nowrap }
 .legend { display: flex; flex-wrap: wrap; gap: .1em 1.3em; max-width: none; font-size: .92em }
