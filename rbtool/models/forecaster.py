@@ -92,7 +92,7 @@ class Forecaster:
         """Set this before the first `learn`."""
         self._keeps_outliers, self._row_weights = keeps_outliers, self._is_known.float()
         if keeps_outliers:
-            # Adam would clip the rare gradient of an outlier. Drawn often, it needs only a small one.
+            # Adam would clip an outlier's rare gradient. Drawn often, it needs only a small one.
             boost = 1 + self._left.square().mean(dim=1)
             attention, self._row_weights = attention * boost, self._row_weights / boost[:, None]
         self._fit: EnsembleFit | None = None

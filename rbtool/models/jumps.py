@@ -1,8 +1,10 @@
 """The parts of a simulated step that are jumps: terminating, and switching between a few values."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from operator import attrgetter
+from typing import NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,18 +16,39 @@ from rbtool.models.system import SystemSteps
 _MOST_JOINT_MODES = 64
 _TERMINAL_SHARE = 0.05
 """Rare terminals are drawn more often, so that they make up this share of a batch."""
+_UNEXPLAINED_SHARE = 1e-3
 _FITTED_ROWS, _NEWTON_STEPS, _PRIOR = 8192, 12, 0.01
 
 
+class Outlook(NamedTuple):
+    """What is known of some steps before they are taken, in tensors of [members, rows, ...]."""
+
+    features: Tensor
+    """The simulator's features, which begin with the state and the action."""
+    logits: Tensor
+    """A network's logits of terminating."""
+    successor: Tensor
+    spread: Tensor
+    """The deviation of the successor from that expected one."""
+
+
+EndingRule: TypeAlias = Callable[[Outlook], Tensor]
+"""A function that gives the logits of terminating."""
+
+
 class Ending:
-    """The chance of terminating: by a network, or by a logistic regression, which a dozen terminals
-    are enough for. Logits are those of the odds among rows that are drawn by `attention`."""
+    """The chance of terminating, by the simplest of three rules that fits held-out steps.
+
+    A log may have only a dozen terminals. They are often the crossing of a limit, which the log
+    shows exactly, since no state lies beyond it. Otherwise a logistic regression serves, or a
+    network. All logits are those of the odds among rows that are drawn by `attention`.
+    """
 
     def __init__(self, steps: SystemSteps, folds: Folds) -> None:
-        self._terminal = steps.terminated.float()
+        self._steps, self._terminal = steps, steps.terminated.float()
         self._count = int((steps.terminated & (steps.weight > 0)).sum())
         self.is_uncertain = self._count > 0 and bool(steps.continues.any())
-        share = float(steps.weight @ self._terminal / steps.weight.sum())
+        self._share = share = float(steps.weight @ self._terminal / steps.weight.sum())
         self._boost = max(1.0, _TERMINAL_SHARE / share) if self._count else 1.0
         self.attention = steps.weight * (1 + (self._boost - 1) * self._terminal)
 
@@ -35,26 +58,43 @@ class Ending:
             rows = evenly_drawn(folds.weights * self.attention, _FITTED_ROWS)
             self._fit(functional.pad(present[rows], (1, 0), value=1), self._terminal[rows])
 
-    def chance(self, features: Tensor, logits: Tensor | None) -> Tensor:
-        """Return the chance by a network's logits, or else from the state and the action.
-
-        Those two must be the first of the features.
-        """
-        if not self.is_uncertain:
-            return torch.full(features.shape[:2], float(self._count > 0), dtype=torch.float64)
-        logits = self._linear(features) if logits is None else logits
-        return (logits.double() - math.log(self._boost)).sigmoid()
+    def chance(self, rule: EndingRule, outlook: Outlook) -> Tensor:
+        return (rule(outlook).double() - math.log(self._boost)).sigmoid()
 
     def loss(self, logits: Tensor, rows: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, self._terminal[rows])
 
-    def needs_network(self, features: Tensor, logits: Tensor, rows: Tensor) -> bool:
-        """Return whether a network predicts held-out rows better than luck would explain."""
+    def choose_rule(self, outlook: Outlook, rows: Tensor) -> EndingRule:
+        """Test the rules on held-out rows. A later one must win by more than luck would explain."""
+        rules = [self._crossing(outlook, rows), self._linear, attrgetter("logits")]
         margin = 1 + 2 / math.sqrt(self._count)
-        return bool(margin * self.loss(logits, rows) < self.loss(self._linear(features), rows))
+        losses = [self.loss(rule(outlook), rows) * margin**n for n, rule in enumerate(rules)]
+        return rules[int(torch.stack(losses).argmin())]
 
-    def _linear(self, features: Tensor) -> Tensor:
-        present = features[..., : self._slopes.shape[1] - 1]
+    def _crossing(self, outlook: Outlook, rows: Tensor) -> EndingRule:
+        """Return the rule that an episode ends at those ends of the ranges where terminals lie."""
+        outermost = torch.cat([self._steps.state, -self._steps.state], dim=1).topk(6, dim=0).values
+        # A limit lies beyond the outermost state, by about as much as the outer ones lie apart.
+        members = len(rows)
+        spacings = -((torch.arange(members) + 0.5) / members).log()[:, None, None]
+        limits = outermost[0] + spacings * (outermost[0] - outermost[-1]) / 5
+
+        def chances(outlook: Outlook) -> Tensor:
+            outward = torch.cat([outlook.successor, -outlook.successor], dim=2)
+            return torch.special.ndtr((outward - limits) / outlook.spread.tile(2).clamp(min=1e-200))
+
+        found, ends = chances(outlook), self._steps.terminated[rows]
+        is_limit = found[ends].mean(dim=0) > 0.01 + 5 * found[~ends].mean(dim=0)
+        least = _UNEXPLAINED_SHARE * self._share
+
+        def rule(outlook: Outlook) -> Tensor:
+            chance = (chances(outlook) * is_limit).sum(dim=2).clamp(least, 1 - 1e-4)
+            return chance.logit().float() + math.log(self._boost)
+
+        return rule
+
+    def _linear(self, outlook: Outlook) -> Tensor:
+        present = outlook.features[..., : self._slopes.shape[1] - 1]
         return torch.baddbmm(self._slopes[:, :1], present, self._slopes[:, 1:]).squeeze(2)
 
     def _fit(self, design: Tensor, terminal: Tensor) -> None:

@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from rbtool.models.bootstrap import Folds, OnUpdate, Recipe, Scaling, evenly_drawn
 from rbtool.models.coverage import Coverage
-from rbtool.models.forecaster import Forecaster, Logits
-from rbtool.models.jumps import Ending, Modes
+from rbtool.models.forecaster import Forecaster, Guess, Logits
+from rbtool.models.jumps import Ending, Modes, Outlook
 from rbtool.models.networks import relu
 from rbtool.models.structure import HeldOutErrors, Structure, find_structure
 from rbtool.models.system import SystemSteps
@@ -88,6 +88,7 @@ class Simulator:
         self._memories = structure.memory.of_log(steps)
         self._memory_scaling = Scaling.of(self._memories.flatten(1)) if structure.memory else None
         self._ending = Ending(steps, folds)
+        self._always_ends = not steps.continues.any()
         self._tested = folds.held_out(self._ending.attention, _TESTED_ROWS)
 
         # A terminal step has no successor. Inputs that held still there would give its end away.
@@ -163,6 +164,11 @@ class Simulator:
         """Whether it is more than linear fits, which further learning does not change."""
         return self._changes.uses_network or self._rewards.uses_network
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether no network predicts the changes of the state better than a linear fit does."""
+        return not self._changes.trust.any()
+
     def learn(self, updates: int, on_update: OnUpdate = lambda done, total: None) -> None:
         """Train for so many more updates. A copy that was made before stays as it is."""
         self._changes, self._rewards = copy.copy(self._changes), copy.copy(self._rewards)
@@ -175,12 +181,12 @@ class Simulator:
         goes_on = self.steps.continues[rows]
         errors = errors[goes_on] if goes_on.any() else errors.flatten(0, 1)
         self._errors = errors - errors.mean(dim=0)
-        self._network_ends = False
+        self._noise_sizes = self._errors[:, :-1].square().mean(dim=0).sqrt()
         if self._ending.is_uncertain:
             features = self._changes.features[rows]
             with torch.no_grad():
-                logits = self._split(self._changes(features).logits)[0].squeeze(2)
-            self._network_ends = self._ending.needs_network(features, logits, rows)
+                outlook = self._outlook(self.steps.state[rows], features, self._changes(features))
+            self._ending_rule = self._ending.choose_rule(outlook, rows)
 
     def start(self, rows: Tensor) -> Situation:
         """Return the situations at these logged rows."""
@@ -197,16 +203,17 @@ class Simulator:
         errors = self._errors[torch.randint(len(self._errors), now.row.shape, generator=generator)]
         change = self._changes(features)
         moved = now.state + change.mean.addcmul(change.std, errors[..., :-1]) * self._change_units
-        ending_logits, *mode_logits = self._split(change.logits)
-        for modes, logits in zip(self._modes, mode_logits, strict=True):
+        for modes, logits in zip(self._modes, self._split(change.logits)[1:], strict=True):
             moved[..., modes.columns] = modes.draw(now.state, logits, generator)
         if len(self._angles):  # Or else small errors would add up, and lead off the circle.
             moved[..., self._angles] = functional.normalize(moved[..., self._angles], dim=-1)
         moved[..., inputs] = replayed
         state, held_back, is_outside, is_lost = self._coverage.place(moved, now.held_back)
-        ending = self._ending.chance(
-            features, ending_logits[..., 0] if self._network_ends else None
-        )
+        if self._ending.is_uncertain:
+            outlook = self._outlook(now.state, features, change)
+            ending = self._ending.chance(self._ending_rule, outlook)
+        else:
+            ending = torch.full_like(state[..., 0], self._always_ends)
 
         if formula := self.steps.formula:
             going_on, luck = formula(now.state, action, state), torch.zeros_like(ending)
@@ -271,6 +278,11 @@ class Simulator:
         mean, std, _ = self._rewards(self._describe_reward(features, flags))
         reward = self.reward_scaling.undo(mean[..., 0].double()).clamp(*self._coverage.reward_range)
         return reward, std[..., 0] * self.reward_scaling.std
+
+    def _outlook(self, state: Tensor, features: Tensor, change: Guess) -> Outlook:
+        successor = state + change.mean * self._change_units
+        spread = change.std * self._noise_sizes * self._change_units
+        return Outlook(features, self._split(change.logits)[0].squeeze(2), successor, spread)
 
     def _split(self, logits: Tensor | None) -> Sequence[Tensor]:
         """Return the logit of terminating, and those of each group of modes."""

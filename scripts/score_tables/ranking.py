@@ -104,8 +104,12 @@ def figures(truths: Json, judged: Json) -> dict[str, str]:
     reports = [judged["policies"][label] for label in truths["policies"]]
     estimates = [report["estimate"] for report in reports]
     values = np.array([policy["value"] for policy in policies])
-    correlation = np.corrcoef(_ranks(values), _ranks([one["value"] for one in estimates]))[0, 1]
-    top = np.argmin([report["rank"] for report in reports])
+    places = np.array([report["rank"] for report in reports])
+    by_value, by_place = (
+        np.corrcoef(_ranks(values), _ranks(found))[0, 1]
+        for found in ([one["value"] for one in estimates], -places)
+    )
+    top = places.argmin()
     is_better = np.array([one["verdict"] == "better" for one in estimates])
     is_worse = values < truths["logged"]["value"]
     is_speeding = np.array([bool(policy["speeding_share"]) for policy in policies])
@@ -114,7 +118,8 @@ def figures(truths: Json, judged: Json) -> dict[str, str]:
         "Policies, and the range of their true values": (
             f"{len(values)}, {values.min():.0f} to {values.max():.0f}"
         ),
-        "Rank correlation": f"{correlation:.2f}",
+        "Rank correlation of the estimated values": f"{by_value:.2f}",
+        "That of the ranking, which puts warnings last": f"{by_place:.2f}",
         "Regret of the top-ranked policy": f"{(values.max() - values[top]) / np.ptp(values):.1%}",
         "Estimates with a warning": str(sum(bool(one["warnings"]) for one in estimates)),
         "Called better, but worse": f"{(is_better & is_worse).sum()} of {is_better.sum()}",

@@ -1,7 +1,13 @@
 """Judging a policy on a log alone. docs/judging.md is the manual.
 
-Start with `verdict.judge`. It takes the logged `steps`, and has an `estimator` value each policy:
-the one in `model_based`, or else that in `fitted_q`. It learns the actions' `effects`, gathers the
-`doubts`, and gives a verdict only where there are none. Before that, `alignment` puts the log's
-columns in the policy's order.
+Start with `judge.Judge`. It takes the logged `steps`, which `alignment` has put in the policy's
+order, and chooses an `estimator`:
+
+- `model_based` makes `simulated_runs` of the policy and of the `logged_controller`, with any
+  `reward_formula`, and asks for a `second_opinion`.
+- `doubly_robust` values `one_step` and `tabular` decisions, by each step's `influence`.
+- `fitted_q` takes any observation.
+
+It learns the actions' `effects`, looks for `hidden_causes` and a lack of `support`, and gathers the
+`doubts`. The `verdict` names a side only where there are none, and states its `grounds`.
 """

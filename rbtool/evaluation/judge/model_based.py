@@ -162,12 +162,15 @@ class ModelEstimator:
             if (change <= harmless).all() and (stage.reproduces_log or not self.reproduces_log()):
                 break
         second = self._second_opinion(stage.simulator, policy)
+        is_linear = stage.simulator.is_linear and self.system.formula is not None
         return Estimate(
             policy=Valuation(values[0], change[0]).widened(stage.miss.beyond(1), second.beyond(2)),
             data=stage.data_value.widened(change[1]),
             converged=bool((change <= _UNSETTLED * harmless).all()),
             outside_share=max(0.0, own.outside_share - stage.outside_share),
-            unsupported_share=self._support.untried_share(own.states, own.actions),
+            unsupported_share=self._support.untried_share(
+                own.states, own.actions, is_linear=is_linear
+            ),
             risk=own.risk,
             log_check=stage.miss,
             second_opinion=second,

@@ -34,29 +34,39 @@ class Support:
         rows = torch.randperm(len(states), generator=generator)[:_REFERENCES]
         self._states, self._actions = self._scaling(states[rows]), actions[rows]
         self._neighbours = min(max(_FEWEST_NEIGHBOURS, math.isqrt(len(rows))), len(rows) - 1)
-        gaps = self._gaps(self._states[:QUERIES], self._actions[:QUERIES], are_logged=True)
+        gaps, spreads = self._gaps(self._states[:QUERIES], self._actions[:QUERIES], are_logged=True)
         # One-hot actions are 0 or 1 apart. Others lie in [-1, 1], where a small gap is harmless.
         harmless = min(0.2, actions.std(dim=0).max().item())
         self._limit = gaps.quantile(0.95).clamp(harmless, 0.99)
-        self._of_log = (gaps > self._limit).float().mean().item()
+        self._linear_limit = (2 * spreads.median()).clamp(max=0.5).maximum(self._limit)
+        self._of_log = gaps
 
-    def untried_share(self, states: Tensor, actions: Tensor) -> float:
+    def untried_share(self, states: Tensor, actions: Tensor, *, is_linear: bool = False) -> float:
         """Return the share of these steps in which nothing like the action was tried.
 
         Only the share beyond that of the log's own actions counts.
-        """
-        gaps = self._gaps(self._scaling(states), actions, are_logged=False)
-        return max(0.0, (gaps > self._limit).float().mean().item() - self._of_log)
 
-    def _gaps(self, states: Tensor, actions: Tensor, *, are_logged: bool) -> Tensor:
-        gaps = []
+        Args:
+            is_linear: Whether the system is, so that what was tried shows a little more.
+        """
+        gaps, _ = self._gaps(self._scaling(states), actions, are_logged=False)
+        limit = self._linear_limit if is_linear else self._limit
+        return max(
+            0.0, ((gaps > limit).float().mean() - (self._of_log > limit).float().mean()).item()
+        )
+
+    def _gaps(self, states: Tensor, actions: Tensor, *, are_logged: bool) -> tuple[Tensor, Tensor]:
+        """Return how far each action is from the nearest that was tried, and how those vary."""
+        gaps, spreads = [], []
         for rows in torch.arange(len(states)).split(250):
             distances = torch.cdist(states[rows], self._states)
             if are_logged:
                 distances[torch.arange(len(rows)), rows] = torch.inf
             nearest = distances.topk(self._neighbours, largest=False, sorted=False).indices
-            gaps.append((actions[rows, None] - self._actions[nearest]).abs().amax(2).amin(1))
-        return torch.cat(gaps)
+            tried = self._actions[nearest]
+            gaps.append((actions[rows, None] - tried).abs().amax(dim=2).amin(dim=1))
+            spreads.append(tried.std(dim=1).amin(dim=1))
+        return torch.cat(gaps), torch.cat(spreads)
 
 
 def share_at_edge(steps: JudgedSteps, now: Choices, after: Choices, starts: Choices) -> float:
