@@ -25,11 +25,14 @@ _WORTH_READING = 0.01
 _NEGLIGIBLE = 5e-4
 """A smaller share of the variance of a column's change is not worth predicting."""
 _NOISY = 0.05
-_AS_GOOD = 0.002
+_AS_GOOD = 0.003
 _NO_INFLUENCE = 0.001
 """An input's error may fall by this share, beyond chance, once the system is known."""
 _NO_INFLUENCE_ON_JUMPS = 0.03
 """The same for a setpoint. The state shows how long it has held, and so hints at the next jump."""
+
+LONG_MEMORY = Memory(2, _SPANS)
+"""A small memory that still reaches far back, for tests of what the past predicts."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +122,10 @@ def choose_memory(steps: SystemSteps, present: Tensor, first: HeldOutErrors) -> 
         return NO_MEMORY
     least = errors.amin(dim=0)
     excess = ((errors - least) / (least.clamp(min=_NOISY) + first.slack)).amax(dim=1)
-    best = choices[int((excess <= excess.min() + _AS_GOOD).int().argmax())]
+    good = [one for one, own in zip(choices, excess, strict=True) if own <= excess.min() + _AS_GOOD]
     # Under noise, what is slow hardly shows within a step, yet it decides where a system settles.
-    slow = [one for one in choices if one.lags == best.lags][-1]
-    return slow if least.max() > _NOISY else best
+    slowest = [one for one in good if one.lags == good[0].lags][-1]
+    return slowest if least.max() > _NOISY else good[0]
 
 
 def _helps(without: Tensor, with_more: Tensor, first: HeldOutErrors) -> bool:
@@ -145,7 +148,7 @@ def _find_inputs(
     """
     rows, columns = first.rows, steps.state.shape[1]
     levels = torch.cat([steps.scaling(steps.state), steps.action], dim=1)
-    memory = Memory(2, _SPANS) if levels.shape[1] <= 32 else Memory(1)
+    memory = LONG_MEMORY if levels.shape[1] <= 32 else Memory(1)
     held = torch.cat([levels[:, None], memory.of_log(steps)], dim=1)[rows]
     changes = ((steps.successor - steps.state) / steps.usual_change)[rows].float()
     features = torch.cat([torch.ones(len(rows), 1), held.flatten(1)], dim=1)

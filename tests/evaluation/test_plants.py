@@ -145,3 +145,9 @@ def test_data_that_rbtool_collected_has_no_condition(cli):
     cli.ok("collect env=pendulum collector.total_frames=600 out=d")
     cli.ok(f"train data=d {SMALL} train.steps=2 out=r")
     assert cli.json("evaluate r --data d --gamma 0.5")["estimate"]["condition"] is None
+
+
+@accurate
+def test_a_weak_lasting_cause_under_much_jitter_gives_no_verdict(tmp_path):
+    estimate = judge(controller(tmp_path / "p", -1.0), log_of(load=0.4, reaction=0.6))
+    assert estimate["warning_kinds"] == ["unobserved_cause"]

@@ -21,14 +21,14 @@ from rbtool.analysis.summary import Summary
 from rbtool.data.dataset import Dataset
 from rbtool.data.steps import PLANNED_ACTION
 from rbtool.evaluation.judge.doubts import Doubt
-from rbtool.evaluation.judge.logged_controller import LoggedController
+from rbtool.evaluation.judge.model_based import ModelEstimator
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.models.policy import Policy
 
 _SAMPLED_ROWS = 20_000
 _LEAST_SURPRISE = 0.02
 """With less of their variance left to chance than this, actions follow from the past."""
-_MOST_ECHO = 0.15
+_MOST_ECHO = 0.12
 
 _DETERMINED = Doubt(
     "determined_actions",
@@ -68,25 +68,29 @@ def doubt_about_actions(
     steps: JudgedSteps,
     policy: Policy,
     trace: Doubt | None,
-    controller: LoggedController | None,
+    model: ModelEstimator | None,
     is_randomised: bool,
 ) -> Doubt | None:
     """Return the reason, if there is one, why the log does not show what its actions do.
 
     Args:
         trace: What `trace_of_cause` found.
-        controller: The model of the logged controller, if the method has one.
+        model: The estimator, if it has learned the system and the logged controller.
         is_randomised: Whether it is known that nothing hidden drove the actions.
     """
-    if controller is None or not controller.memory or refutes_plan(trace):
-        # A controller with a memory may pass for determined too, but that is the more exact cause.
-        return trace or (_DETERMINED if _are_determined(steps, policy, past=0) else None)
-    surprises = controller.surprises()
-    # A thermostat needs one step of its past, and a PID controller two.
-    if surprises.share < _LEAST_SURPRISE or any(
-        _are_determined(steps, policy, past=n) for n in (1, 2)
-    ):
-        return _DETERMINED_BY_PAST
+    if model and model.controller.memory and not refutes_plan(trace):
+        surprises = model.controller.surprises()
+        # A thermostat needs one step of its past, and a PID controller two.
+        by_past = (_are_determined(steps, policy, past=count) for count in (1, 2))
+        if surprises.share < _LEAST_SURPRISE or any(by_past):
+            return _DETERMINED_BY_PAST
+    # A controller with a memory may pass for determined too, but that is the more exact cause.
+    elif trace or _are_determined(steps, policy, past=0):
+        return trace or _DETERMINED
+    elif model and model.structure.memory:  # A weak cause hardly helps to predict the actions.
+        surprises = model.controller.surprises()
+    else:
+        return None
     if is_randomised or surprises.echo <= _MOST_ECHO:
         return None
     name = steps.action_names[0 if steps.is_discrete else surprises.column]

@@ -76,9 +76,8 @@ class Judge:
         )
         self.grounds = _with_simulator(grounds, model, names) if model else grounds
         self.effects = Effects.learn(steps, policies[0], memory)
-        controller = model.controller if model else None
         self._doubts_about_log = [
-            doubt_about_actions(steps, policies[0], trace, controller, self.grounds.is_randomised),
+            doubt_about_actions(steps, policies[0], trace, model, self.grounds.is_randomised),
             doubts.FORGETFUL_METHOD if memory and not model else None,
             doubts.few_episodes(steps),
             doubts.contradicted_effects(self.effects, schema.effects or {}),

@@ -18,7 +18,7 @@ from rbtool.models.bootstrap import (
     squashed,
 )
 from rbtool.models.networks import MLP, relu
-from rbtool.models.structure import HeldOutErrors, choose_memory
+from rbtool.models.structure import LONG_MEMORY, HeldOutErrors, choose_memory
 from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
 
 Driver: TypeAlias = Callable[[Tensor], Tensor]
@@ -28,6 +28,8 @@ returns the features of its actions."""
 _COMPONENTS = 4
 _TESTED_ROWS = 32_000
 _REFITS, _EXACT = 5, 0.01
+_ECHO_OF_CYCLES = 20
+"""Feedback can echo a surprise too, as when it shifts a thermostat's cycle, so that counts less."""
 _WINDOWS = ((1, 1), (2, 4), (5, 16), (17, 64))
 """The first and the last step of each stretch after an action, over which an echo is averaged."""
 
@@ -38,7 +40,7 @@ class Surprises(NamedTuple):
     share: float
     """Its share of the actions' variance, in the column where that is largest."""
     echo: float
-    """How much of it comes again in later actions, as a multiple of its variance."""
+    """How much of a surprise comes again in all the later actions together."""
     column: int
     """The action's column with the largest echo."""
 
@@ -58,7 +60,7 @@ class LoggedController:
         memory: Memory = NO_MEMORY,
     ) -> None:
         self._steps, self._is_discrete, self._folds = steps, is_discrete, folds
-        self._generator, self.memory = generator, memory
+        self._generator, self.memory, self._forgetful = generator, memory, self
         self._memories = memory.of_log(steps)
         self._memory_scaling = Scaling.of(self._memories.flatten(1)) if memory else None
         self._inputs = self._features(steps.state, self._memories, steps.time)
@@ -77,8 +79,12 @@ class LoggedController:
         """Return an untrained controller with a memory if one would help, and otherwise this."""
         known = functional.pad(self._inputs, (1, 0), value=1)
         memory = choose_memory(self._steps, known, self._held_out_errors())
+        if not memory:
+            return self
         given = self._steps, self._is_discrete, self._folds, self._generator
-        return LoggedController(*given, memory) if memory else self
+        remembering = LoggedController(*given, memory)
+        remembering._forgetful = self
+        return remembering
 
     def driver(self, rows: Tensor, generator: torch.Generator) -> Driver:
         """Return a driver that goes on from these logged rows, as the controller of that time."""
@@ -99,32 +105,37 @@ class LoggedController:
         """Measure the random part of the actions, and whether later actions repeat it.
 
         A controller ignores its own noise, or counteracts it. An action that answers a lasting
-        cause, which the log leaves out, is followed by more of the same.
+        cause, which the log leaves out, is followed by more of the same. Feedback can mask that, so
+        the later actions are also taken without all that the observations explain.
         """
         steps, found = self._steps, self._held_out_errors()
         rows, action = found.rows, steps.action[found.rows]
-        later, is_logged = [], []
-        totals = steps.action.double().cumsum(dim=0)
-        for first, last in _WINDOWS:
-            is_logged.append(steps.steps_left[rows, None] >= last)
-            ends = [(rows + step).clamp(max=len(steps) - 1) for step in (first - 1, last)]
-            later.append((totals[ends[1]] - totals[ends[0]]) / (last - first + 1))
-
         # A network's small errors would pass for surprises, so what is predictable goes once more.
-        known = torch.cat([self._inputs[rows], action - found.errors], dim=1)
-        known = functional.pad(known, (1, 0), value=1).double()
-        values = torch.cat([known, action, *later], dim=1)
-        fitted = known @ solve_ridge(values.T @ values, known.shape[1])
-        surprise, *later = (values[:, known.shape[1] :] - fitted).chunk(1 + len(later), dim=1)
-
-        echo = torch.zeros(action.shape[1])
-        for (first, last), after, counts in zip(_WINDOWS, later, is_logged, strict=True):
-            products, size = surprise * after * counts, (surprise * counts).square().sum(dim=0)
-            clear = (products.sum(dim=0) - 2 * products.norm(dim=0)) / size.clamp(min=1e-12)
-            echo += (last - first + 1) * clear.clamp(min=0).square()
+        past = LONG_MEMORY.of_log(steps)
+        known = torch.cat([self._inputs[rows], past[rows].flatten(1), action - found.errors], dim=1)
+        surprise = _unexplained(action, known)
+        changes = past[..., : steps.state.shape[1]].flatten(1)
+        observed = torch.cat([self._forgetful._usual_actions(), changes], dim=1)
+        plain, without_feedback = (
+            self._echo(surprise, rows, known, later)
+            for later in (steps.action, _unexplained(steps.action, observed))
+        )
+        echo = without_feedback.maximum(plain / _ECHO_OF_CYCLES)
         shares = surprise.var(dim=0) / action.var(dim=0).clamp(min=1e-12)
         share = 0.0 if self._is_linear_when_moving(rows) else shares.max().item()
         return Surprises(share, echo.max().item(), int(echo.argmax()))
+
+    def _echo(self, surprise: Tensor, rows: Tensor, known: Tensor, later: Tensor) -> Tensor:
+        """Sum the clear, positive slopes of later values on the surprises at these rows."""
+        totals, echo = later.double().cumsum(dim=0), torch.zeros(later.shape[1])
+        for first, last in _WINDOWS:
+            start, end = ((rows + step).clamp(max=len(later) - 1) for step in (first - 1, last))
+            after = _unexplained((totals[end] - totals[start]) / (last - first + 1), known)
+            counted = surprise * (self._steps.steps_left[rows, None] >= last)
+            products, size = counted * after, counted.square().sum(dim=0).clamp(min=1e-12)
+            slope = (products.sum(dim=0) - 2 * products.norm(dim=0)) / size
+            echo += (last - first + 1) * slope.clamp(min=0)
+        return echo
 
     def _is_linear_when_moving(self, rows: Tensor) -> bool:
         """Return whether the actions are exactly linear in the past, except around their limits."""
@@ -159,8 +170,12 @@ class LoggedController:
         mean, log_std = (one.take_along_dim(picked, 2).squeeze(2) for one in (means, log_stds))
         return (mean + log_std.exp() * torch.randn(mean.shape, generator=generator)).clamp(-1, 1)
 
-    def _expect(self, rows: Tensor) -> Tensor:
-        outputs = self._network(self._inputs[rows])
+    def _usual_actions(self) -> Tensor:
+        """Return what it reads at each logged row, beside the action that it expects there."""
+        outputs = self._network.first_member()(self._inputs)
+        return torch.cat([self._inputs, self._expect(outputs)[0]], dim=1)
+
+    def _expect(self, outputs: Tensor) -> Tensor:
         if self._is_discrete:
             return outputs.softmax(dim=2)
         logits, means, _ = _mixture(outputs)
@@ -169,7 +184,9 @@ class LoggedController:
     @torch.no_grad()
     def _held_out_errors(self) -> HeldOutErrors:
         rows = self._folds.held_out(self._is_sound, _TESTED_ROWS)
-        return HeldOutErrors.of(self._expect, self._steps.action, rows)
+        return HeldOutErrors.of(
+            lambda own: self._expect(self._network(self._inputs[own])), self._steps.action, rows
+        )
 
     def _loss(self, network: MLP, rows: Tensor) -> Tensor:
         outputs, action = network(self._inputs[rows]), self._steps.action[rows]
@@ -178,6 +195,13 @@ class LoggedController:
         logits, means, log_stds = _mixture(outputs)
         misses = ((action.unsqueeze(2) - means) / log_stds.exp()).square() / 2 + log_stds
         return -(logits.log_softmax(dim=2) - misses.sum(dim=3)).logsumexp(dim=2).mean()
+
+
+def _unexplained(targets: Tensor, known: Tensor) -> Tensor:
+    """Return what a linear fit to the known columns leaves of the targets."""
+    values = functional.pad(torch.cat([known, targets], dim=1), (1, 0), value=1).double()
+    size = 1 + known.shape[1]
+    return values[:, size:] - values[:, :size] @ solve_ridge(values.T @ values, size)
 
 
 def _mixture(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
