@@ -173,12 +173,16 @@ class Forecaster:
             missed -= self.trust * added * is_known
             error = missed.square().sum(dim=(0, 1)) / count
             if self._error is not None:
-                self.progress = (self._error / error - 1).clamp(min=0) * (self.trust > 0)
+                self.progress = (self._error / error.clamp(min=1e-12) - 1).clamp(min=0) * (
+                    self.trust > 0
+                )
             is_close = error * self._unit.square() < _CLOSE_FIT
             noise_share = 1 - (_PROGRESS_TO_COME * self.progress * is_close).clamp(max=1)
             self._error = error
             even, own = (one.square().sum(dim=(0, 1)) for one in (missed, missed / log_std.exp()))
-            gain = (even / own).log() / 2 - (log_std * is_known).sum(dim=(0, 1)) / count
+            gain = (even / own).nan_to_num(1).log() / 2 - (log_std * is_known).sum(
+                dim=(0, 1)
+            ) / count
             self._noise_varies = (gain > _WORTH_VARYING) & self.is_inexact
             missed /= (log_std * self._noise_varies).exp()
             if not (self.trust.any() or self._noise_varies.any() or self.logits):

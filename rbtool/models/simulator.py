@@ -28,6 +28,8 @@ MOST_FEATURES = 64
 _TESTED_ROWS = 32_000
 _FORECASTS = 1024
 _REWARD_RECIPE = Recipe((64, 64))
+_FEW_YOUNG_STEPS = 0.01
+_EXACT_REWARD = 0.01
 _MOST_STRETCH = 10
 
 
@@ -97,6 +99,9 @@ class Simulator:
         changes = (steps.successor - steps.state)[rows.where(steps.continues, lenders)]
         self._change_units = steps.usual_change * changes[steps.continues].any(dim=0)
         features = self._describe(self.start(rows), steps.action, changes[:, self._inputs])
+        # In long episodes, the few first steps would only blur the fit with their unknown past.
+        is_young = steps.age < structure.memory.lags
+        weight = steps.weight * ~(is_young & (is_young.float().mean() < _FEW_YOUNG_STEPS))
         forecaster = partial(
             Forecaster,
             attention=self._ending.attention * steps.attention,
@@ -108,7 +113,7 @@ class Simulator:
         self._changes = forecaster(
             features,
             (changes / steps.usual_change).float(),
-            weight=steps.weight * steps.continues,
+            weight=weight * steps.continues,
             recipe=Recipe.for_system(changes.shape[1]),
             activation=functional.silu,
             keeps_outliers=False,
@@ -120,15 +125,18 @@ class Simulator:
         if self._modes or self._ending.is_uncertain:
             self._changes.logits = Logits(sum(self._logit_counts), self._loss_of_jumps)
 
+        self._accounting = (
+            None if steps.formula else self._find_accounting(weight * steps.continues)
+        )
         self._whitening = _whitening(features[:, : steps.state.shape[1] + steps.action.shape[1]])
         self._rewards = forecaster(
             self._describe_reward(features, steps.terminated.float()),
             self.reward_scaling(steps.reward)[:, None],
-            weight=steps.weight,
+            weight=weight,
             recipe=_REWARD_RECIPE,
             activation=relu,
             keeps_outliers=True,
-            is_wanted=torch.tensor([steps.formula is None]),
+            is_wanted=torch.tensor([not steps.formula and self._accounting is None]),
         )
 
     @classmethod
@@ -215,11 +223,19 @@ class Simulator:
         else:
             ending = torch.full_like(state[..., 0], self._always_ends)
 
+        luck = torch.zeros_like(ending)
         if formula := self.steps.formula:
-            going_on, luck = formula(now.state, action, state), torch.zeros_like(ending)
+            going_on = formula(now.state, action, state)
+        elif self._accounting is not None:
+            made = ((state - now.state) / self.steps.usual_change).float()
+            entries = functional.pad(torch.cat([features, made], dim=2), (1, 0), value=1)
+            going_on = self.reward_scaling.undo((entries @ self._accounting)[..., 0].double())
+            going_on = going_on.clamp(*self._coverage.reward_range)
         else:
             going_on, spread = self._expect_reward(features, terminated=False)
-            luck = spread * errors[..., -1]
+            luck = (going_on + spread * errors[..., -1]).clamp(
+                *self._coverage.reward_range
+            ) - going_on
         at_end = self._expect_reward(features, terminated=True)[0] if ending.any() else going_on
         after = self.after(now, action, state)._replace(held_back=held_back)
         return Prediction(
@@ -267,6 +283,19 @@ class Simulator:
         changes = (input_changes / self.steps.usual_change[self._inputs]).float()
         return torch.cat([self.features(now, action), changes], dim=-1)
 
+    def _find_accounting(self, weight: Tensor) -> Tensor | None:
+        """Return the coefficients of a reward that is exactly linear once the successor is known.
+
+        Many are, such as sales less the cost of the stock, though what to expect of them is curved.
+        """
+        entries = torch.cat([self._changes.features, self._changes.targets], dim=1)
+        entries = functional.pad(entries, (1, 0), value=1)
+        rewards = self.reward_scaling(self.steps.reward)[:, None]
+        coefficients = self._folds.fit_linearly(entries, rewards, weight).float()
+        misses = (entries @ coefficients.mean(dim=0) - rewards)[weight > 0]
+        is_exact = len(misses) > 10 * entries.shape[1] and misses.abs().max() < _EXACT_REWARD
+        return coefficients if is_exact else None
+
     def _describe_reward(self, features: Tensor, terminated: Tensor) -> Tensor:
         present, others = features.tensor_split([len(self._whitening.mean)], dim=-1)
         whitened = (present - self._whitening.mean) @ self._whitening.matrix
@@ -299,7 +328,7 @@ class Simulator:
     def _held_out_errors(self) -> HeldOutErrors:
         """Return the errors in each column's change, and last in the reward if that is learned."""
         rows = self._folds.held_out(self.steps.weight * self.steps.continues, _TESTED_ROWS)
-        parts = [self._changes] if self.steps.formula else [self._changes, self._rewards]
+        parts = [self._changes, self._rewards][: 1 + bool(self._rewards.is_inexact)]
 
         def predict(rows: Tensor) -> Tensor:
             return torch.cat([one(one.features[rows]).mean for one in parts], dim=2)

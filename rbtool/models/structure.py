@@ -25,6 +25,7 @@ _WORTH_READING = 0.01
 _NEGLIGIBLE = 5e-4
 """A smaller share of the variance of a column's change is not worth predicting."""
 _NOISY = 0.05
+_FEW_ACTIONS = 4
 _AS_GOOD = 0.003
 _NO_INFLUENCE = 0.001
 """An input's error may fall by this share, beyond chance, once the system is known."""
@@ -125,7 +126,8 @@ def choose_memory(steps: SystemSteps, present: Tensor, first: HeldOutErrors) -> 
     good = [one for one, own in zip(choices, excess, strict=True) if own <= excess.min() + _AS_GOOD]
     # Under noise, what is slow hardly shows within a step, yet it decides where a system settles.
     slowest = [one for one in good if one.lags == good[0].lags][-1]
-    return slowest if least.max() > _NOISY else good[0]
+    # But the average use of each of many actions would only lead a fit astray.
+    return slowest if least.max() > _NOISY and steps.action.shape[1] <= _FEW_ACTIONS else good[0]
 
 
 def _helps(without: Tensor, with_more: Tensor, first: HeldOutErrors) -> bool:

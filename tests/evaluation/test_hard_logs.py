@@ -191,6 +191,7 @@ def test_stray_cells_leave_an_estimate_as_it_was(method, schema, policy):
     log["observation"][505] = log["next"]["observation"][504] = log["action"][900] = -9999
     spoiled = rbtool.evaluate(policy, data=log, schema=schema, method=method)["estimate"]
     assert figures(spoiled) == approx(figures(clean), abs=0.2)
+    assert spoiled["warning_kinds"] == clean["warning_kinds"] == []
     assert spoiled["verdict"] == clean["verdict"] == "better"
 
 

@@ -151,3 +151,18 @@ def test_data_that_rbtool_collected_has_no_condition(cli):
 def test_a_weak_lasting_cause_under_much_jitter_gives_no_verdict(tmp_path):
     estimate = judge(controller(tmp_path / "p", -1.0), log_of(load=0.4, reaction=0.6))
     assert estimate["warning_kinds"] == ["unobserved_cause"]
+
+
+@hasty
+def test_a_constant_column_does_no_harm(tmp_path):
+    schema = {"observation": ["temp", "cold"], "reward": "reward"}
+    log = log_of().assign(reward=lambda log: -log["temp"].abs())
+    estimate = judge(controller(tmp_path / "p", -1.0), log, method="model", **schema)
+    assert estimate["low"] < estimate["value"] < estimate["high"]
+
+
+@hasty
+def test_the_logs_unfinished_last_episode_does_not_set_the_length_of_a_run(tmp_path):
+    log = log_of().assign(terminated=np.arange(ROWS) % 21 == 6, reward=1.0)
+    risk = judge(controller(tmp_path / "p", -1.0), log, reward="reward")["risk"]
+    assert (risk["steps"], risk["data"]["termination"]) == (21, 1.0)

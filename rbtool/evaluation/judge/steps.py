@@ -109,6 +109,7 @@ class JudgedSteps:
         computes_reward: bool = False,
     ) -> None:
         self.signature, self.gamma, self.seed = signature, gamma, seed
+        self._recorded = datasets[0].metadata
         self.is_discrete = isinstance(signature.actions, DiscreteHead)
         self._columns, self.links = _read_columns(datasets), _find_episodes(datasets)
         self.count, self.episodes = len(self.links.episode), len(self.links.lengths)
@@ -183,7 +184,7 @@ class JudgedSteps:
     @property
     def system_names(self) -> list[str]:
         """The names of the measurements, without those of the plan, which follow them."""
-        names = self.signature.observation_names
+        names = self.signature.observation_names or self._recorded.observation_names
         return [
             name
             for key, width in self.measured.items()
@@ -199,7 +200,8 @@ class JudgedSteps:
     @property
     def action_names(self) -> list[str]:
         """The name of each of the action's columns. A discrete action has one."""
-        given, width = self.signature.action_names or [], self._columns[ACTION][0].size
+        given = self.signature.action_names or self._recorded.action_names or []
+        width = self._columns[ACTION][0].size
         return given if len(given) == width else column_names(ACTION, [width], None)
 
     @property
@@ -356,7 +358,8 @@ class JudgedSteps:
 
     def _usual_steps_left(self, most: float) -> int:
         steps_left, is_cut = self._steps_left(self.start_rows)
-        usual = np.median(steps_left[is_cut]) if is_cut.any() else math.inf
+        # Where most episodes terminate, one that is cut off may only be the log's last.
+        usual = np.median(steps_left[is_cut]) if is_cut.mean() > 0.5 else steps_left.max()
         return int(min(most + 0.5, usual))
 
     def _measured_fields(self) -> dict[Key, int]:
