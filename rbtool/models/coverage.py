@@ -40,11 +40,11 @@ class Coverage:
     """
 
     def __init__(self, steps: SystemSteps, is_linear: Tensor) -> None:
-        states, outward = steps.state, torch.tensor([[-1.0], [1.0]])
-        ends = torch.stack(states.aminmax(dim=0))
+        reached, outward = steps.successor[steps.continues], torch.tensor([[-1.0], [1.0]])
+        ends = torch.stack(torch.cat([steps.state, reached]).aminmax(dim=0))
         self._size = (ends[1] - ends[0]).clamp(min=1e-200)
-        # Where many steps lie at the very end of a range, that is a wall, such as an empty tank.
-        ties = (states[:, None] == ends).sum(dim=0)
+        # Where many steps lead to the very end of a range, that is a wall, such as an empty tank.
+        ties = (reached[:, None] == ends).sum(dim=0)
         is_fine = steps.distinct_values > len(steps) / 10
         is_wall = (ties >= _WALL_SHARE * len(steps)) | (ties >= _WALL_TIES) & is_fine
 

@@ -5,8 +5,10 @@ held-out rows better. So what is linear is predicted as exactly as the data allo
 beyond it, and a network cannot add noise of its own.
 """
 
+import copy
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -48,8 +50,6 @@ class Logits(NamedTuple):
 class Forecaster:
     """Predicts standardised targets from standardised features.
 
-    `copy.copy` gives a snapshot, whose predictions later learning does not change.
-
     Args:
         weight: How much each row counts. Where that is 0, its targets mean nothing.
         attention: How often the networks meet each row.
@@ -89,7 +89,7 @@ class Forecaster:
         """Which targets the networks learn."""
         self._shares = self.is_inexact / self.is_inexact.sum().clamp(min=1)
         self.logits: Logits | None = None
-        """Set this before the first `learn`."""
+        """Set this before it first learns."""
         self._keeps_outliers, self._row_weights = keeps_outliers, self._is_known.float()
         if keeps_outliers:
             # Adam would clip an outlier's rare gradient. Drawn often, it needs only a small one.
@@ -97,18 +97,27 @@ class Forecaster:
             attention, self._row_weights = attention * boost, self._row_weights / boost[:, None]
         self._fit: EnsembleFit | None = None
         self._error: Tensor | None = None
-        self._new_fit = lambda outputs: EnsembleFit(
-            features.shape[1], outputs, recipe, folds.weights * attention, generator, activation
+        self._new_fit = partial(
+            EnsembleFit,
+            features.shape[1],
+            recipe=recipe,
+            weights=folds.weights * attention,
+            generator=generator,
+            activation=activation,
         )
 
-    def learn(self, updates: int, on_update: OnUpdate) -> None:
-        """Train for so many more updates, and find out how far to trust the networks."""
+    def learned(self, updates: int, on_update: OnUpdate) -> Self:
+        """Return a forecaster that has trained for so many more updates. This one is unchanged."""
+        return copy.copy(self)._learn(updates, on_update)
+
+    def _learn(self, updates: int, on_update: OnUpdate) -> Self:
         self._network = None
         if self.is_inexact.any() or self.logits:
             outputs = 2 * len(self._unit) + (self.logits.size if self.logits else 0)
             self._fit = self._fit or self._new_fit(outputs)
             self._network = self._fit.train(self._loss, updates, on_update)
         self._test()
+        return self
 
     def __call__(self, features: Tensor) -> Guess:
         mean = self._design(features) @ self._trusted_linear
@@ -149,6 +158,7 @@ class Forecaster:
 
     @torch.no_grad()
     def _test(self) -> None:
+        """Find on held-out rows how far to trust the networks, and what the noise is like."""
         rows = self._tested
         features, is_known = self.features[rows], self._is_known[rows]
         design, count = self._design(features), is_known.sum().clamp(min=1)

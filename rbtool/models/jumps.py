@@ -66,7 +66,11 @@ class Ending:
 
     def choose_rule(self, outlook: Outlook, rows: Tensor) -> EndingRule:
         """Test the rules on held-out rows. A later one must win by more than luck would explain."""
-        rules = [self._crossing(outlook, rows), self._linear, attrgetter("logits")]
+        rules: list[EndingRule] = [
+            self._crossing(outlook, rows),
+            self._linear,
+            attrgetter("logits"),
+        ]
         margin = 1 + 2 / math.sqrt(self._count)
         losses = [self.loss(rule(outlook), rows) * margin**n for n, rule in enumerate(rules)]
         return rules[int(torch.stack(losses).argmin())]

@@ -1,11 +1,10 @@
 """A simulator that is learned from logged steps.
 
 `Simulator` is an ensemble. Given a situation and an action, each member predicts the change of each
-measurement, the reward, and the chance that the episode terminates. Two `Forecaster`s do that, one
-for the state and one for the reward, since a network that learns both smooths the reward's peaks.
+measurement, the reward, and the chance that the episode terminates. Its `Structure` says what it
+reads besides the present state, and its `Coverage` what it does beyond the logged states.
 """
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Self
@@ -18,7 +17,7 @@ from rbtool.models.bootstrap import Folds, OnUpdate, Recipe, Scaling, evenly_dra
 from rbtool.models.coverage import Coverage
 from rbtool.models.forecaster import Forecaster, Guess, Logits
 from rbtool.models.jumps import Ending, Modes, Outlook
-from rbtool.models.networks import relu
+from rbtool.models.reward_model import RewardModel, Rewards
 from rbtool.models.structure import HeldOutErrors, Structure, find_structure
 from rbtool.models.system import SystemSteps
 
@@ -27,10 +26,7 @@ MOST_FEATURES = 64
 
 _TESTED_ROWS = 32_000
 _FORECASTS = 1024
-_REWARD_RECIPE = Recipe((64, 64))
 _FEW_YOUNG_STEPS = 0.01
-_EXACT_REWARD = 0.01
-_MOST_STRETCH = 10
 
 
 class Situation(NamedTuple):
@@ -59,15 +55,17 @@ class Prediction(NamedTuple):
     """Whether it lies so far beyond that the run is taken to terminate."""
     ending: Tensor
     """The chance that the episode terminates."""
-    reward_going_on: Tensor
-    reward_at_end: Tensor
-    luck: Tensor
-    """A draw of how far the reward would lie from the expected one."""
+    rewards: Rewards
 
     @property
     def reward(self) -> Tensor:
         """The expected reward."""
-        return torch.lerp(self.reward_going_on, self.reward_at_end, self.ending)
+        return torch.lerp(self.rewards.going_on, self.rewards.at_end, self.ending)
+
+    def draw(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Return a draw of the reward, and of whether the episode terminates."""
+        ends = torch.rand(self.ending.shape, generator=generator) < self.ending
+        return self.rewards.at_end.where(ends, self.rewards.going_on) + self.rewards.luck, ends
 
 
 class Forecast(NamedTuple):
@@ -84,7 +82,6 @@ class Simulator:
         self, steps: SystemSteps, structure: Structure, folds: Folds, generator: torch.Generator
     ) -> None:
         self.steps, self.structure, self._folds = steps, structure, folds
-        self.reward_scaling = Scaling.of(steps.reward[steps.weight > 0])
         self._inputs, self._angles = list(structure.inputs), _angles(steps.state)
         self._following = _rows_to_replay(steps, self._inputs)
         self._memories = structure.memory.of_log(steps)
@@ -124,20 +121,7 @@ class Simulator:
         self._logit_counts = [1, *(len(one.values) for one in self._modes)]
         if self._modes or self._ending.is_uncertain:
             self._changes.logits = Logits(sum(self._logit_counts), self._loss_of_jumps)
-
-        self._accounting = (
-            None if steps.formula else self._find_accounting(weight * steps.continues)
-        )
-        self._whitening = _whitening(features[:, : steps.state.shape[1] + steps.action.shape[1]])
-        self._rewards = forecaster(
-            self._describe_reward(features, steps.terminated.float()),
-            self.reward_scaling(steps.reward)[:, None],
-            weight=weight,
-            recipe=_REWARD_RECIPE,
-            activation=relu,
-            keeps_outliers=True,
-            is_wanted=torch.tensor([not steps.formula and self._accounting is None]),
-        )
+        self._rewards = RewardModel(steps, self._changes, weight, folds, forecaster)
 
     @classmethod
     def of(
@@ -170,7 +154,7 @@ class Simulator:
     @property
     def uses_network(self) -> bool:
         """Whether it is more than linear fits, which further learning does not change."""
-        return self._changes.uses_network or self._rewards.uses_network
+        return self._changes.uses_network or self._rewards.forecaster.uses_network
 
     @property
     def is_linear(self) -> bool:
@@ -179,13 +163,13 @@ class Simulator:
 
     def learn(self, updates: int, on_update: OnUpdate = lambda done, total: None) -> None:
         """Train for so many more updates. A copy that was made before stays as it is."""
-        self._changes, self._rewards = copy.copy(self._changes), copy.copy(self._rewards)
-        self._changes.learn(updates, on_update)
-        self._rewards.learn(updates // 2, on_update)
+        self._changes = self._changes.learned(updates, on_update)
+        self._rewards = self._rewards.learned(updates // 2, on_update)
         self._coverage = Coverage(self.steps, is_linear=self._changes.trust == 0)
 
         # Simulated noise is drawn from these errors, so it keeps its true shape.
-        rows, errors = self._tested, torch.cat([self._changes.noise, self._rewards.noise], dim=2)
+        rows = self._tested
+        errors = torch.cat([self._changes.noise, self._rewards.forecaster.noise], dim=2)
         goes_on = self.steps.continues[rows]
         errors = errors[goes_on] if goes_on.any() else errors.flatten(0, 1)
         self._errors = errors - errors.mean(dim=0)
@@ -223,24 +207,17 @@ class Simulator:
         else:
             ending = torch.full_like(state[..., 0], self._always_ends)
 
-        luck = torch.zeros_like(ending)
-        if formula := self.steps.formula:
-            going_on = formula(now.state, action, state)
-        elif self._accounting is not None:
-            made = ((state - now.state) / self.steps.usual_change).float()
-            entries = functional.pad(torch.cat([features, made], dim=2), (1, 0), value=1)
-            going_on = self.reward_scaling.undo((entries @ self._accounting)[..., 0].double())
-            going_on = going_on.clamp(*self._coverage.reward_range)
-        else:
-            going_on, spread = self._expect_reward(features, terminated=False)
-            luck = (going_on + spread * errors[..., -1]).clamp(
-                *self._coverage.reward_range
-            ) - going_on
-        at_end = self._expect_reward(features, terminated=True)[0] if ending.any() else going_on
-        after = self.after(now, action, state)._replace(held_back=held_back)
-        return Prediction(
-            after, is_outside, is_lost, ending.maximum(is_lost), going_on, at_end, luck
+        rewards = self._rewards(
+            features,
+            now.state,
+            action,
+            state,
+            noise=errors[..., -1:],
+            limits=self._coverage.reward_range,
+            may_end=bool(ending.any()),
         )
+        after = self.after(now, action, state)._replace(held_back=held_back)
+        return Prediction(after, is_outside, is_lost, ending.maximum(is_lost), rewards)
 
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""
@@ -283,31 +260,6 @@ class Simulator:
         changes = (input_changes / self.steps.usual_change[self._inputs]).float()
         return torch.cat([self.features(now, action), changes], dim=-1)
 
-    def _find_accounting(self, weight: Tensor) -> Tensor | None:
-        """Return the coefficients of a reward that is exactly linear once the successor is known.
-
-        Many are, such as sales less the cost of the stock, though what to expect of them is curved.
-        """
-        entries = torch.cat([self._changes.features, self._changes.targets], dim=1)
-        entries = functional.pad(entries, (1, 0), value=1)
-        rewards = self.reward_scaling(self.steps.reward)[:, None]
-        coefficients = self._folds.fit_linearly(entries, rewards, weight).float()
-        misses = (entries @ coefficients.mean(dim=0) - rewards)[weight > 0]
-        is_exact = len(misses) > 10 * entries.shape[1] and misses.abs().max() < _EXACT_REWARD
-        return coefficients if is_exact else None
-
-    def _describe_reward(self, features: Tensor, terminated: Tensor) -> Tensor:
-        present, others = features.tensor_split([len(self._whitening.mean)], dim=-1)
-        whitened = (present - self._whitening.mean) @ self._whitening.matrix
-        return torch.cat([whitened, others, terminated.unsqueeze(-1)], dim=-1)
-
-    def _expect_reward(self, features: Tensor, *, terminated: bool) -> tuple[Tensor, Tensor]:
-        """Return the mean and the deviation of the reward."""
-        flags = features.new_full(features.shape[:2], terminated)
-        mean, std, _ = self._rewards(self._describe_reward(features, flags))
-        reward = self.reward_scaling.undo(mean[..., 0].double()).clamp(*self._coverage.reward_range)
-        return reward, std[..., 0] * self.reward_scaling.std
-
     def _outlook(self, state: Tensor, features: Tensor, change: Guess) -> Outlook:
         successor = state + change.mean * self._change_units
         spread = change.std * self._noise_sizes * self._change_units
@@ -328,7 +280,8 @@ class Simulator:
     def _held_out_errors(self) -> HeldOutErrors:
         """Return the errors in each column's change, and last in the reward if that is learned."""
         rows = self._folds.held_out(self.steps.weight * self.steps.continues, _TESTED_ROWS)
-        parts = [self._changes, self._rewards][: 1 + bool(self._rewards.is_inexact)]
+        rewards = self._rewards.forecaster
+        parts = [self._changes, rewards] if rewards.is_inexact else [self._changes]
 
         def predict(rows: Tensor) -> Tensor:
             return torch.cat([one(one.features[rows]).mean for one in parts], dim=2)
@@ -337,18 +290,6 @@ class Simulator:
         # While the networks improve, the past stands in for what they have yet to learn.
         unlearned = (2 * torch.cat([one.progress for one in parts])).clamp(max=0.5)
         return found._replace(slack=found.slack.maximum(unlearned * found.errors.square().mean(0)))
-
-
-class _Whitening(NamedTuple):
-    mean: Tensor
-    matrix: Tensor
-
-
-def _whitening(values: Tensor) -> _Whitening:
-    """Stretch the directions in which the log is thin, such as the distance from a setpoint."""
-    variances, directions = torch.linalg.eigh(values.T.cov())
-    stretched = directions / (variances + _MOST_STRETCH**-2).sqrt()
-    return _Whitening(values.mean(dim=0), stretched @ directions.T)
 
 
 def _angles(states: Tensor) -> Tensor:

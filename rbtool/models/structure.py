@@ -32,9 +32,6 @@ _NO_INFLUENCE = 0.001
 _NO_INFLUENCE_ON_JUMPS = 0.03
 """The same for a setpoint. The state shows how long it has held, and so hints at the next jump."""
 
-LONG_MEMORY = Memory(2, _SPANS)
-"""A small memory that still reaches far back, for tests of what the past predicts."""
-
 
 @dataclass(frozen=True)
 class Structure:
@@ -130,6 +127,12 @@ def choose_memory(steps: SystemSteps, present: Tensor, first: HeldOutErrors) -> 
     return slowest if least.max() > _NOISY and steps.action.shape[1] <= _FEW_ACTIONS else good[0]
 
 
+def long_memory(steps: SystemSteps) -> Memory:
+    """Return a small memory that reaches far back if it can, to test what the past predicts."""
+    memory = Memory(2, _SPANS)
+    return memory if len(memory) * steps.last_moves.shape[1] <= _MOST_REMEMBERED else Memory(1)
+
+
 def _helps(without: Tensor, with_more: Tensor, first: HeldOutErrors) -> bool:
     """Return whether some column's error falls by more than further training might bring."""
     needed = _WORTH_READING * without + first.slack + _NEGLIGIBLE
@@ -150,8 +153,7 @@ def _find_inputs(
     """
     rows, columns = first.rows, steps.state.shape[1]
     levels = torch.cat([steps.scaling(steps.state), steps.action], dim=1)
-    memory = LONG_MEMORY if levels.shape[1] <= 32 else Memory(1)
-    held = torch.cat([levels[:, None], memory.of_log(steps)], dim=1)[rows]
+    held = torch.cat([levels[:, None], long_memory(steps).of_log(steps)], dim=1)[rows]
     changes = ((steps.successor - steps.state) / steps.usual_change)[rows].float()
     features = torch.cat([torch.ones(len(rows), 1), held.flatten(1)], dim=1)
     regression = _Regression(features, first._replace(errors=changes))

@@ -5,7 +5,7 @@ from tests.helpers import hasty_judging_settings
 BRISK = {
     "rbtool.evaluation.judge.model_based.STAGES": (200, 200, 400, 800),
     "rbtool.evaluation.judge.fitted_q.round_length": lambda gamma: 20,
-    "rbtool.evaluation.judge.fitted_q.MOST_ROUNDS": 20,
+    "rbtool.evaluation.judge.fitted_q.MOST_ROUNDS": 30,
 }
 
 

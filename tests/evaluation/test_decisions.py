@@ -100,7 +100,7 @@ def test_logged_propensities_undo_a_cause_that_is_not_observed(policy):
     log = log_of(seen, taken, is_keen, seen, ends)
     assert estimate(log, policy).policy.refits.mean() > 1.4 * truth
     assert estimate(log | {"propensity": logged}, policy).policy.refits.mean() == approx(truth, 0.1)
-    with pytest.raises(InputError, match="'propensity' has values that are not above 0"):
+    with pytest.raises(InputError, match="propensity 80 is not above 0"):
         estimate(log | {"propensity": 100 * logged}, policy)
 
 

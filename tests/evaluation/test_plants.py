@@ -166,3 +166,19 @@ def test_the_logs_unfinished_last_episode_does_not_set_the_length_of_a_run(tmp_p
     log = log_of().assign(terminated=np.arange(ROWS) % 21 == 6, reward=1.0)
     risk = judge(controller(tmp_path / "p", -1.0), log, reward="reward")["risk"]
     assert (risk["steps"], risk["data"]["termination"]) == (21, 1.0)
+
+
+@accurate
+@pytest.mark.parametrize(("hazard", "longest"), [(0.1, 20), (0.5, 1000)])
+def test_episodes_that_terminate_or_are_cut_off_give_the_datas_value(hazard, longest, tmp_path):
+    random, ends = np.random.default_rng(0), []
+    while len(ends) < ROWS:
+        cut, end = random.integers(2, longest), random.geometric(hazard)
+        ends += [""] * (min(cut, end) - 1) + ["terminated" if end <= cut else "truncated"]
+    log = log_of().assign(reward=random.normal(1, 1, ROWS))
+    for name in ("terminated", "truncated"):
+        log[name] = np.array(ends[:ROWS]) == name
+    estimate = judge(controller(tmp_path / "p", -1.0), log, reward="reward")
+    risk, truth = estimate["risk"], 1 / (1 - GAMMA * (1 - hazard))
+    assert estimate["data_value"]["value"] == approx(truth, rel=0.08)
+    assert risk["data"]["termination"] == approx(1 - (1 - hazard) ** risk["steps"], abs=0.05)

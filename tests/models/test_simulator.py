@@ -6,6 +6,7 @@ import torch
 from pytest import approx
 
 from rbtool.models.bootstrap import Folds
+from rbtool.models.coverage import Coverage
 from rbtool.models.simulator import Simulator
 from rbtool.models.system import Memory, SystemSteps
 
@@ -87,12 +88,13 @@ def test_an_episode_ends_where_the_logged_ones_did(tank):
 
 def test_a_run_that_pushes_beyond_a_log_with_terminals_is_held_and_then_lost(tank):
     now, flags = tank.start(tank.steps.state[:, 0].argmin().expand(MEMBERS, 50)), []
-    for _ in range(4):
+    for _ in range(5):
         predicted = tank.step(now, torch.full((MEMBERS, 50, 1), -1.0), torch.Generator())
         now = predicted.situation
         flags.append((predicted.is_outside.all(), predicted.ending.min() == 1))
-    assert now.state[..., 0].min() == tank.steps.state[:, 0].min()
-    assert (flags[0], flags[-1]) == ((True, False), (True, True))
+    assert now.state[..., 0].min() == tank.steps.successor[:, 0].min()
+    assert (True, False) in flags
+    assert (flags[0], flags[-1]) == ((False, False), (True, True))
 
 
 def test_a_copy_keeps_its_predictions_while_the_original_learns():
@@ -143,3 +145,15 @@ def test_the_sine_and_cosine_of_an_angle_stay_on_their_circle():
     before, after = (np.column_stack([np.sin(a), np.cos(a)]) for a in (angle, angle + 0.3 * turn))
     wheel = learn(as_steps(before, turn, turn, after, is_first=np.ones(ROWS, bool)))
     assert step(wheel, [0.6, 0.8], 1.0).situation.state.norm(dim=2) == approx(1)
+
+
+@pytest.mark.parametrize("is_wall", [True, False])
+def test_the_end_of_a_range_is_a_wall_if_steps_lead_to_it_but_not_if_they_start_there(is_wall):
+    random = np.random.default_rng(0)
+    inner = random.uniform(1, 2, (2, ROWS))
+    inner[int(is_wall), :20] = 0
+    coverage = Coverage(as_steps(inner[0], inner[0], inner[0], inner[1]), torch.tensor([False]))
+    placed = coverage.place(torch.tensor([[[-0.5]]]).double(), torch.zeros(()))
+    assert (placed.state.item(), placed.is_outside.item()) == (
+        (0, False) if is_wall else (-0.5, True)
+    )

@@ -12,7 +12,6 @@ import torch
 from gymnasium import spaces
 
 from rbtool.data.spaces import leaf_spaces
-from rbtool.errors import InputError
 from rbtool.evaluation.judge.estimator import Estimate, Method, OnProgress, Valuation
 from rbtool.evaluation.judge.influence import LinearBootstrap
 from rbtool.evaluation.judge.one_step import OneStepDecisions
@@ -73,12 +72,6 @@ class DoublyRobustEstimator:
         self._steps, self._on_progress = steps, on_progress
         self._bootstrap = LinearBootstrap(steps)
         self._by_view: dict[object, OneStepDecisions | Table] = {}
-        chances = steps.propensities(steps.rows)
-        if chances is not None and not ((chances > 0) & (chances <= 1)).all():
-            raise InputError(
-                "The data's field 'propensity' has values that are not above 0 and at most 1. It "
-                "must be the chance that each logged action had. Correct it, or rename it."
-            )
 
     def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
         """Value a policy, and widen its interval by what a second method says against it.

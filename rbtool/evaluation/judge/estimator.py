@@ -14,6 +14,8 @@ Method: TypeAlias = Literal["model", "fqe", "dr"]
 OnProgress: TypeAlias = Callable[[str, int, int], None]
 """A function that is told what is being done, how much is finished, and how much is expected."""
 
+_NOTABLY_MORE_OFTEN = 0.02
+
 
 class Valuation(NamedTuple):
     """The value of one way of acting."""
@@ -34,13 +36,14 @@ class Disagreement(NamedTuple):
     standard_error: float = 0.0
 
     @classmethod
-    def of_mean(cls, gaps: Array, blocks: Array) -> Self:
-        """Average some gaps, of which those in one block are not independent. NaN is left out."""
-        if not (is_known := np.isfinite(gaps)).any():
+    def of_mean(cls, gaps: Array, blocks: Array, weights: Array | None = None) -> Self:
+        """Average some gaps, of which those in one block are not independent."""
+        weights = np.ones(len(gaps)) if weights is None else weights
+        if not weights.any():
             return cls()
-        gaps = gaps[is_known]
-        by_block = np.bincount(blocks[is_known], gaps - gaps.mean())
-        return cls(float(gaps.mean()), float(np.linalg.norm(by_block)) / len(gaps))
+        mean = np.average(gaps, weights=weights)
+        by_block = np.bincount(blocks, weights * (gaps - mean))
+        return cls(float(mean), float(np.linalg.norm(by_block) / weights.sum()))
 
     def beyond(self, errors: float) -> float:
         """Return the size of what chance, of so many standard errors, leaves unexplained."""
@@ -48,12 +51,15 @@ class Disagreement(NamedTuple):
 
 
 class Risk(NamedTuple):
-    """How badly a run of `JudgedSteps.risk_steps` steps from a start state can go."""
+    """How badly a run of `LoggedRuns.risk_steps` steps from a start state can go."""
 
     termination: float
     """The chance that it terminates."""
     worst_tenth: float
     """The mean of the worst tenth of the discounted returns."""
+
+    def ends_more_often(self, other: "Risk") -> bool:
+        return self.termination > other.termination + _NOTABLY_MORE_OFTEN
 
     @classmethod
     def of(cls, terminated: Array, returns: Array, weights: Array | None = None) -> Self:

@@ -120,17 +120,14 @@ class FittedQEstimator:
 
 def _miss_of_log(steps: JudgedSteps, logged_value: Callable[[Array], Array]) -> Disagreement:
     """Compare the data's value at each start with the logged rewards, and its value after them."""
-    length, later = steps.opening_steps - 1, steps.start_rows
+    length, later = steps.runs.opening_steps - 1, steps.start_rows
     if not length:
         return Disagreement()
-    returns, terminated = steps.logged_returns(steps.start_rows, length)
+    logged = steps.runs.outcomes(steps.start_rows, length)
     for _ in range(length):
         later = steps.next_rows(later)
-    rest = steps.gamma**length * ~terminated
-    gaps = (returns + rest * logged_value(later) - logged_value(steps.start_rows)) / (
-        1 - rest.mean()
-    )
-    return Disagreement.of_mean(gaps, steps.block[steps.start_rows])
+    rest = steps.gamma**length * ~logged.terminated * logged_value(later)
+    return logged.exceed(logged_value(steps.start_rows) - rest, steps.block[steps.start_rows])
 
 
 def _nearest(queries: Tensor, states: Tensor, generator: torch.Generator) -> Tensor:

@@ -75,9 +75,11 @@ class Judge:
             is_planned=is_planned,
         )
         self.grounds = _with_simulator(grounds, model, names) if model else grounds
-        self.effects = Effects.learn(steps, policies[0], memory)
+        viewer = max(policies, key=lambda policy: policy.frame_stack or 1)
+        self.effects = Effects.learn(steps, viewer, memory)
         self._doubts_about_log = [
-            doubt_about_actions(steps, policies[0], trace, model, self.grounds.is_randomised),
+            # Propensities correct a lasting cause only in part, so its trace still counts.
+            doubt_about_actions(steps, viewer, trace, model, is_collected or is_planned),
             doubts.FORGETFUL_METHOD if memory and not model else None,
             doubts.few_episodes(steps),
             doubts.contradicted_effects(self.effects, schema.effects or {}),
@@ -85,15 +87,14 @@ class Judge:
                 self.effects, [names[n] for n in stated_inputs(schema, steps)]
             ),
         ]
-        self._logged_risk = steps.logged_risk()
+        self._logged_risk = steps.runs.risk()
 
     def verdicts(self, candidates: Sequence[Candidate]) -> list[Verdict]:
         """Judge several policies. If one makes the simulator learn more, all get the better one."""
         found = [(self.verdict(one), self._stages()) for one in candidates]
-        return [
-            verdict if stages == self._stages() else self.verdict(one)
-            for one, (verdict, stages) in zip(candidates, found, strict=True)
-        ]
+        while stale := [n for n, (_, stages) in enumerate(found) if stages < self._stages()]:
+            found[stale[0]] = self.verdict(candidates[stale[0]]), self._stages()
+        return [verdict for verdict, _ in found]
 
     def verdict(self, candidate: Candidate) -> Verdict:
         estimate = self.estimator.estimate(*candidate)

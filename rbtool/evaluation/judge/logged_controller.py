@@ -18,7 +18,7 @@ from rbtool.models.bootstrap import (
     squashed,
 )
 from rbtool.models.networks import MLP, relu
-from rbtool.models.structure import LONG_MEMORY, HeldOutErrors, choose_memory
+from rbtool.models.structure import HeldOutErrors, choose_memory, long_memory
 from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
 
 Driver: TypeAlias = Callable[[Tensor], Tensor]
@@ -111,7 +111,7 @@ class LoggedController:
         steps, found = self._steps, self._held_out_errors()
         rows, action = found.rows, steps.action[found.rows]
         # A network's small errors would pass for surprises, so what is predictable goes once more.
-        past = LONG_MEMORY.of_log(steps)
+        past = long_memory(steps).of_log(steps)
         known = torch.cat([self._inputs[rows], past[rows].flatten(1), action - found.errors], dim=1)
         surprise = _unexplained(action, known)
         changes = past[..., : steps.state.shape[1]].flatten(1)

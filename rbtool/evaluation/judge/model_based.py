@@ -21,6 +21,7 @@ from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import INPUTS, Array
 from rbtool.evaluation.judge.estimator import Disagreement, Estimate, Method, OnProgress, Valuation
 from rbtool.evaluation.judge.logged_controller import Driver, LoggedController
+from rbtool.evaluation.judge.logged_runs import Outcomes
 from rbtool.evaluation.judge.reward_formula import simulated_formula
 from rbtool.evaluation.judge.second_opinion import second_opinion
 from rbtool.evaluation.judge.simulated_runs import (
@@ -33,7 +34,7 @@ from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.evaluation.judge.support import Support
 from rbtool.logs.causes import observed_inputs
 from rbtool.logs.schema import Schema
-from rbtool.models.bootstrap import Folds, evenly_drawn
+from rbtool.models.bootstrap import Folds, Scaling, evenly_drawn
 from rbtool.models.policy import Policy
 from rbtool.models.simulator import MOST_FEATURES, Simulator
 
@@ -109,13 +110,14 @@ class ModelEstimator:
         self.structure = self._simulator.structure
         self._may_remember = suspects_memory or bool(self.structure.memory)
         self._stages: list[_Stage] = []
+        self._reward_size = Scaling.of(steps.reward).std.item()
 
         self._is_start = torch.from_numpy(np.isin(steps.sequence, steps.start_rows))
         is_late = self.system.time >= self.system.time[self._is_start].quantile(1 - PRESENT_SHARE)
         self._is_start &= is_late | (not self.structure.drifts)
         starts = self._is_start.nonzero()[:, 0]
         # An even draw of the starts is a fair one, if they are in order of their outcome.
-        outcomes = steps.logged_returns(steps.sequence[starts], steps.opening_steps).returns
+        outcomes = steps.runs.outcomes(steps.sequence[starts], steps.runs.opening_steps).returns
         starts = starts[np.argsort(outcomes, kind="stable")]
         self.starts = starts[evenly_drawn(steps.weights(steps.sequence[starts]), _RUNS)]
         """The [members, runs] rows of `system` at which the runs begin."""
@@ -143,15 +145,14 @@ class ModelEstimator:
     def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
         steps = self._steps
         expected_length = 1 / (1 - steps.gamma * steps.continues.double().mean().item())
-        negligible = 0.01 * self._simulator.reward_scaling.std.item() * expected_length
+        negligible = 0.01 * self._reward_size * expected_length
         earlier: Array = np.full(2, np.inf)
+        is_reproducible = self.reproduces_log()
         first = max(0, len(self._stages) - 2)
         for number in range(first, len(STAGES)):
             stage = self._stage(number)
-            simulators = (one.simulator for one in self._stages[number - 1 : number + 1])
-            if number == first or any(
-                one.uses_network for one in simulators
-            ):  # Or it is unchanged.
+            latest = self._stages[number - 1 : number + 1]
+            if number == first or any(one.simulator.uses_network for one in latest):
                 drive = policy_driver(policy, steps, self.starts)
                 own = self._run(stage.simulator, drive, f"Running {name}")
             # The policy's values are in the first row, and the data's in the second.
@@ -159,7 +160,7 @@ class ModelEstimator:
             means, spreads = values.mean(axis=1), values.std(axis=1, ddof=1)
             change, earlier = np.abs(means - earlier), means
             harmless = np.maximum(spreads, max(negligible, 0.03 * abs(means[0] - means[1])))
-            if (change <= harmless).all() and (stage.reproduces_log or not self.reproduces_log()):
+            if (change <= harmless).all() and (stage.reproduces_log or not is_reproducible):
                 break
         second = self._second_opinion(stage.simulator, policy)
         is_linear = stage.simulator.is_linear and self.system.formula is not None
@@ -174,7 +175,7 @@ class ModelEstimator:
             risk=own.risk,
             log_check=stage.miss,
             second_opinion=second,
-            reproduces_log=self.reproduces_log(),
+            reproduces_log=is_reproducible,
         )
 
     def reproduces_log(self) -> bool:
@@ -187,10 +188,8 @@ class ModelEstimator:
 
     @cached_property
     def _support(self) -> Support:
-        is_sound, generator = (
-            self.system.weight > 0,
-            torch.Generator().manual_seed(self._steps.seed),
-        )
+        is_sound = self.system.weight > 0
+        generator = torch.Generator().manual_seed(self._steps.seed)
         return Support(self.system.state[is_sound], self.system.action[is_sound], generator)
 
     def _teach(self, controller: LoggedController, updates: int) -> None:
@@ -209,46 +208,42 @@ class ModelEstimator:
         return summarise_runs(simulator, drive, self.starts, self._steps, on_step)
 
     def _test(self) -> _Stage:
-        """Run the logged controller, and predict the returns of held-out stretches."""
-        steps, system, length = self._steps, self.system, self._steps.opening_steps
+        """Run the logged controller, and compare it with the log."""
+        steps, runs = self._steps, self._steps.runs
         rows = self.folds.held_out(self._is_start.float(), RESAMPLES * _RUNS)
         rows = rows.repeat(1, _RUNS // rows.shape[1])
-        logged = steps.logged_returns(steps.sequence[rows.flatten()], length).returns
-        opening_share, blocks = 1 - steps.gamma**length, self._blocks[rows.flatten()].numpy()
-
-        def miss_under(drive: Driver) -> Disagreement:
-            runs = enumerate(simulate(self._simulator, drive, rows, length, steps.seed))
-            returns = sum(steps.gamma**n * one.survival * one.prediction.reward for n, one in runs)
-            return Disagreement.of_mean((logged - np.ravel(returns)) / opening_share, blocks)
-
-        miss = of_both = miss_under(self.controller_driver(rows))
+        logged = runs.outcomes(steps.sequence[rows.flatten()], runs.opening_steps)
+        miss = of_both = self._miss(logged, rows, self.controller_driver(rows))
         if miss.beyond(2) and not steps.can_end:
             # The logged actions test the simulator alone, but can steer only a stable system.
-            ahead = itertools.count()
-            later = (rows + system.steps_left[rows].clamp(max=number) for number in ahead)
-            replayed = miss_under(lambda _: system.action[next(later)])
+            later = (rows + self.system.steps_left[rows].clamp(max=n) for n in itertools.count())
+            replayed = self._miss(logged, rows, lambda _: self.system.action[next(later)])
             miss = min(of_both, replayed, key=lambda one: abs(one.amount) + one.standard_error)
 
-        known = logged[np.isfinite(logged)] if miss.amount else np.zeros(1)
-        # Without terminals, a constant added to the rewards changes nothing, so it must not count.
-        endless_size = self._simulator.reward_scaling.std.item() * opening_share * steps.horizon
-        size = np.abs(known).mean() if steps.can_end else endless_size
-        harmless = 3 * miss.standard_error + (0.15 * known.std() + 0.01 * size) / opening_share
+        size, spread = logged.moments()
+        if not steps.can_end:  # A constant added to the rewards changes nothing, so must not count.
+            size = self._reward_size * logged.share * steps.horizon
+        harmless = 3 * miss.standard_error + (0.15 * spread + 0.01 * size) / logged.share
 
         drive = self.controller_driver(self.starts)
         data = self._run(self._simulator, drive, "Running the logged controller")
         # The log itself corrects the data's value. Only what follows the stretches stays in doubt.
         correction = math.copysign(of_both.beyond(1), of_both.amount)
-        value = Valuation(data.values + correction, abs(correction) * (1 - opening_share))
-        value = value.widened(self._miss_of_long_runs(data.opening_value + correction).beyond(1))
-        snapshot, is_harmless = copy.copy(self._simulator), bool(abs(miss.amount) <= harmless)
+        starts = steps.sequence[self._is_start]
+        longer = runs.outcomes(starts, runs.risk_steps)
+        left = longer.exceed(data.opening_value + correction * longer.share, steps.block[starts])
+        value = Valuation(data.values + correction).widened(
+            correction * (1 - logged.share), left.beyond(1) * longer.share
+        )
+        snapshot, is_harmless = copy.copy(self._simulator), abs(miss.amount) <= harmless
         return _Stage(snapshot, value, data.outside_share, miss, is_harmless)
 
-    def _miss_of_long_runs(self, simulated: float) -> Disagreement:
-        """Compare the value of the data's first `risk_steps` with the log's, over all starts."""
-        rows = self._steps.sequence[self._is_start]
-        logged = self._steps.logged_returns(rows, self._steps.risk_steps).returns
-        return Disagreement.of_mean(logged - simulated, self._steps.block[rows])
+    def _miss(self, logged: Outcomes, rows: Tensor, drive: Driver) -> Disagreement:
+        """Compare what came of held-out stretches with what comes of them under a driver."""
+        steps, length = self._steps, self._steps.runs.opening_steps
+        runs = enumerate(simulate(self._simulator, drive, rows, length, steps.seed))
+        returns = sum(steps.gamma**n * one.survival * one.prediction.reward for n, one in runs)
+        return logged.exceed(np.ravel(returns), self._blocks[rows.flatten()].numpy())
 
     def _second_opinion(self, simulator: Simulator, policy: Policy) -> Disagreement:
         steps, system = self._steps, self.system

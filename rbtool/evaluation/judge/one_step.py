@@ -111,7 +111,7 @@ class OneStepDecisions:
         if not weights.any():
             return None
         risk = Risk.of(~self._steps.continues.numpy(), self._rewards, weights)
-        return risk._replace(termination=1 - (1 - risk.termination) ** self._steps.risk_steps)
+        return risk._replace(termination=1 - (1 - risk.termination) ** self._steps.runs.risk_steps)
 
     def _learn_chances(self, taken: Tensor) -> Array:
         """Return the [rows, actions] chances with which the logged controller acts."""

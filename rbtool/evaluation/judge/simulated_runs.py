@@ -36,7 +36,7 @@ class RunSummary(NamedTuple):
     values: Array
     """The mean discounted return in each member."""
     opening_value: float
-    """The part of their mean that is earned in the first `JudgedSteps.risk_steps` steps."""
+    """The part of their mean that is earned in the first `LoggedRuns.risk_steps` steps."""
     outside_share: float
     risk: Risk
     states: Tensor
@@ -67,7 +67,7 @@ def summarise_runs(
     simulator: Simulator, drive: Driver, rows: Tensor, steps: JudgedSteps, on_step: OnUpdate
 ) -> RunSummary:
     """Run for three horizons. The rewards of the last one stand for all that would follow."""
-    gamma, risk_steps, length = steps.gamma, steps.risk_steps, round(3 * steps.horizon)
+    gamma, risk_steps, length = steps.gamma, steps.runs.risk_steps, round(3 * steps.horizon)
     fate = torch.Generator().manual_seed(steps.seed + 2)
     drawn_returns, terminated = torch.zeros(2, *rows.shape, dtype=torch.float64)
     is_running, outside, lost = torch.ones(rows.shape, dtype=torch.bool), 0.0, 0.0
@@ -81,9 +81,8 @@ def summarise_runs(
         runs = torch.randint(rows.shape[1], (_WATCHED_RUNS,), generator=fate)
         watched.append([one[:, runs].flatten(0, 1) for one in (step.state, step.action, weight)])
         if number < risk_steps:  # A value averages over luck. The worst returns need it drawn.
-            ends = torch.rand(rows.shape, generator=fate) < prediction.ending
-            reward = prediction.reward_at_end.where(ends, prediction.reward_going_on)
-            drawn_returns += gamma**number * is_running * (reward + prediction.luck)
+            reward, ends = prediction.draw(fate)
+            drawn_returns += gamma**number * is_running * reward
             is_running &= ~ends
             terminated += step.survival * prediction.ending
         on_step(number + 1, length)

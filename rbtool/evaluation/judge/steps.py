@@ -41,8 +41,8 @@ from rbtool.data.steps import (
 )
 from rbtool.data.strays import stray_bounds, usual_range
 from rbtool.errors import InputError
-from rbtool.evaluation.judge.estimator import Risk
-from rbtool.logs.causes import column_names, require_fitting_plan
+from rbtool.evaluation.judge.logged_runs import LoggedRuns
+from rbtool.logs.causes import as_propensities, column_names, require_fitting_plan
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.encoder import is_image
 from rbtool.models.heads import DiscreteHead
@@ -79,12 +79,6 @@ class Choices(NamedTuple):
     logged: Tensor
     chosen: Tensor
     """The policy's action. Both actions are as `JudgedSteps.action_features` gives them."""
-
-
-class LoggedReturns(NamedTuple):
-    returns: Array
-    """The discounted rewards, or NaN where the log stops too soon, without a terminal."""
-    terminated: Array
 
 
 class JudgedSteps:
@@ -152,6 +146,10 @@ class JudgedSteps:
         candidates = is_sound_start if is_sound_start.any() else is_start
         self.start_rows = _at_most(_MOST_STARTS, candidates, random)
         """The rows whose states are valued."""
+        rewards = np.where(self._is_spoiled, self.reward.mean().item(), self._rewards)
+        self.runs = LoggedRuns(self.links, rewards, self._terminated, gamma, self.start_rows)
+        if (chances := self.propensities(self.rows)) is not None:
+            as_propensities(chances.numpy(), lambda n: f"{datasets[0].path}, step {self.rows[n]}")
 
         self.block = _blocks(self.links, self.horizon)
         """The episode, or the stretch of time, with which each row is resampled."""
@@ -203,32 +201,6 @@ class JudgedSteps:
         given = self.signature.action_names or self._recorded.action_names or []
         width = self._columns[ACTION][0].size
         return given if len(given) == width else column_names(ACTION, [width], None)
-
-    @property
-    def opening_steps(self) -> int:
-        """For how many steps after a start, up to the horizon, the log usually goes on."""
-        return self._usual_steps_left(self.horizon)
-
-    @property
-    def risk_steps(self) -> int:
-        """The length of the runs whose risk is measured: a usual episode, or three horizons."""
-        return self._usual_steps_left(3 * self.horizon)
-
-    def logged_returns(self, rows: Array, length: int) -> LoggedReturns:
-        """Return what came of so many steps from each of these rows."""
-        steps_left, is_cut = self._steps_left(rows)
-        rewards = np.where(self._is_spoiled, self.reward.mean().item(), self._rewards)
-        returns = np.zeros(len(rows))
-        for step in range(length):
-            returns += self.gamma**step * rewards[rows] * (step < steps_left)
-            rows = self.next_rows(rows)
-        returns[is_cut & (steps_left < length)] = np.nan
-        return LoggedReturns(returns, ~is_cut & (steps_left <= length))
-
-    def logged_risk(self) -> Risk:
-        returns, terminated = self.logged_returns(self.start_rows, self.risk_steps)
-        is_known = np.isfinite(returns)
-        return Risk.of(terminated[is_known], returns[is_known])
 
     def propensities(self, rows: Array) -> Tensor | None:
         """Return the chance that each logged action had, if the log records that."""
@@ -349,18 +321,6 @@ class JudgedSteps:
     def _flags(self, key: Key) -> Array:
         column = self._columns.get(key)
         return np.zeros(self.count, bool) if column is None else column.reshape(-1) != 0
-
-    def _steps_left(self, rows: Array) -> tuple[Array, Array]:
-        """Return how many steps their episodes have from these rows on, and if they are cut off."""
-        links, episodes = self.links, self.links.episode[rows]
-        is_cut = np.bincount(links.episode, self._terminated)[episodes] == 0
-        return links.lengths[episodes] - links.position[rows], is_cut
-
-    def _usual_steps_left(self, most: float) -> int:
-        steps_left, is_cut = self._steps_left(self.start_rows)
-        # Where most episodes terminate, one that is cut off may only be the log's last.
-        usual = np.median(steps_left[is_cut]) if is_cut.mean() > 0.5 else steps_left.max()
-        return int(min(most + 0.5, usual))
 
     def _measured_fields(self) -> dict[Key, int]:
         widths = {

@@ -272,7 +272,7 @@ class Table:
 
         states, running = random.choice(self._states.starts, _RISK_RUNS), np.arange(_RISK_RUNS)
         returns, terminated = np.zeros(_RISK_RUNS), np.ones(_RISK_RUNS, bool)
-        for step in range(steps.risk_steps):
+        for step in range(steps.runs.risk_steps):
             luck, is_known = random.random(len(running)), states < self._count
             rows = order[np.searchsorted(edges, states + luck).clip(max=len(order) - 1)]
             rewards = np.where(is_known, self._rewards[rows], mean_reward)

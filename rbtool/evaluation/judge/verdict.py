@@ -19,7 +19,6 @@ _SENTENCES: dict[Answer, str] = {
     "worse": "The policy is worse than the behaviour in the data.",
     "cannot tell": "This data cannot tell whether the policy is better or worse.",
 }
-_NOTABLY_MORE_OFTEN = 0.02
 _ANY_VALUE = -math.inf, math.inf
 
 
@@ -88,12 +87,9 @@ class Verdict:
         parts, answer, risk = [_SENTENCES[self.answer]], self.answer, self.estimate.risk
         if answer == "cannot tell" and not self.doubts:
             parts.append("The improvement's interval includes 0, and more data would narrow it.")
-        if answer == "better" and risk:
+        if answer == "better" and risk and risk.ends_more_often(self.logged_risk):
             own, logged = risk.termination, self.logged_risk.termination
-            if own > logged + _NOTABLY_MORE_OFTEN:
-                parts.append(
-                    f"It terminates more often, in {own:.0%} of runs against {logged:.0%}."
-                )
+            parts.append(f"It terminates more often, in {own:.0%} of runs against {logged:.0%}.")
         if answer != "cannot tell" and self.grounds.condition:
             parts.append(self.grounds.condition)
         return " ".join(parts)
@@ -115,7 +111,7 @@ class Verdict:
             "data_value": self.data_value._asdict(),
             "improvement": self.improvement._asdict(),
             "risk": {
-                "steps": steps.risk_steps,
+                "steps": steps.runs.risk_steps,
                 "policy": estimate.risk and estimate.risk._asdict(),
                 "data": self.logged_risk._asdict(),
             },

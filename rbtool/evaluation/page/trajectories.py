@@ -57,9 +57,8 @@ class Trajectories(NamedTuple):
         # The driver's features would cut off an action that lies far beyond the log.
         with policy.actions.register_forward_hook(lambda head, given, action: asked.append(action)):
             for step in simulate(model.simulator, drive, starts, _length(model, steps), steps.seed):
-                outcome = step.prediction
-                ends = is_running & (torch.rand(starts.shape, generator=fate) < outcome.ending)
-                reward = outcome.reward_at_end.where(ends, outcome.reward_going_on) + outcome.luck
+                reward, ends = step.prediction.draw(fate)
+                ends &= is_running
                 state = measured(step.state.flatten(0, 1), steps)
                 outcomes = (one.flatten().numpy() for one in (reward, is_running, ends))
                 found.append((state, actuators.values(asked.pop()), *outcomes))
@@ -149,4 +148,4 @@ def _starts(model: ModelEstimator) -> Tensor:
 def _length(model: ModelEstimator, steps: JudgedSteps) -> int:
     """Return for how long to show runs: as long as their risk is measured, or long logged ones."""
     logged = 1 + int(np.quantile(model.system.steps_left[_starts(model)].numpy(), _LONG_RUN))
-    return min(_MOST_STEPS, round(3 * steps.horizon), max(steps.risk_steps, logged))
+    return min(_MOST_STEPS, round(3 * steps.horizon), max(steps.runs.risk_steps, logged))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from rbtool.analysis.markup import Content, Markup, problem_box, table, tag, with_code
+from rbtool.evaluation.judge.estimator import Risk
 from rbtool.evaluation.page.elements import number_table, three_digits, unbroken
 from rbtool.evaluation.phrases import (
     METHODS,
@@ -21,7 +22,6 @@ Json: TypeAlias = Mapping[str, Any]
 
 _LOOKS = {"better": "better", "worse": "worse", "cannot tell": "unknown"}
 _MOST_LISTED_ACTIONS = 8
-_MORE_OFTEN = 0.02
 _WORSE_TAIL = 0.1
 """A worst tenth that is below the log's by this share of the log's own shortfall is pointed out."""
 _CHECKS = {
@@ -67,7 +67,7 @@ def _cautions(report: Json) -> Iterator[str]:
 
 def _terminates_more(estimate: Json) -> bool:
     own, logged = estimate["risk"]["policy"], estimate["risk"]["data"]
-    return bool(own) and own["termination"] > logged["termination"] + _MORE_OFTEN
+    return bool(own) and Risk(**own).ends_more_often(Risk(**logged))
 
 
 def what_counts(reward: str | None) -> Content:
