@@ -202,8 +202,8 @@ def _print_estimate(report: Mapping[str, Any]) -> None:
             "Policy's value": describe_interval(estimate),
             "Data's value": describe_interval(estimate["data_value"]),
             "Improvement": describe_interval(estimate["improvement"]),
-            "Policy's risk": describe_risk(estimate["risk"]["policy"]),
-            "Data's risk": describe_risk(estimate["risk"]["data"]),
+            "Policy's risk": describe_risk(estimate, "policy"),
+            "Data's risk": describe_risk(estimate, "data"),
             "Method": describe_method(estimate),
         },
     )
@@ -220,7 +220,7 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
         f"{len(runs)} runs, ranked on {describe_data(runs[0])}",
         {
             "Data's value": describe_interval(runs[0]["estimate"]["data_value"]),
-            "Data's risk": describe_risk(runs[0]["estimate"]["risk"]["data"]),
+            "Data's risk": describe_risk(runs[0]["estimate"], "data"),
             "Method": METHODS[runs[0]["estimate"]["method"]],
         },
     )

@@ -45,10 +45,13 @@ def risk_figures(risk: Mapping[str, float] | None) -> tuple[str, str]:
     return (f"{risk['termination']:.1%}", number(risk["worst_tenth"])) if risk else ("-", "-")
 
 
-def describe_risk(risk: Mapping[str, float] | None) -> str:
-    if not risk:
+def describe_risk(estimate: Mapping[str, Any], whose: str) -> str:
+    """Describe the risk of the "policy" or of the "data"."""
+    if not (risk := estimate["risk"][whose]):
         return "unknown to this method"
     share, worst = risk_figures(risk)
+    if _is_one_step(estimate):
+        return f"the worst tenth of decisions earn {worst}"
     ending = f"{share} of runs terminate" if risk["termination"] else "no run terminates"
     return f"{ending}, and the worst tenth earn {worst}"
 
@@ -74,9 +77,13 @@ def describe_starts(estimate: Mapping[str, Any]) -> str:
 
 def explain_values(estimate: Mapping[str, Any]) -> str:
     blocks = "blocks of time" if estimate["resampled"] == "time" else "episodes"
+    meaning = (
+        f"the sum of rewards from {describe_starts(estimate)}, discounted by {estimate['gamma']} a "
+        "step and not cut off at time limits"
+    )
     return (
-        f"A value is the sum of rewards from {describe_starts(estimate)}, discounted by "
-        f"{estimate['gamma']} a step and not cut off at time limits. In brackets is a "
+        f"A value is {'the mean reward of a decision' if _is_one_step(estimate) else meaning}. "
+        "In brackets is a "
         f"{estimate['level']:.0%} interval, from resampling the {estimate['blocks']:,} {blocks}, "
         "widened by what checks of the method showed."
     )
@@ -84,3 +91,8 @@ def explain_values(estimate: Mapping[str, Any]) -> str:
 
 def explain_risk(estimate: Mapping[str, Any]) -> str:
     return f"Risk is that of runs of up to {counted(estimate['risk']['steps'], 'step')}."
+
+
+def _is_one_step(estimate: Mapping[str, Any]) -> bool:
+    risk = estimate["risk"]
+    return bool(risk["steps"] == 1 and risk["data"]["termination"] == 1)

@@ -18,7 +18,7 @@ from rbtool.models.coverage import Coverage
 from rbtool.models.forecaster import Forecaster, Guess, Logits
 from rbtool.models.jumps import Ending, Modes, Outlook
 from rbtool.models.reward_model import RewardModel, Rewards
-from rbtool.models.structure import HeldOutErrors, Structure, find_structure
+from rbtool.models.structure import HeldOutErrors, Structure, differs_by_episode, find_structure
 from rbtool.models.system import SystemSteps
 
 MOST_FEATURES = 64
@@ -160,6 +160,10 @@ class Simulator:
     def is_linear(self) -> bool:
         """Whether no network predicts the changes of the state better than a linear fit does."""
         return not self._changes.trust.any()
+
+    def episodes_differ(self) -> bool:
+        """Return whether the episodes seem to come from unlike systems, which it would average."""
+        return not self._always_ends and differs_by_episode(self.steps, self._held_out_errors())
 
     def learn(self, updates: int, on_update: OnUpdate = lambda done, total: None) -> None:
         """Train for so many more updates. A copy that was made before stays as it is."""

@@ -16,9 +16,9 @@ from torch import Tensor
 from rbtool.models.bootstrap import group_products, solve_ridge
 from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
 
-_LAGS = (1, 2, 4, 6, 8, 12, 16, 24, 32)
+_LAGS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SPANS = (4, 16, 64, 256)
-_MOST_REMEMBERED = 128
+_MOST_REMEMBERED = 136
 """The most numbers that a memory may hold."""
 _WORTH_READING = 0.01
 """The share of some column's held-out error that a memory, or the time, must take away."""
@@ -27,6 +27,12 @@ _NEGLIGIBLE = 5e-4
 _NOISY = 0.05
 _FEW_ACTIONS = 4
 _AS_GOOD = 0.003
+_UNLIKE = 0.01
+"""The share of a change's variance by which episodes may differ, in a system without noise."""
+_SAMPLED_ROWS = 20_000
+_SLOW_SHARE, _COSTLY = 0.001, 0.1
+"""A slow column takes this share of the log to forget its value. A costly one, if shifted by its
+deviation, moves the reward by this share of the reward's."""
 _NO_INFLUENCE = 0.001
 """An input's error may fall by this share, beyond chance, once the system is known."""
 _NO_INFLUENCE_ON_JUMPS = 0.03
@@ -89,6 +95,8 @@ def find_structure(
     present = _present(steps)
     memory = choose_memory(steps, present, first)
 
+    if not steps.may_drift:
+        return Structure(memory, tuple(inputs))
     known = torch.cat([present, memory.of_log(steps).flatten(1)], dim=1)[first.rows]
     changing = torch.cat([known, steps.time[first.rows, None] * known], dim=1)
     regression, size = _Regression(changing, first), known.shape[1]
@@ -161,10 +169,12 @@ def _find_inputs(
 
     with_system = regression.fitted_error(range(features.shape[1]))
     by_network = first.errors[:, :columns].square().mean(dim=0)
-    harmless = torch.where(_are_setpoints(changes, steps), _NO_INFLUENCE_ON_JUMPS, _NO_INFLUENCE)
+    are_setpoints = _are_setpoints(changes, steps)
+    harmless = torch.where(are_setpoints, _NO_INFLUENCE_ON_JUMPS, _NO_INFLUENCE)
     harmless[list(known)] = math.inf
     moving = changes.any(dim=0).nonzero()[:, 0].tolist()
-    inputs = sorted({*moving} - {*influenced} | {*known})
+    costly = (_may_hide_costs(steps) & ~are_setpoints).nonzero()[:, 0].tolist()
+    inputs = sorted({*moving} - {*influenced, *costly} | {*known})
     while inputs:
         alone = regression.fitted_error([0, *places[:, inputs].flatten().tolist()])
         added = len(places) * (levels.shape[1] - len(inputs))
@@ -175,6 +185,55 @@ def _find_inputs(
         inputs = [one for one in inputs if is_free[one]]
     # If the actions are not seen to move anything, the log may just be too short to show it.
     return sorted(known) if {*moving} <= {*inputs} else inputs
+
+
+def _may_hide_costs(steps: SystemSteps) -> Tensor:
+    """Return which columns the reward reads, and are too slow for the log to rule out an influence.
+
+    Wear is such a column. A simulator keeps its doubt about what moves it, and a replay would not.
+    """
+    rows = steps.continues.nonzero()[:, 0]
+    rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
+    state, action, successor = steps.state[rows], steps.action[rows], steps.successor[rows]
+    if formula := steps.formula:
+        usual, shifts = formula(state, action, successor), steps.scaling.std.diag()
+        moved = [formula(state + one, action, successor + one) - usual for one in shifts]
+        slopes = torch.stack(moved).abs().mean(dim=1)
+    else:
+        parts = [
+            _present(steps)[rows],
+            steps.move(state, action, successor),
+            steps.reward[rows, None],
+        ]
+        values = torch.cat(parts, dim=1).double()
+        slopes = solve_ridge(values.T @ values, values.shape[1] - 1)[
+            1 : 1 + state.shape[1], 0
+        ].abs()
+    steps_to_forget = 2 * (steps.scaling.std / steps.usual_change).square()
+    is_slow = steps_to_forget > _SLOW_SHARE * len(steps)
+    return is_slow & (slopes > _COSTLY * steps.reward[rows].std())
+
+
+def differs_by_episode(steps: SystemSteps, found: HeldOutErrors) -> bool:
+    """Return whether some episodes respond more strongly than others, as unlike machines do.
+
+    Args:
+        found: A simulator's errors, whose first columns are those of the state's change.
+    """
+    columns = steps.state.shape[1]
+    errors = found.errors[:, :columns]
+    predicted = ((steps.successor - steps.state) / steps.usual_change)[found.rows].float() - errors
+    episode = steps.is_first.cumsum(dim=0)[found.rows]
+
+    def by_episode(values: Tensor) -> Tensor:
+        return values.new_zeros(int(episode.max()) + 1, columns).index_add_(0, episode, values)
+
+    # Each step's product with itself is left out, since that is large by chance alone.
+    agreements = by_episode(errors * predicted).square() - by_episode((errors * predicted).square())
+    gain = (agreements / by_episode(predicted.square()).clamp(min=1e-6)).sum(dim=0) / len(errors)
+    return bool(
+        (gain > _UNLIKE * (1 + 5 * errors.square().mean(dim=0)) + found.slack[:columns]).any()
+    )
 
 
 def _are_setpoints(changes: Tensor, steps: SystemSteps) -> Tensor:

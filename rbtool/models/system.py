@@ -38,6 +38,8 @@ class SystemSteps:
     """How much the step counts in a fit. With 0, it serves only as the past of later steps."""
     time: Tensor
     """When the step was logged, from -1 at the start of the log to 1 at its end."""
+    may_drift: bool = True
+    """Whether `time` is known to be real, and not just the order of some episodes in a file."""
     formula: RewardFormula | None = None
     """The reward of a step that does not terminate, if that need not be learned."""
 

@@ -257,3 +257,15 @@ def test_the_command_uses_it_where_it_applies(cli, tmp_path):
     with pytest.raises(InputError, match="the observations make no table"):
         rbtool.evaluate(policy, data=log, method="dr")
     assert rbtool.evaluate(policy, data=log, gamma=0)["estimate"]["method"] == "dr"
+
+
+def test_a_season_that_moves_both_choices_and_rewards_does_not_flatter_an_action(tmp_path):
+    random, season = np.random.default_rng(0), np.linspace(0, 1, 4000)
+    taken = (random.random(4000) < 0.1 + 0.8 * season).astype(int)
+    reward = 3 * season - 0.3 * taken + random.normal(0, 0.3, 4000)
+    log = log_of(
+        np.float32(random.normal(size=(4000, 1))), taken, reward, timestamp=season[:, None]
+    )
+    found = rbtool.evaluate(always(tmp_path / "p", 1), data=log)["estimate"]
+    assert (found["verdict"], found["learned"]) == ("worse", ["More action lowers reward."])
+    assert found["value"] == approx(1.2, abs=0.06)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from pytest import approx
 
 import rbtool
+from rbtool.evaluation.judge.support import Support
 from rbtool.models.policy_file import save_policy
 from tests.jobs.support import SMALL
 
@@ -182,3 +183,40 @@ def test_episodes_that_terminate_or_are_cut_off_give_the_datas_value(hazard, lon
     risk, truth = estimate["risk"], 1 / (1 - GAMMA * (1 - hazard))
     assert estimate["data_value"]["value"] == approx(truth, rel=0.08)
     assert risk["data"]["termination"] == approx(1 - (1 - hazard) ** risk["steps"], abs=0.05)
+
+
+@hasty
+def test_unlike_machines_in_one_log_give_no_verdict(tmp_path):
+    log = log_of().assign(episode=np.arange(ROWS) // 400)
+    alike = judge(controller(tmp_path / "p", -1.0), log)
+    log["temp"] *= 1 + log["episode"]
+    unlike = judge(tmp_path / "p", log)
+    assert "mixed_systems" in set(unlike["warning_kinds"]) - set(alike["warning_kinds"])
+    assert not unlike["simulator"]["drifts"]
+
+
+@hasty
+def test_episodes_that_end_before_an_action_shows_give_no_verdict(tmp_path):
+    log = pd.DataFrame(run(600, 40, delay=8)[-6:].transpose(2, 0, 1).reshape(-1, 3))
+    log = log.set_axis(["temp", "cold", "heat"], axis=1).assign(episode=log.index // 6)
+    assert "short_episodes" in judge(controller(tmp_path / "p", -1.0), log)["warning_kinds"]
+
+
+@hasty
+@pytest.mark.parametrize(("reward", "inputs"), [("next.temp", ["cold"]), ("next.temp - cold", [])])
+def test_a_slow_column_is_taken_for_an_input_only_if_it_costs_nothing(reward, inputs, tmp_path):
+    schema = {"observation": ["temp", "cold"], "reward": reward}
+    estimate = judge(controller(tmp_path / "p", -1.0), log_of(load=0.4), "model", **schema)
+    assert estimate["simulator"]["inputs"] == inputs
+
+
+def test_actuators_that_were_always_moved_together_were_never_tried_apart():
+    generator = torch.Generator().manual_seed(0)
+    states, noise = torch.randn(2, 1000, 2, generator=generator)
+    actions = 0.3 * noise[:, :1] + 0.02 * noise
+    support = Support(states, actions, generator, is_discrete=False)
+    together, apart = (torch.tensor([0.15, air]).expand(1000, 2) for air in (0.15, -0.05))
+    assert (
+        support.untried_share(states, together),
+        support.untried_share(states, apart),
+    ) == approx((0, 1), abs=0.05)

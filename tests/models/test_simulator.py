@@ -88,7 +88,7 @@ def test_an_episode_ends_where_the_logged_ones_did(tank):
 
 def test_a_run_that_pushes_beyond_a_log_with_terminals_is_held_and_then_lost(tank):
     now, flags = tank.start(tank.steps.state[:, 0].argmin().expand(MEMBERS, 50)), []
-    for _ in range(5):
+    for _ in range(7):
         predicted = tank.step(now, torch.full((MEMBERS, 50, 1), -1.0), torch.Generator())
         now = predicted.situation
         flags.append((predicted.is_outside.all(), predicted.ending.min() == 1))

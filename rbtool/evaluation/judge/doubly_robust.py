@@ -25,16 +25,11 @@ from rbtool.models.system import Memory
 _SAMPLED_ROWS = 2000
 
 
-def is_one_step(steps: JudgedSteps) -> bool:
-    """Return whether nothing after a step counts toward its value."""
-    return steps.gamma == 0 or not steps.continues.any()
-
-
 def why_not_doubly_robust(steps: JudgedSteps, policies: Sequence[Policy]) -> str | None:
     """Return the reason why the method cannot value these policies, if there is one."""
     if not steps.is_discrete:
         return "the actions are not discrete"
-    if is_one_step(steps) or all(is_tabular(steps, one) for one in _one_of_each_view(policies)):
+    if steps.is_one_step or all(is_tabular(steps, one) for one in _one_of_each_view(policies)):
         return None
     return (
         "episodes have several steps, gamma is above 0, and the observations make no table, which "
@@ -47,7 +42,7 @@ def prefers_doubly_robust(steps: JudgedSteps, policies: Sequence[Policy]) -> boo
     if not steps.is_discrete:
         return False
     views = _one_of_each_view(policies)
-    return is_one_step(steps) or all(_has_numbered_states(steps, one) for one in views)
+    return steps.is_one_step or all(_has_numbered_states(steps, one) for one in views)
 
 
 def memory_of_table(steps: JudgedSteps) -> Memory:
@@ -107,7 +102,7 @@ class DoublyRobustEstimator:
         steps = self._steps
         # Networks learn the chances in numbered states badly, but need not if they are logged.
         has_chances = steps.propensities(steps.rows[:1]) is not None
-        if is_one_step(steps) and (has_chances or not _has_numbered_states(steps, policy)):
+        if steps.is_one_step and (has_chances or not _has_numbered_states(steps, policy)):
             return OneStepDecisions(steps, policy, self._bootstrap, self._on_progress)
         return Table(steps, policy, self._bootstrap)
 

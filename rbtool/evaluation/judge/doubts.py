@@ -11,7 +11,7 @@ from rbtool.analysis.checks.determinism import SETTLING_A_CAUSE
 from rbtool.evaluation.judge.effects import Directions, Effects
 from rbtool.evaluation.judge.estimator import Estimate
 from rbtool.evaluation.judge.steps import JudgedSteps
-from rbtool.wording import listed
+from rbtool.wording import counted, listed
 
 POOR_MODEL = "a learned simulator does not reproduce the log's own returns"
 
@@ -27,6 +27,12 @@ class Doubt(NamedTuple):
     message: str
 
 
+MIXED_SYSTEMS = Doubt(
+    "mixed_systems",
+    "The system responds more strongly in some episodes than in others, as if they came from "
+    "different machines. A policy that suits their average may fail on some. Judge each machine's "
+    "log by itself, or add what tells them apart to the schema's `inputs`.",
+)
 FORGETFUL_METHOD = Doubt(
     "needs_memory",
     "This system's next step depends on its past, as with dead time or a slow disturbance, and "
@@ -41,6 +47,20 @@ def few_episodes(steps: JudgedSteps) -> Doubt | None:
         "few_episodes",
         f"The data has too few episodes or blocks of time, {steps.blocks}, to say how another such "
         "log would differ.",
+    )
+
+
+def short_episodes(steps: JudgedSteps, effects: Effects) -> Doubt | None:
+    """Doubt a value that mostly lies beyond episodes in which no action shows an effect."""
+    length = steps.runs.opening_steps
+    is_idle = effects.followed_steps and not any(effects.directions.values())
+    if not is_idle or steps.runs.outcomes(steps.start_rows, length).share >= 0.5:
+        return None
+    return Doubt(
+        "short_episodes",
+        f"No action has a clear effect within episodes of about {counted(length, 'step')}, and "
+        "most of a value comes later, when an effect may well show. Log longer episodes. If the "
+        "actions change nothing but their own reward, pass --gamma 0.",
     )
 
 

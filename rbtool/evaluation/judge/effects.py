@@ -21,7 +21,7 @@ from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.policy import Policy
 from rbtool.models.system import Memory
-from rbtool.wording import listed
+from rbtool.wording import counted, listed
 
 Directions: TypeAlias = Mapping[str, Mapping[str, str]]
 """For each action, the observations that it moves, each "up" or "down"."""
@@ -43,6 +43,9 @@ class Effects:
     """Whether the actions are labels, each compared with the others, and not amounts."""
     delays: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """After how many steps an action's effect on a measurement is clear."""
+    followed_steps: int | None = None
+    """For how many steps changes were followed. It is 0 if only the reward was, and None if the log
+    shows no effects at all."""
 
     @classmethod
     def learn(cls, steps: JudgedSteps, policy: Policy, memory: Memory) -> Self:
@@ -50,10 +53,10 @@ class Effects:
 
         With a memory, their pasts are alike too, and a change is followed for as long as it lasts.
         """
-        actions, measurements = _action_names(steps), steps.system_names
+        actions, measurements = _action_names(steps), _outcome_names(steps)
         amounts = as_amounts(steps.signature.action_labels or [])
         directions: dict[str, dict[str, str]] = {action: {} for action in actions}
-        paths = _paths(steps, 1 + memory.lags)
+        paths = _paths(steps, 1 if steps.is_one_step else 1 + memory.lags)
         if not measurements or paths.shape[1] < FEWEST_ROWS:
             return cls(directions, are_labels=amounts is None)
 
@@ -64,9 +67,13 @@ class Effects:
             states = torch.cat([states, memory.of_log(steps.as_system(None))[places].flatten(1)], 1)
         if steps.is_discrete and amounts is not None:
             taken = taken @ taken.new_tensor(amounts or range(taken.shape[1]))[:, None]
-        before = steps.measurements(rows)
-        after = (steps.measurements(one, successors=True) for one in paths)
-        changes = torch.cat([(one - before)[:, : len(measurements)] for one in after], dim=1)
+        if steps.is_one_step:
+            changes = steps.reward[np.searchsorted(steps.rows, rows), None]
+            states = torch.column_stack([states, steps.times(rows)]) if steps.is_dated else states
+        else:
+            before = steps.measurements(rows)
+            after = (steps.measurements(one, successors=True) for one in paths)
+            changes = torch.cat([(one - before)[:, : len(measurements)] for one in after], dim=1)
         standardised = (Scaling.of(one)(one).double().numpy() for one in (states, taken, changes))
         weights = steps.randomising_weights(rows).double().numpy()
         slopes = _clear_slopes(*standardised, weights=weights, are_labels=amounts is None)
@@ -78,7 +85,7 @@ class Effects:
             for column in np.argsort(-np.abs(first))[: np.count_nonzero(first)]:
                 directions[action][measurements[column]] = "up" if first[column] > 0 else "down"
                 delays[action, measurements[column]] = int(waits[column]) + 1
-        return cls(directions, amounts is None, delays)
+        return cls(directions, amounts is None, delays, 0 if steps.is_one_step else len(paths))
 
     def sentences(self) -> list[str]:
         """Return a sentence for each action, with its strongest effects."""
@@ -89,7 +96,7 @@ class Effects:
                 for way, verb in _VERBS.items()
                 if (names := [self._with_delay(action, one) for one in moved if moved[one] == way])
             ]
-            does = ", and ".join(parts) or "has no clear effect on the observations"
+            does = ", and ".join(parts) or f"has no clear effect{self._where_sought}"
             sentences.append(f"{self._opening.capitalize()} {action} {does}.")
         return sentences
 
@@ -116,6 +123,12 @@ class Effects:
         return name if delay == 1 else f"{name} within {delay} steps"
 
     @property
+    def _where_sought(self) -> str:
+        if not self.followed_steps:
+            return " on the reward" if self.followed_steps == 0 else ""
+        return f" on the observations within {counted(self.followed_steps, 'step')}"
+
+    @property
     def _opening(self) -> str:
         return "choosing" if self.are_labels else "more"
 
@@ -125,7 +138,7 @@ def require_known_names(known: Directions, steps: JudgedSteps) -> None:
     moved = [name for names in known.values() for name in names]
     for kind, given, names in (
         ("actions", list(known), _action_names(steps)),
-        ("measurements", moved, steps.system_names),
+        ("measurements", moved, [*steps.system_names, *_outcome_names(steps)]),
     ):
         if unknown := [name for name in given if name not in names]:
             raise InputError(
@@ -139,12 +152,16 @@ def _action_names(steps: JudgedSteps) -> list[str]:
     return labels if labels and as_amounts(labels) is None else steps.action_names
 
 
+def _outcome_names(steps: JudgedSteps) -> list[str]:
+    return ["reward"] if steps.is_one_step else steps.system_names
+
+
 def _paths(steps: JudgedSteps, length: int) -> Array:
     """Return a sample of [steps, paths] consecutive rows that do not terminate, in time order.
 
     They are shorter than `length` if most episodes are.
     """
-    rows = steps.rows[steps.continues.numpy()]
+    rows = steps.rows if steps.is_one_step else steps.rows[steps.continues.numpy()]
     goes_on = np.isin(np.arange(steps.count), rows)
     paths = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])[None]
     fewest = paths.shape[1] / 2

@@ -106,7 +106,7 @@ class FittedQEstimator:
         attention = attention * closeness * steps.randomising_weights(steps.rows)
         own = solve(name, attention, after.chosen, starts.chosen)
 
-        support = Support(now.state, now.logged, torch.Generator().manual_seed(steps.seed))
+        support = Support(now.state, now.logged, generator, is_discrete=steps.is_discrete)
         sample = torch.randperm(len(states), generator=generator)[:QUERIES]
         return Estimate(
             policy=own.value.widened(miss.beyond(1)),

@@ -9,7 +9,6 @@ from rbtool.errors import InputError
 from rbtool.evaluation.judge import doubts
 from rbtool.evaluation.judge.doubly_robust import (
     DoublyRobustEstimator,
-    is_one_step,
     memory_of_table,
     prefers_doubly_robust,
     why_not_doubly_robust,
@@ -81,7 +80,9 @@ class Judge:
             # Propensities correct a lasting cause only in part, so its trace still counts.
             doubt_about_actions(steps, viewer, trace, model, is_collected or is_planned),
             doubts.FORGETFUL_METHOD if memory and not model else None,
+            doubts.MIXED_SYSTEMS if model and model.simulator.episodes_differ() else None,
             doubts.few_episodes(steps),
+            doubts.short_episodes(steps, self.effects),
             doubts.contradicted_effects(self.effects, schema.effects or {}),
             doubts.contradicted_inputs(
                 self.effects, [names[n] for n in stated_inputs(schema, steps)]
@@ -133,7 +134,7 @@ def _choose(
     if method == "dr" and (unfit := why_not_doubly_robust(steps, policies)):
         raise InputError(f"--method dr cannot be used, since {unfit}. Leave --method out.")
     if method == "dr" or (method is None and prefers_doubly_robust(steps, policies)):
-        memory = NO_MEMORY if reason or is_one_step(steps) else memory_of_table(steps)
+        memory = NO_MEMORY if reason or steps.is_one_step else memory_of_table(steps)
         if method or not memory:
             return DoublyRobustEstimator(steps, on_progress), memory
 

@@ -190,7 +190,12 @@ class ModelEstimator:
     def _support(self) -> Support:
         is_sound = self.system.weight > 0
         generator = torch.Generator().manual_seed(self._steps.seed)
-        return Support(self.system.state[is_sound], self.system.action[is_sound], generator)
+        return Support(
+            self.system.state[is_sound],
+            self.system.action[is_sound],
+            generator,
+            is_discrete=self._steps.is_discrete,
+        )
 
     def _teach(self, controller: LoggedController, updates: int) -> None:
         controller.learn(updates // 2, partial(self._on_progress, "Learning the logged controller"))

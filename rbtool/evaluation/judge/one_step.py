@@ -53,6 +53,8 @@ class OneStepDecisions:
         self._steps, self._bootstrap, self._on_progress = steps, bootstrap, on_progress
         choices = steps.choices(policy, steps.rows)
         states, taken = situations(choices, policy), choices.logged.argmax(dim=1)
+        if steps.is_dated:  # A season can change both the choices and the rewards.
+            states = torch.column_stack([states, steps.times(steps.rows)])
         self._states, self._actions = Scaling.of(states)(states), choices.logged.shape[1]
         self._rows, self._taken = np.arange(len(taken)), taken.numpy()
         self._rewards = steps.reward.numpy()

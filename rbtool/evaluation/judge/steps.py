@@ -33,6 +33,7 @@ from rbtool.data.steps import (
     PROPENSITY,
     REWARD,
     TERMINATED,
+    TIMESTAMP,
     UNOBSERVED,
     Array,
     Key,
@@ -68,7 +69,15 @@ _FEWEST_TRANSITIONS = 20
 _ENOUGH_BLOCKS = 40
 _SAMPLED_ROWS = 20_000
 _UNOBSERVED_FIELDS = (INPUTS, UNOBSERVED, PLANNED_ACTION)
-_USED_FIELDS = (OBSERVATION, ACTION, ACTION_MASK, PROPENSITY, *_UNOBSERVED_FIELDS, ("next",))
+_USED_FIELDS = (
+    OBSERVATION,
+    ACTION,
+    ACTION_MASK,
+    PROPENSITY,
+    TIMESTAMP,
+    *_UNOBSERVED_FIELDS,
+    ("next",),
+)
 
 
 class Choices(NamedTuple):
@@ -202,6 +211,22 @@ class JudgedSteps:
         width = self._columns[ACTION][0].size
         return given if len(given) == width else column_names(ACTION, [width], None)
 
+    @property
+    def is_one_step(self) -> bool:
+        """Whether nothing after a step counts toward its value."""
+        return self.gamma == 0 or not self.continues.any()
+
+    @property
+    def is_dated(self) -> bool:
+        return TIMESTAMP in self._columns
+
+    def times(self, rows: Array) -> Tensor:
+        """Return where these rows come in the log, from -1 to 1, by any timestamps."""
+        if self.is_dated:
+            stamps = np.asarray(self._columns[TIMESTAMP]).reshape(-1)
+            rows = np.searchsorted(np.sort(stamps), stamps[rows])
+        return torch.from_numpy(2 * rows / self.count - 1).float()
+
     def propensities(self, rows: Array) -> Tensor | None:
         """Return the chance that each logged action had, if the log records that."""
         if PROPENSITY not in self._columns or not self.is_discrete:
@@ -232,7 +257,8 @@ class JudgedSteps:
             terminated=torch.from_numpy(self._terminated[rows]),
             is_first=torch.from_numpy(self.links.previous[rows] != np.roll(rows, 1)),
             weight=self.randomising_weights(rows) * torch.from_numpy(is_fitted),
-            time=torch.from_numpy(2 * rows / self.count - 1).float(),
+            time=self.times(rows),
+            may_drift=self.is_dated or self.episodes == 1,
             formula=formula,
         )
 

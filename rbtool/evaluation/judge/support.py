@@ -29,8 +29,12 @@ class Support:
         actions: The features of the actions that were taken there.
     """
 
-    def __init__(self, states: Tensor, actions: Tensor, generator: torch.Generator) -> None:
+    def __init__(
+        self, states: Tensor, actions: Tensor, generator: torch.Generator, *, is_discrete: bool
+    ) -> None:
         self._scaling = Scaling.of(states)
+        self._stretch = torch.eye(actions.shape[1]) if is_discrete else _stretch_thin(actions)
+        actions = actions @ self._stretch
         rows = torch.randperm(len(states), generator=generator)[:_REFERENCES]
         self._states, self._actions = self._scaling(states[rows]), actions[rows]
         self._neighbours = min(max(_FEWEST_NEIGHBOURS, math.isqrt(len(rows))), len(rows) - 1)
@@ -49,7 +53,7 @@ class Support:
         Args:
             is_linear: Whether the system is, so that what was tried shows a little more.
         """
-        gaps, _ = self._gaps(self._scaling(states), actions, are_logged=False)
+        gaps, _ = self._gaps(self._scaling(states), actions @ self._stretch, are_logged=False)
         limit = self._linear_limit if is_linear else self._limit
         return max(
             0.0, ((gaps > limit).float().mean() - (self._of_log > limit).float().mean()).item()
@@ -67,6 +71,16 @@ class Support:
             gaps.append((actions[rows, None] - tried).abs().amax(dim=2).amin(dim=1))
             spreads.append(tried.std(dim=1).amin(dim=1))
         return torch.cat(gaps), torch.cat(spreads)
+
+
+def _stretch_thin(actions: Tensor) -> Tensor:
+    """Return a matrix that stretches the combinations of actions that the log hardly varied.
+
+    If fuel and air were always moved together, even a small difference between them is new.
+    """
+    variances, directions = torch.linalg.eigh(torch.atleast_2d(actions.T.cov()))
+    deviations = variances.clamp(min=1e-12).sqrt()
+    return directions * (deviations.max() / deviations / 2).clamp(1, 1000) @ directions.T
 
 
 def share_at_edge(steps: JudgedSteps, now: Choices, after: Choices, starts: Choices) -> float:

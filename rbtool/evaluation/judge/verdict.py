@@ -60,7 +60,7 @@ class Verdict:
 
     @property
     def data_value(self) -> Interval:
-        return Interval.of(self.estimate.data, self._possible)
+        return Interval.of(self.estimate.data, self.steps.possible_values)
 
     @property
     def improvement(self) -> Interval:

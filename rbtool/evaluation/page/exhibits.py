@@ -8,7 +8,6 @@ import numpy as np
 
 from rbtool.analysis.markup import Content, Markup, tag
 from rbtool.data.steps import Array
-from rbtool.evaluation.judge.doubly_robust import is_one_step
 from rbtool.evaluation.judge.doubts import POOR_MODEL
 from rbtool.evaluation.judge.judge import Judge
 from rbtool.evaluation.judge.model_based import why_no_model
@@ -92,7 +91,7 @@ class LogExhibits:
         self.steps = steps = judge.steps
         self.actuators = Actuators.of(steps)
         self.usage = Usage.of_log(steps, self.actuators)
-        self.is_one_step = is_one_step(steps)
+        self.is_one_step = steps.is_one_step
         self.model = None if self.is_one_step else judge.model
         """The estimator with a simulator, if there is one and it has more than a step to show."""
         self._method, self._obstacle = judge.estimator.method, why_no_model(steps, policies)

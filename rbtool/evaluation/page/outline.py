@@ -154,9 +154,7 @@ def _values(log: LogExhibits, estimate: Json) -> Iterator[Content]:
 
 def _effects(log: LogExhibits, estimate: Json) -> Markup:
     content: Content = verdicts.learned_effects(estimate)
-    if not log.steps.continues.any():
-        content = tag("p", "Every step ends its episode, so an action shows only in its reward.")
-    elif not log.steps.system_names:
+    if not (log.is_one_step or log.steps.system_names):
         content = tag("p", "Effects are learned only on measured amounts, and this log has none.")
     return _section("What each action was learned to do", content)
 
