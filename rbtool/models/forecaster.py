@@ -180,6 +180,11 @@ class Forecaster:
             slope = agreements.sum(dim=0) / (added.square() * precision).sum(dim=(0, 1))
             self.trust = (slope / _FULL_TRUST).clamp(max=1).where(is_clear & self.is_inexact, 0)
 
+            # A network that takes most of the error away counts in full, whatever a few rows say.
+            before, after = (
+                (one * is_known).square().sum(dim=(0, 1)) for one in (missed, missed - added)
+            )
+            self.trust[self.is_inexact & (after < before / 2)] = 1
             missed -= self.trust * added * is_known
             error = missed.square().sum(dim=(0, 1)) / count
             if self._error is not None:

@@ -16,7 +16,7 @@ from rbtool.models.system import SystemSteps
 _MOST_JOINT_MODES = 64
 _TERMINAL_SHARE = 0.05
 """Rare terminals are drawn more often, so that they make up this share of a batch."""
-_UNEXPLAINED_SHARE = 1e-3
+_LEAST_CHANCE = 1e-6
 _FITTED_ROWS, _NEWTON_STEPS, _PRIOR = 8192, 12, 0.01
 
 
@@ -48,7 +48,7 @@ class Ending:
         self._steps, self._terminal = steps, steps.terminated.float()
         self._count = int((steps.terminated & (steps.weight > 0)).sum())
         self.is_uncertain = self._count > 0 and bool(steps.continues.any())
-        self._share = share = float(steps.weight @ self._terminal / steps.weight.sum())
+        share = float(steps.weight @ self._terminal / steps.weight.sum())
         self._boost = max(1.0, _TERMINAL_SHARE / share) if self._count else 1.0
         self.attention = steps.weight * (1 + (self._boost - 1) * self._terminal)
 
@@ -89,10 +89,9 @@ class Ending:
 
         found, ends = chances(outlook), self._steps.terminated[rows]
         is_limit = found[ends].mean(dim=0) > 0.01 + 5 * found[~ends].mean(dim=0)
-        least = _UNEXPLAINED_SHARE * self._share
 
         def rule(outlook: Outlook) -> Tensor:
-            chance = (chances(outlook) * is_limit).sum(dim=2).clamp(least, 1 - 1e-4)
+            chance = (chances(outlook) * is_limit).sum(dim=2).clamp(_LEAST_CHANCE, 1 - 1e-4)
             return chance.logit().float() + math.log(self._boost)
 
         return rule

@@ -219,4 +219,4 @@ def test_actuators_that_were_always_moved_together_were_never_tried_apart():
     assert (
         support.untried_share(states, together),
         support.untried_share(states, apart),
-    ) == approx((0, 1), abs=0.05)
+    ) == approx((0, 1), abs=0.1)

@@ -124,7 +124,7 @@ def test_the_figures_count_wrong_verdicts_and_share_tied_ranks():
         found = {"value": estimate, "verdict": verdict, "warnings": warnings}
         judged["policies"][name] = {"rank": rank, "estimate": found | {"data_value": {"value": 9}}}
     column = list(ranking.figures(truths, judged).values())
-    assert column == ["3, 0 to 40", "0.87", "25.0%", "1", "1 of 2", "1 of 1", "9, 15", "3"]
+    assert column == ["3, 0 to 40", "0.87", "-0.50", "25.0%", "1", "1 of 2", "1 of 1", "9, 15", "3"]
 
 
 @pytest.mark.slow

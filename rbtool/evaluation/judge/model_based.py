@@ -46,6 +46,7 @@ PRESENT_SHARE = 0.1
 _FEWEST_ROWS = 500
 _RUNS = 128
 """How many runs each member makes."""
+_FINEST_SHARE = 0.005
 _UNSETTLED = 2
 """A last change widens the interval. One of so many times a harmless size rules out a verdict."""
 _STAGES_TO_REPRODUCE = 3
@@ -164,8 +165,14 @@ class ModelEstimator:
                 break
         second = self._second_opinion(stage.simulator, policy)
         is_linear = stage.simulator.is_linear and self.system.formula is not None
+        # However well the simulators agree, their runs are finite and their ends are approximate.
+        finest = _FINEST_SHARE * (
+            abs(means[0]) if steps.can_end else self._reward_size * steps.horizon
+        )
         return Estimate(
-            policy=Valuation(values[0], change[0]).widened(stage.miss.beyond(1), second.beyond(2)),
+            policy=Valuation(values[0], finest).widened(
+                change[0], stage.miss.beyond(1), second.beyond(2)
+            ),
             data=stage.data_value.widened(change[1]),
             converged=bool((change <= _UNSETTLED * harmless).all()),
             outside_share=max(0.0, own.outside_share - stage.outside_share),
