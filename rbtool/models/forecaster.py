@@ -145,14 +145,11 @@ class Forecaster:
     def _loss(self, network: MLP, rows: Tensor) -> Tensor:
         mean, log_std, logits = self._run(network, self.features[rows])
         std, missed = log_std.exp(), mean - self._left[rows]
-        if self._keeps_outliers:
-            losses = (
-                missed.square()
-                + ((missed.detach() / std).square() / 2 + log_std) * std.detach() / 10
-            )
-        else:
-            # Weighting by the deviation keeps a network from calling what is hard to fit noise.
-            losses = ((missed / std).square() / 2 + log_std) * std.detach()
+        # Weighting by the deviation keeps a network from calling what is hard to fit noise.
+        scaled = (missed.detach() if self._keeps_outliers else missed) / std
+        losses = (scaled.square() / 2 + log_std) * std.detach()
+        if self._keeps_outliers:  # The plain error then fits the mean, and comes first.
+            losses = missed.square() + losses / 10
         loss = (losses * self._row_weights[rows] * self._shares).sum() / rows.numel()
         return loss + self.logits.loss(logits, rows) if self.logits else loss
 
@@ -161,7 +158,7 @@ class Forecaster:
         """Find on held-out rows how far to trust the networks, and what the noise is like."""
         rows = self._tested
         features, is_known = self.features[rows], self._is_known[rows]
-        design, count = self._design(features), is_known.sum().clamp(min=1)
+        design = self._design(features)
         missed = (self.targets[rows] - design @ self._linear) / self._unit * is_known
         self.trust = self._noise_varies = torch.zeros_like(self._unit)
         """For each target, the share of the network in the prediction."""
@@ -169,35 +166,20 @@ class Forecaster:
         """What the last stage took off each target's squared error, as a share of what is left."""
         if self._network is not None:
             added, log_std, _ = self._run(self._network, features)
-            added += design @ (self._average - self._linear) / self._unit
-            precision = is_known if self._keeps_outliers else is_known / log_std.exp().square()
-            agreements = (missed * added * precision).flatten(0, 1)
-            # Rows that were drawn several times are no more evidence than once.
-            repeats = count / self._is_known[rows.unique()].sum().clamp(min=1)
-            is_clear = (
-                agreements.sum(dim=0) > _CLEAR_ERRORS * agreements.norm(dim=0) * repeats.sqrt()
-            )
-            slope = agreements.sum(dim=0) / (added.square() * precision).sum(dim=(0, 1))
-            self.trust = (slope / _FULL_TRUST).clamp(max=1).where(is_clear & self.is_inexact, 0)
+            added = (added + design @ (self._average - self._linear) / self._unit) * is_known
+            self.trust = self._trust_in(added, missed, log_std)
+            missed -= self.trust * added
 
-            # A network that takes most of the error away counts in full, whatever a few rows say.
-            before, after = (
-                (one * is_known).square().sum(dim=(0, 1)) for one in (missed, missed - added)
-            )
-            self.trust[self.is_inexact & (after < before / 2)] = 1
-            missed -= self.trust * added * is_known
-            error = missed.square().sum(dim=(0, 1)) / count
-            if self._error is not None:
-                self.progress = (self._error / error.clamp(min=1e-12) - 1).clamp(min=0) * (
-                    self.trust > 0
-                )
+            count = is_known.sum().clamp(min=1)
+            error, earlier = _total(missed.square()) / count, self._error
+            self._error = error
+            if earlier is not None:
+                self.progress = (earlier / (error + 1e-12) - 1).clamp(min=0) * (self.trust > 0)
             is_close = error * self._unit.square() < _CLOSE_FIT
             noise_share = 1 - (_PROGRESS_TO_COME * self.progress * is_close).clamp(max=1)
-            self._error = error
-            even, own = (one.square().sum(dim=(0, 1)) for one in (missed, missed / log_std.exp()))
-            gain = (even / own).nan_to_num(1).log() / 2 - (log_std * is_known).sum(
-                dim=(0, 1)
-            ) / count
+
+            scaled = _total((missed / log_std.exp()).square()) / count
+            gain = (error / scaled).nan_to_num(1).log() / 2 - _total(log_std * is_known) / count
             self._noise_varies = (gain > _WORTH_VARYING) & self.is_inexact
             missed /= (log_std * self._noise_varies).exp()
             if not (self.trust.any() or self._noise_varies.any() or self.logits):
@@ -205,3 +187,25 @@ class Forecaster:
         self._trusted_linear = self._linear.lerp(self._average, self.trust)
         self.noise = missed.clamp(-_LARGEST_ERROR, _LARGEST_ERROR) * noise_share.sqrt()
         """The errors on the tested rows, in predicted deviations, as far as they are noise."""
+
+    def _trust_in(self, added: Tensor, missed: Tensor, log_std: Tensor) -> Tensor:
+        """Return the share of what the networks add that the linear fits' misses bear out."""
+        precision = 1 if self._keeps_outliers else 1 / log_std.exp().square()
+        agreements = missed * added * precision
+        # Rows that were drawn several times are no more evidence than once.
+        drawn, distinct = (
+            self._is_known[one].sum() for one in (self._tested, self._tested.unique())
+        )
+        chance = (_total(agreements.square()) * drawn / distinct.clamp(min=1)).sqrt()
+        slope = _total(agreements) / _total(added.square() * precision)
+        trust = (
+            (slope / _FULL_TRUST).clamp(max=1).where(_total(agreements) > _CLEAR_ERRORS * chance, 0)
+        )
+        # A network that takes most of the error away counts in full, whatever a few rows say.
+        trust[_total((missed - added).square()) < _total(missed.square()) / 2] = 1
+        return trust * self.is_inexact
+
+
+def _total(values: Tensor) -> Tensor:
+    """Sum [members, rows, targets] values for each target."""
+    return values.sum(dim=(0, 1))

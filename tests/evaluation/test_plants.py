@@ -220,3 +220,16 @@ def test_actuators_that_were_always_moved_together_were_never_tried_apart():
         support.untried_share(states, together),
         support.untried_share(states, apart),
     ) == approx((0, 1), abs=0.1)
+
+
+@accurate
+def test_a_pid_controller_that_often_saturates_is_known_to_follow_from_its_past(tmp_path):
+    random, temp, last, total, rows = np.random.default_rng(0), 0.0, 0.0, 0.0, []
+    for _ in range(ROWS):
+        total += temp
+        heat = np.clip(-0.3 * total - 2 * temp - (temp - last), -1, 1)
+        rows.append((temp, heat))
+        last, temp = temp, 0.8 * temp + 0.3 * heat + random.normal(0, 0.3)
+    log = pd.DataFrame(rows, columns=["temp", "heat"])
+    estimate = judge(controller(tmp_path / "p", -1.0), log, "model")
+    assert "for a given past" in " ".join(estimate["warnings"])

@@ -27,7 +27,7 @@ returns the features of its actions."""
 
 _COMPONENTS = 4
 _TESTED_ROWS = 32_000
-_REFITS, _EXACT = 5, 0.01
+_REFITS, _EXACT, _AT_LIMIT = 5, 0.01, 0.999
 _ECHO_OF_CYCLES = 20
 """Feedback can echo a surprise too, as when it shifts a thermostat's cycle, so that counts less."""
 _WINDOWS = ((1, 1), (2, 4), (5, 16), (17, 64))
@@ -140,7 +140,9 @@ class LoggedController:
     def _is_linear_when_moving(self, rows: Tensor) -> bool:
         """Return whether the actions are exactly linear in the past, except around their limits."""
         action = self._steps.action
-        rows = rows[(action[rows] != action[rows - 1]).all(dim=1) & (action[rows].abs() < 1).all(1)]
+        now, before = action[rows], action[rows - 1]
+        is_free = (now != before) & (now.abs().maximum(before.abs()) < _AT_LIMIT)
+        rows = rows[is_free.all(dim=1)]
         size = self._inputs.shape[1] + 1
         if len(rows) < 10 * size:
             return False
