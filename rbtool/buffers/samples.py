@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rbtool.buffers.rows import SAMPLE_KEYS
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.tensors import CPU, Leaf, to_host, to_tensor
+from rbtool.buffers.tensors import CPU, Leaf, send, to_host, to_tensor
 from rbtool.containers import child, entries, find
 from rbtool.data.frames import read_frames
 from rbtool.data.history import History
@@ -57,7 +57,7 @@ def annotate(batch: Any, info: Mapping[Any, Any]) -> None:
             _mark_slice_ends(batch, value)
         elif isinstance(batch, TensorDictBase):
             _require_replaceable(batch, (key,) if isinstance(key, str) else key, stale)
-            batch.set(key, _per_step(torch.as_tensor(value), batch.batch_size))
+            batch.set(key, _per_step(torch.as_tensor(value), batch))
         elif isinstance(key, tuple) and isinstance(following := child(batch, key[0]), dict):
             _require_replaceable(batch, key, stale)
             like_numpy = isinstance(following.get("reward"), np.ndarray)
@@ -72,11 +72,15 @@ def _require_replaceable(batch: Any, key: Key, stale: Sequence[Key]) -> None:
         )
 
 
-def _per_step(value: Tensor, shape: torch.Size) -> Tensor:
-    """Repeat each item's value over its steps, where the items are trajectories."""
+def _per_step(value: Tensor, batch: TensorDictBase) -> Tensor:
+    """Return a copy on the batch's device, repeated over the steps of items that are trajectories.
+
+    `set` would move it too, but only after waiting for the GPU to finish the last update.
+    """
+    shape = batch.batch_size
     if value.ndim < len(shape):
         value = value.reshape(*value.shape, *(1,) * (len(shape) - value.ndim)).expand(shape)
-    return value.clone(memory_format=torch.contiguous_format)
+    return send(value.clone(memory_format=torch.contiguous_format), batch.device)
 
 
 def _mark_slice_ends(batch: Any, ends: Tensor) -> None:
@@ -88,7 +92,7 @@ def _mark_slice_ends(batch: Any, ends: Tensor) -> None:
         flags = child(following, name)
         if flags is None:
             if isinstance(following, TensorDictBase):
-                following.set(name, _per_step(ends, following.batch_size))
+                following.set(name, _per_step(ends, following))
         elif type(following) is TensorDict and flags.is_cpu and flags.shape == ends.shape:
             flags = flags.numpy()
             np.logical_or(flags, ends.numpy(), out=flags)

@@ -48,6 +48,11 @@ def to_tensor(leaf: Leaf) -> Tensor:
     return torch.from_numpy(leaf)
 
 
+def send(tensor: Tensor, device: torch.device | None) -> Tensor:
+    """Move a tensor that nothing else will write to, without waiting for a GPU's queued work."""
+    return tensor.to(device, non_blocking=device is not None and device.type == "cuda")
+
+
 def leaf_dtype(leaf: Leaf) -> np.dtype[Any]:
     """Return a leaf's NumPy dtype, also where it is a tensor on a GPU."""
     return _host_dtype(leaf.dtype) if isinstance(leaf, Tensor) else leaf.dtype

@@ -1,7 +1,14 @@
 import pytest
 import torch
 
-from rbtool import InputError, LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
+from rbtool import (
+    InputError,
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    PrioritizedSampler,
+    RandomSampler,
+    ReplayBuffer,
+)
 from tests.helpers import numbered
 
 lazy_storages = pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
@@ -67,3 +74,16 @@ def test_rows_come_back_on_the_storages_device(storage, device):
     buffer.extend(numbered(3, 7))
     sample = buffer.sample(4)
     assert {leaf.device for leaf in sample.values(True, True)} == {torch.device(device)}
+
+
+@pytest.mark.parametrize("sampler", [RandomSampler, PrioritizedSampler])
+@pytest.mark.gpu
+def test_a_sample_from_a_gpu_does_not_wait_for_it(sampler):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(5, device="cuda"), sampler=sampler())
+    buffer.extend(numbered(0, 5))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        sample = buffer.sample(4)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(sample["index"], sample["n"])

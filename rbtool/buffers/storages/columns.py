@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.rows import layout_of
-from rbtool.buffers.tensors import Leaf, to_host, to_tensor
+from rbtool.buffers.tensors import Leaf, send, to_host, to_tensor
 from rbtool.buffers.trees import copy_objects
 from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.frames import (
@@ -176,8 +176,7 @@ def row_bytes(layout: Layout) -> int:
 
 
 def _index_for(rows: Tensor, positions: Array) -> Tensor:
-    """Move an index to the device of `rows`, without waiting for a GPU to finish its work."""
-    return torch.from_numpy(positions.copy()).to(rows.device, non_blocking=rows.is_cuda)
+    return send(torch.from_numpy(positions.copy()), rows.device)
 
 
 def _take(rows: Any, positions: Array) -> Leaf:
