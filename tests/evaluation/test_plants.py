@@ -233,3 +233,10 @@ def test_a_pid_controller_that_often_saturates_is_known_to_follow_from_its_past(
     log = pd.DataFrame(rows, columns=["temp", "heat"])
     estimate = judge(controller(tmp_path / "p", -1.0), log, "model")
     assert "for a given past" in " ".join(estimate["warnings"])
+
+
+def test_a_linear_system_is_not_trusted_beyond_the_logged_range_of_an_action():
+    generator = torch.Generator().manual_seed(0)
+    states, actions = torch.rand(2, 1000, 1, generator=generator) * 2 - 1
+    support = Support(states, actions, generator, is_discrete=False)
+    assert support.untried_share(states, torch.full((1000, 1), 1.3), is_linear=True) > 0.9

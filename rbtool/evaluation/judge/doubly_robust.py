@@ -16,7 +16,7 @@ from rbtool.evaluation.judge.estimator import Estimate, Method, OnProgress, Valu
 from rbtool.evaluation.judge.influence import LinearBootstrap
 from rbtool.evaluation.judge.one_step import OneStepDecisions
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
-from rbtool.evaluation.judge.tabular import FEWEST_VISITS, MOST_STATES, Table, is_tabular
+from rbtool.evaluation.judge.tabular import FEWEST_VISITS, MOST_STATES, TransitionTable, is_tabular
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.policy import Policy
 from rbtool.models.structure import HeldOutErrors, choose_memory
@@ -66,7 +66,7 @@ class DoublyRobustEstimator:
     def __init__(self, steps: JudgedSteps, on_progress: OnProgress) -> None:
         self._steps, self._on_progress = steps, on_progress
         self._bootstrap = LinearBootstrap(steps)
-        self._by_view: dict[object, OneStepDecisions | Table] = {}
+        self._by_view: dict[object, OneStepDecisions | TransitionTable] = {}
 
     def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
         """Value a policy, and widen its interval by what a second method says against it.
@@ -98,13 +98,13 @@ class DoublyRobustEstimator:
             risk=found.risk,
         )
 
-    def _prepare(self, policy: Policy) -> OneStepDecisions | Table:
+    def _prepare(self, policy: Policy) -> OneStepDecisions | TransitionTable:
         steps = self._steps
         # Networks learn the chances in numbered states badly, but need not if they are logged.
         has_chances = steps.propensities(steps.rows[:1]) is not None
         if steps.is_one_step and (has_chances or not _has_numbered_states(steps, policy)):
             return OneStepDecisions(steps, policy, self._bootstrap, self._on_progress)
-        return Table(steps, policy, self._bootstrap)
+        return TransitionTable(steps, policy, self._bootstrap)
 
 
 def _view(policy: Policy) -> object:

@@ -55,9 +55,9 @@ class Support:
         """
         gaps, _ = self._gaps(self._scaling(states), actions @ self._stretch, are_logged=False)
         limit = self._linear_limit if is_linear else self._limit
-        return max(
-            0.0, ((gaps > limit).float().mean() - (self._of_log > limit).float().mean()).item()
-        )
+        # Nothing shows that a system stays linear beyond the logged range of an action.
+        is_untried = gaps > torch.where(actions.abs().amax(dim=1) <= 1, limit, self._limit)
+        return max(0.0, (is_untried.float().mean() - (self._of_log > limit).float().mean()).item())
 
     def _gaps(self, states: Tensor, actions: Tensor, *, are_logged: bool) -> tuple[Tensor, Tensor]:
         """Return how far each action is from the nearest that was tried, and how those vary."""

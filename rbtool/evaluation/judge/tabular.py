@@ -96,7 +96,7 @@ class _States(NamedTuple):
         return cls(steps.rows[firsts], before, after, numbers(steps.start_rows), cut_off)
 
 
-class _Solution(NamedTuple):
+class _TableSolution(NamedTuple):
     """The values of acting in one way."""
 
     value: LinearValue
@@ -121,7 +121,7 @@ class _Shrinkage(NamedTuple):
     """By how much the actions in a state truly differ."""
 
 
-class Table:
+class TransitionTable:
     """The logged transitions between numbered states.
 
     A state that the log never acted in is never left, and earns and ends as the average step does.
@@ -194,7 +194,7 @@ class Table:
         later = self._continues * state_values[self._states.after]
         return np.asarray(self._rewards + self._steps.gamma * later)
 
-    def _solve(self, own: Array, trust: Array) -> _Solution:
+    def _solve(self, own: Array, trust: Array) -> _TableSolution:
         """Follow each state's `own` shares with the chance `trust`, and else the logged ones."""
         state, starts, bootstrap = self._state, self._states.starts, self._bootstrap
         shares = own * trust[state] + self._logged_shares * (1 - trust[state])
@@ -210,7 +210,7 @@ class Table:
             errors = outcomes - self._per_state(part * outcomes)[state]
             influence += bootstrap.gathered((visits[:-1] * chance)[state] * part * errors)
         unseen = self._unseen_variance(shares, outcomes, visits[:-1])
-        return _Solution(
+        return _TableSolution(
             LinearValue(value, influence, unseen), shares, outcomes, visits, state_values
         )
 
@@ -258,7 +258,7 @@ class Table:
         tries = np.divide(1, squares, out=np.zeros_like(squares), where=squares > 0)
         return np.stack([np.bincount(self._pair, own * gains), tries])
 
-    def _outside_share(self, solution: _Solution) -> float:
+    def _outside_share(self, solution: _TableSolution) -> float:
         is_rare = np.bincount(self._state, minlength=self._count + 1) < FEWEST_VISITS
         return float(solution.visits @ is_rare / solution.visits.sum())
 
