@@ -162,7 +162,7 @@ def _find_inputs(
     rows, columns = first.rows, steps.state.shape[1]
     levels = torch.cat([steps.scaling(steps.state), steps.action], dim=1)
     held = torch.cat([levels[:, None], long_memory(steps).of_log(steps)], dim=1)[rows]
-    changes = ((steps.successor - steps.state) / steps.usual_change)[rows].float()
+    changes = steps.changes[rows].float()
     features = torch.cat([torch.ones(len(rows), 1), held.flatten(1)], dim=1)
     regression = _Regression(features, first._replace(errors=changes))
     places = 1 + torch.arange(held[0].numel()).view(held.shape[1:])
@@ -222,7 +222,7 @@ def differs_by_episode(steps: SystemSteps, found: HeldOutErrors) -> bool:
     """
     columns = steps.state.shape[1]
     errors = found.errors[:, :columns]
-    predicted = ((steps.successor - steps.state) / steps.usual_change)[found.rows].float() - errors
+    predicted = steps.changes[found.rows].float() - errors
     episode = steps.is_first.cumsum(dim=0)[found.rows]
 
     def by_episode(values: Tensor) -> Tensor:

@@ -62,6 +62,11 @@ class SystemSteps:
         return Scaling.of(torch.cat([changes, -changes])).std if len(changes) else self.scaling.std
 
     @cached_property
+    def changes(self) -> Tensor:
+        """Each step's change of the state, in units of `usual_change`."""
+        return (self.successor - self.state) / self.usual_change
+
+    @cached_property
     def distinct_values(self) -> Tensor:
         return torch.tensor([len(column.unique()) for column in self.state.T])
 

@@ -49,8 +49,7 @@ def memory_of_table(steps: JudgedSteps) -> Memory:
     """Return the memory that predicts what a table of few measurements misses, if any does."""
     system = steps.as_system(None)
     rows = system.continues.nonzero()[:, 0]
-    changes = (system.successor - system.state) / system.usual_change
-    outcomes = torch.column_stack([changes, Scaling.of(steps.reward)(system.reward)])[rows]
+    outcomes = torch.column_stack([system.changes, Scaling.of(steps.reward)(system.reward)])[rows]
     cell = torch.cat([system.state, system.action], 1)[rows].unique(dim=0, return_inverse=True)[1]
     means = torch.stack([cell.bincount(one) for one in outcomes.T], 1) / cell.bincount()[:, None]
     member = torch.from_numpy(steps.block[steps.sequence])[rows] % RESAMPLES
@@ -101,8 +100,9 @@ class DoublyRobustEstimator:
     def _prepare(self, policy: Policy) -> OneStepDecisions | TransitionTable:
         steps = self._steps
         # Networks learn the chances in numbered states badly, but need not if they are logged.
-        has_chances = steps.propensities(steps.rows[:1]) is not None
-        if steps.is_one_step and (has_chances or not _has_numbered_states(steps, policy)):
+        if steps.is_one_step and (
+            steps.has_propensities or not _has_numbered_states(steps, policy)
+        ):
             return OneStepDecisions(steps, policy, self._bootstrap, self._on_progress)
         return TransitionTable(steps, policy, self._bootstrap)
 

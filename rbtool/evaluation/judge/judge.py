@@ -66,11 +66,11 @@ class Judge:
         self.model = model = self.estimator if isinstance(self.estimator, ModelEstimator) else None
         """The estimator, if it is the one that has a simulator."""
 
-        names, is_recorded = steps.measurement_names, steps.propensities(steps.rows[:1]) is not None
+        names = steps.measurement_names
         is_planned = bool(steps.planned_names) and not refutes_plan(trace)
         grounds = Grounds(
             method=self.estimator.method,
-            is_randomised=is_collected or is_recorded or is_planned,
+            is_randomised=is_collected or steps.has_propensities or is_planned,
             is_planned=is_planned,
         )
         self.grounds = _with_simulator(grounds, model, names) if model else grounds

@@ -99,7 +99,7 @@ class ModelEstimator:
         names = steps.measurement_names
         moved = {name for names in (schema.effects or {}).values() for name in names}
         moved.update(names[len(steps.system_names) :])  # A plan answers the state.
-        self._simulator = Simulator.of(
+        self.simulator = Simulator.of(
             self.system,
             self.folds,
             self._generator,
@@ -108,7 +108,8 @@ class ModelEstimator:
             influenced=[column for column, name in enumerate(names) if name in moved],
             on_update=partial(on_progress, "Learning the system"),
         )
-        self.structure = self._simulator.structure
+        """The simulator, as far as it has learned by now."""
+        self.structure = self.simulator.structure
         self._may_remember = suspects_memory or bool(self.structure.memory)
         self._stages: list[_Stage] = []
         self._reward_size = Scaling.of(steps.reward).std.item()
@@ -122,11 +123,6 @@ class ModelEstimator:
         starts = starts[np.argsort(outcomes, kind="stable")]
         self.starts = starts[evenly_drawn(steps.weights(steps.sequence[starts]), _RUNS)]
         """The [members, runs] rows of `system` at which the runs begin."""
-
-    @property
-    def simulator(self) -> Simulator:
-        """The simulator, as far as it has learned by now."""
-        return self._simulator
 
     @property
     def stages(self) -> int:
@@ -210,7 +206,7 @@ class ModelEstimator:
     def _stage(self, number: int) -> _Stage:
         for updates in STAGES[len(self._stages) : number + 1]:
             if self._stages:
-                self._simulator.learn(updates, partial(self._on_progress, "Learning the system"))
+                self.simulator.learn(updates, partial(self._on_progress, "Learning the system"))
                 self._teach(self.controller, updates)
             self._stages.append(self._test())
         return self._stages[number]
@@ -238,7 +234,7 @@ class ModelEstimator:
         harmless = 3 * miss.standard_error + (0.15 * spread + 0.01 * size) / logged.share
 
         drive = self.controller_driver(self.starts)
-        data = self._run(self._simulator, drive, "Running the logged controller")
+        data = self._run(self.simulator, drive, "Running the logged controller")
         # The log itself corrects the data's value. Only what follows the stretches stays in doubt.
         correction = math.copysign(of_both.beyond(1), of_both.amount)
         starts = steps.sequence[self._is_start]
@@ -247,13 +243,13 @@ class ModelEstimator:
         value = Valuation(data.values + correction).widened(
             correction * (1 - logged.share), left.beyond(1) * longer.share
         )
-        snapshot, is_harmless = copy.copy(self._simulator), abs(miss.amount) <= harmless
+        snapshot, is_harmless = copy.copy(self.simulator), abs(miss.amount) <= harmless
         return _Stage(snapshot, value, data.outside_share, miss, is_harmless)
 
     def _miss(self, logged: Outcomes, rows: Tensor, drive: Driver) -> Disagreement:
         """Compare what came of held-out stretches with what comes of them under a driver."""
         steps, length = self._steps, self._steps.runs.opening_steps
-        runs = enumerate(simulate(self._simulator, drive, rows, length, steps.seed))
+        runs = enumerate(simulate(self.simulator, drive, rows, length, steps.seed))
         returns = sum(steps.gamma**n * one.survival * one.prediction.reward for n, one in runs)
         return logged.exceed(np.ravel(returns), self._blocks[rows.flatten()].numpy())
 

@@ -227,9 +227,13 @@ class JudgedSteps:
             rows = np.searchsorted(np.sort(stamps), stamps[rows])
         return torch.from_numpy(2 * rows / self.count - 1).float()
 
+    @property
+    def has_propensities(self) -> bool:
+        return self.is_discrete and PROPENSITY in self._columns
+
     def propensities(self, rows: Array) -> Tensor | None:
         """Return the chance that each logged action had, if the log records that."""
-        if PROPENSITY not in self._columns or not self.is_discrete:
+        if not self.has_propensities:
             return None
         return self._vectors(PROPENSITY, rows)[:, 0].double()
 
