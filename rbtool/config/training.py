@@ -35,6 +35,7 @@ from rbtool.data.spaces import Space
 from rbtool.data.steps import ACTION_MASK
 from rbtool.envs.recipes import as_resumed, make_env, versioned
 from rbtool.errors import InputError, nearest
+from rbtool.logs.schema import load_schema
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import require_savable
 from rbtool.models.signature import Task
@@ -140,6 +141,7 @@ class AgentPlan:
             needs_rewards="reward" in self.needs,
             collects_masks=ACTION_MASK[0] in (config.collector.get("info_keys") or ()),
             from_scratch=config.from_scratch,
+            schema=load_schema(config.schema) if config.schema else None,
         )
         acts = config.train.eval_every != 0 or config.mode != "offline"
         if task.takes_mask and env and acts and ACTION_MASK[0] not in env.env.reset(seed=0)[1]:

@@ -1,6 +1,7 @@
 """Matching the names of columns, labels and ids, however people spell them."""
 
 import difflib
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -111,3 +112,12 @@ def in_vector_order(columns: Sequence[str]) -> list[str]:
 
 def _folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def as_amounts(labels: Sequence[str]) -> list[float] | None:
+    """Return labels such as 0, 50 and 100 as numbers, and None for any others."""
+    try:
+        amounts = [float(label) for label in labels]
+    except ValueError:
+        return None
+    return amounts if all(map(math.isfinite, amounts)) else None

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,10 +17,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rbtool.data.dataset import Dataset
 from rbtool.data.history import History
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, observed_mask, value_bounds
 from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import InputError
+from rbtool.logs.schema import Schema
 from rbtool.models.encoder import ObservationEncoder, ObservationStats
 from rbtool.models.heads import action_head
 from rbtool.wording import listed
@@ -46,6 +48,10 @@ class Task:
     """The data's best return minus its worst."""
     from_scratch: bool = False
     """Whether all the data will come from the agent's own collecting."""
+    datasets: Sequence[Dataset] = ()
+    """The steps to train on, for an agent that needs more of them than a batch shows."""
+    schema: Schema = field(default_factory=Schema)
+    """What the user knows of those steps, such as the reward's formula."""
 
 
 class GivenObservations(NamedTuple):

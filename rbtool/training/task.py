@@ -24,6 +24,7 @@ from rbtool.data.strays import RARE_SHARE, UsualCells
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
+from rbtool.logs.schema import Schema
 from rbtool.models.encoder import ObservationStats
 from rbtool.models.signature import Precision, Task
 from rbtool.training.checkpoint import Checkpoint
@@ -43,6 +44,7 @@ def find_task(
     needs_rewards: bool = True,
     collects_masks: bool = False,
     from_scratch: bool = False,
+    schema: Schema | None = None,
 ) -> Task:
     """Return the task, before any frame stack. There must be data or an environment.
 
@@ -75,6 +77,8 @@ def find_task(
         takes_mask=takes_mask,
         return_range=data.return_range if data else None,
         from_scratch=from_scratch,
+        datasets=data.datasets if data else (),
+        schema=schema or Schema(),
     )
 
 

@@ -4,8 +4,7 @@ A hidden cause can leave no trace in a log. It may still make an action seem to 
 what it does, which a person who knows the system sees at once.
 """
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
@@ -18,6 +17,7 @@ from rbtool.analysis.sample import MOST_ROWS
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
 from rbtool.evaluation.judge.steps import JudgedSteps
+from rbtool.logs.names import as_amounts
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.policy import Policy
 from rbtool.models.system import Memory
@@ -171,15 +171,6 @@ def _paths(steps: JudgedSteps, length: int) -> Array:
             break
         paths = np.vstack([paths, following])[:, is_whole]
     return paths
-
-
-def as_amounts(labels: Sequence[str]) -> list[float] | None:
-    """Return labels such as 0, 50 and 100 as numbers, and None for any others."""
-    try:
-        amounts = [float(label) for label in labels]
-    except ValueError:
-        return None
-    return amounts if all(map(math.isfinite, amounts)) else None
 
 
 def _clear_slopes(

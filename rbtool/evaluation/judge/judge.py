@@ -19,10 +19,11 @@ from rbtool.evaluation.judge.estimator import Estimator, Method, OnProgress
 from rbtool.evaluation.judge.fitted_q import FittedQEstimator
 from rbtool.evaluation.judge.grounds import Grounds
 from rbtool.evaluation.judge.hidden_causes import doubt_about_actions, refutes_plan
-from rbtool.evaluation.judge.model_based import ModelEstimator, stated_inputs, why_no_model
+from rbtool.evaluation.judge.model_based import ModelEstimator, why_no_model
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.judge.verdict import Verdict
 from rbtool.logs.schema import Schema
+from rbtool.models.identification import stated_inputs
 from rbtool.models.policy import Policy
 from rbtool.models.system import NO_MEMORY, Memory
 

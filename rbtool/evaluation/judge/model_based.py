@@ -17,12 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.data.spaces import leaf_spaces
-from rbtool.data.steps import INPUTS, Array
+from rbtool.data.steps import Array
 from rbtool.evaluation.judge.estimator import Disagreement, Estimate, Method, OnProgress, Valuation
 from rbtool.evaluation.judge.logged_controller import Driver, LoggedController
 from rbtool.evaluation.judge.logged_runs import Outcomes
-from rbtool.evaluation.judge.reward_formula import simulated_formula
 from rbtool.evaluation.judge.second_opinion import second_opinion
 from rbtool.evaluation.judge.simulated_runs import (
     RunSummary,
@@ -32,18 +30,17 @@ from rbtool.evaluation.judge.simulated_runs import (
 )
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.evaluation.judge.support import Support
-from rbtool.logs.causes import observed_inputs
 from rbtool.logs.schema import Schema
 from rbtool.models.bootstrap import Folds, Scaling, evenly_drawn
+from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.policy import Policy
-from rbtool.models.simulator import MOST_FEATURES, Simulator
+from rbtool.models.simulator import Simulator
 
 STAGES = (500, 1000, 2000, 4000, 8000)
 """The simulator's updates in each stage. The controller gets half as many."""
 PRESENT_SHARE = 0.1
 """A system that drifts is valued as it was in this last share of the log."""
 
-_FEWEST_ROWS = 500
 _RUNS = 128
 """How many runs each member makes."""
 _FINEST_SHARE = 0.005
@@ -67,16 +64,7 @@ class _Stage(NamedTuple):
 
 def why_no_model(steps: JudgedSteps, policies: Sequence[Policy]) -> str | None:
     """Return the reason why these policies cannot be run in a simulator, if there is one."""
-    for signature in (policy.signature for policy in policies):
-        if signature.is_masked:
-            return "the policy takes action masks"
-        leaves = leaf_spaces(signature.observation_space).values()
-        are_measured = len(steps.measured) - len(steps.unobserved) == len(leaves)
-        if not are_measured or sum(steps.measured.values()) > MOST_FEATURES:
-            return f"the observations are not a vector of up to {MOST_FEATURES} measurements"
-    if len(steps.rows) < _FEWEST_ROWS:
-        return f"only {len(steps.rows)} transitions are judged; a simulator needs {_FEWEST_ROWS}"
-    return None
+    return next(filter(None, (why_no_simulator(steps, one.signature) for one in policies)), None)
 
 
 class ModelEstimator:
@@ -92,24 +80,15 @@ class ModelEstimator:
         self, steps: JudgedSteps, schema: Schema, suspects_memory: bool, on_progress: OnProgress
     ) -> None:
         self._steps, self._on_progress = steps, on_progress
-        self.system = steps.as_system(simulated_formula(schema.reward, steps))
         self._generator = torch.Generator().manual_seed(steps.seed)
         self._blocks = torch.from_numpy(steps.block[steps.sequence])
         self.folds = Folds.draw(self._blocks, RESAMPLES, self._generator)
-        names = steps.measurement_names
-        moved = {name for names in (schema.effects or {}).values() for name in names}
-        moved.update(names[len(steps.system_names) :])  # A plan answers the state.
-        self.simulator = Simulator.of(
-            self.system,
-            self.folds,
-            self._generator,
-            updates=STAGES[0],
-            inputs=stated_inputs(schema, steps),
-            influenced=[column for column, name in enumerate(names) if name in moved],
-            on_update=partial(on_progress, "Learning the system"),
+        on_update = partial(on_progress, "Learning the system")
+        self.simulator = learn_simulator(
+            steps, schema, self.folds, self._generator, STAGES[0], on_update
         )
         """The simulator, as far as it has learned by now."""
-        self.structure = self.simulator.structure
+        self.system, self.structure = self.simulator.steps, self.simulator.structure
         self._may_remember = suspects_memory or bool(self.structure.memory)
         self._stages: list[_Stage] = []
         self._reward_size = Scaling.of(steps.reward).std.item()
@@ -264,10 +243,3 @@ class ModelEstimator:
         generator = torch.Generator().manual_seed(steps.seed)
         blocks = self._blocks[rows]
         return second_opinion(simulator, act, self.starts, rows, blocks, steps.gamma, generator)
-
-
-def stated_inputs(schema: Schema, steps: JudgedSteps) -> list[int]:
-    """Return the columns of the measurements that the schema names as outside inputs."""
-    keys = [key for key, width in steps.measured.items() for _ in range(width)]
-    unobserved = [column for column, key in enumerate(keys) if key[:1] == INPUTS]
-    return sorted({*observed_inputs(schema.inputs, steps.system_names), *unobserved})

@@ -1,83 +1,30 @@
 """The logged steps, as the judge sees them.
 
-`JudgedSteps` picks the transitions to fit on and the states to value, leaves out steps with stray
-cells, and draws the resamples. It gives any rows as tensors, in the form that a policy takes them.
+`JudgedSteps` adds to `LoggedSteps` the states to value, the resamples, and what a policy would do.
 """
 
-import logging
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
-from torch.nn import functional
 
-from rbtool.analysis.episodes import walk
-from rbtool.analysis.sample import MOST_VALUES
 from rbtool.data.dataset import Dataset, rows_per_chunk
-from rbtool.data.disk.saved_buffer import SavedBuffer
-from rbtool.data.episodes import NO_ROW, EpisodeLinks
-from rbtool.data.spaces import leaf_spaces
-from rbtool.data.statistics import as_numbers
-from rbtool.data.steps import (
-    ACTION,
-    ACTION_MASK,
-    INPUTS,
-    MISSING,
-    NEXT_OBSERVATION,
-    OBSERVATION,
-    PLANNED_ACTION,
-    PROPENSITY,
-    REWARD,
-    TERMINATED,
-    TIMESTAMP,
-    UNOBSERVED,
-    Array,
-    Key,
-    concatenate,
-    is_under,
-)
-from rbtool.data.strays import stray_bounds, usual_range
-from rbtool.errors import InputError
+from rbtool.data.steps import ACTION_MASK, Array
 from rbtool.evaluation.judge.logged_runs import LoggedRuns
-from rbtool.logs.causes import as_propensities, column_names, require_fitting_plan
 from rbtool.models.bootstrap import Scaling
-from rbtool.models.encoder import is_image
-from rbtool.models.heads import DiscreteHead
+from rbtool.models.logged_steps import ENOUGH_BLOCKS, LoggedSteps
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature
-from rbtool.models.system import RewardFormula, SystemSteps
-from rbtool.wording import counted
-
-logger = logging.getLogger(__name__)
 
 Starts: TypeAlias = Literal["episodes", "all"]
 
 RESAMPLES = 8
 """How many times an estimator is fitted, each time on another resample of the log."""
 
-_MOST_TRANSITIONS = 300_000
-"""The most transitions to fit on. More would cost time, and add little for such small networks."""
-_STRETCH_ROWS = 1000
-"""A larger log is sampled in stretches of so many steps, which keep each step's past."""
-_MOST_CORRECTION = 50
 _MOST_STARTS = 10_000
-_FEWEST_TRANSITIONS = 20
-_ENOUGH_BLOCKS = 40
-_SAMPLED_ROWS = 20_000
-_UNOBSERVED_FIELDS = (INPUTS, UNOBSERVED, PLANNED_ACTION)
-_USED_FIELDS = (
-    OBSERVATION,
-    ACTION,
-    ACTION_MASK,
-    PROPENSITY,
-    TIMESTAMP,
-    *_UNOBSERVED_FIELDS,
-    ("next",),
-)
 
 
 class Choices(NamedTuple):
@@ -90,16 +37,15 @@ class Choices(NamedTuple):
     """The policy's action. Both actions are as `JudgedSteps.action_features` gives them."""
 
 
-class JudgedSteps:
-    """The rows of some datasets, counted through, with all that the estimators need of them.
+class JudgedSteps(LoggedSteps):
+    """Logged steps, with all that the estimators need of them.
 
     Args:
-        signature: Says how the observations and actions are laid out.
         starts: Which states to value. By default, all of them if episodes are few and long.
         seed: The seed of the resamples, and of every fit to them.
-        computes_reward: Whether a formula made the rewards from the observations or actions, so
-            that a stray cell spoils the reward too.
     """
+
+    purpose = "Judging"
 
     def __init__(
         self,
@@ -111,65 +57,23 @@ class JudgedSteps:
         seed: int = 0,
         computes_reward: bool = False,
     ) -> None:
-        self.signature, self.gamma, self.seed = signature, gamma, seed
-        self._recorded = datasets[0].metadata
-        self.is_discrete = isinstance(signature.actions, DiscreteHead)
-        self._columns, self.links = _read_columns(datasets), _find_episodes(datasets)
-        self.count, self.episodes = len(self.links.episode), len(self.links.lengths)
-        self._terminated = self._flags(TERMINATED)
-        self._rewards = as_numbers(self._columns[REWARD]).reshape(-1).astype(np.float64)
-
-        self.unobserved = [key for key in self._columns if key[:1] in (UNOBSERVED, INPUTS)]
-        """The fields that the log measures besides the policy's observation. A plan comes last."""
-        if PLANNED_ACTION in self._columns:
-            planned, taken = (self._columns[key][0].size for key in (PLANNED_ACTION, ACTION))
-            require_fitting_plan(planned, taken, datasets[0].path, is_discrete=self.is_discrete)
-            self.unobserved.append(PLANNED_ACTION)
-        self.measured = self._measured_fields()
-        """The fields that hold measurements, the observed ones first, and how many each has."""
-        self._stray_limits: dict[Key, _StrayLimits] = {}
-        self._is_spoiled = self._find_spoiled(computes_reward)
-
-        random = np.random.default_rng(0)
-        self.sequence = _sample_stretches(self.links, random)
-        """The rows that are used, in stretches of consecutive steps."""
-        is_used = np.isin(np.arange(self.count), self.sequence)
-        is_transition = ~self._is_spoiled & (self._terminated | ~self._flags(MISSING))
-        self.rows = np.flatnonzero(is_used & is_transition)
-        """The transitions to fit on. The next three tensors have an entry for each."""
-        self.reward = torch.from_numpy(self._rewards[self.rows])
-        self.continues = torch.from_numpy(~self._terminated[self.rows])
-        self.has_next_action = torch.from_numpy(self.links.following[self.rows] != NO_ROW)
-        self._require_enough_transitions()
-        self.can_end = not self.continues.all()
-        low, high = self._vectors(ACTION, self.rows).double().aminmax(dim=0)
-        centre, radius = (high + low) / 2, (high - low) / 2
-        self._action_scaling = Scaling(centre, radius.where(radius > 0, 1e-3 * (1 + centre.abs())))
+        super().__init__(datasets, signature, gamma=gamma, computes_reward=computes_reward)
+        self.seed = seed
         self._unobserved_scalings = [
             Scaling.of(self._measure(key, self.rows, False)) for key in self.unobserved
         ]
-
         self.starts = starts or self._usual_starts()
+        is_used = np.isin(np.arange(self.count), self.sequence)
         is_start = is_used & ((self.links.position == 0) | (self.starts == "all"))
         is_sound_start = is_start & ~self._is_spoiled
         candidates = is_sound_start if is_sound_start.any() else is_start
-        self.start_rows = _at_most(_MOST_STARTS, candidates, random)
+        self.start_rows = _at_most(_MOST_STARTS, candidates, np.random.default_rng(0))
         """The rows whose states are valued."""
         rewards = np.where(self._is_spoiled, self.reward.mean().item(), self._rewards)
         self.runs = LoggedRuns(self.links, rewards, self._terminated, gamma, self.start_rows)
-        if (chances := self.propensities(self.rows)) is not None:
-            as_propensities(chances.numpy(), lambda n: f"{datasets[0].path}, step {self.rows[n]}")
-
-        self.block = _blocks(self.links, self.horizon)
-        """The episode, or the stretch of time, with which each row is resampled."""
-        self.blocks = int(self.block.max()) + 1
         # This is the Bayesian bootstrap, in which no resample loses a rare stretch altogether.
         draws = np.random.default_rng(seed).exponential(size=(RESAMPLES, self.blocks))
         self._block_weights = torch.from_numpy(draws).float()
-
-    @property
-    def horizon(self) -> float:
-        return 1 / (1 - self.gamma)
 
     @property
     def possible_values(self) -> tuple[float, float]:
@@ -185,125 +89,9 @@ class JudgedSteps:
         return self._block_weights[:, self.block[rows]]
 
     @property
-    def measurement_names(self) -> list[str]:
-        return [*self.system_names, *(f"planned {name}" for name in self.planned_names)]
-
-    @property
-    def system_names(self) -> list[str]:
-        """The names of the measurements, without those of the plan, which follow them."""
-        names = self.signature.observation_names or self._recorded.observation_names
-        return [
-            name
-            for key, width in self.measured.items()
-            if key != PLANNED_ACTION
-            for name in column_names(key[1:] if key in self.unobserved else key, [width], names)
-        ]
-
-    @property
-    def planned_names(self) -> list[str]:
-        """The actions whose plan is logged, which are all of them or none."""
-        return self.action_names if PLANNED_ACTION in self.measured else []
-
-    @property
-    def action_names(self) -> list[str]:
-        """The name of each of the action's columns. A discrete action has one."""
-        given = self.signature.action_names or self._recorded.action_names or []
-        width = self._columns[ACTION][0].size
-        return given if len(given) == width else column_names(ACTION, [width], None)
-
-    @property
     def is_one_step(self) -> bool:
         """Whether nothing after a step counts toward its value."""
         return self.gamma == 0 or not self.continues.any()
-
-    @property
-    def is_dated(self) -> bool:
-        return TIMESTAMP in self._columns
-
-    def times(self, rows: Array) -> Tensor:
-        """Return where these rows come in the log, from -1 to 1, by any timestamps."""
-        if self.is_dated:
-            stamps = np.asarray(self._columns[TIMESTAMP]).reshape(-1)
-            rows = np.searchsorted(np.sort(stamps), stamps[rows])
-        return torch.from_numpy(2 * rows / self.count - 1).float()
-
-    @property
-    def has_propensities(self) -> bool:
-        return self.is_discrete and PROPENSITY in self._columns
-
-    def propensities(self, rows: Array) -> Tensor | None:
-        """Return the chance that each logged action had, if the log records that."""
-        if not self.has_propensities:
-            return None
-        return self._vectors(PROPENSITY, rows)[:, 0].double()
-
-    def randomising_weights(self, rows: Array) -> Tensor:
-        """Return weights under which the logged actions follow nothing, not even a hidden cause.
-
-        That takes logged propensities. Without them, all weights are 1.
-        """
-        if (propensities := self.propensities(rows)) is None:
-            return torch.ones(len(rows))
-        actions = self.actions(rows)
-        return (actions @ actions.mean(dim=0) / propensities).clamp(max=_MOST_CORRECTION).float()
-
-    def as_system(self, formula: RewardFormula | None) -> SystemSteps:
-        """Return the rows of `sequence` as a simulator takes them."""
-        rows = self.sequence
-        is_fitted = np.isin(rows, self.rows)
-        if not all(("next", *key) in self._columns for key in self.unobserved):
-            is_fitted &= self._terminated[rows] | (self.links.following[rows] != NO_ROW)
-        return SystemSteps(
-            state=self.measurements(rows),
-            action=self.actions(rows),
-            reward=torch.from_numpy(self._rewards[rows]),
-            successor=self.measurements(rows, successors=True),
-            terminated=torch.from_numpy(self._terminated[rows]),
-            is_first=torch.from_numpy(self.links.previous[rows] != np.roll(rows, 1)),
-            weight=self.randomising_weights(rows) * torch.from_numpy(is_fitted),
-            time=self.times(rows),
-            may_drift=self.is_dated or self.episodes == 1,
-            formula=formula,
-        )
-
-    def measurements(self, rows: Array, *, successors: bool = False) -> Tensor:
-        """Return the `measured` fields of single frames, flat and in float64."""
-        return torch.cat([self._measure(key, rows, successors) for key in self.measured], dim=1)
-
-    def actions(self, rows: Array) -> Tensor:
-        """Return the features of the logged actions."""
-        return self.action_features(self._vectors(ACTION, rows))
-
-    def action_features(self, actions: Tensor) -> Tensor:
-        """Return an environment's actions one-hot, or scaled so that the logged range is [-1, 1].
-
-        Unlike a head's own encoding, that is one scale for policies with different bounds, and it
-        shows an action that lies beyond the log.
-        """
-        if self.is_discrete:
-            head = self.signature.actions
-            return functional.one_hot(head.encode(actions), head.size).float()
-        return self._action_scaling(actions.reshape(len(actions), -1)).clamp(-3, 3)
-
-    def action_values(self, features: Tensor) -> Tensor:
-        """Undo `action_features`, giving [..., columns] in the log's own units."""
-        if self.is_discrete:
-            return self.signature.actions.decode(features.argmax(dim=-1, keepdim=True)).double()
-        return self._action_scaling.undo(features)
-
-    def observed(
-        self, signature: Signature, rows: Array, *, successors: bool = False
-    ) -> list[Tensor]:
-        """Return the observation's leaves as a policy takes them, in stacks if it has a history."""
-        return [
-            self._observed(key, rows, signature, successors).reshape(len(rows), *shape)
-            for key, shape in signature.encoder.shapes.items()
-        ]
-
-    def next_rows(self, rows: Array) -> Array:
-        """Return the row after each, or the row itself at the end of an episode."""
-        following = self.links.following[rows]
-        return np.where(following == NO_ROW, rows, following)
 
     def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
         """Ask a policy what it would do at these rows, or at their successors.
@@ -327,155 +115,10 @@ class JudgedSteps:
         unobserved = [scale(self._measure(key, rows, successors)) for key, scale in others]
         return Choices(torch.cat([policy.features(leaves), *unobserved], dim=1), logged, chosen)
 
-    def _measure(self, key: Key, rows: Array, successors: bool) -> Tensor:
-        if successors and ("next", *key) in self._columns:
-            return self._vectors(("next", *key), rows).double()
-        return self._vectors(key, self.next_rows(rows) if successors else rows).double()
-
-    def _observed(self, key: Key, rows: Array, signature: Signature, successors: bool) -> Tensor:
-        """Return one leaf of the observations, as stacks if the signature has a history."""
-        if (history := signature.history) is None:
-            return self._vectors((NEXT_OBSERVATION if successors else OBSERVATION) + key, rows)
-        stacked = history.rows(self.links.previous, rows)
-        stacks = self._vectors(OBSERVATION + key, stacked.ravel()).unflatten(0, stacked.shape)
-        if successors:
-            return history.push(stacks, self._vectors(NEXT_OBSERVATION + key, rows))
-        return stacks
-
-    def _vectors(self, key: Key, rows: Array) -> Tensor:
-        """Return a field as [rows, columns], with any stray cells tamed."""
-        values = as_numbers(self._columns[key][rows]).reshape(len(rows), -1)
-        limits = self._stray_limits.get(key)
-        return torch.from_numpy(limits.tamed(values) if limits else values)
-
-    def _flags(self, key: Key) -> Array:
-        column = self._columns.get(key)
-        return np.zeros(self.count, bool) if column is None else column.reshape(-1) != 0
-
-    def _measured_fields(self) -> dict[Key, int]:
-        widths = {
-            OBSERVATION + key: self._columns[OBSERVATION + key][0].size
-            for key, leaf in leaf_spaces(self.signature.observation_space).items()
-            if isinstance(leaf, spaces.Box) and not is_image(leaf)
-        }
-        widths |= {key: self._columns[key][0].size for key in self.unobserved}
-        return {key: width for key, width in widths.items() if width <= MOST_VALUES}
-
-    def _find_spoiled(self, computes_reward: bool) -> Array:
-        """Set the limits on stray cells, and return which steps to leave out for holding one."""
-        has_successor = ~self._terminated & ~self._flags(MISSING)
-        sample = np.sort(np.random.default_rng(0).permutation(self.count)[:_SAMPLED_ROWS])
-        is_spoiled = np.zeros(self.count, bool)
-        for key in self.measured if self.is_discrete else [*self.measured, ACTION]:
-            usual = usual_range(self._vectors(key, sample).numpy())
-            limits = _StrayLimits(*usual, *stray_bounds(*usual))
-            fields: dict[Key, Any] = {key: True}
-            if key != ACTION and ("next", *key) in self._columns:
-                fields["next", *key] = has_successor
-            for field, is_used in fields.items():
-                if (has_strays := limits.rows_beyond(self._columns[field])).any():
-                    self._stray_limits[field] = limits
-                    is_spoiled |= has_strays & is_used
-        if not computes_reward and 0 < is_spoiled.sum() < self.count:
-            # A real disaster can throw an observation far out too, and its cost must count.
-            low, high = np.quantile(self._rewards[~is_spoiled], [0.01, 0.99])
-            is_spoiled &= ~self._terminated & (low <= self._rewards) & (self._rewards <= high)
-        if count := int(is_spoiled.sum()):
-            logger.info(f"Judging leaves out {counted(count, 'step')} with stray values.")
-        return is_spoiled
-
-    def _require_enough_transitions(self) -> None:
-        if (count := int((self.has_next_action | ~self.continues).sum())) < _FEWEST_TRANSITIONS:
-            raise InputError(
-                f"Judging needs {_FEWEST_TRANSITIONS} steps that are terminal or are followed by "
-                f"another, and the data has {count}. Give more data."
-            )
-
     def _usual_starts(self) -> Starts:
         are_long = self.count > 2 * self.horizon * self.episodes
-        are_few = self.episodes < (_ENOUGH_BLOCKS if are_long else 5)
+        are_few = self.episodes < (ENOUGH_BLOCKS if are_long else 5)
         return "all" if are_few else "episodes"
-
-
-class _StrayLimits(NamedTuple):
-    """The usual range of a field's columns, and the bounds beyond which a cell is stray."""
-
-    low: Array
-    high: Array
-    floor: Array
-    ceiling: Array
-
-    def rows_beyond(self, field: Array) -> Array:
-        """Return whether each row has a stray cell. A field on disk is read in parts."""
-        size = rows_per_chunk(8 * len(self.low))
-        parts = (as_numbers(field[start : start + size]) for start in range(0, len(field), size))
-        return np.concatenate([self._are_stray(part).any(axis=1) for part in parts])
-
-    def tamed(self, values: Array) -> Array:
-        """Return [rows, columns] values, with each stray cell at the nearer end of its range."""
-        tamed = np.where(self._are_stray(values), values.clip(self.low, self.high), values)
-        return tamed.astype(values.dtype)
-
-    def _are_stray(self, values: Array) -> Array:
-        flat = values.reshape(-1, len(self.low))
-        return (flat < self.floor) | (flat > self.ceiling)
-
-
-def _read_columns(datasets: Sequence[Dataset]) -> dict[Key, Any]:
-    """Return each field as one column. Those of a single saved buffer stay on disk."""
-    if len(datasets) == 1 and isinstance(datasets[0], SavedBuffer):
-        return {key: one for key, one in datasets[0].columns.items() if not one.dtype.hasobject}
-    chunks = [
-        {key: chunk[key] for key in chunk if any(is_under(key, root) for root in _USED_FIELDS)}
-        for dataset in datasets
-        for chunk in dataset.chunks()
-    ]
-    for chunk in chunks:
-        chunk.setdefault(MISSING, np.zeros_like(chunk[TERMINATED]))
-    shared = [key for key in chunks[0] if all(key in chunk for chunk in chunks)]
-    return concatenate(
-        [{key: chunk[key].reshape(len(chunk[key]), -1) for key in shared} for chunk in chunks]
-    )
-
-
-def _find_episodes(datasets: Sequence[Dataset]) -> EpisodeLinks:
-    """Number the episodes through all the datasets. None goes on from one into the next."""
-    numbers, earlier_episodes = [], 0
-    for dataset in datasets:
-        own = np.concatenate([chunk.links.episodes for chunk in walk(dataset) if chunk.links])
-        numbers.append(earlier_episodes + own)
-        earlier_episodes += int(own.max()) + 1
-    return EpisodeLinks(np.concatenate(numbers))
-
-
-def _blocks(links: EpisodeLinks, horizon: float) -> Array:
-    """Return the block that each row is resampled with.
-
-    That is its episode, or a stretch of it where episodes are few or long.
-    """
-    episode = links.episode
-    block_length = max(horizon, len(episode) / (2 * _ENOUGH_BLOCKS))
-    pieces = np.maximum(1, links.lengths // block_length).astype(np.int64)
-    if len(pieces) >= _ENOUGH_BLOCKS and pieces.max() <= 4:
-        return episode
-    first_blocks = np.cumsum(pieces) - pieces
-    progress = links.position / links.lengths[episode]
-    return first_blocks[episode] + (progress * pieces[episode]).astype(np.int64)
-
-
-def _sample_stretches(links: EpisodeLinks, random: np.random.Generator) -> Array:
-    """Return all rows episode after episode, or random stretches of them if they are too many."""
-    rows = links.order
-    if len(rows) <= _MOST_TRANSITIONS:
-        return rows
-    position = links.position[rows]
-    opens = position % _STRETCH_ROWS == 0
-    turn = random.random(int(opens.sum()))
-    # Some episodes' first states must be among them, however long the episodes are.
-    turn[random.permutation(np.flatnonzero(position[opens] == 0))[:_ENOUGH_BLOCKS]] = -1
-    stretch, order = opens.cumsum() - 1, np.argsort(turn)
-    kept = order[np.bincount(stretch)[order].cumsum() <= _MOST_TRANSITIONS]
-    return rows[np.isin(stretch, kept)]
 
 
 def _at_most(count: int, flags: Array, random: np.random.Generator) -> Array:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rbtool.data.steps import Array
-from rbtool.evaluation.judge.effects import as_amounts
 from rbtool.evaluation.judge.steps import JudgedSteps
+from rbtool.logs.names import as_amounts
 from rbtool.models.heads import DiscreteHead
 from rbtool.models.policy import Policy
 

@@ -16,9 +16,9 @@ from matplotlib.ticker import MaxNLocator
 
 from rbtool.analysis.drawing import as_svg, short_names
 from rbtool.data.steps import Array
-from rbtool.evaluation.judge.effects import as_amounts
 from rbtool.evaluation.page.actuators import MOST_LABELS, Curve
 from rbtool.evaluation.phrases import numbers_to
+from rbtool.logs.names import as_amounts
 
 POLICY, LOG, SIMULATOR = "#1b63cf", "#848b98", "#0d8a62"
 DASHED = "#c8501e"

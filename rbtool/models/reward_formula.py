@@ -8,10 +8,9 @@ from torch import Tensor
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.evaluation.judge.effects import as_amounts
-from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.logs.formula import Formula, Term
-from rbtool.logs.names import Header, label_key
+from rbtool.logs.names import Header, as_amounts, label_key
+from rbtool.models.logged_steps import LoggedSteps
 
 _TOLERANCE = 0.01
 """The formula must give the logged rewards to within this share of their deviation."""
@@ -20,7 +19,7 @@ _TOLERANCE = 0.01
 class SimulatedFormula:
     """Computes rewards from [..., columns] states, action features and successors."""
 
-    def __init__(self, text: str, steps: JudgedSteps) -> None:
+    def __init__(self, text: str, steps: LoggedSteps) -> None:
         self._steps, self._measurements = steps, steps.measurement_names
         self._actions, self._lowest = steps.action_names, steps.reward.min().item()
         self._formula = Formula(text, Header("the log", [*self._measurements, *self._actions]))
@@ -46,7 +45,7 @@ class SimulatedFormula:
         return of_label[action.argmax(dim=1).numpy()]
 
 
-def simulated_formula(text: str | None, steps: JudgedSteps) -> SimulatedFormula | None:
+def simulated_formula(text: str | None, steps: LoggedSteps) -> SimulatedFormula | None:
     """Return the formula, if the measurements and actions are enough to give the logged rewards."""
     rows, rewards = steps.rows[steps.continues.numpy()], steps.reward[steps.continues]
     if text is None or not len(rows):
