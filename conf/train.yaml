@@ -25,13 +25,14 @@ overwrite: false  # replace a run that is already in the out folder
 
 train:
   steps: null  # updates to make; null is 10,000 offline, and else what collector.total_frames allows
+  budget: null  # the most wall time, as in 90s, 10min or 1h; null is no bound, or 10min for agent=auto
   batch_size: 256
   precision: auto  # the number format of hidden layers: auto, float32 or bfloat16
   log_every: 100  # updates between two rows of metrics.csv
   eval_every: null  # updates between evaluations; null is five times a run, and 0 is never
   eval_episodes: null  # episodes in each evaluation; null is 10
   checkpoint_every: null  # updates between checkpoints; null is once a minute, and 0 is only at the end
-  holdout: 0.0  # the share of the data to keep out of training, and to report on
+  holdout: null  # the share of the data to keep out of training; null is none, or 0.2 for agent=auto
   holdout_by: null  # episode or time; null holds out by time if a log is dated or has few episodes
   data_weights: null  # each dataset's share of a batch; null goes by their sizes
   updates_per_frame: null  # updates for each collected step; null is 1, or 0.25 for discrete actions

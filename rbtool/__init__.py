@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from rbtool.collectors.exploration import EpsilonGreedy, GaussianNoise
     from rbtool.collectors.multi import MultiAsyncCollector, MultiSyncCollector
     from rbtool.collectors.policies import RandomPolicy
+    from rbtool.config.auto import Auto
     from rbtool.distributed.buffer import RemoteReplayBuffer
     from rbtool.distributed.collector import RayCollector
     from rbtool.envs.brax_env import BraxEnv
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 # Exports load at first use, because most of them import torch, which takes seconds.
 _MODULES = {
     "Agent": "agents.base",
+    "Auto": "config.auto",
     "BC": "agents.bc",
     "BraxEnv": "envs.brax_env",
     "CQL": "agents.cql",
@@ -119,6 +121,7 @@ __all__ = [
     "SAC",
     "TD3BC",
     "Agent",
+    "Auto",
     "BraxEnv",
     "CalQL",
     "Collector",

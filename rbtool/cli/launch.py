@@ -34,14 +34,17 @@ def with_paths(overrides: Sequence[str] | None, **paths: str | list[str] | None)
     return overrides
 
 
+def is_sweep(request: ConfigRequest[Any], multirun: bool) -> bool:
+    return multirun or "MULTIRUN" in values_given(request.overrides, "hydra.mode")
+
+
 def launch(request: ConfigRequest[Any], job: SweepJob, multirun: bool, cfg: str | None) -> None:
     """Run a job once or as a sweep, or with `cfg` only print that part of its config."""
-    is_sweep = multirun or "MULTIRUN" in values_given(request.overrides, "hydra.mode")
-    if is_sweep and request.resume is not None:
+    if is_sweep(request, multirun) and request.resume is not None:
         raise InputError("--resume takes one run. Remove -m.")
     if cfg:
         print_config(request, cfg)
-    elif is_sweep:
+    elif is_sweep(request, multirun):
         _run_sweep(request, job)
     elif run_once(request, job).interrupted:
         raise KeyboardInterrupt

@@ -1,7 +1,10 @@
 """`rbtool train`: train an agent, on data or in an environment."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rbtool.cli.flags import (
     AllowPickle,
@@ -16,7 +19,8 @@ from rbtool.cli.flags import (
     groups_help,
     option,
 )
-from rbtool.cli.output import keep_output_clean, print_facts
+from rbtool.cli.output import keep_output_clean, print_facts, print_table, print_wrapped
+from rbtool.evaluation.phrases import describe_interval
 from rbtool.wording import counted, number
 
 if TYPE_CHECKING:
@@ -29,6 +33,7 @@ EPILOG = f"""{groups_help("train")}
 \b
 Examples:
   rbtool train agent=cql data=data/cartpole out=runs/cql
+  rbtool train agent=auto data=log.csv train.budget=5min out=runs/auto
   rbtool train agent=iql data=pendulum.h5 env=pendulum train.steps=5000
   rbtool train --resume runs/cql train.steps=20000
   rbtool train mode=online agent=sac env=pendulum out=runs/sac
@@ -60,7 +65,8 @@ def train(
 
     Each KEY=VALUE sets a config key or picks a group's option. `--cfg job` lists the keys.
     """
-    from rbtool.cli.launch import launch, with_paths
+    started = time.monotonic()  # The imports below count against train.budget.
+    from rbtool.cli.launch import is_sweep, launch, with_paths
     from rbtool.config.compose import ConfigRequest
     from rbtool.config.schemas import TrainConfig
 
@@ -68,16 +74,20 @@ def train(
     if allow_pickle:
         overrides.append("allow_pickle=true")
     request = ConfigRequest(TrainConfig, overrides, config_dir, config_name, resume, trust)
-    launch(request, _train_and_print, multirun, cfg)
+    job = partial(_train_and_print, started=None if is_sweep(request, multirun) else started)
+    launch(request, job, multirun, cfg)
 
 
-def _train_and_print(config: "TrainConfig") -> "JobOutcome":
+def _train_and_print(config: "TrainConfig", started: float | None) -> "JobOutcome":
+    from rbtool.jobs.auto import run_auto
     from rbtool.jobs.sweep import JobOutcome
     from rbtool.jobs.train import run_train
 
     with keep_output_clean():
-        result = run_train(config)
+        result = (run_auto if config.is_auto else run_train)(config, started=started)
     _print_result(result)
+    if result.selection:
+        _print_selection(result.selection, result)
     return JobOutcome(result.interrupted, result.final_return)
 
 
@@ -91,7 +101,7 @@ def _print_result(result: "TrainResult") -> None:
         if not name.startswith(("eval_", "frames", "holdout_"))
     ]
     best_return = data_return = None
-    if result.best_return is not None:
+    if result.best_return is not None and not result.selection:
         best_return = f"mean {number(result.best_return)}, at update {result.best_update:,}"
     if result.data_return is not None:
         data_return = f"mean {number(result.data_return)}"
@@ -110,6 +120,33 @@ def _print_result(result: "TrainResult") -> None:
             "To go on": _resume_command(result) if result.interrupted else None,
         },
     )
+
+
+def _print_selection(selection: Mapping[str, Any], result: "TrainResult") -> None:
+    print("\nCandidates, judged on the steps that they trained on")
+    rows = [("Name", "Agent", "Updates", "Improvement", "Outcome")]
+    for one in selection["candidates"]:
+        updates = f"{one['updates']:,} of {one['planned_updates']:,}" if one["updates"] else "-"
+        improvement = describe_interval(one["improvement"]) if one["improvement"] else "-"
+        outcome = ": ".join(filter(None, (one["status"], one["reason"])))
+        rows.append((one["name"], one["agent"], updates, improvement, outcome))
+    print_table(rows)
+    print()
+    print_wrapped(f"Kept {selection['winner']}. {selection['reason']}")
+    if selection["was_short_of_time"]:
+        print_wrapped(f"Time was short. For more of it: {_resume_command(result)}")
+    if not (estimate := selection["estimate"]):
+        print("Verdict: cannot tell, since nothing was judged on the held-out steps.")
+        return
+    judged, improvement = selection["verdict_of"], describe_interval(estimate["improvement"])
+    print_wrapped(
+        f"On {estimate['steps']:,} held-out steps, which neither training nor choosing saw, the "
+        f"improvement of {judged} is {improvement}."
+    )
+    for warning in estimate["warnings"]:
+        print_wrapped(warning)
+    about = "" if judged == selection["winner"] else f" on {judged}, which was not kept"
+    print_wrapped(f"Verdict{about}: {estimate['sentence'][0].lower()}{estimate['sentence'][1:]}")
 
 
 def _describe_holdout(result: "TrainResult") -> str | None:

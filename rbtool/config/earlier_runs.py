@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rbtool.analysis.inspection import summarize
 from rbtool.config.groups import (
+    AUTO,
     CLASS_GROUPS,
     built_in_file,
     built_in_keys,
@@ -265,6 +266,11 @@ def inherit_settings(resolved: ResolvedConfig, trust: bool) -> ResolvedConfig:
 def _training_config(run: Path) -> dict[str, Any]:
     config = saved_config(run)
     match config:
+        case {"agent": {"_target_": target}} if option_of("agent", target) == AUTO:
+            raise InputError(
+                f"{run} chose among several agents. Start from one of them, with "
+                f"init_from={run}/candidates/NAME. Its selection.json names the winner."
+            )
         case {
             "agent": {"_target_": str()},
             "sampler": {"_target_": str()},

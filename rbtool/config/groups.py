@@ -12,6 +12,8 @@ from typing import Any
 
 CONF = Path(str(import_module("rbtool.conf").__file__)).parent
 TRAIN_ONLY_ENVS = ("none",)
+AUTO = "auto"
+"""The option of `agent` that is no agent, but chooses among several."""
 CLASS_GROUPS = ("agent", "collector", "logger", "policy", "sampler", "storage", "writer")
 """The groups whose `_target_` names a class, and whose other keys are its arguments."""
 

@@ -11,10 +11,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import SkipValidation
 
-from rbtool.config.groups import default_training_collector
+from rbtool.config.groups import AUTO, default_training_collector, option_of
 from rbtool.config.resolved import ResolvedConfig
 from rbtool.config.targets import ConfigPath, ConfigText, Node
 from rbtool.errors import InputError
+from rbtool.logs.schema import Duration
 from rbtool.options import (
     Count,
     CountOrZero,
@@ -100,20 +101,19 @@ class LoopConfig(Options):
     log_every: Count
     eval_every: CountOrZero | None
     eval_episodes: Count | None
+    budget: Duration | None = None
     checkpoint_every: CountOrZero | None = None
     data_weights: list[Positive] | None = None
     updates_per_frame: Positive | None = None
     push_every: Count | None = None
     offline_ratio: Fraction | None = None
-    holdout: Fraction = 0.0
+    holdout: Fraction | None = None
     holdout_by: Literal["episode", "time"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.holdout == 1:
             raise OptionError("holdout", "must be a share below 1, to leave steps to train on.")
-        if self.holdout_by and not self.holdout:
-            raise OptionError("holdout_by", "needs a share to hold out. Set train.holdout=0.2.")
         if self.offline_ratio in (0, 1):
             raise OptionError(
                 "offline_ratio",
@@ -207,12 +207,18 @@ class TrainConfig(JobConfig):
         return self.data if isinstance(self.data, list) else [self.data]
 
     @property
+    def is_auto(self) -> bool:
+        return option_of("agent", self.agent.get("_target_")) == AUTO
+
+    @property
     def from_scratch(self) -> bool:
         """Whether the agent starts untrained, and learns only from what it collects."""
         return self.mode == "online" and self.init_from is None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.train.holdout_by and not (self.train.holdout or self.is_auto):
+            raise InputError("train.holdout_by needs a share to hold out. Set train.holdout=0.2.")
         self._require_keys_of_this_mode()
         if self.mode == "finetune" and self.init_from is None:
             raise InputError("mode=finetune needs the run to go on from. Pass init_from=RUN.")

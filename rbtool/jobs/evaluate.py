@@ -30,7 +30,8 @@ from rbtool.envs.gymnasium_envs import stack_frames
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.alignment import with_names
-from rbtool.evaluation.judge.estimator import Method
+from rbtool.evaluation.judge.doubts import Doubt
+from rbtool.evaluation.judge.estimator import Deadline, Method, OnProgress
 from rbtool.evaluation.judge.hidden_causes import trace_of_cause
 from rbtool.evaluation.judge.judge import Candidate, Judge
 from rbtool.evaluation.judge.steps import JudgedSteps, Starts
@@ -266,24 +267,18 @@ def _judge_on_data(
             "Judging on steps that were trained on can flatter a policy that has fitted their "
             "noise. Other data avoids that, as does a run that has always had train.holdout=0.2."
         )
-    steps = JudgedSteps(
-        judged,
-        _first(policies).signature,
-        gamma=_common_gamma(policies) if flags.gamma is None else flags.gamma,
-        starts=flags.starts,
-        seed=flags.seed or 0,
-        computes_reward=is_computed_from_steps(schema.reward, data.summary.metadata),
-    )
+    gamma = _common_gamma(policies) if flags.gamma is None else flags.gamma
     with Progress("Judging", 1, "") as progress:
-        judge = Judge(
-            steps,
+        judge = build_judge(
+            data,
+            judged,
             list(policies.values()),
             schema=schema,
-            method=flags.method,
             trace=trace_of_cause(data.datasets, data.summaries),
-            is_collected=all(
-                one.is_collected and one.metadata.provenance for one in data.summaries
-            ),
+            gamma=gamma,
+            seed=flags.seed or 0,
+            starts=flags.starts,
+            method=flags.method,
             on_progress=lambda what, done, total: progress.update(done, what, total),
         )
         verdicts = judge.verdicts(
@@ -300,6 +295,41 @@ def _judge_on_data(
         for run, verdict, rank in zip(policies, verdicts, ranks(verdicts), strict=True)
     }
     return judge, schema.reward, findings
+
+
+def build_judge(
+    data: TrainingData,
+    judged: Sequence[Dataset],
+    policies: Sequence[Policy],
+    *,
+    schema: Schema,
+    trace: Doubt | None,
+    gamma: float,
+    seed: int,
+    starts: Starts | None = None,
+    method: Method | None = None,
+    on_progress: OnProgress = lambda what, done, total: None,
+    deadline: Deadline | None = None,
+) -> Judge:
+    """Fit a judge of such policies to `judged`, which is all of the data or a part of it."""
+    steps = JudgedSteps(
+        judged,
+        policies[0].signature,
+        gamma=gamma,
+        starts=starts,
+        seed=seed,
+        computes_reward=is_computed_from_steps(schema.reward, data.summary.metadata),
+    )
+    return Judge(
+        steps,
+        policies,
+        schema=schema,
+        method=method,
+        trace=trace,
+        is_collected=all(one.is_collected and one.metadata.provenance for one in data.summaries),
+        on_progress=on_progress,
+        deadline=deadline,
+    )
 
 
 def _write_verdicts(

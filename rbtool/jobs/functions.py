@@ -1,5 +1,6 @@
 """`rbtool.collect` and `rbtool.train`: the two commands that take overrides, for Python."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from rbtool.data.metadata import READS_A_VARIABLE
 from rbtool.data.values import Reference
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
+from rbtool.jobs.auto import run_auto
 from rbtool.jobs.collect import CollectResult, run_collect
 from rbtool.jobs.train import TrainResult, run_train
 from rbtool.options import as_list
@@ -61,6 +63,7 @@ def train(
         trust: Import the code, and read the environment variables, that the resumed run, the run
             in `init_from` or the data names.
     """
+    started = time.monotonic()
     others, schemas = _without_schemas(
         [*overrides, keys | ({} if schema is None else {"schema": schema})]
     )
@@ -81,7 +84,7 @@ def train(
     if schemas:
         config = config.with_keys({"schema": schemas[0]})
     with stop_on_signals():
-        result = run_train(config, in_memory)
+        result = (run_auto if config.is_auto else run_train)(config, in_memory, started)
     if result.interrupted:
         raise KeyboardInterrupt(f"The run is saved in {result.out}, and can be resumed.")
     return result

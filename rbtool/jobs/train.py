@@ -1,14 +1,16 @@
 """`rbtool train`: training an agent offline, online, or by fine-tuning.
 
-`run_train` is the outline, and its steps follow it in the same order.
+`run_train` is the outline, and its steps follow it in the same order. `agent=auto` takes the public
+ones too, for the whole run and for each of its candidates.
 """
 
 import copy
 import logging
 import math
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,7 +34,7 @@ from rbtool.config.training_buffers import BufferPlan, with_default_n_step
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import require_apart
 from rbtool.data.locks import FolderLock
-from rbtool.data.metadata import Metadata
+from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.formats.memory import InMemory
@@ -42,6 +44,7 @@ from rbtool.models.policy import Policy
 from rbtool.models.run_facts import RunFacts
 from rbtool.models.signature import Task
 from rbtool.sources import open_source, schema_content, source_name
+from rbtool.training.budget import Budget
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData, prepare_data
 from rbtool.training.loggers import CsvLogger, Logger
@@ -83,33 +86,63 @@ class TrainResult:
     best_return: float | None
     best_update: int | None
     interrupted: bool
+    selection: dict[str, Any] | None = None
+    """How `agent=auto` chose, as in the run's selection.json."""
 
     def __fspath__(self) -> str:
         return str(self.out)
 
 
-def run_train(config: TrainConfig, in_memory: Sequence[Any] = ()) -> TrainResult:
-    """Train as the config says. Data that is `in_memory` takes the place of the config's."""
-    config = with_buffer_options(config, in_memory)
-    with seeded_torch(config.seed), ExitStack() as stack:
-        plan, logger_blueprint = _check_classes(config)
-        config, inputs = _prepare_inputs(config, in_memory, plan, stack)
-        agent, task = _build_agent(config, plan, inputs)
-        config, buffers = _plan_buffers(config, plan, agent, task, inputs)
-        to_save = _config_to_save(config, plan.node_in_force(agent), inputs)
-        trainer = _build_trainer(config, agent, buffers, inputs, to_save, stack)
-        facts = _agent_facts(config, plan.name, agent, task, buffers)
-        facts |= _source_facts(config, inputs)
+def run_train(
+    config: TrainConfig, in_memory: Sequence[Any] = (), started: float | None = None
+) -> TrainResult:
+    """Train one agent as the config says.
 
-        # Nothing has been written until here, so a refusal leaves the folder as it was.
-        run = _start_writing(config, trainer, task, facts, inputs, to_save)
-        stack.callback(run.close)
-        _add_logger(logger_blueprint, trainer, run, stack)
+    Args:
+        in_memory: Data that takes the place of the config's.
+        started: The `time.monotonic` from which `train.budget` counts, if that is before now.
+    """
+    config = with_buffer_options(config, in_memory)
+    budget = Budget(config.train.budget, started or time.monotonic())
+    with seeded_torch(config.seed), ExitStack() as stack:
+        plan, logger_blueprint = check_classes(config)
+        config, inputs = prepare_inputs(config, in_memory, plan.name, "reward" in plan.needs, stack)
+        task = plan.task(inputs.data, inputs.env, inputs.earlier)
+        facts = source_facts(config, inputs)
+        config, trainer, run = start_training(config, plan, task, inputs, facts, stack)
+        trainer.loggers = build_loggers(logger_blueprint, run, trainer.logged_at + 1, stack)
+        trainer.deadline = budget.work_ends
         fit(trainer, run, config.train.checkpoint_every, evaluate_first=bool(config.init_from))
+        _report_budget(budget, trainer, inputs)
         return _result(config, trainer, run, inputs.data)
 
 
-def _check_classes(config: TrainConfig) -> tuple[AgentPlan, Blueprint]:
+def start_training(
+    config: TrainConfig,
+    plan: AgentPlan,
+    task: Task,
+    inputs: "RunInputs",
+    facts: RunFacts,
+    stack: ExitStack,
+) -> tuple[TrainConfig, Trainer, RunWriter]:
+    """Build an agent with all that feeds it, and take over the folder of its run."""
+    agent = _build_agent(config, plan, task, inputs)
+    config, buffers = _plan_buffers(config, plan, agent, task, inputs)
+    to_save = config_to_save(config, plan.node_in_force(agent), inputs)
+    trainer = _build_trainer(config, agent, buffers, inputs, to_save, stack)
+    facts = _agent_facts(config, plan.name, agent, task, buffers) | facts
+    agent.policy.metadata.update(facts)
+
+    # Nothing has been written until here, so a refusal leaves the folder as it was.
+    run = open_writer(config, task, facts, inputs, to_save)
+    if config.resuming:
+        trainer.resume(inputs.resumed, run.working.replay)
+        run.resume(inputs.resumed)
+    stack.callback(run.close)
+    return config, trainer, run
+
+
+def check_classes(config: TrainConfig) -> tuple[AgentPlan, Blueprint]:
     """Refuse bad keys before any data is read, and return the plans of the agent and the logger."""
     plan = AgentPlan(config)
     BufferPlan(config, plan.needs).check()
@@ -120,7 +153,7 @@ def _check_classes(config: TrainConfig) -> tuple[AgentPlan, Blueprint]:
 
 
 @dataclass(frozen=True)
-class _RunInputs:
+class RunInputs:
     """All that a run is given, once it has been opened and checked."""
 
     out: Run
@@ -133,12 +166,18 @@ class _RunInputs:
     """The data as the caller passed it in memory, or else the opened datasets."""
     data: TrainingData | None
     env: TrainingEnv | None
+    recipe: EnvRecipe | None
+    """The environment to record, even for a candidate that is given none."""
     schedule: Schedule
 
 
-def _prepare_inputs(
-    config: TrainConfig, in_memory: Sequence[Any], plan: AgentPlan, stack: ExitStack
-) -> tuple[TrainConfig, _RunInputs]:
+def prepare_inputs(
+    config: TrainConfig,
+    in_memory: Sequence[Any],
+    agent_name: str,
+    needs_rewards: bool,
+    stack: ExitStack,
+) -> tuple[TrainConfig, RunInputs]:
     """Open the run, its environment and its data. A resumed run's config may gain a schema."""
     if config.resuming:
         out, resumed = _reopen_run(config, stack)
@@ -146,16 +185,17 @@ def _prepare_inputs(
         datasets = _open_datasets(config, in_memory)
     else:
         datasets = _open_datasets(config, in_memory)
-        out, resumed = _open_new_run(config, plan.name, datasets, stack), None
+        out, resumed = _open_new_run(config, agent_name, datasets, stack), None
     earlier = resumed or (Run(config.init_from).checkpoint() if config.init_from else None)
 
     # The environment comes before the data, since a reader may need its action space.
     env = open_training_env(config, datasets, earlier, stack)
     schedule = plan_schedule(config, env)
-    data = _prepare_data(config, datasets, "reward" in plan.needs) if datasets else None
+    data = _prepare_data(config, datasets, needs_rewards) if datasets else None
     if resumed:
         _require_same_data(config, data, resumed)
-    return config, _RunInputs(out, resumed, earlier, in_memory or datasets, data, env, schedule)
+    sources, recipe = in_memory or datasets, env.recipe if env else None
+    return config, RunInputs(out, resumed, earlier, sources, data, env, recipe, schedule)
 
 
 def _open_new_run(
@@ -186,6 +226,8 @@ def _reopen_run(config: TrainConfig, stack: ExitStack) -> tuple[Run, Checkpoint 
             f"A run that was to replace this one stopped in {run.replacement}. To go on with that "
             "one, resume that folder."
         )
+    if config.is_auto:  # Any candidate's checkpoint shows what the run was given.
+        return out, next((one.checkpoint() for one in run.candidates if one.has_checkpoint), None)
     # A run that was killed before its first checkpoint starts over.
     return out, run.checkpoint() if run.has_learned else None
 
@@ -234,7 +276,7 @@ def _prepare_data(
         datasets,
         needs_rewards=needs_rewards,
         reward_formula=load_schema(config.schema).reward if config.schema else None,
-        holdout=config.train.holdout,
+        holdout=config.train.holdout or 0.0,
         holdout_by=config.train.holdout_by,
     )
 
@@ -259,17 +301,16 @@ def _require_same_data(config: TrainConfig, data: TrainingData | None, resumed: 
 # Building the agent, and what feeds and scores it
 
 
-def _build_agent(config: TrainConfig, plan: AgentPlan, inputs: _RunInputs) -> tuple[Agent, Task]:
+def _build_agent(config: TrainConfig, plan: AgentPlan, task: Task, inputs: RunInputs) -> Agent:
     """Build the agent, and give it the state of any checkpoint that it starts from."""
     resumed, earlier = inputs.resumed, inputs.earlier
-    task = plan.task(inputs.data, inputs.env, earlier)
     agent = plan.build(task, inputs.data)
     if resumed:
         _require_same_variables(config, plan.gamma(agent), resumed)
     if earlier:
         earlier.restore(agent, keep_random=not resumed)
     _check_updates_left(agent, inputs.schedule, done=resumed.step if resumed else 0)
-    return agent, task
+    return agent
 
 
 def _require_same_variables(config: TrainConfig, gamma: float | None, resumed: Checkpoint) -> None:
@@ -295,7 +336,7 @@ def _check_updates_left(agent: Agent, schedule: Schedule, done: int) -> None:
 
 
 def _plan_buffers(
-    config: TrainConfig, plan: AgentPlan, agent: Agent, task: Task, inputs: _RunInputs
+    config: TrainConfig, plan: AgentPlan, agent: Agent, task: Task, inputs: RunInputs
 ) -> tuple[TrainConfig, BufferPlan]:
     """Plan the buffers that suit the agent. The config may gain a default for `buffer.n_step`."""
     gamma = plan.gamma(agent)
@@ -304,15 +345,15 @@ def _plan_buffers(
     return config, BufferPlan(config, plan.needs, gamma, given)
 
 
-def _config_to_save(config: TrainConfig, agent: Node, inputs: _RunInputs) -> dict[str, Any]:
+def config_to_save(config: TrainConfig, agent: Node, inputs: RunInputs) -> dict[str, Any]:
     """Return the config with what was left to the data or to the agent filled in."""
-    env, pace = inputs.env, inputs.schedule.pace
+    pace = inputs.schedule.pace
     paths = [source_name(path) for path in config.data_paths]
     filled_in = {
         "data": paths if isinstance(config.data, list) else next(iter(paths), None),
         "schema": config.schema and schema_content(config.schema),
         "init_from": config.init_from and str(config.init_from.absolute()),
-        "env": env_node(config, env.recipe if env else None),
+        "env": env_node(config, inputs.recipe),
         "train.updates_per_frame": pace and pace.updates_per_frame,
         "agent": agent,
     }
@@ -323,7 +364,7 @@ def _build_trainer(
     config: TrainConfig,
     agent: Agent,
     buffers: BufferPlan,
-    inputs: _RunInputs,
+    inputs: RunInputs,
     to_save: dict[str, Any],
     stack: ExitStack,
 ) -> Trainer:
@@ -343,7 +384,7 @@ def _build_trainer(
 
 
 def _plan_evaluations(
-    config: TrainConfig, trainer: Trainer, buffers: BufferPlan, inputs: _RunInputs
+    config: TrainConfig, trainer: Trainer, buffers: BufferPlan, inputs: RunInputs
 ) -> None:
     data, env = inputs.data, inputs.env
     every, episodes = config.train.eval_every, config.train.eval_episodes
@@ -378,7 +419,7 @@ def _agent_facts(
     }
 
 
-def _source_facts(config: TrainConfig, inputs: _RunInputs) -> RunFacts:
+def source_facts(config: TrainConfig, inputs: RunInputs) -> RunFacts:
     """Return the facts about the environment and the data that the agent learns from."""
     data, env, earlier = inputs.data, inputs.env, inputs.earlier
     was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
@@ -400,32 +441,23 @@ def _source_facts(config: TrainConfig, inputs: _RunInputs) -> RunFacts:
     }
 
 
-def _start_writing(
-    config: TrainConfig,
-    trainer: Trainer,
-    task: Task,
-    facts: RunFacts,
-    inputs: _RunInputs,
-    to_save: dict[str, Any],
+def open_writer(
+    config: TrainConfig, task: Task, facts: RunFacts, inputs: RunInputs, to_save: dict[str, Any]
 ) -> RunWriter:
-    """Take over the run's folder, and bring a resumed run back to where it stopped."""
-    trainer.agent.policy.metadata.update(facts)
-    recipe = inputs.env.recipe if inputs.env else None
-    problem = Metadata(task.observation_space, task.action_space, recipe)
+    problem = Metadata(task.observation_space, task.action_space, inputs.recipe)
     write_config = partial(save_config, command="train", config=to_save)
     stopped = Run(config.out) if config.resuming and config.out else None
-    run = RunWriter(inputs.out, facts, problem, write_config, stopped)
-    if config.resuming:
-        trainer.resume(inputs.resumed, run.working.replay)
-        run.resume(inputs.resumed)
-    return run
+    return RunWriter(inputs.out, facts, problem, write_config, stopped)
 
 
-def _add_logger(blueprint: Blueprint, trainer: Trainer, run: RunWriter, stack: ExitStack) -> None:
-    if blueprint.target is CsvLogger:  # Every run writes that table itself.
-        return
+def build_loggers(
+    blueprint: Blueprint, run: RunWriter, start: int, stack: ExitStack
+) -> list[Logger]:
+    """Return the config's logger, unless it is the table that every run writes itself."""
+    if blueprint.target is CsvLogger:
+        return []
     try:
-        own = blueprint.build(folder=run.working.path, start=trainer.logged_at + 1)
+        own = blueprint.build(folder=run.working.path, start=start)
         if hasattr(own, "close"):
             stack.callback(own.close)
         if not isinstance(own, Logger):
@@ -433,17 +465,43 @@ def _add_logger(blueprint: Blueprint, trainer: Trainer, run: RunWriter, stack: E
     except BaseException:
         run.discard()
         raise
-    trainer.loggers = [own]
+    return [own]
+
+
+def _report_budget(budget: Budget, trainer: Trainer, inputs: RunInputs) -> None:
+    if trainer.steps < inputs.schedule.updates:
+        logger.info(
+            f"{budget} ended the run after {trainer.step:,} of {inputs.schedule.updates:,} "
+            f"updates. `rbtool train --resume {inputs.out}` goes on for as long again."
+        )
+    budget.warn_if_exceeded()
 
 
 def _result(
     config: TrainConfig, trainer: Trainer, run: RunWriter, data: TrainingData | None
 ) -> TrainResult:
-    facts, interrupted = run.facts, run.status == "interrupted"
     is_evaluated = trainer.evaluated_at == trainer.step
+    return replace(
+        result_of(config, run, data, trainer.agent.policy, trainer.step, trainer.latest),
+        frames=trainer.online.collector.frames if trainer.online else None,
+        updates_per_second=trainer.updates_per_second,
+        final_return=trainer.latest["eval_return"] if is_evaluated else None,
+    )
+
+
+def result_of(
+    config: TrainConfig,
+    run: RunWriter,
+    data: TrainingData | None,
+    policy: Policy,
+    updates: int,
+    metrics: dict[str, float],
+) -> TrainResult:
+    """Return the result of a saved run, without what only its trainer knows."""
+    facts, interrupted = run.facts, run.status == "interrupted"
     return TrainResult(
         out=(run.working if interrupted else run.out).path,
-        policy=copy.deepcopy(trainer.agent.policy).cpu().requires_grad_(False),
+        policy=copy.deepcopy(policy).cpu().requires_grad_(False),
         agent=facts["agent"],
         env=str(run.problem.env) if run.problem.env else None,
         device=facts["device"],
@@ -451,11 +509,11 @@ def _result(
         data=data.summary.source if data else None,
         data_return=facts["data_return"]["mean"] if facts["data_return"] else None,
         held_out_steps=data.held_out_steps if data else None,
-        updates=trainer.step,
-        frames=trainer.online.collector.frames if trainer.online else None,
-        updates_per_second=trainer.updates_per_second,
-        metrics=trainer.latest,
-        final_return=trainer.latest["eval_return"] if is_evaluated else None,
+        updates=updates,
+        frames=None,
+        updates_per_second=None,
+        metrics=metrics,
+        final_return=None,
         eval_episodes=config.train.eval_episodes or DEFAULT_EVAL_EPISODES,
         best_return=run.best.mean_return if run.best else None,
         best_update=run.best.update if run.best else None,

@@ -84,6 +84,8 @@ class TrainingData:
     fingerprints: list[str]
     held_out: Sequence[Dataset] = ()
     holdout: Holdout | None = None
+    whole: Sequence[Dataset] = ()
+    """After `split`, the datasets from which both parts are taken."""
 
     @classmethod
     def read(
@@ -142,10 +144,11 @@ class TrainingData:
     def split(self, fraction: float, by: By | None) -> Self:
         """Hold out a share of each dataset. If `by` is None, the data decides how."""
         by = by or usual_split(self.summary)
-        parts = []
+        parts, whole = [], []
         for dataset, summary in zip(self.datasets, self.summaries, strict=True):
             if not isinstance(dataset, SavedBuffer):  # Splitting takes several passes.
                 dataset = _in_memory(dataset, dataset.chunks())
+            whole.append(dataset)
             parts.append(hold_out(dataset, summary, fraction, by))
         trained, held_out = zip(*parts, strict=True)
         return replace(
@@ -154,6 +157,7 @@ class TrainingData:
             trained_summaries=[summarize(dataset, thorough=False) for dataset in trained],
             held_out=held_out,
             holdout={"fraction": fraction, "by": by},
+            whole=whole,
         )
 
     def report_problems(self) -> None:

@@ -8,7 +8,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,8 @@ class Trainer:
     loggers: Sequence[Logger] = ()
     on_report: Callable[[int, Mapping[str, float], Policy], None] | None = None
     """Gets each row of metrics before the loggers do. If it raises, the row is not logged."""
+    deadline: float = math.inf
+    """A moment of `time.monotonic`. The first update that ends after it is the last."""
 
     step: int = field(default=0, init=False)
     logged_at: int = field(default=-1, init=False)
@@ -71,6 +73,7 @@ class Trainer:
         self._means = MetricMeans()
         self._watch = ValueWatch(self.agent, self.batches.buffers)
         self._timed_updates, self._update_seconds = 0, 0.0
+        self._longest_report = 0.0
         self._on_gpu = self.batches.device.type == "cuda"
         # The built-in update moves a batch itself, straight to where its CUDA graph reads it.
         is_built_in = getattr(self.agent.update, "__func__", None) is BaseAgent.update
@@ -93,6 +96,8 @@ class Trainer:
                 self.online.collect_for(self.step, buffers)
             with uninterrupted():
                 self._update()
+            if time.monotonic() + self._longest_report >= self.deadline:
+                self.steps = self.step
             evaluating = self._is_due(self.eval_every)
             if evaluating or self._is_due(self.log_every):
                 self.report(evaluating)
@@ -119,6 +124,7 @@ class Trainer:
             metrics = scaling.reported(metrics)
         with uninterrupted():
             self._log(metrics)
+        self._longest_report = max(self._longest_report, time.perf_counter() - started)
         if diverged:
             value = metrics[diverged[0]]
             raise DivergenceError(f"{diverged[0]} is {value} by update {self.step:,}")
@@ -226,6 +232,7 @@ def fit(
     run: RunWriter,
     checkpoint_every: int | None = None,
     evaluate_first: bool = False,
+    shows_progress: bool = True,
 ) -> None:
     """Train to the end, or until an interrupt, which the run's `status` then shows.
 
@@ -237,7 +244,7 @@ def fit(
     trainer.on_report = run.log
     try:
         try:
-            _train(trainer, run, checkpoint_every, evaluate_first)
+            _train(trainer, run, checkpoint_every, evaluate_first, shows_progress)
         except KeyboardInterrupt:
             save(trainer, run, "interrupted")
         except OutsideError as error:
@@ -255,7 +262,11 @@ def fit(
 
 
 def _train(
-    trainer: Trainer, run: RunWriter, checkpoint_every: int | None, evaluate_first: bool
+    trainer: Trainer,
+    run: RunWriter,
+    checkpoint_every: int | None,
+    evaluate_first: bool,
+    shows_progress: bool,
 ) -> None:
     saved_at = time.monotonic()
 
@@ -268,9 +279,11 @@ def _train(
         if is_due and trainer.step < trainer.steps:
             save(trainer, run, "running")
             saved_at = time.monotonic()
-        progress.update(trainer.step, _status_line(trainer.latest))
+        if shows_progress:
+            progress.update(trainer.step, _status_line(trainer.latest))
 
-    with Progress("Training", trainer.steps, "updates", done=trainer.step) as progress:
+    progress = Progress("Training", trainer.steps, "updates", done=trainer.step)
+    with progress if shows_progress else nullcontext():
         if evaluate_first and trainer.evaluate and trainer.logged_at < 0:
             trainer.report(evaluating=True)
         trainer.run(after_update)

@@ -52,7 +52,12 @@ Status: TypeAlias = Literal["running", "finished", "interrupted", "failed"]
 
 FORMAT = "rbtool-run"
 VERSION = 1
-_FILES = (CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE, CONFIG_FILE, RUN_FILE)
+SELECTION_FILE = "selection.json"
+CANDIDATES_FOLDER = "candidates"
+_FILES = (
+    *(CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE),
+    *(SELECTION_FILE, CONFIG_FILE, RUN_FILE),
+)
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,29 @@ class Run:
         return parent if self.folder.name == REPLACEMENT_FOLDER and parent.exists() else self
 
     @property
+    def selection_file(self) -> Path:
+        """The record of how `agent=auto` chose."""
+        return self.folder / SELECTION_FILE
+
+    def candidate(self, name: str) -> "Run":
+        """Return the run of one of the candidates of `agent=auto`."""
+        return Run(self.folder / CANDIDATES_FOLDER / name)
+
+    @property
+    def candidates(self) -> list["Run"]:
+        """The runs that `agent=auto` has begun in this one. A link leads to none of its own."""
+        parent = self.folder / CANDIDATES_FOLDER
+        if not self.selection_file.is_file() or parent.is_symlink():
+            return []
+        return [
+            Run(one) for one in sorted(parent.glob("*")) if one.is_dir() and not one.is_symlink()
+        ]
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.folder / CHECKPOINT_FILE).is_file()
+
+    @property
     def has_config(self) -> bool:
         return (self.folder / CONFIG_FILE).is_file()
 
@@ -124,7 +152,16 @@ class Run:
         return load_policy(self.path, which)
 
     def checkpoint(self) -> Checkpoint:
+        if self.candidates:
+            raise InputError(
+                f"{self} chose among several agents, and has no checkpoint of its own. Name one of "
+                f"them, such as {self.candidates[0]}."
+            )
         return Checkpoint.load(self.path)
+
+    def delete(self) -> None:
+        """Delete the run's own files, and nothing else."""
+        _delete_run(self.folder)
 
     def metrics(self) -> list[dict[str, str]]:
         """Return the logged rows. A cell is empty where its step has no such metric."""
@@ -159,6 +196,7 @@ class RunWriter:
         """Where the files are written for now."""
         self.status: Status = "running"
         self.best: BestEvaluation | None = None
+        self.draws_curves = True
         self._save_config, self._is_resumed = save_config, resumed is not None
         self._checkpoint_step: int | None = None
 
@@ -167,7 +205,7 @@ class RunWriter:
         if resumed == out and not out.replacement.has_config:
             _delete_replacement(out.path)
         _delete(self.working.path, _half_written_files(self.working.path))
-        self.working.path.mkdir(exist_ok=True)
+        self.working.path.mkdir(parents=True, exist_ok=True)
 
     def resume(self, checkpoint: Checkpoint | None) -> None:
         """Go on from a checkpoint. With None, the run had saved no update and starts over."""
@@ -218,6 +256,10 @@ class RunWriter:
         self._record("failed", step)
         self._draw_curves()
 
+    def mark_interrupted(self) -> None:
+        """Record an interrupt that came before there was a policy to save."""
+        self._record("interrupted", 0)
+
     def discard(self) -> None:
         """Delete what a new run has written, and nothing else."""
         if self._is_resumed:
@@ -257,6 +299,8 @@ class RunWriter:
         save_policy(policy, self.working.path / POLICY_FILES[which], metadata)
 
     def _draw_curves(self) -> None:
+        if not self.draws_curves:
+            return
         returns = self.facts["data_return"]
         try:
             draw_curves(self.working.path, returns["mean"] if returns else None)
@@ -269,6 +313,10 @@ def _require_own_folders(out: Path) -> None:
     for folder in (out, out / REPLACEMENT_FOLDER):
         for name in (REPLACEMENT_FOLDER, REPLAY_FOLDER, TENSORBOARD_FOLDER):
             require_inside(folder, folder / name)
+        if Run(folder).selection_file.is_file():
+            candidates = folder / CANDIDATES_FOLDER
+            for path in (candidates, *candidates.glob("*")):
+                require_inside(folder, path)
         for path in (folder / name for name in _FILES):
             if path.is_dir():
                 raise InputError(f"{path} is a folder, where a run keeps a file. Move it away.")
@@ -297,6 +345,7 @@ def _own_files(folder: Path) -> list[Path]:
     """List a run's files in the order to delete them, each ahead of those that it needs."""
     replay = folder / REPLAY_FOLDER
     return [
+        *(path for run in Run(folder).candidates for path in _own_files(run.path)),
         *(folder / name for name in _FILES),
         replay / MANIFEST_FILE,
         *(path for path in replay.glob("*") if FILE_NAME.fullmatch(path.name)),
@@ -323,6 +372,11 @@ def _delete(folder: Path, files: Iterable[Path]) -> None:
 
 
 def _delete_run(folder: Path, keep: Collection[str] = ()) -> None:
+    for run in Run(folder).candidates:
+        run.delete()
+        with suppress(OSError):
+            run.path.rmdir()
+            run.path.parent.rmdir()
     files = [*_own_files(folder), *_half_written_files(folder), folder / REPLAY_FOLDER / LOCK_FILE]
     _delete(folder, (path for path in files if path.name not in keep))
     for name in (REPLAY_FOLDER, TENSORBOARD_FOLDER):

@@ -33,13 +33,18 @@ class TrainingEnv:
     reference_scores: list[float] | None
     """The returns that normalise to 0 and to 100."""
 
-    def scorer(self, episodes: int, frames: int | None) -> Callable[[Policy], dict[str, float]]:
+    def scorer(
+        self,
+        episodes: int,
+        frames: int | None,
+        on_episode: Callable[[int], None] = lambda done: None,
+    ) -> Callable[[Policy], dict[str, float]]:
         """Return a function that scores a policy, from the same seeds each time."""
         seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + episodes)
         stacked = stack_frames(self.env, frames)
 
         def score(policy: Policy) -> dict[str, float]:
-            returns = episode_returns(policy, stacked, seeds)
+            returns = episode_returns(policy, stacked, seeds, on_episode)
             scores = {"eval_return": returns.mean(), "eval_return_std": returns.std()}
             if self.reference_scores:
                 scores["eval_normalized_return"] = normalized(returns, self.reference_scores).mean()

@@ -73,7 +73,10 @@ def test_rows_of_weight_0_teach_the_critic_nothing(name, actions):
     assert torch.equal(critic.weights, before)
 
 
-@pytest.mark.parametrize("node", built_in_options("agent").values(), ids=built_in_options("agent"))
+NODES = {name: node for name, node in built_in_options("agent").items() if name != "auto"}
+
+
+@pytest.mark.parametrize("node", NODES.values(), ids=NODES)
 def test_each_config_lists_every_option_at_its_default(node):
     options = dict(node)
     agent_class = locate(options.pop("_target_"), "agent")

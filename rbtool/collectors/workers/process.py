@@ -22,7 +22,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -60,8 +60,8 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 pipes = os.dup(0), os.dup(1)
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 os.dup2(2, 1)
-from rbtool.collectors.workers.process import ChildProcess
-ChildProcess(*pipes).run()
+from {module} import {name}
+{name}(*pipes).run()
 """
 
 
@@ -103,9 +103,14 @@ class WorkerProcess:
 
     Args:
         board: The file of a `_WeightBoard`. With one, steps come through shared memory too.
+        child: The class that the child runs, if it is to do other work than rollouts.
     """
 
-    def __init__(self, on_message: OnMessage, board: int | None) -> None:
+    def __init__(
+        self, on_message: OnMessage, board: int | None, child: "type[ChildProcess] | None" = None
+    ) -> None:
+        child = child or ChildProcess
+        bootstrap = _BOOTSTRAP.format(module=child.__module__, name=child.__name__)
         self.last_heard = time.monotonic()
         self._is_over = False
         slabs = [] if board is None else [_nameless_file() for _ in range(MOST_OPEN_ORDERS)]
@@ -119,7 +124,7 @@ class WorkerProcess:
             "PYTHONPATH": os.pathsep.join(str(path) or "." for path in sys.path),
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(settings)],
+            [sys.executable, "-P", "-u", "-c", bootstrap, json.dumps(settings)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=self._files + ([] if board is None else [board]),
@@ -227,7 +232,11 @@ class ChildProcess:
         self._parent = settings["parent"]
         self._orphaned = threading.Event()
         news = None if settings["board"] is None else _WeightBoard(settings["board"]).news
-        self._loop = WorkerLoop(self._send, _SECONDS_BETWEEN_REPORTS, news)
+        self._loop = self.make_loop(news)
+
+    def make_loop(self, posted_weights: Callable[[], Any] | None) -> Any:
+        """Return what does the work, with the `accept` and `run` of a `WorkerLoop`."""
+        return WorkerLoop(self._send, _SECONDS_BETWEEN_REPORTS, posted_weights)
 
     def run(self) -> None:
         for target in (self._listen, self._watch):

@@ -55,7 +55,21 @@ class SavedBuffer(Dataset):
     format = "rbtool"
 
     def __init__(self, path: Path, *, allow_pickle: bool = False) -> None:
-        self.manifest, self._files = _map_last_commit(path)
+        self._open(path, *_map_last_commit(path), allow_pickle)
+
+    def __getstate__(self) -> tuple[Path, Manifest, bool]:
+        """Let another process map the same commit, in place of copying its rows."""
+        return self.path, self.manifest, self._allows_pickle
+
+    def __setstate__(self, state: tuple[Path, Manifest, bool]) -> None:
+        path, manifest, allow_pickle = state
+        files = {one.file: MappedArrayFile(path, one) for one in manifest.files}
+        self._open(path, manifest, files, allow_pickle)
+
+    def _open(
+        self, path: Path, manifest: Manifest, files: dict[str, MappedArrayFile], allow_pickle: bool
+    ) -> None:
+        self.manifest, self._files, self._allows_pickle = manifest, files, allow_pickle
         super().__init__(path, self.manifest.metadata)
         self._verified: set[str] = set()
         self.episodic = self.manifest.episodic

@@ -1,7 +1,9 @@
 """What every way of valuing a policy gives to the judge."""
 
 import math
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +17,21 @@ OnProgress: TypeAlias = Callable[[str, int, int], None]
 """A function that is told what is being done, how much is finished, and how much is expected."""
 
 _NOTABLY_MORE_OFTEN = 0.02
+
+
+@dataclass
+class Deadline:
+    """A moment of `time.monotonic`, by which an estimator stops improving its fits."""
+
+    moment: float = math.inf
+    was_reached: bool = False
+    """Whether it has ever kept an estimator from going on."""
+
+    def allows(self, seconds: float) -> bool:
+        """Return whether work of about this length may begin."""
+        is_in_time = time.monotonic() + seconds < self.moment
+        self.was_reached |= not is_in_time
+        return is_in_time
 
 
 class Valuation(NamedTuple):

@@ -19,7 +19,14 @@ from torch import Tensor
 
 from rbtool.data.history import History
 from rbtool.data.steps import Array
-from rbtool.evaluation.judge.estimator import Disagreement, Estimate, Method, OnProgress, Valuation
+from rbtool.evaluation.judge.estimator import (
+    Deadline,
+    Disagreement,
+    Estimate,
+    Method,
+    OnProgress,
+    Valuation,
+)
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.evaluation.judge.support import QUERIES, Support, share_at_edge
 from rbtool.models.bootstrap import OnUpdate, Resamples, Scaling, initialise_normal, rarity
@@ -66,8 +73,8 @@ class FittedQEstimator:
 
     method: Method = "fqe"
 
-    def __init__(self, steps: JudgedSteps, on_progress: OnProgress) -> None:
-        self._steps, self._on_progress = steps, on_progress
+    def __init__(self, steps: JudgedSteps, on_progress: OnProgress, deadline: Deadline) -> None:
+        self._steps, self._on_progress, self._deadline = steps, on_progress, deadline
         self._of_data: dict[History | None, tuple[_Solution, Disagreement]] = {}
 
     def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
@@ -85,7 +92,8 @@ class FittedQEstimator:
                 attention=attention,
                 start_inputs=torch.cat([scale_state(starts.state), scale_action(first)], dim=1),
             )
-            return _solve(equation, steps, partial(self._on_progress, f"Valuing {what}"))
+            on_round = partial(self._on_progress, f"Valuing {what}")
+            return _solve(equation, steps, on_round, self._deadline)
 
         generator = torch.Generator().manual_seed(steps.seed)
         attention = rarity(states, generator)
@@ -143,7 +151,9 @@ def _closeness(logged: Tensor, chosen: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _solve(equation: _BellmanEquation, steps: JudgedSteps, on_round: OnUpdate) -> _Solution:
+def _solve(
+    equation: _BellmanEquation, steps: JudgedSteps, on_round: OnUpdate, deadline: Deadline
+) -> _Solution:
     """Train critics in rounds until their values are steady, and then let them settle."""
     critics = _Critics(equation, steps)
     if critics.have_nothing_to_learn:
@@ -152,6 +162,8 @@ def _solve(equation: _BellmanEquation, steps: JudgedSteps, on_round: OnUpdate) -
     rounds: list[Array] = []
     is_steady = False
     while not is_steady and len(rounds) < MOST_ROUNDS:
+        if len(rounds) >= _FEWEST_ROUNDS and not deadline.allows(0):
+            break
         rounds.append(critics.train_round(_LEARNING_RATE, _LEARNING_RATE))
         is_steady = len(rounds) >= _FEWEST_ROUNDS and _is_steady(rounds, 0.005 * critics.scale)
         expected = max(_FEWEST_ROUNDS, len(rounds) + (not is_steady)) + _SETTLING_ROUNDS

@@ -1,7 +1,7 @@
 """The judge, which chooses a method for a log and then gives verdicts on policies."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from rbtool.evaluation.judge.doubly_robust import (
 )
 from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.effects import Effects, require_known_names
-from rbtool.evaluation.judge.estimator import Estimator, Method, OnProgress
+from rbtool.evaluation.judge.estimator import Deadline, Estimator, Method, OnProgress
 from rbtool.evaluation.judge.fitted_q import FittedQEstimator
 from rbtool.evaluation.judge.grounds import Grounds
 from rbtool.evaluation.judge.hidden_causes import doubt_about_actions, refutes_plan
@@ -48,6 +48,7 @@ class Judge:
         schema: Has what the user knows: the reward's formula, the inputs and the effects.
         trace: What `hidden_causes.trace_of_cause` found in the data that the steps are from.
         is_collected: Whether rbtool collected the data, so that nothing hidden drove its actions.
+        deadline: After it, fits are left as they are, and a verdict doubts any that are unsettled.
     """
 
     def __init__(
@@ -60,10 +61,13 @@ class Judge:
         trace: Doubt | None,
         is_collected: bool,
         on_progress: OnProgress,
+        deadline: Deadline | None = None,
     ) -> None:
         require_known_names(schema.effects or {}, steps)
-        self.steps = steps
-        self.estimator, memory = _choose(steps, policies, method, schema, bool(trace), on_progress)
+        self.steps, self.deadline = steps, deadline or Deadline()
+        self.estimator, memory = _choose(
+            steps, policies, method, schema, bool(trace), on_progress, self.deadline
+        )
         self.model = model = self.estimator if isinstance(self.estimator, ModelEstimator) else None
         """The estimator, if it is the one that has a simulator."""
 
@@ -91,12 +95,22 @@ class Judge:
         ]
         self._logged_risk = steps.runs.risk()
 
+    def prepare(self) -> None:
+        """Do ahead of time the learning that the first verdict would begin with."""
+        if self.model:
+            self.model.prepare()
+
     def verdicts(self, candidates: Sequence[Candidate]) -> list[Verdict]:
         """Judge several policies. If one makes the simulator learn more, all get the better one."""
-        found = [(self.verdict(one), self._stages()) for one in candidates]
-        while stale := [n for n, (_, stages) in enumerate(found) if stages < self._stages()]:
-            found[stale[0]] = self.verdict(candidates[stale[0]]), self._stages()
-        return [verdict for verdict, _ in found]
+        return list(dict(self.each_verdict(candidates)).values())
+
+    def each_verdict(self, candidates: Sequence[Candidate]) -> Iterator[tuple[int, Verdict]]:
+        """Yield each candidate's position and verdict, and again where that has become stale."""
+        stages = [-1] * len(candidates)
+        while stale := [n for n, seen in enumerate(stages) if seen < self._stages()]:
+            position = stages.index(-1) if -1 in stages else stale[0]
+            yield position, self.verdict(candidates[position])
+            stages[position] = self._stages()
 
     def verdict(self, candidate: Candidate) -> Verdict:
         estimate = self.estimator.estimate(*candidate)
@@ -127,6 +141,7 @@ def _choose(
     schema: Schema,
     has_trace: bool,
     on_progress: OnProgress,
+    deadline: Deadline,
 ) -> tuple[Estimator, Memory]:
     """Return the estimator, and the memory that the system was found to have."""
     reason = why_no_model(steps, policies)
@@ -140,13 +155,13 @@ def _choose(
             return DoublyRobustEstimator(steps, on_progress), memory
 
     # Even for another method, a first simulator shows whether the system has a memory.
-    model = None if reason else ModelEstimator(steps, schema, has_trace, on_progress)
+    model = None if reason else ModelEstimator(steps, schema, has_trace, on_progress, deadline)
     memory = model.structure.memory if model else NO_MEMORY
     if model and method != "fqe" and (method or memory or model.reproduces_log()):
         return model, memory
     if method is None:
         logger.info(f"Fitted Q evaluation is used, since {reason or doubts.POOR_MODEL}.")
-    return FittedQEstimator(steps, on_progress), memory
+    return FittedQEstimator(steps, on_progress, deadline), memory
 
 
 def _with_simulator(grounds: Grounds, estimator: ModelEstimator, names: Sequence[str]) -> Grounds:

@@ -9,6 +9,7 @@ predicts held-out stretches of the log, and what a second method says.
 import copy
 import itertools
 import math
+import time
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -18,7 +19,14 @@ import torch
 from torch import Tensor
 
 from rbtool.data.steps import Array
-from rbtool.evaluation.judge.estimator import Disagreement, Estimate, Method, OnProgress, Valuation
+from rbtool.evaluation.judge.estimator import (
+    Deadline,
+    Disagreement,
+    Estimate,
+    Method,
+    OnProgress,
+    Valuation,
+)
 from rbtool.evaluation.judge.logged_controller import Driver, LoggedController
 from rbtool.evaluation.judge.logged_runs import Outcomes
 from rbtool.evaluation.judge.second_opinion import second_opinion
@@ -47,6 +55,8 @@ _FINEST_SHARE = 0.005
 _UNSETTLED = 2
 """A last change widens the interval. One of so many times a harmless size rules out a verdict."""
 _STAGES_TO_REPRODUCE = 3
+_FEWEST_STAGES = 2
+"""An estimate takes two stages to show how much it still changes."""
 _SECOND_OPINION_ROWS = 24_000
 
 
@@ -77,9 +87,15 @@ class ModelEstimator:
     method: Method = "model"
 
     def __init__(
-        self, steps: JudgedSteps, schema: Schema, suspects_memory: bool, on_progress: OnProgress
+        self,
+        steps: JudgedSteps,
+        schema: Schema,
+        suspects_memory: bool,
+        on_progress: OnProgress,
+        deadline: Deadline,
     ) -> None:
         self._steps, self._on_progress = steps, on_progress
+        self._deadline, self._stage_seconds = deadline, 0.0
         self._generator = torch.Generator().manual_seed(steps.seed)
         self._blocks = torch.from_numpy(steps.block[steps.sequence])
         self.folds = Folds.draw(self._blocks, RESAMPLES, self._generator)
@@ -125,7 +141,7 @@ class ModelEstimator:
         earlier: Array = np.full(2, np.inf)
         is_reproducible = self.reproduces_log()
         first = max(0, len(self._stages) - 2)
-        for number in range(first, len(STAGES)):
+        for number in itertools.takewhile(self._has_time_for, range(first, len(STAGES))):
             stage = self._stage(number)
             latest = self._stages[number - 1 : number + 1]
             if number == first or any(one.simulator.uses_network for one in latest):
@@ -162,8 +178,13 @@ class ModelEstimator:
 
     def reproduces_log(self) -> bool:
         """Return whether the learned controller, in the simulator, earns what the log shows."""
-        stages = range(min(_STAGES_TO_REPRODUCE, len(STAGES)))
+        stages = itertools.takewhile(self._has_time_for, range(len(STAGES[:_STAGES_TO_REPRODUCE])))
         return any(self._stage(number).reproduces_log for number in stages)
+
+    def prepare(self) -> None:
+        """Go through the stages that any estimate needs."""
+        self.reproduces_log()
+        self._stage(_FEWEST_STAGES - 1)
 
     def controller_driver(self, rows: Tensor) -> Driver:
         return self.controller.driver(rows, torch.Generator().manual_seed(self._steps.seed + 1))
@@ -182,12 +203,18 @@ class ModelEstimator:
     def _teach(self, controller: LoggedController, updates: int) -> None:
         controller.learn(updates // 2, partial(self._on_progress, "Learning the logged controller"))
 
+    def _has_time_for(self, stage: int) -> bool:
+        is_optional = stage >= max(len(self._stages), _FEWEST_STAGES)
+        return not is_optional or self._deadline.allows(2 * self._stage_seconds)
+
     def _stage(self, number: int) -> _Stage:
         for updates in STAGES[len(self._stages) : number + 1]:
+            started = time.monotonic()
             if self._stages:
                 self.simulator.learn(updates, partial(self._on_progress, "Learning the system"))
                 self._teach(self.controller, updates)
             self._stages.append(self._test())
+            self._stage_seconds = time.monotonic() - started
         return self._stages[number]
 
     def _run(self, simulator: Simulator, drive: Driver, label: str) -> RunSummary:

@@ -1,0 +1,117 @@
+"""The options of `agent=auto`, and the config of each of its candidates."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from rbtool.config.groups import AUTO, built_in_options, option_of
+from rbtool.config.overrides import key_of
+from rbtool.config.schemas import TrainConfig
+from rbtool.config.targets import Blueprint, Node
+from rbtool.errors import InputError, nearest
+from rbtool.options import Count, OptionError, Options, Range, check
+from rbtool.training.selection import CLONE
+
+DEFAULT_BUDGET = "10min"
+DEFAULT_HOLDOUT = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Options):
+    """What `agent=auto` names. It is no agent, but a plan by which `train` tries several."""
+
+    gamma: Annotated[float, Range(0, 0.9999)]
+    first_share: Annotated[float, Range(0, 1, excludes_low=True)]
+    finalists: Count
+    candidates: dict[Any, Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.candidates.get(CLONE):
+            raise OptionError(f"candidates.{CLONE}", "is kept if no other is favoured. Keep it.")
+        for name in self.candidates:
+            if not (isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name)):
+                raise OptionError(f"candidates.{name}", "needs a name of letters, digits and _.")
+
+
+def with_auto_defaults(config: TrainConfig) -> tuple[TrainConfig, Auto]:
+    """Refuse the keys that mean nothing to `agent=auto`, and fill in its own defaults."""
+    loop = config.train
+    refusals = {
+        "learns from data alone. Use mode=offline": config.mode != "offline",
+        "trains its candidates from the start. Remove init_from": config.init_from,
+        "takes no train.steps. Set train.budget, or agent.candidates.NAME.updates": loop.steps,
+        "scores only its final policy in an environment. Remove train.eval_every": loop.eval_every,
+        "needs held-out steps for its verdict. Raise train.holdout": loop.holdout == 0,
+        "resumes with the same candidates. Remove the keys under agent": config.resuming
+        and any(key_of(one).startswith("agent") for one in config.resolved.overrides),
+    }
+    for refusal, applies in refusals.items():
+        if applies:
+            raise InputError(f"agent=auto {refusal}.")
+    try:
+        auto = Auto.from_keys({key: one for key, one in config.agent.items() if key != "_target_"})
+    except OptionError as error:
+        raise error.under("agent") from None
+    defaults = {"train.budget": DEFAULT_BUDGET, "train.holdout": DEFAULT_HOLDOUT}
+    values = config.resolved.values["train"]
+    unset = {key: one for key, one in defaults.items() if values.get(key.split(".")[1]) is None}
+    return config.with_keys(unset), auto
+
+
+def candidate_configs(config: TrainConfig, auto: Auto) -> dict[str, TrainConfig]:
+    """Return the config of an ordinary run for each candidate, with the clone first."""
+    names = dict.fromkeys([CLONE, *auto.candidates])
+    return {
+        name: _candidate_config(config, auto, name)
+        for name in names
+        if auto.candidates[name] is not None
+    }
+
+
+def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig:
+    key = f"agent.candidates.{name}"
+    own: Node = check(key, auto.candidates[name], dict[Any, Any])
+    updates = check(f"{key}.updates", own.pop("updates", None), Count)
+    if "gamma" in own:
+        raise InputError(f"Candidates share one discount. Remove {key}.gamma, and set agent.gamma.")
+    node = _agent_node(key, own)
+    try:
+        has_gamma = Blueprint("agent", node).takes("gamma")
+    except InputError as error:
+        raise InputError(str(error).replace("agent.", f"{key}.")) from None
+    changes = {
+        "agent": node | ({"gamma": auto.gamma} if has_gamma else {}),
+        "logger": built_in_options("logger")["csv"],
+        "buffer.n_step": config.buffer.n_step if has_gamma else None,
+        "train.steps": updates,
+        "train.budget": None,
+        "train.eval_every": 0,
+        "train.eval_episodes": None,
+    }
+    # An option that came from an environment variable is saved as a reference here too.
+    variables = {}
+    for place, variable in config.resolved.variables.items():
+        if place == ("agent", "candidates", name)[: len(place)]:
+            raise InputError(f"All of {key} comes from an environment variable. Give its keys.")
+        if place[:3] == ("agent", "candidates", name):
+            variables["agent", *place[3:]] = variable
+        elif place[0] not in ("agent", "logger", "out") and place != ("train", "budget"):
+            variables[place] = variable
+    resolved = replace(config.resolved.with_keys(changes), variables=variables)
+    return TrainConfig.of(resolved, trust=config.trust)
+
+
+def _agent_node(key: str, own: Node) -> Node:
+    """Lay a candidate's options over those of its built-in agent, or of a class that it names."""
+    agents = {name: one for name, one in built_in_options("agent").items() if name != AUTO}
+    agent = own.pop("agent", None)
+    if "_target_" in own and option_of("agent", own["_target_"]) != AUTO:
+        if agent is not None:
+            raise InputError(f"{key} has both an agent and a _target_. Set one to null.")
+        return own
+    if agent is None:
+        raise InputError(f"{key} names no agent. Add +{key}.agent=NAME.")
+    if str(agent) not in agents:
+        raise InputError(f"{key}.agent cannot be '{agent}'. {nearest(str(agent), agents)}")
+    return agents[agent] | own

@@ -1,0 +1,201 @@
+"""`rbtool train agent=auto`: training several agents on a log, and keeping the best.
+
+`run_auto` is the outline. The rounds are in `candidates`, and the rule in `training.selection`.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any, cast
+
+from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults
+from rbtool.config.build import seeded_torch
+from rbtool.config.given_buffers import given_parts, with_buffer_options
+from rbtool.config.schemas import TrainConfig
+from rbtool.config.targets import Blueprint
+from rbtool.config.training import AgentPlan
+from rbtool.errors import InputError
+from rbtool.interrupts import uninterrupted
+from rbtool.jobs import train
+from rbtool.jobs.candidates import Contest, Workbench
+from rbtool.jobs.train import RunInputs, TrainResult
+from rbtool.models.policy import Policy
+from rbtool.models.run_facts import RunFacts
+from rbtool.training.budget import Budget
+from rbtool.training.loggers import Logger
+from rbtool.training.run import Run, RunWriter
+from rbtool.training.selection import CLONE, CandidateRecord, Selection
+from rbtool.training.workers import JobPool, OutOfTime, usable_cores
+
+logger = logging.getLogger(__name__)
+
+_FACTS_OF_THE_WINNER = ("agent", "mode", "device", "precision", "buffer_parts")
+
+
+def run_auto(
+    config: TrainConfig, in_memory: Sequence[Any] = (), started: float | None = None
+) -> TrainResult:
+    """Choose a policy as the config says. The arguments are those of `run_train`."""
+    config, auto = with_auto_defaults(with_buffer_options(config, in_memory))
+    budget = Budget(config.train.budget, started or time.monotonic())
+    with seeded_torch(config.seed), ExitStack() as stack:
+        candidates = candidate_configs(config, auto)
+        plans = {name: train.check_classes(one)[0] for name, one in candidates.items()}
+        logger_blueprint = Blueprint("logger", config.logger)
+        config, inputs = train.prepare_inputs(config, in_memory, "auto", True, stack)
+        bench = _prepare_bench(config, auto, candidates, inputs)
+
+        # Nothing has been written until here, so a refusal leaves the folder as it was.
+        run = _start_writing(config, bench, inputs)
+        stack.callback(run.close)
+        loggers = train.build_loggers(logger_blueprint, run, 0, stack)
+        bench.inputs = replace(bench.inputs, out=run.working)
+        selection = _selection_so_far(run, candidates, plans)
+        with _recording_a_stop(run):
+            policy = _choose(bench, selection, run, budget)
+            scores = _score(config, inputs, policy, budget)
+            metrics = _keep(bench.run_of(str(selection.winner)), policy, scores, run, loggers)
+        budget.warn_if_exceeded()
+        result = train.result_of(
+            config, run, inputs.data, policy, policy.metadata["updates"], metrics
+        )
+        return replace(
+            result, final_return=scores.get("eval_return"), selection=selection.to_json()
+        )
+
+
+def _prepare_bench(
+    config: TrainConfig, auto: Auto, candidates: Mapping[str, TrainConfig], inputs: RunInputs
+) -> Workbench:
+    """Work out once what all candidates share, and refuse data that none could learn from."""
+    data, plan = inputs.data, AgentPlan(config)
+    assert data is not None
+    task = plan.task(data, inputs.env, None)
+    given_parts(config, inputs.sources, auto.gamma, inputs.resumed)
+    facts = train.source_facts(config, inputs)
+    viewer = AgentPlan(candidates[CLONE]).build(task, data).policy.cpu()
+    viewer.metadata.update(facts)
+    if not config.resuming:
+        data.report_problems()
+    # Of the sources, a worker needs only a buffer's own sampler and transforms.
+    buffers = [one if isinstance(one, ReplayBuffer) else None for one in inputs.sources]
+    shared = replace(inputs, resumed=None, earlier=None, sources=buffers, env=None)
+    return Workbench(auto, candidates, shared, task, facts, viewer)
+
+
+def _start_writing(config: TrainConfig, bench: Workbench, inputs: RunInputs) -> RunWriter:
+    facts = bench.facts | {
+        "agent": "Auto",
+        "gamma": bench.auto.gamma,
+        "frame_stack": config.buffer.frame_stack,
+        "takes_mask": bench.task.takes_mask,
+    }
+    to_save = train.config_to_save(config, config.agent, inputs)
+    run = train.open_writer(config, bench.task, facts, inputs, to_save)
+    run.start(0, first_row=0)
+    return run
+
+
+def _selection_so_far(
+    run: RunWriter, candidates: Mapping[str, TrainConfig], plans: Mapping[str, AgentPlan]
+) -> Selection:
+    """Return what a resumed run has decided. What it decided for lack of time is open again."""
+    earlier = Selection.load(run.working.selection_file, candidates)
+    if earlier is not None and not earlier.was_short_of_time:
+        return earlier
+    return Selection(
+        [
+            CandidateRecord(name, plans[name].name, config.train.steps or 0)
+            for name, config in candidates.items()
+        ]
+    )
+
+
+def _choose(bench: Workbench, selection: Selection, run: RunWriter, budget: Budget) -> Policy:
+    """Hold the contest, unless it is decided already, and return the winner's policy."""
+    if selection.winner is not None:
+        logger.info("The run has made its choice, and had all the time that it needed.")
+        return bench.run_of(selection.winner).policy()
+
+    def save() -> None:
+        with run.saving():
+            selection.save(run.working.selection_file)
+
+    save()
+    with JobPool(bench, min(usable_cores(), len(bench.configs) + 2)) as pool:
+        policy = Contest(bench, pool, selection, budget, save).decide()
+    save()
+    return policy
+
+
+def _score(
+    config: TrainConfig, inputs: RunInputs, policy: Policy, budget: Budget
+) -> dict[str, float]:
+    """Score the chosen policy in the run's environment, if it has one and there is time."""
+
+    def look_at_clock(episodes_done: int) -> None:
+        if episodes_done < episodes and time.monotonic() > budget.scoring_ends:
+            raise OutOfTime
+
+    episodes = config.train.eval_episodes or train.DEFAULT_EVAL_EPISODES
+    if inputs.env is None and config.train.eval_episodes is not None:
+        logger.warning("With no environment, nothing is evaluated: train.eval_episodes is unused.")
+    if inputs.env is None or config.train.eval_every == 0:
+        return {}
+    try:
+        return inputs.env.scorer(episodes, config.buffer.frame_stack, look_at_clock)(policy)
+    except OutOfTime:
+        logger.info(f"{budget} left no time to score the policy. `rbtool evaluate` does that.")
+    except Exception as error:  # The policy is worth more than its score.
+        logger.warning(f"The environment failed with {error!r}, so the policy has no score.")
+    return {}
+
+
+def _keep(
+    winner: Run,
+    policy: Policy,
+    scores: Mapping[str, float],
+    run: RunWriter,
+    loggers: Sequence[Logger],
+) -> dict[str, float]:
+    """Make the winner's policy and metrics the run's own, and return the last of those metrics."""
+    updates = policy.metadata["updates"]
+    run.facts |= cast(RunFacts, {fact: policy.metadata[fact] for fact in _FACTS_OF_THE_WINNER})
+    policy.metadata.update(run.facts)
+    rows = {
+        int(row["step"]): {name: float(row[name]) for name in row if row[name] and name != "step"}
+        for row in winner.metrics()
+        if int(row["step"]) <= updates
+    }
+    rows[updates] = rows.get(updates, {}) | dict(scores)
+    with uninterrupted():
+        run.resume(None)  # This forgets the score of any earlier choice.
+        for step, metrics in rows.items():
+            run.log(step, metrics, policy)
+        run.save("finished", updates, policy, None)
+    for own in loggers:
+        for step, metrics in rows.items():
+            own.log(step, metrics)
+    return {name: value for metrics in rows.values() for name, value in metrics.items()}
+
+
+@contextmanager
+def _recording_a_stop(run: RunWriter) -> Iterator[None]:
+    """Record an interrupt or a failure. The candidates have saved themselves."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if run.status == "running":
+            run.mark_interrupted()
+            logger.info(f"No policy is chosen yet. To go on: rbtool train --resume {run.working}")
+        raise
+    except Exception as error:
+        if run.status == "running":
+            with suppress(OSError):  # The first error is the one to tell.
+                run.mark_failed(0)
+                if isinstance(error, InputError):
+                    run.discard()
+        raise

@@ -1,0 +1,174 @@
+"""Choosing among the candidates of `agent=auto`, by what the judge says of them.
+
+`standing` is the rule. `Selection` applies it, and is the record that a run keeps of its choice.
+"""
+
+import json
+import math
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from rbtool.data.damage import DECODING_ERRORS
+from rbtool.data.files import replace_file
+from rbtool.errors import InputError
+from rbtool.evaluation.judge.verdict import Answer, Verdict
+from rbtool.options import check
+from rbtool.wording import number
+
+CLONE = "clone"
+"""The name of the candidate that copies the log, and is kept unless another is favoured."""
+
+_FORMAT, _VERSION = "rbtool-selection", 1
+_BIASED_BY = {
+    "unobserved_cause": "something outside the log seems to have driven its actions",
+    "contradicted_plan": "the log contradicts its planned actions",
+    "contradicted_effects": "the log contradicts the schema's effects",
+    "contradicted_inputs": "the log contradicts the schema's inputs",
+    "mixed_systems": "the log seems to mix different systems",
+    "poor_model": "the judge's simulator does not reproduce the log",
+    "needs_memory": "the system has a memory that the judge cannot read",
+    "unseen_states": "it leaves the logged states",
+}
+"""The doubts under which an estimate may be biased. The others only make it less sure."""
+
+
+class Standing(NamedTuple):
+    bound: float
+    """The least improvement on the log that can be counted on. The highest bound wins."""
+    objection: str | None = None
+    """Why the policy is not favoured, whatever its bound."""
+
+
+def standing(verdict: Verdict) -> Standing:
+    """Say how a verdict counts in the choice."""
+    improvement = verdict.improvement
+    for doubt in verdict.doubts:
+        if doubt.kind in _BIASED_BY:
+            return Standing(improvement.low, _BIASED_BY[doubt.kind])
+    if not improvement.value > 0:
+        return Standing(improvement.low, "its estimate is not above the log's")
+    return Standing(improvement.low)
+
+
+@dataclass
+class CandidateRecord:
+    """How one candidate has fared. docs/formats.md describes each entry."""
+
+    name: str
+    agent: str
+    planned_updates: int
+    updates: int = 0
+    status: Literal["in the running", "kept", "lost", "dropped", "left out", "failed"] = (
+        "in the running"
+    )
+    reason: str | None = None
+    improvement: dict[str, float] | None = None
+    bound: float | None = None
+    objection: str | None = None
+    warning_kinds: list[str] = field(default_factory=list)
+
+    def take(self, updates: int, found: Standing, estimate: dict[str, Any]) -> None:
+        """Record the judge's findings on the policy that it had after so many updates."""
+        self.updates, self.warning_kinds = updates, estimate["warning_kinds"]
+        if all(map(math.isfinite, [found.bound, *estimate["improvement"].values()])):
+            self.improvement, (self.bound, self.objection) = estimate["improvement"], found
+        else:
+            self.improvement, self.bound, self.objection = None, None, "its estimate is not finite"
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """A key that sorts the best first."""
+        return bool(self.objection), math.inf if self.bound is None else -self.bound
+
+
+@dataclass
+class Selection:
+    """The candidates, the choice among them, and the closing verdict."""
+
+    candidates: list[CandidateRecord]
+    finalists: list[str] | None = None
+    winner: str | None = None
+    reason: str | None = None
+    verdict: Answer = "cannot tell"
+    verdict_of: str | None = None
+    """The candidate that the closing verdict is about, which is not the winner if it was worse."""
+    estimate: dict[str, Any] | None = None
+    was_short_of_time: bool = False
+
+    def __getitem__(self, name: str) -> CandidateRecord:
+        return next(one for one in self.candidates if one.name == name)
+
+    @property
+    def rivals(self) -> list[CandidateRecord]:
+        """The candidates that are still in the running, besides the clone."""
+        return [c for c in self.candidates if c.status == "in the running" and c.name != CLONE]
+
+    def drop_all_but(self, count: int) -> None:
+        """End the first round, after which only the best few go on."""
+        for one in sorted(self.rivals, key=lambda one: one.rank)[count:]:
+            one.status = "dropped"
+            one.reason = "there was no time for it" if one.bound is None else "others were ahead"
+            one.reason = one.objection or one.reason
+        self.finalists = [one.name for one in self.rivals]
+
+    def choose(self, judged: Collection[str]) -> None:
+        """Pick the favoured candidate with the highest bound, or else the clone."""
+        bar = self[CLONE].bound
+        for one in self.rivals:
+            if one.objection or one.name not in judged or one.bound is None:
+                one.reason = one.objection or "there was no time for it"
+            elif one.bound <= (0 if bar is None else bar):
+                one.reason = "its bound does not beat the clone's"
+        favoured = [one for one in self.rivals if one.reason is None]
+        if not favoured:
+            self.keep(CLONE, "The evidence favours no candidate over the log.")
+            return
+        best = min(favoured, key=lambda one: one.rank)
+        self.keep(
+            best.name,
+            f"Of the favoured candidates, its improvement has the highest lower bound: "
+            f"{number(best.bound)}, against the clone's {number(bar)}.",
+        )
+
+    def close(self, estimate: dict[str, Any]) -> None:
+        """Take the closing verdict on the winner, and go back to the clone if it is "worse"."""
+        chosen = self.verdict_of = self.winner
+        self.verdict, self.estimate = estimate["verdict"], estimate
+        if self.verdict == "worse" and chosen not in (None, CLONE):
+            self[chosen].reason = "it was chosen, but the held-out steps show it to be worse"
+            self.keep(CLONE, f"The choice was {chosen}, but it is worse on the held-out steps.")
+
+    def keep(self, name: str, reason: str) -> None:
+        self.winner, self.reason = name, reason
+        for one in self.candidates:
+            if one.name == name:
+                one.status, one.reason = "kept", None
+            elif one.status in ("in the running", "kept"):
+                one.status = "lost"
+                one.reason = one.reason or (
+                    "it was not judged" if one.bound is None else "its bound is lower"
+                )
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "version": _VERSION, **asdict(self)}
+
+    def save(self, path: Path) -> None:
+        replace_file(path, json.dumps(self.to_json(), indent=1).encode())
+
+    @classmethod
+    def load(cls, path: Path, names: Collection[str]) -> Self | None:
+        """Return the record of a choice among these candidates, or None if there is no file."""
+        if not path.is_file():
+            return None
+        try:
+            record = json.loads(path.read_bytes())
+            found: Self = check("", record, cls)
+            is_known = (record["format"], record["version"]) == (_FORMAT, _VERSION)
+            is_of_these = [one.name for one in found.candidates] == list(names)
+            if is_known and is_of_these and found.winner in (None, *names):
+                return found
+        except DECODING_ERRORS:
+            pass
+        raise InputError(f"{path} is no record of this run's candidates. Delete it to choose anew.")
