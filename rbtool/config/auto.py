@@ -8,6 +8,7 @@ from rbtool.config.groups import AUTO, built_in_options, option_of
 from rbtool.config.overrides import key_of
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint, Node
+from rbtool.data.metadata import key_at
 from rbtool.errors import InputError, nearest
 from rbtool.options import Count, OptionError, Options, Range, check
 from rbtool.training.selection import CLONE
@@ -81,14 +82,18 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
     except InputError as error:
         raise InputError(str(error).replace("agent.", f"{key}.")) from None
     changes = {
-        "agent": node | ({"gamma": auto.gamma} if has_gamma else {}),
+        "agent": node | {"gamma": auto.gamma},
         "logger": built_in_options("logger")["csv"],
-        "buffer.n_step": config.buffer.n_step if has_gamma else None,
         "train.steps": updates,
         "train.budget": None,
         "train.eval_every": 0,
         "train.eval_episodes": None,
     }
+    overrides = config.resolved.overrides
+    if not has_gamma:  # It learns no values, and so has neither targets nor TD errors.
+        uniform = built_in_options("sampler")["random"]
+        changes |= {"agent": node, "buffer.n_step": None, "sampler": uniform}
+        overrides = [*overrides, "sampler=random"]  # This replaces a given buffer's sampler too.
     # An option that came from an environment variable is saved as a reference here too.
     variables = {}
     for place, variable in config.resolved.variables.items():
@@ -96,9 +101,9 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
             raise InputError(f"All of {key} comes from an environment variable. Give its keys.")
         if place[:3] == ("agent", "candidates", name):
             variables["agent", *place[3:]] = variable
-        elif place[0] not in ("agent", "logger", "out") and place != ("train", "budget"):
+        elif not {place[0], key_at(place)} & {"out", *changes}:
             variables[place] = variable
-    resolved = replace(config.resolved.with_keys(changes), variables=variables)
+    resolved = replace(config.resolved.with_keys(changes), variables=variables, overrides=overrides)
     return TrainConfig.of(resolved, trust=config.trust)
 
 

@@ -80,6 +80,8 @@ class Contest:
                     self._round(auto.first_share, _FIRST_TRAINING, _FIRST_JUDGING)
                     selection.drop_all_but(auto.finalists)
                     self._save()
+                if self._pool.size == 1:  # The last round would leave it no time.
+                    self._wait([self._judges["closing"]])
                 self._round(1.0, _LAST_TRAINING, _LAST_JUDGING)
                 selection.choose(self._policies)
                 self._close()

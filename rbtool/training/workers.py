@@ -107,15 +107,19 @@ class JobPool:
 
     def wait(self, jobs: Collection[TimedJob], on_look: Callable[[], None]) -> None:
         """Keep the workers busy until these jobs are over. `on_look` is called now and then."""
+        self._expire()
         while not all(job.is_over for job in jobs):
             self._assign()
             with suppress(queue.Empty):
                 self._receive(*self._inbox.get(timeout=_SECONDS_BETWEEN_LOOKS))
-            for job in self.jobs:
-                patience = 2 * _GRACE_SECONDS if job.state == "running" else 0
-                if not job.is_over and time.monotonic() > job.limit + patience:
-                    job.state = "late"
+            self._expire()
             on_look()
+
+    def _expire(self) -> None:
+        for job in self.jobs:
+            patience = 2 * _GRACE_SECONDS if job.state == "running" else 0
+            if not job.is_over and time.monotonic() > job.limit + patience:
+                job.state = "late"
 
     def _assign(self) -> None:
         waiting = [job for job in self.jobs if job.state == "waiting"]
@@ -196,12 +200,15 @@ class _JobLoop:
 
 
 def _answer(assignment: _Assignment, shared: Any) -> _Answer:
+    moment = assignment.limit + _GRACE_SECONDS
     try:
-        with _interrupted_at(assignment.limit + _GRACE_SECONDS):
+        with _interrupted_at(moment):
             return _Answer("done", assignment.work(shared, assignment.stop_by))
     except OutOfTime:
         return _Answer("late")
     except (Exception, SystemExit) as error:
+        if time.monotonic() >= moment:  # A library may have made its own error of the interrupt.
+            return _Answer("late")
         return _Answer("failed", failure=WorkerFailure.of(error))
 
 
@@ -210,9 +217,11 @@ def _interrupted_at(moment: float) -> Iterator[None]:
     def interrupt(*_: object) -> None:
         raise OutOfTime
 
+    if not (math.isfinite(moment) and hasattr(signal, "setitimer")):  # Windows has no such timer.
+        yield
+        return
     signal.signal(signal.SIGALRM, interrupt)
-    if math.isfinite(moment):
-        signal.setitimer(signal.ITIMER_REAL, max(moment - time.monotonic(), 1e-3))
+    signal.setitimer(signal.ITIMER_REAL, max(moment - time.monotonic(), 1e-3))
     try:
         yield
     finally:

@@ -1,4 +1,6 @@
-"""Run the named suites, or all of them, and print their tables. Each run takes one thread."""
+"""Run the named suites, or all of them, and print their tables. Each run takes one thread,
+except in the suite `auto`, where it takes two cores.
+"""
 
 import argparse
 import os
@@ -7,7 +9,7 @@ from pathlib import Path
 import torch
 
 from scripts.benchmarks.report import hardware, table
-from scripts.score_tables import suites
+from scripts.score_tables import auto, suites
 from scripts.score_tables.judging import judging
 from scripts.score_tables.ranking import ranking
 from scripts.score_tables.runs import Runs
@@ -16,7 +18,8 @@ from scripts.score_tables.tasks import TASKS
 SUITES = {
     one.__name__: one for one in (suites.online, suites.offline, suites.finetune, suites.hopper)
 }
-NAMES = [*SUITES, "judging", "ranking"]
+NAMES = [*SUITES, "judging", "ranking", "auto"]
+TASKS_OF = {"ranking": TASKS, "auto": auto.TASKS}
 HEADER = ["Run", "Updates", "Data's return", "Seeds 0, 1, 2", "Mean", "d3rlpy, seed 0"]
 
 
@@ -26,7 +29,8 @@ def main() -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"{', '.join(NAMES)}; after ranking, any of its tasks: {', '.join(TASKS)}",
+        help=f"{', '.join(NAMES)}; after ranking, any of its tasks: {', '.join(TASKS)}; "
+        f"after auto, any of {', '.join(auto.TASKS)}",
     )
     parser.add_argument(
         "--datasets",
@@ -46,18 +50,34 @@ def main() -> None:
         type=int,
         help="ranking's seed: develop on seeds below 100, and report on others (default 0)",
     )
+    parser.add_argument("--seeds", type=int, nargs="+", help="auto's seeds (default 0 1 2)")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an override for auto's runs, whose results are then kept apart; repeatable",
+    )
     arguments = parser.parse_intermixed_args()
-    tasks = [name for name in arguments.suites if name in TASKS]
-    names = [name for name in arguments.suites or NAMES if name not in TASKS]
+    tasks = [name for name in arguments.suites if name in auto.TASKS]
+    names = [name for name in arguments.suites or NAMES if name not in tasks]
+    known = ", ".join([*NAMES, *auto.TASKS])
     for name in names:
         if name not in NAMES:
-            parser.error(
-                f"there is no suite or task '{name}'; choose from {', '.join([*NAMES, *TASKS])}"
-            )
+            parser.error(f"there is no suite or task '{name}'; choose from {known}")
         if name in ("offline", "finetune", "judging", "ranking") and arguments.datasets is None:
             parser.error(f"the suite '{name}' needs --datasets")
-    if "ranking" not in names and (tasks or arguments.seed is not None):
-        parser.error("tasks and --seed are for the suite 'ranking'; name it too")
+    for task in tasks:
+        owners = [name for name in names if name in TASKS_OF]
+        if not owners or not all(task in TASKS_OF[name] for name in owners):
+            fitting = " or ".join(name for name, own in TASKS_OF.items() if task in own)
+            parser.error(f"the task '{task}' is for the suite {fitting}; name that, and no other")
+    if "auto" in names and arguments.datasets is None and set(tasks or TASKS) & set(TASKS):
+        parser.error("the public tasks of the suite 'auto' need --datasets")
+    if "ranking" not in names and arguments.seed is not None:
+        parser.error("--seed is for the suite 'ranking'; name it too")
+    if "auto" not in names and (arguments.seeds or arguments.set):
+        parser.error("--seeds and --set are for the suite 'auto'; name it too")
 
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -69,6 +89,9 @@ def main() -> None:
         print(f"\n{judging(runs, datasets)}")
     if "ranking" in names:
         print(f"\n{ranking(runs, datasets, tasks or list(TASKS), arguments.seed or 0)}")
+    if "auto" in names:
+        seeds = arguments.seeds or suites.SEEDS
+        print(f"\n{auto.auto(runs, datasets, tasks or list(auto.TASKS), seeds, arguments.set)}")
 
 
 if __name__ == "__main__":

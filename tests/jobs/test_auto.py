@@ -157,6 +157,33 @@ def test_the_best_candidate_becomes_a_run_like_any_other(cli, here):
     assert selection("r")["winner"] == "other" and not Path("r/new.partial").exists()
 
 
+@pytest.mark.campaign
+def test_the_other_keys_and_commands_work(cli, here, monkeypatch):
+    cli.ok("collect env=pendulum collector.total_frames=3000 out=d")
+    line = f"train {plan(iql={'agent': 'iql', **TINY})} data=d train.eval_episodes=1"
+    monkeypatch.setenv("RATE", "0.00123")
+    keys = [
+        "buffer.n_step=2 buffer.frame_stack=2 sampler=prioritized storage=memmap",
+        "logger._target_=tests.jobs.support.Notes +logger.name=notes",
+        "'+agent.candidates.iql.actor_lr=${oc.decode:${oc.env:RATE}}'",
+    ]
+    assert "Final policy's return" in cli.ok(f"{line} {' '.join(keys)} out=r").out
+    assert Path("r/notes").read_text().split()[-2:] == ["40", "closed"]
+    assert not any("0.00123" in file.read_text() for file in Path("r").rglob("config.yaml"))
+    assert rbtool.evaluate("r", data="d")["estimate"] == selection("r")["estimate"]
+    cli.ok("export r policy.pt2")
+    cli.ok("collect env=pendulum policy=checkpoint policy.path=r collector.total_frames=9 out=c")
+    cli.ok("train mode=finetune init_from=r/candidates/iql collector.total_frames=9 --trust out=f")
+    assert "data_weights" in cli.refused(f"{line} train.data_weights=[1] out=refused")
+    assert not Path("refused").exists()
+
+    cli.ok(f"{line} -m seed=0,1 out=sweep")
+    assert len(rbtool.evaluate("sweep", episodes=1)["groups"]) == 1
+    buffer = rbtool.load_dataset("d")
+    run = rbtool.train("agent=mine", config_dir="conf", data=buffer, out="m")
+    assert run.final_return is not None and run.selection["estimate"]["steps"] == 600
+
+
 def test_the_clone_is_kept_where_nothing_is_favoured_or_can_be_judged(cli, here):
     printed = cli.ok(f"train {plan(bad=own(Contrary))} {log()} out=r").out
     assert "Kept clone. The evidence favours no candidate" in printed
