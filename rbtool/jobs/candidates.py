@@ -17,7 +17,7 @@ from rbtool.config.auto import Auto
 from rbtool.config.build import seeded_torch
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.training import AgentPlan, Schedule
-from rbtool.errors import InputError, JobError, WorkerError
+from rbtool.errors import InputError, WorkerError
 from rbtool.evaluation.judge.estimator import Deadline
 from rbtool.evaluation.judge.hidden_causes import trace_of_cause
 from rbtool.evaluation.judge.judge import Candidate, Judge
@@ -304,8 +304,8 @@ class Workbench:
         self, stop_by: float, role: Role, policies: Mapping[str, Policy]
     ) -> tuple[Findings, bool]:
         """Judge as many policies as time allows, and also return whether it was short."""
-        if role not in self._judges:
-            raise JobError("its process had ended")
+        if role not in self._judges:  # It was lost with a process that a candidate killed.
+            self.fit_judge(stop_by, role)
         judge, findings = self._judges[role], Findings()
         judge.deadline.moment = part_way(stop_by, _JUDGES_LEARNING)
         candidates: Sequence[Candidate] = [

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,9 +17,14 @@ import yaml
 
 import rbtool
 from rbtool.config.groups import built_in_options
+from rbtool.evaluation.judge.estimator import Deadline
+from rbtool.jobs.evaluate import build_judge
+from rbtool.logs.schema import Schema
+from rbtool.sources import open_source
 from rbtool.training import workers
+from rbtool.training.data import TrainingData
 from tests.helpers import child_environment
-from tests.jobs.support import weights
+from tests.jobs.support import collected, weights
 
 TINY = {"updates": 40, "hidden_sizes": [8]}
 CLONE = {"agent": "bc", **TINY}
@@ -58,6 +64,11 @@ class Stuck(rbtool.DQN):
 class Dying(rbtool.DQN):
     def update(self, batch):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def unconvincing(estimator):
+    """Stands in for the test of a judge's simulator, which then asks for another stage."""
+    return SimpleNamespace(reproduces_log=False)
 
 
 def own(agent_class):
@@ -228,6 +239,20 @@ def test_an_absurd_budget_gives_the_clone_and_says_so(cli, here):
     assert "train.budget=0.001s is too small" in outcome.err and "Kept clone." in outcome.out
 
 
+def test_a_judge_past_its_deadline_learns_no_further_stage(cli, hasty_judging, monkeypatch):
+    monkeypatch.setattr("rbtool.evaluation.judge.model_based.STAGES", (9, 10, 11))
+    monkeypatch.setattr("rbtool.evaluation.judge.model_based.ModelEstimator._test", unconvincing)
+    collected("env=pendulum collector.total_frames=1000")
+    data = TrainingData.read([open_source("d")], needs_rewards=True)
+    spaces = data.summary.metadata.observation_space, data.summary.metadata.action_space
+    given = {"schema": Schema(), "trace": None, "gamma": 0.5, "seed": 0, "method": "model"}
+    for deadline, stages in ((Deadline(0), 2), (Deadline(), 3)):
+        policies = [rbtool.Policy(*spaces, [4])]
+        judge = build_judge(data, data.datasets, policies, deadline=deadline, **given)
+        judge.prepare()
+        assert (judge.model.stages, deadline.was_reached) == (stages, stages == 2)
+
+
 def test_a_budget_ends_any_run(cli):
     keys = "agent=bc agent.hidden_sizes=[8] train.steps=10000000 train.budget=1s"
     outcome = cli.ok(f"train {keys} {log()} out=r")
@@ -268,8 +293,9 @@ def test_a_script_needs_no_main_guard_and_may_pass_data_in_memory(cli):
 
 
 @pytest.mark.campaign
-def test_a_candidate_that_kills_its_worker_only_fails(cli, monkeypatch):
-    monkeypatch.setattr("rbtool.jobs.auto.usable_cores", lambda: 2)
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_candidate_that_kills_its_worker_only_fails(cli, monkeypatch, cores):
+    monkeypatch.setattr("rbtool.jobs.auto.usable_cores", lambda: cores)
     cli.ok(f"train {plan(dying=own(Dying), good=LEARNER)} {log()} out=r")
     assert selection("r")["winner"] == "good"
     assert "killed by SIGKILL" in selection("r")["candidates"]["dying"]["reason"]

@@ -1,0 +1,38 @@
+from types import SimpleNamespace
+
+import pytest
+
+from rbtool.evaluation.judge.doubts import Doubt
+from rbtool.evaluation.judge.verdict import Interval
+from rbtool.training.selection import CandidateRecord, Selection, standing
+
+
+def winner(**found):
+    """Choose among candidates, each given as its improvement, its bound and its doubts' kinds."""
+    selection = Selection([CandidateRecord(name, "Agent", 1) for name in found])
+    for name, (value, low, *kinds) in found.items():
+        improvement = Interval(value, low, 2 * value - low)
+        verdict = SimpleNamespace(improvement=improvement, doubts=[Doubt(k, "") for k in kinds])
+        estimate = {"improvement": improvement._asdict(), "warning_kinds": kinds}
+        selection[name].take(1, standing(verdict), estimate)
+    selection.choose(found)
+    return selection.winner
+
+
+def test_the_highest_bound_wins_and_not_the_highest_estimate():
+    assert winner(clone=(0, -2), bold=(9, -1), sure=(3, 1)) == "sure"
+
+
+@pytest.mark.parametrize(
+    ("rival", "kept"),
+    [
+        ((1, -1), "rival"),
+        ((1, -3), "clone"),
+        ((-0.5, -1), "clone"),
+        ((5, 4, "determined_actions", "not_converged"), "rival"),
+        ((5, 4, "not_converged", "unobserved_cause"), "clone"),
+        ((float("nan"), float("nan")), "clone"),
+    ],
+)
+def test_a_rival_must_be_favoured_to_beat_the_clone(rival, kept):
+    assert winner(clone=(0, -2), rival=rival) == kept
