@@ -1,4 +1,6 @@
 # Behaviour cloning; see docs/agents.md.
 _target_: rbtool.BC
-hidden_sizes: [256, 256]
-actor_lr: 1e-3
+hidden_sizes: [128, 128]
+average_steps: 1000  # the most updates that the policy's weights are averaged over; 1 is off
+actor_lr: 2e-3
+loss: null  # absolute or likelihood; null is absolute, or likelihood for discrete actions

@@ -1,10 +1,12 @@
 # Conservative Q-learning. null is the default for the kind of action space; see docs/cql.md.
 _target_: rbtool.CQL
 hidden_sizes: null  # widths of the hidden layers, as in [256,256]
+average_steps: null  # the most updates that the policy's weights are averaged over; 1 is off
 gamma: 0.99  # discount
 critic_lr: null  # also the Lagrange multiplier's learning rate
-polyak_rate: 0.005  # how far the target network moves towards the critic at each update
+polyak_rate: null  # how far the target network moves towards the critic at each update
 conservative_weight: null  # weight of the penalty; 0 turns it off
+reach: null  # how far the policy may go from the data's behaviour; 1 leaves it to the penalty
 temperature: 1.0  # of the penalty's logsumexp
 lagrange_threshold: null  # learn a multiplier that holds the penalty here; null is off
 reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale

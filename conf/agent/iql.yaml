@@ -1,12 +1,13 @@
 # Implicit Q-learning; see docs/agents.md.
 _target_: rbtool.IQL
-hidden_sizes: [256, 256]
+hidden_sizes: [128, 128]
+average_steps: 1000  # the most updates that the policy's weights are averaged over; 1 is off
 gamma: 0.99
-actor_lr: 3e-4
-critic_lr: 3e-4  # of Q and V
-polyak_rate: 0.005
+actor_lr: 2e-3
+critic_lr: 5e-3  # of Q and V
+polyak_rate: 0.05
 expectile: 0.7  # of Q that V learns
-advantage_weight: 3.0  # the actor weighs a step by exp(advantage_weight * advantage)
+advantage_weight: null  # the actor weighs a step by exp(this * advantage); null measures the advantages
 max_weight: 100.0
 actor_decay_steps: null  # updates over which actor_lr falls to 0 along a cosine; null is never
 reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale

@@ -1,12 +1,14 @@
 # ReBRAC; see docs/agents.md.
 _target_: rbtool.ReBRAC
-hidden_sizes: [256, 256]
+hidden_sizes: [128, 128]
+average_steps: 1000  # the most updates that the policy's weights are averaged over; 1 is off
 gamma: 0.99
-actor_lr: 1e-3
-critic_lr: 1e-3
-polyak_rate: 0.005
-actor_penalty: 0.05  # on the squared distance from the stored action
-critic_penalty: 0.01  # on that from the stored next action, in the TD target
+actor_lr: 2e-3
+critic_lr: 5e-3
+polyak_rate: 0.1
+reach: 0.4  # how far the actor may go among the data's actions; 1 lets go of them
+actor_penalty: null  # in place of reach, the paper's fixed weight on the squared distance, such as 0.05
+critic_penalty: 0.01  # on the squared distance from the stored next action, in the TD target
 layer_norm: true  # in the critics
 target_noise: 0.2  # on the next action, as a share of half its range
 noise_clip: 0.5

@@ -1,11 +1,13 @@
 # TD3+BC; see docs/agents.md.
 _target_: rbtool.TD3BC
-hidden_sizes: [256, 256]
+hidden_sizes: [128, 128]
+average_steps: 1000  # the most updates that the policy's weights are averaged over; 1 is off
 gamma: 0.99
-actor_lr: 3e-4
-critic_lr: 3e-4
-polyak_rate: 0.005
-q_weight: 2.5  # of Q against cloning, in the actor's loss
+actor_lr: 2e-3
+critic_lr: 5e-3
+polyak_rate: 0.1
+reach: 0.4  # how far the actor may go among the data's actions; 1 lets go of them
+q_weight: null  # in place of reach, the paper's fixed weight of Q against cloning, such as 2.5
 target_noise: 0.2  # on the next action, as a share of half its range
 noise_clip: 0.5
 actor_every: 2  # critic updates to each of the actor

@@ -14,6 +14,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeAlias, runtime_checkable
 
@@ -31,9 +32,11 @@ from rbtool.models.networks import HiddenSizes, Layer, Network, hidden_dtype, re
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature, Task
 from rbtool.models.state import Randomness, Stateful
-from rbtool.options import Finite, Fraction, Options, Positive, Range
+from rbtool.options import Count, Finite, Fraction, Options, Positive, Range
 
 PositiveFraction: TypeAlias = Annotated[float, Range(0, 1, excludes_low=True)]
+# A policy that is an average looks back over about one part in so many of the run.
+_AVERAGED_PART = 9
 
 
 @runtime_checkable
@@ -73,6 +76,14 @@ class Loss:
 class AgentOptions(Options):
     hidden_sizes: HiddenSizes = (256, 256)
     """The widths of the hidden layers, in each of the agent's networks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AveragingOptions(AgentOptions):
+    """The options of an agent whose policy is a running average of the weights that it learns."""
+
+    average_steps: Count = 1000
+    """The most updates that the average looks back over. With 1, it is the latest weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +127,9 @@ class BaseAgent(Stateful, ABC):
         self.random = Randomness(task.seed, task.device)
         self.graphs = CudaGraphs(task.device) if task.device.type == "cuda" else None
         self.updates = 0
+        if isinstance(self.options, AveragingOptions):
+            # This count is on the device, where a CUDA graph can advance it.
+            self.averaged_updates = torch.zeros((), dtype=torch.float32, device=task.device)
 
     @property
     def options(self) -> Any:
@@ -173,7 +187,10 @@ class BaseAgent(Stateful, ABC):
     def run_update(self, batch: TensorDict) -> dict[str, Tensor]:
         """Run the part of an update that a CUDA graph records."""
         metrics = self.learn(batch)
-        self.refresh_policy()
+        if isinstance(self.options, AveragingOptions) and self.options.average_steps > 1:
+            self._average_policy()
+        else:
+            self.refresh_policy()
         return {name: value.detach() for name, value in metrics.items()}
 
     def network(self, outputs: int, **options: Any) -> Network:
@@ -199,6 +216,19 @@ class BaseAgent(Stateful, ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         # A state of format version 1 has no reward scaling, and goes on without any.
         super().load_state_dict({"reward_scaling": UNSCALED, **state_dict})
+
+    @torch.no_grad()
+    def _average_policy(self) -> None:
+        """Move the policy towards the learned weights, by a share that shrinks as a run goes on.
+
+        That steadies it as a decaying rate would, and need not know how long the run will be.
+        """
+        share = _AVERAGED_PART / (self.averaged_updates + _AVERAGED_PART)
+        share = share.clamp(min=1 / self.options.average_steps)
+        learned = chain.from_iterable(self.policy_layers())
+        for average, latest in zip(self.policy.parameters(), learned, strict=True):
+            average.lerp_(latest, share)
+        self.averaged_updates.add_(1)
 
     def _state_names(self) -> Iterator[str]:
         """Yield every attribute that can hold state, so that a subclass's own are saved too.

@@ -1,28 +1,38 @@
 """Behaviour cloning, which takes the data's actions as labels and reads no rewards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn import functional
 
-from rbtool.agents.base import AgentOptions, BaseAgent
+from rbtool.agents.base import AgentOptions, AveragingOptions, BaseAgent
 from rbtool.data.steps import ACTION
-from rbtool.models.networks import Layer
+from rbtool.errors import InputError
+from rbtool.models.networks import HiddenSizes, Layer
 from rbtool.models.optimizers import Adam
 from rbtool.models.signature import Task
 from rbtool.options import Positive
 
+# Smaller errors count as squares, so that the loss has no kink for the actor to bounce in.
+_ROUNDING = 0.1
+
 
 @dataclass(frozen=True, kw_only=True)
-class BCOptions(AgentOptions):
-    actor_lr: Positive = 1e-3
+class BCOptions(AveragingOptions):
+    hidden_sizes: HiddenSizes = (128, 128)
+    actor_lr: Positive = 2e-3
+    loss: Literal["absolute", "likelihood"] | None = None
+    """The likelihood is the cross-entropy of discrete actions, or the squared error of continuous
+    ones. Those default to "absolute", which finds their median: where the data mixes behaviours,
+    the mean may be an action that none of them takes."""
 
 
 class BC(BaseAgent):
-    """Minimises the squared error of continuous actions, or the cross-entropy of discrete ones."""
+    """Minimises the absolute error of continuous actions, or the cross-entropy of discrete ones."""
 
     options_class = BCOptions
     options: BCOptions
@@ -41,7 +51,11 @@ class BC(BaseAgent):
         action = signature.actions.encode(steps.get(ACTION))
         mask = signature.mask_in(steps, chosen=action)
 
-        loss = signature.actions.cloning_loss(self.actor.at(observation), action, mask)
+        outputs = self.actor.at(observation)
+        if self.options.loss == "absolute":
+            loss = functional.smooth_l1_loss(outputs.tanh(), action, beta=_ROUNDING)
+        else:
+            loss = signature.actions.cloning_loss(outputs, action, mask)
         self.optimizer.minimise(loss)
         return {"actor_loss": loss}
 
@@ -50,3 +64,12 @@ class BC(BaseAgent):
 
     def rows_per_state(self) -> int:
         return 3
+
+    def _options_for(self, task: Task, given: BCOptions) -> AgentOptions:
+        is_discrete = isinstance(task.action_space, spaces.Discrete)
+        if is_discrete and given.loss == "absolute":
+            raise InputError(
+                "loss=absolute applies only to continuous actions, and these are discrete. "
+                "Leave it out."
+            )
+        return replace(given, loss=given.loss or ("likelihood" if is_discrete else "absolute"))

@@ -8,6 +8,9 @@ lacks. With the weight w and the temperature T, each critic minimises
 The candidates a_k are all the discrete actions, or continuous ones that are sampled in equal
 numbers from the uniform distribution, pi(s) and pi(s').
 
+The penalty alone does not hold a policy to the data, so a `reach` below 1 does. A continuous actor
+is then tethered, and a discrete target lets the data's own behaviour choose some next actions.
+
 The file has the options, the agent with its losses, and how the candidates are valued. It ends with
 two shortcuts to the gradient, which save time and can be skipped on a first reading.
 """
@@ -23,15 +26,16 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn import functional
 
-from rbtool.agents.base import AgentOptions, BaseAgent, Loss
+from rbtool.agents.base import AgentOptions, AveragingOptions, BaseAgent, Loss, PositiveFraction
 from rbtool.agents.dqn import DoubleQ, DQNOptions, of_stored_action
 from rbtool.agents.sac import SACOptions, SoftActorCritic
 from rbtool.agents.transitions import Transitions
 from rbtool.errors import InputError
 from rbtool.models.networks import HiddenSizes, Layer
-from rbtool.models.optimizers import Multiplier
+from rbtool.models.optimizers import Adam, Multiplier
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
+from rbtool.models.state import Stateful
 from rbtool.options import Count, CountOrZero, Finite, Positive, PositiveOrZero
 
 BY_TASK: Any = None
@@ -39,12 +43,16 @@ BY_TASK: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQLOptions(DQNOptions, SACOptions):
+class CQLOptions(DQNOptions, SACOptions, AveragingOptions):
     hidden_sizes: HiddenSizes = BY_TASK
+    average_steps: Count = BY_TASK
+    polyak_rate: PositiveFraction = BY_TASK
     critic_lr: Positive = BY_TASK
     """The learning rate of the critics, and of the Lagrange multiplier."""
     conservative_weight: PositiveOrZero = BY_TASK
     """The penalty's weight, w."""
+    reach: PositiveFraction = BY_TASK
+    """How far the policy may go from the data's behaviour. With 1, only the penalty holds it."""
     temperature: Positive = 1.0
     lagrange_threshold: Finite | None = None
     """If this is set, a learned multiplier on the penalty rises while the gap is above it."""
@@ -78,25 +86,40 @@ class CQLOptions(DQNOptions, SACOptions):
 
 _DISCRETE_DEFAULTS: dict[str, Any] = {
     "hidden_sizes": (128, 128),
+    "average_steps": 1000,
     "critic_lr": 1e-3,
-    "conservative_weight": 2.0,
+    "polyak_rate": 0.02,
+    "conservative_weight": 1.0,
+    "reach": 0.5,
     "huber_delta": 100.0,
 }
 _CONTINUOUS_DEFAULTS: dict[str, Any] = {
-    "hidden_sizes": (256, 256),
-    "critic_lr": 3e-4,
-    "conservative_weight": 1.0,
-    "actor_lr": 3e-4,
+    "hidden_sizes": (128, 128),
+    "average_steps": 1000,
+    "critic_lr": 5e-3,
+    "polyak_rate": 0.05,
+    "conservative_weight": 0.2,
+    "reach": 0.5,
+    "actor_lr": 2e-3,
     "alpha_lr": 3e-3,
-    "action_samples": 10,
+    "action_samples": 2,
     "max_q_backup": False,
     "entropy_backup": False,
     "bc_warmup_steps": 0,
     "orthogonal_init": False,
     "penalty_gradient": "sampled",
 }
-# Online, fresh data corrects wrong values, so the penalty can be lighter.
-_ONLINE_CONTINUOUS_DEFAULTS = _CONTINUOUS_DEFAULTS | {"conservative_weight": 0.1, "critic_lr": 1e-3}
+# From scratch there is no behaviour to stay near, and fresh data corrects wrong values.
+_ONLINE = {"average_steps": 1, "critic_lr": 1e-3, "polyak_rate": 0.005, "reach": 1.0}
+_ONLINE_DISCRETE_DEFAULTS = _DISCRETE_DEFAULTS | _ONLINE | {"conservative_weight": 2.0}
+_ONLINE_CONTINUOUS_DEFAULTS = {
+    **_CONTINUOUS_DEFAULTS,
+    **_ONLINE,
+    "hidden_sizes": (256, 256),
+    "conservative_weight": 0.1,
+    "actor_lr": 3e-4,
+    "action_samples": 10,
+}
 # The number of candidates, for each state and critic, that the sampled gradient goes through.
 _GRADIENT_DRAWS = 2
 
@@ -135,6 +158,9 @@ class CQL(BaseAgent):
             )
         else:
             self.core = DoubleQ(self, self.options)
+        self.behaviour = None
+        if isinstance(self.core, DoubleQ) and self.options.reach < 1:
+            self.behaviour = Behaviour(self)
         self.lagrange = None
         if self.options.lagrange_threshold is not None:
             self.lagrange = Multiplier(self.options.critic_lr, task.device)
@@ -143,6 +169,8 @@ class CQL(BaseAgent):
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
         batch = self.transitions(steps)
         metrics = self._improve_critic(batch)
+        if self.behaviour is not None:
+            self.behaviour.learn(batch)
         if self.lagrange is not None:
             metrics["lagrange"] = self.lagrange.value
             self.lagrange.step(self._lagrange_gradient(batch, metrics))
@@ -167,10 +195,11 @@ class CQL(BaseAgent):
         return temperature * scores.logsumexp(dim=1) - values.data
 
     def actor_loss(self, batch: Transitions) -> Loss:
-        """Return SAC's loss, alpha * log pi(b|s) - min Q(s, b), or a cloning loss in warm-up."""
+        """Return SAC's loss with a tether to the data, or a cloning loss in warm-up."""
         if not isinstance(self.core, SoftActorCritic):
             raise InputError("CQL has no actor for discrete actions, and so no actor_loss.")
-        return self.core.actor_loss(batch, clone=self.updates < self.options.bc_warmup_steps)
+        is_warming_up = self.updates < self.options.bc_warmup_steps
+        return self.core.actor_loss(batch, clone=is_warming_up, reach=self.options.reach)
 
     def action_values(self, batch: Transitions, *, sampled_gradient: bool = False) -> ActionValues:
         """Value the stored actions and the candidates.
@@ -180,7 +209,7 @@ class CQL(BaseAgent):
                 of them. That is several times faster, and is right only for CQL's own penalty.
         """
         if isinstance(self.core, DoubleQ):
-            return _discrete_values(self.core, batch)
+            return _discrete_values(self.core, batch, self._discrete_target(self.core, batch))
         actions, log_density, target = _propose_candidates(self.core, batch, self.options)
         floor = self.candidate_floor(batch)
         if sampled_gradient:
@@ -214,13 +243,27 @@ class CQL(BaseAgent):
         critic = self.core.critic
         if isinstance(self.core, DoubleQ) and self._has_closed_form(batch):
             weight, temperature = self._penalty_weight(), self.options.temperature
-            gradient, metrics = _discrete_gradient(self.core, batch, weight, temperature)
+            target = self._discrete_target(self.core, batch)
+            gradient, metrics = _discrete_gradient(self.core, batch, target, weight, temperature)
             critic.optimizer.step(gradient)
             critic.move_target()
             return metrics
         loss = self.critic_loss(batch)
         critic.minimise(loss.total)
         return dict(loss.metrics)
+
+    @torch.no_grad()
+    def _discrete_target(self, core: DoubleQ, batch: Transitions) -> Tensor:
+        """Return the TD target of a policy that leaves 1 - `reach` of its choices to the data.
+
+        A wholly greedy one could mend any slip later, so that its values would barely tell a good
+        action from a poor one, and their errors would decide.
+        """
+        next_q, greedy = core.look_ahead(batch)
+        if self.behaviour is None:
+            return batch.target(greedy)
+        usual = (self.behaviour.next_chances(batch) * next_q.t()).sum(dim=0)
+        return batch.target(usual.lerp(greedy, self.options.reach))
 
     def _has_closed_form(self, batch: Transitions) -> bool:
         """Return whether `_discrete_gradient` gives the gradient of this agent's `critic_loss`."""
@@ -247,7 +290,7 @@ class CQL(BaseAgent):
     def _options_for(self, task: Task, given: CQLOptions) -> AgentOptions:
         is_discrete = isinstance(task.action_space, spaces.Discrete)
         if is_discrete:
-            defaults = _DISCRETE_DEFAULTS
+            defaults = _ONLINE_DISCRETE_DEFAULTS if task.from_scratch else _DISCRETE_DEFAULTS
         else:
             defaults = _ONLINE_CONTINUOUS_DEFAULTS if task.from_scratch else _CONTINUOUS_DEFAULTS
         for name in _DISCRETE_DEFAULTS | _CONTINUOUS_DEFAULTS:
@@ -276,12 +319,35 @@ class CQL(BaseAgent):
 _CQL_METHODS = dict(vars(CQL))
 
 
-def _discrete_values(core: DoubleQ, batch: Transitions) -> ActionValues:
+class Behaviour(Stateful):
+    """A clone of the data's discrete actions, which gives the chance of each."""
+
+    STATE = ("network", "optimizer")
+
+    def __init__(self, agent: CQL) -> None:
+        self.head = agent.policy.actions
+        self.network = agent.network(self.head.size)
+        self.optimizer = Adam(self.network.flat, agent.options.critic_lr)
+
+    def learn(self, batch: Transitions) -> None:
+        logits = self.network.at(batch.observation)
+        self.optimizer.minimise(self.head.cloning_loss(logits, batch.action, batch.mask))
+
+    def next_chances(self, batch: Transitions) -> Tensor:
+        """Return the [actions, B] chances in s', among the actions that are allowed there."""
+        logits = self.network.at(batch.next_observation)
+        if batch.next_mask is not None:
+            # This is finite, since a terminal state may allow no action at all.
+            logits = logits.where(batch.next_mask, torch.finfo(logits.dtype).min)
+        return logits.t().contiguous().softmax(dim=0)
+
+
+def _discrete_values(core: DoubleQ, batch: Transitions, target: Tensor) -> ActionValues:
     q = core.q(batch.observation)
     log_density = q.new_zeros(q.shape[1:])
     if batch.mask is not None:
         log_density = log_density.where(batch.mask.t(), torch.inf)
-    return ActionValues(of_stored_action(q, batch), q, log_density, core.td_target(batch))
+    return ActionValues(of_stored_action(q, batch), q, log_density, target)
 
 
 @torch.no_grad()
@@ -354,7 +420,7 @@ def _at_least(q: Tensor, floor: Tensor | None) -> Tensor:
 
 
 def _discrete_gradient(
-    core: DoubleQ, batch: Transitions, weight: float | Tensor, temperature: float
+    core: DoubleQ, batch: Transitions, target: Tensor, weight: float | Tensor, temperature: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return the gradient and the metrics of the discrete `critic_loss`, without autograd.
 
@@ -363,7 +429,6 @@ def _discrete_gradient(
     """
     network = core.critic.network
     with torch.inference_mode():
-        target = core.td_target(batch)
         outputs, trace = network.forward_pass(batch.observation)
         q, stored = outputs[0].t().contiguous(), batch.action.view(1, -1)
         stored_q, scores = q.gather(0, stored), q / temperature

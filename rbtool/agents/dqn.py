@@ -48,7 +48,8 @@ class DQN(BaseAgent):
 
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
         batch, core = self.transitions(steps), self.core
-        target = core.td_target(batch)
+        _, next_value = core.look_ahead(batch)
+        target = batch.target(next_value)
         q = of_stored_action(core.q(batch.observation), batch)
         td_loss = core.td_loss(q, target)
         core.critic.minimise(batch.average(td_loss).sum())
@@ -76,11 +77,11 @@ class DoubleQ(Stateful):
         return self.critic.network.at(observation).t().unsqueeze(0).contiguous()
 
     @torch.no_grad()
-    def td_target(self, batch: Transitions) -> Tensor:
-        """Return r + gamma * Qt(s', argmax Q(s', .)), among the actions that are allowed in s'."""
+    def look_ahead(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """Return Qt(s', .) as [B, actions], and its entry at the allowed argmax of Q(s', .)."""
         best = self.head.choose(self.critic.network.at(batch.next_observation), batch.next_mask)
         next_q = self.critic.target.at(batch.next_observation)
-        return batch.target(next_q.gather(1, best.unsqueeze(1)).squeeze(1))
+        return next_q, next_q.gather(1, best.unsqueeze(1)).squeeze(1)
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         return functional.huber_loss(

@@ -4,6 +4,9 @@ u      = min Qt(s, a) - V(s)
 value  = |expectile - 1[u < 0]| * u^2
 critic = (Q(s, a) - r - gamma * V(s'))^2
 actor  = -min(exp(advantage_weight * u), max_weight) * log pi(a|s)
+
+That is the paper's actor, which `advantage_weight` asks for. By default u is measured against its
+own root mean square instead, and counts as at most that much either way.
 """
 
 import math
@@ -15,23 +18,27 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rbtool.agents.base import BaseAgent, CriticOptions, PositiveFraction
+from rbtool.agents.base import AveragingOptions, BaseAgent, CriticOptions, PositiveFraction
 from rbtool.agents.transitions import Transitions
 from rbtool.errors import InputError
 from rbtool.models.heads import LOG_STD_RANGE
-from rbtool.models.networks import Layer
+from rbtool.models.networks import HiddenSizes, Layer
 from rbtool.models.optimizers import Adam, Learner
 from rbtool.models.signature import Task
 from rbtool.options import Count, Positive, PositiveOrZero
 
 
 @dataclass(frozen=True, kw_only=True)
-class IQLOptions(CriticOptions):
-    actor_lr: Positive = 3e-4
+class IQLOptions(CriticOptions, AveragingOptions):
+    hidden_sizes: HiddenSizes = (128, 128)
+    critic_lr: Positive = 5e-3
+    polyak_rate: PositiveFraction = 0.05
+    actor_lr: Positive = 2e-3
     expectile: PositiveFraction = 0.7
     """The expectile of Q that V learns. 0.5 is the mean, and 1 is the maximum."""
-    advantage_weight: PositiveOrZero = 3.0
-    """How strongly the actor prefers the better of the data's actions. With 0 it clones them."""
+    advantage_weight: PositiveOrZero | None = None
+    """How strongly the actor prefers the better of the data's actions. With 0 it clones them.
+    Without one, the advantages are measured against each other."""
     max_weight: Positive = 100.0
     actor_decay_steps: Count | None = None
     """The number of updates over which `actor_lr` falls to 0 along a cosine, if it does."""
@@ -71,7 +78,7 @@ class IQL(BaseAgent):
         td_loss = (q - target).square()
         self.critic.minimise(batch.average(td_loss).sum())
 
-        weight = (options.advantage_weight * advantage.detach()).exp().clamp(max=options.max_weight)
+        weight = self._preference(advantage.detach()).exp().clamp(max=options.max_weight)
         actor_loss = -(weight * self._log_density(batch)).mean()
         self._improve_actor(actor_loss)
 
@@ -95,6 +102,14 @@ class IQL(BaseAgent):
             share = (1 + math.cos(math.pi * min(self.updates / length, 1))) / 2
             for optimizer in (self.actor_optimizer, self.std_optimizer):
                 optimizer.set_rate(share * self.options.actor_lr)
+
+    def _preference(self, advantage: Tensor) -> Tensor:
+        """Return the logarithm of each row's weight in the actor's loss."""
+        if self.options.advantage_weight is not None:
+            return self.options.advantage_weight * advantage
+        # The largest advantages lie where the critics are still most wrong.
+        usual = advantage.square().mean().sqrt().clamp(min=1e-8)
+        return (advantage / usual).clamp(-1, 1)
 
     def _log_density(self, batch: Transitions) -> Tensor:
         """Return log pi(a|s), for a Gaussian around the policy's action with a shared spread."""

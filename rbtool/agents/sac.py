@@ -16,6 +16,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rbtool.agents.base import BaseAgent, CriticOptions, Loss
+from rbtool.agents.tether import tethered_loss
 from rbtool.agents.transitions import Transitions
 from rbtool.models.networks import Layer
 from rbtool.models.optimizers import Adam, Learner, Multiplier
@@ -102,16 +103,23 @@ class SoftActorCritic(Stateful):
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         return (q - target).square()
 
-    def actor_loss(self, batch: Transitions, *, clone: bool = False) -> Loss:
-        """Return alpha * log pi(b|s) - min Q(s, b). To `clone`, log pi(a|s) replaces Q."""
+    def actor_loss(self, batch: Transitions, *, clone: bool = False, reach: float = 1.0) -> Loss:
+        """Return alpha * log pi(b|s) - min Q(s, b).
+
+        Args:
+            clone: Whether log pi(a|s) replaces Q.
+            reach: Below 1, the actor's mean is tethered to the data's actions.
+        """
         outputs = self.actor.at(batch.observation)
         action, log_density = self.head.sample(outputs, self.random.normal(*batch.action.shape))
         if clone:
-            gain = self.head.log_prob(outputs, batch.action)
+            loss = -self.head.log_prob(outputs, batch.action).mean()
         else:
-            gain = self.critic.network.q(batch.observation, action, frozen=True).min(dim=0).values
+            q = self.critic.network.q(batch.observation, action, frozen=True).min(dim=0).values
+            centre = self.head.choose(outputs[:, : self.head.size])
+            loss = tethered_loss(q, action, batch.action, reach, centre)
         entropy = -log_density.mean()
-        return Loss(-self.alpha.value * entropy - gain.mean(), {"entropy": entropy})
+        return Loss(loss - self.alpha.value * entropy, {"entropy": entropy})
 
     def improve_actor(self, loss: Loss) -> dict[str, Tensor]:
         """Step the actor, and move alpha so that the entropy approaches minus the action's size."""

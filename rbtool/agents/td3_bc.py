@@ -4,6 +4,7 @@
     critic = (Q(s, a) - y)^2
     actor  = -q_weight * Q1(s, pi(s)) / mean|Q1| + mean (pi(s) - a)^2
 
+That is the paper's actor, which `q_weight` asks for. By default, `tether` weighs the two terms.
 `TwinDelayed` holds TD3's networks and steps, which ReBRAC builds on too.
 """
 
@@ -15,29 +16,44 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rbtool.agents.base import BaseAgent, CriticOptions
+from rbtool.agents.base import AveragingOptions, BaseAgent, CriticOptions, PositiveFraction
+from rbtool.agents.tether import tethered_loss
 from rbtool.agents.transitions import Transitions
-from rbtool.models.networks import Activation, Layer, relu
+from rbtool.models.networks import Activation, HiddenSizes, Layer, relu
 from rbtool.models.optimizers import Learner
 from rbtool.models.signature import Task
 from rbtool.models.state import Stateful
-from rbtool.options import Count, Positive, PositiveOrZero
+from rbtool.options import Count, OptionError, Positive, PositiveOrZero
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3Options(CriticOptions):
-    actor_lr: Positive = 3e-4
+class TD3Options(CriticOptions, AveragingOptions):
+    hidden_sizes: HiddenSizes = (128, 128)
+    critic_lr: Positive = 5e-3
+    polyak_rate: PositiveFraction = 0.1
+    actor_lr: Positive = 2e-3
+    reach: PositiveFraction = 0.4
+    """How far the actor may go among the data's actions, from their median at 0 to freely at 1."""
     target_noise: PositiveOrZero = 0.2
     """The deviation of the noise on the next action, as a share of half the action's range."""
     noise_clip: PositiveOrZero = 0.5
     actor_every: Count = 2
     """The number of the critics' updates for each of the actor's."""
 
+    def require_no_reach_beside(self, weight: str) -> None:
+        """Refuse a `reach` where the option that asks for the paper's own actor is set."""
+        if getattr(self, weight) is not None and self.reach != TD3Options.reach:
+            raise OptionError("reach", f"has no effect where {weight} is set. Leave one out.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TD3BCOptions(TD3Options):
-    q_weight: Positive = 2.5
-    """The weight of Q against cloning, in the actor's loss."""
+    q_weight: Positive | None = None
+    """The paper's fixed weight of Q against cloning. If set, it takes the place of `reach`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_no_reach_beside("q_weight")
 
 
 class TD3BC(BaseAgent):
@@ -59,8 +75,12 @@ class TD3BC(BaseAgent):
         if self.updates % options.actor_every == 0:
             action = core.actor.network.at(batch.observation).tanh()
             q = core.critic.network.first_member().q(batch.observation, action, frozen=True)
-            cloning = (action - batch.action).square().mean()
-            metrics |= core.improve_actor(cloning - options.q_weight * core.normalise(q).mean())
+            if options.q_weight is None:
+                loss = tethered_loss(q, action, batch.action, options.reach)
+            else:
+                cloning = (action - batch.action).square().mean()
+                loss = cloning - options.q_weight * core.normalise(q).mean()
+            metrics |= core.improve_actor(loss)
         return metrics
 
     def policy_layers(self) -> Sequence[Layer]:

@@ -74,6 +74,14 @@ _INHERITED_GROUPS = {"agent": "cql", "sampler": "random"}
 _INHERITED_KEYS = {"buffer": ("n_step", "frame_stack", "transforms"), "train": ("batch_size",)}
 _KEYS_OF_THE_WEIGHTS = ("hidden_sizes", "layer_norm", "gamma", "reward_scale", "reward_shift")
 """The agent's keys without which the loaded weights would mean something else."""
+_CQL_BEFORE = {"average_steps": 1, "reach": 1.0}
+_ADDED_AGENT_KEYS: dict[str | None, Node] = {
+    **{name: {"average_steps": 1} for name in ("iql", "td3_bc", "rebrac")},
+    "bc": {"average_steps": 1, "loss": "likelihood"},
+    "cql": _CQL_BEFORE,
+    "calql": _CQL_BEFORE,
+}
+"""The keys that agents have gained since release 0.1.0, with the values that act as it did."""
 
 
 def saved_config(run: Path) -> dict[str, Any]:
@@ -187,7 +195,15 @@ def resume_overrides(run: Path, overrides: Sequence[str], trust: bool) -> list[s
             if node[key] is None:  # Hydra refuses to delete a null key, as if it were absent.
                 given.append(f"{group}.{key}=0")
             given.append(f"~{group}.{key}")
-    return [*given, f"out={spelled(run)}"]
+    return [*_added_agent_keys(config["agent"]), *given, f"out={spelled(run)}"]
+
+
+def _added_agent_keys(node: Any) -> list[str]:
+    """Return the overrides that keep an older run's agent from taking up newer defaults."""
+    if not isinstance(node, dict):
+        return []
+    added = _ADDED_AGENT_KEYS.get(option_of("agent", node.get("_target_")), {})
+    return [f"++agent.{key}={value}" for key, value in added.items() if key not in node]
 
 
 def _keys_of_other_class(group: str, node: Node, overrides: Sequence[str]) -> set[str]:

@@ -107,7 +107,8 @@ class Checkpoint:
         """Give an agent the saved weights and state.
 
         Args:
-            keep_random: Let the agent go on with the random stream of its own seed.
+            keep_random: Let the agent go on with the random stream of its own seed, as in a new
+                run. Its policy's average then starts anew too.
         """
         if not is_resumable(agent):
             raise InputError(f"{type(agent).__name__} has no load_state_dict. Give it one.")
@@ -115,8 +116,8 @@ class Checkpoint:
         own.pop("reward_scaling", None)  # Loaded weights must never meet a fresh scaling.
         if state.keys() - {"reward_scaling"} <= own.keys():
             state = own | state  # What a new option or a subclass adds starts fresh.
-        if keep_random and "random" in own:
-            state["random"] = own["random"]
+        if keep_random:
+            state |= {name: own[name] for name in ("random", "averaged_updates") if name in own}
         try:
             agent.load_state_dict(state)
             load_weights(agent.policy, self.state["policy"])

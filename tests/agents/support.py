@@ -89,7 +89,9 @@ class FixedRandomness:
 
 def discrete_agent(agent_class=CQL, actions=FOUR, **options):
     """Q(s, .) = s + [0, 1, 2, 3]. The target network gives s + [40, 30, 20, 10]."""
-    agent = agent_class(make_task(actions=actions), hidden_sizes=[1], **{"gamma": 0.9} | options)
+    published = {"conservative_weight": 2, "reach": 1} if issubclass(agent_class, CQL) else {}
+    options = {"gamma": 0.9} | published | options
+    agent = agent_class(make_task(actions=actions), hidden_sizes=[1], **options)
     set_affine(agent.core.critic.network, 0, [[1]] * 4, [0, 1, 2, 3])
     set_affine(agent.core.critic.target, 0, [[1]] * 4, [40, 30, 20, 10])
     return agent
@@ -101,7 +103,7 @@ def continuous_agent(agent_class=CQL, **options):
     Before the tanh, the actor has mean s / 2 and deviation 1. Its noise is 0 and then 1, and the
     uniform actions are 0.5 and then -0.5.
     """
-    options = {"gamma": 0.9, "action_samples": 1} | options
+    options = {"gamma": 0.9, "action_samples": 1, "conservative_weight": 1, "reach": 1} | options
     agent = agent_class(make_task(), hidden_sizes=[2], **options)
     critic = agent.core.critic
     set_affine(critic.network, 0, [[1, 2]], [0])

@@ -63,7 +63,7 @@ def test_dqn_picks_with_one_network_and_values_with_the_other():
     [(11, 0.7 * 0.25**2, exp(0.75)), (12, 0.3 * 0.75**2, exp(-2.25)), (1, 0.7 * 10.25**2, 100)],
 )
 def test_iql(value_at_1, value_loss, weight):
-    agent = IQL(make_task(), **FROZEN)
+    agent = IQL(make_task(), **FROZEN, advantage_weight=3)
     set_critics(agent.critic)
     set_affine(agent.value, 0, [[1]], [value_at_1 - 1])
     set_affine(agent.actor, 0, [[0.5]], [0])
@@ -93,7 +93,7 @@ def twin_delayed(agent, noise):
 
 @pytest.mark.parametrize(("noise", "added"), [(1.0, 0.2), (-9.0, -0.5)])
 def test_td3_bc(noise, added):
-    agent = twin_delayed(TD3BC(make_task(), **FROZEN), noise)
+    agent = twin_delayed(TD3BC(make_task(), **FROZEN, q_weight=2.5), noise)
     metrics = metrics_of(agent)
     assert metrics["td_loss"] == approx(td_loss(3 + 0.9 * (12 + tanh(0.2) + added)), rel=1e-5)
     assert metrics["actor_loss"] == approx(-2.5 + (tanh(0.5) - 0.25) ** 2, rel=1e-5)
@@ -125,7 +125,8 @@ def test_layer_norm_takes_the_size_out_of_the_hidden_layer():
 
 
 def test_bc_needs_only_observations_and_actions():
-    continuous, discrete = (BC(make_task(**a), hidden_sizes=[1]) for a in ({}, {"actions": FOUR}))
+    continuous = BC(make_task(), hidden_sizes=[1], loss="likelihood")
+    discrete = BC(make_task(actions=FOUR), hidden_sizes=[1])
     set_affine(continuous.actor, 0, [[0.5]], [0])
     set_affine(discrete.actor, 0, [[0]] * 4, [0, 0, log(5), 0])
     loss = metrics_of(continuous, STEP.exclude("next"))

@@ -91,7 +91,7 @@ def test_lagrange_threshold_applies_to_each_critic():
 
 def test_uniform_density_counts_every_dimension():
     task = make_task(actions=Box(0, 5, (3, 2)))
-    agent = CQL(task, hidden_sizes=[4])
+    agent = CQL(task, hidden_sizes=[4], action_samples=10)
     values = agent.action_values(agent.transitions(random_batch(task, rows=1)))
     assert values.candidates.shape == (2, 30, 1)
     assert values.log_density[:10, 0].tolist() == close([-6 * log(2)] * 10)
@@ -157,7 +157,7 @@ class SameProposals(Randomness):
 @pytest.mark.parametrize("temperature", [1.0, 0.2])
 def test_the_sampled_gradient_is_the_exact_one_on_average(temperature):
     task = make_task(Box(-1, 1, (3,)), Box(-1, 1, (2,)))
-    agent = CQL(task, hidden_sizes=[16, 16], temperature=temperature)
+    agent = CQL(task, hidden_sizes=[16, 16], action_samples=10, temperature=temperature)
     # Steep critics, so that the softmax is far from uniform.
     agent.core.critic.network.weights.mul_(3)
     batch = agent.transitions(random_batch(task, rows=8))

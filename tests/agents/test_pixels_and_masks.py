@@ -43,11 +43,12 @@ def test_masks_limit_the_target_the_penalty_and_the_choice():
     agent = CQL(make_task(actions=FOUR, takes_mask=True), hidden_sizes=[1], gamma=0.9)
     set_affine(agent.core.critic.network, 0, [[1]] * 4, [0, 1, 2, 3])
     set_affine(agent.core.critic.target, 0, [[1]] * 4, [40, 30, 20, 10])
+    set_affine(agent.behaviour.network, 0, [[0]] * 4, [0, 0, 5, 5])
     batch = make_batch([0], [0], [0], [0])
     batch["action_mask"] = torch.tensor([[1, 0, 1, 0]])
     batch["next", "action_mask"] = torch.tensor([[1, 1, 0, 0]])
     metrics = agent.update(batch)
-    assert metrics["td_error"].item() == approx(0.9 * 30)
+    assert metrics["td_error"].item() == approx(0.9 * (30 + (40 + 30) / 2) / 2)
     assert metrics["penalty"].item() == approx(log(1 + exp(2)))
     assert agent.policy([0.0], [0, 0, 1, 1]) == 2
     with pytest.raises(InputError, match="needs an action_mask of 4"):

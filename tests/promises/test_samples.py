@@ -119,6 +119,10 @@ def parts_like(old, new):
     return {k: parts_like(old[k], new[k]) for k in old} if isinstance(old, dict) else new
 
 
+# The run's own q_weight or actor_penalty takes the place of these.
+REPLACED = {("reach", "td3_bc"), ("reach", "rebrac")}
+
+
 @pytest.mark.parametrize("name", samples.RUNS)
 def test_a_run_acts_as_it_did_and_resumes(name):
     run = Path("runs", name)
@@ -138,3 +142,5 @@ def test_a_run_acts_as_it_did_and_resumes(name):
     settings = saved_config(run)["agent"]
     assert rbtool.train("train.steps=8", resume=run).updates == 8
     assert parts_like(settings, saved_config(run)["agent"]) == settings
+    for key in saved_config(run)["agent"].keys() - settings.keys():  # Newer options stay off.
+        assert saved_config(run)["agent"][key] in (1, "likelihood") or (key, name) in REPLACED

@@ -8,6 +8,6 @@ from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
 task = work.rbtool_task(discrete=False, precision="auto")
-agent = getattr(rbtool, sys.argv[1])(task, hidden_sizes=work.HIDDEN_SIZES)
+agent = getattr(rbtool, sys.argv[1])(task, **work.rbtool_options(sys.argv[1]))
 batches = cycle(work.tensordict_batches(discrete=False))
 print(calls_per_second(lambda: agent.update(next(batches))))

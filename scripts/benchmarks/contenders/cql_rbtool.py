@@ -13,10 +13,9 @@ def main(kind: str, precision: Any, penalty_gradient: Any = None) -> None:
     discrete = kind == "discrete"
     agent = CQL(
         work.rbtool_task(discrete, precision),
-        hidden_sizes=work.HIDDEN_SIZES,
+        **work.rbtool_options("CQL", discrete),
         critic_lr=work.LEARNING_RATE,
         polyak_rate=work.POLYAK_RATE,
-        action_samples=None if discrete else work.ACTION_SAMPLES,
         penalty_gradient=penalty_gradient,
     )
     batches = cycle(work.tensordict_batches(discrete))

@@ -26,7 +26,7 @@ def update_rate(
 ) -> float:
     agent_class = type(name, (getattr(rbtool, name),), {"cuda_graphs": mode == "graphs"})
     task = work.rbtool_task(discrete, precision, "cuda")
-    agent = agent_class(task, hidden_sizes=work.HIDDEN_SIZES, **options)
+    agent = agent_class(task, **work.rbtool_options(name, discrete), **options)
     batches = cycle(work.tensordict_batches(discrete))
     return updates_per_second(lambda: agent.update(next(batches)))
 
@@ -34,7 +34,7 @@ def update_rate(
 def run_rate(discrete: bool, *overrides: str) -> float:
     """From the first logged row to the last, so with sampling and logging but not start-up."""
     options = {
-        "agent.hidden_sizes": work.HIDDEN_SIZES,
+        **{f"agent.{key}": one for key, one in work.rbtool_options("CQL", discrete).items()},
         "train.steps": RUN_UPDATES,
         "logger._target_": f"{__name__}.Stopwatch",
     }

@@ -20,8 +20,14 @@ class Timed(rbtool.CQL):
 
 
 data = torch.cat(work.tensordict_batches(discrete=False))
+options = {f"agent.{key}": one for key, one in work.rbtool_options("CQL").items()}
 with tempfile.TemporaryDirectory() as out:
     rbtool.train(
-        "agent._target_=__main__.Timed", "train.steps=201", data=data, out=out, device="cpu"
+        "agent._target_=__main__.Timed",
+        "train.steps=201",
+        options,
+        data=data,
+        out=out,
+        device="cpu",
     )
 print(1 - sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0]))

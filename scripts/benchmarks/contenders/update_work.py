@@ -18,6 +18,18 @@ LEARNING_RATE = 3e-4
 POLYAK_RATE = 0.005
 
 
+def rbtool_options(agent: str, discrete: bool = False) -> dict[str, Any]:
+    """Return the options that give one of rbtool's agents the peers' work: its paper's update."""
+    samples = None if discrete else ACTION_SAMPLES
+    published: dict[str, dict[str, Any]] = {
+        "CQL": {"average_steps": 1, "reach": 1.0, "action_samples": samples},
+        "IQL": {"average_steps": 1, "advantage_weight": 3.0},
+        "TD3BC": {"average_steps": 1, "q_weight": 2.5},
+        "SAC": {},
+    }
+    return {"hidden_sizes": HIDDEN_SIZES, **published[agent]}
+
+
 def rbtool_task(discrete: bool, precision: Any, device: str = "cpu") -> Any:
     import torch
     from gymnasium.spaces import Box, Discrete
