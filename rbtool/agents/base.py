@@ -213,6 +213,14 @@ class BaseAgent(Stateful, ABC):
         """Copy the learned weights into the policy. A constructor ends by calling this."""
         self.policy.load_layers(self.policy_layers())
 
+    @torch.no_grad()
+    def start_from_policy(self) -> None:
+        """Begin a new run at the loaded policy, which may be an average of earlier weights."""
+        for average, latest in self._policy_and_learned():
+            latest.copy_(average)
+        if isinstance(self.options, AveragingOptions):
+            self.averaged_updates.zero_()
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         # A state of format version 1 has no reward scaling, and goes on without any.
         super().load_state_dict({"reward_scaling": UNSCALED, **state_dict})
@@ -225,10 +233,13 @@ class BaseAgent(Stateful, ABC):
         """
         share = _AVERAGED_PART / (self.averaged_updates + _AVERAGED_PART)
         share = share.clamp(min=1 / self.options.average_steps)
-        learned = chain.from_iterable(self.policy_layers())
-        for average, latest in zip(self.policy.parameters(), learned, strict=True):
+        for average, latest in self._policy_and_learned():
             average.lerp_(latest, share)
         self.averaged_updates.add_(1)
+
+    def _policy_and_learned(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pair each of the policy's tensors with the one that the agent learns."""
+        return zip(self.policy.parameters(), chain.from_iterable(self.policy_layers()), strict=True)
 
     def _state_names(self) -> Iterator[str]:
         """Yield every attribute that can hold state, so that a subclass's own are saved too.

@@ -110,7 +110,12 @@ _CONTINUOUS_DEFAULTS: dict[str, Any] = {
     "penalty_gradient": "sampled",
 }
 # From scratch there is no behaviour to stay near, and fresh data corrects wrong values.
-_ONLINE = {"average_steps": 1, "critic_lr": 1e-3, "polyak_rate": 0.005, "reach": 1.0}
+_ONLINE: dict[str, Any] = {
+    "average_steps": 1,
+    "critic_lr": 1e-3,
+    "polyak_rate": 0.005,
+    "reach": 1.0,
+}
 _ONLINE_DISCRETE_DEFAULTS = _DISCRETE_DEFAULTS | _ONLINE | {"conservative_weight": 2.0}
 _ONLINE_CONTINUOUS_DEFAULTS = {
     **_CONTINUOUS_DEFAULTS,

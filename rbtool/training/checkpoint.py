@@ -10,7 +10,7 @@ from pydantic import InstanceOf
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from rbtool.agents.base import Agent
+from rbtool.agents.base import Agent, BaseAgent
 from rbtool.data import values
 from rbtool.data.damage import LARGEST_COUNT, MalformedError, SavedCount, SavedCountOrZero, expect
 from rbtool.data.metadata import Metadata
@@ -107,8 +107,8 @@ class Checkpoint:
         """Give an agent the saved weights and state.
 
         Args:
-            keep_random: Let the agent go on with the random stream of its own seed, as in a new
-                run. Its policy's average then starts anew too.
+            keep_random: Start a new run, in which the agent goes on with the random stream of its
+                own seed, and learns on from the saved policy.
         """
         if not is_resumable(agent):
             raise InputError(f"{type(agent).__name__} has no load_state_dict. Give it one.")
@@ -116,8 +116,8 @@ class Checkpoint:
         own.pop("reward_scaling", None)  # Loaded weights must never meet a fresh scaling.
         if state.keys() - {"reward_scaling"} <= own.keys():
             state = own | state  # What a new option or a subclass adds starts fresh.
-        if keep_random:
-            state |= {name: own[name] for name in ("random", "averaged_updates") if name in own}
+        if keep_random and "random" in own:
+            state["random"] = own["random"]
         try:
             agent.load_state_dict(state)
             load_weights(agent.policy, self.state["policy"])
@@ -127,6 +127,8 @@ class Checkpoint:
                 f"{self.path}, of {self.facts['agent']}, does not fit this {type(agent).__name__}: "
                 f"{cause}. Use the agent, hidden_sizes and frame_stack that made it."
             ) from error
+        if keep_random and isinstance(agent, BaseAgent):
+            agent.start_from_policy()
 
 
 class ResumableAgent(Agent, Protocol):

@@ -10,6 +10,7 @@ import torch
 
 from scripts.benchmarks.report import hardware, table
 from scripts.score_tables import auto, suites
+from scripts.score_tables.defaults import defaults
 from scripts.score_tables.judging import judging
 from scripts.score_tables.ranking import ranking
 from scripts.score_tables.runs import Runs
@@ -18,7 +19,7 @@ from scripts.score_tables.tasks import TASKS
 SUITES = {
     one.__name__: one for one in (suites.online, suites.offline, suites.finetune, suites.hopper)
 }
-NAMES = [*SUITES, "judging", "ranking", "auto"]
+NAMES = [*SUITES, "defaults", "judging", "ranking", "auto"]
 TASKS_OF = {"ranking": TASKS, "auto": auto.TASKS}
 HEADER = ["Run", "Updates", "Data's return", "Seeds 0, 1, 2", "Mean", "d3rlpy, seed 0"]
 
@@ -65,7 +66,7 @@ def main() -> None:
     for name in names:
         if name not in NAMES:
             parser.error(f"there is no suite or task '{name}'; choose from {known}")
-        if name in ("offline", "finetune", "judging", "ranking") and arguments.datasets is None:
+        if name not in ("online", "hopper") and arguments.datasets is None:
             parser.error(f"the suite '{name}' needs --datasets")
     for task in tasks:
         owners = [name for name in names if name in TASKS_OF]
@@ -85,6 +86,8 @@ def main() -> None:
     print(hardware())
     if rows := [row for name in names if name in SUITES for row in SUITES[name](runs, datasets)]:
         print(f"\n{table(HEADER, rows)}")
+    if "defaults" in names:
+        print(f"\n{defaults(runs, datasets)}")
     if "judging" in names:
         print(f"\n{judging(runs, datasets)}")
     if "ranking" in names:
