@@ -216,9 +216,9 @@ class BaseAgent(Stateful, ABC):
     @torch.no_grad()
     def start_from_policy(self) -> None:
         """Begin a new run at the loaded policy, which may be an average of earlier weights."""
-        for average, latest in self._policy_and_learned():
-            latest.copy_(average)
         if isinstance(self.options, AveragingOptions):
+            for average, latest in self._policy_and_learned():
+                latest.copy_(average)
             self.averaged_updates.zero_()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

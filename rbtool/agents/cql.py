@@ -116,8 +116,12 @@ _ONLINE: dict[str, Any] = {
     "polyak_rate": 0.005,
     "reach": 1.0,
 }
-_ONLINE_DISCRETE_DEFAULTS = _DISCRETE_DEFAULTS | _ONLINE | {"conservative_weight": 2.0}
-_ONLINE_CONTINUOUS_DEFAULTS = {
+_ONLINE_DISCRETE_DEFAULTS: dict[str, Any] = {
+    **_DISCRETE_DEFAULTS,
+    **_ONLINE,
+    "conservative_weight": 2.0,
+}
+_ONLINE_CONTINUOUS_DEFAULTS: dict[str, Any] = {
     **_CONTINUOUS_DEFAULTS,
     **_ONLINE,
     "hidden_sizes": (256, 256),
