@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rbtool.agents.cql import CQL
     from rbtool.agents.dqn import DQN
     from rbtool.agents.iql import IQL
+    from rbtool.agents.model_based import ModelBased
     from rbtool.agents.rebrac import ReBRAC
     from rbtool.agents.sac import SAC
     from rbtool.agents.td3_bc import TD3BC
@@ -67,6 +68,7 @@ _MODULES = {
     "EpsilonGreedy": "collectors.exploration",
     "GaussianNoise": "collectors.exploration",
     "IQL": "agents.iql",
+    "ModelBased": "agents.model_based",
     "InputError": "errors",
     "JobError": "errors",
     "LazyMemmapStorage": "buffers.storages.memmap",
@@ -137,6 +139,7 @@ __all__ = [
     "Logger",
     "Loss",
     "MaxValueWriter",
+    "ModelBased",
     "MultiAsyncCollector",
     "MultiSyncCollector",
     "Policy",

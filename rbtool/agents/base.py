@@ -105,7 +105,8 @@ class BaseAgent(Stateful, ABC):
 
     options_class: ClassVar[type[AgentOptions]] = AgentOptions
     needs: ClassVar[tuple[str, ...]] = ("reward",)
-    """What batches must hold, out of "reward", "next_action" and "return_to_go"."""
+    """What batches must hold, out of "reward", "next_action" and "return_to_go". With "log", the
+    agent reads the task's datasets itself, and takes only its size from a batch."""
     acts_in: ClassVar[tuple[type, ...]] = (spaces.Box,)
     cuda_graphs: ClassVar[bool | None] = None
     """Whether a GPU replays recorded updates. With None, it does if the agent is all built in."""

@@ -19,6 +19,7 @@ from rbtool.agents.sac import SAC
 from rbtool.buffers.tensors import resolve_device
 from rbtool.config.build import build_collector, check_collector
 from rbtool.config.environments import choose_env, collected_scores, reference_scores
+from rbtool.config.groups import option_of
 from rbtool.config.preprocessing import require_no_running_statistics, require_raw_sources
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import (
@@ -125,6 +126,13 @@ class AgentPlan:
                 f"{self.name} reads no rewards, so its own steps would teach it nothing. Use "
                 "mode=offline, or another agent."
             )
+        if "log" in self.needs and config.mode != "offline":
+            raise InputError(
+                f"{self.name} learns from a log alone. Use mode=offline, or another agent."
+            )
+        self.default_updates: int = getattr(
+            self._blueprint.target, "default_updates", DEFAULT_OFFLINE_UPDATES
+        )
 
     def task(
         self, data: TrainingData | None, env: TrainingEnv | None, earlier: Checkpoint | None
@@ -154,6 +162,8 @@ class AgentPlan:
     def build(self, task: Task, data: TrainingData | None) -> Agent:
         """Build an untrained agent, and refuse it if its policy could not be saved."""
         frames = self._config.buffer.frame_stack
+        if "log" in self.needs:
+            self._require_plain_batches()
         agent = self._blueprint.build(with_frame_stack(task, frames))
         if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
             raise InputError(
@@ -167,6 +177,19 @@ class AgentPlan:
                 f"{self.name} overrates actions that the data lacks. Offline, agent=cql is safer."
             )
         return agent
+
+    def _require_plain_batches(self) -> None:
+        """Refuse the keys that shape batches, for an agent that does not learn from those."""
+        config = self._config
+        given = {
+            "sampler": option_of("sampler", config.sampler["_target_"]) != "random",
+            "writer": option_of("writer", config.writer["_target_"]) != "round_robin",
+            "buffer.n_step": config.buffer.n_step,
+            "buffer.transforms": config.buffer.transforms,
+            "train.data_weights": config.train.data_weights,
+        }
+        for key in filter(given.get, given):
+            raise InputError(f"{self.name} learns from the whole log, so it takes no {key}.")
 
     def gamma(self, agent: Agent) -> float | None:
         """Return the discount that the agent really uses, which a subclass may have set itself."""
@@ -201,9 +224,9 @@ class Schedule(NamedTuple):
     collector: Blueprint | None = None
 
 
-def plan_schedule(config: TrainConfig, env: TrainingEnv | None) -> Schedule:
+def plan_schedule(config: TrainConfig, env: TrainingEnv | None, default_updates: int) -> Schedule:
     if config.mode == "offline" or env is None:
-        return Schedule(config.train.steps or DEFAULT_OFFLINE_UPDATES)
+        return Schedule(config.train.steps or default_updates)
     return _online_schedule(config, env.env.action_space)
 
 

@@ -45,7 +45,7 @@ def run_auto(
         candidates = candidate_configs(config, auto)
         plans = {name: train.check_classes(one)[0] for name, one in candidates.items()}
         logger_blueprint = Blueprint("logger", config.logger)
-        config, inputs = train.prepare_inputs(config, in_memory, "auto", True, stack)
+        config, inputs = train.prepare_inputs(config, in_memory, AgentPlan(config), stack)
         bench = _prepare_bench(config, auto, candidates, inputs)
 
         # Nothing has been written until here, so a refusal leaves the folder as it was.

@@ -119,7 +119,7 @@ class Contest:
     def _round(self, share: float, to_train: float, to_judge: float) -> None:
         """Train the rivals to a share of their updates, and judge them beside the clone."""
         selection, limit = self._selection, self._budget.after(to_train)
-        wanted = {one.name: math.ceil(share * one.planned_updates) for one in selection.rivals}
+        wanted = {one.name: self._bench.updates_at(share, one.name) for one in selection.rivals}
         for _ in range(2):  # One that had to make way for the others gets what time they left.
             wanted = self._train(wanted, limit)
         self._wait([self._cloning, self._judges["choosing"]])
@@ -241,6 +241,13 @@ class Workbench:
 
     def run_of(self, name: str) -> Run:
         return self.inputs.out.candidate(name)
+
+    def updates_at(self, share: float, name: str) -> int:
+        """Return how many updates a candidate should have by a round for this share of them."""
+        config = self.configs[name]
+        # An agent that models the log would have to learn its model again after a pause.
+        goes_at_once = "log" in AgentPlan(config).needs
+        return math.ceil((1 if goes_at_once else share) * (config.train.steps or 0))
 
     def clone(self, _: float, work_ends: float) -> int:
         """Train the clone in full, and for a moment even if the budget is spent."""

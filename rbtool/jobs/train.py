@@ -106,7 +106,7 @@ def run_train(
     budget = Budget(config.train.budget, started or time.monotonic())
     with seeded_torch(config.seed), ExitStack() as stack:
         plan, logger_blueprint = check_classes(config)
-        config, inputs = prepare_inputs(config, in_memory, plan.name, "reward" in plan.needs, stack)
+        config, inputs = prepare_inputs(config, in_memory, plan, stack)
         task = plan.task(inputs.data, inputs.env, inputs.earlier)
         facts = source_facts(config, inputs)
         config, trainer, run = start_training(config, plan, task, inputs, facts, stack)
@@ -172,11 +172,7 @@ class RunInputs:
 
 
 def prepare_inputs(
-    config: TrainConfig,
-    in_memory: Sequence[Any],
-    agent_name: str,
-    needs_rewards: bool,
-    stack: ExitStack,
+    config: TrainConfig, in_memory: Sequence[Any], plan: AgentPlan, stack: ExitStack
 ) -> tuple[TrainConfig, RunInputs]:
     """Open the run, its environment and its data. A resumed run's config may gain a schema."""
     if config.resuming:
@@ -185,13 +181,13 @@ def prepare_inputs(
         datasets = _open_datasets(config, in_memory)
     else:
         datasets = _open_datasets(config, in_memory)
-        out, resumed = _open_new_run(config, agent_name, datasets, stack), None
+        out, resumed = _open_new_run(config, plan.name, datasets, stack), None
     earlier = resumed or (Run(config.init_from).checkpoint() if config.init_from else None)
 
     # The environment comes before the data, since a reader may need its action space.
     env = open_training_env(config, datasets, earlier, stack)
-    schedule = plan_schedule(config, env)
-    data = _prepare_data(config, datasets, needs_rewards) if datasets else None
+    schedule = plan_schedule(config, env, plan.default_updates)
+    data = _prepare_data(config, datasets, "reward" in plan.needs) if datasets else None
     if resumed:
         _require_same_data(config, data, resumed)
     sources, recipe = in_memory or datasets, env.recipe if env else None
@@ -410,7 +406,7 @@ def _agent_facts(
     return {
         "agent": name,
         "mode": config.mode,
-        "device": str(task.device),
+        "device": str(agent.policy.encoder.mean.device),
         "precision": getattr(agent, "precision", None),
         "gamma": buffers.gamma,
         "frame_stack": config.buffer.frame_stack,

@@ -34,6 +34,7 @@ _NEXT_TO_NOTHING = 1e-9
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _ANCHORS = 800
 _RIDGE = 1e-7
+_MOST_STRETCH = 10
 
 
 @dataclass(frozen=True)
@@ -185,6 +186,13 @@ def rarity(states: Tensor, generator: torch.Generator) -> Tensor:
     distances = torch.cat([part.amin(dim=2).mean(dim=1) for part in parts])
     relative = (distances / distances.mean().clamp(min=1e-3)).clamp(0.05, 10)
     return relative / relative.mean()
+
+
+def whitening(values: Tensor) -> Tensor:
+    """Return a matrix that stretches the directions in which standardised rows hardly vary."""
+    variances, directions = torch.linalg.eigh(torch.atleast_2d(values.T.cov()))
+    stretch: Tensor = directions / (variances + _MOST_STRETCH**-2).sqrt() @ directions.T
+    return stretch
 
 
 def group_products(values: Tensor, group: Tensor, weight: Tensor) -> Tensor:

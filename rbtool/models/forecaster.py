@@ -25,6 +25,7 @@ _FULL_TRUST = 0.8
 _WORTH_VARYING = 0.01
 """The noise varies in size if that makes held-out rows more likely by so many nats."""
 _LARGEST_ERROR = 50
+_GOOD_ENOUGH, _MUCH_PROGRESS = 0.03, 0.1
 _CLOSE_FIT, _PROGRESS_TO_COME = 0.1, 8
 """Where a fit misses under the first share of a variance, and still improves, what it misses is
 no noise. Training on would remove about so many times as much as its last stage did."""
@@ -131,6 +132,14 @@ class Forecaster:
     @property
     def uses_network(self) -> bool:
         return self._network is not None
+
+    @property
+    def is_improving(self) -> bool:
+        """Whether the last stage took much off some target's error, and that is not yet tiny."""
+        if self._error is None:
+            return False
+        matters = self._error.sqrt() * self._unit > _GOOD_ENOUGH
+        return bool((matters & (self.progress > _MUCH_PROGRESS)).any())
 
     def _design(self, features: Tensor) -> Tensor:
         if self._varies_with is not None:

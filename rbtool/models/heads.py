@@ -62,9 +62,17 @@ class ActionHead(nn.Module, ABC):
     def log_prob(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return the [B] log-probabilities with which `sample` gives these actions."""
 
+    def log_prob_of_draw(self, outputs: Tensor, drawn_from: Tensor, noise: Tensor) -> Tensor:
+        """Return `log_prob` of what `sample` drew from other outputs and this noise."""
+        return self.log_prob(outputs, self.sample(drawn_from, noise)[0])
+
     @abstractmethod
     def cloning_loss(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return the mean loss whose minimum makes `choose` give these actions."""
+
+    @abstractmethod
+    def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
+        """Return how unlike two networks' choices are in each row, in `cloning_loss`'s units."""
 
 
 class DiscreteHead(ActionHead):
@@ -98,6 +106,10 @@ class DiscreteHead(ActionHead):
 
     def cloning_loss(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         return functional.cross_entropy(_only_allowed(outputs, mask), encoded)
+
+    def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
+        own, other = outputs.log_softmax(dim=-1), others.log_softmax(dim=-1)
+        return (own.exp() * (own - other)).sum(dim=-1)
 
 
 class BoxHead(ActionHead):
@@ -152,8 +164,17 @@ class BoxHead(ActionHead):
         before_tanh = encoded.clamp(-_LARGEST_ACTION, _LARGEST_ACTION).atanh()
         return _squashed_log_density(before_tanh, (before_tanh - mean) / log_std.exp(), log_std)
 
+    def log_prob_of_draw(self, outputs: Tensor, drawn_from: Tensor, noise: Tensor) -> Tensor:
+        # An action at a bound no longer shows where it was before the tanh.
+        (mean, log_std), (old_mean, old_log_std) = _gaussian(outputs), _gaussian(drawn_from)
+        before_tanh = torch.addcmul(old_mean, old_log_std.exp(), noise)
+        return _squashed_log_density(before_tanh, (before_tanh - mean) / log_std.exp(), log_std)
+
     def cloning_loss(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         return functional.mse_loss(self.choose(outputs), encoded)
+
+    def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
+        return (self.choose(outputs) - self.choose(others)).square().mean(dim=-1)
 
 
 def action_head(space: Space) -> ActionHead:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rbtool.models.bootstrap import Folds, OnUpdate, Recipe, Scaling
+from rbtool.models.bootstrap import Folds, OnUpdate, Recipe, Scaling, whitening
 from rbtool.models.forecaster import Forecaster, Guess
 from rbtool.models.networks import relu
 from rbtool.models.system import SystemSteps
@@ -16,7 +16,6 @@ from rbtool.models.system import SystemSteps
 _RECIPE = Recipe((64, 64))
 _EXACT = 0.01
 """A linear reward misses no logged one by more than this share of their deviation."""
-_MOST_STRETCH = 10
 
 
 class Rewards(NamedTuple):
@@ -53,9 +52,7 @@ class RewardModel:
 
         # A peak lies where the log is thin, as across the distance from a setpoint. Stretch that.
         present = changes.features[:, : steps.state.shape[1] + steps.action.shape[1]]
-        variances, directions = torch.linalg.eigh(present.T.cov())
-        self._stretch = directions / (variances + _MOST_STRETCH**-2).sqrt() @ directions.T
-        self._centre = present.mean(dim=0)
+        self._stretch, self._centre = whitening(present), present.mean(dim=0)
         self.forecaster = new_forecaster(
             self._describe(changes.features, steps.terminated.float()),
             rewards,

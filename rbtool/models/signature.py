@@ -118,6 +118,19 @@ class Signature:
         """Return a batch's observation leaves. The prefix ("next",) gives its successors'."""
         return [steps.get(prefix + OBSERVATION + key) for key in self.encoder.shapes]
 
+    def leaves_at(self, states: Tensor, earlier: Sequence[Tensor]) -> list[Tensor]:
+        """Return the leaves that show flat states, whose first columns are the observed ones.
+
+        Args:
+            earlier: The leaves of the step before. Only a `history` needs them.
+        """
+        history = self.history
+        frames = [shape[1:] if history else shape for shape in self.encoder.shapes.values()]
+        sizes = [math.prod(frame) for frame in frames]
+        parts = zip(states[:, : sum(sizes)].split(sizes, dim=1), frames, strict=True)
+        leaves = [part.reshape(-1, *frame) for part, frame in parts]
+        return list(map(history.push, earlier, leaves)) if history else leaves
+
     def mask_in(self, steps: Any, prefix: Key = (), chosen: Tensor | None = None) -> Tensor | None:
         """Return a batch's [B, actions] mask, or None if the policy keeps to none.
 

@@ -24,6 +24,9 @@ from rbtool.models.system import SystemSteps
 MOST_FEATURES = 64
 """The simulator is made for states of up to this many features."""
 
+STAGES = (500, 1000, 2000, 4000, 8000)
+"""The updates in each stage of learning. Whoever uses a simulator stops once it is good enough."""
+
 _TESTED_ROWS = 32_000
 _FORECASTS = 1024
 _FEW_YOUNG_STEPS = 0.01
@@ -53,9 +56,13 @@ class Prediction(NamedTuple):
     """Whether that lies beyond the states that the log covers."""
     is_lost: Tensor
     """Whether it lies so far beyond that the run is taken to terminate."""
+    overreach: Tensor
+    """How near it comes to the log's end on a side where the reward rises. See `Coverage`."""
     ending: Tensor
     """The chance that the episode terminates."""
     rewards: Rewards
+    features: Tensor
+    """What the step was predicted from."""
 
     @property
     def reward(self) -> Tensor:
@@ -161,6 +168,11 @@ class Simulator:
         """Whether no network predicts the changes of the state better than a linear fit does."""
         return not self._changes.trust.any()
 
+    @property
+    def is_improving(self) -> bool:
+        """Whether the last stage took much off an error that still matters."""
+        return self._changes.is_improving or self._rewards.forecaster.is_improving
+
     def episodes_differ(self) -> bool:
         """Return whether the episodes seem to come from unlike systems, which it would average."""
         return not self._always_ends and differs_by_episode(self.steps, self._held_out_errors())
@@ -169,7 +181,7 @@ class Simulator:
         """Train for so many more updates. A copy that was made before stays as it is."""
         self._changes = self._changes.learned(updates, on_update)
         self._rewards = self._rewards.learned(updates // 2, on_update)
-        self._coverage = Coverage(self.steps, is_linear=self._changes.trust == 0)
+        self._coverage = Coverage(self.steps, self._changes.trust == 0, self._angles.flatten())
 
         # Simulated noise is drawn from these errors, so it keeps its true shape.
         rows = self._tested
@@ -204,7 +216,9 @@ class Simulator:
         if len(self._angles):  # Or else small errors would add up, and lead off the circle.
             moved[..., self._angles] = functional.normalize(moved[..., self._angles], dim=-1)
         moved[..., inputs] = replayed
-        state, held_back, is_outside, is_lost = self._coverage.place(moved, now.held_back)
+        state, held_back, is_outside, is_lost, overreach = self._coverage.place(
+            moved, now.held_back
+        )
         if self._ending.is_uncertain:
             outlook = self._outlook(now.state, features, change)
             ending = self._ending.chance(self._ending_rule, outlook)
@@ -221,7 +235,21 @@ class Simulator:
             may_end=bool(ending.any()),
         )
         after = self.after(now, action, state)._replace(held_back=held_back)
-        return Prediction(after, is_outside, is_lost, ending.maximum(is_lost), rewards)
+        return Prediction(
+            after, is_outside, is_lost, overreach, ending.maximum(is_lost), rewards, features
+        )
+
+    @torch.no_grad()
+    def doubt(self, features: Tensor) -> Tensor:
+        """Return how far two members disagree on each step's change, in units of a usual change.
+
+        Args:
+            features: Those of a `Prediction`. Each member's steps are also put to the next member.
+        """
+        own, other = self._changes(features), self._changes(features.roll(1, 0))
+        gaps = own.mean - other.mean.roll(-1, 0)
+        gaps[..., self._inputs] = 0
+        return gaps.norm(dim=-1)
 
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""

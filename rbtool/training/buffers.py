@@ -29,12 +29,12 @@ from rbtool.data.steps import (
 )
 from rbtool.distributed.buffer import RemoteReplayBuffer
 
-NEEDS = ("reward", "next_action", "return_to_go")
+NEEDS = ("reward", "next_action", "return_to_go", "log")
 _ROWS_AT_ONCE = 4096
 
 
 def needs_of(agent: object) -> tuple[str, ...]:
-    """Return which of `NEEDS` an agent, or its class, wants in its batches."""
+    """Return which of `NEEDS` an agent, or its class, wants to be given."""
     return tuple(getattr(agent, "needs", ("reward",)))
 
 

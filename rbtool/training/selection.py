@@ -32,6 +32,9 @@ _BIASED_BY = {
     "unseen_states": "it leaves the logged states",
 }
 """The doubts under which an estimate may be biased. The others only make it less sure."""
+_OVERREACH_FINE = 20
+"""A step at the log's very end, on a side where the reward rises, is taken to cost so many
+deviations of the reward. The logged controller may have kept to a limit there."""
 
 
 class Standing(NamedTuple):
@@ -43,13 +46,17 @@ class Standing(NamedTuple):
 
 def standing(verdict: Verdict) -> Standing:
     """Say how a verdict counts in the choice."""
-    improvement = verdict.improvement
+    improvement, steps = verdict.improvement, verdict.steps
+    fine = _OVERREACH_FINE * steps.reward.std().item() * steps.horizon * verdict.estimate.overreach
+    bound = improvement.low - fine
     for doubt in verdict.doubts:
         if doubt.kind in _BIASED_BY:
-            return Standing(improvement.low, _BIASED_BY[doubt.kind])
+            return Standing(bound, _BIASED_BY[doubt.kind])
     if not improvement.value > 0:
-        return Standing(improvement.low, "its estimate is not above the log's")
-    return Standing(improvement.low)
+        return Standing(bound, "its estimate is not above the log's")
+    if not improvement.value > fine:
+        return Standing(bound, "its gain comes from pressing on the log's limits")
+    return Standing(bound)
 
 
 @dataclass

@@ -56,6 +56,7 @@ class TrainingEnv:
 def holdout_scores(agent: Agent, batch: TensorDict) -> dict[str, float]:
     """Measure how often the policy takes the logged action, and the critic's mean TD error."""
     policy = agent.policy
+    batch = batch.to(policy.encoder.mean.device)
     with torch.no_grad():
         leaves = policy.signature.leaves_in(batch)
         chosen = policy.actions.encode(policy.act(leaves, policy.signature.mask_in(batch)))
@@ -69,7 +70,7 @@ def holdout_scores(agent: Agent, batch: TensorDict) -> dict[str, float]:
             "holdout_action_agreement": agree.float().mean(),
             "holdout_action_gap": gaps.mean(),
         }
-    if "reward" in needs_of(agent):
+    if "reward" in needs_of(agent) and "log" not in needs_of(agent):
         # An update reports its errors before it learns, so a copy of any agent can measure them.
         errors = copy.deepcopy(agent).update(batch).get(TD_ERROR)
         lost = batch.get(MISSING, None)

@@ -73,7 +73,11 @@ def test_rows_of_weight_0_teach_the_critic_nothing(name, actions):
     assert torch.equal(critic.weights, before)
 
 
-NODES = {name: node for name, node in built_in_options("agent").items() if name != "auto"}
+NODES = {
+    name: node
+    for name, node in built_in_options("agent").items()
+    if name not in ("auto", "model_based")
+}
 
 
 @pytest.mark.parametrize("node", NODES.values(), ids=NODES)

@@ -42,10 +42,8 @@ from rbtool.logs.schema import Schema
 from rbtool.models.bootstrap import Folds, Scaling, evenly_drawn
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.policy import Policy
-from rbtool.models.simulator import Simulator
+from rbtool.models.simulator import STAGES, Simulator
 
-STAGES = (500, 1000, 2000, 4000, 8000)
-"""The simulator's updates in each stage. The controller gets half as many."""
 PRESENT_SHARE = 0.1
 """A system that drifts is valued as it was in this last share of the log."""
 
@@ -67,6 +65,7 @@ class _Stage(NamedTuple):
     data_value: Valuation
     outside_share: float
     """The share of its time that even the logged controller spends beyond the logged states."""
+    overreach: float
     miss: Disagreement
     """By how much the log's held-out stretches are worth more than the simulator predicts."""
     reproduces_log: bool
@@ -170,6 +169,7 @@ class ModelEstimator:
             unsupported_share=self._support.untried_share(
                 own.states, own.actions, is_linear=is_linear
             ),
+            overreach=max(0.0, own.overreach - stage.overreach),
             risk=own.risk,
             log_check=stage.miss,
             second_opinion=second,
@@ -250,7 +250,7 @@ class ModelEstimator:
             correction * (1 - logged.share), left.beyond(1) * longer.share
         )
         snapshot, is_harmless = copy.copy(self.simulator), abs(miss.amount) <= harmless
-        return _Stage(snapshot, value, data.outside_share, miss, is_harmless)
+        return _Stage(snapshot, value, data.outside_share, data.overreach, miss, is_harmless)
 
     def _miss(self, logged: Outcomes, rows: Tensor, drive: Driver) -> Disagreement:
         """Compare what came of held-out stretches with what comes of them under a driver."""

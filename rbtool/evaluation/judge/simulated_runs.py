@@ -1,6 +1,5 @@
 """Running a policy, or the logged controller, in a learned simulator."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -38,6 +37,8 @@ class RunSummary(NamedTuple):
     opening_value: float
     """The part of their mean that is earned in the first `LoggedRuns.risk_steps` steps."""
     outside_share: float
+    overreach: float
+    """The mean of `Prediction.overreach`, by discounted time."""
     risk: Risk
     states: Tensor
     actions: Tensor
@@ -70,13 +71,15 @@ def summarise_runs(
     gamma, risk_steps, length = steps.gamma, steps.runs.risk_steps, round(3 * steps.horizon)
     fate = torch.Generator().manual_seed(steps.seed + 2)
     drawn_returns, terminated = torch.zeros(2, *rows.shape, dtype=torch.float64)
-    is_running, outside, lost = torch.ones(rows.shape, dtype=torch.bool), 0.0, 0.0
+    is_running = torch.ones(rows.shape, dtype=torch.bool)
+    outside = lost = overreach = 0.0
     rewards, weights, watched = [], [], []
     for number, step in enumerate(simulate(simulator, drive, rows, length, steps.seed)):
         prediction, weight = step.prediction, gamma**number * step.survival
         rewards.append((weight * prediction.reward).mean(dim=1))
         weights.append(weight.mean(dim=1))
         outside += (weight * prediction.is_outside).mean().item()
+        overreach += (weight * prediction.overreach).mean().item()
         lost += (weight * prediction.is_lost).mean().item() * gamma * steps.horizon
         runs = torch.randint(rows.shape[1], (_WATCHED_RUNS,), generator=fate)
         watched.append([one[:, runs].flatten(0, 1) for one in (step.state, step.action, weight)])
@@ -93,10 +96,12 @@ def summarise_runs(
     values = sum(rewards) + sum(rewards[late:]) / spent * left
     states, actions, chances = map(torch.cat, zip(*watched, strict=True))
     sample = chances.multinomial(QUERIES, replacement=True, generator=fate)
+    time = torch.stack(weights).mean(dim=1).sum().item()
     return RunSummary(
         values=values.numpy(),
         opening_value=torch.stack(rewards[:risk_steps]).sum(dim=0).mean().item(),
-        outside_share=(outside + lost) / (torch.stack(weights).mean(dim=1).sum().item() + lost),
+        outside_share=(outside + lost) / (time + lost),
+        overreach=overreach / time,
         risk=Risk.of(terminated.flatten().numpy(), drawn_returns.flatten().numpy()),
         states=states[sample],
         actions=actions[sample],
@@ -107,19 +112,14 @@ def policy_driver(
     policy: Policy, steps: JudgedSteps, rows: Tensor, *, after: bool = False
 ) -> Driver:
     """Return a driver for runs that begin at these rows of `steps.sequence`, or just after them."""
-    history, shapes = policy.signature.history, list(policy.signature.encoder.shapes.values())
-    frames = [shape[1:] if history else shape for shape in shapes]
-    sizes = [math.prod(frame) for frame in frames]
-    stacks = steps.observed(policy.signature, steps.sequence[rows.flatten()]) if history else []
+    signature = policy.signature
+    leaves = steps.observed(signature, steps.sequence[rows.flatten()]) if signature.history else []
 
     def drive(state: Tensor) -> Tensor:
-        nonlocal stacks, after
-        parts = state.flatten(0, 1)[:, : sum(sizes)].split(sizes, dim=1)
-        leaves = [part.reshape(-1, *frame) for part, frame in zip(parts, frames, strict=True)]
-        if history:
-            if after:
-                stacks = [history.push(*pair) for pair in zip(stacks, leaves, strict=True)]
-            leaves, after = stacks, True
+        nonlocal leaves, after
+        if after or not signature.history:
+            leaves = signature.leaves_at(state.flatten(0, 1), leaves)
+        after = True
         return steps.action_features(policy.act(leaves)).unflatten(0, state.shape[:2])
 
     return drive

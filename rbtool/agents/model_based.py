@@ -1,0 +1,235 @@
+"""The model-based agent, which learns a simulator from the log and a policy inside that.
+
+It begins as a clone of the logged behaviour. Each update then runs the policy in the simulator, and
+improves it on those runs by proximal policy optimisation (Schulman et al., 2017). The critic reads
+the simulator's memory, and the policy only the observation. docs/model-based.md has the method.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn import functional
+
+from rbtool.agents.base import AveragingOptions, BaseAgent
+from rbtool.agents.practice import Practice, Runs
+from rbtool.models.bootstrap import whitening
+from rbtool.models.networks import CPU, MLP, HiddenSizes, Layer, Network
+from rbtool.models.optimizers import Adam
+from rbtool.models.signature import Task
+from rbtool.models.simulator import STAGES
+from rbtool.options import Count, Fraction, Positive, PositiveOrZero, Range
+
+CLONING_STEPS = 2000
+_CLONING_ROWS, _CLONING_RATE = 256, 3e-3
+_MEASURED_ROWS = 8192
+_LEAST_CLONING = 0.1
+"""The share of the cloning that the actor gets even where the simulator is exact."""
+_FIRST_NOISE, _LEAST_NOISE, _UPDATES_TO_SETTLE = 0.5, 0.15, 30
+_EPOCHS, _ACTOR_BATCHES, _CRITIC_BATCHES = 2, 8, 32
+_CLIP = 0.2
+_FIRST_RATE, _LOWEST_RATE, _HIGHEST_RATE = 3e-4, 1e-5, 3e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelBasedOptions(AveragingOptions):
+    hidden_sizes: HiddenSizes = (128, 128)
+    gamma: Annotated[float, Range(0, 0.9999)] = 0.99
+    caution: PositiveOrZero = 1.0
+    """A factor on all that holds the policy back. With 0, it trusts the simulator everywhere."""
+    run_steps: Count = 64
+    """The length of the simulated runs. A batch's size is their number."""
+    simulator_updates: Annotated[int, Range(STAGES[0])] = 16_000
+    """The most updates that the simulator may take. It stops sooner once it no longer improves."""
+    policy_step: Positive = 0.05
+    """The KL divergence by which an update should move the policy. Its learning rate adapts."""
+    critic_lr: Positive = 3e-3
+    gae_lambda: Fraction = 0.9
+    entropy_weight: PositiveOrZero = 0.005
+
+
+class Lesson(NamedTuple):
+    """Simulated steps, as rows, with what the actor is to learn from each."""
+
+    observation: Tensor
+    outputs: Tensor
+    noise: Tensor
+    """The action was sampled from those outputs of the actor, with this noise."""
+    log_prob: Tensor
+    advantage: Tensor
+    cloned: Tensor
+    """The clone's outputs."""
+    anchor: Tensor
+    """What departing from the clone costs, in the advantage's units."""
+
+
+def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, decay: float) -> Tensor:
+    """Return the [steps, runs] lambda-returns. `values` has one more step than the others."""
+    later, returns = values[-1], []
+    for step in reversed(range(len(rewards))):
+        later = rewards[step] + discounts[step] * values[step + 1].lerp(later, decay)
+        returns.append(later)
+    return torch.stack(returns[::-1])
+
+
+def clipped_gain(ratio: Tensor, advantage: Tensor) -> Tensor:
+    """Return PPO's objective, which pays nothing for changing an action's chance by much."""
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - _CLIP, 1 + _CLIP) * advantage)
+
+
+class ModelBased(BaseAgent):
+    """Trains a policy in a learned simulator, and holds it back where that is unsure."""
+
+    options_class = ModelBasedOptions
+    options: ModelBasedOptions
+    needs = ("reward", "log")
+    acts_in = (spaces.Box, spaces.Discrete)
+    default_updates = 120
+
+    def __init__(self, task: Task, **options: Any) -> None:
+        super().__init__(replace(task, device=CPU), **options)
+        self.practice = Practice(task, self.policy.signature, self.options.gamma)
+        self.actor, self.clone = (self.network(self.policy.actions.size) for _ in range(2))
+        self.actor_optimizer = Adam(self.actor.flat, _FIRST_RATE, beta2=0.95)
+        self.actor_rate, self.clone_loss = _FIRST_RATE, 1.0
+        self.whitening = torch.eye(self.policy.encoder.size)
+        """The actor and the clone read observations times this."""
+
+        situations = self.practice.situations(_MEASURED_ROWS, self.random.weight_generator)
+        self.critic_whitening = whitening(situations)
+        sizes = [situations.shape[1], *self.options.hidden_sizes, 1]
+        self.critic = MLP(sizes, dtype=self.dtype)
+        self.critic.initialise(self.random.weight_generator)
+        self.critic.layers[-1][0].mul_(0.1)
+        self.critic_optimizer = Adam(self.critic.flat, self.options.critic_lr, beta2=0.99)
+        self.refresh_policy()
+
+    def learn(self, steps: TensorDict) -> dict[str, Tensor]:
+        # A stage comes before each of the first updates, so that none of them takes very long.
+        self.practice.learn_up_to(self.updates + 2, self.options.simulator_updates)
+        if not self.updates:
+            self._learn_to_clone()
+        runs = self.practice.run(
+            lambda observation: self._distribution(observation @ self.whitening),
+            len(steps),
+            self.options.run_steps,
+            self.random.generator,
+        )
+        lesson, returns = self._assess(runs)
+        self._improve_actor(lesson)
+        self._fit_critic(runs.situation[:-1].flatten(0, 1), returns)
+        return {
+            "simulated_reward": runs.reward.mean(),
+            "simulated_ends": runs.ends.float().mean(),
+            "risk": runs.risk.mean(),
+            "departure": self._departure(lesson.outputs, lesson.cloned).mean(),
+        }
+
+    def policy_layers(self) -> Sequence[Layer]:
+        (weight, bias), *others = self.actor.policy_layers()
+        return [(weight @ self.whitening.T, bias), *others]
+
+    def start_from_policy(self) -> None:
+        super().start_from_policy()  # That cannot reach the first weights, which are whitened.
+        first = next(self.policy.parameters())
+        self.actor.member_layers(0)[0][0].copy_(first @ self.whitening.T.inverse())
+
+    def rows_per_state(self) -> int:
+        return 3
+
+    def _learn_to_clone(self) -> None:
+        """Fit the clone to the logged actions, and start the actor near it."""
+        head, generator = self.policy.actions, self.random.generator
+        observations, actions = self.practice.examples(CLONING_STEPS * _CLONING_ROWS, generator)
+        # A controller often answers a small difference of two columns, such as from a setpoint.
+        self.whitening = whitening(observations)
+        whitened = (observations @ self.whitening).split(_CLONING_ROWS)
+        batches = list(zip(whitened, actions.split(_CLONING_ROWS), strict=True))
+
+        def fit(network: Network, share: float) -> float:
+            """Learn from a share of the batches, and return the loss on the last tenth of those."""
+            optimizer, losses = Adam(network.flat, _CLONING_RATE, beta2=0.95), []
+            count = math.ceil(share * len(batches))
+            for done, (observation, action) in enumerate(batches[:count]):
+                optimizer.set_rate(_CLONING_RATE * min(1, 2 - 2 * done / count))
+                optimizer.minimise(loss := head.cloning_loss(network.at(observation), action))
+                losses.append(loss.detach())
+            return torch.stack(losses[-count // 10 :]).mean().item()
+
+        self.clone_loss = max(fit(self.clone, 1), 1e-4)
+        # The actor would be slow to unlearn the log's finer quirks, so it learns them only if it
+        # has to keep to them.
+        fit(self.actor, max(self.practice.unsureness, _LEAST_CLONING))
+
+    def _distribution(self, whitened: Tensor) -> Tensor:
+        """Return the outputs to sample from.
+
+        The noise on continuous actions fades. It lasts if the simulator is unsure, since a policy
+        that copes with noise also copes with some of the simulator's errors.
+        """
+        head = self.policy.actions
+        share = max(math.exp(-self.updates / _UPDATES_TO_SETTLE), self.practice.unsureness)
+        log_std = math.log(_LEAST_NOISE + share * (_FIRST_NOISE - _LEAST_NOISE))
+        padding = 0, head.distribution_size - head.size
+        return functional.pad(self.actor.at(whitened), padding, value=log_std)
+
+    def _departure(self, outputs: Tensor, cloned: Tensor) -> Tensor:
+        """Return how far the actor is from the clone, as a multiple of how far the log was."""
+        head = self.policy.actions
+        return head.departure(outputs[:, : head.size], cloned) / self.clone_loss
+
+    def _value(self, situation: Tensor) -> Tensor:
+        outputs = self.critic(situation @ self.critic_whitening).view(-1)
+        return self.practice.logged_value + self._value_unit * outputs
+
+    @property
+    def _value_unit(self) -> float:
+        return 2 / math.sqrt(1 - self.options.gamma)
+
+    @torch.no_grad()
+    def _assess(self, runs: Runs) -> tuple[Lesson, Tensor]:
+        """Return what the actor is to learn from some runs, and the critic's targets."""
+        options, shape = self.options, runs.reward.shape
+        observation = runs.observation.flatten(0, 1) @ self.whitening
+        outputs, noise = runs.outputs.flatten(0, 1), runs.noise.flatten(0, 1)
+        cloned, anchor = self.clone.at(observation), options.caution * runs.anchor.flatten()
+        cost = options.caution * runs.risk + (anchor * self._departure(outputs, cloned)).view(shape)
+
+        rewards = self.practice.in_typical_rewards(runs.reward) - cost
+        values = self._value(runs.situation.flatten(0, 1)).view(-1, shape[1])
+        returns = lambda_returns(rewards, options.gamma * ~runs.ends, values, options.gae_lambda)
+        advantage = (returns - values[:-1]).flatten()
+        spread = advantage.std(correction=0).clamp(min=1e-6)
+        _, log_prob = self.policy.actions.sample(outputs, noise)
+        advantage = advantage / spread - options.entropy_weight * log_prob
+        weighing = advantage - advantage.mean(), cloned, anchor / spread
+        return Lesson(observation, outputs, noise, log_prob, *weighing), returns.flatten()
+
+    def _improve_actor(self, lesson: Lesson) -> None:
+        """Climb the clipped objective, and adapt the rate to how far the policy has moved."""
+        head = self.policy.actions
+        self.actor_optimizer.set_rate(self.actor_rate)
+        for _ in range(_EPOCHS):
+            for rows in self._shuffled(len(lesson.noise), _ACTOR_BATCHES):
+                part = Lesson(*(column[rows] for column in lesson))
+                outputs = self._distribution(part.observation)
+                log_prob = head.log_prob_of_draw(outputs, part.outputs, part.noise)
+                ratio = (log_prob - part.log_prob).clamp(-5, 5).exp()
+                cost = part.anchor * self._departure(outputs, part.cloned)
+                self.actor_optimizer.minimise((cost - clipped_gain(ratio, part.advantage)).mean())
+        divergence = (ratio - 1 - ratio.log()).mean().item()
+        rate = self.actor_rate * (1.2 if divergence < self.options.policy_step else 1 / 1.5)
+        self.actor_rate = min(max(rate, _LOWEST_RATE), _HIGHEST_RATE)
+
+    def _fit_critic(self, situation: Tensor, returns: Tensor) -> None:
+        for rows in self._shuffled(len(returns), _CRITIC_BATCHES):
+            misses = (self._value(situation[rows]) - returns[rows]) / self._value_unit
+            self.critic_optimizer.minimise(misses.square().mean())
+
+    def _shuffled(self, count: int, batches: int) -> Sequence[Tensor]:
+        return torch.randperm(count, generator=self.random.generator).chunk(batches)

@@ -1,0 +1,198 @@
+"""Practice: running a policy in a simulator that was learned from the log, at a cost for risk.
+
+A policy that is free to roam finds the simulator's errors, and takes them for rewards. So a step
+costs reward where the simulator is unsure of it, or where it leaves what the log covers. Costs are
+in *typical rewards*, whose size is the root mean square of the logged ones.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rbtool.errors import InputError
+from rbtool.models.bootstrap import Folds, Resamples
+from rbtool.models.identification import learn_simulator, why_no_simulator
+from rbtool.models.logged_steps import LoggedSteps
+from rbtool.models.signature import Signature, Task
+from rbtool.models.simulator import STAGES, Situation
+from rbtool.models.system import SystemSteps
+
+MEMBERS = 4
+
+_FIRST_STATES_SHARE, _SHARE_OF_ONE_START = 0.2, 0.002
+_MEASURED_ROWS = 2048
+_FREE_DOUBT = 0.99
+"""Doubt is no risk up to this quantile of the doubt about logged steps."""
+_LEAST_DOUBT, _GREAT_DOUBT = 1e-3, 0.04
+_MOST_EXCESS = 10
+_OUTSIDE_COST, _OVERREACH_COST, _ANCHOR = 2.5, 10, 5
+
+
+class Runs(NamedTuple):
+    """What came of some simulated runs, in tensors of [steps, runs, ...]."""
+
+    observation: Tensor
+    """The policy's standardised observations."""
+    situation: Tensor
+    """All that the simulator knew, which includes its memory. It has one more step at the end."""
+    outputs: Tensor
+    noise: Tensor
+    """The actions were sampled from the actor's `outputs`, with this noise."""
+    reward: Tensor
+    """The expected rewards, in the log's units."""
+    ends: Tensor
+    """Whether the step terminated. The run then went on from another logged state."""
+    risk: Tensor
+    """What each step costs a cautious learner."""
+    anchor: Tensor
+    """What it costs there to act as unlike the logged behaviour's clone as the log itself did."""
+
+
+class Practice:
+    """A simulator of the task's log, which learns in stages, and in which policies can be run."""
+
+    def __init__(self, task: Task, signature: Signature, gamma: float) -> None:
+        if not task.datasets:
+            raise InputError("A simulator is learned from the task's datasets, and it has none.")
+        self._signature = signature
+        self._log = log = LoggedSteps(task.datasets, signature, gamma=gamma)
+        if reason := why_no_simulator(log, signature):
+            raise InputError(f"No simulator can be learned, since {reason}. Use agent=cql.")
+        # Learning draws on a stream of its own, so that a resumed run can repeat it.
+        self._generator = torch.Generator().manual_seed(task.seed + 1)
+        folds = Folds.draw(torch.from_numpy(log.block[log.sequence]), MEMBERS, self._generator)
+        self.simulator = learn_simulator(
+            log, task.schema, folds, self._generator, STAGES[0], lambda done, total: None
+        )
+        self._stages, self._starts = 1, Resamples(_start_weights(log, self.simulator.steps)[None])
+        self._measure_doubt()
+
+        # Where an episode can terminate, 0 is a real reward. Elsewhere only differences count.
+        mean = log.reward.mean().item()
+        self._origin = 0.0 if log.can_end else mean
+        self._unit = (log.reward - self._origin).square().mean().sqrt().item() or 1.0
+        # This is what there is to lose in a step. A log that is at its worst has nothing.
+        self._stake = (mean - min(log.reward.min().item(), self._origin)) / self._unit
+        going_on = gamma * log.continues.double().mean().item()
+        self.logged_value = (mean - self._origin) / self._unit / (1 - going_on)
+        """About what a logged state is worth under the logged behaviour, in typical rewards."""
+
+    def situations(self, count: int, generator: torch.Generator) -> Tensor:
+        """Draw all that the simulator knows at some logged rows, as `Runs.situation` has it."""
+        return self._known(self.simulator.start(self._draw_rows(count, generator)[None]))
+
+    @property
+    def unsureness(self) -> float:
+        """How unsure the simulator is of a typical logged step, from 0 to 1."""
+        return min(self._typical_doubt / _GREAT_DOUBT, 1)
+
+    def in_typical_rewards(self, rewards: Tensor) -> Tensor:
+        return ((rewards - self._origin) / self._unit).float()
+
+    def learn_up_to(self, stages: int, most_updates: int) -> None:
+        """Take the simulator through so many stages in all, unless it stops improving before."""
+        while self._stages < min(stages, len(STAGES)):
+            # It takes a second stage to show whether learning goes on.
+            is_done = self._stages > 1 and not self.simulator.is_improving
+            if is_done or sum(STAGES[: self._stages + 1]) > most_updates:
+                return
+            self.simulator.learn(STAGES[self._stages])
+            self._stages += 1
+            self._measure_doubt()
+
+    def examples(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Draw standardised observations from the log, with their encoded actions."""
+        rows = self._draw_rows(count, generator)
+        actions = self._log.action_values(self.simulator.steps.action[rows])
+        return self._signature.encoder(self._observed(rows)), self._signature.actions.encode(
+            actions
+        )
+
+    @torch.no_grad()
+    def run(
+        self, actor: Callable[[Tensor], Tensor], count: int, length: int, generator: torch.Generator
+    ) -> Runs:
+        """Make about `count` runs of so many steps, from logged states.
+
+        Args:
+            actor: Gives the outputs to sample from, for a batch of standardised observations.
+        """
+        signature, simulator, head = self._signature, self.simulator, self._signature.actions
+        shape = MEMBERS, -(-count // MEMBERS)
+        rows = self._draw_rows(shape[0] * shape[1], generator)
+        now, leaves = simulator.start(rows.view(shape)), self._observed(rows)
+        taken, features, situations = [], [], [self._known(now)]
+        for _ in range(length):
+            outputs = actor(observation := signature.encoder(leaves))
+            noise = torch.randn(len(rows), head.size, generator=generator)
+            action = self._log.action_features(head.decode(head.sample(outputs, noise)[0]))
+            step = simulator.step(now, action.unflatten(0, shape), generator)
+            ends = torch.rand(shape, generator=generator) < step.ending
+            trespass = _OUTSIDE_COST * self._stake * step.is_outside
+            trespass += _OVERREACH_COST * step.overreach.float()
+            outcome = step.reward, ends, trespass * ~ends
+            taken.append((observation, outputs, noise, *(one.flatten() for one in outcome)))
+            features.append(step.features)
+
+            now = step.situation
+            leaves = signature.leaves_at(now.state.flatten(0, 1), leaves)
+            if ends.any():
+                now, leaves = self._restarted(now, leaves, ends, generator)
+            situations.append(self._known(now))
+        seen, outputs, noise, reward, ends, trespass = map(torch.stack, zip(*taken, strict=True))
+        doubt = simulator.doubt(torch.cat(features, dim=1)).unflatten(1, (length, -1))
+        costs = self._costs(doubt.transpose(0, 1).flatten(1), trespass)
+        return Runs(seen, torch.stack(situations), outputs, noise, reward, ends, *costs)
+
+    def _costs(self, doubt: Tensor, trespass: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the steps' `risk` and `anchor`."""
+        excess = (doubt / self._free_doubt - 1).clamp(0, _MOST_EXCESS)
+        # The anchor holds hardest where the simulator is less sure than usual.
+        anchor = _ANCHOR * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
+        care = min(self._stake, 1)
+        return care * (excess + trespass), care * anchor
+
+    def _measure_doubt(self) -> None:
+        simulator, system = self.simulator, self.simulator.steps
+        rows = Resamples(system.weight.expand(MEMBERS, -1)).draw(_MEASURED_ROWS, self._generator)
+        step = simulator.step(simulator.start(rows), system.action[rows], self._generator)
+        doubts = simulator.doubt(step.features).clamp(min=_LEAST_DOUBT)
+        self._typical_doubt = doubts.median().item()
+        self._free_doubt = doubts.quantile(_FREE_DOUBT).item()
+
+    def _draw_rows(self, count: int, generator: torch.Generator) -> Tensor:
+        return self._starts.draw(count, generator)[0].long()
+
+    def _observed(self, rows: Tensor) -> list[Tensor]:
+        return self._log.observed(self._signature, self._log.sequence[rows.numpy()])
+
+    def _known(self, now: Situation) -> Tensor:
+        """Return all that the simulator knows of some runs, as [runs, features]."""
+        no_action = now.state[..., :0].float()
+        return self.simulator.features(now, no_action).flatten(0, 1)
+
+    def _restarted(
+        self, now: Situation, leaves: list[Tensor], ends: Tensor, generator: torch.Generator
+    ) -> tuple[Situation, list[Tensor]]:
+        """Put the runs that have ended at other logged states."""
+        rows = self._draw_rows(int(ends.sum()), generator)
+        starts = zip(now, self.simulator.start(rows), strict=True)
+        seen = zip(leaves, self._observed(rows), strict=True)
+        return (
+            Situation(*(old.index_put((ends,), new.to(old)) for old, new in starts)),
+            [old.index_put((ends.flatten(),), new.to(old)) for old, new in seen],
+        )
+
+
+def _start_weights(log: LoggedSteps, system: SystemSteps) -> Tensor:
+    """Return how often runs start at each row.
+
+    Thinly logged states come up more often. So do the first states of episodes, since a policy
+    that fails there never reaches the others.
+    """
+    usual = system.weight * system.attention
+    is_first = torch.from_numpy(log.links.position[log.sequence] == 0) & (system.weight > 0)
+    each = min(_SHARE_OF_ONE_START, _FIRST_STATES_SHARE / max(1, int(is_first.sum())))
+    return usual / usual.sum() + each * is_first
