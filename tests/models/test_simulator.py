@@ -11,6 +11,7 @@ from rbtool.models.simulator import Simulator
 from rbtool.models.system import Memory, SystemSteps
 
 MEMBERS, ROWS = 4, 3000
+NOT_LINEAR_NOR_ANGLES = torch.tensor([False]), torch.empty(0, dtype=torch.long)
 
 
 def as_steps(state, action, reward, successor, terminated=None, is_first=None):
@@ -152,8 +153,29 @@ def test_the_end_of_a_range_is_a_wall_if_steps_lead_to_it_but_not_if_they_start_
     random = np.random.default_rng(0)
     inner = random.uniform(1, 2, (2, ROWS))
     inner[int(is_wall), :20] = 0
-    coverage = Coverage(as_steps(inner[0], inner[0], inner[0], inner[1]), torch.tensor([False]))
+    coverage = Coverage(as_steps(inner[0], inner[0], inner[0], inner[1]), *NOT_LINEAR_NOR_ANGLES)
     placed = coverage.place(torch.tensor([[[-0.5]]]).double(), torch.zeros(()))
     assert (placed.state.item(), placed.is_outside.item()) == (
         (0, False) if is_wall else (-0.5, True)
     )
+
+
+@pytest.mark.parametrize(
+    ("slope", "expected"), [(1, [0, 0, 1, 4]), (-1, [1, 0, 0, 0]), (0, [0] * 4)]
+)
+def test_only_the_end_where_the_reward_rises_can_be_overreached(slope, expected):
+    level, noise = np.random.default_rng(0).normal(size=(2, ROWS))
+    steps = as_steps(level, noise, slope * level + 0.1 * noise, level)
+    moved = torch.tensor([[[level.min()], [2.0], [level.max()], [10.0]]], dtype=torch.float64)
+    placed = Coverage(steps, *NOT_LINEAR_NOR_ANGLES).place(moved, torch.zeros(()))
+    assert placed.overreach[0].tolist() == approx(expected)
+
+
+def test_the_members_disagree_more_about_an_action_beyond_the_log():
+    simulator = learn(room_steps())
+    now, generator = simulator.start(torch.arange(40).view(MEMBERS, -1)), torch.Generator()
+    usual, far = (
+        simulator.doubt(simulator.step(now, torch.full((MEMBERS, 10, 1), heat), generator).features)
+        for heat in (0.0, 30.0)
+    )
+    assert 0 < 3 * usual.mean() < far.mean()

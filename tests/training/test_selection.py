@@ -1,18 +1,24 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.verdict import Interval
 from rbtool.training.selection import CandidateRecord, Selection, standing
 
 
-def winner(**found):
+def winner(overreach=0.0, **found):
     """Choose among candidates, each given as its improvement, its bound and its doubts' kinds."""
     selection = Selection([CandidateRecord(name, "Agent", 1) for name in found])
     for name, (value, low, *kinds) in found.items():
         improvement = Interval(value, low, 2 * value - low)
-        verdict = SimpleNamespace(improvement=improvement, doubts=[Doubt(k, "") for k in kinds])
+        verdict = SimpleNamespace(
+            steps=SimpleNamespace(reward=torch.tensor([-1.0, 0, 1]), horizon=10),
+            estimate=SimpleNamespace(overreach=overreach * (name != "clone")),
+            improvement=improvement,
+            doubts=[Doubt(k, "") for k in kinds],
+        )
         estimate = {"improvement": improvement._asdict(), "warning_kinds": kinds}
         selection[name].take(1, standing(verdict), estimate)
     selection.choose(found)
@@ -36,3 +42,8 @@ def test_the_highest_bound_wins_and_not_the_highest_estimate():
 )
 def test_a_rival_must_be_favoured_to_beat_the_clone(rival, kept):
     assert winner(clone=(0, -2), rival=rival) == kept
+
+
+@pytest.mark.parametrize(("overreach", "kept"), [(0.001, "rival"), (0.1, "clone")])
+def test_a_gain_that_comes_from_pressing_on_the_logs_limits_does_not_count(overreach, kept):
+    assert winner(overreach, clone=(0, -2), rival=(5, 4)) == kept
