@@ -14,7 +14,6 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
-from torch.nn import functional
 
 from rbtool.agents.base import AveragingOptions, BaseAgent
 from rbtool.agents.practice import Practice, Runs
@@ -44,7 +43,7 @@ class ModelBasedOptions(AveragingOptions):
     """A factor on all that holds the policy back. With 0, it trusts the simulator everywhere."""
     run_steps: Count = 64
     """The length of the simulated runs. A batch's size is their number."""
-    simulator_updates: Annotated[int, Range(STAGES[0])] = 16_000
+    simulator_updates: Annotated[int, Range(STAGES[0], sum(STAGES))] = sum(STAGES)
     """The most updates that the simulator may take. It stops sooner once it no longer improves."""
     policy_step: Positive = 0.05
     """The KL divergence by which an update should move the policy. Its learning rate adapts."""
@@ -94,9 +93,13 @@ class ModelBased(BaseAgent):
     def __init__(self, task: Task, **options: Any) -> None:
         super().__init__(replace(task, device=CPU), **options)
         self.practice = Practice(task, self.policy.signature, self.options.gamma)
-        self.actor, self.clone = (self.network(self.policy.actions.size) for _ in range(2))
+        head = self.policy.actions
+        self.actor, self.clone = (self.network(head.size) for _ in range(2))
         self.actor_optimizer = Adam(self.actor.flat, _FIRST_RATE, beta2=0.95)
-        self.actor_rate, self.clone_loss = _FIRST_RATE, 1.0
+        self.actor_rate, self.clone_loss = _FIRST_RATE, 0.0
+        """The clone's loss is 0 until it has been fitted to this run's log."""
+        self.logged_spread = torch.ones(head.distribution_size - head.size)
+        """The share of its range that each continuous action covers in the log."""
         self.whitening = torch.eye(self.policy.encoder.size)
         """The actor and the clone read observations times this."""
 
@@ -112,7 +115,7 @@ class ModelBased(BaseAgent):
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
         # A stage comes before each of the first updates, so that none of them takes very long.
         self.practice.learn_up_to(self.updates + 2, self.options.simulator_updates)
-        if not self.updates:
+        if not self.clone_loss:
             self._learn_to_clone()
         runs = self.practice.run(
             lambda observation: self._distribution(observation @ self.whitening),
@@ -138,16 +141,20 @@ class ModelBased(BaseAgent):
         super().start_from_policy()  # That cannot reach the first weights, which are whitened.
         first = next(self.policy.parameters())
         self.actor.member_layers(0)[0][0].copy_(first @ self.whitening.T.inverse())
+        self.clone_loss = 0.0
 
     def rows_per_state(self) -> int:
         return 3
 
     def _learn_to_clone(self) -> None:
-        """Fit the clone to the logged actions, and start the actor near it."""
+        """Fit the clone to the logged actions, and start a new actor near it."""
         head, generator = self.policy.actions, self.random.generator
         observations, actions = self.practice.examples(CLONING_STEPS * _CLONING_ROWS, generator)
-        # A controller often answers a small difference of two columns, such as from a setpoint.
-        self.whitening = whitening(observations)
+        if len(self.logged_spread):
+            self.logged_spread = ((actions.amax(dim=0) - actions.amin(dim=0)) / 2).clamp(min=0.01)
+        if not self.updates:
+            # A controller often answers a small difference of two columns, as from a setpoint.
+            self.whitening = whitening(observations)
         whitened = (observations @ self.whitening).split(_CLONING_ROWS)
         batches = list(zip(whitened, actions.split(_CLONING_ROWS), strict=True))
 
@@ -164,7 +171,8 @@ class ModelBased(BaseAgent):
         self.clone_loss = max(fit(self.clone, 1), 1e-4)
         # The actor would be slow to unlearn the log's finer quirks, so it learns them only if it
         # has to keep to them.
-        fit(self.actor, max(self.practice.unsureness, _LEAST_CLONING))
+        if not self.updates:
+            fit(self.actor, max(self.practice.unsureness, _LEAST_CLONING))
 
     def _distribution(self, whitened: Tensor) -> Tensor:
         """Return the outputs to sample from.
@@ -172,11 +180,9 @@ class ModelBased(BaseAgent):
         The noise on continuous actions fades. It lasts if the simulator is unsure, since a policy
         that copes with noise also copes with some of the simulator's errors.
         """
-        head = self.policy.actions
         share = max(math.exp(-self.updates / _UPDATES_TO_SETTLE), self.practice.unsureness)
-        log_std = math.log(_LEAST_NOISE + share * (_FIRST_NOISE - _LEAST_NOISE))
-        padding = 0, head.distribution_size - head.size
-        return functional.pad(self.actor.at(whitened), padding, value=log_std)
+        std = self.logged_spread * (_LEAST_NOISE + share * (_FIRST_NOISE - _LEAST_NOISE))
+        return torch.cat([self.actor.at(whitened), std.log().expand(len(whitened), -1)], dim=1)
 
     def _departure(self, outputs: Tensor, cloned: Tensor) -> Tensor:
         """Return how far the actor is from the clone, as a multiple of how far the log was."""

@@ -27,6 +27,8 @@ _FREE_DOUBT = 0.99
 """Doubt is no risk up to this quantile of the doubt about logged steps."""
 _LEAST_DOUBT, _GREAT_DOUBT = 1e-3, 0.04
 _MOST_EXCESS = 10
+_UNTRIED_ACTION = 1.1
+"""The features of logged actions run from -1 to 1."""
 _OUTSIDE_COST, _OVERREACH_COST, _ANCHOR = 2.5, 10, 5
 
 
@@ -128,11 +130,12 @@ class Practice:
             outputs = actor(observation := signature.encoder(leaves))
             noise = torch.randn(len(rows), head.size, generator=generator)
             action = self._log.action_features(head.decode(head.sample(outputs, noise)[0]))
-            step = simulator.step(now, action.unflatten(0, shape), generator)
+            action = action.unflatten(0, shape)
+            step = simulator.step(now, action, generator)
             ends = torch.rand(shape, generator=generator) < step.ending
-            trespass = _OUTSIDE_COST * self._stake * step.is_outside
-            trespass += _OVERREACH_COST * step.overreach.float()
-            outcome = step.reward, ends, trespass * ~ends
+            is_outside = step.is_outside & ~ends | (action.abs().amax(dim=2) > _UNTRIED_ACTION)
+            trespass = _OUTSIDE_COST * self._stake * is_outside
+            outcome = step.reward, ends, trespass + _OVERREACH_COST * step.overreach.float() * ~ends
             taken.append((observation, outputs, noise, *(one.flatten() for one in outcome)))
             features.append(step.features)
 

@@ -88,14 +88,15 @@ class RewardModel:
             change = ((successor - state) / self._steps.usual_change).float()
             going_on = lucky = self._unscaled(_entries(features, change) @ self._linear, limits)
         else:
-            mean, std, _ = self._forecast(features, terminated=False)
+            mean, std, _ = self.forecast(features, terminated=False)
             going_on, lucky = (self._unscaled(one, limits) for one in (mean, mean + std * noise))
         at_end = going_on
         if may_end:
-            at_end = self._unscaled(self._forecast(features, terminated=True).mean, limits)
+            at_end = self._unscaled(self.forecast(features, terminated=True).mean, limits)
         return Rewards(going_on, at_end, lucky - going_on)
 
-    def _forecast(self, features: Tensor, *, terminated: bool) -> Guess:
+    def forecast(self, features: Tensor, *, terminated: bool) -> Guess:
+        """Return what the networks predict, in deviations of the reward from its mean."""
         flags = features.new_full(features.shape[:2], terminated)
         return self.forecaster(self._describe(features, flags))
 

@@ -243,13 +243,18 @@ class Simulator:
     def doubt(self, features: Tensor) -> Tensor:
         """Return how far two members disagree on each step's change, in units of a usual change.
 
+        Where every episode is one step, it is how far they disagree on the reward, in deviations.
+
         Args:
             features: Those of a `Prediction`. Each member's steps are also put to the next member.
         """
-        own, other = self._changes(features), self._changes(features.roll(1, 0))
-        gaps = own.mean - other.mean.roll(-1, 0)
-        gaps[..., self._inputs] = 0
-        return gaps.norm(dim=-1)
+        one_step = partial(self._rewards.forecast, terminated=True)
+        predict = one_step if self._always_ends else self._changes
+        gaps = predict(features).mean - predict(features.roll(1, 0)).mean.roll(-1, 0)
+        if not self._always_ends:
+            gaps[..., self._inputs] = 0
+        distances: Tensor = gaps.norm(dim=-1)
+        return distances
 
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""

@@ -140,10 +140,13 @@ class Selection:
         )
 
     def close(self, estimate: dict[str, Any]) -> None:
-        """Take the closing verdict on the winner, and go back to the clone if it is "worse"."""
+        """Take the closing verdict on the winner, and go back to the clone if it looks worse.
+
+        That holds even where a warning keeps the verdict itself from being "worse".
+        """
         chosen = self.verdict_of = self.winner
         self.verdict, self.estimate = estimate["verdict"], estimate
-        if self.verdict == "worse" and chosen not in (None, CLONE):
+        if estimate["improvement"]["high"] < 0 and chosen not in (None, CLONE):
             self[chosen].reason = "it was chosen, but the held-out steps show it to be worse"
             self.keep(CLONE, f"The choice was {chosen}, but it is worse on the held-out steps.")
 

@@ -116,3 +116,10 @@ def test_what_it_cannot_use_is_refused(rows, keys, cause, tmp_path):
 def test_it_does_not_collect(tmp_path):
     with pytest.raises(rbtool.InputError, match="learns from a log alone"):
         rbtool.train("agent=model_based", "mode=online", "env=cartpole", out=tmp_path)
+
+
+def test_one_step_decisions_keep_to_the_actions_that_were_tried(tmp_path):
+    heat = random_heat(0.2)
+    log = pd.DataFrame({"temp": heat[::-1], "heat": heat, "reward": heat, "terminated": True})
+    policy = train(log, {"reward": "reward"}, tmp_path, 15).policy
+    assert 0.05 < policy([0.0]).item() < 0.25
