@@ -25,6 +25,13 @@ NEEDS = {
 }
 MARKS = {"brax.md": "brax", "clusters.md": "ray", "remote-buffers.md": "ray"}
 
+# The whole of agent=auto would take two minutes for each page.
+FEWER_CANDIDATES = " ".join(
+    f"agent.candidates.{name}=null"
+    for name in ("td3_bc", "td3_bc_cautious", "iql", "cql", "cql_bold")
+)
+SHORTER_AUTO = f"train agent=auto {FEWER_CANDIDATES} agent.candidates.model_based.updates=30"
+
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
 _FILE_NAME = re.compile(r"# ([\w/]+\.(?:py|yaml))\n")
 _QUOTED = re.compile(r"""'[^']*'|"[^"$]*\"""")
@@ -71,6 +78,7 @@ def anchors(page):
 
 def run_command(line, cli):
     """Its standard output. One that needs no shell is spared the seconds of importing torch."""
+    line = line.replace("train agent=auto", SHORTER_AUTO)
     if line.startswith("rbtool ") and not re.search(r"[|&;<>*$#]", _QUOTED.sub("", line)):
         outcome = cli.run(line.removeprefix("rbtool "))
         code, out, err = outcome.code, outcome.out, outcome.err
@@ -96,7 +104,7 @@ def run_python(page, block, names):
 
 def check_readme(printed):
     """The first job learns to balance the pole, from data whose episodes last about 22 steps."""
-    assert float(re.findall(r"Policy's return +mean ([\d.]+)", printed)[0]) > 66
+    assert float(re.findall(r"Policy's return +mean ([\d.]+)", printed)[0]) > 400
 
 
 def check_log_tutorial(printed):

@@ -14,7 +14,7 @@ from torch import Tensor
 from rbtool.errors import InputError
 from rbtool.models.bootstrap import Folds, Resamples
 from rbtool.models.identification import learn_simulator, why_no_simulator
-from rbtool.models.logged_steps import LoggedSteps
+from rbtool.models.logged_steps import LoggedSteps, is_beyond_log
 from rbtool.models.signature import Signature, Task
 from rbtool.models.simulator import STAGES, Situation
 from rbtool.models.system import SystemSteps
@@ -27,8 +27,6 @@ _FREE_DOUBT = 0.99
 """Doubt is no risk up to this quantile of the doubt about logged steps."""
 _LEAST_DOUBT, _GREAT_DOUBT = 1e-3, 0.04
 _MOST_EXCESS = 10
-_UNTRIED_ACTION = 1.1
-"""The features of logged actions run from -1 to 1."""
 _OUTSIDE_COST, _OVERREACH_COST, _ANCHOR = 2.5, 10, 5
 
 
@@ -133,7 +131,7 @@ class Practice:
             action = action.unflatten(0, shape)
             step = simulator.step(now, action, generator)
             ends = torch.rand(shape, generator=generator) < step.ending
-            is_outside = step.is_outside & ~ends | (action.abs().amax(dim=2) > _UNTRIED_ACTION)
+            is_outside = step.is_outside & ~ends | is_beyond_log(action)
             trespass = _OUTSIDE_COST * self._stake * is_outside
             outcome = step.reward, ends, trespass + _OVERREACH_COST * step.overreach.float() * ~ends
             taken.append((observation, outputs, noise, *(one.flatten() for one in outcome)))

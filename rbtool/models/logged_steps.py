@@ -60,6 +60,7 @@ _STRETCH_ROWS = 1000
 """A larger log is sampled in stretches of so many steps, which keep each step's past."""
 _MOST_CORRECTION = 50
 _FEWEST_TRANSITIONS = 20
+_ACTION_MARGIN = 0.1
 _SAMPLED_ROWS = 20_000
 _UNOBSERVED_FIELDS = (INPUTS, UNOBSERVED, PLANNED_ACTION)
 _USED_FIELDS = (
@@ -317,6 +318,11 @@ class LoggedSteps:
                 f"{self.purpose} needs {_FEWEST_TRANSITIONS} steps that are terminal or are "
                 f"followed by another, and the data has {count}. Give more data."
             )
+
+
+def is_beyond_log(actions: Tensor) -> Tensor:
+    """Return which of these `action_features` lie clearly beyond the range that the log tried."""
+    return actions.abs().amax(dim=-1) > 1 + _ACTION_MARGIN
 
 
 class _StrayLimits(NamedTuple):

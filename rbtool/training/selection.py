@@ -32,6 +32,7 @@ _BIASED_BY = {
     "unseen_states": "it leaves the logged states",
 }
 """The doubts under which an estimate may be biased. The others only make it less sure."""
+_MOST_EXTREME = 0.05
 _OVERREACH_FINE = 20
 """A step at the log's very end, on a side where the reward rises, is taken to cost so many
 deviations of the reward. The logged controller may have kept to a limit there."""
@@ -52,6 +53,11 @@ def standing(verdict: Verdict) -> Standing:
     for doubt in verdict.doubts:
         if doubt.kind in _BIASED_BY:
             return Standing(bound, _BIASED_BY[doubt.kind])
+    # A simulator can tell what a known action does in another state. No method can tell more.
+    extreme = verdict.estimate.extreme_share
+    is_unsupported = any(doubt.kind == "unsupported_actions" for doubt in verdict.doubts)
+    if is_unsupported and (extreme is None or extreme > _MOST_EXTREME):
+        return Standing(bound, "it takes actions that the log never tried")
     if not improvement.value > 0:
         return Standing(bound, "its estimate is not above the log's")
     if not improvement.value > fine:
@@ -135,7 +141,7 @@ class Selection:
         best = min(favoured, key=lambda one: one.rank)
         self.keep(
             best.name,
-            f"Of the favoured candidates, its improvement has the highest lower bound: "
+            f"Of the favoured candidates, its improvement has the highest bound: "
             f"{number(best.bound)}, against the clone's {number(bar)}.",
         )
 

@@ -8,14 +8,16 @@ from rbtool.evaluation.judge.verdict import Interval
 from rbtool.training.selection import CandidateRecord, Selection, standing
 
 
-def winner(overreach=0.0, **found):
+def winner(overreach=0.0, extreme=0.0, **found):
     """Choose among candidates, each given as its improvement, its bound and its doubts' kinds."""
     selection = Selection([CandidateRecord(name, "Agent", 1) for name in found])
     for name, (value, low, *kinds) in found.items():
         improvement = Interval(value, low, 2 * value - low)
         verdict = SimpleNamespace(
             steps=SimpleNamespace(reward=torch.tensor([-1.0, 0, 1]), horizon=10),
-            estimate=SimpleNamespace(overreach=overreach * (name != "clone")),
+            estimate=SimpleNamespace(
+                extreme_share=extreme, overreach=overreach * (name != "clone")
+            ),
             improvement=improvement,
             doubts=[Doubt(k, "") for k in kinds],
         )
@@ -47,3 +49,15 @@ def test_a_rival_must_be_favoured_to_beat_the_clone(rival, kept):
 @pytest.mark.parametrize(("overreach", "kept"), [(0.001, "rival"), (0.1, "clone")])
 def test_a_gain_that_comes_from_pressing_on_the_logs_limits_does_not_count(overreach, kept):
     assert winner(overreach, clone=(0, -2), rival=(5, 4)) == kept
+
+
+@pytest.mark.parametrize(("extreme", "kept"), [(0.0, "rival"), (0.5, "clone"), (None, "clone")])
+def test_untried_actions_count_only_within_the_logged_range_of_a_simulator(extreme, kept):
+    assert winner(extreme=extreme, clone=(0, -2), rival=(5, 4, "unsupported_actions")) == kept
+
+
+def test_a_winner_that_looks_worse_on_held_out_steps_gives_way_even_under_a_warning():
+    selection = Selection([CandidateRecord(name, "Agent", 1) for name in ("clone", "rival")])
+    selection.keep("rival", "It is ahead.")
+    selection.close({"verdict": "cannot tell", "improvement": Interval(-5, -6, -4)._asdict()})
+    assert (selection.winner, selection.verdict_of) == ("clone", "rival")

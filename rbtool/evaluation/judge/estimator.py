@@ -99,6 +99,8 @@ class Estimate(NamedTuple):
     """The share of the policy's discounted time that it spends beyond the logged states."""
     unsupported_share: float
     """The share of that time in which nothing like its action was tried."""
+    extreme_share: float | None = None
+    """The share of that time in which it acts beyond the logged range, if the method can tell."""
     overreach: float = 0.0
     """How much harder than the log it presses on an end of the log where the reward rises."""
     risk: Risk | None = None

@@ -41,6 +41,7 @@ from rbtool.evaluation.judge.support import Support
 from rbtool.logs.schema import Schema
 from rbtool.models.bootstrap import Folds, Scaling, evenly_drawn
 from rbtool.models.identification import learn_simulator, why_no_simulator
+from rbtool.models.logged_steps import is_beyond_log
 from rbtool.models.policy import Policy
 from rbtool.models.simulator import STAGES, Simulator
 
@@ -169,6 +170,7 @@ class ModelEstimator:
             unsupported_share=self._support.untried_share(
                 own.states, own.actions, is_linear=is_linear
             ),
+            extreme_share=is_beyond_log(own.actions).float().mean().item(),
             overreach=max(0.0, own.overreach - stage.overreach),
             risk=own.risk,
             log_check=stage.miss,
