@@ -9,8 +9,8 @@ finalists: 2  # how many candidates go on after that, besides the clone
 candidates:
   clone: {agent: bc, updates: 3000}
   model_based: {agent: model_based, updates: 120}
-  td3_bc: {agent: td3_bc, updates: 3000}
-  td3_bc_cautious: {agent: td3_bc, updates: 3000, reach: 0.15}
+  td3_bc: {agent: td3_bc, updates: 4000}
+  td3_bc_bold: {agent: td3_bc, updates: 4000, reach: 0.9}
   iql: {agent: iql, updates: 3000}
   cql: {agent: cql, updates: 2000, hidden_sizes: [64, 64]}
   cql_bold: {agent: cql, updates: 2000, hidden_sizes: [64, 64], reach: 0.8}

@@ -33,9 +33,10 @@ _BIASED_BY = {
 }
 """The doubts under which an estimate may be biased. The others only make it less sure."""
 _MOST_EXTREME = 0.05
-_OVERREACH_FINE = 20
+_OVERREACH_FINE = 200
 """A step at the log's very end, on a side where the reward rises, is taken to cost so many
-deviations of the reward. The logged controller may have kept to a limit there."""
+deviations of the reward. The logged controller may have kept to a limit there, and breaking one can
+cost far more than any logged step."""
 
 
 class Standing(NamedTuple):

@@ -46,7 +46,7 @@ def test_a_rival_must_be_favoured_to_beat_the_clone(rival, kept):
     assert winner(clone=(0, -2), rival=rival) == kept
 
 
-@pytest.mark.parametrize(("overreach", "kept"), [(0.001, "rival"), (0.1, "clone")])
+@pytest.mark.parametrize(("overreach", "kept"), [(0.0001, "rival"), (0.1, "clone")])
 def test_a_gain_that_comes_from_pressing_on_the_logs_limits_does_not_count(overreach, kept):
     assert winner(overreach, clone=(0, -2), rival=(5, 4)) == kept
 
