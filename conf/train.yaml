@@ -24,7 +24,7 @@ out: null  # the run's folder; null is a new one under runs/
 overwrite: false  # replace a run that is already in the out folder
 
 train:
-  steps: null  # updates to make; null is 10,000 offline, and else what collector.total_frames allows
+  steps: null  # updates to make; null is 10,000 offline (120 for model_based), or what total_frames allows
   budget: null  # the most wall time, as in 90s, 10min or 1h; null is no bound, or 10min for agent=auto
   batch_size: 256
   precision: auto  # the number format of hidden layers: auto, float32 or bfloat16

@@ -8,7 +8,7 @@ critic_lr: 5e-3  # of Q and V
 polyak_rate: 0.05
 expectile: 0.7  # of Q that V learns
 advantage_weight: null  # the actor weighs a step by exp(this * advantage); null measures the advantages
-max_weight: 100.0
+max_weight: 100.0  # a cap on that weight; with measured advantages, none exceeds 2.72
 actor_decay_steps: null  # updates over which actor_lr falls to 0 along a cosine; null is never
 reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale
 reward_shift: 0.0  # is added to each reward

@@ -195,15 +195,29 @@ def resume_overrides(run: Path, overrides: Sequence[str], trust: bool) -> list[s
             if node[key] is None:  # Hydra refuses to delete a null key, as if it were absent.
                 given.append(f"{group}.{key}=0")
             given.append(f"~{group}.{key}")
-    return [*_added_agent_keys(config["agent"]), *given, f"out={spelled(run)}"]
+    return [*_added_agent_keys(run, config["agent"]), *given, f"out={spelled(run)}"]
 
 
-def _added_agent_keys(node: Any) -> list[str]:
+def _added_agent_keys(run: Path, node: Any) -> list[str]:
     """Return the overrides that keep an older run's agent from taking up newer defaults."""
     if not isinstance(node, dict):
         return []
-    added = _ADDED_AGENT_KEYS.get(option_of("agent", node.get("_target_")), {})
+    target = node.get("_target_")
+    added = _ADDED_AGENT_KEYS.get(option_of("agent", target), {})
+    if isinstance(target, str) and not option_of("agent", target) and _is_of_first_release(run):
+        own = locate(target, "agent")
+        bases = (
+            option_of("agent", f"rbtool.{one.__name__}") for one in getattr(own, "__mro__", ())
+        )
+        of_base = _ADDED_AGENT_KEYS.get(next(filter(None, bases), None), {})
+        added = {key: value for key, value in of_base.items() if key in parameters_of(own)[0]}
     return [f"++agent.{key}={value}" for key, value in added.items() if key not in node]
+
+
+def _is_of_first_release(run: Path) -> bool:
+    from rbtool.training.run import Run
+
+    return Run(run).has_checkpoint and Run(run).checkpoint().version == 1
 
 
 def _keys_of_other_class(group: str, node: Node, overrides: Sequence[str]) -> set[str]:

@@ -304,7 +304,7 @@ def _build_agent(config: TrainConfig, plan: AgentPlan, task: Task, inputs: RunIn
     if resumed:
         _require_same_variables(config, plan.gamma(agent), resumed)
     if earlier:
-        earlier.restore(agent, keep_random=not resumed)
+        earlier.restore(agent, as_new_run=not resumed)
     _check_updates_left(agent, inputs.schedule, done=resumed.step if resumed else 0)
     return agent
 

@@ -103,11 +103,11 @@ class Checkpoint:
                 raise MalformedError("a weight is huge or NaN")
         return cls(path, problem, header["facts"], state, header["version"])
 
-    def restore(self, agent: Agent, *, keep_random: bool) -> None:
+    def restore(self, agent: Agent, *, as_new_run: bool) -> None:
         """Give an agent the saved weights and state.
 
         Args:
-            keep_random: Start a new run, in which the agent goes on with the random stream of its
+            as_new_run: Start a new run, in which the agent goes on with the random stream of its
                 own seed, and learns on from the saved policy.
         """
         if not is_resumable(agent):
@@ -116,7 +116,7 @@ class Checkpoint:
         own.pop("reward_scaling", None)  # Loaded weights must never meet a fresh scaling.
         if state.keys() - {"reward_scaling"} <= own.keys():
             state = own | state  # What a new option or a subclass adds starts fresh.
-        if keep_random and "random" in own:
+        if as_new_run and "random" in own:
             state["random"] = own["random"]
         try:
             agent.load_state_dict(state)
@@ -127,7 +127,7 @@ class Checkpoint:
                 f"{self.path}, of {self.facts['agent']}, does not fit this {type(agent).__name__}: "
                 f"{cause}. Use the agent, hidden_sizes and frame_stack that made it."
             ) from error
-        if keep_random and isinstance(agent, BaseAgent):
+        if as_new_run and isinstance(agent, BaseAgent):
             agent.start_from_policy()
 
 

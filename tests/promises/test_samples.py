@@ -144,3 +144,21 @@ def test_a_run_acts_as_it_did_and_resumes(name):
     assert parts_like(settings, saved_config(run)["agent"]) == settings
     for key in saved_config(run)["agent"].keys() - settings.keys():  # Newer options stay off.
         assert saved_config(run)["agent"][key] in (1, "likelihood") or (key, name) in REPLACED
+
+
+class OwnCQL(rbtool.CQL):
+    def __init__(self, task, extra=1.0, **options):
+        super().__init__(task, **options)
+
+
+def test_a_run_of_a_subclass_takes_up_no_newer_defaults():
+    run = Path("runs", next(name for name in samples.RUNS if name.startswith("cql")))
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("rbtool.CQL", f"{__name__}.OwnCQL"))
+    rbtool.train("train.steps=8", resume=run, trust=True)
+    agent = saved_config(run)["agent"]
+    assert (agent["_target_"], agent["reach"], agent["average_steps"]) == (
+        f"{__name__}.OwnCQL",
+        1,
+        1,
+    )
