@@ -1,5 +1,6 @@
 """`rbtool train`: train an agent, on data or in an environment."""
 
+import math
 import shlex
 import time
 from collections.abc import Mapping
@@ -87,7 +88,7 @@ def _train_and_print(config: "TrainConfig", started: float | None) -> "JobOutcom
         result = (run_auto if config.is_auto else run_train)(config, started=started)
     _print_result(result)
     if result.selection:
-        _print_selection(result.selection, result)
+        _print_selection(result.selection, result, config.train.budget)
     return JobOutcome(result.interrupted, result.final_return)
 
 
@@ -106,7 +107,7 @@ def _print_result(result: "TrainResult") -> None:
     if result.data_return is not None:
         data_return = f"mean {number(result.data_return)}"
     print_facts(
-        f"{start} {result.agent} for {result.updates:,} updates{speed} ({device})",
+        f"{start} {result.agent} for {counted(result.updates, 'update')}{speed} ({device})",
         {
             "Saved to": result.out,
             "Data": result.data,
@@ -122,7 +123,9 @@ def _print_result(result: "TrainResult") -> None:
     )
 
 
-def _print_selection(selection: Mapping[str, Any], result: "TrainResult") -> None:
+def _print_selection(
+    selection: Mapping[str, Any], result: "TrainResult", budget: float | None
+) -> None:
     print("\nCandidates, judged on the steps that they trained on")
     rows = [("Name", "Agent", "Updates", "Improvement", "Outcome")]
     for one in selection["candidates"]:
@@ -134,7 +137,8 @@ def _print_selection(selection: Mapping[str, Any], result: "TrainResult") -> Non
     print()
     print_wrapped(f"Kept {selection['winner']}. {selection['reason']}")
     if selection["was_short_of_time"]:
-        print_wrapped(f"Time was short. For more of it: {_resume_command(result)}")
+        command = f"{_resume_command(result)} train.budget={_larger_budget(budget)}"
+        print_wrapped(f"Time was short. For more of it: {command}")
     if not (estimate := selection["estimate"]):
         print("Verdict: cannot tell, since nothing was judged on the held-out steps.")
         return
@@ -144,9 +148,17 @@ def _print_selection(selection: Mapping[str, Any], result: "TrainResult") -> Non
         f"improvement of {judged} is {improvement}."
     )
     for warning in estimate["warnings"]:
-        print_wrapped(warning)
+        print_wrapped(warning.replace("--gamma ", "agent.gamma="))  # The flag is `evaluate`'s.
     about = "" if judged == selection["winner"] else f" on {judged}, which was not kept"
     print_wrapped(f"Verdict{about}: {estimate['sentence'][0].lower()}{estimate['sentence'][1:]}")
+
+
+def _larger_budget(seconds: float | None) -> str:
+    """Suggest a budget for resuming, which fits the judges anew and may fail in as little time."""
+    from rbtool.config.auto import DEFAULT_MINUTES
+
+    minutes = seconds / 60 if seconds else DEFAULT_MINUTES
+    return f"{max(math.ceil(2 * minutes), DEFAULT_MINUTES)}min"
 
 
 def _describe_holdout(result: "TrainResult") -> str | None:

@@ -13,7 +13,7 @@ from rbtool.errors import InputError, nearest
 from rbtool.options import Count, OptionError, Options, Range, check
 from rbtool.training.selection import CLONE
 
-DEFAULT_BUDGET = "10min"
+DEFAULT_MINUTES = 10
 DEFAULT_HOLDOUT = 0.2
 
 
@@ -54,7 +54,7 @@ def with_auto_defaults(config: TrainConfig) -> tuple[TrainConfig, Auto]:
         auto = Auto.from_keys({key: one for key, one in config.agent.items() if key != "_target_"})
     except OptionError as error:
         raise error.under("agent") from None
-    defaults = {"train.budget": DEFAULT_BUDGET, "train.holdout": DEFAULT_HOLDOUT}
+    defaults = {"train.budget": f"{DEFAULT_MINUTES}min", "train.holdout": DEFAULT_HOLDOUT}
     values = config.resolved.values["train"]
     unset = {key: one for key, one in defaults.items() if values.get(key.split(".")[1]) is None}
     return config.with_keys(unset), auto

@@ -87,6 +87,9 @@ class Contest:
                 self._close()
             except _NoJudgeError as error:
                 self._pool.wait([self._cloning], lambda: None)
+                for one in selection.candidates:
+                    if one.bound is not None:  # It may be ahead of the clone.
+                        one.reason = one.reason or "its figure could not be checked"
                 selection.keep(CLONE, str(error))
         assert selection.winner is not None
         policy = self._policy(selection.winner)
@@ -211,7 +214,7 @@ class Contest:
         if choosing.state == "late":
             raise _NoJudgeError(f"{self._budget} left no time to fit a judge.")
         if closing.failure and closing.failure.is_bad_input:
-            raise _NoJudgeError(f"The held-out steps could check no choice. {_explain(closing)}")
+            raise _NoJudgeError(f"The held-out part cannot be judged on. {_explain(closing)}")
 
 
 def _cause(job: TimedJob) -> str:

@@ -199,9 +199,11 @@ def test_the_clone_is_kept_where_nothing_is_favoured_or_can_be_judged(cli, here)
     printed = cli.ok(f"train {plan(bad=own(Contrary))} {log()} out=r").out
     assert "Kept clone. The evidence favours no candidate" in printed
     assert torch.equal(weights("r"), weights("r/candidates/clone"))
-    for count, cause in ((15, "No candidate could be judged"), (60, "held-out steps could check")):
+    for count, cause in ((15, "No candidate could be judged"), (60, "held-out part cannot be")):
         printed = cli.ok(f"train {plan(good=LEARNER)} {log(count=count)} out={count}").out
         assert "Kept clone." in printed and cause in printed and "Verdict: cannot tell" in printed
+    clone, good = selection("60")["candidates"].values()
+    assert good["bound"] > clone["bound"] and good["reason"] == "its figure could not be checked"
 
 
 def test_a_choice_that_is_worse_on_the_held_out_steps_gives_way_to_the_clone(cli, here):
@@ -237,6 +239,7 @@ def test_an_update_that_outlasts_its_time_is_abandoned(cli, here):
 def test_an_absurd_budget_gives_the_clone_and_says_so(cli, here):
     outcome = cli.ok(f"train {plan(good=LEARNER)} {log()} train.budget=1ms out=r")
     assert "train.budget=0.001s is too small" in outcome.err and "Kept clone." in outcome.out
+    assert "rbtool train --resume r train.budget=10min" in outcome.out
 
 
 def test_a_judge_past_its_deadline_learns_no_further_stage(cli, hasty_judging, monkeypatch):
