@@ -21,6 +21,10 @@ CLONE = "clone"
 """The name of the candidate that copies the log, and is kept unless another is favoured."""
 
 _FORMAT, _VERSION = "rbtool-selection", 1
+_CLONE_IS_NO_GAIN = (
+    "Keep the logged controller if you can: the clone does worse if that had a memory, or saw "
+    "something that the log leaves out."
+)
 _BIASED_BY = {
     "unobserved_cause": "something outside the log seems to have driven its actions",
     "contradicted_plan": "the log contradicts its planned actions",
@@ -137,7 +141,7 @@ class Selection:
                 one.reason = "its bound does not beat the clone's"
         favoured = [one for one in self.rivals if one.reason is None]
         if not favoured:
-            self.keep(CLONE, "The evidence favours no candidate over the log.")
+            self.keep(CLONE, f"The evidence favours no candidate over the log. {_CLONE_IS_NO_GAIN}")
             return
         best = min(favoured, key=lambda one: one.rank)
         self.keep(

@@ -50,7 +50,7 @@ def _trials(runs: Runs, datasets: Path) -> Iterator[tuple[Problem, str, int]]:
     yield Problem("The quickstart's", random_steps, cartpole.figure), "cql train.steps=6000", 5
     yield from ((cartpole, agent, 1) for agent in ("cql", "bc"))
     yield pendulum, "cql agent.hidden_sizes=[64,64] train.steps=3000", 3
-    yield from ((pendulum, agent, 1) for agent in AGENTS)
+    yield from ((pendulum, agent, 1) for agent in (*AGENTS, "model_based"))
 
     dmsd, hopper = (TASKS[name](runs, datasets, FIRST_SEED) for name in ("dmsd", "hopper_medium"))
     masses = Problem(
