@@ -31,7 +31,7 @@ _LEAST_CLONING = 0.1
 """The share of the cloning that the actor gets even where the simulator is exact."""
 _FIRST_NOISE, _LEAST_NOISE, _UPDATES_TO_SETTLE = 0.5, 0.15, 30
 _EPOCHS, _ACTOR_BATCHES, _CRITIC_BATCHES = 2, 8, 32
-_CLIP = 0.2
+_CLIP, _STEP_SHRINKAGE = 0.2, 0.8
 _FIRST_RATE, _LOWEST_RATE, _HIGHEST_RATE = 3e-4, 1e-5, 3e-3
 
 
@@ -46,7 +46,7 @@ class ModelBasedOptions(AveragingOptions):
     simulator_updates: Annotated[int, Range(STAGES[0], sum(STAGES))] = sum(STAGES)
     """The most updates that the simulator may take. It stops sooner once it no longer improves."""
     policy_step: Positive = 0.05
-    """The KL divergence by which an update should move the policy. Its learning rate adapts."""
+    """The KL divergence by which an update should move the policy, if the simulator is sure."""
     critic_lr: Positive = 3e-3
     gae_lambda: Fraction = 0.9
     entropy_weight: PositiveOrZero = 0.005
@@ -95,6 +95,7 @@ class ModelBased(BaseAgent):
         self.practice = Practice(task, self.policy.signature, self.options.gamma)
         head = self.policy.actions
         self.actor, self.clone = (self.network(head.size) for _ in range(2))
+        self.clone.weights.copy_(self.actor.weights)
         self.actor_optimizer = Adam(self.actor.flat, _FIRST_RATE, beta2=0.95)
         self.actor_rate, self.clone_loss = _FIRST_RATE, 0.0
         """The clone's loss is 0 until it has been fitted to this run's log."""
@@ -200,14 +201,13 @@ class ModelBased(BaseAgent):
     @torch.no_grad()
     def _assess(self, runs: Runs) -> tuple[Lesson, Tensor]:
         """Return what the actor is to learn from some runs, and the critic's targets."""
-        options, shape = self.options, runs.reward.shape
+        options = self.options
         observation = runs.observation.flatten(0, 1) @ self.whitening
         outputs, noise = runs.outputs.flatten(0, 1), runs.noise.flatten(0, 1)
         cloned, anchor = self.clone.at(observation), options.caution * runs.anchor.flatten()
-        cost = options.caution * runs.risk + (anchor * self._departure(outputs, cloned)).view(shape)
 
-        rewards = self.practice.in_typical_rewards(runs.reward) - cost
-        values = self._value(runs.situation.flatten(0, 1)).view(-1, shape[1])
+        rewards = self.practice.in_typical_rewards(runs.reward) - options.caution * runs.risk
+        values = self._value(runs.situation.flatten(0, 1)).view(-1, runs.reward.shape[1])
         returns = lambda_returns(rewards, options.gamma * ~runs.ends, values, options.gae_lambda)
         advantage = (returns - values[:-1]).flatten()
         spread = advantage.std(correction=0).clamp(min=1e-6)
@@ -229,7 +229,9 @@ class ModelBased(BaseAgent):
                 cost = part.anchor * self._departure(outputs, part.cloned)
                 self.actor_optimizer.minimise((cost - clipped_gain(ratio, part.advantage)).mean())
         divergence = (ratio - 1 - ratio.log()).mean().item()
-        rate = self.actor_rate * (1.2 if divergence < self.options.policy_step else 1 / 1.5)
+        # Large steps jitter, which matters where the policy has to keep near the clone.
+        wanted = self.options.policy_step * (1 - _STEP_SHRINKAGE * self.practice.unsureness)
+        rate = self.actor_rate * (1.2 if divergence < wanted else 1 / 1.5)
         self.actor_rate = min(max(rate, _LOWEST_RATE), _HIGHEST_RATE)
 
     def _fit_critic(self, situation: Tensor, returns: Tensor) -> None:

@@ -47,7 +47,7 @@ class Runs(NamedTuple):
     risk: Tensor
     """What each step costs a cautious learner."""
     anchor: Tensor
-    """What it costs there to act as unlike the logged behaviour's clone as the log itself did."""
+    """The weight with which the actor is drawn there to the logged behaviour's clone."""
 
 
 class Practice:
@@ -85,8 +85,8 @@ class Practice:
 
     @property
     def unsureness(self) -> float:
-        """How unsure the simulator is of a typical logged step, from 0 to 1."""
-        return min(self._typical_doubt / _GREAT_DOUBT, 1)
+        """How unsure the simulator's networks are of a typical logged step, from 0 to 1."""
+        return 0.0 if self.simulator.is_linear else min(self._typical_doubt / _GREAT_DOUBT, 1)
 
     def in_typical_rewards(self, rewards: Tensor) -> Tensor:
         return ((rewards - self._origin) / self._unit).float()
@@ -152,6 +152,8 @@ class Practice:
         excess = (doubt / self._free_doubt - 1).clamp(0, _MOST_EXCESS)
         # The anchor holds hardest where the simulator is less sure than usual.
         anchor = _ANCHOR * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
+        if not self.simulator.is_linear:  # Where networks disagree much, they share errors too.
+            anchor *= (doubt / _GREAT_DOUBT).square().clamp(1, _MOST_EXCESS)
         care = min(self._stake, 1)
         return care * (excess + trespass), care * anchor
 
