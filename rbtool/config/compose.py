@@ -418,6 +418,12 @@ def _advise_on_key(key: str, known: Sequence[str], command: str) -> str:
     if key in _dotted_keys(built_in_file(other_command)):
         return f"It belongs to {other_command}, not to {command}."
     group, _, argument = key.partition(".")
+    if group == "agent" and any(one.startswith("agent.candidates.") for one in known):
+        _, _, name, *option = [*key.split("."), "", ""]
+        if f"agent.candidates.{name}.agent" in known and option[0]:
+            return f"To set an option that the candidate does not list, pass +{key}=..."
+        if any(argument in keys for keys in built_in_options(group).values()):
+            return f"With agent=auto, set it for a candidate: +agent.candidates.NAME.{argument}=..."
     if owners := [name for name, keys in built_in_options(group).items() if argument in keys]:
         return f"It belongs to {group}={' or '.join(owners)}. Another class may take +{key}=..."
     last_name = key.rpartition(".")[2]

@@ -187,7 +187,7 @@ def test_without_a_simulator_the_page_says_what_is_missing(tmp_path):
     log = drift_log(lambda x, random: random.uniform(-0.02, 0.02, x.shape), episodes=10)
     report, page = page_of(tmp_path, policy, data=log)
     text = words(page)
-    assert "has no simulator. None could be learned, since only 200 transitions" in text
+    assert "has no simulator. None could be learned, since there are only 200 transitions" in text
     assert "the policy's risk is unknown" in text
     assert "The policy goes beyond the logged range of action" in text
     assert re.search(r"moves action [\d.]+ times as far", text)

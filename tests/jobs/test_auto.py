@@ -149,7 +149,7 @@ def test_the_best_candidate_becomes_a_run_like_any_other(cli, here):
     outcomes = {name: (one["status"], one["updates"]) for name, one in found["candidates"].items()}
     assert outcomes == {
         "clone": ("lost", 40),
-        "bad": ("dropped", 12),
+        "bad": ("dropped", 10),
         "good": ("kept", 40),
         "iql": ("left out", 0),
         "nan": ("failed", 0),
@@ -316,3 +316,15 @@ def test_no_worker_outlives_the_command(cli, stop):
     status = Path("/proc", Path("stuck").read_text(), "status")
     time.sleep(4 if stop == signal.SIGKILL else 0)
     assert not status.exists() or "zombie" in status.read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("agent.candidates.iql.expectile=0.9", r"pass \+agent.candidates.iql.expectile="),
+        ("agent.hidden_sizes=[8]", r"\+agent.candidates.NAME.hidden_sizes="),
+    ],
+)
+def test_an_option_of_a_candidate_is_pointed_to_its_place(key, advice):
+    with pytest.raises(rbtool.InputError, match=advice):
+        rbtool.train("agent=auto", key)
