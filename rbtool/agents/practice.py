@@ -104,11 +104,9 @@ class Practice:
 
     def examples(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Draw standardised observations from the log, with their encoded actions."""
-        rows = self._draw_rows(count, generator)
+        signature, rows = self._signature, self._draw_rows(count, generator)
         actions = self._log.action_values(self.simulator.steps.action[rows])
-        return self._signature.encoder(self._observed(rows)), self._signature.actions.encode(
-            actions
-        )
+        return signature.encoder(self._observed(rows)), signature.actions.encode(actions)
 
     @torch.no_grad()
     def run(

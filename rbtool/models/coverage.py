@@ -99,9 +99,8 @@ def _paying_fringe(
         is_open: Which of those a state could pass.
     """
     reached, rewards = steps.successor[steps.continues], steps.reward[steps.continues]
-    if len(reached) < 1 / _FRINGE_SHARE:
-        is_open = torch.zeros_like(is_open)
-        reached, rewards = steps.state, steps.reward
+    if len(reached) < 1 / _FRINGE_SHARE:  # So few steps have no fringe.
+        return torch.empty(0, dtype=torch.long), ends.new_empty(0), ends.new_empty(0)
     correlations = torch.cat([reached, rewards[:, None]], dim=1).T.corrcoef()[-1, :-1]
     pays = torch.stack([-correlations, correlations]) > _PAYING_CORRELATION
     begins = reached.quantile(reached.new_tensor([_FRINGE_SHARE, 1 - _FRINGE_SHARE]), dim=0)
