@@ -27,7 +27,7 @@ MARKS = {"brax.md": "brax", "clusters.md": "ray", "remote-buffers.md": "ray"}
 
 # The whole of agent=auto would take two minutes for each page.
 FEWER_CANDIDATES = " ".join(
-    f"agent.candidates.{name}=null" for name in ("td3_bc", "td3_bc_bold", "iql", "cql", "cql_bold")
+    f"agent.candidates.{name}=null" for name in ("rebrac", "td3_bc_bold", "iql", "cql", "cql_bold")
 )
 SHORTER_AUTO = f"train agent=auto {FEWER_CANDIDATES} agent.candidates.model_based.updates=30"
 

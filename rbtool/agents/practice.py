@@ -16,16 +16,15 @@ from rbtool.models.bootstrap import Folds, Resamples
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.logged_steps import LoggedSteps, is_beyond_log
 from rbtool.models.signature import Signature, Task
-from rbtool.models.simulator import STAGES, Situation
+from rbtool.models.simulator import GREAT_DOUBT, STAGES, Situation
 from rbtool.models.system import SystemSteps
 
 MEMBERS = 4
 
 _FIRST_STATES_SHARE, _SHARE_OF_ONE_START = 0.2, 0.002
-_MEASURED_ROWS = 2048
 _FREE_DOUBT = 0.99
 """Doubt is no risk up to this quantile of the doubt about logged steps."""
-_LEAST_DOUBT, _GREAT_DOUBT = 1e-3, 0.04
+_LEAST_DOUBT = 1e-3
 _MOST_EXCESS = 10
 _OUTSIDE_COST, _OVERREACH_COST, _ANCHOR = 2.5, 10, 5
 
@@ -86,7 +85,7 @@ class Practice:
     @property
     def unsureness(self) -> float:
         """How unsure the simulator's networks are of a typical logged step, from 0 to 1."""
-        return 0.0 if self.simulator.is_linear else min(self._typical_doubt / _GREAT_DOUBT, 1)
+        return 0.0 if self.simulator.is_linear else min(self._typical_doubt / GREAT_DOUBT, 1)
 
     def in_typical_rewards(self, rewards: Tensor) -> Tensor:
         return ((rewards - self._origin) / self._unit).float()
@@ -150,16 +149,13 @@ class Practice:
         excess = (doubt / self._free_doubt - 1).clamp(0, _MOST_EXCESS)
         # The anchor holds hardest where the simulator is less sure than usual.
         anchor = _ANCHOR * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
-        if not self.simulator.is_linear:  # Where networks disagree much, they share errors too.
-            anchor *= (doubt / _GREAT_DOUBT).square().clamp(1, _MOST_EXCESS)
+        if not self.simulator.is_linear:
+            anchor *= (doubt / GREAT_DOUBT).square().clamp(1, _MOST_EXCESS)
         care = min(self._stake, 1)
         return care * (excess + trespass), care * anchor
 
     def _measure_doubt(self) -> None:
-        simulator, system = self.simulator, self.simulator.steps
-        rows = Resamples(system.weight.expand(MEMBERS, -1)).draw(_MEASURED_ROWS, self._generator)
-        step = simulator.step(simulator.start(rows), system.action[rows], self._generator)
-        doubts = simulator.doubt(step.features).clamp(min=_LEAST_DOUBT)
+        doubts = self.simulator.logged_doubts(self._generator).clamp(min=_LEAST_DOUBT)
         self._typical_doubt = doubts.median().item()
         self._free_doubt = doubts.quantile(_FREE_DOUBT).item()
 

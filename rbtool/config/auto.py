@@ -1,5 +1,6 @@
 """The options of `agent=auto`, and the config of each of its candidates."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -10,11 +11,12 @@ from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint, Node
 from rbtool.data.metadata import key_at
 from rbtool.errors import InputError, nearest
-from rbtool.options import Count, OptionError, Options, Range, check
+from rbtool.options import Count, OptionError, Options, Positive, PositiveOrZero, Range, check
 from rbtool.training.selection import CLONE
 
 DEFAULT_MINUTES = 10
 DEFAULT_HOLDOUT = 0.2
+_MOST_EFFORT = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +24,10 @@ class Auto(Options):
     """What `agent=auto` names. It is no agent, but a plan by which `train` tries several."""
 
     gamma: Annotated[float, Range(0, 0.9999)]
+    effort: Positive | None
     first_share: Annotated[float, Range(0, 1, excludes_low=True)]
     finalists: Count
+    overreach_fine: PositiveOrZero
     candidates: dict[Any, Any]
 
     def __post_init__(self) -> None:
@@ -57,7 +61,12 @@ def with_auto_defaults(config: TrainConfig) -> tuple[TrainConfig, Auto]:
     defaults = {"train.budget": f"{DEFAULT_MINUTES}min", "train.holdout": DEFAULT_HOLDOUT}
     values = config.resolved.values["train"]
     unset = {key: one for key, one in defaults.items() if values.get(key.split(".")[1]) is None}
-    return config.with_keys(unset), auto
+    config = config.with_keys(unset)
+    if auto.effort is None:  # The run records it, so that resuming with more time keeps the plan.
+        assert config.train.budget is not None
+        effort = min(max(config.train.budget / (60 * DEFAULT_MINUTES), 1), _MOST_EFFORT)
+        config, auto = config.with_keys({"agent.effort": effort}), replace(auto, effort=effort)
+    return config, auto
 
 
 def candidate_configs(config: TrainConfig, auto: Auto) -> dict[str, TrainConfig]:
@@ -84,7 +93,7 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
     changes = {
         "agent": node | {"gamma": auto.gamma},
         "logger": built_in_options("logger")["csv"],
-        "train.steps": updates,
+        "train.steps": math.ceil((auto.effort or 1) * updates),
         "train.budget": None,
         "train.eval_every": 0,
         "train.eval_episodes": None,

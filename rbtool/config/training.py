@@ -19,6 +19,7 @@ from rbtool.agents.sac import SAC
 from rbtool.buffers.tensors import resolve_device
 from rbtool.config.build import build_collector, check_collector
 from rbtool.config.environments import choose_env, collected_scores, reference_scores
+from rbtool.config.given_buffers import given_parts
 from rbtool.config.groups import option_of
 from rbtool.config.preprocessing import require_no_running_statistics, require_raw_sources
 from rbtool.config.schemas import TrainConfig
@@ -162,8 +163,6 @@ class AgentPlan:
     def build(self, task: Task, data: TrainingData | None) -> Agent:
         """Build an untrained agent, and refuse it if its policy could not be saved."""
         frames = self._config.buffer.frame_stack
-        if "log" in self.needs:
-            self._require_plain_batches()
         agent = self._blueprint.build(with_frame_stack(task, frames))
         if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
             raise InputError(
@@ -178,15 +177,20 @@ class AgentPlan:
             )
         return agent
 
-    def _require_plain_batches(self) -> None:
-        """Refuse the keys that shape batches, for an agent that does not learn from those."""
+    def require_usable_batches(self, sources: Sequence[object]) -> None:
+        """Refuse whatever shapes batches, for an agent that does not learn from those."""
+        if "log" not in self.needs:
+            return
         config = self._config
+        parts = given_parts(config, sources, gamma=None, resumed=None)
         given = {
             "sampler": option_of("sampler", config.sampler["_target_"]) != "random",
             "writer": option_of("writer", config.writer["_target_"]) != "round_robin",
             "buffer.n_step": config.buffer.n_step,
             "buffer.transforms": config.buffer.transforms,
             "train.data_weights": config.train.data_weights,
+            "buffer with a sampler of its own": any(one.uses_sampler for one in parts),
+            "buffer with transforms": any(one.transforms for one in parts),
         }
         for key in filter(given.get, given):
             raise InputError(f"{self.name} learns from the whole log, so it takes no {key}.")

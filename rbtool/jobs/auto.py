@@ -18,6 +18,7 @@ from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint
 from rbtool.config.training import AgentPlan
 from rbtool.errors import InputError
+from rbtool.evaluation.judge.steps import are_long
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs import train
 from rbtool.jobs.candidates import Contest, Workbench
@@ -76,6 +77,9 @@ def _prepare_bench(
     task = plan.task(data, inputs.env, None)
     given_parts(config, inputs.sources, auto.gamma, inputs.resumed)
     facts = train.source_facts(config, inputs)
+    # The value of a first state says little of a long episode, such as whether it ends in a fall.
+    is_long = are_long(data.summary.steps, len(data.summary.episodes.lengths), auto.gamma)
+    facts["starts"] = "all" if is_long else None
     viewer = AgentPlan(candidates[CLONE]).build(task, data).policy.cpu()
     viewer.metadata.update(facts)
     if not config.resuming:

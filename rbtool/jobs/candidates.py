@@ -305,6 +305,8 @@ class Workbench:
             trace=trace,
             gamma=self.auto.gamma,
             seed=seed,
+            starts=self.facts["starts"],
+            is_choosing=role == "choosing",
             deadline=Deadline(part_way(stop_by, _JUDGES_LEARNING)),
         )
         judge.prepare()
@@ -324,6 +326,7 @@ class Workbench:
         ]
         with suppress(OutOfTime):
             for position, verdict in judge.each_verdict(candidates):
-                findings[candidates[position].name] = standing(verdict), verdict.to_json()
+                found = standing(verdict, self.auto.overreach_fine)
+                findings[candidates[position].name] = found, verdict.to_json()
             return findings, judge.deadline.was_reached
         return findings, True

@@ -277,7 +277,7 @@ def _judge_on_data(
             trace=trace_of_cause(data.datasets, data.summaries),
             gamma=gamma,
             seed=flags.seed or 0,
-            starts=flags.starts,
+            starts=flags.starts or _common_starts(policies),
             method=flags.method,
             on_progress=lambda what, done, total: progress.update(done, what, total),
         )
@@ -308,6 +308,7 @@ def build_judge(
     seed: int,
     starts: Starts | None = None,
     method: Method | None = None,
+    is_choosing: bool = False,
     on_progress: OnProgress = lambda what, done, total: None,
     deadline: Deadline | None = None,
 ) -> Judge:
@@ -327,6 +328,7 @@ def build_judge(
         method=method,
         trace=trace,
         is_collected=all(one.is_collected and one.metadata.provenance for one in data.summaries),
+        is_choosing=is_choosing,
         on_progress=on_progress,
         deadline=deadline,
     )
@@ -453,6 +455,11 @@ def _was_trained_on(policy: Policy, data: TrainingData, part: Part) -> bool | No
     if part == "holdout":
         return bool(policy.metadata.get("holdout_was_seen"))
     return not set(policy.metadata.get("fingerprints", ())).isdisjoint(data.fingerprints) or None
+
+
+def _common_starts(policies: Policies) -> Starts | None:
+    """Return the states by whose values `agent=auto` chose, if it did so for all the runs."""
+    return "all" if all(one.metadata.get("starts") == "all" for one in policies.values()) else None
 
 
 def _common_gamma(policies: Policies) -> float:

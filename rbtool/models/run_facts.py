@@ -46,6 +46,7 @@ class RunFacts(_SavedFacts, total=False):
     gamma: float | None
     holdout_was_seen: bool
     buffer_parts: list[dict[str, Any]]
+    starts: Literal["all"] | None
 
 
 class _SavedPolicyFacts(_SavedFacts, total=False):

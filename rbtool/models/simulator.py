@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rbtool.models.bootstrap import Folds, OnUpdate, Recipe, Scaling, evenly_drawn
+from rbtool.models.bootstrap import Folds, OnUpdate, Recipe, Resamples, Scaling, evenly_drawn
 from rbtool.models.coverage import Coverage
 from rbtool.models.forecaster import Forecaster, Guess, Logits
 from rbtool.models.jumps import Ending, Modes, Outlook
@@ -27,7 +27,11 @@ MOST_FEATURES = 64
 STAGES = (500, 1000, 2000, 4000, 8000)
 """The updates in each stage of learning. Whoever uses a simulator stops once it is good enough."""
 
+GREAT_DOUBT = 0.04
+"""Networks that disagree so much on a typical step also share errors, which add up over a run."""
+
 _TESTED_ROWS = 32_000
+_DOUBTED_ROWS = 2048
 _FORECASTS = 1024
 _FEW_YOUNG_STEPS = 0.01
 
@@ -255,6 +259,12 @@ class Simulator:
             gaps[..., self._inputs] = 0
         distances: Tensor = gaps.norm(dim=-1)
         return distances
+
+    def logged_doubts(self, generator: torch.Generator) -> Tensor:
+        """Return the `doubt` about a sample of the logged steps."""
+        weights = self.steps.weight.expand(len(self._tested), -1)
+        rows = Resamples(weights).draw(_DOUBTED_ROWS, generator)
+        return self.doubt(self.step(self.start(rows), self.steps.action[rows], generator).features)
 
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""

@@ -37,24 +37,28 @@ _BIASED_BY = {
 }
 """The doubts under which an estimate may be biased. The others only make it less sure."""
 _MOST_EXTREME = 0.05
-_OVERREACH_FINE = 200
-"""A step at the log's very end, on a side where the reward rises, is taken to cost so many
-deviations of the reward. The logged controller may have kept to a limit there, and breaking one can
-cost far more than any logged step."""
+_HOPELESS_SHARE = 0.7
 
 
 class Standing(NamedTuple):
     bound: float
-    """The least improvement on the log that can be counted on. The highest bound wins."""
+    """An improvement on the log that is likely to be reached. The highest bound wins."""
     objection: str | None = None
     """Why the policy is not favoured, whatever its bound."""
 
 
-def standing(verdict: Verdict) -> Standing:
-    """Say how a verdict counts in the choice."""
+def standing(verdict: Verdict, overreach_fine: float) -> Standing:
+    """Say how a verdict counts in the choice.
+
+    Args:
+        overreach_fine: A step at the log's very end, on a side where the reward rises, is taken to
+            cost so many deviations of the reward. The logged controller may have kept to a limit
+            there, and breaking one can cost far more than any logged step.
+    """
     improvement, steps = verdict.improvement, verdict.steps
-    fine = _OVERREACH_FINE * steps.reward.std().item() * steps.horizon * verdict.estimate.overreach
-    bound = improvement.low - fine
+    fine = overreach_fine * steps.reward.std().item() * steps.horizon * verdict.estimate.overreach
+    # The interval's own end would prefer a sure gain of nothing to a large one that is likely.
+    bound = (improvement.value + improvement.low) / 2 - fine
     for doubt in verdict.doubts:
         if doubt.kind in _BIASED_BY:
             return Standing(bound, _BIASED_BY[doubt.kind])
@@ -100,6 +104,12 @@ class CandidateRecord:
         """A key that sorts the best first."""
         return bool(self.objection), math.inf if self.bound is None else -self.bound
 
+    def is_far_behind(self, leader: Self) -> bool:
+        """Return whether it gains at best a small share of what the leader is sure to."""
+        if leader.objection or leader.bound is None or self.improvement is None:
+            return False
+        return max(self.improvement["high"], 0) < _HOPELESS_SHARE * leader.bound
+
 
 @dataclass
 class Selection:
@@ -124,8 +134,11 @@ class Selection:
         return [c for c in self.candidates if c.status == "in the running" and c.name != CLONE]
 
     def drop_all_but(self, count: int) -> None:
-        """End the first round, after which only the best few go on."""
-        for one in sorted(self.rivals, key=lambda one: one.rank)[count:]:
+        """End the first round, after which only the best few go on, unless they are far behind."""
+        ranked = sorted(self.rivals, key=lambda one: one.rank)
+        for place, one in enumerate(ranked):
+            if place < count and not one.is_far_behind(ranked[0]):
+                continue
             one.status = "dropped"
             one.reason = "there was no time for it" if one.bound is None else "others were ahead"
             one.reason = one.objection or one.reason

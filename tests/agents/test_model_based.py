@@ -113,6 +113,14 @@ def test_what_it_cannot_use_is_refused(rows, keys, cause, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_buffer_with_transforms_is_refused(tmp_path):
+    schema = {"observation": ["temp"], "action": HEAT, "reward": "next.temp"}
+    buffer = rbtool.load_dataset(room(random_heat()), schema=schema)
+    buffer.append_transform(lambda batch: batch)
+    with pytest.raises(rbtool.InputError, match="takes no buffer with transforms"):
+        rbtool.train("agent=model_based", data=buffer, out=tmp_path / "run")
+
+
 def test_it_does_not_collect(tmp_path):
     with pytest.raises(rbtool.InputError, match="learns from a log alone"):
         rbtool.train("agent=model_based", "mode=online", "env=cartpole", out=tmp_path)

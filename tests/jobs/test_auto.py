@@ -20,9 +20,11 @@ from rbtool.config.groups import built_in_options
 from rbtool.evaluation.judge.estimator import Deadline
 from rbtool.jobs.evaluate import build_judge
 from rbtool.logs.schema import Schema
+from rbtool.models.structure import Structure
 from rbtool.sources import open_source
 from rbtool.training import workers
 from rbtool.training.data import TrainingData
+from rbtool.training.selection import standing
 from tests.helpers import child_environment
 from tests.jobs.support import collected, weights
 
@@ -234,6 +236,33 @@ def test_an_update_that_outlasts_its_time_is_abandoned(cli, here):
     outcome = cli.ok(f"train {plan(slow=own(Stuck))} {log()} train.budget=10s out=r")
     assert "Time was short" in outcome.out
     assert rbtool.load_policy("r").metadata["updates"] == 30
+
+
+def test_a_longer_budget_makes_a_longer_plan_which_resuming_keeps(cli, here):
+    cli.ok(f"train {plan(good=LEARNER)} {log()} train.budget=20min out=r")
+    cli.ok("train --resume r train.budget=1h")
+    assert rbtool.load_policy("r").metadata["updates"] == 80
+    assert yaml.safe_load(Path("r/config.yaml").read_text())["agent"]["effort"] == 2
+
+
+@pytest.mark.slow
+def test_long_episodes_are_judged_by_all_their_states_and_a_rough_simulator_ranks_nothing(
+    cli, here, monkeypatch
+):
+    monkeypatch.setattr("rbtool.evaluation.judge.model_based.GREAT_DOUBT", 0)
+    monkeypatch.setattr("rbtool.models.simulator.Simulator.is_linear", False)
+    monkeypatch.setattr("rbtool.models.simulator.find_structure", lambda *_: Structure())
+    methods = []
+
+    def noting(verdict, fine):
+        methods.append(verdict.grounds.method)
+        return standing(verdict, fine)
+
+    monkeypatch.setattr("rbtool.jobs.candidates.standing", noting)
+    collected("env=pendulum collector.total_frames=4000 +env.kwargs.max_episode_steps=20")
+    cli.ok(f"train {plan()} data=d agent.gamma=0.8 train.eval_every=0 out=r")
+    assert methods[0] == "fqe" and selection("r")["estimate"]["starts"] == "all"
+    assert rbtool.evaluate("r", data="d")["estimate"] == selection("r")["estimate"]
 
 
 def test_an_absurd_budget_gives_the_clone_and_says_so(cli, here):

@@ -8,8 +8,8 @@ from rbtool.evaluation.judge.verdict import Interval
 from rbtool.training.selection import CandidateRecord, Selection, standing
 
 
-def winner(overreach=0.0, extreme=0.0, **found):
-    """Choose among candidates, each given as its improvement, its bound and its doubts' kinds."""
+def judged(overreach=0.0, extreme=0.0, fine=200, **found):
+    """Record candidates, each given as its improvement, its low end and its doubts' kinds."""
     selection = Selection([CandidateRecord(name, "Agent", 1) for name in found])
     for name, (value, low, *kinds) in found.items():
         improvement = Interval(value, low, 2 * value - low)
@@ -22,20 +22,39 @@ def winner(overreach=0.0, extreme=0.0, **found):
             doubts=[Doubt(k, "") for k in kinds],
         )
         estimate = {"improvement": improvement._asdict(), "warning_kinds": kinds}
-        selection[name].take(1, standing(verdict), estimate)
+        selection[name].take(1, standing(verdict, fine), estimate)
+    return selection
+
+
+def winner(*arguments, **found):
+    selection = judged(*arguments, **found)
     selection.choose(found)
     return selection.winner
 
 
 def test_the_highest_bound_wins_and_not_the_highest_estimate():
-    assert winner(clone=(0, -2), bold=(9, -1), sure=(3, 1)) == "sure"
+    assert winner(clone=(0, -2), bold=(4, -3), sure=(3, 1)) == "sure"
+
+
+def test_a_large_likely_gain_beats_a_sure_gain_of_next_to_nothing():
+    assert winner(clone=(0, -1), likely=(11, -4), idle=(0.1, -1)) == "likely"
+
+
+@pytest.mark.parametrize(
+    ("leader", "finalists"),
+    [((10, 8), ["a", "b"]), ((100, 98), ["a"]), ((100, 98, "poor_model"), ["b", "c"])],
+)
+def test_finalists_are_the_best_few_that_are_not_far_behind(leader, finalists):
+    selection = judged(clone=(0, -1), a=leader, b=(7, 5), c=(6, 5))
+    selection.drop_all_but(2)
+    assert selection.finalists == finalists
 
 
 @pytest.mark.parametrize(
     ("rival", "kept"),
     [
         ((1, -1), "rival"),
-        ((1, -3), "clone"),
+        ((1, -4), "clone"),
         ((-0.5, -1), "clone"),
         ((5, 4, "determined_actions", "not_converged"), "rival"),
         ((5, 4, "not_converged", "unobserved_cause"), "clone"),
@@ -46,9 +65,11 @@ def test_a_rival_must_be_favoured_to_beat_the_clone(rival, kept):
     assert winner(clone=(0, -2), rival=rival) == kept
 
 
-@pytest.mark.parametrize(("overreach", "kept"), [(0.0001, "rival"), (0.1, "clone")])
-def test_a_gain_that_comes_from_pressing_on_the_logs_limits_does_not_count(overreach, kept):
-    assert winner(overreach, clone=(0, -2), rival=(5, 4)) == kept
+@pytest.mark.parametrize(
+    ("overreach", "fine", "kept"), [(0.0001, 200, "rival"), (0.1, 200, "clone"), (0.1, 0, "rival")]
+)
+def test_a_gain_that_comes_from_pressing_on_the_logs_limits_does_not_count(overreach, fine, kept):
+    assert winner(overreach, fine=fine, clone=(0, -2), rival=(5, 4)) == kept
 
 
 @pytest.mark.parametrize(("extreme", "kept"), [(0.0, "rival"), (0.5, "clone"), (None, "clone")])

@@ -48,6 +48,8 @@ class Judge:
         schema: Has what the user knows: the reward's formula, the inputs and the effects.
         trace: What `hidden_causes.trace_of_cause` found in the data that the steps are from.
         is_collected: Whether rbtool collected the data, so that nothing hidden drove its actions.
+        is_choosing: Whether the verdicts serve to pick among policies that differ little. A rough
+            simulator cannot rank those, and then only says how far each one overreaches.
         deadline: After it, fits are left as they are, and a verdict doubts any that are unsettled.
     """
 
@@ -61,13 +63,15 @@ class Judge:
         trace: Doubt | None,
         is_collected: bool,
         on_progress: OnProgress,
+        is_choosing: bool = False,
         deadline: Deadline | None = None,
     ) -> None:
         require_known_names(schema.effects or {}, steps)
         self.steps, self.deadline = steps, deadline or Deadline()
-        self.estimator, memory = _choose(
-            steps, policies, method, schema, bool(trace), on_progress, self.deadline
+        self.estimator, memory, set_aside = _choose(
+            steps, policies, method, schema, bool(trace), is_choosing, on_progress, self.deadline
         )
+        self._lookout = set_aside if is_choosing else None
         self.model = model = self.estimator if isinstance(self.estimator, ModelEstimator) else None
         """The estimator, if it is the one that has a simulator."""
 
@@ -114,6 +118,9 @@ class Judge:
 
     def verdict(self, candidate: Candidate) -> Verdict:
         estimate = self.estimator.estimate(*candidate)
+        if self._lookout:
+            overreach = self._lookout.overreach(candidate.policy, candidate.name)
+            estimate = estimate._replace(overreach=overreach)
         checks = [
             doubts.unsupported_actions(estimate),
             doubts.unseen_states(estimate),
@@ -140,10 +147,11 @@ def _choose(
     method: Method | None,
     schema: Schema,
     has_trace: bool,
+    is_choosing: bool,
     on_progress: OnProgress,
     deadline: Deadline,
-) -> tuple[Estimator, Memory]:
-    """Return the estimator, and the memory that the system was found to have."""
+) -> tuple[Estimator, Memory, ModelEstimator | None]:
+    """Return the estimator, the system's memory, and any simulator that was set aside."""
     reason = why_no_model(steps, policies)
     if method == "model" and reason:
         raise InputError(f"--method model cannot be used, since {reason}. Use --method fqe.")
@@ -152,16 +160,21 @@ def _choose(
     if method == "dr" or (method is None and prefers_doubly_robust(steps, policies)):
         memory = NO_MEMORY if reason or steps.is_one_step else memory_of_table(steps)
         if method or not memory:
-            return DoublyRobustEstimator(steps, on_progress), memory
+            return DoublyRobustEstimator(steps, on_progress), memory, None
 
     # Even for another method, a first simulator shows whether the system has a memory.
     model = None if reason else ModelEstimator(steps, schema, has_trace, on_progress, deadline)
     memory = model.structure.memory if model else NO_MEMORY
-    if model and method != "fqe" and (method or memory or model.reproduces_log()):
-        return model, memory
+    if model and method != "fqe":
+        if method or memory:
+            return model, memory, None
+        if is_choosing and model.is_rough():
+            reason = "the simulator is too rough to rank policies"
+        elif model.reproduces_log():
+            return model, memory, None
     if method is None:
         logger.info(f"Fitted Q evaluation is used, since {reason or doubts.POOR_MODEL}.")
-    return FittedQEstimator(steps, on_progress, deadline), memory
+    return FittedQEstimator(steps, on_progress, deadline), memory, model
 
 
 def _with_simulator(grounds: Grounds, estimator: ModelEstimator, names: Sequence[str]) -> Grounds:

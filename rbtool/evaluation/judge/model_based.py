@@ -43,7 +43,7 @@ from rbtool.models.bootstrap import Folds, Scaling, evenly_drawn
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.logged_steps import is_beyond_log
 from rbtool.models.policy import Policy
-from rbtool.models.simulator import STAGES, Simulator
+from rbtool.models.simulator import GREAT_DOUBT, STAGES, Simulator
 
 PRESENT_SHARE = 0.1
 """A system that drifts is valued as it was in this last share of the log."""
@@ -182,6 +182,19 @@ class ModelEstimator:
         """Return whether the learned controller, in the simulator, earns what the log shows."""
         stages = itertools.takewhile(self._has_time_for, range(len(STAGES[:_STAGES_TO_REPRODUCE])))
         return any(self._stage(number).reproduces_log for number in stages)
+
+    def is_rough(self) -> bool:
+        """Return whether the simulator's networks are too unsure to show small differences."""
+        simulator = self._stage(_FEWEST_STAGES - 1).simulator
+        doubts = simulator.logged_doubts(torch.Generator().manual_seed(self._steps.seed))
+        return not simulator.is_linear and doubts.median().item() > GREAT_DOUBT
+
+    def overreach(self, policy: Policy, name: str) -> float:
+        """Return `Estimate.overreach` alone, from the simulator as it is."""
+        stage = self._stages[-1]
+        drive = policy_driver(policy, self._steps, self.starts)
+        own = self._run(stage.simulator, drive, f"Running {name}")
+        return max(0.0, own.overreach - stage.overreach)
 
     def prepare(self) -> None:
         """Go through the stages that any estimate needs."""

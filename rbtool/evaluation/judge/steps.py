@@ -116,9 +116,13 @@ class JudgedSteps(LoggedSteps):
         return Choices(torch.cat([policy.features(leaves), *unobserved], dim=1), logged, chosen)
 
     def _usual_starts(self) -> Starts:
-        are_long = self.count > 2 * self.horizon * self.episodes
-        are_few = self.episodes < (ENOUGH_BLOCKS if are_long else 5)
-        return "all" if are_few else "episodes"
+        enough = ENOUGH_BLOCKS if are_long(self.count, self.episodes, self.gamma) else 5
+        return "all" if self.episodes < enough else "episodes"
+
+
+def are_long(steps: int, episodes: int, gamma: float) -> bool:
+    """Return whether most of a usual episode lies beyond the horizon of its first state."""
+    return steps > 2 / (1 - gamma) * episodes
 
 
 def _at_most(count: int, flags: Array, random: np.random.Generator) -> Array:
