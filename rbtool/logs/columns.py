@@ -436,13 +436,12 @@ class LogColumns:
             if role != "next_missing"
         }
         bounds = {
-            key: {"low": _one_or_all(entry.low), "high": _one_or_all(entry.high)}
+            key: {name: _one_or_all(values) for name, values in asdict(entry).items() if values}
             for key, entry in (given.action or {}).items()
-            if entry.low
         }
         if labels:
             entries["action"] = {self.roles.action[0]: {"labels": list(labels)}}
-        elif bounds:
+        elif any(bounds.values()):
             entries["action"] = bounds.get(None, bounds)
         if given.reward is not None:
             entries["reward"] = given.reward

@@ -201,13 +201,16 @@ class Log(Dataset):
         """Decide whether the actions are discrete, and set their dtype, names and space."""
         records, metadata = self._records, self.metadata
         values, labels = records.arrays["action"], records.labels.get("action")
-        is_bounded = any(entry.low for entry in (self._columns.schema.action or {}).values())
-        if labels and is_bounded:
+        entries = (self._columns.schema.action or {}).values()
+        is_bounded = any(entry.low for entry in entries)
+        is_amount = is_bounded or any(entry.max_change for entry in entries)
+        if labels and is_amount:
             raise InputError(
-                f"The schema gives bounds for {quoted_list(self._roles.action)}, which holds "
-                f"labels such as {shown(labels.names[0])}. Give `labels` instead."
+                f"The schema gives {'bounds' if is_bounded else 'max_change'} for "
+                f"{quoted_list(self._roles.action)}, which holds labels such as "
+                f"{shown(labels.names[0])}. Give `labels` instead."
             )
-        whole = _whole_range(values) if values[0].size == 1 and not is_bounded else None
+        whole = _whole_range(values) if values[0].size == 1 and not is_amount else None
         is_discrete = bool(labels or (whole and are_choices(*whole)))
         dtype = np.int64 if is_discrete else np.result_type(self._float_dtype("action"), np.float32)
         self._dtypes["action"] = np.dtype(dtype)

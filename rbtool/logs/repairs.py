@@ -101,7 +101,8 @@ class RepairedDataset(Dataset):
             first = next(self._read_source())
 
         self._actions = self._reward = self._causes = None
-        if first and schema.action:
+        entries = (schema.action or {}).values()
+        if first and any(entry.low or not entry.max_change for entry in entries):
             self._actions = _ActionRepair(schema.action, first, source)
             source.use_action_space(self._actions.space)
         self._copy_from_source()

@@ -115,6 +115,7 @@ Duration: TypeAlias = Annotated[
     Positive, BeforeValidator(_to_seconds), Wanted("a duration above 0, such as 90s or 1h30min")
 ]
 Bounds: TypeAlias = Annotated[tuple[Annotated[Finite, _FROM_TEXT], ...], _ONE_OR_MORE]
+Changes: TypeAlias = Annotated[tuple[Annotated[Positive, _FROM_TEXT], ...], _ONE_OR_MORE]
 Shift: TypeAlias = Annotated[Whole, _FROM_TEXT, Wanted("a whole number other than 0", bool)]
 Encoding: TypeAlias = Annotated[
     Text, AfterValidator(_codec_name), Wanted("a text encoding, such as cp1252 or shift_jis")
@@ -137,10 +138,12 @@ class SchemaSection(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ActionSchema(SchemaSection):
-    """An entry under `action`: bounds or labels. A single bound serves all of a column's values."""
+    """An entry under `action`: bounds or labels. One number serves all of a column's values."""
 
     low: Bounds = ()
     high: Bounds = ()
+    max_change: Changes = ()
+    """The most by which a policy may move the action from one step to the next."""
     labels: tuple[Annotated[Text, BeforeValidator(_to_label)], ...] = ()
 
     def __post_init__(self) -> None:
@@ -153,6 +156,10 @@ class ActionSchema(SchemaSection):
             raise OptionError("low", "must have one value, or as many as high.")
         if any(low[i % len(low)] >= high[i % len(high)] for i in range(width)):
             raise OptionError("low", "must be below high.")
+        if self.max_change and self.labels:
+            raise OptionError("max_change", "is for amounts, and cannot go with labels.")
+        if width > 1 and len(self.max_change) not in (0, 1, width):
+            raise OptionError("max_change", "must have one value, or as many as the bounds.")
         if len(set(map(label_key, self.labels))) < len(self.labels):
             raise OptionError("labels", "must have each label once, whatever its letter case.")
 

@@ -269,3 +269,24 @@ def test_schemas_and_repairs_need_no_table_library():
         "assert not {'pandas', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_max_change_makes_whole_numbers_amounts_and_is_written_out(tmp_path):
+    path = csv(tmp_path, "obs,heat / 1,0 / 2,1 / 3,2")
+    read = Read(path, {"action": {"heat": {"max_change": "2"}}})
+    assert read.data.schema.action["heat"].max_change == (2.0,)
+    assert read.arrays["action"].dtype == np.float32
+    assert read.data.inferred_schema()["action"] == {"heat": {"max_change": 2.0}}
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"max_change": 0}, "above 0"),
+        ({"max_change": 1, "labels": ["a", "b"]}, "cannot go with labels"),
+        ({"max_change": [1, 1, 1], "low": [0, 0], "high": 1}, "as many as the bounds"),
+    ],
+)
+def test_a_wrong_max_change_is_refused(tmp_path, entry, cause):
+    with pytest.raises(InputError, match=f"max_change.*{cause}"):
+        Read(csv(tmp_path, "obs,heat / 1,0 / 2,1"), {"action": {"heat": entry}})
