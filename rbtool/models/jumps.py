@@ -16,6 +16,8 @@ from rbtool.models.system import SystemSteps
 _MOST_JOINT_MODES = 64
 _TERMINAL_SHARE = 0.05
 """Rare terminals are drawn more often, so that they make up this share of a batch."""
+_FEWEST_CROSSINGS = 3
+"""Fewer terminals may well lie at the end of some range by chance."""
 _LEAST_CHANCE = 1e-6
 _FITTED_ROWS, _NEWTON_STEPS, _PRIOR = 8192, 12, 0.01
 
@@ -66,17 +68,14 @@ class Ending:
 
     def choose_rule(self, outlook: Outlook, rows: Tensor) -> EndingRule:
         """Test the rules on held-out rows. A later one must win by more than luck would explain."""
-        rules: list[EndingRule] = [
-            self._crossing(outlook, rows),
-            self._linear,
-            attrgetter("logits"),
-        ]
+        crossing = self._crossing(outlook, rows)
+        rules: list[EndingRule] = [*filter(None, [crossing]), self._linear, attrgetter("logits")]
         margin = 1 + 2 / math.sqrt(self._count)
         losses = [self.loss(rule(outlook), rows) * margin**n for n, rule in enumerate(rules)]
         return rules[int(torch.stack(losses).argmin())]
 
-    def _crossing(self, outlook: Outlook, rows: Tensor) -> EndingRule:
-        """Return the rule that an episode ends at those ends of the ranges where terminals lie."""
+    def _crossing(self, outlook: Outlook, rows: Tensor) -> EndingRule | None:
+        """Return the rule that an episode ends at the limits where terminals lie, if any do."""
         outermost = torch.cat([self._steps.state, -self._steps.state], dim=1).topk(6, dim=0).values
         # A limit lies beyond the outermost state, by about as much as the outer ones lie apart.
         members = len(rows)
@@ -94,7 +93,7 @@ class Ending:
             chance = (chances(outlook) * is_limit).sum(dim=2).clamp(_LEAST_CHANCE, 1 - 1e-4)
             return chance.logit().float() + math.log(self._boost)
 
-        return rule
+        return rule if is_limit.any() and self._count >= _FEWEST_CROSSINGS else None
 
     def _linear(self, outlook: Outlook) -> Tensor:
         present = outlook.features[..., : self._slopes.shape[1] - 1]

@@ -87,6 +87,16 @@ def test_an_episode_ends_where_the_logged_ones_did(tank):
     assert step(tank, [548, 0], 0.0).ending.min() > 0.9
 
 
+def test_a_single_terminal_makes_ending_likelier_toward_its_state():
+    random = np.random.default_rng(0)
+    state, action = random.normal(size=(ROWS, 2)), random.uniform(-1, 1, ROWS)
+    state[0] = 2.2, 2.2  # This is at the end of neither column's range.
+    steps = as_steps(state, action, action, 0.9 * state, np.arange(ROWS) == 0, np.ones(ROWS, bool))
+    simulator = learn(steps)
+    near, far = (step(simulator, [one, one], 0.0).ending.mean() for one in (2.2, -2.2))
+    assert near > 0.01 > 100 * far
+
+
 def test_a_run_that_pushes_beyond_a_log_with_terminals_is_held_and_then_lost(tank):
     now, flags = tank.start(tank.steps.state[:, 0].argmin().expand(MEMBERS, 50)), []
     for _ in range(7):
