@@ -1,6 +1,5 @@
 """The options of `agent=auto`, and the config of each of its candidates."""
 
-import math
 import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -93,7 +92,7 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
     changes = {
         "agent": node | {"gamma": auto.gamma},
         "logger": built_in_options("logger")["csv"],
-        "train.steps": math.ceil((auto.effort or 1) * updates),
+        "train.steps": max(1, round((auto.effort or 1) * updates)),
         "train.budget": None,
         "train.eval_every": 0,
         "train.eval_episodes": None,

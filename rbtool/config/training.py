@@ -177,12 +177,12 @@ class AgentPlan:
             )
         return agent
 
-    def require_usable_batches(self, sources: Sequence[object]) -> None:
+    def require_usable_batches(self, sources: Sequence[object], resumed: Checkpoint | None) -> None:
         """Refuse whatever shapes batches, for an agent that does not learn from those."""
         if "log" not in self.needs:
             return
         config = self._config
-        parts = given_parts(config, sources, gamma=None, resumed=None)
+        parts = given_parts(config, sources, gamma=None, resumed=resumed)
         given = {
             "sampler": option_of("sampler", config.sampler["_target_"]) != "random",
             "writer": option_of("writer", config.writer["_target_"]) != "round_robin",

@@ -142,7 +142,7 @@ class Contest:
         for name, found in self._findings(job).items():
             self._policies[name] = policies[name]
             selection[name].take(policies[name].metadata["updates"], *found)
-        if not self._policies and is_first:
+        if not self._policies:
             raise _NoJudgeError(f"{self._budget} left no time to judge the candidates.")
 
     def _train(self, wanted: Mapping[str, int], limit: float) -> dict[str, int]:

@@ -300,7 +300,7 @@ def _require_same_data(config: TrainConfig, data: TrainingData | None, resumed: 
 def _build_agent(config: TrainConfig, plan: AgentPlan, task: Task, inputs: RunInputs) -> Agent:
     """Build the agent, and give it the state of any checkpoint that it starts from."""
     resumed, earlier = inputs.resumed, inputs.earlier
-    plan.require_usable_batches(inputs.sources)
+    plan.require_usable_batches(inputs.sources, resumed)
     agent = plan.build(task, inputs.data)
     if resumed:
         _require_same_variables(config, plan.gamma(agent), resumed)

@@ -67,7 +67,7 @@ def standing(verdict: Verdict, overreach_fine: float) -> Standing:
     is_unsupported = any(doubt.kind == "unsupported_actions" for doubt in verdict.doubts)
     if is_unsupported and (extreme is None or extreme > _MOST_EXTREME):
         return Standing(bound, "it takes actions that the log never tried")
-    if not improvement.value > 0:
+    if not improvement.value > verdict.rounding:
         return Standing(bound, "its estimate is not above the log's")
     if not improvement.value > fine:
         return Standing(bound, "its gain comes from pressing on the log's limits")
@@ -145,14 +145,22 @@ class Selection:
         self.finalists = [one.name for one in self.rivals]
 
     def choose(self, judged: Collection[str]) -> None:
-        """Pick the favoured candidate with the highest bound, or else the clone."""
+        """Pick the favoured candidate with the highest bound, or else the clone.
+
+        One that was dropped still counts as it then was, since those ahead may have fallen back.
+        """
         bar = self[CLONE].bound
         for one in self.rivals:
             if one.objection or one.name not in judged or one.bound is None:
                 one.reason = one.objection or "there was no time for it"
-            elif one.bound <= (0 if bar is None else bar):
+            elif not _is_above(one.bound, bar):
                 one.reason = "its bound does not beat the clone's"
         favoured = [one for one in self.rivals if one.reason is None]
+        favoured += [
+            one
+            for one in self.candidates
+            if one.status == "dropped" and not one.objection and _is_above(one.bound, bar)
+        ]
         if not favoured:
             self.keep(CLONE, f"The evidence favours no candidate over the log. {_CLONE_IS_NO_GAIN}")
             return
@@ -206,3 +214,7 @@ class Selection:
         except DECODING_ERRORS:
             pass
         raise InputError(f"{path} is no record of this run's candidates. Delete it to choose anew.")
+
+
+def _is_above(bound: float | None, clone_bound: float | None) -> bool:
+    return bound is not None and bound > (clone_bound or 0)

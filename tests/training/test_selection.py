@@ -19,6 +19,7 @@ def judged(overreach=0.0, extreme=0.0, fine=200, **found):
                 extreme_share=extreme, overreach=overreach * (name != "clone")
             ),
             improvement=improvement,
+            rounding=1e-9,
             doubts=[Doubt(k, "") for k in kinds],
         )
         estimate = {"improvement": improvement._asdict(), "warning_kinds": kinds}
@@ -56,6 +57,7 @@ def test_finalists_are_the_best_few_that_are_not_far_behind(leader, finalists):
         ((1, -1), "rival"),
         ((1, -4), "clone"),
         ((-0.5, -1), "clone"),
+        ((1e-12, -1), "clone"),
         ((5, 4, "determined_actions", "not_converged"), "rival"),
         ((5, 4, "not_converged", "unobserved_cause"), "clone"),
         ((float("nan"), float("nan")), "clone"),
@@ -75,6 +77,15 @@ def test_a_gain_that_comes_from_pressing_on_the_logs_limits_does_not_count(overr
 @pytest.mark.parametrize(("extreme", "kept"), [(0.0, "rival"), (0.5, "clone"), (None, "clone")])
 def test_untried_actions_count_only_within_the_logged_range_of_a_simulator(extreme, kept):
     assert winner(extreme=extreme, clone=(0, -2), rival=(5, 4, "unsupported_actions")) == kept
+
+
+def test_a_dropped_candidate_wins_if_the_finalist_falls_behind_it():
+    selection = judged(clone=(0, -1), steady=(60, 55), bold=(100, 90))
+    selection.drop_all_but(2)
+    assert selection.finalists == ["bold"]
+    selection["bold"].bound = 15
+    selection.choose(["clone", "bold"])
+    assert (selection.winner, selection["steady"].status) == ("steady", "kept")
 
 
 def test_a_winner_that_looks_worse_on_held_out_steps_gives_way_even_under_a_warning():

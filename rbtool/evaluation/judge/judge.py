@@ -85,11 +85,12 @@ class Judge:
         self.grounds = _with_simulator(grounds, model, names) if model else grounds
         viewer = max(policies, key=lambda policy: policy.frame_stack or 1)
         self.effects = Effects.learn(steps, viewer, memory)
+        learned = model or self._lookout
         self._doubts_about_log = [
             # Propensities correct a lasting cause only in part, so its trace still counts.
-            doubt_about_actions(steps, viewer, trace, model, is_collected or is_planned),
+            doubt_about_actions(steps, viewer, trace, learned, is_collected or is_planned),
             doubts.FORGETFUL_METHOD if memory and not model else None,
-            doubts.MIXED_SYSTEMS if model and model.simulator.episodes_differ() else None,
+            doubts.MIXED_SYSTEMS if learned and learned.simulator.episodes_differ() else None,
             doubts.few_episodes(steps),
             doubts.short_episodes(steps, self.effects),
             doubts.contradicted_effects(self.effects, schema.effects or {}),

@@ -122,7 +122,7 @@ class JudgedSteps(LoggedSteps):
 
 def are_long(steps: int, episodes: int, gamma: float) -> bool:
     """Return whether most of a usual episode lies beyond the horizon of its first state."""
-    return steps > 2 / (1 - gamma) * episodes
+    return steps > round(2 / (1 - gamma)) * episodes
 
 
 def _at_most(count: int, flags: Array, random: np.random.Generator) -> Array:

@@ -69,14 +69,19 @@ class Verdict:
         return Interval.of(Valuation(own.refits - data.refits, shared_error))
 
     @property
+    def rounding(self) -> float:
+        """The largest improvement that rounding alone could give."""
+        steps = self.steps
+        # Without terminals, a constant added to the rewards changes nothing, so it must not count.
+        level = abs(steps.reward.mean().item()) * (1e-5 if steps.can_end else 1e-12)
+        return (level + 1e-5 * steps.reward.std().item()) * steps.horizon
+
+    @property
     def answer(self) -> Answer:
         """Say on which side of 0 the improvement lies, by more than rounding could move it."""
         if self.doubts:
             return "cannot tell"
-        steps, improvement = self.steps, self.improvement
-        # Without terminals, a constant added to the rewards changes nothing, so it must not count.
-        level = abs(steps.reward.mean().item()) * (1e-5 if steps.can_end else 1e-12)
-        rounding = (level + 1e-5 * steps.reward.std().item()) * steps.horizon
+        improvement, rounding = self.improvement, self.rounding
         if improvement.low > rounding:
             return "better"
         return "worse" if improvement.high < -rounding else "cannot tell"
