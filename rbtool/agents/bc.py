@@ -4,21 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
-from torch.nn import functional
 
 from rbtool.agents.base import AgentOptions, AveragingOptions, BaseAgent
 from rbtool.data.steps import ACTION
 from rbtool.errors import InputError
+from rbtool.models.heads import ACTION_SPACES, action_head
 from rbtool.models.networks import HiddenSizes, Layer
 from rbtool.models.optimizers import Adam
 from rbtool.models.signature import Task
 from rbtool.options import Positive
-
-# Smaller errors count as squares, so that the loss has no kink for the actor to bounce in.
-_ROUNDING = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +28,12 @@ class BCOptions(AveragingOptions):
 
 
 class BC(BaseAgent):
-    """Minimises the absolute error of continuous actions, or the cross-entropy of discrete ones."""
+    """Minimises the absolute error of continuous parts, and the cross-entropy of discrete ones."""
 
     options_class = BCOptions
     options: BCOptions
     needs = ()
-    acts_in = (spaces.Box, spaces.Discrete)
+    acts_in = ACTION_SPACES
 
     def __init__(self, task: Task, **options: Any) -> None:
         super().__init__(task, **options)
@@ -51,11 +47,8 @@ class BC(BaseAgent):
         action = signature.actions.encode(steps.get(ACTION))
         mask = signature.mask_in(steps, chosen=action)
 
-        outputs = self.actor.at(observation)
-        if self.options.loss == "absolute":
-            loss = functional.smooth_l1_loss(outputs.tanh(), action, beta=_ROUNDING)
-        else:
-            loss = signature.actions.cloning_loss(outputs, action, mask)
+        outputs, absolute = self.actor.at(observation), self.options.loss == "absolute"
+        loss = signature.actions.cloning_loss(outputs, action, mask, absolute=absolute)
         self.optimizer.minimise(loss)
         return {"actor_loss": loss}
 
@@ -66,10 +59,10 @@ class BC(BaseAgent):
         return 3
 
     def _options_for(self, task: Task, given: BCOptions) -> AgentOptions:
-        is_discrete = isinstance(task.action_space, spaces.Discrete)
-        if is_discrete and given.loss == "absolute":
+        has_amounts = action_head(task.action_space).amount_count > 0
+        if given.loss == "absolute" and not has_amounts:
             raise InputError(
                 "loss=absolute applies only to continuous actions, and these are discrete. "
                 "Leave it out."
             )
-        return replace(given, loss=given.loss or ("likelihood" if is_discrete else "absolute"))
+        return replace(given, loss=given.loss or ("absolute" if has_amounts else "likelihood"))

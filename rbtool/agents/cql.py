@@ -1,134 +1,43 @@
-"""Conservative Q-learning (Kumar et al., 2020), for discrete and continuous actions.
+"""Conservative Q-learning (Kumar et al., 2020), for every kind of action.
 
 CQL(H) is Double DQN or soft actor-critic, with a penalty on the values of actions that the data
 lacks. With the weight w and the temperature T, each critic minimises
 
     TD loss + w * gap,   gap = T * logsumexp_k(Q(s, a_k) / T - log density(a_k)) - Q(s, a)
 
-The candidates a_k are all the discrete actions, or continuous ones that are sampled in equal
-numbers from the uniform distribution, pi(s) and pi(s').
+The candidates a_k are all the discrete actions, or continuous or mixed ones that are sampled in
+equal numbers from the uniform distribution, pi(s) and pi(s').
 
-The penalty alone does not hold a policy to the data, so a `reach` below 1 does. A continuous actor
-is then tethered, and a discrete target lets the data's own behaviour choose some next actions.
+The penalty alone does not hold a policy to the data, so a `reach` below 1 does. An actor is then
+tethered, and a discrete target lets the data's own behaviour choose some next actions.
 
-The file has the options, the agent with its losses, and how the candidates are valued. It ends with
-two shortcuts to the gradient, which save time and can be skipped on a first reading.
+The file has the agent with its losses, and how the candidates are valued. It ends with two
+shortcuts to the gradient, which save time and can be skipped on a first reading.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
-from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn import functional
 
-from rbtool.agents.base import AgentOptions, AveragingOptions, BaseAgent, Loss, PositiveFraction
-from rbtool.agents.dqn import DoubleQ, DQNOptions, of_stored_action
-from rbtool.agents.sac import SACOptions, SoftActorCritic
+from rbtool.agents.base import AgentOptions, BaseAgent, Loss
+from rbtool.agents.cql_options import CQLOptions, defaults_for
+from rbtool.agents.dqn import DoubleQ, of_stored_action
+from rbtool.agents.mixed_actor import MixedActorCritic
+from rbtool.agents.sac import SoftActorCritic
 from rbtool.agents.transitions import Transitions
 from rbtool.errors import InputError
-from rbtool.models.networks import HiddenSizes, Layer
+from rbtool.models.heads import ACTION_SPACES, DiscreteHead
+from rbtool.models.networks import Layer
 from rbtool.models.optimizers import Adam, Multiplier
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
 from rbtool.models.state import Stateful
-from rbtool.options import Count, CountOrZero, Finite, Positive, PositiveOrZero
 
-BY_TASK: Any = None
-"""The default of an option whose value depends on the task, as the tables below say."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CQLOptions(DQNOptions, SACOptions, AveragingOptions):
-    hidden_sizes: HiddenSizes = BY_TASK
-    average_steps: Count = BY_TASK
-    polyak_rate: PositiveFraction = BY_TASK
-    critic_lr: Positive = BY_TASK
-    """The learning rate of the critics, and of the Lagrange multiplier."""
-    conservative_weight: PositiveOrZero = BY_TASK
-    """The penalty's weight, w."""
-    reach: PositiveFraction = BY_TASK
-    """How far the policy may go from the data's behaviour. With 1, only the penalty holds it."""
-    temperature: Positive = 1.0
-    lagrange_threshold: Finite | None = None
-    """If this is set, a learned multiplier on the penalty rises while the gap is above it."""
-
-    # This applies only to discrete actions.
-    huber_delta: Positive = BY_TASK
-
-    # These apply only to continuous actions.
-    actor_lr: Positive = BY_TASK
-    alpha_lr: Positive = BY_TASK
-    action_samples: Count = BY_TASK
-    """The number of candidates from each of the three distributions."""
-    max_q_backup: bool = BY_TASK
-    """Whether the TD target takes the best of `action_samples` next actions."""
-    entropy_backup: bool = BY_TASK
-    """Whether the TD target has SAC's entropy bonus."""
-    bc_warmup_steps: CountOrZero = BY_TASK
-    """The number of updates for which the actor clones the data."""
-    orthogonal_init: bool = BY_TASK
-    """Whether the critics start with orthogonal weights."""
-    penalty_gradient: Literal["sampled", "exact"] = BY_TASK
-    """Whether the gradient goes through a few of the candidates, or through all of them."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.lagrange_threshold is not None and self.conservative_weight == 0:
-            raise InputError(
-                "lagrange_threshold has no effect with conservative_weight=0. Leave one out."
-            )
-
-
-_DISCRETE_DEFAULTS: dict[str, Any] = {
-    "hidden_sizes": (128, 128),
-    "average_steps": 1000,
-    "critic_lr": 1e-3,
-    "polyak_rate": 0.02,
-    "conservative_weight": 1.0,
-    "reach": 0.5,
-    "huber_delta": 100.0,
-}
-_CONTINUOUS_DEFAULTS: dict[str, Any] = {
-    "hidden_sizes": (128, 128),
-    "average_steps": 1000,
-    "critic_lr": 5e-3,
-    "polyak_rate": 0.05,
-    "conservative_weight": 0.2,
-    "reach": 0.5,
-    "actor_lr": 2e-3,
-    "alpha_lr": 3e-3,
-    "action_samples": 2,
-    "max_q_backup": False,
-    "entropy_backup": False,
-    "bc_warmup_steps": 0,
-    "orthogonal_init": False,
-    "penalty_gradient": "sampled",
-}
-# From scratch there is no behaviour to stay near, and fresh data corrects wrong values.
-_ONLINE: dict[str, Any] = {
-    "average_steps": 1,
-    "critic_lr": 1e-3,
-    "polyak_rate": 0.005,
-    "reach": 1.0,
-}
-_ONLINE_DISCRETE_DEFAULTS: dict[str, Any] = {
-    **_DISCRETE_DEFAULTS,
-    **_ONLINE,
-    "conservative_weight": 2.0,
-}
-_ONLINE_CONTINUOUS_DEFAULTS: dict[str, Any] = {
-    **_CONTINUOUS_DEFAULTS,
-    **_ONLINE,
-    "hidden_sizes": (256, 256),
-    "conservative_weight": 0.1,
-    "actor_lr": 3e-4,
-    "action_samples": 10,
-}
 # The number of candidates, for each state and critic, that the sampled gradient goes through.
 _GRADIENT_DRAWS = 2
 
@@ -140,7 +49,7 @@ class ActionValues:
     data: Tensor
     """Q of the stored actions, [critics, B]."""
     candidates: Tensor
-    """Q of every discrete action or of K sampled continuous ones, [critics, K, B]."""
+    """Q of every discrete action or of K sampled ones of another kind, [critics, K, B]."""
     log_density: Tensor
     """Each candidate's log-density under the distribution that it came from, [K, B]. For a
     discrete action it is 0, or infinite where a mask rules the action out."""
@@ -153,13 +62,14 @@ class CQL(BaseAgent):
 
     options_class = CQLOptions
     options: CQLOptions
-    acts_in: ClassVar[tuple[type, ...]] = (spaces.Box, spaces.Discrete)
+    acts_in: ClassVar[tuple[type, ...]] = ACTION_SPACES
 
     def __init__(self, task: Task, **options: Any) -> None:
         super().__init__(task, **options)
         self.core: DoubleQ | SoftActorCritic
-        if not isinstance(task.action_space, spaces.Discrete):
-            self.core = SoftActorCritic(self, self.options, orthogonal=self.options.orthogonal_init)
+        if not isinstance(head := self.policy.actions, DiscreteHead):
+            core_class = MixedActorCritic if head.choices else SoftActorCritic
+            self.core = core_class(self, self.options, orthogonal=self.options.orthogonal_init)
         elif self._overrides("actor_loss"):
             raise InputError(
                 f"{type(self).__name__} overrides actor_loss, but CQL has no actor for discrete "
@@ -297,27 +207,14 @@ class CQL(BaseAgent):
         return -self._penalty_weight() * excess
 
     def _options_for(self, task: Task, given: CQLOptions) -> AgentOptions:
-        is_discrete = isinstance(task.action_space, spaces.Discrete)
-        if is_discrete:
-            defaults = _ONLINE_DISCRETE_DEFAULTS if task.from_scratch else _DISCRETE_DEFAULTS
-        else:
-            defaults = _ONLINE_CONTINUOUS_DEFAULTS if task.from_scratch else _CONTINUOUS_DEFAULTS
-        for name in _DISCRETE_DEFAULTS | _CONTINUOUS_DEFAULTS:
-            if name not in defaults and getattr(given, name) is not None:
-                ours, theirs = (
-                    ("discrete", "continuous") if is_discrete else ("continuous", "discrete")
-                )
-                raise InputError(
-                    f"{name} applies only to {theirs} actions, and these are {ours}. Leave it out."
-                )
-        if not is_discrete and self._overrides("penalty"):
-            if given.penalty_gradient == "sampled":
-                raise InputError(
-                    "penalty_gradient=sampled is right only for CQL's own penalty, which this "
-                    "agent overrides. Set it to exact or leave it out."
-                )
-            defaults = defaults | {"penalty_gradient": "exact"}
-        chosen = {name: value for name, value in defaults.items() if getattr(given, name) is None}
+        chosen = defaults_for(task, given)
+        if self._overrides("penalty") and "penalty_gradient" in chosen:
+            chosen["penalty_gradient"] = "exact"
+        elif self._overrides("penalty") and given.penalty_gradient == "sampled":
+            raise InputError(
+                "penalty_gradient=sampled is right only for CQL's own penalty, which this "
+                "agent overrides. Set it to exact or leave it out."
+            )
         return super()._options_for(task, replace(given, **chosen))
 
     def _overrides(self, method: str) -> bool:
@@ -371,8 +268,8 @@ def _propose_candidates(
     actions, log_density = core.sample(both_states, options.action_samples)
     current, following = actions.chunk(2, dim=1)
     log_current, log_following = log_density.chunk(2, dim=1)
-    uniform = core.random.uniform(*current.shape, low=-1.0)
-    log_uniform = torch.full_like(log_current, -core.head.size * math.log(2))
+    uniform = core.head.nearest(core.random.uniform(*current.shape, low=-1.0))
+    log_uniform = torch.full_like(log_current, -core.head.log_volume)
 
     next_actions = following if options.max_q_backup else following[:1]
     return (

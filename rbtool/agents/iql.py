@@ -21,7 +21,7 @@ from torch import Tensor
 from rbtool.agents.base import AveragingOptions, BaseAgent, CriticOptions, PositiveFraction
 from rbtool.agents.transitions import Transitions
 from rbtool.errors import InputError
-from rbtool.models.heads import LOG_STD_RANGE
+from rbtool.models.heads import ACTION_SPACES, LOG_STD_RANGE
 from rbtool.models.networks import HiddenSizes, Layer
 from rbtool.models.optimizers import Adam, Learner
 from rbtool.models.signature import Task
@@ -49,32 +49,35 @@ class IQL(BaseAgent):
 
     options_class = IQLOptions
     options: IQLOptions
+    acts_in = ACTION_SPACES
 
     def __init__(self, task: Task, **options: Any) -> None:
         super().__init__(task, **options)
         critic_lr, actor_lr = self.options.critic_lr, self.options.actor_lr
+        head = self.policy.actions
         twins = self.network(1, members=2, takes_action=True)
         self.critic = Learner(twins, critic_lr, self.options.polyak_rate)
         self.value = self.network(1)
         self.value_optimizer = Adam(self.value.flat, critic_lr)
-        self.actor = self.network(self.policy.actions.size)
+        self.actor = self.network(head.size)
         self.actor_optimizer = Adam(self.actor.flat, actor_lr)
-        self.log_std = torch.zeros(self.policy.actions.size, device=task.device, requires_grad=True)
+        self.log_std = torch.zeros(head.amount_count, device=task.device, requires_grad=True)
         self.std_optimizer = Adam(self.log_std, actor_lr)
         self.refresh_policy()
 
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
         batch, options = self.transitions(steps), self.options
+        action = self.policy.actions.features(batch.action)
         with torch.no_grad():
             target = batch.target(self.value.at(batch.next_observation).view(-1))
-            stored_q = self.critic.target.q(batch.observation, batch.action).amin(dim=0)
+            stored_q = self.critic.target.q(batch.observation, action).amin(dim=0)
 
         advantage = stored_q - self.value.at(batch.observation).view(-1)
         asymmetry = (options.expectile - (advantage < 0).float()).abs()
         value_loss = batch.average(asymmetry * advantage.square())
         self.value_optimizer.minimise(value_loss)
 
-        q = self.critic.network.q(batch.observation, batch.action)
+        q = self.critic.network.q(batch.observation, action)
         td_loss = (q - target).square()
         self.critic.minimise(batch.average(td_loss).sum())
 
@@ -112,10 +115,12 @@ class IQL(BaseAgent):
         return (advantage / usual).clamp(-1, 1)
 
     def _log_density(self, batch: Transitions) -> Tensor:
-        """Return log pi(a|s), for a Gaussian around the policy's action with a shared spread."""
-        mean = self.actor.at(batch.observation).tanh()
-        noise = (batch.action - mean) / self.log_std.exp()
-        return -(0.5 * noise.square() + self.log_std + 0.5 * math.log(2 * math.pi)).sum(dim=1)
+        """Return log pi(a|s). Choices have a softmax, and amounts a Gaussian of shared spread."""
+        head, outputs = self.policy.actions, self.actor.at(batch.observation)
+        misses = head.features(batch.action)[:, head.amounts] - outputs[:, head.amounts].tanh()
+        noise = misses / self.log_std.exp()
+        surprise = (0.5 * noise.square() + self.log_std + 0.5 * math.log(2 * math.pi)).sum(dim=1)
+        return head.log_prob_of_choices(outputs, batch.action, batch.mask) - surprise
 
     def _improve_actor(self, loss: Tensor) -> None:
         at_actor, at_log_std = torch.autograd.grad(loss, (self.actor.flat, self.log_std))

@@ -1,4 +1,4 @@
-"""Holding a continuous actor near the data's actions, by a force that needs no tuning.
+"""Holding an actor near the data's actions, by a force that needs no tuning.
 
     actor = -Q(s, b) + slope / reach * distance(pi(s), a)
 
@@ -8,6 +8,14 @@ than that. So Q pulls with at most `reach` times the force of the distance, what
 The distance is not squared, so every logged action pulls equally hard. The actor comes to rest
 where the logged actions behind it outnumber those ahead by the share `reach`. In one dimension that
 is their (1 + reach) / 2 quantile: near the median if they are narrow, and far off if they are wide.
+
+A choice among options has no slope, so the actor learns to give each option k the score
+
+    reach * -min(regret(k) / usual regret, 1) + (1 if k is the logged option, else 0)
+
+The regret is how far Q falls short of the best option's. On average, the second term is the share
+of the log that took k. So the best option wins only if its share is within `reach` of the commonest
+one's. With two options, that is the same quantile.
 """
 
 import torch
@@ -17,6 +25,8 @@ from torch import Tensor
 _ROUNDING = 0.1
 # Where Q is flat, the actor must still be drawn to the data.
 _LEAST_SLOPE = 1e-4
+SHARPNESS = 6.0
+"""An option's logit is its score times this, so one that is 1 behind is drawn once in 400."""
 
 
 def tethered_loss(
@@ -39,3 +49,21 @@ def tethered_loss(
     offset = (action if centre is None else centre) - stored
     distance = (offset.square().sum(dim=1) + _ROUNDING**2).sqrt().mean()
     return slope / reach * distance - gain
+
+
+def tethered_choice_loss(q: Tensor, logits: Tensor, stored: Tensor, reach: float) -> Tensor:
+    """Return an actor's loss for one choice, in the units of Q. A `reach` of 1 lets go.
+
+    It is a squared error, since a softmax that has settled on one option would hardly move again.
+
+    Args:
+        q: The [B, options] values, without gradients.
+        stored: The logged options, one-hot.
+    """
+    regret = q.amax(dim=1, keepdim=True) - q
+    usual = (regret * stored).sum(dim=1).square().mean().sqrt().clamp(min=_LEAST_SLOPE)
+    scores = -reach * (regret / usual).clamp(max=1)
+    if reach < 1:
+        scores = scores + stored
+    wanted = SHARPNESS * (scores - scores.mean(dim=1, keepdim=True))
+    return usual / reach * (logits - wanted).square().sum(dim=1).mean() / (2 * SHARPNESS)

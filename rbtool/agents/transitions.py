@@ -22,7 +22,8 @@ class Transitions:
     """The standardised observations, [B, features]."""
     next_observation: Tensor
     action: Tensor
-    """The encoded actions: [B] indices from 0, or [B, dimensions] in [-1, 1]."""
+    """The encoded actions: [B] indices from 0, or [B, dimensions] in [-1, 1]. A mixed action is
+    [B, size], with each discrete part one-hot, and then the continuous ones."""
     reward: Tensor
     """The rewards, [B], in the units that the agent learns in."""
     discount: Tensor

@@ -1,13 +1,19 @@
 """Action heads: all that depends on the kind of action space.
 
+An action is made of *choices*, which each pick one of several options, and of *amounts*, which are
+continuous. A Discrete action is one choice, a Box holds only amounts, and all others are *mixed*.
+
 An action has three forms. The environment has its own units and dtype. Losses work on the
-*encoded* action, which is an index from 0 or a flat vector in [-1, 1]. A network gives *outputs*,
-from which the head chooses or samples an encoded action.
+*encoded* action, which is an index from 0 for a Discrete, and otherwise a flat vector: each choice
+one-hot, and then the amounts in [-1, 1]. A network gives *outputs*, in that same order, from which
+the head chooses or samples an encoded action.
 """
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,38 +21,75 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rbtool.data.spaces import Space
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, value_bounds
+from rbtool.data.steps import Key
 from rbtool.errors import InputError
 
+_LEAF_KINDS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+ACTION_SPACES: tuple[type, ...] = (*_LEAF_KINDS, spaces.Dict, spaces.Tuple)
+"""Every kind of space that has a head."""
 LOG_STD_RANGE = (-5.0, 2.0)
 # atanh is infinite at the bounds, where logged actions often lie.
 _LARGEST_ACTION = 0.999
+# Smaller absolute errors count as squares, so that the loss has no kink to bounce in.
+_ROUNDING = 0.1
 
 
 class ActionHead(nn.Module, ABC):
-    """One kind of action. A `mask` is [B, size] flags of the allowed actions, or None for all."""
+    """One kind of action. A `mask` is [B, size] flags of the allowed actions, or None for all.
 
-    size: int
-    """The number of outputs that `choose` takes."""
-    distribution_size: int
-    """The number of outputs that `sample` and `log_prob` take. They begin with `choose`'s."""
+    Args:
+        options: The number of options in each choice.
+        amounts: The number of amounts.
+    """
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, options: Sequence[int], amounts: int) -> None:
         super().__init__()
-        self.shape = tuple(space.shape or ())
-        self.dtype = torch.from_numpy(np.empty(0, space.dtype)).dtype
+        self.size = sum(options) + amounts
+        """The number of outputs that `choose` takes."""
+        self.distribution_size = self.size + amounts
+        """The number of outputs that `sample` and `log_prob` take. They begin with `choose`'s."""
+        self.choices = [slice(*ends) for ends in pairwise(accumulate(options, initial=0))]
+        """Where each choice lies among the outputs, and among an action's `features`."""
+        self.amounts = slice(sum(options), self.size)
+        """Where the amounts lie there."""
+        self.amount_count = amounts
+        self.log_volume = sum(map(math.log, options)) + amounts * math.log(2)
+        """Minus the log-density of an encoded action that is drawn uniformly."""
 
-    def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
+    @property
+    def parts(self) -> "Sequence[ActionHead]":
+        """A head for each choice, and then one for each Box. A plain head is its own only part."""
+        return [self]
+
+    def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Any:
         """Return the environment's form of the actions that a network's outputs choose."""
         return self.decode(self.choose(outputs, mask))
 
     @abstractmethod
-    def encode(self, actions: Tensor) -> Tensor:
+    def encode(self, actions: Any) -> Tensor:
         """Convert a batch of the environment's actions to the form that losses work on."""
 
     @abstractmethod
-    def decode(self, encoded: Tensor) -> Tensor:
-        """Convert encoded actions to the environment's units, shape and dtype, within bounds."""
+    def decode(self, encoded: Tensor) -> Any:
+        """Convert encoded actions to the environment's units, shape and dtype, within bounds.
+
+        A batch from a Dict or a Tuple space is a dict or a tuple of batches.
+        """
+
+    def features(self, encoded: Tensor) -> Tensor:
+        """Return encoded actions as [..., size] inputs for a network, with each choice one-hot."""
+        return encoded
+
+    def nearest(self, features: Tensor) -> Tensor:
+        """Return the encoded actions whose `features` are nearest to these values in [-1, 1]."""
+        return features
+
+    def log_prob_of_choices(
+        self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """Return the part of `log_prob` that leaves out the amounts, from `size` outputs."""
+        return outputs.new_zeros(outputs.shape[:-1])
 
     @abstractmethod
     def choose(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -67,8 +110,19 @@ class ActionHead(nn.Module, ABC):
         return self.log_prob(outputs, self.sample(drawn_from, noise)[0])
 
     @abstractmethod
-    def cloning_loss(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Return the mean loss whose minimum makes `choose` give these actions."""
+    def cloning_loss(
+        self,
+        outputs: Tensor,
+        encoded: Tensor,
+        mask: Tensor | None = None,
+        *,
+        absolute: bool = False,
+    ) -> Tensor:
+        """Return the mean loss whose minimum makes `choose` give these actions.
+
+        Args:
+            absolute: Whether amounts count by their absolute error, and not by its square.
+        """
 
     @abstractmethod
     def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
@@ -79,15 +133,25 @@ class DiscreteHead(ActionHead):
     """A choice among `size` actions. The outputs are their scores, which serve as logits too."""
 
     def __init__(self, space: "spaces.Discrete[Any]") -> None:
-        super().__init__(space)
-        self.size = self.distribution_size = int(space.n)
-        self.start = int(space.start)
+        super().__init__([int(space.n)], amounts=0)
+        self.start, self.dtype = int(space.start), _dtype_of(space)
 
     def encode(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1).long() - self.start
 
     def decode(self, encoded: Tensor) -> Tensor:
         return (encoded + self.start).to(self.dtype)
+
+    def features(self, encoded: Tensor) -> Tensor:
+        return (encoded.unsqueeze(-1) == torch.arange(self.size, device=encoded.device)).float()
+
+    def nearest(self, features: Tensor) -> Tensor:
+        return features.argmax(dim=-1)
+
+    def log_prob_of_choices(
+        self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        return self.log_prob(outputs, encoded, mask)
 
     def choose(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
         return _only_allowed(outputs, mask).argmax(dim=-1)
@@ -104,7 +168,14 @@ class DiscreteHead(ActionHead):
         of_each = _only_allowed(outputs, mask).log_softmax(dim=-1)
         return of_each.gather(-1, encoded.unsqueeze(-1)).squeeze(-1)
 
-    def cloning_loss(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
+    def cloning_loss(
+        self,
+        outputs: Tensor,
+        encoded: Tensor,
+        mask: Tensor | None = None,
+        *,
+        absolute: bool = False,
+    ) -> Tensor:
         return functional.cross_entropy(_only_allowed(outputs, mask), encoded)
 
     def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
@@ -124,14 +195,13 @@ class BoxHead(ActionHead):
     radius: Tensor
 
     def __init__(self, space: spaces.Box) -> None:
-        super().__init__(space)
+        super().__init__([], amounts=space.low.size)
         if not space.is_bounded() or space.low.size == 0:
             raise InputError(
                 f"Actions need finite bounds, but the action space is {space}. "
                 "Give it a finite low and high."
             )
-        self.space = space
-        self.size, self.distribution_size = space.low.size, 2 * space.low.size
+        self.space, self.shape, self.dtype = space, space.shape, _dtype_of(space)
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         # float32 could round another dtype's bounds outward.
         exact = torch.float32 if self.dtype == torch.float32 else torch.float64
@@ -170,11 +240,130 @@ class BoxHead(ActionHead):
         before_tanh = torch.addcmul(old_mean, old_log_std.exp(), noise)
         return _squashed_log_density(before_tanh, (before_tanh - mean) / log_std.exp(), log_std)
 
-    def cloning_loss(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
+    def cloning_loss(
+        self,
+        outputs: Tensor,
+        encoded: Tensor,
+        mask: Tensor | None = None,
+        *,
+        absolute: bool = False,
+    ) -> Tensor:
+        if absolute:
+            return functional.smooth_l1_loss(self.choose(outputs), encoded, beta=_ROUNDING)
         return functional.mse_loss(self.choose(outputs), encoded)
 
     def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
         return (self.choose(outputs) - self.choose(others)).square().mean(dim=-1)
+
+
+class MixedHead(ActionHead):
+    """A list of heads, which act side by side: each is drawn without regard to the others.
+
+    It serves MultiDiscrete and MultiBinary spaces, which have a choice in each cell, and any Dict
+    or Tuple. It keeps to no mask.
+    """
+
+    def __init__(self, space: Space) -> None:
+        leaves = leaf_spaces(space)
+        heads = [(key, head) for key, leaf in leaves.items() for head in _heads_of(leaf)]
+        heads.sort(key=lambda pair: isinstance(pair[1], BoxHead))
+        options = [head.size for _, head in heads if head.choices]
+        super().__init__(options, sum(head.amount_count for _, head in heads))
+        self.space, self._leaves = space, leaves
+        self.keys: list[Key] = [key for key, _ in heads]
+        """The leaf of the space that each of the `parts` belongs to."""
+        self._parts = nn.ModuleList(head for _, head in heads)
+        self._sizes = [head.size for _, head in heads]
+        self._dtypes = {key: _dtype_of(leaf) for key, leaf in leaves.items()}
+
+    @property
+    def parts(self) -> Sequence[ActionHead]:
+        return cast("Sequence[ActionHead]", self._parts)
+
+    def encode(self, actions: Any) -> Tensor:
+        given: list[Tensor] = []
+        for key in dict.fromkeys(self.keys):
+            leaf, count = leaf_value(actions, key), self.keys.count(key)
+            given += leaf.reshape(-1, count).unbind(dim=1) if count > 1 else [leaf]
+        return self._joined([part.encode(one) for part, one in zip(self.parts, given, strict=True)])
+
+    def decode(self, encoded: Tensor) -> Any:
+        values: dict[Key, list[Tensor]] = {key: [] for key in self._leaves}
+        for key, part, own in zip(self.keys, self.parts, self._encoded(encoded), strict=True):
+            values[key].append(part.decode(own).to(self._dtypes[key]))
+        leaves = {
+            key: torch.stack(values[key], dim=-1).reshape(-1, *leaf.shape or ())
+            for key, leaf in self._leaves.items()
+        }
+        return nest_value(self.space, leaves)
+
+    def nearest(self, features: Tensor) -> Tensor:
+        return self._joined(self._encoded(features))
+
+    def choose(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._joined([part.choose(own) for part, own in self._each(self._split(outputs))])
+
+    def sample(
+        self, outputs: Tensor, noise: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        each = self._each(self._distributions(outputs), self._split(noise))
+        encoded, log_probs = zip(*(part.sample(*own) for part, *own in each), strict=True)
+        return self._joined(encoded), _total(log_probs)
+
+    def log_prob(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
+        each = self._each(self._distributions(outputs), self._encoded(encoded))
+        return _total([part.log_prob(*own) for part, *own in each])
+
+    def log_prob_of_choices(
+        self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        each = self._each(self._split(outputs), self._encoded(encoded))
+        return _total([part.log_prob_of_choices(*own) for part, *own in each])
+
+    def log_prob_of_draw(self, outputs: Tensor, drawn_from: Tensor, noise: Tensor) -> Tensor:
+        each = self._each(*map(self._distributions, (outputs, drawn_from)), self._split(noise))
+        return _total([part.log_prob_of_draw(*own) for part, *own in each])
+
+    def cloning_loss(
+        self,
+        outputs: Tensor,
+        encoded: Tensor,
+        mask: Tensor | None = None,
+        *,
+        absolute: bool = False,
+    ) -> Tensor:
+        each = self._each(self._split(outputs), self._encoded(encoded))
+        return self._mean([part.cloning_loss(*own, absolute=absolute) for part, *own in each])
+
+    def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
+        each = self._each(self._split(outputs), self._split(others))
+        return self._mean([part.departure(*own) for part, *own in each])
+
+    def _each(self, *pieces: Sequence[Tensor]) -> Iterator[Any]:
+        """Yield each part, followed by its own piece out of each of these."""
+        return zip(self.parts, *pieces, strict=True)
+
+    def _split(self, values: Tensor) -> Sequence[Tensor]:
+        return values.split_with_sizes(self._sizes, dim=-1)
+
+    def _distributions(self, outputs: Tensor) -> list[Tensor]:
+        """Return each part's outputs to sample from. All the log-deviations come last."""
+        counts = [part.amount_count for part in self.parts]
+        centres, spreads = outputs[..., : self.size], outputs[..., self.size :]
+        pairs = zip(self._split(centres), spreads.split_with_sizes(counts, dim=-1), strict=True)
+        return [torch.cat(pair, dim=-1) for pair in pairs]
+
+    def _encoded(self, features: Tensor) -> list[Tensor]:
+        """Return each part's own encoded action."""
+        return [part.nearest(own) for part, own in self._each(self._split(features))]
+
+    def _joined(self, encoded: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.features(own) for part, own in self._each(encoded)], dim=-1)
+
+    def _mean(self, of_parts: Sequence[Tensor]) -> Tensor:
+        """Average the parts' values, so that each choice and each amount counts once."""
+        weighted = [(part.amount_count or 1) * own for part, own in self._each(of_parts)]
+        return _total(weighted) / (len(self.choices) + self.amount_count)
 
 
 def action_head(space: Space) -> ActionHead:
@@ -183,10 +372,34 @@ def action_head(space: Space) -> ActionHead:
         return DiscreteHead(space)
     if isinstance(space, spaces.Box):
         return BoxHead(space)
-    raise InputError(
-        f"An agent cannot act in a {type(space).__name__} space. Wrap the environment so that its "
-        "action space is Discrete or Box."
-    )
+    if not leaf_spaces(space):
+        raise InputError(f"An agent cannot act in {space}, which is empty.")
+    return MixedHead(space)
+
+
+def _heads_of(leaf: Space) -> list[ActionHead]:
+    """Return the head of a Box, or one for each choice that another leaf holds."""
+    if not isinstance(leaf, _LEAF_KINDS):
+        raise InputError(
+            f"An agent cannot act in a {type(leaf).__name__} space. Wrap the environment so that "
+            "its actions are Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "
+            "those."
+        )
+    if isinstance(leaf, spaces.Box):
+        return [BoxHead(leaf)]
+    ends = (np.broadcast_to(end, leaf.shape or ()).ravel().tolist() for end in value_bounds(leaf))
+    return [
+        DiscreteHead(spaces.Discrete(last - first + 1, start=first))
+        for first, last in zip(*ends, strict=True)
+    ]
+
+
+def _dtype_of(leaf: Space) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, leaf.dtype)).dtype
+
+
+def _total(values: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(values)).sum(dim=0)
 
 
 def _only_allowed(scores: Tensor, mask: Tensor | None) -> Tensor:

@@ -199,7 +199,7 @@ class Network(MLP):
     """An MLP that reads encoded observations. Its members share the convolutions for any images.
 
     Args:
-        takes_action: Whether a continuous action joins the observation's features, as in Q(s, a).
+        takes_action: Whether an action's features join the observation's, as in Q(s, a).
     """
 
     def __init__(
@@ -231,7 +231,7 @@ class Network(MLP):
         return self(self._embed(observation, frozen=False)).squeeze(0)
 
     def q(self, observation: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
-        """Return each member's Q(s, a), for one continuous action or for K in each state.
+        """Return each member's Q(s, a), for the features of one action or of K in each state.
 
         Args:
             actions: [B, size], which gives [members, B]. Or [K, B, size], which gives

@@ -1,7 +1,7 @@
 """Small agents whose networks are set to functions that can be worked out by hand."""
 
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from tensordict import TensorDict
 from torch.overrides import TorchFunctionMode
 
@@ -12,6 +12,7 @@ from rbtool.models.signature import Task
 LINE = Box(-10, 10, (1,))
 UNIT = Box(-1, 1, (1,))
 FOUR = Discrete(4)
+MIXED = Dict(level=Box(60, 90, ()), pump=Discrete(2))
 
 
 def make_task(observations=LINE, actions=UNIT, *, stats=None, device="cpu", **overrides):
@@ -49,11 +50,12 @@ def random_batch(task, rows=32, seed=0):
 
     generator = torch.Generator().manual_seed(seed)
     fields = {
-        "action": column(task.action_space, 0),
         ("next", "reward"): torch.randn(rows, 1, generator=generator),
         ("next", "terminated"): torch.rand(rows, 1, generator=generator) < 0.1,
         ("next", "missing"): torch.rand(rows, 1, generator=generator) < 0.1,
     }
+    for key, leaf in leaf_spaces(task.action_space).items():
+        fields["action", *key] = column(leaf, 0)
     for key, leaf in leaf_spaces(task.observation_space).items():
         fields["observation", *key] = column(leaf, 1)
         fields["next", "observation", *key] = column(leaf, 2)

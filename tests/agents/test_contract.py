@@ -18,7 +18,10 @@ from rbtool.options import Fraction
 from tests.agents.support import FOUR, LINE, UNIT, Recorder, make_task, random_batch
 
 CONTINUOUS = ("CQL", "CalQL", "IQL", "TD3BC", "ReBRAC", "BC", "SAC")
-AGENTS = [*((name, UNIT) for name in CONTINUOUS), *((name, FOUR) for name in ("CQL", "BC", "DQN"))]
+AGENTS = [
+    *((name, UNIT) for name in CONTINUOUS),
+    *((name, FOUR) for name in ("CQL", "BC", "DQN", "IQL")),
+]
 PIXELS = spaces.Dict(image=spaces.Box(0, 255, (12, 14, 3), np.uint8), speed=LINE)
 agents = pytest.mark.parametrize(("name", "actions"), AGENTS)
 
@@ -90,7 +93,7 @@ def test_each_config_lists_every_option_at_its_default(node):
     assert agent_class(task).settings.keys() == options.keys()
 
 
-@pytest.mark.parametrize(("name", "actions"), [("DQN", UNIT), ("IQL", FOUR), ("CalQL", FOUR)])
+@pytest.mark.parametrize(("name", "actions"), [("DQN", UNIT), ("TD3BC", FOUR), ("CalQL", FOUR)])
 def test_the_wrong_kind_of_action_is_refused(name, actions):
     with pytest.raises(rbtool.InputError, match=f"{name} cannot act in .* Use agent="):
         build(name, make_task(actions=actions))

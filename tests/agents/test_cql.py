@@ -171,7 +171,7 @@ def test_continuous_option_is_refused_for_discrete_actions(option):
     ("task", "cause"),
     [
         (make_task(actions=Box(0, np.inf, (1,))), "finite bounds"),
-        (make_task(actions=spaces.MultiDiscrete([2, 2])), "MultiDiscrete"),
+        (make_task(actions=spaces.Text(4)), "Text"),
         (make_task(spaces.Dict(note=spaces.Text(4))), r"observation\.note.*Text"),
         (make_task(stats={(): (np.zeros(1), np.full(1, np.nan))}), "observation_stats"),
         (make_task(precision="float16"), "precision"),
