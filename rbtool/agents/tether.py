@@ -11,7 +11,7 @@ is their (1 + reach) / 2 quantile: near the median if they are narrow, and far o
 
 A choice among options has no slope, so the actor learns to give each option k the score
 
-    reach * -min(regret(k) / usual regret, 1) + (1 if k is the logged option, else 0)
+    reach * -min(regret(k) / clear regret, 1) + (1 if k is the logged option, else 0)
 
 The regret is how far Q falls short of the best option's. On average, the second term is the share
 of the log that took k. So the best option wins only if its share is within `reach` of the commonest
@@ -25,6 +25,8 @@ from torch import Tensor
 _ROUNDING = 0.1
 # Where Q is flat, the actor must still be drawn to the data.
 _LEAST_SLOPE = 1e-4
+# This share of the usual regret counts in full. A few states, as near a crash, hold most of it.
+_CLEAR_REGRET = 0.1
 SHARPNESS = 6.0
 """An option's logit is its score times this, so one that is 1 behind is drawn once in 400."""
 
@@ -62,7 +64,7 @@ def tethered_choice_loss(q: Tensor, logits: Tensor, stored: Tensor, reach: float
     """
     regret = q.amax(dim=1, keepdim=True) - q
     usual = (regret * stored).sum(dim=1).square().mean().sqrt().clamp(min=_LEAST_SLOPE)
-    scores = -reach * (regret / usual).clamp(max=1)
+    scores = -reach * (regret / (_CLEAR_REGRET * usual)).clamp(max=1)
     if reach < 1:
         scores = scores + stored
     wanted = SHARPNESS * (scores - scores.mean(dim=1, keepdim=True))
