@@ -107,6 +107,9 @@ def hold_out(
     kept = np.ones(len(episodes.lengths), bool)
     if by == "episode":
         cuts = split_by_episode(episodes, kept, fraction, seed=0)
+        # A policy can seek or avoid an end only if training has seen one.
+        if not cuts[episodes.terminated].any() and not cuts[~episodes.terminated].all():
+            cuts[episodes.terminated] = episodes.lengths[episodes.terminated]
     else:
         cuts = split_by_time([dataset], episodes, kept, fraction)
     if not 0 < cuts.sum() < summary.steps:

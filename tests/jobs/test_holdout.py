@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import rbtool
+from rbtool.sources import open_source
+from rbtool.training.data import TrainingData
 from tests.evaluation.support import drift_log
 from tests.jobs.support import WATCHED, metrics
 
@@ -30,6 +32,18 @@ def test_held_out_episodes_are_never_trained_on(cli, batches):
     assert (len(seen(batches)), len(episodes)) == (96, 24) and episodes.max() > 23
     assert "24 steps, TD error" in out
     assert float(metrics("r")[-1]["holdout_td_error"]) > 0
+
+
+def test_a_logs_only_terminal_is_never_held_out():
+    rows = np.arange(80)
+    for last in range(3, 80, 4):
+        columns = {"episode": rows // 4, "obs": rows, "action": rows % 2, "reward": rows % 3}
+        data = TrainingData.read(
+            [open_source(columns | {"terminated": rows == last})], needs_rewards=False
+        )
+        parts = data.split(0.2, "episode")
+        assert parts.trained_summary.episodes.terminated.sum() == 1
+        assert parts.held_out_steps in (12, 16)
 
 
 def test_a_long_episode_gives_up_its_latest_stretch(cli, batches):
