@@ -123,6 +123,12 @@ class Timeline:
             following = np.where(ends[nearest] == positions, finals[nearest], following)
         return self.rows_at(following)
 
+    def rows_before(self, positions: Array) -> Array:
+        """Return the rows of the steps before these. An episode's first step gets its own row."""
+        before = np.maximum(positions - 1, 0)
+        stops = self.terminated[before] | self.truncated[before] | self.last[before]
+        return self.rows_at(np.where(self.kept[before] & ~stops, before, positions))
+
     def by_position(self, values: Array) -> Array:
         """Rearrange a small array, such as one of flags, that has an entry for each row."""
         return values if self.rows is None else values[self.rows]

@@ -1,17 +1,18 @@
-"""The schema's reward formula.
+"""A schema's formulas: the reward, and the conditions that rows must meet.
 
-It is parsed with Python's grammar, but never run as Python. Only the operators and functions that
+One is parsed with Python's grammar, but never run as Python. Only the operators and functions that
 are listed here are computed, with NumPy, on whole blocks of rows.
 """
 
 import ast
 import contextlib
+import copy
 import functools
 import keyword
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -59,10 +60,12 @@ _ONLY_ARITHMETIC = (
 
 @dataclass(frozen=True)
 class Term:
-    """A value that the formula reads in each row, such as `temp`, `next.temp` or `state[0]`."""
+    """A value that a formula reads in each row, such as `temp`, `next.temp` or `state[0]`."""
 
     column: str
     is_next: bool = False
+    is_previous: bool = False
+    """Whether it is read in the step before. An episode's first step stands in for that itself."""
     index: tuple[int, ...] = ()
     equals: str | None = None
     """A label to compare with. The term is then 1 where the column holds it, and 0 elsewhere."""
@@ -76,7 +79,7 @@ class Term:
                 return picked.reshape(-1).astype(np.float64)
         fix = f"Pick one value, such as {self.column}{[0] * len(shape)}" if shape else "Remove it"
         raise InputError(
-            f"The schema's reward reads {self.column}{list(self.index) or ''}, and a row of "
+            f"The schema reads {self.column}{list(self.index) or ''}, and a row of "
             f"'{self.column}' has the shape {shape}. {fix}."
         )
 
@@ -86,22 +89,40 @@ _Part = Callable[[Mapping[Term, Array]], Any]
 
 
 class Formula:
-    """A reward's arithmetic over the columns of a header. `terms` lists what it reads."""
+    """Arithmetic over the columns of a header. `terms` lists what it reads.
 
-    def __init__(self, text: str, header: Header) -> None:
-        self.text, self._header = text, header
+    Args:
+        key: What messages call the formula, such as the schema's key for it.
+    """
+
+    def __init__(self, text: str, header: Header, key: str = "reward") -> None:
+        self.text, self._header, self._key = text, header, key
         self.terms: list[Term] = []
         self._stand_ins: dict[str, str] = {}
         if len(text) > _MOST_CHARACTERS:
             self._refuse(f"is longer than {_MOST_CHARACTERS:,} characters. Shorten it.")
         try:
-            tree = ast.parse(self._with_plain_names(text), mode="eval")
-            self._compute = self._compile(tree.body)
+            self._tree = ast.parse(self._with_plain_names(text), mode="eval").body
+            self._compute = self._compile(self._tree)
         except InputError:
             raise
         except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
             fix = "Check its brackets, and put a name with spaces or signs in `backticks`."
-            self._refuse(f"is neither a column nor arithmetic. {header.suggest(text, fix)}")
+            if re.search(r"(?<![<>=!])=(?!=)|<>|&&|\|\||\b(AND|OR|NOT)\b", text):
+                fix = "Compare with == or !=, and join conditions with `and` or `or`."
+            else:
+                fix = header.suggest(text, fix)
+            self._refuse(f"is neither a column nor arithmetic. {fix}")
+
+    def conditions(self) -> list[Self]:
+        """Return the parts that `and` joins, each as a formula with terms of its own."""
+        parts = []
+        for node in _joined_by_and(self._tree):
+            part = copy.copy(self)
+            part.terms, part._tree = [], node
+            part._compute = part._compile(node)
+            parts.append(part)
+        return parts
 
     @np.errstate(all="ignore")
     def evaluate(self, values: Mapping[Term, Array], rows: int) -> Array:
@@ -131,7 +152,7 @@ class Formula:
         return rewards
 
     def _refuse(self, cause: str) -> NoReturn:
-        raise InputError(f"The schema's reward {shown(self.text)} {cause}")
+        raise InputError(f"The schema's {self._key} {shown(self.text)} {cause}")
 
     def _with_plain_names(self, text: str) -> str:
         """Replace each column name that Python's grammar would not take by a stand-in."""
@@ -173,9 +194,24 @@ class Formula:
                 return _apply(_OPERATORS[type(op)], *map(self._compile, values))
             case ast.IfExp(test, body, orelse):
                 return _apply(np.where, *map(self._compile, (test, body, orelse)))
-            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str() as label)]):
+            case ast.Compare(
+                left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str() as label)]
+            ) | ast.Compare(ast.Constant(str() as label), [ast.Eq() | ast.NotEq() as op], [left]):
                 holds = self._compile_term(replace(self._term(left), equals=label))
                 return holds if isinstance(op, ast.Eq) else _apply(np.logical_not, holds)
+            case ast.Compare(
+                left,
+                [ast.In() | ast.NotIn() as op],
+                [ast.Tuple(choices) | ast.List(choices) | ast.Set(choices)],
+            ) if choices:
+                tests = [self._compile(ast.Compare(left, [ast.Eq()], [one])) for one in choices]
+                holds = _apply(_FUNCTIONS["max"][0], *tests)
+                return holds if isinstance(op, ast.In) else _apply(np.logical_not, holds)
+            case ast.Compare(_, [ast.Eq() | ast.NotEq()], [ast.Name(word)]) if self._is_word(word):
+                self._refuse(
+                    f"compares with {shown(word)}, which is no column of {self._header.source}. "
+                    f'If it is a word, put it in quotes, as in "{word}".'
+                )
             case ast.Compare(left, ops, others) if all(type(op) in _OPERATORS for op in ops):
                 sides = [self._compile(side) for side in (left, *others)]
                 tests = [
@@ -186,7 +222,12 @@ class Formula:
                 return self._compile_call(name, arguments)
             case ast.BinOp(op=ast.BitXor()):
                 self._refuse("uses ^. Write ** for a power.")
+            case ast.BinOp(op=ast.BitAnd() | ast.BitOr()):
+                self._refuse("uses & or |. Write `and` or `or`.")
         self._refuse(_ONLY_ARITHMETIC)
+
+    def _is_word(self, name: str) -> bool:
+        return not (name == "pi" or name in self._stand_ins or self._header.find(name))
 
     def _compile_call(self, name: str, arguments: list[ast.expr]) -> _Part:
         if name.lower() not in _FUNCTIONS:
@@ -211,7 +252,10 @@ class Formula:
                 self._refuse("has an index that is not a whole number. Write one like state[0].")
             return replace(term, index=(*term.index, *(int(ast.unparse(p)) for p in places)))
         name = self._name(node)
-        is_next = name.lower().startswith("next.")
+        is_next, is_previous = (name.lower().startswith(one) for one in ("next.", "prev."))
+        may_look_back = is_previous and name not in self._header.columns
+        if may_look_back and (column := self._header.find(name[len("prev.") :])):
+            return Term(column, is_previous=True)
         # A column named next_temp must not change what next.temp means.
         if is_next and name not in self._header.columns:
             if column := self._header.find(name := name[len("next.") :]):
@@ -228,6 +272,12 @@ class Formula:
             case ast.Attribute(value, name):
                 return f"{self._name(value)}.{self._stand_ins.get(name, name)}"
         self._refuse(_ONLY_ARITHMETIC)
+
+
+def _joined_by_and(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return [part for value in node.values for part in _joined_by_and(value)]
+    return [node]
 
 
 def _apply(function: Callable[..., Any], *parts: _Part) -> _Part:

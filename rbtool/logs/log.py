@@ -182,11 +182,12 @@ class Log(Dataset):
 
     def _compute_rewards(self, formula: Formula, block: slice) -> Array:
         records, timeline = self._records, self._timeline
-        rows, following = timeline.rows_at(_range(block)), timeline.rows_after(_range(block))
-        values = {
-            term: records.arrays["terms"][following if term.is_next else rows, place]
-            for place, term in enumerate(formula.terms)
-        }
+        positions, values = _range(block), {}
+        rows, following = timeline.rows_at(positions), timeline.rows_after(positions)
+        before = timeline.rows_before(positions)
+        for place, term in enumerate(formula.terms):
+            own = following if term.is_next else before if term.is_previous else rows
+            values[term] = records.arrays["terms"][own, place]
         return formula.compute(values, timeline.kept[block], lambda i: records.place(int(rows[i])))
 
     def _settle_observations(self) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.episodes import EpisodeTracker, end_flags
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space
 from rbtool.data.steps import (
@@ -108,6 +109,11 @@ class RepairedDataset(Dataset):
         self._copy_from_source()
         if first and schema.reward is not None:
             self._reward = _RewardRepair(schema.reward, first, self.metadata, self.path)
+            if self._reward.reads_previous and not self.episodic:
+                raise InputError(
+                    f"The rows of {self.path} form no episodes, so the schema's reward cannot read "
+                    "`prev.`. Remove that."
+                )
         self._value_keys = _value_keys(first, self._reward.keys if self._reward else [REWARD])
         if first and (schema.inputs or schema.propensity or schema.planned_action):
             self._causes = CauseFields(
@@ -132,11 +138,11 @@ class RepairedDataset(Dataset):
             cut_episodes(rows, self.schema, reads_next=self._reads_next)
             rows.prepare_chunks()
             self._rows = rows
-        start = 0
+        start, earlier = 0, _EarlierSteps()
         for chunk in self._read_source():
             block = slice(start, start + count_rows(chunk))
             start = block.stop
-            if count_rows(steps := self._repair(dict(chunk), block)):
+            if count_rows(steps := self._repair(dict(chunk), block, earlier)):
                 yield steps
         self._copy_from_source()
         if self._rows is not None:  # `note` would keep only one of several unused keys.
@@ -149,7 +155,7 @@ class RepairedDataset(Dataset):
         chunks = self._source.chunks()
         return filter(count_rows, paired_chunks(chunks) if self._adds_successors else chunks)
 
-    def _repair(self, steps: Steps, block: slice) -> Steps:
+    def _repair(self, steps: Steps, block: slice, earlier: "_EarlierSteps") -> Steps:
         """Return the repaired steps of a chunk, which holds this block of the source's rows."""
         numbers = np.arange(block.start, block.stop)
 
@@ -164,7 +170,7 @@ class RepairedDataset(Dataset):
         if self._actions is not None and len(numbers):
             steps[ACTION] = self._actions.convert(steps[ACTION], place)
         if self._reward is not None and len(numbers):
-            steps[REWARD] = self._reward.compute(steps, place)
+            steps[REWARD] = self._reward.compute(steps, earlier, place)
         if self._causes is not None and len(numbers):
             steps |= self._causes.fields(steps, place)
         return steps
@@ -246,11 +252,8 @@ class _StepRows(UncutRows):
             terminated = done & ~truncated
         arrays = {"terminated": terminated, "truncated": truncated | (done & ~terminated)}
         arrays["lost"] = _flag(steps, MISSING)
-        if self._dataset.episodic and (
-            key := next(filter(steps.__contains__, EPISODE_ID_KEYS), None)
-        ):
-            ids = _single_values(steps, key)
-            arrays["ids"] = np.fromiter(map(hash, ids), np.int64) if ids.dtype.hasobject else ids
+        if self._dataset.episodic and (ids := _episode_ids(steps)) is not None:
+            arrays["ids"] = ids
         if schema.time:
             arrays["seconds"] = _single_values(steps, TIMESTAMP)
         if schema.allows_empty_cells:
@@ -443,6 +446,28 @@ def _labelled_space(count: int, source: Dataset) -> spaces.Discrete:
     return spaces.Discrete(count, start=int(recorded.start))
 
 
+class _EarlierSteps:
+    """What a formula read in the latest step of each unfinished episode, during one pass."""
+
+    def __init__(self) -> None:
+        self._tracker = EpisodeTracker()
+        self._latest: dict[int, Array] = {}
+
+    def values_before(self, steps: Steps, values: Array) -> Array:
+        """Return the values of the step before each of a chunk's. A first step keeps its own."""
+        ends = end_flags(steps)
+        ends = np.zeros(len(values), bool) if ends is None else ends
+        pieces = self._tracker.split(_episode_ids(steps), ends)
+        before = np.empty_like(values)
+        before[pieces.rows[1:]] = values[pieces.rows[:-1]]
+        firsts, episodes = pieces.rows[pieces.starts], pieces.episodes.tolist()
+        for episode, first, last in zip(episodes, firsts, pieces.last_rows, strict=True):
+            before[first] = self._latest.pop(episode, values[first])
+            if not ends[last]:
+                self._latest[episode] = values[last].copy()
+        return before
+
+
 class _RewardRepair:
     """The schema's formula, over fields and over the names that a flat field's values have."""
 
@@ -460,8 +485,9 @@ class _RewardRepair:
         self.formula = Formula(text, Header(path, list(self._names)))
         self.keys = [self._field_of(term, first, path) for term in self.formula.terms]
         self.reads_next = any(is_under(key, NEXT_OBSERVATION) for key in self.keys)
+        self.reads_previous = [term for term in self.formula.terms if term.is_previous]
 
-    def compute(self, steps: Steps, place: Callable[[int], str]) -> Array:
+    def compute(self, steps: Steps, earlier: _EarlierSteps, place: Callable[[int], str]) -> Array:
         values = {}
         for term, key in zip(self.formula.terms, self.keys, strict=True):
             in_each_row: Any = (slice(None), *self._names[term.column][1])
@@ -469,6 +495,9 @@ class _RewardRepair:
             if term.equals is not None:
                 rows = self._equals(key, rows, term.equals)
             values[term] = term.pick(rows)
+        if terms := self.reads_previous:
+            before = earlier.values_before(steps, np.stack([values[one] for one in terms], axis=1))
+            values |= dict(zip(terms, before.T, strict=True))
         return self.formula.compute(values, np.ones(count_rows(steps), bool), place)[:, None]
 
     def _field_of(self, term: Term, first: Steps, path: Path) -> Key:
@@ -519,6 +548,13 @@ def _are_whole(steps: Steps, keys: list[Key]) -> Array:
     for key in keys:
         is_whole &= are_finite(steps[key])
     return is_whole
+
+
+def _episode_ids(steps: Steps) -> Array | None:
+    if (key := next(filter(steps.__contains__, EPISODE_ID_KEYS), None)) is None:
+        return None
+    ids = _single_values(steps, key)
+    return np.fromiter(map(hash, ids), np.int64) if ids.dtype.hasobject else ids
 
 
 def _flag(steps: Steps, key: Key) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rbtool.data.episodes import NO_ROW
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.logs.formula import Formula, Term
@@ -17,24 +18,46 @@ _TOLERANCE = 0.01
 
 
 class SimulatedFormula:
-    """Computes rewards from [..., columns] states, action features and successors."""
+    """Computes rewards from [..., columns] states, action features, successors and pasts."""
 
     def __init__(self, text: str, steps: LoggedSteps) -> None:
         self._steps, self._measurements = steps, steps.measurement_names
         self._actions, self._lowest = steps.action_names, steps.reward.min().item()
         self._formula = Formula(text, Header("the log", [*self._measurements, *self._actions]))
+        terms = [term for term in self._formula.terms if term.is_previous]
+        self.recalled = sorted({column for term in terms for column in self._columns_of(term)})
 
-    def __call__(self, state: Tensor, action: Tensor, successor: Tensor) -> Tensor:
-        given = [one.flatten(0, -2) for one in (state, action, successor)]
-        values = {term: self._read(term, *given) for term in self._formula.terms}
-        rewards = torch.from_numpy(self._formula.evaluate(values, len(given[0])))
+    def __call__(
+        self, state: Tensor, action: Tensor, successor: Tensor, previous: Tensor
+    ) -> Tensor:
+        state, action, flat_successor = (one.flatten(0, -2) for one in (state, action, successor))
+        old_state, old_action = state, action
+        if self.recalled:  # An episode's first step stands in for the one before it.
+            past = previous.flatten(0, -2)
+            past = past.where(~past.isnan(), torch.cat([state, action], dim=1))
+            old_state, old_action = past[:, : state.shape[1]], past[:, state.shape[1] :].to(action)
+        values = {
+            term: self._read(term, old_state, old_action)
+            if term.is_previous
+            else self._read(term, flat_successor if term.is_next else state, action)
+            for term in self._formula.terms
+        }
+        rewards = torch.from_numpy(self._formula.evaluate(values, len(state)))
         # Beyond the log, a root or a logarithm may have no value.
-        return rewards.where(rewards.isfinite(), self._lowest).view(state.shape[:-1])
+        return rewards.where(rewards.isfinite(), self._lowest).view(successor.shape[:-1])
 
-    def _read(self, term: Term, state: Tensor, action: Tensor, successor: Tensor) -> Array:
+    def _columns_of(self, term: Term) -> range:
+        """Return where a term's column lies in a state that is followed by an action's features."""
         if term.column in self._measurements:
             column = self._measurements.index(term.column)
-            return term.pick((successor if term.is_next else state)[:, [column]].numpy())
+            return range(column, column + 1)
+        width = self._steps.actions(self._steps.rows[:1]).shape[1]
+        return range(len(self._measurements), len(self._measurements) + width)
+
+    def _read(self, term: Term, state: Tensor, action: Tensor) -> Array:
+        if term.column in self._measurements:
+            column = self._measurements.index(term.column)
+            return term.pick(state[:, [column]].numpy())
         if not (labels := self._steps.signature.action_labels):
             column = self._actions.index(term.column)
             return term.pick(self._steps.action_values(action)[:, [column]].numpy())
@@ -52,8 +75,13 @@ def simulated_formula(text: str | None, steps: LoggedSteps) -> SimulatedFormula 
         return None
     with suppress(InputError):  # It reads some other column, such as a logged reward.
         formula = SimulatedFormula(text, steps)
+        earlier = steps.links.previous[rows]
+        previous = torch.cat([steps.measurements(earlier), steps.actions(earlier)], dim=1)
         after = steps.measurements(rows, successors=True)
-        misses = (formula(steps.measurements(rows), steps.actions(rows), after) - rewards).abs()
+        computed = formula(steps.measurements(rows), steps.actions(rows), after, previous)
+        misses = (computed - rewards).abs()
+        if formula.recalled:  # A first step may have had a past, before a part was held out.
+            misses[earlier == NO_ROW] = 0
         rounding = torch.finfo(torch.float32).eps * rewards.abs()
         if (misses <= _TOLERANCE * rewards.std() + rounding).double().mean() > 0.99:
             return formula

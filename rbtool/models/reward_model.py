@@ -77,13 +77,14 @@ class RewardModel:
         action: Tensor,
         successor: Tensor,
         *,
+        previous: Tensor,
         noise: Tensor,
         limits: tuple[Tensor, Tensor],
         may_end: bool,
     ) -> Rewards:
         """Return the rewards of some steps. All but a formula's are held within the limits."""
         if formula := self._steps.formula:
-            going_on = lucky = formula(state, action, successor)
+            going_on = lucky = formula(state, action, successor, previous)
         elif self._linear is not None:
             change = ((successor - state) / self._steps.usual_change).float()
             going_on = lucky = self._unscaled(_entries(features, change) @ self._linear, limits)

@@ -40,6 +40,8 @@ class Situation(NamedTuple):
     """All that the simulator knows of some runs, in tensors of [members, runs, ...]."""
 
     state: Tensor
+    previous: Tensor
+    """The state and the action of the step before, or NaN where an episode begins."""
     memory: Tensor
     age: Tensor
     """How many steps the memory has seen."""
@@ -204,7 +206,8 @@ class Simulator:
         """Return the situations at these logged rows."""
         steps = self.steps
         state, memory, age = steps.state[rows], self._memories[rows], steps.age[rows]
-        return Situation(state, memory, age, rows, steps.time[rows], held_back=torch.zeros(()))
+        previous, time = steps.previous(rows), steps.time[rows]
+        return Situation(state, previous, memory, age, rows, time, held_back=torch.zeros(()))
 
     @torch.no_grad()
     def step(self, now: Situation, action: Tensor, generator: torch.Generator) -> Prediction:
@@ -234,6 +237,7 @@ class Simulator:
             now.state,
             action,
             state,
+            previous=now.previous,
             noise=errors[..., -1:],
             limits=self._coverage.reward_range,
             may_end=bool(ending.any()),
@@ -269,18 +273,18 @@ class Simulator:
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""
         memory = self.structure.memory.push(self.steps, now.memory, now.state, action, state)
-        return now._replace(
-            state=state, memory=memory, age=now.age + 1, row=self._following[now.row]
-        )
+        previous, row = torch.cat([now.state, action], dim=-1), self._following[now.row]
+        return now._replace(state=state, previous=previous, memory=memory, age=now.age + 1, row=row)
 
     def features(self, now: Situation, action: Tensor) -> Tensor:
         """Return all that is known before a step, standardised. The state and action come first."""
-        parts = [self.steps.scaling(now.state), 2 * action]
-        if self._memory_scaling:
-            parts += [self._memory_scaling(now.memory.flatten(-2)), 4 / (1 + now.age.unsqueeze(-1))]
-        if self.structure.drifts:
-            parts.append(now.time.unsqueeze(-1))
-        return torch.cat(parts, dim=-1)
+        features, formula = self._causes(now, action), self.steps.formula
+        if not (formula and formula.recalled):
+            return features
+        # What a reward reads of the step before moves no state, but it does change a value.
+        state, taken = now.previous.tensor_split([now.state.shape[-1]], dim=-1)
+        previous = torch.cat([self.steps.scaling(state), 2 * taken.float()], dim=-1)
+        return torch.cat([features, previous[..., formula.recalled].nan_to_num()], dim=-1)
 
     def forecast(self, length: int) -> Forecast:
         """Simulate held-out stretches under their logged actions, for up to so many steps."""
@@ -300,12 +304,21 @@ class Simulator:
             logged.append(steps.successor[rows + ahead])
         return Forecast(*(torch.stack(one).flatten(1, 2) for one in (simulated, logged)))
 
+    def _causes(self, now: Situation, action: Tensor) -> Tensor:
+        """Return those `features` on which the next state may depend."""
+        parts = [self.steps.scaling(now.state), 2 * action]
+        if self._memory_scaling:
+            parts += [self._memory_scaling(now.memory.flatten(-2)), 4 / (1 + now.age.unsqueeze(-1))]
+        if self.structure.drifts:
+            parts.append(now.time.unsqueeze(-1))
+        return torch.cat(parts, dim=-1)
+
     def _describe(self, now: Situation, action: Tensor, input_changes: Tensor) -> Tensor:
         """Return what a step is predicted from. That includes where the outside inputs go."""
         if not self._inputs:
-            return self.features(now, action)
+            return self._causes(now, action)
         changes = (input_changes / self.steps.usual_change[self._inputs]).float()
-        return torch.cat([self.features(now, action), changes], dim=-1)
+        return torch.cat([self._causes(now, action), changes], dim=-1)
 
     def _outlook(self, state: Tensor, features: Tensor, change: Guess) -> Outlook:
         successor = state + change.mean * self._change_units

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rbtool.models.bootstrap import group_products, solve_ridge
 from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
@@ -196,8 +197,12 @@ def _may_hide_costs(steps: SystemSteps) -> Tensor:
     rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
     state, action, successor = steps.state[rows], steps.action[rows], steps.successor[rows]
     if formula := steps.formula:
-        usual, shifts = formula(state, action, successor), steps.scaling.std.diag()
-        moved = [formula(state + one, action, successor + one) - usual for one in shifts]
+        previous, shifts = steps.previous(rows), steps.scaling.std.diag()
+        usual = formula(state, action, successor, previous)
+        moved = [
+            formula(state + one, action, successor + one, previous + padded) - usual
+            for one, padded in zip(shifts, pad(shifts, (0, action.shape[1])), strict=True)
+        ]
         slopes = torch.stack(moved).abs().mean(dim=1)
     else:
         parts = [

@@ -4,22 +4,30 @@ A state is a flat float64 vector in the observation's own units. An action is on
 about [-1, 1]. A *move* is what a step adds to the past: the change of the state, and the action.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from rbtool.models.bootstrap import Scaling, rarity
 
-RewardFormula: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""A function from states, actions and successors to their rewards."""
-
 _FEW_VALUES = 24
 _SPANS_FORGOTTEN = 10
 """After so many times its span, a move no longer counts in an average."""
+
+
+class RewardFormula(Protocol):
+    """A function from steps to their rewards."""
+
+    recalled: list[int]
+    """The columns of `previous` that it reads."""
+
+    def __call__(
+        self, state: Tensor, action: Tensor, successor: Tensor, previous: Tensor
+    ) -> Tensor:
+        """Return the rewards. `previous` is laid out as `SystemSteps.previous` gives it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +105,11 @@ class SystemSteps:
         """The move that led to each row, which is 0 at the start of a stretch."""
         moves = self.move(self.state.roll(1, 0), self.action.roll(1, 0), self.state)
         return moves * ~self.is_first[:, None]
+
+    def previous(self, rows: Tensor) -> Tensor:
+        """Return the state and then the action before each row, or NaN at a stretch's start."""
+        before = torch.cat([self.state[rows - 1], self.action[rows - 1]], dim=-1)
+        return before.masked_fill(self.is_first[rows].unsqueeze(-1), torch.nan)
 
     def move(self, state: Tensor, action: Tensor, successor: Tensor) -> Tensor:
         change = ((successor - state) / self.usual_change).float()
