@@ -1,6 +1,7 @@
 # Trains several agents, and keeps the one that the judge bounds highest; see docs/auto.md.
 _target_: rbtool.Auto
 gamma: 0.99  # the discount of every candidate, and of the judges
+history: null  # that of every candidate which has none of its own
 effort: null  # a factor on all updates; null is 1 for each 10min of train.budget, from 1 to 6
 first_share: 0.25  # of its updates, after which a candidate is first judged
 finalists: 2  # how many candidates go on after that, besides the clone

@@ -1,6 +1,7 @@
 # Conservative Q-learning. null is the default for the kind of action space; see docs/cql.md.
 _target_: rbtool.CQL
 hidden_sizes: null  # widths of the hidden layers, as in [256,256]
+history: null  # how many of the latest observations and actions the policy remembers
 average_steps: null  # the most updates that the policy's weights are averaged over; 1 is off
 gamma: 0.99  # discount
 critic_lr: null  # also the Lagrange multiplier's learning rate

@@ -1,6 +1,7 @@
 # Double DQN; see docs/agents.md.
 _target_: rbtool.DQN
 hidden_sizes: [128, 128]
+history: null  # how many of the latest observations and actions the policy remembers
 gamma: 0.99
 critic_lr: 1e-3
 polyak_rate: 0.005

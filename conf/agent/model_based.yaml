@@ -1,6 +1,7 @@
 # Learns a simulator from the log, and a policy inside it; see docs/model-based.md.
 _target_: rbtool.ModelBased
 hidden_sizes: [128, 128]
+history: null  # how many of the latest observations and actions the policy remembers
 gamma: 0.99
 caution: 1.0  # a factor on all that holds the policy back; 0 trusts the simulator everywhere
 run_steps: 64  # the length of the simulated runs; train.batch_size is their number

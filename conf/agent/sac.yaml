@@ -1,6 +1,7 @@
 # Soft actor-critic; see docs/agents.md.
 _target_: rbtool.SAC
 hidden_sizes: [256, 256]
+history: null  # how many of the latest observations and actions the policy remembers
 gamma: 0.99
 actor_lr: 3e-4
 critic_lr: 1e-3

@@ -1,6 +1,7 @@
 # TD3+BC; see docs/agents.md.
 _target_: rbtool.TD3BC
 hidden_sizes: [128, 128]
+history: null  # how many of the latest observations and actions the policy remembers
 average_steps: 1000  # the most updates that the policy's weights are averaged over; 1 is off
 gamma: 0.99
 actor_lr: 2e-3

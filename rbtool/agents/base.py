@@ -28,6 +28,8 @@ from rbtool.agents.rewards import UNSCALED, RewardUnits
 from rbtool.agents.transitions import Transitions
 from rbtool.data.spaces import describe_space
 from rbtool.errors import InputError
+from rbtool.models.heads import action_head
+from rbtool.models.history_encoder import HistoryLength
 from rbtool.models.networks import HiddenSizes, Layer, Network, hidden_dtype, require_memory
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature, Task
@@ -76,6 +78,8 @@ class Loss:
 class AgentOptions(Options):
     hidden_sizes: HiddenSizes = (256, 256)
     """The widths of the hidden layers, in each of the agent's networks."""
+    history: HistoryLength | None = None
+    """How many of the latest observations and actions the policy remembers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,15 +116,16 @@ class BaseAgent(Stateful, ABC):
     """Whether a GPU replays recorded updates. With None, it does if the agent is all built in."""
 
     def __init__(self, task: Task, **options: Any) -> None:
-        signature = Signature(task.observation_space, task.action_space)
+        action_head(task.action_space)  # This refuses a space in which no agent can act.
         self._require_action_space(task)
         self.options = self._options_for(task, self.options_class.from_keys(options))
-        hidden_sizes = self.options.hidden_sizes
+        hidden_sizes, history = self.options.hidden_sizes, self.options.history
+        signature = Signature(task.observation_space, task.action_space, history=history)
 
         # Each network has its weights, their gradient, two Adam moments and a target or a policy.
         copies = 6 if isinstance(task.action_space, spaces.Discrete) else 15
         require_memory(signature, hidden_sizes, task.device, copies)
-        self.policy = Policy.blank(task, hidden_sizes)
+        self.policy = Policy.blank(task, hidden_sizes, history)
         if isinstance(self.options, CriticOptions):
             self.reward_scaling = _reward_units(self.options)
         self.dtype = hidden_dtype(task.precision, task.device, hidden_sizes, self.rows_per_state())

@@ -2,7 +2,7 @@
 
 It begins as a clone of the logged behaviour. Each update then runs the policy in the simulator, and
 improves it on those runs by proximal policy optimisation (Schulman et al., 2017). The critic reads
-the simulator's memory, and the policy only the observation. docs/model-based.md has the method.
+the simulator's memory, and the policy only what it observes. docs/model-based.md has the method.
 """
 
 import math

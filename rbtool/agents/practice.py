@@ -80,7 +80,8 @@ class Practice:
 
     def situations(self, count: int, generator: torch.Generator) -> Tensor:
         """Draw all that the simulator knows at some logged rows, as `Runs.situation` has it."""
-        return self._known(self.simulator.start(self._draw_rows(count, generator)[None]))
+        rows = self._draw_rows(count, generator)
+        return self._known(self.simulator.start(rows[None]), self._observed(rows))
 
     @property
     def unsureness(self) -> float:
@@ -120,12 +121,12 @@ class Practice:
         shape = MEMBERS, -(-count // MEMBERS)
         rows = self._draw_rows(shape[0] * shape[1], generator)
         now, leaves = simulator.start(rows.view(shape)), self._observed(rows)
-        taken, features, situations = [], [], [self._known(now)]
+        taken, features, situations = [], [], [self._known(now, leaves)]
         for _ in range(length):
             outputs = actor(observation := signature.encoder(leaves))
             noise = torch.randn(len(rows), head.size, generator=generator)
-            action = self._log.action_features(head.decode(head.sample(outputs, noise)[0]))
-            action = action.unflatten(0, shape)
+            applied = signature.limited(head.decode(head.sample(outputs, noise)[0]), leaves)
+            action = self._log.action_features(applied).unflatten(0, shape)
             step = simulator.step(now, action, generator)
             ends = torch.rand(shape, generator=generator) < step.ending
             is_outside = step.is_outside & ~ends | is_beyond_log(action)
@@ -135,10 +136,10 @@ class Practice:
             features.append(step.features)
 
             now = step.situation
-            leaves = signature.leaves_at(now.state.flatten(0, 1), leaves)
+            leaves = signature.leaves_after(leaves, applied, now.state.flatten(0, 1))
             if ends.any():
                 now, leaves = self._restarted(now, leaves, ends, generator)
-            situations.append(self._known(now))
+            situations.append(self._known(now, leaves))
         seen, outputs, noise, reward, ends, trespass = map(torch.stack, zip(*taken, strict=True))
         doubt = simulator.doubt(torch.cat(features, dim=1)).unflatten(1, (length, -1))
         costs = self._costs(doubt.transpose(0, 1).flatten(1), trespass)
@@ -165,10 +166,15 @@ class Practice:
     def _observed(self, rows: Tensor) -> list[Tensor]:
         return self._log.observed(self._signature, self._log.sequence[rows.numpy()])
 
-    def _known(self, now: Situation) -> Tensor:
-        """Return all that the simulator knows of some runs, as [runs, features]."""
-        no_action = now.state[..., :0].float()
-        return self.simulator.features(now, no_action).flatten(0, 1)
+    def _known(self, now: Situation, leaves: list[Tensor]) -> Tensor:
+        """Return all that the simulator knows of some runs, as [runs, features].
+
+        Under a `max_change`, their future also depends on where the actuators stand.
+        """
+        last = now.state[..., :0].float()
+        if self._signature.change_limit is not None:
+            last = self._log.action_features(leaves[-1]).nan_to_num().unflatten(0, last.shape[:2])
+        return self.simulator.features(now, last).flatten(0, 1)
 
     def _restarted(
         self, now: Situation, leaves: list[Tensor], ends: Tensor, generator: torch.Generator

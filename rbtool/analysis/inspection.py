@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rbtool.analysis.checks.actions import ActionCoverage, MaskedActions
+from rbtool.analysis.checks.actions import ActionCoverage, FastActions, MaskedActions
 from rbtool.analysis.checks.base import Check, CheckSkipped
 from rbtool.analysis.checks.determinism import DeterminedActions
 from rbtool.analysis.checks.episodes import (
@@ -49,6 +49,7 @@ CHECKS: tuple[type[Check], ...] = (
     UnevenTimestamps,
     ActionCoverage,
     MaskedActions,
+    FastActions,
     DuplicateEpisodes,
     DeterminedActions,
 )

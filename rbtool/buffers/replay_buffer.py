@@ -12,7 +12,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -36,6 +36,9 @@ from rbtool.data.steps import to_dotted_key
 from rbtool.errors import InputError
 from rbtool.options import CountOrZero, checked
 from rbtool.transforms.compose import Function
+
+if TYPE_CHECKING:
+    from rbtool.data.episode_index import EpisodeIndex
 
 
 class ReplayBuffer(BaseBuffer):
@@ -220,13 +223,15 @@ class ReplayBuffer(BaseBuffer):
         self, neighbours: Neighbours, index: Any, info: dict[Any, Any]
     ) -> Any:
         """Return rows with their n-step returns and frame stacks. New fields go in `info`."""
-        # A slice sampler may name the fields that tell episodes apart.
-        slicing = getattr(self.sampler, "slicing", None)
         slots = as_slots(index, len(self.storage))
-        episodes = slicing.episodes(self.storage) if slicing else self.storage.episodes.index()
-        batch, added = neighbours.gather(self.storage, episodes, slots)
+        batch, added = neighbours.gather(self.storage, self._episode_index(), slots)
         info |= added
         return batch if self.collate_fn is None else self.collate_fn(batch)
+
+    def _episode_index(self) -> "EpisodeIndex":
+        # A slice sampler may name the fields that tell episodes apart.
+        slicing = getattr(self.sampler, "slicing", None)
+        return slicing.episodes(self.storage) if slicing else self.storage.episodes.index()
 
     # Other processes
 
@@ -320,7 +325,7 @@ class ReplayBuffer(BaseBuffer):
             raise InputError("drop_last needs to know what a short batch is. Pass batch_size too.")
 
         if self._neighbours is not None:
-            needs_episodes = "n_step" if self._neighbours.n_step else "frame_stack"
+            needs_episodes = "n_step" if self._neighbours.n_step else "frame_stack or a history"
         elif getattr(sampler, "needs_episodes", False):
             needs_episodes = type(sampler).__name__
         elif storage.framing.store_once:

@@ -22,6 +22,14 @@ def export(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace FILE if it already exists.")
     ] = False,
+    familiar: Annotated[
+        bool | None,
+        typer.Option(
+            "--familiar/--no-familiar",
+            help="Also give the flag `familiar`. It is on, but for a .pt2 without a memory.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a policy as a program that runs without rbtool.
@@ -31,7 +39,7 @@ def export(
     from rbtool.jobs.export import export
 
     with keep_output_clean():
-        report = export(run, target, checkpoint=checkpoint, overwrite=overwrite)
+        report = export(run, target, checkpoint=checkpoint, overwrite=overwrite, familiar=familiar)
     if as_json:
         print_json(report)
         return
@@ -42,10 +50,12 @@ def export(
             "Inputs": _describe_tensors(report["inputs"]),
             "Columns": _listed_names(report["observation_names"]),
             "Changed by": report["preprocessing"],
-            "Output": _describe_tensors(report["outputs"]),
+            "Outputs": _describe_tensors(report["outputs"]),
             "Actions": _listed_names(report["action_names"]),
             "Labels": _listed_names(report["action_labels"]),
             "Bounds": None if low is None else f"{low} to {high}",
+            "Max change": report["max_change"] and _describe_changes(report["max_change"]),
+            "Step": report["sample_period"] and f"{report['sample_period']:g} s",
         },
     )
 
@@ -55,6 +65,10 @@ def _describe_tensors(described: dict[str, Any]) -> str:
         f"{name}: {one['dtype']} [{', '.join(map(str, ['batch', *one['shape']]))}]"
         for name, one in described.items()
     )
+
+
+def _describe_changes(changes: list[float | None]) -> str:
+    return listed(["any" if change is None else f"{change:g}" for change in changes], 20)
 
 
 def _listed_names(names: list[str] | None) -> str | None:

@@ -20,8 +20,9 @@ from torch.nn.parameter import is_lazy
 
 from rbtool.buffers.tensors import CPU, canonical_device, to_host
 from rbtool.buffers.trees import Tree, flatten
+from rbtool.collectors.exploration import Perturb
 from rbtool.collectors.numpy_layers import with_numpy_layers
-from rbtool.collectors.transformed import HISTORY
+from rbtool.collectors.transformed import HAS_LAST_ACTIONS, HISTORY, LAST_ACTIONS, Past
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted
 from rbtool.envs.base import Environments, dtype_holds
@@ -70,6 +71,7 @@ class ActingPolicy:
         self._takes_tensordict = has_keys or isinstance(policy, TensorDictModuleBase)
         self._stand_ins = _StandInBuffers()
         self._takes_mask = takes_mask(policy)
+        self._remembers = Past.needed_by(policy).actions is not None
         self._masks = MaskReader(envs, envs.action_space)
         self._dtype = _input_dtype(policy)
         self._observation_space, self._batch_shape = envs.observation_space, envs.batch_shape
@@ -125,12 +127,35 @@ class ActingPolicy:
             output = batch if (returned := self.policy(batch)) is None else returned
             if ACTION[0] not in output:
                 raise InputError("The policy wrote no 'action'. Add it to the policy's out_keys.")
-        elif self._takes_mask:
-            mask = self._to_input(self._masks.flags(fields))
-            output = self.policy(self._observation(fields), mask)
+            return self._checked(output, fields)
+        masks = [self._to_input(self._masks.flags(fields))] if self._takes_mask else []
+        if self._remembers:
+            policy: Any = self.policy
+            output = policy.act_after(
+                self._observation(fields), *self._last_actions(fields), *masks
+            )
         else:
-            output = self.policy(self._observation(fields))
+            output = self.policy(self._observation(fields), *masks)
         return self._checked(output, fields)
+
+    def keeping_limits(self, perturb: Perturb, fields_at: Callable[[int], Steps]) -> Perturb:
+        """Return the noise, but held to any `max_change` that the policy keeps to."""
+        policy: Any = self.policy
+        if not self._remembers or policy.max_change is None:
+            return perturb
+
+        def limited(t: int, action: Steps) -> Steps:
+            actions, is_known = self._last_actions(fields_at(t))
+            noisy = self._to_input(np.array(perturb(t, action)[()])).to(actions.dtype)
+            if not self._batch_shape:
+                actions, is_known = actions[None], is_known[None]
+            leaves = policy.signature.leaves_of_past(actions, is_known)
+            return {(): to_host(policy.signature.limited(noisy, leaves))}
+
+        return limited
+
+    def _last_actions(self, fields: Steps) -> list[Tensor]:
+        return [self._to_input(fields[key,]) for key in (LAST_ACTIONS, HAS_LAST_ACTIONS)]
 
     def _checked(self, output: Any, fields: Steps) -> tuple[Steps, Steps]:
         action: Steps = {}

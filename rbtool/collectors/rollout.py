@@ -23,8 +23,7 @@ from rbtool.collectors.episodes import EpisodeNumbering, Reserve
 from rbtool.collectors.exploration import Exploration, FrameClock, Perturb, choose
 from rbtool.collectors.policies import Act, ActingPolicy, takes_mask
 from rbtool.collectors.randomness import MaskAt, RandomDraws, RandomStreams, TorchStream
-from rbtool.collectors.transformed import TransformedEnvs, require_alike
-from rbtool.data.history import History
+from rbtool.collectors.transformed import Past, TransformedEnvs, require_alike
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.spaces import Space
 from rbtool.data.steps import (
@@ -89,14 +88,13 @@ class RolloutPlan:
         """Make the environments, wrapped if they need a transform, info fields or a history."""
         wants_mask = takes_mask(self.policy)
         reader = InfoReader(self.info_keys, wants_mask) if self.info_keys or wants_mask else None
-        frames = getattr(self.policy, "frame_stack", None)
-        chain, history = list(self.transform), History(frames) if frames else None
+        chain, past = list(self.transform), Past.needed_by(self.policy)
         envs = make_environments(
             source,
             self.num_envs,
             step_limit=self.max_frames_per_traj,
             info_names=reader.names if reader else (),
-            boxes_vary=self.shapes_may_vary and not (chain or history),  # Those need one shape.
+            boxes_vary=self.shapes_may_vary and not (chain or any(past)),  # Those need one shape.
             device=str(self.env_device),
         )
         try:
@@ -107,8 +105,8 @@ class RolloutPlan:
         except InputError:
             envs.close()
             raise
-        if chain or reader or history:
-            return TransformedEnvs(envs, Compose(chain), reader, history, self.env_device)
+        if chain or reader or any(past):
+            return TransformedEnvs(envs, Compose(chain), reader, past, self.env_device)
         return envs
 
     def _require_suitable(self, envs: Environments) -> None:
@@ -297,6 +295,7 @@ class Rollout:
         if (noise := self.plan.exploration) is not None:
             frames = self._clock.frames_before(block.length)
             perturb = noise.for_block(self._draws, frames, self._masks_of(block))
+            perturb = self.actor.keeping_limits(perturb, block.fields)
         policy = self.actor.for_block(block.fields(0))
         if self._clock.is_warming_up:
             return partial(self._act_partly_at_random, block, policy, perturb)

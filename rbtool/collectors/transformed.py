@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,19 +19,47 @@ from rbtool.data.steps import (
     Array,
     Key,
     Steps,
+    count_rows,
     dotted,
+    fields_under,
     outcome_fields,
     take_rows,
 )
-from rbtool.envs.base import Environments, Info, ResetError, Seeds, StepResult, leaves_of, value_of
+from rbtool.envs.base import (
+    Environments,
+    Info,
+    ResetError,
+    Seeds,
+    StepResult,
+    empty_leaves,
+    leaves_of,
+    value_of,
+)
 from rbtool.envs.infos import InfoReader
 from rbtool.errors import InputError
 from rbtool.transforms.compose import Compose
 
 HISTORY = "_history"
 """The key of the stacked observations. It is private, so each one is still stored only once."""
+LAST_ACTIONS = "_last_actions"
+HAS_LAST_ACTIONS = "_has_last_actions"
+"""The keys of the stacked actions, and of the flags for those that their episodes have."""
 
 _OUTCOMES: list[Key] = [("reward",), ("terminated",), ("truncated",), ("done",)]
+
+
+class Past(NamedTuple):
+    """The stacks that a policy needs beside the newest observation."""
+
+    observations: History | None
+    actions: History | None
+
+    @classmethod
+    def needed_by(cls, policy: Any) -> Self:
+        if hasattr(policy, "act_after"):  # It is an `rbtool.Policy`.
+            return cls(policy.signature.history, policy.signature.past_actions)
+        frames = getattr(policy, "frame_stack", None)
+        return cls(History(frames) if frames else None, None)
 
 
 class TransformedEnvs:
@@ -41,7 +69,7 @@ class TransformedEnvs:
     batch of environments, even of one.
 
     Args:
-        history: Stacks the transformed observations, for a policy that was trained on stacks.
+        past: The stacks to keep, of the transformed observations and of the recorded actions.
         device: Where the transform gets its tensors.
     """
 
@@ -50,11 +78,11 @@ class TransformedEnvs:
         envs: Environments,
         transform: Compose,
         info_reader: InfoReader | None,
-        history: History | None,
+        past: Past,
         device: torch.device,
     ) -> None:
         self._envs, self._transform, self._device = envs, transform, device
-        self._info_reader, self._history = info_reader, history
+        self._info_reader, self._past = info_reader, past
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self.batch_shape, self.idles_after_end = envs.batch_shape, envs.idles_after_end
         self._last_step: Steps = {}
@@ -129,8 +157,15 @@ class TransformedEnvs:
 
     def _on_reset(self, raw: Steps) -> Steps:
         root = self._run(self._transform.on_reset, raw)
-        if self._history is not None:
-            root = root | {key: self._history.start(rows) for key, rows in _frames(root).items()}
+        if history := self._past.observations:
+            root = root | {key: history.start(rows) for key, rows in _frames(root).items()}
+        if history := self._past.actions:
+            shape = count_rows(raw), history.length
+            stacks = {
+                (LAST_ACTIONS, *key): np.zeros_like(rows)
+                for key, rows in empty_leaves(self.action_space, shape).items()
+            }
+            root = root | stacks | {(HAS_LAST_ACTIONS,): np.zeros(shape, bool)}
         return root
 
     def _on_step(self, root: Steps, raw: Steps) -> Steps:
@@ -146,9 +181,13 @@ class TransformedEnvs:
             raw |= self._info_reader.at_step([infos[n] for n in active.tolist()])
         fields = self._run(self._transform.on_step, root, raw)
         self._note_changes(raw, fields)
-        if self._history is not None:
+        if history := self._past.observations:
             for key, newest in _frames(fields).items():
-                fields[key] = self._history.push(root[key], newest)
+                fields[key] = history.push(root[key], newest)
+        if history := self._past.actions:
+            taken = {(LAST_ACTIONS, *key): rows for key, rows in fields_under(root, ACTION).items()}
+            for key, newest in (taken | {(HAS_LAST_ACTIONS,): np.ones(len(active), bool)}).items():
+                fields[key] = history.push(root[key], newest)
         if lost := [key for key in (*_OUTCOMES, *self._root) if key not in fields]:
             raise InputError(
                 f"The transform's step has no '{dotted(lost[0])}'. It must keep the reward and "

@@ -10,6 +10,7 @@ from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint, Node
 from rbtool.data.metadata import key_at
 from rbtool.errors import InputError, nearest
+from rbtool.models.history_encoder import HistoryLength
 from rbtool.options import Count, OptionError, Options, Positive, PositiveOrZero, Range, check
 from rbtool.training.selection import CLONE
 
@@ -28,6 +29,7 @@ class Auto(Options):
     finalists: Count
     overreach_fine: PositiveOrZero
     candidates: dict[Any, Any]
+    history: HistoryLength | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +86,7 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
     updates = check(f"{key}.updates", own.pop("updates", None), Count)
     if "gamma" in own:
         raise InputError(f"Candidates share one discount. Remove {key}.gamma, and set agent.gamma.")
-    node = _agent_node(key, own)
+    node = _agent_node(key, ({"history": auto.history} if auto.history else {}) | own)
     try:
         has_gamma = Blueprint("agent", node).takes("gamma")
     except InputError as error:

@@ -18,7 +18,7 @@ from rbtool.config.targets import Blueprint, Node, build_nested
 from rbtool.data.metadata import EnvRecipe
 from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.envs.compatibility import describe_mismatch
-from rbtool.envs.gymnasium_envs import Env, stack_frames
+from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import load_policy
@@ -86,7 +86,7 @@ def build_policy(
     observations, actions = env.observation_space, env.action_space
     if trained is None:
         return blueprint.build(observation_space=observations, action_space=actions), None
-    if mismatch := describe_mismatch(trained, stack_frames(env, trained.frame_stack)):
+    if mismatch := describe_mismatch(trained, env):
         raise InputError(
             f"The policy does not fit {recipe.id}: {mismatch}. Pass its env, or env=auto."
         )

@@ -66,13 +66,16 @@ _CHANGEABLE = (
     *("buffer.prefetch", "storage.scratch_dir", "hydra"),
 )
 _UNCHANGEABLE = (
-    *("agent._target_", "agent.orthogonal_init", "train.updates_per_frame"),
+    *("agent._target_", "agent.orthogonal_init", "agent.history", "train.updates_per_frame"),
     *("collector.init_random_frames", "collector.info_keys"),
 )
 _INHERITED_GROUPS = {"agent": "cql", "sampler": "random"}
 """The groups that `init_from` inherits, each with its default option."""
 _INHERITED_KEYS = {"buffer": ("n_step", "frame_stack", "transforms"), "train": ("batch_size",)}
-_KEYS_OF_THE_WEIGHTS = ("hidden_sizes", "layer_norm", "gamma", "reward_scale", "reward_shift")
+_KEYS_OF_THE_WEIGHTS = (
+    *("hidden_sizes", "history", "layer_norm"),
+    *("gamma", "reward_scale", "reward_shift"),
+)
 """The agent's keys without which the loaded weights would mean something else."""
 _CQL_BEFORE = {"average_steps": 1, "reach": 1.0}
 _ADDED_AGENT_KEYS: dict[str | None, Node] = {

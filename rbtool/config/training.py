@@ -131,6 +131,10 @@ class AgentPlan:
             raise InputError(
                 f"{self.name} learns from a log alone. Use mode=offline, or another agent."
             )
+        option = self._blueprint.parameters.get("history")
+        self.history = config.agent.get("history") if option and option.is_built_in else None
+        """The config's `agent.history`, unless a user's class means something else by it."""
+        self._require_one_history(self.history)
         self.default_updates: int = getattr(
             self._blueprint.target, "default_updates", DEFAULT_OFFLINE_UPDATES
         )
@@ -167,6 +171,12 @@ class AgentPlan:
         if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
             raise InputError(
                 f"{self.name} is not an agent. Give it `update`, and an rbtool.Policy as `policy`."
+            )
+        self._require_one_history(agent.policy.history)
+        if agent.policy.max_change != (task.max_change and list(task.max_change)):
+            raise InputError(
+                f"The policy of {self.name} would not keep to the schema's max_change. Make it "
+                "with Policy.for_task(task)."
             )
         agent.policy.metadata["frame_stack"] = frames
         agent.policy.encoder.limit(usual_observations(data, task.observation_space))
@@ -218,6 +228,13 @@ class AgentPlan:
             if parameters[name].is_built_in or (is_left_open and is_safe_to_record(setting)):
                 node[name] = as_config_value(setting)
         return node
+
+    def _require_one_history(self, history: int | None) -> None:
+        if history and self._config.buffer.frame_stack:
+            raise InputError(
+                "agent.history and buffer.frame_stack both give the policy its last observations. "
+                "Keep one."
+            )
 
 
 class Schedule(NamedTuple):

@@ -55,6 +55,8 @@ class BufferPlan:
     gamma: float | None = None
     given: Sequence[GivenParts] = ()
     """For each dataset, the sampler and the transforms that came with it."""
+    history: int | None = None
+    """How many observations and actions the agent's policy remembers."""
 
     def check(self) -> None:
         """Refuse bad keys by building an empty buffer, so that no data need be read first."""
@@ -166,7 +168,8 @@ class BufferPlan:
             "transform": build_transforms(options.transforms, "buffer.transforms"),
             "n_step": options.n_step,
             "gamma": self.gamma if options.n_step else None,
-            "frame_stack": options.frame_stack,
+            "frame_stack": self.history or options.frame_stack,
+            "past_actions": self.history,
         }
 
 

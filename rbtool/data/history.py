@@ -1,8 +1,8 @@
-"""The last few observations of an episode, as one stack with the oldest first.
+"""The last few observations or actions of an episode, as one stack with the oldest first.
 
-Before an episode has enough of them, its first observation is repeated. A buffer or a log finds
-a stack's rows by following links, and an acting policy keeps the stack as a memory. Both ways are
-here, so that a policy sees the same stacks wherever it runs.
+Before an episode has enough of them, its first observation is repeated, and its earlier actions are
+unknown. A buffer or a log finds a stack's rows by following links, and an acting policy keeps the
+stack as a memory. Both ways are here, so that a policy sees the same stacks wherever it runs.
 """
 
 from dataclasses import dataclass
@@ -41,6 +41,17 @@ class History:
         is_padding = np.zeros(rows.shape, bool)
         is_padding[:, :-1] = rows[:, :-1] == rows[:, 1:]
         return is_padding
+
+    def action_rows(self, previous: Array, newest: Array, *, after: bool) -> tuple[Array, Array]:
+        """Return the rows of the actions before `newest`, and which of them their episodes have.
+
+        Args:
+            after: Whether these are the actions before the successors, and so end at `newest`.
+        """
+        longer = History(self.length + 1)
+        rows = longer.rows(previous, newest)
+        places = slice(1, None) if after else slice(-1)
+        return rows[:, places], ~longer.is_padding(rows)[:, places]
 
     def start(self, first: Frames) -> Frames:
         """Return the stacks with which episodes begin, in the shape [batch, length, ...]."""

@@ -46,6 +46,10 @@ UNOBSERVED: Key = ("unobserved",)
 """Holds, by name, the other measurements that are logged, but that a policy does not observe."""
 NEXT_ACTION: Key = ("next", "action")
 HAS_NEXT_ACTION: Key = ("next", "has_action")
+PAST_ACTIONS: Key = ("past_actions",)
+"""A stack of the actions before this step, for a policy with a history. It is also under "next"."""
+HAS_PAST_ACTIONS: Key = ("has_past_actions",)
+"""False for each place in that stack which lies before the episode."""
 RETURN_TO_GO: Key = ("return_to_go",)
 HORIZON: Key = ("horizon",)
 """What `RETURN_TO_GO` would be if every reward were 1."""

@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from rbtool.data.metadata import EnvRecipe
@@ -36,8 +37,11 @@ def describe_mismatch(owner: Any, env: Any) -> str | None:
 
     The bounds of observations do not matter, and those of actions may be narrower.
     """
+    observations = env.observation_space
+    if frames := getattr(owner, "frame_stack", None):
+        observations = batch_space(observations, frames)
     pairs = {
-        "observations": (owner.observation_space, env.observation_space),
+        "observations": (owner.observation_space, observations),
         "actions": (owner.action_space, env.action_space),
     }
     for name, (recorded, actual) in pairs.items():

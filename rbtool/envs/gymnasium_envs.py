@@ -1,22 +1,20 @@
 """Gymnasium's plain environments behind the `Environments` interface, alone or side by side.
 
-After those come three wrappers: for infos, for observations whose shape changes, and for frame
-stacks. Last come the refusals of whatever could not be stored faithfully.
+After those come two wrappers: for infos, and for observations whose shape changes. Last come the
+refusals of whatever could not be stored faithfully.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
 
-from rbtool.data.history import History
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, leaf_value, nest_value
-from rbtool.data.steps import Array, Key
+from rbtool.data.steps import Array
 from rbtool.envs.base import (
     Info,
     ResetError,
@@ -214,40 +212,6 @@ class RaggedObservations(gymnasium.ObservationWrapper[Any, Any, Any]):
                 "environment so that it gives a Dict of Sequences of arrays."
             )
         return RaggedSpace(leaf) if isinstance(leaf, self._varying) else leaf
-
-
-def stack_frames(env: Env, frames: int | None) -> Env:
-    """Return the environment as a policy sees it that was trained on stacks of so many frames."""
-    return env if frames is None else _WithHistory(env, History(frames))
-
-
-class _WithHistory(Wrapper):
-    """An environment that gives a stack of its latest observations."""
-
-    def __init__(self, env: Env, history: History) -> None:
-        super().__init__(env)
-        self.observation_space = batch_space(env.observation_space, history.length)
-        self._history, self._leaves = history, leaf_spaces(env.observation_space)
-
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**arguments)
-        self._stacks = {key: self._history.start(one) for key, one in self._frames(observation)}
-        return self._observation(), info
-
-    def step(self, action: Any) -> Any:
-        observation, *outcome = self.env.step(action)
-        for key, frame in self._frames(observation):
-            self._stacks[key] = self._history.push(self._stacks[key], frame)
-        return self._observation(), *outcome
-
-    def _frames(self, observation: Any) -> Iterator[tuple[Key, Array]]:
-        """Yield each leaf of an observation, as a batch of one."""
-        for key, leaf in self._leaves.items():
-            yield key, np.asarray(leaf_value(observation, key), leaf.dtype)[None]
-
-    def _observation(self) -> Any:
-        stacks = {key: batch[0] for key, batch in self._stacks.items()}
-        return nest_value(self.observation_space, stacks)
 
 
 def has_sequence(space: Space) -> bool:

@@ -9,10 +9,10 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -23,21 +23,27 @@ from rbtool.data.metadata import NAMES
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, space_to_json
 from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import JobError, missing_extra
-from rbtool.models.heads import ActionHead, BoxHead
+from rbtool.models.controller import ControlStep, MemoryLayout
+from rbtool.models.heads import BoxHead
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature
 
 METADATA_FILE = "rbtool.json"
 OPSET = 18
+FAMILIAR, MEMORY, NEXT_MEMORY = "familiar", "memory", "next_memory"
 # The most that rounding to float32 may move a value, as a share of its spread.
 _MOST_BLUR = 0.005
 # How far another runtime's arithmetic may move an action, as a share of half its range, and
 # how close two discrete actions' scores must be for it to swap them.
 _ACTION_TOLERANCE = 1e-3
 _SCORE_TOLERANCE = 1e-4
+_TRIAL_STEPS = 3
+
+Runner: TypeAlias = Callable[[dict[Key, Tensor], Sequence[Tensor]], Sequence[Tensor]]
+"""Gives a program's outputs, from the observation's leaves and its other inputs."""
 
 
-def interface(policy: Policy) -> dict[str, Any]:
+def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
     """Describe the program's tensors, without their batch dimension, and its other metadata."""
     signature, head = policy.signature, policy.actions
     inputs = {
@@ -46,40 +52,56 @@ def interface(policy: Policy) -> dict[str, Any]:
     }
     if signature.takes_mask:
         inputs[dotted(ACTION_MASK)] = {"shape": [head.size], "dtype": "bool"}
-    dtype = _exported_dtype(signature.action_space, _blurs_actions(head))
+    dtype = _exported_dtype(signature.action_space, _blurs_actions(signature))
+    outputs = {dotted(ACTION): {"shape": list(head.shape), "dtype": dtype.name}}
+    if gives_familiar:
+        outputs[FAMILIAR] = {"shape": [], "dtype": "bool"}
+    if (memory := _first_memory(signature, 1)) is not None:
+        described = {"shape": [memory.shape[1]], "dtype": memory.numpy().dtype.name}
+        inputs[MEMORY] = outputs[NEXT_MEMORY] = described
     return {
         "inputs": inputs,
-        "outputs": {dotted(ACTION): {"shape": list(head.shape), "dtype": dtype.name}},
+        "outputs": outputs,
         **{name: signature.metadata.get(name) for name in NAMES},
         "action_low": head.space.low.tolist() if isinstance(head, BoxHead) else None,
         "action_high": head.space.high.tolist() if isinstance(head, BoxHead) else None,
         "frame_stack": policy.frame_stack,
-        "preprocessing": signature.metadata.get("preprocessing"),
+        "history": policy.history,
+        "max_change": policy.max_change,
+        "memory_layout": _memory_layout(signature).to_json() or None,
+        **{
+            name: signature.metadata.get(name)
+            for name in ("logged_ranges", "sample_period", "preprocessing")
+        },
         "observation_space": space_to_json(signature.observation_space),
         "action_space": space_to_json(signature.action_space),
     }
 
 
-def to_torch_export(policy: Policy) -> bytes:
+def to_torch_export(policy: Policy, gives_familiar: bool) -> bytes:
     """Return the content of a .pt2 file."""
     content = io.BytesIO()
-    metadata = {METADATA_FILE: json.dumps(interface(policy))}
+    metadata = {METADATA_FILE: json.dumps(interface(policy, gives_familiar))}
     with _quietly():
-        torch.export.save(_trace(policy), content, extra_files=metadata)
+        torch.export.save(_trace(policy, gives_familiar), content, extra_files=metadata)
         program = torch.export.load(io.BytesIO(content.getvalue())).module()
-    leaves, masks = _trial_inputs(policy.signature)
-    _require_same_actions(policy, program(nest_value(policy.observation_space, leaves), *masks))
+
+    def run(leaves: dict[Key, Tensor], others: Sequence[Tensor]) -> Sequence[Tensor]:
+        outputs = program(nest_value(policy.observation_space, leaves), *others)
+        return [outputs] if isinstance(outputs, Tensor) else outputs
+
+    _require_same_actions(policy, run)
     return content.getvalue()
 
 
-def to_onnx(policy: Policy) -> bytes:
+def to_onnx(policy: Policy, gives_familiar: bool) -> bytes:
     """Return the content of an .onnx file."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise missing_extra("Exporting to ONNX", "onnx")
-    described = interface(policy)
+    described = interface(policy, gives_familiar)
     with _quietly():
         program = torch.onnx.export(
-            _trace(policy),
+            _trace(policy, gives_familiar),
             input_names=list(described["inputs"]),
             output_names=list(described["outputs"]),
             opset_version=OPSET,
@@ -99,7 +121,7 @@ def to_onnx(policy: Policy) -> bytes:
         if value is not None:
             model.metadata_props.add(key=name, value=json.dumps(value))
     content: bytes = model.SerializeToString()
-    _require_same_actions(policy, _run_onnx(content, policy.signature))
+    _require_same_actions(policy, _onnx_runner(content))
     return content
 
 
@@ -120,19 +142,21 @@ def _quietly() -> Iterator[None]:
 # Tracing
 
 
-def _trace(policy: Policy) -> torch.export.ExportedProgram:
+def _trace(policy: Policy, gives_familiar: bool) -> torch.export.ExportedProgram:
     """Trace the policy for a batch of any size."""
     examples = {
         key: torch.from_numpy(np.zeros([2, *policy.encoder.shapes[key]], dtype))
         for key, dtype in _input_dtypes(policy.signature).items()
     }
     batch = {0: torch.export.Dim("batch")}
-    arguments = [nest_value(policy.observation_space, examples)]
+    observation = nest_value(policy.observation_space, examples)
     shapes = [nest_value(policy.observation_space, dict.fromkeys(examples, batch))]
-    if policy.takes_mask:
-        arguments.append(torch.ones(2, policy.actions.size, dtype=torch.bool))
-        shapes.append(batch)
-    program = torch.export.export(_Program(policy).eval(), tuple(arguments), dynamic_shapes=shapes)
+    mask = torch.ones(2, policy.actions.size, dtype=torch.bool) if policy.takes_mask else None
+    others = [one for one in (mask, _first_memory(policy.signature, 2)) if one is not None]
+    shapes += [batch] * len(others)
+    kind = _Program if policy.takes_mask else _ProgramWithoutMask
+    module = kind(policy, gives_familiar).eval()
+    program = torch.export.export(module, (observation, *others), dynamic_shapes=shapes)
     for node in program.graph.nodes:  # Stack traces name this installation's files.
         node.meta.pop("stack_trace", None)
     return program
@@ -145,36 +169,57 @@ class _Program(nn.Module):
     so that float32 can hold the rest.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, gives_familiar: bool) -> None:
         super().__init__()
-        self.policy = copy.deepcopy(policy)
-        self._narrow_observations()
-        head = self.policy.actions
-        if isinstance(head, BoxHead) and not _blurs_actions(head):
-            head.float()
+        self.policy, self._gives_familiar = copy.deepcopy(policy), gives_familiar
+        signature, head = self.policy.signature, self.policy.actions
+        offsets = self._narrow_observations()
+        if isinstance(head, BoxHead) and not _blurs_actions(signature):
+            self.policy.float()
             head.low = _rounded_inward(head.space.low.ravel(), np.inf)
             head.high = _rounded_inward(head.space.high.ravel(), -np.inf)
             head.dtype = torch.float32 if head.dtype.is_floating_point else head.dtype
+        self.step = ControlStep(
+            signature,
+            self.policy.act,
+            keeps_frames=not signature.takes_stacks,
+            dtype=torch.float32,
+            offsets=offsets,
+        )
 
-    def forward(self, observation: Any, action_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, observation: Any, action_mask: Tensor | None, memory: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, ...]:
         leaves = []
         for number, key in enumerate(self.policy.encoder.shapes):
             leaf, offset = leaf_value(observation, key), getattr(self, f"offset{number}", None)
             leaves.append(leaf if offset is None else leaf.to(offset.dtype) - offset)
-        return self.policy.act(leaves, action_mask)
+        action, familiar, next_memory = self.step(leaves, action_mask, memory)
+        wanted = action, familiar if self._gives_familiar else None, next_memory
+        outputs = tuple(one for one in wanted if one is not None)
+        return outputs if len(outputs) > 1 else outputs[0]
 
-    def _narrow_observations(self) -> None:
+    def _narrow_observations(self) -> dict[Key, Array]:
+        """Make the encoder float32, and return the offsets that its inputs then lose."""
         encoder, dtypes = self.policy.encoder, _input_dtypes(self.policy.signature)
-        leaves, means = leaf_spaces(self.policy.observation_space), []
+        leaves, means, offsets = leaf_spaces(self.policy.observation_space), [], {}
         for number, (key, (mean, _)) in enumerate(encoder.leaf_scalings().items()):
             if encoder.mean.dtype == torch.float64 and isinstance(leaves[key], spaces.Box):
-                offset = mean.astype(dtypes[key] if dtypes[key].kind == "f" else np.int64)
-                shaped = torch.tensor(offset.reshape(encoder.shapes[key]))
+                offsets[key] = mean.astype(dtypes[key] if dtypes[key].kind == "f" else np.int64)
+                shaped = torch.tensor(offsets[key].reshape(encoder.shapes[key]))
                 self.register_buffer(f"offset{number}", shaped)
-                mean = mean - offset
+                mean = mean - offsets[key]
             means.append(mean)
         encoder.mean = torch.from_numpy(np.concatenate(means))
         encoder.float()
+        return offsets
+
+
+class _ProgramWithoutMask(_Program):
+    """The same, with the names and the order of arguments that a caller without masks uses."""
+
+    def forward(self, observation: Any, memory: Tensor | None = None) -> Any:  # type: ignore[override]
+        return super().forward(observation, None, memory)
 
 
 # Where float32 is exact enough
@@ -186,6 +231,17 @@ def _input_dtypes(signature: Signature) -> dict[Key, np.dtype[Any]]:
         key: _exported_dtype(leaves[key], _blurs(mean, scale))
         for key, (mean, scale) in signature.encoder.leaf_scalings().items()
     }
+
+
+def _memory_layout(signature: Signature) -> MemoryLayout:
+    return MemoryLayout(signature, keeps_frames=not signature.takes_stacks)
+
+
+def _first_memory(signature: Signature, rows: int) -> Tensor | None:
+    """Return the memory that begins so many episodes, or None if the program has no memory."""
+    dtype = torch.float64 if _blurs_actions(signature) else torch.float32
+    size = _memory_layout(signature).size
+    return torch.zeros(rows, size, dtype=dtype) if size else None
 
 
 def _exported_dtype(space: Space, is_blurred: bool) -> np.dtype[Any]:
@@ -202,12 +258,16 @@ def _blurs(centre: Array, spread: Array) -> bool:
     return not (rounding <= _MOST_BLUR * spread).all()
 
 
-def _blurs_actions(head: ActionHead) -> bool:
+def _blurs_actions(signature: Signature) -> bool:
+    head = signature.actions
     if not isinstance(head, BoxHead) or np.can_cast(head.space.dtype, np.float32):
         return False
     low, high = head.space.low.astype(np.float64), head.space.high.astype(np.float64)
     # An action with no range has nothing to blur, and whole numbers must stay apart.
     radius = np.where(high > low, high / 2 - low / 2, np.inf)
+    if (limit := signature.change_limit) is not None:
+        changes = np.reshape([change or np.inf for change in limit.max_change], radius.shape)
+        radius = np.minimum(radius, changes)
     spread = radius if head.dtype.is_floating_point else np.ones_like(radius)
     return _blurs(np.maximum(np.abs(low), np.abs(high)), spread)
 
@@ -229,35 +289,60 @@ def _trial_inputs(signature: Signature) -> tuple[dict[Key, Tensor], list[Tensor]
     return rounded, [] if mask is None else [mask]
 
 
-def _run_onnx(content: bytes, signature: Signature) -> Tensor:
-    """Return a file's actions for the trial inputs, from ONNX's own reference runtime."""
+def _onnx_runner(content: bytes) -> Runner:
+    """Return a function that runs a file in ONNX's own reference runtime."""
     from onnx.reference import ReferenceEvaluator
 
-    runtime, (leaves, masks) = ReferenceEvaluator(content), _trial_inputs(signature)
-    inputs = (tensor.numpy() for tensor in (*leaves.values(), *masks))
-    (actions,) = runtime.run(None, dict(zip(runtime.input_names, inputs, strict=True)))
-    return torch.tensor(actions)
+    runtime = ReferenceEvaluator(content)
+
+    def run(leaves: dict[Key, Tensor], others: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = (tensor.numpy() for tensor in (*leaves.values(), *others))
+        outputs = runtime.run(None, dict(zip(runtime.input_names, inputs, strict=True)))
+        return [torch.tensor(output) for output in outputs]
+
+    return run
 
 
-def _require_same_actions(policy: Policy, exported: Tensor) -> None:
+@torch.no_grad()
+def _require_same_actions(policy: Policy, run: Runner) -> None:
     """Raise unless a program's actions for the trial inputs are the policy's, up to rounding."""
-    leaves, masks = _trial_inputs(policy.signature)
-    observation, head = nest_value(policy.observation_space, leaves), policy.actions
-    own = policy(observation, *masks)
+    signature, (leaves, masks) = policy.signature, _trial_inputs(policy.signature)
+    rows, outputs = len(next(iter(leaves.values()))), []
+
+    def act(seen: Sequence[Tensor], mask: Tensor | None) -> Tensor:
+        outputs.append(policy.run_network(seen))
+        return policy.act(seen, mask)
+
+    step = ControlStep(signature, act, keeps_frames=not signature.takes_stacks)
+    memory = _first_memory(signature, rows)
+    own_memory = None if memory is None else memory.double()
+    for _ in range(1 if memory is None else _TRIAL_STEPS):
+        leaves = {key: leaf.roll(1, 0) for key, leaf in leaves.items()}
+        exported, *others = run(leaves, masks if memory is None else [*masks, memory])
+        own, _, own_memory = step(list(leaves.values()), masks[0] if masks else None, own_memory)
+        if wrong := int((~_are_close(policy, own, exported, outputs[-1])).sum()):
+            raise JobError(
+                f"The exported program chose other actions than the policy for {wrong} of {rows} "
+                "trial observations, so nothing was written. Try the other format, or use the "
+                "policy through rbtool.load_policy."
+            )
+        if own_memory is not None:  # Both go on from one action, in case a tie fell differently.
+            memory = others[-1]
+            own_memory[:, step.layout.places["action"]] = exported.reshape(rows, -1).double()
+
+
+def _are_close(policy: Policy, own: Tensor, exported: Tensor, outputs: Tensor) -> Tensor:
+    """Return which of a program's actions are the policy's, given the outputs of its network."""
+    head = policy.actions
     if isinstance(head, BoxHead):
         gaps = (exported.double() - own.double()).reshape(len(own), -1).abs()
         rounding: Any = 1  # A whole number may round either way.
         if own.is_floating_point():
             eps = max(torch.finfo(one.dtype).eps for one in (own, exported))
-            rounding = eps * head.low.abs().maximum(head.high.abs())
-        is_close = (gaps <= _ACTION_TOLERANCE * head.radius + rounding).all(dim=1)
-    else:
-        scores = policy.outputs(observation)
-        ours, theirs = (scores.gather(1, head.encode(one)[:, None]) for one in (own, exported))
-        is_close = (ours - theirs).abs().ravel() <= _SCORE_TOLERANCE * scores.abs().amax(dim=1)
-    if not is_close.all():
-        raise JobError(
-            f"The exported program chose other actions than the policy for {(~is_close).sum()} of "
-            f"{len(own)} trial observations, so nothing was written. Try the other format, or use "
-            "the policy through rbtool.load_policy."
-        )
+            # A max_change keeps a margin of a few roundings.
+            rounding = (
+                (5 if policy.max_change else 1) * eps * head.low.abs().maximum(head.high.abs())
+            )
+        return (gaps <= _ACTION_TOLERANCE * head.radius + rounding).all(dim=1)
+    ours, theirs = (outputs.gather(1, head.encode(one)[:, None]) for one in (own, exported))
+    return (ours - theirs).abs().ravel() <= _SCORE_TOLERANCE * outputs.abs().amax(dim=1)

@@ -8,6 +8,8 @@ import numpy as np
 
 from rbtool.data.steps import ACTION_MASK, Array
 from rbtool.envs.gymnasium_envs import Env
+from rbtool.models.controller import Controller
+from rbtool.models.policy import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[tuple[float, boo
     observation, info = env.reset(seed=seed)
     yield 0.0, False
     takes_mask = getattr(policy, "takes_mask", False)
+    if isinstance(policy, Policy) and (policy.has_memory or policy.frame_stack):
+        policy = Controller(policy.signature, policy.act, is_strict=True)
     for _ in range(_step_limit(env)):
         masks = [info.get(ACTION_MASK[0])] if takes_mask else []
         observation, reward, terminated, truncated, info = env.step(policy(observation, *masks))

@@ -11,7 +11,7 @@ import gymnasium
 from rbtool.data.files import make_folder, replace_file
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import Array
-from rbtool.envs.gymnasium_envs import Env, stack_frames
+from rbtool.envs.gymnasium_envs import Env
 from rbtool.envs.recipes import make_env
 from rbtool.errors import InputError, missing_extra, one_line
 from rbtool.evaluation.rollouts import episode_steps
@@ -30,7 +30,7 @@ def record_episode(policy: Any, recipe: EnvRecipe, path: Path) -> None:
     if recipe.vector:
         raise InputError(f"--video cannot record {recipe}. Name a plain environment with --env.")
     try:
-        with stack_frames(make_env(recipe, render_mode="rgb_array"), policy.frame_stack) as env:
+        with make_env(recipe, render_mode="rgb_array") as env:
             rate = env.metadata.get("render_fps") or 30
             content = _ENCODERS[path.suffix.lower()](_frames(policy, env), rate)
     except gymnasium.error.DependencyNotInstalled as error:

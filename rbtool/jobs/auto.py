@@ -33,7 +33,7 @@ from rbtool.training.workers import JobPool, OutOfTime, usable_cores
 
 logger = logging.getLogger(__name__)
 
-_FACTS_OF_THE_WINNER = ("agent", "mode", "device", "precision", "buffer_parts")
+_FACTS_OF_THE_WINNER = ("agent", "mode", "device", "precision", "buffer_parts", "history")
 
 
 def run_auto(
@@ -76,18 +76,22 @@ def _prepare_bench(
     assert data is not None
     task = plan.task(data, inputs.env, None)
     given_parts(config, inputs.sources, auto.gamma, inputs.resumed)
-    facts = train.source_facts(config, inputs)
+    facts = train.source_facts(config, inputs, task)
     # The value of a first state says little of a long episode, such as whether it ends in a fall.
     is_long = are_long(data.summary.steps, len(data.summary.episodes.lengths), auto.gamma)
     facts["starts"] = "all" if is_long else None
-    viewer = AgentPlan(candidates[CLONE]).build(task, data).policy.cpu()
-    viewer.metadata.update(facts)
+    viewers = [AgentPlan(candidates[CLONE]).build(task, data).policy.cpu()]
+    histories = {AgentPlan(one).history or 0 for one in candidates.values()}
+    for history in sorted(histories - {viewers[0].history or 0}):
+        viewers.append(Policy.for_task(task, [1], history or None).cpu().requires_grad_(False))
+    for viewer in viewers:
+        viewer.metadata.update(facts)
     if not config.resuming:
         data.report_problems()
     # Of the sources, a worker needs only a buffer's own sampler and transforms.
     buffers = [one if isinstance(one, ReplayBuffer) else None for one in inputs.sources]
     shared = replace(inputs, resumed=None, earlier=None, sources=buffers, env=None)
-    return Workbench(auto, candidates, shared, task, facts, viewer)
+    return Workbench(auto, candidates, shared, task, facts, viewers)
 
 
 def _start_writing(config: TrainConfig, bench: Workbench, inputs: RunInputs) -> RunWriter:
@@ -95,6 +99,7 @@ def _start_writing(config: TrainConfig, bench: Workbench, inputs: RunInputs) -> 
         "agent": "Auto",
         "gamma": bench.auto.gamma,
         "frame_stack": config.buffer.frame_stack,
+        "max_change": bench.task.max_change,
         "takes_mask": bench.task.takes_mask,
     }
     to_save = train.config_to_save(config, config.agent, inputs)
@@ -150,7 +155,7 @@ def _score(
     if inputs.env is None or config.train.eval_every == 0:
         return {}
     try:
-        return inputs.env.scorer(episodes, config.buffer.frame_stack, look_at_clock)(policy)
+        return inputs.env.scorer(episodes, look_at_clock)(policy)
     except OutOfTime:
         logger.info(f"{budget} left no time to score the policy. `rbtool evaluate` does that.")
     except Exception as error:  # The policy is worth more than its score.

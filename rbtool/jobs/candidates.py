@@ -238,8 +238,8 @@ class Workbench:
     """Those of the whole run, with the folder in which it works as `out`."""
     task: Task
     facts: RunFacts
-    viewer: Policy
-    """An untrained policy, which shows the judges what the candidates take and give."""
+    viewers: Sequence[Policy]
+    """An untrained policy with each history, to show the judges what the candidates take."""
     _judges: dict[Role, Judge] = field(default_factory=dict)
 
     def run_of(self, name: str) -> Run:
@@ -300,7 +300,7 @@ class Workbench:
         judge = build_judge(
             data,
             judged,
-            [self.viewer],
+            self.viewers,
             schema=self.task.schema,
             trace=trace,
             gamma=self.auto.gamma,

@@ -26,7 +26,6 @@ from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.spaces import describe_space, unstacked
 from rbtool.data.statistics import spread
 from rbtool.envs.compatibility import describe_mismatch
-from rbtool.envs.gymnasium_envs import stack_frames
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.alignment import with_names
@@ -223,7 +222,7 @@ def _choose_env(run: Run, policy: Policy, env_id: str | None, trust: bool) -> En
 
 def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) -> Report:
     episodes = flags.episodes or DEFAULT_EPISODES
-    with stack_frames(scoring_env(policy, recipe, run), policy.frame_stack) as env:
+    with scoring_env(policy, recipe, run) as env:
         if mismatch := describe_mismatch(policy, env):
             raise InputError(
                 f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
@@ -405,7 +404,7 @@ def _require_fit(run: Run, policy: Policy, data: TrainingData) -> None:
             f"The rows of {summary.source} form no episodes. Give them episode ids or end flags."
         )
     own, seen = Metadata.of_names(policy.metadata), policy.observation_space
-    own.observation_space = unstacked(seen) if policy.signature.history else seen
+    own.observation_space = unstacked(seen) if policy.frame_stack else seen
     own.action_space = policy.action_space
     if differing := own.other_names_than(summary.metadata):
         key = differing.replace(" ", "_")

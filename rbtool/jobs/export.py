@@ -20,12 +20,15 @@ def export(
     *,
     checkpoint: Which | None = None,
     overwrite: bool = False,
+    familiar: bool | None = None,
 ) -> dict[str, Any]:
     """Export a policy, and return what `rbtool export --json` prints.
 
     Args:
         run: A run's folder, or a policy file.
         target: A file whose name ends in .onnx, or in .pt2 for a `torch.export` program.
+        familiar: Whether the program gives that flag. By default it does, except that a .pt2 of
+            a policy without a memory returns only its action, and no tuple.
     """
     file = Path(target).expanduser()
     if file.suffix.lower() not in _FORMATS:
@@ -39,6 +42,8 @@ def export(
     format, encode = _FORMATS[file.suffix.lower()]
     policy = source.policy(checkpoint)
     require_exportable(policy, source.path)
-    write_output(file, encode(policy))
+    if familiar is None:
+        familiar = format == "onnx" or policy.has_memory
+    write_output(file, encode(policy, familiar))
     origin = {"run": os.fspath(run), "checkpoint": policy.metadata.get("checkpoint", "final")}
-    return {"path": str(file), "format": format, **origin, **interface(policy)}
+    return {"path": str(file), "format": format, **origin, **interface(policy, familiar)}

@@ -50,7 +50,8 @@ from rbtool.training.data import TrainingData, prepare_data
 from rbtool.training.loggers import CsvLogger, Logger
 from rbtool.training.loop import Trainer, fit
 from rbtool.training.run import Run, RunWriter
-from rbtool.training.task import find_names
+from rbtool.training.scaling import measure_history
+from rbtool.training.task import find_names, logged_ranges, sample_period
 from rbtool.training.validation import TrainingEnv, holdout_scores
 from rbtool.version import __version__
 
@@ -108,7 +109,7 @@ def run_train(
         plan, logger_blueprint = check_classes(config)
         config, inputs = prepare_inputs(config, in_memory, plan, stack)
         task = plan.task(inputs.data, inputs.env, inputs.earlier)
-        facts = source_facts(config, inputs)
+        facts = source_facts(config, inputs, task)
         config, trainer, run = start_training(config, plan, task, inputs, facts, stack)
         trainer.loggers = build_loggers(logger_blueprint, run, trainer.logged_at + 1, stack)
         trainer.deadline = budget.work_ends
@@ -339,7 +340,7 @@ def _plan_buffers(
     gamma = plan.gamma(agent)
     config = with_default_n_step(config, task.action_space, gamma)
     given = given_parts(config, inputs.sources, gamma, inputs.resumed)
-    return config, BufferPlan(config, plan.needs, gamma, given)
+    return config, BufferPlan(config, plan.needs, gamma, given, agent.policy.history)
 
 
 def config_to_save(config: TrainConfig, agent: Node, inputs: RunInputs) -> dict[str, Any]:
@@ -368,6 +369,8 @@ def _build_trainer(
     """Fill the buffers, and give the agent its batches, its evaluations and any collector."""
     data, env, schedule = inputs.data, inputs.env, inputs.schedule
     batches = buffers.batches(data, stack)
+    if data and not inputs.earlier:  # An earlier agent's weights go with its own scaling.
+        measure_history(agent.policy, batches.buffers)
     trainer = Trainer(agent, batches, schedule.updates, config.train.log_every)
     _plan_evaluations(config, trainer, buffers, inputs)
     if data and not config.resuming:
@@ -386,7 +389,7 @@ def _plan_evaluations(
     data, env = inputs.data, inputs.env
     every, episodes = config.train.eval_every, config.train.eval_episodes
     if env and every != 0:
-        trainer.evaluate = env.scorer(episodes or DEFAULT_EVAL_EPISODES, config.buffer.frame_stack)
+        trainer.evaluate = env.scorer(episodes or DEFAULT_EVAL_EPISODES)
     if not env and episodes is not None:
         logger.warning("With no environment, nothing is evaluated: train.eval_episodes is unused.")
     if data and data.held_out:
@@ -411,12 +414,14 @@ def _agent_facts(
         "precision": getattr(agent, "precision", None),
         "gamma": buffers.gamma,
         "frame_stack": config.buffer.frame_stack,
+        "history": agent.policy.history,
+        "max_change": agent.policy.max_change,
         "takes_mask": task.takes_mask,
         "buffer_parts": [parts.names() for parts in buffers.given],
     }
 
 
-def source_facts(config: TrainConfig, inputs: RunInputs) -> RunFacts:
+def source_facts(config: TrainConfig, inputs: RunInputs, task: Task) -> RunFacts:
     """Return the facts about the environment and the data that the agent learns from."""
     data, env, earlier = inputs.data, inputs.env, inputs.earlier
     was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
@@ -424,6 +429,7 @@ def source_facts(config: TrainConfig, inputs: RunInputs) -> RunFacts:
         logger.warning("The earlier run trained on the held-out steps, so they are no fair test.")
     names = find_names(data, earlier)
     returns: Any = data.summary.episodes.finished_returns() if data else None
+    inherited: RunFacts = earlier.facts if earlier else {}
     return {
         "env": env.recipe.to_json() if env else None,
         "reference_scores": env.reference_scores if env else None,
@@ -433,6 +439,10 @@ def source_facts(config: TrainConfig, inputs: RunInputs) -> RunFacts:
         "observation_names": names.observation_names,
         "action_names": names.action_names,
         "action_labels": names.action_labels,
+        "logged_ranges": logged_ranges(data, task.observation_space)
+        if data
+        else inherited.get("logged_ranges"),
+        "sample_period": sample_period(data) if data else inherited.get("sample_period"),
         "fingerprints": data.fingerprints if data else [],
         "preprocessing": preprocessing(data.datasets if data else (), earlier),
     }

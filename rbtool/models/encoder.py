@@ -76,9 +76,9 @@ class ObservationEncoder(nn.Module):
         self.rescale(stats)
 
     def forward(self, leaves: Sequence[Tensor]) -> Tensor:
-        """Return [B, size] features, from a batch of each leaf in the order of `shapes`."""
+        """Return [B, size] features, from leaves that begin with a batch of each in `shapes`."""
         mean = self.mean
-        pairs = zip(self.leaf_encoders, leaves, strict=True)
+        pairs = zip(self.leaf_encoders, leaves[: len(self.shapes)], strict=True)
         parts = [encode(leaf).to(mean.dtype) for encode, leaf in pairs]
         features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         return (features - mean).div_(self.scale).float().clamp(self.low, self.high)

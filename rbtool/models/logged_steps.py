@@ -244,11 +244,17 @@ class LoggedSteps:
     def observed(
         self, signature: Signature, rows: Array, *, successors: bool = False
     ) -> list[Tensor]:
-        """Return the observation's leaves as a policy takes them, in stacks if it has a history."""
-        return [
-            self._observed(key, rows, signature, successors).reshape(len(rows), *shape)
-            for key, shape in signature.encoder.shapes.items()
+        """Return the leaves that a policy acts on at these rows, or at their successors."""
+        stack = (signature.history.length,) if signature.history else ()
+        leaves = [
+            self._observed(key, rows, signature, successors).reshape(len(rows), *stack, *shape)
+            for key, shape in signature.frame_shapes.items()
         ]
+        if past := signature.past_actions:
+            earlier, is_known = past.action_rows(self.links.previous, rows, after=successors)
+            actions = self._vectors(ACTION, earlier.ravel()).unflatten(0, earlier.shape)
+            leaves += signature.leaves_of_past(actions, torch.from_numpy(is_known))
+        return leaves
 
     def next_rows(self, rows: Array) -> Array:
         """Return the row after each, or the row itself at the end of an episode."""

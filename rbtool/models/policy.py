@@ -5,11 +5,15 @@ from itertools import pairwise
 from typing import Any, Self, cast
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
-from rbtool.data.spaces import Space
+from rbtool.data.spaces import Space, leaf_value
+from rbtool.errors import InputError
+from rbtool.models.change_limit import MaxChange
+from rbtool.models.controller import Controller
 from rbtool.models.encoder import ObservationStats
+from rbtool.models.familiarity import Familiarity
+from rbtool.models.history_encoder import HistoryEncoder, HistoryLength
 from rbtool.models.networks import (
     CPU,
     HiddenSizes,
@@ -30,6 +34,7 @@ class Policy(nn.Module):
     on the policy's device if the observation was made of tensors, and otherwise NumPy values.
     A DataFrame, a Series or a dict of columns is read by name, where the run knew the names.
     Values are checked against the space, except in tensors, which are never read back.
+    A policy with a `history` or a `max_change` acts only through `start`.
 
     `for_task` makes a policy to train. The constructor makes a frozen one with weights of 0,
     for `load_layers` to fill.
@@ -47,12 +52,15 @@ class Policy(nn.Module):
         observation_stats: ObservationStats | None = None,
         *,
         takes_mask: bool = False,
+        history: HistoryLength | None = None,
+        max_change: MaxChange | None = None,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.hidden_sizes, self.takes_mask = tuple(hidden_sizes), takes_mask
+        given = observation_space, action_space, observation_stats
         self._adopt(
-            Signature(observation_space, action_space, observation_stats, takes_mask=takes_mask)
+            Signature(*given, takes_mask=takes_mask, history=history, max_change=max_change)
         )
         require_memory(self.signature, hidden_sizes, CPU, copies=1)
         sizes = (self.encoder.vision.size, *hidden_sizes, self.actions.size)
@@ -60,15 +68,19 @@ class Policy(nn.Module):
         self.layers = nn.ModuleList(LayerWeights((b, a)) for a, b in pairwise(sizes))
 
     @classmethod
-    def blank(cls, task: Task, hidden_sizes: Sequence[int]) -> Self:
+    def blank(cls, task: Task, hidden_sizes: Sequence[int], history: int | None = None) -> Self:
         """Return a frozen policy on the task's device, with its scaling and weights of 0."""
         given = task.observation_space, task.action_space, hidden_sizes, task.observation_stats
-        return cls(*given, takes_mask=task.takes_mask).to(task.device)
+        return cls(
+            *given, takes_mask=task.takes_mask, history=history, max_change=task.max_change
+        ).to(task.device)
 
     @classmethod
-    def for_task(cls, task: Task, hidden_sizes: Sequence[int] = (256, 256)) -> Self:
+    def for_task(
+        cls, task: Task, hidden_sizes: Sequence[int] = (256, 256), history: int | None = None
+    ) -> Self:
         """Return a trainable policy on the task's device, with its scaling and seeded weights."""
-        policy = cls.blank(task, hidden_sizes)
+        policy = cls.blank(task, hidden_sizes, history)
         generator = Randomness(task.seed, CPU).weight_generator
         for layer in _pairs(*policy.vision, *policy.layers):
             initialise_layer(layer, generator)
@@ -86,30 +98,86 @@ class Policy(nn.Module):
     @property
     def frame_stack(self) -> int | None:
         """How many of the latest observations it takes at once, if it was trained on stacks."""
-        history = self.signature.history
-        return history.length if history else None
+        return self.metadata.get("frame_stack") or None
+
+    @property
+    def history(self) -> int | None:
+        """How many observations and actions it remembers, if it was trained with a history."""
+        return self.encoder.length if isinstance(self.encoder, HistoryEncoder) else None
+
+    @property
+    def max_change(self) -> list[float | None] | None:
+        """The most by which each of the action's values changes in a step, if any is limited."""
+        return None if self.change_limit is None else self.change_limit.max_change
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether it needs more of the past than a caller can pass to it."""
+        return self.signature.past_actions is not None
 
     def forward(self, observation: Any, action_mask: Any = None) -> Any:
-        leaves, is_single, has_tensors = self.signature.read_observations(observation)
-        mask = self.signature.read_mask(action_mask, rows=1 if is_single else len(leaves[0]))
-        actions = self.act(leaves, mask)
-        if has_tensors:
-            return actions[0] if is_single else actions
-        arrays = actions.numpy(force=True)
-        if not is_single:
-            return arrays
-        # A discrete action is a scalar, since environments use it as a dictionary key.
-        return arrays[0] if isinstance(self.action_space, spaces.Discrete) else arrays[0, ...]
+        self._require_no_memory(self.has_memory)
+        given = self.signature.read_observations(observation)
+        actions = self.act(given.leaves, self.signature.read_mask(action_mask, given.rows))
+        return given.as_given(actions, self.signature.has_scalar_actions)
+
+    def start(self, action: Any = None) -> Controller:
+        """Begin an episode, and return a function to call on each of its observations in turn.
+
+        Args:
+            action: Where the actuators stand. They are taken to have stood there for long.
+        """
+        return Controller(self.signature, self.act, action)
+
+    def familiar(self, observation: Any) -> Any:
+        """Return whether an observation, or each of a batch, is valid and like the logged ones."""
+        given = self.signature.read_observations(observation, may_be_invalid=True)
+        *_, flags = Familiarity(self.signature, torch.float64)(given.batches())
+        return given.as_given(flags, is_scalar=True)
+
+    def without_memory(self) -> "Policy":
+        """Return a policy that sees one observation as this one does, and whose actions are moot.
+
+        The judge checks a log through it, so that what it finds does not depend on a history.
+        """
+        if not self.history:
+            return self
+        plain = Policy(self.observation_space, self.action_space, [1], takes_mask=self.takes_mask)
+        plain.metadata = self.metadata
+        plain.encoder.load_state_dict(self.encoder.state_dict(), strict=False)
+        generator = torch.Generator().manual_seed(0)
+        for layer in _pairs(*plain.vision):
+            initialise_layer(layer, generator)
+        return plain
 
     def outputs(self, observation: Any) -> Tensor:
         """Return the last layer's [B, outputs]: each action's score, or actions before the tanh."""
-        return self._run_network(self.signature.read_observations(observation).leaves)
+        self._require_no_memory(self.history is not None)
+        return self.run_network(self.signature.read_observations(observation).leaves)
 
     def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Tensor:
-        """Return the actions for a batch of each observation leaf, without checking them."""
+        """Return the actions for a batch of each of the signature's leaves, without checks."""
         if action_mask is None:
             action_mask = self.signature.mask_among(leaves)
-        return self.actions(self._run_network(leaves), action_mask)
+        return self.signature.limited(self.actions(self.run_network(leaves), action_mask), leaves)
+
+    def act_after(
+        self, observation: Any, actions: Tensor, is_known: Tensor, action_mask: Any = None
+    ) -> Tensor:
+        """Act for a collector, which keeps the stacks of observations and of actions itself.
+
+        Args:
+            is_known: Which of the actions their episodes have, as [steps] or [B, steps].
+        """
+        leaves = [leaf_value(observation, key) for key in self.encoder.shapes]
+        if is_single := is_known.ndim == 1:
+            *leaves, actions, is_known = (one[None] for one in (*leaves, actions, is_known))
+        leaves += self.signature.leaves_of_past(actions, is_known)
+        chosen = self.act(leaves, self.signature.read_mask(action_mask, len(is_known)))
+        return chosen[0] if is_single else chosen
+
+    def run_network(self, leaves: Sequence[Tensor]) -> Tensor:
+        return run_layers(_pairs(*self.layers), self.features(leaves))[-1]
 
     def features(self, leaves: Sequence[Tensor]) -> Tensor:
         """Return what the dense layers are given: standardised values and each image's features."""
@@ -127,9 +195,15 @@ class Policy(nn.Module):
         """Take on a signature. Its tensors become submodules, so that they are moved and saved."""
         self.signature = signature
         self.encoder, self.actions = signature.encoder, signature.actions
+        self.change_limit = signature.change_limit
 
-    def _run_network(self, leaves: Sequence[Tensor]) -> Tensor:
-        return run_layers(_pairs(*self.layers), self.features(leaves))[-1]
+    def _require_no_memory(self, is_refused: bool) -> None:
+        if is_refused:
+            cause = f"has a history of {self.history}" if self.history else "keeps to a max_change"
+            raise InputError(
+                f"This policy {cause}, so it must know what came before an observation. Begin each "
+                "episode with act = policy.start(), and call act(observation) at each step."
+            )
 
 
 class LayerWeights(nn.Module):

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NotRequired, TypeAlias
 
 import torch
 from gymnasium import spaces
@@ -27,7 +27,10 @@ from rbtool.data.spaces import (
     space_from_json,
     space_to_json,
 )
+from rbtool.data.steps import OBSERVATION, dotted
 from rbtool.errors import InputError, nearest
+from rbtool.models.change_limit import MaxChange
+from rbtool.models.history_encoder import HistoryLength
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import expect_policy_metadata
 from rbtool.models.tensor_file import OtherKindError, TensorFormat
@@ -41,6 +44,8 @@ POLICY = TensorFormat("policy", version=2)
 class _SavedArchitecture(TypedDict):
     hidden_sizes: list[SavedCount]
     takes_mask: bool
+    history: NotRequired[HistoryLength]
+    max_change: NotRequired[MaxChange]
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
@@ -80,6 +85,7 @@ def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -
         expect_policy_metadata(header["metadata"])
         policy.metadata = header["metadata"]
         _expect_stacked(policy)
+        _expect_ranges(policy)
     if checkpoint not in (None, held := policy.metadata.get("checkpoint", "final")):
         raise InputError(f"{file} holds a {held} policy. For the {checkpoint} one, name its run.")
     return policy
@@ -99,7 +105,14 @@ def _architecture(policy: Policy) -> dict[str, Any]:
         "activation": "relu",
         "output": "argmax" if isinstance(policy.action_space, spaces.Discrete) else "tanh",
         "takes_mask": bool(policy.takes_mask),
+        **_memory_of(policy),
     }
+
+
+def _memory_of(policy: Policy) -> dict[str, Any]:
+    """Return those of the constructor's arguments that give the policy a memory."""
+    memory = {"history": policy.history, "max_change": policy.max_change}
+    return {name: value for name, value in memory.items() if value}
 
 
 def _declared_policy(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
@@ -108,8 +121,9 @@ def _declared_policy(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
     actions, architecture = space_from_json(header["action_space"]), header["architecture"]
     expect(architecture, _SavedArchitecture, "architecture")
     sizes = architecture["hidden_sizes"]
-    expect_backed(observations, actions, sizes, tensors)
-    return Policy(observations, actions, sizes, takes_mask=architecture["takes_mask"])
+    memory = {name: architecture.get(name) for name in ("history", "max_change")}
+    expect_backed(observations, actions, sizes, tensors, memory["history"] or 1)
+    return Policy(observations, actions, sizes, takes_mask=architecture["takes_mask"], **memory)
 
 
 def _locate(path: Path, checkpoint: Which | None) -> Path:
@@ -139,12 +153,16 @@ def _advice(path: Path) -> str:
 
 
 def expect_backed(
-    observations: Space, actions: Space, hidden_sizes: Sequence[int], tensors: Mapping[str, Tensor]
+    observations: Space,
+    actions: Space,
+    hidden_sizes: Sequence[int],
+    tensors: Mapping[str, Tensor],
+    history: int = 1,
 ) -> None:
     """Refuse sizes that the file's tensors do not bear out, before memory is spent on them."""
     ends = sum(map(_width, leaf_spaces(observations).values())) + _width(actions)
     hidden = sum(hidden_sizes) + sum(a * b for a, b in pairwise(hidden_sizes))
-    if ends + hidden > sum(tensor.numel() for tensor in tensors.values()):
+    if history * ends + hidden > sum(tensor.numel() for tensor in tensors.values()):
         raise MalformedError("its spaces or layers are larger than its weights")
 
 
@@ -160,14 +178,22 @@ def _expect_usable(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if not (tensor.is_floating_point() and tensor.isfinite().all()):
             raise MalformedError(f"{name} is not all finite floats")
-        if name == "encoder.scale" and not (tensor > 0).all():
+        if name.startswith("encoder.") and name.endswith("scale") and not (tensor > 0).all():
             raise MalformedError(f"{name} is not all above 0")
 
 
 def _expect_stacked(policy: Policy) -> None:
     stack, shapes = policy.frame_stack, policy.encoder.shapes.values()
-    if stack is not None and any(shape[:1] != (stack,) for shape in shapes):
+    if stack is not None and (policy.history or any(shape[:1] != (stack,) for shape in shapes)):
         raise MalformedError(f"its observations are no stacks of {stack}")
+
+
+def _expect_ranges(policy: Policy) -> None:
+    shapes = policy.signature.frame_shapes
+    sizes = {dotted(OBSERVATION + key): math.prod(shape) for key, shape in shapes.items()}
+    for name, logged in (policy.metadata.get("logged_ranges") or {}).items():
+        if not len(logged["low"]) == len(logged["high"]) == sizes.get(name):
+            raise MalformedError(f"its logged range of '{name}' does not fit its observations")
 
 
 def require_savable(policy: Policy) -> None:
@@ -190,19 +216,24 @@ def _as_loaded(policy: Policy) -> Policy:
         if getattr(getattr(policy, name), "__func__", None) is not getattr(Policy, name):
             raise refusal(f"it overrides {name}")
     given = policy.observation_space, policy.action_space, policy.hidden_sizes
-    plain, state = Policy(*given, takes_mask=policy.takes_mask), policy.state_dict()
+    plain = Policy(*given, takes_mask=policy.takes_mask, **_memory_of(policy))
+    state = policy.state_dict()
     shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
     if any(name not in state or state[name].shape != shape for name, shape in shapes.items()):
         raise refusal("it has other layers than its hidden_sizes describe")
     plain.to(policy.encoder.mean.device).load_state_dict({name: state[name] for name in shapes})
     leaves, mask = plain.signature.trial_inputs()
     observation = nest_value(plain.observation_space, leaves)
-    with torch.no_grad(), torch.random.fork_rng(()):
+    first = plain.signature.leaves_at_start(list(leaves.values()))
+
+    def results(one: Policy) -> tuple[Tensor, Tensor]:
         # The outputs show a change that an untrained policy's actions would hide.
-        live, loaded = (
-            (one(observation, mask), Policy.outputs(one, observation)) for one in (policy, plain)
-        )
-        trained = policy.outputs(observation)
+        actions = one.act(first, mask) if one.has_memory else one(observation, mask)
+        return actions, one.run_network(first)
+
+    with torch.no_grad(), torch.random.fork_rng(()):
+        live, loaded = results(policy), results(plain)
+        trained = live[1] if policy.history else policy.outputs(observation)
     if not all(map(_is_same, live, loaded)):
         raise refusal("its actions differ from those of its layers")
     if not (isinstance(trained, Tensor) and _is_same(trained, loaded[1])):

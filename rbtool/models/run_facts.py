@@ -1,13 +1,13 @@
 """The facts about a run that its policies and its checkpoint hold, as far as rbtool reads them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
 from rbtool.data.damage import MalformedError, SavedCount, SavedCountOrZero, expect
 from rbtool.data.metadata import EnvRecipe, ReferenceScores
-from rbtool.options import Finite, Range, Wanted
+from rbtool.options import Finite, Positive, Range, Wanted
 
 
 class _SavedSpread(TypedDict):
@@ -22,7 +22,26 @@ class Holdout(TypedDict):
     by: Literal["episode", "time"]
 
 
-class _SavedFacts(TypedDict, total=False):
+class LoggedRange(TypedDict):
+    """The lowest and the highest value that a log has in each cell of a leaf, without strays."""
+
+    low: list[Finite]
+    high: list[Finite]
+    values: NotRequired[list[int]]
+    """Each value that the log has of a Discrete leaf."""
+
+
+class _LaterFacts(TypedDict, total=False):
+    """Release 0.1.0 did not record these."""
+
+    preprocessing: str | None
+    history: SavedCount | None
+    max_change: Sequence[Positive | None] | None
+    logged_ranges: dict[str, LoggedRange] | None
+    sample_period: Positive | None
+
+
+class _SavedFacts(_LaterFacts, total=False):
     agent: str
     env: dict[str, Any] | None
     reference_scores: ReferenceScores | None
@@ -31,7 +50,6 @@ class _SavedFacts(TypedDict, total=False):
     data_return: _SavedSpread | None
     holdout: Holdout | None
     fingerprints: Sequence[str]
-    preprocessing: str | None
     observation_names: Sequence[str] | None
     action_names: Sequence[str] | None
     action_labels: Sequence[str] | None
@@ -71,7 +89,7 @@ def expect_checkpoint_facts(facts: Any) -> None:
     """Check a checkpoint's facts, which must all be there."""
     expect(facts, _SavedFacts, "facts")
     for name in _SavedFacts.__annotations__:
-        if name not in facts and name != "preprocessing":  # Release 0.1.0 did not record that.
+        if name not in facts and name not in _LaterFacts.__annotations__:
             raise MalformedError(f"it lacks facts.{name}")
 
 

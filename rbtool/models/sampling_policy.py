@@ -22,7 +22,7 @@ class SamplingPolicy(Policy):
 
     def __init__(self, like: Policy) -> None:
         given = like.observation_space, like.action_space, like.hidden_sizes
-        super().__init__(*given, takes_mask=like.takes_mask)
+        super().__init__(*given, takes_mask=like.takes_mask, history=like.history)
         self._adopt(like.signature)
         self.layers[-1] = LayerWeights((self.actions.distribution_size, self.hidden_sizes[-1]))
         self.to(like.encoder.mean.device)
@@ -30,8 +30,10 @@ class SamplingPolicy(Policy):
     def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Tensor:
         if action_mask is None:
             action_mask = self.signature.mask_among(leaves)
-        head, outputs = self.actions, self._run_network(leaves)
-        if interaction_type() not in (None, InteractionType.RANDOM):
-            return head(outputs[:, : head.size], action_mask)
-        noise = torch.randn(len(outputs), head.size, dtype=outputs.dtype, device=outputs.device)
-        return head.decode(head.sample(outputs, noise, action_mask)[0])
+        head, outputs = self.actions, self.run_network(leaves)
+        if interaction_type() in (None, InteractionType.RANDOM):
+            noise = torch.randn(len(outputs), head.size, dtype=outputs.dtype, device=outputs.device)
+            actions = head.decode(head.sample(outputs, noise, action_mask)[0])
+        else:
+            actions = head(outputs[:, : head.size], action_mask)
+        return self.signature.limited(actions, leaves)

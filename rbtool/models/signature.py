@@ -2,11 +2,14 @@
 
 A `Task` describes a problem to an agent. The `Signature` that is made from it then stays with the
 policy. Training, saving, export, the judge and a user's own calls all read their inputs through
-it, so they cannot disagree. The helpers at the end read a table's columns by name.
+it, so they cannot disagree.
+
+A policy acts on *leaves*, each a batch. First comes each array of the observation, as a stack if
+the policy reads several. With `agent.history`, the vectors of its last actions follow. With a
+`max_change`, the last leaf is the last action in its own units, or NaN where there was none.
 """
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,13 +22,30 @@ from torch import Tensor
 
 from rbtool.data.dataset import Dataset
 from rbtool.data.history import History
-from rbtool.data.spaces import Space, leaf_spaces, leaf_value, observed_mask, value_bounds
-from rbtool.data.steps import ACTION_MASK, OBSERVATION, Array, Key, dotted
+from rbtool.data.spaces import (
+    Space,
+    describe_space,
+    leaf_spaces,
+    leaf_value,
+    observed_mask,
+    value_bounds,
+)
+from rbtool.data.steps import (
+    ACTION_MASK,
+    HAS_PAST_ACTIONS,
+    OBSERVATION,
+    PAST_ACTIONS,
+    Array,
+    Key,
+    dotted,
+)
 from rbtool.errors import InputError
 from rbtool.logs.schema import Schema
+from rbtool.models.change_limit import ChangeLimit, MaxChange
 from rbtool.models.encoder import ObservationEncoder, ObservationStats
 from rbtool.models.heads import action_head
-from rbtool.wording import listed
+from rbtool.models.history_encoder import HistoryEncoder
+from rbtool.models.named_columns import in_column_order
 
 Precision: TypeAlias = Literal["auto", "float32", "bfloat16"]
 
@@ -52,6 +72,8 @@ class Task:
     """The steps to train on, for an agent that needs more of them than a batch shows."""
     schema: Schema = field(default_factory=Schema)
     """What the user knows of those steps, such as the reward's formula."""
+    max_change: MaxChange | None = None
+    """The schema's limit on each of the action's values, which the task's policies keep to."""
 
 
 class GivenObservations(NamedTuple):
@@ -62,9 +84,25 @@ class GivenObservations(NamedTuple):
     """Whether it was one observation, and not a batch."""
     has_tensors: bool
 
+    @property
+    def rows(self) -> int:
+        return 1 if self.is_single else len(self.leaves[0])
+
+    def batches(self) -> list[Tensor]:
+        return [leaf[None] for leaf in self.leaves] if self.is_single else self.leaves
+
+    def as_given(self, results: Tensor, is_scalar: bool) -> Any:
+        """Return a batch of results as tensors or NumPy values, and as one if one was given."""
+        if self.has_tensors:
+            return results[0] if self.is_single else results
+        arrays = results.numpy(force=True)
+        if not self.is_single:
+            return arrays
+        return arrays[0] if is_scalar else arrays[0, ...]
+
 
 class Signature:
-    """A policy's spaces, scaling, column names, labels and history."""
+    """A policy's spaces, scaling, column names, labels and memory."""
 
     def __init__(
         self,
@@ -73,22 +111,31 @@ class Signature:
         observation_stats: ObservationStats | None = None,
         *,
         takes_mask: bool = False,
+        history: int | None = None,
+        max_change: MaxChange | None = None,
     ) -> None:
         self.observation_space = observation_space
-        """The space of the policy's input, which is a whole stack where it has a `history`."""
+        """The space of the policy's input, which is a whole stack if it `takes_stacks`."""
         self.action_space = action_space
-        self.encoder = ObservationEncoder(observation_space, observation_stats or {})
-        self.actions = action_head(action_space)
+        self.actions, stats = action_head(action_space), observation_stats or {}
+        self.encoder = (
+            HistoryEncoder(observation_space, stats, history, self.actions.size)
+            if history
+            else ObservationEncoder(observation_space, stats)
+        )
+        self.change_limit = ChangeLimit(action_space, max_change) if max_change else None
+        self.past_actions = History(history or 1) if history or max_change else None
+        """The stack of its last actions that the policy needs, if it needs any."""
         self.takes_mask = takes_mask
         """Whether the policy must be given an action mask beside each observation."""
         self.metadata: dict[str, Any] = {}
-        """The run's facts, as the policy's file holds them. Names and history are among them."""
+        """The run's facts, as the policy's file holds them. Names and ranges are among them."""
         if takes_mask:
             self._mask_key: Key | None = ACTION_MASK
             self._mask_size = self.actions.size
         else:
             self._mask_key = observed_mask(observation_space, action_space)
-            self._mask_size = math.prod(self.encoder.shapes.get(ACTION_MASK, ()))
+            self._mask_size = (history or 1) * math.prod(self.encoder.shapes.get(ACTION_MASK, ()))
 
     @property
     def observation_names(self) -> list[str] | None:
@@ -105,9 +152,25 @@ class Signature:
 
     @property
     def history(self) -> History | None:
-        """The stack of recent observations that the policy takes, or None if it takes one."""
-        length = self.metadata.get("frame_stack")
-        return History(length) if length else None
+        """The stack of recent observations that the policy reads, or None if it reads one."""
+        if isinstance(self.encoder, HistoryEncoder):
+            return History(self.encoder.length)
+        return History(self.metadata["frame_stack"]) if self.takes_stacks else None
+
+    @property
+    def takes_stacks(self) -> bool:
+        """Whether the policy is called on whole stacks, as after `buffer.frame_stack`."""
+        return bool(self.metadata.get("frame_stack"))
+
+    @property
+    def frame_shapes(self) -> dict[Key, tuple[int, ...]]:
+        """The shape of each leaf in a single observation."""
+        return {key: shape[self.takes_stacks :] for key, shape in self.encoder.shapes.items()}
+
+    @property
+    def has_scalar_actions(self) -> bool:
+        """Whether one action is a scalar, which an environment can use as a dictionary key."""
+        return isinstance(self.action_space, spaces.Discrete)
 
     @property
     def is_masked(self) -> bool:
@@ -115,21 +178,71 @@ class Signature:
         return self._mask_key is not None
 
     def leaves_in(self, steps: Any, prefix: Key = ()) -> list[Tensor]:
-        """Return a batch's observation leaves. The prefix ("next",) gives its successors'."""
-        return [steps.get(prefix + OBSERVATION + key) for key in self.encoder.shapes]
+        """Return the leaves of a batch of steps. The prefix ("next",) gives its successors'."""
+        leaves = [steps.get(prefix + OBSERVATION + key) for key in self.encoder.shapes]
+        if not isinstance(self.encoder, HistoryEncoder):
+            return self.leaves_at_start(leaves)  # Learning from a batch ignores `max_change`.
+        past = [steps.get(prefix + key, None) for key in (PAST_ACTIONS, HAS_PAST_ACTIONS)]
+        if past[0] is None:
+            raise InputError(
+                "An agent with a history needs batches that hold its past, as those of "
+                "rbtool.train do. Train it with that, or leave history out."
+            )
+        return [*leaves, *self.leaves_of_past(*past)]
 
-    def leaves_at(self, states: Tensor, earlier: Sequence[Tensor]) -> list[Tensor]:
-        """Return the leaves that show flat states, whose first columns are the observed ones.
+    def leaves_at_start(self, observed: Sequence[Tensor]) -> list[Tensor]:
+        """Return the leaves for a batch of the policy's inputs, if nothing came before them."""
+        leaves, encoder = list(observed), self.encoder
+        if isinstance(encoder, HistoryEncoder):
+            leaves.append(encoder.action_mean.expand(len(leaves[0]), -1))
+            leaves = list(map(History(encoder.length).start, leaves))
+        if self.change_limit is not None:
+            unknown = torch.full_like(self.change_limit.largest, torch.nan)
+            leaves.append(unknown.expand(len(leaves[0]), -1))
+        return leaves
+
+    def leaves_of_past(self, actions: Tensor, is_known: Tensor) -> list[Tensor]:
+        """Return the leaves that follow the observation's.
 
         Args:
-            earlier: The leaves of the step before. Only a `history` needs them.
+            actions: The [B, steps, ...] last actions, in the environment's units.
+            is_known: The [B, steps] flags of those that their episodes have.
         """
-        history = self.history
-        frames = [shape[1:] if history else shape for shape in self.encoder.shapes.values()]
-        sizes = [math.prod(frame) for frame in frames]
-        parts = zip(states[:, : sum(sizes)].split(sizes, dim=1), frames, strict=True)
-        leaves = [part.reshape(-1, *frame) for part, frame in parts]
-        return list(map(history.push, earlier, leaves)) if history else leaves
+        leaves = []
+        if isinstance(self.encoder, HistoryEncoder):
+            vectors = self.action_vectors(actions.flatten(0, 1))
+            vectors = vectors.reshape(-1, is_known.shape[1], self.actions.size)
+            leaves.append(vectors.where(is_known.unsqueeze(-1), self.encoder.action_mean))
+        if self.change_limit is not None:
+            largest = self.change_limit.largest
+            last = actions[:, -1].reshape(-1, len(largest)).to(largest.dtype)
+            leaves.append(last.where(is_known[:, -1:], torch.nan))
+        return leaves
+
+    def leaves_after(
+        self, leaves: Sequence[Tensor], actions: Tensor, states: Tensor
+    ) -> list[Tensor]:
+        """Return the leaves one step later, once these actions have led to these flat states."""
+        later = self._frames_in(states)
+        if self.past_actions:
+            is_known = torch.ones(len(states), 1, dtype=torch.bool)
+            later += self.leaves_of_past(actions[:, None], is_known)
+        if history := self.history:
+            for place in range(len(later) - (self.change_limit is not None)):
+                newest = later[place].reshape(leaves[place][:, -1].shape)
+                later[place] = history.push(leaves[place], newest)
+        return later
+
+    def action_vectors(self, actions: Tensor) -> Tensor:
+        """Return a batch of actions as [B, size], with choices one-hot and amounts in [-1, 1]."""
+        encoded = self.actions.encode(actions)
+        if encoded.is_floating_point():
+            return encoded
+        return (encoded[:, None] == torch.arange(self.actions.size, device=encoded.device)).float()
+
+    def limited(self, actions: Tensor, leaves: Sequence[Tensor]) -> Tensor:
+        """Return these actions within any `max_change` of the last ones, which the leaves hold."""
+        return actions if self.change_limit is None else self.change_limit(actions, leaves[-1])
 
     def mask_in(self, steps: Any, prefix: Key = (), chosen: Tensor | None = None) -> Tensor | None:
         """Return a batch's [B, actions] mask, or None if the policy keeps to none.
@@ -148,18 +261,36 @@ class Signature:
             return None
         return self._latest_mask(leaves[list(self.encoder.shapes).index(ACTION_MASK)])
 
-    def read_observations(self, observation: Any) -> GivenObservations:
-        """Check one observation or a batch, in any form that a user may pass to a policy."""
-        if self.observation_names and () in self.encoder.shapes:
-            observation = _in_column_order(observation, self.observation_names)
-        given = {key: self._read_leaf(observation, key) for key in self.encoder.shapes}
-        is_single = not self._batch_shape(given)
-        arrays = {key: leaf for key, leaf in given.items() if not isinstance(leaf, Tensor)}
-        for key, array in arrays.items():
-            self.encoder.require_valid(key, array)
-        device = self.encoder.mean.device
-        leaves = [torch.as_tensor(leaf, device=device) for leaf in given.values()]
-        return GivenObservations(leaves, is_single, has_tensors=len(arrays) < len(given))
+    def read_observations(
+        self, observation: Any, *, may_be_invalid: bool = False
+    ) -> GivenObservations:
+        """Check one input or a batch, in any form that a user may pass to a policy."""
+        return self._read(observation, self.encoder.shapes, may_be_invalid)
+
+    def read_frames(self, observation: Any) -> GivenObservations:
+        """Check the shape of one system's newest observation, or of a batch of those."""
+        return self._read(observation, self.frame_shapes, may_be_invalid=True)
+
+    def read_actions(self, actions: Any) -> Tensor:
+        """Check one action or a batch that a user says was applied, and return [B, values]."""
+        space, size = self.action_space, math.prod(self.actions.shape)
+        given = (
+            in_column_order(actions, self.action_names, "action") if self.action_names else actions
+        )
+        with suppress(TypeError, ValueError, RuntimeError):
+            values = np.array(
+                given.numpy(force=True) if isinstance(given, Tensor) else given, float
+            )
+            is_shaped = values.size == size or (values.size and math.prod(values.shape[1:]) == size)
+            is_valid = np.abs(values) <= np.finfo(np.float32).max
+            if isinstance(space, spaces.Discrete):
+                is_valid = np.isin(values, space.start + np.arange(space.n))
+            if is_shaped and is_valid.all():
+                return torch.tensor(values.reshape(-1, size), device=self.encoder.mean.device)
+        raise InputError(
+            f"{actions!r} is no action of {describe_space(space)}, nor a batch of them. Give the "
+            "one that was applied, in finite numbers, or leave it out."
+        )
 
     def read_mask(self, mask: Any, rows: int) -> Tensor | None:
         """Check the action mask that a user passed beside so many observations."""
@@ -205,9 +336,30 @@ class Signature:
         tensors = {key: torch.as_tensor(leaf, device=device) for key, leaf in leaves.items()}
         return tensors, torch.as_tensor(masks, device=device) if self.takes_mask else None
 
+    def _frames_in(self, states: Tensor) -> list[Tensor]:
+        """Return the observations in flat states, whose first columns are the observed ones."""
+        shapes = self.frame_shapes.values()
+        sizes = [math.prod(shape) for shape in shapes]
+        parts = zip(states[:, : sum(sizes)].split(sizes, dim=1), shapes, strict=True)
+        return [part.reshape(-1, *shape) for part, shape in parts]
+
     def _latest_mask(self, masks: Tensor) -> Tensor:
         """Return the newest mask of each row, since a stack of frames has one for each frame."""
         return masks.reshape(-1, self._mask_size)[:, -self.actions.size :] != 0
+
+    def _read(
+        self, observation: Any, shapes: Mapping[Key, tuple[int, ...]], may_be_invalid: bool
+    ) -> GivenObservations:
+        if self.observation_names and () in shapes:
+            observation = in_column_order(observation, self.observation_names)
+        given = {key: self._read_leaf(observation, key) for key in shapes}
+        is_single = not self._batch_shape(given, shapes)
+        arrays = {key: leaf for key, leaf in given.items() if not isinstance(leaf, Tensor)}
+        for key, array in () if may_be_invalid else arrays.items():
+            self.encoder.require_valid(key, array)
+        device = self.encoder.mean.device
+        leaves = [torch.as_tensor(leaf, device=device) for leaf in given.values()]
+        return GivenObservations(leaves, is_single, has_tensors=len(arrays) < len(given))
 
     def _read_leaf(self, observation: Any, key: Key) -> Tensor | Array:
         with suppress(LookupError, TypeError, ValueError, RuntimeError):
@@ -225,10 +377,12 @@ class Signature:
             f"The policy takes observations from {self.observation_space}."
         )
 
-    def _batch_shape(self, leaves: Mapping[Key, Tensor | Array]) -> tuple[int, ...]:
+    def _batch_shape(
+        self, leaves: Mapping[Key, Tensor | Array], shapes: Mapping[Key, tuple[int, ...]]
+    ) -> tuple[int, ...]:
         """Return () for one observation, and (B,) for a batch."""
         batch_shapes = set()
-        for key, shape in self.encoder.shapes.items():
+        for key, shape in shapes.items():
             given = tuple(leaves[key].shape)
             if shape not in (given, given[1:]):
                 raise InputError(
@@ -241,68 +395,3 @@ class Signature:
                 f"The parts of the observation have different batch shapes: {sorted(batch_shapes)}."
             )
         return batch_shapes.pop()
-
-
-def _in_column_order(observation: Any, names: Sequence[str]) -> Any:
-    """Return named columns as an array with `names` along its last axis, and other input as is."""
-    if isinstance(observation, list | tuple) and observation and _labels(observation[0], names):
-        return [_in_column_order(row, names) for row in observation]
-    if not (labels := _labels(observation, names)):
-        return observation
-    # The names of a column that holds vectors are "pos[0]", "pos[1]" and so on.
-    sources = {name: name if name in labels else re.sub(r"\[\d+\]$", "", name) for name in names}
-    if missing := [name for name, source in sources.items() if source not in labels]:
-        raise InputError(
-            f"The observation lacks {listed(missing)}. The policy takes the columns "
-            f"{listed(names, 20)}, and was given {listed(list(labels), 20)}."
-        )
-    given = {}
-    for source in dict.fromkeys(sources.values()):
-        if len(labels[source]) > 1:
-            raise InputError(f"The observation has several columns named {source}. Keep one.")
-        given[source] = _column_numbers(observation[labels[source][0]], source)
-    try:
-        columns = []
-        for name, source in sources.items():
-            position = name.removeprefix(source).strip("[]")
-            columns.append(given[source][..., int(position)] if position else given[source])
-        are_tensors = all(isinstance(column, Tensor) for column in columns)
-        return torch.stack(columns, -1) if are_tensors else np.stack(columns, -1)
-    except (IndexError, ValueError, RuntimeError):
-        shapes = [f"{name} {list(values.shape)}" for name, values in given.items()]
-        raise InputError(
-            f"The columns have the shapes {listed(shapes)}. Give each of {listed(names)} one value "
-            "for each observation."
-        ) from None
-
-
-def _labels(observation: Any, names: Sequence[str]) -> dict[str, list[Any]]:
-    """Return the labels of a table, a Series, a dict or a structured array, by their text."""
-    if isinstance(observation, Tensor):
-        return {}
-    if isinstance(observation, np.ndarray | np.void):
-        found = list(observation.dtype.names or ())
-    elif hasattr(observation, "keys"):
-        found = list(observation.keys())
-    else:  # The tables of pyarrow and polars have no `keys`.
-        found = list(getattr(observation, "column_names", getattr(observation, "columns", ())))
-    labels: dict[str, list[Any]] = {}
-    for label in found:
-        labels.setdefault(str(label), []).append(label)
-    # pandas numbers the columns of a plain array, which then has only its order to go by.
-    is_numbered = found == list(range(len(found))) and not labels.keys() >= set(names)
-    return {} if is_numbered else labels
-
-
-def _column_numbers(column: Any, name: str) -> Any:
-    if isinstance(column, Tensor):
-        return column
-    with suppress(ValueError):
-        values = np.asarray(column)
-        values = np.array(values.tolist()) if values.dtype.hasobject else values
-        if values.dtype.kind in "biuf":
-            return values
-    raise InputError(
-        f"The column {name} holds something other than numbers. Fill any gaps, and give 1 for "
-        "true, yes or on, and 0 for their opposites."
-    )

@@ -48,7 +48,7 @@ class Batches:
 
     def next(self, move: bool = True) -> TensorDict:
         """Return a flat batch of steps on the agent's device, or else left on the storage's."""
-        self._samples = [_flat(buffer.sample()) for buffer in self.buffers]
+        self._samples = [flat(buffer.sample()) for buffer in self.buffers]
         return join(self._samples).to(self.device) if move else join(self._samples)
 
     def feed_back(self, td_error: Tensor | None) -> None:
@@ -68,7 +68,7 @@ class Batches:
             buffer.update_priority(sample, own)
 
 
-def _flat(batch: TensorDict) -> TensorDict:
+def flat(batch: TensorDict) -> TensorDict:
     """Return a batch of slices as single steps, without their padding."""
     if batch.ndim == 1:
         return batch

@@ -1,7 +1,8 @@
 """The replay buffers of a training run, local and remote.
 
-Their samples carry what an agent `needs` from the rest of an episode: the next action, or the
-return-to-go. They also show training their newest rows, and save how far their samplers have got.
+Their samples carry what an agent `needs` from the rest of an episode: the next action, the
+return-to-go, or the actions of a history. They also show training their newest rows, and save how
+far their samplers have got.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -15,11 +16,14 @@ from rbtool.buffers.base import BatchSource, Draw
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.tensors import to_host, to_tensor
 from rbtool.data.damage import MalformedError
+from rbtool.data.history import History
 from rbtool.data.steps import (
     ACTION,
     HAS_NEXT_ACTION,
+    HAS_PAST_ACTIONS,
     HORIZON,
     NEXT_ACTION,
+    PAST_ACTIONS,
     RETURN_TO_GO,
     STEPS_TO_NEXT,
     Array,
@@ -68,6 +72,7 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
         needs: Some of `NEEDS`.
         return_gamma: The discount of returns-to-go.
         is_growing: Whether a collector is still adding to its episodes.
+        past_actions: How many of the actions before each step to add.
         options: Those of `ReplayBuffer`.
     """
 
@@ -77,10 +82,12 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
         needs: Collection[str],
         return_gamma: float,
         is_growing: bool = False,
+        past_actions: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self.needs, self._returns = needs, None
+        self._past_actions = History(past_actions) if past_actions else None
         if "return_to_go" in needs:
             from rbtool.training.returns import ReturnsToGo
 
@@ -91,6 +98,8 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
             draw = super().draw(batch_size)
             if "next_action" in self.needs:
                 self._add_next_action(draw.batch, to_host(draw.info["index"]))
+            if self._past_actions:
+                self._add_past_actions(draw.batch, to_host(draw.info["index"]), self._past_actions)
             if self._returns is not None:
                 found = self._returns.at(to_host(draw.info["index"]))
                 for key, values in zip((RETURN_TO_GO, HORIZON), found, strict=True):
@@ -117,12 +126,31 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
 
     def _add_next_action(self, batch: Any, slots: Array) -> None:
         """Add the action taken in `next.observation`, which with n-step returns is further on."""
-        spans = batch.get(STEPS_TO_NEXT, None)
-        spans = np.ones(slots.size, np.int64) if spans is None else to_host(spans).ravel()
+        spans = _spans(batch, slots)
         window, lengths = self.storage.episodes.index().forward(slots.ravel(), spans.max() + 1)
         following = window[np.arange(slots.size), spans].reshape(slots.shape)
         batch.set(NEXT_ACTION, to_tensor(to_host(self.storage.take(ACTION, following))))
         batch.set(HAS_NEXT_ACTION, torch.from_numpy(lengths > spans).view(*slots.shape, 1))
+
+    def _add_past_actions(self, batch: Any, slots: Array, history: History) -> None:
+        """Add the actions that came before `observation`, and those before `next.observation`."""
+        episodes, spans = self._episode_index(), _spans(batch, slots)
+        window, _ = episodes.forward(slots.ravel(), spans.max())
+        ends: dict[Key, Array] = {
+            (): slots.ravel(),
+            ("next",): window[np.arange(slots.size), spans - 1],
+        }
+        for prefix, newest in ends.items():
+            found = history.action_rows(episodes.previous, newest, after=bool(prefix))
+            rows, is_known = (one.reshape(*slots.shape, -1) for one in found)
+            batch.set(prefix + PAST_ACTIONS, to_tensor(to_host(self.storage.take(ACTION, rows))))
+            batch.set(prefix + HAS_PAST_ACTIONS, torch.from_numpy(is_known))
+
+
+def _spans(batch: Any, slots: Array) -> Array:
+    """Return how many steps each row of a sample spans."""
+    spans = batch.get(STEPS_TO_NEXT, None)
+    return np.ones(slots.size, np.int64) if spans is None else to_host(spans).ravel()
 
 
 class _TrainingShard(TrainingBuffer):
@@ -142,12 +170,14 @@ class RemoteTrainingBuffer(RemoteReplayBuffer, _Resumable):
         needs: Collection[str],
         return_gamma: float,
         is_growing: bool = False,
+        past_actions: int | None = None,
         **options: Any,
     ) -> None:
         self.needs = needs
         self._shard_options: dict[str, Any] = {
             "return_gamma": return_gamma,
             "is_growing": is_growing,
+            "past_actions": past_actions,
         }
         super().__init__(**options)
 

@@ -125,7 +125,7 @@ class Checkpoint:
             cause = one_line(error) if isinstance(error, InputError) else "its networks differ"
             raise InputError(
                 f"{self.path}, of {self.facts['agent']}, does not fit this {type(agent).__name__}: "
-                f"{cause}. Use the agent, hidden_sizes and frame_stack that made it."
+                f"{cause}. Use the agent, hidden_sizes, history and frame_stack that made it."
             ) from error
         if as_new_run and isinstance(agent, BaseAgent):
             agent.start_from_policy()

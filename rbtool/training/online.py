@@ -19,7 +19,7 @@ from rbtool.models.policy import Policy
 from rbtool.training.batches import try_sampling
 from rbtool.training.buffers import AnyTrainingBuffer
 from rbtool.training.checkpoint import Checkpoint
-from rbtool.training.scaling import fit_reward_scaling, recent_observations
+from rbtool.training.scaling import fit_reward_scaling, measure_history, recent_observations
 from rbtool.training.task import stacked_stats
 
 _FRAMES_BETWEEN_MEASUREMENTS = 1000
@@ -141,6 +141,7 @@ class PacedCollector:
             stats = {key: (cells.mean, cells.std) for key, cells in usual.items()}
             policy.encoder.rescale(stacked_stats(stats, policy.frame_stack))
             policy.encoder.limit(usual)
+            measure_history(policy, buffers)
 
     def _adjust_scaling(self, before: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
         """Measure again, since later steps may go far beyond what the first ones covered."""

@@ -4,22 +4,26 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from rbtool.agents.base import Agent
 from rbtool.agents.rewards import RewardUnits
 from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.statistics import FieldStatistics, as_numbers
-from rbtool.data.steps import MISSING, OBSERVATION, REWARD, TERMINATED, Array, Key
+from rbtool.data.steps import ACTION, MISSING, OBSERVATION, REWARD, TERMINATED, Array, Key
 from rbtool.data.strays import UsualCells, usual_cells
 from rbtool.errors import DivergenceError, InputError
 from rbtool.models.encoder import is_image
-from rbtool.training.batches import transformed_rewards
+from rbtool.models.history_encoder import HistoryEncoder
+from rbtool.models.policy import Policy
+from rbtool.training.batches import flat, join, transformed_rewards
 from rbtool.training.buffers import AnyTrainingBuffer
 
 logger = logging.getLogger(__name__)
 
 _OBSERVED_ROWS = 2000
+_HISTORY_BATCHES, _HISTORY_FEATURES = 32, 1 << 22
 
 
 def reward_scaling_of(agent: Agent) -> RewardUnits | None:
@@ -106,6 +110,21 @@ def recent_observations(buffer: AnyTrainingBuffer, space: Space) -> dict[Key, Us
         field.update(rows)
         usual[key[1:]] = usual_cells(field, rows)
     return usual
+
+
+@torch.no_grad()
+def measure_history(policy: Policy, buffers: Sequence[AnyTrainingBuffer]) -> None:
+    """Scale the past of a policy that has a history, and leave the buffers as they were."""
+    encoder, signature, samples = policy.encoder, policy.signature, []
+    if not isinstance(encoder, HistoryEncoder):
+        return
+    for buffer in filter(len, buffers):
+        state, size = buffer.sampling_state(), buffer.batch_size or 1
+        count = min(_HISTORY_BATCHES, 1 + _HISTORY_FEATURES // (size * encoder.size))
+        samples += [flat(buffer.draw(size).batch) for _ in range(count)]
+        buffer.load_sampling_state(state)
+    steps = join(samples).to(encoder.mean.device)
+    encoder.measure(signature.leaves_in(steps), signature.action_vectors(steps.get(ACTION)))
 
 
 class ValueWatch:

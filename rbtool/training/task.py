@@ -8,29 +8,43 @@ import copy
 import logging
 import math
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from rbtool.analysis.checks.actions import describe_unseen
+from rbtool.analysis.checks.actions import describe_unseen, max_changes
+from rbtool.analysis.episodes import Lookback, walk
+from rbtool.analysis.sample import MOST_VALUES
 from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
 from rbtool.data.history import History
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
-from rbtool.data.steps import ACTION, ACTION_MASK, NEXT_OBSERVATION, OBSERVATION, Key, dotted
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    TIMESTAMP,
+    Key,
+    dotted,
+)
 from rbtool.data.strays import RARE_SHARE, UsualCells
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
 from rbtool.logs.schema import Schema
-from rbtool.models.encoder import ObservationStats
+from rbtool.models.encoder import ObservationStats, is_image
+from rbtool.models.run_facts import LoggedRange
 from rbtool.models.signature import Precision, Task
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
+
+_TIMED_CHUNKS = 4
 
 
 def find_task(
@@ -63,6 +77,13 @@ def find_task(
                 "Use data of the same kind."
             )
         takes_mask = earlier.facts["takes_mask"]
+    names, width = (
+        data.summary.metadata.action_names if data else None,
+        math.prod(actions.shape or ()),
+    )
+    max_change = max_changes(schema, names, width) if schema else None
+    if earlier is not None:  # A limit is never lifted just because a later run has no schema.
+        max_change = max_change or earlier.facts.get("max_change")
     shapes = {key: leaf.shape or () for key, leaf in leaf_spaces(observations).items()}
     return Task(
         observation_space=observations,
@@ -79,6 +100,7 @@ def find_task(
         from_scratch=from_scratch,
         datasets=data.datasets if data else (),
         schema=schema or Schema(),
+        max_change=max_change,
     )
 
 
@@ -88,6 +110,38 @@ def usual_observations(data: TrainingData | None, space: Space) -> dict[Key, Usu
         return {}
     boxes = (key for key, leaf in leaf_spaces(space).items() if isinstance(leaf, spaces.Box))
     return {key: data.trained_summary.usual_cells(OBSERVATION + key) for key in boxes}
+
+
+def logged_ranges(data: TrainingData, space: Space) -> dict[str, LoggedRange]:
+    """Return what the trained-on steps cover of each leaf of the observation but the images."""
+    summary, ranges = data.trained_summary, {}
+    for key, leaf in leaf_spaces(space, OBSERVATION).items():
+        field = summary.fields[key]
+        if field.numeric and field.low.size <= MOST_VALUES and not is_image(leaf):
+            cells = summary.usual_cells(key) if isinstance(leaf, spaces.Box) else field
+            found = LoggedRange(
+                low=np.ravel(cells.low).tolist(), high=np.ravel(cells.high).tolist()
+            )
+            if isinstance(leaf, spaces.Discrete) and field.distinct:
+                found["values"] = sorted(field.distinct)
+            ranges[dotted(key)] = found
+    return ranges
+
+
+def sample_period(data: TrainingData) -> float | None:
+    """Return the median of the seconds between steps at the start of the data, if it is timed."""
+    if TIMESTAMP not in data.summary.fields:
+        return None
+    pauses = [np.zeros(0)]
+    for dataset in data.datasets:
+        earlier = Lookback()
+        for chunk in islice(walk(dataset), _TIMED_CHUNKS):
+            if chunk.links and (times := chunk.timestamps()) is not None:
+                pauses.append(times - earlier.previous(chunk.links, times))
+    found = np.concatenate(pauses)
+    found = found[np.isfinite(found) & (found > 0)]
+    # The difference of two dates carries their rounding.
+    return float(f"{np.median(found):.6g}") if len(found) else None
 
 
 def with_frame_stack(task: Task, frames: int | None) -> Task:

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from rbtool.agents.base import Agent
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import ACTION, MISSING, TERMINATED
-from rbtool.envs.gymnasium_envs import Env, stack_frames
+from rbtool.envs.gymnasium_envs import Env
 from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns
 from rbtool.evaluation.statistics import normalized
 from rbtool.models.policy import Policy
@@ -36,15 +36,13 @@ class TrainingEnv:
     def scorer(
         self,
         episodes: int,
-        frames: int | None,
         on_episode: Callable[[int], None] = lambda done: None,
     ) -> Callable[[Policy], dict[str, float]]:
         """Return a function that scores a policy, from the same seeds each time."""
         seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + episodes)
-        stacked = stack_frames(self.env, frames)
 
         def score(policy: Policy) -> dict[str, float]:
-            returns = episode_returns(policy, stacked, seeds, on_episode)
+            returns = episode_returns(policy, self.env, seeds, on_episode)
             scores = {"eval_return": returns.mean(), "eval_return_std": returns.std()}
             if self.reference_scores:
                 scores["eval_normalized_return"] = normalized(returns, self.reference_scores).mean()

@@ -180,8 +180,7 @@ def test_an_export_that_acts_otherwise_is_not_written(name, actions, tmp_path, m
     if name.endswith(".onnx"):
         pytest.importorskip("onnxscript")
     save_policy(policy_around(0, VECTOR, actions), tmp_path / "policy", {})
-    forward = export._Program.forward
-    monkeypatch.setattr(export._Program, "forward", lambda self, values: forward(self, -values))
+    monkeypatch.setattr(export, "leaf_value", lambda values, key: -values)
     (tmp_path / name).write_text("the earlier export")
     with pytest.raises(rbtool.JobError, match="other actions"):
         rbtool.export(tmp_path / "policy", tmp_path / name, overwrite=True)
@@ -196,3 +195,106 @@ def test_a_file_is_replaced_only_when_asked(cli):
     assert ".onnx" in cli.refused("export r p.bin")
     assert cli.json("export r p.pt2 --overwrite --checkpoint best")["checkpoint"] == "best"
     assert torch.export.load("p.pt2").module()(torch.zeros(3, 4)).shape == (3,)
+
+
+# Memory, max_change and familiar
+
+FORMATS = ["p.pt2", pytest.param("p.onnx", marks=pytest.mark.slow)]
+HEAT = spaces.Box(0, 100, (1,))
+RANGES = {"logged_ranges": {"observation": {"low": [-5.0] * 3, "high": [5.0] * 3}}}
+
+
+def program_of(policy, folder, name, facts=RANGES, **options):
+    """Export a policy. Return it as loaded, the report, and a function of the program's inputs."""
+    save_policy(policy, folder / "policy", facts)
+    report = rbtool.export(folder / "policy", folder / name, **options)
+    if name.endswith(".onnx"):
+        session = session_of(report["path"])
+
+        def run(*inputs):
+            return session.run(None, dict(zip(report["inputs"], inputs, strict=True)))
+    else:
+        program = torch.export.load(report["path"]).module()
+
+        def run(*inputs):
+            return [output.numpy() for output in program(*map(torch.from_numpy, inputs))]
+
+    return rbtool.load_policy(folder / "policy"), report, run
+
+
+@pytest.mark.parametrize(
+    ("name", "actions", "history", "max_change"),
+    [
+        ("p.pt2", FOUR, 1, None),
+        ("p.pt2", WIDE, 3, [0.3, None]),
+        ("p.pt2", spaces.Box(1e9, 1e9 + 2, (1,), np.float64), None, [0.01]),
+        pytest.param("p.onnx", FOUR, 1, None, marks=pytest.mark.slow),
+        pytest.param("p.onnx", WIDE, 3, [0.3, None], marks=pytest.mark.slow),
+    ],
+)
+def test_a_memory_acts_as_start_does_whatever_the_sensors_give(
+    name, actions, history, max_change, tmp_path
+):
+    policy = rbtool.Policy.for_task(make_task(VECTOR, actions, max_change=max_change), [8], history)
+    policy, report, run = program_of(policy, tmp_path, name)
+    assert list(report["outputs"]) == ["action", "familiar", "next_memory"]
+    described, place = report["inputs"]["memory"], report["memory_layout"]["action"]
+    memory, act = np.zeros((5, *described["shape"]), described["dtype"]), policy.start()
+    readings, applied = draw(VECTOR, 40).reshape(8, 5, 3), None
+    readings[2, 1:, 0] = np.nan, np.inf, 3e38, -9999
+    for step, observation in enumerate(readings):
+        action, familiar, memory = run(observation, memory)
+        np.testing.assert_allclose(action, act(observation, applied=applied), rtol=0, atol=1e-3)
+        assert familiar.tolist() == act.familiar.tolist()
+        assert familiar.tolist() == [True] + [not 2 <= step < 2 + (history or 1)] * 4
+        assert np.isfinite(memory).all()
+        if step % 2:
+            actions.seed(step)
+            action = np.stack([actions.sample() for _ in range(5)])
+            memory[:, place["start"] : place["stop"]] = action.reshape(5, -1)
+        applied = action
+    if name.endswith(".onnx"):
+        assert "DOUBLE" not in tensor_types(report["path"])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_no_rounding_takes_a_program_past_max_change(name, tmp_path):
+    policy = rbtool.Policy.for_task(make_task(VECTOR, HEAT, max_change=[0.1]), [8])
+    _, report, run = program_of(policy, tmp_path, name)
+    assert report["memory_layout"] == {
+        "action": {"start": 0, "stop": 1},
+        "has_action": {"start": 1, "stop": 2},
+    }
+    last = np.random.default_rng(0).uniform(0, 100, 2000)
+    memory = np.stack([last, np.ones(2000)], axis=1).astype(np.float32)
+    moves = run(draw(VECTOR, 2000), memory)[0][:, 0].astype(np.float64) - last
+    assert -0.1 <= moves.min() < -0.0999 < 0.0999 < moves.max() <= 0.1
+
+    action, familiar, memory = run(draw(VECTOR, 1), np.float32([[np.nan, 1]]))
+    assert HEAT.contains(action[0])
+    assert (familiar.tolist(), memory.tolist()) == ([False], [[action.item(), 1]])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_dead_sensor_gets_a_middling_action_and_a_flag(name, tmp_path):
+    policy = rbtool.Policy.for_task(make_task(VECTOR, HEAT), [8])
+    policy, report, run = program_of(policy, tmp_path, name, {"sample_period": 60}, familiar=True)
+    assert report["sample_period"] == 60
+    action, familiar = run(np.float32([[0, 1, 2], [np.nan, 1, 2], [np.inf, 1, 2], [-3e38, 1, 2]]))
+    assert familiar.tolist() == [True, False, False, False]
+    np.testing.assert_allclose(action, np.full((4, 1), policy([0, 1, 2])), atol=1e-4)
+
+
+def test_stacks_a_limit_and_a_mask_each_keep_their_place(tmp_path):
+    task = make_task(spaces.Box(-5, 5, (2, 3)), HEAT, max_change=[1])
+    facts = RANGES | {"frame_stack": 2}
+    _, report, run = program_of(rbtool.Policy.for_task(task, [8]), tmp_path, "a.pt2", facts)
+    assert [one["shape"] for one in report["inputs"].values()] == [[2, 3], [2]]
+    stacks = np.float32([[[0, 0, 0], [1, 1, 1]], [[9, 0, 0], [1, 1, 1]]])
+    action, familiar, _ = run(stacks, np.float32([[0, 1], [0, 1]]))
+    assert (action.ravel().tolist(), familiar.tolist()) == (pytest.approx([1, 1], 1e-5), [1, 0])
+
+    policy = rbtool.Policy.for_task(make_task(VECTOR, FOUR, takes_mask=True), [8], history=2)
+    _, report, run = program_of(policy, tmp_path, "b.pt2")
+    memory = np.zeros((4, *report["inputs"]["memory"]["shape"]), np.float32)
+    assert run(draw(VECTOR, 4), np.eye(4, dtype=bool), memory)[0].tolist() == [0, 1, 2, 3]

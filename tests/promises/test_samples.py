@@ -143,7 +143,7 @@ def test_a_run_acts_as_it_did_and_resumes(name):
     assert rbtool.train("train.steps=8", resume=run).updates == 8
     assert parts_like(settings, saved_config(run)["agent"]) == settings
     for key in saved_config(run)["agent"].keys() - settings.keys():  # Newer options stay off.
-        assert saved_config(run)["agent"][key] in (1, "likelihood") or (key, name) in REPLACED
+        assert saved_config(run)["agent"][key] in (None, 1, "likelihood") or (key, name) in REPLACED
 
 
 class OwnCQL(rbtool.CQL):

@@ -1,9 +1,10 @@
-"""Checks on actions: whether they cover what an agent may choose, and keep to their masks.
+"""Checks on actions: whether they cover what an agent may choose, and keep to masks and limits.
 
 What decided the actions is the subject of determinism.py.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import cycle
 
 import numpy as np
 from gymnasium import spaces
@@ -15,13 +16,16 @@ from rbtool.analysis.checks.base import (
     name_dimensions,
     warning_unless_collected,
 )
-from rbtool.analysis.episodes import Chunk
+from rbtool.analysis.episodes import Chunk, Lookback
 from rbtool.analysis.sample import as_vectors
 from rbtool.analysis.summary import Summary, is_discrete
-from rbtool.data.dataset import Problem
+from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.spaces import Space
 from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, one_per_row
-from rbtool.wording import listed
+from rbtool.errors import InputError
+from rbtool.logs.causes import observed_inputs
+from rbtool.logs.schema import Schema
+from rbtool.wording import counted, listed
 
 _FEWEST_STEPS = 100
 _MOST_CHOICES_SEARCHED = 100_000
@@ -31,6 +35,8 @@ _SATURATED_SHARE = 0.25
 """A dimension is saturated if it is at a limit in this share of the steps."""
 _NARROW_SHARE = 0.25
 """A dimension is too narrow if it covers less than this share of its range."""
+_FAST_SHARE, _ROUNDED_CHANGE = 0.01, 1.01
+"""A log breaks a `max_change` if this share of its steps pass it by more than their rounding."""
 
 
 class ActionCoverage(Check):
@@ -131,3 +137,67 @@ class MaskedActions(Check):
                 "true for what is allowed, and belongs to that row."
             )
             yield Problem("forbidden_actions", "warning", message, self.faulty.first, "action")
+
+
+def max_changes(
+    schema: Schema, names: Sequence[str] | None, width: int
+) -> list[float | None] | None:
+    """Return the schema's `max_change` for each of the action's values, or None if it has none.
+
+    Entries go by the action's names. Where the data has other names or none, they go by order.
+    """
+    entries = schema.action or {}
+    if not any(entry.max_change for entry in entries.values()):
+        return None
+    places = [observed_inputs([name], names) if name and names else [] for name in entries]
+    if not all(places):
+        if len(entries) not in (1, width):
+            raise InputError(
+                f"The action has {counted(width, 'value')}, and the schema describes "
+                f"{len(entries)}. Give an entry for each value, or one max_change for all."
+            )
+        places = np.arange(width).reshape(len(entries), -1).tolist()
+    changes: list[float | None] = [None] * width
+    for (name, entry), own in zip(entries.items(), places, strict=True):
+        if len(entry.max_change) not in (0, 1, len(own)):
+            raise InputError(
+                f"The schema gives {len(entry.max_change)} values of max_change for "
+                f"'{name or 'action'}', which has {counted(len(own), 'value')}. Give one for all, "
+                "or one for each."
+            )
+        for place, change in zip(own, cycle(entry.max_change)):
+            changes[place] = change
+    return changes
+
+
+class FastActions(Check):
+    """Finds logged actions that move faster than the schema's `max_change` lets a policy."""
+
+    name = "max_change"
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._earlier, self._limits = Lookback(), np.zeros(0)
+
+    def update(self, chunk: Chunk) -> None:
+        schema = getattr(self.dataset, "schema", None)
+        if schema and not chunk.first_row and ACTION in chunk.steps:
+            names, width = self.dataset.metadata.action_names, np.size(chunk.steps[ACTION][0])
+            changes = max_changes(schema, names, width) or ()
+            self._limits = np.array([change or np.inf for change in changes])
+        if (
+            len(self._limits)
+            and chunk.links
+            and (actions := as_vectors(chunk.steps, ACTION)) is not None
+        ):
+            moves = np.abs(actions - self._earlier.previous(chunk.links, actions))
+            self.faulty.mark(chunk, moves > _ROUNDED_CHANGE * self._limits)
+
+    def problems(self, summary: Summary) -> Iterator[Problem]:
+        if self.faulty.count > _FAST_SHARE * summary.steps:
+            message = (
+                f"The action moves by more than the schema's `max_change` in {self.faulty}. A "
+                "policy will keep to that limit, so it may not match the logged controller. Check "
+                "that the limit is for one step, and that the log holds what was applied."
+            )
+            yield Problem("fast_actions", "warning", message, self.faulty.first, "action")

@@ -109,7 +109,7 @@ class DoublyRobustEstimator:
 
 def _view(policy: Policy) -> object:
     """Return what is equal for policies that tell the same states apart."""
-    return policy if policy.takes_mask else policy.signature.history
+    return policy if policy.takes_mask else (policy.frame_stack, policy.history)
 
 
 def _one_of_each_view(policies: Sequence[Policy]) -> list[Policy]:
@@ -125,7 +125,8 @@ def _has_numbered_states(steps: JudgedSteps, policy: Policy) -> bool:
         return False
     if boxes:
         earlier = list(scalings)[: list(scalings).index(boxes[0])]
-        column = sum(len(scalings[key][0]) for key in earlier)
+        # A history has all the frames of each leaf in turn, and the newest last.
+        column = (policy.history or 1) * (1 + sum(len(scalings[key][0]) for key in earlier)) - 1
         rows = steps.rows[:: 1 + len(steps.rows) // _SAMPLED_ROWS]
         mean, scale = scalings[boxes[0]]
         values = mean + scale * steps.choices(policy, rows).state[:, column].numpy()

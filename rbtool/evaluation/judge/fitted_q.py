@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbtool.data.history import History
 from rbtool.data.steps import Array
 from rbtool.evaluation.judge.estimator import (
     Deadline,
@@ -69,16 +68,16 @@ class _Solution(NamedTuple):
 
 
 class FittedQEstimator:
-    """Values policies on their own features. The first one's serve for the data's value too."""
+    """Values policies on their own features. The first of each history serves for the data too."""
 
     method: Method = "fqe"
 
     def __init__(self, steps: JudgedSteps, on_progress: OnProgress, deadline: Deadline) -> None:
         self._steps, self._on_progress, self._deadline = steps, on_progress, deadline
-        self._of_data: dict[History | None, tuple[_Solution, Disagreement]] = {}
+        self._of_data: dict[object, tuple[_Solution, Disagreement]] = {}
 
     def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
-        steps, history = self._steps, policy.signature.history
+        steps, view = self._steps, (policy.frame_stack, policy.history)
         now, starts = steps.choices(policy, steps.rows), steps.choices(policy, steps.start_rows)
         after = steps.choices(policy, steps.rows, successors=True)
         scale_state, scale_action = Scaling.of(now.state), Scaling.of(now.logged)
@@ -97,7 +96,7 @@ class FittedQEstimator:
 
         generator = torch.Generator().manual_seed(steps.seed)
         attention = rarity(states, generator)
-        if history not in self._of_data:
+        if view not in self._of_data:
             # A step that was cut off has no next action, so it borrows one from a like state.
             # Leaving such steps out, but not those that terminate, would overstate ending.
             is_cut = steps.continues & ~steps.has_next_action
@@ -108,8 +107,8 @@ class FittedQEstimator:
                 state, action, _ = steps.choices(policy, rows)
                 return data.critic(torch.cat([scale_state(state), scale_action(action)], dim=1))
 
-            self._of_data[history] = data, _miss_of_log(steps, logged_value)
-        data, miss = self._of_data[history]
+            self._of_data[view] = data, _miss_of_log(steps, logged_value)
+        data, miss = self._of_data[view]
         closeness = _closeness(actions, scale_action(now.chosen))
         attention = attention * closeness * steps.randomising_weights(steps.rows)
         own = solve(name, attention, after.chosen, starts.chosen)

@@ -83,7 +83,7 @@ class Judge:
             is_planned=is_planned,
         )
         self.grounds = _with_simulator(grounds, model, names) if model else grounds
-        viewer = max(policies, key=lambda policy: policy.frame_stack or 1)
+        viewer = max(policies, key=lambda policy: policy.frame_stack or 1).without_memory()
         self.effects = Effects.learn(steps, viewer, memory)
         learned = model or self._lookout
         self._doubts_about_log = [

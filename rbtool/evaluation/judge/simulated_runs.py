@@ -1,6 +1,6 @@
 """Running a policy, or the logged controller, in a learned simulator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -109,17 +109,27 @@ def summarise_runs(
 
 
 def policy_driver(
-    policy: Policy, steps: JudgedSteps, rows: Tensor, *, after: bool = False
+    policy: Policy,
+    steps: JudgedSteps,
+    rows: Tensor,
+    *,
+    after: bool = False,
+    on_action: Callable[[Tensor], None] = lambda action: None,
 ) -> Driver:
-    """Return a driver for runs that begin at these rows of `steps.sequence`, or just after them."""
-    signature = policy.signature
-    leaves = steps.observed(signature, steps.sequence[rows.flatten()]) if signature.history else []
+    """Return a driver for runs that begin at these rows of `steps.sequence`, or just after them.
+
+    Args:
+        on_action: Is given each batch of actions, in the environment's units.
+    """
+    signature, logged = policy.signature, steps.sequence[rows.flatten()]
+    leaves = steps.observed(signature, logged)
+    action = steps.action_values(steps.actions(logged)) if after else None
 
     def drive(state: Tensor) -> Tensor:
-        nonlocal leaves, after
-        if after or not signature.history:
-            leaves = signature.leaves_at(state.flatten(0, 1), leaves)
-        after = True
-        return steps.action_features(policy.act(leaves)).unflatten(0, state.shape[:2])
+        nonlocal leaves, action
+        if action is not None:
+            leaves = signature.leaves_after(leaves, action, state.flatten(0, 1))
+        on_action(action := policy.act(leaves))
+        return steps.action_features(action).unflatten(0, state.shape[:2])
 
     return drive

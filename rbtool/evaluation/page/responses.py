@@ -48,7 +48,7 @@ class Responses:
         self._logged = actuators.logged(steps, rows)
         self._chosen = actuators.chosen(steps, policy, rows)
         self._leaves = steps.observed(signature, rows)
-        self._frames = policy.frame_stack or 1
+        self._frames = policy.history or policy.frame_stack or 1
 
         self.columns: list[ObservedColumn] = []
         self.has_images = False
@@ -100,7 +100,8 @@ class Responses:
             Curve(points, np.stack([summary(actions[rows, action]) for rows in bins]))
             for actions in (self._logged, self._chosen)
         )
-        if self.reach is None or len(self.columns) * self._frames + self.has_images == 1:
+        inputs = len(self.columns) * self._frames + self.has_images + self._policy.has_memory
+        if self.reach is None or inputs == 1:
             return Response(logged, chosen, None)
         grid, swept = self._sweeps[column]
         alone = Curve(grid, np.stack([summary(actions[:, action]) for actions in swept]))

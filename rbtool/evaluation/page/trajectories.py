@@ -51,19 +51,18 @@ class Trajectories(NamedTuple):
     ) -> Self:
         """Run a policy from the starts of the `logged` runs, with noise and endings drawn."""
         starts, fate = _starts(model), torch.Generator().manual_seed(steps.seed)
-        drive, is_running = policy_driver(policy, steps, starts), torch.ones(starts.shape) > 0
-        asked: list[Tensor] = []
-        found = []
         # The driver's features would cut off an action that lies far beyond the log.
-        with policy.actions.register_forward_hook(lambda head, given, action: asked.append(action)):
-            for step in simulate(model.simulator, drive, starts, _length(model, steps), steps.seed):
-                reward, ends = step.prediction.draw(fate)
-                ends &= is_running
-                state = measured(step.state.flatten(0, 1), steps)
-                outcomes = (one.flatten().numpy() for one in (reward, is_running, ends))
-                found.append((state, actuators.values(asked.pop()), *outcomes))
-                if not (is_running := is_running & ~ends).any():
-                    break
+        asked: list[Tensor] = []
+        drive = policy_driver(policy, steps, starts, on_action=asked.append)
+        found, is_running = [], torch.ones(starts.shape) > 0
+        for step in simulate(model.simulator, drive, starts, _length(model, steps), steps.seed):
+            reward, ends = step.prediction.draw(fate)
+            ends &= is_running
+            state = measured(step.state.flatten(0, 1), steps)
+            outcomes = (one.flatten().numpy() for one in (reward, is_running, ends))
+            found.append((state, actuators.values(asked.pop()), *outcomes))
+            if not (is_running := is_running & ~ends).any():
+                break
         return cls(*map(np.stack, zip(*found, strict=True)))
 
     def usage(self) -> Usage:

@@ -1,0 +1,78 @@
+"""Reading what a user passes to a policy by name: a table, a Series, a dict or a record."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rbtool.errors import InputError
+from rbtool.wording import listed
+
+
+def in_column_order(observation: Any, names: Sequence[str], what: str = "observation") -> Any:
+    """Return named columns as an array with `names` along its last axis, and other input as is."""
+    if isinstance(observation, list | tuple) and observation and _labels(observation[0], names):
+        return [in_column_order(row, names, what) for row in observation]
+    if not (labels := _labels(observation, names)):
+        return observation
+    # The names of a column that holds vectors are "pos[0]", "pos[1]" and so on.
+    sources = {name: name if name in labels else re.sub(r"\[\d+\]$", "", name) for name in names}
+    if missing := [name for name, source in sources.items() if source not in labels]:
+        raise InputError(
+            f"The {what} lacks {listed(missing)}. The policy takes the columns "
+            f"{listed(names, 20)}, and was given {listed(list(labels), 20)}."
+        )
+    given = {}
+    for source in dict.fromkeys(sources.values()):
+        if len(labels[source]) > 1:
+            raise InputError(f"The {what} has several columns named {source}. Keep one.")
+        given[source] = _column_numbers(observation[labels[source][0]], source)
+    try:
+        columns = []
+        for name, source in sources.items():
+            position = name.removeprefix(source).strip("[]")
+            columns.append(given[source][..., int(position)] if position else given[source])
+        are_tensors = all(isinstance(column, Tensor) for column in columns)
+        return torch.stack(columns, -1) if are_tensors else np.stack(columns, -1)
+    except (IndexError, ValueError, RuntimeError):
+        shapes = [f"{name} {list(values.shape)}" for name, values in given.items()]
+        raise InputError(
+            f"The columns have the shapes {listed(shapes)}. Give each of {listed(names)} one value "
+            f"for each {what}."
+        ) from None
+
+
+def _labels(observation: Any, names: Sequence[str]) -> dict[str, list[Any]]:
+    """Return the labels of a table, a Series, a dict or a structured array, by their text."""
+    if isinstance(observation, Tensor):
+        return {}
+    if isinstance(observation, np.ndarray | np.void):
+        found = list(observation.dtype.names or ())
+    elif hasattr(observation, "keys"):
+        found = list(observation.keys())
+    else:  # The tables of pyarrow and polars have no `keys`.
+        found = list(getattr(observation, "column_names", getattr(observation, "columns", ())))
+    labels: dict[str, list[Any]] = {}
+    for label in found:
+        labels.setdefault(str(label), []).append(label)
+    # pandas numbers the columns of a plain array, which then has only its order to go by.
+    is_numbered = found == list(range(len(found))) and not labels.keys() >= set(names)
+    return {} if is_numbered else labels
+
+
+def _column_numbers(column: Any, name: str) -> Any:
+    if isinstance(column, Tensor):
+        return column
+    with suppress(ValueError):
+        values = np.asarray(column)
+        values = np.array(values.tolist()) if values.dtype.hasobject else values
+        if values.dtype.kind in "biuf":
+            return values
+    raise InputError(
+        f"The column {name} holds something other than numbers. Fill any gaps, and give 1 for "
+        "true, yes or on, and 0 for their opposites."
+    )
