@@ -242,7 +242,7 @@ def test_unlike_memories_are_judged_together(method, tmp_path, hasty_judging):
     page = tmp_path / "page.html" if method == "model" else None
     report = rbtool.evaluate(files, data=drift_log(episodes=30), method=method, html=page)
     assert [one["estimate"]["method"] for one in report["runs"]] == [method] * 4
-    assert len({one["estimate"]["policy_value"]["mean"] for one in report["runs"]}) == 4
+    assert len({one["estimate"]["value"] for one in report["runs"]}) == 4
 
 
 def test_a_table_values_a_policy_by_its_own_last_action(tmp_path):
@@ -258,7 +258,7 @@ def test_a_table_values_a_policy_by_its_own_last_action(tmp_path):
     save_policy(rbtool.Policy(LINE, spaces.Discrete(2), [1]), tmp_path / "still", {})
     files = tmp_path / "flipping", tmp_path / "still"
     report = rbtool.evaluate(files, data=log, gamma=0.5, method="dr")
-    assert report["runs"][0]["estimate"]["policy_value"]["mean"] == pytest.approx(2)
+    assert report["runs"][0]["estimate"]["value"] == pytest.approx(2)
 
 
 @pytest.mark.slow
@@ -271,7 +271,7 @@ def test_the_judge_runs_a_policy_with_its_limit_in_the_loop(tmp_path, hasty_judg
         save_policy(policy, tmp_path / name, {"gamma": GAMMA})
     files, log = [tmp_path / "free", tmp_path / "held"], drift_log(episodes=30)
     report = rbtool.evaluate(files, data=log, method="model", starts="all")
-    free, held = (one["estimate"]["improvement"]["mean"] for one in report["runs"])
+    free, held = (one["estimate"]["improvement"]["value"] for one in report["runs"])
     assert held < 0 < free
 
 
