@@ -24,7 +24,7 @@ from rbtool.collectors.exploration import Perturb
 from rbtool.collectors.numpy_layers import with_numpy_layers
 from rbtool.collectors.transformed import HAS_LAST_ACTIONS, HISTORY, LAST_ACTIONS, Past
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
-from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted
+from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted, fields_under
 from rbtool.envs.base import Environments, dtype_holds
 from rbtool.envs.infos import MaskReader
 from rbtool.errors import InputError, one_line
@@ -75,6 +75,7 @@ class ActingPolicy:
         self._masks = MaskReader(envs, envs.action_space)
         self._dtype = _input_dtype(policy)
         self._observation_space, self._batch_shape = envs.observation_space, envs.batch_shape
+        self._action_space = envs.action_space
         self._observation_keys = leaf_spaces(envs.observation_space, OBSERVATION).keys()
         self._space_has_action_key = ACTION[0] in (subspaces(envs.action_space) or ())
         self._checks = {
@@ -145,17 +146,24 @@ class ActingPolicy:
             return perturb
 
         def limited(t: int, action: Steps) -> Steps:
-            actions, is_known = self._last_actions(fields_at(t))
-            noisy = self._to_input(np.array(perturb(t, action)[()])).to(actions.dtype)
-            if not self._batch_shape:
-                actions, is_known = actions[None], is_known[None]
-            leaves = policy.signature.leaves_of_past(actions, is_known)
-            return {(): to_host(policy.signature.limited(noisy, leaves))}
+            last, is_known = self._last_actions(fields_at(t))
+            leaves = policy.signature.leaves_of_past(last, torch.atleast_2d(is_known))
+            # Noise can widen a dtype, and the limit must allow for the rounding back.
+            noisy = {
+                key: np.array(one, action[key].dtype) for key, one in perturb(t, action).items()
+            }
+            held = policy.signature.limited(self._as_action(noisy), leaves)
+            return {key: to_host(leaf_value(held, key)) for key in action}
 
         return limited
 
-    def _last_actions(self, fields: Steps) -> list[Tensor]:
-        return [self._to_input(fields[key,]) for key in (LAST_ACTIONS, HAS_LAST_ACTIONS)]
+    def _last_actions(self, fields: Steps) -> tuple[Any, Tensor]:
+        stacks = self._as_action(fields_under(fields, (LAST_ACTIONS,)))
+        return stacks, self._to_input(fields[HAS_LAST_ACTIONS,])
+
+    def _as_action(self, leaves: Steps) -> Any:
+        inputs = {key: self._to_input(leaf) for key, leaf in leaves.items()}
+        return nest_value(self._action_space, inputs)
 
     def _checked(self, output: Any, fields: Steps) -> tuple[Steps, Steps]:
         action: Steps = {}

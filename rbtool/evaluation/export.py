@@ -45,15 +45,15 @@ Runner: TypeAlias = Callable[[dict[Key, Tensor], Sequence[Tensor]], Sequence[Ten
 
 def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
     """Describe the program's tensors, without their batch dimension, and its other metadata."""
-    signature, head = policy.signature, policy.actions
+    signature, head, space = policy.signature, policy.actions, policy.action_space
     inputs = {
         dotted(OBSERVATION + key): {"shape": list(policy.encoder.shapes[key]), "dtype": dtype.name}
         for key, dtype in _input_dtypes(signature).items()
     }
     if signature.takes_mask:
         inputs[dotted(ACTION_MASK)] = {"shape": [head.size], "dtype": "bool"}
-    dtype = _exported_dtype(signature.action_space, _blurs_actions(signature))
-    outputs = {dotted(ACTION): {"shape": list(head.shape), "dtype": dtype.name}}
+    dtype = _exported_dtype(space, _blurs_actions(signature))
+    outputs = {dotted(ACTION): {"shape": list(space.shape or ()), "dtype": dtype.name}}
     if gives_familiar:
         outputs[FAMILIAR] = {"shape": [], "dtype": "bool"}
     if (memory := _first_memory(signature, 1)) is not None:

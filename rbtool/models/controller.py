@@ -17,7 +17,7 @@ from rbtool.errors import InputError
 from rbtool.models.familiarity import Familiarity
 from rbtool.models.signature import Signature
 
-Act: TypeAlias = Callable[[Sequence[Tensor], Tensor | None], Tensor]
+Act: TypeAlias = Callable[[Sequence[Tensor], Tensor | None], Any]
 """A policy's `act`."""
 
 
@@ -32,7 +32,7 @@ class MemoryLayout:
         head, history = signature.actions, signature.history
         self.shapes: dict[str, tuple[int, ...]] = {}
         if signature.past_actions:
-            self.shapes |= {"action": (math.prod(head.shape),), "has_action": (1,)}
+            self.shapes |= {"action": (signature.action_columns.width,), "has_action": (1,)}
         if history and keeps_frames:
             self.shapes |= {"has_begun": (1,), "unfamiliar_steps": (1,)}
             for key, shape in signature.frame_shapes.items():
@@ -59,7 +59,7 @@ class MemoryLayout:
 
 
 class StepOutcome(NamedTuple):
-    action: Tensor
+    action: Any
     familiar: Tensor
     next_memory: Tensor | None
 
@@ -117,7 +117,8 @@ class ControlStep(nn.Module):
         if memory is None:
             return StepOutcome(action, familiar, None)
         ones = torch.ones_like(memory[:, :1])
-        held |= {"action": action.unsqueeze(-1), "has_action": ones, "has_begun": ones}
+        last = signature.action_columns.join(action, memory.dtype)
+        held |= {"action": last, "has_action": ones, "has_begun": ones}
         return StepOutcome(action, familiar, self.layout.join(held, memory.dtype))
 
     def _stack_frames(
@@ -136,8 +137,8 @@ class ControlStep(nn.Module):
 
     def _recall_actions(self, held: dict[str, Tensor]) -> list[Tensor]:
         """Return the leaves that hold past actions, and add the last action to those in `held`."""
-        last, is_known = held["action"], held["has_action"] != 0
-        leaves = self._signature.leaves_of_past(last[:, None], is_known)
+        last = self._signature.action_columns.split(held["action"])
+        leaves = self._signature.leaves_of_past(last, held["has_action"] != 0)
         if "earlier_actions" in held:
             history, newest = self._history, leaves[0][:, 0]
             assert history is not None
@@ -189,8 +190,8 @@ class Controller:
             self._require_valid(given.batches())
         self._memory = memory if outcome.next_memory is None else outcome.next_memory
         self._first_action = None
-        self.familiar = given.as_given(outcome.familiar, is_scalar=True)
-        return given.as_given(outcome.action, signature.has_scalar_actions)
+        self.familiar = given.as_given(outcome.familiar)
+        return given.actions_as_given(signature.action_space, outcome.action)
 
     def restart(self, systems: Any) -> None:
         """Begin a new episode in some systems of a batch, given as flags or as their numbers."""

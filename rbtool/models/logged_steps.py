@@ -252,7 +252,7 @@ class LoggedSteps:
         ]
         if past := signature.past_actions:
             earlier, is_known = past.action_rows(self.links.previous, rows, after=successors)
-            actions = self._vectors(ACTION, earlier.ravel()).unflatten(0, earlier.shape)
+            actions = signature.action_columns.split(self._vectors(ACTION, earlier.ravel()))
             leaves += signature.leaves_of_past(actions, torch.from_numpy(is_known))
         return leaves
 

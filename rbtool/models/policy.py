@@ -22,7 +22,7 @@ from rbtool.models.networks import (
     require_memory,
     run_layers,
 )
-from rbtool.models.signature import Signature, Task
+from rbtool.models.signature import GivenObservations, Signature, Task
 from rbtool.models.state import Randomness
 from rbtool.options import checked
 
@@ -119,7 +119,7 @@ class Policy(nn.Module):
         self._require_no_memory(self.has_memory)
         given = self.signature.read_observations(observation)
         actions = self.act(given.leaves, self.signature.read_mask(action_mask, given.rows))
-        return given.as_given(actions, self.signature.has_scalar_actions)
+        return given.actions_as_given(self.action_space, actions)
 
     def start(self, action: Any = None) -> Controller:
         """Begin an episode, and return a function to call on each of its observations in turn.
@@ -133,7 +133,7 @@ class Policy(nn.Module):
         """Return whether an observation, or each of a batch, is valid and like the logged ones."""
         given = self.signature.read_observations(observation, may_be_invalid=True)
         *_, flags = Familiarity(self.signature, torch.float64)(given.batches())
-        return given.as_given(flags, is_scalar=True)
+        return given.as_given(flags)
 
     def without_memory(self) -> "Policy":
         """Return a policy that sees one observation as this one does, and whose actions are moot.
@@ -155,26 +155,25 @@ class Policy(nn.Module):
         self._require_no_memory(self.history is not None)
         return self.run_network(self.signature.read_observations(observation).leaves)
 
-    def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Tensor:
+    def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Any:
         """Return the actions for a batch of each of the signature's leaves, without checks."""
         if action_mask is None:
             action_mask = self.signature.mask_among(leaves)
         return self.signature.limited(self.actions(self.run_network(leaves), action_mask), leaves)
 
     def act_after(
-        self, observation: Any, actions: Tensor, is_known: Tensor, action_mask: Any = None
-    ) -> Tensor:
+        self, observation: Any, actions: Any, is_known: Tensor, action_mask: Any = None
+    ) -> Any:
         """Act for a collector, which keeps the stacks of observations and of actions itself.
 
         Args:
             is_known: Which of the actions their episodes have, as [steps] or [B, steps].
         """
         leaves = [leaf_value(observation, key) for key in self.encoder.shapes]
-        if is_single := is_known.ndim == 1:
-            *leaves, actions, is_known = (one[None] for one in (*leaves, actions, is_known))
-        leaves += self.signature.leaves_of_past(actions, is_known)
-        chosen = self.act(leaves, self.signature.read_mask(action_mask, len(is_known)))
-        return chosen[0] if is_single else chosen
+        given = GivenObservations(leaves, is_single=is_known.ndim == 1, has_tensors=True)
+        past = self.signature.leaves_of_past(actions, torch.atleast_2d(is_known))
+        mask = self.signature.read_mask(action_mask, given.rows)
+        return given.actions_as_given(self.action_space, self.act([*given.batches(), *past], mask))
 
     def run_network(self, leaves: Sequence[Tensor]) -> Tensor:
         return run_layers(_pairs(*self.layers), self.features(leaves))[-1]

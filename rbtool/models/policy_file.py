@@ -229,7 +229,7 @@ def _as_loaded(policy: Policy) -> Policy:
     def results(one: Policy) -> tuple[Tensor, Tensor]:
         # The outputs show a change that an untrained policy's actions would hide.
         actions = one.act(first, mask) if one.has_memory else one(observation, mask)
-        return actions, one.run_network(first)
+        return plain.signature.action_columns.join(actions, torch.float64), one.run_network(first)
 
     with torch.no_grad(), torch.random.fork_rng(()):
         live, loaded = results(policy), results(plain)

@@ -5,6 +5,7 @@ that only loads a trained policy is spared that.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict.nn import InteractionType
@@ -27,7 +28,7 @@ class SamplingPolicy(Policy):
         self.layers[-1] = LayerWeights((self.actions.distribution_size, self.hidden_sizes[-1]))
         self.to(like.encoder.mean.device)
 
-    def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Tensor:
+    def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Any:
         if action_mask is None:
             action_mask = self.signature.mask_among(leaves)
         head, outputs = self.actions, self.run_network(leaves)

@@ -24,10 +24,11 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.history import History
 from rbtool.data.spaces import (
     Space,
-    describe_space,
     leaf_spaces,
     leaf_value,
+    nest_value,
     observed_mask,
+    subspaces,
     value_bounds,
 )
 from rbtool.data.steps import (
@@ -41,6 +42,7 @@ from rbtool.data.steps import (
 )
 from rbtool.errors import InputError
 from rbtool.logs.schema import Schema
+from rbtool.models.action_columns import ActionColumns
 from rbtool.models.change_limit import ChangeLimit, MaxChange
 from rbtool.models.encoder import ObservationEncoder, ObservationStats
 from rbtool.models.heads import action_head
@@ -91,7 +93,7 @@ class GivenObservations(NamedTuple):
     def batches(self) -> list[Tensor]:
         return [leaf[None] for leaf in self.leaves] if self.is_single else self.leaves
 
-    def as_given(self, results: Tensor, is_scalar: bool) -> Any:
+    def as_given(self, results: Tensor, is_scalar: bool = True) -> Any:
         """Return a batch of results as tensors or NumPy values, and as one if one was given."""
         if self.has_tensors:
             return results[0] if self.is_single else results
@@ -99,6 +101,14 @@ class GivenObservations(NamedTuple):
         if not self.is_single:
             return arrays
         return arrays[0] if is_scalar else arrays[0, ...]
+
+    def actions_as_given(self, space: Space, actions: Any) -> Any:
+        # A discrete action is a scalar, since environments use it as a dictionary key.
+        leaves = {
+            key: self.as_given(leaf_value(actions, key), isinstance(leaf, spaces.Discrete))
+            for key, leaf in leaf_spaces(space).items()
+        }
+        return nest_value(space, leaves)
 
 
 class Signature:
@@ -123,6 +133,7 @@ class Signature:
             if history
             else ObservationEncoder(observation_space, stats)
         )
+        self.action_columns = ActionColumns(action_space)
         self.change_limit = ChangeLimit(action_space, max_change) if max_change else None
         self.past_actions = History(history or 1) if history or max_change else None
         """The stack of its last actions that the policy needs, if it needs any."""
@@ -168,11 +179,6 @@ class Signature:
         return {key: shape[self.takes_stacks :] for key, shape in self.encoder.shapes.items()}
 
     @property
-    def has_scalar_actions(self) -> bool:
-        """Whether one action is a scalar, which an environment can use as a dictionary key."""
-        return isinstance(self.action_space, spaces.Discrete)
-
-    @property
     def is_masked(self) -> bool:
         """Whether the policy keeps to a mask, given beside the observation or inside it."""
         return self._mask_key is not None
@@ -201,46 +207,39 @@ class Signature:
             leaves.append(unknown.expand(len(leaves[0]), -1))
         return leaves
 
-    def leaves_of_past(self, actions: Tensor, is_known: Tensor) -> list[Tensor]:
+    def leaves_of_past(self, actions: Any, is_known: Tensor) -> list[Tensor]:
         """Return the leaves that follow the observation's.
 
         Args:
-            actions: The [B, steps, ...] last actions, in the environment's units.
-            is_known: The [B, steps] flags of those that their episodes have.
+            actions: The last actions as the environment takes them, one for each flag.
+            is_known: The [B, steps] flags of those that their episodes have, oldest first.
         """
-        leaves = []
+        leaves, steps = [], is_known.shape[1]
         if isinstance(self.encoder, HistoryEncoder):
-            vectors = self.action_vectors(actions.flatten(0, 1))
-            vectors = vectors.reshape(-1, is_known.shape[1], self.actions.size)
+            vectors = self.action_vectors(actions).reshape(-1, steps, self.actions.size)
             leaves.append(vectors.where(is_known.unsqueeze(-1), self.encoder.action_mean))
         if self.change_limit is not None:
-            largest = self.change_limit.largest
-            last = actions[:, -1].reshape(-1, len(largest)).to(largest.dtype)
+            values = self.action_columns.join(actions, self.change_limit.largest.dtype)
+            last = values.reshape(-1, steps, self.action_columns.width)[:, -1]
             leaves.append(last.where(is_known[:, -1:], torch.nan))
         return leaves
 
-    def leaves_after(
-        self, leaves: Sequence[Tensor], actions: Tensor, states: Tensor
-    ) -> list[Tensor]:
+    def leaves_after(self, leaves: Sequence[Tensor], actions: Any, states: Tensor) -> list[Tensor]:
         """Return the leaves one step later, once these actions have led to these flat states."""
         later = self._frames_in(states)
         if self.past_actions:
-            is_known = torch.ones(len(states), 1, dtype=torch.bool)
-            later += self.leaves_of_past(actions[:, None], is_known)
+            later += self.leaves_of_past(actions, torch.ones(len(states), 1, dtype=torch.bool))
         if history := self.history:
             for place in range(len(later) - (self.change_limit is not None)):
                 newest = later[place].reshape(leaves[place][:, -1].shape)
                 later[place] = history.push(leaves[place], newest)
         return later
 
-    def action_vectors(self, actions: Tensor) -> Tensor:
+    def action_vectors(self, actions: Any) -> Tensor:
         """Return a batch of actions as [B, size], with choices one-hot and amounts in [-1, 1]."""
-        encoded = self.actions.encode(actions)
-        if encoded.is_floating_point():
-            return encoded
-        return (encoded[:, None] == torch.arange(self.actions.size, device=encoded.device)).float()
+        return self.actions.features(self.actions.encode(actions))
 
-    def limited(self, actions: Tensor, leaves: Sequence[Tensor]) -> Tensor:
+    def limited(self, actions: Any, leaves: Sequence[Tensor]) -> Any:
         """Return these actions within any `max_change` of the last ones, which the leaves hold."""
         return actions if self.change_limit is None else self.change_limit(actions, leaves[-1])
 
@@ -273,24 +272,9 @@ class Signature:
 
     def read_actions(self, actions: Any) -> Tensor:
         """Check one action or a batch that a user says was applied, and return [B, values]."""
-        space, size = self.action_space, math.prod(self.actions.shape)
-        given = (
-            in_column_order(actions, self.action_names, "action") if self.action_names else actions
-        )
-        with suppress(TypeError, ValueError, RuntimeError):
-            values = np.array(
-                given.numpy(force=True) if isinstance(given, Tensor) else given, float
-            )
-            is_shaped = values.size == size or (values.size and math.prod(values.shape[1:]) == size)
-            is_valid = np.abs(values) <= np.finfo(np.float32).max
-            if isinstance(space, spaces.Discrete):
-                is_valid = np.isin(values, space.start + np.arange(space.n))
-            if is_shaped and is_valid.all():
-                return torch.tensor(values.reshape(-1, size), device=self.encoder.mean.device)
-        raise InputError(
-            f"{actions!r} is no action of {describe_space(space)}, nor a batch of them. Give the "
-            "one that was applied, in finite numbers, or leave it out."
-        )
+        if self.action_names and subspaces(self.action_space) is None:
+            actions = in_column_order(actions, self.action_names, "action")
+        return self.action_columns.read(actions).to(self.encoder.mean.device)
 
     def read_mask(self, mask: Any, rows: int) -> Tensor | None:
         """Check the action mask that a user passed beside so many observations."""

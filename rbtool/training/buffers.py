@@ -30,6 +30,8 @@ from rbtool.data.steps import (
     Key,
     Steps,
     concatenate,
+    is_under,
+    to_key,
 )
 from rbtool.distributed.buffer import RemoteReplayBuffer
 
@@ -140,10 +142,14 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
             (): slots.ravel(),
             ("next",): window[np.arange(slots.size), spans - 1],
         }
+        fields = (to_key("key", name) for name in batch.keys(True, True))
+        keys = [key for key in fields if is_under(key, ACTION)]
         for prefix, newest in ends.items():
             found = history.action_rows(episodes.previous, newest, after=bool(prefix))
             rows, is_known = (one.reshape(*slots.shape, -1) for one in found)
-            batch.set(prefix + PAST_ACTIONS, to_tensor(to_host(self.storage.take(ACTION, rows))))
+            for key in keys:
+                taken = to_tensor(to_host(self.storage.take(key, rows)))
+                batch.set(prefix + PAST_ACTIONS + key[1:], taken)
             batch.set(prefix + HAS_PAST_ACTIONS, torch.from_numpy(is_known))
 
 

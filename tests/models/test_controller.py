@@ -162,6 +162,14 @@ def test_only_limited_values_are_held_and_only_once_there_is_a_last_action():
     assert np.stack(actions).tolist() == [[12, 100], [14, 100], [52, 100]]
 
 
+def test_a_mixed_action_is_remembered_and_only_its_amount_is_limited():
+    actions = spaces.Dict(heat=HEAT, pump=spaces.Discrete(2, start=1))
+    policy = always_highest(actions, history=1, max_change=[2, None])
+    seen, act = features_seen(policy), policy.start(action={"heat": 25, "pump": 2})
+    assert act([3]) == {"heat": pytest.approx([27], abs=1e-4), "pump": 1}
+    assert seen[0].tolist() == [[3, 0, 1, -0.5]]
+
+
 def test_an_actuator_outside_the_bounds_is_led_back_and_flagged():
     act = always_highest(max_change=[2]).start(action=-3)
     assert (act([0]).item(), act.familiar) == (pytest.approx(-1, abs=1e-4), False)

@@ -123,7 +123,9 @@ def policy_driver(
     """
     signature, logged = policy.signature, steps.sequence[rows.flatten()]
     leaves = steps.observed(signature, logged)
-    action = steps.action_values(steps.actions(logged)) if after else None
+    action = None
+    if after:
+        action = signature.action_columns.split(steps.action_values(steps.actions(logged)))
 
     def drive(state: Tensor) -> Tensor:
         nonlocal leaves, action
