@@ -37,6 +37,7 @@ from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
 from rbtool.logs.schema import Schema
 from rbtool.models.action_columns import ActionColumns
+from rbtool.models.change_limit import MaxChange
 from rbtool.models.encoder import ObservationStats, is_image
 from rbtool.models.run_facts import LoggedRange
 from rbtool.models.signature import Precision, Task
@@ -79,7 +80,8 @@ def find_task(
             )
         takes_mask = earlier.facts["takes_mask"]
     names = data.summary.metadata.action_names if data else None
-    max_change = max_changes(schema, names, ActionColumns(actions).width) if schema else None
+    width = ActionColumns(actions).width
+    max_change: MaxChange | None = max_changes(schema, names, width) if schema else None
     if earlier is not None:  # A limit is never lifted just because a later run has no schema.
         max_change = max_change or earlier.facts.get("max_change")
     shapes = {key: leaf.shape or () for key, leaf in leaf_spaces(observations).items()}
