@@ -10,7 +10,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +35,7 @@ from rbtool.wording import counted
 
 if TYPE_CHECKING:
     from rbtool.buffers.replay_buffer import ReplayBuffer
+    from rbtool.logs.drafts import Proposal
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +92,23 @@ def open_joined(sources: Sequence[Any], schema: Any, *, allow_pickle: bool) -> l
     ]
 
 
+def propose_layout(sources: Sequence[Any], schema: Any) -> "Proposal | None":
+    """Propose the keys that a schema lacks for the layout of a log's files, if they hold tables."""
+    from rbtool.logs.files import propose_keys
+
+    with suppress(InputError, OSError):  # Opening the log says what is wrong.
+        rules = load_schema({} if schema is None else schema)
+        if all(map(is_path, sources)):
+            given = [Path(one).expanduser() for one in sources]
+            files = DataFiles(given[0], [path for one in given for path in _matches(one)])
+            _refuse_own_folders(files.name)
+            is_log = not (files.path / MANIFEST_FILE).is_file() and not recognise(files)
+            return propose_keys(files, rules) if is_log else None
+        if _is_table(sources[0]):
+            return propose_keys(sources[0], rules)
+    return None
+
+
 def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> "ReplayBuffer":
     """Load the rows of any data into a buffer that samples them uniformly.
 
@@ -131,7 +149,8 @@ def _open_files(files: DataFiles, schema: Schema | None, table_schema: Schema | 
             raise InputError(f"{files.name} is empty. Export or copy it again.")
         raise InputError(
             f"{files.name} is not data that rbtool reads. Give a saved buffer; a log as CSV, "
-            f"Parquet, JSON Lines or npz; or data in one of these formats: {', '.join(FORMATS)}."
+            f"a workbook, Parquet, JSON Lines or npz; or data in one of these formats: "
+            f"{', '.join(FORMATS)}."
         )
     return log
 

@@ -1,8 +1,11 @@
 """The `inspect-buffer` command: summarise and check data, and write its report or its schema."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+import yaml
 
 from rbtool.analysis.inspection import summarize_with_progress
 from rbtool.analysis.markup import require_page_file, write_page
@@ -12,7 +15,8 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.files import write_output
 from rbtool.errors import InputError
 from rbtool.logs.schema import UnnamedColumnsError
-from rbtool.sources import open_joined
+from rbtool.sources import is_path, open_joined, propose_layout, schema_content
+from rbtool.wording import listed, printable
 
 File = str | os.PathLike[str] | None
 
@@ -34,8 +38,8 @@ def inspect_buffer(
         allow_pickle: Read files that hold pickles, which can run any code.
         strict: Also verify the checksums.
         html: A file for the report, with plots.
-        write_schema: A new file for the schema that was inferred from a table. If columns must
-            be named first, it gets a draft, and the InputError says so.
+        write_schema: A new file for the schema that was inferred from a table. If the log
+            needs a schema first, it gets a draft, and the InputError says so.
     """
     return run_inspection(source, schema, allow_pickle, strict, html, write_schema).to_json()
 
@@ -49,16 +53,16 @@ def run_inspection(
     _require_free_names(page_file, schema_file)
     try:
         dataset = open_one(source, schema, allow_pickle)
-    except UnnamedColumnsError as error:
+    except InputError as error:
         if not schema_file:
             raise
-        write_output(schema_file, error.draft.encode())
-        raise InputError(
-            f"{error.cause} Wrote a draft to {schema_file}: fill it in, and pass it as the schema."
-        ) from None
+        _write_draft(source, schema, error, schema_file)
     summary = summarize_with_progress(dataset, checksums=strict)
     if schema_file:
-        write_output(schema_file, _schema_text(dataset).encode())
+        text = _schema_text(
+            dataset, "How rbtool read the data. Edit it, and pass it with --schema."
+        )
+        write_output(schema_file, (text + _suggestions(source, schema)).encode())
     if page_file:
         write_page(page_file, html_page(dataset, summary))
     return summary
@@ -66,14 +70,17 @@ def run_inspection(
 
 def open_one(source: Any, schema: Any, allow_pickle: bool) -> Dataset:
     """Open the source as one dataset. Several paths must be the files of one log."""
-    given = source if isinstance(source, list | tuple) and source else [source]
-    first, *others = open_joined(given, schema, allow_pickle=allow_pickle)
+    first, *others = open_joined(_as_sources(source), schema, allow_pickle=allow_pickle)
     if others:
         raise InputError(
             f"{first.path} and {others[0].path} are not files of one log. Inspect each alone, or "
             "merge them with `rbtool convert`."
         )
     return first
+
+
+def _as_sources(source: Any) -> Sequence[Any]:
+    return source if isinstance(source, list | tuple) and source else [source]
 
 
 def _require_free_names(page_file: Path | None, schema_file: Path | None) -> None:
@@ -86,13 +93,71 @@ def _require_free_names(page_file: Path | None, schema_file: Path | None) -> Non
         raise InputError(f"{schema_file} already exists. Use another name, or delete it.")
 
 
-def _schema_text(dataset: Dataset) -> str:
-    import yaml
+def _write_draft(source: Any, schema: Any, error: InputError, file: Path) -> NoReturn:
+    """Write a draft for a log that was refused, if one can help, and raise an error either way."""
+    cause, text, proposed = str(error), "", ""
+    if isinstance(error, UnnamedColumnsError):
+        cause, text = error.cause, error.draft
+    if (proposal := propose_layout(_as_sources(source), schema)) and proposal.keys:
+        given = schema_content(Path(schema).expanduser() if is_path(schema) else schema or {})
+        keys = {**given, **proposal.keys}
+        try:
+            dataset = open_one(source, keys, allow_pickle=False)
+            text = _schema_text(dataset, "A draft. Check it, and pass it with --schema.")
+        except UnnamedColumnsError as unnamed:
+            cause, text = unnamed.cause, unnamed.draft
+        except InputError as other:
+            if str(other) == str(error):
+                raise
+            cause = str(other)
+            text = _as_comments(["A draft, with which the log is still refused:", cause])
+            text += _as_yaml(keys)
+        text += _as_comments(proposal.remarks)
+        proposed = f", which proposes {listed([f'`{key}`' for key in proposal.keys])}"
+    if not text:
+        raise error
+    write_output(file, text.encode())
+    raise InputError(
+        f"{cause} Wrote a draft to {file}{proposed}: fill it in, and pass it as the schema."
+    ) from None
 
+
+def _suggestions(source: Any, schema: Any) -> str:
+    """Return as comments the keys that would change how a log was read, if any may be wanted."""
+    proposal = propose_layout(_as_sources(source), schema)
+    keys = (
+        {key: one for key, one in proposal.keys.items() if key in ("where", "join")}
+        if proposal
+        else {}
+    )
+    if not (proposal and keys):
+        return ""
+    remarks = [one for one in proposal.remarks if one.startswith(tuple(keys))]
+    lines = [
+        "These keys were not applied. To use one, take away the # before it.",
+        *_as_yaml(keys).splitlines(),
+    ]
+    return _as_comments(lines) + _as_comments([f"({one})" for one in remarks])
+
+
+def _schema_text(dataset: Dataset, title: str) -> str:
     if (schema := dataset.inferred_schema()) is None:
         raise InputError(
             f"{dataset.path} is {dataset.format} data, whose layout needs no schema. Only a "
             "table's is inferred."
         )
-    text = yaml.safe_dump(schema, sort_keys=False, default_flow_style=None, allow_unicode=True)
-    return f"# How rbtool read the data. Edit it, and pass it with --schema.\n{text}"
+    return _as_comments([title]) + _as_yaml(schema)
+
+
+def _as_yaml(keys: dict[str, Any]) -> str:
+    has_sections = any(isinstance(value, dict | list) for value in keys.values())
+    style = None if has_sections else False
+    return str(
+        yaml.safe_dump(
+            keys, sort_keys=False, default_flow_style=style, allow_unicode=True, width=1000
+        )
+    )
+
+
+def _as_comments(lines: Sequence[str]) -> str:
+    return "".join(f"# {printable(line)}\n" for line in lines)

@@ -6,6 +6,7 @@ and breaks between successors. `TableRows` hands all of this to `cut_episodes`.
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from rbtool.logs.columns import is_reward, yaml_name
 from rbtool.logs.episodes import ResetSigns, Timeline, UncutRows, UnflaggedEnds
 from rbtool.logs.order import before_restarts, counts_steps
 from rbtool.logs.records import EMPTY_CELL, EMPTY_FLAG, END_ROLES, FLAG_ROLES, Records
-from rbtool.logs.resample import uneven_rows_error
+from rbtool.logs.resample import uneven_rows_error, usual_step
 from rbtool.logs.row_arrays import (
     are_finite,
     are_nonzero,
@@ -130,6 +131,17 @@ class TableRows(UncutRows):
         # The log of a running system simply stops.
         return UnflaggedEnds(ends, where, bool(self._schema.time) and not self._has_end_flags)
 
+    def drop_unwanted(self) -> None:
+        timeline, records = self.timeline, self._records
+        if self._schema.where:
+            self._apply_filter()
+        for problem, marked in records.unusable:
+            dropped = timeline.by_position(marked) & timeline.kept
+            message = f"{problem.message} That {self._describe_drop(dropped)}"
+            timeline.report(replace(problem, message=message), timeline.drop(dropped))
+        for problem in self._columns.filter.warnings():
+            timeline.report(problem, np.zeros_like(timeline.kept))
+
     def mark_missing_values(self) -> Array:
         timeline, arrays = self.timeline, self._arrays
         empty = self._records.lack_values()
@@ -151,6 +163,40 @@ class TableRows(UncutRows):
             if not any(values is one for one in never_held):
                 hold_values(values, starts, self.timeline.rows)
         return self.timeline.by_position(self._records.lack_values())
+
+    def _apply_filter(self) -> None:
+        timeline, arrays, row_filter = self.timeline, self._arrays, self._columns.filter
+        if not row_filter.of_steps:
+            return
+        if self._schema.missing == "hold" and not self._schema.holds_readings:
+            hold_values(arrays["conditions"], shifted(timeline.stops, 1), timeline.rows)
+        fails = map_rows(row_filter.fails, arrays["conditions"]) | arrays["left_out"]
+        arrays["action"][fails] = np.nan  # They must not decide what kind the actions are.
+        dropped = timeline.by_position(fails) & timeline.kept
+        message = f"`where` {self._describe_drop(dropped)}"
+        cut = timeline.drop(dropped)
+        if "failures" in arrays:
+            kept_stops = timeline.stops & timeline.kept
+            timeline.truncate_at_leaps(take(arrays["failures"], timeline.rows), 0)
+            if (between := timeline.stops & timeline.kept & ~kept_stops).any():
+                message += (
+                    f" In {counted(int(between.sum()), 'more place')} it failed between two "
+                    "steps, and the episode was truncated."
+                )
+                cut |= between
+        timeline.report(Problem("rows_filtered", "info", message), cut)
+
+    def _describe_drop(self, dropped: Array) -> str:
+        if not (count := int(dropped.sum())):
+            return "dropped no step."
+        cuts = int(
+            (shifted(dropped, -1) & self.timeline.kept & ~dropped & ~self.timeline.stops).sum()
+        )
+        return (
+            f"dropped {count:,} of {counted(len(dropped), 'step')} "
+            f"({count / len(dropped):.1%}), first at {self.place(int(dropped.argmax()))}, and "
+            f"truncated {counted(cuts, 'episode')}."
+        )
 
     def _may_interleave(self) -> bool:
         """Return False where an id that comes back in a later file is another episode."""
@@ -238,6 +284,7 @@ class TableRows(UncutRows):
             values[rows[:, None], columns] = values[following[:, None], columns]
             values[lasts[:, None], columns] = np.nan
         arrays["bare"][rows], arrays["bare"][lasts] = arrays["bare"][following], True
+        arrays["left_out"][rows] |= arrays["left_out"][following]
         for role in arrays.keys() & FLAG_ROLES:
             arrays[role][openers] = arrays[role][openers].clip(0)  # An empty flag is no fault here.
         timeline.last |= stops
@@ -355,7 +402,7 @@ class TableRows(UncutRows):
         for name, counts in self._records.counters.items():
             rises = _rises(counts := take(counts, timeline.rows), inside)
             is_counter = len(rises) and 4 * len(rises) >= 3 * inside.sum()
-            if is_counter and (stride := _usual_step(rises)):
+            if is_counter and (stride := usual_step(rises)):
                 self._truncate_at_leaps(
                     counts, stride, f"{shown(name)} usually rises by {stride:g}"
                 )
@@ -367,7 +414,7 @@ class TableRows(UncutRows):
             return
         if self._says_ends() and np.median(pauses) < _FASTEST_CLOCK and not keys.max_gap:
             return
-        if (step := _usual_step(pauses)) is None:
+        if (step := usual_step(pauses)) is None:
             raise uneven_rows_error(self._records, pauses)
         if not keys.max_gap:
             self._truncate_at_leaps(seconds, step, f"Rows are usually {step:.4g} s apart")
@@ -405,9 +452,3 @@ def _rises(values: Array, inside: Array) -> Array:
     """Return the positive steps of a clock or a counter, between rows of one episode."""
     rises = np.diff(values)[inside]
     return rises[rises > 0]
-
-
-def _usual_step(steps: Array) -> float | None:
-    """Return the usual size of these positive steps, or None if over a quarter are far from it."""
-    usual = float(np.median(steps))
-    return usual if np.mean(np.abs(steps - usual) < 0.45 * usual) >= 0.75 else None

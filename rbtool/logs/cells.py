@@ -28,7 +28,13 @@ NO_ID = 0
 
 EMPTY_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
 _NOT_AVAILABLE = (*EMPTY_WORDS, "none", "-", "--", "?", "–", "—", "-nan")  # noqa: RUF001
-_SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
+_FAULTS = (
+    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#spill!", "#calc!"),
+    *("i/o timeout", "bad input", "no data", "comm fail", "pt created", "scan off", "calc failed"),
+    *("intf shut", "out of serv"),
+)
+"""What spreadsheets and historians write in place of a value."""
+_FAULTS_AMONG_NUMBERS = (*_FAULTS, "bad", "shutdown", "configure", "over range", "under range")
 _TRUE, _FALSE = ("true", "yes", "y", "t", "on", "wahr"), ("false", "no", "n", "f", "off", "falsch")
 _LETTER_PAIRS = ({"y", "n"}, {"t", "f"})
 _EXPONENT = r"([eE][+-]?\d+)?"
@@ -156,7 +162,7 @@ def _parse_scalars(column: TableColumn, decimal: str | None, fix: str) -> Array:
     mark = decimal or decimal_mark(texts) or column.table.decimal
     if mark is None and (unsure := matches(texts, r"^[+-]?\d{1,3},\d{3}$")).any():
         _refuse_mark(column, int(unsure.argmax()), ",")
-    empty = is_in(texts, (*_NOT_AVAILABLE, *_SPREADSHEET_ERRORS))
+    empty = is_in(texts, (*_NOT_AVAILABLE, *_FAULTS_AMONG_NUMBERS))
     true, false = is_in(texts, _TRUE), is_in(texts, _FALSE)
     texts = _without_marks(texts, mark or ".")
     is_number = matches(texts, _PLAIN)
@@ -290,23 +296,45 @@ def holds_labels(column: TableColumn) -> bool:
     if isinstance(column.cells, np.ndarray) or not pa.types.is_string(column.cells.type):
         return False
     texts = pc.utf8_lower(as_text(column))
-    texts = texts.filter(~is_in(texts, EMPTY_WORDS))
+    texts = texts.filter(~is_in(texts, (*EMPTY_WORDS, *_FAULTS)))
     numbers = matches(texts, SCALAR) | _hold_vectors(texts) | is_in(texts, ("true", "false"))
     return bool(2 * numbers.sum() < len(texts))
 
 
 def equals_label(column: TableColumn, label: str) -> Array:
-    """Return 1 where a cell holds the label, 0 where it holds another, and NaN if it is empty."""
-    texts, indices = _distinct(column)
-    key = label_key(label)
-    return np.array([label_key(text) == key if text else np.nan for text in texts], float)[indices]
+    """Return 1 where a cell holds the label, 0 where it holds another, and NaN if it is empty.
+
+    An empty label asks whether the cell is empty.
+    """
+    texts, indices = distinct_texts(column)
+    wanted, keys = label_key(label), map(label_key, texts)
+    found = [key == wanted or (np.nan if wanted and key in ("", *_FAULTS) else 0) for key in keys]
+    return np.array(found, float)[indices]
+
+
+def are_filled(column: TableColumn) -> Array:
+    cells = column.cells
+    if isinstance(cells, np.ndarray):
+        return ~np.isnan(cells).all(axis=tuple(range(1, cells.ndim)))
+    if pa.types.is_string(cells.type):
+        return matches(cells, r"\S")
+    return ~np.asarray(cells.is_null(nan_is_null=True))
+
+
+def are_faults(column: TableColumn, among: Array) -> Array:
+    """Mark those of some cells that say that a value was wanted, and could not be had."""
+    faults = np.zeros_like(among)
+    if among.any() and not isinstance(column.cells, np.ndarray) and column.cells.type == "string":
+        texts = pc.utf8_lower(pc.utf8_trim_whitespace(column.cells.filter(among)))
+        faults[among] = is_in(texts, _FAULTS_AMONG_NUMBERS)
+    return faults
 
 
 def parse_ids(columns: list[TableColumn]) -> Array:
     """Return a hash of each row's cells, since a table of all ids would grow with the data."""
     ids, empty = np.zeros(len(columns[0].rows), np.int64), np.zeros(len(columns[0].rows), bool)
     for column in columns:
-        texts, indices = _distinct(column)
+        texts, indices = distinct_texts(column)
         keys = [id_key(text) for text in texts]
         hashes = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys)
         ids = ids * 1_000_003 + np.frombuffer(hashes, np.int64)[indices]
@@ -316,9 +344,9 @@ def parse_ids(columns: list[TableColumn]) -> Array:
 
 def encode_labels(column: TableColumn, labels: Labels) -> Array:
     """Return each cell's number among the labels, which gain new ones unless they are given."""
-    texts, indices = _distinct(column)
+    texts, indices = distinct_texts(column)
     for position, text in enumerate(texts):
-        if np.isnan(labels.code(text)) and label_key(text) not in EMPTY_WORDS:
+        if np.isnan(labels.code(text)) and label_key(text) not in (*EMPTY_WORDS, *_FAULTS):
             if labels.are_given:
                 fix = nearest(text, labels.names, "Correct the cell, or add the label.")
                 column.refuse_any(indices == position, f"is not among the schema's labels. {fix}")
@@ -349,7 +377,7 @@ def as_text(column: TableColumn) -> pa.Array:
     return pc.utf8_trim_whitespace(_unwrapped(pc.fill_null(cells, "")))
 
 
-def _distinct(column: TableColumn) -> tuple[list[str], Array]:
+def distinct_texts(column: TableColumn) -> tuple[list[str], Array]:
     """Return a column's different texts, and the index of each row's text among them."""
     encoded = as_text(column).dictionary_encode()
     return encoded.dictionary.to_pylist(), np.asarray(encoded.indices)

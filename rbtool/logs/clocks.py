@@ -100,9 +100,15 @@ def _localize(records: Records, seconds: Array, is_local: Array, zone: str) -> N
             series = 0 if records.ids is None else int(records.ids[row])
             month = int(seconds[row] // (30 * DAY))
             nights.setdefault((series, month), []).append((int(row), float(delay)))
+    ambiguous = np.sort([row for night in nights.values() for row, _ in night])
     for night in nights.values():
         rows, delays = map(np.array, zip(*(night[::-1] if is_newest_first else night), strict=True))
-        seconds[rows] += delays * _are_second_pass(seconds[rows])
+        if records.columns.schema.holds_readings:
+            series = np.split(np.arange(len(rows)), np.flatnonzero(~_adjoin(rows, ambiguous)) + 1)
+            is_second = np.concatenate([_may_be_second_pass(seconds[rows[one]]) for one in series])
+        else:
+            is_second = _are_second_pass(seconds[rows])
+        seconds[rows] += delays * is_second
     if repeated := sum(map(len, nights.values())):
         records.note(
             "clock_change",
@@ -127,6 +133,17 @@ def _are_second_pass(times: Array) -> Array:
     """Mark the rows from where time goes back. In a sorted log, each time comes twice instead."""
     steps = np.diff(times, prepend=-np.inf)
     return np.cumsum(steps < 0) > 0 if (steps < 0).any() else steps == 0
+
+
+def _may_be_second_pass(times: Array) -> Array:
+    """Mark the readings from where time goes back, or else all, so that none is known too soon."""
+    goes_back = np.diff(times, prepend=-np.inf) < 0
+    return np.cumsum(goes_back) >= min(1, goes_back.sum())
+
+
+def _adjoin(rows: Array, ambiguous: Array) -> Array:
+    """Mark each row that only ambiguous ones part from the next, unlike two signals' rows."""
+    return np.diff(rows) == np.diff(np.searchsorted(ambiguous, rows))
 
 
 def _refuse_clock_change(records: Records, seconds: Array) -> None:

@@ -6,7 +6,7 @@ can write them out as a schema, and then the tests of single names.
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from itertools import product
 from typing import Any
@@ -17,9 +17,10 @@ from rbtool.data.dataset import Problem
 from rbtool.errors import InputError
 from rbtool.logs.causes import not_an_input_error
 from rbtool.logs.cells import numeric_columns
+from rbtool.logs.filters import RowFilter, columns_of
 from rbtool.logs.formula import Formula
 from rbtool.logs.names import Header, bare_key, in_vector_order, name_key
-from rbtool.logs.schema import CHANCE_KEYS, Schema, TimeSchema, UnnamedColumnsError, duration_text
+from rbtool.logs.schema import CHANCE_KEYS, Schema, SourceSchema, TimeSchema, UnnamedColumnsError
 from rbtool.logs.table import Table
 from rbtool.wording import counted, printable, quoted_list, shown
 
@@ -61,6 +62,9 @@ _ANY_USUAL_NAME = re.compile(
 _NOT_AN_ACTION = re.compile(r"mask|prob|log_?p|logit|name|label|space|dist|value|next|prev")
 _PROPENSITY = re.compile(r"propensit|p_?score|(^|_)prob(s|a|ability)?($|_)")
 
+QUALITY_OR_MODE = re.compile(r"qual|status|(^|_)(mode|auto|man|manual)($|_)")
+"""The keys of columns that may say which rows to leave out."""
+
 _ROW_NUMBER = re.compile(r"|unnamed_\d+|index(_level_0)?|idx|id|row|i|n")
 _STEP = re.compile(
     r"t|((ep|episode)_?)?((time_?)?steps?|frame)_?(id|idx|index|count|num|number|no)?"
@@ -100,7 +104,7 @@ _EXAMPLES = {
 }
 _KEYS_WITHOUT_COLUMNS = (
     *("missing", "time_limit", "ends", "shift_flags", "reset_rows"),
-    *("decimal", "encoding", "axes", "effects"),
+    *("decimal", "encoding", "axes", "effects", "long", "file", "sheet", "where", "join"),
 )
 
 
@@ -141,10 +145,26 @@ class LogColumns:
 
     Names settle most roles at once. A name only suggests a step counter, an id such as `mdp_id`
     or a successor such as `s1`, and later stages confirm those from their values.
+
+    Args:
+        signals: The columns that a long table has readings of, and not a cell in each row.
+        foreign: The columns of other sources. Their names suggest no role.
     """
 
-    def __init__(self, header: Header, schema: Schema) -> None:
+    def __init__(
+        self,
+        header: Header,
+        schema: Schema,
+        signals: Collection[str] = (),
+        foreign: Collection[str] = (),
+    ) -> None:
         self.header, self.schema, self.roles = header, schema, Roles()
+        self._signals, self.foreign = signals, set(foreign)
+        self.own_names: dict[str, str] = {}
+        """What a joined source's own tables call its columns."""
+        self.filter = RowFilter()
+        self.spent: set[str] = set()
+        """The columns that have no role, but serve a filter or a join."""
         self.ignored = header.require("ignore", schema.ignore)
         self.formula: Formula | None = None
         self.action_keys: dict[str, str | None] = {}
@@ -161,21 +181,34 @@ class LogColumns:
         self.recognised = [role for role in self.roles.by_name() if role not in given]
         """The roles that the schema did not give."""
 
-    def complete(self, tables: Sequence[Table]) -> None:
-        """Make the choices that depend on all of the log's tables, and refuse what is lacking."""
+    def complete(self, tables: Sequence[Table], joined_numbers: Callable[[], set[str]]) -> None:
+        """Make the choices that depend on all of the log's tables, and refuse what is lacking.
+
+        Args:
+            joined_numbers: Finds the `foreign` columns that hold numbers.
+        """
         roles, schema = self.roles, self.schema
-        if schema.time or schema.long:
+        self.filter = RowFilter.of_log(schema, tables[0], self.foreign)
+        self.spent |= self.filter.row_columns | columns_of(self.filter.of_steps)
+        if schema.time or schema.long or schema.join:
             self.require("time")
+        for role in ("time", "episode"):
+            for name in (name for name in getattr(roles, role) if self._is_held(name)):
+                raise InputError(
+                    f"The schema's `{role}` names {shown(name)}, which only some rows of "
+                    f"{self.header.source} have a value of. Name a column of its own table."
+                )
         if roles.next_action_mask:
             self.require("action_mask")
         if not roles.episode:
-            self.possible_ids = _in_every_table(filter(_is_named_like_id, self.unused()), tables)
+            names = [name for name in self.unused() if not self._is_held(name)]
+            self.possible_ids = _in_every_table(filter(_is_named_like_id, names), tables)
         if not roles.observation:
             numeric = numeric_columns(tables, self.ignored, is_sparse=schema.holds_readings)
-            self.observe_the_rest(numeric)
+            self.observe_the_rest(numeric | joined_numbers())
             self.require("observation")
         if not roles.step and not schema.holds_readings:
-            names = [name for name in self._free() if _STEP.fullmatch(bare_key(name))]
+            names = [name for name in self._free() if is_step_counter(name)]
             names = names or list(filter(mentions_steps, self._free() + self.guessed))
             roles.step = _in_every_table(names, tables)
             self.recognised.append("step")
@@ -230,7 +263,7 @@ class LogColumns:
         return list(dict.fromkeys(names + terms + self.possible_ids))
 
     def unused(self) -> list[str]:
-        taken = {*self.used(), *self.ignored}
+        taken = {*self.used(), *self.ignored, *self.spent}
         return [name for name in self.header.columns if name not in taken]
 
     @property
@@ -293,11 +326,14 @@ class LogColumns:
     def _recognise_names(self) -> None:
         roles = self.roles
         if not roles.time:
-            date, clock = self._find_scalar(["date"]), self._find_scalar(["time"])
-            time = self._find_scalar(_SCALARS["time"])
+            date, clock = (self._find_scalar([key], in_each_row=True) for key in ("date", "time"))
+            time = self._find_scalar(_SCALARS["time"], in_each_row=True)
             roles.time = date + clock if date and clock == time else time
         if not roles.episode:
-            stream, episode = map(self._find_scalar, (_SCALARS["stream"], _SCALARS["episode"]))
+            stream, episode = (
+                self._find_scalar(_SCALARS[role], in_each_row=True)
+                for role in ("stream", "episode")
+            )
             roles.episode = stream + episode
         if not roles.reward and not self.formula:
             roles.reward = self._find_scalar(_SCALARS["reward"])
@@ -322,12 +358,15 @@ class LogColumns:
         roles = self.roles.by_name()
         letters = [name for name in self.roles.inputs if len(self._keys[name]) == 1]
         roles |= {"keep": [], "inputs": letters}
-        taken = {name for names in roles.values() for name in names}
+        taken = {name for names in roles.values() for name in names} | self.foreign
         return [one for one in self.header.columns if one not in taken and one not in self.ignored]
 
-    def _find_scalar(self, patterns: Iterable[str]) -> list[str]:
+    def _is_held(self, name: str) -> bool:
+        return name in self._signals or name in self.foreign
+
+    def _find_scalar(self, patterns: Iterable[str], *, in_each_row: bool = False) -> list[str]:
         """Return the free column that matches the earliest pattern, in a list of one or none."""
-        free = self._free()
+        free = [name for name in self._free() if not (in_each_row and self._is_held(name))]
         for pattern in patterns:
             found = [name for name in free if re.fullmatch(pattern, self._keys[name])]
             if len(found) > 1:
@@ -404,6 +443,8 @@ class LogColumns:
                     f" If {shown(chance)} is the chance that the logged action had, name it as "
                     "`propensity`."
                 )
+            if telling := [name for name in unused if QUALITY_OR_MODE.search(bare_key(name))]:
+                message += f" If {shown(telling[0])} says which rows to leave out, give `where`."
             yield Problem("unused_columns", "info", message)
 
     def _possible_propensity(self) -> str | None:
@@ -450,18 +491,11 @@ class LogColumns:
         if given.terminated is False:
             entries["terminated"] = False
         if "time" in entries:
-            keys = {key: value for key, value in asdict(time).items() if value is not None}
-            entries["time"] = keys | {"column": entries["time"]}
-            if time.max_gap:
-                entries["time"]["max_gap"] = duration_text(time.max_gap)
-            if time.period:
-                entries["time"]["every"] = duration_text(time.period)
-        if given.long:
-            entries["long"] = asdict(given.long)
+            entries["time"] = time.to_keys() | {"column": entries["time"]}
         entries |= {"missing": "error", "ends": "truncated"}
-        for key in _KEYS_WITHOUT_COLUMNS:
-            if (value := getattr(given, key)) is not None:
-                entries[key] = value
+        entries |= {
+            key: one for key, one in given.to_keys().items() if key in _KEYS_WITHOUT_COLUMNS
+        }
         return entries | ({"ignore": list(self.ignored)} if self.ignored else {})
 
     def draft(self, role: str) -> str:
@@ -486,11 +520,20 @@ class LogColumns:
 def count_known(schema: Schema, names: list[str]) -> int:
     """Count the names that are usual ones, or that the schema has."""
     wanted = [*schema.observation, *schema.episode, *schema.time_keys.column]
+    wanted += [schema.long.name, schema.long.value] if schema.long else []
+    wanted += schema.inputs if isinstance(schema, SourceSchema) else []
     keys = {name_key(name) for name in (*wanted, *(schema.action or ())) if name}
     return sum(
         bool(_ANY_USUAL_NAME.fullmatch(bare_key(name)) or {name_key(name), bare_key(name)} & keys)
         for name in names
     )
+
+
+def time_columns(header: Header) -> list[str]:
+    """Return the column that is named like the time, or a date and a time of day, or none."""
+    pattern = re.compile("|".join(_SCALARS["time"]))
+    named = [name for name in header.columns if pattern.fullmatch(bare_key(name))]
+    return LogColumns(Header(header.source, named), Schema()).roles.time
 
 
 def is_reward(name: str) -> bool:
@@ -500,6 +543,10 @@ def is_reward(name: str) -> bool:
 def is_counter(name: str) -> bool:
     """Tell whether a column is named like one that numbers the rows or the steps."""
     return bool(_ROW_NUMBER.fullmatch(name_key(name)) or _STEP.fullmatch(name_key(name)))
+
+
+def is_step_counter(name: str) -> bool:
+    return bool(_STEP.fullmatch(bare_key(name)))
 
 
 def mentions_steps(name: str) -> bool:

@@ -34,7 +34,7 @@ def unfold_episodes(tables: Sequence[Table], schema: Schema) -> list[Table]:
     """Give each table a row for each step. A table that has one already is returned as it is."""
     unfolded: list[Table] = []
     for number, table in enumerate(tables):
-        if isinstance(table, ArrayTable) and not schema.long:
+        if isinstance(table, ArrayTable) and not (schema.long or schema.join):
             first_id = number * MOST_ROWS  # No two files share an episode id.
             unfolded.append(_EpisodeArrays(table, schema).unfold(first_id))
         elif schema.axes:

@@ -45,6 +45,7 @@ def cut_episodes(rows: "UncutRows", schema: Schema, *, reads_next: bool) -> "Tim
         _clear_terminals(rows)
     elif schema.time_limit:
         _apply_time_limit(timeline, schema.time_limit, reads_next)
+    rows.drop_unwanted()
     if schema.allows_empty_cells:
         _handle_missing_values(rows, holds=schema.missing == "hold")
     timeline.lost = timeline.without_successor()
@@ -255,6 +256,9 @@ class UncutRows(ABC):
     def mark_inferred_ends(self) -> Array:
         """Mark the ends that a reader found in the data itself, and that no flag of it gives."""
         return np.zeros_like(self.timeline.kept)
+
+    def drop_unwanted(self) -> None:  # noqa: B027
+        """Drop the steps that a filter leaves out, or that have a bad or an old reading."""
 
     @abstractmethod
     def reset_signs(self) -> ResetSigns: ...
@@ -487,7 +491,7 @@ def _handle_missing_values(rows: UncutRows, *, holds: bool) -> None:
     timeline = rows.timeline
     empty = rows.mark_missing_values() & timeline.kept
     if holds:
-        unfilled = rows.hold_values(shifted(timeline.stops, 1)) & timeline.kept
+        unfilled = rows.hold_values(shifted(timeline.stops | ~timeline.kept, 1)) & timeline.kept
         held, empty = empty & ~unfilled, unfilled
         message = f"`missing: hold` filled {rows.empty_value} in {rows_in_words(held)}."
         timeline.report(Problem("cells_held", "info", message), held)

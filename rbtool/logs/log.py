@@ -5,7 +5,7 @@ the chunks gathers steps from those. The rest of this file shapes the steps' fie
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +45,14 @@ from rbtool.logs.columns import LogColumns
 from rbtool.logs.episode_arrays import unfold_episodes
 from rbtool.logs.episodes import cut_episodes
 from rbtool.logs.formula import Formula
+from rbtool.logs.joins import JoinedSource
+from rbtool.logs.long_tables import pivot, refuse_long_table
+from rbtool.logs.names import Header
 from rbtool.logs.order import order_rows
-from rbtool.logs.records import read_records
-from rbtool.logs.resample import pivot, refuse_long_table, resample
+from rbtool.logs.records import Records, read_records
+from rbtool.logs.resample import resample, reward_slots
 from rbtool.logs.row_arrays import blocks, build
-from rbtool.logs.schema import Schema
+from rbtool.logs.schema import Schema, SourceSchema
 from rbtool.logs.table import Table
 from rbtool.wording import counted, quoted_list, shown
 
@@ -58,25 +61,38 @@ _HARMLESS_ROUNDING = 1e-4
 
 
 class Log(Dataset):
-    """The steps of a person's own tables, read as their schema says."""
+    """The steps of a person's own tables, read as their schema says.
 
-    def __init__(self, path: Path, tables: Sequence[Table], schema: Schema) -> None:
+    Args:
+        joined: The tables of each entry under the schema's `join`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        tables: Sequence[Table],
+        schema: Schema,
+        joined: Mapping[str, Sequence[Table]],
+    ) -> None:
         super().__init__(path)
         self.format, self.schema = tables[0].format, schema
         if schema.normalized_actions is not None:
             self.declare_normalized_actions(schema.normalized_actions)
-        if schema.encoding and all(table.is_typed for table in tables):
-            raise InputError(f"{tables[0].source} is not text. Remove encoding from the schema.")
 
         # Name the columns, and parse them.
-        tables, columns = _name_columns(tables, schema)
-        records = read_records(tables, columns)
+        tables, columns, sources = _name_columns(tables, joined, schema)
+        others = [(source.tables, source.columns(columns)) for source in sources]
+        records, *joined_records = read_records((tables, columns), others)
+        self._tables = [*tables, *(table for source in sources for table in source.tables)]
         confirm_episode_id(records)
 
-        # Order the rows.
+        # Order the rows, make steps of readings, and add what other sources knew by then.
         order_rows(records)
         if schema.holds_readings:
             records = resample(records)
+        for source, own in zip(sources, joined_records, strict=True):
+            source.add_to(records, own)
+        _require_use_of_reward_rule(records, joined_records)
         self._records, self._columns, self._roles = records, columns, columns.roles
 
         # Cut episodes.
@@ -84,6 +100,7 @@ class Log(Dataset):
         self._timeline = cut_episodes(TableRows(records), schema, reads_next=self._reads_next)
         self._episodes = self._timeline.number_episodes()
         self.notes += [*_describe_files(tables, columns), *columns.describe(tables)]
+        self.notes += [note for source in others for note in _describe_files(*source)]
         self.notes += [*records.notes, *self._timeline.problems()]
 
         # Settle the steps' fields, and compute their rewards.
@@ -104,10 +121,13 @@ class Log(Dataset):
                 yield self._steps(positions[kept], self._episodes[block][kept])
 
     def damage(self) -> list[str] | None:
-        return [] if all(table.has_checksums for table in self._records.tables) else None
+        return [] if all(table.has_checksums for table in self._tables) else None
 
     def inferred_schema(self) -> dict[str, Any]:
         entries = self._columns.as_schema(self._records.times.keys, self.metadata.action_labels)
+        sheet, *other_sheets = {table.sheet for table in self._records.tables}
+        if sheet and not other_sheets:
+            entries.setdefault("sheet", sheet)
         blank = dict.fromkeys(self._columns.blank_keys())
         if self._dtypes["action"] != np.int64:
             blank.pop("propensity", None)
@@ -311,28 +331,55 @@ class Log(Dataset):
         return np.dtype(np.int64) if whole and max(map(abs, whole)) < 2**53 else values.dtype
 
 
-def _name_columns(tables: Sequence[Table], schema: Schema) -> tuple[Sequence[Table], LogColumns]:
+def _name_columns(
+    tables: Sequence[Table], joined: Mapping[str, Sequence[Table]], schema: Schema
+) -> tuple[Sequence[Table], LogColumns, list[JoinedSource]]:
     """Give the tables a column for each signal and a row for each step, and then their roles."""
     if schema.long:
         tables = pivot(tables, schema.long, schema.ignore)
+    sources: list[JoinedSource] = []
+    foreign: list[str] = []
+    for name, entry in (schema.join or {}).items():
+        taken = tables[0].full_header().columns + foreign
+        sources.append(JoinedSource(name, joined[name], entry, schema, taken))
+        foreign += sources[-1].names
     try:
         tables = unfold_episodes(tables, schema)
-        columns = LogColumns(tables[0].header, schema)
+        header = Header(tables[0].source, tables[0].header.columns + foreign)
+        columns = LogColumns(header, schema, tables[0].signals, foreign)
         columns.require("action")
     except InputError:
         refuse_long_table(tables, schema)  # If that is the cause, it has the better advice.
         raise
-    columns.complete(tables)
-    return tables, columns
+    columns.complete(tables, lambda: {name for one in sources for name in one.numeric_columns()})
+    return tables, columns, sources
+
+
+def _require_use_of_reward_rule(records: Records, joined: Sequence[Records]) -> None:
+    schema = records.columns.schema
+    resampled = [records, *joined] if schema.holds_readings else joined
+    if schema.time_keys.rewards and not any(map(reward_slots, resampled)):
+        raise InputError(
+            f"{records.source} has no reward column to resample. Remove `time.rewards` from the "
+            "schema."
+        )
 
 
 def _describe_files(tables: Sequence[Table], columns: LogColumns) -> Iterator[Problem]:
+    is_joined = isinstance(columns.schema, SourceSchema)
     if len(tables) > 1:
         order = "time" if columns.roles.time else "name"
-        message = f"{counted(len(tables), 'file')} were read as one log, in the order of {order}."
-        yield Problem("joined_files", "info", message)
+        parts = counted(len(tables), "sheet" if tables[0].sheet else "file")
+        whole = f"the source of {tables[0].source}" if is_joined else "one log"
+        yield Problem(
+            "joined_files", "info", f"{parts} were read as {whole}, in the order of {order}."
+        )
+    elif tables[0].sheet and not columns.schema.sheet:
+        message = f"The table is {tables[0].source}. A schema's `sheet` names another."
+        yield Problem("chosen_sheet", "info", message)
     if oddities := dict.fromkeys(oddity for table in tables for oddity in table.oddities):
-        yield Problem("table_layout", "info", f"The table was read with {', '.join(oddities)}.")
+        what = tables[0].source if is_joined else "The table"
+        yield Problem("table_layout", "info", f"{what} was read with {', '.join(oddities)}.")
     skipped = []
     for kind in dict.fromkeys(kind for table in tables for kind in table.skipped):
         having = [table for table in tables if kind in table.skipped]

@@ -19,11 +19,13 @@ from rbtool.logs.row_arrays import (
     build,
     fingerprints,
     group_rows,
+    map_rows,
     run_ends,
     shifted,
     stable_order,
     take,
 )
+from rbtool.logs.schema import SourceSchema
 from rbtool.wording import counted, quoted_list, shown
 
 _SEAM_ROWS = 5
@@ -64,13 +66,13 @@ def _order_by_time(records: Records) -> None:
         fix = (
             "Add the dates as a column, and name both in a schema: `time: {column: [date, time]}`."
         )
-        if schema.time:
+        if schema.time or schema.long or schema.join:
             raise InputError(f"{doubt}, so the rows cannot be ordered by it. {fix}")
         _drop_time(
             records,
             f"{doubt}, so it was not taken as the time, and the rows keep their order. {fix}",
         )
-    elif not (schema.time or schema.long or times.is_dated):
+    elif not (schema.time or schema.long or schema.join or times.is_dated):
         if times.keys.unit:  # A number that restarts, or only falls, may still count steps.
             records.counters[records.columns.roles.time[0]] = seconds
         _drop_time(
@@ -110,11 +112,12 @@ def _sort_by_time(records: Records, seconds: Array, back: Array) -> None:
         back: Marks each row whose following row has an earlier time.
     """
     if back.sum() > (seconds[1:] > seconds[:-1]).sum():  # Newest first, also among equal times.
-        records.order = order = len(seconds) - 1 - stable_order(seconds[::-1])
+        order = stable_order(map_rows(np.negative, seconds))[::-1]
+        records.order = order = build(len(order), order.__getitem__)
     else:
         records.order = order = stable_order(seconds)
-    if records.columns.schema.long:  # Each signal has its own times, and may have its own file.
-        return
+    if records.columns.schema.long or isinstance(records.columns.schema, SourceSchema):
+        return  # Each signal has its own times, and may have its own file.
     _check_overlaps(records, seconds, order)
     is_counted = any(np.mean(np.abs(np.diff(c)) == 1) > 0.5 for c in records.counters.values())
     if records.ids is None and not is_counted and 2 * _count_ties(seconds, order) >= len(seconds):
@@ -244,7 +247,10 @@ def _find_copies(records: Records, seconds: Array) -> Array:
         )
 
     keys = [seconds[rows], *([] if records.ids is None else [records.ids[rows]])]
-    keys += [fingerprints_of(arrays["observation"]), fingerprints_of(arrays["action"])]
+    compared = ["observation", "action"]
+    if records.columns.schema.holds_readings:  # A reading may be of neither.
+        compared += sorted(arrays.keys() & {"reward", "terms"})
+    keys += [fingerprints_of(arrays[role]) for role in compared]
     order = np.lexsort(keys)
     repeats = np.append(False, np.all([key[order[1:]] == key[order[:-1]] for key in keys], axis=0))
     files = records.file_of(rows[order])

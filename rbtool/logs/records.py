@@ -3,8 +3,10 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,8 @@ from rbtool.errors import InputError
 from rbtool.logs.actions import Labels
 from rbtool.logs.cells import (
     NO_ID,
+    are_faults,
+    are_filled,
     encode_labels,
     equals_label,
     holds_labels,
@@ -23,10 +27,11 @@ from rbtool.logs.cells import (
 )
 from rbtool.logs.columns import LogColumns, mentions_steps
 from rbtool.logs.episodes import Timeline
+from rbtool.logs.filters import Judgement
 from rbtool.logs.formula import Term
 from rbtool.logs.row_arrays import Spool, are_finite, are_nonzero, blocks, fingerprints
 from rbtool.logs.schema import CHANCE_KEYS
-from rbtool.logs.table import Table, TableColumn
+from rbtool.logs.table import Table, TableBatch, TableColumn
 from rbtool.logs.times import TimeReader
 from rbtool.wording import counted, quoted_list, shown
 
@@ -44,19 +49,34 @@ _INPUT_FIX = "Correct the cell. An input is a number, so give each category a co
 _PROPENSITY_FIX = "Write a propensity as a number above 0 and at most 1, such as 0.25."
 
 
+class Slot(NamedTuple):
+    """Where a column's values lie in the flat rows of one of the records' arrays."""
+
+    column: str
+    array: str
+    span: slice
+
+    def of(self, arrays: Mapping[str, Array]) -> Array:
+        """Return a [rows, values] view of them."""
+        return arrays[self.array].reshape(len(arrays[self.array]), -1)[:, self.span]
+
+
 @dataclass
 class Records:
     """A log's rows in the order of its files, and what the pipeline has learned of them so far.
 
     `arrays` has an entry for each role that has columns, but for the time and the step:
 
-    - Vectors and rewards are floats, with NaN for an empty cell. Labels are their numbers.
+    - Vectors and rewards are floats, with NaN for an empty cell. Labels are their numbers. Where
+      rows are readings, a bad one is infinity. The columns of other sources are 0.
     - Flags are 1, 0 or `EMPTY_FLAG`. `not_done` is inverted, so each end flag is 1 at an end.
     - "episode" holds a hash of the id, and "without_id" marks the rows whose cell was empty.
     - "without_time" marks the rows whose time was empty.
     - "bare" marks the rows that have an observation, but no action and no reward.
     - "input:<column>" holds an outside input that is not observed.
     - "terms" holds what the reward formula reads, and "kept:<column>" a column that is kept.
+    - "conditions" holds what the filter on steps reads. "left_out" marks rows that were not read.
+    - "failures" counts how often the filter has failed so far, also between resampled steps.
     - "row" holds the number by which messages refer to the row in its file.
     """
 
@@ -85,6 +105,8 @@ class Records:
     """The step counter that `order` follows, where it overruled the clock or the file."""
     origins: "tuple[Records, Array] | None" = None
     """After resampling: the records of the files, and the latest of them for each new row."""
+    unusable: list[tuple[Problem, Array]] = field(default_factory=list)
+    """The marks of steps that lack a good and recent value of some column, each with its cause."""
     notes: list[Problem] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -115,6 +137,17 @@ class Records:
             flagged |= self.arrays[role] > 0
         return flagged
 
+    def slots(self) -> list[Slot]:
+        """Return every place in the arrays that holds a column's values."""
+        columns, slots = self.columns, []
+        for array, names in _value_groups(columns).items():
+            ends = np.cumsum([math.prod(self.shapes.get(name, ())) for name in names]).tolist()
+            spans = map(slice, [0, *ends], ends)
+            slots += [Slot(name, array, span) for name, span in zip(names, spans, strict=True)]
+        for array, terms in _term_groups(columns).items():
+            slots += [Slot(term.column, array, slice(n, n + 1)) for n, term in enumerate(terms)]
+        return slots
+
     def float_arrays(self) -> list[Array]:
         return [values for values in self.arrays.values() if values.dtype.kind == "f"]
 
@@ -130,19 +163,51 @@ class Records:
         self.notes.append(Problem(kind, "info", message))
 
 
-def read_records(tables: Sequence[Table], columns: LogColumns) -> Records:
-    """Parse the tables. A column such as `s1` is the successor if its values bear that out."""
+Source = tuple[Sequence[Table], LogColumns]
+
+
+def read_records(log: Source, joined: Sequence[Source]) -> list[Records]:
+    """Parse the log's tables, and then those of each joined source.
+
+    A column such as `s1` is the successor if its values bear that out.
+    """
+    _, columns = log
     roles = columns.roles
-    may_guess = not roles.next_observation and not columns.schema.holds_readings
+    may_guess = not (roles.next_observation or columns.schema.holds_readings or joined)
     if may_guess and (successors := columns.possible_successors()):
         roles.next_observation = successors
         with contextlib.suppress(InputError):  # Those columns may hold anything at all.
-            records = _RecordParser(tables, columns).parse()
-            if _has_true_successors(records):
+            if _has_true_successors((parsed := _parse([log]))[0]):
                 columns.recognised.append("next_observation")
-                return records
+                return parsed
         roles.next_observation = []
-    return _RecordParser(tables, columns).parse()
+    return _parse([log, *joined])
+
+
+def _parse(sources: Sequence[Source]) -> list[Records]:
+    parsers = [_RecordParser(*source) for source in sources]
+    first = parsers[0].records
+    for parser in parsers:  # All sources have the same arrays, so each needs the others' shapes.
+        own = parser.records
+        own.shapes, own.labels, own.typed = first.shapes, first.labels, first.typed
+        parser.find_shapes()
+    return [parser.parse() for parser in parsers]
+
+
+def _value_groups(columns: LogColumns) -> dict[str, list[str]]:
+    """Return the columns of each array that holds their values as they are."""
+    roles = columns.roles
+    groups = {role: getattr(roles, role) for role in (*VECTOR_ROLES, "reward", *CHANCE_KEYS)}
+    groups |= {f"input:{name}": [name] for name in roles.inputs}
+    groups |= {f"kept:{name}": [name] for name in roles.keep}
+    return {array: names for array, names in groups.items() if names}
+
+
+def _term_groups(columns: LogColumns) -> dict[str, list[Term]]:
+    """Return the terms of each array that holds what a formula reads."""
+    groups = {"terms": columns.formula.terms if columns.formula else []}
+    groups["conditions"] = columns.filter.terms
+    return {array: terms for array, terms in groups.items() if terms}
 
 
 def _has_true_successors(records: Records) -> bool:
@@ -158,17 +223,52 @@ def _has_true_successors(records: Records) -> bool:
     return bool(len(agrees) and 3 * agrees.sum() >= 2 * len(agrees))
 
 
+class _Batch:
+    """A batch's columns by the log's names, without the cells that a filter has ruled out."""
+
+    def __init__(
+        self, batch: TableBatch, whole: dict[str, TableColumn], judgement: Judgement
+    ) -> None:
+        self.rows, self.whole = batch.rows, whole
+        self.left_out, self.is_bad, self.judged = judgement
+        self._usable: dict[str, TableColumn] = {}
+        self._bad_cells: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> TableColumn:
+        if name not in self._usable:
+            column = self.whole[name].only(~self.whole[name].pick(self.left_out))
+            is_bad = column.pick(self.is_bad)
+            # In a long table, it is the row's signal that is bad, and otherwise all that it holds.
+            if is_bad.any() and (column.name in column.table.signals or not column.table.signals):
+                is_bad = is_bad if column.table.signals else is_bad & are_filled(column)
+                self._bad_cells[name] = column.pick(np.arange(len(self.rows)))[is_bad]
+                column = column.only(~is_bad)
+            self._usable[name] = column
+        return self._usable[name]
+
+    def use_whole(self, name: str) -> None:
+        self._usable.setdefault(name, self.whole[name])
+
+    def spread(self, name: str, values: Array) -> Array:
+        """Return a column's values for every row, given those of its usable cells."""
+        values = self[name].spread(values, len(self.rows))
+        if len(bad := self._bad_cells.get(name, ())) and values.dtype.kind == "f":
+            values[bad] = np.inf
+        return values
+
+
 class _RecordParser:
     """Fills in records from their tables, a batch at a time."""
 
     def __init__(self, tables: Sequence[Table], columns: LogColumns) -> None:
         self._columns, self._roles, self._schema = columns, columns.roles, columns.schema
         times = TimeReader(self._schema.time_keys, self._schema.decimal)
-        self._records = Records(tables, columns, times)
+        self.records = Records(tables, columns, times)
         self._last_id = NO_ID
         self._letters: defaultdict[str, set[str]] = defaultdict(set)
-        # These three are about the batch that is being parsed.
-        self._batch: dict[str, TableColumn] = {}
+        self._image_dtypes: dict[str, np.dtype[Any]] = {}
+        self._batch: _Batch
+        # These two are about that batch.
         self._parsed: dict[str, Array] = {}
         self._empty_cells: list[tuple[TableColumn, Array]] = []
         if self._schema.labels:
@@ -177,15 +277,15 @@ class _RecordParser:
                     f"The schema gives labels for an action of several columns, "
                     f"{quoted_list(self._roles.action)}. Name one column."
                 )
-            self._records.labels["action"] = Labels(self._schema.labels)
+            self.records.labels["action"] = Labels(self._schema.labels)
 
     def parse(self) -> Records:
-        records, count = self._records, 0
+        records, count = self.records, 0
         spools: defaultdict[str, Spool] = defaultdict(Spool)
-        self._find_shapes()
+        conditions = [term.column for term in self._columns.filter.terms]
         for table in records.tables:
             records.starts.append(count)
-            for _ in self._read_batches(table, self._columns.used()):
+            for _ in self._read_batches(table, self._columns.used() + conditions):
                 parsed = self._parse_batch()
                 for name, rows in parsed.items():
                     _append(spools[name], rows, name, table)
@@ -197,45 +297,71 @@ class _RecordParser:
         records.arrays = arrays = {name: spool.finish() for name, spool in spools.items()}
         records.counters = {name: arrays.pop(f"step:{name}") for name in self._roles.step}
         records.possible_ids = {n: arrays.pop(f"id:{n}") for n in self._columns.possible_ids}
-        self._batch, self._parsed, self._empty_cells = {}, {}, []
+        del self._batch, self._parsed, self._empty_cells
         pa.default_memory_pool().release_unused()
         self._check_widths()
         return records
 
     def _read_batches(self, table: Table, names: list[str]) -> Iterator[None]:
-        """Make each of a table's batches the current one, under the first table's names."""
-        own = {name: table.header.find(name) or "" for name in names}
-        if absent := [name for name in names if not own[name]]:
+        """Make each of a table's batches the current one, under the log's names."""
+        columns, header, roles = self._columns, table.full_header(), self._roles
+        placing = roles.time + roles.episode
+        names = [name for name in names if name not in columns.foreign or name in placing]
+        wanted = {
+            name: name if name in placing else columns.own_names.get(name, name) for name in names
+        }
+        judged = {name: name for name in sorted(columns.filter.row_columns)}
+        found = {name: header.find(name) or "" for name in [*wanted.values(), *judged]}
+        if absent := [name for name, own in found.items() if not own]:
             raise InputError(
                 f"{table.source} has no column {quoted_list(absent)}, unlike "
-                f"{self._columns.header.source}. Add it, or leave that file out."
+                f"{columns.header.source}. Add it, or leave that file out. If it is another "
+                "source, list it under `join` in a schema."
             )
-        for batch in table.batches(list(dict.fromkeys(own.values()))):
-            self._parsed, self._empty_cells = {}, []
-            self._batch = {
-                name: TableColumn(table, found, batch.cells[found], batch.rows, self._letters[name])
-                for name, found in own.items()
-            }
+        for batch in table.batches(list(dict.fromkeys(found.values()))):
+            whole = {name: self._column(table, batch, own) for name, own in found.items()}
+            judgement = columns.filter.judge(whole, len(batch.rows), self._schema)
+            if batch.is_bad is not None:
+                judgement.is_bad[:] |= batch.is_bad
+            named = {name: whole[own] for name, own in wanted.items()}
+            self._batch, self._parsed, self._empty_cells = _Batch(batch, named, judgement), {}, []
             yield
 
-    def _find_shapes(self) -> None:
+    def _column(self, table: Table, batch: TableBatch, name: str) -> TableColumn:
+        places = batch.places.get(name)
+        rows = batch.rows if places is None else batch.rows[places]
+        return TableColumn(table, name, batch.cells[name], rows, self._letters[name], places)
+
+    def find_shapes(self) -> None:
         """Read on until each column has a filled cell, since an empty one shows no shape."""
-        vectors = [name for role in VECTOR_ROLES for name in getattr(self._roles, role)]
-        unknown = wanted = list(dict.fromkeys(vectors + self._roles.inputs + self._roles.keep))
-        for table in self._records.tables:
+        roles, columns = self._roles, self._columns
+        vectors = [name for role in VECTOR_ROLES for name in getattr(roles, role)]
+        wanted = dict.fromkeys(vectors + roles.planned_action + roles.inputs + roles.keep)
+        unknown = own = [name for name in wanted if name not in columns.foreign]
+        any_left_out = False
+        for table in self.records.tables if own else ():
             for _ in self._read_batches(table, unknown):
+                any_left_out |= bool((self._batch.left_out | self._batch.is_bad).any())
                 unknown = [name for name in unknown if not self._find_shape(name)]
                 if not unknown:
                     return
-        if len(unknown) < len(wanted):
+        if any_left_out:
+            hints = " ".join(problem.message for problem in columns.filter.warnings())
             raise InputError(
-                f"Every cell of {quoted_list(unknown)} in {self._records.source} is empty. Leave "
+                f"No value of {quoted_list(unknown)} in {self.records.source} is good and passes "
+                f"`where`. {hints or 'Change the schema.'}"
+            )
+        if len(unknown) < len(own) or (unknown and columns.own_names):
+            raise InputError(
+                f"Every cell of {quoted_list(unknown)} in {self.records.source} is empty. Leave "
                 "it out with `ignore` in a schema."
             )
 
     def _find_shape(self, name: str) -> bool:
         """Record a column's shape and whether it holds labels, if this batch shows them."""
-        records = self._records
+        records = self.records
+        if not len(self._batch[name].rows):
+            return False
         may_hold_labels = ["action"] if self._roles.action == [name] else []
         may_hold_labels += [f"kept:{name}"] if name in self._roles.keep else []
         if may_hold_labels and (
@@ -245,57 +371,80 @@ class _RecordParser:
                 records.labels.setdefault(role, Labels())
             records.shapes[name] = ()
             return True
-        values = self._parse_column(name)
+        values = self._parse_column(name, self._batch[name])
         if _is_all_empty(values):
             return False
         records.shapes[name] = values.shape[1:]
+        if values.ndim > 2:
+            self._image_dtypes[name] = values.dtype
         return True
 
     def _parse_batch(self) -> dict[str, Array]:
-        roles, formula = self._roles, self._columns.formula
-        parsed = {"row": next(iter(self._batch.values())).rows}
-        groups = {role: getattr(roles, role) for role in (*VECTOR_ROLES, "reward", *CHANCE_KEYS)}
-        groups |= {f"input:{name}": [name] for name in roles.inputs}
-        for role, names in (groups | {f"kept:{name}": [name] for name in roles.keep}).items():
-            if labels := self._records.labels.get(role):
-                codes = encode_labels(self._batch[names[0]], labels)
-                parsed[role] = self._noting_empty_cells(names[0], codes)[:, None]
-            elif names:
+        roles, batch = self._roles, self._batch
+        parsed = {"row": batch.rows, "left_out": batch.left_out}
+        for role, names in _value_groups(self._columns).items():
+            if labels := self.records.labels.get(role):
+                parsed[role] = self._read(names[0], partial(encode_labels, labels=labels))[:, None]
+            else:
                 parsed[role] = self._vector(role, names)
         for role in FLAG_ROLES:
             if getattr(roles, role):
                 parsed[role] = self._flags(role)
-        if formula and formula.terms:
-            parsed["terms"] = np.stack(list(map(self._term, formula.terms)), axis=1)
+        for array, terms in _term_groups(self._columns).items():
+            read = self._term if array == "terms" else self._condition_term
+            parsed[array] = np.stack(list(map(read, terms)), axis=1)
         parsed |= {f"step:{name}": self._counts(name) for name in roles.step}
         parsed |= {f"id:{name}": self._possible_ids(name) for name in self._columns.possible_ids}
         if roles.time:
-            parsed["without_time"] = self._records.times.read([self._batch[n] for n in roles.time])
-            self._refuse_empty(self._batch[roles.time[-1]], parsed["without_time"])
+            parsed["without_time"] = self.records.times.read([batch.whole[n] for n in roles.time])
+            self._refuse_empty(batch.whole[roles.time[-1]], parsed["without_time"])
         if roles.episode:
-            ids = parse_ids([self._batch[name] for name in roles.episode])
-            self._refuse_empty(self._batch[roles.episode[-1]], ids == NO_ID)
+            ids = parse_ids([batch.whole[name] for name in roles.episode])
+            self._refuse_empty(batch.whole[roles.episode[-1]], ids == NO_ID)
             parsed |= {"without_id": ids == NO_ID, "episode": self._hold_ids(ids)}
 
-        # A bare row may be a final observation, and an empty reading is just no reading.
-        parsed["bare"] = _are_bare(parsed)
-        for column, empty in () if self._schema.holds_readings else self._empty_cells:
-            self._refuse_empty(column, empty & ~parsed["bare"])
+        # A bare row may be a final observation. An empty reading is just no reading.
+        parsed["bare"] = ~batch.left_out & (not self._schema.holds_readings and _are_bare(parsed))
+        for column, empty in self._empty_cells:
+            self._refuse_empty(column, empty & ~column.pick(parsed["bare"]))
         return parsed
 
-    def _parse_column(self, name: str) -> Array:
+    def _read(self, name: str, parse: Callable[[TableColumn], Array]) -> Array:
+        """Parse a column's usable cells, and return values for every row of the batch."""
+        batch, shape = self._batch, self.records.shapes.get(name, ())
+        if name in self._columns.foreign:
+            return np.zeros((len(batch.rows), *shape))
+        column = batch[name]
+        values = (
+            parse(column)
+            if len(column.rows)
+            else np.zeros((0, *shape), self._image_dtypes.get(name))
+        )
+        if values.dtype.kind == "f":
+            empty = np.asarray(np.isnan(values).any(axis=tuple(range(1, values.ndim))))
+            if not self._schema.holds_readings:
+                self._empty_cells.append((column, empty))
+            elif (faults := are_faults(column, empty)).any():
+                values = np.array(values)
+                values[faults] = np.inf
+        return batch.spread(name, values)
+
+    def _parse_column(self, name: str, column: TableColumn) -> Array:
         fixes = {"action": _LABELS_FIX, "inputs": _INPUT_FIX, "propensity": _PROPENSITY_FIX}
         for role, fix in fixes.items():
             if name in getattr(self._roles, role):
-                return parse_numbers(self._batch[name], self._schema.decimal, fix)
-        return parse_numbers(self._batch[name], self._schema.decimal)
+                return parse_numbers(column, self._schema.decimal, fix)
+        return parse_numbers(column, self._schema.decimal)
 
     def _numbers(self, name: str) -> Array:
         """Return a column's numbers in its known shape. Several roles may read one column."""
-        if name in self._parsed:
-            return self._parsed[name]
-        column, values = self._batch[name], self._parse_column(name)
-        shape = self._records.shapes.setdefault(name, values.shape[1:])
+        if name not in self._parsed:
+            self._parsed[name] = self._read(name, lambda column: self._shaped(name, column))
+        return self._parsed[name]
+
+    def _shaped(self, name: str, column: TableColumn) -> Array:
+        values = self._parse_column(name, column)
+        shape = self.records.shapes.setdefault(name, values.shape[1:])
         if shape and _is_all_empty(values):
             values = np.full((len(values), *shape), np.nan)
         if values.size != len(values) * math.prod(shape):
@@ -306,9 +455,8 @@ class _RecordParser:
             )
         is_text = isinstance(column.cells, pa.Array) and pa.types.is_string(column.cells.type)
         if column.table.is_typed and not is_text:
-            self._records.typed.add(name)
-        self._parsed[name] = self._noting_empty_cells(name, values.reshape(len(values), *shape))
-        return self._parsed[name]
+            self.records.typed.add(name)
+        return values.reshape(len(values), *shape)
 
     def _vector(self, role: str, names: list[str]) -> Array:
         """Join a role's columns into flat rows. A single array of higher rank keeps its shape."""
@@ -332,12 +480,16 @@ class _RecordParser:
         """Return 1 where any of a role's flags is set, and else `EMPTY_FLAG` if one is empty."""
         flags = []
         for name in getattr(self._roles, role):
+            if not self._schema.holds_readings:  # A row that is left out may still end an episode.
+                self._batch.use_whole(name)
             column, values = self._batch[name], self._numbers(name)
             if values.size != len(values):
                 column.refuse(0, "a flag is one value. Name another column in a schema.")
             values = values.reshape(-1).astype(np.float64)
+            if self._schema.holds_readings:
+                values[np.isinf(values)] = np.nan
             column.refuse_any(
-                (values != 0) & (values != 1) & ~np.isnan(values),
+                column.pick((values != 0) & (values != 1) & ~np.isnan(values)),
                 "is not a flag. Write 0 or 1, or true or false, or `ignore` it in a schema.",
             )
             flags.append(
@@ -346,14 +498,32 @@ class _RecordParser:
         return np.where(np.max(flags, axis=0) > 0, 1, np.min(flags, axis=0)).astype(np.int8)
 
     def _term(self, term: Term) -> Array:
-        if term.equals is None:
-            return term.pick(self._numbers(term.column))
-        values = equals_label(self._batch[term.column], term.equals)
-        return self._noting_empty_cells(term.column, values)
+        name, word = term.column, term.equals
+        if name in self._columns.foreign:
+            return np.zeros(len(self._batch.rows))
+        if not len(self._batch[name].rows):  # Its shape may not be known yet.
+            return self._batch.spread(name, np.zeros(0))
+        if word is None:
+            return term.pick(self._numbers(name))
+        return self._read(name, lambda column: equals_label(column, word))
+
+    def _condition_term(self, term: Term) -> Array:
+        batch, name, schema = self._batch, term.column, self._schema
+        if not schema.holds_readings and term in batch.judged:
+            self._empty_cells.append((batch.whole[name], np.isnan(batch.judged[term])))
+            return batch.judged[term]
+        if term.equals is None or name in self._columns.foreign or not len(batch[name].rows):
+            return self._term(term)
+
+        def compare(column: TableColumn) -> Array:
+            values = self._columns.filter.compare(term, column)
+            return values if schema.holds_values else np.nan_to_num(values)
+
+        return self._read(name, compare)
 
     def _counts(self, name: str) -> Array:
         """Parse a step counter. One that is only named so, and holds other things, becomes NaN."""
-        column, is_given = self._batch[name], bool(self._schema.step)
+        column, is_given = self._batch.whole[name], bool(self._schema.step)
         no_counts = np.full(len(column.rows), np.nan)
         try:
             values = parse_numbers(column, self._schema.decimal)
@@ -369,9 +539,9 @@ class _RecordParser:
 
     def _possible_ids(self, name: str) -> Array:
         try:
-            return parse_ids([self._batch[name]])
+            return parse_ids([self._batch.whole[name]])
         except InputError:  # It holds vectors, and so it is no id.
-            return np.full(len(self._batch[name].rows), NO_ID)
+            return np.full(len(self._batch.rows), NO_ID)
 
     def _hold_ids(self, ids: Array) -> Array:
         """Give each row that has no id that of the row before."""
@@ -381,25 +551,19 @@ class _RecordParser:
         self._last_id = int(ids[-1])
         return ids
 
-    def _noting_empty_cells(self, name: str, values: Array) -> Array:
-        """Remember where a column is empty, for a check once the batch's bare rows are known."""
-        if values.dtype.kind == "f":
-            empty = np.isnan(values).reshape(len(values), -1).any(axis=1)
-            self._empty_cells.append((self._batch[name], np.asarray(empty)))
-        return values
-
     def _refuse_empty(self, column: TableColumn, empty: Array) -> None:
+        empty = empty & ~column.pick(self._batch.left_out)
         if not self._schema.allows_empty_cells and empty.any():
             column.refuse(int(empty.argmax()), EMPTY_CELL)
 
     def _check_widths(self) -> None:
-        arrays = self._records.arrays
+        arrays = self.records.arrays
         for role in ("observation", "action_mask"):
             now, after = arrays.get(role), arrays.get(f"next_{role}")
             if now is not None and after is not None and now[0].size != after[0].size:
                 names = quoted_list(getattr(self._roles, f"next_{role}"))
                 raise InputError(
-                    f"In {self._records.source}, the {role} has {counted(now[0].size, 'value')} "
+                    f"In {self.records.source}, the {role} has {counted(now[0].size, 'value')} "
                     f"and the next one, in {names}, has {after[0].size}. Name matching columns in "
                     f"a schema, as {role} and next_{role}."
                 )

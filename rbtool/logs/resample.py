@@ -1,104 +1,89 @@
-"""Logs whose rows are readings and not steps: rows at uneven times, and long tables.
+"""Making even steps from rows that are readings: rows at uneven times, and long tables."""
 
-`resample` makes even steps from such rows. A long table, with a row for each reading of each
-signal, is first given a column for each signal by `pivot`.
-"""
-
-import re
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from rbtool.data.limits import require_field_count
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
-from rbtool.logs.cells import as_text, matches
-from rbtool.logs.columns import LogColumns, is_reward, yaml_name
+from rbtool.logs.columns import is_reward
 from rbtool.logs.episodes import TIME_ROUNDING
-from rbtool.logs.names import Header, bare_key, natural_key
-from rbtool.logs.records import FLAG_ROLES, Records
-from rbtool.logs.row_arrays import group_rows, hold_values, run_ends, shifted, take
-from rbtool.logs.schema import LongSchema, Schema, UnnamedColumnsError, duration_text
-from rbtool.logs.table import Table, TableBatch, TableColumn
+from rbtool.logs.readings import Lacks, Readings
+from rbtool.logs.records import FLAG_ROLES, Records, Slot
+from rbtool.logs.row_arrays import Spool, blocks, build, find_rows, map_rows, run_ends, take
+from rbtool.logs.schema import duration_text
 from rbtool.wording import counted, quoted_list
 
 _MOST_STEPS_PER_ROW = 1000
-_ROUND_PERIODS = np.array([1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 21600, 86400])
-
-_NAME = re.compile(r"(tag|signal|sensor|variable|metric|channel|point|field)_?(name|id)?|name|key")
-_VALUE = re.compile(r"(tag_?)?val(ue)?|reading")
-_BAD_QUALITY = r"(?i)^bad"
-# In the quality codes of OPC DA, 192 is good, and those of bad readings are small.
-_OPC_GOOD, _OPC_BAD = "^192$", r"^[1-5]?\d$"
+_ROUND_PERIODS = np.array(
+    [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400]
+)
 
 
 def resample(records: Records) -> Records:
-    """Make a record for each multiple of `time.every`, or else for each time that the log has.
+    """Make a record for each multiple of `time.every`, or else for each time that the log has."""
+    readings, schema = Readings(records), records.columns.schema
+    keys, moments = schema.time_keys, readings.moments
+    seconds = take(readings.seconds, moments)
+    flags = {role: _flags(readings, role) for role in FLAG_ROLES if role in records.arrays}
+    flagged = np.any([np.zeros(len(moments), bool), *flags.values()], axis=0)
+    stops = take(readings.ends_id, moments) | flagged | _before_gaps(seconds, keys.max_gap)
+    rewards = _take_rewards(records)
 
-    Each value is the latest one at or before that time, so none comes from the future.
-    """
-    assert records.seconds is not None
-    arrays, schema, keys = records.arrays, records.columns.schema, records.columns.schema.time_keys
-    rows, ends_id = _readings_by_id(records)
-    holds = bool(schema.long) or schema.missing != "split"
-    if keys.rewards and not _logged_rewards(records):
-        raise InputError(
-            f"{records.source} has no reward column. Remove `time.rewards` from the schema."
-        )
-    rewards = [column[rows] for column in _logged_rewards(records)]
-    if holds:
-        rewards = _hold_readings(records, rows, ends_id, rewards)
-
-    # From here on there is one entry for each time, whose last row has all that was known by then.
-    latest = np.flatnonzero(run_ends(records.seconds[rows]) | ends_id)
-    earliest = np.append(0, latest[:-1] + 1)
-    flags = {
-        role: np.logical_or.reduceat(arrays[role][rows] > 0, earliest)
-        for role in FLAG_ROLES
-        if role in arrays
-    }
-    rewards = [np.add.reduceat(values, earliest) for values in rewards]
-    rows, ends_id = rows[latest], ends_id[latest]
-    seconds = records.seconds[rows]
-    flagged = np.any([np.zeros_like(ends_id), *flags.values()], axis=0)
-    gaps = np.diff(seconds, append=seconds[-1]) > (keys.max_gap or np.inf) + TIME_ROUNDING
-    stops = ends_id | flagged | gaps
-
-    # Each step picks the entry that holds its values.
-    picks, times = np.arange(len(rows)), seconds
+    # Each step shows one moment.
+    shown, times = find_rows(len(moments), lambda block: stops[block] | True), seconds
     if keys.period:
-        picks, times = _even_steps(seconds, stops, flagged, keys.period, records.source)
-    if holds:  # At the start, some signals have no reading yet.
-        is_whole = ~records.lack_values()[rows[picks]]
-        picks, times = picks[is_whole], times[is_whole]
-    if not len(picks):
+        shown, times = _even_steps(seconds, stops, flagged, keys.period, records.source)
+    if not len(shown):
         raise InputError(
-            f"No step of {records.source} has a reading of every column that is used. Give a "
-            "shorter `time.every`, or leave out the columns that are seldom read."
+            f"The rows of {records.source} span no multiple of `time.every`. Give a shorter one."
         )
+    picks = take(moments, shown)
+    origins = take(readings.rows, picks)
+    arrays = {name: take(values, origins) for name, values in records.arrays.items()}
+    lacks = readings.fill(arrays, picks, times)
 
-    origins = rows[picks]
-    fields = {name: take(values, origins) for name, values in arrays.items()}
-    fields |= {role: (flags[role][picks] & run_ends(picks)).astype(np.int8) for role in flags}
-    fields["bare"] = np.zeros(len(picks), bool)
+    if early := int(lacks.unread.sum()):  # At the start, some signals have no reading yet.
+        if not len(whole := find_rows(len(shown), lambda block: ~lacks.unread[block])):
+            raise InputError(
+                f"No step of {records.source} has a reading of {quoted_list(readings.unread)}. "
+                "Give a shorter `time.every`, or leave out the columns that are seldom read."
+            )
+        shown, times, origins = (take(one, whole) for one in (shown, times, origins))
+        arrays = {name: take(values, whole) for name, values in arrays.items()}
+        lacks = Lacks(*(marks[~lacks.unread] for marks in lacks))
+    arrays |= {role: (flags[role][shown] & run_ends(shown)).astype(np.int8) for role in flags}
     steps = replace(
-        records, arrays=fields, starts=[0], seconds=times, order=None, origins=(records, origins)
+        records, arrays=arrays, starts=[0], seconds=times, order=None, origins=(records, origins)
     )
-    _settle_rewards(steps, [_sum_into_steps(values, picks, stops) for values in rewards])
-    steps.note("resampled", _describe(schema, len(records), times - seconds[picks]))
+    for slot, logged in rewards:
+        sums = _sum_into_steps(logged, readings, shown, stops)
+        _settle_rewards(steps, slot, sums)
+        lacks.bad[:] |= np.isinf(slot.of(arrays)[:, 0])
+    steps.unusable += readings.unusable(lacks)
+    steps.note("resampled", _describe(readings, len(steps), early))
+    steps.notes += readings.warnings()
     return steps
+
+
+def usual_step(steps: Array) -> float | None:
+    """Return the usual size of these positive steps, or None if over a quarter are far from it."""
+    usual = float(np.median(steps))
+    return usual if np.mean(np.abs(steps - usual) < 0.45 * usual) >= 0.75 else None
+
+
+def suitable_period(pauses: Array) -> float:
+    """Return a round number of seconds that is about as long as the shorter of these pauses."""
+    if not 1 <= (quarter := float(np.quantile(pauses, 0.25))) <= _ROUND_PERIODS[-1]:
+        return float(f"{quarter:.1g}") if quarter < 1 else round(quarter / 86400) * 86400.0
+    return float(_ROUND_PERIODS[np.abs(np.log(_ROUND_PERIODS / quarter)).argmin()])
 
 
 def uneven_rows_error(records: Records, pauses: Array) -> InputError:
     """Return the refusal of a log whose rows are these uneven numbers of seconds apart."""
-    short, quarter, long = np.quantile(pauses, [0.1, 0.25, 0.9])
-    nearest = _ROUND_PERIODS[np.abs(np.log(_ROUND_PERIODS / quarter)).argmin()]
-    keys = f"every: {duration_text(nearest if quarter >= 1 else float(f'{quarter:.1g}'))}"
-    advice = ""
-    if _logged_rewards(records):
+    short, long = np.quantile(pauses, [0.1, 0.9])
+    keys, advice = f"every: {duration_text(suitable_period(pauses))}", ""
+    if reward_slots(records):
         keys += ", rewards: sum"
         advice = (
             " If a reward is a rate that lasts until the next row, put `hold` in place of `sum`."
@@ -113,42 +98,50 @@ def uneven_rows_error(records: Records, pauses: Array) -> InputError:
     )
 
 
-def _readings_by_id(records: Records) -> tuple[Array, Array]:
-    """Return the rows that have a time and an id, id after id, and mark each id's last one."""
-    arrays = records.arrays
-    rows = np.arange(len(records)) if records.order is None else records.order
-    rows = rows[~(arrays["without_time"] | arrays.get("without_id", False))[rows]]
-    if not len(rows):
-        raise InputError(f"No row of {records.source} has both a time and an id. Fill them in.")
-    grouping, is_last = group_rows(None if records.ids is None else records.ids[rows], len(rows))
-    return take(rows, grouping), is_last
+def reward_slots(records: Records) -> list[Slot]:
+    """Return the source's own column of rewards, or each such column that the formula reads."""
+    return [
+        slot
+        for slot in records.slots()
+        if slot.array == "reward" or (slot.array == "terms" and is_reward(slot.column))
+        if slot.column not in records.columns.foreign
+    ]
 
 
-def _logged_rewards(records: Records) -> list[Array]:
-    """Return a view of the reward's column, or of each such column that the formula reads."""
-    arrays, formula = records.arrays, records.columns.formula
-    if formula is None:
-        return [arrays["reward"][:, 0]] if "reward" in arrays else []
-    return [arrays["terms"][:, i] for i, term in enumerate(formula.terms) if is_reward(term.column)]
+def _flags(readings: Readings, role: str) -> Array:
+    """Mark the moments at which any row has a flag."""
+    flags, marks = readings.records.arrays[role], np.zeros(len(readings.moments), bool)
+    positions = find_rows(len(readings.rows), lambda block: flags[readings.rows[block]] > 0)
+    marks[np.searchsorted(readings.moments, positions)] = True
+    return marks
 
 
-def _hold_readings(
-    records: Records, rows: Array, ends_id: Array, rewards: list[Array]
-) -> list[Array]:
-    """Fill each empty cell with the latest reading, and return the rewards with 0 for theirs."""
-    rewards = [np.where(np.isfinite(values), values, 0) for values in rewards]
-    if records.columns.schema.time_keys.rewards == "sum":  # A sum waits for no first reading.
-        for column, values in zip(_logged_rewards(records), rewards, strict=True):
-            column[rows] = values
-    for values in records.float_arrays():
-        hold_values(values, shifted(ends_id, 1), rows)
+def _before_gaps(seconds: Array, longest: float | None) -> Array:
+    def marks(block: slice) -> Array:
+        part = seconds[block.start : block.stop + 1]
+        pauses = np.diff(part, append=part[-1])[: block.stop - block.start]
+        return pauses > (longest or np.inf) + TIME_ROUNDING
+
+    return build(len(seconds), marks)
+
+
+def _take_rewards(records: Records) -> list[tuple[Slot, Array]]:
+    """Return each column of rewards, with 0 for the rows that have no reading of it."""
+    schema, rewards = records.columns.schema, []
+    for slot in reward_slots(records):
+        logged = column = slot.of(records.arrays)[:, 0]
+        if schema.holds_values:
+            logged = map_rows(lambda values: np.where(np.isnan(values), 0, values), column)
+        if schema.time_keys.rewards == "sum":  # A sum waits for no first reading.
+            column[:] = logged
+        rewards.append((slot, logged))
     return rewards
 
 
 def _even_steps(
     seconds: Array, stops: Array, flagged: Array, period: float, source: object
 ) -> tuple[Array, Array]:
-    """Return, for each step, the place in `seconds` of its latest reading, and its own time."""
+    """Return, for each step, the place in `seconds` of its latest moment, and its own time."""
     lasts = np.flatnonzero(stops)
     firsts = np.append(0, lasts[:-1] + 1)
     lows = np.ceil((seconds[firsts] - TIME_ROUNDING) / period)
@@ -164,128 +157,67 @@ def _even_steps(
             f"{counted(len(seconds), 'time')} of {source}. Give a longer `time.every`, or a "
             "`time.max_gap` that leaves out the long pauses."
         )
-    picks, times = [], []
+    if not count:
+        return lasts[:0], seconds[:0]
+    places, times = Spool(), Spool()
     for first, last, low, high in zip(firsts, lasts, lows, highs, strict=True):
-        times.append(period * np.arange(low, high + 1))
-        known = np.searchsorted(seconds[first : last + 1], times[-1] + 2 * TIME_ROUNDING, "right")
-        picks.append(first + known - 1)
-    return np.concatenate(picks), np.concatenate(times)
+        for block in blocks(int(high - low + 1)):
+            own = period * (low + np.arange(block.start, block.stop))
+            known = np.searchsorted(seconds[first : last + 1], own + 2 * TIME_ROUNDING, "right")
+            places.append(first + known - 1)
+            times.append(own)
+    return places.finish(), times.finish()
 
 
-def _sum_into_steps(rewards: Array, picks: Array, stops: Array) -> Array:
-    """Add each time's reward to the first step that shows it, or else to its episode's last step.
+def _sum_into_steps(rewards: Array, readings: Readings, shown: Array, stops: Array) -> Array:
+    """Add each row's reward to the first step that shows it, or else to its episode's last step.
 
     Args:
-        picks: The place in `rewards` of each step's latest reading.
-        stops: Which times are the last of an episode.
+        shown: The moment that each step shows.
+        stops: Which moments are the last of an episode.
     """
-    episodes = np.cumsum(shifted(stops, 1))
-    first, end = (np.searchsorted(episodes[picks], episodes, side) for side in ("left", "right"))
-    steps = np.minimum(np.searchsorted(picks, np.arange(len(rewards))), end - 1)
-    has_steps = first < end
-    return np.bincount(steps[has_steps], rewards[has_steps], minlength=len(picks))
+    lasts = np.flatnonzero(stops)
+    bounds = np.append(0, np.searchsorted(shown, lasts, "right"))
+    sums = build(len(shown), lambda block: np.zeros(block.stop - block.start))
+    for block in blocks(len(readings.rows)):
+        values = rewards[readings.rows[block]]
+        earned = np.flatnonzero(values)
+        moments = np.searchsorted(readings.moments, block.start + earned)
+        episodes = np.searchsorted(lasts, moments)
+        first, end = bounds[episodes], bounds[episodes + 1]
+        steps = np.minimum(np.searchsorted(shown, moments), end - 1)
+        np.add.at(sums, steps[first < end], values[earned][first < end])
+    return sums
 
 
-def _settle_rewards(steps: Records, sums: list[Array]) -> None:
+def _settle_rewards(steps: Records, slot: Slot, sums: Array) -> None:
     """Replace the held rewards by their sums, if the schema says so. It must, where they differ."""
-    rule = steps.columns.schema.time_keys.rewards
-    for held, summed in zip(_logged_rewards(steps), sums, strict=True):
-        if rule == "sum":
-            held[:] = summed
-        elif rule is None and not np.array_equal(held, summed, equal_nan=True):
-            raise InputError(
-                f"{steps.source} does not show how its rewards are to be resampled. In the schema, "
-                "put `rewards: sum` under `time` if each logged reward was earned once, or "
-                "`rewards: hold` if it is a rate that lasts until the next reading."
-            )
+    rule, held = steps.columns.schema.time_keys.rewards, slot.of(steps.arrays)[:, 0]
+    if rule == "sum":
+        held[:] = sums
+    elif rule is None and not np.array_equal(held, sums, equal_nan=True):
+        raise InputError(
+            f"{steps.source} does not show how its rewards are to be resampled. In the schema, "
+            "put `rewards: sum` under `time` if each logged reward was earned once, or "
+            "`rewards: hold` if it is a rate that lasts until the next reading."
+        )
 
 
-def _describe(schema: Schema, rows: int, ages: Array) -> str:
-    """Say what resampling did, given the age of each step's latest reading."""
-    keys = schema.time_keys
+def _describe(readings: Readings, steps: int, early: int) -> str:
+    """Say what resampling did, given how many steps came before some column's first reading."""
+    keys = readings.records.columns.schema.time_keys
     spacing = f"{duration_text(keys.period)} apart" if keys.period else "one for each time"
     message = (
-        f"{counted(rows, 'row')} were resampled to {len(ages):,}, {spacing}. Each holds the latest "
-        "value of every column."
+        f"{counted(len(readings.records), 'row')} were resampled to {steps:,}, {spacing}. Each "
+        f"holds the latest value of every column.{readings.describe_ages()}"
     )
     if keys.rewards == "sum":
         message += " Only the rewards were summed."
-    if keys.period and not keys.max_gap:
+    if early:
         message += (
-            f" The log was silent for up to {ages.max():.4g} s. If the logger was down then, give "
-            "`time.max_gap`."
+            f" It left out {counted(early, 'step')} before the first reading of "
+            f"{quoted_list(readings.unread)}."
         )
+    if keys.period and not keys.max_gap:
+        message += " If the logger was ever down, give `time.max_gap`."
     return message
-
-
-def pivot(tables: Sequence[Table], long: LongSchema, ignored: Sequence[str]) -> list[Table]:
-    """Give every one of some long tables a column for each signal that any of them has."""
-    parts = [_PivotedTable(table, long, ignored) for table in tables]
-    signals = sorted({signal for part in parts for signal in part.signals}, key=natural_key)
-    for part in parts:
-        part.header = Header(part.source, part.header.columns + signals)
-    return list(parts)
-
-
-def refuse_long_table(tables: Sequence[Table], schema: Schema) -> None:
-    """Advise the `long` key, if the tables have columns that are named as if they need it."""
-    names, values = (
-        [column for column in tables[0].header.columns if pattern.fullmatch(bare_key(column))]
-        for pattern in (_NAME, _VALUE)
-    )
-    if schema.long or not (names and values):
-        return
-    long = LongSchema(name=names[0], value=values[0])
-    header = pivot(tables, long, ())[0].header
-    # The schema may name signals that are not there, so the draft starts anew.
-    drafted = Schema(long=long, time=schema.time, decimal=schema.decimal, encoding=schema.encoding)
-    raise UnnamedColumnsError(
-        f"{header.source} looks like a long table, with a row for each reading of a signal.",
-        f"In a schema, put `long: {{name: {yaml_name(long.name)}, value: {yaml_name(long.value)}}}`"
-        ", the time between steps as in `time: {every: 1min}`, and the signals that are the "
-        f"`action` and the `observation`. It then has {quoted_list(header.columns, 20)}.",
-        LogColumns(header, drafted).draft("action"),
-    )
-
-
-class _PivotedTable(Table):
-    """A long table, row for row. A signal's column is empty in the rows of other signals."""
-
-    def __init__(self, table: Table, long: LongSchema, ignored: Sequence[str]) -> None:
-        self._table, header = table, table.header
-        self._name, self._value = header.require("long", [long.name, long.value])
-        self._quality = header.find("quality")
-        if any(self._quality in header.matching(pattern) for pattern in ignored):
-            self._quality = None
-        self._own = [self._name, self._value, *filter(None, [self._quality])]
-        super().__init__(table.source, [name for name in header.columns if name not in self._own])
-        self.format, self.is_typed, self.oddities = table.format, table.is_typed, table.oddities
-        self.decimal, self.delimiter = table.decimal, table.delimiter
-        self.has_checksums = table.has_checksums
-
-        self.signals: set[str] = set()
-        self._bad_quality = _BAD_QUALITY
-        for batch in table.batches(self._own):
-            self.signals.update(filter(None, self._texts(batch, self._name).unique().to_pylist()))
-            require_field_count(table.source, len(self.signals))
-            if self._quality and matches(self._texts(batch, self._quality), _OPC_GOOD).any():
-                self._bad_quality = f"{_BAD_QUALITY}|{_OPC_BAD}"
-
-    def batches(self, columns: Sequence[str]) -> Iterator[TableBatch]:
-        self.skipped = {}
-        shared = [name for name in columns if name in self._table.header.columns]
-        for batch in self._table.batches(list(dict.fromkeys(self._own + shared))):
-            signals, values = self._texts(batch, self._name), batch.cells[self._value]
-            values = pa.array(values.tolist()) if isinstance(values, np.ndarray) else values
-            if self._quality:
-                is_bad = matches(self._texts(batch, self._quality), self._bad_quality)
-                signals = pc.if_else(is_bad, "", signals)
-                self.skip("bad-quality", batch.rows[is_bad])
-            cells = {name: batch.cells[name] for name in shared}
-            for name in set(columns) - set(shared):
-                cells[name] = pc.if_else(pc.equal(signals, name), values, None)
-            yield TableBatch(cells, batch.rows)
-        self.skipped = self._table.skipped | self.skipped
-
-    def _texts(self, batch: TableBatch, name: str) -> pa.Array:
-        return as_text(TableColumn(self._table, name, batch.cells[name], batch.rows))

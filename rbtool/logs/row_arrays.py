@@ -84,6 +84,13 @@ def map_rows(function: Callable[[Array], Array], values: Array) -> Array:
     return build(len(values), lambda block: function(values[block]), 16 * values[0].size)
 
 
+def find_rows(count: int, marks: Callable[[slice], Array]) -> Array:
+    """Return the numbers of the rows that `marks` marks, a block at a time."""
+    if not count:
+        return np.zeros(0, np.int64)
+    return build(count, lambda block: block.start + np.flatnonzero(marks(block)))
+
+
 def take(values: Array, rows: Array | None) -> Array:
     """Return `values[rows]`. Here and in the rest of this package, None is every row in order."""
     return values if rows is None else build(len(rows), lambda block: values[rows[block]])

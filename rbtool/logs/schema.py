@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from numbers import Real
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import yaml
@@ -22,11 +22,21 @@ from pydantic import AfterValidator, BeforeValidator
 from rbtool.data.damage import DECODING_ERRORS
 from rbtool.errors import InputError, nearest, one_line
 from rbtool.logs.names import label_key
-from rbtool.options import Count, Finite, OptionError, Options, Positive, Wanted, Whole
+from rbtool.options import (
+    Count,
+    Finite,
+    OptionError,
+    Options,
+    Positive,
+    PositiveOrZero,
+    Wanted,
+    Whole,
+)
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 CHANCE_KEYS = ("propensity", "planned_action")
 """The keys with which a log records its own randomisation. Their values belong to one action."""
+_DURATION_KEYS = ("max_gap", "every", "max_age", "max_outage", "delay")
 _UNIT_WORDS = {"sec": "s", "second": "s", "m": "min", "minute": "min", "hr": "h", "hour": "h"}
 _UNIT_WORDS |= {"day": "d", "millisecond": "ms"}
 _AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]+)\s*")
@@ -94,6 +104,12 @@ def _are_distinct(names: tuple[str, ...]) -> bool:
     return 0 < len(names) == len(set(names))
 
 
+def _stay_inside(paths: tuple[str, ...]) -> bool:
+    return not any(
+        path.anchor or ".." in path.parts or not path.parts for path in map(PurePath, paths)
+    )
+
+
 def _codec_name(name: str) -> str:
     try:
         "".encode(name)
@@ -113,6 +129,17 @@ Names: TypeAlias = Annotated[
 ]
 Duration: TypeAlias = Annotated[
     Positive, BeforeValidator(_to_seconds), Wanted("a duration above 0, such as 90s or 1h30min")
+]
+Delay: TypeAlias = Annotated[
+    PositiveOrZero, BeforeValidator(_to_seconds), Wanted("a duration, such as 0s or 1h30min")
+]
+Sheets: TypeAlias = Annotated[
+    tuple[Text, ...], _ONE_OR_MORE, Wanted("a sheet's name, a pattern or a list", _are_distinct)
+]
+Files: TypeAlias = Annotated[
+    tuple[Text, ...],
+    _ONE_OR_MORE,
+    Wanted("a file inside the data's folder, a pattern such as lab*.xlsx or a list", _stay_inside),
 ]
 Bounds: TypeAlias = Annotated[tuple[Annotated[Finite, _FROM_TEXT], ...], _ONE_OR_MORE]
 Changes: TypeAlias = Annotated[tuple[Annotated[Positive, _FROM_TEXT], ...], _ONE_OR_MORE]
@@ -134,6 +161,25 @@ class SchemaSection(Options):
             blank = {field.name for field in fields(cls) if keys.get(field.name) is None}
             keys = {name: value for name, value in keys.items() if name not in blank}
         return super().from_keys(keys)
+
+    def to_keys(self) -> dict[str, Any]:
+        """Return the keys that are given, as a schema's file has them."""
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {
+            key: _written(value, is_duration=key in _DURATION_KEYS)
+            for key, value in given.items()
+            if value is not None and value != ()
+        }
+
+
+def _written(value: Any, *, is_duration: bool) -> Any:
+    if isinstance(value, SchemaSection):
+        return value.to_keys()
+    if isinstance(value, dict):
+        return {key: _written(one, is_duration=is_duration) for key, one in value.items()}
+    if isinstance(value, tuple):
+        return value[0] if len(value) == 1 else list(value)
+    return duration_text(value) if is_duration and isinstance(value, float) else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +222,10 @@ class TimeSchema(SchemaSection):
     unit: Annotated[Literal["ns", "us", "ms", "s", "min", "h", "d"], _ANY_CASE] | None = None
     every: Duration | Annotated[Literal["row"], _ANY_CASE] | None = None
     rewards: Annotated[Literal["sum", "hold"], _ANY_CASE] | None = None
+    max_age: Duration | dict[Text, Duration] | None = None
+    """How long a reading counts, for every column or for each that is named."""
+    max_outage: Duration | None = None
+    """How long the last good reading stands in for bad ones."""
 
     @classmethod
     def from_keys(cls, keys: Any) -> Self:
@@ -215,6 +265,33 @@ class LongSchema(SchemaSection):
         super().__post_init__()
         if self.name == self.value:
             raise OptionError("", "must name two columns, as in {name: tag, value: value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinSchema(SchemaSection):
+    """An entry under `join`: a further source, whose latest values are added to each step."""
+
+    file: Files = ()
+    sheet: Sheets = ()
+    long: LongSchema | None = None
+    time: TimeSchema | None = None
+    delay: Delay | None = None
+    """How long after its time a value became known."""
+    where: Text | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: Encoding | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.file or self.sheet):
+            raise OptionError("", "must have a `file`, or a `sheet` of the log's own workbook.")
+        for key in ("every", "max_gap", "rewards"):
+            if getattr(self.time, key, None):
+                raise OptionError(
+                    f"time.{key}",
+                    "is about the steps, so it belongs under the schema's own `time`. To limit "
+                    "how long a value is held, give `max_age`.",
+                )
 
 
 def _to_action_entries(value: Any) -> Any:
@@ -269,6 +346,10 @@ class Schema(SchemaSection):
     decimal: Literal[".", ","] | None = None
     encoding: Encoding | None = None
     long: LongSchema | None = None
+    file: Files = ()
+    sheet: Sheets = ()
+    where: Text | None = None
+    join: dict[Text, JoinSchema] | None = None
     axes: Axes | None = None
     effects: dict[Text, dict[Text, Direction]] | None = None
 
@@ -282,8 +363,10 @@ class Schema(SchemaSection):
         if self.terminated is False and (self.ends == "terminal" or self.time_limit):
             other = "time_limit" if self.time_limit else "ends: terminal"
             raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")
-        if self.time_keys.rewards and not self.holds_readings:
-            raise InputError("`time.rewards` needs `long` or a period as `time.every`. Remove it.")
+        for key in ("max_age", "max_outage") if self.join else ("max_age", "max_outage", "rewards"):
+            if getattr(self.time_keys, key) and not self.holds_readings:
+                fix = "Move it into an entry of `join`" if self.join else "Remove it"
+                raise InputError(f"`time.{key}` needs `long` or a period as `time.every`. {fix}.")
         for key in ("step", "next_observation", *CHANCE_KEYS, "shift_flags", "reset_rows"):
             if self.holds_readings and getattr(self, key):
                 other = "long" if self.long else "time.every"
@@ -308,6 +391,13 @@ class Schema(SchemaSection):
         return bool(self.long or self.time_keys.period)
 
     @property
+    def holds_values(self) -> bool:
+        """Whether an empty cell stands for its column's latest value."""
+        if self.holds_readings:
+            return bool(self.long) or self.missing != "split"
+        return self.missing == "hold"
+
+    @property
     def allows_empty_cells(self) -> bool:
         return self.missing in ("split", "hold")
 
@@ -317,6 +407,26 @@ class FileSchema(Schema):
     """A schema that knows its file, so that a folder's schema is not read as part of its log."""
 
     path: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSchema(Schema):
+    """The schema by which a joined source is read. Its rows are always readings."""
+
+    @classmethod
+    def of(cls, entry: JoinSchema, log: Schema) -> Self:
+        """Combine an entry of `join` with those keys of the log that concern every source."""
+        own = {key: value for key, value in vars(entry).items() if key != "delay"}
+        shared = {key: getattr(log, key) for key in ("observation", "inputs", "action", "missing")}
+        return cls(**own | shared | {"time": entry.time or TimeSchema()}, ignore=log.ignore)
+
+    @property
+    def holds_readings(self) -> bool:
+        return True
+
+    @property
+    def holds_values(self) -> bool:
+        return True
 
 
 def load_schema(source: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> Schema:

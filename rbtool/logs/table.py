@@ -1,10 +1,10 @@
 """The one table type that every kind of file is read as, and Parquet as its simplest kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,10 @@ class TableBatch(NamedTuple):
     cells: dict[str, Cells]
     rows: Array
     """The number by which messages refer to each row."""
+    places: Mapping[str, Array] = {}
+    """For each signal of a long table: the rows of the batch that its cells are from."""
+    is_bad: Array | None = None
+    """Marks the rows that a long table itself calls bad readings."""
 
 
 class Table(ABC):
@@ -40,6 +44,14 @@ class Table(ABC):
     """The decimal mark that the first rows of a text file show."""
     delimiter: str | None = None
     """What separates the cells of a text file."""
+    sheet: str | None = None
+    """The sheet's name, if its workbook has other tables too."""
+    signals: Collection[str] = ()
+    """The columns that were made from the names in a long table."""
+    hidden: Sequence[str] = ()
+    """The columns that a long table's signals were made from. Only a filter can read them."""
+    value_column: str | None = None
+    """The one of those that holds the values."""
 
     def __init__(self, source: object, columns: Sequence[str]) -> None:
         require_field_count(source, len(columns))
@@ -52,6 +64,10 @@ class Table(ABC):
     @abstractmethod
     def batches(self, columns: Sequence[str]) -> Iterator[TableBatch]:
         """Yield the named columns in batches, each with at least one row."""
+
+    def full_header(self) -> Header:
+        """Return the header with the `hidden` columns too."""
+        return Header(self.source, [*self.header.columns, *self.hidden])
 
     def place(self, row: int) -> str:
         """Say where a row is. Rows of text count from 1, as in an editor, and others from 0."""
@@ -74,6 +90,32 @@ class TableColumn:
     rows: Array
     letters: set[str] = field(default_factory=set)
     """The single letters that were read as true or false, in this batch and in earlier ones."""
+    places: Array | None = None
+    """The rows of the batch that its cells are from, unless it has a cell for each."""
+
+    def only(self, kept: Array) -> Self:
+        """Return the column without the cells that are not marked."""
+        if kept.all():
+            return self
+        cells = self.cells[kept] if isinstance(self.cells, np.ndarray) else self.cells.filter(kept)
+        places = np.flatnonzero(kept) if self.places is None else self.places[kept]
+        return replace(self, cells=cells, rows=self.rows[kept], places=places)
+
+    def pick(self, of_batch: Array) -> Array:
+        """Return each cell's entry in an array that has one for each row of the batch."""
+        return of_batch if self.places is None else of_batch[self.places]
+
+    def spread(self, values: Array, rows: int) -> Array:
+        """Put each cell's values in its place among the batch's rows. The others get NaN."""
+        if self.places is None:
+            return values
+        if values.ndim > 2 and values.dtype.kind != "f":  # An image is too large to widen.
+            spread = np.zeros((rows, *values.shape[1:]), values.dtype)
+        else:
+            dtype = values.dtype if values.dtype.kind == "f" else np.float64
+            spread = np.full((rows, *values.shape[1:]), np.nan, dtype)
+        spread[self.places] = values
+        return spread
 
     def place(self, index: int) -> str:
         return f"{self.table.place(int(self.rows[index]))}, column {shown(self.name)}"

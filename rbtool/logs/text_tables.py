@@ -11,8 +11,8 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, cast
 
@@ -32,7 +32,8 @@ from rbtool.logs.schema import Schema
 from rbtool.logs.table import Table, TableBatch, cells_from_objects, plain_cells
 from rbtool.wording import counted
 
-_SAMPLE_BYTES, _SAMPLE_LINES = 64 << 10, 200
+SAMPLE_LINES = 200
+_SAMPLE_BYTES = 64 << 10
 # A header's few accents cannot tell one code page from another, so the rest take a schema key.
 _NARROW_ENCODINGS = ["utf_8", "cp1252"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
@@ -52,11 +53,11 @@ def open_text_table(path: Path, schema: Schema) -> Table | None:
     if not (encoding := schema.encoding or _find_encoding(path)):
         return None
     with _open_text(path, encoding) as file:
-        lines = list(itertools.islice(iter(lambda: file.readline(1 << 20), ""), _SAMPLE_LINES))
+        lines = list(itertools.islice(iter(lambda: file.readline(1 << 20), ""), SAMPLE_LINES))
     start = "".join("".join(filter(_is_json_line, lines))[:4096].split())
     if start.startswith(('{"', '[{"')):
         return JsonTable(path, encoding, is_array=start[0] == "[")
-    layout = _find_layout(lines, schema)
+    layout = find_layout(lines, schema)
     return layout and CsvTable(path, encoding, layout, schema.allows_empty_cells)
 
 
@@ -121,10 +122,12 @@ class CsvLayout(NamedTuple):
     """The first rows of data."""
 
 
-def _find_layout(lines: Sequence[str], schema: Schema) -> CsvLayout | None:
+def find_layout(
+    lines: Sequence[str], schema: Schema, delimiters: Iterable[str] = _DELIMITERS
+) -> CsvLayout | None:
     """Find the separator and the row that together make the most convincing header."""
     best, best_score = None, 0
-    for delimiter in _DELIMITERS:
+    for delimiter in delimiters:
         try:
             rows = [row for row in _split_rows(lines, delimiter) if _filled(row[1])]
         except csv.Error:
@@ -203,7 +206,7 @@ class CsvTable(Table):
     delimiter: str
 
     def __init__(
-        self, path: Path, encoding: str, layout: CsvLayout, allows_short_rows: bool
+        self, path: Path | str, encoding: str, layout: CsvLayout, allows_short_rows: bool
     ) -> None:
         super().__init__(path, [name for name in layout.names if name])
         self._path, self._encoding, self._layout = path, encoding, layout
@@ -226,7 +229,7 @@ class CsvTable(Table):
     def batches(self, columns: Sequence[str]) -> Iterator[TableBatch]:
         self.skipped = {}
         places = {name: self._layout.names.index(name) for name in columns}
-        with _open_text(self._path, self._encoding) as file:
+        with self._open() as file:
             for _ in range(self._layout.data_start):
                 file.readline()
             line = self._layout.data_start + 1
@@ -240,6 +243,9 @@ class CsvTable(Table):
                 if len(rows):
                     chosen = {name: plain_cells(cells[place]) for name, place in places.items()}
                     yield TableBatch(chosen, rows)
+
+    def _open(self) -> AbstractContextManager[IO[str]]:
+        return _open_text(Path(self._path), self._encoding)
 
     def _blocks(self, file: IO[str]) -> Iterator[str]:
         """Yield the text in blocks of whole lines, which end outside any quotes."""

@@ -79,6 +79,8 @@ class TimeReader:
         self.keys = keys
         """The schema's keys, with `unit` and `day_first` filled in once the cells show them."""
         self.is_dated = self.is_time_of_day = self.has_local = self.has_absolute = False
+        self.has_clock = False
+        """Whether any time is more than a date."""
         self.example = ""
         """The first cell that is not empty."""
         self._given, self._decimal = keys, decimal
@@ -101,6 +103,7 @@ class TimeReader:
         self._seconds.append(np.where(empty, np.nan, times.seconds))
         self._is_local.append(is_local)
         self._date_codes.append(np.broadcast_to(times.dates, len(empty)).astype(np.int32))
+        self.has_clock |= bool((times.seconds[~empty] % SECONDS["d"]).any())
         self.has_local |= bool(is_local.any())
         self.has_absolute |= bool((~is_local & ~empty).any())
         if not self.example and not empty.all():

@@ -1,6 +1,8 @@
 """Reading Minari's data beside Minari, and how inspecting and converting scale with the steps."""
 
 import importlib.util
+import itertools
+import resource
 import shutil
 import subprocess
 import sys
@@ -30,7 +32,9 @@ def run(rounds: int, steps: int = STEPS) -> str:
     if not all(map(importlib.util.find_spec, ("minari", "pyarrow"))):
         sys.exit("This suite needs Minari. Run: bash scripts/setup interchange,tables")
     with tempfile.TemporaryDirectory() as scratch:
-        parts = [measure(Path(scratch), rounds, steps) for measure in (_reading, _scaling)]
+        parts = [
+            measure(Path(scratch), rounds, steps) for measure in (_reading, _scaling, long_table)
+        ]
     return "\n\n".join(parts)
 
 
@@ -72,6 +76,27 @@ def _scaling(scratch: Path, rounds: int, steps: int) -> str:
     return table(["Time and peak anonymous memory", *seconds, "Times as long", *peaks], rows)
 
 
+def long_table(scratch: Path, rounds: int, rows: int) -> str:
+    """Inspect a historian's export in the order of time, and one that is sorted by tag."""
+    sizes, orders, measurements = (rows, 10 * rows), ("time", "tag"), {}
+    for size, order in itertools.product(sizes, orders):
+        path = scratch / f"{order}{size}.csv"
+        _make(f"long-by-{order}", path, size, min(size, 100_000))
+        command = [RBTOOL, "inspect-buffer", path, "--schema", path.with_suffix(".yaml")]
+        measurements[f"{order} {size}"] = _time_and_memory(command, scratch / "unused")
+    found, lines = medians(measurements, rounds), []
+    for order in orders:
+        cells = [f"`inspect-buffer`, sorted by {order}"]
+        for unit, digits in (("CPU seconds", 1), ("MB", 0)):
+            small, large = (found[f"{order} {size} {unit}"] for size in sizes)
+            cells += [f"{small:.{digits}f}", f"{large:.{digits}f}", f"{large / small:.1f}"]
+        lines.append(cells)
+    seconds, peaks = (
+        [f"{unit}, {size:,} rows" for size in sizes] for unit in ("CPU seconds", "MB")
+    )
+    return table(["A long table", *seconds, "Times as long", *peaks, "Times as much"], lines)
+
+
 def _make(kind: str, path: Path, steps: int, length: int) -> None:
     print(f"Writing {steps:,} steps as {kind}", file=sys.stderr)
     module = "scripts.benchmarks.contenders.dataset_work"
@@ -83,7 +108,7 @@ def _time_and_memory(command: Sequence[str | Path], target: Path) -> Measurement
 
     def measure() -> dict[str, float]:
         with tempfile.TemporaryFile("w+") as output:
-            start, peak = time.perf_counter(), 0
+            start, cpu_start, peak = time.perf_counter(), _children_cpu_seconds(), 0
             with subprocess.Popen(command, stdout=output, stderr=output) as process:
                 while process.poll() is None:
                     peak = max(peak, _anonymous_bytes(process.pid))
@@ -93,9 +118,18 @@ def _time_and_memory(command: Sequence[str | Path], target: Path) -> Measurement
                 output.seek(0)
                 sys.exit(f"{' '.join(map(str, command))} failed:\n{output.read()}")
         shutil.rmtree(target, ignore_errors=True)
-        return {"seconds": seconds, "MB": peak / 1e6}
+        return {
+            "seconds": seconds,
+            "CPU seconds": _children_cpu_seconds() - cpu_start,
+            "MB": peak / 1e6,
+        }
 
     return measure
+
+
+def _children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def _anonymous_bytes(pid: int) -> int:

@@ -1,6 +1,7 @@
 """Writing small logs, and reading their steps as lists."""
 
 import numpy as np
+import openpyxl
 
 from rbtool.data.steps import concatenate, dotted
 from rbtool.sources import open_source
@@ -34,3 +35,16 @@ def csv(folder, rows, name="log.csv"):
 def as_npz(path, **arrays):
     with path.open("wb") as file:
         np.savez_compressed(file, **arrays)
+
+
+def workbook(path, **sheets):
+    """Write each list of rows as a sheet. One whose name starts with "hidden" is."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name.startswith("hidden") else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path

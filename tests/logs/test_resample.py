@@ -1,5 +1,7 @@
 """Long tables, and logs whose rows are not evenly spaced in time."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -50,11 +52,74 @@ def test_a_long_table_gives_the_latest_good_reading_at_each_step(tmp_path, form)
     for number, part in enumerate(parts[form]):
         part.to_csv(tmp_path / f"{number}.csv", index=False)
     read = Read(tmp_path, LONG)
-    assert read["observation"] == [70.5, 71.5, 71.5, 73.5, 73.5]
-    assert (read["action"], read["ids"]) == ([0, 1, 1, 1, 1], [0] * 5)
-    assert (np.array(read["timestamp"]) - START.timestamp()).tolist() == [60, 120, 180, 240, 300]
-    assert "1 bad-quality row" in read.notes["skipped_rows"].message
+    assert read["observation"] == [70.5, 71.5, 73.5, 73.5]
+    assert (read["action"], read["ids"]) == ([0, 1, 1, 1], [0, 0, 1, 1])
+    assert (np.array(read["timestamp"]) - START.timestamp()).tolist() == [60, 120, 240, 300]
+    assert read["missing"] == [0, 1, 0, 1]
+    assert re.search("'temp' had 1 bad reading.* 1 of 5 steps", read.notes["bad_readings"].message)
     read.assert_equals(Read(tmp_path, read.data.inferred_schema()))
+
+
+def with_time(**keys):
+    return LONG | {"time": LONG["time"] | keys}
+
+
+@pytest.mark.parametrize(("outage", "count"), [("49s", 4), ("50s", 5)])
+def test_a_good_value_stands_in_for_a_bad_one_only_as_long_as_the_schema_says(outage, count):
+    observations = Read(readings(), with_time(max_outage=outage))["observation"]
+    assert observations == [70.5, *[71.5] * (count - 3), 73.5, 73.5]
+    assert len(Read(readings(), LONG | {"missing": "hold"})["ids"]) == 4
+
+
+@pytest.mark.parametrize("value", ["I/O Timeout", "Shutdown", "#VALUE!", "inf"])
+def test_a_fault_in_place_of_a_value_is_a_bad_reading(value):
+    frame = readings().drop(columns="quality").replace({"value": {"0": value}})
+    assert Read(frame, LONG)["observation"] == [70.5, 71.5, 73.5, 73.5]
+
+
+def test_a_fault_is_no_label_and_a_bad_reading_needs_no_value():
+    frame = readings()
+    frame.loc[5, "value"] = None
+    frame.loc[len(frame)] = [at(250), "pump", "Comm Fail", "Good"]
+    read = Read(frame, LONG)
+    assert read["observation"] == [70.5, 71.5, 73.5]
+    assert read.data.metadata.action_labels == ["OFF", "ON"]
+
+
+def test_a_reading_counts_only_up_to_its_age():
+    schema = with_time(max_age={"temp": "60s"}) | {"ignore": "quality"}
+    read = Read(readings(), schema)
+    assert read["observation"] == [70.5, 71.5, 0, 73.5]
+    assert "1 of 5 steps" in read.notes["old_readings"].message
+    read.assert_equals(Read(readings(), read.data.inferred_schema()))
+    with pytest.raises(InputError, match=r"no column 'tmp'.*time\.max_age.*'temp'"):
+        Read(readings(), with_time(max_age={"tmp": "1h"}))
+
+
+def test_a_signal_that_falls_silent_gets_a_warning():
+    frame = log(60.0 * np.arange(99), act=np.arange(99) % 2)
+    frame.loc[20:, "obs"] = np.nan
+    note = Read(frame, {"time": {"every": "1min"}}).notes["held_too_long"]
+    assert note.severity == "warning"
+    assert re.search("'obs' is usually read every 60s.*held for 79min", note.message)
+
+
+@pytest.mark.parametrize("order", ["ts", "tag"])
+def test_each_signal_passes_twice_through_a_repeated_hour(order):
+    times = pd.date_range("2025-10-25 23:00", periods=12, freq="20min", tz="UTC")
+    local = times.tz_convert("Europe/Berlin").tz_localize(None)
+    wide = pd.DataFrame({"ts": times, "local": local, "temp": np.arange(12), "pump": np.arange(12)})
+    long = wide.melt(["ts", "local"], var_name="tag").sort_values(order, kind="stable")
+    schema = with_time(every="20min", column="local", zone="Europe/Berlin")
+    read = Read(long.drop(columns="ts"), schema)
+    assert read["observation"] == read["action"] == list(range(12))
+
+
+def test_a_signal_is_not_taken_for_an_id():
+    frame = readings().replace({"tag": {"temp": "run"}})
+    assert Read(frame, LONG)["observation"] == [70.5, 71.5, 73.5, 73.5]
+    with pytest.raises(InputError, match="`episode` names 'mode', which only some rows"):
+        Read(frame, LONG | {"episode": "mode"})
 
 
 def test_quality_may_be_ignored():
@@ -182,7 +247,7 @@ def test_a_reward_that_two_long_files_share_is_summed_once(tmp_path):
     frame = frame.sort_values("ts")
     frame[:8].to_csv(tmp_path / "a.csv", index=False)
     frame[5:].to_csv(tmp_path / "b.csv", index=False)
-    read = Read(tmp_path, LONG | {"time": {"every": "1min", "rewards": "sum"}})
+    read = Read(tmp_path, with_time(rewards="sum", max_outage="1min"))
     assert read["reward"] == [0, 0, 5, 0, 0]
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,14 @@ from rbtool.data.steps import ACTION, EPISODE_ID, NEXT_OBSERVATION, OBSERVATION,
 OBSERVATIONS = spaces.Box(-np.inf, np.inf, (OBSERVATION_SIZE,))
 ACTIONS = spaces.Box(-1, 1, (ACTION_SIZE,))
 LOGGED_OBSERVATIONS = 4
+LONG_SCHEMA = """
+long: {name: tag, value: value}
+time: {every: 15s}
+where: TIC.MODE == "AUTO"
+observation: "*.PV"
+action: TIC.SP
+reward: "-abs(next.TI0.PV) - abs(TIC.SP - prev.TIC.SP)"
+"""
 
 
 def episodes(steps, length):
@@ -77,6 +86,41 @@ def write_csv(path, walks):
             csv.write_csv(pa.table(columns), file, csv.WriteOptions(include_header=number == 0))
 
 
+def write_long(path, walks, by_tag):
+    """A historian's export, with a row for each step. Its schema is saved beside it.
+
+    Ten sensors, a setpoint and a mode take turns, a second apart. One reading in 5,000 is bad.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    from pyarrow import csv
+
+    tags, start, parts = pa.array([*(f"TI{n}.PV" for n in range(10)), "TIC.SP", "TIC.MODE"]), 0, []
+    for observations, _, rewards, _ in walks:
+        rows = start + np.arange(len(rewards))
+        turn, start = rows % len(tags), start + len(rows)
+        readings = pa.array(observations[rows - rows[0], turn].round(2)).cast("string")
+        modes = pc.if_else(rows % 100_000 < 2000, "MAN", "AUTO")
+        columns = {
+            "timestamp": np.datetime64("2025-01-01") + rows.astype("timedelta64[s]"),
+            "tag": tags.take(turn),
+            "value": pc.if_else(turn < len(tags) - 1, readings, modes),
+            "quality": pc.if_else(rewards < 2e-4, "Bad", "Good"),
+        }
+        parts.append(pa.table(columns))
+    whole = pa.concat_tables(parts)
+    if by_tag:
+        whole = pa.concat_tables(whole.filter(pc.field("tag") == tag) for tag in tags)
+    csv.write_csv(whole, path, csv.WriteOptions(quoting_style="none"))
+    path.with_suffix(".yaml").write_text(LONG_SCHEMA)
+
+
 kind, path, steps, length = sys.argv[1:]
-write = {"buffer": write_buffer, "minari": write_minari, "csv": write_csv}[kind]
+write = {
+    "buffer": write_buffer,
+    "minari": write_minari,
+    "csv": write_csv,
+    "long-by-time": partial(write_long, by_tag=False),
+    "long-by-tag": partial(write_long, by_tag=True),
+}[kind]
 write(Path(path), episodes(int(steps), int(length)))
