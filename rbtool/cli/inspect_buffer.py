@@ -35,7 +35,8 @@ def inspect_buffer(
     ] = False,
     html: Annotated[str | None, option("FILE", "Also write a web page with plots.")] = None,
     write_schema: Annotated[
-        str | None, option("FILE", "Write how a log was read, as a schema that you can edit.")
+        str | None,
+        option("FILE", "Write how a log was read as a schema, or a draft if it needs one."),
     ] = None,
     episode: Annotated[
         int | None, option("N", "Print only the steps of episode N, counted from 0.")

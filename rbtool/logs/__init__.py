@@ -2,12 +2,16 @@
 
 Start with `log.py`, which is the outline of the pipeline. Its stages have a file each:
 
-1. `files` opens the tables: `table`, `text_tables`, `array_tables` and `episode_arrays`.
-2. `columns` gives each column its role, and `records` parses them with `cells` and `times`.
-3. `clocks` settles the times, `order` sorts the rows, and `resample` spaces them evenly.
+1. `files` opens the tables: `table`, `text_tables`, `workbooks`, `array_tables`, `episode_arrays`
+   and `long_tables`.
+2. `columns` gives each column its role, and `records` parses them with `cells` and `times`, as far
+   as `filters` lets them through.
+3. `clocks` settles the times, and `order` sorts the rows. `resample` spaces them evenly, and
+   `joins` adds other sources' values. Both look up the latest `readings`.
 4. `episodes` cuts them into episodes, at the `boundaries` that a table shows.
 5. `formula` computes the rewards, and `actions` describes the actions.
 6. `causes` has the rules for outside inputs, propensities and planned actions.
 
-A `schema` steers every stage. With `repairs`, data of any other format enters at stage 4.
+A `schema` steers every stage, and `drafts` proposes one. With `repairs`, data of any other format
+enters at stage 4.
 """

@@ -155,7 +155,7 @@ class JoinedSource:
             raise InputError(
                 f"{steps.source} has times such as {ours.example}, and {records.source} such as "
                 f"{theirs.example}, so they cannot be joined. Give both dates, or both the time "
-                "since one start."
+                "since one start. If the numbers are a spreadsheet's days, format them as dates."
             )
         lacks_zone = [one.has_local and not one.keys.zone for one in (ours, theirs)]
         if lacks_zone[0] != lacks_zone[1]:

@@ -30,6 +30,8 @@ def pivot(tables: Sequence[Table], long: LongSchema, ignored: Sequence[str]) -> 
     """Give every one of some long tables a column for each signal that any of them has."""
     parts = [_PivotedTable(table, long, ignored) for table in tables]
     signals = sorted({signal for part in parts for signal in part.signals}, key=natural_key)
+    if not signals:
+        raise InputError(f"No row of {tables[0].source} names a signal. Give a log with readings.")
     for part in parts:
         part.signals, part.header = set(signals), Header(part.source, part.header.columns + signals)
         part.hidden = [name for name in part.hidden if name not in part.signals]

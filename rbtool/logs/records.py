@@ -348,8 +348,8 @@ class _RecordParser:
         if any_left_out:
             hints = " ".join(problem.message for problem in columns.filter.warnings())
             raise InputError(
-                f"No value of {quoted_list(unknown)} in {self.records.source} is good and passes "
-                f"`where`. {hints or 'Change the schema.'}"
+                f"No value of {quoted_list(unknown)} in {self.records.source} is filled, is good "
+                f"and passes `where`. {hints or 'Check the file and the schema.'}"
             )
         if len(unknown) < len(own) or (unknown and columns.own_names):
             raise InputError(

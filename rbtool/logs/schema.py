@@ -1,7 +1,7 @@
 """The schema: what a log cannot say about itself, and the repairs that other data needs.
 
-docs/logs.md explains each key. This file has the types of the keys' values, then the schema and
-its sections, and then the reading of its YAML file.
+docs/logs.md and docs/plant-files.md explain each key. This file has the types of the keys' values,
+then the schema and its sections, and then the reading of its YAML file.
 """
 
 import codecs
