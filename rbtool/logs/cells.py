@@ -20,6 +20,7 @@ from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
 from rbtool.logs.actions import Labels
 from rbtool.logs.names import id_key, label_key
+from rbtool.logs.row_arrays import are_empty
 from rbtool.logs.table import Cells, Table, TableColumn, plain_cells
 from rbtool.wording import counted
 
@@ -315,7 +316,7 @@ def equals_label(column: TableColumn, label: str) -> Array:
 def are_filled(column: TableColumn) -> Array:
     cells = column.cells
     if isinstance(cells, np.ndarray):
-        return ~np.isnan(cells).all(axis=tuple(range(1, cells.ndim)))
+        return ~are_empty(cells)
     if pa.types.is_string(cells.type):
         return matches(cells, r"\S")
     return ~np.asarray(cells.is_null(nan_is_null=True))

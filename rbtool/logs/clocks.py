@@ -104,8 +104,8 @@ def _localize(records: Records, seconds: Array, is_local: Array, zone: str) -> N
     for night in nights.values():
         rows, delays = map(np.array, zip(*(night[::-1] if is_newest_first else night), strict=True))
         if records.columns.schema.holds_readings:
-            series = np.split(np.arange(len(rows)), np.flatnonzero(~_adjoin(rows, ambiguous)) + 1)
-            is_second = np.concatenate([_may_be_second_pass(seconds[rows[one]]) for one in series])
+            runs = np.split(np.arange(len(rows)), np.flatnonzero(~_adjoin(rows, ambiguous)) + 1)
+            is_second = np.concatenate([_may_be_second_pass(seconds[rows[one]]) for one in runs])
         else:
             is_second = _are_second_pass(seconds[rows])
         seconds[rows] += delays * is_second

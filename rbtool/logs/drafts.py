@@ -30,6 +30,9 @@ from rbtool.logs.times import TimeReader
 from rbtool.wording import counted, shown
 
 _SAMPLED_ROWS, _FEWEST_PAUSES, _MOST_WORDS = 20_000, 10, 30
+_ALIKE = 0.75
+"""Two tables of one source share more than this part of their columns."""
+_Part = tuple[Path, Table]
 _GOOD = re.compile(r"good.*|ok|valid|192")
 _MANUAL = re.compile(r"i?man|manu[ae]l(ly)?|hand")
 
@@ -42,17 +45,14 @@ class Proposal:
     remarks: list[str] = field(default_factory=list)
 
 
-def propose(tables: Sequence[tuple[Path, Table]], schema: Schema, folder: Path | None) -> Proposal:
+def propose(tables: Sequence[_Part], schema: Schema, folder: Path | None) -> Proposal:
     """Propose the keys that the schema lacks.
 
     Args:
         tables: Every table of the data, with its file.
         folder: The folder that holds them, if the data is a folder.
     """
-    groups = defaultdict(list)
-    for path, table in tables:
-        groups[frozenset(map(name_key, table.header.columns))].append((path, table))
-    sources = [_Source(parts, schema) for parts in groups.values()]
+    sources = [_Source(parts, schema) for parts in _group_by_columns(tables)]
     if schema.join or schema.file or not sources:
         return Proposal()
     log = max(sources, key=_Source.likeness) if sources[1:] else sources[0]
@@ -83,6 +83,16 @@ def propose(tables: Sequence[tuple[Path, Table]], schema: Schema, folder: Path |
     return proposal
 
 
+def _group_by_columns(tables: Sequence[_Part]) -> list[list[_Part]]:
+    """Group the tables of each source. A later export may have gained a few columns."""
+    groups: dict[frozenset[str], list[_Part]] = {}
+    for path, table in tables:
+        own = frozenset(map(name_key, table.header.columns))
+        alike = (keys for keys in groups if len(keys & own) > _ALIKE * len(keys | own))
+        groups.setdefault(next(alike, own), []).append((path, table))
+    return list(groups.values())
+
+
 def _propose_join(
     proposal: Proposal, source: "_Source", log: "_Source", files: set[Path], folder: Path | None
 ) -> None:
@@ -91,17 +101,14 @@ def _propose_join(
     if source.files != log.files:
         base = folder or Path(os.path.commonpath([path.absolute().parent for path in files]))
         entry = {"file": _file_key(source.files, files, base)} | entry
-    stem = name_key(
-        table.sheet if source.files == log.files and table.sheet else source.files[0].stem
-    )
+    is_sheet = source.files == log.files and table.sheet
+    stem = name_key(str(table.sheet) if is_sheet else source.files[0].stem)
     name = re.sub(r"[\d_]+$", "", stem) or "source"
     name += str(len(entries) + 1) if name in entries else ""
     entries[name] = entry
     if len(source.pauses) >= _FEWEST_PAUSES and not source.long:
-        longer = float(np.quantile(source.pauses, 0.9))
-        entry.setdefault("time", {})["max_age"] = duration_text(
-            3 * suitable_period(np.array([longer]))
-        )
+        longer = suitable_period(np.quantile(source.pauses, [0.9]))
+        entry.setdefault("time", {})["max_age"] = duration_text(3 * longer)
     clock, own_clock = source.sample[0], log.sample[0]
     if clock.is_dated and own_clock.has_clock and not clock.has_clock:
         entry["delay"] = "1d"
@@ -131,7 +138,7 @@ def _file_key(own: Sequence[Path], files: set[Path], folder: Path) -> str | list
 class _Source:
     """Some tables with the same columns, and what their cells show."""
 
-    def __init__(self, parts: Sequence[tuple[Path, Table]], schema: Schema) -> None:
+    def __init__(self, parts: Sequence[_Part], schema: Schema) -> None:
         self.files = list(dict.fromkeys(path for path, _ in parts))
         self.tables, self._schema = [table for _, table in parts], schema
         self._header = header = self.tables[0].header
@@ -141,14 +148,11 @@ class _Source:
             self._roles = LogColumns(header, Schema()).roles
             self._has_action |= bool(self._roles.action)
         self._fits_long = bool(schema.long and header.find(schema.long.name))
-        self.long = (
-            schema.long if self._fits_long else None if self._has_action else guess_long(header)
-        )
-        given = [header.find(name) for name in schema.time_keys.column]
-        self._is_time_given = bool(given) and all(given)
-        self._named_time = (
-            [one for one in given if one] if self._is_time_given else time_columns(header)
-        )
+        self.long = schema.long if self._fits_long else None
+        if not (self._fits_long or self._has_action):
+            self.long = guess_long(header)
+        given = [name for name in map(header.find, schema.time_keys.column) if name]
+        self._named_time = given or time_columns(header)
 
     def likeness(self) -> tuple[bool, bool, bool, int]:
         """Return a key that is highest for the source that sets the steps."""
@@ -169,23 +173,11 @@ class _Source:
 
     def period(self) -> float | None:
         """Return a time between steps, if the rows are readings and not steps already."""
-        roles, pauses = self._roles, self.pauses
-        if not len(pauses):
+        if not len(pauses := self.pauses) or not (self.long or self._holds_readings()):
             return None
-        if not self.long:
-            is_counted = any(map(is_step_counter, self._header.columns))
-            is_simulated = (
-                is_counted or (roles and roles.next_observation) or not self.sample[0].is_dated
-            )
-            is_uneven = (
-                len(pauses) >= _FEWEST_PAUSES and not usual_step(pauses) and np.median(pauses) >= 1
-            )
-            if is_simulated or not (is_uneven or self._is_sparse()):
-                return None
         usual = float(np.median(pauses))
-        return (
-            round(usual, 6) if np.isclose(pauses, usual).mean() >= 0.75 else suitable_period(pauses)
-        )
+        is_exact = np.isclose(pauses, usual).mean() >= 0.75
+        return round(usual, 6) if is_exact else suitable_period(pauses)
 
     def conditions(self) -> Iterator[tuple[str, str]]:
         """Yield a condition and a remark for each column that marks bad or manual rows."""
@@ -227,19 +219,14 @@ class _Source:
     @cached_property
     def sample(self) -> tuple[TimeReader, Array]:
         """The first times of the signal that is read most often, and what read them."""
-        keys = (
-            self._schema.time_keys
-            if self._is_time_given or not self._schema.time_keys.column
-            else TimeSchema()
-        )
-        for tried in (keys, TimeSchema(), TimeSchema(day_first=True)) if self.time else ():
-            with contextlib.suppress(
-                InputError
-            ):  # Their spacing shows even if their dates are in doubt.
-                reader = TimeReader(tried, self._schema.decimal)
+        # Their spacing shows even if the day and the month are in doubt.
+        tries = self._schema.time_keys, TimeSchema(), TimeSchema(day_first=True)
+        for keys in tries if self.time else ():
+            with contextlib.suppress(InputError):
+                reader = TimeReader(keys, self._schema.decimal)
                 if sum(len(reader.read(columns)) for columns in self._time_cells()):
                     return reader, reader.finish()[0]
-        return TimeReader(keys, None), np.zeros(0)
+        return TimeReader(TimeSchema(), None), np.zeros(0)
 
     @cached_property
     def pauses(self) -> Array:
@@ -253,11 +240,18 @@ class _Source:
     @cached_property
     def _filled(self) -> dict[str, float]:
         """The share of the first rows in which each column but the time has a value."""
-        batch, names = (
-            self._first_batch,
-            [one for one in self._header.columns if one not in self.time],
-        )
+        batch, names = self._first_batch, [n for n in self._header.columns if n not in self.time]
         return {one: are_filled(self._column(batch, one)).mean() for one in names} if batch else {}
+
+    def _holds_readings(self) -> bool:
+        """Tell whether its rows are uneven or mostly empty, and are no simulator's steps."""
+        (clock, seconds), pauses = self.sample, self.pauses
+        restarts = not clock.is_dated and (np.diff(seconds) < 0).any()
+        is_counted = any(map(is_step_counter, self._header.columns))
+        if restarts or is_counted or (self._roles and self._roles.next_observation):
+            return False
+        is_uneven = len(pauses) >= _FEWEST_PAUSES and not usual_step(pauses)
+        return (is_uneven and float(np.median(pauses)) >= 1) or self._is_sparse()
 
     def _is_sparse(self) -> bool:
         """Tell whether most cells are empty, as where only changes are logged."""

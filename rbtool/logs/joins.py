@@ -23,7 +23,7 @@ from rbtool.logs.order import order_rows
 from rbtool.logs.readings import NO_READING, Readings
 from rbtool.logs.records import Records
 from rbtool.logs.resample import reward_slots
-from rbtool.logs.row_arrays import build, take
+from rbtool.logs.row_arrays import blocks, build, take
 from rbtool.logs.schema import JoinSchema, Schema, SourceSchema, duration_text
 from rbtool.logs.table import Table
 from rbtool.wording import counted, quoted_list, shown
@@ -116,13 +116,7 @@ class JoinedSource:
         self._require_held_rewards(steps, records)
         readings, delay = Readings(records), self._delay or 0.0
         times = build(len(steps), lambda block: np.asarray(steps.seconds)[block] - delay)
-        longest_pause = build(
-            len(readings.rows),
-            lambda block: np.diff(readings.seconds[block.start : block.stop + 1]).max(
-                initial=0, keepdims=True
-            ),
-        ).max()
-        until = readings.seconds.max() + longest_pause + TIME_ROUNDING
+        until = readings.seconds.max() + _longest_pause(readings.seconds) + TIME_ROUNDING
         lacks = readings.fill(steps.arrays, _picks(readings, steps.ids, times), times, until)
         if lacks.unread.all() or (times.min() > until and lacks.old.all()):
             raise InputError(
@@ -190,6 +184,11 @@ class JoinedSource:
             f"`join.{self.name}`."
         )
         return [Problem("repeated_times", "warning", message)]
+
+
+def _longest_pause(seconds: Array) -> float:
+    parts = (seconds[block.start : block.stop + 1] for block in blocks(len(seconds)))
+    return max(float(np.diff(part).max(initial=0)) for part in parts)
 
 
 def _picks(readings: Readings, ids: Array | None, times: Array) -> Array:

@@ -16,7 +16,16 @@ from rbtool.logs.episodes import TIME_ROUNDING
 from rbtool.logs.filters import columns_of
 from rbtool.logs.names import Header
 from rbtool.logs.records import Records, Slot
-from rbtool.logs.row_arrays import are_finite, blocks, build, find_rows, group_rows, run_ends, take
+from rbtool.logs.row_arrays import (
+    are_empty,
+    are_finite,
+    blocks,
+    build,
+    find_rows,
+    group_rows,
+    run_ends,
+    take,
+)
 from rbtool.logs.schema import SECONDS, duration_text
 from rbtool.wording import counted, quoted_list, shown
 
@@ -118,27 +127,22 @@ class Readings:
     ) -> None:
         values, name = slot.of(self.records.arrays), slot.column
         read = self._read_positions(values)
-        is_bad = build(max(1, len(read)), lambda one: np.isinf(values[self.rows[read[one]]]).any(1))
+        is_bad = build(max(1, len(read)), lambda one: _are_bad(values[self.rows[read[one]]]))
         if is_bad.any():
             self._bad_readings[name] = read[is_bad]
         good = read[~is_bad] if self._schema.time_keys.max_outage and is_bad.any() else None
-        oldest = 0.0
+        oldest, max_age = 0.0, self._max_ages.get(name)
+        blank = np.nan if target.dtype.kind == "f" else 0
         for block in blocks(len(picks), 64 + values[0].nbytes):
             found, now = self._latest(read, picks[block]), times[block]
             if good is not None:
                 found = self._bridged(found, self._latest(good, picks[block]), read, now)
             is_read, latest = found != NO_READING, values[self.rows[found]]
-            target[block] = np.where(
-                is_read[:, None], latest, np.nan if target.dtype.kind == "f" else 0
-            )
+            target[block] = np.where(is_read[:, None], latest, blank)
             ages = np.where(is_read & are_finite(latest), now - self.seconds[found], 0)
-            is_old = (
-                ages > self._max_ages[name] + TIME_ROUNDING
-                if name in self._max_ages
-                else now > until
-            )
+            is_old = now > until if max_age is None else ages > max_age + TIME_ROUNDING
             lacks.unread[block] |= ~is_read
-            lacks.bad[block] |= is_read & np.isinf(latest).any(axis=1)
+            lacks.bad[block] |= is_read & _are_bad(latest)
             lacks.old[block] |= is_old
             oldest = max(oldest, ages[~is_old].max(initial=0))
             if not is_read.all():
@@ -147,7 +151,7 @@ class Readings:
                 self._too_old[name] = None
         self._oldest[name] = oldest
         pauses = np.diff(self.seconds[read[:_SAMPLED_READINGS]])
-        if name not in self._max_ages and (pauses > 0).sum() >= _FEWEST_READINGS:
+        if max_age is None and (pauses > 0).sum() >= _FEWEST_READINGS:
             longer = float(np.quantile(pauses[pauses > 0], 0.9))
             if oldest > _SUSPECT_AGE * longer:
                 self._suspect[name] = longer
@@ -156,7 +160,7 @@ class Readings:
         """Return the positions that have a reading. Unless values are held, that is all of them."""
         is_any = not self._schema.holds_values
         return find_rows(
-            len(self.rows), lambda block: is_any | ~np.isnan(values[self.rows[block]]).all(axis=1)
+            len(self.rows), lambda block: is_any | ~are_empty(values[self.rows[block]])
         )
 
     def _latest(self, positions: Array, picks: Array) -> Array:
@@ -227,6 +231,10 @@ def _rows_by_id(records: Records) -> tuple[Array, Array]:
         None if records.ids is None else take(records.ids, rows), len(rows)
     )
     return take(rows, grouping), is_last
+
+
+def _are_bad(values: Array) -> Array:
+    return np.asarray(np.isinf(values).any(axis=1))
 
 
 def _rounded(seconds: float) -> str:

@@ -102,9 +102,9 @@ class RepairedDataset(Dataset):
             first = next(self._read_source())
 
         self._actions = self._reward = self._causes = None
-        entries = (schema.action or {}).values()
-        if first and any(entry.low or not entry.max_change for entry in entries):
-            self._actions = _ActionRepair(schema.action, first, source)
+        entries = schema.action or {}
+        if first and any(entry.low or not entry.max_change for entry in entries.values()):
+            self._actions = _ActionRepair(entries, first, source)
             source.use_action_space(self._actions.space)
         self._copy_from_source()
         if first and schema.reward is not None:

@@ -31,9 +31,10 @@ def resample(records: Records) -> Records:
     rewards = _take_rewards(records)
 
     # Each step shows one moment.
-    shown, times = find_rows(len(moments), lambda block: stops[block] | True), seconds
     if keys.period:
         shown, times = _even_steps(seconds, stops, flagged, keys.period, records.source)
+    else:
+        shown, times = build(len(moments), lambda one: np.arange(one.start, one.stop)), seconds
     if not len(shown):
         raise InputError(
             f"The rows of {records.source} span no multiple of `time.every`. Give a shorter one."

@@ -135,6 +135,11 @@ def are_finite(rows: Array) -> Array:
     return np.asarray(np.isfinite(rows).all(axis=tuple(range(1, rows.ndim))))
 
 
+def are_empty(rows: Array) -> Array:
+    """Mark the rows whose values are all NaN."""
+    return np.asarray(np.isnan(rows).all(axis=tuple(range(1, rows.ndim))))
+
+
 def require_finite(rows: Array, key: Key, place: Callable[[int], str]) -> None:
     """Refuse a field with NaN or infinity. `place` says where one of its rows is from."""
     if not (is_finite := are_finite(rows)).all():

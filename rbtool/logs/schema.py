@@ -416,9 +416,11 @@ class SourceSchema(Schema):
     @classmethod
     def of(cls, entry: JoinSchema, log: Schema) -> Self:
         """Combine an entry of `join` with those keys of the log that concern every source."""
-        own = {key: value for key, value in vars(entry).items() if key != "delay"}
-        shared = {key: getattr(log, key) for key in ("observation", "inputs", "action", "missing")}
-        return cls(**own | shared | {"time": entry.time or TimeSchema()}, ignore=log.ignore)
+        keys = {key: value for key, value in vars(entry).items() if key != "delay"}
+        for key in ("observation", "inputs", "action", "missing", "ignore"):
+            keys[key] = getattr(log, key)
+        keys["time"] = entry.time or TimeSchema()
+        return cls(**keys)
 
     @property
     def holds_readings(self) -> bool:
