@@ -8,6 +8,7 @@ the simulator's memory, and the policy only what it observes. docs/model-based.m
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ from rbtool.options import Count, Fraction, Positive, PositiveOrZero, Range
 CLONING_STEPS = 2000
 _CLONING_ROWS, _CLONING_RATE = 256, 3e-3
 _MEASURED_ROWS = 8192
+_MOST_CLONED_FEATURES = 1 << 26
+"""With a long history, cloning goes round fewer batches, so that they fit in memory."""
 _LEAST_CLONING = 0.1
 """The share of the cloning that the actor gets even where the simulator is exact."""
 _FIRST_NOISE, _LEAST_NOISE, _UPDATES_TO_SETTLE = 0.5, 0.15, 30
@@ -150,7 +153,8 @@ class ModelBased(BaseAgent):
     def _learn_to_clone(self) -> None:
         """Fit the clone to the logged actions, and start a new actor near it."""
         head, generator = self.policy.actions, self.random.generator
-        observations, actions = self.practice.examples(CLONING_STEPS * _CLONING_ROWS, generator)
+        rows = min(CLONING_STEPS * _CLONING_ROWS, _MOST_CLONED_FEATURES // self.policy.encoder.size)
+        observations, actions = self.practice.examples(rows, generator)
         if len(self.logged_spread):
             self.logged_spread = ((actions.amax(dim=0) - actions.amin(dim=0)) / 2).clamp(min=0.01)
         if not self.updates:
@@ -160,10 +164,10 @@ class ModelBased(BaseAgent):
         batches = list(zip(whitened, actions.split(_CLONING_ROWS), strict=True))
 
         def fit(network: Network, share: float) -> float:
-            """Learn from a share of the batches, and return the loss on the last tenth of those."""
+            """Take a share of the cloning's steps, and return the loss in their last tenth."""
             optimizer, losses = Adam(network.flat, _CLONING_RATE, beta2=0.95), []
-            count = math.ceil(share * len(batches))
-            for done, (observation, action) in enumerate(batches[:count]):
+            count = math.ceil(share * CLONING_STEPS)
+            for done, (observation, action) in enumerate(islice(cycle(batches), count)):
                 optimizer.set_rate(_CLONING_RATE * min(1, 2 - 2 * done / count))
                 optimizer.minimise(loss := head.cloning_loss(network.at(observation), action))
                 losses.append(loss.detach())

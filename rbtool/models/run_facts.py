@@ -27,7 +27,7 @@ class LoggedRange(TypedDict):
 
     low: list[Finite]
     high: list[Finite]
-    values: NotRequired[list[int]]
+    values: NotRequired[list[Annotated[int, Range(-(2**63), 2**64)]]]
     """Each value that the log has of a Discrete leaf."""
 
 

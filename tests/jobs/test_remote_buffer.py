@@ -66,6 +66,7 @@ def test_losing_every_shard_fails_and_says_what_is_saved(cli, pretend_ray):
     [
         "env=cartpole sampler=prioritized env.num_envs=3 storage=memmap",
         "env=pendulum agent=calql sampler=prioritized_slice",
+        "env=cartpole agent=dqn agent.history=2",
         pytest.param(
             "env=cartpole agent=dqn sampler=without_replacement buffer.frame_stack=2",
             marks=pytest.mark.campaign,
