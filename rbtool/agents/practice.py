@@ -81,7 +81,8 @@ class Practice:
     def situations(self, count: int, generator: torch.Generator) -> Tensor:
         """Draw all that the simulator knows at some logged rows, as `Runs.situation` has it."""
         rows = self._draw_rows(count, generator)
-        return self._known(self.simulator.start(rows[None]), self._observed(rows))
+        past = self._log.past(self._signature, self._log.sequence[rows.numpy()])
+        return self._known(self.simulator.start(rows[None]), past)
 
     @property
     def unsureness(self) -> float:
@@ -169,7 +170,8 @@ class Practice:
     def _known(self, now: Situation, leaves: list[Tensor]) -> Tensor:
         """Return all that the simulator knows of some runs, as [runs, features].
 
-        Under a `max_change`, their future also depends on where the actuators stand.
+        Under a `max_change`, their future also depends on where the actuators stand, which the
+        last of the leaves says.
         """
         last = now.state[..., :0].float()
         if self._signature.change_limit is not None:

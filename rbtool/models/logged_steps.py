@@ -250,11 +250,15 @@ class LoggedSteps:
             self._observed(key, rows, signature, successors).reshape(len(rows), *stack, *shape)
             for key, shape in signature.frame_shapes.items()
         ]
-        if past := signature.past_actions:
-            earlier, is_known = past.action_rows(self.links.previous, rows, after=successors)
-            actions = signature.action_columns.split(self._vectors(ACTION, earlier.ravel()))
-            leaves += signature.leaves_of_past(actions, torch.from_numpy(is_known))
-        return leaves
+        return leaves + self.past(signature, rows, successors=successors)
+
+    def past(self, signature: Signature, rows: Array, *, successors: bool = False) -> list[Tensor]:
+        """Return those of the `observed` leaves that hold a policy's last actions."""
+        if (history := signature.past_actions) is None:
+            return []
+        earlier, is_known = history.action_rows(self.links.previous, rows, after=successors)
+        actions = signature.action_columns.split(self._vectors(ACTION, earlier.ravel()))
+        return signature.leaves_of_past(actions, torch.from_numpy(is_known))
 
     def next_rows(self, rows: Array) -> Array:
         """Return the row after each, or the row itself at the end of an episode."""

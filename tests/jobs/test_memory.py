@@ -126,6 +126,13 @@ def test_each_offline_agent_remembers_keeps_the_limit_and_resumes(cli, keys, has
     assert 1.9 < act({"temp": 20}).item() <= 2
 
 
+def test_a_frame_stack_can_keep_a_limit_too(cli, hasty_practice):
+    write_log()
+    line = f"train data=log.csv schema=schema.yaml agent=model_based agent.run_steps=4 {TINY}"
+    cli.ok(f"{line} buffer.frame_stack=2 train.steps=1 out=r")
+    assert 1.9 < rbtool.load_policy("r").start(action=0)([20]).item() <= 2
+
+
 def test_a_clone_learns_a_controller_that_needs_its_past(cli):
     temps = np.sin(np.arange(3000) / 40) + 0.5 * np.sin(np.arange(3000) / 17)
     heats = 15 * np.diff(temps, prepend=temps[0]) + np.random.default_rng(0).normal(0, 0.2, 3000)

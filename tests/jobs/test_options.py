@@ -108,7 +108,7 @@ def test_reference_scores_travel_from_the_data_to_the_evaluation(cli):
 def test_video(cli, data, file):
     pytest.importorskip("pygame")
     ffmpeg = pytest.importorskip("imageio_ffmpeg")
-    cli.ok(f"train data=d out=r {SMALL} train.steps=1")
+    cli.ok(f"train data=d out=r {SMALL} train.steps=1 agent.history=2")
     steps = cli.json(f"evaluate r --episodes 1 --video {file}")["return"]["mean"]
     assert ffmpeg.count_frames_and_secs(file)[1] == pytest.approx(steps / 50, abs=0.05)
     assert "already exists" in cli.refused(f"evaluate r --video {file}")
