@@ -11,7 +11,9 @@ from rbtool.analysis.drawing import as_svg, page_style, short_names
 from rbtool.analysis.episodes import walk
 from rbtool.analysis.sample import as_vectors
 from rbtool.analysis.summary import Summary, is_discrete
+from rbtool.data.action_parts import labels_of
 from rbtool.data.dataset import Dataset
+from rbtool.data.spaces import leaf_spaces
 from rbtool.data.statistics import histogram
 from rbtool.data.steps import (
     ACTION,
@@ -93,17 +95,23 @@ def _plot_actions(summary: Summary) -> Iterator[Plot]:
     names = _column_names(summary, ACTION)[:_MOST_PANELS]
     state_names = _column_names(summary, OBSERVATION)[:3] if len(names) == 1 else []
     figure, panels = _new_figure(len(names) + len(state_names))
-    for column, name in enumerate(names):
-        _draw_histogram(panels[column], _sampled(name, summary), actions[:, column])
-        for bound in (np.ravel(getattr(space, side, ())) for side in ("low", "high")):
-            if len(bound) == actions.shape[1] and abs(bound[column]) < 1e30:
-                line = float(bound[column]) / _unit(actions[:, column])
-                panels[column].axvline(line, color="grey", linestyle="--")
-    labels = summary.metadata.action_labels
-    if labels and len(labels) <= _MOST_BARS and is_discrete(summary):
-        panels[0].set_xticks(
-            np.arange(len(labels)) + getattr(space, "start", 0), short_names(labels)
-        )
+    leaves = {} if space is None else leaf_spaces(space)
+    cells = [
+        (key, cell, values.size)
+        for key, rows in fields_under(summary.sample.steps, ACTION).items()
+        if (values := as_vectors({ACTION: rows[:1]}, ACTION)) is not None
+        for cell in range(values.size)
+    ]
+    for column, (name, (key, cell, size)) in enumerate(zip(names, cells, strict=False)):
+        axes, leaf = panels[column], leaves.get(key)
+        _draw_histogram(axes, _sampled(name, summary), actions[:, column])
+        for bound in (np.ravel(getattr(leaf, side, ())) for side in ("low", "high")):
+            if len(bound) == size and abs(bound[cell]) < 1e30:
+                line = float(bound[cell]) / _unit(actions[:, column])
+                axes.axvline(line, color="grey", linestyle="--")
+        labels = labels_of(summary.metadata.action_labels, key)
+        if labels and len(labels) <= _MOST_BARS and is_discrete(summary, ACTION + key):
+            axes.set_xticks(np.arange(len(labels)) + getattr(leaf, "start", 0), short_names(labels))
 
     states = as_vectors(summary.sample.steps, OBSERVATION, slice(_MOST_DOTS))
     for column, name in enumerate(state_names):

@@ -10,6 +10,7 @@ import numpy as np
 
 from rbtool.analysis.markup import Content, picture, problem_box, table, tag, whole_page
 from rbtool.analysis.summary import Summary
+from rbtool.data.action_parts import describe_labels
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.spaces import Space, describe_space
 from rbtool.data.statistics import FieldStatistics
@@ -24,7 +25,7 @@ _STYLE = ".fields td { white-space: pre } .fields tr > :nth-child(n+4) { text-al
 def facts(summary: Summary) -> dict[str, str]:
     """Return the main facts about a dataset by their labels, without those that do not apply."""
     figures, metadata, parts = summary.to_json(), summary.metadata, summary.parts or {}
-    action_names = metadata.action_labels or metadata.action_names
+    action_names = describe_labels(metadata.action_labels) or metadata.action_names
     origins = dict.fromkeys(map(_describe_origin, metadata.provenance))
     found = {
         "Steps": f"{summary.steps:,}, with {counted(summary.transitions, 'transition')}",

@@ -15,9 +15,10 @@ from gymnasium import spaces
 
 from rbtool.analysis.episodes import Episodes
 from rbtool.analysis.sample import Sample
+from rbtool.data.action_parts import labels_of
 from rbtool.data.dataset import Problem
 from rbtool.data.metadata import Metadata
-from rbtool.data.spaces import Space, space_of_leaves
+from rbtool.data.spaces import Space, leaf_spaces, space_of_leaves
 from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics, spread
 from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Key, dotted, fields_under
 from rbtool.data.strays import UsualCells, usual_cells
@@ -117,26 +118,33 @@ def shapes_agree(first: tuple[int, ...], second: tuple[int, ...] | None) -> bool
     return second is not None and (first == second or math.prod(first) == math.prod(second) == 1)
 
 
-def is_discrete(summary: Summary) -> bool:
-    """Return whether each action is one of several choices, by its space or else its values."""
+def is_discrete(summary: Summary, key: Key = ACTION) -> bool:
+    """Return whether a field of the action holds choices, by its space or else its values."""
     if (space := summary.metadata.action_space) is not None:
-        return isinstance(space, spaces.Discrete)
-    actions = summary.fields.get(ACTION)
+        return not isinstance(leaf_spaces(space, ACTION).get(key), spaces.Box | None)
+    actions = summary.fields.get(key)
     return actions is not None and actions.dtype.kind in "biu" and actions.distinct is not None
 
 
 def infer_action_space(summary: Summary) -> Space:
-    """Return the narrowest space that holds the actions."""
-    actions = summary.fields.get(ACTION)
-    if actions is None or not actions.numeric:
-        raise InputError(f"The actions in {summary.source} are not one array of numbers.")
+    """Return the narrowest space that holds the actions, and every label that they have."""
+    fields = summary.fields_under(ACTION)
+    if not (fields and all(field.numeric for field in fields.values())):
+        raise InputError(f"The actions in {summary.source} are not arrays of numbers.")
+    return space_of_leaves({key: _action_leaf(summary, key) for key in fields}, is_sorted=False)
+
+
+def _action_leaf(summary: Summary, key: Key) -> Space:
+    actions = summary.fields[ACTION + key]
+    if key and (labels := labels_of(summary.metadata.action_labels, key)):
+        return spaces.Discrete(len(labels))
     if actions.dtype.kind not in "biu" or math.prod(actions.shape) != 1:
         low, high = (np.asarray(bound, np.float32) for bound in (actions.low, actions.high))
         return spaces.Box(low, high, actions.shape)
 
     # Actions may be numbered from 1, but a mask has a flag for each action from 0 on.
     first, last = int(actions.low.min()), int(actions.high.max())
-    if any(key[-1:] == ACTION_MASK for key in summary.fields):
+    if any(one[-1:] == ACTION_MASK for one in summary.fields):
         first = min(0, first)
     if last - first + 1 > MOST_DISTINCT:
         raise InputError(

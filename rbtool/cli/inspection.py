@@ -13,7 +13,9 @@ from rbtool.analysis.episodes import ROW, episode_steps
 from rbtool.analysis.report import FIELD_COLUMNS, facts, field_rows
 from rbtool.analysis.summary import Summary
 from rbtool.cli.output import line_width, print_facts, print_json, print_table, print_wrapped
+from rbtool.data.action_parts import labels_of
 from rbtool.data.dataset import Dataset
+from rbtool.data.spaces import leaf_spaces
 from rbtool.data.statistics import as_numbers, histogram
 from rbtool.data.steps import ACTION, DONE, EPISODE_ID, TIMESTAMP, Array, Key, dotted
 from rbtool.wording import counted, number, printable
@@ -99,8 +101,11 @@ def _histogram(label: str, values: Array) -> list[str]:
 def _cell(dataset: Dataset, key: Key, value: Any) -> str:
     """Format one step's value of a field, short enough for a table."""
     values, metadata = np.ravel(value).tolist(), dataset.metadata
-    if key == ACTION and metadata.action_labels and len(values) == 1:
-        labels = dict(enumerate(metadata.action_labels, getattr(metadata.action_space, "start", 0)))
+    words = labels_of(metadata.action_labels, key[1:]) if key[:1] == ACTION else None
+    if words and len(values) == 1:
+        space = metadata.action_space
+        leaf = None if space is None else leaf_spaces(space, ACTION).get(key)
+        labels = dict(enumerate(words, getattr(leaf, "start", 0)))
         return str(labels.get(values[0], values[0]))
     if key == TIMESTAMP and len(values) == 1 and isinstance(values[0], float):
         is_date = 1e8 < values[0] < 1e10

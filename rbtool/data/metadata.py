@@ -13,6 +13,7 @@ from typing import Annotated, Any, NotRequired, Self, TypeAlias
 from typing_extensions import TypedDict
 
 from rbtool.data import values
+from rbtool.data.action_parts import ActionLabels
 from rbtool.data.damage import before_saving, decoding, expect, expect_shallow
 from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
 from rbtool.errors import InputError
@@ -43,7 +44,7 @@ class _MetadataEntry(TypedDict):
     env: dict[str, Any] | None
     observation_names: list[str] | None
     action_names: list[str] | None
-    action_labels: list[str] | None
+    action_labels: ActionLabels | None
     reference_scores: ReferenceScores | None
 
 
@@ -137,18 +138,19 @@ class Metadata:
     observation_names: list[str] | None = None
     """What each value of a flat observation is called, such as a log's columns."""
     action_names: list[str] | None = None
-    action_labels: list[str] | None = None
-    """What each discrete action is called, in the order of the space."""
+    action_labels: ActionLabels | None = None
+    """What each discrete action is called, in the order of the space. A Dict has a list for each
+    part that has labels."""
     reference_scores: list[float] | None = None
     """The returns that normalise to 0 and to 100."""
 
     @classmethod
     def of_names(cls, entries: Mapping[str, Any]) -> Self:
         """Return metadata that holds only the names and labels that are among `entries`."""
-        names: dict[str, Any] = {name: _listed(str, entries.get(name)) for name in NAMES}
+        names: dict[str, Any] = {name: _texts(entries.get(name)) for name in NAMES}
         return cls(**names)
 
-    def names(self) -> dict[str, list[str] | None]:
+    def names(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in NAMES}
 
     def other_names_than(self, other: "Metadata") -> str | None:
@@ -181,7 +183,7 @@ class Metadata:
             "action_space": None if actions is None else space_to_json(actions),
             "env": self.env and self.env.to_json(),
             "provenance": values.to_json(list(self.provenance)),
-            **{name: _listed(str, names) for name, names in self.names().items()},
+            **{name: _texts(names) for name, names in self.names().items()},
             "reference_scores": _listed(float, self.reference_scores),
         }
 
@@ -201,7 +203,7 @@ class Metadata:
             actions,
             None if entry["env"] is None else EnvRecipe.from_json(entry["env"]),
             list(provenance),
-            **{name: _listed(str, entry[name]) for name in NAMES},
+            **{name: _texts(entry[name]) for name in NAMES},
             reference_scores=_listed(float, entry["reference_scores"]),
         )
 
@@ -235,6 +237,13 @@ def key_at(place: Place) -> str:
 def variables_in(reference: str) -> list[str]:
     """Return the names of the environment variables that a reference reads."""
     return re.findall(r"\$\{oc\.env:['\"]?([^'\",}]+)", reference)
+
+
+def _texts(names: Any) -> Any:
+    """Return names as a plain list, or as one for each part of an action."""
+    if isinstance(names, Mapping):
+        return {str(part): _listed(str, own) for part, own in names.items()}
+    return _listed(str, names)
 
 
 def _listed(kind: type, entries: Any) -> Any:

@@ -49,15 +49,20 @@ def leaf_spaces(space: Space, prefix: Key = ()) -> dict[Key, Space]:
     }
 
 
-def space_of_leaves(leaves: Mapping[Key, Space]) -> Space:
-    """Return the space that has these leaves. This is the reverse of `leaf_spaces`."""
+def space_of_leaves(leaves: Mapping[Key, Space], is_sorted: bool = True) -> Space:
+    """Return the space that has these leaves. This is the reverse of `leaf_spaces`.
+
+    Args:
+        is_sorted: Whether a Dict has its keys in alphabetical order, or else in that of `leaves`.
+    """
     if () in leaves:
         return leaves[()]
     names = list(dict.fromkeys(key[0] for key in leaves))
-    members = [space_of_leaves(fields_under(leaves, (name,))) for name in names]
+    members = [space_of_leaves(fields_under(leaves, (name,)), is_sorted) for name in names]
     if names == [str(position) for position in range(len(names))]:
         return spaces.Tuple(members)
-    return spaces.Dict(dict(zip(names, members, strict=True)))
+    pairs = list(zip(names, members, strict=True))
+    return spaces.Dict(dict(pairs) if is_sorted else pairs)
 
 
 def unstacked(space: Space) -> Space:

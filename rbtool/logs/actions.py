@@ -1,8 +1,8 @@
-"""What a log's actions are: labels, whole-number choices, or amounts within bounds."""
+"""What a log's actions are: labels, whole-number choices, amounts within bounds, or a mix."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.logs.names import label_key, natural_key, visible
 from rbtool.logs.schema import ActionSchema
-from rbtool.wording import counted, quoted_list
+from rbtool.wording import counted, quoted_list, shown
 
 _LEAST_OFFSET = 10
 _NUMBER = re.compile(r"[+\-−]?[\d.,' ]+([eE][+-]?\d+)?")  # noqa: RUF001
@@ -65,7 +65,17 @@ def bounded_space(
         lows.append(np.broadcast_to(entry.low, width))
         highs.append(np.broadcast_to(entry.high, width))
     low, high = (np.concatenate(bounds).astype(dtype).reshape(shape) for bounds in (lows, highs))
-    return spaces.Box(low, high, shape, np.dtype(dtype).type)
+    return spaces.Box(low, high, low.shape, np.dtype(dtype).type)
+
+
+def require_all_bounded(amounts: Mapping[Any, ActionSchema]) -> None:
+    """Refuse bounds for only some of an action's amounts. Without any, they are inferred."""
+    unbounded = [name or "action" for name, entry in amounts.items() if not entry.low]
+    if 0 < len(unbounded) < len(amounts):
+        raise InputError(
+            f"The schema's `action` bounds only some columns. Give low and high for "
+            f"{quoted_list(unbounded)} too, or `labels` for a choice."
+        )
 
 
 def are_choices(low: int, high: int) -> bool:
@@ -91,5 +101,23 @@ def describe_inferred_actions(labels: list[str] | None, is_discrete: bool) -> Pr
     message = (
         "The actions are whole numbers far from 0, and were read as continuous. If they are "
         "choices, list them as `labels` in a schema."
+    )
+    return Problem("inferred_continuous_actions", "info", message)
+
+
+def describe_inferred_parts(labels: Mapping[str, list[str]]) -> Problem:
+    """Say which of an action's several columns were read as choices, since they hold words."""
+    parts = "; ".join(f"{shown(name)}: {quoted_list(own)}" for name, own in labels.items())
+    message = (
+        f"The action's columns of words are choices, whose labels are numbered from 0 in "
+        f"alphabetical order. {parts}. A schema's `labels` sets the order."
+    )
+    return Problem("inferred_action_labels", "info", message)
+
+
+def describe_possible_switches(columns: Sequence[str]) -> Problem:
+    message = (
+        f"The action has only 0 and 1 in {quoted_list(columns)}, which was read as an amount, so a "
+        "policy may give fractions there. For a switch, list its two `labels` in a schema."
     )
     return Problem("inferred_continuous_actions", "info", message)

@@ -30,12 +30,13 @@ from rbtool.data.steps import (
     Steps,
     count_rows,
     dotted,
+    fields_under,
     is_under,
 )
 from rbtool.errors import InputError
 from rbtool.logs.names import Header
 from rbtool.logs.row_arrays import are_finite, require_finite
-from rbtool.logs.schema import Schema
+from rbtool.logs.schema import CHANCE_KEYS, Schema
 from rbtool.wording import counted
 
 _POSITION = re.compile(r"\[\d+\]$")
@@ -91,6 +92,14 @@ def continuous_actions_error(source: object) -> InputError:
         f"The schema's `propensity` is the chance of a discrete action, and the actions of "
         f"{source} are continuous. Give their `planned_action` instead, or if they are choices, "
         "list their `labels`."
+    )
+
+
+def mixed_actions_error(key: str, source: object) -> InputError:
+    kind = "one discrete choice" if key == "propensity" else "continuous amounts alone"
+    return InputError(
+        f"`{key}` is for an action of {kind}, and that of {source} has several parts with a "
+        "choice among them. Remove it."
     )
 
 
@@ -151,6 +160,10 @@ class CauseFields:
         path: Path,
     ) -> None:
         self._path, self._first, self._fields = path, first, fields
+        is_plain = isinstance(metadata.action_space, spaces.Box | spaces.Discrete | None)
+        for chance in (key for key in CHANCE_KEYS if getattr(schema, key)):
+            if not is_plain or fields_under(first, ACTION).keys() - {()}:
+                raise mixed_actions_error(chance, path)
         self._propensity = self._find_propensity(schema.propensity, metadata.action_space)
         self._plan = self._find_plan(schema.planned_action, metadata.action_space)
         self._inputs = self._find_inputs(schema.inputs, metadata)
@@ -231,6 +244,7 @@ class CauseFields:
             for name in column_names(key, rows.shape[1:], recorded)
         ]
         fields = dict.fromkeys(metadata.action_names or (), ACTION)
+        fields |= {dotted(key): ACTION + key for key in fields_under(first, ACTION) if key}
         fields |= {
             name: key for name, key in self._fields.items() if not is_under(key, OBSERVATION)
         }

@@ -6,8 +6,8 @@ can write them out as a schema, and then the tests of single names.
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from itertools import product
 from typing import Any
 
@@ -20,7 +20,14 @@ from rbtool.logs.cells import numeric_columns
 from rbtool.logs.filters import RowFilter, columns_of
 from rbtool.logs.formula import Formula
 from rbtool.logs.names import Header, bare_key, in_vector_order, name_key
-from rbtool.logs.schema import CHANCE_KEYS, Schema, SourceSchema, TimeSchema, UnnamedColumnsError
+from rbtool.logs.schema import (
+    CHANCE_KEYS,
+    ActionSchema,
+    Schema,
+    SourceSchema,
+    TimeSchema,
+    UnnamedColumnsError,
+)
 from rbtool.logs.table import Table
 from rbtool.wording import counted, printable, quoted_list, shown
 
@@ -256,6 +263,11 @@ class LogColumns:
                 self.draft(role),
             )
 
+    def action_entry(self, column: str) -> ActionSchema:
+        """Return what the schema says of one of the action's columns, which may be nothing."""
+        entries = self.schema.action or {}
+        return entries[self.action_keys[column]] if column in self.action_keys else ActionSchema()
+
     def used(self) -> list[str]:
         """Return all columns that are read."""
         terms = [term.column for term in self.formula.terms] if self.formula else []
@@ -463,12 +475,12 @@ class LogColumns:
             hints["propensity"] = f"The chance of the logged action, perhaps {yaml_name(chance)}."
         return hints
 
-    def as_schema(self, time: TimeSchema, labels: list[str] | None) -> dict[str, Any]:
+    def as_schema(self, time: TimeSchema, labels: Mapping[str, Sequence[str]]) -> dict[str, Any]:
         """Return the content of a schema that spells out everything that was inferred.
 
         Args:
             time: The keys under `time`, with those that the cells settled.
-            labels: The action's labels, whether they were given or seen.
+            labels: Those of each of the action's columns, whether they were given or seen.
         """
         given = self.schema
         entries: dict[str, Any] = {
@@ -476,14 +488,8 @@ class LogColumns:
             for role, names in self.roles.by_name().items()
             if role != "next_missing"
         }
-        bounds = {
-            key: {name: _one_or_all(values) for name, values in asdict(entry).items() if values}
-            for key, entry in (given.action or {}).items()
-        }
-        if labels:
-            entries["action"] = {self.roles.action[0]: {"labels": list(labels)}}
-        elif any(bounds.values()):
-            entries["action"] = bounds.get(None, bounds)
+        if any((described := self._action_entries(labels)).values()):
+            entries["action"] = described.get(None, described)
         if given.reward is not None:
             entries["reward"] = given.reward
         if given.inputs:
@@ -498,9 +504,25 @@ class LogColumns:
         }
         return entries | ({"ignore": list(self.ignored)} if self.ignored else {})
 
+    def _action_entries(self, labels: Mapping[str, Sequence[str]]) -> dict[str | None, Any]:
+        """Return the entries under `action`. A column whose labels were seen gets its own."""
+        entries = dict(self.schema.action or {})
+        if labels:
+            given, entries = entries, {}
+            for name in self.roles.action:
+                if name in labels or name not in self.action_keys:
+                    entries[name] = ActionSchema(labels=tuple(labels.get(name, ())))
+                else:
+                    key = self.action_keys[name]
+                    entries[key or name] = given[key]
+        return {
+            key: entry.to_keys() | ({"labels": list(entry.labels)} if entry.labels else {})
+            for key, entry in entries.items()
+        }
+
     def draft(self, role: str) -> str:
         """Return the text of a schema file to start from, with a blank for the role."""
-        entries = self.as_schema(self.schema.time_keys, None)
+        entries = self.as_schema(self.schema.time_keys, {})
         # Stated in a schema, these guesses would be trusted, though no value has been checked yet.
         for key in ("time", "episode", "step", "ends"):
             if not getattr(self.schema, key):
@@ -588,7 +610,3 @@ def _column_keys(columns: list[str]) -> dict[str, str]:
             if twin in known and not is_in_a_series:
                 keys[name] = f"next_{twin}"
     return keys
-
-
-def _one_or_all(bounds: tuple[float, ...]) -> float | list[float]:
-    return bounds[0] if len(bounds) == 1 else list(bounds)

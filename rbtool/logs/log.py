@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rbtool.data.dataset import Dataset, Problem
+from rbtool.data.spaces import Space
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
@@ -32,12 +33,21 @@ from rbtool.data.steps import (
     Steps,
 )
 from rbtool.errors import InputError
-from rbtool.logs.actions import are_choices, bounded_space, describe_inferred_actions
+from rbtool.logs.actions import (
+    Labels,
+    are_choices,
+    bounded_space,
+    describe_inferred_actions,
+    describe_inferred_parts,
+    describe_possible_switches,
+    require_all_bounded,
+)
 from rbtool.logs.boundaries import TableRows, confirm_episode_id
 from rbtool.logs.causes import (
     as_propensities,
     column_names,
     continuous_actions_error,
+    mixed_actions_error,
     observed_inputs,
     require_fitting_plan,
 )
@@ -49,10 +59,10 @@ from rbtool.logs.joins import JoinedSource
 from rbtool.logs.long_tables import pivot, refuse_long_table
 from rbtool.logs.names import Header
 from rbtool.logs.order import order_rows
-from rbtool.logs.records import Records, read_records
+from rbtool.logs.records import Records, Slot, read_records
 from rbtool.logs.resample import resample, reward_slots
 from rbtool.logs.row_arrays import blocks, build
-from rbtool.logs.schema import Schema, SourceSchema
+from rbtool.logs.schema import CHANCE_KEYS, Schema, SourceSchema
 from rbtool.logs.table import Table
 from rbtool.wording import counted, quoted_list, shown
 
@@ -104,7 +114,7 @@ class Log(Dataset):
         self.notes += [*records.notes, *self._timeline.problems()]
 
         # Settle the steps' fields, and compute their rewards.
-        self._label_codes = {role: labels.sort() for role, labels in records.labels.items()}
+        self._label_codes = {place: labels.sort() for place, labels in records.labels.items()}
         self._dtypes = {f"kept:{name}": self._kept_dtype(name) for name in self._roles.keep}
         self._settle_observations()
         self._settle_actions()
@@ -124,7 +134,8 @@ class Log(Dataset):
         return [] if all(table.has_checksums for table in self._tables) else None
 
     def inferred_schema(self) -> dict[str, Any]:
-        entries = self._columns.as_schema(self._records.times.keys, self.metadata.action_labels)
+        labels = {name: own.names for name, own in self._action_labels().items()}
+        entries = self._columns.as_schema(self._records.times.keys, labels)
         sheet, *other_sheets = {table.sheet for table in self._records.tables}
         if sheet and not other_sheets:
             entries.setdefault("sheet", sheet)
@@ -137,16 +148,12 @@ class Log(Dataset):
         records, arrays, timeline = self._records, self._records.arrays, self._timeline
         rows, following = timeline.rows_at(positions), timeline.rows_after(positions)
         lost = timeline.lost[positions, None]
-        observations, actions = self._values("observation", rows), self._values("action", rows)
+        observations = self._values("observation", rows)
         if "next_observation" in arrays:
             successors = self._values("next_observation", rows).reshape(observations.shape)
         else:
             successors = self._values("observation", following)
-        steps = {
-            OBSERVATION: observations,
-            ACTION: actions.reshape(-1) if actions.dtype == np.int64 else actions,
-            NEXT_OBSERVATION: successors,
-        }
+        steps = {OBSERVATION: observations, **self._actions(rows), NEXT_OBSERVATION: successors}
         if self._rewards is not None:
             steps[REWARD] = self._rewards[positions].reshape(-1, 1)
         steps[TERMINATED] = timeline.terminated[positions, None]
@@ -169,21 +176,41 @@ class Log(Dataset):
         if "propensity" in arrays:
             steps[PROPENSITY] = self._propensities(rows)
         if "planned_action" in arrays:
-            steps[PLANNED_ACTION] = self._values("planned_action", rows).reshape(actions.shape)
+            steps[PLANNED_ACTION] = self._values("planned_action", rows).reshape(
+                steps[ACTION].shape
+            )
         for name in self._roles.inputs:
             values = self._values(f"input:{name}", rows).reshape(len(rows), -1)
-            for place, own in enumerate(column_names((name,), records.shapes[name], None)):
-                steps[*INPUTS, own] = values[:, [place]]
+            for column, own in enumerate(column_names((name,), records.shapes[name], None)):
+                steps[*INPUTS, own] = values[:, [column]]
         for name in self._roles.keep:
             values = self._values(f"kept:{name}", rows)
-            if labels := records.labels.get(f"kept:{name}"):
-                values = np.array(labels.names, object)[values]
+            if labels := records.labels.get(place := (f"kept:{name}", name)):
+                values = np.array(labels.names, object)[self._label_codes[place][values]]
             steps[(name,)] = values.reshape(len(rows), *records.shapes[name])
         return steps
 
     def _values(self, role: str, rows: Array) -> Array:
-        values = self._records.arrays[role][rows].astype(self._dtypes[role], copy=False)
-        return self._label_codes[role][values] if role in self._label_codes else values
+        return self._records.arrays[role][rows].astype(self._dtypes[role], copy=False)
+
+    def _actions(self, rows: Array) -> Steps:
+        """Return the action as one field, or as a field for each column if it is mixed."""
+        if not self._parts:
+            values, place = self._values("action", rows), ("action", self._roles.action[0])
+            values = self._label_codes[place][values] if place in self._label_codes else values
+            return {ACTION: values.reshape(-1) if values.dtype == np.int64 else values}
+        fields = {}
+        for slot in self._parts:
+            values = slot.of(self._records.arrays)[rows]
+            if (codes := self._label_codes.get(("action", slot.column))) is None:
+                fields[*ACTION, slot.column] = values.astype(self._dtypes["action"])
+            else:
+                fields[*ACTION, slot.column] = codes[values[:, 0].astype(np.int64)]
+        return fields
+
+    def _action_labels(self) -> dict[str, Labels]:
+        found = self._records.labels
+        return {one: found["action", one] for one in self._roles.action if ("action", one) in found}
 
     def _find_rewards(self) -> Array | None:
         """Return the reward at each position of the timeline, or None if the log has none."""
@@ -221,10 +248,32 @@ class Log(Dataset):
     def _settle_actions(self) -> None:
         """Decide whether the actions are discrete, and set their dtype, names and space."""
         records, metadata = self._records, self.metadata
-        values, labels = records.arrays["action"], records.labels.get("action")
+        values, labelled = records.arrays["action"], self._action_labels()
+        slots = [slot for slot in records.slots() if slot.array == "action"]
+        amounts = {
+            one: self._columns.action_entry(one)
+            for one in self._roles.action
+            if one not in labelled
+        }
+        require_all_bounded(amounts)
+        self._parts = slots if labelled and len(slots) > 1 else []
+        """The columns of a mixed action, each of which becomes a field of its own."""
+        if len(slots) > 1:
+            self._note_switches(
+                [
+                    one
+                    for one in slots
+                    if one.column in amounts and not amounts[one.column].is_amount
+                ]
+            )
+        if self._parts:
+            self._settle_parts(labelled)
+            return
+
+        labels = next(iter(labelled.values()), None)
         entries = (self._columns.schema.action or {}).values()
         is_bounded = any(entry.low for entry in entries)
-        is_amount = is_bounded or any(entry.max_change for entry in entries)
+        is_amount = any(entry.is_amount for entry in entries)
         if labels and is_amount:
             raise InputError(
                 f"The schema gives {'bounds' if is_bounded else 'max_change'} for "
@@ -240,11 +289,45 @@ class Log(Dataset):
             metadata.action_labels = labels.names
             metadata.action_space = spaces.Discrete(len(labels.names))
         elif is_bounded:
-            metadata.action_space = self._bounded_space()
+            metadata.action_space = self._bounded_space(self._roles.action, values.shape[1:])
         if whole and not (labels and labels.are_given):
-            self.notes.append(describe_inferred_actions(metadata.action_labels, is_discrete))
+            self.notes.append(describe_inferred_actions(labels and labels.names, is_discrete))
         if "action_mask" in records.arrays:
             metadata.action_space = self._masked_space(whole if is_discrete else None)
+
+    def _settle_parts(self, labelled: Mapping[str, Labels]) -> None:
+        """Describe an action of several columns with a choice among them, which is a Dict."""
+        arrays, metadata = self._records.arrays, self.metadata
+        for key in (key for key in CHANCE_KEYS if key in arrays):
+            raise mixed_actions_error(key, self.path)
+        if "action_mask" in arrays:
+            raise InputError(
+                f"The mask in {quoted_list(self._roles.action_mask)} is for an action of one "
+                f"choice, and that of {self.path} has several parts. `ignore` the mask."
+            )
+        dtype = self._dtypes["action"] = np.result_type(self._float_dtype("action"), np.float32)
+        metadata.action_labels = {name: labels.names for name, labels in labelled.items()}
+        if seen := {name: own.names for name, own in labelled.items() if not own.are_given}:
+            self.notes.append(describe_inferred_parts(seen))
+
+        amounts = [slot for slot in self._parts if slot.column not in labelled]
+        leaves: dict[str, Space] = {
+            name: spaces.Discrete(len(labels.names)) for name, labels in labelled.items()
+        }
+        if amounts and not self._columns.action_entry(amounts[0].column).low:
+            return  # Training infers the bounds, from all the data that it is given.
+        if amounts:
+            bounds = self._bounded_space([slot.column for slot in amounts], (-1,))
+            ends = np.cumsum([slot.span.stop - slot.span.start for slot in amounts])[:-1]
+            lows, highs = np.split(bounds.low, ends), np.split(bounds.high, ends)
+            for slot, low, high in zip(amounts, lows, highs, strict=True):
+                leaves[slot.column] = spaces.Box(low, high, dtype=dtype.type)
+        metadata.action_space = spaces.Dict([(one, leaves[one]) for one in self._roles.action])
+
+    def _note_switches(self, slots: Sequence[Slot]) -> None:
+        arrays = self._records.arrays
+        if names := [slot.column for slot in slots if _whole_range(slot.of(arrays)) == (0, 1)]:
+            self.notes.append(describe_possible_switches(names))
 
     def _settle_inputs(self) -> None:
         """Refuse an input that names nothing, and set the dtypes of those that are not observed."""
@@ -286,19 +369,19 @@ class Log(Dataset):
             lambda index: f"{records.place(int(rows[index]))}, column {name}",
         )
 
-    def _bounded_space(self) -> spaces.Box:
+    def _bounded_space(self, columns: Sequence[str], shape: tuple[int, ...]) -> spaces.Box:
         widths: dict[str | None, int] = {}
-        for name, key in self._columns.action_keys.items():
+        for name in columns:
+            key = self._columns.action_keys[name]
             widths[key] = widths.get(key, 0) + math.prod(self._records.shapes[name])
         entries = self._columns.schema.action or {}
         parts = [(key, entries[key], width) for key, width in widths.items()]
-        shape = self._records.arrays["action"].shape[1:]
         return bounded_space(parts, shape, self._dtypes["action"])
 
     def _masked_space(self, actions: tuple[int, int] | None) -> spaces.Discrete:
         """Return a space with an action for each flag of the mask, if that fits the actions."""
         count = self._records.arrays["action_mask"][0].size
-        labels = self._records.labels.get("action")
+        labels = next(iter(self._action_labels().values()), None)
         fits = actions is not None and actions[0] >= 0 and actions[1] < count
         if not fits or (labels and not (labels.are_given and len(labels.names) == count)):
             raise InputError(

@@ -94,8 +94,8 @@ class Records:
     """The shape of each column's cells."""
     typed: set[str] = field(default_factory=set)
     """The columns that came with a numeric dtype, and so were not parsed from text."""
-    labels: dict[str, Labels] = field(default_factory=dict)
-    """The labels of the action and of the kept columns, where they hold words."""
+    labels: dict[tuple[str, str], Labels] = field(default_factory=dict)
+    """The labels of each column of the action, or kept one, that holds words, by array and name."""
 
     seconds: Array | None = None
     """Each row's time, if the log has a column that turned out to be one."""
@@ -271,13 +271,9 @@ class _RecordParser:
         # These two are about that batch.
         self._parsed: dict[str, Array] = {}
         self._empty_cells: list[tuple[TableColumn, Array]] = []
-        if self._schema.labels:
-            if len(self._roles.action) > 1:
-                raise InputError(
-                    f"The schema gives labels for an action of several columns, "
-                    f"{quoted_list(self._roles.action)}. Name one column."
-                )
-            self.records.labels["action"] = Labels(self._schema.labels)
+        for name in self._roles.action:
+            if labels := columns.action_entry(name).labels:
+                self.records.labels["action", name] = Labels(labels)
 
     def parse(self) -> Records:
         records, count = self.records, 0
@@ -362,13 +358,11 @@ class _RecordParser:
         records = self.records
         if not len(self._batch[name].rows):
             return False
-        may_hold_labels = ["action"] if self._roles.action == [name] else []
-        may_hold_labels += [f"kept:{name}"] if name in self._roles.keep else []
-        if may_hold_labels and (
-            may_hold_labels[0] in records.labels or holds_labels(self._batch[name])
-        ):
-            for role in may_hold_labels:
-                records.labels.setdefault(role, Labels())
+        arrays = ["action"] if self._may_be_choice(name) else []
+        arrays += [f"kept:{name}"] if name in self._roles.keep else []
+        if arrays and ((arrays[0], name) in records.labels or holds_labels(self._batch[name])):
+            for array in arrays:
+                records.labels.setdefault((array, name), Labels())
             records.shapes[name] = ()
             return True
         values = self._parse_column(name, self._batch[name])
@@ -379,14 +373,16 @@ class _RecordParser:
             self._image_dtypes[name] = values.dtype
         return True
 
+    def _may_be_choice(self, name: str) -> bool:
+        """Tell whether a column's words are an action's labels. With bounds, on and off are not."""
+        is_amount = len(self._roles.action) > 1 and self._columns.action_entry(name).is_amount
+        return name in self._roles.action and not is_amount
+
     def _parse_batch(self) -> dict[str, Array]:
         roles, batch = self._roles, self._batch
         parsed = {"row": batch.rows, "left_out": batch.left_out}
         for role, names in _value_groups(self._columns).items():
-            if labels := self.records.labels.get(role):
-                parsed[role] = self._read(names[0], partial(encode_labels, labels=labels))[:, None]
-            else:
-                parsed[role] = self._vector(role, names)
+            parsed[role] = self._vector(role, names)
         for role in FLAG_ROLES:
             if getattr(roles, role):
                 parsed[role] = self._flags(role)
@@ -458,9 +454,15 @@ class _RecordParser:
             self.records.typed.add(name)
         return values.reshape(len(values), *shape)
 
+    def _values(self, role: str, name: str) -> Array:
+        """Return a column's numbers, or those of its labels if it has some in this role."""
+        if labels := self.records.labels.get((role, name)):
+            return self._read(name, partial(encode_labels, labels=labels))
+        return self._numbers(name)
+
     def _vector(self, role: str, names: list[str]) -> Array:
         """Join a role's columns into flat rows. A single array of higher rank keeps its shape."""
-        first, *others = parts = [self._numbers(name) for name in names]
+        first, *others = parts = [self._values(role, name) for name in names]
         if role == "reward" and first.size != len(first):
             self._batch[names[0]].refuse(
                 0,

@@ -6,19 +6,18 @@ lend a value to another. The result is then applied to each chunk as it is read.
 """
 
 import dataclasses
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
+from rbtool.data.action_parts import labels_of
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.episodes import EpisodeTracker, end_flags
 from rbtool.data.metadata import Metadata
-from rbtool.data.spaces import Space
+from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
@@ -38,6 +37,7 @@ from rbtool.data.steps import (
     Steps,
     count_rows,
     dotted,
+    fields_under,
     is_under,
     needs_successor,
     one_per_row,
@@ -46,7 +46,7 @@ from rbtool.data.steps import (
 from rbtool.errors import InputError, nearest
 from rbtool.formats.chunks import paired_chunks
 from rbtool.formats.notes import inferred_ends
-from rbtool.logs.actions import Labels, bounded_space
+from rbtool.logs.action_repairs import ActionRepair
 from rbtool.logs.causes import (
     CauseFields,
 )
@@ -69,8 +69,8 @@ from rbtool.logs.row_arrays import (
     require_finite,
     shifted,
 )
-from rbtool.logs.schema import CHANCE_KEYS, ActionSchema, Schema, TimeSchema
-from rbtool.wording import counted, shown
+from rbtool.logs.schema import CHANCE_KEYS, Schema, TimeSchema
+from rbtool.wording import shown
 
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
 _REPAIR_KEYS = (
@@ -104,11 +104,13 @@ class RepairedDataset(Dataset):
         self._actions = self._reward = self._causes = None
         entries = schema.action or {}
         if first and any(entry.low or not entry.max_change for entry in entries.values()):
-            self._actions = _ActionRepair(entries, first, source)
+            self._actions = ActionRepair(entries, first, source)
             source.use_action_space(self._actions.space)
         self._copy_from_source()
+        # A formula reads the action in its new fields, where `missing` applies to the source's.
+        repaired = self._actions.with_new_fields(first) if self._actions else first
         if first and schema.reward is not None:
-            self._reward = _RewardRepair(schema.reward, first, self.metadata, self.path)
+            self._reward = _RewardRepair(schema.reward, repaired, self.metadata, self.path)
             if self._reward.reads_previous and not self.episodic:
                 raise InputError(
                     f"The rows of {self.path} form no episodes, so the schema's reward cannot read "
@@ -168,7 +170,7 @@ class RepairedDataset(Dataset):
         if kept is not None and not kept.all():
             steps, numbers = take_rows(steps, kept), numbers[kept]
         if self._actions is not None and len(numbers):
-            steps[ACTION] = self._actions.convert(steps[ACTION], place)
+            steps = self._actions.convert(steps, place)
         if self._reward is not None and len(numbers):
             steps[REWARD] = self._reward.compute(steps, earlier, place)
         if self._causes is not None and len(numbers):
@@ -383,69 +385,6 @@ class _RowPatch:
             steps[key][self.rows[first:stop] - block.start] = values[self._places[first:stop]]
 
 
-class _ActionRepair:
-    """The schema's bounds or labels, for actions that are already one array."""
-
-    def __init__(
-        self, entries: Mapping[str | None, ActionSchema], first: Steps, source: Dataset
-    ) -> None:
-        entry, path = next(iter(entries.values())), source.path
-        if not (entry.labels or entry.low):
-            raise InputError(
-                f"{path} is not a table, so the schema's `action` cannot pick columns. Give `low` "
-                "and `high`, or `labels`, or remove it."
-            )
-        if ACTION not in first or (first[ACTION].dtype.kind not in "biuf" and not entry.labels):
-            raise InputError(f"The actions of {path} are not one array of numbers.")
-        shape, dtype = first[ACTION].shape[1:], first[ACTION].dtype
-        width = math.prod(shape)
-        if len(entries) not in (1, width) or (entry.labels and width != 1):
-            raise InputError(
-                f"An action of {path} has {counted(width, 'value')}, and the schema describes "
-                f"{len(entries)}. Give an entry for each value, or one low and high."
-            )
-        self._labels = Labels(entry.labels)
-        self.space: spaces.Box | spaces.Discrete
-        if entry.labels:
-            self.space = _labelled_space(len(entry.labels), source)
-        else:
-            parts = [(name, bounds, width // len(entries)) for name, bounds in entries.items()]
-            self.space = bounded_space(parts, shape or (1,), dtype if dtype.kind == "f" else "f4")
-        self.metadata: dict[str, Any] = {
-            "action_space": self.space,
-            "action_labels": list(entry.labels) or None,
-        }
-        """What changes in the source's metadata. The schema's names become the action's."""
-        if len(names := [name for name in entries if name not in (None, "action")]) == width:
-            self.metadata["action_names"] = names
-
-    def convert(self, given: Array, place: Callable[[int], str]) -> Array:
-        """Return the actions in the dtype and shape of the space, with labels as numbers."""
-        actions, space = given, self.space
-        if isinstance(space, spaces.Discrete):
-            if given.dtype.hasobject:
-                actions = space.start + np.array([self._labels.code(str(a)) for a in given.flat])
-            if (wrong := ~np.isin(actions.reshape(-1), space.start + np.arange(space.n))).any():
-                row = int(wrong.argmax())
-                raise InputError(
-                    f"{place(row)}: the schema has no label for the action "
-                    f"{shown(given.flat[row])}. Give one for each action."
-                )
-        return actions.astype(space.dtype).reshape(len(actions), *(space.shape or ()))
-
-
-def _labelled_space(count: int, source: Dataset) -> spaces.Discrete:
-    recorded = source.metadata.action_space
-    if not isinstance(recorded, spaces.Discrete):
-        return spaces.Discrete(count)
-    if recorded.n != count:
-        raise InputError(
-            f"{source.path} has {counted(int(recorded.n), 'action')}, and the schema gives "
-            f"{counted(count, 'label')}. Give one for each."
-        )
-    return spaces.Discrete(count, start=int(recorded.start))
-
-
 class _EarlierSteps:
     """What a formula read in the latest step of each unfinished episode, during one pass."""
 
@@ -481,6 +420,9 @@ class _RewardRepair:
                 self._names |= {name: (key, (i,)) for i, name in enumerate(names)}
             elif names and key in first and len(names) == 1:
                 self._names[names[0]] = key, ()
+        self._names |= {
+            dotted(key): (ACTION + key, ()) for key in fields_under(first, ACTION) if key
+        }
         self._names |= {name: (key, ()) for name, key in _fields_by_name(first).items()}
         self.formula = Formula(text, Header(path, list(self._names)))
         self.keys = [self._field_of(term, first, path) for term in self.formula.terms]
@@ -504,7 +446,7 @@ class _RewardRepair:
         key = self._names[term.column][0]
         key = ("next", *key) if term.is_next else key
         is_text = key in first and first[key].dtype.hasobject
-        if key not in first or (is_text and term.equals is None and key != ACTION):
+        if key not in first or (is_text and term.equals is None and not is_under(key, ACTION)):
             raise InputError(
                 f"The schema's reward reads '{dotted(key)}', and {path} has no such numbers. Use "
                 "another field."
@@ -516,13 +458,15 @@ class _RewardRepair:
         wanted = label_key(label)
         if rows.dtype.hasobject:
             return np.vectorize(lambda cell: label_key(str(cell)) == wanted)(rows)
-        labels = (key == ACTION and self._metadata.action_labels) or []
+        labels = (is_under(key, ACTION) and labels_of(self._metadata.action_labels, key[1:])) or []
         if wanted not in (keys := list(map(label_key, labels))):
             raise InputError(
                 f"The schema's reward compares '{dotted(key)}' with {shown(label)}, which is not "
                 f"one of its labels. {nearest(label, labels, 'Compare with a number.')}"
             )
-        return rows == getattr(self._metadata.action_space, "start", 0) + keys.index(wanted)
+        space = self._metadata.action_space
+        leaf = None if space is None else leaf_spaces(space, ACTION).get(key)
+        return rows == getattr(leaf, "start", 0) + keys.index(wanted)
 
 
 def _fields_by_name(steps: Steps) -> dict[str, Key]:

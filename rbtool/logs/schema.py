@@ -209,6 +209,10 @@ class ActionSchema(SchemaSection):
         if len(set(map(label_key, self.labels))) < len(self.labels):
             raise OptionError("labels", "must have each label once, whatever its letter case.")
 
+    @property
+    def is_amount(self) -> bool:
+        return bool(self.low or self.max_change)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TimeSchema(SchemaSection):
@@ -355,11 +359,6 @@ class Schema(SchemaSection):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        entries = (self.action or {}).values()
-        if len(entries) > 1 and any(entry.labels for entry in entries):
-            raise OptionError("action", "with labels is one column. Join the columns into one.")
-        if len({bool(entry.low) for entry in entries}) > 1:
-            raise OptionError("action", "bounds only some columns. Give low and high for each.")
         if self.terminated is False and (self.ends == "terminal" or self.time_limit):
             other = "time_limit" if self.time_limit else "ends: terminal"
             raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")
@@ -379,11 +378,6 @@ class Schema(SchemaSection):
     def time_keys(self) -> TimeSchema:
         """The keys under `time`, which are all empty if the schema has none."""
         return self.time or TimeSchema()
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        """The action's labels, if the schema lists them."""
-        return next((entry.labels for entry in (self.action or {}).values()), ())
 
     @property
     def holds_readings(self) -> bool:

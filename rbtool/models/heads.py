@@ -21,7 +21,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, value_bounds
+from rbtool.data.action_parts import options_of
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value
 from rbtool.data.steps import Key
 from rbtool.errors import InputError
 
@@ -387,11 +388,7 @@ def _heads_of(leaf: Space) -> list[ActionHead]:
         )
     if isinstance(leaf, spaces.Box):
         return [BoxHead(leaf)]
-    ends = (np.broadcast_to(end, leaf.shape or ()).ravel().tolist() for end in value_bounds(leaf))
-    return [
-        DiscreteHead(spaces.Discrete(last - first + 1, start=first))
-        for first, last in zip(*ends, strict=True)
-    ]
+    return [DiscreteHead(spaces.Discrete(len(own), start=own.start)) for own in options_of(leaf)]
 
 
 def _dtype_of(leaf: Space) -> torch.dtype:

@@ -3,7 +3,7 @@
 What decided the actions is the subject of determinism.py.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import cycle
 
 import numpy as np
@@ -19,14 +19,25 @@ from rbtool.analysis.checks.base import (
 from rbtool.analysis.episodes import Chunk, Lookback
 from rbtool.analysis.sample import as_vectors
 from rbtool.analysis.summary import Summary, is_discrete
+from rbtool.data.action_parts import labels_of, options_of, value_names
 from rbtool.data.dataset import Dataset, Problem
-from rbtool.data.spaces import Space
-from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, one_per_row
+from rbtool.data.spaces import Space, leaf_spaces
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    OBSERVATION,
+    Array,
+    Key,
+    dotted,
+    fields_under,
+    one_per_row,
+)
 from rbtool.errors import InputError
 from rbtool.logs.causes import observed_inputs
 from rbtool.logs.schema import Schema
 from rbtool.wording import counted, listed
 
+_CHOICES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _FEWEST_STEPS = 100
 _MOST_CHOICES_SEARCHED = 100_000
 _LIMIT_MARGIN = 1e-3
@@ -45,35 +56,45 @@ class ActionCoverage(Check):
     name = "action coverage"
 
     def problems(self, summary: Summary) -> Iterator[Problem]:
-        actions = as_vectors(summary.sample.steps, ACTION)
-        if actions is None or ACTION not in summary.fields:
-            raise CheckSkipped("the actions are not one vector of numbers")
-        if is_discrete(summary):
-            if message := describe_unseen(summary, summary.metadata.action_space):
-                severity = warning_unless_collected(summary)
-                yield Problem("unseen_actions", severity, message, (), "action")
-        elif len(actions) >= _FEWEST_STEPS:
-            yield from _continuous_problems(summary, actions)
+        keys = [ACTION + key for key in summary.fields_under(ACTION)]
+        vectors = {key: as_vectors(summary.sample.steps, key) for key in keys}
+        if all(actions is None for actions in vectors.values()):
+            raise CheckSkipped("the actions are not vectors of numbers")
+        if message := describe_unseen(summary, summary.metadata.action_space):
+            severity = warning_unless_collected(summary)
+            yield Problem("unseen_actions", severity, message, (), "action")
+        for key, actions in vectors.items():
+            if (
+                actions is not None
+                and not is_discrete(summary, key)
+                and len(actions) >= _FEWEST_STEPS
+            ):
+                yield from _continuous_problems(summary, key, actions)
 
 
 def describe_unseen(summary: Summary, space: Space | None) -> str | None:
-    """Return a message that names the discrete actions which the data never takes, if any.
+    """Return a message that names the options of a choice which the data never takes, if any.
 
-    Without a space, the actions are taken to run from the lowest seen to the highest.
+    Without a space, the options are its labels, or run from the lowest seen to the highest.
     """
-    seen = summary.fields[ACTION].distinct
-    if seen and space is None:
-        choices = range(min(seen), max(seen) + 1)
-    elif seen and isinstance(space, spaces.Discrete):
-        choices = range(space.start, space.start + space.n)
-    else:
-        return None
-    labels = dict(zip(choices, summary.metadata.action_labels or (), strict=False))
-    unseen = [
-        str(labels.get(action, action))
-        for action in choices[:_MOST_CHOICES_SEARCHED]
-        if action not in seen
-    ]
+    metadata, unseen = summary.metadata, []
+    leaves = {} if space is None else leaf_spaces(space)
+    for key, field in summary.fields_under(ACTION).items():
+        labels = labels_of(metadata.action_labels, key) or []
+        if space is None and is_discrete(summary, ACTION + key) and field.distinct:
+            choices = [range(len(labels)) or range(min(field.distinct), max(field.distinct) + 1)]
+        elif isinstance(leaves.get(key), _CHOICES) and field.numeric and field.whole:
+            choices = options_of(leaves[key])
+        else:
+            continue
+        if len(choices) != field.mean.size:  # Another check reports that.
+            continue
+        names = value_names(key, len(choices), metadata.action_names)
+        for name, options, seen in zip(names, choices, _seen(summary, ACTION + key), strict=True):
+            prefix = f"{name}=" if key or len(choices) > 1 else ""
+            words = dict(zip(options, labels, strict=False))
+            searched = options[:_MOST_CHOICES_SEARCHED]
+            unseen += [f"{prefix}{words.get(one, one)}" for one in searched if one not in seen]
     if not unseen:
         return None
     noun, they_do, them = (
@@ -85,9 +106,21 @@ def describe_unseen(summary: Summary, space: Space | None) -> str | None:
     )
 
 
-def _continuous_problems(summary: Summary, actions: Array) -> Iterator[Problem]:
-    """Compare the actions with the bounds of their space, or else with their own extremes."""
-    field, space = summary.fields[ACTION], summary.metadata.action_space
+def _seen(summary: Summary, key: Key) -> list[Container[int]]:
+    """Return the values that each cell of a field takes. In doubt, that is its whole range."""
+    field, sample = summary.fields[key], as_vectors(summary.sample.steps, key)
+    if field.distinct and field.mean.size == 1:
+        return [field.distinct]
+    if sample is not None and len(sample) == summary.steps:
+        return [set(column.tolist()) for column in sample.T]
+    ends = zip(field.low.flat, field.high.flat, strict=True)
+    return [range(int(low), int(high) + 1) for low, high in ends]
+
+
+def _continuous_problems(summary: Summary, key: Key, actions: Array) -> Iterator[Problem]:
+    """Compare some amounts with the bounds of their space, or else with their own extremes."""
+    field, space = summary.fields[key], summary.metadata.action_space
+    space = None if space is None else leaf_spaces(space, ACTION).get(key)
     low, high = field.low.ravel(), field.high.ravel()
     covered = high - low
     if isinstance(space, spaces.Box) and space.is_bounded() and space.low.size == len(low):
@@ -102,19 +135,19 @@ def _continuous_problems(summary: Summary, actions: Array) -> Iterator[Problem]:
     if saturated := np.flatnonzero(shares >= _SATURATED_SHARE).tolist():
         rows = FaultyRows.of(summary.sample.rows[at_limit[:, saturated].any(axis=1)]).first
         message = (
-            f"Actions are at a limit of {name_dimensions(summary, {ACTION: saturated})} in up to "
+            f"Actions are at a limit of {name_dimensions(summary, {key: saturated})} in up to "
             f"{shares.max():.0%} of steps, such as row {rows[0]}. Check that the bounds are "
             "the real ones, and that the log holds what was applied."
         )
-        yield Problem("saturated_actions", severity, message, rows, "action")
+        yield Problem("saturated_actions", severity, message, rows, dotted(key))
 
     if narrow := np.flatnonzero(varies & (covered < _NARROW_SHARE * (high - low))).tolist():
         message = (
             f"Actions cover under {_NARROW_SHARE:.0%} of the range of "
-            f"{name_dimensions(summary, {ACTION: narrow})}, so an agent cannot learn what the rest "
+            f"{name_dimensions(summary, {key: narrow})}, so an agent cannot learn what the rest "
             "does. Check the units and bounds."
         )
-        yield Problem("unseen_actions", severity, message, (), "action")
+        yield Problem("unseen_actions", severity, message, (), dotted(key))
 
 
 class MaskedActions(Check):
@@ -181,9 +214,14 @@ class FastActions(Check):
 
     def update(self, chunk: Chunk) -> None:
         schema = getattr(self.dataset, "schema", None)
-        if schema and not chunk.first_row and ACTION in chunk.steps:
-            names, width = self.dataset.metadata.action_names, np.size(chunk.steps[ACTION][0])
-            changes = max_changes(schema, names, width) or ()
+        if schema and not chunk.first_row and (fields := fields_under(chunk.steps, ACTION)):
+            recorded = self.dataset.metadata.action_names
+            names = [
+                name
+                for key, rows in fields.items()
+                for name in value_names(key, np.size(rows[0]), recorded)
+            ]
+            changes = max_changes(schema, names, len(names)) or ()
             self._limits = np.array([change or np.inf for change in changes])
         if (
             len(self._limits)

@@ -12,6 +12,7 @@ import numpy as np
 
 from rbtool.analysis.episodes import Chunk, Episodes
 from rbtool.analysis.summary import Summary
+from rbtool.data.action_parts import value_names
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.statistics import FIRST_ROWS
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, dotted
@@ -110,6 +111,9 @@ def name_dimensions(summary: Summary, dimensions: Mapping[Key, Sequence[int]]) -
     """List some dimensions of some fields, by their recorded names if they have any."""
     metadata, names = summary.metadata, []
     recorded = {OBSERVATION: metadata.observation_names, ACTION: metadata.action_names}
+    for key, field in summary.fields_under(ACTION).items():
+        if key and field.numeric:
+            recorded[ACTION + key] = value_names(key, field.mean.size, None)
     for key, numbers in dimensions.items():
         known, size = recorded.get(key) or (), summary.fields[key].mean.size
         if len(known) == size:

@@ -7,7 +7,7 @@ The check comes first. Then come its three methods, `are_determined`, `_gain_fro
 `_fault_of_jitter`, each with its thresholds and helpers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +33,9 @@ from rbtool.data.steps import (
     PROPENSITY,
     UNOBSERVED,
     Array,
+    Key,
     Steps,
+    fields_under,
 )
 from rbtool.data.strays import usual_range
 
@@ -102,7 +104,7 @@ class DeterminedActions(Check):
         # A thermostat passes for determined too, but its memory is the more exact cause.
         if problem := self.unobserved_cause(summary):
             yield problem
-        elif are_determined(observations, actions, sample.rows, is_discrete(summary)):
+        elif are_parts_determined(observations, actions, sample.rows, _are_choices(summary)):
             message = (
                 "The observation all but fully determines the action, so the data never shows "
                 "what another action would have done. It can be cloned, but hardly improved on or "
@@ -117,18 +119,21 @@ class DeterminedActions(Check):
         Where a plan is logged, any cause is taken to act through it, unless the log refutes that.
         """
         stretches, steps = self._stretches.sample()
-        if PLANNED_ACTION in steps and not is_discrete(summary):
+        if PLANNED_ACTION in steps and not any(_are_choices(summary)):
             return _contradicted_plan(steps, stretches, summary)
         sizes = [field.mean.size for field in summary.fields_under(OBSERVATION).values()]
         # A picture is left out of the vectors, and may well be what the actions followed.
         if not steps or max(sizes) > MOST_VALUES:
             return None
-        discrete = is_discrete(summary)
-        gain = _gain_from_past(steps[OBSERVATION], steps[ACTION], stretches, discrete)
-        if gain is None:
+        for columns, discrete in _groups(_are_choices(summary)):
+            actions = steps[ACTION][:, columns]
+            if gain := _gain_from_past(steps[OBSERVATION], actions, stretches, discrete):
+                break
+        else:
             return None
-        name = _action_name(summary, 0 if discrete else gain.column)
-        advice = _BEYOND_PROPENSITIES if PROPENSITY in summary.fields else SETTLING_A_CAUSE
+        name = _action_name(summary, columns[0 if discrete else gain.column])
+        advice = settling_a_cause(_are_choices(summary))
+        advice = _BEYOND_PROPENSITIES if PROPENSITY in summary.fields else advice
         message = (
             f"The previous row predicts {name} far better than the observation does: it explains "
             f"{gain.share:.0%} of what is left. So something outside the observation drove the "
@@ -138,6 +143,11 @@ class DeterminedActions(Check):
             f"{_LONG_STRETCH} steps or little noise. In that case, use one policy's episodes."
         )
         return Problem("unobserved_cause", warning_unless_collected(summary), message, (), "action")
+
+
+def settling_a_cause(are_choices: Sequence[bool]) -> str:
+    """Return the advice on a hidden cause. A mixed action takes no plan and no propensity."""
+    return "Log that cause." if any(are_choices) and len(are_choices) > 1 else SETTLING_A_CAUSE
 
 
 def _contradicted_plan(steps: Steps, stretches: Array, summary: Summary) -> Problem | None:
@@ -157,8 +167,31 @@ def _contradicted_plan(steps: Steps, stretches: Array, summary: Summary) -> Prob
 
 
 def _action_name(summary: Summary, column: int) -> str:
-    is_one_field = ACTION in summary.fields
-    return name_dimensions(summary, {ACTION: [column]}) if is_one_field else "the action"
+    key, cell = _action_cells(summary)[column]
+    return name_dimensions(summary, {key: [cell]})
+
+
+def _action_cells(summary: Summary) -> list[tuple[Key, int]]:
+    """Return the field and the cell of each column that `as_vectors` gives of the action."""
+    first = {
+        ACTION + key: rows[:1] for key, rows in fields_under(summary.sample.steps, ACTION).items()
+    }
+    vectors = {key: as_vectors(first, key) for key in first}
+    return [
+        (key, cell) for key, row in vectors.items() if row is not None for cell in range(row.size)
+    ]
+
+
+def _are_choices(summary: Summary) -> list[bool]:
+    return [is_discrete(summary, key) for key, _ in _action_cells(summary)]
+
+
+def _groups(are_choices: Sequence[bool]) -> Iterator[tuple[list[int], bool]]:
+    """Yield the columns that are tested together, and whether they are a choice or amounts."""
+    if amounts := [column for column, is_choice in enumerate(are_choices) if not is_choice]:
+        yield amounts, False
+    for column in np.flatnonzero(are_choices)[:_MOST_COLUMNS].tolist():
+        yield [column], True
 
 
 # Whether the observation determines the action
@@ -175,6 +208,18 @@ _MOST_WRONG_CHOICES = 0.08
 _NEARBY_ROWS = 25
 """Steps this close in time are alike even where actions are random, so they are no neighbours."""
 _MOST_QUADRATIC_COLUMNS = 6
+
+
+def are_parts_determined(
+    observations: Array, actions: Array, rows: Array, are_choices: Sequence[bool]
+) -> bool:
+    """Return whether every part of the actions follows from the state, as `are_determined` tells.
+
+    Args:
+        are_choices: Whether each column of the actions numbers the options of a choice.
+    """
+    groups = _groups(are_choices)
+    return all(are_determined(observations, actions[:, own], rows, kind) for own, kind in groups)
 
 
 def are_determined(observations: Array, actions: Array, rows: Array, discrete: bool) -> bool:

@@ -18,6 +18,7 @@ from rbtool.analysis.checks.base import (
 from rbtool.analysis.episodes import Chunk, ChunkLinks, Lookback
 from rbtool.analysis.sample import MOST_VALUES
 from rbtool.analysis.summary import Summary, shapes_agree
+from rbtool.data.action_parts import labels_of
 from rbtool.data.dataset import Dataset, Problem
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
 from rbtool.data.statistics import FieldStatistics, as_numbers
@@ -79,10 +80,13 @@ class StrayValues(Check):
     name = "stray values"
 
     def problems(self, summary: Summary) -> Iterator[Problem]:
+        space = summary.metadata.action_space
+        actions = {} if space is None else leaf_spaces(space, ACTION)
         for key, field in summary.fields.items():
             if not (field.numeric and key[:1] in (OBSERVATION, ACTION)):
                 continue
-            if key == ACTION and _is_within(field, summary.metadata.action_space):
+            is_labelled = key[1:] and labels_of(summary.metadata.action_labels, key[1:])
+            if (key[:1] == ACTION and is_labelled) or _is_within(field, actions.get(key)):
                 continue
             usual = summary.usual_cells(key)
             yield from self._locate(summary, key, usual, columns=usual.has_strays)
