@@ -17,6 +17,7 @@ from rbtool.analysis.checks.episodes import (
     TimeLimitsAsTerminals,
     UnevenTimestamps,
 )
+from rbtool.analysis.checks.limits import BrokenLimits
 from rbtool.analysis.checks.resets import MisplacedResets
 from rbtool.analysis.checks.values import (
     ConstantDimensions,
@@ -50,6 +51,7 @@ CHECKS: tuple[type[Check], ...] = (
     ActionCoverage,
     MaskedActions,
     FastActions,
+    BrokenLimits,
     DuplicateEpisodes,
     DeterminedActions,
 )

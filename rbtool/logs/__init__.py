@@ -9,7 +9,7 @@ Start with `log.py`, which is the outline of the pipeline. Its stages have a fil
 3. `clocks` settles the times, and `order` sorts the rows. `resample` spaces them evenly, and
    `joins` adds other sources' values. Both look up the latest `readings`.
 4. `episodes` cuts them into episodes, at the `boundaries` that a table shows.
-5. `formula` computes the rewards, and `actions` describes the actions.
+5. `formula` computes the rewards, `actions` describes the actions, and `limits` checks the limits.
 6. `causes` has the rules for outside inputs, propensities and planned actions.
 
 A `schema` steers every stage, and `drafts` proposes one. With `repairs`, data of any other format

@@ -110,7 +110,7 @@ _EXAMPLES = {
     "action_mask": "action_mask: mask_*",
 }
 _KEYS_WITHOUT_COLUMNS = (
-    *("missing", "time_limit", "ends", "shift_flags", "reset_rows"),
+    *("limits", "missing", "time_limit", "ends", "shift_flags", "reset_rows"),
     *("decimal", "encoding", "axes", "effects", "long", "file", "sheet", "where", "join"),
 )
 

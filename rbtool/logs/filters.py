@@ -105,7 +105,7 @@ class RowFilter:
         """Mark the steps that fail a condition, or one of these, given each step's `terms`."""
         by_term, failed = dict(zip(self.terms, values.T, strict=True)), np.zeros(len(values), bool)
         for condition in self.of_steps if conditions is None else conditions:
-            failed |= _fails(condition, by_term, len(values))
+            failed |= condition.fails(by_term, len(values))
         return failed
 
     def judge(self, columns: Mapping[str, TableColumn], rows: int, schema: Schema) -> Judgement:
@@ -125,7 +125,7 @@ class RowFilter:
                     values = self.compare(term, column)
                     values = values if holds_words else np.nan_to_num(values)
                 judged.values[term] = values
-            failed |= _fails(condition, judged.values, rows)
+            failed |= condition.fails(judged.values, rows)
         return judged
 
     def compare(self, term: Term, column: TableColumn) -> Array:
@@ -165,12 +165,6 @@ def _conditions(text: str | None, header: Header) -> list[Formula]:
                 "one row at a time. Remove that."
             )
     return conditions
-
-
-def _fails(condition: Formula, values: Mapping[Term, Array], rows: int) -> Array:
-    """Mark where a condition is false. Where it reads no value, that is for other rules."""
-    is_known = np.all([np.isfinite(values[term]) for term in condition.terms], axis=0)
-    return is_known & (np.nan_to_num(condition.evaluate(values, rows)) == 0)
 
 
 def _numbers(term: Term, column: TableColumn, rows: int, decimal: str | None) -> Array:

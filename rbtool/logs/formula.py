@@ -10,7 +10,7 @@ import copy
 import functools
 import keyword
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
-from rbtool.logs.names import Header
+from rbtool.logs.names import Header, as_amounts, label_key
 from rbtool.wording import counted, shown
 
 _MOST_CHARACTERS = 10_000
@@ -83,6 +83,18 @@ class Term:
             f"'{self.column}' has the shape {shape}. {fix}."
         )
 
+    def of_codes(self, codes: Array, labels: Sequence[str]) -> Array:
+        """Return the term's values, given the places of its column's values among their labels.
+
+        Labels such as 0, 50 and 100 count as those numbers. A code that is no label's gives NaN.
+        """
+        if self.equals is None:
+            values = as_amounts(labels) or list(map(float, range(len(labels))))
+        else:
+            values = [float(label_key(one) == label_key(self.equals)) for one in labels]
+        is_known = (codes >= 0) & (codes < len(labels))
+        return np.array([*values, np.nan])[np.where(is_known, codes, -1).astype(np.int64)]
+
 
 _Part = Callable[[Mapping[Term, Array]], Any]
 """A compiled part of a formula, which computes its result from the values of the terms."""
@@ -114,6 +126,11 @@ class Formula:
                 fix = header.suggest(text, fix)
             self._refuse(f"is neither a column nor arithmetic. {fix}")
 
+    @property
+    def is_condition(self) -> bool:
+        """Whether the result is true or false, and not an amount."""
+        return _is_condition(self._tree)
+
     def conditions(self) -> list[Self]:
         """Return the parts that `and` joins, each as a formula with terms of its own."""
         parts = []
@@ -128,6 +145,11 @@ class Formula:
     def evaluate(self, values: Mapping[Term, Array], rows: int) -> Array:
         """Return the float64 result for so many rows, given a flat array for each of `terms`."""
         return np.broadcast_to(self._compute(values), rows).astype(np.float64)
+
+    def fails(self, values: Mapping[Term, Array], rows: int) -> Array:
+        """Mark the rows where a condition is false, apart from those where it reads no value."""
+        is_known = np.all([np.isfinite(values[term]) for term in self.terms], axis=0)
+        return np.asarray(is_known & (np.nan_to_num(self.evaluate(values, rows)) == 0))
 
     def compute(
         self, values: Mapping[Term, Array], are_steps: Array, place: Callable[[int], str]
@@ -272,6 +294,13 @@ class Formula:
             case ast.Attribute(value, name):
                 return f"{self._name(value)}.{self._stand_ins.get(name, name)}"
         self._refuse(_ONLY_ARITHMETIC)
+
+
+def _is_condition(node: ast.expr) -> bool:
+    if isinstance(node, ast.IfExp):
+        return _is_condition(node.body) and _is_condition(node.orelse)
+    is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    return is_negation or isinstance(node, ast.Compare | ast.BoolOp)
 
 
 def _joined_by_and(node: ast.expr) -> list[ast.expr]:

@@ -56,6 +56,7 @@ from rbtool.logs.episode_arrays import unfold_episodes
 from rbtool.logs.episodes import cut_episodes
 from rbtool.logs.formula import Formula
 from rbtool.logs.joins import JoinedSource
+from rbtool.logs.limits import Limits
 from rbtool.logs.long_tables import pivot, refuse_long_table
 from rbtool.logs.names import Header
 from rbtool.logs.order import order_rows
@@ -122,6 +123,8 @@ class Log(Dataset):
         self._settle_plan()
         self._check_propensities()
         self._rewards = self._find_rewards()
+        if schema.limits and (first := next(self.chunks(), None)):
+            Limits(schema.limits, first, self.metadata, path)
 
     def chunks(self) -> Iterator[Steps]:
         row_bytes = 2 * sum(values[0].nbytes for values in self._records.arrays.values())

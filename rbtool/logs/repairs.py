@@ -59,6 +59,7 @@ from rbtool.logs.episodes import (
     unused_key,
 )
 from rbtool.logs.formula import Formula, Term
+from rbtool.logs.limits import Limits
 from rbtool.logs.names import Header, label_key
 from rbtool.logs.row_arrays import (
     Spool,
@@ -74,7 +75,7 @@ from rbtool.wording import shown
 
 _EPISODE_KEYS = ("time_limit", "ends", "shift_flags", "reset_rows", "time")
 _REPAIR_KEYS = (
-    *("action", "normalized_actions", "reward", "missing", "effects", "inputs"),
+    *("action", "normalized_actions", "reward", "limits", "missing", "effects", "inputs"),
     *CHANCE_KEYS,
     *_EPISODE_KEYS,
 )
@@ -126,6 +127,8 @@ class RepairedDataset(Dataset):
         has_rules = schema.terminated is False or any(getattr(schema, k) for k in _EPISODE_KEYS)
         self._is_cut = bool(first) and (has_rules or schema.allows_empty_cells or self._reads_next)
         self._rows: _StepRows | None = None
+        if schema.limits and (first := next(self.chunks(), {})):
+            Limits(schema.limits, first, self.metadata, self.path)
 
     def use_action_space(self, space: Space) -> None:
         if self._actions is None:  # The schema's own bounds come first.

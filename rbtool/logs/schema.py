@@ -133,6 +133,11 @@ Duration: TypeAlias = Annotated[
 Delay: TypeAlias = Annotated[
     PositiveOrZero, BeforeValidator(_to_seconds), Wanted("a duration, such as 0s or 1h30min")
 ]
+Conditions: TypeAlias = Annotated[
+    tuple[Text, ...],
+    _ONE_OR_MORE,
+    Wanted("a condition such as temp <= 85, or a list of different ones", _are_distinct),
+]
 Sheets: TypeAlias = Annotated[
     tuple[Text, ...], _ONE_OR_MORE, Wanted("a sheet's name, a pattern or a list", _are_distinct)
 ]
@@ -330,6 +335,7 @@ class Schema(SchemaSection):
     action_mask: Names = ()
     next_action_mask: Names = ()
     reward: Text | None = None
+    limits: Conditions = ()
     inputs: Names = ()
     propensity: Text | None = None
     planned_action: Names = ()
