@@ -13,10 +13,10 @@ lagrange_threshold: null  # learn a multiplier that holds the penalty here; null
 reward_scale: auto  # auto measures the rewards; with a number, training sees reward * reward_scale
 reward_shift: 0.0  # is added to each reward
 
-# Discrete actions only.
+# A single discrete choice only.
 huber_delta: null  # the TD error beyond which its loss grows only in a line
 
-# Continuous actions only.
+# Continuous and mixed actions only.
 actor_lr: null
 alpha_lr: null  # learning rate of the entropy weight
 action_samples: null  # actions from each of the penalty's three proposals

@@ -275,10 +275,10 @@ class BaseAgent(Stateful, ABC):
 
     def _require_action_space(self, task: Task) -> None:
         if not isinstance(task.action_space, self.acts_in):
-            others = "cql, dqn or bc" if spaces.Box in self.acts_in else "sac"
+            own = {spaces.Discrete: ", dqn", spaces.Box: ", sac"}.get(type(task.action_space), "")
             raise InputError(
                 f"{type(self).__name__} cannot act in {describe_space(task.action_space)}. "
-                f"Use agent={others}."
+                f"Use agent=cql, iql, model_based{own} or bc."
             )
 
 

@@ -10,7 +10,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rbtool.agents.cql import CQL, CQLOptions
+from rbtool.agents.cql import CQL
+from rbtool.agents.cql_options import CQLOptions
 from rbtool.agents.transitions import Transitions
 from rbtool.data.steps import HORIZON, RETURN_TO_GO
 from rbtool.options import OptionError

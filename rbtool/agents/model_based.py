@@ -12,13 +12,13 @@ from itertools import cycle, islice
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 
 from rbtool.agents.base import AveragingOptions, BaseAgent
 from rbtool.agents.practice import Practice, Runs
 from rbtool.models.bootstrap import whitening
+from rbtool.models.heads import ACTION_SPACES
 from rbtool.models.networks import CPU, MLP, HiddenSizes, Layer, Network
 from rbtool.models.optimizers import Adam
 from rbtool.models.signature import Task
@@ -30,6 +30,7 @@ _CLONING_ROWS, _CLONING_RATE = 256, 3e-3
 _MEASURED_ROWS = 8192
 _MOST_CLONED_FEATURES = 1 << 26
 """With a long history, cloning goes round fewer batches, so that they fit in memory."""
+_LEAST_LOSS = 1e-4
 _LEAST_CLONING = 0.1
 """The share of the cloning that the actor gets even where the simulator is exact."""
 _FIRST_NOISE, _LEAST_NOISE, _UPDATES_TO_SETTLE = 0.5, 0.15, 30
@@ -90,7 +91,7 @@ class ModelBased(BaseAgent):
     options_class = ModelBasedOptions
     options: ModelBasedOptions
     needs = ("reward", "log")
-    acts_in = (spaces.Box, spaces.Discrete)
+    acts_in = ACTION_SPACES
     default_updates = 120
 
     def __init__(self, task: Task, **options: Any) -> None:
@@ -102,7 +103,9 @@ class ModelBased(BaseAgent):
         self.actor_optimizer = Adam(self.actor.flat, _FIRST_RATE, beta2=0.95)
         self.actor_rate, self.clone_loss = _FIRST_RATE, 0.0
         """The clone's loss is 0 until it has been fitted to this run's log."""
-        self.logged_spread = torch.ones(head.distribution_size - head.size)
+        self.part_losses = torch.ones(len(head.parts)) if len(head.parts) > 1 else None
+        """The clone's loss in each part of an action that has several."""
+        self.logged_spread = torch.ones(head.amount_count)
         """The share of its range that each continuous action covers in the log."""
         self.whitening = torch.eye(self.policy.encoder.size)
         """The actor and the clone read observations times this."""
@@ -155,8 +158,9 @@ class ModelBased(BaseAgent):
         head, generator = self.policy.actions, self.random.generator
         rows = min(CLONING_STEPS * _CLONING_ROWS, _MOST_CLONED_FEATURES // self.policy.encoder.size)
         observations, actions = self.practice.examples(rows, generator)
-        if len(self.logged_spread):
-            self.logged_spread = ((actions.amax(dim=0) - actions.amin(dim=0)) / 2).clamp(min=0.01)
+        if head.amount_count:
+            low, high = actions[:, head.amounts].aminmax(dim=0)
+            self.logged_spread = ((high - low) / 2).clamp(min=0.01)
         if not self.updates:
             # A controller often answers a small difference of two columns, as from a setpoint.
             self.whitening = whitening(observations)
@@ -173,11 +177,21 @@ class ModelBased(BaseAgent):
                 losses.append(loss.detach())
             return torch.stack(losses[-count // 10 :]).mean().item()
 
-        self.clone_loss = max(fit(self.clone, 1), 1e-4)
+        self.clone_loss = max(fit(self.clone, 1), _LEAST_LOSS)
+        if self.part_losses is not None:
+            self._measure_parts(observations[:_MEASURED_ROWS], actions[:_MEASURED_ROWS])
         # The actor would be slow to unlearn the log's finer quirks, so it learns them only if it
         # has to keep to them.
         if not self.updates:
             fit(self.actor, max(self.practice.unsureness, _LEAST_CLONING))
+
+    @torch.no_grad()
+    def _measure_parts(self, observations: Tensor, actions: Tensor) -> None:
+        """Take each part's own loss, so that a random switch does not loosen a steady setpoint."""
+        head, outputs = self.policy.actions, self.clone.at(observations @ self.whitening)
+        each = zip(head.parts, head.split(outputs), head.split(actions), strict=True)
+        losses = [part.cloning_loss(own, part.nearest(taken)) for part, own, taken in each]
+        self.part_losses = torch.stack(losses).clamp(min=_LEAST_LOSS)
 
     def _distribution(self, whitened: Tensor) -> Tensor:
         """Return the outputs to sample from.
@@ -192,7 +206,10 @@ class ModelBased(BaseAgent):
     def _departure(self, outputs: Tensor, cloned: Tensor) -> Tensor:
         """Return how far the actor is from the clone, as a multiple of how far the log was."""
         head = self.policy.actions
-        return head.departure(outputs[:, : head.size], cloned) / self.clone_loss
+        losses = [self.clone_loss] if self.part_losses is None else self.part_losses.tolist()
+        each = zip(head.parts, head.split(outputs[:, : head.size]), head.split(cloned), strict=True)
+        departures = zip((part.departure(*pair) for part, *pair in each), losses, strict=True)
+        return torch.stack([departure / loss for departure, loss in departures]).mean(dim=0)
 
     def _value(self, situation: Tensor) -> Tensor:
         outputs = self.critic(situation @ self.critic_whitening).view(-1)

@@ -106,7 +106,7 @@ class Practice:
     def examples(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Draw standardised observations from the log, with their encoded actions."""
         signature, rows = self._signature, self._draw_rows(count, generator)
-        actions = self._log.action_values(self.simulator.steps.action[rows])
+        actions = self._log.as_actions(self.simulator.steps.action[rows])
         return signature.encoder(self._observed(rows)), signature.actions.encode(actions)
 
     @torch.no_grad()

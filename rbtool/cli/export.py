@@ -36,6 +36,7 @@ def export(
 
     RUN is a run's folder or a policy file. FILE ends in .onnx, or in .pt2 for torch.export.
     """
+    from rbtool.data.action_parts import describe_labels
     from rbtool.jobs.export import export
 
     with keep_output_clean():
@@ -52,8 +53,8 @@ def export(
             "Changed by": report["preprocessing"],
             "Outputs": _describe_tensors(report["outputs"]),
             "Actions": _listed_names(report["action_names"]),
-            "Labels": _listed_names(report["action_labels"]),
-            "Bounds": None if low is None else f"{low} to {high}",
+            "Labels": _listed_names(describe_labels(report["action_labels"])),
+            "Bounds": None if low is None else _describe_bounds(low, high),
             "Max change": report["max_change"] and _describe_changes(report["max_change"]),
             "Step": report["sample_period"] and f"{report['sample_period']:g} s",
         },
@@ -65,6 +66,12 @@ def _describe_tensors(described: dict[str, Any]) -> str:
         f"{name}: {one['dtype']} [{', '.join(map(str, ['batch', *one['shape']]))}]"
         for name, one in described.items()
     )
+
+
+def _describe_bounds(low: Any, high: Any) -> str:
+    if isinstance(low, dict):
+        return "; ".join(f"{part}: {low[part]} to {high[part]}" for part in low)
+    return f"{low} to {high}"
 
 
 def _describe_changes(changes: list[float | None]) -> str:

@@ -19,10 +19,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rbtool.data.action_parts import action_parts
 from rbtool.data.metadata import NAMES
-from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, space_to_json
+from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, space_to_json, subspaces
 from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import JobError, missing_extra
+from rbtool.models.change_limit import MaxChange
 from rbtool.models.controller import ControlStep, MemoryLayout
 from rbtool.models.heads import BoxHead
 from rbtool.models.policy import Policy
@@ -40,7 +42,7 @@ _SCORE_TOLERANCE = 1e-4
 _TRIAL_STEPS = 3
 
 Runner: TypeAlias = Callable[[dict[Key, Tensor], Sequence[Tensor]], Sequence[Tensor]]
-"""Gives a program's outputs, from the observation's leaves and its other inputs."""
+"""Gives a program's outputs, each leaf of the action first, from its leaves and other inputs."""
 
 
 def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
@@ -52,8 +54,16 @@ def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
     }
     if signature.takes_mask:
         inputs[dotted(ACTION_MASK)] = {"shape": [head.size], "dtype": "bool"}
-    dtype = _exported_dtype(space, _blurs_actions(signature))
-    outputs = {dotted(ACTION): {"shape": list(space.shape or ()), "dtype": dtype.name}}
+    outputs = {
+        dotted(key): {
+            "shape": list(leaf.shape or ()),
+            "dtype": _exported_dtype(leaf, _blurs_actions(signature)).name,
+        }
+        for key, leaf in leaf_spaces(space, ACTION).items()
+    }
+    names = {name: signature.metadata.get(name) for name in NAMES}
+    if subspaces(space) is not None:
+        names["action_names"] = [part.name for part in action_parts(space, None, None)]
     if gives_familiar:
         outputs[FAMILIAR] = {"shape": [], "dtype": "bool"}
     if (memory := _first_memory(signature, 1)) is not None:
@@ -62,9 +72,9 @@ def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
     return {
         "inputs": inputs,
         "outputs": outputs,
-        **{name: signature.metadata.get(name) for name in NAMES},
-        "action_low": head.space.low.tolist() if isinstance(head, BoxHead) else None,
-        "action_high": head.space.high.tolist() if isinstance(head, BoxHead) else None,
+        **names,
+        "action_low": _bounds(signature, "low"),
+        "action_high": _bounds(signature, "high"),
         "frame_stack": policy.frame_stack,
         "history": policy.history,
         "max_change": policy.max_change,
@@ -78,6 +88,19 @@ def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
     }
 
 
+def _bounds(signature: Signature, side: str) -> Any:
+    """Return one side of a Box's bounds, or those of each Box in a Dict or Tuple by its key."""
+    found = {
+        dotted(key): getattr(box.space, side).tolist() for key, box in _boxes(signature).items()
+    }
+    return found.get("", found or None)
+
+
+def _boxes(signature: Signature) -> dict[Key, BoxHead]:
+    pairs = zip(signature.actions.keys, signature.actions.parts, strict=True)
+    return {key: part for key, part in pairs if isinstance(part, BoxHead)}
+
+
 def to_torch_export(policy: Policy, gives_familiar: bool) -> bytes:
     """Return the content of a .pt2 file."""
     content = io.BytesIO()
@@ -88,7 +111,8 @@ def to_torch_export(policy: Policy, gives_familiar: bool) -> bytes:
 
     def run(leaves: dict[Key, Tensor], others: Sequence[Tensor]) -> Sequence[Tensor]:
         outputs = program(nest_value(policy.observation_space, leaves), *others)
-        return [outputs] if isinstance(outputs, Tensor) else outputs
+        action, *rest = outputs if gives_familiar or policy.has_memory else [outputs]
+        return [*(leaf_value(action, key) for key in leaf_spaces(policy.action_space)), *rest]
 
     _require_same_actions(policy, run)
     return content.getvalue()
@@ -172,10 +196,12 @@ class _Program(nn.Module):
     def __init__(self, policy: Policy, gives_familiar: bool) -> None:
         super().__init__()
         self.policy, self._gives_familiar = copy.deepcopy(policy), gives_familiar
-        signature, head = self.policy.signature, self.policy.actions
+        signature = self.policy.signature
         offsets = self._narrow_observations()
-        if isinstance(head, BoxHead) and not _blurs_actions(signature):
+        narrowed = [] if _blurs_actions(signature) else list(_boxes(signature).values())
+        if narrowed:
             self.policy.float()
+        for head in narrowed:
             head.low = _rounded_inward(head.space.low.ravel(), np.inf)
             head.high = _rounded_inward(head.space.high.ravel(), -np.inf)
             head.dtype = torch.float32 if head.dtype.is_floating_point else head.dtype
@@ -189,7 +215,7 @@ class _Program(nn.Module):
 
     def forward(
         self, observation: Any, action_mask: Tensor | None, memory: Tensor | None = None
-    ) -> Tensor | tuple[Tensor, ...]:
+    ) -> Any:
         leaves = []
         for number, key in enumerate(self.policy.encoder.shapes):
             leaf, offset = leaf_value(observation, key), getattr(self, f"offset{number}", None)
@@ -259,14 +285,21 @@ def _blurs(centre: Array, spread: Array) -> bool:
 
 
 def _blurs_actions(signature: Signature) -> bool:
-    head = signature.actions
-    if not isinstance(head, BoxHead) or np.can_cast(head.space.dtype, np.float32):
+    limit, places = signature.change_limit, signature.action_columns.places
+    return any(
+        _blurs_box(head, None if limit is None else limit.max_change[places[key]])
+        for key, head in _boxes(signature).items()
+    )
+
+
+def _blurs_box(head: BoxHead, max_change: MaxChange | None) -> bool:
+    if np.can_cast(head.space.dtype, np.float32):
         return False
     low, high = head.space.low.astype(np.float64), head.space.high.astype(np.float64)
     # An action with no range has nothing to blur, and whole numbers must stay apart.
     radius = np.where(high > low, high / 2 - low / 2, np.inf)
-    if (limit := signature.change_limit) is not None:
-        changes = np.reshape([change or np.inf for change in limit.max_change], radius.shape)
+    if max_change:
+        changes = np.reshape([change or np.inf for change in max_change], radius.shape)
         radius = np.minimum(radius, changes)
     spread = radius if head.dtype.is_floating_point else np.ones_like(radius)
     return _blurs(np.maximum(np.abs(low), np.abs(high)), spread)
@@ -309,16 +342,17 @@ def _require_same_actions(policy: Policy, run: Runner) -> None:
     signature, (leaves, masks) = policy.signature, _trial_inputs(policy.signature)
     rows, outputs = len(next(iter(leaves.values()))), []
 
-    def act(seen: Sequence[Tensor], mask: Tensor | None) -> Tensor:
+    def act(seen: Sequence[Tensor], mask: Tensor | None) -> Any:
         outputs.append(policy.run_network(seen))
         return policy.act(seen, mask)
 
     step = ControlStep(signature, act, keeps_frames=not signature.takes_stacks)
-    memory = _first_memory(signature, rows)
+    memory, columns = _first_memory(signature, rows), signature.action_columns
     own_memory = None if memory is None else memory.double()
     for _ in range(1 if memory is None else _TRIAL_STEPS):
         leaves = {key: leaf.roll(1, 0) for key, leaf in leaves.items()}
-        exported, *others = run(leaves, masks if memory is None else [*masks, memory])
+        results = run(leaves, masks if memory is None else [*masks, memory])
+        exported = nest_value(columns.space, dict(zip(columns.leaves, results, strict=False)))
         own, _, own_memory = step(list(leaves.values()), masks[0] if masks else None, own_memory)
         if wrong := int((~_are_close(policy, own, exported, outputs[-1])).sum()):
             raise JobError(
@@ -327,22 +361,26 @@ def _require_same_actions(policy: Policy, run: Runner) -> None:
                 "policy through rbtool.load_policy."
             )
         if own_memory is not None:  # Both go on from one action, in case a tie fell differently.
-            memory = others[-1]
-            own_memory[:, step.layout.places["action"]] = exported.reshape(rows, -1).double()
+            memory = results[-1]
+            own_memory[:, step.layout.places["action"]] = columns.join(exported, torch.float64)
 
 
-def _are_close(policy: Policy, own: Tensor, exported: Tensor, outputs: Tensor) -> Tensor:
+def _are_close(policy: Policy, own: Any, exported: Any, outputs: Tensor) -> Tensor:
     """Return which of a program's actions are the policy's, given the outputs of its network."""
-    head = policy.actions
-    if isinstance(head, BoxHead):
-        gaps = (exported.double() - own.double()).reshape(len(own), -1).abs()
+    signature, flags = policy.signature, []
+    for key, head in _boxes(signature).items():
+        ours, theirs = leaf_value(own, key), leaf_value(exported, key)
+        gaps = (theirs.double() - ours.double()).reshape(len(ours), -1).abs()
         rounding: Any = 1  # A whole number may round either way.
-        if own.is_floating_point():
-            eps = max(torch.finfo(one.dtype).eps for one in (own, exported))
+        if ours.is_floating_point():
+            eps = max(torch.finfo(one.dtype).eps for one in (ours, theirs))
             # A max_change keeps a margin of a few roundings.
             rounding = (
                 (5 if policy.max_change else 1) * eps * head.low.abs().maximum(head.high.abs())
             )
-        return (gaps <= _ACTION_TOLERANCE * head.radius + rounding).all(dim=1)
-    ours, theirs = (outputs.gather(1, head.encode(one)[:, None]) for one in (own, exported))
-    return (ours - theirs).abs().ravel() <= _SCORE_TOLERANCE * outputs.abs().amax(dim=1)
+        flags.append((gaps <= _ACTION_TOLERANCE * head.radius + rounding).all(dim=1))
+    swapped = outputs * (signature.action_vectors(own) - signature.action_vectors(exported))
+    for place in policy.actions.choices:
+        largest = outputs[:, place].abs().amax(dim=1)
+        flags.append(swapped[:, place].sum(dim=1).abs() <= _SCORE_TOLERANCE * largest)
+    return torch.stack(flags).all(dim=0)

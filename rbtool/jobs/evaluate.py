@@ -21,10 +21,12 @@ from rbtool.config.environments import (
     with_variables_read,
 )
 from rbtool.config.preprocessing import scoring_env, warn_of_lost_transforms
+from rbtool.data.action_parts import describe_labels
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import EnvRecipe, Metadata
-from rbtool.data.spaces import describe_space, unstacked
+from rbtool.data.spaces import Space, describe_space, leaf_spaces, unstacked
 from rbtool.data.statistics import spread
+from rbtool.data.steps import Key
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
@@ -318,7 +320,7 @@ def build_judge(
         gamma=gamma,
         starts=starts,
         seed=seed,
-        computes_reward=is_computed_from_steps(schema.reward, data.summary.metadata),
+        computes_reward=is_computed_from_steps(schema.reward, data.summary),
     )
     return Judge(
         steps,
@@ -408,7 +410,9 @@ def _require_fit(run: Run, policy: Policy, data: TrainingData) -> None:
     own.action_space = policy.action_space
     if differing := own.other_names_than(summary.metadata):
         key = differing.replace(" ", "_")
-        logged, known = (listed(one.names()[key] or [], 20) for one in (summary.metadata, own))
+        logged, known = (
+            listed(describe_labels(one.names()[key]), 20) for one in (summary.metadata, own)
+        )
         raise InputError(
             f"{summary.source} has the {differing} {logged}, and {owner} has {known}. Give a "
             "--schema that lists the policy's."
@@ -422,11 +426,16 @@ def _require_comparable(policies: Policies) -> None:
     """Refuse unlike actions. Bounds may differ, as actions are judged in the log's own range."""
     (first_run, first), *others = ((run, one.action_space) for run, one in policies.items())
     for run, space in others:
-        if space != first and any(isinstance(one, spaces.Discrete) for one in (first, space)):
+        if _without_bounds(space) != _without_bounds(first):
             raise InputError(
                 f"{first_run} acts in {describe_space(first)}, and {run} in "
                 f"{describe_space(space)}. Judge them one at a time."
             )
+
+
+def _without_bounds(space: Space) -> dict[Key, Space | None]:
+    leaves = leaf_spaces(space)
+    return {key: None if isinstance(leaf, spaces.Box) else leaf for key, leaf in leaves.items()}
 
 
 def _choose_part(

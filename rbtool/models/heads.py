@@ -55,6 +55,8 @@ class ActionHead(nn.Module, ABC):
         self.amounts = slice(sum(options), self.size)
         """Where the amounts lie there."""
         self.amount_count = amounts
+        self.keys: list[Key] = [()]
+        """The leaf of the space that each of the `parts` belongs to."""
         self.log_volume = sum(map(math.log, options)) + amounts * math.log(2)
         """Minus the log-density of an encoded action that is drawn uniformly."""
 
@@ -62,6 +64,10 @@ class ActionHead(nn.Module, ABC):
     def parts(self) -> "Sequence[ActionHead]":
         """A head for each choice, and then one for each Box. A plain head is its own only part."""
         return [self]
+
+    def split(self, values: Tensor) -> Sequence[Tensor]:
+        """Return each part's piece of [..., size] outputs or features."""
+        return [values]
 
     def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Any:
         """Return the environment's form of the actions that a network's outputs choose."""
@@ -133,9 +139,9 @@ class ActionHead(nn.Module, ABC):
 class DiscreteHead(ActionHead):
     """A choice among `size` actions. The outputs are their scores, which serve as logits too."""
 
-    def __init__(self, space: "spaces.Discrete[Any]") -> None:
-        super().__init__([int(space.n)], amounts=0)
-        self.start, self.dtype = int(space.start), _dtype_of(space)
+    def __init__(self, options: range, dtype: torch.dtype) -> None:
+        super().__init__([options.stop - options.start], amounts=0)
+        self.start, self.dtype = options.start, dtype
 
     def encode(self, actions: Tensor) -> Tensor:
         return actions.reshape(-1).long() - self.start
@@ -271,11 +277,9 @@ class MixedHead(ActionHead):
         options = [head.size for _, head in heads if head.choices]
         super().__init__(options, sum(head.amount_count for _, head in heads))
         self.space, self._leaves = space, leaves
-        self.keys: list[Key] = [key for key, _ in heads]
-        """The leaf of the space that each of the `parts` belongs to."""
+        self.keys = [key for key, _ in heads]
         self._parts = nn.ModuleList(head for _, head in heads)
         self._sizes = [head.size for _, head in heads]
-        self._dtypes = {key: _dtype_of(leaf) for key, leaf in leaves.items()}
 
     @property
     def parts(self) -> Sequence[ActionHead]:
@@ -291,7 +295,7 @@ class MixedHead(ActionHead):
     def decode(self, encoded: Tensor) -> Any:
         values: dict[Key, list[Tensor]] = {key: [] for key in self._leaves}
         for key, part, own in zip(self.keys, self.parts, self._encoded(encoded), strict=True):
-            values[key].append(part.decode(own).to(self._dtypes[key]))
+            values[key].append(part.decode(own))
         leaves = {
             key: torch.stack(values[key], dim=-1).reshape(-1, *leaf.shape or ())
             for key, leaf in self._leaves.items()
@@ -302,12 +306,12 @@ class MixedHead(ActionHead):
         return self._joined(self._encoded(features))
 
     def choose(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._joined([part.choose(own) for part, own in self._each(self._split(outputs))])
+        return self._joined([part.choose(own) for part, own in self._each(self.split(outputs))])
 
     def sample(
         self, outputs: Tensor, noise: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        each = self._each(self._distributions(outputs), self._split(noise))
+        each = self._each(self._distributions(outputs), self.split(noise))
         encoded, log_probs = zip(*(part.sample(*own) for part, *own in each), strict=True)
         return self._joined(encoded), _total(log_probs)
 
@@ -318,11 +322,11 @@ class MixedHead(ActionHead):
     def log_prob_of_choices(
         self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None
     ) -> Tensor:
-        each = self._each(self._split(outputs), self._encoded(encoded))
+        each = self._each(self.split(outputs), self._encoded(encoded))
         return _total([part.log_prob_of_choices(*own) for part, *own in each])
 
     def log_prob_of_draw(self, outputs: Tensor, drawn_from: Tensor, noise: Tensor) -> Tensor:
-        each = self._each(*map(self._distributions, (outputs, drawn_from)), self._split(noise))
+        each = self._each(*map(self._distributions, (outputs, drawn_from)), self.split(noise))
         return _total([part.log_prob_of_draw(*own) for part, *own in each])
 
     def cloning_loss(
@@ -333,30 +337,30 @@ class MixedHead(ActionHead):
         *,
         absolute: bool = False,
     ) -> Tensor:
-        each = self._each(self._split(outputs), self._encoded(encoded))
+        each = self._each(self.split(outputs), self._encoded(encoded))
         return self._mean([part.cloning_loss(*own, absolute=absolute) for part, *own in each])
 
     def departure(self, outputs: Tensor, others: Tensor) -> Tensor:
-        each = self._each(self._split(outputs), self._split(others))
+        each = self._each(self.split(outputs), self.split(others))
         return self._mean([part.departure(*own) for part, *own in each])
 
     def _each(self, *pieces: Sequence[Tensor]) -> Iterator[Any]:
         """Yield each part, followed by its own piece out of each of these."""
         return zip(self.parts, *pieces, strict=True)
 
-    def _split(self, values: Tensor) -> Sequence[Tensor]:
+    def split(self, values: Tensor) -> Sequence[Tensor]:
         return values.split_with_sizes(self._sizes, dim=-1)
 
     def _distributions(self, outputs: Tensor) -> list[Tensor]:
         """Return each part's outputs to sample from. All the log-deviations come last."""
         counts = [part.amount_count for part in self.parts]
         centres, spreads = outputs[..., : self.size], outputs[..., self.size :]
-        pairs = zip(self._split(centres), spreads.split_with_sizes(counts, dim=-1), strict=True)
+        pairs = zip(self.split(centres), spreads.split_with_sizes(counts, dim=-1), strict=True)
         return [torch.cat(pair, dim=-1) for pair in pairs]
 
     def _encoded(self, features: Tensor) -> list[Tensor]:
         """Return each part's own encoded action."""
-        return [part.nearest(own) for part, own in self._each(self._split(features))]
+        return [part.nearest(own) for part, own in self._each(self.split(features))]
 
     def _joined(self, encoded: Sequence[Tensor]) -> Tensor:
         return torch.cat([part.features(own) for part, own in self._each(encoded)], dim=-1)
@@ -369,10 +373,8 @@ class MixedHead(ActionHead):
 
 def action_head(space: Space) -> ActionHead:
     """Return the head for an action space, or raise if no agent can act in it."""
-    if isinstance(space, spaces.Discrete):
-        return DiscreteHead(space)
-    if isinstance(space, spaces.Box):
-        return BoxHead(space)
+    if isinstance(space, spaces.Discrete | spaces.Box):
+        return _heads_of(space)[0]
     if not leaf_spaces(space):
         raise InputError(f"An agent cannot act in {space}, which is empty.")
     return MixedHead(space)
@@ -388,7 +390,7 @@ def _heads_of(leaf: Space) -> list[ActionHead]:
         )
     if isinstance(leaf, spaces.Box):
         return [BoxHead(leaf)]
-    return [DiscreteHead(spaces.Discrete(len(own), start=own.start)) for own in options_of(leaf)]
+    return [DiscreteHead(options, _dtype_of(leaf)) for options in options_of(leaf)]
 
 
 def _dtype_of(leaf: Space) -> torch.dtype:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
-from torch.nn import functional
 
 from rbtool.analysis.episodes import walk
 from rbtool.analysis.sample import MOST_VALUES
+from rbtool.data.action_parts import ActionPart, action_parts
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.episodes import NO_ROW, EpisodeLinks
@@ -41,10 +41,15 @@ from rbtool.data.steps import (
 )
 from rbtool.data.strays import stray_bounds, usual_range
 from rbtool.errors import InputError
-from rbtool.logs.causes import as_propensities, column_names, require_fitting_plan
+from rbtool.logs.causes import (
+    as_propensities,
+    column_names,
+    mixed_actions_error,
+    require_fitting_plan,
+)
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.encoder import is_image
-from rbtool.models.heads import DiscreteHead
+from rbtool.models.heads import ActionHead, BoxHead, DiscreteHead
 from rbtool.models.signature import Signature
 from rbtool.models.system import RewardFormula, SystemSteps
 from rbtool.wording import counted
@@ -97,6 +102,13 @@ class LoggedSteps:
         self.signature, self.gamma = signature, gamma
         self._recorded = datasets[0].metadata
         self.is_discrete = isinstance(signature.actions, DiscreteHead)
+        """Whether the action is a single choice, which some methods need."""
+        names = signature.action_names or self._recorded.action_names
+        self.parts = action_parts(signature.action_space, names, signature.action_labels)
+        """What each of the action's columns is."""
+        self.places = _feature_places(signature.actions, self.parts)
+        """Where each of those lies among `action_features`."""
+        self._amounts = [column for column, part in enumerate(self.parts) if part.options is None]
         self._columns, self.links = _read_columns(datasets), _find_episodes(datasets)
         self.count, self.episodes = len(self.links.episode), len(self.links.lengths)
         self._terminated = self._flags(TERMINATED)
@@ -105,6 +117,8 @@ class LoggedSteps:
         self.unobserved = [key for key in self._columns if key[:1] in (UNOBSERVED, INPUTS)]
         """The fields that the log measures besides the policy's observation. A plan comes last."""
         if PLANNED_ACTION in self._columns:
+            if not isinstance(signature.actions, BoxHead | DiscreteHead):
+                raise mixed_actions_error("planned_action", datasets[0].path)
             planned, taken = (self._columns[key][0].size for key in (PLANNED_ACTION, ACTION))
             require_fitting_plan(planned, taken, datasets[0].path, is_discrete=self.is_discrete)
             self.unobserved.append(PLANNED_ACTION)
@@ -124,7 +138,7 @@ class LoggedSteps:
         self.has_next_action = torch.from_numpy(self.links.following[self.rows] != NO_ROW)
         self._require_enough_transitions()
         self.can_end = not self.continues.all()
-        low, high = self._vectors(ACTION, self.rows).double().aminmax(dim=0)
+        low, high = self._action_columns(self.rows)[:, self._amounts].aminmax(dim=0)
         centre, radius = (high + low) / 2, (high - low) / 2
         self._action_scaling = Scaling(centre, radius.where(radius > 0, 1e-3 * (1 + centre.abs())))
 
@@ -162,9 +176,7 @@ class LoggedSteps:
     @property
     def action_names(self) -> list[str]:
         """The name of each of the action's columns. A discrete action has one."""
-        given = self.signature.action_names or self._recorded.action_names or []
-        width = self._columns[ACTION][0].size
-        return given if len(given) == width else column_names(ACTION, [width], None)
+        return [part.name for part in self.parts]
 
     @property
     def is_dated(self) -> bool:
@@ -222,24 +234,41 @@ class LoggedSteps:
 
     def actions(self, rows: Array) -> Tensor:
         """Return the features of the logged actions."""
-        return self.action_features(self._vectors(ACTION, rows))
+        return self.action_features(self._action_columns(rows))
 
-    def action_features(self, actions: Tensor) -> Tensor:
-        """Return an environment's actions one-hot, or scaled so that the logged range is [-1, 1].
+    def action_features(self, actions: Any) -> Tensor:
+        """Return actions with each choice one-hot, and then the amounts, with the log's in [-1, 1].
 
         Unlike a head's own encoding, that is one scale for policies with different bounds, and it
         shows an action that lies beyond the log.
+
+        Args:
+            actions: A batch of an environment's actions, or their [rows, columns] values.
         """
-        if self.is_discrete:
-            head = self.signature.actions
-            return functional.one_hot(head.encode(actions), head.size).float()
-        return self._action_scaling(actions.reshape(len(actions), -1)).clamp(-3, 3)
+        if not isinstance(actions, Tensor):
+            actions = self.signature.action_columns.join(actions, torch.float64)
+        columns = actions.reshape(len(actions), -1)
+        choices = [
+            (columns[:, [column]] == torch.arange(options.start, options.stop)).float()
+            for column, part in enumerate(self.parts)
+            if (options := part.options)
+        ]
+        amounts = self._action_scaling(columns[:, self._amounts]).clamp(-3, 3)
+        return torch.cat([*choices, amounts], dim=1)
 
     def action_values(self, features: Tensor) -> Tensor:
         """Undo `action_features`, giving [..., columns] in the log's own units."""
-        if self.is_discrete:
-            return self.signature.actions.decode(features.argmax(dim=-1, keepdim=True)).double()
-        return self._action_scaling.undo(features)
+        values = features.new_empty((*features.shape[:-1], len(self.parts)), dtype=torch.float64)
+        amounts = features[..., self.signature.actions.amounts]
+        values[..., self._amounts] = self._action_scaling.undo(amounts).double()
+        for column, (part, place) in enumerate(zip(self.parts, self.places, strict=True)):
+            if part.options:
+                values[..., column] = part.options.start + features[..., place].argmax(dim=-1)
+        return values
+
+    def as_actions(self, features: Tensor) -> Any:
+        """Return [rows, features] as a batch of an environment's actions, but in float64."""
+        return self.signature.action_columns.split(self.action_values(features))
 
     def observed(
         self, signature: Signature, rows: Array, *, successors: bool = False
@@ -257,13 +286,17 @@ class LoggedSteps:
         if (history := signature.past_actions) is None:
             return []
         earlier, is_known = history.action_rows(self.links.previous, rows, after=successors)
-        actions = signature.action_columns.split(self._vectors(ACTION, earlier.ravel()))
+        actions = self.signature.action_columns.split(self._action_columns(earlier.ravel()))
         return signature.leaves_of_past(actions, torch.from_numpy(is_known))
 
     def next_rows(self, rows: Array) -> Array:
         """Return the row after each, or the row itself at the end of an episode."""
         following = self.links.following[rows]
         return np.where(following == NO_ROW, rows, following)
+
+    def _action_columns(self, rows: Array) -> Tensor:
+        keys = self.signature.action_columns.leaves
+        return torch.cat([self._vectors(ACTION + key, rows).double() for key in keys], dim=1)
 
     def _measure(self, key: Key, rows: Array, successors: bool) -> Tensor:
         if successors and ("next", *key) in self._columns:
@@ -304,11 +337,12 @@ class LoggedSteps:
         has_successor = ~self._terminated & ~self._flags(MISSING)
         sample = np.sort(np.random.default_rng(0).permutation(self.count)[:_SAMPLED_ROWS])
         is_spoiled = np.zeros(self.count, bool)
-        for key in self.measured if self.is_discrete else [*self.measured, ACTION]:
+        amounts = dict.fromkeys(ACTION + self.parts[column].key for column in self._amounts)
+        for key in [*self.measured, *amounts]:
             usual = usual_range(self._vectors(key, sample).numpy())
             limits = _StrayLimits(*usual, *stray_bounds(*usual))
             fields: dict[Key, Any] = {key: True}
-            if key != ACTION and ("next", *key) in self._columns:
+            if key not in amounts and ("next", *key) in self._columns:
                 fields["next", *key] = has_successor
             for field, is_used in fields.items():
                 if (has_strays := limits.rows_beyond(self._columns[field])).any():
@@ -328,6 +362,12 @@ class LoggedSteps:
                 f"{self.purpose} needs {_FEWEST_TRANSITIONS} steps that are terminal or are "
                 f"followed by another, and the data has {count}. Give more data."
             )
+
+
+def _feature_places(head: ActionHead, parts: Sequence[ActionPart]) -> list[slice]:
+    choices = iter(head.choices)
+    amounts = (slice(place, place + 1) for place in range(head.amounts.start, head.size))
+    return [next(choices if part.options else amounts) for part in parts]
 
 
 def is_beyond_log(actions: Tensor) -> Tensor:

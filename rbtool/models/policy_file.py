@@ -30,6 +30,7 @@ from rbtool.data.spaces import (
 from rbtool.data.steps import OBSERVATION, dotted
 from rbtool.errors import InputError, nearest
 from rbtool.models.change_limit import MaxChange
+from rbtool.models.heads import BoxHead, DiscreteHead, MixedHead
 from rbtool.models.history_encoder import HistoryLength
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import expect_policy_metadata
@@ -39,6 +40,7 @@ from rbtool.options import checked
 Which: TypeAlias = Literal["final", "best"]
 POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
 POLICY = TensorFormat("policy", version=2)
+_OUTPUTS = {DiscreteHead: "argmax", BoxHead: "tanh", MixedHead: "mixed"}
 
 
 class _SavedArchitecture(TypedDict):
@@ -103,7 +105,7 @@ def _architecture(policy: Policy) -> dict[str, Any]:
         "images": [image.to_json() for image in policy.encoder.vision.images],
         "hidden_sizes": list(policy.hidden_sizes),
         "activation": "relu",
-        "output": "argmax" if isinstance(policy.action_space, spaces.Discrete) else "tanh",
+        "output": _OUTPUTS[type(policy.actions)],
         "takes_mask": bool(policy.takes_mask),
         **_memory_of(policy),
     }
@@ -160,7 +162,9 @@ def expect_backed(
     history: int = 1,
 ) -> None:
     """Refuse sizes that the file's tensors do not bear out, before memory is spent on them."""
-    ends = sum(map(_width, leaf_spaces(observations).values())) + _width(actions)
+    ends = sum(
+        _width(leaf) for one in (observations, actions) for leaf in leaf_spaces(one).values()
+    )
     hidden = sum(hidden_sizes) + sum(a * b for a, b in pairwise(hidden_sizes))
     if history * ends + hidden > sum(tensor.numel() for tensor in tensors.values()):
         raise MalformedError("its spaces or layers are larger than its weights")

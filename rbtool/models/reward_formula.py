@@ -22,7 +22,11 @@ class SimulatedFormula:
 
     def __init__(self, text: str, steps: LoggedSteps) -> None:
         self._steps, self._measurements = steps, steps.measurement_names
-        self._actions, self._lowest = steps.action_names, steps.reward.min().item()
+        self._lowest = steps.reward.min().item()
+        self._actions = {part.name: column for column, part in enumerate(steps.parts)}
+        for name, column in list(self._actions.items()):  # Steps call such a part action.NAME.
+            if steps.parts[column].key and not name.startswith("action."):
+                self._actions[f"action.{name}"] = column
         self._formula = Formula(text, Header("the log", [*self._measurements, *self._actions]))
         terms = [term for term in self._formula.terms if term.is_previous]
         self.recalled = sorted({column for term in terms for column in self._columns_of(term)})
@@ -51,21 +55,21 @@ class SimulatedFormula:
         if term.column in self._measurements:
             column = self._measurements.index(term.column)
             return range(column, column + 1)
-        width = self._steps.actions(self._steps.rows[:1]).shape[1]
+        width = self._steps.signature.actions.size
         return range(len(self._measurements), len(self._measurements) + width)
 
     def _read(self, term: Term, state: Tensor, action: Tensor) -> Array:
         if term.column in self._measurements:
             column = self._measurements.index(term.column)
             return term.pick(state[:, [column]].numpy())
-        if not (labels := self._steps.signature.action_labels):
-            column = self._actions.index(term.column)
+        column = self._actions[term.column]
+        if not (labels := self._steps.parts[column].labels):
             return term.pick(self._steps.action_values(action)[:, [column]].numpy())
         if term.equals is None:
             of_label = np.array(as_amounts(labels) or range(len(labels)), np.float64)
         else:
             of_label = np.array([label_key(one) == label_key(term.equals) for one in labels], float)
-        return of_label[action.argmax(dim=1).numpy()]
+        return of_label[action[:, self._steps.places[column]].argmax(dim=1).numpy()]
 
 
 def simulated_formula(text: str | None, steps: LoggedSteps) -> SimulatedFormula | None:

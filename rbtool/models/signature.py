@@ -20,6 +20,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rbtool.data.action_parts import ActionLabels
 from rbtool.data.dataset import Dataset
 from rbtool.data.history import History
 from rbtool.data.spaces import (
@@ -157,7 +158,7 @@ class Signature:
         return self.metadata.get("action_names")
 
     @property
-    def action_labels(self) -> list[str] | None:
+    def action_labels(self) -> ActionLabels | None:
         """The words for the discrete actions, where the log had words."""
         return self.metadata.get("action_labels")
 
@@ -281,7 +282,9 @@ class Signature:
         if mask is None and not self.takes_mask:
             return None
         if not isinstance(self.action_space, spaces.Discrete):
-            raise InputError("action_mask applies only to discrete actions. Leave it out.")
+            raise InputError(
+                "action_mask applies only to discrete actions of one part. Leave it out."
+            )
         size = self.actions.size
         if mask is not None:
             flags = mask if isinstance(mask, Tensor) else torch.tensor(np.array(mask))

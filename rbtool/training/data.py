@@ -20,7 +20,6 @@ from rbtool.analysis.selection import By, hold_out, usual_split
 from rbtool.analysis.summary import Summary, is_discrete, pooled
 from rbtool.data.dataset import Dataset, Fingerprint
 from rbtool.data.disk.saved_buffer import SavedBuffer
-from rbtool.data.metadata import Metadata
 from rbtool.data.steps import (
     ACTION,
     ACTION_MASK,
@@ -135,7 +134,7 @@ class TrainingData:
         datasets, summaries = list(self.datasets), list(self.summaries)
         for number, (dataset, summary) in enumerate(zip(datasets, summaries, strict=True)):
             has_strays = any(problem.kind == "stray_values" for problem in summary.problems)
-            if has_strays and is_computed_from_steps(formula, summary.metadata):
+            if has_strays and is_computed_from_steps(formula, summary):
                 datasets[number] = _in_memory(dataset, _unspoiled(dataset, summary))
                 again = summarize(datasets[number], thorough=False)
                 summaries[number] = replace(again, problems=summary.problems)
@@ -165,7 +164,10 @@ class TrainingData:
         for summary in self.summaries:
             for problem in summary.problems:
                 # Unseen discrete actions are reported once the action space is settled.
-                is_reported_later = problem.kind == "unseen_actions" and is_discrete(summary)
+                is_reported_later = (problem.kind, problem.field) == (
+                    "unseen_actions",
+                    "action",
+                ) and (is_discrete(summary) or ACTION not in summary.fields)
                 if problem.severity == "warning" and not is_reported_later:
                     logger.warning(f"{summary.source}: {problem.message}")
 
@@ -266,9 +268,11 @@ def _require_same_task(summary: Summary, combined: Summary) -> None:
         raise InputError(f"Of {combined.source}, only some have action masks. Add or drop them.")
 
 
-def is_computed_from_steps(formula: str | None, metadata: Metadata) -> bool:
+def is_computed_from_steps(formula: str | None, summary: Summary) -> bool:
     """Return whether a schema's reward is a formula that names an observation or an action."""
+    metadata = summary.metadata
     names = [
+        *(key[0] for key in summary.fields_under(ACTION) if key),
         *(metadata.observation_names or ["observation"]),
         *(metadata.action_names or ["action"]),
     ]

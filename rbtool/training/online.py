@@ -51,7 +51,7 @@ def default_noise(agent: Agent, from_scratch: bool) -> Exploration | None:
     """Choose the noise with which an agent explores, unless it has an explorer of its own."""
     if acting_policy(agent) is not agent.policy:
         return None
-    if not isinstance(agent.policy.action_space, spaces.Discrete):
+    if isinstance(agent.policy.action_space, spaces.Box):
         return GaussianNoise(0.1)
     return EpsilonGreedy(1.0, 0.05, 10_000) if from_scratch else EpsilonGreedy(0.05)
 

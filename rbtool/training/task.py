@@ -19,6 +19,7 @@ from rbtool.analysis.checks.actions import describe_unseen, max_changes
 from rbtool.analysis.episodes import Lookback, walk
 from rbtool.analysis.sample import MOST_VALUES
 from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
+from rbtool.data.action_parts import action_parts
 from rbtool.data.history import History
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
@@ -36,7 +37,6 @@ from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
 from rbtool.logs.schema import Schema
-from rbtool.models.action_columns import ActionColumns
 from rbtool.models.change_limit import MaxChange
 from rbtool.models.encoder import ObservationStats, is_image
 from rbtool.models.run_facts import LoggedRange
@@ -80,8 +80,8 @@ def find_task(
             )
         takes_mask = earlier.facts["takes_mask"]
     names = data.summary.metadata.action_names if data else None
-    width = ActionColumns(actions).width
-    max_change: MaxChange | None = max_changes(schema, names, width) if schema else None
+    names = [part.name for part in action_parts(actions, names, None)] if schema else []
+    max_change: MaxChange | None = max_changes(schema, names, len(names)) if schema else None
     if earlier is not None:  # A limit is never lifted just because a later run has no schema.
         max_change = max_change or earlier.facts.get("max_change")
     shapes = {key: leaf.shape or () for key, leaf in leaf_spaces(observations).items()}
@@ -220,7 +220,9 @@ def find_spaces(
     Args:
         owner: What to call the recorded spaces in a refusal.
     """
-    recorded, summary = summary.metadata, _without_stray_actions(summary, env)
+    recorded = summary.metadata
+    for key in summary.fields_under(ACTION):
+        summary = _without_stray_actions(summary, ACTION + key, env)
     if env is None:
         observations, actions = recorded.observation_space, recorded.action_space
         if observations is None:
@@ -244,25 +246,25 @@ def find_spaces(
     if misfit:
         fix = "Pick the env that made the data, or env=none." if env else "Correct the data."
         raise InputError(f"{summary.source} does not fit {owner}: {misfit}. {fix}")
-    if isinstance(actions, spaces.Discrete) and (unseen := describe_unseen(summary, actions)):
+    if unseen := describe_unseen(summary, actions):
         logger.warning(f"{summary.source}: {unseen}")
     return observations, actions
 
 
-def _without_stray_actions(summary: Summary, env: Env | None) -> Summary:
+def _without_stray_actions(summary: Summary, key: Key, env: Env | None) -> Summary:
     """Keep rare stray actions out of the inferred bounds, to which training then clips them.
 
     Frequent ones may as well be real, and discrete ones cannot be clipped, so those are refused.
     """
     kinds = {(problem.kind, problem.field): problem for problem in summary.problems}
-    if (stray := kinds.get(("stray_values", dotted(ACTION)))) is None:
+    if (stray := kinds.get(("stray_values", dotted(key)))) is None:
         return summary
-    usual, field = summary.usual_cells(ACTION), copy.copy(summary.fields[ACTION])
-    sample = summary.sample.steps[ACTION]
+    usual, field = summary.usual_cells(key), copy.copy(summary.fields[key])
+    sample = summary.sample.steps[key]
     is_rare = usual.are_stray(sample).sum(axis=0).max() <= max(1, RARE_SHARE * len(sample))
     if is_rare and not field.whole:
         field.low, field.high = usual.low.reshape(field.shape), usual.high.reshape(field.shape)
-        return replace(summary, fields=summary.fields | {ACTION: field})
+        return replace(summary, fields=summary.fields | {key: field})
     if env is None and summary.metadata.action_space is None:
         raise InputError(
             f"{summary.source} records no action space, and none can be inferred. {stray.message} "

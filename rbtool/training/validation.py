@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from gymnasium import spaces
 from tensordict import TensorDict
 
 from rbtool.agents.base import Agent
@@ -53,21 +52,16 @@ class TrainingEnv:
 
 def holdout_scores(agent: Agent, batch: TensorDict) -> dict[str, float]:
     """Measure how often the policy takes the logged action, and the critic's mean TD error."""
-    policy = agent.policy
+    policy, signature = agent.policy, agent.policy.signature
     batch = batch.to(policy.encoder.mean.device)
     with torch.no_grad():
-        leaves = policy.signature.leaves_in(batch)
-        chosen = policy.actions.encode(policy.act(leaves, policy.signature.mask_in(batch)))
-    logged = policy.actions.encode(batch.get(ACTION))
-    if isinstance(policy.action_space, spaces.Discrete):
-        scores = {"holdout_action_agreement": (chosen == logged).float().mean()}
-    else:
-        gaps = (chosen - logged).abs() / 2
-        agree = gaps.amax(dim=1) <= AGREEING_GAP
-        scores = {
-            "holdout_action_agreement": agree.float().mean(),
-            "holdout_action_gap": gaps.mean(),
-        }
+        leaves = signature.leaves_in(batch)
+        chosen = signature.action_vectors(policy.act(leaves, signature.mask_in(batch)))
+    # Another option of a choice is half its range away, and so never agrees.
+    gaps = (chosen - signature.action_vectors(batch.get(ACTION))).abs() / 2
+    scores = {"holdout_action_agreement": (gaps.amax(dim=1) <= AGREEING_GAP).float().mean()}
+    if policy.actions.amount_count:
+        scores["holdout_action_gap"] = gaps[:, policy.actions.amounts].mean()
     if "reward" in needs_of(agent) and "log" not in needs_of(agent):
         # An update reports its errors before it learns, so a copy of any agent can measure them.
         errors = copy.deepcopy(agent).update(batch).get(TD_ERROR)

@@ -214,7 +214,7 @@ def test_actuators_that_were_always_moved_together_were_never_tried_apart():
     generator = torch.Generator().manual_seed(0)
     states, noise = torch.randn(2, 1000, 2, generator=generator)
     actions = 0.3 * noise[:, :1] + 0.02 * noise
-    support = Support(states, actions, generator, is_discrete=False)
+    support = Support(states, actions, generator, amounts=slice(None))
     together, apart = (torch.tensor([0.15, air]).expand(1000, 2) for air in (0.15, -0.05))
     assert (
         support.untried_share(states, together),
@@ -238,5 +238,5 @@ def test_a_pid_controller_that_often_saturates_is_known_to_follow_from_its_past(
 def test_a_linear_system_is_not_trusted_beyond_the_logged_range_of_an_action():
     generator = torch.Generator().manual_seed(0)
     states, actions = torch.rand(2, 1000, 1, generator=generator) * 2 - 1
-    support = Support(states, actions, generator, is_discrete=False)
+    support = Support(states, actions, generator, amounts=slice(None))
     assert support.untried_share(states, torch.full((1000, 1), 1.3), is_linear=True) > 0.9

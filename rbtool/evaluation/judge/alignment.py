@@ -6,9 +6,20 @@ from dataclasses import replace
 import numpy as np
 from gymnasium import spaces
 
+from rbtool.data.action_parts import labels_of
 from rbtool.data.dataset import Dataset
 from rbtool.data.metadata import Metadata
-from rbtool.data.steps import ACTION, ACTION_MASK, NEXT_OBSERVATION, OBSERVATION, UNOBSERVED, Steps
+from rbtool.data.spaces import leaf_spaces, space_of_leaves
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    UNOBSERVED,
+    Key,
+    Steps,
+    dotted,
+)
 
 
 def with_names(dataset: Dataset, wanted: Metadata) -> Dataset:
@@ -19,10 +30,25 @@ def with_names(dataset: Dataset, wanted: Metadata) -> Dataset:
     """
     own = dataset.metadata
     columns = _positions(wanted.observation_names, own.observation_names)
-    actions = _positions(own.action_labels, wanted.action_labels)
-    if columns is None and actions is None:
+    keys = [key[1:] for key in _action_keys(dataset)]
+    actions = {
+        key: found
+        for key in keys
+        if (found := _positions(*(labels_of(one.action_labels, key) for one in (own, wanted))))
+    }
+    if columns is None and not actions:
         return dataset
     return _Aligned(dataset, wanted, columns, actions)
+
+
+def _action_keys(dataset: Dataset) -> list[Key]:
+    """Return the fields of the action that may have labels."""
+    space, labels = dataset.metadata.action_space, dataset.metadata.action_labels
+    if not isinstance(labels, dict):
+        return [ACTION]
+    return (
+        [(*ACTION, name) for name in labels] if space is None else list(leaf_spaces(space, ACTION))
+    )
 
 
 def _positions(names: list[str] | None, among: list[str] | None) -> list[int] | None:
@@ -34,20 +60,30 @@ def _positions(names: list[str] | None, among: list[str] | None) -> list[int] | 
 
 class _Aligned(Dataset):
     def __init__(
-        self, data: Dataset, wanted: Metadata, columns: list[int] | None, actions: list[int] | None
+        self,
+        data: Dataset,
+        wanted: Metadata,
+        columns: list[int] | None,
+        actions: dict[Key, list[int]],
     ) -> None:
         super().__init__(data.path, replace(data.metadata))
         self.format, self.episodic = data.format, data.episodic
         self.schema = getattr(data, "schema", None)
         self._data, self._columns, self._actions = data, columns, actions
-        self._start = getattr(data.metadata.action_space, "start", 0)
-        self._labels = len(wanted.action_labels or ())
+        space = data.metadata.action_space
+        self._leaves = {} if space is None else leaf_spaces(space)
+        labels = {key: labels_of(wanted.action_labels, key) or [] for key in actions}
+        self._labels = len(labels.get((), ()))
         if columns is not None:
             self.metadata.observation_names = wanted.observation_names
             self.metadata.observation_space = None
-        if actions is not None:
+        if isinstance(own := self.metadata.action_labels, dict):
+            self.metadata.action_labels = own | {dotted(key): one for key, one in labels.items()}
+        elif actions:
             self.metadata.action_labels = wanted.action_labels
-            self.metadata.action_space = spaces.Discrete(self._labels)
+        if actions and (self._leaves or () in actions):
+            choices = {key: spaces.Discrete(len(one)) for key, one in labels.items()}
+            self.metadata.action_space = space_of_leaves(self._leaves | choices, is_sorted=False)
 
     def chunks(self) -> Iterator[Steps]:
         for chunk in self._data.chunks():
@@ -64,10 +100,12 @@ class _Aligned(Dataset):
                     if column not in self._columns:
                         steps[*key[:-1], *UNOBSERVED, name] = steps[key][:, [column]]
                 steps[key] = steps[key][:, self._columns]
-        if self._actions is not None:
-            steps[ACTION] = np.array(self._actions)[steps[ACTION] - self._start]
+        for key, numbers in self._actions.items():
+            start = getattr(self._leaves.get(key), "start", 0)
+            steps[ACTION + key] = np.array(numbers)[steps[ACTION + key] - start]
+        if () in self._actions:
             for key in {ACTION_MASK, ("next", *ACTION_MASK)} & steps.keys():
                 masks = np.zeros((len(steps[key]), self._labels), bool)
-                masks[:, self._actions] = steps[key]
+                masks[:, self._actions[()]] = steps[key]
                 steps[key] = masks
         return steps

@@ -28,7 +28,7 @@ _SAMPLED_ROWS = 2000
 def why_not_doubly_robust(steps: JudgedSteps, policies: Sequence[Policy]) -> str | None:
     """Return the reason why the method cannot value these policies, if there is one."""
     if not steps.is_discrete:
-        return "the actions are not discrete"
+        return "the actions are not discrete, with a single choice"
     if steps.is_one_step or all(is_tabular(steps, one) for one in _one_of_each_view(policies)):
         return None
     return (

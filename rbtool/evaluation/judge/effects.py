@@ -4,9 +4,9 @@ A hidden cause can leave no trace in a log. It may still make an action seem to 
 what it does, which a person who knows the system sees at once.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -39,8 +39,8 @@ class Effects:
     """The first clear effect of each action on each measurement, the strongest first."""
 
     directions: Directions
-    are_labels: bool
-    """Whether the actions are labels, each compared with the others, and not amounts."""
+    labels: Collection[str]
+    """The actions that are labels, each compared with the others of its choice, and no amounts."""
     delays: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """After how many steps an action's effect on a measurement is clear."""
     followed_steps: int | None = None
@@ -53,20 +53,22 @@ class Effects:
 
         With a memory, their pasts are alike too, and a change is followed for as long as it lasts.
         """
-        actions, measurements = _action_names(steps), _outcome_names(steps)
-        amounts = as_amounts(steps.signature.action_labels or [])
+        levers, measurements = _levers(steps), _outcome_names(steps)
+        actions = [lever.name for lever in levers]
+        labels = {lever.name for lever in levers if lever.is_label}
         directions: dict[str, dict[str, str]] = {action: {} for action in actions}
         paths = _paths(steps, 1 if steps.is_one_step else 1 + memory.lags)
         if not measurements or paths.shape[1] < FEWEST_ROWS:
-            return cls(directions, are_labels=amounts is None)
+            return cls(directions, labels)
 
         rows = paths[0]
         states, taken, _ = steps.choices(policy, rows)
         if memory:
             places = np.argsort(steps.sequence)[np.searchsorted(np.sort(steps.sequence), rows)]
             states = torch.cat([states, memory.of_log(steps.as_system(None))[places].flatten(1)], 1)
-        if steps.is_discrete and amounts is not None:
-            taken = taken @ taken.new_tensor(amounts or range(taken.shape[1]))[:, None]
+        taken = torch.stack(
+            [taken[:, one.place] @ taken.new_tensor(one.values) for one in levers], 1
+        )
         if steps.is_one_step:
             changes = steps.reward[np.searchsorted(steps.rows, rows), None]
             states = torch.column_stack([states, steps.times(rows)]) if steps.is_dated else states
@@ -76,7 +78,7 @@ class Effects:
             changes = torch.cat([(one - before)[:, : len(measurements)] for one in after], dim=1)
         standardised = (Scaling.of(one)(one).double().numpy() for one in (states, taken, changes))
         weights = steps.randomising_weights(rows).double().numpy()
-        slopes = _clear_slopes(*standardised, weights=weights, are_labels=amounts is None)
+        slopes = _clear_slopes(*standardised, weights=weights, parts=[one.part for one in levers])
 
         delays = {}
         for action, own in zip(actions, slopes.reshape(len(actions), len(paths), -1), strict=True):
@@ -85,7 +87,7 @@ class Effects:
             for column in np.argsort(-np.abs(first))[: np.count_nonzero(first)]:
                 directions[action][measurements[column]] = "up" if first[column] > 0 else "down"
                 delays[action, measurements[column]] = int(waits[column]) + 1
-        return cls(directions, amounts is None, delays, 0 if steps.is_one_step else len(paths))
+        return cls(directions, labels, delays, 0 if steps.is_one_step else len(paths))
 
     def sentences(self) -> list[str]:
         """Return a sentence for each action, with its strongest effects."""
@@ -97,13 +99,13 @@ class Effects:
                 if (names := [self._with_delay(action, one) for one in moved if moved[one] == way])
             ]
             does = ", and ".join(parts) or f"has no clear effect{self._where_sought}"
-            sentences.append(f"{self._opening.capitalize()} {action} {does}.")
+            sentences.append(f"{self._opening(action).capitalize()} {action} {does}.")
         return sentences
 
     def on(self, names: Collection[str]) -> list[str]:
         """Return each learned effect on one of these measurements, in words."""
         return [
-            f"{self._opening} {action} {_VERBS[way]} {name}"
+            f"{self._opening(action)} {action} {_VERBS[way]} {name}"
             for action, moved in self.directions.items()
             for name, way in moved.items()
             if name in names
@@ -112,7 +114,7 @@ class Effects:
     def contradictions(self, known: Directions) -> list[str]:
         """Return each learned effect that is the opposite of a known one, in words."""
         return [
-            f"{self._opening} {action} {_VERBS[learned]} {name}"
+            f"{self._opening(action)} {action} {_VERBS[learned]} {name}"
             for action, moved in known.items()
             for name, way in moved.items()
             if (learned := self.directions[action].get(name, way)) != way
@@ -128,16 +130,15 @@ class Effects:
             return " on the reward" if self.followed_steps == 0 else ""
         return f" on the observations within {counted(self.followed_steps, 'step')}"
 
-    @property
-    def _opening(self) -> str:
-        return "choosing" if self.are_labels else "more"
+    def _opening(self, action: str) -> str:
+        return "choosing" if action in self.labels else "more"
 
 
 def require_known_names(known: Directions, steps: JudgedSteps) -> None:
     """Refuse stated effects that name an action or a measurement which the policy lacks."""
     moved = [name for names in known.values() for name in names]
     for kind, given, names in (
-        ("actions", list(known), _action_names(steps)),
+        ("actions", list(known), [lever.name for lever in _levers(steps)]),
         ("measurements", moved, [*steps.system_names, *_outcome_names(steps)]),
     ):
         if unknown := [name for name in given if name not in names]:
@@ -147,9 +148,28 @@ def require_known_names(known: Directions, steps: JudgedSteps) -> None:
             )
 
 
-def _action_names(steps: JudgedSteps) -> list[str]:
-    labels = steps.signature.action_labels
-    return labels if labels and as_amounts(labels) is None else steps.action_names
+class _Lever(NamedTuple):
+    """An amount, or one label of a choice. It is the sum of some features times their `values`."""
+
+    name: str
+    part: int
+    place: slice
+    values: Sequence[float]
+    is_label: bool = False
+
+
+def _levers(steps: JudgedSteps) -> list[_Lever]:
+    """Return what an action can do. A choice among numbers counts as an amount."""
+    levers = []
+    for number, (part, place) in enumerate(zip(steps.parts, steps.places, strict=True)):
+        if (amounts := as_amounts(labels := part.labels or [])) is not None:
+            values = (amounts or range(len(part.options))) if part.options else [1]
+            levers.append(_Lever(part.name, number, place, values))
+            continue
+        for column, label in enumerate(labels, place.start):
+            name = f"{part.name}={label}" if part.key else label
+            levers.append(_Lever(name, number, slice(column, column + 1), [1], is_label=True))
+    return levers
 
 
 def _outcome_names(steps: JudgedSteps) -> list[str]:
@@ -174,12 +194,12 @@ def _paths(steps: JudgedSteps, length: int) -> Array:
 
 
 def _clear_slopes(
-    states: Array, actions: Array, changes: Array, *, weights: Array, are_labels: bool
+    states: Array, actions: Array, changes: Array, *, weights: Array, parts: Sequence[int]
 ) -> Array:
     """Return [actions, observations] slopes of changes on actions, or 0 where they are unclear.
 
     Only what the state does not explain is compared. The other actions are held still, unless
-    they are labels, which exclude each other. Each row counts by its weight.
+    they are labels of one of the `parts`, which exclude each other. Each row has a weight.
     """
     usual, roots = predict(states, actions), np.sqrt(weights / weights.mean())[:, None]
     surprises, outcomes = roots * (actions - usual), roots * (changes - predict(states, changes))
@@ -188,7 +208,7 @@ def _clear_slopes(
     block_starts = np.flatnonzero(np.diff(time_blocks(len(states)), prepend=-1))
     clear = np.zeros((actions.shape[1], changes.shape[1]))
     for number, own in enumerate(surprises.T):
-        others = surprises[:, :0] if are_labels else np.delete(surprises, number, axis=1)
+        others = surprises[:, np.not_equal(parts, parts[number])]
         others = np.hstack([others, habits])
         push, moved = (one - others @ np.linalg.lstsq(others, one)[0] for one in (own, outcomes))
         if push.var() > _SMALLEST_SHARE * actions[:, number].var() > 0:

@@ -113,7 +113,7 @@ class FittedQEstimator:
         attention = attention * closeness * steps.randomising_weights(steps.rows)
         own = solve(name, attention, after.chosen, starts.chosen)
 
-        support = Support(now.state, now.logged, generator, is_discrete=steps.is_discrete)
+        support = Support(now.state, now.logged, generator, amounts=steps.signature.actions.amounts)
         sample = torch.randperm(len(states), generator=generator)[:QUERIES]
         return Estimate(
             policy=own.value.widened(miss.beyond(1)),

@@ -12,9 +12,9 @@ import torch
 
 from rbtool.analysis.checks.determinism import (
     CONTRADICTED_PLAN,
-    SETTLING_A_CAUSE,
     DeterminedActions,
-    are_determined,
+    are_parts_determined,
+    settling_a_cause,
 )
 from rbtool.analysis.episodes import walk
 from rbtool.analysis.summary import Summary
@@ -93,13 +93,15 @@ def doubt_about_actions(
         return None
     if is_randomised or surprises.echo <= _MOST_ECHO:
         return None
-    name = steps.action_names[0 if steps.is_discrete else surprises.column]
+    places = zip(steps.action_names, steps.places, strict=True)
+    name = next(name for name, at in places if at.start <= surprises.column < at.stop)
+    advice = settling_a_cause(_are_choices(steps))
     return Doubt(
         "unobserved_cause",
         f"When '{name}' departs from what the observations and the past predict, it goes on doing "
         "so. So the actions answered something lasting that the log leaves out, such as a "
         "disturbance that an operator saw, and its effects can be mistaken for theirs. "
-        f"{SETTLING_A_CAUSE} Short episodes from different policies look the same. "
+        f"{advice} Short episodes from different policies look the same. "
         "In that case, use one policy's episodes.",
     )
 
@@ -114,8 +116,16 @@ def _are_determined(steps: JudgedSteps, policy: Policy, *, past: int) -> bool:
     for _ in range(past):
         earlier = steps.links.previous[earlier]
         states = torch.cat([states, *steps.choices(policy, earlier)[:2]], dim=1)
-    if steps.is_discrete:
-        actions = actions.argmax(dim=1, keepdim=True)
-    return are_determined(
-        states.double().numpy(), actions.double().numpy(), rows, steps.is_discrete
-    )
+    # A choice goes by the number of its option, and an amount by its scaled value.
+    columns = [
+        actions[:, place].argmax(dim=1).double()
+        if part.options
+        else actions[:, place.start].double()
+        for part, place in zip(steps.parts, steps.places, strict=True)
+    ]
+    taken = torch.stack(columns, dim=1).numpy()
+    return are_parts_determined(states.double().numpy(), taken, rows, _are_choices(steps))
+
+
+def _are_choices(steps: JudgedSteps) -> list[bool]:
+    return [bool(part.options) for part in steps.parts]

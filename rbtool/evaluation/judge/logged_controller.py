@@ -17,6 +17,7 @@ from rbtool.models.bootstrap import (
     solve_ridge,
     squashed,
 )
+from rbtool.models.heads import ActionHead, DiscreteHead
 from rbtool.models.networks import MLP, relu
 from rbtool.models.structure import HeldOutErrors, choose_memory, long_memory
 from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
@@ -48,25 +49,28 @@ class Surprises(NamedTuple):
 class LoggedController:
     """Learns to act as the log did: by a softmax, or by a mixture of Gaussians.
 
+    For a mixed action, each of the mixture's components also has a softmax for each choice. That
+    lets it learn which parts went together.
+
     It also knows when a step was logged, since a controller may change, as in a learner's replay.
     """
 
     def __init__(
         self,
         steps: SystemSteps,
-        is_discrete: bool,
+        head: ActionHead,
         folds: Folds,
         generator: torch.Generator,
         memory: Memory = NO_MEMORY,
     ) -> None:
-        self._steps, self._is_discrete, self._folds = steps, is_discrete, folds
+        self._steps, self._head, self._folds = steps, head, folds
+        self._is_discrete = isinstance(head, DiscreteHead)
         self._generator, self.memory, self._forgetful = generator, memory, self
         self._memories = memory.of_log(steps)
         self._memory_scaling = Scaling.of(self._memories.flatten(1)) if memory else None
         self._inputs = self._features(steps.state, self._memories, steps.time)
         self._is_sound = (steps.weight > 0).float()
-        size = steps.action.shape[1]
-        outputs = size if is_discrete else _COMPONENTS * (1 + 2 * size)
+        outputs = head.size if self._is_discrete else _COMPONENTS * (1 + head.distribution_size)
         weights = folds.weights * self._is_sound * steps.attention
         recipe = Recipe.for_system(steps.state.shape[1])
         # Unlike most systems, controllers switch and saturate, which a ReLU learns sooner.
@@ -81,7 +85,7 @@ class LoggedController:
         memory = choose_memory(self._steps, known, self._held_out_errors())
         if not memory:
             return self
-        given = self._steps, self._is_discrete, self._folds, self._generator
+        given = self._steps, self._head, self._folds, self._generator
         remembering = LoggedController(*given, memory)
         remembering._forgetful = self
         return remembering
@@ -166,11 +170,13 @@ class LoggedController:
 
     def _draw(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
         if self._is_discrete:
-            return functional.one_hot(draw_category(outputs, generator), outputs.shape[2]).float()
-        logits, means, log_stds = _mixture(outputs)
+            return _draw_option(outputs, generator)
+        logits, *components = self._mixture(outputs)
         picked = draw_category(logits, generator)[..., None, None]
-        mean, log_std = (one.take_along_dim(picked, 2).squeeze(2) for one in (means, log_stds))
-        return (mean + log_std.exp() * torch.randn(mean.shape, generator=generator)).clamp(-1, 1)
+        mean, log_std, log_chances = (_of_component(one, picked) for one in components)
+        amounts = (mean + log_std.exp() * torch.randn(mean.shape, generator=generator)).clamp(-1, 1)
+        choices = [_draw_option(log_chances[..., at], generator) for at in self._head.choices]
+        return torch.cat([*choices, amounts], dim=2)
 
     def _usual_actions(self) -> Tensor:
         """Return what it reads at each logged row, beside the action that it expects there."""
@@ -180,8 +186,9 @@ class LoggedController:
     def _expect(self, outputs: Tensor) -> Tensor:
         if self._is_discrete:
             return outputs.softmax(dim=2)
-        logits, means, _ = _mixture(outputs)
-        return (logits.softmax(dim=2).unsqueeze(3) * means.clamp(-1, 1)).sum(dim=2)
+        logits, means, _, log_chances = self._mixture(outputs)
+        expected = torch.cat([log_chances.exp(), means.clamp(-1, 1)], dim=3)
+        return (logits.softmax(dim=2).unsqueeze(3) * expected).sum(dim=2)
 
     @torch.no_grad()
     def _held_out_errors(self) -> HeldOutErrors:
@@ -194,9 +201,19 @@ class LoggedController:
         outputs, action = network(self._inputs[rows]), self._steps.action[rows]
         if self._is_discrete:
             return -(outputs.log_softmax(dim=2) * action).sum(dim=2).mean()
-        logits, means, log_stds = _mixture(outputs)
-        misses = ((action.unsqueeze(2) - means) / log_stds.exp()).square() / 2 + log_stds
-        return -(logits.log_softmax(dim=2) - misses.sum(dim=3)).logsumexp(dim=2).mean()
+        logits, means, log_stds, log_chances = self._mixture(outputs)
+        chosen, amounts = action.unsqueeze(2).tensor_split([self._head.amounts.start], dim=3)
+        misses = ((amounts - means) / log_stds.exp()).square() / 2 + log_stds
+        surprises = misses.sum(dim=3) - (log_chances * chosen).sum(dim=3)
+        return -(logits.log_softmax(dim=2) - surprises).logsumexp(dim=2).mean()
+
+    def _mixture(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the components' logits, means, log-stds and the log-chances of their options."""
+        parts, count = outputs.unflatten(2, (_COMPONENTS, -1)), self._head.amount_count
+        means, log_stds, scores = parts[..., 1:].tensor_split([count, 2 * count], dim=3)
+        log_chances = [scores[..., place].log_softmax(dim=3) for place in self._head.choices]
+        joined = torch.cat(log_chances, dim=3) if log_chances else scores
+        return parts[..., 0], means, squashed(log_stds, -4, 1), joined
 
 
 def _unexplained(targets: Tensor, known: Tensor) -> Tensor:
@@ -206,8 +223,9 @@ def _unexplained(targets: Tensor, known: Tensor) -> Tensor:
     return values[:, size:] - values[:, :size] @ solve_ridge(values.T @ values, size)
 
 
-def _mixture(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the components' logits, and their [..., components, actions] means and log-stds."""
-    parts = outputs.unflatten(2, (_COMPONENTS, -1))
-    means, log_stds = parts[..., 1:].chunk(2, dim=3)
-    return parts[..., 0], means, squashed(log_stds, -4, 1)
+def _of_component(values: Tensor, picked: Tensor) -> Tensor:
+    return values.gather(2, picked.expand(-1, -1, 1, values.shape[3])).squeeze(2)
+
+
+def _draw_option(logits: Tensor, generator: torch.Generator) -> Tensor:
+    return functional.one_hot(draw_category(logits, generator), logits.shape[2]).float()

@@ -126,7 +126,7 @@ class ModelEstimator:
 
     @cached_property
     def controller(self) -> LoggedController:
-        given = self.system, self._steps.is_discrete, self.folds, self._generator
+        given = self.system, self._steps.signature.actions, self.folds, self._generator
         first = LoggedController(*given)
         self._teach(first, STAGES[0])
         if self._may_remember and (remembering := first.with_memory()) is not first:
@@ -212,7 +212,7 @@ class ModelEstimator:
             self.system.state[is_sound],
             self.system.action[is_sound],
             generator,
-            is_discrete=self._steps.is_discrete,
+            amounts=self._steps.signature.actions.amounts,
         )
 
     def _teach(self, controller: LoggedController, updates: int) -> None:

@@ -1,7 +1,7 @@
 """Running a policy, or the logged controller, in a learned simulator."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,7 +114,7 @@ def policy_driver(
     rows: Tensor,
     *,
     after: bool = False,
-    on_action: Callable[[Tensor], None] = lambda action: None,
+    on_action: Callable[[Any], None] = lambda action: None,
 ) -> Driver:
     """Return a driver for runs that begin at these rows of `steps.sequence`, or just after them.
 
@@ -125,7 +125,7 @@ def policy_driver(
     leaves = steps.observed(signature, logged)
     action = None
     if after:
-        action = signature.action_columns.split(steps.action_values(steps.actions(logged)))
+        action = steps.as_actions(steps.actions(logged))
 
     def drive(state: Tensor) -> Tensor:
         nonlocal leaves, action

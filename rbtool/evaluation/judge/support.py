@@ -27,13 +27,16 @@ class Support:
     Args:
         states: The features of logged states.
         actions: The features of the actions that were taken there.
+        amounts: Which of those features are continuous. The others are one-hot.
     """
 
     def __init__(
-        self, states: Tensor, actions: Tensor, generator: torch.Generator, *, is_discrete: bool
+        self, states: Tensor, actions: Tensor, generator: torch.Generator, *, amounts: slice
     ) -> None:
         self._scaling = Scaling.of(states)
-        self._stretch = torch.eye(actions.shape[1]) if is_discrete else _stretch_thin(actions)
+        self._stretch = torch.eye(actions.shape[1])
+        if actions[:, amounts].numel():
+            self._stretch[amounts, amounts] = _stretch_thin(actions[:, amounts])
         actions = actions @ self._stretch
         rows = torch.randperm(len(states), generator=generator)[:_REFERENCES]
         self._states, self._actions = self._scaling(states[rows]), actions[rows]

@@ -1,16 +1,15 @@
 """The actions in the log's own units and labels, and how a policy or the log uses them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rbtool.data.steps import Array
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.logs.names import as_amounts
-from rbtool.models.heads import DiscreteHead
+from rbtool.models.action_columns import ActionColumns
 from rbtool.models.policy import Policy
 
 BAND = (0.05, 0.5, 0.95)
@@ -28,43 +27,51 @@ class Actuators:
     """The action's columns. A value in one is an amount, or else the number of a label."""
 
     names: list[str]
-    labels: list[str] | None = None
-    _value_of_choice: Array | None = None
-    _first_choice: int = 0
+    labels: list[list[str] | None]
+    """Each column's labels, or None where it is shown as an amount."""
+    _columns: ActionColumns
+    _choices: dict[int, tuple[int, Array]]
+    """For each column that is a choice, its first option and the value to show for each."""
 
     @classmethod
     def of(cls, steps: JudgedSteps) -> Self:
-        head, given = steps.signature.actions, steps.signature.action_labels
-        if not isinstance(head, DiscreteHead):
-            return cls(steps.action_names)
-        if given and len(given) > MOST_LABELS and (amounts := as_amounts(given)):
-            return cls(steps.action_names, None, np.array(amounts), head.start)
-        labels = given or [str(head.start + choice) for choice in range(head.size)]
-        return cls(steps.action_names, labels, np.arange(head.size, dtype=float), head.start)
+        labels: list[list[str] | None] = [None] * len(steps.parts)
+        choices = {}
+        for column, (_, _, options, given) in enumerate(steps.parts):
+            if options and given and len(given) > MOST_LABELS and (amounts := as_amounts(given)):
+                choices[column] = options.start, np.array(amounts)
+            elif options:
+                labels[column] = given or list(map(str, options))
+                choices[column] = options.start, np.arange(len(options), dtype=float)
+        return cls(steps.action_names, labels, steps.signature.action_columns, choices)
 
-    def values(self, actions: Tensor) -> Array:
+    @property
+    def are_labelled(self) -> Array:
+        return np.array([labels is not None for labels in self.labels])
+
+    def values(self, actions: Any) -> Array:
         """Return a batch of an environment's actions as [rows, columns] values."""
-        flat = actions.reshape(len(actions), -1).double().numpy()
-        if self._value_of_choice is None:
-            return flat
-        return self._value_of_choice[flat.astype(int) - self._first_choice]
+        values = self._columns.join(actions, torch.float64).numpy()
+        for column, (first, shown) in self._choices.items():
+            values[:, column] = shown[values[:, column].astype(int) - first]
+        return values
 
     def logged(self, steps: JudgedSteps, rows: Array) -> Array:
-        return self.values(steps.action_values(steps.actions(rows)))
+        return self.values(steps.as_actions(steps.actions(rows)))
 
     @torch.no_grad()
     def chosen(self, steps: JudgedSteps, policy: Policy, rows: Array) -> Array:
         """Return what the policy would do at these logged rows."""
-        if steps.is_discrete:
-            return self.values(steps.action_values(steps.choices(policy, rows).chosen))
+        if steps.is_discrete:  # The judge knows any masks.
+            return self.values(steps.as_actions(steps.choices(policy, rows).chosen))
         # The judge's features would cut off an action that lies far beyond the log.
         return self.values(policy.act(steps.observed(policy.signature, rows)))
 
-    def summary(self, values: Array) -> Array:
+    def summary(self, column: int, values: Array) -> Array:
         """Return the `BAND` of one column's values, or the share of each label among them."""
-        if self.labels is None:
+        if (labels := self.labels[column]) is None:
             return np.quantile(values, BAND)
-        return np.bincount(values.astype(int), minlength=len(self.labels)) / len(values)
+        return np.bincount(values.astype(int), minlength=len(labels)) / len(values)
 
 
 class Curve(NamedTuple):

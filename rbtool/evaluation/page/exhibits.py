@@ -178,10 +178,13 @@ class PolicyExhibits:
         self._usage = (
             self._runs.usage() if self._runs else Usage.along_log(steps, actuators, policy)
         )
-        self._palette = None
-        if actuators.labels:
-            shares = (actuators.summary(one.values[:, 0]) for one in (self._usage, log.usage))
-            self._palette = Palette.of(actuators.labels, np.add(*shares))
+        self._palettes: dict[int, Palette] = {}
+        """The colours of each of the action's columns that has labels."""
+        for column, labels in enumerate(actuators.labels):
+            if labels:
+                used = (one.values[:, column] for one in (self._usage, log.usage))
+                shares = (actuators.summary(column, values) for values in used)
+                self._palettes[column] = Palette.of(labels, np.add(*shares))
 
     def cautions(self) -> list[str]:
         """Point out where the policy goes beyond the log, or works the actuators much harder."""
@@ -203,24 +206,29 @@ class PolicyExhibits:
 
     @cached_property
     def _actions_beyond(self) -> Array:
-        if self._palette:
-            return np.zeros(1)
-        return share_beyond(self._usage.values, self._log.usage.values)
+        shares = share_beyond(self._usage.values, self._log.usage.values)
+        return np.where(self._actuators.are_labelled, 0, shares)
 
     def _harder_work(self) -> list[str]:
         own, logged, names = self._usage, self._log.usage, self._actuators.names
         if not (len(own.moves) and len(logged.moves)):
             return []
+        are_labelled = self._actuators.are_labelled
         after, before = (
-            one.switching if self._palette else one.moves.mean(axis=0) for one in (own, logged)
+            np.where(are_labelled, one.switching, one.moves.mean(axis=0)) for one in (own, logged)
         )
-        busier = [
-            f"{name} {now / then:,.1f} times as {'often' if self._palette else 'far per step'}"
-            for name, now, then in zip(names, after, before, strict=True)
-            if now > _BUSIER * then > 0
-        ]
-        verb = "switches" if self._palette else "moves"
-        return [f"Compared with the log, the policy {verb} {listed(busier, 3)}."] if busier else []
+        cautions = []
+        for is_labelled, verb, how in (
+            (True, "switches", "often"),
+            (False, "moves", "far per step"),
+        ):
+            if busier := [
+                f"{names[n]} {after[n] / before[n]:,.1f} times as {how}"
+                for n in np.flatnonzero(are_labelled == is_labelled)
+                if after[n] > _BUSIER * before[n] > 0
+            ]:
+                cautions.append(f"Compared with the log, the policy {verb} {listed(busier, 3)}.")
+        return cautions
 
     def runs(self) -> Iterator[Content]:
         """Set the policy's simulated runs beside the logged ones."""
@@ -258,8 +266,8 @@ class PolicyExhibits:
             yield _amounts_over_time(name, sides, picks, (lows[column], highs[column]))
         for column, name in enumerate(self._actuators.names[: room.actions]):
             sides = [_Side(one, one.actions[..., column], ink) for one, ink in both]
-            if self._palette:
-                yield self._choice_legend(), self._choices_over_time(self._palette, sides, picks)
+            if column in self._palettes:
+                yield self._choice_legend(column), self._choices_over_time(column, sides, picks)
             else:
                 used = self._log.usage.values[:, column]
                 yield _amounts_over_time(name, sides, picks, (used.min(), used.max()))
@@ -284,9 +292,10 @@ class PolicyExhibits:
         yield long_table(rows, ["", *header, "Policy beyond it"])
 
     def _choices_over_time(
-        self, palette: Palette, sides: Sequence[_Side], picks: tuple[int, int]
+        self, column: int, sides: Sequence[_Side], picks: tuple[int, int]
     ) -> Markup:
-        summary, named = self._actuators.summary, {"Policy": sides[1], "Log": sides[0]}
+        summary = partial(self._actuators.summary, column)
+        named = {"Policy": sides[1], "Log": sides[0]}
         charts = [{who: one.runs.over_time(one.values, summary) for who, one in named.items()}]
         for run in picks:
             lines = {who: one.line(run) for who, one in named.items()}
@@ -296,8 +305,8 @@ class PolicyExhibits:
                     for who, line in lines.items()
                 }
             )
-        drawn = [share_chart(strips, palette, _STEPS) for strips in charts]
-        return row_of_charts(self._actuators.names[0], dict(zip(_VIEWS, drawn, strict=True)))
+        drawn = [share_chart(strips, self._palettes[column], _STEPS) for strips in charts]
+        return row_of_charts(self._actuators.names[column], dict(zip(_VIEWS, drawn, strict=True)))
 
     def responses(self) -> Iterator[Content]:
         """Show the actions against each observation."""
@@ -305,7 +314,8 @@ class PolicyExhibits:
             Responses(self._steps, self._actuators, self._policy),
             self._actuators.names,
         )
-        if self._steps.is_discrete:
+        has_amounts = len(self._palettes) < len(actions)
+        if all(part.options for part in self._steps.parts):
             yield tag("p", f"The policy takes the logged action in {found.agreement:.0%} of steps.")
         if found.has_images:
             yield tag("p", "Images and other large arrays have no one range to draw against.")
@@ -317,9 +327,8 @@ class PolicyExhibits:
             "p",
             "The policy was shown the logged states, and its actions are set beside those that "
             "were taken there. ",
-            "A strip shows how often each action is chosen. "
-            if self._palette
-            else "A line is the median, and a band holds 90% of the actions. ",
+            "A strip shows how often each action is chosen. " if self._palettes else "",
+            "A line is the median, and a band holds 90% of the actions. " if has_amounts else "",
             "Observations often move together, so the policy was also asked with each one changed "
             "alone, which makes states that the log may never have had. "
             if has_alone
@@ -329,23 +338,26 @@ class PolicyExhibits:
             else "",
         )
         alone = (DASHED, "policy, with this changed alone") if has_alone else None
-        yield self._choice_legend() or legend((POLICY, "policy"), (LOG, "log"), alone)
+        for action in sorted(self._palettes.keys() & {action for _, action in pairs}):
+            yield self._choice_legend(action)
+        if has_amounts:
+            yield legend((POLICY, "policy"), (LOG, "log"), alone)
         figures = []
         for (column, action), response in zip(pairs, responses, strict=True):
             name = found.columns[column].name
-            chart = self._response_chart(response, name)
+            chart = self._response_chart(response, action, name)
             figures.append(figure(actions[action], f"against {name}", chart))
         yield tag("div.charts", figures)
         if has_alone:
             yield self._reach_table(found)
 
-    def _response_chart(self, response: Response, across: str) -> bytes:
+    def _response_chart(self, response: Response, action: int, across: str) -> bytes:
         logged, chosen, alone = response
-        if self._palette:
+        if action in self._palettes:
             strips = {"Policy": chosen, "Log": logged} | (
                 {"Changed\nalone": alone} if alone else {}
             )
-            return share_chart(strips, self._palette, across)
+            return share_chart(strips, self._palettes[action], across)
         lines = [Series(*logged, LOG), Series(*chosen, POLICY)]
         if alone:
             lines.append(Series(alone.points, alone.summaries[:, 1], DASHED))
@@ -354,12 +366,13 @@ class PolicyExhibits:
     def _reach_table(self, found: Responses) -> Content:
         assert found.reach is not None
         sizes = np.ptp(self._log.usage.values, axis=0)
+        sizes = np.where(self._actuators.are_labelled, 1, sizes)
         relative, rows = found.reach / np.where(sizes > 0, sizes, 1), []
         for place in np.argsort(-relative.max(axis=1), kind="stable"):
             column, action = found.columns[place], int(relative[place].argmax())
             name, reach = self._actuators.names[action], found.reach[place, action]
             does = f"moves {name} by {three_digits(reach)[0]}"
-            if self._palette:
+            if action in self._palettes:
                 does = f"changes {name} in {reach:.0%} of states"
             span = ranges((column.values.min(), column.values.max()))
             rows.append([column.name, *span, does if reach else "changes nothing"])
@@ -378,13 +391,14 @@ class PolicyExhibits:
             else "",
             "The log's moves include any noise that was added for testing." if has_moves else "",
         )
-        if self._palette:
-            yield self._choices_table(self._palette, has_moves)
-            return
-        tables = [self._amounts_table(column, has_moves) for column in range(len(names))]
-        if drawn := names[: self._room.actions]:
+        for column in self._palettes:
+            yield self._choices_table(column, has_moves)
+        amounts = [column for column in range(len(names)) if column not in self._palettes]
+        tables = {column: self._amounts_table(column, has_moves) for column in amounts}
+        if drawn := amounts[: self._room.actions]:
             yield legend((POLICY, "policy"), (LOG, "log"))
-        for column, name in enumerate(drawn):
+        for column in drawn:
+            name = names[column]
             chart = histogram_chart(own.values[:, column], logged.values[:, column], name)
             figures = [figure(name, "share of steps at each value", chart)]
             if has_moves:
@@ -392,7 +406,7 @@ class PolicyExhibits:
                 chart = histogram_chart(*moves, "size of the move")
                 figures.append(figure(name, "moves from step to step", chart))
             yield tag("div.charts", tables[column], figures)
-        if rest := tables[len(drawn) :]:
+        if rest := [tables[column] for column in amounts[len(drawn) :]]:
             yield tag("div.charts", rest)
 
     def _amounts_table(self, column: int, has_moves: bool) -> Markup:
@@ -414,19 +428,20 @@ class PolicyExhibits:
             ]
         return number_table(rows, [self._actuators.names[column], "Policy", "Log"])
 
-    def _choices_table(self, palette: Palette, has_moves: bool) -> Markup:
-        both = self._usage, self._log.usage
-        shares = [palette.grouped(self._actuators.summary(one.values[:, 0])) for one in both]
+    def _choices_table(self, column: int, has_moves: bool) -> Markup:
+        both, palette = (self._usage, self._log.usage), self._palettes[column]
+        summaries = (self._actuators.summary(column, one.values[:, column]) for one in both)
+        shares = [palette.grouped(summary) for summary in summaries]
         rows: list[list[Content]] = [
             [key(colour, name), *(f"{one[place]:.1%}" for one in shares)]
             for place, (name, colour) in enumerate(zip(palette.names, palette.colours, strict=True))
         ]
         if has_moves:
-            rows.append(["Switches in 100 steps", *(f"{100 * x.switching[0]:.1f}" for x in both)])
-        return number_table(rows, [self._actuators.names[0], "Policy", "Log"])
+            rows.append(
+                ["Switches in 100 steps", *(f"{100 * x.switching[column]:.1f}" for x in both)]
+            )
+        return number_table(rows, [self._actuators.names[column], "Policy", "Log"])
 
-    def _choice_legend(self) -> Content:
-        if not (palette := self._palette):
-            return None
-        name = tag("b", self._actuators.names[0])
+    def _choice_legend(self, column: int) -> Content:
+        palette, name = self._palettes[column], tag("b", self._actuators.names[column])
         return legend(name, *zip(palette.colours, palette.names, strict=True))

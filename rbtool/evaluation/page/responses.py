@@ -1,7 +1,7 @@
 """How a policy's actions follow each observation, beside how the logged actions did."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +82,7 @@ class Responses:
         if self._policy.signature.is_masked or not self.columns:
             return None
         spans = np.stack([np.ptp(actions, axis=0) for _, actions in self._sweeps])
-        return (spans > 0 if self._actuators.labels else spans).mean(axis=1)
+        return np.where(self._actuators.are_labelled, spans > 0, spans).mean(axis=1)
 
     def strongest(self, count: int) -> list[tuple[int, int]]:
         """Return pairs of an observation and an action. Every action gets its turn."""
@@ -93,7 +93,7 @@ class Responses:
         return sorted(pairs[:count], key=lambda pair: pair[1])
 
     def response(self, column: int, action: int) -> Response:
-        values, summary = self.columns[column].values, self._actuators.summary
+        values, summary = self.columns[column].values, partial(self._actuators.summary, action)
         bins = _bins(values)
         points = np.array([values[rows].mean() for rows in bins])
         logged, chosen = (

@@ -1,7 +1,7 @@
 """Runs step by step: a policy's in the simulator, the log's from the same starts, and forecasts."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -52,7 +52,7 @@ class Trajectories(NamedTuple):
         """Run a policy from the starts of the `logged` runs, with noise and endings drawn."""
         starts, fate = _starts(model), torch.Generator().manual_seed(steps.seed)
         # The driver's features would cut off an action that lies far beyond the log.
-        asked: list[Tensor] = []
+        asked: list[Any] = []
         drive = policy_driver(policy, steps, starts, on_action=asked.append)
         found, is_running = [], torch.ones(starts.shape) > 0
         for step in simulate(model.simulator, drive, starts, _length(model, steps), steps.seed):
