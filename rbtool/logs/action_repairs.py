@@ -102,7 +102,8 @@ class ActionRepair:
     def _of_fields(self, entries: Entries) -> dict[Key, _Leaf]:
         """Describe an action that is in parts already. Entries go by the parts' names."""
         keys = {dotted(key): key for key in self._fields}
-        header, found = Header(f"The action of {self._path}", list(keys)), {}
+        header = Header(f"The action of {self._path}", list(keys))
+        found: dict[Key, ActionSchema] = {}
         for name, entry in entries.items():
             found |= {keys[part]: entry for part in header.require("action", [name or "*"])}
         leaves = {}

@@ -294,7 +294,9 @@ class Log(Dataset):
         elif is_bounded:
             metadata.action_space = self._bounded_space(self._roles.action, values.shape[1:])
         if whole and not (labels and labels.are_given):
-            self.notes.append(describe_inferred_actions(labels and labels.names, is_discrete))
+            self.notes.append(
+                describe_inferred_actions(labels.names if labels else None, is_discrete)
+            )
         if "action_mask" in records.arrays:
             metadata.action_space = self._masked_space(whole if is_discrete else None)
 

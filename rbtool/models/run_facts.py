@@ -52,7 +52,7 @@ class _SavedFacts(_LaterFacts, total=False):
     fingerprints: Sequence[str]
     observation_names: Sequence[str] | None
     action_names: Sequence[str] | None
-    action_labels: Sequence[str] | dict[str, Sequence[str]] | None
+    action_labels: Sequence[str] | Mapping[str, Sequence[str]] | None
 
 
 class RunFacts(_SavedFacts, total=False):

@@ -14,7 +14,7 @@ HEAD = action_head(Dict(pump=Discrete(2), setpoint=Box(-1, 1)))
 
 
 def paired_actions(generator, rows=2000):
-    """The pump runs a quarter of the time, with a setpoint near 0.5. Otherwise that is near -0.5."""
+    """The pump runs a quarter of the time. The setpoint is then near 0.5, and else near -0.5."""
     runs = (torch.rand(rows, generator=generator) < 0.25).float()
     setpoint = runs - 0.5 + 0.1 * torch.randn(rows, generator=generator)
     return torch.randn(rows, 1, generator=generator), torch.stack([1 - runs, runs, setpoint], 1)

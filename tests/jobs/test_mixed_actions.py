@@ -112,7 +112,7 @@ def test_from_an_environment_to_an_export(cli, hasty_judging, kind, agent):
         np.testing.assert_allclose(from_onnx, leaf_value(chosen, key), rtol=1e-5)
     if kind == "nested":
         cli.ok("export r r.pt2")
-        _, parts = torch.export.load("r.pt2").module()(torch.from_numpy(observations))
+        _, parts = torch.export.load("r.pt2").module()(torch.tensor(observations))
         assert parts["valves"].tolist() == chosen[1]["valves"].tolist()
 
 
