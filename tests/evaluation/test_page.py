@@ -110,7 +110,7 @@ def test_moves_are_not_counted_from_one_episode_into_the_next(tmp_path):
     actuators = Actuators.of(steps)
     logged = Usage.of_log(steps, actuators)
     assert (logged.switching, Usage.along_log(steps, actuators, policy).switching) == (0.25, 0)
-    assert actuators.summary(logged.values[:, 0]) == approx([0.4, 0.6])
+    assert actuators.summary(0, logged.values[:, 0]) == approx([0.4, 0.6])
 
 
 def test_a_run_that_is_cut_off_does_not_count_as_surviving():
