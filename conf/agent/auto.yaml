@@ -4,7 +4,7 @@ gamma: 0.99  # the discount of every candidate, and of the judges
 effort: null  # a factor on all updates; null is 1 for each 10min of train.budget, from 1 to 6
 first_share: 0.25  # of its updates, after which a candidate is first judged
 finalists: 2  # how many candidates go on after that, besides the clone
-overreach_fine: 200.0  # for a step at the log's very end where the reward rises; 0 if no limit can lie there
+overreach_fine: 200.0  # for a step to the logged states' edge where the reward rises; 0 if no limit lies there
 
 # Each has an agent, its updates, and any options of that agent. null leaves a candidate out.
 # They start in this order, and the earlier ones get more of a budget that is short.

@@ -127,14 +127,15 @@ def _print_selection(
     selection: Mapping[str, Any], result: "TrainResult", budget: float | None
 ) -> None:
     print("\nCandidates, judged on the steps that they trained on")
-    rows = [("Name", "Agent", "Updates", "Improvement", "Outcome")]
+    rows = [("Name", "Agent", "Updates", "Improvement", "Bound", "Outcome")]
     for one in selection["candidates"]:
         updates = f"{one['updates']:,} of {one['planned_updates']:,}" if one["updates"] else "-"
         improvement = describe_interval(one["improvement"]) if one["improvement"] else "-"
         outcome = ": ".join(filter(None, (one["status"], one["reason"])))
-        rows.append((one["name"], one["agent"], updates, improvement, outcome))
+        bound = "-" if one["bound"] is None else number(one["bound"])
+        rows.append((one["name"], one["agent"], updates, improvement, bound, outcome))
     print_table(rows)
-    print()
+    print("A bound is halfway down to the interval's low end, less any fine for overreaching.\n")
     print_wrapped(f"Kept {selection['winner']}. {selection['reason']}")
     if selection["was_short_of_time"]:
         command = f"{_resume_command(result)} train.budget={_larger_budget(budget)}"

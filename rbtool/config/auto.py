@@ -10,7 +10,7 @@ from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint, Node
 from rbtool.data.metadata import key_at
 from rbtool.errors import InputError, nearest
-from rbtool.options import Count, OptionError, Options, Positive, PositiveOrZero, Range, check
+from rbtool.options import Count, OptionError, Options, PositiveOrZero, Range, check
 from rbtool.training.selection import CLONE
 
 DEFAULT_MINUTES = 10
@@ -23,7 +23,7 @@ class Auto(Options):
     """What `agent=auto` names. It is no agent, but a plan by which `train` tries several."""
 
     gamma: Annotated[float, Range(0, 0.9999)]
-    effort: Positive | None
+    effort: Annotated[float, Range(0, 1000, excludes_low=True)] | None
     first_share: Annotated[float, Range(0, 1, excludes_low=True)]
     finalists: Count
     overreach_fine: PositiveOrZero

@@ -84,6 +84,8 @@ def _prepare_bench(
     viewer.metadata.update(facts)
     if not config.resuming:
         data.report_problems()
+    if auto.effort != 1:
+        logger.info(f"agent.effort={auto.effort:.3g} multiplies each candidate's updates.")
     # Of the sources, a worker needs only a buffer's own sampler and transforms.
     buffers = [one if isinstance(one, ReplayBuffer) else None for one in inputs.sources]
     shared = replace(inputs, resumed=None, earlier=None, sources=buffers, env=None)

@@ -162,7 +162,7 @@ class Selection:
             if one.status == "dropped" and not one.objection and _is_above(one.bound, bar)
         ]
         if not favoured:
-            self.keep(CLONE, f"The evidence favours no candidate over the log. {_CLONE_IS_NO_GAIN}")
+            self.keep(CLONE, "The evidence favours no candidate over the log.")
             return
         best = min(favoured, key=lambda one: one.rank)
         self.keep(
@@ -183,7 +183,8 @@ class Selection:
             self.keep(CLONE, f"The choice was {chosen}, but it is worse on the held-out steps.")
 
     def keep(self, name: str, reason: str) -> None:
-        self.winner, self.reason = name, reason
+        self.winner = name
+        self.reason = f"{reason} {_CLONE_IS_NO_GAIN}" if name == CLONE else reason
         for one in self.candidates:
             if one.name == name:
                 one.status, one.reason = "kept", None
