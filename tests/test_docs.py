@@ -22,6 +22,7 @@ NEEDS = {
     "interchange.md": ["torchrl"],
     "large-data.md": ["ale_py", "cv2", "zstandard"],
     "logs.md": ["pyarrow", "pandas"],
+    "plant-files.md": ["pyarrow", "pandas"],
     "tutorial-log.md": ["pyarrow", "onnxscript", "onnxruntime"],
 }
 MARKS = {"brax.md": "brax", "clusters.md": "ray", "remote-buffers.md": "ray"}
