@@ -1,8 +1,7 @@
-"""The schema's reward formula, as a function of simulated steps."""
+"""The schema's reward formula, as a function of simulated steps. Limits read steps alike."""
 
 from contextlib import suppress
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +9,7 @@ from rbtool.data.episodes import NO_ROW
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.logs.formula import Formula, Term
-from rbtool.logs.names import Header, as_amounts, label_key
+from rbtool.logs.names import Header
 from rbtool.models.logged_steps import LoggedSteps
 
 _TOLERANCE = 0.01
@@ -27,28 +26,34 @@ class SimulatedFormula:
         for name, column in list(self._actions.items()):  # Steps call such a part action.NAME.
             if steps.parts[column].key and not name.startswith("action."):
                 self._actions[f"action.{name}"] = column
-        self._formula = Formula(text, Header("the log", [*self._measurements, *self._actions]))
-        terms = [term for term in self._formula.terms if term.is_previous]
+        self.formula = Formula(text, Header("the log", [*self._measurements, *self._actions]))
+        terms = [term for term in self.formula.terms if term.is_previous]
         self.recalled = sorted({column for term in terms for column in self._columns_of(term)})
 
     def __call__(
         self, state: Tensor, action: Tensor, successor: Tensor, previous: Tensor
     ) -> Tensor:
+        values, shape = self.read(state, action, successor, previous), successor.shape[:-1]
+        rewards = torch.from_numpy(self.formula.evaluate(values, shape.numel()))
+        # Beyond the log, a root or a logarithm may have no value.
+        return rewards.where(rewards.isfinite(), self._lowest).view(shape)
+
+    def read(
+        self, state: Tensor, action: Tensor, successor: Tensor, previous: Tensor
+    ) -> dict[Term, Array]:
+        """Return a flat array for each of the formula's terms."""
         state, action, flat_successor = (one.flatten(0, -2) for one in (state, action, successor))
         old_state, old_action = state, action
         if self.recalled:  # An episode's first step stands in for the one before it.
             past = previous.flatten(0, -2)
             past = past.where(~past.isnan(), torch.cat([state, action], dim=1))
             old_state, old_action = past[:, : state.shape[1]], past[:, state.shape[1] :].to(action)
-        values = {
+        return {
             term: self._read(term, old_state, old_action)
             if term.is_previous
             else self._read(term, flat_successor if term.is_next else state, action)
-            for term in self._formula.terms
+            for term in self.formula.terms
         }
-        rewards = torch.from_numpy(self._formula.evaluate(values, len(state)))
-        # Beyond the log, a root or a logarithm may have no value.
-        return rewards.where(rewards.isfinite(), self._lowest).view(successor.shape[:-1])
 
     def _columns_of(self, term: Term) -> range:
         """Return where a term's column lies in a state that is followed by an action's features."""
@@ -61,15 +66,13 @@ class SimulatedFormula:
     def _read(self, term: Term, state: Tensor, action: Tensor) -> Array:
         if term.column in self._measurements:
             column = self._measurements.index(term.column)
+            if words := getattr(self._steps, "categories", {}).get(term.column):
+                return term.of_codes(state[:, column].numpy(), words)
             return term.pick(state[:, [column]].numpy())
         column = self._actions[term.column]
         if not (labels := self._steps.parts[column].labels):
             return term.pick(self._steps.action_values(action)[:, [column]].numpy())
-        if term.equals is None:
-            of_label = np.array(as_amounts(labels) or range(len(labels)), np.float64)
-        else:
-            of_label = np.array([label_key(one) == label_key(term.equals) for one in labels], float)
-        return of_label[action[:, self._steps.places[column]].argmax(dim=1).numpy()]
+        return term.of_codes(action[:, self._steps.places[column]].argmax(dim=1).numpy(), labels)
 
 
 def simulated_formula(text: str | None, steps: LoggedSteps) -> SimulatedFormula | None:
