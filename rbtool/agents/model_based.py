@@ -93,10 +93,13 @@ class ModelBased(BaseAgent):
     needs = ("reward", "log")
     acts_in = ACTION_SPACES
     default_updates = 120
+    keeps_limits = True
 
     def __init__(self, task: Task, **options: Any) -> None:
         super().__init__(replace(task, device=CPU), **options)
         self.practice = Practice(task, self.policy.signature, self.options.gamma)
+        self.limit_costs = self.practice.limit_costs
+        """As the agent's own attribute, they are part of its checkpoint."""
         head = self.policy.actions
         self.actor, self.clone = (self.network(head.size) for _ in range(2))
         self.clone.weights.copy_(self.actor.weights)
@@ -124,21 +127,22 @@ class ModelBased(BaseAgent):
         self.practice.learn_up_to(self.updates + 2, self.options.simulator_updates)
         if not self.clone_loss:
             self._learn_to_clone()
-        runs = self.practice.run(
-            lambda observation: self._distribution(observation @ self.whitening),
-            len(steps),
-            self.options.run_steps,
-            self.random.generator,
-        )
+        runs = self._run(len(steps))
         lesson, returns = self._assess(runs)
         self._improve_actor(lesson)
         self._fit_critic(runs.situation[:-1].flatten(0, 1), returns)
-        return {
+        metrics = {
             "simulated_reward": runs.reward.mean(),
             "simulated_ends": runs.ends.float().mean(),
             "risk": runs.risk.mean(),
             "departure": self._departure(lesson.outputs, lesson.cloned).mean(),
         }
+        if self.limit_costs:
+            # The policy that is shipped has no noise, and it is the one that must keep the limits.
+            trial = self._run(len(steps), explores=False)
+            assert trial.limit_flags is not None
+            metrics["limit_breaks"] = self.limit_costs.adapt(trial.limit_flags, trial.ends)
+        return metrics
 
     def policy_layers(self) -> Sequence[Layer]:
         (weight, bias), *others = self.actor.policy_layers()
@@ -152,6 +156,15 @@ class ModelBased(BaseAgent):
 
     def rows_per_state(self) -> int:
         return 3
+
+    def _run(self, count: int, *, explores: bool = True) -> Runs:
+        return self.practice.run(
+            lambda observation: self._distribution(observation @ self.whitening),
+            count,
+            self.options.run_steps,
+            self.random.generator,
+            explores=explores,
+        )
 
     def _learn_to_clone(self) -> None:
         """Fit the clone to the logged actions, and start a new actor near it."""
@@ -228,6 +241,8 @@ class ModelBased(BaseAgent):
         cloned, anchor = self.clone.at(observation), options.caution * runs.anchor.flatten()
 
         rewards = self.practice.in_typical_rewards(runs.reward) - options.caution * runs.risk
+        if self.limit_costs and runs.limit_flags is not None:
+            rewards = rewards - self.limit_costs.of(runs.limit_flags)
         values = self._value(runs.situation.flatten(0, 1)).view(-1, runs.reward.shape[1])
         returns = lambda_returns(rewards, options.gamma * ~runs.ends, values, options.gae_lambda)
         advantage = (returns - values[:-1]).flatten()

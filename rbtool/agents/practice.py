@@ -11,11 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rbtool.agents.limit_costs import LimitCosts
 from rbtool.errors import InputError
 from rbtool.models.bootstrap import Folds, Resamples
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.logged_steps import LoggedSteps, is_beyond_log
 from rbtool.models.signature import Signature, Task
+from rbtool.models.simulated_limits import SimulatedLimits
 from rbtool.models.simulator import GREAT_DOUBT, STAGES, Situation
 from rbtool.models.system import SystemSteps
 
@@ -47,6 +49,8 @@ class Runs(NamedTuple):
     """What each step costs a cautious learner."""
     anchor: Tensor
     """The weight with which the actor is drawn there to the logged behaviour's clone."""
+    limit_flags: Tensor | None
+    """What `LimitCosts.flags` says of each step, if the schema has limits."""
 
 
 class Practice:
@@ -59,6 +63,8 @@ class Practice:
         self._log = log = LoggedSteps(task.datasets, signature, gamma=gamma)
         if reason := why_no_simulator(log, signature):
             raise InputError(f"No simulator can be learned, since {reason}. Use agent=cql.")
+        limits = task.schema.limits
+        self.limit_costs = LimitCosts(SimulatedLimits(limits, log)) if limits else None
         # Learning draws on a stream of its own, so that a resumed run can repeat it.
         self._generator = torch.Generator().manual_seed(task.seed + 1)
         folds = Folds.draw(torch.from_numpy(log.block[log.sequence]), MEMBERS, self._generator)
@@ -111,22 +117,31 @@ class Practice:
 
     @torch.no_grad()
     def run(
-        self, actor: Callable[[Tensor], Tensor], count: int, length: int, generator: torch.Generator
+        self,
+        actor: Callable[[Tensor], Tensor],
+        count: int,
+        length: int,
+        generator: torch.Generator,
+        *,
+        explores: bool = True,
     ) -> Runs:
         """Make about `count` runs of so many steps, from logged states.
 
         Args:
             actor: Gives the outputs to sample from, for a batch of standardised observations.
+            explores: Whether to sample the actions, and not to take those that a policy would.
         """
         signature, simulator, head = self._signature, self.simulator, self._signature.actions
         shape = MEMBERS, -(-count // MEMBERS)
         rows = self._draw_rows(shape[0] * shape[1], generator)
         now, leaves = simulator.start(rows.view(shape)), self._observed(rows)
-        taken, features, situations = [], [], [self._known(now, leaves)]
+        taken, features, flags, situations = [], [], [], [self._known(now, leaves)]
         for _ in range(length):
             outputs = actor(observation := signature.encoder(leaves))
             noise = torch.randn(len(rows), head.size, generator=generator)
-            applied = signature.limited(head.decode(head.sample(outputs, noise)[0]), leaves)
+            best = outputs[:, : head.size]
+            chosen = head.sample(outputs, noise)[0] if explores else head.choose(best)
+            applied = signature.limited(head.decode(chosen), leaves)
             action = self._log.action_features(applied).unflatten(0, shape)
             step = simulator.step(now, action, generator)
             ends = torch.rand(shape, generator=generator) < step.ending
@@ -135,6 +150,8 @@ class Practice:
             outcome = step.reward, ends, trespass + _OVERREACH_COST * step.overreach.float() * ~ends
             taken.append((observation, outputs, noise, *(one.flatten() for one in outcome)))
             features.append(step.features)
+            if self.limit_costs:
+                flags.append(self.limit_costs.flags(now, action, step.situation).flatten(0, 1))
 
             now = step.situation
             leaves = signature.leaves_after(leaves, applied, now.state.flatten(0, 1))
@@ -144,7 +161,8 @@ class Practice:
         seen, outputs, noise, reward, ends, trespass = map(torch.stack, zip(*taken, strict=True))
         doubt = simulator.doubt(torch.cat(features, dim=1)).unflatten(1, (length, -1))
         costs = self._costs(doubt.transpose(0, 1).flatten(1), trespass)
-        return Runs(seen, torch.stack(situations), outputs, noise, reward, ends, *costs)
+        stacked = torch.stack(flags) if flags else None
+        return Runs(seen, torch.stack(situations), outputs, noise, reward, ends, *costs, stacked)
 
     def _costs(self, doubt: Tensor, trespass: Tensor) -> tuple[Tensor, Tensor]:
         """Return the steps' `risk` and `anchor`."""
@@ -160,6 +178,8 @@ class Practice:
         doubts = self.simulator.logged_doubts(self._generator).clamp(min=_LEAST_DOUBT)
         self._typical_doubt = doubts.median().item()
         self._free_doubt = doubts.quantile(_FREE_DOUBT).item()
+        if self.limit_costs:
+            self.limit_costs.measure(self.simulator)
 
     def _draw_rows(self, count: int, generator: torch.Generator) -> Tensor:
         return self._starts.draw(count, generator)[0].long()

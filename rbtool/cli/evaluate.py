@@ -34,9 +34,10 @@ from rbtool.evaluation.phrases import (
     describe_updates,
     explain_risk,
     explain_values,
+    limit_figures,
     risk_figures,
 )
-from rbtool.wording import counted, describe_spread, number
+from rbtool.wording import counted, describe_spread, number, printable
 
 EPILOG = """\b
 Examples:
@@ -207,6 +208,7 @@ def _print_estimate(report: Mapping[str, Any]) -> None:
             "Method": describe_method(estimate),
         },
     )
+    _print_limits([("", estimate)])
     _print_meaning(estimate)
     for warning in estimate["warnings"]:
         print_wrapped(warning)
@@ -237,6 +239,7 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
         )
         rows.append((str(run["rank"]), run["run"], run["checkpoint"], *figures))
     print_table(rows)
+    _print_limits([(str(run["rank"]), run["estimate"]) for run in ranked])
     _print_meaning(runs[0]["estimate"])
     for text in dict.fromkeys(text for _, text in warnings):
         ranks = ", ".join(str(rank) for rank, own in warnings if own == text)
@@ -244,6 +247,19 @@ def _print_ranking(runs: Sequence[Mapping[str, Any]]) -> None:
     condition = runs[0]["estimate"]["condition"]
     if condition and any(run["estimate"]["verdict"] != "cannot tell" for run in runs):
         print_wrapped(condition)
+
+
+def _print_limits(estimates: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+    """Tabulate the limits, given each estimate with its rank if there are several."""
+    rows = [
+        (rank, printable(one["limit"]), *limit_figures(one), one["outcome"])
+        for rank, estimate in estimates
+        for one in estimate["limits"]
+    ]
+    if rows:
+        print("\nShare of steps that break a limit")
+        header = ("Rank", "Limit", "Policy", "Data", "Outcome")
+        print_table([row if estimates[0][0] else row[1:] for row in (header, *rows)])
 
 
 def _print_meaning(estimate: Mapping[str, Any]) -> None:

@@ -162,6 +162,12 @@ class AgentPlan:
                 "The policy needs action masks, and the environment's info has no 'action_mask'. "
                 "Add a wrapper that gives one, or pass env=none."
             )
+        can_keep_limits = config.is_auto or getattr(self._blueprint.target, "keeps_limits", False)
+        if task.schema.limits and not can_keep_limits:
+            logger.warning(
+                f"{self.name} cannot keep the schema's limits, so its policy may break them. Use "
+                "agent=model_based or agent=auto, or check it with `rbtool evaluate --data`."
+            )
         return task
 
     def build(self, task: Task, data: TrainingData | None) -> Agent:

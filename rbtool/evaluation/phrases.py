@@ -56,6 +56,22 @@ def describe_risk(estimate: Mapping[str, Any], whose: str) -> str:
     return f"{ending}, and the worst tenth earn {worst}"
 
 
+def percentage(share: float | None) -> str:
+    """Format a share of steps, so that a rare event does not show as none."""
+    if share is None:
+        return "unknown"
+    return f"{numbers_to(min(10 * share, 1), [100 * share])[0]}%"
+
+
+def limit_figures(finding: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the shares of the policy's steps and of the data's that break a limit."""
+    own, logged = finding["policy"], percentage(finding["data"])
+    if own is None:
+        return "unknown", logged
+    value, low, high = (percentage(own[name]) for name in ("value", "low", "high"))
+    return value if low == high else f"{value} ({low} to {high})", logged
+
+
 def describe_data(report: Mapping[str, Any]) -> str:
     held = "held-out " if report["part"] == "holdout" else ""
     return f"{report['estimate']['steps']:,} {held}steps of {report['data']}"

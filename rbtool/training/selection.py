@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 from rbtool.data.damage import DECODING_ERRORS
 from rbtool.data.files import replace_file
 from rbtool.errors import InputError
+from rbtool.evaluation.judge.limit_checks import BROKEN_LIMIT
 from rbtool.evaluation.judge.verdict import Answer, Verdict
 from rbtool.options import check
 from rbtool.wording import number
@@ -62,6 +63,9 @@ def standing(verdict: Verdict, overreach_fine: float) -> Standing:
     for doubt in verdict.doubts:
         if doubt.kind in _BIASED_BY:
             return Standing(bound, _BIASED_BY[doubt.kind])
+    for limit in verdict.limits:
+        if limit.objection:
+            return Standing(bound, limit.objection)
     # A simulator can tell what a known action does in another state. No method can tell more.
     extreme = verdict.estimate.extreme_share
     is_unsupported = any(doubt.kind == "unsupported_actions" for doubt in verdict.doubts)
@@ -149,7 +153,10 @@ class Selection:
 
         One that was dropped still counts as it then was, since those ahead may have fallen back.
         """
-        bar = self[CLONE].bound
+        clone = self[CLONE]
+        bar = clone.bound
+        if BROKEN_LIMIT in clone.warning_kinds:  # Others need not match what it earns in that way.
+            bar, clone.reason = None, clone.objection
         for one in self.rivals:
             if one.objection or one.name not in judged or one.bound is None:
                 one.reason = one.objection or "there was no time for it"
@@ -168,17 +175,25 @@ class Selection:
         self.keep(
             best.name,
             f"Of the favoured candidates, its improvement has the highest bound: "
-            f"{number(best.bound)}, against the clone's {number(bar)}.",
+            f"{number(best.bound)}, against the clone's {number(clone.bound)}.",
         )
 
     def close(self, estimate: dict[str, Any]) -> None:
         """Take the closing verdict on the winner, and go back to the clone if it looks worse.
 
-        That holds even where a warning keeps the verdict itself from being "worse".
+        That holds even where a warning keeps the verdict itself from being "worse", and where the
+        winner clearly breaks a limit more often than the log.
         """
         chosen = self.verdict_of = self.winner
         self.verdict, self.estimate = estimate["verdict"], estimate
-        if estimate["improvement"]["high"] < 0 and chosen not in (None, CLONE):
+        if chosen is None or chosen == CLONE:
+            return
+        if BROKEN_LIMIT in estimate["warning_kinds"]:
+            self[chosen].reason = "it was chosen, but the held-out steps show it to break a limit"
+            self.keep(
+                CLONE, f"The choice was {chosen}, but it breaks a limit on the held-out steps."
+            )
+        elif estimate["improvement"]["high"] < 0:
             self[chosen].reason = "it was chosen, but the held-out steps show it to be worse"
             self.keep(CLONE, f"The choice was {chosen}, but it is worse on the held-out steps.")
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rbtool.evaluation.judge.doubts import Doubt
+from rbtool.evaluation.judge.limit_checks import LIMIT_KINDS, LimitFinding
 from rbtool.evaluation.judge.verdict import Interval
 from rbtool.training.selection import CandidateRecord, Selection, standing
 
@@ -21,6 +22,11 @@ def judged(overreach=0.0, extreme=0.0, fine=200, **found):
             improvement=improvement,
             rounding=1e-9,
             doubts=[Doubt(k, "") for k in kinds],
+            limits=[
+                LimitFinding("temp <= 85", kind.removesuffix("_limit"), 0.0)
+                for kind in kinds
+                if kind in LIMIT_KINDS
+            ],
         )
         estimate = {"improvement": improvement._asdict(), "warning_kinds": kinds}
         selection[name].take(1, standing(verdict, fine), estimate)
@@ -88,8 +94,27 @@ def test_a_dropped_candidate_wins_if_the_finalist_falls_behind_it():
     assert (selection.winner, selection["steady"].status) == ("steady", "kept")
 
 
-def test_a_winner_that_looks_worse_on_held_out_steps_gives_way_even_under_a_warning():
+@pytest.mark.parametrize("kind", LIMIT_KINDS)
+def test_a_candidate_that_may_break_a_limit_cannot_win(kind):
+    selection = judged(clone=(0, -1), bold=(90, 80, kind), careful=(5, 4))
+    selection.choose(["clone", "bold", "careful"])
+    assert selection.winner == "careful" and "'temp <= 85'" in selection["bold"].reason
+
+
+@pytest.mark.parametrize(
+    ("kind", "kept"), [("broken_limit", "rival"), ("uncertain_limit", "clone")]
+)
+def test_a_clone_that_breaks_a_limit_sets_no_bar(kind, kept):
+    assert winner(clone=(9, 8, kind), rival=(5, 4)) == kept
+
+
+@pytest.mark.parametrize(
+    ("gain", "kind", "kept"),
+    [(-5, "not_converged", "clone"), (5, "broken_limit", "clone"), (5, "uncertain_limit", "rival")],
+)
+def test_a_winner_gives_way_if_held_out_steps_show_it_worse_or_breaking_a_limit(gain, kind, kept):
     selection = Selection([CandidateRecord(name, "Agent", 1) for name in ("clone", "rival")])
     selection.keep("rival", "It is ahead.")
-    selection.close({"verdict": "cannot tell", "improvement": Interval(-5, -6, -4)._asdict()})
-    assert (selection.winner, selection.verdict_of) == ("clone", "rival")
+    improvement = Interval(gain, gain - 1, gain + 1)._asdict()
+    selection.close({"verdict": "cannot tell", "improvement": improvement, "warning_kinds": [kind]})
+    assert (selection.winner, selection.verdict_of) == (kept, "rival")

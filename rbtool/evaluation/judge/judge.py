@@ -19,6 +19,7 @@ from rbtool.evaluation.judge.estimator import Deadline, Estimator, Method, OnPro
 from rbtool.evaluation.judge.fitted_q import FittedQEstimator
 from rbtool.evaluation.judge.grounds import Grounds
 from rbtool.evaluation.judge.hidden_causes import doubt_about_actions, refutes_plan
+from rbtool.evaluation.judge.limit_checks import LimitCheck
 from rbtool.evaluation.judge.model_based import ModelEstimator, why_no_model
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.judge.verdict import Verdict
@@ -45,11 +46,11 @@ class Judge:
 
     Args:
         policies: Policies like those that will be judged. Only what they take and give matters.
-        schema: Has what the user knows: the reward's formula, the inputs and the effects.
+        schema: Has what the user knows: the reward's formula, limits, inputs and effects.
         trace: What `hidden_causes.trace_of_cause` found in the data that the steps are from.
         is_collected: Whether rbtool collected the data, so that nothing hidden drove its actions.
         is_choosing: Whether the verdicts serve to pick among policies that differ little. A rough
-            simulator cannot rank those, and then only says how far each one overreaches.
+            simulator cannot rank those, and then only checks their overreach and the limits.
         deadline: After it, fits are left as they are, and a verdict doubts any that are unsettled.
     """
 
@@ -99,6 +100,11 @@ class Judge:
             ),
         ]
         self._logged_risk = steps.runs.risk()
+        if schema.limits and not learned and set_aside and set_aside.reproduces_log():
+            learned = set_aside
+        self._limits = LimitCheck(
+            schema.limits, steps, learned, _why_no_simulator(steps, policies, set_aside)
+        )
 
     def prepare(self) -> None:
         """Do ahead of time the learning that the first verdict would begin with."""
@@ -122,12 +128,14 @@ class Judge:
         if self._lookout:
             overreach = self._lookout.overreach(candidate.policy, candidate.name)
             estimate = estimate._replace(overreach=overreach)
+        limits = self._limits.findings(candidate.policy)
         checks = [
             doubts.unsupported_actions(estimate),
             doubts.unseen_states(estimate),
             doubts.not_converged(estimate),
             doubts.poor_model(estimate),
             *self._doubts_about_log,
+            *(one.doubt for one in limits),
         ]
         return Verdict(
             steps=self.steps,
@@ -136,6 +144,7 @@ class Judge:
             effects=self.effects,
             grounds=self.grounds,
             logged_risk=self._logged_risk,
+            limits=limits,
         )
 
     def _stages(self) -> int:
@@ -176,6 +185,17 @@ def _choose(
     if method is None:
         logger.info(f"Fitted Q evaluation is used, since {reason or doubts.POOR_MODEL}.")
     return FittedQEstimator(steps, on_progress, deadline), memory, model
+
+
+def _why_no_simulator(
+    steps: JudgedSteps, policies: Sequence[Policy], set_aside: ModelEstimator | None
+) -> str:
+    """Say what would keep a judge from running policies, if it has no simulator to trust."""
+    if set_aside:
+        return doubts.POOR_MODEL
+    if reason := why_no_model(steps, policies):
+        return f"that takes a simulator, and {reason}"
+    return "that takes a simulator, which only --method model has"
 
 
 def _with_simulator(grounds: Grounds, estimator: ModelEstimator, names: Sequence[str]) -> Grounds:

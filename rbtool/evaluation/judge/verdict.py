@@ -9,6 +9,7 @@ from rbtool.evaluation.judge.doubts import Doubt, leaves_log
 from rbtool.evaluation.judge.effects import Effects
 from rbtool.evaluation.judge.estimator import Estimate, Risk, Valuation
 from rbtool.evaluation.judge.grounds import Grounds
+from rbtool.evaluation.judge.limit_checks import LIMIT_KINDS, LimitFinding
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.statistics import LEVEL, prediction_radius
 
@@ -19,6 +20,7 @@ _SENTENCES: dict[Answer, str] = {
     "worse": "The policy is worse than the behaviour in the data.",
     "cannot tell": "This data cannot tell whether the policy is better or worse.",
 }
+_BARRED_BY_LIMIT = "The policy seems to earn more than the data, but it cannot be called better."
 _ANY_VALUE = -math.inf, math.inf
 
 
@@ -53,6 +55,7 @@ class Verdict:
     effects: Effects
     grounds: Grounds
     logged_risk: Risk
+    limits: Sequence[LimitFinding]
 
     @property
     def value(self) -> Interval:
@@ -78,8 +81,14 @@ class Verdict:
 
     @property
     def answer(self) -> Answer:
+        """The answer by value, except that no policy is better unless it keeps the limits."""
+        answer = self._answer_by_value
+        return "cannot tell" if answer == "better" and self.doubts else answer
+
+    @property
+    def _answer_by_value(self) -> Answer:
         """Say on which side of 0 the improvement lies, by more than rounding could move it."""
-        if self.doubts:
+        if any(doubt.kind not in LIMIT_KINDS for doubt in self.doubts):
             return "cannot tell"
         improvement, rounding = self.improvement, self.rounding
         if improvement.low > rounding:
@@ -90,6 +99,9 @@ class Verdict:
     def sentence(self) -> str:
         """The answer in plain words, with all that a reader must know to act on it."""
         parts, answer, risk = [_SENTENCES[self.answer]], self.answer, self.estimate.risk
+        if answer != self._answer_by_value:
+            parts = [_BARRED_BY_LIMIT]
+        parts += [one.sentence for one in self.limits]
         if answer == "cannot tell" and not self.doubts:
             parts.append("The improvement's interval includes 0, and more data would narrow it.")
         if answer == "better" and risk and risk.ends_more_often(self.logged_risk):
@@ -120,6 +132,7 @@ class Verdict:
                 "policy": estimate.risk and estimate.risk._asdict(),
                 "data": self.logged_risk._asdict(),
             },
+            "limits": [one.to_json() for one in self.limits],
             "verdict": self.answer,
             "sentence": self.sentence,
             "effects": self.effects.directions,
@@ -143,8 +156,16 @@ def ranks(verdicts: Sequence[Verdict]) -> list[int]:
     """Return each verdict's rank from 1.
 
     A value with a doubt may be far too high, so it goes after the others. Last of all go the
-    policies that leave the logged states, where anything could happen.
+    policies that break a limit, and those that leave the logged states, where anything may happen.
     """
-    keys = [(leaves_log(one.estimate), bool(one.doubts), -one.value.value) for one in verdicts]
+    keys = [
+        (
+            leaves_log(one.estimate),
+            any(limit.outcome == "broken" for limit in one.limits),
+            bool(one.doubts),
+            -one.value.value,
+        )
+        for one in verdicts
+    ]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     return [order.index(position) + 1 for position in range(len(keys))]

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from rbtool.analysis.markup import Content, Markup, problem_box, table, tag, with_code
 from rbtool.evaluation.judge.estimator import Risk
+from rbtool.evaluation.judge.limit_checks import LIMIT_KINDS
 from rbtool.evaluation.page.elements import number_table, three_digits, unbroken
 from rbtool.evaluation.phrases import (
     METHODS,
@@ -13,6 +14,7 @@ from rbtool.evaluation.phrases import (
     describe_starts,
     explain_risk,
     explain_values,
+    limit_figures,
     numbers_to,
     risk_figures,
 )
@@ -38,7 +40,7 @@ def verdict(report: Json, cautions: Sequence[str]) -> Iterator[Content]:
         f"div.verdict.{_LOOKS[answer]}",
         tag("strong", answer.capitalize()),
         tag("p", estimate["sentence"]),
-        None if estimate["warnings"] else tag("p", f"The estimated improvement is {gain}."),
+        None if _is_doubted(estimate) else tag("p", f"The estimated improvement is {gain}."),
     )
     for message, kind in zip(estimate["warnings"], estimate["warning_kinds"], strict=True):
         yield problem_box("warning", message, kind)
@@ -65,6 +67,11 @@ def _cautions(report: Json) -> Iterator[str]:
         yield "The policy was trained on the steps that it is judged on, which can flatter it."
 
 
+def _is_doubted(estimate: Json) -> bool:
+    """Return whether a warning bears on the values, which one about a limit does not."""
+    return any(kind not in LIMIT_KINDS for kind in estimate["warning_kinds"])
+
+
 def _terminates_more(estimate: Json) -> bool:
     own, logged = estimate["risk"]["policy"], estimate["risk"]["data"]
     return bool(own) and Risk(**own).ends_more_often(Risk(**logged))
@@ -77,7 +84,10 @@ def what_counts(reward: str | None) -> Content:
         "p.aside",
         "Better means a higher sum of the log's reward",
         named,
-        ". Whatever that leaves out, such as wear or a safety limit, does not count in a verdict.",
+        ". Whatever that leaves out, such as wear, does not count in a verdict, and a safety limit "
+        "counts only if the schema's ",
+        tag("code", "limits"),
+        " has it.",
     )
 
 
@@ -99,7 +109,7 @@ def intervals(estimate: Json) -> Iterator[Content]:
         for name, look, one, zero in rows
     ]
     yield tag("div.intervals", drawn, _zero_label(scale))
-    if estimate["warnings"]:
+    if _is_doubted(estimate):
         yield tag("p", "Given the warnings, the truth may lie far outside these intervals.")
 
 
@@ -173,6 +183,18 @@ def risk(estimate: Json, is_one_step: bool) -> Iterator[Content]:
         "p.aside",
         "Each decision counts as a run of its own." if is_one_step else meaning,
         " These figures have no intervals, and cover only the kinds of failure that were logged.",
+    )
+    if estimate["limits"]:
+        yield from _limits(estimate["limits"])
+
+
+def _limits(findings: Sequence[Json]) -> Iterator[Content]:
+    rows = [(tag("code", one["limit"]), *limit_figures(one), one["outcome"]) for one in findings]
+    yield number_table(rows, ("Steps that break a limit", "Policy", "Log", "Outcome"))
+    yield tag(
+        "p.aside",
+        "A limit is kept if the policy's whole interval lies at or below the log's own count. No "
+        "policy is better unless it keeps them all.",
     )
 
 
@@ -251,7 +273,7 @@ def ranking(reports: Sequence[Json], names: Sequence[str]) -> Iterator[Content]:
     rows.append(("", "The log", "", _zero_label(scale), *logged))
     header = ("", "Policy", "Verdict", "Improvement", "Value", "Terminates", "Worst tenth")
     yield number_table(rows, header, "figures.ranking")
-    if any(one["warnings"] for one in estimates):
+    if any(map(_is_doubted, estimates)):
         yield tag("p", "A value with a warning may be far too high, so it ranks after the others.")
     yield tag(
         "p",
