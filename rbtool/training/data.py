@@ -15,6 +15,7 @@ from typing import Self
 
 import numpy as np
 
+from rbtool.analysis.episodes import walk
 from rbtool.analysis.inspection import summarize
 from rbtool.analysis.selection import By, hold_out, usual_split
 from rbtool.analysis.summary import Summary, is_discrete, pooled
@@ -33,7 +34,6 @@ from rbtool.data.steps import (
     TERMINATED,
     UNOBSERVED,
     Steps,
-    count_rows,
     dotted,
     is_under,
 )
@@ -135,7 +135,7 @@ class TrainingData:
         for number, (dataset, summary) in enumerate(zip(datasets, summaries, strict=True)):
             has_strays = any(problem.kind == "stray_values" for problem in summary.problems)
             if has_strays and is_computed_from_steps(formula, summary):
-                datasets[number] = _in_memory(dataset, _unspoiled(dataset, summary))
+                datasets[number] = _in_memory(dataset, _unspoiled(dataset, summary, formula))
                 again = summarize(datasets[number], thorough=False)
                 summaries[number] = replace(again, problems=summary.problems)
         return replace(self, datasets=datasets, summaries=summaries, trained_summaries=summaries)
@@ -280,7 +280,12 @@ def is_computed_from_steps(formula: str | None, summary: Summary) -> bool:
     return bool(re.search(pattern, formula or "", re.IGNORECASE))
 
 
-def _unspoiled(dataset: Dataset, summary: Summary) -> Iterator[Steps]:
+def reads_previous(formula: str | None) -> bool:
+    """Return whether a schema's reward reads the step before, whose stray cells then spoil it."""
+    return bool(re.search(r"(?<![\w.])prev\.", formula or "", re.IGNORECASE))
+
+
+def _unspoiled(dataset: Dataset, summary: Summary, formula: str | None) -> Iterator[Steps]:
     """Yield the steps, where one with a stray cell has a usual reward and counts as unknown."""
     usual = {
         key: summary.usual_cells(key)
@@ -289,8 +294,16 @@ def _unspoiled(dataset: Dataset, summary: Summary) -> Iterator[Steps]:
     }
     usual |= {("next", *key): cells for key, cells in usual.items() if key[:1] == OBSERVATION}
     usual_reward = np.median(summary.sample.steps[REWARD])
-    for steps in filter(count_rows, dataset.chunks()):
-        strays = [cells.are_stray(steps[key]).any(axis=1) for key, cells in usual.items()]
+    after_strays = np.zeros(0, np.int64)
+    for chunk in walk(dataset):
+        steps, links = chunk.steps, chunk.links
+        found = {key: cells.are_stray(steps[key]).any(axis=1) for key, cells in usual.items()}
+        strays = list(found.values())
+        if links and reads_previous(formula):
+            places = links.episodes * (summary.steps + 1) + links.positions
+            is_stray = np.any([rows for key, rows in found.items() if key[0] != "next"], axis=0)
+            after_strays = np.append(after_strays, places[is_stray] + 1)
+            strays.append(np.isin(places, after_strays))
         # A real disaster can throw the last observation far out, and its cost must count.
         is_spoiled = np.any(strays, axis=0)[:, None] & (steps[TERMINATED] == 0)
         yield steps | {

@@ -255,3 +255,12 @@ def test_a_reward_that_is_computed_from_a_stray_cell_is_left_out(tmp_path, optio
     run = rbtool.train(*arguments, data={"temp": temp, "heat": heat}, schema=schema, out=tmp_path)
     assert run.data_return == approx(-5 * 499, rel=0.1)
     assert run.metrics["td_loss"] < 100
+
+
+def test_a_stray_cell_also_spoils_the_next_reward_that_reads_it_with_prev(tmp_path):
+    temp, heat = np.random.default_rng(0).uniform(50, 70, (2, 500))
+    temp[70] = -9999
+    schema = {"observation": ["temp"], "action": ["heat"], "reward": "-abs(prev.temp - 60)"}
+    arguments = *TINY, "agent=iql", "train.steps=1"
+    run = rbtool.train(*arguments, data={"temp": temp, "heat": heat}, schema=schema, out=tmp_path)
+    assert run.data_return == approx(-5 * 499, rel=0.1)
