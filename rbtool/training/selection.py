@@ -39,6 +39,7 @@ _BIASED_BY = {
 """The doubts under which an estimate may be biased. The others only make it less sure."""
 _MOST_EXTREME = 0.05
 _HOPELESS_SHARE = 0.7
+_NO_TIME = "there was no time for it"
 
 
 class Standing(NamedTuple):
@@ -94,10 +95,12 @@ class CandidateRecord:
     bound: float | None = None
     objection: str | None = None
     warning_kinds: list[str] = field(default_factory=list)
+    method: str | None = None
 
     def take(self, updates: int, found: Standing, estimate: dict[str, Any]) -> None:
         """Record the judge's findings on the policy that it had after so many updates."""
-        self.updates, self.warning_kinds = updates, estimate["warning_kinds"]
+        self.updates, self.method = updates, estimate["method"]
+        self.warning_kinds = estimate["warning_kinds"]
         if all(map(math.isfinite, [found.bound, *estimate["improvement"].values()])):
             self.improvement, (self.bound, self.objection) = estimate["improvement"], found
         else:
@@ -107,6 +110,15 @@ class CandidateRecord:
     def rank(self) -> tuple[bool, float]:
         """A key that sorts the best first."""
         return bool(self.objection), math.inf if self.bound is None else -self.bound
+
+    def why_not_favoured(self, clone_bound: float | None) -> str | None:
+        """Return the reason why it cannot win, if there is one."""
+        if self.objection or self.bound is None or self.improvement is None:
+            return self.objection or _NO_TIME
+        # Such critics flatter whatever was trained on their steps, and do not see far beyond those.
+        if self.method == "fqe" and self.improvement["low"] <= 0:
+            return "its gain is too small for fitted Q evaluation to show"
+        return None if self.bound > (clone_bound or 0) else "its bound does not beat the clone's"
 
     def is_far_behind(self, leader: Self) -> bool:
         """Return whether it gains at best a small share of what the leader is sure to."""
@@ -144,7 +156,7 @@ class Selection:
             if place < count and not one.is_far_behind(ranked[0]):
                 continue
             one.status = "dropped"
-            one.reason = "there was no time for it" if one.bound is None else "others were ahead"
+            one.reason = _NO_TIME if one.bound is None else "others were ahead"
             one.reason = one.objection or one.reason
         self.finalists = [one.name for one in self.rivals]
 
@@ -158,16 +170,10 @@ class Selection:
         if BROKEN_LIMIT in clone.warning_kinds:  # Others need not match what it earns in that way.
             bar, clone.reason = None, clone.objection
         for one in self.rivals:
-            if one.objection or one.name not in judged or one.bound is None:
-                one.reason = one.objection or "there was no time for it"
-            elif not _is_above(one.bound, bar):
-                one.reason = "its bound does not beat the clone's"
+            one.reason = one.why_not_favoured(bar) if one.name in judged else _NO_TIME
         favoured = [one for one in self.rivals if one.reason is None]
-        favoured += [
-            one
-            for one in self.candidates
-            if one.status == "dropped" and not one.objection and _is_above(one.bound, bar)
-        ]
+        dropped = (one for one in self.candidates if one.status == "dropped")
+        favoured += [one for one in dropped if one.why_not_favoured(bar) is None]
         if not favoured:
             self.keep(CLONE, "The evidence favours no candidate over the log.")
             return
@@ -230,7 +236,3 @@ class Selection:
         except DECODING_ERRORS:
             pass
         raise InputError(f"{path} is no record of this run's candidates. Delete it to choose anew.")
-
-
-def _is_above(bound: float | None, clone_bound: float | None) -> bool:
-    return bound is not None and bound > (clone_bound or 0)

@@ -9,7 +9,7 @@ from rbtool.evaluation.judge.verdict import Interval
 from rbtool.training.selection import CandidateRecord, Selection, standing
 
 
-def judged(overreach=0.0, extreme=0.0, fine=200, **found):
+def judged(overreach=0.0, extreme=0.0, fine=200, method="model", **found):
     """Record candidates, each given as its improvement, its low end and its doubts' kinds."""
     selection = Selection([CandidateRecord(name, "Agent", 1) for name in found])
     for name, (value, low, *kinds) in found.items():
@@ -28,7 +28,7 @@ def judged(overreach=0.0, extreme=0.0, fine=200, **found):
                 if kind in LIMIT_KINDS
             ],
         )
-        estimate = {"improvement": improvement._asdict(), "warning_kinds": kinds}
+        estimate = {"improvement": improvement._asdict(), "warning_kinds": kinds, "method": method}
         selection[name].take(1, standing(verdict, fine), estimate)
     return selection
 
@@ -83,6 +83,11 @@ def test_a_gain_that_comes_from_pressing_on_the_logs_limits_does_not_count(overr
 @pytest.mark.parametrize(("extreme", "kept"), [(0.0, "rival"), (0.5, "clone"), (None, "clone")])
 def test_untried_actions_count_only_within_the_logged_range_of_a_simulator(extreme, kept):
     assert winner(extreme=extreme, clone=(0, -2), rival=(5, 4, "unsupported_actions")) == kept
+
+
+@pytest.mark.parametrize(("rival", "kept"), [((5, -1), "clone"), ((5, 1), "rival")])
+def test_by_fitted_q_evaluation_the_whole_interval_must_be_a_gain(rival, kept):
+    assert winner(method="fqe", clone=(0, -2), rival=rival) == kept
 
 
 def test_a_dropped_candidate_wins_if_the_finalist_falls_behind_it():
