@@ -22,6 +22,7 @@ from rbtool.analysis.checks.resets import MisplacedResets
 from rbtool.analysis.checks.values import (
     ConstantDimensions,
     FrozenSignals,
+    LabelCounts,
     NonFiniteValues,
     StrayValues,
     ValuesOutsideSpaces,
@@ -37,6 +38,7 @@ from rbtool.progress import Progress
 
 CHECKS: tuple[type[Check], ...] = (
     NonFiniteValues,
+    LabelCounts,
     StrayValues,
     ValuesOutsideSpaces,
     MissingSuccessors,
@@ -103,6 +105,7 @@ def summarize(
         fields=fields,
         sample=reservoir.sample(),
         parts=_describe_parts(dataset),
+        label_counts=next(one.counts for one in checks if isinstance(one, LabelCounts)),
     )
     _report_damage(summary, dataset, checksums)
     _report_problems(summary, checks if steps else [], dataset.notes)

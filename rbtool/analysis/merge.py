@@ -162,9 +162,20 @@ class MergedFields:
                     f"{summary.source} has other {differing} than the sources before it. Merge "
                     "data of one task, or give a schema that makes them agree."
                 )
-            for name in ("observation_space", "action_space", "env", "reference_scores", *NAMES):
+            for name in (
+                "observation_space",
+                "action_space",
+                "env",
+                "reference_scores",
+                "clock",
+                *NAMES,
+            ):
                 if getattr(merged, name) is None:
                     setattr(merged, name, getattr(own, name))
+        if merged.clock and any(
+            one.clock and one.clock["zone"] != merged.clock["zone"] for one in each
+        ):
+            merged.clock = {**merged.clock, "zone": None}  # A policy then takes only local times.
         if any(one.env not in (None, merged.env) for one in each):
             logger.warning("The sources come from different environments, so none is recorded.")
             merged.env = merged.reference_scores = None
@@ -231,6 +242,7 @@ class MergedFields:
             }
             if before != after:
                 changes |= {name: None for name in NAMES if name.startswith(root[0])}
+                changes |= {"clock": None} if root == OBSERVATION else {}
                 changes |= {"env": None, f"{root[0]}_space": _moved_space(space, root, after)}
         return replace(own, **changes)
 

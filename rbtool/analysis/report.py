@@ -3,7 +3,7 @@
 The terminal and the page show the same `facts` and `field_rows`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ def facts(summary: Summary) -> dict[str, str]:
         "Length": describe_spread(figures["length"]),
         "Environment": metadata.env or "not recorded",
         "Observations": _describe_values(metadata.observation_space, metadata.observation_names),
+        "Categories": "; ".join(_describe_categories(summary)),
         "Actions": _describe_values(metadata.action_space, action_names),
         "Made by": listed(list(origins), 3),
         **{role.capitalize(): _describe_part(part) for role, part in parts.items()},
@@ -46,6 +47,17 @@ def facts(summary: Summary) -> dict[str, str]:
 def _describe_values(space: Space | None, names: list[str] | None) -> str:
     described = "space not recorded" if space is None else describe_space(space)
     return f"{listed(names, 8)}; {described}" if names else described
+
+
+def _describe_categories(summary: Summary) -> Iterator[str]:
+    """Yield each category with the shares of its labels, the commonest first."""
+    for name, counts in summary.label_counts.items():
+        labels, shares = (
+            (summary.metadata.observation_labels or {})[name],
+            counts / max(1, summary.steps),
+        )
+        parts = [f"{labels[n]} ({shares[n]:.1%})" for n in np.argsort(-counts, kind="stable")]
+        yield f"{name}: {listed(parts, 8)}"
 
 
 def _describe_part(part: Mapping[str, Any]) -> str:

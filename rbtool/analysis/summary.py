@@ -20,10 +20,11 @@ from rbtool.data.dataset import Problem
 from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import Space, leaf_spaces, space_of_leaves
 from rbtool.data.statistics import MOST_DISTINCT, FieldStatistics, spread
-from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Key, dotted, fields_under
+from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, Key, dotted, fields_under
 from rbtool.data.strays import UsualCells, usual_cells
 from rbtool.data.values import BFLOAT16
 from rbtool.errors import InputError
+from rbtool.logs.categories import computed_places
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Summary:
     """What a saved buffer says of its storage, writer and sampler."""
     problems: list[Problem] = field(default_factory=list)
     skipped_checks: list[str] = field(default_factory=list)
+    label_counts: dict[str, Array] = field(default_factory=dict)
+    """For each category of the observation, how many steps have each of its labels."""
 
     @property
     def is_collected(self) -> bool:
@@ -58,7 +61,11 @@ class Summary:
 
     def usual_cells(self, key: Key) -> UsualCells:
         """Return the figures of an observation or action field without its stray cells."""
-        return usual_cells(self.fields[key], self.sample.steps[key])
+        return usual_cells(self.fields[key], self.sample.steps[key], self.computed_places(key))
+
+    def computed_places(self, key: Key) -> list[int]:
+        """Return the columns of a field that hold codes or the clock, and so no measurements."""
+        return computed_places(self.metadata) if key == OBSERVATION else []
 
     @np.errstate(all="ignore")  # A figure that overflows is null.
     def to_json(self) -> dict[str, Any]:
@@ -110,6 +117,11 @@ def pooled(summaries: Sequence[Summary]) -> Summary:
         fields={key: fields[key] for key in first.fields if key in fields},
         sample=reduce(Sample.joined, (one.sample for one in summaries)),
         problems=[problem for one in summaries for problem in one.problems],
+        label_counts={
+            name: sum((one.label_counts[name] for one in others), counts)
+            for name, counts in first.label_counts.items()
+            if all(len(one.label_counts.get(name, ())) == len(counts) for one in others)
+        },
     )
 
 

@@ -17,7 +17,18 @@ from rbtool.data.action_parts import labels_of
 from rbtool.data.dataset import Dataset
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.statistics import as_numbers, histogram
-from rbtool.data.steps import ACTION, DONE, EPISODE_ID, TIMESTAMP, Array, Key, dotted
+from rbtool.data.steps import (
+    ACTION,
+    DONE,
+    EPISODE_ID,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    TIMESTAMP,
+    Array,
+    Key,
+    dotted,
+)
+from rbtool.logs.categories import NO_LABEL, categories_of
 from rbtool.wording import counted, number, printable
 
 _BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
@@ -112,6 +123,9 @@ def _cell(dataset: Dataset, key: Key, value: Any) -> str:
         return f"{np.datetime64(round(values[0]), 's')}Z" if is_date else f"{values[0]:.10g}"
     if np.ndim(value) > 1 and len(values) > 4 * _MOST_SHOWN:
         return f"{list(np.shape(value))} {np.asarray(value).dtype}"
+    for category in categories_of(metadata) if key in (OBSERVATION, NEXT_OBSERVATION) else ():
+        if (position := int(category.positions(values[category.place]))) != NO_LABEL:
+            values[category.place] = category.labels[position]
     parts = [f"{one:.4g}" if isinstance(one, float) else str(one)[:60] for one in values]
     return " ".join(parts if len(parts) <= _MOST_SHOWN else [*parts[:_MOST_SHOWN], "..."])
 

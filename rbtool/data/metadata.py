@@ -8,7 +8,7 @@ a reference such as `${oc.env:KEY}`, and the functions at the end find and repla
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, NotRequired, Self, TypeAlias
+from typing import Annotated, Any, Literal, NotRequired, Self, TypeAlias
 
 from typing_extensions import TypedDict
 
@@ -23,12 +23,25 @@ Place: TypeAlias = tuple[Any, ...]
 """The keys and list positions that lead to a value in a config."""
 
 READS_A_VARIABLE = "${oc.env:"
-NAMES = ("observation_names", "action_names", "action_labels")
+NAMES = ("observation_names", "observation_labels", "action_names", "action_labels")
 _SPACES = ("observation_space", "action_space")
 ReferenceScores: TypeAlias = Annotated[
     Sequence[Finite],
     Wanted("two different finite numbers", lambda pair: len(pair) == 2 and pair[0] != pair[1]),
 ]
+ObservationLabels: TypeAlias = dict[str, list[str]]
+ClockPart: TypeAlias = Literal["hour", "weekday", "season"]
+
+
+class Clock(TypedDict):
+    """The parts of the local time that end an observation, and how the log wrote its times."""
+
+    parts: list[ClockPart]
+    columns: list[str]
+    """The time's column, or those of a date and a time of day."""
+    zone: str | None
+    format: str | None
+    day_first: bool | None
 
 
 class _RecipeEntry(TypedDict):
@@ -45,6 +58,8 @@ class _MetadataEntry(TypedDict):
     observation_names: list[str] | None
     action_names: list[str] | None
     action_labels: ActionLabels | None
+    observation_labels: NotRequired[ObservationLabels | None]
+    clock: NotRequired[Clock | None]
     reference_scores: ReferenceScores | None
 
 
@@ -143,12 +158,15 @@ class Metadata:
     part that has labels."""
     reference_scores: list[float] | None = None
     """The returns that normalise to 0 and to 100."""
+    observation_labels: ObservationLabels | None = None
+    """The labels of each of `observation_names` that is a category."""
+    clock: Clock | None = None
 
     @classmethod
     def of_names(cls, entries: Mapping[str, Any]) -> Self:
-        """Return metadata that holds only the names and labels that are among `entries`."""
+        """Return metadata that holds only the names, labels and clock that are among `entries`."""
         names: dict[str, Any] = {name: _texts(entries.get(name)) for name in NAMES}
-        return cls(**names)
+        return cls(**names, clock=entries.get("clock"))
 
     def names(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in NAMES}
@@ -184,6 +202,7 @@ class Metadata:
             "env": self.env and self.env.to_json(),
             "provenance": values.to_json(list(self.provenance)),
             **{name: _texts(names) for name, names in self.names().items()},
+            "clock": self.clock,
             "reference_scores": _listed(float, self.reference_scores),
         }
 
@@ -203,7 +222,8 @@ class Metadata:
             actions,
             None if entry["env"] is None else EnvRecipe.from_json(entry["env"]),
             list(provenance),
-            **{name: _texts(entry[name]) for name in NAMES},
+            **{name: _texts(entry.get(name)) for name in NAMES},
+            clock=entry.get("clock"),
             reference_scores=_listed(float, entry["reference_scores"]),
         )
 
@@ -240,7 +260,7 @@ def variables_in(reference: str) -> list[str]:
 
 
 def _texts(names: Any) -> Any:
-    """Return names as a plain list, or as one for each part of an action."""
+    """Return names as a plain list, or as one for each category or part of an action."""
     if isinstance(names, Mapping):
         return {str(part): _listed(str, own) for part, own in names.items()}
     return _listed(str, names)

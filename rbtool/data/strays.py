@@ -5,6 +5,7 @@ gap, so it is kept. The functions take finite values as [rows, columns], and jud
 itself.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +48,12 @@ class UsualCells(NamedTuple):
         return self.has_strays_below | self.has_strays_above
 
 
-def usual_cells(field: FieldStatistics, sample: Array) -> UsualCells:
-    """Judge a field by a sample of its rows. A column without strays keeps its exact figures."""
+def usual_cells(field: FieldStatistics, sample: Array, exempt: Sequence[int] = ()) -> UsualCells:
+    """Judge a field by a sample of its rows. A column without strays keeps its exact figures.
+
+    Args:
+        exempt: Columns that have no strays, however far apart their values are.
+    """
     mean, std, low, high = map(np.ravel, (field.mean, field.std, field.low, field.high))
     below = above = np.zeros(len(mean), bool)
     floor, ceiling = np.full(len(mean), -np.inf), np.full(len(mean), np.inf)
@@ -63,6 +68,7 @@ def usual_cells(field: FieldStatistics, sample: Array) -> UsualCells:
             over = values.min(axis=0, where=values > usual_high, initial=np.inf)
             floor = np.maximum(floor, under / 2 + usual_low / 2)
             ceiling = np.minimum(ceiling, over / 2 + usual_high / 2)
+            floor[list(exempt)], ceiling[list(exempt)] = -np.inf, np.inf
             below, above = low < floor, high > ceiling
             low, high = np.where(below, usual_low, low), np.where(above, usual_high, high)
         if (below | above).any():

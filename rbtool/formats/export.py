@@ -237,6 +237,7 @@ def lost_metadata(metadata: Metadata, title: str) -> list[str]:
         "action space": metadata.action_space is not None,
         "environment": metadata.env,
         "column names": metadata.observation_names or metadata.action_names,
+        "the labels of categories": metadata.observation_labels,
         "action labels": metadata.action_labels,
         "reference scores": metadata.reference_scores,
         "provenance": metadata.provenance,

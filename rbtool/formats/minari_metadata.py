@@ -68,9 +68,10 @@ def read_metadata(dataset: Dataset, entries: dict[str, Any]) -> int | None:
             metadata.reference_scores = [low, high]
     with _skipped_if_malformed(dataset, _OURS):
         ours = entries.get(_OURS, {})
-        for name in NAMES:
-            if ours.get(name) is not None:
-                setattr(metadata, name, [str(entry) for entry in ours[name]])
+        named = Metadata.of_names(ours)
+        named.to_json()  # This refuses names and labels of the wrong types.
+        for name in (*NAMES, "clock"):
+            setattr(metadata, name, getattr(named, name))
         metadata.provenance += [dict(run) for run in values.from_json(ours.get("provenance", []))]
     origin = {name: entries[name] for name in _ORIGIN if entries.get(name)}
     if recipes.get("env_spec") not in (None, metadata.env) and metadata.env:
@@ -99,7 +100,8 @@ def write_metadata(export: Export, dataset_id: str) -> tuple[dict[str, Any], lis
         "jpeg_encoding": False,
         **{name: json.dumps(_write_space(space)) for name, space in both.items()},
         **_credits(metadata.provenance),
-        _OURS: metadata.names() | {"provenance": values.to_json(metadata.provenance)},
+        _OURS: metadata.names()
+        | {"clock": metadata.clock, "provenance": values.to_json(metadata.provenance)},
     }
     for name in both:
         if getattr(metadata, name) is None:

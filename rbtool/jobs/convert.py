@@ -37,6 +37,7 @@ from rbtool.formats.export import Export
 from rbtool.formats.minari_metadata import local_dataset
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import require_unused
+from rbtool.logs.categories import with_shared_labels
 from rbtool.options import CountOrZero, Wanted, as_list, check
 from rbtool.sources import is_path, open_joined
 
@@ -89,7 +90,7 @@ def convert(
     paths = [Path(one).expanduser() for one in (target, validation) if one is not None]
     _require_apart(given, schema, paths)
     targets = [ConvertTarget(path, to, overwrite=overwrite, compress=compress) for path in paths]
-    datasets = open_joined(given, schema, allow_pickle=allow_pickle)
+    datasets = with_shared_labels(open_joined(given, schema, allow_pickle=allow_pickle))
 
     with ExitStack() as stack:
         for one in targets:

@@ -10,7 +10,8 @@ Start with `log.py`, which is the outline of the pipeline. Its stages have a fil
    `joins` adds other sources' values. Both look up the latest `readings`.
 4. `episodes` cuts them into episodes, at the `boundaries` that a table shows.
 5. `formula` computes the rewards, `actions` describes the actions, and `limits` checks the limits.
-6. `causes` has the rules for outside inputs, propensities and planned actions.
+6. `observations` settles the `categories`, whose `words` stage 2 found, and the `clock_columns`.
+7. `causes` has the rules for outside inputs, propensities and planned actions.
 
 A `schema` steers every stage, and `drafts` proposes one. With `repairs`, data of any other format
 enters at stage 4.

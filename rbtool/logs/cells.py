@@ -19,7 +19,7 @@ from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
 from rbtool.logs.actions import Labels
-from rbtool.logs.names import id_key, label_key
+from rbtool.logs.names import FALSE_WORDS, TRUE_WORDS, id_key, label_key
 from rbtool.logs.row_arrays import are_empty
 from rbtool.logs.table import Cells, Table, TableColumn, plain_cells
 from rbtool.wording import counted
@@ -36,7 +36,6 @@ _FAULTS = (
 )
 """What spreadsheets and historians write in place of a value."""
 _FAULTS_AMONG_NUMBERS = (*_FAULTS, "bad", "shutdown", "configure", "over range", "under range")
-_TRUE, _FALSE = ("true", "yes", "y", "t", "on", "wahr"), ("false", "no", "n", "f", "off", "falsch")
 _LETTER_PAIRS = ({"y", "n"}, {"t", "f"})
 _EXPONENT = r"([eE][+-]?\d+)?"
 _PLAIN = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)$"
@@ -164,7 +163,7 @@ def _parse_scalars(column: TableColumn, decimal: str | None, fix: str) -> Array:
     if mark is None and (unsure := matches(texts, r"^[+-]?\d{1,3},\d{3}$")).any():
         _refuse_mark(column, int(unsure.argmax()), ",")
     empty = is_in(texts, (*_NOT_AVAILABLE, *_FAULTS_AMONG_NUMBERS))
-    true, false = is_in(texts, _TRUE), is_in(texts, _FALSE)
+    true, false = is_in(texts, TRUE_WORDS), is_in(texts, FALSE_WORDS)
     texts = _without_marks(texts, mark or ".")
     is_number = matches(texts, _PLAIN)
     column.refuse_any(~(is_number | empty | true | false), f"is not a number. {fix}")
@@ -247,9 +246,8 @@ def _refuse_categories(column: TableColumn, texts: pa.Array, numbers: Array) -> 
     if has_amounts or not any(column.letters <= pair for pair in _LETTER_PAIRS):
         column.refuse_any(
             is_letter,
-            "is not a number, and the column holds more than Y and N, or T and F. Give each "
-            "category its own column of 0 and 1, or leave the column out with `ignore` in a "
-            "schema.",
+            "is not a number, and the column holds more than Y and N, or T and F. In a schema, "
+            "list it under `categories` if it is observed, or leave it out with `ignore`.",
         )
 
 
@@ -353,7 +351,7 @@ def encode_labels(column: TableColumn, labels: Labels) -> Array:
                 column.refuse_any(indices == position, f"is not among the schema's labels. {fix}")
             if len(labels.names) >= MOST_DISTINCT:
                 row = int((indices == position).argmax())
-                column.refuse(row, f"over {MOST_DISTINCT:,} labels differ. Name another action.")
+                column.refuse(row, f"over {MOST_DISTINCT:,} labels differ. Name another column.")
             labels.add(text)
     return np.array([labels.code(text) for text in texts], float)[indices]
 

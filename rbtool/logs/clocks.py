@@ -26,12 +26,12 @@ def settle_times(records: Records) -> Array:
     without_time, name = records.arrays["without_time"], quoted_list(records.columns.roles.time)
     if without_time.all():
         raise InputError(f"Every cell of {name} is empty. `ignore` it in a schema.")
-    if (zone := times.keys.zone) and not times.has_local:
+    if (zone := times.keys.zone) and not (times.has_local or (schema.clock and times.is_dated)):
         raise InputError(
             f"time.zone is for dates with no offset from UTC, and {name} in {records.source} has "
             "none. Remove it from the schema."
         )
-    if zone:
+    if zone and times.has_local:
         _localize(records, seconds, is_local, zone)
     elif times.has_local and times.has_absolute:
         raise InputError(

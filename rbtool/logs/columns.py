@@ -110,7 +110,7 @@ _EXAMPLES = {
     "action_mask": "action_mask: mask_*",
 }
 _KEYS_WITHOUT_COLUMNS = (
-    *("limits", "missing", "time_limit", "ends", "shift_flags", "reset_rows"),
+    *("clock", "limits", "missing", "time_limit", "ends", "shift_flags", "reset_rows"),
     *("decimal", "encoding", "axes", "effects", "long", "file", "sheet", "where", "join"),
 )
 
@@ -176,6 +176,8 @@ class LogColumns:
         self.formula: Formula | None = None
         self.action_keys: dict[str, str | None] = {}
         """For each column of the action that the schema describes, its key in `schema.action`."""
+        self.categories: dict[str, tuple[str, ...]] = {}
+        """The columns that the schema calls categories, each with any labels that it gives."""
         self.possible_ids: list[str] = []
         """Until the values have been seen, the columns that may tell episodes apart."""
         self.guessed: list[str] = []
@@ -197,7 +199,7 @@ class LogColumns:
         roles, schema = self.roles, self.schema
         self.filter = RowFilter.of_log(schema, tables[0], self.foreign)
         self.spent |= self.filter.row_columns | columns_of(self.filter.of_steps)
-        if schema.time or schema.long or schema.join:
+        if schema.time or schema.long or schema.join or schema.clock:
             self.require("time")
         for role in ("time", "episode"):
             for name in (name for name in getattr(roles, role) if self._is_held(name)):
@@ -214,6 +216,12 @@ class LogColumns:
             numeric = numeric_columns(tables, self.ignored, is_sparse=schema.holds_readings)
             self.observe_the_rest(numeric | joined_numbers())
             self.require("observation")
+        if unobserved := [name for name in self.categories if name not in roles.observation]:
+            raise InputError(
+                f"The schema's `categories` names {quoted_list(unobserved)}, and the observation "
+                f"is {quoted_list(roles.observation)}. Add it to `observation`. An action's "
+                "choices are given as its `labels`."
+            )
         if not roles.step and not schema.holds_readings:
             names = [name for name in self._free() if is_step_counter(name)]
             names = names or list(filter(mentions_steps, self._free() + self.guessed))
@@ -268,11 +276,23 @@ class LogColumns:
         entries = self.schema.action or {}
         return entries[self.action_keys[column]] if column in self.action_keys else ActionSchema()
 
+    def observed_as(self, column: str) -> str | None:
+        """Return the observation's column that this one is, or that it is the successor of."""
+        now, after = self.roles.observation, self.roles.next_observation
+        if column in after and column not in now and len(now) == len(after):
+            return now[after.index(column)]
+        return column if column in now else None
+
+    def may_guess_category(self, column: str) -> bool:
+        """Tell whether words would make a category of one of the observation's columns."""
+        is_chosen = bool(self.schema.observation) or not _is_named_like_id(column)
+        return is_chosen and column not in self.categories and column not in self.guessed
+
     def used(self) -> list[str]:
         """Return all columns that are read."""
         terms = [term.column for term in self.formula.terms] if self.formula else []
         names = [name for names in self.roles.by_name().values() for name in names]
-        return list(dict.fromkeys(names + terms + self.possible_ids))
+        return list(dict.fromkeys([*names, *terms, *self.possible_ids, *self.categories]))
 
     def unused(self) -> list[str]:
         taken = {*self.used(), *self.ignored, *self.spent}
@@ -284,10 +304,11 @@ class LogColumns:
         return any(re.fullmatch(_EPISODE, bare_key(name)) for name in self.roles.episode)
 
     def observe_the_rest(self, numeric: Collection[str]) -> None:
-        """Take as the observation every numeric column that has no role and is no counter."""
+        """Observe the categories, and every numeric column that has no role and is no counter."""
         taken = {name for names in self.roles.by_name().values() for name in names}
         taken |= {*self.possible_ids, *self.ignored, *filter(is_counter, self.header.columns)}
-        rest = [name for name in self.header.columns if name not in taken and name in numeric]
+        wanted = {*numeric} - taken | self.categories.keys() - {*self.roles.action}
+        rest = [name for name in self.header.columns if name in wanted]
         successors = set(self._successors(rest))
         self.roles.observation = self.guessed = [name for name in rest if name not in successors]
         self._pair_successors()
@@ -323,6 +344,8 @@ class LogColumns:
         for key in filter(None, schema.action or ()):
             self.action_keys |= dict.fromkeys(header.require("action", [key]), key)
         roles.action = list(self.action_keys)
+        for key, labels in (schema.categories or {}).items():
+            self.categories |= dict.fromkeys(header.require("categories", [key]), labels)
         if schema.reward is not None:
             # A minus sign, say, makes arithmetic of what would otherwise match a column's name.
             is_name = schema.reward in header.columns or re.fullmatch(r"[\w ]+", schema.reward)
@@ -447,8 +470,8 @@ class LogColumns:
         if unused:
             message = (
                 f"{counted(len(unused), 'column')} went unused: {quoted_list(unused)}. A schema "
-                "can add columns to `observation`, or `keep` or `ignore` them. List those that "
-                "the actions do not change, such as the weather, as `inputs`."
+                "can add columns of numbers or words to `observation`, or `keep` or `ignore` them. "
+                "List those that the actions do not change, such as the weather, as `inputs`."
             )
             if chance := self._possible_propensity():
                 message += (
@@ -475,12 +498,18 @@ class LogColumns:
             hints["propensity"] = f"The chance of the logged action, perhaps {yaml_name(chance)}."
         return hints
 
-    def as_schema(self, time: TimeSchema, labels: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    def as_schema(
+        self,
+        time: TimeSchema,
+        labels: Mapping[str, Sequence[str]],
+        words: Mapping[str, Sequence[str]],
+    ) -> dict[str, Any]:
         """Return the content of a schema that spells out everything that was inferred.
 
         Args:
             time: The keys under `time`, with those that the cells settled.
             labels: Those of each of the action's columns, whether they were given or seen.
+            words: Those of each category of words.
         """
         given = self.schema
         entries: dict[str, Any] = {
@@ -490,6 +519,8 @@ class LogColumns:
         }
         if any((described := self._action_entries(labels)).values()):
             entries["action"] = described.get(None, described)
+        if categories := {**self.categories, **words}:
+            entries["categories"] = {name: list(own) or None for name, own in categories.items()}
         if given.reward is not None:
             entries["reward"] = given.reward
         if given.inputs:
@@ -522,7 +553,7 @@ class LogColumns:
 
     def draft(self, role: str) -> str:
         """Return the text of a schema file to start from, with a blank for the role."""
-        entries = self.as_schema(self.schema.time_keys, {})
+        entries = self.as_schema(self.schema.time_keys, {}, {})
         # Stated in a schema, these guesses would be trusted, though no value has been checked yet.
         for key in ("time", "episode", "step", "ends"):
             if not getattr(self.schema, key):

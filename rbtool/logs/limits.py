@@ -25,6 +25,7 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.errors import InputError, nearest
+from rbtool.logs.categories import NO_LABEL, Category, categories_of
 from rbtool.logs.causes import column_names
 from rbtool.logs.formula import Formula, Term
 from rbtool.logs.names import Header, as_amounts, label_key
@@ -38,6 +39,7 @@ class _Column(NamedTuple):
     place: int
     labels: Sequence[str] | None = None
     first_code: int = 0
+    category: Category | None = None
 
 
 class Limits:
@@ -73,18 +75,29 @@ class Limits:
         }
         return np.stack([one.fails(by_term, len(values)) for one in self.formulas], axis=1)
 
+    def unknown_words(self) -> list[str]:
+        """Say which words their categories lack. Another log may have them, so none is refused."""
+        return [
+            f"A limit compares {shown(term.column)} with {shown(term.equals)}, which it never "
+            f"holds. {nearest(term.equals, category.labels, 'Check the spelling.')}"
+            for term in self.terms
+            if term.equals is not None and (category := self._columns[term.column].category)
+            if category.position_of(term.equals) == NO_LABEL
+        ]
+
     def _read(self, term: Term, steps: Steps) -> Array:
-        key, place, labels, first_code = self._columns[term.column]
+        key, place, labels, first_code, category = self._columns[term.column]
         rows = steps[("next", *key) if term.is_next else key]
         values = rows.reshape(count_rows(steps), -1)[:, place].astype(np.float64)
         if labels:
-            values = term.of_codes(values - first_code, labels)
+            positions = category.positions(values) if category else values - first_code
+            values = term.of_codes(positions, labels)
         if term.is_next and MISSING in steps:
             values[steps[MISSING].reshape(-1) != 0] = np.nan
         return values
 
     def _require_readable(self, term: Term, text: str, first: Steps) -> None:
-        key, _, labels, _ = self._columns[term.column]
+        key, _, labels, _, category = self._columns[term.column]
         name, cause = shown(term.column), None
         if term.index:
             cause = f"gives an index to {name}, which is one value. Remove it."
@@ -95,7 +108,7 @@ class Limits:
                 cause = f'reads {name} as a number. Compare it with a word, as in == "{labels[0]}".'
         elif not labels:
             cause = f"compares {name} with a word, and it holds numbers. Compare with a number."
-        elif label_key(term.equals) not in map(label_key, labels):
+        elif not category and label_key(term.equals) not in map(label_key, labels):
             fix = nearest(term.equals, labels)
             cause = f"compares {name} with {shown(term.equals)}, which it never holds. {fix}"
         if cause:
@@ -127,6 +140,8 @@ def _named_columns(first: Steps, metadata: Metadata) -> dict[str, _Column]:
             own = key[1:] if is_under(key, INPUTS) else key
             names = column_names(own, rows.shape[1:], metadata.observation_names)
             columns |= {name: _Column(key, place) for place, name in enumerate(names)}
+    for one in categories_of(metadata):
+        columns[one.name] = _Column(OBSERVATION, one.place, one.labels, category=one)
     leaves = leaf_spaces(metadata.action_space) if metadata.action_space else {}
     for part, rows in fields_under(numeric, ACTION).items():
         labels = labels_of(metadata.action_labels, part)

@@ -51,6 +51,7 @@ from rbtool.logs.causes import (
     observed_inputs,
     require_fitting_plan,
 )
+from rbtool.logs.clock_columns import clock_names, clock_values, on_local_clock
 from rbtool.logs.columns import LogColumns
 from rbtool.logs.episode_arrays import unfold_episodes
 from rbtool.logs.episodes import cut_episodes
@@ -59,6 +60,7 @@ from rbtool.logs.joins import JoinedSource
 from rbtool.logs.limits import Limits
 from rbtool.logs.long_tables import pivot, refuse_long_table
 from rbtool.logs.names import Header
+from rbtool.logs.observations import settle_categories, settle_clock
 from rbtool.logs.order import order_rows
 from rbtool.logs.records import Records, Slot, read_records
 from rbtool.logs.resample import resample, reward_slots
@@ -110,6 +112,7 @@ class Log(Dataset):
         self._reads_next = bool(columns.formula and any(t.is_next for t in columns.formula.terms))
         self._timeline = cut_episodes(TableRows(records), schema, reads_next=self._reads_next)
         self._episodes = self._timeline.number_episodes()
+        self.metadata.observation_labels = settle_categories(records) or None
         self.notes += [*_describe_files(tables, columns), *columns.describe(tables)]
         self.notes += [note for source in others for note in _describe_files(*source)]
         self.notes += [*records.notes, *self._timeline.problems()]
@@ -138,7 +141,8 @@ class Log(Dataset):
 
     def inferred_schema(self) -> dict[str, Any]:
         labels = {name: own.names for name, own in self._action_labels().items()}
-        entries = self._columns.as_schema(self._records.times.keys, labels)
+        words = {name: own.names for name, own in self._records.words.items()}
+        entries = self._columns.as_schema(self._records.times.keys, labels, words)
         sheet, *other_sheets = {table.sheet for table in self._records.tables}
         if sheet and not other_sheets:
             entries.setdefault("sheet", sheet)
@@ -156,6 +160,9 @@ class Log(Dataset):
             successors = self._values("next_observation", rows).reshape(observations.shape)
         else:
             successors = self._values("observation", following)
+        if self.metadata.clock:
+            now, then = self._clocks(positions)
+            observations, successors = np.hstack([observations, now]), np.hstack([successors, then])
         steps = {OBSERVATION: observations, **self._actions(rows), NEXT_OBSERVATION: successors}
         if self._rewards is not None:
             steps[REWARD] = self._rewards[positions].reshape(-1, 1)
@@ -192,6 +199,18 @@ class Log(Dataset):
                 values = np.array(labels.names, object)[self._label_codes[place][values]]
             steps[(name,)] = values.reshape(len(rows), *records.shapes[name])
         return steps
+
+    def _clocks(self, positions: Array) -> list[Array]:
+        """Return the clock's columns for these steps, and for their successors."""
+        timeline, seconds, clock = self._timeline, self._records.seconds, self.metadata.clock
+        assert seconds is not None and clock is not None
+        now, then = seconds[timeline.rows_at(positions)], seconds[timeline.rows_after(positions)]
+        if "next_observation" in self._records.arrays:
+            # An episode's last step is taken to last as long as the one before it.
+            last = 2 * now - seconds[timeline.rows_before(positions)]
+            then = np.where(then > now, then, last)
+        local = (on_local_clock(times, clock["zone"]) for times in (now, then))
+        return [clock_values(clock["parts"], times) for times in local]
 
     def _values(self, role: str, rows: Array) -> Array:
         return self._records.arrays[role][rows].astype(self._dtypes[role], copy=False)
@@ -243,7 +262,9 @@ class Log(Dataset):
     def _settle_observations(self) -> None:
         dtype = self._float_dtype("observation", "next_observation")
         self._dtypes |= {"observation": dtype, "next_observation": dtype}
-        self.metadata.observation_names = self._value_names("observation")
+        names = self._value_names("observation")
+        self.metadata.clock = settle_clock(self._records, names)
+        self.metadata.observation_names = names and names + clock_names(self.metadata.clock)
         if dtype == np.float64 and self._records.typed.isdisjoint(self._roles.observation):
             message = "Observations are float64, since float32 would blur a column's differences."
             self.notes.append(Problem("wide_observations", "info", message))
@@ -338,7 +359,7 @@ class Log(Dataset):
         """Refuse an input that names nothing, and set the dtypes of those that are not observed."""
         arrays, header = self._records.arrays, self._columns.header
         shape = arrays["observation"].shape[1:]
-        observed = column_names(OBSERVATION, shape, self.metadata.observation_names)
+        observed = self.metadata.observation_names or column_names(OBSERVATION, shape, None)
         header.require(
             "inputs", (n for n in self.schema.inputs if not observed_inputs([n], observed))
         )

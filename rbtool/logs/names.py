@@ -10,6 +10,9 @@ from functools import lru_cache
 from rbtool.errors import InputError
 from rbtool.wording import quoted_list, shown
 
+TRUE_WORDS = ("true", "yes", "y", "t", "on", "wahr")
+FALSE_WORDS = ("false", "no", "n", "f", "off", "falsch")
+
 _UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*[^\d\[\]][^\[\]]*\])\s*$")
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\u200b\ufeff]")
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0*$")

@@ -33,6 +33,7 @@ from rbtool.logs.row_arrays import Spool, are_finite, are_nonzero, blocks, finge
 from rbtool.logs.schema import CHANCE_KEYS
 from rbtool.logs.table import Table, TableBatch, TableColumn
 from rbtool.logs.times import TimeReader
+from rbtool.logs.words import GuessedCategory, WordsFound, holds_only_words
 from rbtool.wording import counted, quoted_list, shown
 
 VECTOR_ROLES = ("observation", "next_observation", "action", "action_mask", "next_action_mask")
@@ -45,7 +46,12 @@ EMPTY_CELL = (
 )
 SAMPLE_ROWS = 1000
 _LABELS_FIX = "Correct the cell. If the actions are labels, list them in a schema."
-_INPUT_FIX = "Correct the cell. An input is a number, so give each category a column of 0 and 1."
+_INPUT_FIX = "Correct the cell. An input of words must be part of the `observation` too."
+_OBSERVATION_FIX = (
+    "Correct the cell, or leave the column out in a schema. If it is a category, list its labels "
+    "under `categories`."
+)
+_WORDS_FIX = 'Compare a category with a word, as in == "idle".'
 _PROPENSITY_FIX = "Write a propensity as a number above 0 and at most 1, such as 0.25."
 
 
@@ -96,6 +102,8 @@ class Records:
     """The columns that came with a numeric dtype, and so were not parsed from text."""
     labels: dict[tuple[str, str], Labels] = field(default_factory=dict)
     """The labels of each column of the action, or kept one, that holds words, by array and name."""
+    words: dict[str, Labels] = field(default_factory=dict)
+    """The labels of each of the observation's columns that holds words. Successors share them."""
 
     seconds: Array | None = None
     """Each row's time, if the log has a column that turned out to be one."""
@@ -185,11 +193,27 @@ def read_records(log: Source, joined: Sequence[Source]) -> list[Records]:
 
 
 def _parse(sources: Sequence[Source]) -> list[Records]:
-    parsers = [_RecordParser(*source) for source in sources]
+    """Parse the sources, and start again for each observed column that turns out to hold words."""
+    worded: dict[str, InputError] = {}
+    while True:
+        guesses = {name: GuessedCategory(name, error) for name, error in worded.items()}
+        try:
+            parsed = _parse_once(sources, guesses)
+        except WordsFound as found:
+            worded[found.name] = found.as_numbers
+            continue
+        for guess in guesses.values():
+            guess.confirm(parsed[0].source)
+        return parsed
+
+
+def _parse_once(sources: Sequence[Source], guesses: Mapping[str, GuessedCategory]) -> list[Records]:
+    parsers = [_RecordParser(*source, guesses) for source in sources]
     first = parsers[0].records
     for parser in parsers:  # All sources have the same arrays, so each needs the others' shapes.
         own = parser.records
         own.shapes, own.labels, own.typed = first.shapes, first.labels, first.typed
+        own.words = first.words
         parser.find_shapes()
     return [parser.parse() for parser in parsers]
 
@@ -260,7 +284,9 @@ class _Batch:
 class _RecordParser:
     """Fills in records from their tables, a batch at a time."""
 
-    def __init__(self, tables: Sequence[Table], columns: LogColumns) -> None:
+    def __init__(
+        self, tables: Sequence[Table], columns: LogColumns, guesses: Mapping[str, GuessedCategory]
+    ) -> None:
         self._columns, self._roles, self._schema = columns, columns.roles, columns.schema
         times = TimeReader(self._schema.time_keys, self._schema.decimal)
         self.records = Records(tables, columns, times)
@@ -268,12 +294,16 @@ class _RecordParser:
         self._letters: defaultdict[str, set[str]] = defaultdict(set)
         self._image_dtypes: dict[str, np.dtype[Any]] = {}
         self._batch: _Batch
-        # These two are about that batch.
+        # These three are about that batch.
+        self._codes: dict[str, Array] = {}
         self._parsed: dict[str, Array] = {}
         self._empty_cells: list[tuple[TableColumn, Array]] = []
         for name in self._roles.action:
             if labels := columns.action_entry(name).labels:
                 self.records.labels["action", name] = Labels(labels)
+        self._guesses = guesses
+        self.records.words = {name: Labels(own) for name, own in columns.categories.items() if own}
+        self.records.words |= {name: Labels() for name in guesses}
 
     def parse(self) -> Records:
         records, count = self.records, 0
@@ -293,7 +323,7 @@ class _RecordParser:
         records.arrays = arrays = {name: spool.finish() for name, spool in spools.items()}
         records.counters = {name: arrays.pop(f"step:{name}") for name in self._roles.step}
         records.possible_ids = {n: arrays.pop(f"id:{n}") for n in self._columns.possible_ids}
-        del self._batch, self._parsed, self._empty_cells
+        del self._batch, self._parsed, self._codes, self._empty_cells
         pa.default_memory_pool().release_unused()
         self._check_widths()
         return records
@@ -321,6 +351,7 @@ class _RecordParser:
                 judgement.is_bad[:] |= batch.is_bad
             named = {name: whole[own] for name, own in wanted.items()}
             self._batch, self._parsed, self._empty_cells = _Batch(batch, named, judgement), {}, []
+            self._codes = {}
             yield
 
     def _column(self, table: Table, batch: TableBatch, name: str) -> TableColumn:
@@ -358,11 +389,17 @@ class _RecordParser:
         records = self.records
         if not len(self._batch[name].rows):
             return False
+        observed = self._columns.observed_as(name)
+        if observed and observed in self._columns.categories and holds_labels(self._batch[name]):
+            records.words.setdefault(observed, Labels())
         arrays = ["action"] if self._may_be_choice(name) else []
         arrays += [f"kept:{name}"] if name in self._roles.keep else []
         if arrays and ((arrays[0], name) in records.labels or holds_labels(self._batch[name])):
             for array in arrays:
                 records.labels.setdefault((array, name), Labels())
+            records.shapes[name] = ()
+            return True
+        if observed in records.words:
             records.shapes[name] = ()
             return True
         values = self._parse_column(name, self._batch[name])
@@ -426,11 +463,36 @@ class _RecordParser:
         return batch.spread(name, values)
 
     def _parse_column(self, name: str, column: TableColumn) -> Array:
+        if name not in self._roles.action and (observed := self._columns.observed_as(name)):
+            return self._parse_observed(observed, column)
         fixes = {"action": _LABELS_FIX, "inputs": _INPUT_FIX, "propensity": _PROPENSITY_FIX}
         for role, fix in fixes.items():
             if name in getattr(self._roles, role):
                 return parse_numbers(column, self._schema.decimal, fix)
         return parse_numbers(column, self._schema.decimal)
+
+    def _parse_observed(self, name: str, column: TableColumn) -> Array:
+        """Read cells of the observation's column as numbers, or find that they are words."""
+        if name in self.records.words:
+            return parse_numbers(column, self._schema.decimal, _WORDS_FIX)
+        try:
+            return parse_numbers(column, self._schema.decimal, _OBSERVATION_FIX)
+        except InputError as error:
+            if self._columns.may_guess_category(name) and holds_only_words(column):
+                raise WordsFound(name, error) from None
+            raise
+
+    def _word_codes(self, name: str, observed: str) -> Array:
+        """Return the numbers of the words in a category's column, or in that of its successor."""
+
+        def encode(column: TableColumn) -> Array:
+            if guess := self._guesses.get(observed):
+                guess.add(column)
+            return encode_labels(column, self.records.words[observed])
+
+        if name not in self._codes:
+            self._codes[name] = self._read(name, encode)
+        return self._codes[name]
 
     def _numbers(self, name: str) -> Array:
         """Return a column's numbers in its known shape. Several roles may read one column."""
@@ -458,6 +520,9 @@ class _RecordParser:
         """Return a column's numbers, or those of its labels if it has some in this role."""
         if labels := self.records.labels.get((role, name)):
             return self._read(name, partial(encode_labels, labels=labels))
+        observed = self._columns.observed_as(name) if role.endswith("observation") else None
+        if observed and observed in self.records.words:
+            return self._word_codes(name, observed)
         return self._numbers(name)
 
     def _vector(self, role: str, names: list[str]) -> Array:
@@ -507,6 +572,15 @@ class _RecordParser:
             return self._batch.spread(name, np.zeros(0))
         if word is None:
             return term.pick(self._numbers(name))
+        if (
+            word
+            and (observed := self._columns.observed_as(name))
+            and observed in self.records.words
+        ):
+            codes = self._word_codes(name, observed)  # A cell may hold its label's position.
+            return np.where(
+                np.isfinite(codes), codes == self.records.words[observed].code(word), codes
+            )
         return self._read(name, lambda column: equals_label(column, word))
 
     def _condition_term(self, term: Term) -> Array:

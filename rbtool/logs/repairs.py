@@ -47,6 +47,7 @@ from rbtool.errors import InputError, nearest
 from rbtool.formats.chunks import paired_chunks
 from rbtool.formats.notes import inferred_ends
 from rbtool.logs.action_repairs import ActionRepair
+from rbtool.logs.categories import categories_of
 from rbtool.logs.causes import (
     CauseFields,
 )
@@ -60,7 +61,7 @@ from rbtool.logs.episodes import (
 )
 from rbtool.logs.formula import Formula, Term
 from rbtool.logs.limits import Limits
-from rbtool.logs.names import Header, label_key
+from rbtool.logs.names import Header, as_amounts, label_key
 from rbtool.logs.row_arrays import (
     Spool,
     are_finite,
@@ -428,6 +429,7 @@ class _RewardRepair:
         }
         self._names |= {name: (key, ()) for name, key in _fields_by_name(first).items()}
         self.formula = Formula(text, Header(path, list(self._names)))
+        self._categories = {one.name: one for one in categories_of(metadata)}
         self.keys = [self._field_of(term, first, path) for term in self.formula.terms]
         self.reads_next = any(is_under(key, NEXT_OBSERVATION) for key in self.keys)
         self.reads_previous = [term for term in self.formula.terms if term.is_previous]
@@ -437,7 +439,9 @@ class _RewardRepair:
         for term, key in zip(self.formula.terms, self.keys, strict=True):
             in_each_row: Any = (slice(None), *self._names[term.column][1])
             rows = steps[key][in_each_row]
-            if term.equals is not None:
+            if category := self._categories.get(term.column):
+                rows = term.of_codes(category.positions(rows), category.labels)
+            elif term.equals is not None:
                 rows = self._equals(key, rows, term.equals)
             values[term] = term.pick(rows)
         if terms := self.reads_previous:
@@ -446,7 +450,12 @@ class _RewardRepair:
         return self.formula.compute(values, np.ones(count_rows(steps), bool), place)[:, None]
 
     def _field_of(self, term: Term, first: Steps, path: Path) -> Key:
-        key = self._names[term.column][0]
+        key, category = self._names[term.column][0], self._categories.get(term.column)
+        if category and term.equals is None and not as_amounts(category.labels):
+            raise InputError(
+                f"The schema's reward reads {shown(term.column)} as a number. Compare it with a "
+                f'word, as in == "{category.labels[0]}".'
+            )
         key = ("next", *key) if term.is_next else key
         is_text = key in first and first[key].dtype.hasobject
         if key not in first or (is_text and term.equals is None and not is_under(key, ACTION)):

@@ -20,6 +20,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator
 
 from rbtool.data.damage import DECODING_ERRORS
+from rbtool.data.metadata import ClockPart
 from rbtool.errors import InputError, nearest, one_line
 from rbtool.logs.names import label_key
 from rbtool.options import (
@@ -153,6 +154,12 @@ Encoding: TypeAlias = Annotated[
     Text, AfterValidator(_codec_name), Wanted("a text encoding, such as cp1252 or shift_jis")
 ]
 Axes: TypeAlias = Annotated[Literal["steps", "episodes_first", "time_first"], _ANY_CASE]
+Label: TypeAlias = Annotated[Text, BeforeValidator(_to_label)]
+ClockParts: TypeAlias = Annotated[
+    tuple[Annotated[ClockPart, _ANY_CASE], ...],
+    _ONE_OR_MORE,
+    Wanted("hour, weekday or season, or a list that names each once", _are_distinct),
+]
 Direction: TypeAlias = Annotated[Literal["up", "down"], _ANY_CASE]
 
 
@@ -195,7 +202,7 @@ class ActionSchema(SchemaSection):
     high: Bounds = ()
     max_change: Changes = ()
     """The most by which a policy may move the action from one step to the next."""
-    labels: tuple[Annotated[Text, BeforeValidator(_to_label)], ...] = ()
+    labels: tuple[Label, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -324,12 +331,30 @@ ActionEntries: TypeAlias = Annotated[
 """Each column or pattern, with its entry. None stands for whatever the data calls its action."""
 
 
+def _to_category_entries(value: Any) -> Any:
+    """Bring every way to write `categories` into the form {column: labels}."""
+    if not isinstance(value, Mapping):
+        columns = _to_list(value)
+        if not all(isinstance(column, str | Real) for column in columns):
+            raise ValueError("a column, a list of columns, or the labels of each column")
+        value = dict.fromkeys(columns)
+    return {column: [] if labels is None else _to_list(labels) for column, labels in value.items()}
+
+
+CategoryEntries: TypeAlias = Annotated[
+    dict[Text, tuple[Label, ...]], BeforeValidator(_to_category_entries)
+]
+"""Each column or pattern, with its labels. Without any, they are those that the log has."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Schema(SchemaSection):
     """A whole schema. A key that was left out is None or empty."""
 
     observation: Names = ()
     next_observation: Names = ()
+    categories: CategoryEntries | None = None
+    clock: ClockParts = ()
     action: ActionEntries | None = None
     normalized_actions: bool | None = None
     action_mask: Names = ()
@@ -365,6 +390,11 @@ class Schema(SchemaSection):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for column, labels in (self.categories or {}).items():
+            if len(set(map(label_key, labels))) < len(labels):
+                raise OptionError(
+                    f"categories.{column}", "must have each label once, whatever its letter case."
+                )
         if self.terminated is False and (self.ends == "terminal" or self.time_limit):
             other = "time_limit" if self.time_limit else "ends: terminal"
             raise InputError(f"`terminated: false` leaves `{other}` nothing to do. Remove one.")

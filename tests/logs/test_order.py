@@ -194,8 +194,13 @@ def test_no_policy_gives_an_action_below_those_of_the_log(tmp_path):
 def test_categories_are_no_booleans(tmp_path, cells):
     rows = " / ".join(f"1,{cell},{cell}" for cell in cells.split())
     path = csv(tmp_path, f"obs_0,obs_1,action / {rows}")
-    with pytest.raises(InputError, match=r"column 'obs_1': '[NTF]' is not a number"):
-        Read(path)
+    labels = Read(path, {"categories": "obs_1"}).data.metadata.observation_labels
+    assert labels == {"obs_1": sorted(cells.split())}
+    if "Y" in cells:
+        with pytest.raises(InputError, match=r"column 'obs_1': '[NTF]' is not a number"):
+            Read(path)
+    else:
+        assert Read(path).data.metadata.observation_labels == labels
 
 
 def test_a_letter_among_amounts_is_no_boolean(tmp_path):

@@ -38,6 +38,7 @@ from rbtool.data.steps import (
     fields_under,
 )
 from rbtool.data.strays import usual_range
+from rbtool.logs.categories import MOST_FLAGS, categories_of, with_flags
 
 CONTRADICTED_PLAN = "contradicted_plan"
 SETTLING_A_CAUSE = (
@@ -72,6 +73,10 @@ class DeterminedActions(Check):
     def __init__(self, dataset: Dataset, *, reads_plan: bool = True) -> None:
         super().__init__(dataset)
         self._stretches, self._reads_plan = Reservoir(), reads_plan
+        # A wider category keeps its codes, which at least tell its states apart.
+        self._categories = [
+            one for one in categories_of(dataset.metadata) if len(one.labels) <= MOST_FLAGS
+        ]
 
     def update(self, chunk: Chunk) -> None:
         """Sample whole stretches, since the summary's sample has no consecutive steps."""
@@ -89,6 +94,7 @@ class DeterminedActions(Check):
             steps[PLANNED_ACTION] = plan
         elif seen is None:
             return
+        seen = None if seen is None else with_flags(seen, self._categories)
         known = (seen, *beside, steps.get(PLANNED_ACTION))
         steps[OBSERVATION] = np.hstack([one for one in known if one is not None])
         row_bytes = stretches.itemsize + sum(one[:1].nbytes for one in steps.values())
@@ -101,6 +107,7 @@ class DeterminedActions(Check):
             raise CheckSkipped("the observations and actions are not both vectors of numbers")
         if len(actions) < FEWEST_ROWS:
             raise CheckSkipped(f"the data has fewer than {FEWEST_ROWS} steps")
+        observations = with_flags(observations, self._categories)
         # A thermostat passes for determined too, but its memory is the more exact cause.
         if problem := self.unobserved_cause(summary):
             yield problem

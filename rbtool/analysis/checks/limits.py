@@ -36,6 +36,8 @@ class BrokenLimits(Check):
             rows.mark(chunk, flags)
 
     def problems(self, summary: Summary) -> Iterator[Problem]:
+        for message in self._limits.unknown_words() if self._limits else ():
+            yield Problem("unused_schema_key", "warning", message)
         for text, rows in zip(self._texts, self._broken, strict=True):
             message = f"The log keeps the limit {shown(text)} in every step."
             if rows:

@@ -34,8 +34,10 @@ from rbtool.data.steps import (
     is_under,
 )
 from rbtool.data.strays import UsualCells, usual_cells
+from rbtool.errors import InputError
+from rbtool.logs.categories import NO_LABEL, categories_of
 from rbtool.logs.causes import column_names, observed_inputs
-from rbtool.wording import counted, listed
+from rbtool.wording import counted, listed, shown
 
 _SHOWN_STRAYS = 3
 _FEWEST_STEPS = 20
@@ -74,6 +76,45 @@ class NonFiniteValues(Check):
             yield Problem("non_finite", "error", message, rows.first, dotted(REWARD))
 
 
+class LabelCounts(Check):
+    """Counts the steps that have each label of a category, and finds codes that have no label."""
+
+    name = "categories"
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._categories = categories_of(dataset.metadata)
+        self._unknown: dict[str, FaultyRows] = defaultdict(FaultyRows)
+        self.counts = {one.name: np.zeros(len(one.labels), np.int64) for one in self._categories}
+
+    def update(self, chunk: Chunk) -> None:
+        if not self._categories:
+            return
+        rows, width = (
+            chunk.steps.get(OBSERVATION),
+            len(self.dataset.metadata.observation_names or ()),
+        )
+        if rows is None or rows.shape[1:] != (width,):
+            raise InputError(
+                f"{self.dataset.path} should have a flat observation of {counted(width, 'value')}, "
+                "with categories among them, and does not. Use data of one task."
+            )
+        for category in self._categories:
+            codes = as_numbers(rows[:, category.place])
+            positions, counts = category.positions(codes), self.counts[category.name]
+            counts += np.bincount(positions[positions != NO_LABEL], minlength=len(counts))
+            self._unknown[category.name].mark(chunk, (positions == NO_LABEL) & np.isfinite(codes))
+
+    def problems(self, summary: Summary) -> Iterator[Problem]:
+        for name, rows in self._unknown.items():
+            if rows:
+                message = (
+                    f"The category {shown(name)} has a value that is no label's code in {rows}. "
+                    "If the observations were scaled or changed, use the unchanged ones."
+                )
+                yield Problem("unknown_codes", "error", message, rows.first, dotted(OBSERVATION))
+
+
 class StrayValues(Check):
     """Finds cells such as a logger's -9999. A rare large reward is an event, so none is stray."""
 
@@ -93,7 +134,9 @@ class StrayValues(Check):
             # A final observation is stored only as a successor.
             successor = summary.fields.get(("next", *key)) if key[:1] == OBSERVATION else None
             if successor is not None and successor.numeric and successor.shape == field.shape:
-                final = usual_cells(successor, summary.sample.steps[key])
+                final = usual_cells(
+                    successor, summary.sample.steps[key], summary.computed_places(key)
+                )
                 only_final = final.has_strays & ~usual.has_strays
                 yield from self._locate(summary, ("next", *key), final, columns=only_final)
 
@@ -267,6 +310,7 @@ class FrozenSignals(Check):
             signs = still.frozen_repeats > other_steps, still.recur(summary.steps)
             is_input = self._are_inputs(summary, key)
             is_setpoint = only_jumps | np.where(is_input, np.any(signs, 0), np.all(signs, 0))
+            is_setpoint[summary.computed_places(key)] = True
             for dimension in np.flatnonzero(is_stuck & ~is_setpoint).tolist():
                 found[key].append(dimension)
                 origins.update(still.frozen_from[dimension].first)
