@@ -19,7 +19,7 @@ from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
 from rbtool.logs.actions import Labels
-from rbtool.logs.names import FALSE_WORDS, TRUE_WORDS, id_key, label_key
+from rbtool.logs.names import EMPTY_WORDS, FALSE_WORDS, FAULT_WORDS, TRUE_WORDS, id_key, label_key
 from rbtool.logs.row_arrays import are_empty
 from rbtool.logs.table import Cells, Table, TableColumn, plain_cells
 from rbtool.wording import counted
@@ -27,15 +27,8 @@ from rbtool.wording import counted
 NO_ID = 0
 """The id of a row whose cell for it is empty."""
 
-EMPTY_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
 _NOT_AVAILABLE = (*EMPTY_WORDS, "none", "-", "--", "?", "–", "—", "-nan")  # noqa: RUF001
-_FAULTS = (
-    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#spill!", "#calc!"),
-    *("i/o timeout", "bad input", "no data", "comm fail", "pt created", "scan off", "calc failed"),
-    *("intf shut", "out of serv"),
-)
-"""What spreadsheets and historians write in place of a value."""
-_FAULTS_AMONG_NUMBERS = (*_FAULTS, "bad", "shutdown", "configure", "over range", "under range")
+_FAULTS_AMONG_NUMBERS = (*FAULT_WORDS, "bad", "shutdown", "configure", "over range", "under range")
 _LETTER_PAIRS = ({"y", "n"}, {"t", "f"})
 _EXPONENT = r"([eE][+-]?\d+)?"
 _PLAIN = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)$"
@@ -295,7 +288,7 @@ def holds_labels(column: TableColumn) -> bool:
     if isinstance(column.cells, np.ndarray) or not pa.types.is_string(column.cells.type):
         return False
     texts = pc.utf8_lower(as_text(column))
-    texts = texts.filter(~is_in(texts, (*EMPTY_WORDS, *_FAULTS)))
+    texts = texts.filter(~is_in(texts, (*EMPTY_WORDS, *FAULT_WORDS)))
     numbers = matches(texts, SCALAR) | _hold_vectors(texts) | is_in(texts, ("true", "false"))
     return bool(2 * numbers.sum() < len(texts))
 
@@ -307,7 +300,9 @@ def equals_label(column: TableColumn, label: str) -> Array:
     """
     texts, indices = distinct_texts(column)
     wanted, keys = label_key(label), map(label_key, texts)
-    found = [key == wanted or (np.nan if wanted and key in ("", *_FAULTS) else 0) for key in keys]
+    found = [
+        key == wanted or (np.nan if wanted and key in ("", *FAULT_WORDS) else 0) for key in keys
+    ]
     return np.array(found, float)[indices]
 
 
@@ -345,7 +340,7 @@ def encode_labels(column: TableColumn, labels: Labels) -> Array:
     """Return each cell's number among the labels, which gain new ones unless they are given."""
     texts, indices = distinct_texts(column)
     for position, text in enumerate(texts):
-        if np.isnan(labels.code(text)) and label_key(text) not in (*EMPTY_WORDS, *_FAULTS):
+        if np.isnan(labels.code(text)) and label_key(text) not in (*EMPTY_WORDS, *FAULT_WORDS):
             if labels.are_given:
                 fix = nearest(text, labels.names, "Correct the cell, or add the label.")
                 column.refuse_any(indices == position, f"is not among the schema's labels. {fix}")

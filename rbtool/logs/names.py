@@ -10,6 +10,13 @@ from functools import lru_cache
 from rbtool.errors import InputError
 from rbtool.wording import quoted_list, shown
 
+EMPTY_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
+FAULT_WORDS = (
+    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#spill!", "#calc!"),
+    *("i/o timeout", "bad input", "no data", "comm fail", "pt created", "scan off", "calc failed"),
+    *("intf shut", "out of serv"),
+)
+"""What spreadsheets and historians write in place of a value."""
 TRUE_WORDS = ("true", "yes", "y", "t", "on", "wahr")
 FALSE_WORDS = ("false", "no", "n", "f", "off", "falsch")
 

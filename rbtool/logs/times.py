@@ -16,7 +16,8 @@ import pyarrow.compute as pc
 
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, one_line
-from rbtool.logs.cells import EMPTY_WORDS, SCALAR, as_text, is_in, matches, parse_numbers
+from rbtool.logs.cells import SCALAR, as_text, is_in, matches, parse_numbers
+from rbtool.logs.names import EMPTY_WORDS
 from rbtool.logs.row_arrays import Spool, blocks
 from rbtool.logs.schema import SECONDS, TimeSchema
 from rbtool.logs.table import TableColumn

@@ -156,7 +156,8 @@ class Controller:
     """One episode of a policy, in one system or in a batch of them. Call it at each step.
 
     A reading that is NaN or otherwise invalid is not refused, so that the memory misses no step.
-    It makes `familiar` false, and the action is then only a guess.
+    It makes `familiar` false, and the action is then only a guess. A word that training never saw
+    does the same, and is then refused by name, once the step has been remembered.
 
     Args:
         action: The action that is in force at the start, if that is known.
@@ -191,6 +192,8 @@ class Controller:
         self._memory = memory if outcome.next_memory is None else outcome.next_memory
         self._first_action = None
         self.familiar = given.as_given(outcome.familiar)
+        if given.refusal:
+            raise given.refusal
         return given.actions_as_given(signature.action_space, outcome.action)
 
     def restart(self, systems: Any) -> None:

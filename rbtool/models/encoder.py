@@ -20,6 +20,7 @@ from rbtool.data.spaces import Space, leaf_spaces
 from rbtool.data.steps import OBSERVATION, Array, Key, dotted
 from rbtool.data.strays import UsualCells
 from rbtool.errors import InputError
+from rbtool.models.one_hot import CategoryCodes, OneHot
 
 ObservationStats: TypeAlias = Mapping[Key, tuple[Array, Array]]
 """The mean and the standard deviation of each Box in an observation, by its key."""
@@ -41,7 +42,8 @@ class ObservationEncoder(nn.Module):
     """Joins the leaves of a space in order, and clamps (features - mean) / scale to [low, high].
 
     A leaf is one array of a nested space. The encoder works in float64 if a Box holds values that
-    float32 would round, such as timestamps. Images are only divided by 255.
+    float32 would round, such as timestamps. Images are only divided by 255. The codes of
+    `categories` are not scaled, and become flags at the end.
     """
 
     mean: Tensor
@@ -49,7 +51,9 @@ class ObservationEncoder(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, space: Space, stats: ObservationStats) -> None:
+    def __init__(
+        self, space: Space, stats: ObservationStats, categories: CategoryCodes | None = None
+    ) -> None:
         super().__init__()
         self._leaves = leaf_spaces(space)
         self.shapes = {key: tuple(leaf.shape or ()) for key, leaf in self._leaves.items()}
@@ -65,7 +69,6 @@ class ObservationEncoder(nn.Module):
             self.size += leaf_encoder.size
         if self.size == 0:
             raise InputError(f"The observation space {space} is empty. Give it at least one value.")
-        self.vision = Vision(tuple(images), self.size)
 
         dtype = torch.float64 if any(map(_is_wide, self._leaves.values())) else torch.float32
         self.register_buffer("mean", torch.empty(self.size, dtype=dtype))
@@ -73,6 +76,12 @@ class ObservationEncoder(nn.Module):
         self.register_buffer("low", torch.full((self.size,), -_UNLIMITED, dtype=torch.float32))
         self.register_buffer("high", torch.full((self.size,), _UNLIMITED, dtype=torch.float32))
         self.register_load_state_dict_pre_hook(_migrate_version_1)
+        self.one_hot = OneHot(categories) if categories else None
+        if self.one_hot is not None:
+            if not isinstance(space, spaces.Box) or images or len(categories or ()) != self.size:
+                raise InputError(f"categories needs a Box, and an entry for each value of {space}.")
+            self.size = self.one_hot.size
+        self.vision = Vision(tuple(images), self.size)
         self.rescale(stats)
 
     def forward(self, leaves: Sequence[Tensor]) -> Tensor:
@@ -81,7 +90,8 @@ class ObservationEncoder(nn.Module):
         pairs = zip(self.leaf_encoders, leaves[: len(self.shapes)], strict=True)
         parts = [encode(leaf).to(mean.dtype) for encode, leaf in pairs]
         features = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        return (features - mean).div_(self.scale).float().clamp(self.low, self.high)
+        features = (features - mean).div_(self.scale).float().clamp(self.low, self.high)
+        return features if self.one_hot is None else self.one_hot(features)
 
     def require_valid(self, key: Key, values: Array) -> None:
         """Refuse values with no encoding. Environments exceed a Box's bounds, so those pass."""
@@ -114,6 +124,7 @@ class ObservationEncoder(nn.Module):
             mean, scale = _mean_and_scale(key, self._leaves[key], size, stats.get(key))
             self.mean[columns] = torch.tensor(mean)
             self.scale[columns] = torch.tensor(scale)
+        self._keep_codes()
 
     def limit(self, usual: Mapping[Key, UsualCells]) -> None:
         """Bound the features, so that a stray cell cannot throw the networks off.
@@ -126,6 +137,7 @@ class ObservationEncoder(nn.Module):
             low, high = self._standardised_range(columns, cells)
             self.low[columns] = torch.from_numpy(low - below).to(self.low)
             self.high[columns] = torch.from_numpy(high + above).to(self.high)
+        self._keep_codes()
 
     def widen(self, usual: Mapping[Key, UsualCells]) -> None:
         """Make room for the features whose usual values have outgrown their bounds."""
@@ -137,6 +149,13 @@ class ObservationEncoder(nn.Module):
             self.scale[columns] *= growth.where(is_outgrown, 1)
             self.low[columns].masked_fill_(is_outgrown, -_MARGIN)
             self.high[columns].masked_fill_(is_outgrown, _MARGIN)
+
+    def _keep_codes(self) -> None:
+        """Let each category's code pass through the scaling and the limits as it is."""
+        if self.one_hot is not None:
+            cells = np.flatnonzero(self.one_hot.is_category).tolist()
+            self.mean[cells], self.scale[cells] = 0, 1
+            self.low[cells], self.high[cells] = -_UNLIMITED, _UNLIMITED
 
     def _measured_columns(
         self, usual: Mapping[Key, UsualCells]

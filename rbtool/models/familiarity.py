@@ -1,7 +1,8 @@
 """Telling whether an observation is like those that a policy learned from.
 
 A reading is *valid* if it is finite, or for a discrete one if it is in its space. It is *familiar*
-if it also lies within what the log covered. Without a log, every valid reading is familiar.
+if it also lies within what the log covered, or for a category if training saw its code. Without a
+log, every valid reading is familiar.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,7 @@ class LeafCheck(nn.Module):
     Args:
         scaling: The mean and the deviation of each of a Box's cells, in a frame's shape.
         offset: What has been subtracted from the values and from that mean.
+        codes: The familiar codes of each cell that is a category, by its place in a flat frame.
     """
 
     lowest: Tensor
@@ -39,6 +41,8 @@ class LeafCheck(nn.Module):
     stand_in: Tensor
     """A valid frame to act on in place of an invalid one."""
     seen: Tensor | None
+    codes: Tensor
+    coded_cells: Tensor
 
     def __init__(
         self,
@@ -47,6 +51,7 @@ class LeafCheck(nn.Module):
         scaling: tuple[Array, Array],
         offset: Array,
         dtype: torch.dtype,
+        codes: Mapping[int, Array],
     ) -> None:
         super().__init__()
         self._is_measured = isinstance(space, spaces.Box)
@@ -64,6 +69,12 @@ class LeafCheck(nn.Module):
             margin = np.where(high > low, MARGIN * (high - low), _ROUNDING * np.abs(high))
             margin = margin * self._is_measured
             low, high = low - margin - offset, high + margin - offset
+        self._categories = len(codes)
+        if codes:
+            cells = np.repeat(list(codes), list(map(len, codes.values())))
+            self.register_buffer("coded_cells", torch.tensor(cells))
+            self.register_buffer("codes", torch.tensor(np.concatenate(list(codes.values()))))
+            low.flat[cells], high.flat[cells] = lowest.flat[cells], highest.flat[cells]
         seen = logged and logged.get("values")
         self.register_buffer("seen", torch.tensor(seen, dtype=dtype) if seen else None)
         ends = {"lowest": lowest, "highest": highest, "low": low, "high": high}
@@ -78,6 +89,9 @@ class LeafCheck(nn.Module):
         is_familiar = is_valid & (values >= self.low) & (values <= self.high)
         if self.seen is not None:
             is_familiar = is_familiar & (values.unsqueeze(-1) == self.seen).any(dim=-1)
+        if self._categories:
+            hits = (values.index_select(-1, self.coded_cells).float() == self.codes).float()
+            is_familiar = is_familiar & (hits.sum(dim=-1, keepdim=True) == self._categories)
         return is_valid, is_familiar
 
 
@@ -102,7 +116,9 @@ class Familiarity(nn.Module):
             offset = np.resize((offsets or {}).get(key, 0.0), shape)
             mean, scale = (np.resize(figures, shape) for figures in scalings[key])
             logged = ranges.get(dotted(OBSERVATION + key))
-            self.checks.append(LeafCheck(space, logged, (mean, scale), offset, dtype))
+            self.checks.append(
+                LeafCheck(space, logged, (mean, scale), offset, dtype, signature.seen_codes)
+            )
         self.to(signature.encoder.mean.device)
 
     def forward(self, leaves: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:

@@ -23,6 +23,7 @@ from rbtool.models.encoder import (
     Vision,
     is_image,
 )
+from rbtool.models.one_hot import CategoryCodes
 from rbtool.options import Range
 
 HistoryLength: TypeAlias = Annotated[int, Range(1, 1000)]
@@ -45,9 +46,16 @@ class HistoryEncoder(ObservationEncoder):
     action_scale: Tensor
 
     def __init__(
-        self, space: Space, stats: ObservationStats, length: int, action_size: int
+        self,
+        space: Space,
+        stats: ObservationStats,
+        length: int,
+        action_size: int,
+        categories: CategoryCodes | None = None,
     ) -> None:
-        super().__init__(space, stats)
+        super().__init__(space, stats, categories)
+        # Where each leaf lies among a frame's features. One with categories is the only leaf.
+        self._features = {(): slice(None)} if categories else self._columns
         self.length, self._frame_size = length, self.size
         self._measured = [
             key
@@ -64,7 +72,7 @@ class HistoryEncoder(ObservationEncoder):
 
     def forward(self, leaves: Sequence[Tensor]) -> Tensor:
         frames, parts = self._frames(leaves), []
-        for key, columns in self._columns.items():
+        for key, columns in self._features.items():
             part = frames[..., columns]
             if key in self._measured:
                 changes = (part[:, :-1] - part[:, -1:]) / self.change_scale[:-1, columns]
@@ -76,7 +84,7 @@ class HistoryEncoder(ObservationEncoder):
     def measure(self, leaves: Sequence[Tensor], actions: Tensor) -> None:
         """Take the usual sizes from a sample of stacks, and of [B, size] action vectors."""
         frames = self._frames(leaves)
-        for columns in (self._columns[key] for key in self._measured):
+        for columns in (self._features[key] for key in self._measured):
             changes = frames[:, :-1, columns] - frames[:, -1:, columns]
             self.change_scale[:-1, columns] = _usual_size(changes, _LEAST_CHANGE_SCALE)
         self.action_mean.copy_(actions.mean(dim=0))

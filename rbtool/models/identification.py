@@ -4,6 +4,7 @@ import torch
 
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.steps import INPUTS
+from rbtool.logs.categories import MOST_FLAGS
 from rbtool.logs.causes import observed_inputs
 from rbtool.logs.schema import Schema
 from rbtool.models.bootstrap import Folds, OnUpdate
@@ -19,9 +20,12 @@ def why_no_simulator(steps: LoggedSteps, signature: Signature) -> str | None:
     """Return the reason why such a policy cannot be run in a simulator, if there is one."""
     if signature.is_masked:
         return "the policy takes action masks"
+    too_many = sum(steps.measured.values()) > MOST_FEATURES
+    if any(too_many or len(one.labels) > MOST_FLAGS for one in steps.categories):
+        return f"with one for each label of a category, there are over {MOST_FEATURES} measurements"
     leaves = leaf_spaces(signature.observation_space).values()
     are_measured = len(steps.measured) - len(steps.unobserved) == len(leaves)
-    if not are_measured or sum(steps.measured.values()) > MOST_FEATURES:
+    if not are_measured or too_many:
         return f"the observations are not a vector of up to {MOST_FEATURES} measurements"
     if len(steps.rows) < _FEWEST_ROWS:
         return f"there are only {len(steps.rows)} transitions; a simulator needs {_FEWEST_ROWS}"
@@ -52,7 +56,8 @@ def learn_simulator(
 
 
 def stated_inputs(schema: Schema, steps: LoggedSteps) -> list[int]:
-    """Return the columns of the measurements that the schema names as outside inputs."""
+    """Return the columns of the measurements that the schema names as inputs, and the clock's."""
     keys = [key for key, width in steps.measured.items() for _ in range(width)]
     unobserved = [column for column, key in enumerate(keys) if key[:1] == INPUTS]
-    return sorted({*observed_inputs(schema.inputs, steps.system_names), *unobserved})
+    named = observed_inputs(schema.inputs, steps.source_names[: len(steps.system_names)])
+    return sorted({*named, *unobserved, *steps.clock_columns})

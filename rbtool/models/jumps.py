@@ -124,10 +124,16 @@ class Modes:
 
     @classmethod
     def of_columns(cls, steps: SystemSteps, columns: list[int]) -> list[Self]:
-        """Switch the columns together, or each by itself if they have many combinations."""
+        """Switch the columns together, or each by itself if they have many combinations.
+
+        A category's flags always switch together.
+        """
+        whole = {column: tuple(flags) for flags in steps.categories for column in flags}
+        groups = dict.fromkeys(whole.get(column, (column,)) for column in columns)
+        columns = [column for group in groups for column in group]
         if columns and len(steps.state[:, columns].unique(dim=0)) <= _MOST_JOINT_MODES:
             return [cls._of(steps, columns)]
-        return [cls._of(steps, [column]) for column in columns]
+        return [cls._of(steps, list(group)) for group in groups]
 
     @classmethod
     def _of(cls, steps: SystemSteps, columns: list[int]) -> Self:

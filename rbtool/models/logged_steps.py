@@ -6,6 +6,7 @@ rows as tensors, in the form that a policy or a simulator takes them.
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from rbtool.data.action_parts import ActionPart, action_parts
 from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.episodes import NO_ROW, EpisodeLinks
+from rbtool.data.metadata import Metadata
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import (
@@ -41,12 +43,15 @@ from rbtool.data.steps import (
 )
 from rbtool.data.strays import stray_bounds, usual_range
 from rbtool.errors import InputError
+from rbtool.logs.categories import MOST_FLAGS, categories_of, computed_places, with_flags
 from rbtool.logs.causes import (
     as_propensities,
     column_names,
     mixed_actions_error,
     require_fitting_plan,
 )
+from rbtool.logs.clock_columns import clock_names
+from rbtool.logs.formula import Term
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.encoder import is_image
 from rbtool.models.heads import ActionHead, BoxHead, DiscreteHead
@@ -101,6 +106,12 @@ class LoggedSteps:
     ) -> None:
         self.signature, self.gamma = signature, gamma
         self._recorded = datasets[0].metadata
+        self._named = (
+            Metadata.of_names(signature.metadata) if signature.observation_names else self._recorded
+        )
+        self.categories = categories_of(self._named) if signature.encoder.one_hot else []
+        """Among the measurements, each of these has a flag for each label, unless it is too wide."""
+        self._flagged = {one.name: one for one in self.categories if len(one.labels) <= MOST_FLAGS}
         self.is_discrete = isinstance(signature.actions, DiscreteHead)
         """Whether the action is a single choice, which some methods need."""
         names = signature.action_names or self._recorded.action_names
@@ -160,12 +171,49 @@ class LoggedSteps:
     @property
     def system_names(self) -> list[str]:
         """The names of the measurements, without those of the plan, which follow them."""
-        names = self.signature.observation_names or self._recorded.observation_names
+        return [name for name, _ in self._names_and_sources]
+
+    @property
+    def source_names(self) -> list[str]:
+        """For each measurement, the log's column that it is from. A category has several."""
+        sources = [source for _, source in self._names_and_sources]
+        return [*sources, *self.measurement_names[len(sources) :]]
+
+    @property
+    def clock_columns(self) -> list[int]:
+        """The measurements that were computed from the time."""
+        names = {*clock_names(self._named.clock), *clock_names(self._recorded.clock)}
+        return [column for column, name in enumerate(self.system_names) if name in names]
+
+    def columns_of(self, source: str) -> range:
+        """Return the measurements that are made from one of `source_names`."""
+        start, category = self._first_columns[source], self._flagged.get(source)
+        return range(start, start + (len(category.labels) if category else 1))
+
+    def read_term(self, term: Term, states: Tensor) -> Array:
+        """Return what a formula's term reads in each of these [rows, measurements] states."""
+        values = states[:, self.columns_of(term.column)].numpy()
+        if category := self._flagged.get(term.column):
+            return term.of_codes(values.argmax(axis=1), category.labels)
+        return term.pick(values)
+
+    @cached_property
+    def _first_columns(self) -> dict[str, int]:
+        return {name: column for column, name in reversed(list(enumerate(self.source_names)))}
+
+    @cached_property
+    def _names_and_sources(self) -> list[tuple[str, str]]:
+        own = {one.name: one.flag_names * (one.name in self._flagged) for one in self.categories}
         return [
-            name
-            for key, width in self.measured.items()
+            (name, source)
+            for key in self.measured
             if key != PLANNED_ACTION
-            for name in column_names(key[1:] if key in self.unobserved else key, [width], names)
+            for source in column_names(
+                key[1:] if key in self.unobserved else key,
+                [self._columns[key][0].size],
+                self._named.observation_names,
+            )
+            for name in own.get(source, [source])
         ]
 
     @property
@@ -226,6 +274,7 @@ class LoggedSteps:
             time=self.times(rows),
             may_drift=self.is_dated or self.episodes == 1,
             formula=formula,
+            categories=[self.columns_of(name) for name in self._flagged],
         )
 
     def measurements(self, rows: Array, *, successors: bool = False) -> Tensor:
@@ -300,8 +349,12 @@ class LoggedSteps:
 
     def _measure(self, key: Key, rows: Array, successors: bool) -> Tensor:
         if successors and ("next", *key) in self._columns:
-            return self._vectors(("next", *key), rows).double()
-        return self._vectors(key, self.next_rows(rows) if successors else rows).double()
+            values = self._vectors(("next", *key), rows)
+        else:
+            values = self._vectors(key, self.next_rows(rows) if successors else rows)
+        if key == OBSERVATION and self.categories:
+            values = torch.from_numpy(with_flags(values.numpy(), self.categories))
+        return values.double()
 
     def _observed(self, key: Key, rows: Array, signature: Signature, successors: bool) -> Tensor:
         """Return one leaf of the observations, as stacks if the signature has a history."""
@@ -329,8 +382,11 @@ class LoggedSteps:
             for key, leaf in leaf_spaces(self.signature.observation_space).items()
             if isinstance(leaf, spaces.Box) and not is_image(leaf)
         }
+        if self.categories:
+            flags = sum(len(one.labels) for one in self._flagged.values())
+            widths[OBSERVATION] += flags - len(self.categories)
         widths |= {key: self._columns[key][0].size for key in self.unobserved}
-        return {key: width for key, width in widths.items() if width <= MOST_VALUES}
+        return {key: width for key, width in widths.items() if 0 < width <= MOST_VALUES}
 
     def _find_spoiled(self, computes_reward: bool) -> Array:
         """Set the limits on stray cells, and return which steps to leave out for holding one."""
@@ -341,6 +397,8 @@ class LoggedSteps:
         for key in [*self.measured, *amounts]:
             usual = usual_range(self._vectors(key, sample).numpy())
             limits = _StrayLimits(*usual, *stray_bounds(*usual))
+            exempt = computed_places(self._named) if key == OBSERVATION else []
+            limits.floor[exempt], limits.ceiling[exempt] = -np.inf, np.inf
             fields: dict[Key, Any] = {key: True}
             if key not in amounts and ("next", *key) in self._columns:
                 fields["next", *key] = has_successor

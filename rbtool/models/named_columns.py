@@ -1,36 +1,52 @@
 """Reading what a user passes to a policy by name: a table, a Series, a dict or a record."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rbtool.errors import InputError
+from rbtool.logs.names import FALSE_WORDS, TRUE_WORDS, label_key
 from rbtool.wording import listed
 
+ComputeColumns: TypeAlias = Callable[[Collection[str], Callable[[str], Any]], Mapping[str, Any]]
+"""Makes columns of numbers from given ones. It gets their names, and a function that reads one."""
 
-def in_column_order(observation: Any, names: Sequence[str], what: str = "observation") -> Any:
+_FLAGS = dict.fromkeys(TRUE_WORDS, 1) | dict.fromkeys(FALSE_WORDS, 0)
+
+
+def in_column_order(
+    observation: Any,
+    names: Sequence[str],
+    what: str = "observation",
+    compute: ComputeColumns | None = None,
+) -> Any:
     """Return named columns as an array with `names` along its last axis, and other input as is."""
     if isinstance(observation, list | tuple) and observation and _labels(observation[0], names):
-        return [in_column_order(row, names, what) for row in observation]
+        return [in_column_order(row, names, what, compute) for row in observation]
     if not (labels := _labels(observation, names)):
         return observation
+
+    def column(name: str) -> Any:
+        if len(labels[name]) > 1:
+            raise InputError(f"The {what} has several columns named {name}. Keep one.")
+        return observation[labels[name][0]]
+
+    given = dict(compute(labels, column)) if compute else {}
+    known = labels.keys() | given.keys()
     # The names of a column that holds vectors are "pos[0]", "pos[1]" and so on.
-    sources = {name: name if name in labels else re.sub(r"\[\d+\]$", "", name) for name in names}
-    if missing := [name for name, source in sources.items() if source not in labels]:
+    sources = {name: name if name in known else re.sub(r"\[\d+\]$", "", name) for name in names}
+    if missing := [name for name, source in sources.items() if source not in known]:
         raise InputError(
             f"The {what} lacks {listed(missing)}. The policy takes the columns "
             f"{listed(names, 20)}, and was given {listed(list(labels), 20)}."
         )
-    given = {}
-    for source in dict.fromkeys(sources.values()):
-        if len(labels[source]) > 1:
-            raise InputError(f"The {what} has several columns named {source}. Keep one.")
-        given[source] = _column_numbers(observation[labels[source][0]], source)
+    for source in dict.fromkeys(one for one in sources.values() if one not in given):
+        given[source] = _column_numbers(column(source), source)
     try:
         columns = []
         for name, source in sources.items():
@@ -72,7 +88,11 @@ def _column_numbers(column: Any, name: str) -> Any:
         values = np.array(values.tolist()) if values.dtype.hasobject else values
         if values.dtype.kind in "biuf":
             return values
+        if values.dtype.kind == "U":  # A log's on and off are 1 and 0, and no category.
+            flags = [_FLAGS.get(label_key(word)) for word in values.ravel().tolist()]
+            if None not in flags:
+                return np.reshape(flags, values.shape)
     raise InputError(
-        f"The column {name} holds something other than numbers. Fill any gaps, and give 1 for "
-        "true, yes or on, and 0 for their opposites."
+        f"The column {name} holds something other than numbers, and is no category of the policy. "
+        "Give numbers, with NaN for a gap, or flags such as on and off."
     )

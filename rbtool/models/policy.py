@@ -22,6 +22,7 @@ from rbtool.models.networks import (
     require_memory,
     run_layers,
 )
+from rbtool.models.one_hot import CategoryCodes
 from rbtool.models.signature import GivenObservations, Signature, Task
 from rbtool.models.state import Randomness
 from rbtool.options import checked
@@ -33,6 +34,7 @@ class Policy(nn.Module):
     Actions come in the environment's units, shape and dtype, inside its bounds. They are tensors
     on the policy's device if the observation was made of tensors, and otherwise NumPy values.
     A DataFrame, a Series or a dict of columns is read by name, where the run knew the names.
+    It may hold a category's words, and the time for a clock. An array holds their numbers.
     Values are checked against the space, except in tensors, which are never read back.
     A policy with a `history` or a `max_change` acts only through `start`.
 
@@ -54,13 +56,20 @@ class Policy(nn.Module):
         takes_mask: bool = False,
         history: HistoryLength | None = None,
         max_change: MaxChange | None = None,
+        categories: CategoryCodes | None = None,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.hidden_sizes, self.takes_mask = tuple(hidden_sizes), takes_mask
         given = observation_space, action_space, observation_stats
         self._adopt(
-            Signature(*given, takes_mask=takes_mask, history=history, max_change=max_change)
+            Signature(
+                *given,
+                takes_mask=takes_mask,
+                history=history,
+                max_change=max_change,
+                categories=categories,
+            )
         )
         require_memory(self.signature, hidden_sizes, CPU, copies=1)
         sizes = (self.encoder.vision.size, *hidden_sizes, self.actions.size)
@@ -72,7 +81,11 @@ class Policy(nn.Module):
         """Return a frozen policy on the task's device, with its scaling and weights of 0."""
         given = task.observation_space, task.action_space, hidden_sizes, task.observation_stats
         return cls(
-            *given, takes_mask=task.takes_mask, history=history, max_change=task.max_change
+            *given,
+            takes_mask=task.takes_mask,
+            history=history,
+            max_change=task.max_change,
+            categories=task.categories,
         ).to(task.device)
 
     @classmethod
@@ -111,6 +124,11 @@ class Policy(nn.Module):
         return None if self.change_limit is None else self.change_limit.max_change
 
     @property
+    def categories(self) -> list[list[float] | None] | None:
+        """The codes of each of the input's values that is a category, if it has any."""
+        return None if self.encoder.one_hot is None else self.encoder.one_hot.categories
+
+    @property
     def has_memory(self) -> bool:
         """Whether it needs more of the past than a caller can pass to it."""
         return self.signature.past_actions is not None
@@ -142,7 +160,8 @@ class Policy(nn.Module):
         """
         if not self.history:
             return self
-        plain = Policy(self.observation_space, self.action_space, [1], takes_mask=self.takes_mask)
+        given = self.observation_space, self.action_space, [1]
+        plain = Policy(*given, takes_mask=self.takes_mask, categories=self.categories)
         plain.metadata = self.metadata
         plain.encoder.load_state_dict(self.encoder.state_dict(), strict=False)
         generator = torch.Generator().manual_seed(0)

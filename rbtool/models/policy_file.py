@@ -32,6 +32,7 @@ from rbtool.errors import InputError, nearest
 from rbtool.models.change_limit import MaxChange
 from rbtool.models.heads import BoxHead, DiscreteHead, MixedHead
 from rbtool.models.history_encoder import HistoryLength
+from rbtool.models.one_hot import CategoryCodes
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import expect_policy_metadata
 from rbtool.models.tensor_file import OtherKindError, TensorFormat
@@ -40,6 +41,7 @@ from rbtool.options import checked
 Which: TypeAlias = Literal["final", "best"]
 POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
 POLICY = TensorFormat("policy", version=2)
+_EXTRAS = ("history", "max_change", "categories")
 _OUTPUTS = {DiscreteHead: "argmax", BoxHead: "tanh", MixedHead: "mixed"}
 
 
@@ -48,6 +50,7 @@ class _SavedArchitecture(TypedDict):
     takes_mask: bool
     history: NotRequired[HistoryLength]
     max_change: NotRequired[MaxChange]
+    categories: NotRequired[CategoryCodes]
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
@@ -88,6 +91,7 @@ def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -
         policy.metadata = header["metadata"]
         _expect_stacked(policy)
         _expect_ranges(policy)
+        _expect_labels(policy)
     if checkpoint not in (None, held := policy.metadata.get("checkpoint", "final")):
         raise InputError(f"{file} holds a {held} policy. For the {checkpoint} one, name its run.")
     return policy
@@ -107,14 +111,13 @@ def _architecture(policy: Policy) -> dict[str, Any]:
         "activation": "relu",
         "output": _OUTPUTS[type(policy.actions)],
         "takes_mask": bool(policy.takes_mask),
-        **_memory_of(policy),
+        **_extras_of(policy),
     }
 
 
-def _memory_of(policy: Policy) -> dict[str, Any]:
-    """Return those of the constructor's arguments that give the policy a memory."""
-    memory = {"history": policy.history, "max_change": policy.max_change}
-    return {name: value for name, value in memory.items() if value}
+def _extras_of(policy: Policy) -> dict[str, Any]:
+    """Return those of the constructor's arguments that give the policy a memory or categories."""
+    return {name: value for name in _EXTRAS if (value := getattr(policy, name))}
 
 
 def _declared_policy(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Policy:
@@ -123,9 +126,10 @@ def _declared_policy(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
     actions, architecture = space_from_json(header["action_space"]), header["architecture"]
     expect(architecture, _SavedArchitecture, "architecture")
     sizes = architecture["hidden_sizes"]
-    memory = {name: architecture.get(name) for name in ("history", "max_change")}
-    expect_backed(observations, actions, sizes, tensors, memory["history"] or 1)
-    return Policy(observations, actions, sizes, takes_mask=architecture["takes_mask"], **memory)
+    extras = {name: architecture.get(name) for name in _EXTRAS}
+    flags = sum(len(codes) - 1 for codes in extras["categories"] or () if codes)
+    expect_backed(observations, actions, sizes, tensors, extras["history"] or 1, flags)
+    return Policy(observations, actions, sizes, takes_mask=architecture["takes_mask"], **extras)
 
 
 def _locate(path: Path, checkpoint: Which | None) -> Path:
@@ -160,9 +164,14 @@ def expect_backed(
     hidden_sizes: Sequence[int],
     tensors: Mapping[str, Tensor],
     history: int = 1,
+    flags: int = 0,
 ) -> None:
-    """Refuse sizes that the file's tensors do not bear out, before memory is spent on them."""
-    ends = sum(
+    """Refuse sizes that the file's tensors do not bear out, before memory is spent on them.
+
+    Args:
+        flags: How many features the observation's categories add.
+    """
+    ends = flags + sum(
         _width(leaf) for one in (observations, actions) for leaf in leaf_spaces(one).values()
     )
     hidden = sum(hidden_sizes) + sum(a * b for a, b in pairwise(hidden_sizes))
@@ -200,6 +209,14 @@ def _expect_ranges(policy: Policy) -> None:
             raise MalformedError(f"its logged range of '{name}' does not fit its observations")
 
 
+def _expect_labels(policy: Policy) -> None:
+    signature, codes = policy.signature, policy.categories or []
+    if categories := signature.vocabulary.categories:
+        is_flat = signature.frame_shapes.get(()) == (len(signature.observation_names or ()),)
+        if not (is_flat and codes and all(codes[c.place] == c.codes.tolist() for c in categories)):
+            raise MalformedError("its observation_labels do not fit its categories")
+
+
 def require_savable(policy: Policy) -> None:
     """Refuse, before any training, a policy whose file would act otherwise than it does."""
     _as_loaded(policy)
@@ -220,7 +237,7 @@ def _as_loaded(policy: Policy) -> Policy:
         if getattr(getattr(policy, name), "__func__", None) is not getattr(Policy, name):
             raise refusal(f"it overrides {name}")
     given = policy.observation_space, policy.action_space, policy.hidden_sizes
-    plain = Policy(*given, takes_mask=policy.takes_mask, **_memory_of(policy))
+    plain = Policy(*given, takes_mask=policy.takes_mask, **_extras_of(policy))
     state = policy.state_dict()
     shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
     if any(name not in state or state[name].shape != shape for name, shape in shapes.items()):

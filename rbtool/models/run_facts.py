@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from typing_extensions import TypedDict
 
 from rbtool.data.damage import MalformedError, SavedCount, SavedCountOrZero, expect
-from rbtool.data.metadata import EnvRecipe, ReferenceScores
+from rbtool.data.metadata import Clock, EnvRecipe, ObservationLabels, ReferenceScores
 from rbtool.options import Finite, Positive, Range, Wanted
 
 
@@ -39,6 +39,9 @@ class _LaterFacts(TypedDict, total=False):
     max_change: Sequence[Positive | None] | None
     logged_ranges: dict[str, LoggedRange] | None
     sample_period: Positive | None
+    observation_labels: ObservationLabels | None
+    unseen_labels: ObservationLabels | None
+    clock: Clock | None
 
 
 class _SavedFacts(_LaterFacts, total=False):

@@ -23,7 +23,9 @@ class SamplingPolicy(Policy):
 
     def __init__(self, like: Policy) -> None:
         given = like.observation_space, like.action_space, like.hidden_sizes
-        super().__init__(*given, takes_mask=like.takes_mask, history=like.history)
+        super().__init__(
+            *given, takes_mask=like.takes_mask, history=like.history, categories=like.categories
+        )
         self._adopt(like.signature)
         self.layers[-1] = LayerWeights((self.actions.distribution_size, self.hidden_sizes[-1]))
         self.to(like.encoder.mean.device)

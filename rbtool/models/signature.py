@@ -13,6 +13,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -49,6 +50,8 @@ from rbtool.models.encoder import ObservationEncoder, ObservationStats
 from rbtool.models.heads import action_head
 from rbtool.models.history_encoder import HistoryEncoder
 from rbtool.models.named_columns import in_column_order
+from rbtool.models.one_hot import CategoryCodes
+from rbtool.models.vocabulary import Vocabulary
 
 Precision: TypeAlias = Literal["auto", "float32", "bfloat16"]
 
@@ -77,6 +80,8 @@ class Task:
     """What the user knows of those steps, such as the reward's formula."""
     max_change: MaxChange | None = None
     """The schema's limit on each of the action's values, which the task's policies keep to."""
+    categories: CategoryCodes | None = None
+    """The codes of those of the observation's values that are categories."""
 
 
 class GivenObservations(NamedTuple):
@@ -86,6 +91,8 @@ class GivenObservations(NamedTuple):
     is_single: bool
     """Whether it was one observation, and not a batch."""
     has_tensors: bool
+    refusal: InputError | None = None
+    """The error for a word that training never saw, where that was not raised at once."""
 
     @property
     def rows(self) -> int:
@@ -124,15 +131,16 @@ class Signature:
         takes_mask: bool = False,
         history: int | None = None,
         max_change: MaxChange | None = None,
+        categories: CategoryCodes | None = None,
     ) -> None:
         self.observation_space = observation_space
         """The space of the policy's input, which is a whole stack if it `takes_stacks`."""
         self.action_space = action_space
         self.actions, stats = action_head(action_space), observation_stats or {}
         self.encoder = (
-            HistoryEncoder(observation_space, stats, history, self.actions.size)
+            HistoryEncoder(observation_space, stats, history, self.actions.size, categories)
             if history
-            else ObservationEncoder(observation_space, stats)
+            else ObservationEncoder(observation_space, stats, categories)
         )
         self.action_columns = ActionColumns(action_space)
         self.change_limit = ChangeLimit(action_space, max_change) if max_change else None
@@ -142,6 +150,7 @@ class Signature:
         """Whether the policy must be given an action mask beside each observation."""
         self.metadata: dict[str, Any] = {}
         """The run's facts, as the policy's file holds them. Names and ranges are among them."""
+        self._vocabulary = Vocabulary({})
         if takes_mask:
             self._mask_key: Key | None = ACTION_MASK
             self._mask_size = self.actions.size
@@ -152,6 +161,23 @@ class Signature:
     @property
     def observation_names(self) -> list[str] | None:
         return self.metadata.get("observation_names")
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The labels of the observation's categories, and its clock."""
+        if not self._vocabulary.is_from(self.metadata):  # A run adds its facts later.
+            self._vocabulary = Vocabulary(self.metadata)
+        return self._vocabulary
+
+    @property
+    def seen_codes(self) -> dict[int, Array]:
+        """The codes that training saw of each category, by its place in a single observation."""
+        if (one_hot := self.encoder.one_hot) is None:
+            return {}
+        frame = one_hot.categories[: math.prod(self.frame_shapes[()])]
+        codes = {place: np.array(own, np.float32) for place, own in enumerate(frame) if own}
+        words = self.vocabulary
+        return codes | {one.place: one.codes[words.are_seen(one)] for one in words.categories}
 
     @property
     def action_names(self) -> list[str] | None:
@@ -308,6 +334,9 @@ class Signature:
             shape, dtype = (rows, *self.encoder.shapes[key]), np.dtype(space.dtype)
             if isinstance(space, spaces.Box):
                 values = mean + scale * spreads * random.normal(size=(rows, mean.size))
+                one_hot = self.encoder.one_hot
+                for cell, codes in enumerate(one_hot.categories if one_hot else ()):
+                    values[:, cell] = random.choice(codes, rows) if codes else values[:, cell]
                 values = values.reshape(shape)
                 if dtype.kind != "f":
                     values = values.round().clip(space.low, space.high)
@@ -327,6 +356,8 @@ class Signature:
         """Return the observations in flat states, whose first columns are the observed ones."""
         shapes = self.frame_shapes.values()
         sizes = [math.prod(shape) for shape in shapes]
+        if self.encoder.one_hot is not None:  # A simulator's state has the flags too.
+            states = self.encoder.one_hot.undo(states, sum(sizes))
         parts = zip(states[:, : sum(sizes)].split(sizes, dim=1), shapes, strict=True)
         return [part.reshape(-1, *shape) for part, shape in parts]
 
@@ -337,16 +368,22 @@ class Signature:
     def _read(
         self, observation: Any, shapes: Mapping[Key, tuple[int, ...]], may_be_invalid: bool
     ) -> GivenObservations:
+        vocabulary, refusals = self.vocabulary, list[InputError]()
         if self.observation_names and () in shapes:
-            observation = in_column_order(observation, self.observation_names)
+            compute = partial(vocabulary.computed_columns, refusals=refusals)
+            observation = in_column_order(observation, self.observation_names, compute=compute)
+        if refusals and not may_be_invalid:
+            raise refusals[0]
         given = {key: self._read_leaf(observation, key) for key in shapes}
         is_single = not self._batch_shape(given, shapes)
         arrays = {key: leaf for key, leaf in given.items() if not isinstance(leaf, Tensor)}
         for key, array in () if may_be_invalid else arrays.items():
             self.encoder.require_valid(key, array)
+            vocabulary.require_seen(array)
         device = self.encoder.mean.device
         leaves = [torch.as_tensor(leaf, device=device) for leaf in given.values()]
-        return GivenObservations(leaves, is_single, has_tensors=len(arrays) < len(given))
+        has_tensors = len(arrays) < len(given)
+        return GivenObservations(leaves, is_single, has_tensors, next(iter(refusals), None))
 
     def _read_leaf(self, observation: Any, key: Key) -> Tensor | Array:
         with suppress(LookupError, TypeError, ValueError, RuntimeError):

@@ -129,8 +129,11 @@ class Simulator:
             keeps_outliers=False,
             is_wanted=torch.tensor([one not in self._inputs for one in range(changes.shape[1])]),
         )
-        stepped = (steps.has_few_values & self._changes.is_inexact).nonzero()[:, 0].tolist()
-        self._modes = Modes.of_columns(steps, stepped)
+        is_stepped = steps.has_few_values & self._changes.is_inexact
+        # However well a fit predicts a category, only a draw gives exactly one of its labels.
+        flags = [one for own in steps.categories for one in own if one not in self._inputs]
+        is_stepped[flags] = self._change_units[flags] > 0
+        self._modes = Modes.of_columns(steps, is_stepped.nonzero()[:, 0].tolist())
         self._logit_counts = [1, *(len(one.values) for one in self._modes)]
         if self._modes or self._ending.is_uncertain:
             self._changes.logits = Logits(sum(self._logit_counts), self._loss_of_jumps)

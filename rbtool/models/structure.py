@@ -175,17 +175,26 @@ def _find_inputs(
     harmless[list(known)] = math.inf
     moving = changes.any(dim=0).nonzero()[:, 0].tolist()
     costly = (_may_hide_costs(steps) & ~are_setpoints).nonzero()[:, 0].tolist()
-    inputs = sorted({*moving} - {*influenced, *costly} | {*known})
+    # A category's flags are replayed all together or not at all, even those that never change.
+    moving += [one for flags in steps.categories if {*flags} & {*moving} for one in flags]
+    inputs = _whole_categories(sorted({*moving} - {*influenced, *costly} | {*known}), steps)
     while inputs:
         alone = regression.fitted_error([0, *places[:, inputs].flatten().tolist()])
         added = len(places) * (levels.shape[1] - len(inputs))
         chance = (added + 3 * math.sqrt(2 * added)) / len(rows)
         is_free = torch.minimum(with_system, by_network) >= (1 - chance - harmless) * alone
+        is_free |= ~changes.any(dim=0)
         if is_free[inputs].all():
             break
-        inputs = [one for one in inputs if is_free[one]]
+        inputs = _whole_categories([one for one in inputs if is_free[one]], steps)
     # If the actions are not seen to move anything, the log may just be too short to show it.
     return sorted(known) if {*moving} <= {*inputs} else inputs
+
+
+def _whole_categories(columns: list[int], steps: SystemSteps) -> list[int]:
+    """Return the columns, without the flags of any category that they hold only a part of."""
+    broken = {one for flags in steps.categories if not {*flags} <= {*columns} for one in flags}
+    return [one for one in columns if one not in broken]
 
 
 def _may_hide_costs(steps: SystemSteps) -> Tensor:

@@ -1,9 +1,11 @@
 """A system's logged steps in time order, and the memory that a model keeps of them.
 
-A state is a flat float64 vector in the observation's own units. An action is one-hot, or scaled to
-about [-1, 1]. A *move* is what a step adds to the past: the change of the state, and the action.
+A state is a flat float64 vector in the observation's own units, with a flag for each label of a
+category. An action is one-hot, or scaled to about [-1, 1]. A *move* is what a step adds to the
+past: the change of the state, and the action.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -50,6 +52,8 @@ class SystemSteps:
     """Whether `time` is known to be real, and not just the order of some episodes in a file."""
     formula: RewardFormula | None = None
     """The reward of a step that does not terminate, if that need not be learned."""
+    categories: Sequence[range] = ()
+    """The columns of each category, of which exactly one is 1."""
 
     def __len__(self) -> int:
         return len(self.state)
