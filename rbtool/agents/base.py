@@ -120,7 +120,9 @@ class BaseAgent(Stateful, ABC):
         self._require_action_space(task)
         self.options = self._options_for(task, self.options_class.from_keys(options))
         hidden_sizes, history = self.options.hidden_sizes, self.options.history
-        signature = Signature(task.observation_space, task.action_space, history=history)
+        signature = Signature(
+            task.observation_space, task.action_space, history=history, categories=task.categories
+        )
 
         # Each network has its weights, their gradient, two Adam moments and a target or a policy.
         copies = 6 if isinstance(task.action_space, spaces.Discrete) else 15

@@ -50,6 +50,9 @@ def export(
         {
             "Inputs": _describe_tensors(report["inputs"]),
             "Columns": _listed_names(report["observation_names"]),
+            "Categories": _describe_categories(report["observation_labels"] or {}),
+            "Clock": report["clock"]
+            and f"local time, in {report['clock']['zone'] or 'the zone of the log'}",
             "Changed by": report["preprocessing"],
             "Outputs": _describe_tensors(report["outputs"]),
             "Actions": _listed_names(report["action_names"]),
@@ -66,6 +69,10 @@ def _describe_tensors(described: dict[str, Any]) -> str:
         f"{name}: {one['dtype']} [{', '.join(map(str, ['batch', *one['shape']]))}]"
         for name, one in described.items()
     )
+
+
+def _describe_categories(labels: dict[str, list[str]]) -> str | None:
+    return "; ".join(f"{name}: {listed(own, 20)}" for name, own in labels.items()) or None
 
 
 def _describe_bounds(low: Any, high: Any) -> str:

@@ -184,6 +184,11 @@ class AgentPlan:
                 f"The policy of {self.name} would not keep to the schema's max_change. Make it "
                 "with Policy.for_task(task)."
             )
+        if task.categories and not agent.policy.categories:
+            raise InputError(
+                f"The policy of {self.name} would read a category as a quantity. Make it with "
+                "Policy.for_task(task)."
+            )
         agent.policy.metadata["frame_stack"] = frames
         agent.policy.encoder.limit(usual_observations(data, task.observation_space))
         require_savable(agent.policy)

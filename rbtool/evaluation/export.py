@@ -24,6 +24,7 @@ from rbtool.data.metadata import NAMES
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, space_to_json, subspaces
 from rbtool.data.steps import ACTION, ACTION_MASK, OBSERVATION, Array, Key, dotted
 from rbtool.errors import JobError, missing_extra
+from rbtool.logs.clock_columns import clock_formulas
 from rbtool.models.change_limit import MaxChange
 from rbtool.models.controller import ControlStep, MemoryLayout
 from rbtool.models.heads import BoxHead
@@ -61,7 +62,10 @@ def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
         }
         for key, leaf in leaf_spaces(space, ACTION).items()
     }
-    names = {name: signature.metadata.get(name) for name in NAMES}
+    names, clock = (
+        {name: signature.metadata.get(name) for name in NAMES},
+        signature.vocabulary.clock,
+    )
     if subspaces(space) is not None:
         names["action_names"] = [part.name for part in action_parts(space, None, None)]
     if gives_familiar:
@@ -81,8 +85,9 @@ def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
         "memory_layout": _memory_layout(signature).to_json() or None,
         **{
             name: signature.metadata.get(name)
-            for name in ("logged_ranges", "sample_period", "preprocessing")
+            for name in ("unseen_labels", "logged_ranges", "sample_period", "preprocessing")
         },
+        "clock": clock and {"zone": clock["zone"], "formulas": clock_formulas(clock)},
         "observation_space": space_to_json(signature.observation_space),
         "action_space": space_to_json(signature.action_space),
     }

@@ -45,7 +45,10 @@ def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[tuple[float, boo
     observation, info = env.reset(seed=seed)
     yield 0.0, False
     takes_mask = getattr(policy, "takes_mask", False)
-    if isinstance(policy, Policy) and (policy.has_memory or policy.frame_stack):
+    # A controller goes on at a category's value that the log lacked, which a plain call refuses.
+    if isinstance(policy, Policy) and (
+        policy.has_memory or policy.frame_stack or policy.categories
+    ):
         policy = Controller(policy.signature, policy.act, is_strict=True)
     for _ in range(_step_limit(env)):
         masks = [info.get(ACTION_MASK[0])] if takes_mask else []

@@ -41,6 +41,7 @@ from rbtool.evaluation.rollouts import episode_returns
 from rbtool.evaluation.statistics import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.sweep import group_runs, runs_in
+from rbtool.logs.categories import with_labels
 from rbtool.logs.schema import Schema, load_schema
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import Which
@@ -393,10 +394,11 @@ def _resolved(path: Any) -> Path:
 
 
 def _as_seen_by(policy: Policy, dataset: Dataset) -> Dataset:
-    """Return the dataset with the policy's columns, in the policy's order."""
+    """Return the dataset with the policy's columns and codes, in the policy's order."""
     if policy.metadata.get("env"):  # Otherwise its bounds may be only a guess.
         dataset.use_action_space(policy.action_space)
-    return with_names(dataset, Metadata.of_names(policy.metadata))
+    wanted = Metadata.of_names(policy.metadata)
+    return with_labels(with_names(dataset, wanted), wanted, "the policy")
 
 
 def _require_fit(run: Run, policy: Policy, data: TrainingData) -> None:

@@ -39,6 +39,7 @@ from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.formats.memory import InMemory
 from rbtool.jobs.outputs import output_folder, require_unused, save_config
+from rbtool.logs.categories import with_labels, with_shared_labels
 from rbtool.logs.schema import load_schema
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import RunFacts
@@ -51,7 +52,7 @@ from rbtool.training.loggers import CsvLogger, Logger
 from rbtool.training.loop import Trainer, fit
 from rbtool.training.run import Run, RunWriter
 from rbtool.training.scaling import measure_history
-from rbtool.training.task import find_names, logged_ranges, sample_period
+from rbtool.training.task import find_names, find_unseen_labels, logged_ranges, sample_period
 from rbtool.training.validation import TrainingEnv, holdout_scores
 from rbtool.version import __version__
 
@@ -184,6 +185,7 @@ def prepare_inputs(
         datasets = _open_datasets(config, in_memory)
         out, resumed = _open_new_run(config, plan.name, datasets, stack), None
     earlier = resumed or (Run(config.init_from).checkpoint() if config.init_from else None)
+    datasets = _with_one_set_of_codes(datasets, earlier)
 
     # The environment comes before the data, since a reader may need its action space.
     env = open_training_env(config, datasets, earlier, stack)
@@ -264,6 +266,14 @@ def _open_datasets(config: TrainConfig, in_memory: Sequence[Any]) -> list[Datase
             "mode=online env=cartpole needs none."
         )
     return [open_source(source, schema, allow_pickle=config.allow_pickle) for source in sources]
+
+
+def _with_one_set_of_codes(datasets: list[Dataset], earlier: Checkpoint | None) -> list[Dataset]:
+    """Align the datasets' categories by word, with any earlier run or else with each other."""
+    if earlier is None:
+        return with_shared_labels(datasets)
+    known = Metadata.of_names(earlier.facts)
+    return [with_labels(one, known, f"the agent of {earlier.path.parent}") for one in datasets]
 
 
 def _prepare_data(
@@ -437,6 +447,9 @@ def source_facts(config: TrainConfig, inputs: RunInputs, task: Task) -> RunFacts
         "holdout": data.holdout if data else None,
         "holdout_was_seen": was_seen,
         "observation_names": names.observation_names,
+        "observation_labels": names.observation_labels,
+        "unseen_labels": find_unseen_labels(names, data, earlier),
+        "clock": names.clock,
         "action_names": names.action_names,
         "action_labels": names.action_labels,
         "logged_ranges": logged_ranges(data, task.observation_space)

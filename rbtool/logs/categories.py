@@ -5,7 +5,7 @@ numbers, which then stand for themselves. Two logs may give one word different c
 half of this file aligns them by word.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -188,14 +188,3 @@ class _Recoded(Dataset):
             f"saw. It knows {quoted_list(wanted.labels)}. Leave those rows out with `where` in a "
             "schema, or train a new run on data that has it."
         )
-
-
-def unseen_labels(
-    categories: Sequence[Category], counts: Mapping[str, Array]
-) -> dict[str, list[str]]:
-    """Return each category's labels that no step has, given how many steps have each."""
-    found = {
-        one.name: [one.labels[position] for position in np.flatnonzero(counts[one.name] == 0)]
-        for one in categories
-    }
-    return {name: labels for name, labels in found.items() if labels}

@@ -110,7 +110,7 @@ class LoggedSteps:
             Metadata.of_names(signature.metadata) if signature.observation_names else self._recorded
         )
         self.categories = categories_of(self._named) if signature.encoder.one_hot else []
-        """Among the measurements, each of these has a flag for each label, unless it is too wide."""
+        """Each of these is measured as a flag for each label, unless it is too wide."""
         self._flagged = {one.name: one for one in self.categories if len(one.labels) <= MOST_FLAGS}
         self.is_discrete = isinstance(signature.actions, DiscreteHead)
         """Whether the action is a single choice, which some methods need."""

@@ -21,7 +21,7 @@ from rbtool.analysis.sample import MOST_VALUES
 from rbtool.analysis.summary import Summary, infer_action_space, infer_observation_space
 from rbtool.data.action_parts import action_parts
 from rbtool.data.history import History
-from rbtool.data.metadata import Metadata
+from rbtool.data.metadata import Metadata, ObservationLabels
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, value_bounds
 from rbtool.data.steps import (
     ACTION,
@@ -36,9 +36,11 @@ from rbtool.data.strays import RARE_SHARE, UsualCells
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.errors import InputError
+from rbtool.logs.categories import categories_of
 from rbtool.logs.schema import Schema
 from rbtool.models.change_limit import MaxChange
 from rbtool.models.encoder import ObservationStats, is_image
+from rbtool.models.one_hot import CategoryCodes
 from rbtool.models.run_facts import LoggedRange
 from rbtool.models.signature import Precision, Task
 from rbtool.training.checkpoint import Checkpoint
@@ -101,7 +103,39 @@ def find_task(
         datasets=data.datasets if data else (),
         schema=schema or Schema(),
         max_change=max_change,
+        categories=_category_codes(find_names(data, earlier), observations),
     )
+
+
+def _category_codes(names: Metadata, space: Space) -> CategoryCodes | None:
+    if not (codes := {one.place: one.codes.tolist() for one in categories_of(names)}):
+        return None
+    width = len(names.observation_names or ())
+    if not isinstance(space, spaces.Box) or space.shape != (width,):
+        raise InputError(
+            f"The data's categories are columns of a vector, and the observation space is "
+            f"{describe_space(space)}. Pass env=none."
+        )
+    return [codes.get(place) for place in range(width)]
+
+
+def find_unseen_labels(
+    names: Metadata, data: TrainingData | None, earlier: Checkpoint | None
+) -> ObservationLabels | None:
+    """Return the labels that neither the trained-on steps nor an earlier run has seen."""
+    inherited = (earlier.facts.get("unseen_labels") or {}) if earlier else None
+    if data is None:
+        return inherited or None
+    counts = data.trained_summary.label_counts
+    unseen = {
+        one.name: [one.labels[position] for position in np.flatnonzero(counts[one.name] == 0)]
+        for one in categories_of(names)
+    }
+    if inherited is not None:
+        unseen = {
+            n: [one for one in own if one in inherited.get(n, ())] for n, own in unseen.items()
+        }
+    return {name: labels for name, labels in unseen.items() if labels} or None
 
 
 def usual_observations(data: TrainingData | None, space: Space) -> dict[Key, UsualCells]:
@@ -152,6 +186,7 @@ def with_frame_stack(task: Task, frames: int | None) -> Task:
         task,
         observation_space=batch_space(task.observation_space, frames),
         observation_stats=stacked_stats(task.observation_stats, frames),
+        categories=task.categories and list(task.categories) * frames,
     )
 
 
@@ -173,7 +208,7 @@ def find_names(data: TrainingData | None, earlier: Checkpoint | None) -> Metadat
             "on. Give a schema that lists the earlier ones."
         )
     given = {kind: names for kind, names in own.names().items() if names}
-    return Metadata.of_names(inherited.names() | given)
+    return Metadata.of_names(inherited.names() | given | {"clock": own.clock or inherited.clock})
 
 
 def has_masks(summary: Summary, actions: Space, needs_successors: bool) -> bool:

@@ -16,17 +16,19 @@ from rbtool.data.steps import (
     NEXT_OBSERVATION,
     OBSERVATION,
     UNOBSERVED,
+    Array,
     Key,
     Steps,
     dotted,
 )
+from rbtool.logs.categories import categories_of
 
 
 def with_names(dataset: Dataset, wanted: Metadata) -> Dataset:
     """Return the dataset with its observations and actions numbered as in `wanted`.
 
     That changes it only if it has the wanted columns in another order, or some of the labels.
-    Any further columns become `UNOBSERVED` fields.
+    Any further columns become `UNOBSERVED` fields, with one for each label of a category.
     """
     own = dataset.metadata
     columns = _positions(wanted.observation_names, own.observation_names)
@@ -77,6 +79,10 @@ class _Aligned(Dataset):
         if columns is not None:
             self.metadata.observation_names = wanted.observation_names
             self.metadata.observation_space = None
+            self.metadata.observation_labels = {
+                one.name: list(one.labels) for one in categories_of(self.metadata)
+            } or None
+        self._categories = {one.name: one for one in categories_of(data.metadata)}
         if isinstance(own := self.metadata.action_labels, dict):
             self.metadata.action_labels = own | {dotted(key): one for key, one in labels.items()}
         elif actions:
@@ -93,12 +99,19 @@ class _Aligned(Dataset):
     def damage(self) -> list[str] | None:
         return self._data.damage()
 
+    def _as_fields(self, name: str, values: Array) -> dict[str, Array]:
+        if (category := self._categories.get(name)) is None:
+            return {name: values}
+        flags = category.one_hot(values).astype(np.float32)
+        return dict(zip(category.flag_names, flags.T, strict=True))
+
     def _rearranged(self, steps: Steps) -> Steps:
         if self._columns is not None:
             for key in {OBSERVATION, NEXT_OBSERVATION} & steps.keys():
                 for column, name in enumerate(self._data.metadata.observation_names or ()):
                     if column not in self._columns:
-                        steps[*key[:-1], *UNOBSERVED, name] = steps[key][:, [column]]
+                        for own, values in self._as_fields(name, steps[key][:, column]).items():
+                            steps[*key[:-1], *UNOBSERVED, own] = values[:, None]
                 steps[key] = steps[key][:, self._columns]
         for key, numbers in self._actions.items():
             start = getattr(self._leaves.get(key), "start", 0)

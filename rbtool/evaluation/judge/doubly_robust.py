@@ -117,7 +117,16 @@ def _one_of_each_view(policies: Sequence[Policy]) -> list[Policy]:
 
 
 def _has_numbered_states(steps: JudgedSteps, policy: Policy) -> bool:
-    """Return whether the states are tabular, and any Box in them is one whole number."""
+    """Return whether the states are tabular, and any Box in them is one whole number.
+
+    Categories may stand beside that number, or in its place.
+    """
+    if policy.categories:
+        rows = steps.rows[:: 1 + len(steps.rows) // _SAMPLED_ROWS]
+        cells = steps.observed(policy.signature, rows)[0].reshape(-1, len(policy.categories))
+        numbers = cells[:, [codes is None for codes in policy.categories]]
+        is_numbered = numbers.shape[1] <= 1 and bool((numbers == numbers.round()).all())
+        return is_numbered and is_tabular(steps, policy)
     leaves = leaf_spaces(policy.signature.observation_space)
     boxes = [key for key, leaf in leaves.items() if isinstance(leaf, spaces.Box)]
     scalings = policy.encoder.leaf_scalings()

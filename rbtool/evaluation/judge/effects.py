@@ -82,6 +82,8 @@ class Effects:
 
         delays = {}
         for action, own in zip(actions, slopes.reshape(len(actions), len(paths), -1), strict=True):
+            if not steps.is_one_step:  # No action moves the clock, whatever a fit suggests.
+                own[:, steps.clock_columns] = 0
             waits = (own != 0).argmax(axis=0)
             first = own[waits, np.arange(len(waits))]
             for column in np.argsort(-np.abs(first))[: np.count_nonzero(first)]:

@@ -26,7 +26,7 @@ DASHED = "#c8501e"
 
 _WIDTH, _HEIGHT, _BOTTOM, _TOP, _RIGHT, _LETTER = 3.6, 2.0, 0.42, 0.08, 0.16, 0.076
 """The sizes of a chart, of its margins and of a letter, in inches."""
-_LETTERS_ACROSS = 34
+_LETTERS_ACROSS, _MOST_WORDS_ACROSS = 34, 8
 _BARS = 30
 _ROUNDING = 1e-12
 _BAND_OPACITY = 0.24
@@ -86,17 +86,19 @@ def line_chart(
     limits: tuple[float, float] | None = None,
     levels: Sequence[float] = (),
     unit: str = "",
+    labels: Sequence[str] | None = None,
 ) -> bytes:
     """Draw lines over each other.
 
     Args:
         across: The name of the horizontal axis.
         levels: Heights to mark with dotted lines, if they are in view.
+        labels: The words for the horizontal positions, which then get dots and no lines.
     """
     limits = limits or extent(*(line.values for line in lines))
     ticks, numbers = _ticks(*limits)
     texts = [text + unit for text in numbers]
-    figure, (axes,) = _frame([texts], across, *(line.points for line in lines))
+    figure, (axes,) = _frame([texts], across, *(line.points for line in lines), words=labels)
     axes.set_yticks(ticks, texts)
     axes.set_ylim(limits)
     axes.grid(axis="y", color="#eceef2")
@@ -104,6 +106,12 @@ def line_chart(
     for level in levels:
         axes.axhline(level, color="black", linestyle=":", linewidth=0.8)
     for points, values, colour, terminates in lines:
+        if labels:
+            low, middle, high = values.T if values.ndim == 2 else [values] * 3
+            beside = points + {LOG: -0.12, DASHED: 0.12}.get(colour, 0)
+            axes.vlines(beside, low, high, color=colour, alpha=2 * _BAND_OPACITY, linewidth=4)
+            axes.plot(beside, middle, "_" if colour == DASHED else "o", color=colour)
+            continue
         style = {"color": colour, "linewidth": 1.0, "marker": "o" if len(points) == 1 else ""}
         if values.ndim == 2:
             low, values, high = values.T
@@ -115,10 +123,12 @@ def line_chart(
     return as_svg(figure)
 
 
-def share_chart(strips: Mapping[str, Curve], palette: Palette, across: str) -> bytes:
+def share_chart(
+    strips: Mapping[str, Curve], palette: Palette, across: str, labels: Sequence[str] | None = None
+) -> bytes:
     """Draw the shares of an action's labels, stacked in a strip for each curve."""
     points = [curve.points for curve in strips.values()]
-    figure, panels = _frame([name.split() for name in strips], across, *points)
+    figure, panels = _frame([name.split() for name in strips], across, *points, words=labels)
     all_edges = [_edges_around(one) for one in points]
     ends = min(one[0] for one in all_edges), max(one[-1] for one in all_edges)
     for axes, (name, curve), edges in zip(panels, strips.items(), all_edges, strict=True):
@@ -158,7 +168,7 @@ def histogram_chart(own: Array, logged: Array, across: str) -> bytes:
 
 
 def _frame(
-    texts: Sequence[Sequence[str]], across: str, *points: Array
+    texts: Sequence[Sequence[str]], across: str, *points: Array, words: Sequence[str] | None = None
 ) -> tuple[Figure, Sequence[Any]]:
     """Return panels over one horizontal axis, with room for the texts at the left of each."""
     letters = max([4, *(len(text) for own in texts for text in own)])
@@ -178,6 +188,14 @@ def _frame(
         ticks, labels = _ticks(*limits, parts, are_whole)
         if sum(len(label) + 2 for label in labels) <= _LETTERS_ACROSS:
             break
+    if words:
+        limits = min(one.min() for one in points) - 0.5, max(one.max() for one in points) + 0.5
+        if limits[1] - limits[0] <= _MOST_WORDS_ACROSS:
+            ticks = np.arange(limits[0] + 0.5, limits[1]).tolist()
+        ticks = [tick for tick in ticks if limits[0] < tick < limits[1]]
+        labels = short_names(
+            [words[int(tick)] for tick in ticks], max(4, _LETTERS_ACROSS // max(1, len(ticks)))
+        )
     for axes in panels:
         axes.set_xticks(*((ticks, labels) if axes is panels[-1] else [[]]))
         axes.set_xlim(limits)

@@ -34,7 +34,7 @@ from rbtool.evaluation.page.elements import (
     row_of_charts,
     three_digits,
 )
-from rbtool.evaluation.page.responses import Response, Responses
+from rbtool.evaluation.page.responses import ObservedColumn, Response, Responses
 from rbtool.evaluation.page.trajectories import (
     ForecastTrial,
     Trajectories,
@@ -345,23 +345,23 @@ class PolicyExhibits:
         figures = []
         for (column, action), response in zip(pairs, responses, strict=True):
             name = found.columns[column].name
-            chart = self._response_chart(response, action, name)
+            chart = self._response_chart(response, action, found.columns[column])
             figures.append(figure(actions[action], f"against {name}", chart))
         yield tag("div.charts", figures)
         if has_alone:
             yield self._reach_table(found)
 
-    def _response_chart(self, response: Response, action: int, across: str) -> bytes:
+    def _response_chart(self, response: Response, action: int, across: ObservedColumn) -> bytes:
         logged, chosen, alone = response
         if action in self._palettes:
             strips = {"Policy": chosen, "Log": logged} | (
                 {"Changed\nalone": alone} if alone else {}
             )
-            return share_chart(strips, self._palettes[action], across)
+            return share_chart(strips, self._palettes[action], across.name, across.labels)
         lines = [Series(*logged, LOG), Series(*chosen, POLICY)]
         if alone:
             lines.append(Series(alone.points, alone.summaries[:, 1], DASHED))
-        return line_chart(lines, across)
+        return line_chart(lines, across.name, labels=across.labels)
 
     def _reach_table(self, found: Responses) -> Content:
         assert found.reach is not None
@@ -375,6 +375,7 @@ class PolicyExhibits:
             if action in self._palettes:
                 does = f"changes {name} in {reach:.0%} of states"
             span = ranges((column.values.min(), column.values.max()))
+            span = ["one label to another"] if column.labels else span
             rows.append([column.name, *span, does if reach else "changes nothing"])
         return long_table(rows, ["", "Changed alone, from", "What that does"])
 

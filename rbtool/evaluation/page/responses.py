@@ -1,6 +1,7 @@
 """How a policy's actions follow each observation, beside how the logged actions did."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -37,6 +38,9 @@ class ObservedColumn(NamedTuple):
     place: int
     """Its position in one frame of that leaf."""
     values: Array
+    labels: Sequence[str] | None = None
+    """Those of a category. Its values are then positions among them."""
+    codes: Array | None = None
 
 
 class Responses:
@@ -65,6 +69,12 @@ class Responses:
                     ObservedColumn(name, leaf, place, latest[:, place].double().numpy())
                     for place, name in enumerate(names)
                 ]
+        for one in steps.categories if self.columns else ():
+            column = self.columns[one.place]
+            positions = one.positions(column.values).astype(np.float64)
+            self.columns[one.place] = column._replace(
+                values=positions, labels=one.labels, codes=one.codes
+            )
 
     @property
     def agreement(self) -> float:
@@ -95,6 +105,8 @@ class Responses:
     def response(self, column: int, action: int) -> Response:
         values, summary = self.columns[column].values, partial(self._actuators.summary, action)
         bins = _bins(values)
+        if self.columns[column].labels:  # Neighbouring labels have nothing in common.
+            bins = [np.flatnonzero(values == one) for one in np.unique(values)]
         points = np.array([values[rows].mean() for rows in bins])
         logged, chosen = (
             Curve(points, np.stack([summary(actions[rows, action]) for rows in bins]))
@@ -125,7 +137,8 @@ class Responses:
             grid = np.unique(grid[np.searchsorted(grid, np.linspace(grid[0], grid[-1], _POINTS))])
         leaves = [torch.cat([leaf[:rows]] * len(grid)) for leaf in self._leaves]
         changed = leaves[column.leaf].view(len(grid), rows, self._frames, -1)
-        changed[..., column.place] = torch.from_numpy(grid)[:, None, None]
+        given = grid if column.codes is None else column.codes[grid.astype(np.int64)]
+        changed[..., column.place] = torch.from_numpy(given)[:, None, None]
         return grid, self._actuators.values(self._policy.act(leaves)).reshape(len(grid), rows, -1)
 
 
