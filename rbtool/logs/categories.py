@@ -35,12 +35,17 @@ class Category:
     labels: Sequence[str]
 
     @cached_property
-    def codes(self) -> Array:
-        """Each label's code, in float32. Numbers that it would merge go by position too."""
+    def has_own_codes(self) -> bool:
+        """Whether its labels are all numbers that float32 tells apart."""
         with np.errstate(over="ignore"):
             amounts = np.array(as_amounts(self.labels) or (), np.float32)
-        are_distinct = len(np.unique(amounts[np.isfinite(amounts)])) == len(self.labels)
-        return amounts if are_distinct else np.arange(len(self.labels), dtype=np.float32)
+        return len(np.unique(amounts[np.isfinite(amounts)])) == len(self.labels)
+
+    @cached_property
+    def codes(self) -> Array:
+        """Each label's code, in float32."""
+        codes = as_amounts(self.labels) if self.has_own_codes else range(len(self.labels))
+        return np.array(codes, np.float32)
 
     def positions(self, codes: Array) -> Array:
         """Return the position of each code's label, or `NO_LABEL`."""

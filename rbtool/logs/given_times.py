@@ -35,7 +35,8 @@ def _read(columns: Mapping[str, Any], keys: TimeSchema, clock: Clock) -> Array:
     if len(shapes) > 1 or len(shape := shapes.pop()) > 1:
         raise InputError(f"Give one value of {' and '.join(columns)} for each observation.")
     for name, values in columns.items():
-        own = cells_from_objects(values if shape else np.atleast_1d(values))
+        batch: Any = values if shape else np.atleast_1d(values)
+        own = cells_from_objects(batch)
         cells.append(TableColumn(table, name, own, np.arange(len(own))))
     if reader.read(cells).all():
         return np.full(shape, np.nan)

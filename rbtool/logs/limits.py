@@ -133,7 +133,7 @@ def _parse(text: str, header: Header) -> Formula:
 
 
 def _named_columns(first: Steps, metadata: Metadata) -> dict[str, _Column]:
-    columns = {}
+    columns: dict[str, _Column] = {}
     numeric = {key: rows for key, rows in first.items() if rows.dtype.kind in "biuf"}
     for key, rows in numeric.items():
         if is_under(key, OBSERVATION) or is_under(key, INPUTS):

@@ -46,7 +46,7 @@ EMPTY_CELL = (
 )
 SAMPLE_ROWS = 1000
 _LABELS_FIX = "Correct the cell. If the actions are labels, list them in a schema."
-_INPUT_FIX = "Correct the cell. An input of words must be part of the `observation` too."
+_INPUT_FIX = "Correct the cell. An input is a number, unless it is in the `observation` too."
 _OBSERVATION_FIX = (
     "Correct the cell, or leave the column out in a schema. If it is a category, list its labels "
     "under `categories`."

@@ -55,7 +55,7 @@ class HistoryEncoder(ObservationEncoder):
     ) -> None:
         super().__init__(space, stats, categories)
         # Where each leaf lies among a frame's features. One with categories is the only leaf.
-        self._features = {(): slice(None)} if categories else self._columns
+        self._features = dict.fromkeys(self._columns, slice(None)) if categories else self._columns
         self.length, self._frame_size = length, self.size
         self._measured = [
             key

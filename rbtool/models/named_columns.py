@@ -91,7 +91,7 @@ def _column_numbers(column: Any, name: str) -> Any:
         if values.dtype.kind == "U":  # A log's on and off are 1 and 0, and no category.
             flags = [_FLAGS.get(label_key(word)) for word in values.ravel().tolist()]
             if None not in flags:
-                return np.reshape(flags, values.shape)
+                return np.array(flags).reshape(values.shape)
     raise InputError(
         f"The column {name} holds something other than numbers, and is no category of the policy. "
         "Give numbers, with NaN for a gap, or flags such as on and off."

@@ -29,7 +29,7 @@ class OneHot(nn.Module):
         self.categories = [None if own is None else list(map(float, own)) for own in categories]
         self.is_category = np.array([own is not None for own in categories])
         cells = np.repeat(np.arange(len(categories)), [len(own or [1]) for own in categories])
-        codes = np.float32([code for own in categories for code in own or [1]])
+        codes = np.array([code for own in categories for code in own or [1]], np.float32)
         self.size = len(cells)
         buffers = {"cells": cells, "codes": codes, "is_flag": self.is_category[cells]}
         for name, values in buffers.items():

@@ -1,6 +1,7 @@
 """Turning the words and the time that a user gives a policy into the numbers that it acts on."""
 
 from collections.abc import Callable, Collection, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ class Vocabulary:
         return np.asarray(category.codes_at(positions)[indices].reshape(cells.shape))
 
     def _refusal(self, category: Category, word: str) -> InputError:
-        known = [category.labels[at] for at in np.flatnonzero(self.are_seen(category))]
+        known = list(compress(category.labels, self.are_seen(category)))
         fix = "policy.familiar(observation) says beforehand whether it can act."
         if not as_amounts(known):
             fix = nearest(word, known, fix)
@@ -111,7 +112,6 @@ def _position(category: Category, text: str) -> int:
     amounts = as_amounts([{"true": "1", "false": "0"}.get(text.lower(), text)])
     if position != NO_LABEL or not amounts:
         return position
-    numbers = [as_amounts([label]) for label in category.labels]
-    is_own_code = all(numbers) and np.array_equal(category.codes, np.float32(numbers).ravel())
-    is_code = is_own_code or not (any(numbers) or text.isalpha())
+    has_numbers = any(as_amounts([label]) for label in category.labels)
+    is_code = category.has_own_codes or not (has_numbers or text.isalpha())
     return int(category.positions(np.array(amounts))[0]) if is_code else NO_LABEL

@@ -8,7 +8,7 @@ import copy
 import logging
 import math
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import torch
@@ -128,8 +128,7 @@ def find_unseen_labels(
         return inherited or None
     counts = data.trained_summary.label_counts
     unseen = {
-        one.name: [one.labels[position] for position in np.flatnonzero(counts[one.name] == 0)]
-        for one in categories_of(names)
+        one.name: list(compress(one.labels, counts[one.name] == 0)) for one in categories_of(names)
     }
     if inherited is not None:
         unseen = {

@@ -159,10 +159,11 @@ def test_the_judge_reads_another_log_by_word(run, tmp_path, monkeypatch):
     other, page = plant(600, ["run", "idle"], seed=1), tmp_path / "page.html"
     schema = SCHEMA | {"categories": {"mode": ["run", "idle"]}, "inputs": "mode"}
     report = rbtool.evaluate(run, data=other, schema=schema, gamma=0.8, html=page)["estimate"]
-    print(json.dumps(report))
-    assert "mode = idle (replayed)" in page.read_text("utf-8") or "against mode" in page.read_text(
-        "utf-8"
-    )
+    assert report["simulator"]["inputs"][::5] == ["mode = clean", "hour_cos"]
+    assert report["effects"] == {"heat": {"temp": "up"}}
+    # The clone acts as the logged controller did, which it would not if the words were mixed up.
+    assert report["improvement"]["value"] == pytest.approx(0, abs=0.2)
+    assert "one label to another" in page.read_text("utf-8")
     with pytest.raises(InputError, match="'defrost' in 'mode', which the policy never saw"):
         rbtool.evaluate(run, data=plant(90, ["run", "defrost"]), schema=SCHEMA)
 
@@ -192,7 +193,7 @@ def test_the_model_based_agent_learns_what_each_word_needs(tmp_path):
     assert policy(frame)[:, 0] == pytest.approx(list(NEEDS.values()), abs=0.2)
 
 
-def test_auto_chooses_by_word(here):  # noqa: F811
+def test_auto_chooses_by_word(cli, here):  # noqa: F811
     random = np.random.default_rng(0)
     log = pd.DataFrame(
         {"obs": random.choice(list(NEEDS), 600), "action": random.integers(2, size=600)}
@@ -200,5 +201,5 @@ def test_auto_chooses_by_word(here):  # noqa: F811
     log["reward"], log["terminated"] = 1.0 * (log.action == (log.obs == "idle")), True
     log.to_csv("log.csv", index=False)
     learner = {"agent": "dqn", "updates": 100, "hidden_sizes": [8], "critic_lr": 0.05}
-    rbtool.train(*plan(learner=learner).split(), "data=log.csv", "out=run")
+    cli.ok(f"train {plan(learner=learner)} data=log.csv out=run")
     assert rbtool.load_policy("run")({"obs": list(NEEDS)}).tolist() == [0, 1, 0]

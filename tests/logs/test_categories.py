@@ -119,7 +119,7 @@ def test_ids_and_free_text_are_not_taken(tmp_path):
         ({"categories": {"mode": ["a", "A"]}}, "each label once"),
         (SEEN | {"reward": "mode"}, "Compare a category with a word"),
         (SEEN | {"limits": "mode < 2"}, "Compare it with a word"),
-        ({"inputs": "mode"}, "must be part of the `observation` too"),
+        ({"inputs": "mode"}, "unless it is in the `observation` too"),
     ],
 )
 def test_wrong_schemas_are_refused(tmp_path, schema, message):
