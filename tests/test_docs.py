@@ -17,7 +17,7 @@ README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {
     "brax.md": ["brax"],
-    "deploying.md": ["onnxscript", "onnxruntime"],
+    "deploying.md": ["pyarrow", "pandas", "onnxscript", "onnxruntime"],
     "exporting.md": ["onnxscript", "onnxruntime"],
     "interchange.md": ["torchrl"],
     "large-data.md": ["ale_py", "cv2", "zstandard"],
