@@ -20,7 +20,7 @@ class SimulatedFormula:
     """Computes rewards from [..., columns] states, action features, successors and pasts."""
 
     def __init__(self, text: str, steps: LoggedSteps) -> None:
-        self._steps, self._measurements = steps, steps.measurement_names
+        self._steps, self._measurements = steps, dict.fromkeys(steps.source_names)
         self._lowest = steps.reward.min().item()
         self._actions = {part.name: column for column, part in enumerate(steps.parts)}
         for name, column in list(self._actions.items()):  # Steps call such a part action.NAME.
@@ -58,17 +58,13 @@ class SimulatedFormula:
     def _columns_of(self, term: Term) -> range:
         """Return where a term's column lies in a state that is followed by an action's features."""
         if term.column in self._measurements:
-            column = self._measurements.index(term.column)
-            return range(column, column + 1)
-        width = self._steps.signature.actions.size
-        return range(len(self._measurements), len(self._measurements) + width)
+            return self._steps.columns_of(term.column)
+        start = len(self._steps.source_names)
+        return range(start, start + self._steps.signature.actions.size)
 
     def _read(self, term: Term, state: Tensor, action: Tensor) -> Array:
         if term.column in self._measurements:
-            column = self._measurements.index(term.column)
-            if words := getattr(self._steps, "categories", {}).get(term.column):
-                return term.of_codes(state[:, column].numpy(), words)
-            return term.pick(state[:, [column]].numpy())
+            return self._steps.read_term(term, state)
         column = self._actions[term.column]
         if not (labels := self._steps.parts[column].labels):
             return term.pick(self._steps.action_values(action)[:, [column]].numpy())

@@ -26,11 +26,12 @@ class SimulatedLimits:
     """Says which steps break each limit, as [..., limits] flags.
 
     With `margins`, which has a size for each measurement, a step also counts if it would break the
-    limit were one measurement off by so much.
+    limit were one measurement off by so much. A category is never off by a little.
     """
 
     def __init__(self, texts: Sequence[str], log: LoggedSteps) -> None:
-        self.texts, self._names = list(texts), log.measurement_names
+        self.texts, self._names = list(texts), log.source_names
+        self._categories = {one.name for one in log.categories}
         self._readers = [_reader(text, log) for text in texts]
         self.steps = steps = log.as_system(None)
         previous = steps.previous(torch.arange(len(steps)))
@@ -82,6 +83,7 @@ class SimulatedLimits:
         margins: Tensor | None,
     ) -> Tensor:
         sizes = {} if margins is None else dict(zip(self._names, margins.tolist(), strict=True))
+        sizes = {name: size for name, size in sizes.items() if name not in self._categories}
         rows, flags = state.shape[:-1].numel(), []
         for reader in self._readers:
             read = reader.read(state, action, successor, previous)

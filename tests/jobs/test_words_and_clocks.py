@@ -15,6 +15,7 @@ from rbtool.logs.schema import load_schema
 from rbtool.models.bootstrap import Folds
 from rbtool.models.identification import learn_simulator
 from rbtool.models.logged_steps import LoggedSteps
+from rbtool.models.simulated_limits import SimulatedLimits
 from rbtool.sources import open_source
 from tests.jobs.test_auto import here, plan  # noqa: F401
 
@@ -147,6 +148,10 @@ def test_the_simulator_keeps_to_logged_words_and_replays_the_clock(run):
     schema = load_schema(SCHEMA | {"effects": {"heat": {"mode = run": "up"}}})
     simulator = learn_simulator(steps, schema, folds, generator, 60, lambda done, total: None)
     assert simulator.structure.inputs == (5, 6)
+    assert simulator.steps.formula is not None
+    limits = SimulatedLimits(['mode != "idle"'], steps)
+    is_broken = limits.in_log(margins=torch.ones(7))[:, 0].numpy()
+    assert is_broken.tolist() == (plant()["mode"] == "idle")[steps.sequence].tolist()
     simulated = simulator.forecast(10).simulated
     assert (
         simulated[..., 1:5].flatten(0, 1).unique(dim=0).tolist() == torch.eye(4)[[2, 1, 0]].tolist()
