@@ -91,6 +91,7 @@ class LoggedSteps:
         signature: Says how the observations and actions are laid out.
         computes_reward: Whether a formula made the rewards from the observations or actions, so
             that a stray cell spoils the reward too.
+        reads_previous: Whether that formula has `prev.`, so that it also spoils the next reward.
     """
 
     purpose = "Learning a simulator"
@@ -103,6 +104,7 @@ class LoggedSteps:
         *,
         gamma: float,
         computes_reward: bool = False,
+        reads_previous: bool = False,
     ) -> None:
         self.signature, self.gamma = signature, gamma
         self._recorded = datasets[0].metadata
@@ -136,7 +138,7 @@ class LoggedSteps:
         self.measured = self._measured_fields()
         """The fields that hold measurements, the observed ones first, and how many each has."""
         self._stray_limits: dict[Key, _StrayLimits] = {}
-        self._is_spoiled = self._find_spoiled(computes_reward)
+        self._is_spoiled = self._find_spoiled(computes_reward, reads_previous)
 
         self.sequence = _sample_stretches(self.links, np.random.default_rng(0))
         """The rows that are used, in stretches of consecutive steps."""
@@ -388,7 +390,7 @@ class LoggedSteps:
         widths |= {key: self._columns[key][0].size for key in self.unobserved}
         return {key: width for key, width in widths.items() if 0 < width <= MOST_VALUES}
 
-    def _find_spoiled(self, computes_reward: bool) -> Array:
+    def _find_spoiled(self, computes_reward: bool, reads_previous: bool) -> Array:
         """Set the limits on stray cells, and return which steps to leave out for holding one."""
         has_successor = ~self._terminated & ~self._flags(MISSING)
         sample = np.sort(np.random.default_rng(0).permutation(self.count)[:_SAMPLED_ROWS])
@@ -406,6 +408,8 @@ class LoggedSteps:
                 if (has_strays := limits.rows_beyond(self._columns[field])).any():
                     self._stray_limits[field] = limits
                     is_spoiled |= has_strays & is_used
+        if reads_previous:
+            is_spoiled[self.next_rows(np.flatnonzero(is_spoiled))] = True
         if not computes_reward and 0 < is_spoiled.sum() < self.count:
             # A real disaster can throw an observation far out too, and its cost must count.
             low, high = np.quantile(self._rewards[~is_spoiled], [0.01, 0.99])

@@ -43,6 +43,7 @@ class JudgedSteps(LoggedSteps):
     Args:
         starts: Which states to value. By default, all of them if episodes are few and long.
         seed: The seed of the resamples, and of every fit to them.
+        about_reward: The flags of `LoggedSteps` that say what the reward is computed from.
     """
 
     purpose = "Judging"
@@ -55,9 +56,9 @@ class JudgedSteps(LoggedSteps):
         gamma: float,
         starts: Starts | None = None,
         seed: int = 0,
-        computes_reward: bool = False,
+        **about_reward: bool,
     ) -> None:
-        super().__init__(datasets, signature, gamma=gamma, computes_reward=computes_reward)
+        super().__init__(datasets, signature, gamma=gamma, **about_reward)
         self.seed = seed
         self._unobserved_scalings = [
             Scaling.of(self._measure(key, self.rows, False)) for key in self.unobserved
