@@ -88,7 +88,8 @@ class Limits:
     def _read(self, term: Term, steps: Steps) -> Array:
         key, place, labels, first_code, category = self._columns[term.column]
         rows = steps[("next", *key) if term.is_next else key]
-        values = rows.reshape(count_rows(steps), -1)[:, place].astype(np.float64)
+        values = rows.reshape(count_rows(steps), -1)[:, place]
+        values = _as_typed(values) if values.dtype == np.float32 else values.astype(np.float64)
         if labels:
             positions = category.positions(values) if category else values - first_code
             values = term.of_codes(positions, labels)
@@ -113,6 +114,14 @@ class Limits:
             cause = f"compares {name} with {shown(term.equals)}, which it never holds. {fix}"
         if cause:
             raise InputError(f"The schema's limit {shown(text)} {cause}")
+
+
+def _as_typed(values: Array) -> Array:
+    """Widen float32 to the seven digits that it holds, so that its 85.3 is not over 85.3."""
+    wide = values.astype(np.float64)
+    sizes = np.where(np.isfinite(wide) & (wide != 0), np.abs(wide), 1)
+    scale = 10 ** (6 - np.floor(np.log10(sizes))).clip(0)
+    return np.asarray(np.round(wide * scale) / scale)
 
 
 def _parse(text: str, header: Header) -> Formula:

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rbtool.data.action_parts import ActionLabels, labels_of
 from rbtool.data.spaces import (
     Space,
     describe_space,
@@ -20,6 +21,7 @@ from rbtool.data.spaces import (
 )
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
+from rbtool.logs.names import label_key
 
 
 class ActionColumns:
@@ -48,15 +50,28 @@ class ActionColumns:
         }
         return nest_value(self.space, leaves)
 
-    def read(self, actions: Any) -> Tensor:
+    def read(self, actions: Any, labels: ActionLabels | None = None) -> Tensor:
         """Check a user's action or batch, and return [B, width]. Amounts may pass their bounds."""
         with suppress(LookupError, TypeError, ValueError, RuntimeError):
-            parts = [_rows(leaf_value(actions, key), leaf) for key, leaf in self.leaves.items()]
+            parts = [
+                _rows(_numbered(leaf_value(actions, key), labels_of(labels, key)), leaf)
+                for key, leaf in self.leaves.items()
+            ]
             return torch.from_numpy(np.hstack(parts))
         raise InputError(
             f"{actions!r} is no action of {describe_space(self.space)}, nor a batch of them. Give "
             "the one that was applied, in finite numbers, or leave it out."
         )
+
+
+def _numbered(given: Any, labels: list[str] | None) -> Any:
+    """Return a choice's number for each of its labels, and any other values as they are."""
+    if not labels or isinstance(given, Tensor):
+        return given
+    numbers = {label_key(label): number for number, label in enumerate(labels)}
+    cells = np.asarray(given, object)
+    found = [numbers[label_key(one)] if isinstance(one, str) else one for one in cells.ravel()]
+    return np.reshape(found, cells.shape)
 
 
 def _rows(given: Any, leaf: Space) -> Array:

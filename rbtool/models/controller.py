@@ -193,13 +193,16 @@ class Controller:
         self._first_action = None
         self.familiar = given.as_given(outcome.familiar)
         if given.refusal:
+            if signature.past_actions:  # The caller gets no action, so the last one still stands.
+                for place in map(self._step.layout.places.get, ("action", "has_action")):
+                    self._memory[:, place] = memory[:, place]
             raise given.refusal
         return given.actions_as_given(signature.action_space, outcome.action)
 
     def restart(self, systems: Any) -> None:
         """Begin a new episode in some systems of a batch, given as flags or as their numbers."""
-        if self._memory is not None:
-            self._memory[torch.as_tensor(systems)] = 0
+        if self._memory is not None and (chosen := torch.as_tensor(systems)).numel():
+            self._memory[chosen] = 0
 
     def _recall(self, rows: int, last: Tensor | None) -> Tensor:
         """Return the memory of so many systems, with the last actions if there are any."""

@@ -117,7 +117,8 @@ class LoggedSteps:
         self.is_discrete = isinstance(signature.actions, DiscreteHead)
         """Whether the action is a single choice, which some methods need."""
         names = signature.action_names or self._recorded.action_names
-        self.parts = action_parts(signature.action_space, names, signature.action_labels)
+        labels = signature.action_labels or self._recorded.action_labels
+        self.parts = action_parts(signature.action_space, names, labels)
         """What each of the action's columns is."""
         self.places = _feature_places(signature.actions, self.parts)
         """Where each of those lies among `action_features`."""

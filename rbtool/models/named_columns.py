@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,13 +11,18 @@ import torch
 from torch import Tensor
 
 from rbtool.errors import InputError
-from rbtool.logs.names import FALSE_WORDS, TRUE_WORDS, label_key
+from rbtool.logs.names import EMPTY_WORDS, FALSE_WORDS, FAULT_WORDS, TRUE_WORDS, label_key
 from rbtool.wording import listed
 
 ComputeColumns: TypeAlias = Callable[[Collection[str], Callable[[str], Any]], Mapping[str, Any]]
 """Makes columns of numbers from given ones. It gets their names, and a function that reads one."""
 
-_FLAGS = dict.fromkeys(TRUE_WORDS, 1) | dict.fromkeys(FALSE_WORDS, 0)
+_NUMBER_OF_WORD = (
+    dict.fromkeys(TRUE_WORDS, 1.0)
+    | dict.fromkeys(FALSE_WORDS, 0.0)
+    | dict.fromkeys([*EMPTY_WORDS, *FAULT_WORDS], np.nan)
+)
+"""A log's flags, gaps and faults are read as they were in training."""
 
 
 def in_column_order(
@@ -83,16 +89,22 @@ def _labels(observation: Any, names: Sequence[str]) -> dict[str, list[Any]]:
 def _column_numbers(column: Any, name: str) -> Any:
     if isinstance(column, Tensor):
         return column
-    with suppress(ValueError):
+    with suppress(ValueError, TypeError):
         values = np.asarray(column)
         values = np.array(values.tolist()) if values.dtype.hasobject else values
         if values.dtype.kind in "biuf":
             return values
-        if values.dtype.kind == "U":  # A log's on and off are 1 and 0, and no category.
-            flags = [_FLAGS.get(label_key(word)) for word in values.ravel().tolist()]
-            if None not in flags:
-                return np.array(flags).reshape(values.shape)
+        cells = np.asarray(column, object)
+        return np.array([_cell_number(cell) for cell in cells.ravel()]).reshape(cells.shape)
     raise InputError(
         f"The column {name} holds something other than numbers, and is no category of the policy. "
         "Give numbers, with NaN for a gap, or flags such as on and off."
     )
+
+
+def _cell_number(cell: Any) -> float:
+    if isinstance(cell, Real):
+        return float(cell)
+    if (word := label_key("" if cell is None else str(cell))) not in _NUMBER_OF_WORD:
+        raise ValueError
+    return _NUMBER_OF_WORD[word]

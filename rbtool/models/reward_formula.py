@@ -67,6 +67,8 @@ class SimulatedFormula:
             return self._steps.read_term(term, state)
         column = self._actions[term.column]
         if not (labels := self._steps.parts[column].labels):
+            if term.equals is not None:
+                raise InputError(f"The action {term.column} has no labels to compare with a word.")
             return term.pick(self._steps.action_values(action)[:, [column]].numpy())
         return term.of_codes(action[:, self._steps.places[column]].argmax(dim=1).numpy(), labels)
 

@@ -299,9 +299,9 @@ class Signature:
 
     def read_actions(self, actions: Any) -> Tensor:
         """Check one action or a batch that a user says was applied, and return [B, values]."""
-        if self.action_names and subspaces(self.action_space) is None:
+        if self.action_names and subspaces(self.action_space) is None and not self.action_labels:
             actions = in_column_order(actions, self.action_names, "action")
-        return self.action_columns.read(actions).to(self.encoder.mean.device)
+        return self.action_columns.read(actions, self.action_labels).to(self.encoder.mean.device)
 
     def read_mask(self, mask: Any, rows: int) -> Tensor | None:
         """Check the action mask that a user passed beside so many observations."""

@@ -84,8 +84,9 @@ def find_task(
     names = data.summary.metadata.action_names if data else None
     names = [part.name for part in action_parts(actions, names, None)] if schema else []
     max_change: MaxChange | None = max_changes(schema, names, len(names)) if schema else None
-    if earlier is not None:  # A limit is never lifted just because a later run has no schema.
-        max_change = max_change or earlier.facts.get("max_change")
+    if earlier and (kept := earlier.facts.get("max_change")):
+        # A limit is never lifted just because a later run's schema leaves it out.
+        max_change = [new or old for new, old in zip(max_change or kept, kept, strict=True)]
     shapes = {key: leaf.shape or () for key, leaf in leaf_spaces(observations).items()}
     return Task(
         observation_space=observations,

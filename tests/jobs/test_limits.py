@@ -5,8 +5,12 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from gymnasium import spaces
 
 import rbtool
+from rbtool.models.logged_steps import LoggedSteps
+from rbtool.models.reward_formula import simulated_formula
+from rbtool.sources import open_source
 from rbtool.training.checkpoint import Checkpoint
 from tests.jobs.test_auto import here  # noqa: F401
 
@@ -151,3 +155,11 @@ def test_a_limit_holds_where_episodes_terminate_and_its_breaker_ranks_last(tmp_p
     table = [line.split() for line in printed.splitlines() if "temp <= 0.6  " in line]
     assert [(row[0], row[-1]) for row in table] == [("1", "kept"), ("2", "broken")], printed
     assert printed.index(str(careful)) < printed.index(str(free))
+
+
+def test_an_agent_reads_a_labelled_action_before_its_policy_has_the_labels(log):
+    dataset = open_source(log, SCHEMA)
+    observations = spaces.Box(-np.inf, np.inf, (2,))
+    signature = rbtool.Policy(observations, dataset.metadata.action_space, [1]).signature
+    steps = LoggedSteps([dataset], signature, gamma=0.9)
+    assert simulated_formula("next.temp / 10 + (fan != 'idle') * load", steps) is not None

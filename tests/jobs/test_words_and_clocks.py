@@ -208,3 +208,12 @@ def test_auto_chooses_by_word(cli, here):  # noqa: F811
     learner = {"agent": "dqn", "updates": 100, "hidden_sizes": [8], "critic_lr": 0.05}
     cli.ok(f"train {plan(learner=learner)} data=log.csv out=run")
     assert rbtool.load_policy("run")({"obs": list(NEEDS)}).tolist() == [0, 1, 0]
+
+
+def test_an_action_that_a_refusal_withheld_is_not_taken_as_applied(tmp_path):
+    schema = SCHEMA | {"action": {"heat": {"low": -2, "high": 2, "max_change": 0.01}}}
+    act = train(tmp_path / "run", "agent=bc", *TINY, schema=schema).policy.start(action=[2.0])
+    first = act(NOW)
+    with pytest.raises(InputError, match="never saw"):
+        act(NOW | {"mode": "defrost"})
+    assert first - act(NOW) == pytest.approx(0.01, abs=1e-4)

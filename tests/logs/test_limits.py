@@ -59,3 +59,9 @@ def test_a_limit_changes_no_step_and_is_written_out(tmp_path):
 def test_a_wrong_limit_is_refused_as_the_log_is_read(tmp_path, limit, message):
     with pytest.raises(InputError, match=message):
         open_source(csv(tmp_path, ROWS), SCHEMA | {"limits": [limit]})
+
+
+def test_a_signal_that_saturates_at_its_limit_does_not_break_it(tmp_path):
+    log = csv(tmp_path, ROWS.replace("86", "85.3").replace("90", "85.3"))
+    found = logged_limits(log, SCHEMA | {"limits": "temp <= 85.3"})
+    assert [list(problem.rows) for problem in found] in ([], [[]])

@@ -227,3 +227,21 @@ def test_a_mask_that_allows_nothing_is_unfamiliar():
     act = Policy(LINE, FOUR, [1], takes_mask=True).start()
     act([[0], [0]], [[0, 0, 1, 0], [0, 0, 0, 0]])
     assert act.familiar.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("dead", [None, "I/O Timeout", ""])
+def test_a_dead_sensors_cell_is_unfamiliar_as_a_nan_is(dead):
+    policy = random_policy(history=2, observation_names=["temp", "flow"])
+    act = policy.start()
+    act({"temp": [1.0, dead], "flow": [2.0, 2.0]})
+    assert act.familiar.tolist() == [True, False]
+    act.restart([])
+
+
+def test_an_applied_choice_may_be_given_by_its_label():
+    actions = spaces.Dict(pump=spaces.Discrete(2), heat=HEAT)
+    policy = random_policy(actions=actions, history=2, action_labels={"pump": ["idle", "run"]})
+    seen = features_seen(policy)
+    for pump in ("Run", 1, "idle"):
+        policy.start(action={"pump": pump, "heat": 60})([0.0, 0.0])
+    assert torch.equal(seen[0], seen[1]) and not torch.equal(seen[0], seen[2])
