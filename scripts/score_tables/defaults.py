@@ -15,7 +15,7 @@ from scripts.benchmarks.report import table
 from scripts.score_tables.runs import Runs
 from scripts.score_tables.tasks import TASKS
 
-AGENTS = ("cql", "calql", "iql", "td3_bc", "rebrac", "bc")
+AGENTS = ("cql", "calql", "iql", "td3_bc", "rebrac", "bc", "model_based")
 HEADER = ["Data", "Its figure", "Agent", "Seeds from 100", "Mean", "Lowest"]
 # The defaults were developed on lower seeds.
 FIRST_SEED = 100
@@ -50,7 +50,7 @@ def _trials(runs: Runs, datasets: Path) -> Iterator[tuple[Problem, str, int]]:
     yield Problem("The quickstart's", random_steps, cartpole.figure), "cql train.steps=6000", 5
     yield from ((cartpole, agent, 1) for agent in ("cql", "bc"))
     yield pendulum, "cql agent.hidden_sizes=[64,64] train.steps=3000", 3
-    yield from ((pendulum, agent, 1) for agent in (*AGENTS, "model_based"))
+    yield from ((pendulum, agent, 3) for agent in AGENTS)
 
     dmsd, hopper = (TASKS[name](runs, datasets, FIRST_SEED) for name in ("dmsd", "hopper_medium"))
     masses = Problem(
@@ -59,8 +59,7 @@ def _trials(runs: Runs, datasets: Path) -> Iterator[tuple[Problem, str, int]]:
         lambda policy: dmsd.score(dmsd.true_return(policy).mean),
         dmsd.score,
     )
-    yield from ((masses, agent, 1) for agent in AGENTS)
-    # Hopper's returns differ the most between seeds, so it gets the most.
+    yield from ((masses, agent, 3) for agent in AGENTS)
     hops = Problem("Hopper medium", lambda _: hopper.log, lambda one: hopper.true_return(one).mean)
     yield from ((hops, agent, 3) for agent in AGENTS)
 
