@@ -39,6 +39,8 @@ _BIASED_BY = {
 """The doubts under which an estimate may be biased. The others only make it less sure."""
 _MOST_EXTREME = 0.05
 _HOPELESS_SHARE = 0.7
+_FQE_MARGIN = 2
+"""By fitted Q evaluation, the low end of a gain must exceed so many times the fine."""
 _NO_TIME = "there was no time for it"
 
 
@@ -59,8 +61,7 @@ def standing(verdict: Verdict, overreach_fine: float) -> Standing:
     """
     improvement, steps = verdict.improvement, verdict.steps
     fine = overreach_fine * steps.reward.std().item() * steps.horizon * verdict.estimate.overreach
-    # The interval's own end would prefer a sure gain of nothing to a large one that is likely.
-    bound = (improvement.value + improvement.low) / 2 - fine
+    bound = _likely_gain(improvement.value, improvement.low) - fine
     for doubt in verdict.doubts:
         if doubt.kind in _BIASED_BY:
             return Standing(bound, _BIASED_BY[doubt.kind])
@@ -77,6 +78,11 @@ def standing(verdict: Verdict, overreach_fine: float) -> Standing:
     if not improvement.value > fine:
         return Standing(bound, "its gain comes from pressing on the log's limits")
     return Standing(bound)
+
+
+def _likely_gain(estimate: float, low: float) -> float:
+    # The interval's own end would prefer a sure gain of nothing to a large one that is likely.
+    return (estimate + low) / 2
 
 
 @dataclass
@@ -107,6 +113,12 @@ class CandidateRecord:
             self.improvement, self.bound, self.objection = None, None, "its estimate is not finite"
 
     @property
+    def fine(self) -> float:
+        """What was taken off its bound for overreaching."""
+        assert self.improvement is not None and self.bound is not None
+        return _likely_gain(self.improvement["value"], self.improvement["low"]) - self.bound
+
+    @property
     def rank(self) -> tuple[bool, float]:
         """A key that sorts the best first."""
         return bool(self.objection), math.inf if self.bound is None else -self.bound
@@ -116,8 +128,8 @@ class CandidateRecord:
         if self.objection or self.bound is None or self.improvement is None:
             return self.objection or _NO_TIME
         # Such critics flatter whatever was trained on their steps, and do not see far beyond those.
-        if self.method == "fqe" and self.improvement["low"] <= 0:
-            return "its gain is too small for fitted Q evaluation to show"
+        if self.method == "fqe" and self.improvement["low"] <= _FQE_MARGIN * self.fine:
+            return "its gain is too small for fitted Q evaluation to vouch for"
         return None if self.bound > (clone_bound or 0) else "its bound does not beat the clone's"
 
     def is_far_behind(self, leader: Self) -> bool:

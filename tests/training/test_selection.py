@@ -85,9 +85,12 @@ def test_untried_actions_count_only_within_the_logged_range_of_a_simulator(extre
     assert winner(extreme=extreme, clone=(0, -2), rival=(5, 4, "unsupported_actions")) == kept
 
 
-@pytest.mark.parametrize(("rival", "kept"), [((5, -1), "clone"), ((5, 1), "rival")])
-def test_by_fitted_q_evaluation_the_whole_interval_must_be_a_gain(rival, kept):
-    assert winner(method="fqe", clone=(0, -2), rival=rival) == kept
+@pytest.mark.parametrize(
+    ("rival", "overreach", "kept"),
+    [((5, -1), 0, "clone"), ((5, 1), 0, "rival"), ((24, 14), 0.005, "clone")],
+)
+def test_by_fitted_q_evaluation_the_whole_interval_must_beat_twice_the_fine(rival, overreach, kept):
+    assert winner(overreach, method="fqe", clone=(0, -2), rival=rival) == kept
 
 
 def test_a_dropped_candidate_wins_if_the_finalist_falls_behind_it():
