@@ -16,7 +16,7 @@ from scripts.proving_ground.system import Recording, System, record
 
 def dead_time(rng: Generator) -> System:
     """An action shows 3 to 10 steps later, through a noisy sensor."""
-    return _plant(
+    return draw_plant(
         rng, dead_time=int(rng.integers(3, 11)), sensor_noise=rng.uniform(0.02, 0.1), load=0.3
     )
 
@@ -25,7 +25,7 @@ def pi_controller(rng: Generator) -> System:
     """The controller's integrator is not logged. Half of the logs have no jitter."""
     jitter, integral = rng.choice([0, 0.2]), rng.uniform(0.005, 0.03)
     delay = int(rng.integers(0, 6))
-    return _plant(
+    return draw_plant(
         rng, integral=integral, jitter=jitter, dead_time=delay, sensor_noise=0.03, load=0.6
     )
 
@@ -33,7 +33,9 @@ def pi_controller(rng: Generator) -> System:
 def thermostat(rng: Generator) -> System:
     """The state of a thermostat is not logged. Half of the logs have no random switching."""
     jitter, delay = rng.choice([0, 0.2]), int(rng.integers(0, 4))
-    return _plant(rng, hysteresis=rng.uniform(0.4, 0.9), jitter=jitter, dead_time=delay, load=0.3)
+    return draw_plant(
+        rng, hysteresis=rng.uniform(0.4, 0.9), jitter=jitter, dead_time=delay, load=0.3
+    )
 
 
 def slow_hidden_cause(rng: Generator) -> System:
@@ -48,12 +50,12 @@ def fresh_hidden_cause(rng: Generator) -> System:
 
 def outside_inputs(rng: Generator) -> System:
     """The weather has a daily cycle, and the setpoint jumps. Both are logged."""
-    return _plant(rng, weather=rng.uniform(0.3, 0.7))
+    return draw_plant(rng, weather=rng.uniform(0.3, 0.7), has_setpoint=True)
 
 
 def rare_trip(rng: Generator) -> System:
     """The best reward lies beside a limit that the log crosses about ten times."""
-    plant = _plant(rng, bias=0)
+    plant = draw_plant(rng, bias=0)
     pole = 1 - plant.rate * (1 + plant.gain * plant.proportional)
     shocks = np.hypot(plant.process_noise, plant.rate * plant.gain * plant.jitter)
     limit = NormalDist().inv_cdf(1 - 14 / plant.rows) * shocks / np.sqrt(1 - pole**2)
@@ -63,12 +65,12 @@ def rare_trip(rng: Generator) -> System:
 def narrow_log(rng: Generator) -> System:
     """The log stays cold. In half of the systems, the heat that it never tried does harm."""
     boils_above = rng.choice([np.inf, -0.3])
-    return _plant(rng, bias=-0.7, proportional=0.15, jitter=0.05, boils_above=boils_above)
+    return draw_plant(rng, bias=-0.7, proportional=0.15, jitter=0.05, boils_above=boils_above)
 
 
 def drift(rng: Generator) -> System:
     """The heater's gain changes over the log. The truth is that of the log's last tenth."""
-    return _plant(rng, final_gain=rng.choice([0.6, 5]), dead_time=1)
+    return draw_plant(rng, final_gain=rng.choice([0.6, 5]), dead_time=1)
 
 
 def one_step(rng: Generator) -> System:
@@ -140,7 +142,7 @@ def _rows(rng: Generator) -> int:
     return round(5000 * 20 ** rng.random())
 
 
-def _plant(rng: Generator, **chosen: Any) -> Plant:
+def draw_plant(rng: Generator, **chosen: Any) -> Plant:
     """Return a plant under a sluggish controller that misses its setpoint."""
     unit = 10 ** rng.uniform(-1, 2)
     drawn = {
@@ -157,4 +159,4 @@ def _plant(rng: Generator, **chosen: Any) -> Plant:
 
 def _hidden_cause(rng: Generator, memory: float) -> Plant:
     reaction = rng.uniform(0.4, 0.8)
-    return _plant(rng, load=1.0, load_memory=memory, reaction=reaction, jitter=0.06, bias=0)
+    return draw_plant(rng, load=1.0, load_memory=memory, reaction=reaction, jitter=0.06, bias=0)

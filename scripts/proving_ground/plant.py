@@ -5,6 +5,7 @@ temperature in its own units, and heat from 0 to 100 or as a switch.
 """
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ class Plant(System):
     """The size of a disturbance that is not logged."""
     load_memory: float = 0.99
     weather: float = 0.0
-    """The size of a logged daily disturbance. With one, the setpoint is logged too, and jumps."""
+    """The size of a logged daily disturbance."""
+    has_setpoint: bool = False
+    """Whether the temperature to hold is logged, and jumps."""
 
     # The logged controller
     proportional: float
@@ -57,7 +60,8 @@ class Plant(System):
     action = "heat"
 
     def __post_init__(self) -> None:
-        self.columns = ("temp", "outside", "setpoint") if self.weather else ("temp",)
+        self._is_logged = [True, bool(self.weather), self.has_setpoint]
+        self.columns = tuple(compress(("temp", "outside", "setpoint"), self._is_logged))
         self.action_space = spaces.Discrete(2) if self.hysteresis else spaces.Box(0, 100, (1,))
         self.is_dated = self.trips_above == np.inf
         self.is_fair = self.jitter >= 0.1 and not self.reaction and self.final_gain is None
@@ -69,7 +73,7 @@ class Plant(System):
 
     def observe(self, state: State) -> np.ndarray:
         values = np.column_stack([state["reading"], self._outside(state), state["setpoint"]])
-        return self.origin + self.unit * values[:, : len(self.columns)]
+        return self.origin + self.unit * values[:, self._is_logged]
 
     def control(self, state: State, rng: np.random.Generator) -> np.ndarray:
         error = state["setpoint"] - state["reading"]
@@ -100,6 +104,7 @@ class Plant(System):
         state["load"] = _wander(state["load"], self.load_memory, self.load * noise[2])
         if self.weather:
             state["spell"] = _wander(state["spell"], 0.995, noise[3])
+        if self.has_setpoint:
             jumps = rng.random(len(action)) < _SETPOINT_JUMP_CHANCE
             fresh = rng.uniform(-0.8, 0.8, len(action))
             state["setpoint"] = np.where(jumps, fresh, state["setpoint"])
@@ -108,7 +113,7 @@ class Plant(System):
     def schema(self) -> dict[str, Any]:
         schema = super().schema()
         if self.is_dated:
-            target = "setpoint" if self.weather else f"({self.origin})"
+            target = "setpoint" if self.has_setpoint else f"({self.origin})"
             schema["reward"] = f"-abs(next.temp - {target})"
         if self.reaction and not self.load_memory:  # This hidden cause leaves no trace in the log.
             schema["effects"] = {"heat": {"temp": "up"}}
@@ -127,7 +132,7 @@ class Plant(System):
         return {f"gain {gain:g}, aim {aim:.2f}": self._rule(gain, aim) for gain, aim in choices}
 
     def _rule(self, gain: float, aim: float) -> Rule:
-        slopes = np.array([-gain, -1 / self.gain, gain + 1 / self.gain])[: len(self.columns)]
+        slopes = np.array([-gain, -1 / self.gain, gain + 1 / self.gain])[self._is_logged]
         weight = slopes / self.unit
         bias = (gain + 1 / self.gain) * aim - self.origin * weight.sum()
         signs = np.array([-1.0, 1.0] if self.hysteresis else [1.0])

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
+import rbtool
+
 GAMMA = 0.99
 _HORIZON = 700  # Later rewards count for under 0.1% of a value.
 _ROLLOUTS = 4000
@@ -103,6 +105,8 @@ class Recording:
         picked = world.choice(rows, _ROLLOUTS)
         state = {name: values[picked] for name, values in self.states.items()}
         returns, is_running = np.zeros(_ROLLOUTS), np.ones(_ROLLOUTS, bool)
+        if isinstance(actor, rbtool.Policy):
+            actor = self._taking_over(actor, picked) if starts == "all" else actor.start()
         for step in range(_HORIZON):
             if actor is None:
                 action = system.control(state, controller)
@@ -114,6 +118,21 @@ class Recording:
             if not is_running.any():
                 break
         return float(returns.mean())
+
+    def _taking_over(self, policy: rbtool.Policy, rows: np.ndarray) -> Actor:
+        """Start a policy at these rows. Like the judge, let it remember the steps before them."""
+        act, system = policy.start(), self.system
+        firsts = self.episode_starts[np.searchsorted(self.episode_starts, rows, "right") - 1]
+        observations = self.table[list(system.columns)].to_numpy()
+        actions = self.table[system.action].to_numpy().reshape(-1, *system.action_space.shape)
+
+        def before(steps: int) -> np.ndarray:
+            return np.maximum(rows - steps, firsts)
+
+        for steps in range((policy.history or policy.frame_stack or 1) - 1, 0, -1):
+            act(observations[before(steps)], applied=actions[before(steps + 1)])
+        last_logged = iter([actions[before(1)]])
+        return lambda observed: act(observed, applied=next(last_logged, None))
 
 
 def record(system: System, rng: np.random.Generator) -> Recording:

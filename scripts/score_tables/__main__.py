@@ -1,5 +1,5 @@
 """Run the named suites, or all of them, and print their tables. Each run takes one thread,
-except in the suite `auto`, where it takes two cores.
+except in the suites `auto` and `plants`, where it takes two cores.
 """
 
 import argparse
@@ -12,6 +12,8 @@ from scripts.benchmarks.report import hardware, table
 from scripts.score_tables import auto, suites
 from scripts.score_tables.defaults import defaults
 from scripts.score_tables.judging import judging
+from scripts.score_tables.plants import CASES
+from scripts.score_tables.plants.suite import plants
 from scripts.score_tables.ranking import ranking
 from scripts.score_tables.runs import Runs
 from scripts.score_tables.tasks import TASKS
@@ -19,8 +21,8 @@ from scripts.score_tables.tasks import TASKS
 SUITES = {
     one.__name__: one for one in (suites.online, suites.offline, suites.finetune, suites.hopper)
 }
-NAMES = [*SUITES, "defaults", "judging", "ranking", "auto"]
-TASKS_OF = {"ranking": TASKS, "auto": auto.TASKS}
+NAMES = [*SUITES, "defaults", "judging", "ranking", "auto", "plants"]
+TASKS_OF = {"ranking": TASKS, "auto": auto.TASKS, "plants": CASES}
 HEADER = ["Run", "Updates", "Data's return", "Seeds 0, 1, 2", "Mean", "d3rlpy, seed 0"]
 
 
@@ -31,7 +33,7 @@ def main() -> None:
         nargs="*",
         metavar="SUITE",
         help=f"{', '.join(NAMES)}; after ranking, any of its tasks: {', '.join(TASKS)}; "
-        f"after auto, any of {', '.join(auto.TASKS)}",
+        f"after auto, any of {', '.join(auto.TASKS)}; after plants, any of {', '.join(CASES)}",
     )
     parser.add_argument(
         "--datasets",
@@ -51,22 +53,25 @@ def main() -> None:
         type=int,
         help="ranking's seed: develop on seeds below 100, and report on others (default 0)",
     )
-    parser.add_argument("--seeds", type=int, nargs="+", help="auto's seeds (default 0 1 2)")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", help="the seeds of auto and plants (default 0 1 2)"
+    )
+    parser.add_argument("--cores", type=int, help="the cores for each of their runs (default 2)")
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="an override for auto's runs, whose results are then kept apart; repeatable",
+        help="an override for their runs, whose results are then kept apart; repeatable",
     )
     arguments = parser.parse_intermixed_args()
-    tasks = [name for name in arguments.suites if name in auto.TASKS]
+    tasks = [name for name in arguments.suites if name in auto.TASKS or name in CASES]
     names = [name for name in arguments.suites or NAMES if name not in tasks]
-    known = ", ".join([*NAMES, *auto.TASKS])
+    known = ", ".join([*NAMES, *auto.TASKS, *CASES])
     for name in names:
         if name not in NAMES:
             parser.error(f"there is no suite or task '{name}'; choose from {known}")
-        if name not in ("online", "hopper") and arguments.datasets is None:
+        if name not in ("online", "hopper", "auto", "plants") and arguments.datasets is None:
             parser.error(f"the suite '{name}' needs --datasets")
     for task in tasks:
         owners = [name for name in names if name in TASKS_OF]
@@ -77,8 +82,10 @@ def main() -> None:
         parser.error("the public tasks of the suite 'auto' need --datasets")
     if "ranking" not in names and arguments.seed is not None:
         parser.error("--seed is for the suite 'ranking'; name it too")
-    if "auto" not in names and (arguments.seeds or arguments.set):
-        parser.error("--seeds and --set are for the suite 'auto'; name it too")
+    if not {"auto", "plants"} & set(names) and (
+        arguments.seeds or arguments.set or arguments.cores
+    ):
+        parser.error("--seeds, --set and --cores are for the suites 'auto' and 'plants'; name one")
 
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -92,9 +99,11 @@ def main() -> None:
         print(f"\n{judging(runs, datasets)}")
     if "ranking" in names:
         print(f"\n{ranking(runs, datasets, tasks or list(TASKS), arguments.seed or 0)}")
+    options = arguments.seeds or suites.SEEDS, arguments.set, arguments.cores or 2
     if "auto" in names:
-        seeds = arguments.seeds or suites.SEEDS
-        print(f"\n{auto.auto(runs, datasets, tasks or list(auto.TASKS), seeds, arguments.set)}")
+        print(f"\n{auto.auto(runs, datasets, tasks or list(auto.TASKS), *options)}")
+    if "plants" in names:
+        print(f"\n{plants(runs, tasks or list(CASES), *options)}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ from scripts.benchmarks.report import table
 from scripts.score_tables import tasks
 from scripts.score_tables.runs import Runs
 
-CORES = 2
 RANDOM_STEPS = 50_000
 _SCORED_SEEDS = range(1_000_000, 1_000_050)  # These are far from those that collect the logs.
 HEADER = ["Data", "Budget", "Data's score", "Seeds", "Mean", "Lowest", "Kept", "Verdict", "Seconds"]
@@ -83,7 +82,12 @@ TASKS = {
 
 
 def auto(
-    runs: Runs, datasets: Path, names: Sequence[str], seeds: Sequence[int], keys: Sequence[str]
+    runs: Runs,
+    datasets: Path,
+    names: Sequence[str],
+    seeds: Sequence[int],
+    keys: Sequence[str],
+    cores: int,
 ) -> str:
     """Return a table of the tasks, and one with the true score of every candidate.
 
@@ -94,7 +98,7 @@ def auto(
     for name in names:
         results = {}
         for seed in seeds[: TASKS[name].most_seeds]:
-            trial = partial(_trial, runs, datasets, name, seed, keys)
+            trial = partial(_trial, runs, datasets, name, seed, keys, cores)
             results[seed] = json.loads(
                 runs.kept(shlex.join(["auto", name, str(seed), *keys]), trial)
             )
@@ -103,11 +107,13 @@ def auto(
     return f"{table(HEADER, rows)}\n\n{table(CANDIDATES_HEADER, candidates)}"
 
 
-def _trial(runs: Runs, datasets: Path, name: str, seed: int, keys: Sequence[str]) -> str:
+def _trial(
+    runs: Runs, datasets: Path, name: str, seed: int, keys: Sequence[str], cores: int
+) -> str:
     task = TASKS[name]
     log, run = task.open_log(runs, datasets, seed), Run(runs.folder / "auto" / f"{name}-{seed}")
     command = [
-        *("env", f"OMP_NUM_THREADS={CORES}", sys.executable, "-m", "rbtool", "train", "agent=auto"),
+        *("env", f"OMP_NUM_THREADS={cores}", sys.executable, "-m", "rbtool", "train", "agent=auto"),
         *(f"seed={seed}", f"train.budget={task.budget}", "train.eval_every=0", "overwrite=true"),
         *(*keys, "--data", log.path, "--out", run.path),
     ]

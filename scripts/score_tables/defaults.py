@@ -94,8 +94,9 @@ def _mean_return(env_id: str, policy: rbtool.Policy) -> float:
     envs = gymnasium.make_vec(env_id, EPISODES, vectorization_mode="sync")
     observations, _ = envs.reset(seed=1_000_000)  # Far from the seeds with which data is collected.
     returns, is_running = np.zeros(EPISODES), np.ones(EPISODES, bool)
+    act = policy.start()
     while is_running.any():
-        observations, rewards, terminated, truncated, _ = envs.step(policy(observations))
+        observations, rewards, terminated, truncated, _ = envs.step(act(observations))
         returns += rewards * is_running
         is_running &= ~(terminated | truncated)
     envs.close()

@@ -82,11 +82,11 @@ def _figures(truths: np.ndarray, estimates: list[dict], logged: float) -> dict[s
 def _truth(run: Path, env: str) -> float:
     import rbtool
 
-    policy, returns = rbtool.load_policy(run), np.zeros(EPISODES)
+    act, returns = rbtool.load_policy(run).start(), np.zeros(EPISODES)
     envs = gymnasium.make_vec(env, EPISODES, max_episode_steps=STEPS)
     observations, is_running = envs.reset(seed=1_000_000)[0], np.ones(EPISODES, bool)
     for step in range(STEPS):
-        observations, rewards, terminated, *_ = envs.step(policy(observations))
+        observations, rewards, terminated, *_ = envs.step(act(observations))
         returns += GAMMA**step * rewards * is_running
         is_running &= ~terminated
     return returns.mean()

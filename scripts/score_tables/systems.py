@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import gymnasium
 import numpy as np
 
+import rbtool
+
 Actor: TypeAlias = Callable[[np.ndarray], np.ndarray]
 """Gives [copies, actions] for [copies, observations], as an rbtool policy does."""
 
@@ -52,6 +54,8 @@ class TrueSystem(ABC):
 
     def run(self, actor: Actor, steps: int, gamma: float = 1.0) -> Outcome:
         """Let an actor control the copies that were just started, for at most so many steps."""
+        if isinstance(actor, rbtool.Policy):
+            actor = actor.start()
         returns, steps_taken = np.zeros(len(self.observations)), 0
         for step in range(steps):
             steps_taken += int(self.is_running.sum())
