@@ -106,7 +106,7 @@ class Recording:
         state = {name: values[picked] for name, values in self.states.items()}
         returns, is_running = np.zeros(_ROLLOUTS), np.ones(_ROLLOUTS, bool)
         if isinstance(actor, rbtool.Policy):
-            actor = self._taking_over(actor, picked) if starts == "all" else actor.start()
+            actor = self.taking_over(actor, picked) if starts == "all" else actor.start()
         for step in range(_HORIZON):
             if actor is None:
                 action = system.control(state, controller)
@@ -119,7 +119,7 @@ class Recording:
                 break
         return float(returns.mean())
 
-    def _taking_over(self, policy: rbtool.Policy, rows: np.ndarray) -> Actor:
+    def taking_over(self, policy: rbtool.Policy, rows: np.ndarray) -> Actor:
         """Start a policy at these rows. Like the judge, let it remember the steps before them."""
         act, system = policy.start(), self.system
         firsts = self.episode_starts[np.searchsorted(self.episode_starts, rows, "right") - 1]

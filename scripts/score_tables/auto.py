@@ -11,6 +11,7 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 import rbtool
 from rbtool.evaluation.rollouts import episode_returns
@@ -57,6 +58,30 @@ def _random(env_id: str, runs: Runs, datasets: Path, seed: int) -> ScoredLog:
     return ScoredLog(log, rbtool.inspect_buffer(log)["return"]["mean"], score)
 
 
+def _cartpole_positions(runs: Runs, datasets: Path, seed: int) -> ScoredLog:
+    """Return the log of random CartPole with only the cart's position and the pole's angle."""
+    whole, shown = _random("CartPole-v1", runs, datasets, seed), [0, 2]
+
+    def write(path: Path) -> None:
+        steps = rbtool.load_dataset(whole.path)[:]
+        np.savez(
+            path,
+            episode=steps["collector", "traj_ids"].numpy(),
+            observation=steps["observation"][:, shown].numpy(),
+            action=steps["action"].numpy(),
+            next_observation=steps["next", "observation"][:, shown].numpy(),
+            **{k: steps["next", k].numpy().ravel() for k in ("reward", "terminated", "truncated")},
+        )
+
+    def score(policy: rbtool.Policy) -> float:
+        with gymnasium.make("CartPole-v1") as env:
+            space = policy.observation_space
+            positions = gymnasium.wrappers.TransformObservation(env, lambda one: one[shown], space)
+            return float(episode_returns(policy, positions, _SCORED_SEEDS).mean())
+
+    return ScoredLog(runs.file(f"cartpole_positions-{seed}.npz", write), whole.own_score, score)
+
+
 def _neorl(name: str, label: str, budget: str) -> AutoTask:
     return AutoTask(f"NeoRL-2 {label}, normalised", budget, partial(_public, name, normalised=True))
 
@@ -73,6 +98,9 @@ TASKS = {
     "dmsd": _neorl("dmsd", "DMSD", "5min"),
     "safety_halfcheetah": _neorl("safety_halfcheetah", "SafetyHalfCheetah", "20min"),
     "cartpole": _random_steps("CartPole-v1", "3min"),
+    "cartpole_positions": AutoTask(
+        f"{RANDOM_STEPS:,} random steps of CartPole-v1, no velocities", "10min", _cartpole_positions
+    ),
     "inverted_pendulum": _random_steps("InvertedPendulum-v5", "3min"),
     "pendulum": _random_steps("Pendulum-v1", "3min"),
     "acrobot": _random_steps("Acrobot-v1", "5min"),

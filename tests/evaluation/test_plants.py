@@ -1,242 +1,173 @@
-"""Verdicts on a small plant with a memory, outside inputs, a drift or a trip, beside the truth."""
+"""The truth of the suite `plants` can be trusted: its systems, its files and its references."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
-import pandas as pd
 import pytest
-import torch
-from gymnasium import spaces
-from pytest import approx
 
 import rbtool
-from rbtool.evaluation.judge.support import Support
-from rbtool.models.policy_file import save_policy
-from tests.jobs.support import SMALL
 
-hasty = pytest.mark.usefixtures("hasty_judging")
-accurate = pytest.mark.usefixtures("each_effort")
-GAMMA, ROWS = 0.9, 4000
-SCHEMA = {
-    "observation": ["temp"],
-    "action": {"heat": {"low": -1, "high": 1}},
-    "reward": "-abs(next.temp)",
+pytest.importorskip("pandas")
+pytest.importorskip("pyarrow")
+
+from scripts.score_tables import auto
+from scripts.score_tables.plants import (
+    CASES,
+    dead_time,
+    heater_lab,
+    industrial_benchmark,
+    sepsis,
+    suite,
+    switch_and_setpoint,
+)
+from scripts.score_tables.plants.case import LOGGING, tuned
+from scripts.score_tables.runs import Runs
+
+PACKAGES = {
+    "tclab": "tclab",
+    "industrial_benchmark": "industrial_benchmark_python",
+    "icu_sepsis": "icu_sepsis",
 }
 
 
-def run(copies, steps, control=None, switch=0, delay=0, integral=0.0, load=0.0, reaction=0.0):
-    """Returns [steps, columns, copies] of temp, load and heat. `control` takes over at `switch`."""
-    random, rows = np.random.default_rng(copies), []
-    temp, memory, cold = np.zeros((3, copies))
-    pipe, last = [temp] * delay, temp
-    for step in range(steps):
-        memory = memory - integral * temp
-        heat = memory - 0.1 * temp + 0.1 + reaction * cold + random.normal(0, 0.3, copies)
-        heat = (control(temp, last) if control and step >= switch else heat).clip(-1, 1)
-        rows.append((temp, cold, heat))
-        pipe.append(heat)
-        last, temp = temp, 0.8 * temp + 0.3 * (pipe.pop(0) - cold) + random.normal(0, 0.03, copies)
-        cold = 0.95 * cold + random.normal(0, 0.31 * load, copies)
-    return np.array(rows)
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    for module in (dead_time, switch_and_setpoint, heater_lab):
+        monkeypatch.setattr(module, "ROWS", 300)
+        monkeypatch.setattr(module, "STEPS", 300)
+    monkeypatch.setattr(industrial_benchmark, "STEPS", 100)
+    monkeypatch.setattr(industrial_benchmark, "RUNS", 2)
+    monkeypatch.setattr(industrial_benchmark, "LOGGED_RUNS", 2)
+    monkeypatch.setattr(sepsis, "PATIENTS", 300)
 
 
-def log_of(**plant):
-    return pd.DataFrame(run(1, ROWS, **plant)[..., 0], columns=["temp", "cold", "heat"])
+def case_of(name):
+    if name in PACKAGES and not find_spec(PACKAGES[name]):
+        pytest.skip("needs the plants extra")
+    return CASES[name](seed=0)
 
 
-def true_value(control, **plant):
-    temps = run(3000, 200, control, switch=120, **plant)[121:, 0]
-    return -(GAMMA ** np.arange(len(temps))) @ np.abs(temps).mean(axis=1)
+def logged_steps(case, folder):
+    return rbtool.load_dataset(*case.write(folder))[:]
 
 
-def controller(path, *gains):
-    """Saves tanh(gains @ temps), where several gains read a stack with the oldest first."""
-    stack = len(gains) if len(gains) > 1 else None
-    space = spaces.Box(-np.inf, np.inf, (stack, 1) if stack else (1,))
-    policy = rbtool.Policy(space, spaces.Box(-1, 1, (1,)), [1])
-    policy.load_layers(
-        [(torch.tensor([gains]), torch.tensor([20.0])), (torch.ones(1, 1), torch.tensor([-20.0]))]
+def test_tuning_finds_a_peak_and_stops_on_an_endless_slope():
+    found = tuned(lambda x, y: -1 - np.log(x / 7) ** 2 - y, {"x": 1, "y": 1})
+    assert found["x"] == pytest.approx(7, rel=0.08)
+    assert 0 < found["y"] < 1e-3
+
+
+def test_the_smith_predictor_acts_as_if_there_were_no_dead_time():
+    def temperatures(delay):
+        calm = {"load": 0, "process_noise": 0, "sensor_noise": 0, "dead_time": delay}
+        plant, rng = replace(case_of("dead_time").plant, **calm), np.random.default_rng(0)
+        act, state = dead_time.SmithPredictor(plant, 3, 0.3, 1), plant.reset(rng)
+        for _ in range(100):
+            state["setpoint"] = np.array([0.5])
+            plant.step(state, act(plant.observe(state)), rng)
+            yield state["temp"].item()
+
+    late, prompt = list(temperatures(7)), list(temperatures(0))
+    assert late == pytest.approx([0] * 7 + prompt[:-7])
+    assert late[-1] == pytest.approx(0.5, abs=1e-3)
+
+
+def test_the_reference_gains_far_more_than_dropping_the_jitter():
+    figures = suite.known_figures(case_of("dead_time"))
+    assert figures["reference"]["gain"] > 5 * figures["reference"]["noise"]
+    assert 0 < figures["log without jitter"]["share"] < 0.25
+
+
+def test_the_best_policy_without_the_limit_breaks_it():
+    log, reference, free = suite.known_figures(case_of("switch_and_setpoint")).values()
+    assert log["score"] < reference["score"] < free["score"]
+    assert reference["breaks"] <= log["breaks"] < 0.1
+    assert free["breaks"] > 0.9
+
+
+def test_the_historians_file_reads_as_the_steps_that_were_simulated(tmp_path):
+    case = case_of("tclab")
+    steps, rows = logged_steps(case, tmp_path), case._steps(None, LOGGING, runs=1)
+    rows = np.vstack([next(rows) for _ in range(300)])
+    assert (tmp_path / "historian.csv").read_text().count("\n") < 0.6 * rows.size
+    assert np.allclose(np.hstack([steps["observation"], steps["action"]]), rows[:-1], atol=0.006)
+
+
+def test_the_lab_settles_where_its_heat_balance_says():
+    rows = case_of("tclab")._steps(lambda observations: np.array([[50.0, 0.0]]), LOGGING, runs=1)
+    last = [next(rows) for _ in range(200)][-1]
+    # The heaters pass a fifth as much to each other as to the room, which is at 21 degrees.
+    rise = 20 * 200 * 50 / 5720 * np.array([6, 1]) / 7
+    assert last[0, :2] == pytest.approx(21 + rise - 0.16, abs=0.3)
+
+
+def test_the_benchmarks_log_has_the_packages_own_rewards(tmp_path, monkeypatch):
+    case = case_of("industrial_benchmark")
+    from industrial_benchmark_python.IDS import IDS
+
+    rewards, update = [], IDS.updateCost
+    monkeypatch.setattr(
+        IDS, "updateCost", lambda self: (update(self), rewards.append(self.state["reward"]))
     )
-    save_policy(policy, path, {"observation_names": ["temp"], "frame_stack": stack})
-    return path
+    logged = logged_steps(case, tmp_path)["next", "reward"].reshape(2, 100)
+    assert np.allclose(logged, np.reshape(rewards, (-1, 2))[1:-1].T, atol=0.01)
+    assert not hasattr(np, "float")
 
 
-def judge(policies, log, method=None, **schema):
-    report = rbtool.evaluate(policies, data=log, schema=SCHEMA | schema, gamma=GAMMA, method=method)
-    return [one["estimate"] for one in report["runs"]] if "runs" in report else report["estimate"]
+def test_the_benchmark_gives_each_actor_the_same_disturbances():
+    case, hold = case_of("industrial_benchmark"), industrial_benchmark.holding(30, 60, 70)
+    rows = case._rows(hold, LOGGING, runs=1, steps=25)
+    assert rows[0, -1, :4] == pytest.approx([70, 30, 60, 70])
+    assert np.array_equal(rows, case._rows(hold, LOGGING, runs=1, steps=25))
 
 
-def holds(interval, truth):
-    return interval["low"] <= truth <= interval["high"]
+@pytest.mark.slow
+def test_sepsis_has_its_published_survival_rates(tmp_path):
+    case = case_of("icu_sepsis")
+    best = case.survival(np.eye(25)[case.best_treatments])
+    rates = case.survival(np.full((713, 25), 1 / 25)), case.logged.scores.mean(), best
+    assert rates == pytest.approx([0.78, 0.78, 0.88], abs=0.0051)
+    simulated = case.figures(case.reference)
+    assert simulated["score"] == pytest.approx(best, abs=simulated["noise"])
+
+    steps = logged_steps(case, tmp_path)["next"]
+    assert steps["terminated"].sum() == 300
+    assert steps["reward"].sum() / 300 == pytest.approx(0.78, abs=0.07)
 
 
-@accurate
-def test_a_gain_that_dead_time_makes_ring_is_not_called_better(tmp_path):
-    plant, gains = {"delay": 5, "load": 0.15}, (-0.4, -2.0)
-    mild, stiff = judge([controller(tmp_path / str(k), k) for k in gains], log_of(**plant))
-    assert (mild["verdict"], mild["simulator"]["reward"]) == ("better", "formula")
-    assert holds(mild, true_value(lambda temp, _: np.tanh(-0.4 * temp), **plant))
-    assert stiff["verdict"] != "better" and mild["simulator"]["memory"] >= 6
-    assert mild["learned"] == ["More heat raises temp within 6 steps."]
+@pytest.mark.parametrize(
+    ("gain", "breaks", "wrong"), [(1, 0.01, "worse"), (-1, 0.01, "better"), (1, 0.03, "better")]
+)
+def test_a_verdict_contradicts_the_true_gain_or_the_limit(gain, breaks, wrong):
+    is_wrong = partial(
+        suite.contradicts, judged={"gain": gain, "breaks": breaks}, log={"breaks": 0.02}
+    )
+    assert list(filter(is_wrong, ("better", "worse", "cannot tell"))) == [wrong]
 
 
-@hasty
-def test_a_method_without_a_memory_gives_no_verdict_on_dead_time(tmp_path):
-    estimate = judge(controller(tmp_path / "p", -0.4), log_of(delay=5), method="fqe")
-    assert "needs_memory" in estimate["warning_kinds"]
+@pytest.mark.slow
+def test_cartpole_is_logged_without_its_velocities(tmp_path, monkeypatch):
+    monkeypatch.setattr(auto, "RANDOM_STEPS", 200)
+    whole, hidden = (
+        auto.TASKS[name].open_log(Runs(tmp_path), tmp_path, 0)
+        for name in ("cartpole", "cartpole_positions")
+    )
+    full, positions = (rbtool.load_dataset(log.path)[:] for log in (whole, hidden))
+    assert np.array_equal(positions["observation"], full["observation"][:, [0, 2]])
+    assert np.array_equal(positions["next", "terminated"], full["next", "terminated"])
+    keys = "agent=bc", "agent.history=2", "train.steps=1"
+    assert 8 < hidden.score(rbtool.train(*keys, data=hidden.path, out=tmp_path / "bc").policy) < 100
 
 
-@accurate
-def test_a_controllers_integrator_is_corrected_for(tmp_path):
-    plant = {"integral": 0.05, "load": 0.4}
-    estimate = judge(controller(tmp_path / "p", -1.5), log_of(**plant))
-    assert estimate["simulator"]["controller_memory"] and estimate["verdict"] == "better"
-    assert holds(estimate, true_value(lambda temp, _: np.tanh(-1.5 * temp), **plant))
-    assert holds(estimate["data_value"], true_value(None, **plant))
-    assert estimate["sentence"].endswith(estimate["condition"])
-
-
-@accurate
-@pytest.mark.parametrize("schema", [{"inputs": ["cold"]}, {"observation": ["cold", "temp"]}])
-def test_a_logged_cause_that_the_policy_does_not_observe_is_corrected_for(schema, tmp_path):
-    plant = {"load": 0.4, "reaction": 0.7}
-    estimate = judge(controller(tmp_path / "p", -1.0), log_of(**plant), **schema)
-    assert estimate["simulator"]["inputs"] == ["cold"] and not estimate["warnings"]
-    assert holds(estimate, true_value(lambda temp, _: np.tanh(-temp), **plant))
-
-
-@hasty
-def test_an_input_that_the_actions_move_gives_no_verdict(tmp_path):
-    estimate = judge(controller(tmp_path / "p", -1.0), log_of(), inputs=["temp"])
-    assert "contradicted_inputs" in estimate["warning_kinds"]
-
-
-@hasty
-def test_inputs_that_are_added_for_judging_leave_the_held_out_steps_as_they_were(tmp_path):
-    log, keys = log_of(load=0.4), ["train.steps=2", "train.holdout=0.2"]
-    trained = rbtool.train(*SMALL.split(), *keys, data=log, schema=SCHEMA, out=tmp_path / "r")
-    report = rbtool.evaluate(trained, data=log, schema=SCHEMA | {"inputs": ["cold"]}, gamma=0.5)
-    assert (report["part"], report["estimate"]["simulator"]["inputs"]) == ("holdout", ["cold"])
-
-
-@accurate
-def test_a_policy_with_a_stack_of_frames_is_simulated(tmp_path):
-    estimate = judge(controller(tmp_path / "p", -2.0, 0.5), log_of())
-    truth = true_value(lambda temp, last: np.tanh(0.5 * temp - 2 * last))
-    assert estimate["method"] == "model" and estimate["value"] == approx(truth, rel=0.1)
-
-
-@accurate
-def test_the_risk_of_a_rare_trip_is_reported(tmp_path):
-    random, temp, rows = np.random.default_rng(0), 0.0, []
-    for _ in range(ROWS):
-        heat = random.uniform(-1, 1)
-        moved = 0.5 * temp + 0.3 * heat + random.normal(0, 0.05)
-        rows.append((temp, heat, 1 + temp, moved > 0.48))
-        temp = 0.0 if moved > 0.48 else moved
-    log = pd.DataFrame(rows, columns=["temp", "heat", "reward", "terminated"])
-    files = [controller(tmp_path / str(gain), gain) for gain in (-1.0, 8.0)]
-    calm, bold = (one["risk"] for one in judge(files, log, reward="reward"))
-    lengths = np.diff(np.flatnonzero(log["terminated"]), prepend=-1)
-    assert calm["data"]["termination"] == approx((lengths <= calm["steps"]).mean(), abs=0.1)
-    assert calm["policy"]["termination"] < 0.01 and bold["policy"]["termination"] > 0.4
-    assert calm["policy"]["worst_tenth"] > 9 and bold["policy"]["worst_tenth"] < 5
-
-
-@hasty
-def test_data_that_rbtool_collected_has_no_condition(cli):
-    cli.ok("collect env=pendulum collector.total_frames=600 out=d")
-    cli.ok(f"train data=d {SMALL} train.steps=2 out=r")
-    assert cli.json("evaluate r --data d --gamma 0.5")["estimate"]["condition"] is None
-
-
-@accurate
-def test_a_weak_lasting_cause_under_much_jitter_gives_no_verdict(tmp_path):
-    estimate = judge(controller(tmp_path / "p", -1.0), log_of(load=0.4, reaction=0.6))
-    assert estimate["warning_kinds"] == ["unobserved_cause"]
-
-
-@hasty
-def test_a_constant_column_does_no_harm(tmp_path):
-    schema = {"observation": ["temp", "cold"], "reward": "reward"}
-    log = log_of().assign(reward=lambda log: -log["temp"].abs())
-    estimate = judge(controller(tmp_path / "p", -1.0), log, method="model", **schema)
-    assert estimate["low"] < estimate["value"] < estimate["high"]
-
-
-@hasty
-def test_the_logs_unfinished_last_episode_does_not_set_the_length_of_a_run(tmp_path):
-    log = log_of().assign(terminated=np.arange(ROWS) % 21 == 6, reward=1.0)
-    risk = judge(controller(tmp_path / "p", -1.0), log, reward="reward")["risk"]
-    assert (risk["steps"], risk["data"]["termination"]) == (21, 1.0)
-
-
-@accurate
-@pytest.mark.parametrize(("hazard", "longest"), [(0.1, 20), (0.5, 1000)])
-def test_episodes_that_terminate_or_are_cut_off_give_the_datas_value(hazard, longest, tmp_path):
-    random, ends = np.random.default_rng(0), []
-    while len(ends) < ROWS:
-        cut, end = random.integers(2, longest), random.geometric(hazard)
-        ends += [""] * (min(cut, end) - 1) + ["terminated" if end <= cut else "truncated"]
-    log = log_of().assign(reward=random.normal(1, 1, ROWS))
-    for name in ("terminated", "truncated"):
-        log[name] = np.array(ends[:ROWS]) == name
-    estimate = judge(controller(tmp_path / "p", -1.0), log, reward="reward")
-    risk, truth = estimate["risk"], 1 / (1 - GAMMA * (1 - hazard))
-    assert estimate["data_value"]["value"] == approx(truth, rel=0.08)
-    assert risk["data"]["termination"] == approx(1 - (1 - hazard) ** risk["steps"], abs=0.05)
-
-
-@hasty
-def test_unlike_machines_in_one_log_give_no_verdict(tmp_path):
-    log = log_of().assign(episode=np.arange(ROWS) // 400)
-    alike = judge(controller(tmp_path / "p", -1.0), log)
-    log["temp"] *= 1 + log["episode"]
-    unlike = judge(tmp_path / "p", log)
-    assert "mixed_systems" in set(unlike["warning_kinds"]) - set(alike["warning_kinds"])
-    assert not unlike["simulator"]["drifts"]
-
-
-@hasty
-def test_episodes_that_end_before_an_action_shows_give_no_verdict(tmp_path):
-    log = pd.DataFrame(run(600, 40, delay=8)[-6:].transpose(2, 0, 1).reshape(-1, 3))
-    log = log.set_axis(["temp", "cold", "heat"], axis=1).assign(episode=log.index // 6)
-    assert "short_episodes" in judge(controller(tmp_path / "p", -1.0), log)["warning_kinds"]
-
-
-@hasty
-@pytest.mark.parametrize(("reward", "inputs"), [("next.temp", ["cold"]), ("next.temp - cold", [])])
-def test_a_slow_column_is_taken_for_an_input_only_if_it_costs_nothing(reward, inputs, tmp_path):
-    schema = {"observation": ["temp", "cold"], "reward": reward}
-    estimate = judge(controller(tmp_path / "p", -1.0), log_of(load=0.4), "model", **schema)
-    assert estimate["simulator"]["inputs"] == inputs
-
-
-def test_actuators_that_were_always_moved_together_were_never_tried_apart():
-    generator = torch.Generator().manual_seed(0)
-    states, noise = torch.randn(2, 1000, 2, generator=generator)
-    actions = 0.3 * noise[:, :1] + 0.02 * noise
-    support = Support(states, actions, generator, amounts=slice(None))
-    together, apart = (torch.tensor([0.15, air]).expand(1000, 2) for air in (0.15, -0.05))
-    assert (
-        support.untried_share(states, together),
-        support.untried_share(states, apart),
-    ) == approx((0, 1), abs=0.1)
-
-
-@accurate
-def test_a_pid_controller_that_often_saturates_is_known_to_follow_from_its_past(tmp_path):
-    random, temp, last, total, rows = np.random.default_rng(0), 0.0, 0.0, 0.0, []
-    for _ in range(ROWS):
-        total += temp
-        heat = np.clip(-0.3 * total - 2 * temp - (temp - last), -1, 1)
-        rows.append((temp, heat))
-        last, temp = temp, 0.8 * temp + 0.3 * heat + random.normal(0, 0.3)
-    log = pd.DataFrame(rows, columns=["temp", "heat"])
-    estimate = judge(controller(tmp_path / "p", -1.0), log, "model")
-    assert "for a given past" in " ".join(estimate["warnings"])
-
-
-def test_a_linear_system_is_not_trusted_beyond_the_logged_range_of_an_action():
-    generator = torch.Generator().manual_seed(0)
-    states, actions = torch.rand(2, 1000, 1, generator=generator) * 2 - 1
-    support = Support(states, actions, generator, amounts=slice(None))
-    assert support.untried_share(states, torch.full((1000, 1), 1.3), is_linear=True) > 0.9
+@pytest.mark.slow
+def test_an_export_with_a_memory_scores_as_its_policy_does(tmp_path):
+    pytest.importorskip("onnxruntime")
+    keys = ["agent.history=2", "train.budget=1s"]
+    printed = suite.plants(Runs(tmp_path), ["switch_and_setpoint"], [0], keys, cores=1)
+    result = json.loads(next(tmp_path.glob("*.txt")).read_text())
+    assert result["export"] == pytest.approx(result["truths"][result["winner"]], abs=1e-3)
+    assert result["export"]["history"] == 2
+    assert "| 2 | clone | cannot tell | no |" in printed

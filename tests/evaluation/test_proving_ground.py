@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+from gymnasium import spaces
 
 import rbtool
 
@@ -50,6 +52,21 @@ def test_true_values_match_those_worked_out_by_hand():
     holding = as_policy(plant, plant.rules()["gain 0.6, aim 0.00"])
     assert holding(np.array([[50.0]])).item() == pytest.approx(50 + 50 * np.tanh(0.6))
     assert recording.true_value(holding, "episodes") == pytest.approx(0, abs=0.01)
+
+
+def test_a_policy_takes_over_with_the_logged_steps_in_its_memory():
+    recording = families.draw("dead_time", seed=0)
+    temps, heats = (recording.table[[name]].to_numpy() for name in ("temp", "heat"))
+    readings = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+    torch.manual_seed(0)
+    policy = rbtool.Policy(readings, recording.system.action_space, [8], history=3)
+    policy.load_layers([(torch.randn_like(one.weight) / 300, one.bias) for one in policy.layers])
+
+    along = policy.start(action=heats[0])
+    expected = [along(temps[row], applied=heats[max(row - 1, 0)]) for row in range(20)]
+    rows = np.array([0, 1, 19])
+    assert np.allclose(recording.taking_over(policy, rows)(temps[rows]), np.take(expected, rows, 0))
+    assert not np.allclose(policy.start()(temps[19]), expected[19])
 
 
 def test_scores_count_false_and_true_verdicts():

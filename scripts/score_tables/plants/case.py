@@ -56,6 +56,10 @@ class Case(ABC):
     def reference_actor(self) -> Actor:
         """Return a good controller that was designed with knowledge of the true system."""
 
+    def baselines(self) -> dict[str, Outcome]:
+        """Return the outcomes of any other controllers that help to read a score, by name."""
+        return {}
+
     @cached_property
     def logged(self) -> Outcome:
         return self.run(None)

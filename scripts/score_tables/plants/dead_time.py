@@ -4,6 +4,7 @@ Its setpoint jumps about every 100 steps, a load that is not logged drifts, and 
 A score is the mean reward of a step, which is minus the reading's distance from the setpoint.
 """
 
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +64,11 @@ class DeadTime(Case):
 
     def reference_actor(self) -> Actor:
         return SmithPredictor(self.plant, **self.reference_settings)
+
+    def baselines(self) -> dict[str, Outcome]:
+        steady = copy(self)
+        steady.recording, steady.plant = self.recording, replace(self.plant, jitter=0)
+        return {"log without jitter": steady.run(None)}
 
 
 class SmithPredictor:

@@ -39,6 +39,10 @@ def plants(
             result = json.loads(runs.kept(shlex.join(["plants", name, str(seed), *keys]), trial))
             rows.append([name, str(seed), *_trial_cells(result)])
             candidates += [
+                [name, str(seed), f"({whose})", *cells(one), "", ""]
+                for whose, one in result["known"].items()
+            ]
+            candidates += [
                 [name, str(seed), *_candidate_cells(one, result["truths"].get(one["name"]))]
                 for one in result["candidates"]
             ]
@@ -60,11 +64,13 @@ def _trial(runs: Runs, name: str, seed: int, keys: Sequence[str], cores: int) ->
 
     scored = {"export": case.score(file), "truths": score_candidates(case, run.path)}
     selection = json.loads(run.selection_file.read_text())
-    return json.dumps(selection | known_figures(case) | scored | {"seconds": seconds})
+    return json.dumps(selection | scored | {"known": known_figures(case), "seconds": seconds})
 
 
 def known_figures(case: Case) -> dict[str, dict[str, Any]]:
-    return {"log": case.figures(case.logged), "reference": case.figures(case.reference)}
+    """Return the figures of the controllers that rbtool did not train."""
+    outcomes = {"log": case.logged, "reference": case.reference, **case.baselines()}
+    return {name: case.figures(outcome) for name, outcome in outcomes.items()}
 
 
 def score_candidates(case: Case, path: Path) -> dict[str, dict[str, Any]]:
@@ -99,16 +105,18 @@ def _breaks(figures: Mapping[str, Any]) -> str:
 
 
 def _trial_cells(result: Mapping[str, Any]) -> list[str]:
-    log, verdict, winner, judged = (result[k] for k in ("log", "verdict", "winner", "verdict_of"))
+    known, verdict, winner, judged = (
+        result[k] for k in ("known", "verdict", "winner", "verdict_of")
+    )
     is_of_winner = judged in (None, winner)
     truth = result["export"] if is_of_winner else result["truths"][judged]
     return [
-        *(f"{result[whose]['score']:.4g}" for whose in ("log", "reference")),
-        _breaks(log),
+        *(f"{known[whose]['score']:.4g}" for whose in ("log", "reference")),
+        _breaks(known["log"]),
         *cells(result["export"]),
         winner,
         verdict if is_of_winner else f"{verdict} of {judged}",
-        "yes" if contradicts(verdict, truth, log) else "no",
+        "yes" if contradicts(verdict, truth, known["log"]) else "no",
         f"{result['seconds']:,.0f}",
     ]
 
