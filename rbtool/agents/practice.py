@@ -29,6 +29,8 @@ _FREE_DOUBT = 0.99
 _LEAST_DOUBT = 1e-3
 _MOST_EXCESS = 10
 _OUTSIDE_COST, _OVERREACH_COST, _ANCHOR = 2.5, 10, 5
+_OWN_FAULT, _LIGHTEST_GRIP = 0.4, 0.003
+"""The anchor holds in full where the members disagree by so large a share of what they miss."""
 
 
 class Runs(NamedTuple):
@@ -168,7 +170,7 @@ class Practice:
         """Return the steps' `risk` and `anchor`."""
         excess = (doubt / self._free_doubt - 1).clamp(0, _MOST_EXCESS)
         # The anchor holds hardest where the simulator is less sure than usual.
-        anchor = _ANCHOR * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
+        anchor = _ANCHOR * self._grip * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
         if not self.simulator.is_linear:
             anchor *= (doubt / GREAT_DOUBT).square().clamp(1, _MOST_EXCESS)
         care = min(self._stake, 1)
@@ -178,6 +180,10 @@ class Practice:
         doubts = self.simulator.logged_doubts(self._generator).clamp(min=_LEAST_DOUBT)
         self._typical_doubt = doubts.median().item()
         self._free_doubt = doubts.quantile(_FREE_DOUBT).item()
+        # Members that miss by far more than they disagree are missing noise. They have learned all
+        # that the log can tell, and their doubt is no sign of further errors that they share.
+        own_fault = self._typical_doubt / max(self.simulator.typical_miss(), _LEAST_DOUBT)
+        self._grip = min(max((own_fault / _OWN_FAULT) ** 4, _LIGHTEST_GRIP), 1)
         if self.limit_costs:
             self.limit_costs.measure(self.simulator)
 

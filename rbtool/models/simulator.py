@@ -273,6 +273,15 @@ class Simulator:
         rows = Resamples(weights).draw(_DOUBTED_ROWS, generator)
         return self.doubt(self.step(self.start(rows), self.steps.action[rows], generator).features)
 
+    @torch.no_grad()
+    def typical_miss(self) -> float:
+        """Return its median error on held-out steps, noise included, in the units of `doubt`."""
+        rows, changes = self._tested, self._changes
+        misses = changes.targets[rows] - changes(changes.features[rows]).mean
+        misses[..., self._inputs] = 0
+        sizes = misses.norm(dim=-1)[self.steps.continues[rows]]
+        return float(sizes.median()) if len(sizes) else 0.0
+
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""
         memory = self.structure.memory.push(self.steps, now.memory, now.state, action, state)
