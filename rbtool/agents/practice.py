@@ -70,9 +70,7 @@ class Practice:
         # Learning draws on a stream of its own, so that a resumed run can repeat it.
         self._generator = torch.Generator().manual_seed(task.seed + 1)
         folds = Folds.draw(torch.from_numpy(log.block[log.sequence]), MEMBERS, self._generator)
-        self.simulator = learn_simulator(
-            log, task.schema, folds, self._generator, STAGES[0], lambda done, total: None
-        )
+        self.simulator = learn_simulator(log, task.schema, folds, self._generator, STAGES[0])
         self._stages, self._starts = 1, Resamples(_start_weights(log, self.simulator.steps)[None])
         self._measure_doubt()
 
@@ -170,7 +168,9 @@ class Practice:
         """Return the steps' `risk` and `anchor`."""
         excess = (doubt / self._free_doubt - 1).clamp(0, _MOST_EXCESS)
         # The anchor holds hardest where the simulator is less sure than usual.
-        anchor = _ANCHOR * self._grip * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
+        anchor = (
+            _ANCHOR * self._grip * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
+        )
         if not self.simulator.is_linear:
             anchor *= (doubt / GREAT_DOUBT).square().clamp(1, _MOST_EXCESS)
         care = min(self._stake, 1)

@@ -133,7 +133,8 @@ def _print_selection(
         improvement = describe_interval(one["improvement"]) if one["improvement"] else "-"
         outcome = ": ".join(filter(None, (one["status"], one["reason"])))
         bound = "-" if one["bound"] is None else number(one["bound"])
-        rows.append((one["name"], one["agent"], updates, improvement, bound, outcome))
+        agent = one["agent"] + (f", history {one['history']}" if one["history"] else "")
+        rows.append((one["name"], agent, updates, improvement, bound, outcome))
     print_table(rows)
     print("A bound is halfway down to the interval's low end, less any fine for overreaching.\n")
     print_wrapped(f"Kept {selection['winner']}. {selection['reason']}")

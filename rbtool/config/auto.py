@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from rbtool.config.groups import AUTO, built_in_options, option_of
 from rbtool.config.overrides import key_of
@@ -29,7 +29,7 @@ class Auto(Options):
     finalists: Count
     overreach_fine: PositiveOrZero
     candidates: dict[Any, Any]
-    history: HistoryLength | None = None
+    history: HistoryLength | Literal["auto"] | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +38,15 @@ class Auto(Options):
         for name in self.candidates:
             if not (isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name)):
                 raise OptionError(f"candidates.{name}", "needs a name of letters, digits and _.")
+
+    @property
+    def awaiting_history(self) -> list[str]:
+        """The candidates whose history is still to be found from the log."""
+        return [
+            name
+            for name, own in self.candidates.items()
+            if isinstance(own, dict) and own.get("history") == self.history == "auto"
+        ]
 
 
 def with_auto_defaults(config: TrainConfig) -> tuple[TrainConfig, Auto]:
@@ -70,6 +79,13 @@ def with_auto_defaults(config: TrainConfig) -> tuple[TrainConfig, Auto]:
     return config, auto
 
 
+def with_history(config: TrainConfig, auto: Auto, history: int | None) -> tuple[TrainConfig, Auto]:
+    """Give a history to the candidates that await one. The run records it, and resumes with it."""
+    found = {name: auto.candidates[name] | {"history": history} for name in auto.awaiting_history}
+    auto = replace(auto, candidates=auto.candidates | found)
+    return config.with_keys({"agent.candidates": auto.candidates}), auto
+
+
 def candidate_configs(config: TrainConfig, auto: Auto) -> dict[str, TrainConfig]:
     """Return the config of an ordinary run for each candidate, with the clone first."""
     names = dict.fromkeys([CLONE, *auto.candidates])
@@ -86,7 +102,11 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
     updates = check(f"{key}.updates", own.pop("updates", None), Count)
     if "gamma" in own:
         raise InputError(f"Candidates share one discount. Remove {key}.gamma, and set agent.gamma.")
-    node = _agent_node(key, ({"history": auto.history} if auto.history else {}) | own)
+    if own.get("history") == "auto":
+        del own["history"]
+    node = _agent_node(
+        key, ({"history": auto.history} if isinstance(auto.history, int) else {}) | own
+    )
     try:
         has_gamma = Blueprint("agent", node).takes("gamma")
     except InputError as error:

@@ -36,6 +36,17 @@ def seeded_torch(seed: int) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Have torch compute on one thread, so that results do not depend on the number of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def build_parts(config: JobConfig) -> dict[str, Any]:
     """Build a new storage, writer and sampler, as keyword arguments for a replay buffer."""
     storage = Blueprint("storage", config.storage)

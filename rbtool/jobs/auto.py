@@ -11,25 +11,28 @@ from dataclasses import replace
 from typing import Any, cast
 
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults
-from rbtool.config.build import seeded_torch
+from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults, with_history
+from rbtool.config.build import one_torch_thread, seeded_torch
 from rbtool.config.given_buffers import given_parts, with_buffer_options
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint
 from rbtool.config.training import AgentPlan
 from rbtool.errors import InputError
-from rbtool.evaluation.judge.steps import are_long
+from rbtool.evaluation.judge.steps import JudgedSteps, are_long
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs import train
 from rbtool.jobs.candidates import Contest, Workbench
 from rbtool.jobs.train import RunInputs, TrainResult
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import RunFacts
+from rbtool.models.signature import Task
 from rbtool.training.budget import Budget
+from rbtool.training.history import needed_history
 from rbtool.training.loggers import Logger
 from rbtool.training.run import Run, RunWriter
 from rbtool.training.selection import CLONE, CandidateRecord, Selection
 from rbtool.training.workers import JobPool, OutOfTime, usable_cores
+from rbtool.wording import listed
 
 logger = logging.getLogger(__name__)
 
@@ -43,18 +46,22 @@ def run_auto(
     config, auto = with_auto_defaults(with_buffer_options(config, in_memory))
     budget = Budget(config.train.budget, started or time.monotonic())
     with seeded_torch(config.seed), ExitStack() as stack:
-        candidates = candidate_configs(config, auto)
-        plans = {name: train.check_classes(one)[0] for name, one in candidates.items()}
+        for candidate in candidate_configs(config, auto).values():
+            train.check_classes(candidate)
         logger_blueprint = Blueprint("logger", config.logger)
         config, inputs = train.prepare_inputs(config, in_memory, AgentPlan(config), stack)
-        bench = _prepare_bench(config, auto, candidates, inputs)
+        task = AgentPlan(config).task(inputs.data, inputs.env, None)
+        given_parts(config, inputs.sources, auto.gamma, inputs.resumed)
+        if auto.awaiting_history:
+            config, auto = with_history(config, auto, _find_history(config, auto, task))
+        bench = _prepare_bench(config, auto, task, inputs)
 
         # Nothing has been written until here, so a refusal leaves the folder as it was.
         run = _start_writing(config, bench, inputs)
         stack.callback(run.close)
         loggers = train.build_loggers(logger_blueprint, run, 0, stack)
         bench.inputs = replace(bench.inputs, out=run.working)
-        selection = _selection_so_far(run, candidates, plans)
+        selection = _selection_so_far(run, bench.configs)
         with _recording_a_stop(run):
             policy = _choose(bench, selection, run, budget)
             scores = _score(config, inputs, policy, budget)
@@ -68,22 +75,42 @@ def run_auto(
         )
 
 
-def _prepare_bench(
-    config: TrainConfig, auto: Auto, candidates: Mapping[str, TrainConfig], inputs: RunInputs
-) -> Workbench:
+def _find_history(config: TrainConfig, auto: Auto, task: Task) -> int | None:
+    """Return the history that the training steps call for, unless a frame stack takes its place."""
+    if config.buffer.frame_stack:
+        return None
+    viewer = _viewer(task, None)
+    try:
+        steps = JudgedSteps(task.datasets, viewer.signature, gamma=auto.gamma, seed=task.seed)
+    except InputError:  # The judges will say what is wrong with the steps.
+        return None
+    with one_torch_thread():
+        history = needed_history(steps, viewer, task.schema)
+    if history:
+        logger.info(
+            "The system's next step depends on its past, as with dead time or a noisy sensor. So "
+            f"{listed(auto.awaiting_history)} will remember {history} steps."
+        )
+    return history
+
+
+def _viewer(task: Task, history: int | None) -> Policy:
+    """Return an untrained policy, which shows a judge what such candidates take and give."""
+    return Policy.for_task(task, [1], history).cpu().requires_grad_(False)
+
+
+def _prepare_bench(config: TrainConfig, auto: Auto, task: Task, inputs: RunInputs) -> Workbench:
     """Work out once what all candidates share, and refuse data that none could learn from."""
-    data, plan = inputs.data, AgentPlan(config)
+    data, candidates = inputs.data, candidate_configs(config, auto)
     assert data is not None
-    task = plan.task(data, inputs.env, None)
-    given_parts(config, inputs.sources, auto.gamma, inputs.resumed)
     facts = train.source_facts(config, inputs, task)
     # The value of a first state says little of a long episode, such as whether it ends in a fall.
     is_long = are_long(data.summary.steps, len(data.summary.episodes.lengths), auto.gamma)
     facts["starts"] = "all" if is_long else None
     viewers = [AgentPlan(candidates[CLONE]).build(task, data).policy.cpu()]
     histories = {AgentPlan(one).history or 0 for one in candidates.values()}
-    for history in sorted(histories - {viewers[0].history or 0}):
-        viewers.append(Policy.for_task(task, [1], history or None).cpu().requires_grad_(False))
+    others = sorted(histories - {viewers[0].history or 0})
+    viewers += [_viewer(task, history or None) for history in others]
     for viewer in viewers:
         viewer.metadata.update(facts)
     if not config.resuming:
@@ -110,19 +137,16 @@ def _start_writing(config: TrainConfig, bench: Workbench, inputs: RunInputs) -> 
     return run
 
 
-def _selection_so_far(
-    run: RunWriter, candidates: Mapping[str, TrainConfig], plans: Mapping[str, AgentPlan]
-) -> Selection:
+def _selection_so_far(run: RunWriter, candidates: Mapping[str, TrainConfig]) -> Selection:
     """Return what a resumed run has decided. What it decided for lack of time is open again."""
     earlier = Selection.load(run.working.selection_file, candidates)
     if earlier is not None and not earlier.was_short_of_time:
         return earlier
-    return Selection(
-        [
-            CandidateRecord(name, plans[name].name, config.train.steps or 0)
-            for name, config in candidates.items()
-        ]
-    )
+    records = []
+    for name, config in candidates.items():
+        plan = AgentPlan(config)
+        records.append(CandidateRecord(name, plan.name, config.train.steps or 0, plan.history))
+    return Selection(records)
 
 
 def _choose(bench: Workbench, selection: Selection, run: RunWriter, budget: Budget) -> Policy:

@@ -15,6 +15,7 @@ from rbtool.buffers.storages.memmap import LazyMemmapStorage
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.trees import steps_to_tensordict
 from rbtool.buffers.workload import Calls
+from rbtool.config.build import one_torch_thread
 from rbtool.options import Range, check
 from rbtool.progress import Progress
 
@@ -22,15 +23,11 @@ from rbtool.progress import Progress
 def benchmark(rows: int = work.ROWS, seconds: float = 0.5) -> dict[str, float]:
     """Return the microseconds that each kind of `WORK` takes on one thread, over `seconds` each."""
     rows = check("--rows", rows, Annotated[int, Range(work.LARGE_WRITE)])
-    threads, times = torch.get_num_threads(), dict[str, float]()
-    torch.set_num_threads(1)
-    try:
-        with Progress("Timing", len(work.WORK), "kinds of work") as progress:
-            for prepare in (_uniform, _memmap, _prioritized, _slices):
-                times |= work.time_all(prepare(rows), seconds)
-                progress.update(len(times))
-    finally:
-        torch.set_num_threads(threads)
+    times = dict[str, float]()
+    with one_torch_thread(), Progress("Timing", len(work.WORK), "kinds of work") as progress:
+        for prepare in (_uniform, _memmap, _prioritized, _slices):
+            times |= work.time_all(prepare(rows), seconds)
+            progress.update(len(times))
     return {name: times[name] for name in work.WORK}
 
 

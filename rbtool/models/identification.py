@@ -38,7 +38,7 @@ def learn_simulator(
     folds: Folds,
     generator: torch.Generator,
     updates: int,
-    on_update: OnUpdate,
+    on_update: OnUpdate = lambda done, total: None,
 ) -> Simulator:
     """Return a simulator that keeps to the schema's reward formula, inputs and effects."""
     names = steps.measurement_names

@@ -49,6 +49,8 @@ class Standing(NamedTuple):
     """An improvement on the log that is likely to be reached. The highest bound wins."""
     objection: str | None = None
     """Why the policy is not favoured, whatever its bound."""
+    fine: float = 0.0
+    """What was taken off the bound for overreaching."""
 
 
 def standing(verdict: Verdict, overreach_fine: float) -> Standing:
@@ -61,28 +63,28 @@ def standing(verdict: Verdict, overreach_fine: float) -> Standing:
     """
     improvement, steps = verdict.improvement, verdict.steps
     fine = overreach_fine * steps.reward.std().item() * steps.horizon * verdict.estimate.overreach
-    bound = _likely_gain(improvement.value, improvement.low) - fine
+    # The interval's own end would prefer a sure gain of nothing to a large one that is likely.
+    bound = (improvement.value + improvement.low) / 2 - fine
+    return Standing(bound, _objection(verdict, fine), fine)
+
+
+def _objection(verdict: Verdict, fine: float) -> str | None:
     for doubt in verdict.doubts:
         if doubt.kind in _BIASED_BY:
-            return Standing(bound, _BIASED_BY[doubt.kind])
+            return _BIASED_BY[doubt.kind]
     for limit in verdict.limits:
         if limit.objection:
-            return Standing(bound, limit.objection)
+            return limit.objection
     # A simulator can tell what a known action does in another state. No method can tell more.
     extreme = verdict.estimate.extreme_share
     is_unsupported = any(doubt.kind == "unsupported_actions" for doubt in verdict.doubts)
     if is_unsupported and (extreme is None or extreme > _MOST_EXTREME):
-        return Standing(bound, "it takes actions that the log never tried")
-    if not improvement.value > verdict.rounding:
-        return Standing(bound, "its estimate is not above the log's")
-    if not improvement.value > fine:
-        return Standing(bound, "its gain comes from pressing on the log's limits")
-    return Standing(bound)
-
-
-def _likely_gain(estimate: float, low: float) -> float:
-    # The interval's own end would prefer a sure gain of nothing to a large one that is likely.
-    return (estimate + low) / 2
+        return "it takes actions that the log never tried"
+    if not verdict.improvement.value > verdict.rounding:
+        return "its estimate is not above the log's"
+    if not verdict.improvement.value > fine:
+        return "its gain comes from pressing on the log's limits"
+    return None
 
 
 @dataclass
@@ -92,6 +94,7 @@ class CandidateRecord:
     name: str
     agent: str
     planned_updates: int
+    history: int | None = None
     updates: int = 0
     status: Literal["in the running", "kept", "lost", "dropped", "left out", "failed"] = (
         "in the running"
@@ -99,6 +102,7 @@ class CandidateRecord:
     reason: str | None = None
     improvement: dict[str, float] | None = None
     bound: float | None = None
+    fine: float = 0.0
     objection: str | None = None
     warning_kinds: list[str] = field(default_factory=list)
     method: str | None = None
@@ -108,15 +112,10 @@ class CandidateRecord:
         self.updates, self.method = updates, estimate["method"]
         self.warning_kinds = estimate["warning_kinds"]
         if all(map(math.isfinite, [found.bound, *estimate["improvement"].values()])):
-            self.improvement, (self.bound, self.objection) = estimate["improvement"], found
+            self.improvement = estimate["improvement"]
+            self.bound, self.objection, self.fine = found
         else:
             self.improvement, self.bound, self.objection = None, None, "its estimate is not finite"
-
-    @property
-    def fine(self) -> float:
-        """What was taken off its bound for overreaching."""
-        assert self.improvement is not None and self.bound is not None
-        return _likely_gain(self.improvement["value"], self.improvement["low"]) - self.bound
 
     @property
     def rank(self) -> tuple[bool, float]:
