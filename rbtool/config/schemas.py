@@ -60,6 +60,12 @@ class DeviceConfig(Options):
     env: ConfigText = "cpu"
     storage: ConfigText = "cpu"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, name in vars(self).items():
+            if name.partition(":")[0] == "meta":
+                raise OptionError(key, "cannot be meta, which holds no values. Use cpu or cuda.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class BufferConfig(Options):

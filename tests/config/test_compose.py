@@ -41,6 +41,8 @@ from rbtool.config.groups import group_options
         ("collect seed=${nothing}", "nothing"),
         ("collect append=true", "out=FOLDER"),
         ("collect device.env=cuda", "device.env=cpu"),
+        ("collect device.storage=meta", "device.storage cannot be meta"),
+        ("train data=d device.policy=meta", "device.policy cannot be meta"),
         ("collect device.policy=gpu", "Unknown device 'gpu'"),
         ("collect sampler._target_=no.Such", "cannot be imported"),
         ("collect cartpole", "KEY=VALUE"),
