@@ -420,7 +420,7 @@ def _agent_facts(
     return {
         "agent": name,
         "mode": config.mode,
-        "device": str(agent.policy.encoder.mean.device),
+        "device": "cpu" if agent.policy.encoder.mean.is_cpu else str(task.device),
         "precision": getattr(agent, "precision", None),
         "gamma": buffers.gamma,
         "frame_stack": config.buffer.frame_stack,
