@@ -310,15 +310,21 @@ class JoinSchema(SchemaSection):
                 )
 
 
+def _by_column(value: Any, entries: str) -> Mapping[Any, Any]:
+    """Give a column, or each of a list, the entry None. `entries` is for the error's message."""
+    if isinstance(value, Mapping):
+        return value
+    columns = _to_list(value)
+    if not all(isinstance(column, str | Real) for column in columns):
+        raise ValueError(f"a column, a list of columns, or {entries}")
+    if len(set(columns)) < len(columns):
+        raise ValueError("a list that names each column once")
+    return dict.fromkeys(columns)
+
+
 def _to_action_entries(value: Any) -> Any:
     """Bring every way to write `action` into the form {column: entry}."""
-    if not isinstance(value, Mapping):
-        columns = _to_list(value)
-        if not all(isinstance(column, str | Real) for column in columns):
-            raise ValueError("a column, a list of columns, or an entry for each column")
-        value = dict.fromkeys(columns)
-        if len(value) < len(columns):
-            raise ValueError("a list that names each column once")
+    value = _by_column(value, "an entry for each column")
     own_keys = [field.name for field in fields(ActionSchema) if field.name in value]
     if any(not isinstance(value[key], Mapping | ActionSchema) for key in own_keys):
         return {None: value}
@@ -333,11 +339,7 @@ ActionEntries: TypeAlias = Annotated[
 
 def _to_category_entries(value: Any) -> Any:
     """Bring every way to write `categories` into the form {column: labels}."""
-    if not isinstance(value, Mapping):
-        columns = _to_list(value)
-        if not all(isinstance(column, str | Real) for column in columns):
-            raise ValueError("a column, a list of columns, or the labels of each column")
-        value = dict.fromkeys(columns)
+    value = _by_column(value, "the labels of each column")
     return {column: [] if labels is None else _to_list(labels) for column, labels in value.items()}
 
 

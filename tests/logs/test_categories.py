@@ -8,6 +8,7 @@ import rbtool
 from rbtool import InputError
 from rbtool.analysis.inspection import summarize
 from rbtool.analysis.report import facts
+from rbtool.logs.schema import load_schema
 from rbtool.sources import open_source
 from tests.logs.support import Read, csv
 
@@ -171,3 +172,12 @@ def test_merging_aligns_by_word(tmp_path, target):
 def test_a_category_is_not_merged_with_numbers(tmp_path):
     with pytest.raises(InputError, match="has 'obs' as a category"):
         rbtool.convert([column(["run", "idle"]), column(["off", "off"])], tmp_path / "merged")
+
+
+@pytest.mark.parametrize("key", ["categories", "action"])
+def test_columns_without_entries_are_listed_alike_for_categories_and_actions(key):
+    for given, columns in (("mode", ["mode"]), (["mode", 7], ["mode", "7"])):
+        assert list(getattr(load_schema({key: given}), key)) == columns
+    for given, cause in ((["mode", "mode"], "each column once"), ([["mode"]], "list of columns")):
+        with pytest.raises(InputError, match=cause):
+            load_schema({key: given})
