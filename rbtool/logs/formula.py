@@ -8,9 +8,10 @@ import ast
 import contextlib
 import copy
 import functools
+import itertools
 import keyword
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
@@ -140,6 +141,15 @@ class Formula:
             part._compute = part._compile(node)
             parts.append(part)
         return parts
+
+    def bounds(self) -> Iterator[tuple[Term, float]]:
+        """Yield each term that the condition plainly compares with a number, and that number."""
+        for node in _joined_by_and(self._tree):
+            sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+            for pair in itertools.pairwise(sides):
+                for side, other in (pair, pair[::-1]):
+                    with contextlib.suppress(InputError, ValueError):  # They are something else.
+                        yield self._term(side), float(ast.unparse(other))
 
     @np.errstate(all="ignore")
     def evaluate(self, values: Mapping[Term, Array], rows: int) -> Array:

@@ -89,7 +89,7 @@ class Limits:
         key, place, labels, first_code, category = self._columns[term.column]
         rows = steps[("next", *key) if term.is_next else key]
         values = rows.reshape(count_rows(steps), -1)[:, place]
-        values = _as_typed(values) if values.dtype == np.float32 else values.astype(np.float64)
+        values = as_typed(values) if values.dtype == np.float32 else values.astype(np.float64)
         if labels:
             positions = category.positions(values) if category else values - first_code
             values = term.of_codes(positions, labels)
@@ -116,11 +116,16 @@ class Limits:
             raise InputError(f"The schema's limit {shown(text)} {cause}")
 
 
-def _as_typed(values: Array) -> Array:
-    """Widen float32 to the seven digits that it holds, so that its 85.3 is not over 85.3."""
+def as_typed(values: Array, width: float = 0.0) -> Array:
+    """Round to the seven digits that float32 holds, so that its 85.3 is not over 85.3.
+
+    Args:
+        width: The range by which the values were scaled, if they were. Their error is then a share
+            of that, even at 0. However large they are, a thousandth of it is still told apart.
+    """
     wide = values.astype(np.float64)
-    sizes = np.where(np.isfinite(wide) & (wide != 0), np.abs(wide), 1)
-    scale = 10 ** (6 - np.floor(np.log10(sizes))).clip(0)
+    sizes = np.abs(np.nan_to_num(wide, posinf=0, neginf=0)).clip(10 * width, 1e3 * width or None)
+    scale = 10 ** (6 - np.floor(np.log10(np.where(sizes > 0, sizes, 1)))).clip(0)
     return np.asarray(np.round(wide * scale) / scale)
 
 

@@ -1,6 +1,5 @@
 """The schema's `limits`, as a function of logged steps and of simulated ones."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -11,15 +10,13 @@ from torch import Tensor
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.logs.formula import Term
+from rbtool.logs.limits import as_typed
 from rbtool.models.logged_steps import LoggedSteps
 from rbtool.models.reward_formula import SimulatedFormula
 from rbtool.models.simulator import Situation
 from rbtool.wording import shown
 
 UNREADABLE = "limits need observations that are measurements, with all the columns that they read"
-
-_ROUNDING = 4 * float(np.finfo(np.float32).eps)
-_FINEST_SHARE = 1e-3
 
 
 class SimulatedLimits:
@@ -38,8 +35,8 @@ class SimulatedLimits:
         self._logged = steps.state, steps.action, steps.successor, previous
         low, high = steps.state.aminmax(dim=0)
         self._centre, self._range = (low + high) / 2, high - low
-        self._decimals = {
-            term: _decimals(values)
+        self._widths = {
+            term: float(np.ptp(np.nan_to_num(values)))
             for reader in self._readers
             for term, values in reader.read(*self._logged).items()
         }
@@ -51,6 +48,11 @@ class SimulatedLimits:
             any(term.is_next or term.column not in self._names for term in reader.formula.terms)
             for reader in self._readers
         ]
+
+    def bounds(self, column: str) -> list[float]:
+        """Return the numbers that the limits compare one column with, as 85 in `temp <= 85`."""
+        pairs = (pair for reader in self._readers for pair in reader.formula.bounds())
+        return [number for term, number in pairs if term.column == column]
 
     def why_unforeseeable(self, number: int) -> str | None:
         """Return the reason why no model of this log can tell what breaks a limit, if any."""
@@ -64,6 +66,11 @@ class SimulatedLimits:
         state, logged, successor, previous = self._logged
         action = logged if actions is None else actions
         return self._broken(state, action, successor, previous, margins)
+
+    def in_rows(self, rows: Tensor, action: Tensor, previous: Tensor) -> Tensor:
+        """Return the flags for some rows of `steps`, with these actions and steps before."""
+        steps = self.steps
+        return self._broken(steps.state[rows], action, steps.successor[rows], previous, None)
 
     def in_step(
         self, now: Situation, action: Tensor, after: Situation, margins: Tensor | None = None
@@ -87,7 +94,7 @@ class SimulatedLimits:
         rows, flags = state.shape[:-1].numel(), []
         for reader in self._readers:
             read = reader.read(state, action, successor, previous)
-            values = {term: own.round(self._decimals[term]) for term, own in read.items()}
+            values = {term: as_typed(own, self._widths[term]) for term, own in read.items()}
             variants = [values, *_shifted(values, sizes)]
             flags.append(np.any([reader.formula.fails(one, rows) for one in variants], axis=0))
         return torch.from_numpy(np.stack(flags, axis=1)).unflatten(0, state.shape[:-1])
@@ -98,14 +105,6 @@ def _reader(text: str, log: LoggedSteps) -> SimulatedFormula:
         if log.measured:
             return SimulatedFormula(text, log)
     raise InputError(f"The schema's limit {shown(text)} cannot be kept, since {UNREADABLE}.")
-
-
-def _decimals(logged: Array) -> int:
-    """Return the decimals to which a term is rounded, so that a float32's 85.3 is not over 85.3."""
-    finite = logged[np.isfinite(logged)]
-    size, width = np.abs(finite).max(initial=0) or 1, np.ptp(finite) if len(finite) else 0
-    step = min(10 * _ROUNDING * size, _FINEST_SHARE * (width or size))
-    return -math.floor(math.log10(step))
 
 
 def _shifted(values: Mapping[Term, Array], sizes: Mapping[str, float]) -> list[dict[Term, Array]]:

@@ -40,6 +40,7 @@ def costs_of(text):
         ("temp <= 85.3", TEMPS[:-1] > 85.3),
         ("next.temp <= 85.3", TEMPS[1:] > 85.3),
         ("heat <= 0.3", HEATS[:-1] > 0.3),
+        ("heat == 0", HEATS[:-1] != 0),
         ("heat == 0.1 or temp < 70", (HEATS != 0.1)[:-1] & (TEMPS >= 70)[:-1]),
         ("heat - prev.heat <= 0.35", HEATS[:-1] == 0.7),
     ],

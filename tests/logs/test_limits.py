@@ -1,10 +1,14 @@
 """The schema's `limits`: what they may read, and how often a log breaks them."""
 
+import numpy as np
 import pytest
 
 import rbtool
 from rbtool import InputError
 from rbtool.analysis.inspection import summarize
+from rbtool.logs.formula import Formula
+from rbtool.logs.limits import as_typed
+from rbtool.logs.names import Header
 from rbtool.sources import open_source
 from tests.logs.support import Read, csv
 
@@ -65,3 +69,25 @@ def test_a_signal_that_saturates_at_its_limit_does_not_break_it(tmp_path):
     log = csv(tmp_path, ROWS.replace("86", "85.3").replace("90", "85.3"))
     found = logged_limits(log, SCHEMA | {"limits": "temp <= 85.3"})
     assert [list(problem.rows) for problem in found] in ([], [[]])
+
+
+@pytest.mark.parametrize(
+    ("value", "width", "typed"),
+    [
+        (np.float32(85.3), 0, 85.3),
+        (np.float32(85.3), 30, 85.3),
+        (np.float32(85.30002), 0, 85.30002),
+        (np.float32(3e-9), 0, 3e-9),
+        (3e-9, 1, 0),  # This is what scaling leaves of a 0.
+        (1e9 + 0.25, 2, 1e9 + 0.25),
+        (np.inf, 1, np.inf),
+    ],
+)
+def test_a_value_is_rounded_to_what_was_typed(value, width, typed):
+    assert as_typed(np.array([value]), width).tolist() == [typed]
+
+
+def test_the_plain_bounds_of_a_condition_are_found():
+    text = "-5 < temp <= 85 and 3 > next.flow and abs(flow) < 2 and temp < flow and flow == '1'"
+    bounds = Formula(text, Header("log", ["temp", "flow"])).bounds()
+    assert [(term.column, one) for term, one in bounds] == [("temp", -5), ("temp", 85), ("flow", 3)]
