@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import yaml
 
@@ -18,7 +18,12 @@ from rbtool.logs.schema import UnnamedColumnsError
 from rbtool.sources import is_path, open_joined, propose_layout, schema_content
 from rbtool.wording import listed, printable
 
+if TYPE_CHECKING:
+    from rbtool.logs.drafts import Proposal
+
 File = str | os.PathLike[str] | None
+
+_REWARD_EXAMPLE = '"-abs(next.temp - 75) - 0.1 * abs(heat - prev.heat)"'
 
 
 def inspect_buffer(
@@ -62,7 +67,8 @@ def run_inspection(
         text = _schema_text(
             dataset, "How rbtool read the data. Edit it, and pass it with --schema."
         )
-        write_output(schema_file, (text + _suggestions(source, schema)).encode())
+        proposal = propose_layout(_as_sources(source), schema)
+        write_output(schema_file, _with_hints(text + _suggestions(proposal), proposal))
     if page_file:
         write_page(page_file, html_page(dataset, summary))
     return summary
@@ -116,20 +122,16 @@ def _write_draft(source: Any, schema: Any, error: InputError, file: Path) -> NoR
         proposed = f", which proposes {listed([f'`{key}`' for key in proposal.keys])}"
     if not text:
         raise error
-    write_output(file, text.encode())
+    write_output(file, _with_hints(text, proposal))
     raise InputError(
         f"{cause} Wrote a draft to {file}{proposed}: fill it in, and pass it as the schema."
     ) from None
 
 
-def _suggestions(source: Any, schema: Any) -> str:
+def _suggestions(proposal: "Proposal | None") -> str:
     """Return as comments the keys that would change how a log was read, if any may be wanted."""
-    proposal = propose_layout(_as_sources(source), schema)
-    keys = (
-        {key: one for key, one in proposal.keys.items() if key in ("where", "join")}
-        if proposal
-        else {}
-    )
+    proposed = proposal.keys if proposal else {}
+    keys = {key: one for key, one in proposed.items() if key in ("where", "join")}
     if not (proposal and keys):
         return ""
     remarks = [one for one in proposal.remarks if one.startswith(tuple(keys))]
@@ -138,6 +140,19 @@ def _suggestions(source: Any, schema: Any) -> str:
         *_as_yaml(keys).splitlines(),
     ]
     return _as_comments(lines) + _as_comments([f"({one})" for one in remarks])
+
+
+def _with_hints(text: str, proposal: "Proposal | None") -> bytes:
+    """End a schema's text with comments on what only a person can decide."""
+    hints = []
+    if not yaml.safe_load(text).get("reward"):
+        hints.append(f"The reward may be a formula, and can charge for moves: {_REWARD_EXAMPLE}")
+    if proposal and proposal.clock:
+        hints += [
+            "If the best action follows the time, use the next line. Times in UTC need time.zone.",
+            f"clock: [{', '.join(proposal.clock)}]",
+        ]
+    return (text + _as_comments(hints)).encode()
 
 
 def _schema_text(dataset: Dataset, title: str) -> str:

@@ -24,12 +24,14 @@ from rbtool.logs.columns import QUALITY_OR_MODE, LogColumns, is_step_counter, ti
 from rbtool.logs.long_tables import guess_long, pivot
 from rbtool.logs.names import Header, bare_key, label_key, name_key
 from rbtool.logs.resample import suitable_period, usual_step
-from rbtool.logs.schema import Schema, TimeSchema, duration_text
+from rbtool.logs.schema import SECONDS, Schema, TimeSchema, duration_text
 from rbtool.logs.table import Table, TableBatch, TableColumn
 from rbtool.logs.times import TimeReader
 from rbtool.wording import counted, shown
 
 _SAMPLED_ROWS, _FEWEST_PAUSES, _MOST_WORDS = 20_000, 10, 30
+_CLOCK_SPANS = {"hour": 2 * SECONDS["d"], "weekday": 14 * SECONDS["d"]}
+"""How long a log must be, to show a rhythm by each part of the clock."""
 _ALIKE = 0.75
 """Two tables of one source share more than this part of their columns."""
 _Part = tuple[Path, Table]
@@ -43,6 +45,8 @@ class Proposal:
 
     keys: dict[str, Any] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    clock: list[str] = field(default_factory=list)
+    """The parts of `clock` that the times allow. Only a person knows whether they matter."""
 
 
 def propose(tables: Sequence[_Part], schema: Schema, folder: Path | None) -> Proposal:
@@ -56,7 +60,7 @@ def propose(tables: Sequence[_Part], schema: Schema, folder: Path | None) -> Pro
     if schema.join or schema.file or not sources:
         return Proposal()
     log = max(sources, key=_Source.likeness) if sources[1:] else sources[0]
-    proposal = Proposal()
+    proposal = Proposal(clock=[] if schema.clock else log.clock_parts())
     files = {path for path, _ in tables}
     others = [one for one in sources if one is not log and one.time and log.time]
     if folder and files - {path for one in (log, *others) for path in one.files}:
@@ -178,6 +182,15 @@ class _Source:
         usual = float(np.median(pauses))
         is_exact = np.isclose(pauses, usual).mean() >= 0.75
         return round(usual, 6) if is_exact else suitable_period(pauses)
+
+    def clock_parts(self) -> list[str]:
+        """Return the parts of the clock that vary from row to row, and go round at least twice."""
+        clock, seconds = self.sample
+        if not (clock.is_dated and len(self.pauses)):
+            return []
+        is_partial = len(seconds) >= _SAMPLED_ROWS or len(self.tables) > 1
+        span, pause = np.inf if is_partial else self.pauses.sum(), np.median(self.pauses)
+        return [part for part, least in _CLOCK_SPANS.items() if 2 * pause < least <= span]
 
     def conditions(self) -> Iterator[tuple[str, str]]:
         """Yield a condition and a remark for each column that marks bad or manual rows."""

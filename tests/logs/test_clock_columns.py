@@ -1,8 +1,11 @@
 """The hour, the weekday and the season, from a log's times."""
 
+import contextlib
+
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 import rbtool
 from rbtool import InputError
@@ -65,3 +68,25 @@ def test_a_stored_successor_gets_the_next_hour():
 def test_a_clock_that_is_unknown_is_refused(frame, clock, message):
     with pytest.raises(InputError, match=message):
         Read(frame, {"clock": clock})
+
+
+@pytest.mark.parametrize("action", ["action", "valve"], ids=["a schema", "a draft"])
+@pytest.mark.parametrize(
+    ("period", "rows", "parts"),
+    [
+        ("1h", 20, None),
+        ("1h", 72, ["hour"]),
+        ("6h", 60, ["hour", "weekday"]),
+        ("1D", 20, ["weekday"]),
+    ],
+)
+def test_a_clock_is_suggested_where_the_times_allow_one(tmp_path, action, period, rows, parts):
+    frame, file = log(pd.date_range("2025-01-01", periods=rows, freq=period)), tmp_path / "s.yaml"
+    with contextlib.suppress(InputError):
+        rbtool.inspect_buffer(frame.rename(columns={"action": action}), write_schema=file)
+    text = file.read_text()
+    assert "clock" not in yaml.safe_load(text) and "prev.heat" in text
+    assert yaml.safe_load(text.replace("# clock:", "clock:")).get("clock") == parts
+    assert len(Read(frame, {"clock": parts}).data.metadata.observation_names) == 1 + 2 * len(
+        parts or ()
+    )
