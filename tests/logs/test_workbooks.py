@@ -1,5 +1,6 @@
 """Workbooks as people save them."""
 
+import struct
 import zipfile
 from datetime import date, datetime, time, timedelta
 
@@ -16,6 +17,7 @@ ROWS = [
     [datetime(2025, 3, 2, 0, 5), 1200, "low", True],
 ]
 NOTES = [["Plant", "North"], ["Date", date(2025, 3, 2)], ["Rows", 4]]
+DOCUMENT = "http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument"
 AS_TEXT = (
     "Timestamp,Obs,Act,Done / 2025-03-01 23:50,71.5,low,0 / 2025-03-01 23:55,1.234,high,0 / "
     "2025-03-02 00:00,1e-7,low,0 / 2025-03-02 00:05,1200,low,1"
@@ -97,6 +99,43 @@ def test_an_open_document(tmp_path):
             "content.xml", f'<table:table table:name="Data">{"".join(rows)}</table:table>'
         )
     Read(tmp_path / "log.ods").assert_equals(Read(csv(tmp_path, AS_TEXT)))
+
+
+def test_a_binary_workbook(tmp_path):
+    def record(kind, content=b""):
+        head = [kind] if kind < 128 else [kind % 128 + 128, kind // 128]
+        return bytes([*head, len(content)]) + content
+
+    def text(words):
+        return struct.pack("<I", len(words)) + words.encode("utf-16-le")
+
+    def cell(column, value):
+        place = struct.pack("<II", column, isinstance(value, datetime))  # Style 1 is a date's.
+        if isinstance(value, datetime):
+            value = (value - datetime(1899, 12, 30)) / timedelta(days=1)
+        if isinstance(value, str):
+            return record(6, place + text(value))
+        if isinstance(value, bool):
+            return record(4, place + bytes([value]))
+        return record(5, place + struct.pack("<d", value))
+
+    sheet = [record(129), record(148, struct.pack("<4I", 0, 4, 0, 3)), record(145)]
+    for number, row in enumerate([HEADER, *ROWS]):
+        sheet += [record(0, struct.pack("<I21x", number)), *map(cell, range(4), row)]
+    formats = [record(47, struct.pack("<2H12x", 0, code)) for code in (0, 22)]
+    entry = record(156, struct.pack("<II", 0, 1) + text("rId1") + text("Data"))
+    parts = {
+        "workbook.bin": [record(131), record(143), entry, record(144), record(132)],
+        "styles.bin": [record(617, struct.pack("<I", 2)), *formats, record(618)],
+        "worksheets/sheet1.bin": [*sheet, record(146), record(130)],
+        "_rels/workbook.bin.rels": [b'<Relationship Id="rId1" Target="worksheets/sheet1.bin"/>'],
+    }
+    with zipfile.ZipFile(tmp_path / "log.xlsb", "w") as file:
+        link = f'<Relationship Type="{DOCUMENT}" Target="xl/workbook.bin"/>'
+        file.writestr("_rels/.rels", f"<Relationships>{link}</Relationships>")
+        for name, records in parts.items():
+            file.writestr(f"xl/{name}", b"".join(records))
+    Read(tmp_path / "log.xlsb").assert_equals(Read(csv(tmp_path, AS_TEXT)))
 
 
 def test_durations_are_times(tmp_path):
