@@ -82,15 +82,17 @@ def _print_jobs(command: str, records: Sequence[JobRecord]) -> None:
     failed = sum(record.status in ("failed", "killed") for record in records)
     print(f"Sweep of {counted(len(records), 'job')}, {failed} failed")
     common = set.intersection(*(set(record.overrides) for record in records))
-    rows = [("Folder", "Settings", "Status", _SCORE_NAMES[command])]
+    has_winners = any(record.winner for record in records)
+    rows = [("Folder", "Settings", "Status", *["Kept"] * has_winners, _SCORE_NAMES[command])]
     scores: dict[tuple[str, ...], list[float]] = {}
     for record in records:
         settings = [one for one in record.overrides if one not in common]
-        rows.append((record.out, " ".join(settings), record.status, number(record.score)))
+        kept = [record.winner or "-"] * has_winners
+        rows.append((record.out, " ".join(settings), record.status, *kept, number(record.score)))
         if record.status == "done" and record.score is not None:
             besides_seed = tuple(one for one in settings if key_of(one) != "seed")
             scores.setdefault(besides_seed, []).append(record.score)
-    print_table(rows, right_from=3)
+    print_table(rows, right_from=len(rows[0]) - 1)
 
     done = [record for record in records if record.status == "done"]
     if command == "train" and done and not scores:

@@ -89,7 +89,8 @@ def _train_and_print(config: "TrainConfig", started: float | None) -> "JobOutcom
     _print_result(result)
     if result.selection:
         _print_selection(result.selection, result, config.train.budget)
-    return JobOutcome(result.interrupted, result.final_return)
+    winner = result.selection["winner"] if result.selection else None
+    return JobOutcome(result.interrupted, result.final_return, winner)
 
 
 def _print_result(result: "TrainResult") -> None:

@@ -57,6 +57,8 @@ class JobOutcome(NamedTuple):
     interrupted: bool
     score: float | None
     """The mean return of the data or of the final policy, if there is one."""
+    winner: str | None = None
+    """The candidate that `agent=auto` kept."""
 
 
 SweepJob: TypeAlias = Callable[[Any], JobOutcome]
@@ -76,6 +78,7 @@ class JobRecord:
     """Whether it ran under submitit, where its output goes to a log and not to the terminal."""
     status: str = "not run"
     score: float | None = None
+    winner: str | None = None
     error: str | None = None
     traceback: str | None = None
 
@@ -189,7 +192,7 @@ class _JobRunner:
             trace = "" if isinstance(error, InputError) else "".join(format_exception(error))
             self._leave(record, "failed", error=one_line(error), trace=trace)
             return math.nan
-        record.score = outcome.score
+        record.score, record.winner = outcome.score, outcome.winner
         self._leave(record, "interrupted" if outcome.interrupted else "done")
         if outcome.interrupted and not record.is_submitted:  # A scheduler ends jobs one by one.
             stop_file.touch()
