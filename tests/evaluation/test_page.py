@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gymnasium import spaces
@@ -15,6 +16,7 @@ import rbtool
 from rbtool.evaluation.judge.judge import Judge
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.page.actuators import Actuators, Usage, share_beyond
+from rbtool.evaluation.page.charts import LIMIT
 from rbtool.evaluation.page.responses import Responses
 from rbtool.evaluation.page.trajectories import ForecastTrial, Trajectories, typical_and_worst
 from rbtool.evaluation.phrases import describe_interval
@@ -357,3 +359,25 @@ def test_an_earlier_page_is_replaced(tmp_path):
 def test_matplotlib_is_imported_only_for_a_page():
     code = "import sys, rbtool.jobs.evaluate, rbtool.jobs.inspect_buffer; print(*sys.modules)"
     assert "matplotlib" not in run_python(code).split()
+
+
+@slow
+def test_categories_are_drawn_by_their_labels_and_limits_as_lines(tmp_path):
+    random = np.random.default_rng(0)
+    log = pd.DataFrame({"ts": pd.date_range("2025-01-01", periods=800, freq="h")})
+    log["fan"], log["heat"] = random.choice(["idle", "run"], 800), random.uniform(0, 10, 800)
+    log["temp"] = 70 + log.heat.shift(fill_value=0) + random.normal(0, 0.3, 800)
+    log["door"] = np.where(random.random(800) < 0.25, "open", "shut")
+    schema = {"observation": ["temp", "door"], "action": ["fan", "heat"], "clock": "hour"}
+    schema |= {"reward": "next.temp", "limits": ["next.temp <= 78", "abs(heat) < 9"]}
+    keys = "agent=bc", "agent.hidden_sizes=[8]", "train.steps=2"
+    run = rbtool.train(*keys, data=log, schema=schema, out=tmp_path / "run")
+    _, page = page_of(tmp_path, run, data=log, gamma=GAMMA)
+
+    runs = {title.split(",")[0]: svg for title, svg in charts(page).items() if "all runs" in title}
+    runs = {name.removesuffix(" (replayed)"): svg for name, svg in runs.items()}
+    assert set(runs) == {"temp", "door", "fan", "heat", "reward"}
+    assert [name for name, svg in runs.items() if LIMIT in svg] == ["temp"]
+    assert [title for title in charts(page) if "mean error" in title] == ["temp, mean error"]
+    logged = re.search(r"door = open [\d.]+% ([\d.]+)%", words(page))
+    assert float(logged[1]) == approx(100 * (log.door == "open").mean(), abs=3)

@@ -23,6 +23,7 @@ from rbtool.logs.names import as_amounts
 POLICY, LOG, SIMULATOR = "#1b63cf", "#848b98", "#0d8a62"
 DASHED = "#c8501e"
 """The colour of a line to compare with, which is always dashed."""
+LIMIT = "#b3261e"
 
 _WIDTH, _HEIGHT, _BOTTOM, _TOP, _RIGHT, _LETTER = 3.6, 2.0, 0.42, 0.08, 0.16, 0.076
 """The sizes of a chart, of its margins and of a letter, in inches."""
@@ -85,6 +86,7 @@ def line_chart(
     *,
     limits: tuple[float, float] | None = None,
     levels: Sequence[float] = (),
+    bounds: Sequence[float] = (),
     unit: str = "",
     labels: Sequence[str] | None = None,
 ) -> bytes:
@@ -93,6 +95,7 @@ def line_chart(
     Args:
         across: The name of the horizontal axis.
         levels: Heights to mark with dotted lines, if they are in view.
+        bounds: The same for those of the schema's limits, which get solid lines.
         labels: The words for the horizontal positions, which then get dots and no lines.
     """
     limits = limits or extent(*(line.values for line in lines))
@@ -105,6 +108,8 @@ def line_chart(
     axes.set_axisbelow(True)
     for level in levels:
         axes.axhline(level, color="black", linestyle=":", linewidth=0.8)
+    for bound in bounds:
+        axes.axhline(bound, color=LIMIT, linewidth=1.0)
     for points, values, colour, terminates in lines:
         if labels:
             low, middle, high = values.T if values.ndim == 2 else [values] * 3

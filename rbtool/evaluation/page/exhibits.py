@@ -14,6 +14,7 @@ from rbtool.evaluation.judge.model_based import why_no_model
 from rbtool.evaluation.page.actuators import BAND, Actuators, Curve, Usage, share_beyond
 from rbtool.evaluation.page.charts import (
     DASHED,
+    LIMIT,
     LOG,
     POLICY,
     SIMULATOR,
@@ -44,6 +45,7 @@ from rbtool.evaluation.page.trajectories import (
 )
 from rbtool.evaluation.phrases import METHODS, numbers_to
 from rbtool.models.policy import Policy
+from rbtool.models.simulated_limits import SimulatedLimits
 from rbtool.wording import counted, listed
 
 _STEPS = "steps from the start"
@@ -73,22 +75,60 @@ class _Side(NamedTuple):
 
 
 def _amounts_over_time(
-    name: str, sides: Sequence[_Side], picks: tuple[int, int], levels: Sequence[float] = ()
+    name: str,
+    sides: Sequence[_Side],
+    picks: tuple[int, int],
+    levels: Sequence[float] = (),
+    bounds: Sequence[float] = (),
 ) -> Markup:
     """Chart a column over all runs and in the two picked ones, on one scale."""
     band = partial(np.quantile, q=BAND)
     charts = [[Series(*one.runs.over_time(one.values, band), one.colour) for one in sides]]
     charts += [[one.line(run) for one in sides] for run in picks]
     limits = extent(*(line.values for lines in charts for line in lines))
-    drawn = [line_chart(lines, _STEPS, limits=limits, levels=levels) for lines in charts]
+    drawn = [
+        line_chart(lines, _STEPS, limits=limits, levels=levels, bounds=bounds) for lines in charts
+    ]
     return row_of_charts(name, dict(zip(_VIEWS, drawn, strict=True)))
 
 
-class LogExhibits:
-    """What the log shows by itself, which is the same beside every policy."""
+def _labels_over_time(
+    name: str, sides: Sequence[_Side], picks: tuple[int, int], palette: Palette
+) -> Iterator[Content]:
+    """Chart a column of labels over all runs and in the two picked ones, as strips."""
+    flags = np.eye(len(palette.groups))
+    named = dict(reversed(list(zip(("Log", "Policy"), sides, strict=False))))
 
-    def __init__(self, judge: Judge, policies: Sequence[Policy]) -> None:
+    def shares(values: Array) -> Array:
+        return np.asarray(flags[values.astype(int)].mean(axis=0))
+
+    charts = [{who: one.runs.over_time(one.values, shares) for who, one in named.items()}]
+    for run in picks:
+        lines = {who: one.line(run) for who, one in named.items()}
+        charts.append(
+            {who: Curve(x.points, flags[x.values.astype(int)]) for who, x in lines.items()}
+        )
+    drawn = [share_chart(strips, palette, _STEPS) for strips in charts]
+    yield _label_legend(name, palette)
+    yield row_of_charts(name, dict(zip(_VIEWS, drawn, strict=True)))
+
+
+def _label_legend(name: str, palette: Palette) -> Content:
+    return legend(tag("b", name), *zip(palette.colours, palette.names, strict=True))
+
+
+class LogExhibits:
+    """What the log shows by itself, which is the same beside every policy.
+
+    Args:
+        limits: Those of the schema's limits that could be checked.
+    """
+
+    def __init__(self, judge: Judge, policies: Sequence[Policy], limits: Sequence[str]) -> None:
         self.steps = steps = judge.steps
+        self._limits = SimulatedLimits(limits, steps) if limits else None
+        self.labels = {one.name: one.labels for one in steps.categories}
+        """Those of each category, which a simulator measures as a flag for each."""
         self.actuators = Actuators.of(steps)
         self.usage = Usage.of_log(steps, self.actuators)
         self.is_one_step = steps.is_one_step
@@ -105,6 +145,10 @@ class LogExhibits:
     def states(self) -> Array:
         assert self.model
         return measured(self.model.system.state, self.steps)
+
+    def bounds(self, name: str) -> list[float]:
+        """Return where the limits bound a measurement or an action."""
+        return self._limits.bounds(name) if self._limits else []
 
     def why_no_runs(self) -> str:
         if self.is_one_step:
@@ -127,15 +171,18 @@ class LogExhibits:
             return
         (own, plain), ahead = trial.errors(), np.arange(len(trial.logged))
         columns = sorted(trial.columns, key=lambda one: -own[:, one].sum() / plain[:, one].sum())
+        # One draw of a category's flag shows only luck, so those are left to the table.
+        amounts = [one for one in columns if self.steps.source_names[one] not in self.labels]
         yield tag(
             "p",
             "The simulator was given the start, the logged actions and any outside inputs of "
             f"{trial.logged.shape[1]:,} stretches that it had not learned from. Its error is set "
             "beside that of guessing that nothing changes.",
-            " The charts show the measurements that it predicts worst." if columns[most:] else "",
+            " The charts show the measurements that it predicts worst." if amounts[most:] else "",
         )
-        yield legend((SIMULATOR, "simulator"), (LOG, "log"), (DASHED, "no change"))
-        for column in columns[:most]:
+        if amounts:
+            yield legend((SIMULATOR, "simulator"), (LOG, "log"), (DASHED, "no change"))
+        for column in amounts[:most]:
             errors = [
                 Series(ahead, plain[:, column], DASHED),
                 Series(ahead, own[:, column], SIMULATOR),
@@ -237,8 +284,10 @@ class PolicyExhibits:
             return
         logged, names, room = self._log.runs, self._steps.system_names, self._room
         picks = typical_and_worst(own, logged, self._steps.gamma)
-        order = most_changed(own, logged).tolist()
+        clock, sources = self._steps.clock_columns, self._steps.source_names
+        order = [one for one in most_changed(own, logged).tolist() if one not in clock]
         order.sort(key=model.structure.inputs.__contains__)
+        charted = list(dict.fromkeys(sources[one] for one in order))
         yield tag(
             "p",
             f"The policy made {own.rewards.shape[1]} runs in {len(model.starts)} simulators, each "
@@ -246,7 +295,7 @@ class PolicyExhibits:
             "the same starts, under its own disturbances. A line is the median, and a band holds "
             "90% of the runs that are still going.",
             " The charts show the measurements that the policy changes most."
-            if order[room.measurements :]
+            if charted[room.measurements :]
             else "",
             " Only the first actions are drawn." if self._actuators.names[room.actions :] else "",
         )
@@ -254,23 +303,24 @@ class PolicyExhibits:
             (POLICY, "policy, simulated"),
             (LOG, "log"),
             "┈ end of the logged range",
+            (LIMIT, "limit")
+            if any(map(self._log.bounds, charted + self._actuators.names))
+            else None,
             "✖ terminated" if self._steps.can_end else None,
         )
         lows, highs = self._log.states.min(axis=0), self._log.states.max(axis=0)
         both = [(logged, LOG), (own, POLICY)]
-        for column in order[: room.measurements]:
-            name, is_input = names[column], column in model.structure.inputs
-            sides = [_Side(one, one.measurements[..., column], ink) for one, ink in both]
-            if is_input:
-                name, sides = f"{name} (replayed)", sides[:1]
-            yield _amounts_over_time(name, sides, picks, (lows[column], highs[column]))
+        for name in charted[: room.measurements]:
+            yield self._measurement_over_time(name, both, picks, model.structure.inputs)
         for column, name in enumerate(self._actuators.names[: room.actions]):
             sides = [_Side(one, one.actions[..., column], ink) for one, ink in both]
             if column in self._palettes:
-                yield self._choice_legend(column), self._choices_over_time(column, sides, picks)
+                yield _labels_over_time(name, sides, picks, self._palettes[column])
             else:
                 used = self._log.usage.values[:, column]
-                yield _amounts_over_time(name, sides, picks, (used.min(), used.max()))
+                yield _amounts_over_time(
+                    name, sides, picks, (used.min(), used.max()), self._log.bounds(name)
+                )
         yield _amounts_over_time("reward", [_Side(x, x.rewards, ink) for x, ink in both], picks)
         if logged.terminates.any() or own.terminates.any():
             shares = [(one.terminated_share(), ink) for one, ink in both]
@@ -287,26 +337,34 @@ class PolicyExhibits:
                 f"{self._measurements_beyond[n]:.1%}",
             ]
             for n in order
+            if sources[n] not in self._log.labels
         ]
         header = "Policy, 90% of the time", "Log, 90% of the time", "Logged range"
-        yield long_table(rows, ["", *header, "Policy beyond it"])
+        if rows:
+            yield long_table(rows, ["", *header, "Policy beyond it"])
+        shares = [one.measurements[one.is_running].mean(axis=0) for one in (own, logged)]
+        if flags := [n for n in order if sources[n] in self._log.labels]:
+            rows = [[names[n], *(f"{one[n]:.1%}" for one in shares)] for n in flags]
+            yield long_table(rows, ["Share of steps", "Policy", "Log"])
 
-    def _choices_over_time(
-        self, column: int, sides: Sequence[_Side], picks: tuple[int, int]
-    ) -> Markup:
-        summary = partial(self._actuators.summary, column)
-        named = {"Policy": sides[1], "Log": sides[0]}
-        charts = [{who: one.runs.over_time(one.values, summary) for who, one in named.items()}]
-        for run in picks:
-            lines = {who: one.line(run) for who, one in named.items()}
-            charts.append(
-                {
-                    who: Curve(line.points, np.stack([summary(x) for x in line.values[:, None]]))
-                    for who, line in lines.items()
-                }
-            )
-        drawn = [share_chart(strips, self._palettes[column], _STEPS) for strips in charts]
-        return row_of_charts(self._actuators.names[column], dict(zip(_VIEWS, drawn, strict=True)))
+    def _measurement_over_time(
+        self,
+        name: str,
+        both: Sequence[tuple[Trajectories, str]],
+        picks: tuple[int, int],
+        inputs: Sequence[int],
+    ) -> Content:
+        columns, title = self._steps.columns_of(name), name
+        if columns[0] in inputs:
+            title, both = f"{name} (replayed)", both[:1]
+        logged = self._log.states[:, columns]
+        if labels := self._log.labels.get(name):
+            sides = [_Side(x, x.measurements[..., columns].argmax(axis=-1), ink) for x, ink in both]
+            palette = Palette.of(list(labels), logged.mean(axis=0))
+            return _labels_over_time(title, sides, picks, palette)
+        sides = [_Side(one, one.measurements[..., columns[0]], ink) for one, ink in both]
+        ends = logged.min(), logged.max()
+        return _amounts_over_time(title, sides, picks, ends, self._log.bounds(name))
 
     def responses(self) -> Iterator[Content]:
         """Show the actions against each observation."""
@@ -339,7 +397,7 @@ class PolicyExhibits:
         )
         alone = (DASHED, "policy, with this changed alone") if has_alone else None
         for action in sorted(self._palettes.keys() & {action for _, action in pairs}):
-            yield self._choice_legend(action)
+            yield _label_legend(actions[action], self._palettes[action])
         if has_amounts:
             yield legend((POLICY, "policy"), (LOG, "log"), alone)
         figures = []
@@ -442,7 +500,3 @@ class PolicyExhibits:
                 ["Switches in 100 steps", *(f"{100 * x.switching[column]:.1f}" for x in both)]
             )
         return number_table(rows, [self._actuators.names[column], "Policy", "Log"])
-
-    def _choice_legend(self, column: int) -> Content:
-        palette, name = self._palettes[column], tag("b", self._actuators.names[column])
-        return legend(name, *zip(palette.colours, palette.names, strict=True))

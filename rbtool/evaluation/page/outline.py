@@ -85,7 +85,8 @@ def verdict_page(judge: Judge, judged: Sequence[tuple[Policy, Json]], reward: st
     """
     judged = sorted(judged, key=lambda pair: pair[1].get("rank", 1))
     reports = [report for _, report in judged]
-    log = LogExhibits(judge, [policy for policy, _ in judged])
+    limits = [one["limit"] for one in reports[0]["estimate"]["limits"] if one["policy"]]
+    log = LogExhibits(judge, [policy for policy, _ in judged], limits)
     if len(judged) == 1:
         title, body = f"Verdict on {_short_names(reports)[0]}", _alone(log, *judged[0], reward)
     else:

@@ -303,7 +303,8 @@ def assumptions(reports: Sequence[Json], is_one_step: bool) -> Iterator[Content]
         "Time limits": not is_one_step
         and "Where the log stops without terminating, the system is taken to run on.",
         "The future": "The system, its sensors and its disturbances are taken to stay as they were "
-        "logged. The policy acts at every step, with no override, rate limit or further delay.",
+        "logged. The policy acts at every step, with no override or further delay, and no rate "
+        "limit but its own.",
     }
     yield table("facts", [(name, fact) for name, fact in facts.items() if fact])
 
