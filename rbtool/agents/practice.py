@@ -168,13 +168,11 @@ class Practice:
         """Return the steps' `risk` and `anchor`."""
         excess = (doubt / self._free_doubt - 1).clamp(0, _MOST_EXCESS)
         # The anchor holds hardest where the simulator is less sure than usual.
-        anchor = (
-            _ANCHOR * self._grip * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
-        )
+        anchor = _ANCHOR * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
         if not self.simulator.is_linear:
             anchor *= (doubt / GREAT_DOUBT).square().clamp(1, _MOST_EXCESS)
         care = min(self._stake, 1)
-        return care * (excess + trespass), care * anchor
+        return care * (excess + trespass), care * self._grip * anchor
 
     def _measure_doubt(self) -> None:
         doubts = self.simulator.logged_doubts(self._generator).clamp(min=_LEAST_DOUBT)

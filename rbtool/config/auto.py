@@ -104,9 +104,8 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
         raise InputError(f"Candidates share one discount. Remove {key}.gamma, and set agent.gamma.")
     if own.get("history") == "auto":
         del own["history"]
-    node = _agent_node(
-        key, ({"history": auto.history} if isinstance(auto.history, int) else {}) | own
-    )
+    shared = {"history": auto.history} if isinstance(auto.history, int) else {}
+    node = _agent_node(key, shared | own)
     try:
         has_gamma = Blueprint("agent", node).takes("gamma")
     except InputError as error:

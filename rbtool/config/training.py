@@ -132,8 +132,9 @@ class AgentPlan:
                 f"{self.name} learns from a log alone. Use mode=offline, or another agent."
             )
         option = self._blueprint.parameters.get("history")
-        self.history = config.agent.get("history") if option and option.is_built_in else None
-        """The config's `agent.history`, unless a user's class means something else by it."""
+        is_length = option and option.is_built_in and not config.is_auto
+        self.history = config.agent.get("history") if is_length else None
+        """The config's `agent.history`, unless `Auto` or a user's class has its own use for it."""
         self._require_one_history(self.history)
         self.default_updates: int = getattr(
             self._blueprint.target, "default_updates", DEFAULT_OFFLINE_UPDATES

@@ -64,6 +64,17 @@ def test_it_learns_to_hold_a_setpoint_from_random_heat(tmp_path):
 
 
 @pytest.mark.slow
+def test_noise_that_no_simulator_could_predict_does_not_tie_it_to_the_log(tmp_path):
+    random, temps, heats = np.random.default_rng(0), [20.0], []
+    for _ in range(ROWS):  # This controller pushes the wrong way, with little jitter.
+        heats.append(np.clip(0.08 * (temps[-1] - 20) + random.normal(0, 0.1), -1, 1))
+        temps.append(temps[-1] + 0.2 * (20 + 10 * heats[-1] - temps[-1]) + random.normal(0, 0.5))
+    log = pd.DataFrame({"temp": temps[:-1], "heat": heats})
+    policy = train(log, {"reward": "-abs(next.temp - 20)"}, tmp_path, 40).policy
+    assert policy([18.0]).item() > 0 > policy([22.0]).item()
+
+
+@pytest.mark.slow
 def test_caution_keeps_it_from_where_the_log_never_was(tmp_path):
     log, schema = room(random_heat(0.5)), {"reward": "next.temp"}
     careful, bold = (

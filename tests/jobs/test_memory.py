@@ -201,7 +201,7 @@ def test_a_later_run_keeps_the_limit_and_the_ranges(cli):
 
 def test_a_history_beside_a_frame_stack_is_refused(cli):
     write_log(50)
-    for keys in ("agent.history=2", "agent=auto +agent.candidates.iql.history=2"):
+    for keys in ("agent.history=2", "agent=auto agent.candidates.iql.history=2"):
         assert "Keep one" in cli.refused(f"train data=log.csv {keys} buffer.frame_stack=2")
 
 
@@ -282,6 +282,41 @@ def test_the_judge_runs_a_policy_with_its_limit_in_the_loop(tmp_path, hasty_judg
     assert held < 0 < free
 
 
+def write_delayed_log(delay, rows=3000):
+    """Random heat shows in the temperature so many steps late."""
+    random, temps = np.random.default_rng(0), [20.0]
+    heats = random.uniform(0, 100, rows)
+    for late in np.roll(heats, delay)[:-1]:
+        temps.append(0.8 * temps[-1] + 2 + 0.06 * late + random.normal(0, 0.05))
+    pd.DataFrame({"temp": temps, "heat": heats}).to_csv("log.csv", index=False)
+    Path("schema.yaml").write_text(SCHEMA.replace(", max_change: 2", ""))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("delay", "keys", "expected"),
+    [
+        (4, "", {"clone": None, "iql": 5}),
+        (0, "", {"clone": None, "iql": None}),
+        (4, "agent.history=null", {"clone": None, "iql": None}),
+        (4, "agent.history=2", {"clone": 2, "iql": 2}),
+        (4, "buffer.frame_stack=2", {"clone": None, "iql": None}),
+    ],
+)
+def test_auto_finds_the_history_that_covers_a_dead_time(cli, monkeypatch, delay, keys, expected):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    write_delayed_log(delay)
+    monkeypatch.setattr("rbtool.jobs.auto.JobPool", interrupted)
+    cli.run(f"train agent=auto data=log.csv schema=schema.yaml {keys} out=r")
+    monkeypatch.delattr("rbtool.jobs.auto.needed_history")  # A resumed run keeps what it found.
+    Path("r/selection.json").unlink()
+    cli.run("train --resume r")
+    records = json.loads(Path("r/selection.json").read_text())["candidates"]
+    assert {one["name"]: one["history"] for one in records if one["name"] in expected} == expected
+
+
 @pytest.mark.slow
 def test_the_candidates_of_auto_differ_in_history(cli):
     write_log(450)
@@ -289,7 +324,7 @@ def test_the_candidates_of_auto_differ_in_history(cli):
     keys = " ".join(f"agent.candidates.{name}=null" for name in others)
     keys += " agent.candidates.clone.updates=4 agent.candidates.iql.updates=4 agent.gamma=0.5"
     line = f"train agent=auto data=log.csv schema=schema.yaml {keys}"
-    cli.ok(f"{line} agent.history=2 +agent.candidates.iql.history=4 out=r")
+    cli.ok(f"{line} agent.history=2 agent.candidates.iql.history=4 out=r")
     clone, iql = (rbtool.load_policy(f"r/candidates/{name}") for name in ("clone", "iql"))
     assert (clone.history, iql.history, iql.max_change) == (2, 4, [2])
     selection = json.loads(Path("r/selection.json").read_text())
