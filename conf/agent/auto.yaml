@@ -10,7 +10,7 @@ overreach_fine: 200.0  # for a step to the logged states' edge where the reward 
 # Each has an agent, its updates, and any options of that agent. null leaves a candidate out.
 # They start in this order, and the earlier ones get more of a budget that is short.
 candidates:
-  clone: {agent: bc, updates: 3000}
+  clone: {agent: bc, updates: 3000, history: auto}
   model_based: {agent: model_based, updates: 120, history: auto}
   rebrac: {agent: rebrac, updates: 4000}
   td3_bc_bold: {agent: td3_bc, updates: 4000, reach: 0.9}

@@ -296,10 +296,10 @@ def write_delayed_log(delay, rows=3000):
 @pytest.mark.parametrize(
     ("delay", "keys", "expected"),
     [
-        (4, "", {"clone": None, "iql": 5}),
+        (4, "", {"clone": 5, "iql": 5, "rebrac": None}),
         (0, "", {"clone": None, "iql": None}),
         (4, "agent.history=null", {"clone": None, "iql": None}),
-        (4, "agent.history=2", {"clone": 2, "iql": 2}),
+        (4, "agent.history=2", {"clone": 2, "rebrac": 2}),
         (4, "buffer.frame_stack=2", {"clone": None, "iql": None}),
     ],
 )
