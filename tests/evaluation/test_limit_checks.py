@@ -1,6 +1,7 @@
 """The judge's rules for the schema's limits."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from pytest import approx
 
@@ -13,7 +14,7 @@ from rbtool.logs.schema import load_schema
 from rbtool.models.structure import Structure
 from rbtool.sources import open_source
 from rbtool.training.data import TrainingData
-from tests.evaluation.support import GAMMA, advance, as_steps, drift_log, linear_policy
+from tests.evaluation.support import GAMMA, advance, always, as_steps, drift_log, linear_policy
 
 SPREAD = np.linspace(0.9, 1.1, 8)
 
@@ -103,3 +104,64 @@ def test_one_step_decisions_are_counted_on_the_logged_states(tmp_path, hasty_jud
     broken, kept, ahead = judged(policy, log, limits)["limits"]
     assert broken["policy"]["low"] < (state <= 0).mean() < broken["policy"]["high"]
     assert (broken["outcome"], kept["outcome"], ahead["outcome"]) == ("broken", "kept", "unchecked")
+
+
+def ladder(choose, episodes=320, seed=0):
+    """Action 1 mostly leads up a rung and action 0 down, among 40, and each step pays its rung."""
+    random, rows = np.random.default_rng(seed), []
+    rung = np.arange(episodes) % 40
+    for _ in range(12):
+        action = choose(rung, random)
+        after = (rung + (2 * action - 1) * (random.random(episodes) < 0.8)).clip(0, 39)
+        rows.append(pd.DataFrame({"obs": rung, "act": action, "next_obs": after, "reward": rung}))
+        rung = after
+    return pd.concat(rows).rename_axis("episode").sort_index(kind="stable").reset_index()
+
+
+def at_random(rung, random):
+    return random.integers(2, size=len(rung))
+
+
+def test_a_table_gives_the_true_rates_of_every_kind_of_limit(tmp_path, hasty_judging):
+    def rates(steps):
+        switches = steps.groupby("episode").act.diff().fillna(0) != 0
+        broken = steps.obs > 30, steps.next_obs < 5, (steps.act == 1) & (steps.obs > 20), switches
+        return [one.mean() for one in broken]
+
+    log, policy = ladder(at_random), always(tmp_path / "p", 1)
+    limits = ["obs <= 30", "next.obs >= 5", "act == 0 or obs <= 20", "act == prev.act"]
+    found = judged(policy, log, limits)
+    true = rates(ladder(lambda rung, _: np.ones_like(rung), episodes=5000, seed=1))
+    assert found["method"] == "dr" and found["verdict"] == "cannot tell"
+    assert [one["data"] for one in found["limits"]] == approx(rates(log))
+    assert [one["policy"]["value"] for one in found["limits"]] == approx(true, abs=0.04)
+    assert [one["outcome"] for one in found["limits"]] == ["broken", "kept", "broken", "kept"]
+    assert judged(policy, log, limits[1::2])["verdict"] == "better"
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+def test_what_follows_a_single_decision_is_taken_from_the_steps_that_made_it(
+    is_numbered, tmp_path, hasty_judging, monkeypatch
+):
+    monkeypatch.setattr("rbtool.evaluation.judge.one_step.STAGES", (150,))
+    random = np.random.default_rng(0)
+    state = random.integers(4, size=3000) if is_numbered else random.uniform(0, 4, 3000)
+    action = 1 * (random.random(3000) < np.where(state < 2, 0.7, 0.3))
+    log = pd.DataFrame({"obs": state, "act": action, "reward": action, "terminated": True})
+    log["next_obs"] = state + 2 * action
+    for choice, outcome, rate in ((1, "broken", (state >= 2).mean()), (0, "kept", 0)):
+        (found,) = judged(always(tmp_path / str(choice), choice), log, "next.obs < 4")["limits"]
+        assert (found["outcome"], found["policy"]["value"]) == (outcome, approx(rate, abs=0.05))
+    unseen = judged(tmp_path / "0", log.drop(columns="next_obs"), "next.obs < 4")
+    assert unseen["limits"][0]["outcome"] == "unchecked"
+
+
+@pytest.mark.slow
+def test_without_a_discount_the_limits_still_get_a_simulator(tmp_path, hasty_judging, monkeypatch):
+    monkeypatch.setattr("rbtool.evaluation.judge.one_step.STAGES", (20,))
+    monkeypatch.setattr("rbtool.evaluation.judge.model_based.STAGES", (200, 200))
+    log = drift_log(lambda position, random: random.choice([-1.0, 1.0], len(position)))
+    log["action"] = 1 * (log["action"][:, 0] > 0)
+    found = judged(always(tmp_path / "p", 1), log, "observation <= 1.5", gamma=0)
+    assert (found["method"], found["limits"][0]["outcome"]) == ("dr", "broken")
+    assert found["limits"][0]["policy"]["value"] == approx(0.81, abs=0.05)

@@ -10,6 +10,7 @@ from pytest import approx
 import rbtool
 from rbtool.evaluation.judge.support import Support
 from rbtool.models.policy_file import save_policy
+from tests.agents.support import LINE
 from tests.jobs.support import SMALL
 
 hasty = pytest.mark.usefixtures("hasty_judging")
@@ -76,6 +77,32 @@ def test_a_gain_that_dead_time_makes_ring_is_not_called_better(tmp_path):
     assert holds(mild, true_value(lambda temp, _: np.tanh(-0.4 * temp), **plant))
     assert stiff["verdict"] != "better" and mild["simulator"]["memory"] >= 6
     assert mild["learned"] == ["More heat raises temp within 6 steps."]
+
+
+@hasty
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [0, 0.3])
+def test_critics_read_a_history_that_covers_the_dead_time(load, tmp_path):
+    files = [tmp_path / "3", tmp_path / "8"]
+    for file in files:
+        policy = rbtool.Policy(LINE, spaces.Box(-1, 1, (1,)), [1], history=int(file.name))
+        save_policy(policy, file, {"observation_names": ["temp"]})
+    found = judge(files, log_of(delay=5, load=load), method="fqe")
+    assert ["needs_memory" in one["warning_kinds"] for one in found] == [True, False]
+
+
+@hasty
+def test_a_table_reads_a_history_that_covers_the_dead_time(tmp_path):
+    actions = np.random.default_rng(0).integers(2, size=ROWS)
+    log = pd.DataFrame({"obs": np.roll(actions, 2), "act": actions}).eval("reward = obs")
+    files = [tmp_path / "1", tmp_path / "2"]
+    for file in files:
+        save_policy(rbtool.Policy(LINE, spaces.Discrete(2), [1], history=int(file.name)), file, {})
+    save_policy(rbtool.Policy(LINE, spaces.Discrete(2), [1]), none := tmp_path / "none", {})
+    report = rbtool.evaluate(none, *files, data=log, method="dr", gamma=GAMMA)
+    found = [one["estimate"] for one in report["runs"]]
+    assert ["needs_memory" in one["warning_kinds"] for one in found] == [True, False, False]
+    assert found[2]["value"] == approx(0.5 + 0.5 * GAMMA, abs=0.1)  # It always takes action 0.
 
 
 @hasty

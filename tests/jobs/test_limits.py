@@ -130,6 +130,56 @@ def test_the_costs_are_resumed_and_a_new_run_may_have_other_limits(log, tmp_path
     assert list(costs(later)) == schema["limits"]
 
 
+def slow_kiln(control, days=80, seed=0):
+    """The setpoint acts three steps late. Tiles run hotter, and must not have the fan."""
+    random, rows = np.random.default_rng(seed), []
+    temp, is_tiles = random.uniform(72, 78, days), random.random(days) < 0.5
+    pipe = [np.full(days, 75.0)] * 3
+    for _ in range(50):
+        seen = pd.DataFrame({"temp": temp, "load": np.where(is_tiles, "tiles", "bricks")})
+        runs, setpoint = control(seen, random)
+        rows.append(seen.assign(fan=np.where(runs, "run", "idle"), setpoint=setpoint))
+        pipe.append(setpoint)
+        temp = temp + 0.3 * (pipe.pop(0) - temp) + runs + is_tiles + random.normal(0, 0.3, days)
+        is_tiles ^= random.random(days) < 0.03
+    return pd.concat(rows).rename_axis("day").sort_index(kind="stable").reset_index()
+
+
+@pytest.mark.slow
+def test_limits_hold_with_a_history_dead_time_words_and_a_mixed_action(tmp_path):
+    def careful_operator(seen, random):
+        runs, setpoint = operator(seen.temp, None, random)
+        return runs & (seen.load == "bricks"), setpoint
+
+    def control(seen, random):
+        action = act(seen)
+        return action["fan"] == 1, action["setpoint"].ravel()
+
+    log, limits = slow_kiln(careful_operator), ["temp <= 91", "load != 'tiles' or fan == 'idle'"]
+    assert log.temp.max() < 91
+    schema = SCHEMA | {"reward": "next.temp / 10 + (fan == 'run')", "limits": limits}
+    # Without caution, nothing but the limits holds it back from 107, and from the fan.
+    run = train(log, tmp_path / "run", 45, schema, history=4, gamma=0.9, caution=0)
+    act = run.policy.start()
+    true = slow_kiln(control, days=300, seed=1)
+    fan = (true.fan == "run").groupby(true.load).mean()
+    assert true.temp.mean() > 82 and (true.temp > 91).mean() < 0.01, true.temp.describe()
+    assert fan["bricks"] > 0.5 and fan["tiles"] < 0.01, fan
+
+    def rates(steps):
+        switches = (steps.fan == "run").astype(int).groupby(steps.day).diff().fillna(0) != 0
+        is_hot, is_aired = steps.temp > 80, (steps.load == "bricks") & (steps.fan == "run")
+        return [is_hot.mean(), is_aired.mean(), switches.mean()]
+
+    others = [LIMIT, "load == 'tiles' or fan == 'idle'", "(fan == 'run') == (prev.fan == 'run')"]
+    found = rbtool.evaluate(run, data=log, schema=schema | {"limits": others})["estimate"]
+    assert found["simulator"]["memory"] >= 3
+    assert [one["data"] for one in found["limits"]] == pytest.approx(rates(log), abs=0.01)
+    own = [one["policy"]["value"] for one in found["limits"]]
+    assert own == pytest.approx(rates(true), abs=0.06)
+    assert [one["outcome"] for one in found["limits"][:2]] == ["broken", "broken"]
+
+
 def test_another_agent_warns_once_that_it_cannot_keep_limits(log, tmp_path, caplog):
     keys = "agent=bc", "train.steps=1", "agent.hidden_sizes=[4]"
     rbtool.train(*keys, data=log, schema=SCHEMA, out=tmp_path / "run")

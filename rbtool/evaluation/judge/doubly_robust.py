@@ -75,10 +75,9 @@ class DoublyRobustEstimator:
                 their noise. Whatever it gains over the second method is then taken off its value,
                 and its interval is widened by as much.
         """
-        if (view := _view(policy)) not in self._by_view:
-            self._by_view[view] = self._prepare(policy)
+        decisions = self.decisions(policy)
         self._on_progress(f"Valuing {name}", 0, 1)
-        found = self._by_view[view].findings(policy)
+        found = decisions.findings(policy)
         own = found.policy
         gap = own.value - found.second.value
         if was_trained_on and gap > 0:
@@ -96,6 +95,12 @@ class DoublyRobustEstimator:
             unsupported_share=found.unsupported_share,
             risk=found.risk,
         )
+
+    def decisions(self, policy: Policy) -> OneStepDecisions | TransitionTable:
+        """Return the log as this policy sees it."""
+        if (view := _view(policy)) not in self._by_view:
+            self._by_view[view] = self._prepare(policy)
+        return self._by_view[view]
 
     def _prepare(self, policy: Policy) -> OneStepDecisions | TransitionTable:
         steps = self._steps

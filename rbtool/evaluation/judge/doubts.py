@@ -33,11 +33,6 @@ MIXED_SYSTEMS = Doubt(
     "different machines. A policy that suits their average may fail on some. Judge each machine's "
     "log by itself, or add what tells them apart to the schema's `inputs`.",
 )
-FORGETFUL_METHOD = Doubt(
-    "needs_memory",
-    "This system's next step depends on its past, as with dead time or a slow disturbance, and "
-    "only a simulator reads the past. Use --method model.",
-)
 
 
 def few_episodes(steps: JudgedSteps) -> Doubt | None:

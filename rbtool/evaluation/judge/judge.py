@@ -20,6 +20,7 @@ from rbtool.evaluation.judge.fitted_q import FittedQEstimator
 from rbtool.evaluation.judge.grounds import Grounds
 from rbtool.evaluation.judge.hidden_causes import doubt_about_actions, refutes_plan
 from rbtool.evaluation.judge.limit_checks import LimitCheck
+from rbtool.evaluation.judge.memory_checks import forgetful_method
 from rbtool.evaluation.judge.model_based import ModelEstimator, why_no_model
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.judge.verdict import Verdict
@@ -90,7 +91,6 @@ class Judge:
         self._doubts_about_log = [
             # Propensities correct a lasting cause only in part, so its trace still counts.
             doubt_about_actions(steps, viewer, trace, learned, is_collected or is_planned),
-            doubts.FORGETFUL_METHOD if memory and not model else None,
             doubts.MIXED_SYSTEMS if learned and learned.simulator.episodes_differ() else None,
             doubts.few_episodes(steps),
             doubts.short_episodes(steps, self.effects),
@@ -99,11 +99,19 @@ class Judge:
                 self.effects, [names[n] for n in stated_inputs(schema, steps)]
             ),
         ]
+        self._unsimulated_memory = NO_MEMORY if model else memory
+        self._inputs = set_aside.structure.inputs if set_aside else ()
         self._logged_risk = steps.runs.risk()
+
+        robust = self.estimator if isinstance(self.estimator, DoublyRobustEstimator) else None
+        # Without a discount, a value needs no runs, but a limit still does.
+        lacks_runs = robust and steps.is_one_step and steps.continues.any()
+        if schema.limits and lacks_runs and not why_no_model(steps, policies):
+            set_aside = ModelEstimator(steps, schema, bool(trace), on_progress, self.deadline)
         if schema.limits and not learned and set_aside and set_aside.reproduces_log():
             learned = set_aside
         self._limits = LimitCheck(
-            schema.limits, steps, learned, _why_no_simulator(steps, policies, set_aside)
+            schema.limits, steps, learned, _why_no_simulator(steps, policies, set_aside), robust
         )
 
     def prepare(self) -> None:
@@ -135,6 +143,7 @@ class Judge:
             doubts.not_converged(estimate),
             doubts.poor_model(estimate),
             *self._doubts_about_log,
+            forgetful_method(self.steps, candidate.policy, self._unsimulated_memory, self._inputs),
             *(one.doubt for one in limits),
         ]
         return Verdict(

@@ -94,6 +94,11 @@ class OneStepDecisions:
             risk=self._risk(shares * weights),
         )
 
+    def weights(self, policy: Policy) -> Array:
+        """Return how much each step would count, had the policy acted in its state."""
+        chosen = self._steps.choices(policy, self._steps.rows).chosen.argmax(dim=1).numpy()
+        return np.asarray((chosen == self._taken) / self._propensities)
+
     def _mean(self, scores: Array) -> LinearValue:
         mean = float(self._shares @ scores)
         return LinearValue(mean, self._bootstrap.gathered(self._shares * (scores - mean)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rbtool.data.dataset import Dataset, rows_per_chunk
-from rbtool.data.steps import ACTION_MASK, Array
+from rbtool.data.steps import ACTION_MASK, MISSING, Array
 from rbtool.evaluation.judge.logged_runs import LoggedRuns
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.logged_steps import ENOUGH_BLOCKS, LoggedSteps
@@ -93,6 +93,11 @@ class JudgedSteps(LoggedSteps):
     def is_one_step(self) -> bool:
         """Whether nothing after a step counts toward its value."""
         return self.gamma == 0 or not self.continues.any()
+
+    @property
+    def has_all_successors(self) -> bool:
+        """Whether the log shows what followed each transition, even a terminal one."""
+        return not self._flags(MISSING)[self.rows].any()
 
     def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
         """Ask a policy what it would do at these rows, or at their successors.

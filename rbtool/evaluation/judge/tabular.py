@@ -8,6 +8,7 @@ The file has the numbering of the states, and then the table.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -150,8 +151,7 @@ class TransitionTable:
 
     def findings(self, policy: Policy) -> Findings:
         """Value the policy. Where its action was never tried, the logged behaviour stands in."""
-        chosen = self._steps.choices(policy, self._states.examples).chosen.argmax(dim=1).numpy()
-        own = self._as_shares(self._weights * (self._taken == chosen[self._state]))
+        own = self._as_shares(self._weights * self._agrees_with(policy))
         is_tried = self._per_state(own) > 0
         plain = self._solve(own, is_tried)
 
@@ -171,6 +171,34 @@ class TransitionTable:
             outside_share=max(0.0, self._outside_share(plain) - self._outside_share(self._data)),
             risk=self._risk(plain.shares),
         )
+
+    def weights(self, policy: Policy) -> Array:
+        """Return how much each transition would count, had the policy acted in its state."""
+        own = self._as_shares(self._weights * self._agrees_with(policy))
+        return np.asarray(own * np.bincount(self._state)[self._state])
+
+    def runs(
+        self, policy: Policy | None, resample: Array, firsts: Array, length: int
+    ) -> Iterator[tuple[Array, Array]]:
+        """Yield for each step which runs are in a known state, and the transition that each draws.
+
+        Args:
+            policy: None stands for the logged behaviour.
+            resample: How much each transition counts.
+            firsts: The transitions in whose states the runs begin.
+        """
+        shares = self._as_shares(self._logged_weights * resample)
+        if policy is not None:
+            own = self._as_shares(self._weights * resample * self._agrees_with(policy))
+            shares = np.where(self._per_state(own)[self._state] > 0, own, shares)
+        random = np.random.default_rng(self._steps.seed)
+        for running, rows, is_known, _ in self._walk(shares, self._state[firsts], length, random):
+            yield running[is_known], rows[is_known]
+
+    def _agrees_with(self, policy: Policy) -> Array:
+        """Return which transitions took the policy's action."""
+        chosen = self._steps.choices(policy, self._states.examples).chosen.argmax(dim=1).numpy()
+        return np.asarray(self._taken == chosen[self._state])
 
     def _per_state(self, values: Array) -> Array:
         return np.bincount(self._state, values, self._count)
@@ -265,21 +293,33 @@ class TransitionTable:
     def _risk(self, shares: Array) -> Risk:
         """Run from the start states, by drawing logged transitions with these chances."""
         steps, random = self._steps, np.random.default_rng(self._steps.seed)
+        states, mean_reward = random.choice(self._states.starts, _RISK_RUNS), self._rewards.mean()
+        returns, terminated = np.zeros(_RISK_RUNS), np.zeros(_RISK_RUNS, bool)
+        walk = self._walk(shares, states, steps.runs.risk_steps, random)
+        for step, (running, rows, is_known, goes_on) in enumerate(walk):
+            rewards = np.where(is_known, self._rewards[rows], mean_reward)
+            returns[running] += steps.gamma**step * rewards
+            terminated[running] = ~goes_on
+        return Risk.of(terminated, returns)
+
+    def _walk(
+        self, shares: Array, states: Array, length: int, random: np.random.Generator
+    ) -> Iterator[tuple[Array, Array, Array, Array]]:
+        """Draw transitions with these chances, from each of the states on.
+
+        Yields:
+            The runs that have a step, and for each its transition, whether its state is known, and
+            whether it goes on. In an unknown state, the transition means nothing.
+        """
         order = np.flatnonzero(shares)
         order = order[np.argsort(self._state[order], kind="stable")]
         edges = np.cumsum(shares[order])  # State s has those from s up to s + 1.
-        mean_reward, mean_continues = self._rewards.mean(), self._continues.mean()
-
-        states, running = random.choice(self._states.starts, _RISK_RUNS), np.arange(_RISK_RUNS)
-        returns, terminated = np.zeros(_RISK_RUNS), np.ones(_RISK_RUNS, bool)
-        for step in range(steps.runs.risk_steps):
+        running, mean_continues = np.arange(len(states)), self._continues.mean()
+        for _ in range(length):
             luck, is_known = random.random(len(running)), states < self._count
             rows = order[np.searchsorted(edges, states + luck).clip(max=len(order) - 1)]
-            rewards = np.where(is_known, self._rewards[rows], mean_reward)
-            returns[running] += steps.gamma**step * rewards
             goes_on = np.where(is_known, self._continues[rows], luck < mean_continues)
+            yield running, rows, is_known, goes_on
             states = np.where(is_known, self._states.after[rows], states)[goes_on]
             if not len(running := running[goes_on]):
-                break
-        terminated[running] = False
-        return Risk.of(terminated, returns)
+                return

@@ -1,0 +1,49 @@
+"""Whether a method without a simulator reads as much of the past as the system remembers.
+
+Its critics, or its table, read what the policy does. So that depends on the policy's history.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from rbtool.evaluation.judge.doubts import Doubt
+from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
+from rbtool.models.bootstrap import Scaling
+from rbtool.models.policy import Policy
+from rbtool.models.structure import HeldOutErrors, choose_memory
+from rbtool.models.system import Memory
+
+_FORGETFUL_METHOD = Doubt(
+    "needs_memory",
+    "This system's next step depends on its past, as with dead time or a slow disturbance, and "
+    "this method reads only the policy's `agent.history`, which does not cover that. Use --method "
+    "model.",
+)
+_TESTED_ROWS = 32_000
+
+
+def forgetful_method(
+    steps: JudgedSteps, policy: Policy, memory: Memory, inputs: Sequence[int]
+) -> Doubt | None:
+    """Doubt a policy whose history is shorter than the memory, or leaves some of it unread.
+
+    Args:
+        inputs: The measurements that are outside inputs, whose own past is no memory.
+    """
+    if not memory:
+        return None
+    if (policy.history or 0) < memory.lags:
+        return _FORGETFUL_METHOD
+    # A memory often has averages just in case, so test what the past adds to the policy's view.
+    system, seen = steps.as_system(None), steps.choices(policy, steps.sequence)
+    present = torch.cat([torch.ones(len(system), 1), seen.state, seen.logged], dim=1)
+    columns = [one for one in range(system.state.shape[1]) if one not in inputs]
+    outcomes = torch.column_stack(
+        [system.changes[:, columns], Scaling.of(steps.reward)(system.reward)]
+    )
+    rows = system.continues.nonzero()[:, 0]
+    rows = rows[:: 1 + len(rows) // _TESTED_ROWS]
+    member = torch.from_numpy(steps.block[steps.sequence])[rows] % RESAMPLES
+    unexplained = HeldOutErrors(rows, member, outcomes[rows].float(), torch.zeros(()))
+    return _FORGETFUL_METHOD if choose_memory(system, present, unexplained) else None
