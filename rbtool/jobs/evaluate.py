@@ -49,7 +49,7 @@ from rbtool.models.run_facts import recorded_env
 from rbtool.options import Count, CountOrZero, Range, as_list, check
 from rbtool.progress import Progress
 from rbtool.sources import is_path, open_source
-from rbtool.training.data import TrainingData, is_computed_from_steps, reads_previous
+from rbtool.training.data import TrainingData, is_computed_from_steps, spoils_next_reward
 from rbtool.training.run import Run
 from rbtool.training.task import find_spaces, has_masks
 from rbtool.wording import listed
@@ -322,7 +322,7 @@ def build_judge(
         starts=starts,
         seed=seed,
         computes_reward=is_computed_from_steps(schema.reward, data.summary),
-        reads_previous=reads_previous(schema.reward),
+        reads_previous=spoils_next_reward(schema.reward, data.summary),
     )
     return Judge(
         steps,

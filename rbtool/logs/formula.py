@@ -306,6 +306,21 @@ class Formula:
         self._refuse(_ONLY_ARITHMETIC)
 
 
+def reads_previous(text: str, columns: Sequence[str]) -> bool:
+    """Return whether a formula may read the step before, given some of its table's columns."""
+    try:
+        return any(term.is_previous for term in Formula(text, _OpenHeader("", columns)).terms)
+    except InputError:  # It has some other column's name, with spaces and without backticks.
+        return True
+
+
+class _OpenHeader(Header):
+    """A header that takes any unknown name for one more column."""
+
+    def find(self, name: str) -> str:
+        return super().find(name) or name
+
+
 def _is_condition(node: ast.expr) -> bool:
     if isinstance(node, ast.IfExp):
         return _is_condition(node.body) and _is_condition(node.orelse)

@@ -409,8 +409,8 @@ class LoggedSteps:
                 if (has_strays := limits.rows_beyond(self._columns[field])).any():
                     self._stray_limits[field] = limits
                     is_spoiled |= has_strays & is_used
-        if reads_previous:
-            is_spoiled[self.next_rows(np.flatnonzero(is_spoiled))] = True
+                    if reads_previous and field == key:  # `prev.` reads no stored successor.
+                        is_spoiled[self.next_rows(np.flatnonzero(has_strays))] = True
         if not computes_reward and 0 < is_spoiled.sum() < self.count:
             # A real disaster can throw an observation far out too, and its cost must count.
             low, high = np.quantile(self._rewards[~is_spoiled], [0.01, 0.99])

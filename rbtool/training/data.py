@@ -40,6 +40,7 @@ from rbtool.data.steps import (
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.errors import InputError
 from rbtool.formats.memory import InMemory
+from rbtool.logs.formula import reads_previous
 from rbtool.models.run_facts import Holdout, RunFacts
 from rbtool.training.checkpoint import Checkpoint
 
@@ -280,9 +281,10 @@ def is_computed_from_steps(formula: str | None, summary: Summary) -> bool:
     return bool(re.search(pattern, formula or "", re.IGNORECASE))
 
 
-def reads_previous(formula: str | None) -> bool:
+def spoils_next_reward(formula: str | None, summary: Summary) -> bool:
     """Return whether a schema's reward reads the step before, whose stray cells then spoil it."""
-    return bool(re.search(r"(?<![\w.])prev\.", formula or "", re.IGNORECASE))
+    names = [*(summary.metadata.observation_names or ()), *(summary.metadata.action_names or ())]
+    return is_computed_from_steps(formula, summary) and reads_previous(str(formula), names)
 
 
 def _unspoiled(dataset: Dataset, summary: Summary, formula: str | None) -> Iterator[Steps]:
@@ -294,12 +296,12 @@ def _unspoiled(dataset: Dataset, summary: Summary, formula: str | None) -> Itera
     }
     usual |= {("next", *key): cells for key, cells in usual.items() if key[:1] == OBSERVATION}
     usual_reward = np.median(summary.sample.steps[REWARD])
-    after_strays = np.zeros(0, np.int64)
+    spoils_next, after_strays = spoils_next_reward(formula, summary), np.zeros(0, np.int64)
     for chunk in walk(dataset):
         steps, links = chunk.steps, chunk.links
         found = {key: cells.are_stray(steps[key]).any(axis=1) for key, cells in usual.items()}
         strays = list(found.values())
-        if links and reads_previous(formula):
+        if links and spoils_next:
             places = links.episodes * (summary.steps + 1) + links.positions
             is_stray = np.any([rows for key, rows in found.items() if key[0] != "next"], axis=0)
             after_strays = np.append(after_strays, places[is_stray] + 1)
