@@ -31,6 +31,8 @@ _TESTED_ROWS = 32_000
 _REFITS, _EXACT, _AT_LIMIT = 5, 0.01, 0.999
 _ECHO_OF_CYCLES = 20
 """Feedback can echo a surprise too, as when it shifts a thermostat's cycle, so that counts less."""
+_HOLDS_STILL = 0.5
+"""An action is held, as a switch or a setpoint is, if it stays put in over this share of steps."""
 _WINDOWS = ((1, 1), (2, 4), (5, 16), (17, 64))
 """The first and the last step of each stretch after an action, over which an echo is averaged."""
 
@@ -111,6 +113,9 @@ class LoggedController:
         A controller ignores its own noise, or counteracts it. An action that answers a lasting
         cause, which the log leaves out, is followed by more of the same. Feedback can mask that, so
         the later actions are also taken without all that the observations explain.
+
+        An action that is held repeats itself, whatever set it. So its surprise counts only as far
+        as it foretells more than the next action does, as it would if a drifting cause had set it.
         """
         steps, found = self._steps, self._held_out_errors()
         rows, action = found.rows, steps.action[found.rows]
@@ -125,6 +130,11 @@ class LoggedController:
             for later in (steps.action, _unexplained(steps.action, observed))
         )
         echo = without_feedback.maximum(plain / _ECHO_OF_CYCLES)
+        is_held = (action == steps.action[rows - 1]).float().mean(dim=0) > _HOLDS_STILL
+        if is_held.any():
+            known = torch.cat([known, steps.action.roll(-1, 0)[rows][:, is_held]], dim=1)
+            lasting = self._echo(_unexplained(action, known), rows, known, steps.action)
+            echo = echo.minimum(lasting.where(is_held, echo))
         shares = surprise.var(dim=0) / action.var(dim=0).clamp(min=1e-12)
         share = 0.0 if self._is_linear_when_moving(rows) else shares.max().item()
         return Surprises(share, echo.max().item(), int(echo.argmax()))
