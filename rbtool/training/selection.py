@@ -23,11 +23,15 @@ CLONE = "clone"
 
 _FORMAT, _VERSION = "rbtool-selection", 1
 _CLONE_IS_NO_GAIN = (
-    "Keep the logged controller if you can: the clone does worse if that had a memory, or saw "
+    "Keep the logged controller if you can: the clone may do worse, above all if that saw "
     "something that the log leaves out."
 )
+_HIDDEN_CAUSE = "something outside the log seems to have driven the logged actions"
+_STATE_EFFECTS = (
+    "If you know which way each action works, say so in the schema's `effects`. Where the log "
+    "bears that out, a candidate can win in spite of a hidden cause."
+)
 _BIASED_BY = {
-    "unobserved_cause": "something outside the log seems to have driven its actions",
     "contradicted_plan": "the log contradicts its planned actions",
     "contradicted_effects": "the log contradicts the schema's effects",
     "contradicted_inputs": "the log contradicts the schema's inputs",
@@ -70,6 +74,9 @@ def standing(verdict: Verdict, overreach_fine: float) -> Standing:
 
 def _objection(verdict: Verdict, fine: float) -> str | None:
     for doubt in verdict.doubts:
+        # Such a cause ruins a policy by reversing what an action seems to do.
+        if doubt.kind == "unobserved_cause" and not verdict.grounds.has_known_effects:
+            return _HIDDEN_CAUSE
         if doubt.kind in _BIASED_BY:
             return _BIASED_BY[doubt.kind]
     for limit in verdict.limits:
@@ -186,7 +193,9 @@ class Selection:
         dropped = (one for one in self.candidates if one.status == "dropped")
         favoured += [one for one in dropped if one.why_not_favoured(bar) is None]
         if not favoured:
-            self.keep(CLONE, "The evidence favours no candidate over the log.")
+            reason = "The evidence favours no candidate over the log."
+            is_blocked = clone.objection == _HIDDEN_CAUSE
+            self.keep(CLONE, f"{reason} {_STATE_EFFECTS}" if is_blocked else reason)
             return
         best = min(favoured, key=lambda one: one.rank)
         self.keep(

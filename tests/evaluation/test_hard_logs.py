@@ -10,6 +10,7 @@ from pytest import approx
 
 import rbtool
 from rbtool.errors import InputError
+from rbtool.evaluation.judge.effects import Effects
 from rbtool.models.policy_file import save_policy
 from tests.evaluation.support import GAMMA, always, as_steps, drift_log, linear_policy
 from tests.jobs.support import SMALL
@@ -86,6 +87,50 @@ def test_a_misleading_log_gives_no_verdict_although_the_fit_converges(log, kind,
     estimate = rbtool.evaluate(train(log), data=log)["estimate"]
     assert (estimate["verdict"], estimate["converged"]) == ("cannot tell", True)
     assert cause in estimate["warnings"][estimate["warning_kinds"].index(kind)]
+
+
+def switched_vent(decide):
+    """The vent is open or shut, and the sunshine that warms the house drifts and is not logged."""
+    random, warmth, sun, rows = np.random.default_rng(0), 0.0, 0.0, [(0, 0.0, 0)]
+    for step in range(6000):
+        vent = int(decide(random, step, rows[-1][2], sun))
+        rows.append((0, warmth, vent))
+        warmth = 0.8 * warmth + 0.2 * sun - 0.5 * vent + random.normal(0, 0.05)
+        sun = 0.95 * sun + random.normal(0, 0.31)
+    return pd.DataFrame(rows[1:], columns=["episode", "warmth", "vent"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("decide", "is_doubted"),
+    [
+        (lambda random, step, last, sun: last != (random.random() < 0.1), False),
+        (lambda random, step, last, sun: last if step % 5 else random.integers(2), False),
+        (lambda random, step, last, sun: sun > 0, True),
+        (lambda random, step, last, sun: sun > random.normal(0, 1), True),
+    ],
+    ids=["spells", "step test", "follows the sun", "follows it loosely"],
+)
+def test_a_switch_that_only_stays_put_is_no_sign_of_a_hidden_cause(decide, is_doubted, train):
+    log = switched_vent(decide)
+    estimate = rbtool.evaluate(train(log), data=log)["estimate"]
+    assert estimate["method"] == "model"
+    assert ("unobserved_cause" in estimate["warning_kinds"]) == is_doubted
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"),
+    [
+        ({"heat": {"temp": "up"}, "pump=run": {"temp": "down"}}, True),
+        ({"heat": {"temp": "up"}}, False),
+        ({"heat": {"level": "up"}, "pump=run": {"temp": "down"}}, False),
+        ({"heat": {"temp": "down"}, "pump=run": {"temp": "down"}}, False),
+    ],
+)
+def test_known_effects_are_borne_out_only_if_each_column_clearly_has_one(known, expected):
+    learned = {"heat": {"temp": "up"}, "pump=idle": {"temp": "up"}, "pump=run": {"temp": "down"}}
+    effects = Effects(learned, [], {"heat": 0, "pump=idle": 1, "pump=run": 1})
+    assert effects.bear_out(known) == expected
 
 
 @hasty

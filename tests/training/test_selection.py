@@ -9,7 +9,7 @@ from rbtool.evaluation.judge.verdict import Interval
 from rbtool.training.selection import CandidateRecord, Selection, standing
 
 
-def judged(overreach=0.0, extreme=0.0, fine=200, method="model", **found):
+def judged(overreach=0.0, extreme=0.0, fine=200, method="model", known=False, **found):
     """Record candidates, each given as its improvement, its low end and its doubts' kinds."""
     selection = Selection([CandidateRecord(name, "Agent", 1) for name in found])
     for name, (value, low, *kinds) in found.items():
@@ -21,6 +21,7 @@ def judged(overreach=0.0, extreme=0.0, fine=200, method="model", **found):
             ),
             improvement=improvement,
             rounding=1e-9,
+            grounds=SimpleNamespace(has_known_effects=known),
             doubts=[Doubt(k, "") for k in kinds],
             limits=[
                 LimitFinding("temp <= 85", kind.removesuffix("_limit"), 0.0)
@@ -41,6 +42,14 @@ def winner(*arguments, **found):
 
 def test_the_highest_bound_wins_and_not_the_highest_estimate():
     assert winner(clone=(0, -2), bold=(4, -3), sure=(3, 1)) == "sure"
+
+
+def test_a_hidden_cause_bars_no_rival_once_the_log_bears_out_the_known_effects():
+    found = {"clone": (0, -2, "unobserved_cause"), "rival": (5, 4, "unobserved_cause")}
+    assert winner(known=True, **found) == "rival"
+    selection = judged(**found)
+    selection.choose(found)
+    assert selection.winner == "clone" and "`effects`" in selection.reason
 
 
 def test_a_large_likely_gain_beats_a_sure_gain_of_next_to_nothing():

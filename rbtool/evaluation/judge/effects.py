@@ -41,6 +41,8 @@ class Effects:
     directions: Directions
     labels: Collection[str]
     """The actions that are labels, each compared with the others of its choice, and no amounts."""
+    parts: Mapping[str, int]
+    """For each of the actions, the column that it belongs to. A choice's labels share one."""
     delays: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """After how many steps an action's effect on a measurement is clear."""
     followed_steps: int | None = None
@@ -56,10 +58,11 @@ class Effects:
         levers, measurements = _levers(steps), _outcome_names(steps)
         actions = [lever.name for lever in levers]
         labels = {lever.name for lever in levers if lever.is_label}
+        parts = {lever.name: lever.part for lever in levers}
         directions: dict[str, dict[str, str]] = {action: {} for action in actions}
         paths = _paths(steps, 1 if steps.is_one_step else 1 + memory.lags)
         if not measurements or paths.shape[1] < FEWEST_ROWS:
-            return cls(directions, labels)
+            return cls(directions, labels, parts)
 
         rows = paths[0]
         states, taken, _ = steps.choices(policy, rows)
@@ -78,7 +81,7 @@ class Effects:
             changes = torch.cat([(one - before)[:, : len(measurements)] for one in after], dim=1)
         standardised = (Scaling.of(one)(one).double().numpy() for one in (states, taken, changes))
         weights = steps.randomising_weights(rows).double().numpy()
-        slopes = _clear_slopes(*standardised, weights=weights, parts=[one.part for one in levers])
+        slopes = _clear_slopes(*standardised, weights=weights, parts=list(parts.values()))
 
         delays = {}
         for action, own in zip(actions, slopes.reshape(len(actions), len(paths), -1), strict=True):
@@ -89,7 +92,7 @@ class Effects:
             for column in np.argsort(-np.abs(first))[: np.count_nonzero(first)]:
                 directions[action][measurements[column]] = "up" if first[column] > 0 else "down"
                 delays[action, measurements[column]] = int(waits[column]) + 1
-        return cls(directions, labels, delays, 0 if steps.is_one_step else len(paths))
+        return cls(directions, labels, parts, delays, 0 if steps.is_one_step else len(paths))
 
     def sentences(self) -> list[str]:
         """Return a sentence for each action, with its strongest effects."""
@@ -121,6 +124,15 @@ class Effects:
             for name, way in moved.items()
             if (learned := self.directions[action].get(name, way)) != way
         ]
+
+    def bear_out(self, known: Directions) -> bool:
+        """Return whether each of the action's columns clearly has an effect that is known."""
+        confirmed = {
+            self.parts[action]
+            for action, moved in known.items()
+            if moved.items() & self.directions[action].items()
+        }
+        return confirmed == set(self.parts.values())
 
     def _with_delay(self, action: str, name: str) -> str:
         delay = self.delays[action, name]

@@ -19,6 +19,8 @@ class Grounds:
     """Whether it is known that nothing hidden drove the actions."""
     is_planned: bool = False
     """Whether that is known from a logged plan, with jitter that the log bears out."""
+    has_known_effects: bool = False
+    """Whether the log shows each action to work the way that the schema says it does."""
     memory: Memory = NO_MEMORY
     controller_memory: Memory = NO_MEMORY
     inputs: Sequence[str] = ()

@@ -77,16 +77,17 @@ class Judge:
         self.model = model = self.estimator if isinstance(self.estimator, ModelEstimator) else None
         """The estimator, if it is the one that has a simulator."""
 
+        viewer = max(policies, key=lambda policy: policy.frame_stack or 1).without_memory()
+        self.effects = Effects.learn(steps, viewer, memory)
         names = steps.measurement_names
         is_planned = bool(steps.planned_names) and not refutes_plan(trace)
         grounds = Grounds(
             method=self.estimator.method,
             is_randomised=is_collected or steps.has_propensities or is_planned,
             is_planned=is_planned,
+            has_known_effects=self.effects.bear_out(schema.effects or {}),
         )
         self.grounds = _with_simulator(grounds, model, names) if model else grounds
-        viewer = max(policies, key=lambda policy: policy.frame_stack or 1).without_memory()
-        self.effects = Effects.learn(steps, viewer, memory)
         learned = model or self._lookout
         self._doubts_about_log = [
             # Propensities correct a lasting cause only in part, so its trace still counts.
