@@ -32,7 +32,7 @@ MOST_GRAPHS = 8
 # Tensors are aligned as torch aligns its own allocations, so that the same kernels are chosen.
 _ALIGNMENT = 512
 _PLAIN_TYPES = (type(None), int, float, str, slice, list, tuple, set, dict)
-_KNOWN_PACKAGES = ("rbtool", "torch", "gymnasium")
+_KNOWN_PACKAGES = ("rbtool", "torch", "gymnasium", "numpy")
 
 
 class Recordable(Protocol):

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from gymnasium.spaces import Box, MultiDiscrete
 
 import rbtool
 from rbtool.agents.graphs import MOST_GRAPHS, REHEARSALS, AgentMakeup
+from rbtool.data.steps import HAS_PAST_ACTIONS, PAST_ACTIONS
 from tests.agents.support import (
     FOUR,
     LINE,
+    MIXED,
     UNIT,
     FixedRandomness,
     Recorder,
@@ -28,14 +31,21 @@ VARIANTS = {
     "cql options": ("CQL", UNIT, EVERY_OPTION | {"bc_warmup_steps": 6, "reward_shift": 1}, 2),
     "cql entropy": ("CQL", UNIT, {"entropy_backup": True}, 1),
     "cql discrete": ("CQL", FOUR, {"lagrange_threshold": 1.0}, 1),
+    "cql discrete, free": ("CQL", FOUR, {"reach": 1.0, "average_steps": 1}, 1),
+    "cql mixed": ("CQL", MIXED, {"bc_warmup_steps": 6}, 2),
+    "cql choices": ("CQL", MultiDiscrete([2, 3]), {}, 1),
     "calql": ("CalQL", UNIT, {}, 1),
     "iql": ("IQL", UNIT, {"actor_decay_steps": 16}, 1),
+    "iql discrete": ("IQL", FOUR, {}, 1),
+    "iql mixed": ("IQL", MIXED, {"advantage_weight": 3.0}, 1),
+    "td3_bc, published": ("TD3BC", UNIT, {"q_weight": 2.5, "average_steps": 1}, 2),
     "td3_bc": ("TD3BC", UNIT, {"actor_every": 3}, 2),
     "rebrac": ("ReBRAC", UNIT, {}, 2),
     "sac": ("SAC", UNIT, {}, 1),
     "dqn": ("DQN", FOUR, {}, 1),
     "bc": ("BC", UNIT, {}, 1),
     "bc discrete": ("BC", FOUR, {}, 1),
+    "bc mixed": ("BC", MIXED, {}, 1),
 }
 variants = pytest.mark.parametrize(
     ("name", "actions", "options", "phases"), VARIANTS.values(), ids=VARIANTS
@@ -66,10 +76,28 @@ def batches(task, count, rows=16):
         yield batch.update({**extras, "next": following})
 
 
+def plant_task(actions, **options):
+    """A task with a category among its observations, and a limit on any single amount's change."""
+    limit = {"max_change": [0.5]} if actions is UNIT else {}
+    return make_task(
+        Box(0, 2, (2,), int), actions, categories=[None, [0, 1, 2]], **limit, **options
+    )
+
+
+def with_past(batch, length):
+    """Give each row of a batch a history, made of the rows before it."""
+    rows = (torch.arange(len(batch))[:, None] - torch.arange(length)).to(batch.device)
+    past = batch[rows]
+    for prefix in ((), ("next",)):
+        batch[*prefix, "observation"] = past[*prefix, "observation"]
+        batch[prefix + PAST_ACTIONS], batch[prefix + HAS_PAST_ACTIONS] = past["action"], rows >= 0
+    return batch
+
+
 def twins(agent_class, task, **options):
     """An agent, and one like it that records no graphs."""
     eager = type("Eager", (agent_class,), {"cuda_graphs": False})
-    return [kind(task, hidden_sizes=[32, 32], **options) for kind in (agent_class, eager)]
+    return [kind(task, **{"hidden_sizes": [32, 32]} | options) for kind in (agent_class, eager)]
 
 
 def assert_in_step(agent, twin, steps):
@@ -89,6 +117,15 @@ def test_graphs_change_no_result(name, actions, options, phases, precision, obse
     steps = [batch.cpu() if n % 5 else batch for n, batch in enumerate(batches(task, 16))]
     assert_in_step(agent, eager, steps)
     assert (len(agent.graphs), len(eager.graphs)) == (phases, 0)
+
+
+@pytest.mark.gpu
+@variants
+def test_nor_do_they_with_a_history_categories_and_wide_networks(name, actions, options, phases):
+    task = plant_task(actions, device="cuda", precision="auto")
+    agent, eager = twins(getattr(rbtool, name), task, history=3, hidden_sizes=[256, 256], **options)
+    assert_in_step(agent, eager, [with_past(batch, 3) for batch in batches(task, 4, 256)] * 10)
+    assert len(agent.graphs) == phases
 
 
 @pytest.mark.gpu
@@ -156,19 +193,31 @@ def test_a_subclass_is_recorded_only_if_it_asks(agent_class, graphs):
 
 
 @variants
-def test_within_a_phase_every_update_is_the_same_program(name, actions, options, phases):
-    task = make_task(NESTED, actions)
+@pytest.mark.parametrize("history", [None, 2])
+def test_within_a_phase_every_update_is_the_same_program(name, actions, options, phases, history):
+    task = plant_task(actions) if history else make_task(NESTED, actions)
     # Only on a GPU is a scheduled rate a tensor.
     options = {key: value for key, value in options.items() if key != "actor_decay_steps"}
-    agent, seen = getattr(rbtool, name)(task, hidden_sizes=[8], **options), {}
+    agent, seen = getattr(rbtool, name)(task, hidden_sizes=[8], history=history, **options), {}
     makeup = AgentMakeup(agent, ignored=["updates"])
     for batch in batches(task, 7, rows=2):
-        phase = agent.graph_phase()
+        phase, batch = agent.graph_phase(), with_past(batch, history) if history else batch
         with Recorder() as trace:
             agent.update(batch)
         assert seen.setdefault(phase, trace.calls) == trace.calls
     assert makeup.is_built_in() and makeup.describes(agent)
     assert len(seen) == phases
+
+
+@variants
+def test_no_update_reads_a_value_back_or_uses_a_tensor_of_the_host(name, actions, options, phases):
+    task = plant_task(actions, device="meta")  # A meta tensor has no values to read.
+    agent = getattr(rbtool, name)(task, hidden_sizes=[8], history=2, **options)
+    batch = with_past(next(batches(plant_task(actions), 1)), 2).to("meta")
+    for agent.updates in (0, 7):
+        with Recorder() as seen:
+            agent.update(batch)
+        assert seen.devices == {"meta"}
 
 
 @pytest.mark.parametrize(

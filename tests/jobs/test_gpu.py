@@ -7,14 +7,17 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+import yaml
 from gymnasium import spaces
 
 import rbtool
 from rbtool.training.checkpoint import Checkpoint
 from tests.helpers import child_environment
 from tests.jobs.support import SMALL, metrics, weights
+from tests.jobs.test_auto import LEARNER, log, plan, selection
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +25,7 @@ CUDA = f"device=cuda {SMALL}"
 PACE = "collector.frames_per_batch=10 train.updates_per_frame=1"
 AGENTS = [
     *((agent, "continuous") for agent in ("cql", "calql", "iql", "td3_bc", "rebrac", "sac", "bc")),
-    *((agent, "discrete") for agent in ("cql", "dqn", "bc")),
+    *((agent, "discrete") for agent in ("cql", "iql", "dqn", "bc")),
 ]
 ENVS = {
     ("vector", "continuous"): "env=pendulum",
@@ -30,6 +33,14 @@ ENVS = {
     ("image", "continuous"): "env.id=Screen-v0",
     ("image", "discrete"): "env.id=Screen-v0 env.kwargs.discrete=true",
 }
+
+PLANT = {
+    "observation": ["temp", "mode"],
+    "action": {"setpoint": {"low": 60, "high": 90, "max_change": 4}},
+    "reward": "-abs(next.temp - 72)",
+    "episode": "day",
+}
+PUMP = {"pump": {"labels": ["idle", "run"]}}
 
 
 class Screen(gymnasium.Env):
@@ -78,6 +89,22 @@ def data(cli):
     cli.ok("collect env=pendulum collector.total_frames=610 out=d")
 
 
+def plant(has_pump):
+    """Write a log with a column of words, in which the temperature follows a wandering setpoint."""
+    random, rows = np.random.default_rng(0), []
+    for day in range(30):
+        temp, setpoint = random.uniform(65, 85, 2)
+        for _ in range(40):
+            setpoint = np.clip(setpoint + random.uniform(-3, 3), 60, 90)
+            mode, pump = random.choice(["day", "night"]), random.choice(["idle", "run"])
+            rows.append((day, temp, mode, setpoint, pump))
+            temp += 0.5 * (setpoint - temp) - (pump == "run") + (mode == "day")
+    pd.DataFrame(rows, columns=["day", "temp", "mode", "setpoint", "pump"]).to_csv("log.csv")
+    action = PLANT["action"] | (PUMP if has_pump else {})
+    Path("s.yaml").write_text(yaml.safe_dump(PLANT | {"action": action}, sort_keys=False))
+    return "data=log.csv schema=s.yaml"
+
+
 def facts(run):
     return json.loads(Path(run, "run.json").read_text())
 
@@ -114,6 +141,7 @@ def test_every_agent_trains_in_every_mode(cli, agent, actions, observations, pre
     "options",
     [
         "train.precision=bfloat16",
+        "agent.history=3 buffer.n_step=2 device.storage=cuda",
         "agent=calql sampler=prioritized device.storage=cuda",
         "agent.lagrange_threshold=1 agent.bc_warmup_steps=16",
         "agent=iql agent.actor_decay_steps=30 sampler=without_replacement",
@@ -166,6 +194,40 @@ def test_holding_out_judging_exporting_and_collecting(cli, data, hasty_judging):
     cli.ok(f"collect env=pendulum {acting} collector.total_frames=20 out=acted")
     steps, program = rbtool.load_dataset("acted")[:], torch.export.load("p.pt2").module()
     torch.testing.assert_close(program(steps["observation"]), steps["action"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["cpu", "cuda"])
+@pytest.mark.parametrize("agent", ["cql", "iql", "bc", "rebrac", "model_based"])
+def test_from_a_plants_log_to_an_export(cli, monkeypatch, hasty_judging, agent, storage):
+    monkeypatch.setattr("rbtool.agents.model_based.CLONING_STEPS", 20)
+    monkeypatch.setattr("rbtool.agents.practice.STAGES", (10, 10))
+    line = f"train {plant(has_pump=agent != 'rebrac')} agent={agent} agent.history=2"
+    line += f" agent.hidden_sizes=[8] train.holdout=0.2 device=cuda device.storage={storage}"
+    cli.ok(f"{line} train.steps=12 out=whole")
+    cli.ok(f"{line} train.steps=5 out=r")
+    cli.ok("train --resume r train.steps=12")
+    assert torch.equal(weights("r"), weights("whole"))
+    assert facts("r")["device"] == ("cpu" if agent == "model_based" else "cuda")
+    assert "Verdict" in cli.ok("evaluate r --data log.csv").out
+    cli.ok("export r r.pt2")
+
+    acts = [rbtool.load_policy("r").to(device).start() for device in ("cpu", "cuda")]
+    for temp in (70, 75, np.nan, 80):
+        on_cpu, on_gpu = (act({"temp": temp, "mode": "night"}) for act in acts)
+        torch.testing.assert_close(on_gpu, on_cpu)
+        assert acts[0].familiar == acts[1].familiar
+    cli.ok("train --resume r train.steps=14 device=cpu")
+
+
+@pytest.mark.slow
+def test_the_workers_of_auto_train_on_the_gpu(cli, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    keys = plan(good=LEARNER, remembering=LEARNER | {"history": 2})
+    printed = cli.ok(f"train {keys} {log()} device=cuda agent.gamma=0.9 out=r").out
+    assert "Verdict: the policy is better" in printed
+    assert facts("r")["device"] == "cuda"
+    assert {one["updates"] for one in selection("r")["candidates"].values()} == {40}
 
 
 @pytest.mark.slow
