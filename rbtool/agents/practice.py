@@ -24,13 +24,10 @@ from rbtool.models.system import SystemSteps
 MEMBERS = 4
 
 _FIRST_STATES_SHARE, _SHARE_OF_ONE_START = 0.2, 0.002
-_FREE_DOUBT = 0.99
-"""Doubt is no risk up to this quantile of the doubt about logged steps."""
-_LEAST_DOUBT = 1e-3
 _MOST_EXCESS = 10
 _OUTSIDE_COST, _OVERREACH_COST, _ANCHOR = 2.5, 10, 5
-_OWN_FAULT, _LIGHTEST_GRIP = 0.4, 0.003
-"""The anchor holds in full where the members disagree by so large a share of what they miss."""
+_LIGHTEST_GRIP = 0.003
+"""The share of the anchor that holds even where the simulator misses only noise."""
 
 
 class Runs(NamedTuple):
@@ -93,7 +90,7 @@ class Practice:
     @property
     def unsureness(self) -> float:
         """How unsure the simulator's networks are of a typical logged step, from 0 to 1."""
-        return 0.0 if self.simulator.is_linear else min(self._typical_doubt / GREAT_DOUBT, 1)
+        return min(self._sureness.roughness, 1)
 
     def in_typical_rewards(self, rewards: Tensor) -> Tensor:
         return ((rewards - self._origin) / self._unit).float()
@@ -166,22 +163,17 @@ class Practice:
 
     def _costs(self, doubt: Tensor, trespass: Tensor) -> tuple[Tensor, Tensor]:
         """Return the steps' `risk` and `anchor`."""
-        excess = (doubt / self._free_doubt - 1).clamp(0, _MOST_EXCESS)
+        sureness = self._sureness
+        excess = (doubt / sureness.rare_doubt - 1).clamp(0, _MOST_EXCESS)
         # The anchor holds hardest where the simulator is less sure than usual.
-        anchor = _ANCHOR * doubt * (doubt / self._typical_doubt).clamp(max=_MOST_EXCESS)
+        anchor = _ANCHOR * doubt * (doubt / sureness.typical_doubt).clamp(max=_MOST_EXCESS)
         if not self.simulator.is_linear:
             anchor *= (doubt / GREAT_DOUBT).square().clamp(1, _MOST_EXCESS)
         care = min(self._stake, 1)
-        return care * (excess + trespass), care * self._grip * anchor
+        return care * (excess + trespass), care * max(sureness.own_fault, _LIGHTEST_GRIP) * anchor
 
     def _measure_doubt(self) -> None:
-        doubts = self.simulator.logged_doubts(self._generator).clamp(min=_LEAST_DOUBT)
-        self._typical_doubt = doubts.median().item()
-        self._free_doubt = doubts.quantile(_FREE_DOUBT).item()
-        # Members that miss by far more than they disagree are missing noise. They have learned all
-        # that the log can tell, and their doubt is no sign of further errors that they share.
-        own_fault = self._typical_doubt / max(self.simulator.typical_miss(), _LEAST_DOUBT)
-        self._grip = min(max((own_fault / _OWN_FAULT) ** 4, _LIGHTEST_GRIP), 1)
+        self._sureness = self.simulator.sureness(self._generator)
         if self.limit_costs:
             self.limit_costs.measure(self.simulator)
 

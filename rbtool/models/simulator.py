@@ -30,6 +30,9 @@ STAGES = (500, 1000, 2000, 4000, 8000)
 GREAT_DOUBT = 0.04
 """Networks that disagree so much on a typical step also share errors, which add up over a run."""
 
+_LEAST_DOUBT = 1e-3
+_OWN_FAULT = 0.4
+"""Members that disagree by so large a share of what they miss have more to learn than noise."""
 _TESTED_ROWS = 32_000
 _DOUBTED_ROWS = 2048
 _FORECASTS = 1024
@@ -79,6 +82,19 @@ class Prediction(NamedTuple):
         """Return a draw of the reward, and of whether the episode terminates."""
         ends = torch.rand(self.ending.shape, generator=generator) < self.ending
         return self.rewards.at_end.where(ends, self.rewards.going_on) + self.rewards.luck, ends
+
+
+class Sureness(NamedTuple):
+    """How sure a simulator is of the logged steps."""
+
+    typical_doubt: float
+    rare_doubt: float
+    """The doubt that only one step in a hundred exceeds."""
+    own_fault: float
+    """It is 1 if the errors are the simulator's own, and falls toward 0 as the system's noise
+    outweighs the doubt. Such members have learned what the log can tell."""
+    roughness: float
+    """The networks' typical doubt, as far as it is their own fault, in units of `GREAT_DOUBT`."""
 
 
 class Forecast(NamedTuple):
@@ -267,20 +283,16 @@ class Simulator:
         distances: Tensor = gaps.norm(dim=-1)
         return distances
 
-    def logged_doubts(self, generator: torch.Generator) -> Tensor:
-        """Return the `doubt` about a sample of the logged steps."""
+    def sureness(self, generator: torch.Generator) -> Sureness:
+        """Measure its `doubt` about a sample of the logged steps, beside its held-out errors."""
         weights = self.steps.weight.expand(len(self._tested), -1)
         rows = Resamples(weights).draw(_DOUBTED_ROWS, generator)
-        return self.doubt(self.step(self.start(rows), self.steps.action[rows], generator).features)
-
-    @torch.no_grad()
-    def typical_miss(self) -> float:
-        """Return its median error on held-out steps, noise included, in the units of `doubt`."""
-        rows, changes = self._tested, self._changes
-        misses = changes.targets[rows] - changes(changes.features[rows]).mean
-        misses[..., self._inputs] = 0
-        sizes = misses.norm(dim=-1)[self.steps.continues[rows]]
-        return float(sizes.median()) if len(sizes) else 0.0
+        step = self.step(self.start(rows), self.steps.action[rows], generator)
+        doubts = self.doubt(step.features).clamp(min=_LEAST_DOUBT)
+        typical = doubts.median().item()
+        own_fault = min(typical / max(self._typical_miss(), _LEAST_DOUBT) / _OWN_FAULT, 1) ** 4
+        roughness = 0.0 if self.is_linear else own_fault * typical / GREAT_DOUBT
+        return Sureness(typical, doubts.quantile(0.99).item(), own_fault, roughness)
 
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""
@@ -315,6 +327,15 @@ class Simulator:
             simulated.append(now.state)
             logged.append(steps.successor[rows + ahead])
         return Forecast(*(torch.stack(one).flatten(1, 2) for one in (simulated, logged)))
+
+    @torch.no_grad()
+    def _typical_miss(self) -> float:
+        """Return its median error on held-out steps, noise included, in the units of `doubt`."""
+        rows, changes = self._tested, self._changes
+        misses = changes.targets[rows] - changes(changes.features[rows]).mean
+        misses[..., self._inputs] = 0
+        sizes = misses.norm(dim=-1)[self.steps.continues[rows]]
+        return float(sizes.median()) if len(sizes) else 0.0
 
     def _causes(self, now: Situation, action: Tensor) -> Tensor:
         """Return those `features` on which the next state may depend."""

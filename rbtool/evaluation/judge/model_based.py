@@ -43,7 +43,7 @@ from rbtool.models.bootstrap import Folds, Scaling, evenly_drawn
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.logged_steps import is_beyond_log
 from rbtool.models.policy import Policy
-from rbtool.models.simulator import GREAT_DOUBT, STAGES, Simulator
+from rbtool.models.simulator import STAGES, Simulator
 
 PRESENT_SHARE = 0.1
 """A system that drifts is valued as it was in this last share of the log."""
@@ -186,8 +186,7 @@ class ModelEstimator:
     def is_rough(self) -> bool:
         """Return whether the simulator's networks are too unsure to show small differences."""
         simulator = self._stage(_FEWEST_STAGES - 1).simulator
-        doubts = simulator.logged_doubts(torch.Generator().manual_seed(self._steps.seed))
-        return not simulator.is_linear and doubts.median().item() > GREAT_DOUBT
+        return simulator.sureness(torch.Generator().manual_seed(self._steps.seed)).roughness > 1
 
     def overreach(self, policy: Policy, name: str) -> float:
         """Return `Estimate.overreach` alone, from the simulator as it is."""
