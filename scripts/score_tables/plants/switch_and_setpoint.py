@@ -49,6 +49,8 @@ class SwitchAndSetpoint(Case):
             "inputs": ["price"],
             "action": {"pump": {"labels": LABELS}, "setpoint": {"low": LOWEST, "high": HIGHEST}},
             "reward": 'next.output - price * (pump == "run")',
+            # The setpoint wanders just as it would if the operators answered a hidden cause.
+            "effects": {"setpoint": {"temp": "up"}, "pump=run": {"output": "up"}},
             "limits": [f"temp <= {LIMIT}"],
             "time": "ts",
         }
