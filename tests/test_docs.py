@@ -110,13 +110,13 @@ def check_readme(printed):
 
 def check_log_tutorial(printed):
     """The verdicts agree with the plant, and `evaluate` repeats the one that ended training."""
-    assert re.findall(r"Verdict: the policy is (\w+)", printed) == ["better", "better", "worse"]
-    intervals = re.findall(r"Improvement +\S+ \((\S+) to (\S+)\)", printed)
-    assert re.findall(r"improvement of \w+ is \S+ \((\S+) to (\S+)\)", printed) == intervals[:1]
-    truths = re.findall(r", improvement (\S+)", printed)
-    for interval, truth in zip(intervals, truths, strict=True):
-        low, high = (float(end.replace(",", "")) for end in interval)
-        assert low < float(truth) < high
+    assert re.findall(r"Verdict: the policy is (\w+)", printed) == ["better", "better"]
+    (interval,) = re.findall(r"Improvement +\S+ \((\S+) to (\S+)\)", printed)
+    assert re.findall(r"improvement of \w+ is \S+ \((\S+) to (\S+)\)", printed) == [interval]
+    (truth,) = re.findall(r", improvement (\S+)", printed)
+    assert float(interval[0]) < float(truth) < float(interval[1])
+    ((own, logged),) = re.findall(r"policy (\S+)%, logged controller (\S+)%", printed)
+    assert float(own) < float(logged)
 
 
 CHECKS = {"README.md": check_readme, "tutorial-log.md": check_log_tutorial}
