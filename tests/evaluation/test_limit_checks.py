@@ -74,7 +74,7 @@ def test_the_rates_are_the_true_ones_and_a_worse_policy_stays_worse(method, tmp_
 
 @pytest.mark.slow
 def test_a_simulator_too_rough_to_choose_by_checks_the_limits(tmp_path, hasty_judging, monkeypatch):
-    monkeypatch.setattr("rbtool.evaluation.judge.model_based.GREAT_DOUBT", 0)
+    monkeypatch.setattr("rbtool.models.simulator.GREAT_DOUBT", 1e-30)
     monkeypatch.setattr("rbtool.models.simulator.Simulator.is_linear", False)
     monkeypatch.setattr("rbtool.models.simulator.find_structure", lambda *_: Structure())
     policy = rbtool.load_policy(linear_policy(tmp_path / "p.safetensors", [0.0], [0.5]))

@@ -249,7 +249,7 @@ def test_a_longer_budget_makes_a_longer_plan_which_resuming_keeps(cli, here):
 def test_long_episodes_are_judged_by_all_their_states_and_a_rough_simulator_ranks_nothing(
     cli, here, monkeypatch
 ):
-    monkeypatch.setattr("rbtool.evaluation.judge.model_based.GREAT_DOUBT", 0)
+    monkeypatch.setattr("rbtool.models.simulator.GREAT_DOUBT", 1e-30)
     monkeypatch.setattr("rbtool.models.simulator.Simulator.is_linear", False)
     monkeypatch.setattr("rbtool.models.simulator.find_structure", lambda *_: Structure())
     methods = []
