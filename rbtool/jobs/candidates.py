@@ -133,9 +133,11 @@ class Contest:
         ranked = sorted(selection.rivals, key=lambda one: one.rank)
         runs = {one.name: self._bench.run_of(one.name) for one in ranked}
         policies = {name: run.policy() for name, run in runs.items() if run.has_policy()}
-        # The clone's bound is needed first. Later it is only brought up to date.
-        is_first = selection[CLONE].bound is None
-        policies = {CLONE: clone} | policies if is_first else policies | {CLONE: clone}
+        # The clone's bound is needed first. Later, only a new judge or simulator can change it.
+        if selection[CLONE].bound is None:
+            policies = {CLONE: clone} | policies
+        elif CLONE not in self._policies or selection[CLONE].method == "model":
+            policies[CLONE] = clone
         job = self._judge("choosing", policies, self._budget.after(to_judge))
         if job.failure:
             raise _NoJudgeError(f"No candidate could be judged. {_explain(job)}")
@@ -320,13 +322,13 @@ class Workbench:
             self.fit_judge(stop_by, role)
         judge, findings = self._judges[role], Findings()
         judge.deadline.moment = part_way(stop_by, _JUDGES_LEARNING)
-        candidates: Sequence[Candidate] = [
-            Candidate(policy, name, was_trained_on=role == "choosing")
+        fine = self.auto.overreach_fine
+        candidates = [
+            Candidate(policy, name, was_trained_on=role == "choosing", needs_overreach=fine > 0)
             for name, policy in policies.items()
         ]
         with suppress(OutOfTime):
             for position, verdict in judge.each_verdict(candidates):
-                found = standing(verdict, self.auto.overreach_fine)
-                findings[candidates[position].name] = found, verdict.to_json()
+                findings[candidates[position].name] = standing(verdict, fine), verdict.to_json()
             return findings, judge.deadline.was_reached
         return findings, True

@@ -2,7 +2,8 @@
 
 import torch
 
-from rbtool.evaluation.judge.doubly_robust import memory_of_table, prefers_doubly_robust
+from rbtool.evaluation.judge.doubly_robust import prefers_doubly_robust
+from rbtool.evaluation.judge.memory_checks import memory_of_table
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.logs.schema import Schema
 from rbtool.models.bootstrap import Folds
@@ -14,8 +15,8 @@ from rbtool.models.simulator import STAGES
 def needed_history(steps: JudgedSteps, policy: Policy, schema: Schema) -> int | None:
     """Return the history that covers the system's memory, or None if the log shows none.
 
-    That is the present step, the earlier ones that help a model to predict the next, and one more
-    for each running average that does.
+    It has the present step, and the earlier ones that help a model to predict the next. Each
+    running average that helps too adds one more step.
 
     Args:
         policy: One without a history. Only what it takes and gives matters.

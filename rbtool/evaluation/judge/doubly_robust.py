@@ -8,19 +8,15 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from rbtool.data.spaces import leaf_spaces
 from rbtool.evaluation.judge.estimator import Estimate, Method, OnProgress, Valuation
 from rbtool.evaluation.judge.influence import LinearBootstrap
 from rbtool.evaluation.judge.one_step import OneStepDecisions
-from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
+from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.judge.tabular import FEWEST_VISITS, MOST_STATES, TransitionTable, is_tabular
-from rbtool.models.bootstrap import Scaling
 from rbtool.models.policy import Policy
-from rbtool.models.structure import HeldOutErrors, choose_memory
-from rbtool.models.system import Memory
 
 _SAMPLED_ROWS = 2000
 
@@ -43,18 +39,6 @@ def prefers_doubly_robust(steps: JudgedSteps, policies: Sequence[Policy]) -> boo
         return False
     views = _one_of_each_view(policies)
     return steps.is_one_step or all(_has_numbered_states(steps, one) for one in views)
-
-
-def memory_of_table(steps: JudgedSteps) -> Memory:
-    """Return the memory that predicts what a table of few measurements misses, if any does."""
-    system = steps.as_system(None)
-    rows = system.continues.nonzero()[:, 0]
-    outcomes = torch.column_stack([system.changes, Scaling.of(steps.reward)(system.reward)])[rows]
-    cell = torch.cat([system.state, system.action], 1)[rows].unique(dim=0, return_inverse=True)[1]
-    means = torch.stack([cell.bincount(one) for one in outcomes.T], 1) / cell.bincount()[:, None]
-    member = torch.from_numpy(steps.block[steps.sequence])[rows] % RESAMPLES
-    errors = HeldOutErrors(rows, member, (outcomes - means[cell]).float(), torch.zeros(()))
-    return choose_memory(system, torch.ones(len(system), 1), errors)
 
 
 class DoublyRobustEstimator:

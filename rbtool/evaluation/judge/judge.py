@@ -1,35 +1,22 @@
-"""The judge, which chooses a method for a log and then gives verdicts on policies."""
+"""The judge, which checks a log once and then gives verdicts on policies."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rbtool.errors import InputError
 from rbtool.evaluation.judge import doubts
-from rbtool.evaluation.judge.doubly_robust import (
-    DoublyRobustEstimator,
-    memory_of_table,
-    prefers_doubly_robust,
-    why_not_doubly_robust,
-)
 from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.effects import Effects, require_known_names
-from rbtool.evaluation.judge.estimator import Deadline, Estimator, Method, OnProgress
-from rbtool.evaluation.judge.fitted_q import FittedQEstimator
+from rbtool.evaluation.judge.estimator import Deadline, Method, OnProgress
 from rbtool.evaluation.judge.grounds import Grounds
 from rbtool.evaluation.judge.hidden_causes import doubt_about_actions, refutes_plan
-from rbtool.evaluation.judge.limit_checks import LimitCheck
-from rbtool.evaluation.judge.memory_checks import forgetful_method
-from rbtool.evaluation.judge.model_based import ModelEstimator, why_no_model
+from rbtool.evaluation.judge.methods import Methods
+from rbtool.evaluation.judge.model_based import ModelEstimator
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.judge.verdict import Verdict
 from rbtool.logs.schema import Schema
 from rbtool.models.identification import stated_inputs
 from rbtool.models.policy import Policy
-from rbtool.models.system import NO_MEMORY, Memory
-
-logger = logging.getLogger(__name__)
 
 
 class Candidate(NamedTuple):
@@ -40,6 +27,8 @@ class Candidate(NamedTuple):
     """This is only for showing progress."""
     was_trained_on: bool = False
     """Whether it learned from the judged steps, and so may have fitted their noise."""
+    needs_overreach: bool = False
+    """Whether its estimate should have an `overreach` even if no simulator gives its value."""
 
 
 class Judge:
@@ -70,15 +59,22 @@ class Judge:
     ) -> None:
         require_known_names(schema.effects or {}, steps)
         self.steps, self.deadline = steps, deadline or Deadline()
-        self.estimator, memory, set_aside = _choose(
-            steps, policies, method, schema, bool(trace), is_choosing, on_progress, self.deadline
+        self._methods = methods = Methods(
+            steps,
+            policies,
+            schema,
+            asked=method,
+            suspects_memory=bool(trace),
+            is_choosing=is_choosing,
+            on_progress=on_progress,
+            deadline=self.deadline,
         )
-        self._lookout = set_aside if is_choosing else None
-        self.model = model = self.estimator if isinstance(self.estimator, ModelEstimator) else None
+        self.estimator = methods.estimator
+        self.model = self.estimator if isinstance(self.estimator, ModelEstimator) else None
         """The estimator, if it is the one that has a simulator."""
 
         viewer = max(policies, key=lambda policy: policy.frame_stack or 1).without_memory()
-        self.effects = Effects.learn(steps, viewer, memory)
+        self.effects = Effects.learn(steps, viewer, methods.memory)
         names = steps.measurement_names
         is_planned = bool(steps.planned_names) and not refutes_plan(trace)
         grounds = Grounds(
@@ -87,12 +83,12 @@ class Judge:
             is_planned=is_planned,
             has_known_effects=self.effects.bear_out(schema.effects or {}),
         )
-        self.grounds = _with_simulator(grounds, model, names) if model else grounds
-        learned = model or self._lookout
+        self.grounds = _with_simulator(grounds, self.model, names) if self.model else grounds
+        trusted = methods.trusted_model
         self._doubts_about_log = [
             # Propensities correct a lasting cause only in part, so its trace still counts.
-            doubt_about_actions(steps, viewer, trace, learned, is_collected or is_planned),
-            doubts.MIXED_SYSTEMS if learned and learned.simulator.episodes_differ() else None,
+            doubt_about_actions(steps, viewer, trace, trusted, is_collected or is_planned),
+            doubts.MIXED_SYSTEMS if trusted and trusted.simulator.episodes_differ() else None,
             doubts.few_episodes(steps),
             doubts.short_episodes(steps, self.effects),
             doubts.contradicted_effects(self.effects, schema.effects or {}),
@@ -100,20 +96,8 @@ class Judge:
                 self.effects, [names[n] for n in stated_inputs(schema, steps)]
             ),
         ]
-        self._unsimulated_memory = NO_MEMORY if model else memory
-        self._inputs = set_aside.structure.inputs if set_aside else ()
         self._logged_risk = steps.runs.risk()
-
-        robust = self.estimator if isinstance(self.estimator, DoublyRobustEstimator) else None
-        # Without a discount, a value needs no runs, but a limit still does.
-        lacks_runs = robust and steps.is_one_step and steps.continues.any()
-        if schema.limits and lacks_runs and not why_no_model(steps, policies):
-            set_aside = ModelEstimator(steps, schema, bool(trace), on_progress, self.deadline)
-        if schema.limits and not learned and set_aside and set_aside.reproduces_log():
-            learned = set_aside
-        self._limits = LimitCheck(
-            schema.limits, steps, learned, _why_no_simulator(steps, policies, set_aside), robust
-        )
+        self._limits = methods.limit_check()
 
     def prepare(self) -> None:
         """Do ahead of time the learning that the first verdict would begin with."""
@@ -133,18 +117,18 @@ class Judge:
             stages[position] = self._stages()
 
     def verdict(self, candidate: Candidate) -> Verdict:
-        estimate = self.estimator.estimate(*candidate)
-        if self._lookout:
-            overreach = self._lookout.overreach(candidate.policy, candidate.name)
-            estimate = estimate._replace(overreach=overreach)
-        limits = self._limits.findings(candidate.policy)
+        policy, name, was_trained_on, needs_overreach = candidate
+        estimate = self.estimator.estimate(policy, name, was_trained_on)
+        if needs_overreach and not self.model and (trusted := self._methods.trusted_model):
+            estimate = estimate._replace(overreach=trusted.overreach(policy, name))
+        limits = self._limits.findings(policy)
         checks = [
             doubts.unsupported_actions(estimate),
             doubts.unseen_states(estimate),
             doubts.not_converged(estimate),
             doubts.poor_model(estimate),
             *self._doubts_about_log,
-            forgetful_method(self.steps, candidate.policy, self._unsimulated_memory, self._inputs),
+            self._methods.doubt_about_memory(policy),
             *(one.doubt for one in limits),
         ]
         return Verdict(
@@ -159,53 +143,6 @@ class Judge:
 
     def _stages(self) -> int:
         return self.model.stages if self.model else 0
-
-
-def _choose(
-    steps: JudgedSteps,
-    policies: Sequence[Policy],
-    method: Method | None,
-    schema: Schema,
-    has_trace: bool,
-    is_choosing: bool,
-    on_progress: OnProgress,
-    deadline: Deadline,
-) -> tuple[Estimator, Memory, ModelEstimator | None]:
-    """Return the estimator, the system's memory, and any simulator that was set aside."""
-    reason = why_no_model(steps, policies)
-    if method == "model" and reason:
-        raise InputError(f"--method model cannot be used, since {reason}. Use --method fqe.")
-    if method == "dr" and (unfit := why_not_doubly_robust(steps, policies)):
-        raise InputError(f"--method dr cannot be used, since {unfit}. Leave --method out.")
-    if method == "dr" or (method is None and prefers_doubly_robust(steps, policies)):
-        memory = NO_MEMORY if reason or steps.is_one_step else memory_of_table(steps)
-        if method or not memory:
-            return DoublyRobustEstimator(steps, on_progress), memory, None
-
-    # Even for another method, a first simulator shows whether the system has a memory.
-    model = None if reason else ModelEstimator(steps, schema, has_trace, on_progress, deadline)
-    memory = model.structure.memory if model else NO_MEMORY
-    if model and method != "fqe":
-        if method or memory:
-            return model, memory, None
-        if is_choosing and model.is_rough():
-            reason = "the simulator is too rough to rank policies"
-        elif model.reproduces_log():
-            return model, memory, None
-    if method is None:
-        logger.info(f"Fitted Q evaluation is used, since {reason or doubts.POOR_MODEL}.")
-    return FittedQEstimator(steps, on_progress, deadline), memory, model
-
-
-def _why_no_simulator(
-    steps: JudgedSteps, policies: Sequence[Policy], set_aside: ModelEstimator | None
-) -> str:
-    """Say what would keep a judge from running policies, if it has no simulator to trust."""
-    if set_aside:
-        return doubts.POOR_MODEL
-    if reason := why_no_model(steps, policies):
-        return f"that takes a simulator, and {reason}"
-    return "that takes a simulator, which only --method model has"
 
 
 def _with_simulator(grounds: Grounds, estimator: ModelEstimator, names: Sequence[str]) -> Grounds:

@@ -127,8 +127,7 @@ class LimitCheck:
     """Checks policies against the limits of one log.
 
     Args:
-        model: Has the simulator to run them in, if there is one to trust.
-        why_no_model: Says why there is none.
+        model: Has the simulator to run them in, or else says why there is none to trust.
         doubly_robust: The estimator, if it is of this kind. It often needs no simulator.
     """
 
@@ -136,12 +135,11 @@ class LimitCheck:
         self,
         texts: Sequence[str],
         steps: JudgedSteps,
-        model: ModelEstimator | None,
-        why_no_model: str,
+        model: ModelEstimator | str,
         doubly_robust: DoublyRobustEstimator | None = None,
     ) -> None:
         self._texts, self._steps = texts, steps
-        self._model, self._why_no_model, self._doubly_robust = model, why_no_model, doubly_robust
+        self._model, self._doubly_robust = model, doubly_robust
         self._controller_rates: dict[object, Array] = {}
         """Those of the logged controller, by its table or by the simulator's number of stages."""
         try:
@@ -162,7 +160,7 @@ class LimitCheck:
         rates, findings = self._rates(self._limits, policy), []
         for number, (text, logged) in enumerate(zip(self._texts, self._logged, strict=True)):
             if rates is None or np.isnan(rates[0][:, number]).any():
-                cause = self._limits.why_unforeseeable(number) or self._why_no_model
+                cause = self._limits.why_unforeseeable(number) or str(self._model)
                 findings.append(LimitFinding(text, "unchecked", logged.value, cause=cause))
             else:
                 own, controller = (one[:, number] for one in rates)
@@ -178,7 +176,7 @@ class LimitCheck:
             if table not in self._controller_rates:
                 self._controller_rates[table] = self._run_in_table(limits, table, None)
             return self._run_in_table(limits, table, policy), self._controller_rates[table]
-        if (model := self._model) is None:
+        if isinstance(model := self._model, str):
             return None
         rows, lengths = self._stretches(model.system, model.starts.shape[1])
         if model.structure.drifts:  # What counts is the system as it was lately.

@@ -1,18 +1,19 @@
 """Whether a method without a simulator reads as much of the past as the system remembers.
 
-Its critics, or its table, read what the policy does. So that depends on the policy's history.
+Such a method sees a step as the policy does, and so reads no more than the policy's history.
 """
 
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.policy import Policy
 from rbtool.models.structure import HeldOutErrors, choose_memory
-from rbtool.models.system import Memory
+from rbtool.models.system import Memory, SystemSteps
 
 _FORGETFUL_METHOD = Doubt(
     "needs_memory",
@@ -21,6 +22,16 @@ _FORGETFUL_METHOD = Doubt(
     "model.",
 )
 _TESTED_ROWS = 32_000
+
+
+def memory_of_table(steps: JudgedSteps) -> Memory:
+    """Return the memory that predicts what a table of few measurements misses, if any does."""
+    system = steps.as_system(None)
+    rows = system.continues.nonzero()[:, 0]
+    outcomes = torch.column_stack([system.changes, Scaling.of(steps.reward)(system.reward)])[rows]
+    cell = torch.cat([system.state, system.action], 1)[rows].unique(dim=0, return_inverse=True)[1]
+    means = torch.stack([cell.bincount(one) for one in outcomes.T], 1) / cell.bincount()[:, None]
+    return _memory_in(outcomes - means[cell], rows, torch.ones(len(system), 1), system, steps)
 
 
 def forgetful_method(
@@ -44,6 +55,13 @@ def forgetful_method(
     )
     rows = system.continues.nonzero()[:, 0]
     rows = rows[:: 1 + len(rows) // _TESTED_ROWS]
+    return _FORGETFUL_METHOD if _memory_in(outcomes[rows], rows, present, system, steps) else None
+
+
+def _memory_in(
+    outcomes: Tensor, rows: Tensor, present: Tensor, system: SystemSteps, steps: JudgedSteps
+) -> Memory:
+    """Return the memory that predicts the outcomes at these rows, beyond what `present` does."""
     member = torch.from_numpy(steps.block[steps.sequence])[rows] % RESAMPLES
-    unexplained = HeldOutErrors(rows, member, outcomes[rows].float(), torch.zeros(()))
-    return _FORGETFUL_METHOD if choose_memory(system, present, unexplained) else None
+    unexplained = HeldOutErrors(rows, member, outcomes.float(), torch.zeros(()))
+    return choose_memory(system, present, unexplained)
