@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 from rbtool.data.damage import DECODING_ERRORS
 from rbtool.data.files import replace_file
 from rbtool.errors import InputError
-from rbtool.evaluation.judge.limit_checks import BROKEN_LIMIT
+from rbtool.evaluation.judge.limit_findings import BROKEN_LIMIT
 from rbtool.evaluation.judge.verdict import Answer, Verdict
 from rbtool.options import check
 from rbtool.wording import number

@@ -7,7 +7,7 @@ from pytest import approx
 
 import rbtool
 from rbtool.evaluation.judge.judge import Candidate
-from rbtool.evaluation.judge.limit_checks import LimitFinding, LoggedRate
+from rbtool.evaluation.judge.limit_findings import LimitFinding, LoggedRate
 from rbtool.evaluation.phrases import percentage
 from rbtool.jobs.evaluate import build_judge
 from rbtool.logs.schema import load_schema

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rbtool.evaluation.judge.doubts import Doubt
-from rbtool.evaluation.judge.limit_checks import LIMIT_KINDS, LimitFinding
+from rbtool.evaluation.judge.limit_findings import LIMIT_KINDS, LimitFinding
 from rbtool.evaluation.judge.verdict import Interval
 from rbtool.training.selection import CandidateRecord, Selection, standing
 

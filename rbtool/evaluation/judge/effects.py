@@ -67,7 +67,7 @@ class Effects:
         rows = paths[0]
         states, taken, _ = steps.choices(policy, rows)
         if memory:
-            places = np.argsort(steps.sequence)[np.searchsorted(np.sort(steps.sequence), rows)]
+            places = steps.in_sequence(rows)
             states = torch.cat([states, memory.of_log(steps.as_system(None))[places].flatten(1)], 1)
         taken = torch.stack(
             [taken[:, one.place] @ taken.new_tensor(one.values) for one in levers], 1
@@ -126,7 +126,7 @@ class Effects:
         ]
 
     def bear_out(self, known: Directions) -> bool:
-        """Return whether each of the action's columns clearly has an effect that is known."""
+        """Return whether the log clearly shows a known effect for each of the action's columns."""
         confirmed = {
             self.parts[action]
             for action, moved in known.items()

@@ -1,12 +1,10 @@
-"""Whether a policy breaks the schema's `limits` more often than the log did.
+"""Measuring how often a policy and the log break the schema's `limits`.
 
 The policy and the logged controller run through the whole log in the same simulator, or the same
-table of transitions. The log's own count corrects the result, and only ever against the policy.
+table of transitions. A `LimitFinding` then compares their rates.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -15,112 +13,22 @@ from torch import Tensor
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.doubly_robust import DoublyRobustEstimator
-from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.estimator import Disagreement
+from rbtool.evaluation.judge.limit_findings import LimitFinding, LoggedRate
 from rbtool.evaluation.judge.logged_controller import Driver
 from rbtool.evaluation.judge.model_based import ModelEstimator
 from rbtool.evaluation.judge.simulated_runs import policy_driver, simulate
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.evaluation.judge.tabular import TransitionTable
-from rbtool.evaluation.phrases import percentage
-from rbtool.evaluation.statistics import prediction_radius
 from rbtool.models.bootstrap import evenly_drawn
 from rbtool.models.policy import Policy
 from rbtool.models.simulated_limits import UNREADABLE, SimulatedLimits
 from rbtool.models.system import SystemSteps
-from rbtool.wording import shown
-
-Outcome: TypeAlias = Literal["kept", "broken", "uncertain", "unchecked"]
-
-BROKEN_LIMIT = "broken_limit"
-LIMIT_KINDS = (BROKEN_LIMIT, "uncertain_limit", "unchecked_limit")
-"""The kinds of doubt that rule out "better", and say nothing against the estimated values."""
 
 _RUN_STEPS = 300
 """A limit has no discount, so its runs are at least so long even where the horizon is short."""
-_LEAST_EXPLAINED = 0.25
 _TABLE_STEPS, _FEWEST_TABLE_RUNS = 50_000, 128
 """About so many steps are drawn from each resample of a table, in at least so many runs."""
-
-
-class LoggedRate(NamedTuple):
-    """The share of the logged steps that break a limit."""
-
-    value: float
-    standard_error: float
-    steps: int
-
-
-@dataclass(frozen=True)
-class LimitFinding:
-    """How often a policy and the log break one limit, as shares of their steps."""
-
-    limit: str
-    outcome: Outcome
-    data: float | None
-    policy: dict[str, float] | None = None
-    """The `value` of the policy's rate, and the `low` and `high` ends of its interval."""
-    cause: str | None = None
-    """Why the limit is unchecked."""
-
-    @classmethod
-    def of(cls, limit: str, own: Array, controller: Array, logged: LoggedRate) -> Self:
-        """Compare the rates of the policy and of the logged controller in each member."""
-        if controller.mean() < _LEAST_EXPLAINED * (logged.value - 2 * logged.standard_error):
-            cause = "the simulator misses most of the log's own breaks"
-            return cls(limit, "unchecked", logged.value, cause=cause)
-        # A policy gets the breaks that the simulator misses, as far as it has those that it shows.
-        likeness = np.divide(own, controller, out=np.ones(len(own)), where=own < controller)
-        rates = own + likeness * (logged.value - controller).clip(min=0)
-        # Where the actions make no difference at all, the log's count is the policy's too.
-        rates[(own == controller) & (own < 1)] = logged.value
-        value, radius = float(rates.mean()), prediction_radius(rates)
-        low, high = max(0.0, value - radius), min(1.0, value + radius)
-
-        allowed = logged.value + 0.5 / logged.steps  # The log could not have shown less.
-        outcome: Outcome = "kept" if high <= allowed else "uncertain"
-        if low > allowed + 2 * logged.standard_error and own.mean() > controller.mean():
-            outcome = "broken"
-        return cls(limit, outcome, logged.value, {"value": value, "low": low, "high": high})
-
-    @property
-    def objection(self) -> str | None:
-        """What keeps the policy from being better, as a clause."""
-        limit = shown(self.limit)
-        return {
-            "kept": None,
-            "broken": f"it breaks {limit} more often than the log",
-            "uncertain": f"it may break {limit} more often than the log",
-            "unchecked": f"it is unknown how often it breaks {limit}",
-        }[self.outcome]
-
-    @property
-    def doubt(self) -> Doubt | None:
-        if self.outcome == "kept":
-            return None
-        limit, kind = shown(self.limit), f"{self.outcome}_limit"
-        if self.policy is None:
-            return Doubt(kind, f"The limit {limit} cannot be checked, since {self.cause}.")
-        low, high = (percentage(self.policy[end]) for end in ("low", "high"))
-        return Doubt(
-            kind,
-            f"The policy would break the limit {limit} in {low} to {high} of its steps, and the "
-            f"log did in {percentage(self.data)}. agent=model_based and agent=auto look for a "
-            "policy that keeps the limits.",
-        )
-
-    @property
-    def sentence(self) -> str:
-        if self.objection:
-            return f"{self.objection[0].upper()}{self.objection[1:]}."
-        assert self.policy is not None
-        return (
-            f"It breaks {shown(self.limit)} in {percentage(self.policy['value'])} of steps, "
-            f"against the log's {percentage(self.data)}."
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("limit", "outcome", "policy", "data")}
 
 
 class LimitCheck:
@@ -195,10 +103,11 @@ class LimitCheck:
         weights = (steps.weights(steps.sequence) * self._is_counted).double()
         chosen = steps.choices(policy, steps.sequence).chosen
         own = _mean_flags(limits.in_log(actions=chosen), weights)
+        # Only the log can show what follows such a step, for the limits that read `next.`.
         ahead = [n for n in range(len(self._texts)) if limits.why_unforeseeable(n)]
         own[:, ahead] = np.nan
         if ahead and self._doubly_robust and steps.has_all_successors:
-            # What follows an action is known from the steps that took it, as its reward is.
+            # It is known from the steps that took the policy's action, as the reward is.
             alike = np.zeros(steps.count)
             alike[steps.rows] = self._doubly_robust.decisions(policy).weights(policy)
             own[:, ahead] = _mean_flags(
@@ -228,8 +137,7 @@ class LimitCheck:
         stretches = int((system.age % self._longest_run == 0).sum())
         runs = max(_FEWEST_TABLE_RUNS, _TABLE_STEPS * stretches // len(system))
         actions = steps.choices(policy, steps.rows).chosen if policy else steps.actions(steps.rows)
-        order = np.argsort(steps.sequence)  # The table has `steps.rows`, and the system these.
-        places = torch.from_numpy(order[np.searchsorted(steps.sequence[order], steps.rows)])
+        places = torch.from_numpy(steps.in_sequence(steps.rows))  # The table has only these rows.
         rates, resamples = [], steps.weights(steps.rows).double().numpy()
         for resample, starts, lengths in zip(
             resamples, *self._stretches(system, runs), strict=True

@@ -89,6 +89,11 @@ class JudgedSteps(LoggedSteps):
         """Return how much each of these rows counts in each resample, as [RESAMPLES, rows]."""
         return self._block_weights[:, self.block[rows]]
 
+    def in_sequence(self, rows: Array) -> Array:
+        """Return where these rows lie in `sequence`, which is how `as_system` numbers them."""
+        order = np.argsort(self.sequence)
+        return order[np.searchsorted(self.sequence[order], rows)]
+
     @property
     def is_one_step(self) -> bool:
         """Whether nothing after a step counts toward its value."""

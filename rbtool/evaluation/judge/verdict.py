@@ -9,7 +9,7 @@ from rbtool.evaluation.judge.doubts import Doubt, leaves_log
 from rbtool.evaluation.judge.effects import Effects
 from rbtool.evaluation.judge.estimator import Estimate, Risk, Valuation
 from rbtool.evaluation.judge.grounds import Grounds
-from rbtool.evaluation.judge.limit_checks import LIMIT_KINDS, LimitFinding
+from rbtool.evaluation.judge.limit_findings import LIMIT_KINDS, LimitFinding
 from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.evaluation.statistics import LEVEL, prediction_radius
 

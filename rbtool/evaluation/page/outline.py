@@ -9,7 +9,8 @@ from rbtool.analysis.markup import Content, Markup, tag, whole_page
 from rbtool.evaluation.judge.judge import Judge
 from rbtool.evaluation.page import verdicts
 from rbtool.evaluation.page.charts import LOG, POLICY
-from rbtool.evaluation.page.exhibits import LogExhibits, PolicyExhibits, Room
+from rbtool.evaluation.page.exhibits import PolicyExhibits, Room
+from rbtool.evaluation.page.log_exhibits import LogExhibits
 from rbtool.evaluation.page.verdicts import Json
 from rbtool.evaluation.phrases import describe_data, describe_updates
 from rbtool.models.policy import Policy

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from rbtool.analysis.markup import Content, Markup, problem_box, table, tag, with_code
 from rbtool.evaluation.judge.estimator import Risk
-from rbtool.evaluation.judge.limit_checks import LIMIT_KINDS
+from rbtool.evaluation.judge.limit_findings import LIMIT_KINDS
 from rbtool.evaluation.page.elements import number_table, three_digits, unbroken
 from rbtool.evaluation.phrases import (
     METHODS,
