@@ -24,7 +24,7 @@ class Auto(Options):
     """What `agent=auto` names. It is no agent, but a plan by which `train` tries several."""
 
     gamma: Annotated[float, Range(0, 0.9999)]
-    effort: Annotated[float, Range(0, 1000, excludes_low=True)] | None
+    effort: Annotated[float, Range(0, 1000, excludes_low=True)]
     first_share: Annotated[float, Range(0, 1, excludes_low=True)]
     finalists: Count
     overreach_fine: PositiveOrZero
@@ -64,18 +64,18 @@ def with_auto_defaults(config: TrainConfig) -> tuple[TrainConfig, Auto]:
     for refusal, applies in refusals.items():
         if applies:
             raise InputError(f"agent=auto {refusal}.")
-    try:
-        auto = Auto.from_keys({key: one for key, one in config.agent.items() if key != "_target_"})
-    except OptionError as error:
-        raise error.under("agent") from None
     defaults = {"train.budget": f"{DEFAULT_MINUTES}min", "train.holdout": DEFAULT_HOLDOUT}
     values = config.resolved.values["train"]
     unset = {key: one for key, one in defaults.items() if values.get(key.split(".")[1]) is None}
     config = config.with_keys(unset)
-    if auto.effort is None:  # The run records it, so that resuming with more time keeps the plan.
+    if config.agent.get("effort") is None:  # It is recorded, so resuming with more time keeps it.
         assert config.train.budget is not None
         effort = min(max(config.train.budget / (60 * DEFAULT_MINUTES), 1), _MOST_EFFORT)
-        config, auto = config.with_keys({"agent.effort": effort}), replace(auto, effort=effort)
+        config = config.with_keys({"agent.effort": effort})
+    try:
+        auto = Auto.from_keys({key: one for key, one in config.agent.items() if key != "_target_"})
+    except OptionError as error:
+        raise error.under("agent") from None
     return config, auto
 
 
@@ -113,7 +113,7 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
     changes = {
         "agent": node | {"gamma": auto.gamma},
         "logger": built_in_options("logger")["csv"],
-        "train.steps": max(1, round((auto.effort or 1) * updates)),
+        "train.steps": max(1, round(auto.effort * updates)),
         "train.budget": None,
         "train.eval_every": 0,
         "train.eval_episodes": None,

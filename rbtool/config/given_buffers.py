@@ -61,14 +61,12 @@ def with_buffer_options(config: TrainConfig, sources: Sequence[Any]) -> TrainCon
 
 
 def given_parts(
-    config: TrainConfig, sources: Sequence[Any], gamma: float | None, resumed: Checkpoint | None
+    config: TrainConfig, sources: Sequence[Any], resumed: Checkpoint | None
 ) -> list["GivenParts"]:
     """Choose each source's sampler and transforms. A resumed run must get the same again."""
-    given = config.resolved.given
-    if not (config.resuming or "buffer.n_step" in given):
-        _require_same_discount(sources, gamma)
     if resumed is None:
-        return [GivenParts.of(source, not _sets_sampler(given)) for source in sources]
+        may_use_sampler = not _sets_sampler(config.resolved.given)
+        return [GivenParts.of(source, may_use_sampler) for source in sources]
     recorded = resumed.facts.get("buffer_parts")
     if recorded is None:  # Release 0.1.0 used only a buffer's rows.
         return [GivenParts() for _ in sources]
@@ -90,8 +88,10 @@ def _sets_sampler(given: Collection[str]) -> bool:
     return any(key.partition(".")[0] == "sampler" for key in given)
 
 
-def _require_same_discount(sources: Sequence[Any], gamma: float | None) -> None:
+def require_same_discount(config: TrainConfig, sources: Sequence[Any], gamma: float | None) -> None:
     """Refuse a buffer that discounts its n-step rewards by another gamma than the agent's."""
+    if config.resuming or "buffer.n_step" in config.resolved.given:
+        return
     for source in sources:
         own = _option(source, "gamma") if isinstance(source, ReplayBuffer) else None
         if None not in (own, gamma) and own != gamma:

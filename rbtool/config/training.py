@@ -19,7 +19,7 @@ from rbtool.agents.sac import SAC
 from rbtool.buffers.tensors import resolve_device
 from rbtool.config.build import build_collector, check_collector
 from rbtool.config.environments import choose_env, collected_scores, reference_scores
-from rbtool.config.given_buffers import given_parts
+from rbtool.config.given_buffers import GivenParts
 from rbtool.config.groups import option_of
 from rbtool.config.preprocessing import require_no_running_statistics, require_raw_sources
 from rbtool.config.schemas import TrainConfig
@@ -199,12 +199,11 @@ class AgentPlan:
             )
         return agent
 
-    def require_usable_batches(self, sources: Sequence[object], resumed: Checkpoint | None) -> None:
+    def require_usable_batches(self, parts: Sequence[GivenParts]) -> None:
         """Refuse whatever shapes batches, for an agent that does not learn from those."""
         if "log" not in self.needs:
             return
         config = self._config
-        parts = given_parts(config, sources, gamma=None, resumed=resumed)
         given = {
             "sampler": option_of("sampler", config.sampler["_target_"]) != "random",
             "writer": option_of("writer", config.writer["_target_"]) != "round_robin",

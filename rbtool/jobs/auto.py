@@ -13,7 +13,7 @@ from typing import Any, cast
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults, with_history
 from rbtool.config.build import one_torch_thread, seeded_torch
-from rbtool.config.given_buffers import given_parts, with_buffer_options
+from rbtool.config.given_buffers import given_parts, require_same_discount, with_buffer_options
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint
 from rbtool.config.training import AgentPlan
@@ -51,7 +51,8 @@ def run_auto(
         logger_blueprint = Blueprint("logger", config.logger)
         config, inputs = train.prepare_inputs(config, in_memory, AgentPlan(config), stack)
         task = AgentPlan(config).task(inputs.data, inputs.env, None)
-        given_parts(config, inputs.sources, auto.gamma, inputs.resumed)
+        require_same_discount(config, inputs.sources, auto.gamma)
+        given_parts(config, inputs.sources, inputs.resumed)  # Here it only refuses unusable ones.
         if auto.awaiting_history:
             config, auto = with_history(config, auto, _find_history(config, auto, task))
         bench = _prepare_bench(config, auto, task, inputs)

@@ -19,7 +19,12 @@ from rbtool.agents.base import Agent
 from rbtool.config.build import seeded_torch
 from rbtool.config.earlier_runs import first_release_schema
 from rbtool.config.environments import env_node
-from rbtool.config.given_buffers import given_parts, with_buffer_options
+from rbtool.config.given_buffers import (
+    GivenParts,
+    given_parts,
+    require_same_discount,
+    with_buffer_options,
+)
 from rbtool.config.preprocessing import preprocessing
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint, Node
@@ -128,8 +133,11 @@ def start_training(
     stack: ExitStack,
 ) -> tuple[TrainConfig, Trainer, RunWriter]:
     """Build an agent with all that feeds it, and take over the folder of its run."""
+    given = given_parts(config, inputs.sources, inputs.resumed)
+    plan.require_usable_batches(given)
     agent = _build_agent(config, plan, task, inputs)
-    config, buffers = _plan_buffers(config, plan, agent, task, inputs)
+    require_same_discount(config, inputs.sources, plan.gamma(agent))
+    config, buffers = _plan_buffers(config, plan, agent, task, given)
     to_save = config_to_save(config, plan.node_in_force(agent), inputs)
     trainer = _build_trainer(config, agent, buffers, inputs, to_save, stack)
     facts = _agent_facts(config, plan.name, agent, task, buffers) | facts
@@ -311,7 +319,6 @@ def _require_same_data(config: TrainConfig, data: TrainingData | None, resumed: 
 def _build_agent(config: TrainConfig, plan: AgentPlan, task: Task, inputs: RunInputs) -> Agent:
     """Build the agent, and give it the state of any checkpoint that it starts from."""
     resumed, earlier = inputs.resumed, inputs.earlier
-    plan.require_usable_batches(inputs.sources, resumed)
     agent = plan.build(task, inputs.data)
     if resumed:
         _require_same_variables(config, plan.gamma(agent), resumed)
@@ -344,12 +351,11 @@ def _check_updates_left(agent: Agent, schedule: Schedule, done: int) -> None:
 
 
 def _plan_buffers(
-    config: TrainConfig, plan: AgentPlan, agent: Agent, task: Task, inputs: RunInputs
+    config: TrainConfig, plan: AgentPlan, agent: Agent, task: Task, given: list[GivenParts]
 ) -> tuple[TrainConfig, BufferPlan]:
     """Plan the buffers that suit the agent. The config may gain a default for `buffer.n_step`."""
     gamma = plan.gamma(agent)
     config = with_default_n_step(config, task.action_space, gamma)
-    given = given_parts(config, inputs.sources, gamma, inputs.resumed)
     return config, BufferPlan(config, plan.needs, gamma, given, agent.policy.history)
 
 
