@@ -90,7 +90,7 @@ def _find_history(config: TrainConfig, auto: Auto, task: Task) -> int | None:
     if history:
         logger.info(
             "The system's next step depends on its past, as with dead time or a noisy sensor. So "
-            f"{listed(auto.awaiting_history)} will remember {history} steps."
+            f"these candidates will remember {history} steps: {listed(auto.awaiting_history)}."
         )
     return history
 

@@ -12,6 +12,7 @@ from rbtool.models.logged_steps import LoggedSteps
 from rbtool.models.reward_formula import simulated_formula
 from rbtool.models.signature import Signature
 from rbtool.models.simulator import MOST_FEATURES, Simulator
+from rbtool.wording import shown
 
 _FEWEST_ROWS = 500
 
@@ -21,8 +22,12 @@ def why_no_simulator(steps: LoggedSteps, signature: Signature) -> str | None:
     if signature.is_masked:
         return "the policy takes action masks"
     too_many = sum(steps.measured.values()) > MOST_FEATURES
-    if any(too_many or len(one.labels) > MOST_FLAGS for one in steps.categories):
-        return f"with one for each label of a category, there are over {MOST_FEATURES} measurements"
+    widest = max(steps.categories, key=lambda one: len(one.labels), default=None)
+    if widest and (too_many or len(widest.labels) > MOST_FLAGS):
+        return (
+            f"there are over {MOST_FEATURES} measurements, counting one for each of the "
+            f"{len(widest.labels):,} labels of {shown(widest.name)}"
+        )
     leaves = leaf_spaces(signature.observation_space).values()
     are_measured = len(steps.measured) - len(steps.unobserved) == len(leaves)
     if not are_measured or too_many:

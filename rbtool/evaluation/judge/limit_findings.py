@@ -86,8 +86,8 @@ class LimitFinding:
         return Doubt(
             kind,
             f"The policy would break the limit {limit} in {low} to {high} of its steps, and the "
-            f"log did in {percentage(self.data)}. agent=model_based and agent=auto look for a "
-            "policy that keeps the limits.",
+            f"log did in {percentage(self.data)}. Of the agents, only model_based learns to "
+            "keep limits.",
         )
 
     @property
