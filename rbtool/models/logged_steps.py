@@ -106,7 +106,7 @@ class LoggedSteps:
         computes_reward: bool = False,
         reads_previous: bool = False,
     ) -> None:
-        self.signature, self.gamma = signature, gamma
+        self.signature, self.gamma, self.reads_previous = signature, gamma, reads_previous
         self._recorded = datasets[0].metadata
         self._named = (
             Metadata.of_names(signature.metadata) if signature.observation_names else self._recorded

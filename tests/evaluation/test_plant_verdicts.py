@@ -11,6 +11,7 @@ import rbtool
 from rbtool.evaluation.judge.support import Support
 from rbtool.models.policy_file import save_policy
 from tests.agents.support import LINE
+from tests.evaluation.support import always
 from tests.jobs.support import SMALL
 
 hasty = pytest.mark.usefixtures("hasty_judging")
@@ -103,6 +104,19 @@ def test_a_table_reads_a_history_that_covers_the_dead_time(tmp_path):
     found = [one["estimate"] for one in report["runs"]]
     assert ["needs_memory" in one["warning_kinds"] for one in found] == [True, False, False]
     assert found[2]["value"] == approx(0.5 + 0.5 * GAMMA, abs=0.1)  # It always takes action 0.
+
+
+@accurate
+@pytest.mark.parametrize("method", ["dr", "fqe"])
+def test_a_policy_is_charged_for_its_own_moves_and_not_for_the_logs(method, tmp_path):
+    state, action = np.random.default_rng(0).integers(2, size=(2, ROWS))
+    log = pd.DataFrame({"episode": np.arange(ROWS) // 20, "obs": state, "act": action})
+    schema = {"observation": ["obs"], "action": "act", "reward": "act - 2 * abs(act - prev.act)"}
+    given = {"data": log, "schema": schema, "method": method, "gamma": 0.8}
+    found = rbtool.evaluate(always(tmp_path / "p", 1), **given)["estimate"]
+    assert found["value"] == approx(1 / (1 - 0.8), abs=0.5)  # It never moves.
+    assert found["data_value"]["value"] == approx(0.5 - 0.5 * 0.8 / (1 - 0.8), abs=0.4)
+    assert found["verdict"] == "better"
 
 
 @hasty

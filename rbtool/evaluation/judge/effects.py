@@ -65,7 +65,7 @@ class Effects:
             return cls(directions, labels, parts)
 
         rows = paths[0]
-        states, taken, _ = steps.choices(policy, rows)
+        states, taken, *_ = steps.choices(policy, rows)
         if memory:
             places = steps.in_sequence(rows)
             states = torch.cat([states, memory.of_log(steps.as_system(None))[places].flatten(1)], 1)

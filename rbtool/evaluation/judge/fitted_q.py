@@ -26,7 +26,7 @@ from rbtool.evaluation.judge.estimator import (
     OnProgress,
     Valuation,
 )
-from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
+from rbtool.evaluation.judge.steps import RESAMPLES, Choices, JudgedSteps
 from rbtool.evaluation.judge.support import QUERIES, Support, share_at_edge
 from rbtool.models.bootstrap import OnUpdate, Resamples, Scaling, initialise_normal, rarity
 from rbtool.models.networks import MLP
@@ -81,15 +81,18 @@ class FittedQEstimator:
         now, starts = steps.choices(policy, steps.rows), steps.choices(policy, steps.start_rows)
         after = steps.choices(policy, steps.rows, successors=True)
         scale_state, scale_action = Scaling.of(now.state), Scaling.of(now.logged)
-        states, next_states = scale_state(now.state), scale_state(after.state)
-        actions = scale_action(now.logged)
+
+        def state_of(choices: Choices) -> Tensor:
+            return torch.cat([scale_state(choices.state), choices.recalled], dim=1)
+
+        states, next_states, actions = state_of(now), state_of(after), scale_action(now.logged)
 
         def solve(what: str, attention: Tensor, following: Tensor, first: Tensor) -> _Solution:
             equation = _BellmanEquation(
                 inputs=torch.cat([states, actions], dim=1),
                 next_inputs=torch.cat([next_states, scale_action(following)], dim=1),
                 attention=attention,
-                start_inputs=torch.cat([scale_state(starts.state), scale_action(first)], dim=1),
+                start_inputs=torch.cat([state_of(starts), scale_action(first)], dim=1),
             )
             on_round = partial(self._on_progress, f"Valuing {what}")
             return _solve(equation, steps, on_round, self._deadline)
@@ -104,8 +107,8 @@ class FittedQEstimator:
             data = solve("the data", attention, after.logged, starts.logged)
 
             def logged_value(rows: Array) -> Array:
-                state, action, _ = steps.choices(policy, rows)
-                return data.critic(torch.cat([scale_state(state), scale_action(action)], dim=1))
+                found = steps.choices(policy, rows)
+                return data.critic(torch.cat([state_of(found), scale_action(found.logged)], dim=1))
 
             self._of_data[view] = data, _miss_of_log(steps, logged_value)
         data, miss = self._of_data[view]

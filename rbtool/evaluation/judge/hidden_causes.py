@@ -112,7 +112,7 @@ def _are_determined(steps: JudgedSteps, policy: Policy, *, past: int) -> bool:
     earlier = rows = np.random.default_rng(0).permutation(rows)[:_SAMPLED_ROWS]
     if not len(rows):
         return False
-    states, actions, _ = steps.choices(policy, rows)
+    states, actions, *_ = steps.choices(policy, rows)
     for _ in range(past):
         earlier = steps.links.previous[earlier]
         states = torch.cat([states, *steps.choices(policy, earlier)[:2]], dim=1)

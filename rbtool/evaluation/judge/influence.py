@@ -90,4 +90,5 @@ def surprise_variance(weights: Array, residuals: Array) -> float:
 
 def situations(choices: Choices, policy: Policy) -> torch.Tensor:
     """Return what tells the states apart. A mask is no feature, but shows in a policy's choice."""
-    return torch.cat([choices.state, choices.chosen], 1) if policy.takes_mask else choices.state
+    seen = [choices.state, choices.chosen] if policy.takes_mask else [choices.state]
+    return torch.cat([*seen, choices.recalled], dim=1)

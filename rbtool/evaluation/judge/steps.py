@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rbtool.data.dataset import Dataset, rows_per_chunk
+from rbtool.data.episodes import NO_ROW
 from rbtool.data.steps import ACTION_MASK, MISSING, Array
 from rbtool.evaluation.judge.logged_runs import LoggedRuns
 from rbtool.models.bootstrap import Scaling
@@ -35,6 +36,9 @@ class Choices(NamedTuple):
     logged: Tensor
     chosen: Tensor
     """The policy's action. Both actions are as `JudgedSteps.action_features` gives them."""
+    recalled: Tensor
+    """The action before, and a flag for having none. It has no columns unless the reward reads
+    `prev.`, which makes a value depend on that action even if the policy does not."""
 
 
 class JudgedSteps(LoggedSteps):
@@ -124,7 +128,15 @@ class JudgedSteps(LoggedSteps):
         chosen = self.action_features(policy.act(leaves, mask))
         others = zip(self.unobserved, self._unobserved_scalings, strict=True)
         unobserved = [scale(self._measure(key, rows, successors)) for key, scale in others]
-        return Choices(torch.cat([policy.features(leaves), *unobserved], dim=1), logged, chosen)
+        state = torch.cat([policy.features(leaves), *unobserved], dim=1)
+        return Choices(state, logged, chosen, self._recalled(rows, successors))
+
+    def _recalled(self, rows: Array, successors: bool) -> Tensor:
+        if not self.reads_previous:
+            return torch.zeros(len(rows), 0)
+        earlier = rows if successors else self.links.previous[rows]
+        is_first = torch.from_numpy(earlier == NO_ROW)[:, None]
+        return torch.cat([self.actions(earlier) * ~is_first, is_first], dim=1).float()
 
     def _usual_starts(self) -> Starts:
         enough = ENOUGH_BLOCKS if are_long(self.count, self.episodes, self.gamma) else 5
