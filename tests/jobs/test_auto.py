@@ -261,7 +261,8 @@ def test_long_episodes_are_judged_by_all_their_states_and_a_rough_simulator_rank
     monkeypatch.setattr("rbtool.jobs.candidates.standing", noting)
     collected("env=pendulum collector.total_frames=4000 +env.kwargs.max_episode_steps=20")
     cli.ok(f"train {plan()} data=d agent.gamma=0.8 train.eval_every=0 out=r")
-    assert methods[0] == "fqe" and selection("r")["estimate"]["starts"] == "all"
+    assert methods == ["fqe", "model"]  # Critics value the clone once, and then the verdict comes.
+    assert selection("r")["estimate"]["starts"] == "all"
     assert rbtool.evaluate("r", data="d")["estimate"] == selection("r")["estimate"]
 
 
