@@ -15,6 +15,7 @@ from rbtool.training.data import TrainingData, spoils_next_reward
     ("reward", "stray", "left_out"),
     [
         ("-abs(temp - 60)", "temp", [70]),
+        ("-abs(temp - 60) * Flow rate", "temp", [70]),
         ("-abs(prev.temp - 60) * Flow", "temp", [70, 71]),
         ("-abs(prev.temp - 60) * Flow rate", "temp", [70, 71]),
         ("-abs(prev.temp - 60)", "next_temp", [70]),
