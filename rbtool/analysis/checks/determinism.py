@@ -7,7 +7,7 @@ The check comes first. Then come its three methods, `are_determined`, `_gain_fro
 `_fault_of_jitter`, each with its thresholds and helpers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -109,7 +109,8 @@ class DeterminedActions(Check):
             raise CheckSkipped(f"the data has fewer than {FEWEST_ROWS} steps")
         observations = with_flags(observations, self._categories)
         # A thermostat passes for determined too, but its memory is the more exact cause.
-        if problem := self.unobserved_cause(summary):
+        held = self._held_columns()
+        if problem := self.unobserved_cause(summary, held) or self._lasting_actions(summary, held):
             yield problem
         elif are_parts_determined(observations, actions, sample.rows, _are_choices(summary)):
             message = (
@@ -120,25 +121,20 @@ class DeterminedActions(Check):
             severity, rows = warning_unless_collected(summary), FaultyRows.of(sample.rows).first
             yield Problem("deterministic_actions", severity, message, rows, "action")
 
-    def unobserved_cause(self, summary: Summary) -> Problem | None:
+    def unobserved_cause(self, summary: Summary, spared: Collection[int] = ()) -> Problem | None:
         """Return the problem, if the previous row predicts the action far better.
 
         Where a plan is logged, any cause is taken to act through it, unless the log refutes that.
+
+        Args:
+            spared: The action's columns that are not tested.
         """
         stretches, steps = self._stretches.sample()
         if PLANNED_ACTION in steps and not any(_are_choices(summary)):
             return _contradicted_plan(steps, stretches, summary)
-        sizes = [field.mean.size for field in summary.fields_under(OBSERVATION).values()]
-        # A picture is left out of the vectors, and may well be what the actions followed.
-        if not steps or max(sizes) > MOST_VALUES:
+        if not (gain := self._first_gain(summary, lambda column: column not in spared)):
             return None
-        for columns, discrete in _groups(_are_choices(summary)):
-            actions = steps[ACTION][:, columns]
-            if gain := _gain_from_past(steps[OBSERVATION], actions, stretches, discrete):
-                break
-        else:
-            return None
-        name = _action_name(summary, columns[0 if discrete else gain.column])
+        name = _action_name(summary, gain.column)
         advice = settling_a_cause(_are_choices(summary))
         advice = _BEYOND_PROPENSITIES if PROPENSITY in summary.fields else advice
         message = (
@@ -150,6 +146,40 @@ class DeterminedActions(Check):
             f"{_LONG_STRETCH} steps or little noise. In that case, use one policy's episodes."
         )
         return Problem("unobserved_cause", warning_unless_collected(summary), message, (), "action")
+
+    def _held_columns(self) -> list[int]:
+        """Return the action's columns that stay put, whatever set them."""
+        stretches, steps = self._stretches.sample()
+        if not steps or PLANNED_ACTION in steps:
+            return []
+        columns = enumerate(steps[ACTION].T[:_MOST_COLUMNS])
+        return [place for place, own in columns if _is_held(steps[OBSERVATION], own, stretches)]
+
+    def _lasting_actions(self, summary: Summary, held: Collection[int]) -> Problem | None:
+        """Return a note, if the previous row predicts one of these columns far better."""
+        if not (gain := self._first_gain(summary, lambda column: column in held)):
+            return None
+        message = (
+            f"The previous row predicts {_action_name(summary, gain.column)} far better than the "
+            "observation does, but it would do so for any switch or setpoint that stays put. So "
+            "this check cannot tell whether something outside the observation set it. If an "
+            "operator or a controller went by something else, log that. The judge looks closer."
+        )
+        return Problem("unobserved_cause", "info", message, (), "action")
+
+    def _first_gain(self, summary: Summary, is_tested: Callable[[int], bool]) -> "_PastGain | None":
+        """Return the first tested column that the previous row predicts far better."""
+        stretches, steps = self._stretches.sample()
+        sizes = [field.mean.size for field in summary.fields_under(OBSERVATION).values()]
+        # A picture is left out of the vectors, and may well be what the actions followed.
+        if not steps or max(sizes) > MOST_VALUES:
+            return None
+        for group, discrete in _groups(_are_choices(summary)):
+            if columns := list(filter(is_tested, group)):
+                actions = steps[ACTION][:, columns]
+                if gain := _gain_from_past(steps[OBSERVATION], actions, stretches, discrete):
+                    return gain._replace(column=columns[0 if discrete else gain.column])
+        return None
 
 
 def settling_a_cause(are_choices: Sequence[bool]) -> str:
@@ -320,6 +350,8 @@ _MISSED_HABITS = 0.05
 """These are the shares of what the fits gained that they are assumed to have missed."""
 _HABIT_DIRECTIONS = 12
 _BOLD_RIDGE, _CAUTIOUS_RIDGE = 0.01, 3
+_MOSTLY_LASTING = 0.6
+"""An action is held if over this share of its steps, and of those after a move, change nothing."""
 
 
 class _PastGain(NamedTuple):
@@ -327,6 +359,21 @@ class _PastGain(NamedTuple):
     """The action's column that the previous row helps most to predict."""
     share: float
     """How much of that column's unexplained variance it explains."""
+
+
+def _is_held(observations: Array, action: Array, stretches: Array) -> bool:
+    """Return whether one column stays put between moves that follow no fixed rule.
+
+    A valve that rests at its bound moves in runs, and a thermostat switches by a rule.
+    """
+    later = 1 + np.flatnonzero(stretches[1:] == stretches[:-1])
+    stays = action[later] == action[later - 1]
+    after_moves = stays[1:][~stays[:-1]]
+    if not len(after_moves) or min(stays.mean(), after_moves.mean()) <= _MOSTLY_LASTING:
+        return False
+    rows = np.random.default_rng(0).permutation(later)
+    states = np.column_stack([observations[rows], action[rows - 1]])
+    return not are_determined(states, action[rows, None], rows, discrete=True)
 
 
 def _gain_from_past(

@@ -114,6 +114,36 @@ def test_actions_that_the_previous_row_predicts_are_reported(name, episodes):
     assert (problem.severity, problem.field) == ("warning", "action")
 
 
+def spells(random, count, values):
+    """A test that holds each setting for a while, whatever the level is."""
+    level, setting = np.zeros(count), random.choice(values, count)
+    while True:
+        yield level, setting
+        level = 0.9 * level + 0.1 * setting + random.normal(0, 0.3, count)
+        setting = np.where(random.random(count) < 0.08, random.choice(values, count), setting)
+
+
+@pytest.mark.parametrize(
+    ("system", "severity"),
+    [
+        (partial(spells, values=[0, 1]), "info"),
+        (partial(spells, values=np.linspace(0, 1, 50)), "info"),
+        (SUSPECT["hysteresis"], "warning"),
+    ],
+    ids=["switch", "setpoint", "thermostat"],
+)
+@pytest.mark.slow
+def test_an_action_that_merely_stays_put_is_only_noted(system, severity):
+    assert finding(record(system)).severity == severity
+
+
+@pytest.mark.slow
+def test_a_held_setpoint_does_not_hide_the_cause_of_another_action():
+    steps, held = record(greenhouse), record(partial(spells, values=[0.0, 0.5]))[ACTION]
+    problem = finding(steps | {ACTION: np.c_[held, steps[ACTION]]})
+    assert problem.severity == "warning" and "1" in problem.message.split(" far better")[0]
+
+
 def cut(steps, length):
     return steps | {EPISODE_ID: np.arange(len(steps[ACTION])) // length}
 
