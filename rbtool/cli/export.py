@@ -6,7 +6,7 @@ import typer
 
 from rbtool.cli.flags import AsJson, WhichPolicy
 from rbtool.cli.output import keep_output_clean, print_facts, print_json
-from rbtool.wording import listed
+from rbtool.wording import counted, listed
 
 EPILOG = """\b
 Examples:
@@ -58,7 +58,9 @@ def export(
             "Actions": _listed_names(report["action_names"]),
             "Labels": _listed_names(describe_labels(report["action_labels"])),
             "Bounds": None if low is None else _describe_bounds(low, high),
-            "Max change": report["max_change"] and _describe_changes(report["max_change"]),
+            "Max change": report["max_change"]
+            and _describe_changes(report["max_change"], report["action_names"]),
+            "Memory": report["memory_layout"] and _describe_memory(report["history"]),
             "Step": report["sample_period"] and f"{report['sample_period']:g} s",
         },
     )
@@ -81,8 +83,16 @@ def _describe_bounds(low: Any, high: Any) -> str:
     return f"{low} to {high}"
 
 
-def _describe_changes(changes: list[float | None]) -> str:
-    return listed(["any" if change is None else f"{change:g}" for change in changes], 20)
+def _describe_changes(changes: list[float | None], names: list[str] | None) -> str:
+    sizes = ["any" if change is None else f"{change:g}" for change in changes]
+    if names and len(names) == len(sizes):
+        sizes = [f"{name}: {size}" for name, size in zip(names, sizes, strict=True)]
+    return listed(sizes, 20)
+
+
+def _describe_memory(history: int | None) -> str:
+    held = counted(history, "step") if history else "the last action"
+    return f"{held}; pass zeros to begin an episode, and after that the last next_memory"
 
 
 def _listed_names(names: list[str] | None) -> str | None:

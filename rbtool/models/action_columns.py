@@ -19,9 +19,10 @@ from rbtool.data.spaces import (
     nest_value,
     value_bounds,
 )
-from rbtool.data.steps import Array
+from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError
 from rbtool.logs.names import label_key
+from rbtool.wording import quoted_list, shown
 
 
 class ActionColumns:
@@ -52,15 +53,18 @@ class ActionColumns:
 
     def read(self, actions: Any, labels: ActionLabels | None = None) -> Tensor:
         """Check a user's action or batch, and return [B, width]. Amounts may pass their bounds."""
+        parts, fix = [], ""
         with suppress(LookupError, TypeError, ValueError, RuntimeError):
-            parts = [
-                _rows(_numbered(leaf_value(actions, key), labels_of(labels, key)), leaf)
-                for key, leaf in self.leaves.items()
-            ]
+            for key, leaf in self.leaves.items():
+                own = labels_of(labels, key)
+                kind = f"as one of {quoted_list(own)}" if own else "in finite numbers"
+                fix = f"with its part {shown(dotted(key))} {kind}" if key else kind
+                parts.append(_rows(_numbered(leaf_value(actions, key), own), leaf))
+            fix = "with equally many of each part"
             return torch.from_numpy(np.hstack(parts))
         raise InputError(
             f"{actions!r} is no action of {describe_space(self.space)}, nor a batch of them. Give "
-            "the one that was applied, in finite numbers, or leave it out."
+            f"the one that was applied, {fix}, or leave it out."
         )
 
 

@@ -182,6 +182,7 @@ class Controller:
             applied: The action that was really applied since the last call, if it was another.
         """
         signature = self._signature
+        self.familiar = False  # A call that is refused must not leave the last one's flag.
         given = signature.read_frames(observation)
         mask = signature.read_mask(action_mask, given.rows)
         last = self._first_action if applied is None else signature.read_actions(applied)
@@ -202,7 +203,13 @@ class Controller:
     def restart(self, systems: Any) -> None:
         """Begin a new episode in some systems of a batch, given as flags or as their numbers."""
         if self._memory is not None and (chosen := torch.as_tensor(systems)).numel():
-            self._memory[chosen] = 0
+            try:
+                self._memory[chosen] = 0
+            except IndexError:
+                raise InputError(
+                    f"{systems!r} picks no systems of a batch of {len(self._memory)}. Give a flag "
+                    "for each, or their numbers from 0."
+                ) from None
 
     def _recall(self, rows: int, last: Tensor | None) -> Tensor:
         """Return the memory of so many systems, with the last actions if there are any."""

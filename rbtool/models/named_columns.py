@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from rbtool.errors import InputError
 from rbtool.logs.names import EMPTY_WORDS, FALSE_WORDS, FAULT_WORDS, TRUE_WORDS, label_key
-from rbtool.wording import listed
+from rbtool.wording import listed, shown
 
 ComputeColumns: TypeAlias = Callable[[Collection[str], Callable[[str], Any]], Mapping[str, Any]]
 """Makes columns of numbers from given ones. It gets their names, and a function that reads one."""
@@ -28,12 +27,17 @@ _NUMBER_OF_WORD = (
 def in_column_order(
     observation: Any,
     names: Sequence[str],
+    refusals: list[InputError],
     what: str = "observation",
     compute: ComputeColumns | None = None,
 ) -> Any:
-    """Return named columns as an array with `names` along its last axis, and other input as is."""
+    """Return named columns as an array with `names` along its last axis, and other input as is.
+
+    Args:
+        refusals: Gains an error for a word in a column of numbers, which becomes NaN.
+    """
     if isinstance(observation, list | tuple) and observation and _labels(observation[0], names):
-        return [in_column_order(row, names, what, compute) for row in observation]
+        return [in_column_order(row, names, refusals, what, compute) for row in observation]
     if not (labels := _labels(observation, names)):
         return observation
 
@@ -52,7 +56,7 @@ def in_column_order(
             f"{listed(names, 20)}, and was given {listed(list(labels), 20)}."
         )
     for source in dict.fromkeys(one for one in sources.values() if one not in given):
-        given[source] = _column_numbers(column(source), source)
+        given[source] = _column_numbers(column(source), source, refusals)
     try:
         columns = []
         for name, source in sources.items():
@@ -86,7 +90,7 @@ def _labels(observation: Any, names: Sequence[str]) -> dict[str, list[Any]]:
     return {} if is_numbered else labels
 
 
-def _column_numbers(column: Any, name: str) -> Any:
+def _column_numbers(column: Any, name: str, refusals: list[InputError]) -> Any:
     if isinstance(column, Tensor):
         return column
     with suppress(ValueError, TypeError):
@@ -94,17 +98,21 @@ def _column_numbers(column: Any, name: str) -> Any:
         values = np.array(values.tolist()) if values.dtype.hasobject else values
         if values.dtype.kind in "biuf":
             return values
-        cells = np.asarray(column, object)
-        return np.array([_cell_number(cell) for cell in cells.ravel()]).reshape(cells.shape)
-    raise InputError(
-        f"The column {name} holds something other than numbers, and is no category of the policy. "
-        "Give numbers, with NaN for a gap, or flags such as on and off."
-    )
+    cells = np.asarray(column, object)
+    numbers = list(map(_cell_number, cells.ravel()))
+    if None in numbers:
+        refusals.append(
+            InputError(
+                f"The column {name} holds {shown(str(cells.flat[numbers.index(None)]))}, which is "
+                "not a number, and the column is no category of the policy. Give numbers, with "
+                "NaN for a gap, or flags such as on and off."
+            )
+        )
+    return np.array(numbers, np.float64).reshape(cells.shape)
 
 
-def _cell_number(cell: Any) -> float:
-    if isinstance(cell, Real):
+def _cell_number(cell: Any) -> float | None:
+    """One fault in a column makes pandas read all its numbers as text, so those count too."""
+    with suppress(ValueError, TypeError):
         return float(cell)
-    if (word := label_key("" if cell is None else str(cell))) not in _NUMBER_OF_WORD:
-        raise ValueError
-    return _NUMBER_OF_WORD[word]
+    return _NUMBER_OF_WORD.get(label_key("" if cell is None else str(cell)))

@@ -300,7 +300,10 @@ class Signature:
     def read_actions(self, actions: Any) -> Tensor:
         """Check one action or a batch that a user says was applied, and return [B, values]."""
         if self.action_names and subspaces(self.action_space) is None and not self.action_labels:
-            actions = in_column_order(actions, self.action_names, "action")
+            refusals = list[InputError]()
+            actions = in_column_order(actions, self.action_names, refusals, "action")
+            if refusals:
+                raise refusals[0]
         return self.action_columns.read(actions, self.action_labels).to(self.encoder.mean.device)
 
     def read_mask(self, mask: Any, rows: int) -> Tensor | None:
@@ -371,7 +374,9 @@ class Signature:
         vocabulary, refusals = self.vocabulary, list[InputError]()
         if self.observation_names and () in shapes:
             compute = partial(vocabulary.computed_columns, refusals=refusals)
-            observation = in_column_order(observation, self.observation_names, compute=compute)
+            observation = in_column_order(
+                observation, self.observation_names, refusals, compute=compute
+            )
         if refusals and not may_be_invalid:
             raise refusals[0]
         given = {key: self._read_leaf(observation, key) for key in shapes}

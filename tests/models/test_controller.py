@@ -1,5 +1,6 @@
 """`policy.start()`: remembering, keeping to `max_change`, and flagging what is unfamiliar."""
 
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -245,3 +246,37 @@ def test_an_applied_choice_may_be_given_by_its_label():
     for pump in ("Run", 1, "idle"):
         policy.start(action={"pump": pump, "heat": 60})([0.0, 0.0])
     assert torch.equal(seen[0], seen[1]) and not torch.equal(seen[0], seen[2])
+
+
+def test_numbers_may_come_as_text_as_they_do_beside_a_fault():
+    policy = random_policy(observation_names=["temp", "flow"])
+    table = {"temp": ["7.5", "I/O Timeout"], "flow": [Decimal(5), Decimal(5)]}
+    act = policy.start()
+    assert act(table)[0] == pytest.approx(policy([7.5, 5]))
+    assert act.familiar.tolist() == [True, False]
+
+
+def test_a_word_in_place_of_a_number_is_remembered_as_a_bad_reading_and_refused_by_name():
+    policy = random_policy(history=2, observation_names=["temp", "flow"])
+    act, good = policy.start(), {"temp": 7.5, "flow": 5}
+    act(good)
+    with pytest.raises(InputError, match="temp holds 'Shutdown'"):
+        act(good | {"temp": "Shutdown"})
+    flags = [act.familiar] + [(act(good), act.familiar)[1] for _ in range(2)]
+    assert flags == [False, False, True]
+    assert not policy.familiar(good | {"temp": "Shutdown"})
+    with pytest.raises(InputError, match="lacks flow"):
+        act({"temp": 7.5})
+    assert not act.familiar
+
+
+def test_a_wrong_part_of_an_applied_action_and_a_wrong_system_are_named():
+    actions = spaces.Dict({"heat": HEAT, "pump": spaces.Discrete(2)})
+    act = random_policy(LINE, actions, 2, action_labels={"pump": ["idle", "run"]}).start()
+    act([1.0])
+    with pytest.raises(InputError, match="part 'pump' as one of 'idle', 'run'"):
+        act([1.0], applied={"heat": 10, "pump": "on"})
+    with pytest.raises(InputError, match="part 'heat' in finite numbers"):
+        act([1.0], applied={"pump": "run"})
+    with pytest.raises(InputError, match="batch of 1"):
+        act.restart([5])
