@@ -139,6 +139,8 @@ class TableRows(UncutRows):
             dropped = timeline.by_position(marked) & timeline.kept
             message = f"{problem.message} That {self._describe_drop(dropped)}"
             timeline.report(replace(problem, message=message), timeline.drop(dropped))
+        for problem, marked in records.doubts:
+            timeline.report(problem, timeline.by_position(marked) & timeline.kept, only_if_any=True)
         for problem in self._columns.filter.warnings():
             timeline.report(problem, np.zeros_like(timeline.kept))
 

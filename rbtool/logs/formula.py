@@ -70,6 +70,14 @@ class Term:
     index: tuple[int, ...] = ()
     equals: str | None = None
     """A label to compare with. The term is then 1 where the column holds it, and 0 elsewhere."""
+    is_matched: bool = False
+    """Whether it is only told apart from its own column, as in `pump != prev.pump`. A word's code
+    can then stand for it."""
+
+    @property
+    def is_amount(self) -> bool:
+        """Whether the column must hold numbers."""
+        return self.equals is None and not self.is_matched
 
     def pick(self, rows: Array) -> Array:
         """Return the one value that the term stands for in each of its column's rows."""
@@ -244,6 +252,11 @@ class Formula:
                     f"compares with {shown(word)}, which is no column of {self._header.source}. "
                     f'If it is a word, put it in quotes, as in "{word}".'
                 )
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]) if (
+                self._are_of_one_column(left, right)
+            ):
+                terms = (replace(self._term(side), is_matched=True) for side in (left, right))
+                return _apply(_OPERATORS[type(op)], *map(self._compile_term, terms))
             case ast.Compare(left, ops, others) if all(type(op) in _OPERATORS for op in ops):
                 sides = [self._compile(side) for side in (left, *others)]
                 tests = [
@@ -260,6 +273,11 @@ class Formula:
 
     def _is_word(self, name: str) -> bool:
         return not (name == "pi" or name in self._stand_ins or self._header.find(name))
+
+    def _are_of_one_column(self, left: ast.expr, right: ast.expr) -> bool:
+        with contextlib.suppress(InputError):  # A side may be any arithmetic.
+            return self._term(left).column == self._term(right).column
+        return False
 
     def _compile_call(self, name: str, arguments: list[ast.expr]) -> _Part:
         if name.lower() not in _FUNCTIONS:

@@ -137,7 +137,8 @@ class JoinedSource:
         steps.notes += [
             replace(one, message=f"In {records.source}: {one.message}") for one in records.notes
         ]
-        steps.notes += [*readings.warnings(), *self._warn_of_ties(readings)]
+        steps.notes += self._warn_of_ties(readings)
+        steps.doubts += readings.doubts()
         if lacks.unread.any():
             message = f"Some steps came before the first reading of {quoted_list(readings.unread)}."
             steps.unusable.append((Problem("no_reading_yet", "info", message), lacks.unread))

@@ -105,7 +105,7 @@ class Limits:
         elif term.is_next and not (is_under(key, OBSERVATION) and ("next", *key) in first):
             cause = f"reads `next.` of {name}, and only an observation has one. Remove `next.`."
         elif term.equals is None:
-            if labels and not as_amounts(labels):
+            if term.is_amount and labels and not as_amounts(labels):
                 cause = f'reads {name} as a number. Compare it with a word, as in == "{labels[0]}".'
         elif not labels:
             cause = f"compares {name} with a word, and it holds numbers. Compare with a number."

@@ -60,7 +60,7 @@ class Readings:
         # What `fill` has found in each column.
         self._bad_readings: dict[str, Array] = {}
         self._oldest: dict[str, float] = {}
-        self._suspect: dict[str, float] = {}
+        self._suspect: dict[str, tuple[float, Array]] = {}
         self._too_old: dict[str, None] = {}
         self.unread: dict[str, None] = {}
         """The columns whose first reading some step came before."""
@@ -113,14 +113,15 @@ class Readings:
             return ""
         return f" A value was held for up to {_rounded(self._oldest[column])}, in {shown(column)}."
 
-    def warnings(self) -> Iterator[Problem]:
-        for column, pause in self._suspect.items():
+    def doubts(self) -> Iterator[tuple[Problem, Array]]:
+        """Yield a warning for each column that fell silent, with the steps that it concerns."""
+        for column, (pause, overdue) in self._suspect.items():
             message = (
                 f"{shown(column)} is usually read every {_rounded(pause)} or sooner, and one value "
                 f"was held for {_rounded(self._oldest[column])}. If it was out of date by then, "
                 f"give `max_age` under the `time` of {self.records.source}."
             )
-            yield Problem("held_too_long", "warning", message, field=column)
+            yield Problem("held_too_long", "warning", message, field=column), overdue
 
     def _fill_slot(
         self, slot: Slot, target: Array, picks: Array, times: Array, until: float, lacks: Lacks
@@ -132,6 +133,10 @@ class Readings:
             self._bad_readings[name] = read[is_bad]
         good = read[~is_bad] if self._schema.time_keys.max_outage and is_bad.any() else None
         oldest, max_age = 0.0, self._max_ages.get(name)
+        pauses = np.diff(self.seconds[read[:_SAMPLED_READINGS]])
+        is_watched = max_age is None and (pauses > 0).sum() >= _FEWEST_READINGS
+        longer = float(np.quantile(pauses[pauses > 0], 0.9)) if is_watched else np.inf
+        overdue = np.zeros(len(picks), bool)
         blank = np.nan if target.dtype.kind == "f" else 0
         for block in blocks(len(picks), 64 + values[0].nbytes):
             found, now = self._latest(read, picks[block]), times[block]
@@ -144,17 +149,15 @@ class Readings:
             lacks.unread[block] |= ~is_read
             lacks.bad[block] |= is_read & _are_bad(latest)
             lacks.old[block] |= is_old
+            overdue[block] = ~is_old & (ages > _SUSPECT_AGE * longer)
             oldest = max(oldest, ages[~is_old].max(initial=0))
             if not is_read.all():
                 self.unread[name] = None
             if is_old.any():
                 self._too_old[name] = None
         self._oldest[name] = oldest
-        pauses = np.diff(self.seconds[read[:_SAMPLED_READINGS]])
-        if max_age is None and (pauses > 0).sum() >= _FEWEST_READINGS:
-            longer = float(np.quantile(pauses[pauses > 0], 0.9))
-            if oldest > _SUSPECT_AGE * longer:
-                self._suspect[name] = longer
+        if overdue.any():
+            self._suspect[name] = longer, overdue
 
     def _read_positions(self, values: Array) -> Array:
         """Return the positions that have a reading. Unless values are held, that is all of them."""

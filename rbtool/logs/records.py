@@ -51,7 +51,7 @@ _OBSERVATION_FIX = (
     "Correct the cell, or leave the column out in a schema. If it is a category, list its labels "
     "under `categories`."
 )
-_WORDS_FIX = 'Compare a category with a word, as in == "idle".'
+_WORDS_FIX = 'In a formula, compare a column of words with one of them, as in == "idle".'
 _PROPENSITY_FIX = "Write a propensity as a number above 0 and at most 1, such as 0.25."
 
 
@@ -115,6 +115,8 @@ class Records:
     """After resampling: the records of the files, and the latest of them for each new row."""
     unusable: list[tuple[Problem, Array]] = field(default_factory=list)
     """The marks of steps that lack a good and recent value of some column, each with its cause."""
+    doubts: list[tuple[Problem, Array]] = field(default_factory=list)
+    """Warnings about the marked steps, which are given only if one of those is kept."""
     notes: list[Problem] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -465,6 +467,8 @@ class _RecordParser:
     def _parse_column(self, name: str, column: TableColumn) -> Array:
         if name not in self._roles.action and (observed := self._columns.observed_as(name)):
             return self._parse_observed(observed, column)
+        if ("action", name) in self.records.labels:  # Only a formula reads those as numbers.
+            return parse_numbers(column, self._schema.decimal, _WORDS_FIX)
         fixes = {"action": _LABELS_FIX, "inputs": _INPUT_FIX, "propensity": _PROPENSITY_FIX}
         for role, fix in fixes.items():
             if name in getattr(self._roles, role):
@@ -570,6 +574,9 @@ class _RecordParser:
             return np.zeros(len(self._batch.rows))
         if not len(self._batch[name].rows):  # Its shape may not be known yet.
             return self._batch.spread(name, np.zeros(0))
+        if term.is_matched:
+            role = "action" if name in self._roles.action else "observation"
+            return term.pick(self._values(role, name))
         if word is None:
             return term.pick(self._numbers(name))
         if (

@@ -451,7 +451,7 @@ class _RewardRepair:
 
     def _field_of(self, term: Term, first: Steps, path: Path) -> Key:
         key, category = self._names[term.column][0], self._categories.get(term.column)
-        if category and term.equals is None and not as_amounts(category.labels):
+        if category and term.is_amount and not as_amounts(category.labels):
             raise InputError(
                 f"The schema's reward reads {shown(term.column)} as a number. Compare it with a "
                 f'word, as in == "{category.labels[0]}".'

@@ -43,6 +43,7 @@ def resample(records: Records) -> Records:
     origins = take(readings.rows, picks)
     arrays = {name: take(values, origins) for name, values in records.arrays.items()}
     lacks = readings.fill(arrays, picks, times)
+    doubts = [(problem, marks[~lacks.unread]) for problem, marks in readings.doubts()]
 
     if early := int(lacks.unread.sum()):  # At the start, some signals have no reading yet.
         if not len(whole := find_rows(len(shown), lambda block: ~lacks.unread[block])):
@@ -63,7 +64,7 @@ def resample(records: Records) -> Records:
         lacks.bad[:] |= np.isinf(slot.of(arrays)[:, 0])
     steps.unusable += readings.unusable(lacks)
     steps.note("resampled", _describe(readings, len(steps), early))
-    steps.notes += readings.warnings()
+    steps.doubts += doubts
     return steps
 
 

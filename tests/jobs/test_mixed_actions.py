@@ -168,7 +168,7 @@ def test_logs_are_merged_with_their_labels_and_read_in_a_policys_order(cli, hast
 def test_a_memory_and_a_limit_hold_in_python_and_in_an_export(cli, hasty_judging, monkeypatch):
     monkeypatch.setattr("rbtool.agents.model_based.CLONING_STEPS", 50)
     action = SCHEMA["action"] | {"setpoint": {"low": 60, "high": 90, "max_change": 2}}
-    reward = "-abs(next.temp - 72) - ((pump == 'run') != (prev.pump == 'run'))"
+    reward = "-abs(next.temp - 72) - (pump != prev.pump)"
     data = write_plant(SCHEMA | {"action": action, "reward": reward}, days=20)
     brief = "agent.simulator_updates=500 agent.run_steps=4 train.steps=2"
     cli.ok(f"train {data} agent=model_based agent.history=2 {TINY} {brief} out=r")
@@ -180,7 +180,8 @@ def test_a_memory_and_a_limit_hold_in_python_and_in_an_export(cli, hasty_judging
     assert "Verdict" in cli.ok("evaluate r --data log.csv --method model").out
     log = LoggedSteps([open_source("log.csv", "s.yaml")], policy.signature, gamma=0.9)
     assert simulated_formula(reward, log), "The formula does not give the logged rewards."
-    assert "pump (idle, run)" in cli.ok("export r r.onnx").out
+    summary = cli.ok("export r r.onnx").out
+    assert all(one in summary for one in ("pump (idle, run)", "setpoint: 2", "2 steps; pass zeros"))
     session, act = onnxruntime.InferenceSession("r.onnx"), policy.start()
     described = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     assert described["action_names"] == ["setpoint", "pump"]

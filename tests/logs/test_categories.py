@@ -118,7 +118,7 @@ def test_ids_and_free_text_are_not_taken(tmp_path):
         ({"observation": "temp", "categories": "mode"}, "Add it to `observation`"),
         ({"categories": "mood"}, "Did you mean 'mode'"),
         ({"categories": {"mode": ["a", "A"]}}, "each label once"),
-        (SEEN | {"reward": "mode"}, "Compare a category with a word"),
+        (SEEN | {"reward": "mode"}, "compare a column of words with one"),
         (SEEN | {"limits": "mode < 2"}, "Compare it with a word"),
         ({"inputs": "mode"}, "unless it is in the `observation` too"),
     ],

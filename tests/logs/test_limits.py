@@ -22,6 +22,7 @@ BROKEN_ROWS = {
     "next.temp <= 83": [0, 1],
     "abs(heat - prev.heat) <= 10": [1, 4],
     'pump == "run" or heat == 0': [0, 3],
+    "pump == prev.pump": [1],
     "0 < outside < 10": [],
 }
 

@@ -38,6 +38,19 @@ def test_a_reward_may_look_both_ways():
     assert Read(table, {"observation": "TI.PV", "reward": reward})["reward"] == [101, 103, 6]
 
 
+@pytest.mark.parametrize("pump", [{}, {"labels": ["run", "idle"]}])
+def test_words_are_told_apart_from_those_of_another_step(pump):
+    table = {"grade": list("ABBBA"), "pump": ["idle", "Idle", "run", "run", "idle"], "heat": 0.5}
+    schema = {"observation": "grade", "action": {"pump": pump, "heat": {}}}
+    reward = {"reward": "(pump != prev.pump) + 10 * (next.grade == grade)"}
+    assert Read(pd.DataFrame(table), schema | reward)["reward"] == [0, 10, 11, 0]
+    steps = Read(pd.DataFrame(table), schema | {"reward": "0"}).data
+    repaired = concatenate(list(RepairedDataset(steps, load_schema(reward)).chunks()))
+    assert repaired[REWARD][:, 0].tolist() == [0, 10, 11, 0]
+    with pytest.raises(InputError, match=r"'idle' is not a number\. In a formula, compare"):
+        Read(pd.DataFrame(table), schema | {"reward": "pump - prev.pump"})
+
+
 def test_a_column_that_is_named_so_is_read_as_it_is():
     table = {"temp": [1, 2], "heat": [0.5, 1.5], "prev.heat": [4.5, 0.5]}
     assert Read(table, MOVES)["reward"] == [-4, -1]

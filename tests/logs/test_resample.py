@@ -102,6 +102,15 @@ def test_a_signal_that_falls_silent_gets_a_warning():
     note = Read(frame, {"time": {"every": "1min"}}).notes["held_too_long"]
     assert note.severity == "warning"
     assert re.search("'obs' is usually read every 60s.*held for 79min", note.message)
+    assert note.rows[0] == 30
+
+
+def test_a_silence_in_steps_that_are_dropped_gets_no_warning():
+    frame = log(60.0 * np.arange(99), act=np.arange(99) % 2, mode="auto")
+    frame.loc[20:60, ["act", "mode"]] = np.nan, "manual"
+    schema = {"time": {"every": "1min"}}
+    assert "held_too_long" in Read(frame, schema).notes
+    assert "held_too_long" not in Read(frame, schema | {"where": 'mode == "auto"'}).notes
 
 
 @pytest.mark.parametrize("order", ["ts", "tag"])
