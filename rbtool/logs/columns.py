@@ -459,6 +459,13 @@ class LogColumns:
                 f"{quoted_list(self.guessed)}. List the right ones as `observation` in a schema."
             )
             yield Problem("guessed_observation", "warning", message)
+        if both := [name for name in self.roles.action if name in self.roles.observation]:
+            message = (
+                f"{quoted_list(both)} is both observed and an action, so in training a policy sees "
+                "the action that it is to choose, and learns to repeat it. Take it out of "
+                "`observation`. With agent.history, a policy sees its earlier actions."
+            )
+            yield Problem("deterministic_actions", "warning", message)
         roles = self.roles.by_name()
         if found := [role for role in self.recognised if role in roles and role != "next_missing"]:
             parts = "; ".join(f"{role}: {quoted_list(roles[role], 4)}" for role in found)

@@ -66,6 +66,7 @@ from rbtool.logs.records import Records, Slot, read_records
 from rbtool.logs.resample import resample, reward_slots
 from rbtool.logs.row_arrays import blocks, build
 from rbtool.logs.schema import CHANCE_KEYS, Schema, SourceSchema
+from rbtool.logs.side_by_side import refuse_signals_side_by_side
 from rbtool.logs.table import Table
 from rbtool.wording import counted, quoted_list, shown
 
@@ -461,6 +462,7 @@ def _name_columns(
         refuse_long_table(tables, schema)  # If that is the cause, it has the better advice.
         raise
     columns.complete(tables, lambda: {name for one in sources for name in one.numeric_columns()})
+    refuse_signals_side_by_side(tables[0], columns)
     return tables, columns, sources
 
 

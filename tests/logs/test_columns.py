@@ -290,3 +290,10 @@ def test_max_change_makes_whole_numbers_amounts_and_is_written_out(tmp_path):
 def test_a_wrong_max_change_is_refused(tmp_path, entry, cause):
     with pytest.raises(InputError, match=f"max_change.*{cause}"):
         Read(csv(tmp_path, "obs,heat / 1,0 / 2,1"), {"action": {"heat": entry}})
+
+
+def test_an_action_that_is_observed_too_gets_a_warning():
+    table, schema = {"temp": [1, 2], "valve": [0.5, 1.5]}, {"action": "valve"}
+    note = Read(table, schema | {"observation": ["temp", "valve"]}).notes["deterministic_actions"]
+    assert note.severity == "warning" and "'valve' is both observed" in note.message
+    assert "deterministic_actions" not in Read(table, schema).notes

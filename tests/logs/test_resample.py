@@ -267,3 +267,24 @@ def test_a_reward_that_two_long_files_share_is_summed_once(tmp_path):
 def test_a_rule_for_rewards_that_cannot_apply_is_refused(frame, every, message):
     with pytest.raises(InputError, match=message):
         Read(frame, {"time": {"every": every, "rewards": "sum"}})
+
+
+@pytest.mark.parametrize("times", [("TI1 Time", "SP1 Time"), ("Timestamp", "Timestamp.1")])
+def test_signals_side_by_side_with_times_of_their_own_are_refused(times):
+    def table(seconds):
+        temps, setpoints = (at(60 * np.arange(4)), [70, 71, 72, 73]), (at(seconds), [0.5, 1, 2, 3])
+        names = times[0], "TI1 Value", times[1], "SP1 Value"
+        return pd.DataFrame(dict(zip(names, (*temps, *setpoints), strict=True)))
+
+    schema = {"time": {"column": times[0]}, "observation": "TI1 Value", "action": "SP1 Value"}
+    with pytest.raises(InputError, match="'SP1 Value' has times of its own"):
+        Read(table([0, 600, 1200, 1800]), schema)
+    assert Read(table([1, 61, 121, 181]), schema)["action"] == [0.5, 1, 2, 3]
+    assert len(Read(table([0, 600, 1200, 1800]), schema | {"ignore": times[1]})["action"]) == 4
+
+
+def test_a_held_result_may_say_when_it_was_sampled():
+    frame = log(60.0 * np.arange(3), lab_time=at([-900] * 3), lab_value=5).rename(
+        columns={"ts": "time"}
+    )
+    assert Read(frame, {"observation": "lab_value"})["observation"] == [5, 5, 5]
