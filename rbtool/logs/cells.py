@@ -19,7 +19,16 @@ from rbtool.data.statistics import MOST_DISTINCT
 from rbtool.data.steps import Array
 from rbtool.errors import InputError, nearest
 from rbtool.logs.actions import Labels
-from rbtool.logs.names import EMPTY_WORDS, FALSE_WORDS, FAULT_WORDS, TRUE_WORDS, id_key, label_key
+from rbtool.logs.names import (
+    EMPTY_AMONG_NUMBERS,
+    EMPTY_WORDS,
+    FALSE_WORDS,
+    FAULT_WORDS,
+    FAULTS_AMONG_NUMBERS,
+    TRUE_WORDS,
+    id_key,
+    label_key,
+)
 from rbtool.logs.row_arrays import are_empty
 from rbtool.logs.table import Cells, Table, TableColumn, plain_cells
 from rbtool.wording import counted
@@ -27,8 +36,6 @@ from rbtool.wording import counted
 NO_ID = 0
 """The id of a row whose cell for it is empty."""
 
-_NOT_AVAILABLE = (*EMPTY_WORDS, "none", "-", "--", "?", "–", "—", "-nan")  # noqa: RUF001
-_FAULTS_AMONG_NUMBERS = (*FAULT_WORDS, "bad", "shutdown", "configure", "over range", "under range")
 _LETTER_PAIRS = ({"y", "n"}, {"t", "f"})
 _EXPONENT = r"([eE][+-]?\d+)?"
 _PLAIN = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)$"
@@ -155,7 +162,7 @@ def _parse_scalars(column: TableColumn, decimal: str | None, fix: str) -> Array:
     mark = decimal or decimal_mark(texts) or column.table.decimal
     if mark is None and (unsure := matches(texts, r"^[+-]?\d{1,3},\d{3}$")).any():
         _refuse_mark(column, int(unsure.argmax()), ",")
-    empty = is_in(texts, (*_NOT_AVAILABLE, *_FAULTS_AMONG_NUMBERS))
+    empty = is_in(texts, (*EMPTY_AMONG_NUMBERS, *FAULTS_AMONG_NUMBERS))
     true, false = is_in(texts, TRUE_WORDS), is_in(texts, FALSE_WORDS)
     texts = _without_marks(texts, mark or ".")
     is_number = matches(texts, _PLAIN)
@@ -320,7 +327,7 @@ def are_faults(column: TableColumn, among: Array) -> Array:
     faults = np.zeros_like(among)
     if among.any() and not isinstance(column.cells, np.ndarray) and column.cells.type == "string":
         texts = pc.utf8_lower(pc.utf8_trim_whitespace(column.cells.filter(among)))
-        faults[among] = is_in(texts, _FAULTS_AMONG_NUMBERS)
+        faults[among] = is_in(texts, FAULTS_AMONG_NUMBERS)
     return faults
 
 

@@ -17,6 +17,9 @@ FAULT_WORDS = (
     *("intf shut", "out of serv"),
 )
 """What spreadsheets and historians write in place of a value."""
+EMPTY_AMONG_NUMBERS = (*EMPTY_WORDS, "none", "-", "--", "?", "–", "—", "-nan")  # noqa: RUF001
+FAULTS_AMONG_NUMBERS = (*FAULT_WORDS, "bad", "shutdown", "configure", "over range", "under range")
+"""The further words of these two could be labels in a column of words."""
 TRUE_WORDS = ("true", "yes", "y", "t", "on", "wahr")
 FALSE_WORDS = ("false", "no", "n", "f", "off", "falsch")
 

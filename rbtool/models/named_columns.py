@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from rbtool.errors import InputError
-from rbtool.logs.names import EMPTY_WORDS, FALSE_WORDS, FAULT_WORDS, TRUE_WORDS, label_key
+from rbtool.logs.names import (
+    EMPTY_AMONG_NUMBERS,
+    FALSE_WORDS,
+    FAULTS_AMONG_NUMBERS,
+    TRUE_WORDS,
+    label_key,
+)
 from rbtool.wording import listed, shown
 
 ComputeColumns: TypeAlias = Callable[[Collection[str], Callable[[str], Any]], Mapping[str, Any]]
@@ -19,7 +25,7 @@ ComputeColumns: TypeAlias = Callable[[Collection[str], Callable[[str], Any]], Ma
 _NUMBER_OF_WORD = (
     dict.fromkeys(TRUE_WORDS, 1.0)
     | dict.fromkeys(FALSE_WORDS, 0.0)
-    | dict.fromkeys([*EMPTY_WORDS, *FAULT_WORDS], np.nan)
+    | dict.fromkeys([*EMPTY_AMONG_NUMBERS, *FAULTS_AMONG_NUMBERS], np.nan)
 )
 """A log's flags, gaps and faults are read as they were in training."""
 

@@ -230,7 +230,7 @@ def test_a_mask_that_allows_nothing_is_unfamiliar():
     assert act.familiar.tolist() == [True, False]
 
 
-@pytest.mark.parametrize("dead", [None, "I/O Timeout", ""])
+@pytest.mark.parametrize("dead", [None, "I/O Timeout", "", "Bad", "Over Range", "--"])
 def test_a_dead_sensors_cell_is_unfamiliar_as_a_nan_is(dead):
     policy = random_policy(history=2, observation_names=["temp", "flow"])
     act = policy.start()
@@ -260,11 +260,11 @@ def test_a_word_in_place_of_a_number_is_remembered_as_a_bad_reading_and_refused_
     policy = random_policy(history=2, observation_names=["temp", "flow"])
     act, good = policy.start(), {"temp": 7.5, "flow": 5}
     act(good)
-    with pytest.raises(InputError, match="temp holds 'Shutdown'"):
-        act(good | {"temp": "Shutdown"})
+    with pytest.raises(InputError, match="temp holds 'Tripped'"):
+        act(good | {"temp": "Tripped"})
     flags = [act.familiar] + [(act(good), act.familiar)[1] for _ in range(2)]
     assert flags == [False, False, True]
-    assert not policy.familiar(good | {"temp": "Shutdown"})
+    assert not policy.familiar(good | {"temp": "Tripped"})
     with pytest.raises(InputError, match="lacks flow"):
         act({"temp": 7.5})
     assert not act.familiar
