@@ -182,9 +182,10 @@ def resume_overrides(run: Path, overrides: Sequence[str], trust: bool) -> list[s
         )
     for key in map(key_of, overrides):
         if not key.startswith(_CHANGEABLE) or key in _UNCHANGEABLE:
+            agents = run / "candidates"
             raise InputError(
                 f"A resumed run cannot change {key}. To start another run from its agent, pass "
-                f"init_from={run} in place of --resume."
+                f"init_from={agents / 'NAME' if agents.is_dir() else run} in place of --resume."
             )
     if not trust and (risk := untrusted_part(run, overrides)):
         raise InputError(f"{run} {risk}. If you trust it, pass --trust (in Python, trust=True).")

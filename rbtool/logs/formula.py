@@ -329,7 +329,7 @@ def reads_previous(text: str, columns: Sequence[str]) -> bool:
     try:
         return any(term.is_previous for term in Formula(text, _OpenHeader("", columns)).terms)
     except InputError:  # It has some other column's name, with spaces and without backticks.
-        return True
+        return "prev." in text.lower()
 
 
 class _OpenHeader(Header):

@@ -284,8 +284,7 @@ def is_computed_from_steps(formula: str | None, summary: Summary) -> bool:
 def spoils_next_reward(formula: str | None, summary: Summary) -> bool:
     """Return whether a schema's reward reads the step before, whose stray cells then spoil it."""
     names = [*(summary.metadata.observation_names or ()), *(summary.metadata.action_names or ())]
-    may_look_back = "prev." in str(formula).lower() and is_computed_from_steps(formula, summary)
-    return may_look_back and reads_previous(str(formula), names)
+    return is_computed_from_steps(formula, summary) and reads_previous(str(formula), names)
 
 
 def _unspoiled(dataset: Dataset, summary: Summary, formula: str | None) -> Iterator[Steps]:

@@ -193,9 +193,7 @@ class Selection:
         dropped = (one for one in self.candidates if one.status == "dropped")
         favoured += [one for one in dropped if one.why_not_favoured(bar) is None]
         if not favoured:
-            reason = "The evidence favours no candidate over the log."
-            is_blocked = clone.objection == _HIDDEN_CAUSE
-            self.keep(CLONE, f"{reason} {_STATE_EFFECTS}" if is_blocked else reason)
+            self.keep(CLONE, self._why_none_is_favoured())
             return
         best = min(favoured, key=lambda one: one.rank)
         self.keep(
@@ -203,6 +201,14 @@ class Selection:
             f"Of the favoured candidates, its improvement has the highest bound: "
             f"{number(best.bound)}, against the clone's {number(clone.bound)}.",
         )
+
+    def _why_none_is_favoured(self) -> str:
+        others = [one for one in self.candidates if one.name != CLONE]
+        if others and all(one.reason == _NO_TIME for one in others):
+            return "There was no time to judge another candidate."
+        reason = "The evidence favours no candidate over the log."
+        is_barred = any(one.objection == _HIDDEN_CAUSE for one in others)
+        return f"{reason} {_STATE_EFFECTS}" if is_barred else reason
 
     def close(self, estimate: dict[str, Any]) -> None:
         """Take the closing verdict on the winner, and go back to the clone if it looks worse.

@@ -279,7 +279,8 @@ def find_spaces(
         or _describe_misfit(summary, ACTION, actions)
     )
     if misfit:
-        fix = "Pick the env that made the data, or env=none." if env else "Correct the data."
+        fix = "Pick the env that made the data, or env=none."
+        fix = fix if env else "Correct the data, or pass the schema that reads it rightly."
         raise InputError(f"{summary.source} does not fit {owner}: {misfit}. {fix}")
     if unseen := describe_unseen(summary, actions):
         logger.warning(f"{summary.source}: {unseen}")

@@ -1,16 +1,20 @@
 """Verdicts on logs with hidden causes, stray cells, odd units and rare disasters."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from gymnasium import spaces
 from pytest import approx
 
 import rbtool
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.effects import Effects
+from rbtool.evaluation.judge.logged_controller import LoggedController
+from rbtool.models.heads import action_head
 from rbtool.models.policy_file import save_policy
 from tests.evaluation.support import GAMMA, always, as_steps, drift_log, linear_policy
 from tests.jobs.support import SMALL
@@ -116,6 +120,14 @@ def test_a_switch_that_only_stays_put_is_no_sign_of_a_hidden_cause(decide, is_do
     estimate = rbtool.evaluate(train(log), data=log)["estimate"]
     assert estimate["method"] == "model"
     assert ("unobserved_cause" in estimate["warning_kinds"]) == is_doubted
+
+
+@pytest.mark.parametrize(("spell", "is_held"), [(1, False), (5, True)])
+def test_a_choice_among_many_is_held_only_if_all_of_it_stays(spell, is_held):
+    choices = torch.randint(6, (200,), generator=torch.Generator().manual_seed(0))
+    steps = SimpleNamespace(action=torch.eye(6)[choices.repeat_interleave(spell)])
+    controller = SimpleNamespace(_steps=steps, _head=action_head(spaces.Discrete(6)))
+    assert LoggedController._are_held(controller, torch.arange(200)).tolist() == [is_held] * 6
 
 
 @pytest.mark.parametrize(

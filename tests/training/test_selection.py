@@ -52,6 +52,12 @@ def test_a_hidden_cause_bars_no_rival_once_the_log_bears_out_the_known_effects()
     assert selection.winner == "clone" and "`effects`" in selection.reason
 
 
+def test_a_lack_of_time_is_not_called_a_lack_of_evidence():
+    selection = judged(clone=(0, -2), rival=(5, 4))
+    selection.choose(["clone"])
+    assert selection.winner == "clone" and selection.reason.startswith("There was no time")
+
+
 def test_a_large_likely_gain_beats_a_sure_gain_of_next_to_nothing():
     assert winner(clone=(0, -1), likely=(11, -4), idle=(0.1, -1)) == "likely"
 

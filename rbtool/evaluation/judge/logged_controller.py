@@ -130,8 +130,7 @@ class LoggedController:
             for later in (steps.action, _unexplained(steps.action, observed))
         )
         echo = without_feedback.maximum(plain / _ECHO_OF_CYCLES)
-        is_held = (action == steps.action[rows - 1]).float().mean(dim=0) > _HOLDS_STILL
-        if is_held.any():
+        if (is_held := self._are_held(rows)).any():
             known = torch.cat([known, steps.action.roll(-1, 0)[rows][:, is_held]], dim=1)
             lasting = self._echo(_unexplained(action, known), rows, known, steps.action)
             echo = echo.minimum(lasting.where(is_held, echo))
@@ -150,6 +149,13 @@ class LoggedController:
             slope = (products.sum(dim=0) - 2 * products.norm(dim=0)) / size
             echo += (last - first + 1) * slope.clamp(min=0)
         return echo
+
+    def _are_held(self, rows: Tensor) -> Tensor:
+        """Return which of the action's features belong to a part that mostly stays put."""
+        stays = self._steps.action[rows] == self._steps.action[rows - 1]
+        for place in self._head.choices:  # Most flags stay at 0 even if the choice changes.
+            stays[:, place] = stays[:, place].all(dim=1, keepdim=True)
+        return stays.float().mean(dim=0) > _HOLDS_STILL
 
     def _is_linear_when_moving(self, rows: Tensor) -> bool:
         """Return whether the actions are exactly linear in the past, except around their limits."""
