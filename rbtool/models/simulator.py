@@ -177,7 +177,7 @@ class Simulator:
         for stage in (updates // 3, updates - updates // 3):  # Two stages show its progress.
             simulator.learn(stage, on_update)
         if steps.continues.any():
-            structure = find_structure(steps, simulator._held_out_errors(), inputs, influenced)
+            structure = find_structure(steps, simulator.held_out_errors(), inputs, influenced)
             if structure != simulator.structure:
                 simulator = cls(steps, structure, folds, generator)
                 simulator.learn(updates, on_update)
@@ -200,7 +200,7 @@ class Simulator:
 
     def episodes_differ(self) -> bool:
         """Return whether the episodes seem to come from unlike systems, which it would average."""
-        return not self._always_ends and differs_by_episode(self.steps, self._held_out_errors())
+        return not self._always_ends and differs_by_episode(self.steps, self.held_out_errors())
 
     def learn(self, updates: int, on_update: OnUpdate = lambda done, total: None) -> None:
         """Train for so many more updates. A copy that was made before stays as it is."""
@@ -294,6 +294,21 @@ class Simulator:
         roughness = 0.0 if self.is_linear else own_fault * typical / GREAT_DOUBT
         return Sureness(typical, doubts.quantile(0.99).item(), own_fault, roughness)
 
+    @torch.no_grad()
+    def held_out_errors(self) -> HeldOutErrors:
+        """Return the errors in each column's change, and last in the reward if that is learned."""
+        rows = self._folds.held_out(self.steps.weight * self.steps.continues, _TESTED_ROWS)
+        rewards = self._rewards.forecaster
+        parts = [self._changes, rewards] if rewards.is_inexact else [self._changes]
+
+        def predict(rows: Tensor) -> Tensor:
+            return torch.cat([one(one.features[rows]).mean for one in parts], dim=2)
+
+        found = HeldOutErrors.of(predict, torch.cat([one.targets for one in parts], dim=1), rows)
+        # While the networks improve, the past stands in for what they have yet to learn.
+        unlearned = (2 * torch.cat([one.progress for one in parts])).clamp(max=0.5)
+        return found._replace(slack=found.slack.maximum(unlearned * found.errors.square().mean(0)))
+
     def after(self, now: Situation, action: Tensor, state: Tensor) -> Situation:
         """Return the situations once these actions have led to these states."""
         memory = self.structure.memory.push(self.steps, now.memory, now.state, action, state)
@@ -368,21 +383,6 @@ class Simulator:
         for modes, own in zip(self._modes, mode_logits, strict=True):
             loss = loss + (modes.surprise(own, rows) * self.steps.continues[rows]).mean()
         return loss
-
-    @torch.no_grad()
-    def _held_out_errors(self) -> HeldOutErrors:
-        """Return the errors in each column's change, and last in the reward if that is learned."""
-        rows = self._folds.held_out(self.steps.weight * self.steps.continues, _TESTED_ROWS)
-        rewards = self._rewards.forecaster
-        parts = [self._changes, rewards] if rewards.is_inexact else [self._changes]
-
-        def predict(rows: Tensor) -> Tensor:
-            return torch.cat([one(one.features[rows]).mean for one in parts], dim=2)
-
-        found = HeldOutErrors.of(predict, torch.cat([one.targets for one in parts], dim=1), rows)
-        # While the networks improve, the past stands in for what they have yet to learn.
-        unlearned = (2 * torch.cat([one.progress for one in parts])).clamp(max=0.5)
-        return found._replace(slack=found.slack.maximum(unlearned * found.errors.square().mean(0)))
 
 
 def _angles(states: Tensor) -> Tensor:

@@ -12,11 +12,15 @@ from gymnasium import spaces
 
 import rbtool
 from rbtool.analysis.checks.actions import max_changes
-from rbtool.logs.schema import load_schema
+from rbtool.evaluation.judge.steps import JudgedSteps
+from rbtool.logs.schema import Schema, load_schema
 from rbtool.models.logged_steps import LoggedSteps
 from rbtool.models.policy_file import save_policy
+from rbtool.models.structure import Structure
+from rbtool.models.system import Memory
 from rbtool.sources import open_source
 from rbtool.training.buffers import TrainingBuffer
+from rbtool.training.history import needed_history
 from tests.agents.support import LINE, UNIT, make_task
 from tests.evaluation.support import GAMMA, drift_log
 from tests.jobs.support import SMALL, collected, weights
@@ -315,6 +319,21 @@ def test_auto_finds_the_history_that_covers_a_dead_time(cli, monkeypatch, delay,
     cli.run("train --resume r")
     records = json.loads(Path("r/selection.json").read_text())["candidates"]
     assert {one["name"]: one["history"] for one in records if one["name"] in expected} == expected
+
+
+@pytest.mark.slow
+def test_a_system_without_noise_gets_no_more_history_than_shows_its_state(monkeypatch):
+    random, rows = np.random.default_rng(0), []
+    angle = speed = 0.0
+    for push in random.uniform(-1, 1, 3000):  # A swing, whose speed is not measured
+        rows.append((angle, push, -abs(angle)))
+        speed += 0.1 * push - 0.1 * angle - 0.1 * speed
+        angle += speed
+    log = open_source(pd.DataFrame(rows, columns=["obs", "action", "reward"]), None)
+    policy = random_policy(spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,)), history=None)
+    too_long = Structure(Memory(12, (4, 16)))
+    monkeypatch.setattr("rbtool.models.simulator.find_structure", lambda *_: too_long)
+    assert needed_history(JudgedSteps([log], policy.signature, gamma=0.9), policy, Schema()) == 2
 
 
 @pytest.mark.slow
