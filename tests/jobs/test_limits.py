@@ -79,7 +79,7 @@ def test_auto_keeps_a_policy_that_earns_more_than_the_log_and_keeps_its_limit(lo
     others = ("rebrac", "td3_bc_bold", "iql", "cql", "cql_bold")
     keys = {f"agent.candidates.{name}": None for name in others} | {
         "agent.candidates.clone.updates": 50,
-        "agent.candidates.model_based.updates": 45,
+        "agent.candidates.model_based.updates": 90,  # The costs take that long to settle.
         "train.batch_size": 64,
     }
     keys |= {f"+agent.candidates.model_based.{name}": value for name, value in QUICK.items()}
