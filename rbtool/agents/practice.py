@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rbtool.agents.limit_costs import LimitCosts
 from rbtool.errors import InputError
-from rbtool.models.bootstrap import Folds, Resamples
+from rbtool.models.bootstrap import Resamples
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.logged_steps import LoggedSteps, is_beyond_log
 from rbtool.models.signature import Signature, Task
@@ -66,7 +66,7 @@ class Practice:
         self.limit_costs = LimitCosts(SimulatedLimits(limits, log)) if limits else None
         # Learning draws on a stream of its own, so that a resumed run can repeat it.
         self._generator = torch.Generator().manual_seed(task.seed + 1)
-        folds = Folds.draw(torch.from_numpy(log.block[log.sequence]), MEMBERS, self._generator)
+        folds = log.folds(MEMBERS, self._generator)
         self.simulator = learn_simulator(log, task.schema, folds, self._generator, STAGES[0])
         self._stages, self._starts = 1, Resamples(_start_weights(log, self.simulator.steps)[None])
         self._measure_doubt()

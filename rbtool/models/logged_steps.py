@@ -52,7 +52,7 @@ from rbtool.logs.causes import (
 )
 from rbtool.logs.clock_columns import clock_names
 from rbtool.logs.formula import Term
-from rbtool.models.bootstrap import Scaling
+from rbtool.models.bootstrap import Folds, Scaling
 from rbtool.models.encoder import is_image
 from rbtool.models.heads import ActionHead, BoxHead, DiscreteHead
 from rbtool.models.signature import Signature
@@ -259,6 +259,10 @@ class LoggedSteps:
             return torch.ones(len(rows))
         actions = self.actions(rows)
         return (actions @ actions.mean(dim=0) / propensities).clamp(max=_MOST_CORRECTION).float()
+
+    def folds(self, members: int, generator: torch.Generator) -> Folds:
+        """Draw each member's resample of the rows of `sequence`, block by block."""
+        return Folds.draw(torch.from_numpy(self.block[self.sequence]), members, generator)
 
     def as_system(self, formula: RewardFormula | None) -> SystemSteps:
         """Return the rows of `sequence` as a simulator takes them."""

@@ -9,7 +9,6 @@ from rbtool.evaluation.judge.doubly_robust import prefers_doubly_robust
 from rbtool.evaluation.judge.memory_checks import memory_of_table
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.logs.schema import Schema
-from rbtool.models.bootstrap import Folds
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.policy import Policy
 from rbtool.models.simulator import STAGES, Simulator
@@ -44,7 +43,7 @@ def _shortest_memory(steps: JudgedSteps, schema: Schema) -> Memory:
     A simulator loses little by remembering too much, but a policy then learns far more slowly.
     """
     generator = torch.Generator().manual_seed(steps.seed)
-    folds = Folds.draw(torch.from_numpy(steps.block[steps.sequence]), RESAMPLES, generator)
+    folds = steps.folds(RESAMPLES, generator)
     full = learn_simulator(steps, schema, folds, generator, STAGES[0])
     found = full.structure
     # Under noise, earlier steps also help to average it out.

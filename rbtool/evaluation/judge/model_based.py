@@ -39,7 +39,7 @@ from rbtool.evaluation.judge.simulated_runs import (
 from rbtool.evaluation.judge.steps import RESAMPLES, JudgedSteps
 from rbtool.evaluation.judge.support import Support
 from rbtool.logs.schema import Schema
-from rbtool.models.bootstrap import Folds, Scaling, evenly_drawn
+from rbtool.models.bootstrap import Scaling, evenly_drawn
 from rbtool.models.identification import learn_simulator, why_no_simulator
 from rbtool.models.logged_steps import is_beyond_log
 from rbtool.models.policy import Policy
@@ -98,7 +98,7 @@ class ModelEstimator:
         self._deadline, self._stage_seconds = deadline, 0.0
         self._generator = torch.Generator().manual_seed(steps.seed)
         self._blocks = torch.from_numpy(steps.block[steps.sequence])
-        self.folds = Folds.draw(self._blocks, RESAMPLES, self._generator)
+        self.folds = steps.folds(RESAMPLES, self._generator)
         on_update = partial(on_progress, "Learning the system")
         self.simulator = learn_simulator(
             steps, schema, self.folds, self._generator, STAGES[0], on_update

@@ -151,7 +151,7 @@ class TransitionTable:
 
     def findings(self, policy: Policy) -> Findings:
         """Value the policy. Where its action was never tried, the logged behaviour stands in."""
-        own = self._as_shares(self._weights * self._agrees_with(policy))
+        own = self._shares_under(policy)
         is_tried = self._per_state(own) > 0
         plain = self._solve(own, is_tried)
 
@@ -174,8 +174,7 @@ class TransitionTable:
 
     def weights(self, policy: Policy) -> Array:
         """Return how much each transition would count, had the policy acted in its state."""
-        own = self._as_shares(self._weights * self._agrees_with(policy))
-        return np.asarray(own * np.bincount(self._state)[self._state])
+        return np.asarray(self._shares_under(policy) * np.bincount(self._state)[self._state])
 
     def runs(
         self, policy: Policy | None, resample: Array, firsts: Array, length: int
@@ -189,16 +188,16 @@ class TransitionTable:
         """
         shares = self._as_shares(self._logged_weights * resample)
         if policy is not None:
-            own = self._as_shares(self._weights * resample * self._agrees_with(policy))
+            own = self._shares_under(policy, resample)
             shares = np.where(self._per_state(own)[self._state] > 0, own, shares)
         random = np.random.default_rng(self._steps.seed)
         for running, rows, is_known, _ in self._walk(shares, self._state[firsts], length, random):
             yield running[is_known], rows[is_known]
 
-    def _agrees_with(self, policy: Policy) -> Array:
-        """Return which transitions took the policy's action."""
+    def _shares_under(self, policy: Policy, resample: Array | float = 1.0) -> Array:
+        """Return each transition's chance in its state, among those with the policy's action."""
         chosen = self._steps.choices(policy, self._states.examples).chosen.argmax(dim=1).numpy()
-        return np.asarray(self._taken == chosen[self._state])
+        return self._as_shares(self._weights * resample * (self._taken == chosen[self._state]))
 
     def _per_state(self, values: Array) -> Array:
         return np.bincount(self._state, values, self._count)
