@@ -182,6 +182,8 @@ def _describe_final_return(result: "TrainResult") -> str | None:
     text = f"mean {mean}, std {std} over {counted(result.eval_episodes, 'episode')}"
     if "eval_normalized_return" in result.metrics:
         text += f"; normalised {number(result.metrics['eval_normalized_return'])}"
+    if "eval_success_rate" in result.metrics:
+        text += f"; {result.metrics['eval_success_rate']:.0%} of them succeed"
     return text
 
 

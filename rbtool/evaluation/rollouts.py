@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,33 +17,53 @@ TRAINING_SEEDS_START = 10_000
 """The first seed of training's evaluations. Those of `evaluate` start at 0, and so differ."""
 STEP_LIMIT = 30_000
 """The limit in an environment that has none, where a deterministic policy can loop for ever."""
+_SUCCESS_KEYS = ("is_success", "success")
+"""Gymnasium-Robotics uses the first for its arms and hands, and the second for its mazes."""
 
 
-def episode_returns(
+class Episodes(NamedTuple):
+    returns: Array
+    """The undiscounted return of each episode."""
+    successes: Array | None
+    """Whether each ended in success, if the environment's info says so."""
+
+
+def run_episodes(
     policy: Callable[..., Any],
     env: Env,
     seeds: Iterable[int],
     on_episode: Callable[[int], None] = lambda done: None,
-) -> Array:
-    """Return the undiscounted return of one episode for each seed."""
-    returns, cut = [], 0
+) -> Episodes:
+    """Run one episode for each seed."""
+    returns, successes, cut = [], [], 0
     for seed in seeds:
-        rewards, ended = zip(*episode_steps(policy, env, seed), strict=True)
-        returns.append(sum(rewards))
-        cut += not ended[-1]
+        total = 0.0
+        for step in episode_steps(policy, env, seed):
+            total += step.reward
+        returns.append(total)
+        successes.append(next((step.info[key] for key in _SUCCESS_KEYS if key in step.info), None))
+        cut += not step.has_ended
         on_episode(len(returns))
     if cut:
         logger.warning(
             f"{cut} episodes were cut off after {_step_limit(env):,} steps. "
             "To choose a limit, train with env.kwargs.max_episode_steps."
         )
-    return np.array(returns)
+    # Some environments mention success only when it happens.
+    tells_success = any(one is not None for one in successes)
+    return Episodes(np.array(returns), np.array([*map(bool, successes)]) if tells_success else None)
 
 
-def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[tuple[float, bool]]:
-    """Yield the reward and whether the episode has ended, after the reset and after each step."""
+class _Step(NamedTuple):
+    reward: float
+    has_ended: bool
+    info: dict[str, Any]
+
+
+def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[_Step]:
+    """Yield what the environment gives after the reset, and after each step."""
     observation, info = env.reset(seed=seed)
-    yield 0.0, False
+    yield _Step(0.0, False, info)
     takes_mask = getattr(policy, "takes_mask", False)
     # A controller goes on at a category's value that the log lacked, which a plain call refuses.
     if isinstance(policy, Policy) and (
@@ -53,7 +73,7 @@ def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[tuple[float, boo
     for _ in range(_step_limit(env)):
         masks = [info.get(ACTION_MASK[0])] if takes_mask else []
         observation, reward, terminated, truncated, info = env.step(policy(observation, *masks))
-        yield float(reward), terminated or truncated
+        yield _Step(float(reward), terminated or truncated, info)
         if terminated or truncated:
             return
 

@@ -37,7 +37,7 @@ from rbtool.evaluation.judge.hidden_causes import trace_of_cause
 from rbtool.evaluation.judge.judge import Candidate, Judge
 from rbtool.evaluation.judge.steps import JudgedSteps, Starts
 from rbtool.evaluation.judge.verdict import ranks
-from rbtool.evaluation.rollouts import episode_returns
+from rbtool.evaluation.rollouts import run_episodes
 from rbtool.evaluation.statistics import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
 from rbtool.jobs.sweep import group_runs, runs_in
@@ -234,7 +234,7 @@ def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) ->
         if flags.video is not None:
             record_episode(policy, recipe, flags.video)
         with Progress("Evaluating", episodes, "episodes") as progress:
-            returns = episode_returns(policy, env, range(episodes), progress.update)
+            returns, successes = run_episodes(policy, env, range(episodes), progress.update)
     recorded = recorded_env(policy.metadata)
     is_own_env = recorded is not None and recipe.is_same_task(recorded)
     reference = policy.metadata.get("reference_scores") if is_own_env else published_scores(recipe)
@@ -243,6 +243,7 @@ def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) ->
         "episodes": episodes,
         "return": spread(returns),
         **({"normalized_return": spread(normalized(returns, reference))} if reference else {}),
+        **({} if successes is None else {"success_rate": float(successes.mean())}),
         "data_return": policy.metadata.get("data_return"),
     }
 

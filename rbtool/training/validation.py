@@ -11,7 +11,7 @@ from rbtool.agents.base import Agent
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import ACTION, MISSING, TERMINATED
 from rbtool.envs.gymnasium_envs import Env
-from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, episode_returns
+from rbtool.evaluation.rollouts import TRAINING_SEEDS_START, run_episodes
 from rbtool.evaluation.statistics import normalized
 from rbtool.models.policy import Policy
 from rbtool.training.batches import TD_ERROR
@@ -41,10 +41,12 @@ class TrainingEnv:
         seeds = range(TRAINING_SEEDS_START, TRAINING_SEEDS_START + episodes)
 
         def score(policy: Policy) -> dict[str, float]:
-            returns = episode_returns(policy, self.env, seeds, on_episode)
+            returns, successes = run_episodes(policy, self.env, seeds, on_episode)
             scores = {"eval_return": returns.mean(), "eval_return_std": returns.std()}
             if self.reference_scores:
                 scores["eval_normalized_return"] = normalized(returns, self.reference_scores).mean()
+            if successes is not None:
+                scores["eval_success_rate"] = successes.mean()
             return {name: float(value) for name, value in scores.items()}
 
         return score

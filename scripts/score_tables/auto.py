@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 
 import rbtool
-from rbtool.evaluation.rollouts import episode_returns
+from rbtool.evaluation.rollouts import run_episodes
 from rbtool.training.run import Run
 from scripts.benchmarks.measure import wall_time
 from scripts.benchmarks.report import table
@@ -52,7 +52,7 @@ def _public(name: str, runs: Runs, datasets: Path, seed: int, *, normalised: boo
 def _random(env_id: str, runs: Runs, datasets: Path, seed: int) -> ScoredLog:
     def score(policy: rbtool.Policy) -> float:
         with gymnasium.make(env_id) as env:
-            return float(episode_returns(policy, env, _SCORED_SEEDS).mean())
+            return float(run_episodes(policy, env, _SCORED_SEEDS).returns.mean())
 
     log = runs.rbtool(f"collect env.id={env_id} collector.total_frames={RANDOM_STEPS} seed={seed}")
     return ScoredLog(log, rbtool.inspect_buffer(log)["return"]["mean"], score)
@@ -77,7 +77,7 @@ def _cartpole_positions(runs: Runs, datasets: Path, seed: int) -> ScoredLog:
         with gymnasium.make("CartPole-v1") as env:
             space = policy.observation_space
             positions = gymnasium.wrappers.TransformObservation(env, lambda one: one[shown], space)
-            return float(episode_returns(policy, positions, _SCORED_SEEDS).mean())
+            return float(run_episodes(policy, positions, _SCORED_SEEDS).returns.mean())
 
     return ScoredLog(runs.file(f"cartpole_positions-{seed}.npz", write), whole.own_score, score)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rbtool
-from rbtool.evaluation.rollouts import episode_returns
+from rbtool.evaluation.rollouts import run_episodes
 from scripts.score_tables import candidates, dope, ranking, tasks
 from scripts.score_tables.runs import Runs
 from scripts.score_tables.systems import DMSD, Locomotion, LoggedPID, SafetyHalfCheetah
@@ -72,7 +72,7 @@ def test_copies_earn_what_separate_environments_do():
 
     system = Locomotion("Hopper-v5")
     system.reset(3)
-    separate = episode_returns(push, gymnasium.make("Hopper-v5"), range(1_000_000, 1_000_003))
+    separate, _ = run_episodes(push, gymnasium.make("Hopper-v5"), range(1_000_000, 1_000_003))
     assert system.run(push, 1000).mean == pytest.approx(separate.mean())
     assert not system.is_running.any()
 

@@ -7,7 +7,7 @@ from gymnasium.wrappers import FrameStackObservation, TimeAwareObservation, Tran
 import rbtool
 from rbtool.data.spaces import leaf_spaces, leaf_value
 from rbtool.envs.compatibility import describe_mismatch
-from rbtool.evaluation.rollouts import episode_returns
+from rbtool.evaluation.rollouts import run_episodes
 from tests.agents.support import make_task
 
 
@@ -28,7 +28,7 @@ def test_a_policy_sees_the_stacks_that_gymnasium_makes(make, monkeypatch):
     monkeypatch.setattr(
         policy, "act", lambda leaves, mask: seen.append(leaves) or torch.ones(1).long()
     )
-    episode_returns(policy, make(), [0, 1])
+    run_episodes(policy, make(), [0, 1])
 
     expected = []
     for seed in (0, 1):
@@ -47,4 +47,34 @@ def test_an_environment_that_gives_nan_gets_no_score():
     broken = TransformObservation(env, lambda values: values * np.nan, env.observation_space)
     policy = rbtool.Policy.for_task(make_task(env.observation_space, env.action_space), [1], 2)
     with pytest.raises(rbtool.InputError, match="'observation' holds nan"):
-        episode_returns(policy, broken, [0])
+        run_episodes(policy, broken, [0])
+
+
+class _Reports(gymnasium.Wrapper):
+    """Gives each step the info that a function of the episode's seed and its end returns."""
+
+    def __init__(self, info_of):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.info_of = info_of
+
+    def reset(self, *, seed, options=None):
+        self.seed = seed
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, self.info_of(self.seed, outcome[2])
+
+
+@pytest.mark.parametrize(
+    ("info_of", "successes"),
+    [
+        (lambda seed, ended: {"is_success": np.float32(seed == 1)}, [False, True]),
+        (lambda seed, ended: {"success": not ended}, [False, False]),
+        (lambda seed, ended: {"is_success": True} if seed == 0 else {}, [True, False]),
+        (lambda seed, ended: {}, None),
+    ],
+)
+def test_an_episode_succeeds_if_its_last_info_says_so(info_of, successes):
+    found = run_episodes(lambda observation: 0, _Reports(info_of), [0, 1]).successes
+    assert (found if found is None else found.tolist()) == successes
