@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 from rbtool.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from rbtool.agents.awac import AWAC
     from rbtool.agents.base import Agent, Loss
     from rbtool.agents.bc import BC
     from rbtool.agents.calql import CalQL
     from rbtool.agents.cql import CQL
     from rbtool.agents.dqn import DQN
+    from rbtool.agents.edac import EDAC
     from rbtool.agents.iql import IQL
     from rbtool.agents.model_based import ModelBased
     from rbtool.agents.rebrac import ReBRAC
@@ -47,14 +49,17 @@ if TYPE_CHECKING:
     from rbtool.jobs.export import export
     from rbtool.jobs.functions import collect, train
     from rbtool.jobs.inspect_buffer import inspect_buffer
+    from rbtool.jobs.load_agent import load_agent
+    from rbtool.jobs.save_policy import save_policy
     from rbtool.models.policy import Policy
     from rbtool.models.policy_file import load_policy
     from rbtool.models.signature import Task
     from rbtool.sources import load_dataset
-    from rbtool.training.loggers import CsvLogger, Logger, TensorBoardLogger
+    from rbtool.training.loggers import CsvLogger, Logger, TensorBoardLogger, WandbLogger
 
 # Exports load at first use, because most of them import torch, which takes seconds.
 _MODULES = {
+    "AWAC": "agents.awac",
     "Agent": "agents.base",
     "Auto": "config.auto",
     "BC": "agents.bc",
@@ -65,6 +70,7 @@ _MODULES = {
     "CompressedStorage": "buffers.storages.tensor",
     "CsvLogger": "training.loggers",
     "DQN": "agents.dqn",
+    "EDAC": "agents.edac",
     "EpsilonGreedy": "collectors.exploration",
     "GaussianNoise": "collectors.exploration",
     "IQL": "agents.iql",
@@ -102,6 +108,7 @@ _MODULES = {
     "Task": "models.signature",
     "TensorBoardLogger": "training.loggers",
     "TensorStorage": "buffers.storages.tensor",
+    "WandbLogger": "training.loggers",
     "WorkerError": "errors",
     "Writer": "buffers.writers.base",
     "WriterEnsemble": "buffers.ensemble_parts",
@@ -110,15 +117,19 @@ _MODULES = {
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
     "inspect_buffer": "jobs.inspect_buffer",
+    "load_agent": "jobs.load_agent",
     "load_dataset": "sources",
     "load_policy": "models.policy_file",
+    "save_policy": "jobs.save_policy",
     "train": "jobs.functions",
 }
 
 __all__ = [
+    "AWAC",
     "BC",
     "CQL",
     "DQN",
+    "EDAC",
     "IQL",
     "SAC",
     "TD3BC",
@@ -163,6 +174,7 @@ __all__ = [
     "Task",
     "TensorBoardLogger",
     "TensorStorage",
+    "WandbLogger",
     "WorkerError",
     "Writer",
     "WriterEnsemble",
@@ -171,8 +183,10 @@ __all__ = [
     "evaluate",
     "export",
     "inspect_buffer",
+    "load_agent",
     "load_dataset",
     "load_policy",
+    "save_policy",
     "train",
 ]
 
