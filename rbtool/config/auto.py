@@ -1,6 +1,7 @@
 """The options of `agent=auto`, and the config of each of its candidates."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -79,9 +80,11 @@ def with_auto_defaults(config: TrainConfig) -> tuple[TrainConfig, Auto]:
     return config, auto
 
 
-def with_history(config: TrainConfig, auto: Auto, history: int | None) -> tuple[TrainConfig, Auto]:
-    """Give a history to the candidates that await one. The run records it, and resumes with it."""
-    found = {name: auto.candidates[name] | {"history": history} for name in auto.awaiting_history}
+def with_histories(
+    config: TrainConfig, auto: Auto, histories: Mapping[str, int | None]
+) -> tuple[TrainConfig, Auto]:
+    """Give these candidates their histories. The run records them, and resumes with them."""
+    found = {name: auto.candidates[name] | {"history": one} for name, one in histories.items()}
     auto = replace(auto, candidates=auto.candidates | found)
     return config.with_keys({"agent.candidates": auto.candidates}), auto
 

@@ -11,22 +11,25 @@ from dataclasses import replace
 from typing import Any, cast
 
 from rbtool.buffers.replay_buffer import ReplayBuffer
-from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults, with_history
+from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults, with_histories
 from rbtool.config.build import one_torch_thread, seeded_torch
 from rbtool.config.given_buffers import given_parts, require_same_discount, with_buffer_options
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint
 from rbtool.config.training import AgentPlan
 from rbtool.errors import InputError
+from rbtool.evaluation.judge.hidden_causes import trace_of_cause
 from rbtool.evaluation.judge.steps import JudgedSteps, are_long
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs import train
 from rbtool.jobs.candidates import Contest, Workbench
+from rbtool.jobs.evaluate import build_judge
 from rbtool.jobs.train import RunInputs, TrainResult
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import RunFacts
 from rbtool.models.signature import Task
 from rbtool.training.budget import Budget
+from rbtool.training.data import TrainingData
 from rbtool.training.history import needed_history
 from rbtool.training.loggers import Logger
 from rbtool.training.run import Run, RunWriter
@@ -54,7 +57,8 @@ def run_auto(
         require_same_discount(config, inputs.sources, auto.gamma)
         given_parts(config, inputs.sources, inputs.resumed)  # Here it only refuses unusable ones.
         if auto.awaiting_history:
-            config, auto = with_history(config, auto, _find_history(config, auto, task))
+            histories = _find_histories(config, auto, task, inputs.data)
+            config, auto = with_histories(config, auto, histories)
         bench = _prepare_bench(config, auto, task, inputs)
 
         # Nothing has been written until here, so a refusal leaves the folder as it was.
@@ -76,23 +80,45 @@ def run_auto(
         )
 
 
-def _find_history(config: TrainConfig, auto: Auto, task: Task) -> int | None:
-    """Return the history that the training steps call for, unless a frame stack takes its place."""
-    if config.buffer.frame_stack:
-        return None
+def _find_histories(
+    config: TrainConfig, auto: Auto, task: Task, data: TrainingData | None
+) -> dict[str, int | None]:
+    """Return the history of each candidate that awaits one. A frame stack takes their place."""
+    histories: dict[str, int | None] = dict.fromkeys(auto.awaiting_history)
+    if config.buffer.frame_stack or data is None:
+        return histories
     viewer = _viewer(task, None)
-    try:
+    # The judges will say what is wrong with steps that they cannot take.
+    with one_torch_thread(), suppress(InputError):
         steps = JudgedSteps(task.datasets, viewer.signature, gamma=auto.gamma, seed=task.seed)
-    except InputError:  # The judges will say what is wrong with the steps.
-        return None
-    with one_torch_thread():
         history = needed_history(steps, viewer, task.schema)
-    if history:
+        histories = dict.fromkeys(histories, history)
+        # Past actions hint at such a cause. A clone would learn to read them, and follow its own.
+        if histories.get(CLONE) and _suspects_hidden_cause(data, viewer, task, auto.gamma):
+            histories[CLONE] = None
+    if names := [name for name, length in histories.items() if length]:
         logger.info(
             "The system's next step depends on its past, as with dead time or a noisy sensor. So "
-            f"these candidates will remember {history} steps: {listed(auto.awaiting_history)}."
+            f"these candidates will remember {history} steps: {listed(names)}."
         )
-    return history
+    return histories
+
+
+def _suspects_hidden_cause(data: TrainingData, viewer: Policy, task: Task, gamma: float) -> bool:
+    """Return whether something that the log leaves out seems to have driven its actions."""
+    if data.is_collected:
+        return False
+    judge = build_judge(
+        data,
+        data.datasets,
+        [viewer],
+        schema=task.schema,
+        trace=trace_of_cause(data.datasets, data.trained_summaries),
+        gamma=gamma,
+        seed=task.seed,
+        is_choosing=True,
+    )
+    return judge.suspects_hidden_cause
 
 
 def _viewer(task: Task, history: int | None) -> Policy:

@@ -331,7 +331,7 @@ def build_judge(
         schema=schema,
         method=method,
         trace=trace,
-        is_collected=all(one.is_collected and one.metadata.provenance for one in data.summaries),
+        is_collected=data.is_collected,
         is_choosing=is_choosing,
         on_progress=on_progress,
         deadline=deadline,

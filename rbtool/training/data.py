@@ -124,6 +124,11 @@ class TrainingData:
         return self.summary.steps - self.trained_summary.steps if self.holdout else None
 
     @property
+    def is_collected(self) -> bool:
+        """Whether rbtool collected all of it, so that nothing hidden drove its actions."""
+        return all(one.is_collected and one.metadata.provenance for one in self.summaries)
+
+    @property
     def return_range(self) -> float | None:
         """The best return minus the worst, among the finished episodes that are trained on."""
         episodes = self.trained_summary.episodes

@@ -21,6 +21,7 @@ from rbtool.models.system import Memory
 from rbtool.sources import open_source
 from rbtool.training.buffers import TrainingBuffer
 from rbtool.training.history import needed_history
+from scripts.proving_ground import families, trial
 from tests.agents.support import LINE, UNIT, make_task
 from tests.evaluation.support import GAMMA, drift_log
 from tests.jobs.support import SMALL, collected, weights
@@ -319,6 +320,22 @@ def test_auto_finds_the_history_that_covers_a_dead_time(cli, monkeypatch, delay,
     cli.run("train --resume r")
     records = json.loads(Path("r/selection.json").read_text())["candidates"]
     assert {one["name"]: one["history"] for one in records if one["name"] in expected} == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "clone_remembers"), [("slow_hidden_cause", False), ("pi_controller", True)]
+)
+def test_the_clone_has_no_history_under_a_hidden_cause(cli, monkeypatch, family, clone_remembers):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    trial.write_log(families.draw(family, seed=0), Path())
+    monkeypatch.setattr("rbtool.jobs.auto.JobPool", interrupted)
+    monkeypatch.setattr("rbtool.jobs.auto.needed_history", lambda *_: 4)
+    cli.run("train agent=auto data=log.csv schema=schema.yaml out=r")
+    clone, model_based, *_ = json.loads(Path("r/selection.json").read_text())["candidates"]
+    assert (clone["history"], model_based["history"]) == (4 if clone_remembers else None, 4)
 
 
 @pytest.mark.slow

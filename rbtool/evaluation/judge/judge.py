@@ -99,6 +99,10 @@ class Judge:
         self._logged_risk = steps.runs.risk()
         self._limits = methods.limit_check()
 
+    @property
+    def suspects_hidden_cause(self) -> bool:
+        return any(doubt and doubt.kind == "unobserved_cause" for doubt in self._doubts_about_log)
+
     def prepare(self) -> None:
         """Do ahead of time the learning that the first verdict would begin with."""
         if self.model:
