@@ -15,18 +15,25 @@ from tensordict import TensorDict
 
 from rbtool.buffers.datasets import fill_buffer
 from rbtool.buffers.replay_buffer import ReplayBuffer
+from rbtool.buffers.samplers.slices import DEFAULT_SLICE_LEN, SliceSampler
 from rbtool.buffers.storages.tensor import LazyTensorStorage
 from rbtool.buffers.tensors import resolve_device
 from rbtool.buffers.writers.base import RoundRobinWriter
 from rbtool.config.build import build_parts, build_transforms, shard_options
 from rbtool.config.given_buffers import GivenParts
+from rbtool.config.groups import built_in_file, option_of
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint
 from rbtool.data.dataset import Dataset
 from rbtool.data.spaces import Space
 from rbtool.errors import InputError
 from rbtool.training.batches import Batches, divide, join, try_sampling
-from rbtool.training.buffers import AnyTrainingBuffer, RemoteTrainingBuffer, TrainingBuffer
+from rbtool.training.buffers import (
+    AnyTrainingBuffer,
+    RemoteTrainingBuffer,
+    TrainingBuffer,
+    needs_of,
+)
 from rbtool.training.data import TrainingData
 from rbtool.training.validation import HELD_OUT_ROWS
 
@@ -34,10 +41,23 @@ from rbtool.training.validation import HELD_OUT_ROWS
 ONLINE_DISCRETE_N_STEP = 3
 REMOTE_PREFETCH = 2
 DEFAULT_OFFLINE_RATIO = 0.5
+_SLICE_SAMPLERS = {
+    "random": "slice",
+    "prioritized": "prioritized_slice",
+    "without_replacement": "slice_without_replacement",
+}
+"""For each sampler of single steps, the one that draws slices in the same way."""
 
 
 def with_default_n_step(config: TrainConfig, actions: Space, gamma: float | None) -> TrainConfig:
-    """Give an agent that learns discrete actions from scratch targets of several steps."""
+    """Give an agent that learns discrete actions from scratch targets of several steps.
+
+    One that needs sequences gets slices in their place, and finds its later steps in those.
+    """
+    if "sequences" in needs_of(Blueprint("agent", config.agent).target):
+        is_left_open = option_of("sampler", config.sampler["_target_"]) == "random"
+        slices = built_in_file("sampler/slice") | {"min_length": 1}
+        return config.with_keys({"sampler": slices}) if is_left_open else config
     is_wanted = config.from_scratch and isinstance(actions, spaces.Discrete) and gamma is not None
     is_left_open = not (config.buffer.n_step or config.buffer.transforms)
     if is_wanted and is_left_open and _keeps_order(config):
@@ -60,15 +80,17 @@ class BufferPlan:
 
     def check(self) -> None:
         """Refuse bad keys by building an empty buffer, so that no data need be read first."""
+        if "sequences" in self.needs:
+            self._require_slices()
         TrainingBuffer(**self._arguments(0, self.config.train.batch_size))
 
     def batches(self, data: TrainingData | None, stack: ExitStack) -> Batches:
         """Build all the buffers, and fill those of the datasets."""
         config, datasets = self.config, data.datasets if data else ()
-        if self.gamma is None and (config.buffer.n_step or "return_to_go" in self.needs):
+        if self.gamma is None and config.buffer.n_step:
             raise InputError(
-                "buffer.n_step and returns-to-go discount by agent.gamma, and this agent has none. "
-                "Pass buffer.n_step=null, or use an agent that learns values."
+                "buffer.n_step discounts by agent.gamma, and this agent has none. Pass "
+                "buffer.n_step=null, or use an agent that learns values."
             )
         sizes = divide(config.train.batch_size, self._shares(data), self._rows_drawn_together())
         buffers: list[AnyTrainingBuffer] = []
@@ -85,9 +107,44 @@ class BufferPlan:
         samples, size = [], HELD_OUT_ROWS // len(data.held_out)
         for dataset, given in zip(data.held_out, self.given, strict=True):
             plain = {"storage": LazyTensorStorage(), "seed": 0, "prefetch": 0}
+            if "sequences" in self.needs:
+                plain["sampler"] = sampler = self._held_out_slices(given)
+                size = max(1, size // sampler.slice_len) * sampler.slice_len
             arguments = self._batch_arguments(size) | plain
             samples.append(self._filled(dataset, GivenParts(given.buffer), arguments).sample())
         return join(samples).to(resolve_device(self.config.device.policy))
+
+    def _require_slices(self) -> None:
+        config = self.config
+        option = option_of("sampler", config.sampler["_target_"])
+        is_default = option == "random" and "sampler" not in config.resolved.given
+        if option in _SLICE_SAMPLERS and not is_default:
+            raise InputError(
+                f"The agent needs sequences, and sampler={option} draws single steps. Use "
+                f"sampler={_SLICE_SAMPLERS[option]}."
+            )
+        if getattr(self._sampler(), "flatten", False):
+            raise InputError("The agent needs sequences of [batch, time]. Remove sampler.flatten.")
+
+    def _sampler(self) -> Any:
+        return self._with_one_length(Blueprint("sampler", self.config.sampler).build())
+
+    def _with_one_length(self, sampler: Any) -> Any:
+        """Make `num_slices` count a whole batch's sequences, so that all buffers' are as long."""
+        if "sequences" in self.needs and (slicing := getattr(sampler, "slicing", None)):
+            sampler.slice_len = slicing.shape(self.config.train.batch_size)[1]
+        return sampler
+
+    def _held_out_slices(self, given: GivenParts) -> SliceSampler:
+        """Return a uniform sampler of slices like those of training, even from short episodes."""
+        sampler = (
+            given.buffer.sampler
+            if given.buffer is not None and given.uses_sampler
+            else self._sampler()
+        )
+        slicing = getattr(sampler, "slicing", None)
+        options = slicing.options() if slicing else {"slice_len": DEFAULT_SLICE_LEN}
+        return self._with_one_length(SliceSampler(**options | {"strict_length": False}))
 
     def _shares(self, data: TrainingData | None) -> list[float]:
         """Return the weight of each buffer in a batch."""
@@ -111,7 +168,7 @@ class BufferPlan:
 
     def _rows_drawn_together(self) -> int:
         """Return the number that a buffer's share must be a multiple of, for a slice sampler."""
-        slicing = getattr(Blueprint("sampler", self.config.sampler).build(), "slicing", None)
+        slicing = getattr(self._sampler(), "slicing", None)
         return int(slicing.slice_len or slicing.num_slices) if slicing else 1
 
     def _filled(
@@ -129,7 +186,8 @@ class BufferPlan:
         arguments["pin_memory"] = given.buffer.pin_memory
         if given.uses_sampler:
             keeps_rows = _keeps_order(self.config) and not self.config.schema
-            arguments["sampler"] = given.sampler(keeps_rows and len(rows) == len(given.buffer))
+            sampler = given.sampler(keeps_rows and len(rows) == len(given.buffer))
+            arguments["sampler"] = self._with_one_length(sampler)
         buffer = TrainingBuffer(**arguments)
         buffer.metadata = rows.metadata
         return buffer
@@ -156,7 +214,9 @@ class BufferPlan:
         if number:
             seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
         own = {"seed": seed, "prefetch": self.config.buffer.prefetch}
-        return build_parts(self.config) | self._batch_arguments(batch_size) | own
+        parts = build_parts(self.config)
+        self._with_one_length(parts["sampler"])
+        return parts | self._batch_arguments(batch_size) | own
 
     def _batch_arguments(self, batch_size: int) -> dict[str, Any]:
         """Return the arguments that decide what a batch holds."""
@@ -164,7 +224,7 @@ class BufferPlan:
         return {
             "batch_size": batch_size,
             "needs": self.needs,
-            "return_gamma": self.gamma or 0.0,
+            "return_gamma": 1.0 if self.gamma is None else self.gamma,
             "transform": build_transforms(options.transforms, "buffer.transforms"),
             "n_step": options.n_step,
             "gamma": self.gamma if options.n_step else None,

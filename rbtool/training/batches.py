@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rbtool.containers import name_time
 from rbtool.data.steps import (
     ACTION,
     MISSING,
@@ -44,11 +45,12 @@ class Batches:
             )
         self.buffers, self.device = buffers, device
         self._prioritized = buffers[0].is_prioritized
+        self._in_form = as_sequences if "sequences" in buffers[0].needs else flat
         self._samples: list[TensorDict] = []
 
     def next(self, move: bool = True) -> TensorDict:
-        """Return a flat batch of steps on the agent's device, or else left on the storage's."""
-        self._samples = [flat(buffer.sample()) for buffer in self.buffers]
+        """Return steps or sequences on the agent's device, or else left on the storage's."""
+        self._samples = [self._in_form(buffer.sample()) for buffer in self.buffers]
         return join(self._samples).to(self.device) if move else join(self._samples)
 
     def feed_back(self, td_error: Tensor | None) -> None:
@@ -61,6 +63,8 @@ class Batches:
                 "gives none. Use another sampler."
             )
         td_error = td_error.cpu()  # One wait for a GPU, rather than one for each use.
+        if self._in_form is as_sequences:
+            td_error = _without_padding(td_error, torch.cat([one["mask"] for one in self._samples]))
         if not td_error.isfinite().all():
             raise DivergenceError("a TD error is no longer finite")
         errors = td_error.split([len(sample) for sample in self._samples])
@@ -73,6 +77,28 @@ def flat(batch: TensorDict) -> TensorDict:
     if batch.ndim == 1:
         return batch
     return batch[batch["mask"]] if "mask" in batch else batch.reshape(-1)
+
+
+def as_sequences(batch: TensorDict) -> TensorDict:
+    """Return a batch of slices as [batch, time] steps with a mask, and refuse any other batch."""
+    if batch.ndim != 2:
+        raise InputError(
+            f"The agent needs sequences, and the sampler gave the shape {list(batch.shape)}. "
+            "Use sampler=slice, or a sampler whose indices have the shape [batch, time]."
+        )
+    if "mask" not in batch:
+        batch["mask"] = torch.ones(batch.shape, dtype=torch.bool, device=batch.device)
+    return batch
+
+
+def _without_padding(td_error: Tensor, mask: Tensor) -> Tensor:
+    """Return the errors of sequences as [batch, time], with 0 for whatever padding gave."""
+    if td_error.shape not in (mask.shape, (*mask.shape, 1), mask.shape[:1]):
+        raise InputError(
+            f"'{TD_ERROR}' has shape {list(td_error.shape)}, and the batch has {list(mask.shape)}. "
+            "Give one error for each step, or one for each sequence."
+        )
+    return td_error.reshape(len(mask), -1).where(mask.cpu(), 0)
 
 
 def divide(batch_size: int, shares: Sequence[float], unit: int) -> list[int]:
@@ -95,17 +121,26 @@ def join(batches: Sequence[TensorDict]) -> TensorDict:
     """Concatenate batches, keeping the tensors that all of them have."""
     if len(batches) == 1:
         return batches[0]
+    time = batches[0].shape[1:]
+    if any(batch.shape[1:] != time for batch in batches):
+        raise InputError(
+            "The buffers give sequences of different lengths. Give all one sampler, as with "
+            "sampler=slice sampler.slice_len=N."
+        )
     columns = [dict(batch.items(True, True)) for batch in batches]
     if any(MISSING in fields for fields in columns):
         for batch, fields in zip(batches, columns, strict=True):
-            none = torch.zeros(len(batch), 1, dtype=torch.bool, device=batch.device)
+            none = torch.zeros(*batch.shape, 1, dtype=torch.bool, device=batch.device)
             fields.setdefault(MISSING, none)
     joined = {}
     for key, first in columns[0].items():
         parts = [fields.get(key) for fields in columns]
         if all(isinstance(one, Tensor) and one[0].numel() == first[0].numel() for one in parts):
             joined[key] = torch.cat([one.reshape(-1, *first.shape[1:]) for one in parts])  # type: ignore[union-attr]
-    return TensorDict(joined, [sum(map(len, batches))], device=batches[0].device)
+    batch = TensorDict(joined, [sum(map(len, batches)), *time], device=batches[0].device)
+    if time:
+        name_time(batch)
+    return batch
 
 
 def try_sampling(buffer: AnyTrainingBuffer, resuming: bool = False) -> None:
@@ -120,6 +155,8 @@ def try_sampling(buffer: AnyTrainingBuffer, resuming: bool = False) -> None:
         raise InputError(
             f"A batch of {buffer.batch_size:,} does not fit in memory. Lower train.batch_size."
         ) from error
+    if "sequences" in buffer.needs:
+        as_sequences(raw)
     if len(buffer.transform):
         with torch.random.fork_rng(()):
             _check_transforms(buffer, raw, resuming)

@@ -35,13 +35,14 @@ from rbtool.data.steps import (
 )
 from rbtool.distributed.buffer import RemoteReplayBuffer
 
-NEEDS = ("reward", "next_action", "return_to_go", "log")
+NEEDS = ("reward", "next_action", "return_to_go", "sequences", "log")
 _ROWS_AT_ONCE = 4096
 
 
 def needs_of(agent: object) -> tuple[str, ...]:
     """Return which of `NEEDS` an agent, or its class, wants to be given."""
-    return tuple(getattr(agent, "needs", ("reward",)))
+    needs = tuple(getattr(agent, "needs", ("reward",)))
+    return (*needs, "reward") if "return_to_go" in needs and "reward" not in needs else needs
 
 
 class _Resumable(BatchSource):
@@ -105,6 +106,8 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
             if self._returns is not None:
                 found = self._returns.at(to_host(draw.info["index"]))
                 for key, values in zip((RETURN_TO_GO, HORIZON), found, strict=True):
+                    if "mask" in draw.info:  # Padding must not repeat an open episode's -inf.
+                        values[~to_host(draw.info["mask"])] = 0
                     draw.batch.set(key, torch.from_numpy(values))
         return draw
 

@@ -1,4 +1,4 @@
-"""Discounted returns-to-go, found by following a storage's episode index.
+"""Returns-to-go, found by following a storage's episode index.
 
 Importing Numba is slow, so import this module only when an agent needs the returns.
 """
@@ -19,8 +19,11 @@ class ReturnsToGo:
     floor, so it goes on at the lowest of three rates: its last reward, its own mean reward and the
     data's. A gain lasts only as long as the data's episodes do before they terminate.
 
+    With a gamma of 1, a return is the plain sum of the rewards that its episode has so far.
+
     Args:
-        is_growing: Whether open episodes will go on. Until they end, their returns are -inf.
+        is_growing: Whether open episodes will go on. Until they end, their discounted returns
+            are -inf.
     """
 
     def __init__(self, storage: Storage, gamma: float, is_growing: bool) -> None:
@@ -49,7 +52,9 @@ class ReturnsToGo:
         )
         self._rewards[slots] = np.ravel(storage.field(REWARD, slots))  # type: ignore[arg-type]
         self._returns[slots], self._horizons[slots] = -np.inf, 0
-        if self._is_growing:
+        if self._gamma == 1:
+            ends = slots[index.following[slots] == NO_ROW]
+        elif self._is_growing:
             flags = {key: one for key in END_KEYS if (one := storage.field(key, slots)) is not None}
             ends = slots[end_flags(flags)]
         else:
@@ -77,7 +82,7 @@ def _walk_back(
     """Fill in the returns and horizons of the episodes whose last slots are `ends`."""
     for number, slot in enumerate(ends):
         earned = horizon = 0.0
-        if not terminal[number]:
+        if gamma < 1 and not terminal[number]:
             total, length, earlier = 0.0, 0, slot
             while earlier != NO_ROW:
                 total, length, earlier = total + rewards[earlier], length + 1, previous[earlier]

@@ -2,8 +2,8 @@ import pytest
 import torch
 from pytest import approx
 
-from rbtool import InputError, LazyTensorStorage, SamplerWithoutReplacement
-from rbtool.training.batches import divide, join
+from rbtool import InputError, LazyTensorStorage, PrioritizedSliceSampler, SamplerWithoutReplacement
+from rbtool.training.batches import Batches, divide, join
 from rbtool.training.buffers import TrainingBuffer
 from tests.helpers import steps_of
 
@@ -68,3 +68,25 @@ def test_joining_keeps_missing_successors_and_evens_out_dtypes():
     joined = join([first, second])
     assert joined["next", "missing"].flatten().tolist() == [False, False, True]
     assert joined["observation"].flatten().tolist() == [0, 0, 1]
+
+
+def test_undiscounted_returns_are_the_sums_so_far():
+    parts = {"storage": LazyTensorStorage(4), "sampler": SamplerWithoutReplacement()}
+    buffer = TrainingBuffer(needs=["return_to_go"], return_gamma=1, is_growing=True, **parts)
+    buffer.extend(steps_of([0, 1, 0], ends=[1]))
+    assert in_order(buffer, "return_to_go") == [2, 1, 1]
+    buffer.extend(steps_of([0, 2], start=3))
+    assert in_order(buffer, "return_to_go") == [1, 2, 1, 1]
+
+
+def test_each_step_of_a_sequence_gets_its_own_priority_and_padding_none():
+    sampler = PrioritizedSliceSampler(slice_len=3, strict_length=False)
+    parts = {"storage": LazyTensorStorage(), "sampler": sampler, "batch_size": 3}
+    buffer = TrainingBuffer(needs=["sequences"], return_gamma=1, **parts)
+    buffer.extend(steps_of([0, 0], ends=[1]))
+    batches = Batches([buffer], torch.device("cpu"))
+    assert batches.next()["mask"].tolist() == [[True, True, False]]
+    batches.feed_back(torch.tensor([[2.0, 3.0, torch.nan]]))
+    assert sampler.priorities.tolist() == [2, 3]
+    with pytest.raises(InputError, match="one error for each step"):
+        batches.feed_back(torch.ones(3))

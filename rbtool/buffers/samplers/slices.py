@@ -50,6 +50,7 @@ class _SliceAttributes:
     slice_len, num_slices = _option("slice_len"), _option("num_slices")
     traj_key, end_key = _option("traj_key"), _option("end_key")
     strict_length, flatten = _option("strict_length"), _option("flatten")
+    min_length = _option("min_length")
 
 
 class SliceSampler(_SliceAttributes, Sampler):
@@ -67,6 +68,8 @@ class SliceSampler(_SliceAttributes, Sampler):
         strict_length: With False, an episode shorter than a slice is drawn whole, and padded
             with its last step, where `mask` is false.
         flatten: Give flat samples without padding, as TorchRL does.
+        min_length: Let a slice start so near its episode's end that it has only this many steps,
+            and pad the rest. With 1, a slice may start at any step.
     """
 
     needs_episodes = True
@@ -81,8 +84,11 @@ class SliceSampler(_SliceAttributes, Sampler):
         end_key: KeyName = None,
         strict_length: bool = True,
         flatten: bool = False,
+        min_length: int | None = None,
     ) -> None:
-        self.slicing = Slicing(slice_len, num_slices, traj_key, end_key, strict_length, flatten)
+        self.slicing = Slicing(
+            slice_len, num_slices, traj_key, end_key, strict_length, flatten, min_length
+        )
         self._tree: SumTree | None = None
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
@@ -137,11 +143,14 @@ class SliceSamplerWithoutReplacement(_SliceAttributes, PassSampler):
         end_key: KeyName = None,
         strict_length: bool = True,
         flatten: bool = False,
+        min_length: int | None = None,
         drop_last: bool = False,
         shuffle: bool = True,
     ) -> None:
         super().__init__(drop_last, shuffle)
-        self.slicing = Slicing(slice_len, num_slices, traj_key, end_key, strict_length, flatten)
+        self.slicing = Slicing(
+            slice_len, num_slices, traj_key, end_key, strict_length, flatten, min_length
+        )
         self._pass_began = 0  # How many rows had been appended when the pass began.
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
@@ -167,18 +176,20 @@ class SliceSamplerWithoutReplacement(_SliceAttributes, PassSampler):
 
     def candidates(self, storage: Storage, batch_size: int) -> Array:
         """Return each episode's newest row, which stands for it since it is overwritten last."""
-        episodes, length = self.slicing.episodes(storage), self.slicing.shape(batch_size)[1]
+        episodes = self.slicing.episodes(storage)
         newest = episodes.last_rows(len(storage))
         if self.slicing.strict_length:
-            newest = newest[episodes.count_back(newest, length) == length]
+            fewest = self.slicing.fewest_steps(self.slicing.shape(batch_size)[1])
+            newest = newest[episodes.count_back(newest, fewest) == fewest]
         return newest[np.argsort(storage.ring.numbers(newest))]
 
     def line_up(self, storage: Storage, slots: Array, batch_size: int, began: int) -> Array:
         usable = (slots < len(storage)) & (storage.ring.numbers(slots) < began)
         if self.slicing.strict_length:
-            episodes, length = self.slicing.episodes(storage), self.slicing.shape(batch_size)[1]
-            _, rows = episodes.random_starts(slots[usable], length, np.zeros(usable.sum()))
-            usable[np.flatnonzero(usable)[rows < length]] = False
+            episodes = self.slicing.episodes(storage)
+            fewest = self.slicing.fewest_steps(self.slicing.shape(batch_size)[1])
+            _, rows = episodes.random_starts(slots[usable], fewest, np.zeros(usable.sum()))
+            usable[np.flatnonzero(usable)[rows < fewest]] = False
         self.pending, self._pass_began = slots[usable], began
         return usable
 
@@ -192,11 +203,12 @@ class SliceSamplerWithoutReplacement(_SliceAttributes, PassSampler):
     def _next_starts(self, storage: Storage, count: int, length: int) -> Array:
         """Return a start in each of the next episodes, but those that writes have cut short."""
         episodes, starts = self.slicing.episodes(storage), np.zeros(0, np.int64)
+        fewest = self.slicing.fewest_steps(length)
         while len(starts) < count and len(slots := self.take(count - len(starts))):
             slots = slots[storage.ring.numbers(slots) < self._pass_began]
-            found, rows = episodes.random_starts(slots, length, self.rng.random(len(slots)))
+            found, rows = episodes.random_starts(slots, fewest, self.rng.random(len(slots)))
             if self.slicing.strict_length:
-                found = found[rows >= length]
+                found = found[rows >= fewest]
             starts = np.append(starts, found)
         return starts
 
@@ -225,6 +237,7 @@ class PrioritizedSliceSampler(_SliceAttributes, PrioritizedSampler):
         end_key: KeyName = None,
         strict_length: bool = True,
         flatten: bool = False,
+        min_length: int | None = None,
     ) -> None:
         super().__init__(
             max_capacity,
@@ -235,7 +248,9 @@ class PrioritizedSliceSampler(_SliceAttributes, PrioritizedSampler):
             beta_end=beta_end,
             beta_steps=beta_steps,
         )
-        self.slicing = Slicing(slice_len, num_slices, traj_key, end_key, strict_length, flatten)
+        self.slicing = Slicing(
+            slice_len, num_slices, traj_key, end_key, strict_length, flatten, min_length
+        )
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[Any, Any]]:
         self.begin(storage, batch_size)
@@ -283,6 +298,7 @@ class Slicing:
         end_key: KeyName,
         strict_length: bool,
         flatten: bool,
+        min_length: Count | None,
     ) -> None:
         if slice_len and num_slices:
             raise InputError("slice_len and num_slices are both given. Leave one out.")
@@ -291,6 +307,7 @@ class Slicing:
         self.traj_key = None if traj_key is None else to_dotted_key("traj_key", traj_key)
         self.end_key = None if end_key is None else to_dotted_key("end_key", end_key)
         self.strict_length, self.flatten = bool(strict_length), bool(flatten)
+        self.min_length = min_length
         self._starts: SliceStarts | None = None
 
     def options(self) -> dict[str, Any]:
@@ -307,7 +324,16 @@ class Slicing:
             raise InputError(
                 f"batch_size counts steps, so {batch_size} must be a multiple of {name}, {given}."
             )
-        return (batch_size // given, given) if self.slice_len else (given, batch_size // given)
+        length = self.slice_len or batch_size // given
+        if self.fewest_steps(length) > length:
+            raise InputError(
+                f"min_length is {self.min_length}, and a slice has only {length} steps. Lower it."
+            )
+        return batch_size // length, length
+
+    def fewest_steps(self, length: int) -> int:
+        """Return how many steps an episode must have from the start of a slice of `length` on."""
+        return self.min_length or length
 
     def episodes(self, storage: Storage) -> "EpisodeIndex":
         return storage.episodes.index(self.traj_key, self.end_key)
@@ -315,11 +341,12 @@ class Slicing:
     def find_starts(self, storage: Storage, length: int) -> bool:
         """Make sure that the starts are known, and return whether they had to be found anew."""
         episodes, starts = self.episodes(storage), self._starts
-        if starts is not None and starts.episodes is episodes and starts.length == length:
+        fewest = self.fewest_steps(length)
+        if starts is not None and starts.episodes is episodes and starts.length == fewest:
             return False
         from rbtool.buffers.kernels import SliceStarts
 
-        self._starts = SliceStarts(episodes, len(storage), length, self.strict_length)
+        self._starts = SliceStarts(episodes, len(storage), fewest, self.strict_length)
         return True
 
     def update_starts(self, storage: Storage, written: Array) -> Array | None:
@@ -336,8 +363,8 @@ class Slicing:
 
     def too_short(self, length: int) -> InputError:
         return InputError(
-            f"No episode in the buffer has {length} steps. Write more, ask for shorter slices, "
-            "or set strict_length to false."
+            f"No episode in the buffer has {self.fewest_steps(length)} steps. Write more, ask for "
+            "shorter slices, or set strict_length to false."
         )
 
     def cut(
