@@ -14,7 +14,7 @@ from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.buffers.tensors import resolve_device
 from rbtool.collectors.exploration import Exploration, noise_for
 from rbtool.config.schemas import CollectConfig, JobConfig
-from rbtool.config.targets import Blueprint, Node, build_nested
+from rbtool.config.targets import Blueprint, Node, Ready, build_nested, locate
 from rbtool.data.metadata import EnvRecipe
 from rbtool.distributed.buffer import RemoteReplayBuffer
 from rbtool.envs.compatibility import describe_mismatch
@@ -80,8 +80,10 @@ def build_transforms(nodes: list[Node], key: str) -> list[Any]:
 
 
 def load_trained_policy(config: CollectConfig) -> Policy | None:
-    """Check the config's `policy`, and load it if it is a trained one from a file."""
+    """Check the config's `policy`, and return it if it is a trained one, given or in a file."""
     blueprint, _ = _policy_and_noise(config)
+    if isinstance(blueprint.target, Ready) and isinstance(blueprint.target.value, Policy):
+        return blueprint.target.value
     return blueprint.build() if blueprint.target is load_policy else None
 
 
@@ -95,14 +97,13 @@ def build_policy(
     """
     blueprint, noise = _policy_and_noise(config)
     observations, actions = env.observation_space, env.action_space
-    if trained is None:
-        return blueprint.build(observation_space=observations, action_space=actions), None
-    if mismatch := describe_mismatch(trained, env):
+    policy = trained or blueprint.build(observation_space=observations, action_space=actions)
+    if trained and (mismatch := describe_mismatch(trained, env)):
         raise InputError(
             f"The policy does not fit {recipe.id}: {mismatch}. Pass its env, or env=auto."
         )
     try:
-        return trained, noise_for(actions, noise) if noise else None
+        return policy, noise_for(actions, noise) if noise else None
     except InputError as error:
         raise InputError(
             f"policy.noise is a probability for these actions, so {noise} is too high."
@@ -110,9 +111,10 @@ def build_policy(
 
 
 def _policy_and_noise(config: CollectConfig) -> tuple[Blueprint, float]:
-    """Split `policy.noise` from the node, since it is for the collector and not `load_policy`."""
+    """Split `policy.noise` from the node, since it is for the collector and not the policy."""
     node, noise = dict(config.policy), 0.0
-    if node.get("_target_") == "rbtool.load_policy":
+    target = locate(node.get("_target_"), "policy")
+    if target is load_policy or isinstance(target, Ready):
         noise = check("policy.noise", node.pop("noise", 0.0), PositiveOrZero)
     return Blueprint("policy", node), noise
 

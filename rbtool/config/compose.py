@@ -13,9 +13,9 @@ The entry points come first, then those steps, and last the wording of Hydra's e
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -47,6 +47,7 @@ from rbtool.config.overrides import for_hydra, key_of, spelled, values_given
 from rbtool.config.resolved import ResolvedConfig, concealed, describe_unset
 from rbtool.config.schemas import JobConfig
 from rbtool.config.targets import base_option, locate, parameters_of
+from rbtool.data.given import Given
 from rbtool.errors import InputError, nearest, one_line
 
 Folder: TypeAlias = str | os.PathLike[str] | None
@@ -75,6 +76,13 @@ class ConfigRequest(Generic[Config]):
     config_name: str | None = None
     resume: Folder = None
     trust: bool = False
+    objects: Mapping[str, Given] = field(default_factory=dict)
+    """The objects that the overrides name, by their keys."""
+
+    def target(self, group: str, name: str) -> str:
+        """Return a group's `_target_`, with the object that it names if that was given."""
+        given = self.objects.get(f"{group}._target_")
+        return given if given is not None and given == name else name
 
 
 def resolve(request: ConfigRequest[Config]) -> Config:
@@ -162,20 +170,21 @@ def _starting_point(request: ConfigRequest[Config]) -> ConfigRequest[Config]:
                 "A resumed run uses its own config. Remove --config-dir and --config-name."
             )
         run = Path(request.resume).expanduser()
-        overrides = resume_overrides(run, overrides, request.trust)
+        overrides = resume_overrides(run, overrides, request.trust, request.objects)
         return replace(request, overrides=overrides, config_dir=run, config_name="config")
     if command == "train" and not request.config_name:
-        agent = inherited_agent(overrides) or _agent_of_subclass(overrides)
+        agent = inherited_agent(overrides) or _agent_of_subclass(request)
         overrides = [f"agent={agent}", *overrides] if agent else overrides
     return replace(request, overrides=overrides, config_name=request.config_name or command)
 
 
-def _agent_of_subclass(overrides: Sequence[str]) -> str | None:
+def _agent_of_subclass(request: ConfigRequest[Any]) -> str | None:
     """Return the option of the base of a user's agent, so that a preset gives it that recipe."""
-    keys = set(map(key_of, overrides))
+    keys = set(map(key_of, request.overrides))
     if "agent" in keys or "preset" not in keys:
         return None
-    bases = {base_option("agent", name) for name in values_given(overrides, "agent._target_")}
+    names = values_given(request.overrides, "agent._target_")
+    bases = {base_option("agent", request.target("agent", name)) for name in names}
     return bases.pop() if len(bases) == 1 else None
 
 
@@ -229,7 +238,7 @@ def _resolve_composed(
 ) -> ResolvedConfig:
     with _explained(request.kind.command):
         _settle_choices(request, config, settings)
-        return ResolvedConfig.of(config, job_overrides(settings))
+        return ResolvedConfig.of(config, job_overrides(settings)).with_objects(request.objects)
 
 
 def job_overrides(settings: Any) -> list[str]:
@@ -245,7 +254,7 @@ def _settle_choices(request: ConfigRequest[Any], config: DictConfig, settings: A
     for group in CLASS_GROUPS:
         node = config.get(group)
         if isinstance(node, DictConfig) and isinstance(node.get("_target_"), str):
-            _drop_keys_of_other_class(group, node, settings)
+            _drop_keys_of_other_class(group, node, request.target(group, node._target_), settings)
 
 
 def _refuse_shadowed_files(folder: Path, settings: Any) -> None:
@@ -271,22 +280,22 @@ def _refuse_idle_preset(settings: Any) -> None:
         )
 
 
-def _drop_keys_of_other_class(group: str, node: DictConfig, settings: Any) -> None:
+def _drop_keys_of_other_class(group: str, node: DictConfig, target: str, settings: Any) -> None:
     """Remove the chosen option's defaults from a node whose `_target_` names another class.
 
     `agent._target_=mine.Agent` alone would otherwise hand that class all the keys of `agent=cql`.
     """
-    chosen, named = settings.runtime.choices.get(group), option_of(group, node._target_)
+    chosen, named = settings.runtime.choices.get(group), option_of(group, target)
     if named is not None and (chosen == named or chosen not in option_targets(group)):
         return
-    dropped = set(map(str, node)) - _keys_set_by_user(group, node._target_, settings) - {"_target_"}
+    dropped = set(map(str, node)) - _keys_set_by_user(group, target, settings) - {"_target_"}
     defaults: dict[str, Any] = {}
     if named is not None:  # It is another built-in class, whose own option has its defaults.
         options = built_in_options(group)
         dropped &= set(options[chosen])
         defaults = {k: one for k, one in options[named].items() if k not in node or k in dropped}
     else:
-        parameters, _ = parameters_of(locate(node._target_, group))
+        parameters, _ = parameters_of(locate(target, group))
         # The job reads a collector's counts of frames and episodes too, so these stay.
         for key in dropped & _COLLECTOR_COUNTS & set(parameters) if group == "collector" else ():
             dropped.remove(key)

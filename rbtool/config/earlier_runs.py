@@ -31,10 +31,11 @@ from rbtool.config.groups import (
 )
 from rbtool.config.overrides import from_omegaconf, key_of, spelled, values_given
 from rbtool.config.resolved import FromVariable, ResolvedConfig, read_reference
-from rbtool.config.targets import Node, locate, parameters_of
+from rbtool.config.targets import Node, locate, missing_objects, parameters_of
 from rbtool.data.damage import DECODING_ERRORS
 from rbtool.data.dataset import Dataset, Fingerprint
 from rbtool.data.files import CONFIG_FILE, REPLAY_FOLDER
+from rbtool.data.given import Given, is_missing, is_stand_in, short_name
 from rbtool.data.metadata import (
     READS_A_VARIABLE,
     EnvRecipe,
@@ -125,7 +126,9 @@ def saved_data(run: "Run", trust: bool, needed: bool = True) -> list[Any]:
     return paths
 
 
-def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
+def untrusted_part(
+    run: Path, overrides: Sequence[str] = (), objects: Collection[str] = ()
+) -> str | None:
     """Describe what in a run's config needs `--trust` to resume, or return None if nothing does."""
     config = saved_config(run)
     # Through these, Hydra would load other files, plugins or callbacks, or set variables.
@@ -134,6 +137,7 @@ def untrusted_part(run: Path, overrides: Sequence[str] = ()) -> str | None:
         return f"has settings for Hydra itself, and {NEVER_IMPORTED}"
     # A key that the user gives again needs no trust, unless it is a dict, which Hydra merges.
     given = {key_of(one) for one in overrides if not one.partition("=")[2].lstrip().startswith("{")}
+    given.update(objects)
     for group in ("collector", "logger"):
         if _chosen_option(group, overrides):
             given.add(f"{group}._target_")
@@ -163,7 +167,7 @@ def _risk_of(place: Place, value: Any) -> str | None:
 
 def _names_foreign_class(place: Place, value: object) -> bool:
     """Return whether this is a `_target_` other than the harmless classes that belong there."""
-    if place[-1] != "_target_":
+    if place[-1] != "_target_" or is_stand_in(value):  # A stand-in is never imported.
         return False
     if len(place) == 2 and place[0] in CLASS_GROUPS:
         return option_of(place[0], value) is None
@@ -173,27 +177,32 @@ def _names_foreign_class(place: Place, value: object) -> bool:
     return value not in (*transforms, "rbtool.EpsilonGreedy", "rbtool.GaussianNoise")
 
 
-def resume_overrides(run: Path, overrides: Sequence[str], trust: bool) -> list[str]:
+def resume_overrides(
+    run: Path, overrides: Sequence[str], trust: bool, objects: Mapping[str, Given]
+) -> list[str]:
     """Check the user's overrides for resuming, and return those to compose the run's config."""
     config = saved_config(run)
     if "agent" not in config:
         raise InputError(
             f"{run} is not a training run. To add to a buffer, collect with append=true."
         )
-    for key in map(key_of, overrides):
-        if not key.startswith(_CHANGEABLE) or key in _UNCHANGEABLE:
+    changes = [one for one in overrides if not _repeats(one, config)]
+    for override in changes:
+        key = key_of(override)
+        if not (_is_changeable(key) or _names_again(override, config)):
             agents = run / "candidates"
             raise InputError(
                 f"A resumed run cannot change {key}. To start another run from its agent, pass "
                 f"init_from={agents / 'NAME' if agents.is_dir() else run} in place of --resume."
             )
-    if not trust and (risk := untrusted_part(run, overrides)):
+    _require_objects_again(run, config, overrides)
+    if not trust and (risk := untrusted_part(run, overrides, objects)):
         raise InputError(f"{run} {risk}. If you trust it, pass --trust (in Python, trust=True).")
     groups = ("collector", "device", "logger")  # A saved config has no choices left to replace.
-    given = [f"+{one}" if one.partition("=")[0] in groups else one for one in overrides]
+    given = [f"+{one}" if one.partition("=")[0] in groups else one for one in changes]
     for group in CLASS_GROUPS:
         node = config[group] if isinstance(config.get(group), dict) else {}
-        for key in _keys_of_other_class(group, node, overrides):
+        for key in _keys_of_other_class(group, node, overrides, objects):
             if not str(key).isidentifier():  # It must not be read as part of an override.
                 raise InputError(f"{group}.{key} in {run} is not a known key. Remove it.")
             if node[key] is None:  # Hydra refuses to delete a null key, as if it were absent.
@@ -202,13 +211,54 @@ def resume_overrides(run: Path, overrides: Sequence[str], trust: bool) -> list[s
     return [*_added_agent_keys(run, config["agent"]), *given, f"out={spelled(run)}"]
 
 
+def _is_changeable(key: str) -> bool:
+    return key.startswith(_CHANGEABLE) and key not in _UNCHANGEABLE
+
+
+def _repeats(override: str, config: Node) -> bool:
+    """Return whether an override gives the agent, or what cannot change, as the run has it."""
+    key = key_of(override)
+    if override.startswith("~") or (_is_changeable(key) and not key.startswith("agent.")):
+        return False
+    saved = {key_at(place): one for place, one in leaves(config)}
+    given = [pair for one in values_given([override], key) for pair in leaves(one, (key,))]
+    inside = {name for name in saved if f"{name}.".startswith(f"{key}.")}
+    return bool(given) and {key_at(at): one for at, one in given} == {k: saved[k] for k in inside}
+
+
+def _names_again(override: str, config: Node) -> bool:
+    """Return whether an override gives the run's object or class again, by another name."""
+    key = key_of(override)
+    saved = next((one for place, one in leaves(config) if key_at(place) == key), None)
+    given = next(iter(values_given([override], key)), None)
+    if not (isinstance(saved, str) and isinstance(given, str)):
+        return False
+    if key == "env.id":
+        return is_stand_in(saved) and given != "auto"
+    is_object = is_stand_in(saved) or (is_stand_in(given) and not saved.startswith("rbtool."))
+    return is_object and short_name(saved).strip("()") == short_name(given).strip("()")
+
+
+def _require_objects_again(run: Path, config: Node, overrides: Sequence[str]) -> None:
+    given = set(map(key_of, overrides))
+    missing = {
+        key_at(place): name
+        for place, name in leaves(config)
+        if is_missing(name) and (place[-1] == "_target_" or place == ("env", "id"))
+        if not any(key_at(place[:end]) in given for end in range(1, len(place) + 1))
+    }
+    if missing:
+        raise missing_objects(str(run), missing)
+
+
 def _added_agent_keys(run: Path, node: Any) -> list[str]:
     """Return the overrides that keep an older run's agent from taking up newer defaults."""
     if not isinstance(node, dict):
         return []
     target = node.get("_target_")
     added = _ADDED_AGENT_KEYS.get(option_of("agent", target), {})
-    if isinstance(target, str) and not option_of("agent", target) and _is_of_first_release(run):
+    is_own = isinstance(target, str) and not (option_of("agent", target) or is_stand_in(target))
+    if is_own and _is_of_first_release(run):
         own = locate(target, "agent")
         bases = (
             option_of("agent", f"rbtool.{one.__name__}") for one in getattr(own, "__mro__", ())
@@ -224,21 +274,27 @@ def _is_of_first_release(run: Path) -> bool:
     return Run(run).has_checkpoint and Run(run).checkpoint().version == 1
 
 
-def _keys_of_other_class(group: str, node: Node, overrides: Sequence[str]) -> set[str]:
+def _keys_of_other_class(
+    group: str, node: Node, overrides: Sequence[str], objects: Mapping[str, Given]
+) -> set[str]:
     """Find the keys of a saved node that belong to another class than the one to resume with."""
     shared = default_training_collector() if group == "collector" else {}
     if option := _chosen_option(group, overrides):
         return node.keys() - option.keys() - shared.keys()
     target = next(iter(values_given(overrides, f"{group}._target_")), node.get("_target_"))
-    if not isinstance(target, str) or "${" in target or option_of(group, target):
+    target = objects.get(f"{group}._target_", target)
+    is_other_object = isinstance(target, Given) and target != node.get("_target_")
+    if not isinstance(target, str) or "${" in target:
+        return set()
+    if option_of(group, target) and not is_other_object:
         return set()
     # Release 0.1.0 saved the built-in option's keys even where the user's class took none of them.
     parameters, takes_others = parameters_of(locate(target, group))
     if takes_others:
         return set()
-    built_in = node.keys() & {*built_in_keys(group), *shared} - {"_target_", *parameters}
+    stale = node.keys() if is_other_object else node.keys() & {*built_in_keys(group), *shared}
     given = set(map(key_of, overrides))
-    return {key for key in built_in if f"{group}.{key}" not in given}
+    return {key for key in stale - {"_target_", *parameters} if f"{group}.{key}" not in given}
 
 
 def _chosen_option(group: str, overrides: Sequence[str]) -> Node | None:
@@ -324,6 +380,8 @@ def _with_earlier_class(
     is_chosen = group in given or f"{group}._target_" in given
     if is_chosen or node.get("_target_") != default["_target_"] or target == default["_target_"]:
         return node
+    if is_missing(target):
+        raise missing_objects(str(run), {f"{group}._target_": target})
     option = option_of(group, target)
     if option is None and not trust:
         raise _untrusted(run, target, f"{group}._target_", NEVER_IMPORTED)

@@ -10,8 +10,9 @@ from typing import Any
 
 from rbtool.config.earlier_runs import NEVER_IMPORTED
 from rbtool.config.resolved import read_reference
-from rbtool.config.schemas import EnvConfig, JobConfig
+from rbtool.config.schemas import EnvConfig, JobConfig, TrainConfig
 from rbtool.config.targets import allow_import_from_here
+from rbtool.data.given import Given, is_missing, is_stand_in
 from rbtool.data.metadata import EnvRecipe, Metadata, Place, key_at, replaced
 from rbtool.data.values import Reference
 from rbtool.envs.recipes import unvetted_part
@@ -40,16 +41,18 @@ def choose_env(config: JobConfig, recorded: EnvRecipe | None, owner: str) -> Env
         place[1:]: one.reference for place, one in variables.items() if place[0] == "env"
     }
     is_auto = wanted.id == "auto"
+    given = config.resolved.values["env"]["id"]
+    env_id = given if isinstance(given, Given) else wanted.id
     if is_auto:
         references.pop(("id",), None)
     elif recorded is not None:
-        recorded = under_id(recorded, wanted.id, references.get(("id",)), config.trust)
+        recorded = under_id(recorded, env_id, references.get(("id",)), config.trust)
     if recorded is None and is_auto:
         _require_no_options(wanted)
         return None
     if recorded is None:
         return allow_imports(
-            EnvRecipe(wanted.id, wanted.kwargs, wanted.wrappers, wanted.vector, references)
+            EnvRecipe(env_id, wanted.kwargs, wanted.wrappers, wanted.vector, references)
         )
 
     # Only what the user has not given again comes from the file, and so needs trust.
@@ -58,7 +61,11 @@ def choose_env(config: JobConfig, recorded: EnvRecipe | None, owner: str) -> Env
         kwargs={name: one for name, one in recorded.kwargs.items() if name not in wanted.kwargs},
         wrappers=[] if wanted.wrappers else recorded.wrappers,
     )
-    if config.trust:
+    if is_missing(inherited.id) and not (
+        isinstance(config, TrainConfig) and config.mode == "offline"
+    ):
+        inherited.require_given(owner.capitalize())
+    if config.trust and not is_missing(inherited.id):
         inherited = with_variables_read(inherited)
     else:
         try:
@@ -89,6 +96,8 @@ def under_id(
     Args:
         reference: The environment variable that gave the id, if one did.
     """
+    if is_stand_in(given) or is_stand_in(recorded.id):
+        return replace(recorded, id=given) if recorded.id == given else None
     if ("id",) in recorded.unread_references():
         if recorded.id == reference or trust:
             value = (
@@ -138,6 +147,7 @@ def _versioned(env_id: str) -> tuple[str, str]:
 
 
 def _require_harmless(recorded: EnvRecipe, owner: str, id_is_given: bool) -> None:
+    recorded.require_given(owner)
     recorded.require_variables_read(owner)
     if part := unvetted_part(recorded, id_is_given=id_is_given):
         key = "env.id" if part == recorded.id else "env.wrappers"

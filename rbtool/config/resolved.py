@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rbtool.config.groups import CLASS_GROUPS
 from rbtool.config.overrides import escaped, key_of, to_omegaconf
 from rbtool.config.targets import with_class_defaults
+from rbtool.data.given import Given
 from rbtool.data.metadata import READS_A_VARIABLE, Place, key_at, leaves, replaced, variables_in
 from rbtool.data.values import Reference
 from rbtool.errors import InputError
@@ -87,6 +88,15 @@ class ResolvedConfig:
             reduce(getitem, sections, values)[name] = value
         return replace(self, values=values)
 
+    def with_objects(self, objects: Mapping[str, Given]) -> Self:
+        """Return a copy in which the names that Hydra was given carry their objects again."""
+        named = {
+            place: objects[key_at(place)]
+            for place, name in leaves(self.values)
+            if isinstance(name, str) and objects.get(key_at(place)) == name
+        }
+        return replace(self, values=replaced(self.values, named))
+
     def to_save(self, out: Path) -> dict[str, Any]:
         """Return the config that repeats the job, with references in place of variables' values.
 
@@ -95,7 +105,8 @@ class ResolvedConfig:
         """
         saved: dict[str, Any] = self.values | {"out": str(out)}
         saved |= {one: with_class_defaults(one, saved[one]) for one in CLASS_GROUPS if one in saved}
-        saved = replaced(saved, self._references_for(saved))
+        names = {place: str(one) for place, one in leaves(saved) if isinstance(one, Given)}
+        saved = replaced(saved, names | self._references_for(saved))
         return saved | {key: False for key in ("overwrite", "append", "inherit") if key in saved}
 
     def _references_for(self, saved: Mapping[str, Any]) -> dict[Place, str]:

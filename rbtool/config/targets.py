@@ -13,7 +13,8 @@ import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
@@ -24,9 +25,11 @@ from hydra.utils import get_object, instantiate
 
 from rbtool.config.groups import option_of, option_targets
 from rbtool.config.overrides import to_omegaconf
+from rbtool.data.given import Given, is_missing, short_name
 from rbtool.data.metadata import leaves, replaced
 from rbtool.errors import InputError, one_line
 from rbtool.options import OptionError, Wanted, check, require_known
+from rbtool.wording import listed
 
 _SUPPLIED_BY_JOBS = {
     "agent": ("task",),
@@ -43,7 +46,7 @@ _SUPPLIED_BY_JOBS = {
 
 def _as_text(value: Any) -> str:
     """Accept text that is not empty, or a whole number, since Hydra reads `out=2024` as one."""
-    if isinstance(value, Path) or (type(value) in (str, int) and value != ""):
+    if isinstance(value, Path) or (type(value) in (str, Given, int) and value != ""):
         return str(value)
     raise ValueError
 
@@ -56,6 +59,16 @@ ConfigPath: TypeAlias = Annotated[
     pydantic.AfterValidator(lambda path: path.expanduser()),
     Wanted("a path"),
 ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ready:
+    """The target of a node that stands for a finished object, which stays its owner's."""
+
+    value: Any
+
+    def __call__(self) -> Any:
+        return self.value
 
 
 class Blueprint:
@@ -84,6 +97,11 @@ class Blueprint:
                 raise InputError(f"{self.key}.{error}") from error
             raise
         except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next is None:  # The call itself.
+                raise InputError(
+                    f"Cannot build the {self.key}: {one_line(error)}. See docs/extending.md for "
+                    "what its class must take."
+                ) from error
             forwarded = {name for name, one in self.parameters.items() if one.is_forwarded}
             if forwarded.isdisjoint(self.arguments):
                 raise
@@ -103,7 +121,12 @@ def build_nested(value: Any, key: str) -> Any:
         return {name: build_nested(one, f"{key}.{name}") for name, one in value.items()}
     if not value.get("_partial_") and "_args_" not in value:
         return Blueprint(key, value).build()
-    locate(value["_target_"], key)
+    target = locate(value["_target_"], key)
+    if isinstance(value["_target_"], Given):  # Hydra would try to import it by its name.
+        own = {name: one for name, one in value.items() if name not in ("_target_", "_partial_")}
+        keywords = build_nested(own, key)
+        call = partial(target, *keywords.pop("_args_", ()), **keywords)
+        return call if value.get("_partial_") else call()
     try:
         return instantiate(to_omegaconf(value), _convert_="all")
     except InstantiationException as error:
@@ -111,8 +134,12 @@ def build_nested(value: Any, key: str) -> Any:
 
 
 def locate(name: Any, key: str) -> Callable[..., Any]:
-    """Import the class or function that is the `_target_` of the node at `key`."""
+    """Return the class or function that is the `_target_` of the node at `key`."""
     key = f"{key}._target_"
+    if isinstance(name, Given):
+        return name.target
+    if is_missing(name):
+        raise missing_objects("The earlier job", {key: name})
     if not isinstance(name, str) or "." not in name.strip("."):
         raise InputError(f"{key} must name a class, as package.module.Class, not {name!r}.")
     allow_import_from_here(name)
@@ -126,6 +153,20 @@ def locate(name: Any, key: str) -> Callable[..., Any]:
     if not callable(target):
         raise InputError(f"{key}={name} is not a class or a function. Name one.")
     return target
+
+
+def missing_objects(owner: str, names: Mapping[str, str]) -> InputError:
+    """Return the error that asks again for objects, whose stand-ins are given by their keys."""
+    arguments, overrides = [], []
+    for key in names:
+        argument = re.sub(r"(\.\d+)?\._target_$|\.id$", "", key)
+        arguments.append(f"{{'{argument}': ...}}" if "." in argument else f"{argument}=...")
+        overrides.append(f"{key}={'ID' if key == 'env.id' else 'MODULE.CLASS'}")
+    return InputError(
+        f"{owner} had {listed([short_name(one) for one in names.values()])} from Python, and no "
+        f"file holds code. In Python, pass {listed(list(dict.fromkeys(arguments)))} again. On the "
+        f"command line, pass {' '.join(overrides)}."
+    )
 
 
 def allow_import_from_here(name: str) -> None:
@@ -176,7 +217,10 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, TargetParameter
             functions.append(options.__init__)  # type: ignore[misc]
     found: dict[str, TargetParameter] = {}
     for function in functions:
-        declared = list(inspect.signature(function).parameters.values())
+        try:
+            declared = list(inspect.signature(function).parameters.values())
+        except ValueError:  # Some compiled functions do not say what they take.
+            return found, True
         if isinstance(target, type):
             del declared[:1]  # This is `self`.
         is_forwarded = function not in (functions[0], *direct)

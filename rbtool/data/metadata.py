@@ -15,6 +15,7 @@ from typing_extensions import TypedDict
 from rbtool.data import values
 from rbtool.data.action_parts import ActionLabels
 from rbtool.data.damage import before_saving, decoding, expect, expect_shallow
+from rbtool.data.given import is_missing, short_name
 from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
 from rbtool.errors import InputError
 from rbtool.options import Finite, Wanted
@@ -68,6 +69,7 @@ class EnvRecipe:
     """How to make an environment again."""
 
     id: str
+    """A Gymnasium id, or the name of an environment or a factory that was `Given` in Python."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: list[dict[str, Any]] = field(default_factory=list)
     """Each wrapper's `_target_` and its arguments, the innermost first."""
@@ -83,7 +85,7 @@ class EnvRecipe:
 
     def saved_entries(self) -> dict[str, Any]:
         """Return the keys of a config's `env`, with references in place of variables' values."""
-        return dict(replaced(self.entries(), self.references))
+        return dict(replaced(self.entries() | {"id": str(self.id)}, self.references))
 
     def unread_references(self) -> dict[Place, str]:
         """Return the references that came with a file, and whose values are not filled in."""
@@ -102,6 +104,14 @@ class EnvRecipe:
                 f"{owner} takes {key} from {text}, and a file never reads your environment "
                 "variables unasked. If you trust it, pass --trust to train or evaluate. Elsewhere, "
                 f"give the value yourself, as with {override}."
+            )
+
+    def require_given(self, owner: str) -> None:
+        """Refuse a recipe from a file whose environment was an object, which no file holds."""
+        if is_missing(self.id):
+            raise InputError(
+                f"{owner} had its environment, {short_name(self.id)}, from Python, and no file "
+                "holds code. Pass it again in Python as env=..., or name a registered one."
             )
 
     def is_same_task(self, other: "EnvRecipe") -> bool:

@@ -18,6 +18,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.spaces import Space, describe_space, leaf_spaces, lenient_bounds
+from rbtool.envs.given_envs import Borrowed
 from rbtool.envs.gymnasium_envs import Env, Wrapper
 
 Scaled: TypeAlias = Literal["observations", "rewards"]
@@ -101,7 +102,8 @@ def running_wrapper(env: Env) -> tuple[str, Scaled] | None:
         for kind, scaled in _NORMALIZERS.items():
             if is_updating and (isinstance(env, kind) or hasattr(env, _STATISTICS[scaled])):
                 return name, scaled
-        if not type(env).__module__.startswith("gymnasium.") and _learns_from_resets(env):
+        is_known = type(env).__module__.startswith("gymnasium.") or isinstance(env, Borrowed)
+        if not is_known and _learns_from_resets(env):
             return name, "observations"
         env = env.env
     return None

@@ -19,8 +19,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
+from rbtool.data.given import Given
 from rbtool.data.metadata import EnvRecipe
 from rbtool.envs.base import BatchedEnv, Environments
+from rbtool.envs.given_envs import copy_of, make_given
 from rbtool.envs.gymnasium_envs import (
     Env,
     EnvList,
@@ -111,7 +113,8 @@ def make_environments(
             made = [first]
             while len(made) < num_envs:
                 env = _make_one(source)
-                made.append(copy.deepcopy(env) if any(env is one for one in made) else env)
+                is_taken = any(env.unwrapped is one.unwrapped for one in made)
+                made.append(copy_of(env, "num_envs") if is_taken else env)
                 on_error.callback(made[-1].close)
             envs = EnvList(list(map(adapted, made))) if num_envs > 1 else SingleEnv(adapted(first))
         on_error.pop_all()
@@ -121,6 +124,9 @@ def make_environments(
 def make_env(recipe: EnvRecipe, **options: Any) -> Env:
     """Make one Gymnasium environment. `options` go to `gymnasium.make`."""
     recipe.require_variables_read()
+    recipe.require_given("The config")
+    if isinstance(recipe.id, Given) and recipe.vector:
+        raise InputError("env.vector needs an environment's id. Remove it, or pass env.id=ID.")
     if recipe.vector == "brax":
         envs = _make_brax(recipe, 1, "cpu")  # A GPU is slower at one environment.
         one = OneOfVector(envs)
@@ -129,8 +135,11 @@ def make_env(recipe: EnvRecipe, **options: Any) -> Env:
         return one
     if recipe.vector:
         return OneOfVector(VectorEnvs(_make_vector(recipe, 1)))
-    with _explained(recipe):
-        env = gymnasium.make(recipe.id, **_arguments(recipe) | options)
+    if isinstance(recipe.id, Given):
+        env = make_given(recipe, **options)
+    else:
+        with _explained(recipe):
+            env = gymnasium.make(recipe.id, **_arguments(recipe) | options)
     with ExitStack() as on_error:
         on_error.callback(env.close)
         for number, wrapper in enumerate(recipe.wrappers):
@@ -157,6 +166,8 @@ def unvetted_part(recipe: EnvRecipe, id_is_given: bool = False) -> str | None:
 
 def versioned(recipe: EnvRecipe, env: Env) -> EnvRecipe:
     """Return the recipe as it was made, with rbtool's defaults and a full id like CartPole-v1."""
+    if isinstance(recipe.id, Given):
+        return recipe
     module, colon, name = recipe.id.rpartition(":")
     spec = env.unwrapped.spec
     full_id = module + colon + (spec.id if spec else name)

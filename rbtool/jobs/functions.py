@@ -1,30 +1,39 @@
 """`rbtool.collect` and `rbtool.train`: the two commands that take overrides, for Python."""
 
+import difflib
+import inspect
+import os
+import pickle
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TypeAlias
 
+import cloudpickle
 import numpy as np
 
-from rbtool.config.compose import ConfigRequest, Folder, resolve
-from rbtool.config.groups import group_options
-from rbtool.config.overrides import key_of, replace_text, spelled
-from rbtool.config.schemas import CollectConfig, TrainConfig
-from rbtool.data.metadata import READS_A_VARIABLE
-from rbtool.data.values import Reference
-from rbtool.errors import InputError
+from rbtool.config.compose import ConfigRequest, resolve
+from rbtool.config.groups import built_in_file, group_options
+from rbtool.config.objects import Arguments, Overrides
+from rbtool.config.overrides import key_of
+from rbtool.config.schemas import CollectConfig, JobConfig, TrainConfig
+from rbtool.data.given import Given, short_name
+from rbtool.errors import InputError, one_line
 from rbtool.interrupts import stop_on_signals
 from rbtool.jobs.auto import run_auto
 from rbtool.jobs.collect import CollectResult, run_collect
 from rbtool.jobs.train import TrainResult, run_train
-from rbtool.options import as_list
+from rbtool.options import Flag, Wanted, as_list, checked
 from rbtool.sources import is_path
 
-Overrides: TypeAlias = str | Sequence[str] | Mapping[str, Any]
+Folder: TypeAlias = Annotated[
+    Any, Wanted("a path", lambda path: isinstance(path, str | os.PathLike | None))
+]
+Name: TypeAlias = Annotated[str | None, Wanted("text")]
 
 
+@checked
 def collect(
-    *overrides: Overrides, config_dir: Folder = None, config_name: str | None = None, **keys: Any
+    *overrides: Overrides, config_dir: Folder = None, config_name: Name = None, **keys: Any
 ) -> CollectResult:
     """Save an environment's steps as a buffer, as `rbtool collect` does.
 
@@ -32,10 +41,16 @@ def collect(
 
     Args:
         overrides: As on the command line, or dicts such as `{"collector.total_frames": 1000}`.
-        keys: More overrides, such as `env="pendulum"` and `out=path`.
+        keys: More overrides, such as `env="pendulum"` and `out=path`. `env` may also be an
+            environment or its factory, `policy` a policy, and any other part a class.
     """
-    given = list(_as_overrides("collect", [*overrides, keys]))
-    config = resolve(ConfigRequest(CollectConfig, given, config_dir, config_name))
+    _require_known_keywords(collect, CollectConfig, keys)
+    given = Arguments.of("collect", [*overrides, keys])
+    config = resolve(
+        ConfigRequest(
+            CollectConfig, given.overrides, config_dir, config_name, objects=given.objects
+        )
+    )
     with stop_on_signals():
         result = run_collect(config)
     if result.interrupted:
@@ -43,14 +58,15 @@ def collect(
     return result
 
 
+@checked
 def train(
     *overrides: Overrides,
     data: Any = None,
     schema: Any = None,
     resume: Folder = None,
-    trust: bool = False,
+    trust: Flag = False,
     config_dir: Folder = None,
-    config_name: str | None = None,
+    config_name: Name = None,
     **keys: Any,
 ) -> TrainResult:
     """Train an agent, as `rbtool train` does. Overrides and Ctrl-C work as in `collect`.
@@ -62,12 +78,16 @@ def train(
         resume: The folder of a run to go on with.
         trust: Import the code, and read the environment variables, that the resumed run, the run
             in `init_from` or the data names.
+        keys: More overrides. `agent` may also be a class, `env` an environment or its factory, and
+            `sampler` and `logger` a class or an instance.
     """
     started = time.monotonic()
+    _require_known_keywords(train, TrainConfig, keys)
     others, schemas = _without_schemas(
         [*overrides, keys | ({} if schema is None else {"schema": schema})]
     )
-    given = list(_as_overrides("train", others))
+    arguments = Arguments.of("train", others)
+    given, objects = arguments.overrides, arguments.objects
     if len(schemas) > 1 or (schemas and "schema" in map(key_of, given)):
         raise InputError("schema is given twice. Keep one.")
     if schemas:
@@ -78,9 +98,13 @@ def train(
         in_memory = [] if all(map(is_path, sources)) else sources
         if "data" in map(key_of, given):
             raise InputError("data is given twice. Keep one.")
-        given.append(f"data={spelled(None if in_memory else _interpolated(data))}")
+        given += Arguments.of("train", [{"data": None if in_memory else data}]).overrides
 
-    config = resolve(ConfigRequest(TrainConfig, given, config_dir, config_name, resume, trust))
+    config = resolve(
+        ConfigRequest(TrainConfig, given, config_dir, config_name, resume, trust, objects)
+    )
+    if config.is_auto:
+        _require_portable(objects)
     if schemas:
         config = config.with_keys({"schema": schemas[0]})
     with stop_on_signals():
@@ -116,27 +140,26 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def _interpolated(value: Any) -> Any:
-    """Mark text that holds `${oc.env:` as an interpolation. All other text stays literal."""
-    return replace_text(value, lambda text: Reference(text) if READS_A_VARIABLE in text else text)
+def _require_known_keywords(
+    function: Callable[..., Any], kind: type[JobConfig], keys: Mapping[str, Any]
+) -> None:
+    """Refuse a misspelt argument of the function's own. Composing explains a misspelt key."""
+    parameters = inspect.signature(function).parameters.values()
+    arguments = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
+    known = [*arguments, *group_options(kind.command), *built_in_file(kind.command)]
+    for key in keys.keys() - set(known):
+        if (close := difflib.get_close_matches(key, known, n=1)) and close[0] in arguments:
+            raise InputError(f"{kind.command} has no argument '{key}'. Did you mean '{close[0]}'?")
 
 
-def _as_overrides(command: str, given: Sequence[Overrides]) -> Iterator[str]:
-    """Yield overrides as the command line would have them, from text, dicts and lists of those."""
-    groups = group_options(command)
-    for one in given:
-        if isinstance(one, Mapping):
-            for key, value in one.items():
-                if isinstance(value, Mapping) and "." not in key:
-                    yield from _as_overrides(command, [{f"{key}.{k}": v for k, v in value.items()}])
-                else:
-                    is_option = key in groups and isinstance(value, str)
-                    yield f"{key}={value if is_option else spelled(_interpolated(value))}"
-        elif isinstance(one, str):
-            yield one
-        elif isinstance(one, list | tuple):
-            yield from _as_overrides(command, one)
-        else:
-            raise InputError(
-                f"An override is text such as 'seed=1', not {one!r}. Pass data as data=."
-            )
+def _require_portable(objects: Mapping[str, Given]) -> None:
+    """Refuse an object that the workers of `agent=auto` need, and that cannot be sent to them."""
+    for key, name in objects.items():
+        if not key.startswith(("env.", "logger.")):
+            try:
+                cloudpickle.dumps(name)
+            except (TypeError, pickle.PicklingError) as error:
+                raise InputError(
+                    f"agent=auto trains in other processes, and {short_name(name)} cannot be sent "
+                    f"there: {one_line(error)}. Have it make that value itself."
+                ) from error

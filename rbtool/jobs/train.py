@@ -5,6 +5,7 @@ ones too, for the whole run and for each of its candidates.
 """
 
 import copy
+import inspect
 import logging
 import math
 import time
@@ -27,7 +28,7 @@ from rbtool.config.given_buffers import (
 )
 from rbtool.config.preprocessing import preprocessing
 from rbtool.config.schemas import TrainConfig
-from rbtool.config.targets import Blueprint, Node
+from rbtool.config.targets import Blueprint, Node, Ready, locate
 from rbtool.config.training import (
     AgentPlan,
     Schedule,
@@ -41,6 +42,7 @@ from rbtool.data.files import require_apart
 from rbtool.data.locks import FolderLock
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.envs.compatibility import describe_mismatch
+from rbtool.envs.given_envs import copy_of, is_instance
 from rbtool.errors import InputError
 from rbtool.formats.memory import InMemory
 from rbtool.jobs.outputs import output_folder, require_unused, save_config
@@ -51,6 +53,7 @@ from rbtool.models.run_facts import RunFacts
 from rbtool.models.signature import Task
 from rbtool.sources import open_source, schema_content, source_name
 from rbtool.training.budget import Budget
+from rbtool.training.buffers import needs_of
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData, prepare_data
 from rbtool.training.loggers import CsvLogger, Logger
@@ -201,7 +204,10 @@ def prepare_inputs(
     data = _prepare_data(config, datasets, "reward" in plan.needs) if datasets else None
     if resumed:
         _require_same_data(config, data, resumed)
-    sources, recipe = in_memory or datasets, env.recipe if env else None
+    sources, recipe = in_memory or datasets, None
+    if env:  # Only `env` keeps an object that was given, so that the rest can go to workers.
+        recipe = replace(env.recipe, id=str(env.recipe.id))
+        config = config.with_keys({"env.id": config.env.id})
     return config, RunInputs(out, resumed, earlier, sources, data, env, recipe, schedule)
 
 
@@ -320,12 +326,23 @@ def _build_agent(config: TrainConfig, plan: AgentPlan, task: Task, inputs: RunIn
     """Build the agent, and give it the state of any checkpoint that it starts from."""
     resumed, earlier = inputs.resumed, inputs.earlier
     agent = plan.build(task, inputs.data)
+    if not inspect.isclass(locate(config.agent["_target_"], "agent")):
+        _require_usual_needs(agent, plan)
     if resumed:
         _require_same_variables(config, plan.gamma(agent), resumed)
     if earlier:
         earlier.restore(agent, as_new_run=not resumed)
     _check_updates_left(agent, inputs.schedule, done=resumed.step if resumed else 0)
     return agent
+
+
+def _require_usual_needs(agent: Agent, plan: AgentPlan) -> None:
+    """Refuse a function's agent that needs other batches than were planned before it was made."""
+    if set(needs_of(agent)) - set(plan.needs):
+        raise InputError(
+            f"{type(agent).__name__} says what it needs in its batches, and a function that makes "
+            "it hides that. Pass the class as agent, with its options beside it."
+        )
 
 
 def _require_same_variables(config: TrainConfig, gamma: float | None, resumed: Checkpoint) -> None:
@@ -405,6 +422,8 @@ def _plan_evaluations(
     data, env = inputs.data, inputs.env
     every, episodes = config.train.eval_every, config.train.eval_episodes
     if env and every != 0:
+        if inputs.schedule.collector and is_instance(env.recipe):  # The collector steps that one.
+            env = replace(env, env=copy_of(env.env, "Unless train.eval_every=0, evaluating"))
         trainer.evaluate = env.scorer(episodes or DEFAULT_EVAL_EPISODES)
     if not env and episodes is not None:
         logger.warning("With no environment, nothing is evaluated: train.eval_episodes is unused.")
@@ -484,7 +503,7 @@ def build_loggers(
         return []
     try:
         own = blueprint.build(folder=run.working.path, start=start)
-        if hasattr(own, "close"):
+        if hasattr(own, "close") and not isinstance(blueprint.target, Ready):
             stack.callback(own.close)
         if not isinstance(own, Logger):
             raise InputError(f"{type(own).__name__} is not a logger. Give it log(step, metrics).")
