@@ -6,15 +6,12 @@ string is escaped, unless it is `Markup` that this file has made.
 
 import base64
 import html
-import os
 import re
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from rbtool.data.files import partial_of, write_output
-from rbtool.errors import InputError
+from rbtool.data.files import require_replaceable, write_output
 from rbtool.formats.files import first_bytes
 from rbtool.wording import printable
 
@@ -97,14 +94,7 @@ def whole_page(title: str, style: str, body: Iterable[Content]) -> str:
 
 def require_page_file(path: Path) -> None:
     """Refuse a file that is not an earlier page, or that cannot be written, and change nothing."""
-    try:
-        if os.path.lexists(path) and _MARK.encode() not in first_bytes(path, 200):
-            raise InputError(f"{path} exists, and is not a report of rbtool's. Use another name.")
-        folder = next(one for one in path.absolute().parents if os.path.lexists(one))
-        with tempfile.TemporaryDirectory(dir=folder) as trial:
-            Path(trial, partial_of(path).name).touch()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Use another path.") from error
+    require_replaceable(path, lambda file: _MARK.encode() in first_bytes(file, 200), "a report")
 
 
 def write_page(path: Path, page: str) -> None:

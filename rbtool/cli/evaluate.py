@@ -1,9 +1,10 @@
 """`rbtool evaluate`: score policies, in an environment or on logged data.
 
-After the command comes the printing of returns, and then that of estimates from data.
+After the command comes the printing of returns and comparisons, and then of estimates from data.
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -37,6 +38,7 @@ from rbtool.evaluation.phrases import (
     limit_figures,
     risk_figures,
 )
+from rbtool.evaluation.tables import tables_of
 from rbtool.wording import counted, describe_spread, number, printable
 
 EPILOG = """\b
@@ -44,11 +46,12 @@ Examples:
   rbtool evaluate runs/cql
   rbtool evaluate runs/cql --episodes 100 --env CartPole-v1 --json
   rbtool evaluate runs/cql --checkpoint best --video episode.gif
-  rbtool evaluate runs/sweep
+  rbtool evaluate runs/sweep --figures paper
   rbtool evaluate runs/cql --data logs/ --html verdict.html
 """
 
 _MOST_ACTIONS = 6
+_MOST_PAIRS = 15
 
 
 def evaluate(
@@ -99,6 +102,10 @@ def evaluate(
     html: Annotated[
         str | None, option("FILE", "Also write the verdict and its evidence as a web page.")
     ] = None,
+    figures: Annotated[
+        str | None,
+        option("FOLDER", "Also write learning curves, and the tables as CSV, Markdown and LaTeX."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score policies, in an environment or on logged data.
@@ -124,6 +131,7 @@ def evaluate(
             gamma=gamma,
             seed=seed,
             html=html,
+            figures=figures,
         )
     if as_json:
         print_json(report)
@@ -136,6 +144,8 @@ def evaluate(
             _print_estimate(report)
     if html:
         say(f"Wrote {html}")
+    if figures is not None:
+        say(f"Wrote the figures in {Path(figures)}")
 
 
 def _print_run(report: dict[str, Any], video: str | None) -> None:
@@ -149,6 +159,7 @@ def _print_run(report: dict[str, Any], video: str | None) -> None:
             "Updates": describe_updates(report),
             "Policy's return": describe_spread(report["return"]),
             "Normalised": describe_spread(report.get("normalized_return")),
+            "Success rate": _success_rate(report),
             "Data's return": describe_spread(report["data_return"]),
             "Video": video,
         },
@@ -161,26 +172,45 @@ def _print_runs(report: dict[str, Any]) -> None:
         _print_returns(runs)
     if "estimate" in runs[0]:
         _print_ranking(runs)
-    if "return" not in runs[0] and len(report["groups"]) == len(runs):
+    has_seeds = len(report["groups"]) < len(runs)
+    if "return" not in runs[0] and not has_seeds:
         return
     groups = [(_label(group["settings"]), group) for group in report["groups"]]
     print_groups("Return" if "return" in runs[0] else "Estimated value", groups)
+    if has_seeds or len(report["tasks"]) > 1:
+        _print_comparison(report)
+
+
+def _print_comparison(report: dict[str, Any]) -> None:
+    for table in tables_of(report):
+        print()
+        print_wrapped(table.caption)
+        header, *body = table.rows
+        shown = body[:_MOST_PAIRS] if table.name == "improvements" else body
+        print_table([header, *shown], right_from=table.name_columns)
+        if len(shown) < len(body):
+            print(f"  --json and --figures have all {len(body):,} pairs.")
+
+
+def _success_rate(run: Mapping[str, Any]) -> str | None:
+    return f"{run['success_rate']:.1%}" if "success_rate" in run else None
 
 
 def _print_returns(runs: list[dict[str, Any]]) -> None:
     print(f"{counted(len(runs), 'run')}, over {counted(runs[0]['episodes'], 'episode')} each")
-    rows = [["Run", "Policy", "Updates", "Return", "Std", "Normalised"]]
+    rows = [["Run", "Policy", "Updates", "Return", "Std", "Normalised", "Success"]]
     for run in runs:
         scores = (
             run["return"]["mean"],
             run["return"]["std"],
             run.get("normalized_return", {}).get("mean"),
         )
-        rows.append(
-            [run["run"], run["checkpoint"], describe_updates(run) or "-", *map(number, scores)]
-        )
-    normalised = any("normalized_return" in run for run in runs)
-    print_table([row if normalised else row[:-1] for row in rows], right_from=2)
+        names = run["run"], run["checkpoint"], describe_updates(run) or "-"
+        rows.append([*names, *map(number, scores), _success_rate(run) or "-"])
+    always = len(rows[0]) - 2
+    columns = list(zip(*rows, strict=True))
+    filled = [column for column in columns[always:] if set(column[1:]) != {"-"}]
+    print_table(zip(*columns[:always], *filled, strict=True), right_from=2)
 
 
 def _label(settings: dict[str, Any]) -> list[str]:

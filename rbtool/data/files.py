@@ -11,7 +11,8 @@ import glob
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -54,6 +55,18 @@ def write_output(path: Path, content: bytes) -> None:
         is_forbidden = isinstance(error, PermissionError) or error.errno == errno.EROFS
         kind = InputError if is_forbidden else JobError
         raise kind(f"Cannot write {path}: {error.strerror}. Use another folder.") from error
+
+
+def require_replaceable(path: Path, is_own: Callable[[Path], bool], what: str) -> None:
+    """Refuse a file that is no earlier output, or that cannot be written, and change nothing."""
+    try:
+        if os.path.lexists(path) and not (path.is_file() and is_own(path)):
+            raise InputError(f"{path} exists, and is not {what} of rbtool's. Use another name.")
+        folder = next(one for one in path.absolute().parents if os.path.lexists(one))
+        with tempfile.TemporaryDirectory(dir=folder) as trial:
+            Path(trial, partial_of(path).name).touch()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Use another path.") from error
 
 
 def link_into_place(source: Path, path: Path) -> None:

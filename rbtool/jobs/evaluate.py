@@ -1,6 +1,7 @@
 """`evaluate`: scoring trained policies in an environment, and judging them on logged data.
 
-The command comes first. Then come its two halves, the rollouts and the judging.
+The command comes first. Then come its two halves, the rollouts and the judging. Several runs are
+compared in `evaluation.comparison`.
 """
 
 import logging
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
+import numpy as np
 from gymnasium import spaces
 
 from rbtool.analysis.markup import require_page_file, write_page
@@ -30,6 +32,7 @@ from rbtool.data.steps import Key
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
+from rbtool.evaluation.comparison import Comparison
 from rbtool.evaluation.judge.alignment import with_names
 from rbtool.evaluation.judge.doubts import Doubt
 from rbtool.evaluation.judge.estimator import Deadline, Method, OnProgress
@@ -40,7 +43,7 @@ from rbtool.evaluation.judge.verdict import ranks
 from rbtool.evaluation.rollouts import run_episodes
 from rbtool.evaluation.statistics import normalized
 from rbtool.evaluation.video import check_video_path, record_episode
-from rbtool.jobs.sweep import group_runs, runs_in
+from rbtool.jobs.sweep import as_scored, runs_in
 from rbtool.logs.categories import with_labels
 from rbtool.logs.schema import Schema, load_schema
 from rbtool.models.policy import Policy
@@ -82,6 +85,7 @@ def evaluate(
     gamma: float | None = None,
     seed: int | None = None,
     html: str | os.PathLike[str] | None = None,
+    figures: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Return what `rbtool evaluate --json` prints. docs/commands.md has the options.
 
@@ -89,6 +93,7 @@ def evaluate(
         runs: Folders of runs or of sweeps, or policy files.
         data: A path or data in memory, or a list of those, to judge the policies on.
         html: A file for a page with the verdicts on that data, and their evidence.
+        figures: A folder for the learning curves, and for the tables that compare the runs.
     """
     rollouts = _RolloutFlags(
         episodes=check("--episodes", episodes, Count | None),
@@ -106,6 +111,7 @@ def evaluate(
         seed=check("--seed", seed, CountOrZero | None),
         html=None if html is None else Path(html).expanduser(),
     )
+    folder = None if figures is None else check("--figures", figures, Path).expanduser()
     paths, is_single = _find_runs(runs)
     if rollouts.video is not None:
         check_video_path(rollouts.video)
@@ -115,14 +121,19 @@ def evaluate(
     runs_episodes, judges = _choose_work(policies, rollouts, judging, is_single)
     if judging.html is not None:
         require_page_file(judging.html)
+    if folder is not None:
+        _require_figures_folder(folder, policies, judging, trust)
+    metrics = {run: run.metrics() for run in policies if folder and run.has_config}
     for run, policy in policies.items():
         warn_of_lost_transforms(policy, run.path)
 
     reports = {run: _describe(run, policy) for run, policy in policies.items()}
+    recipes = {}
     if runs_episodes:
         recipes = {run: _choose_env(run, policy, env, trust) for run, policy in policies.items()}
         for run, policy in policies.items():
             reports[run] |= _score(run, policy, recipes[run], rollouts)
+        _fill_in_success_rates(list(reports.values()))
     if judges:
         judge, reward, findings = _judge_on_data(policies, judging, trust, ranked=not is_single)
         for run, found in findings.items():
@@ -130,9 +141,15 @@ def evaluate(
         if judging.html is not None:
             _write_verdicts(judging.html, judge, reward, policies, reports)
     each = list(reports.values())
-    if is_single:
+    if is_single and folder is None:
         return each[0]
-    return {"runs": each, "groups": group_runs(paths, list(policies.values()), each)}
+    comparison = _compare(policies, reports, recipes, metrics)
+    compared = {"runs": each, **comparison.to_json()}
+    if folder is not None:
+        from rbtool.evaluation.figures import write_figures  # Matplotlib is slow to import.
+
+        write_figures(folder, comparison, compared)
+    return each[0] if is_single else compared
 
 
 @dataclass(frozen=True)
@@ -197,6 +214,33 @@ def _describe(run: Run, policy: Policy) -> Report:
     }
 
 
+def _require_figures_folder(
+    folder: Path, policies: Policies, judging: _JudgingFlags, trust: bool
+) -> None:
+    """Keep the figures out of the runs, and out of data, where a table would be read as a log."""
+    from rbtool.evaluation.figures import require_figures_folder  # Matplotlib is slow to import.
+
+    inputs: list[Any] = [*policies, judging.html]
+    inputs += [] if judging.data is None else as_list(judging.data)
+    inputs += [path for run in policies for path in saved_data(run, trust, needed=False)]
+    paths = dict.fromkeys(Path(one).expanduser() for one in inputs if is_path(one))
+    require_figures_folder(folder, list(paths))
+
+
+def _compare(
+    policies: Policies,
+    reports: Mapping[Run, Report],
+    recipes: Mapping[Run, EnvRecipe],
+    metrics: Mapping[Run, list[dict[str, str]]],
+) -> Comparison:
+    scored = []
+    for run, policy in policies.items():
+        # A run's logged returns are those of its own environment, and fit no other task.
+        has_curve = run in metrics and run in recipes and _is_own_env(policy, recipes[run])
+        scored.append(as_scored(run, policy, reports[run], metrics[run] if has_curve else []))
+    return Comparison(scored)
+
+
 # Running a policy in an environment
 
 
@@ -235,17 +279,35 @@ def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) ->
             record_episode(policy, recipe, flags.video)
         with Progress("Evaluating", episodes, "episodes") as progress:
             returns, successes = run_episodes(policy, env, range(episodes), progress.update)
-    recorded = recorded_env(policy.metadata)
-    is_own_env = recorded is not None and recipe.is_same_task(recorded)
+    is_own_env = _is_own_env(policy, recipe)
     reference = policy.metadata.get("reference_scores") if is_own_env else published_scores(recipe)
-    return {
+    if lost := np.count_nonzero(~np.isfinite(returns)):
+        logger.warning(f"{lost} of the returns of {run} are NaN or infinite, and are left out.")
+    report = {
         "env": recipe.to_json(),
         "episodes": episodes,
         "return": spread(returns),
-        **({"normalized_return": spread(normalized(returns, reference))} if reference else {}),
-        **({} if successes is None else {"success_rate": float(successes.mean())}),
-        "data_return": policy.metadata.get("data_return"),
+        "returns": [float(one) if np.isfinite(one) else None for one in returns],
     }
+    if reference:
+        report["normalized_return"] = spread(normalized(returns, reference))
+        report["reference_scores"] = list(reference)
+    if successes is not None:
+        report["success_rate"] = float(successes.mean())
+    return report | {"data_return": policy.metadata.get("data_return")}
+
+
+def _is_own_env(policy: Policy, recipe: EnvRecipe) -> bool:
+    recorded = recorded_env(policy.metadata)
+    return recorded is not None and recipe.is_same_task(recorded)
+
+
+def _fill_in_success_rates(reports: Sequence[Report]) -> None:
+    """Give 0 to a run that never succeeded, where an environment mentions only its successes."""
+    telling = [report["env"] for report in reports if "success_rate" in report]
+    for report in reports:
+        if report["env"] in telling:
+            report.setdefault("success_rate", 0.0)
 
 
 # Judging policies on data

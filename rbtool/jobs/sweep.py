@@ -3,7 +3,7 @@
 A launcher may run the jobs in other processes or on other machines. So they share nothing but a
 scratch folder, where each job leaves its record, and where a file tells them all to stop.
 `Sweep` comes first, then one job, stopping, and what the submitit launcher needs. The rest is what
-a sweep leaves behind: the record of its jobs, and its runs in groups of seeds.
+a sweep leaves behind: the record of its jobs, and its runs as `evaluate` compares them.
 """
 
 import json
@@ -35,7 +35,7 @@ from rbtool.data.files import CONFIG_FILE, JOBS_FILE, SWEEP_FILE, make_folder, r
 from rbtool.data.metadata import leaves
 from rbtool.data.values import Reference
 from rbtool.errors import InputError, JobError, one_line
-from rbtool.evaluation.statistics import mean_interval
+from rbtool.evaluation.comparison import ScoredRun
 from rbtool.interrupts import on_stop_signals
 from rbtool.jobs.outputs import output_folder
 from rbtool.models.policy import Policy
@@ -46,6 +46,9 @@ logger = logging.getLogger(__name__)
 
 _FORMAT, _VERSION = "rbtool-sweep", 1
 _MOST_ANCESTORS = 8
+_KEYS_OF_ONE_RUN = ("seed", "out", "logger")
+_REPORTING_KEYS = ("log_every", "checkpoint_every")
+_EVALUATING_KEYS = ("eval_every", "eval_episodes")
 _STOP_FILE = "stop"
 _SUBMITIT_FOLDER = ".submitit"
 _SWEEPERS_RESULT = "optimization_results.yaml"
@@ -385,42 +388,30 @@ def _warn_of_left_out(jobs: list[Path], kept: list[Path], reason: str) -> None:
             logger.warning(f"{job} {reason}, so it is left out.")
 
 
-def group_runs(
-    paths: Sequence[Path], policies: Sequence[Policy], reports: Sequence[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """Group the runs that differ only by seed, and give each group its mean score.
-
-    Args:
-        reports: What `evaluate` has found for each of the runs.
-    """
-    configs, seeds = [], []
-    for path, policy, report in zip(paths, policies, reports, strict=True):
-        run = Run(path)
-        config: dict[str, Any] = {"run": str(run)}
-        saved = run_config(run)
-        if run.has_config:
-            config = _shared_by_seeds(run)
-            if not saved.get("data"):  # Data in memory is known only by its fingerprints.
-                fingerprints = policy.metadata.get("fingerprints", ())
-                config["data"] = " ".join(one[:8] for one in fingerprints) or None
-        stopped_at = None if report["finished"] else report["updates"]
-        configs.append(config | {"checkpoint": report["checkpoint"], "stopped_at": stopped_at})
-        seeds.append(saved.get("seed"))
-
-    groups = []
-    for settings, members in group_by_config(configs):
-        if len({seeds[position] for position in members}) < len(members):
-            runs = ", ".join(str(paths[position]) for position in members)
-            logger.warning(f"Some of {runs} have the same seed, so their interval is too narrow.")
-        own = [reports[position] for position in members]
-        group = {"settings": settings, "runs": [report["run"] for report in own]}
-        groups.append(group | _mean_scores(own))
-    return groups
+def as_scored(
+    run: Run, policy: Policy, report: Mapping[str, Any], metrics: Sequence[Mapping[str, str]]
+) -> ScoredRun:
+    """Describe a run for a comparison, given what `evaluate` has found for it."""
+    config: dict[str, Any] = {"run": str(run)}
+    saved, fingerprints = run_config(run), tuple(policy.metadata.get("fingerprints", ()))
+    if run.has_config:
+        config = _shared_by_seeds(run)
+        if not saved.get("data"):  # Data in memory is known only by its fingerprints.
+            config["data"] = " ".join(one[:8] for one in fingerprints) or None
+    # Evaluating makes no difference to training, but it does choose the best policy.
+    unimportant = _REPORTING_KEYS + (() if report["checkpoint"] == "best" else _EVALUATING_KEYS)
+    if isinstance(loop := config.get("train"), Mapping):
+        config["train"] = {key: one for key, one in loop.items() if key not in unimportant}
+    stopped_at = None if report["finished"] else report["updates"]
+    config |= {"checkpoint": report["checkpoint"], "stopped_at": stopped_at}
+    target = agent.get("_target_") if isinstance(agent := saved.get("agent"), Mapping) else None
+    agent_class = str(target or policy.metadata.get("agent", "Policy"))
+    return ScoredRun(report, config, saved.get("seed"), agent_class, fingerprints, metrics)
 
 
 def _shared_by_seeds(run: Run, ancestors: int = _MOST_ANCESTORS) -> dict[str, Any]:
     """Return what runs must share to count as seeds of one config, with any `init_from` run's."""
-    config = {key: one for key, one in run_config(run).items() if key not in ("seed", "out")}
+    config = {key: one for key, one in run_config(run).items() if key not in _KEYS_OF_ONE_RUN}
     settings = [config.get(section) for section in ("agent", "train", "buffer", "sampler")]
     if any(isinstance(value, Reference) for _, value in leaves(settings)):
         config["run"] = str(run.folder)  # The variable may have had another value in each run.
@@ -431,49 +422,3 @@ def _shared_by_seeds(run: Run, ancestors: int = _MOST_ANCESTORS) -> dict[str, An
         paths = data if isinstance(data, list) else [data]
         config["data"] = [one for one in paths if one and not Path(str(one)).is_relative_to(parent)]
     return config
-
-
-def group_by_config(configs: Sequence[Mapping[str, Any]]) -> list[tuple[dict[str, Any], list[int]]]:
-    """Return each group of equal configs, as the keys that set it apart and its positions."""
-    flat = [dict(_flattened(one)) for one in configs]
-    groups: dict[str, list[int]] = {}
-    for position, config in enumerate(flat):
-        groups.setdefault(json.dumps(config, sort_keys=True, default=str), []).append(position)
-    keys = dict.fromkeys(key for config in flat for key in config)
-    varied = [key for key in keys if any(one.get(key) != flat[0].get(key) for one in flat)]
-    varied_targets = [key for key in varied if key.endswith("._target_")]
-
-    def sets_apart(own: Mapping[str, Any], key: str) -> bool:
-        """Compare a class's option only within that class, since another has other options."""
-        targets = [one for one in varied_targets if key.startswith(one.removesuffix("_target_"))]
-        peers = [one for one in flat if all(one.get(name) == own.get(name) for name in targets)]
-        return key in targets or any(one.get(key) != own.get(key) for one in peers)
-
-    labelled = []
-    for members in groups.values():
-        own = flat[members[0]]
-        labelled.append(({key: own.get(key) for key in varied if sets_apart(own, key)}, members))
-    return labelled
-
-
-def _flattened(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in node.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
-def _mean_scores(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    values = [report["estimate"]["value"] for report in reports if "estimate" in report]
-    if "return" not in reports[0]:
-        return {"measure": "estimate", **mean_interval(values)}
-    for report in reports:
-        if not report["return"]:
-            raise InputError(
-                f"A return of {report['run']} is NaN or infinite. Check the environment."
-            )
-    scores = {"measure": "return", **mean_interval([one["return"]["mean"] for one in reports])}
-    if all("normalized_return" in report for report in reports):
-        scores["normalized"] = mean_interval([one["normalized_return"]["mean"] for one in reports])
-    return scores | ({"estimate": mean_interval(values)} if values else {})
