@@ -171,15 +171,20 @@ def draw_panels(panels: Sequence[Panel], agents: Sequence[str]) -> Figure:
     }
 
     letters, key_letters = int(width * _LETTERS_PER_INCH), 6
-    labels = [textwrap.fill(printable(agent), letters - key_letters) for agent in drawn]
+    labels = [_wrapped(agent, letters - key_letters) for agent in drawn]
     columns = min(len(labels), max(1, letters // (max(map(len, labels)) + key_letters)))
     legend_lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
     height = _PANEL_HEIGHT * down + 0.18 * legend_lines + 0.1
     figure = Figure(figsize=(width, height), layout="constrained")
-    for position, panel in enumerate(panels, start=1):
-        axes = figure.add_subplot(down, across, position)
-        axes.set_title(textwrap.fill(printable(panel.task.name), letters // across - 4))
+    for position, panel in enumerate(panels):
+        axes = figure.add_subplot(down, across, position + 1)
+        axes.set_title(_wrapped(panel.task.name, letters // across - 4))
         _draw_panel(axes, panel, styles)
+        # A label that all panels share stands only at the picture's edge.
+        if position + across >= len(panels) or len({one.axis for one in panels}) > 1:
+            axes.set_xlabel("Environment steps" if panel.axis == "frames" else "Updates")
+        if position % across == 0 or len({one.task.measure for one in panels}) > 1:
+            axes.set_ylabel(f"{tables.MEASURES[panel.task.measure].capitalize()} (IQM)")
     keys = [Line2D([], [], linewidth=1.4, **style) for style in styles.values()]  # type: ignore[arg-type]
     figure.legend(keys, labels, loc="outside lower center", ncols=columns, frameon=False)
     return figure
@@ -197,11 +202,13 @@ def _draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, Mapping[str, Any]
             axes.fill_between(steps, low, high, color=style["color"], alpha=0.18, linewidth=0)
     axes.set_axisbelow(True)
     axes.set_xlim(left=0)
-    axes.set_xlabel("Environment steps" if panel.axis == "frames" else "Updates")
-    axes.set_ylabel(f"{tables.MEASURES[panel.task.measure].capitalize()} (IQM)")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.locator_params("y", nbins=5)
+
+
+def _wrapped(name: str, letters: int) -> str:
+    return textwrap.fill(printable(name), letters, break_on_hyphens=False)
 
 
 def _rendered(figure: Figure, name: str) -> bytes:

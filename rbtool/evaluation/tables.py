@@ -194,7 +194,7 @@ def _markdown_text(cell: str) -> str:
 
 
 def as_latex(report: Json) -> str:
-    lines = [LATEX_MARK + r"% The tables need \usepackage{booktabs}."]
+    lines = [LATEX_MARK + r"% The tables need \usepackage{booktabs, graphicx}."]
     for table in tables_of(report):
         header, *body = (f"    {' & '.join(map(_latex_text, row))} \\\\" for row in table.rows)
         alignment = ("l" * table.name_columns).ljust(len(table.rows[0]), "r")
@@ -204,13 +204,14 @@ def as_latex(report: Json) -> str:
             r"  \centering",
             rf"  \caption{{{_latex_text(table.caption)}}}",
             rf"  \label{{tab:{table.name}}}",
+            r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"  \begin{{tabular}}{{{alignment}}}",
             r"    \toprule",
             header,
             r"    \midrule",
             *body,
             r"    \bottomrule",
-            r"  \end{tabular}",
+            r"  \end{tabular}}",
             r"\end{table}",
         ]
     return "\n".join([*lines, ""])

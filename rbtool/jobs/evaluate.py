@@ -6,7 +6,7 @@ compared in `evaluation.comparison`.
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
@@ -30,6 +30,8 @@ from rbtool.data.spaces import Space, describe_space, leaf_spaces, unstacked
 from rbtool.data.statistics import spread
 from rbtool.data.steps import Key
 from rbtool.envs.compatibility import describe_mismatch
+from rbtool.envs.given_envs import as_env_id
+from rbtool.envs.gymnasium_envs import Env
 from rbtool.envs.recipes import unvetted_part
 from rbtool.errors import InputError
 from rbtool.evaluation.comparison import Comparison
@@ -72,7 +74,7 @@ _HIGHEST_GAMMA = 0.9999
 def evaluate(
     *runs: RunPath | Sequence[RunPath],
     episodes: int | None = None,
-    env: str | None = None,
+    env: str | Env | Callable[..., Env] | None = None,
     checkpoint: Which | None = None,
     video: str | os.PathLike[str] | None = None,
     trust: bool = False,
@@ -91,10 +93,12 @@ def evaluate(
 
     Args:
         runs: Folders of runs or of sweeps, or policy files.
+        env: An id, an environment, which is left open, or a function that makes one.
         data: A path or data in memory, or a list of those, to judge the policies on.
         html: A file for a page with the verdicts on that data, and their evidence.
         figures: A folder for the learning curves, and for the tables that compare the runs.
     """
+    env = None if env is None else as_env_id(env)
     rollouts = _RolloutFlags(
         episodes=check("--episodes", episodes, Count | None),
         env=env,
@@ -256,6 +260,7 @@ def _choose_env(run: Run, policy: Policy, env_id: str | None, trust: bool) -> En
             f"{run} was trained without an environment. Name one with --env ID, or judge it on a "
             "log with --data PATH."
         )
+    recipe.require_given(str(run))
     if trust:
         return allow_imports(with_variables_read(recipe))
     recipe.require_variables_read(str(run))

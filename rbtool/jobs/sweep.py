@@ -360,11 +360,13 @@ def runs_in(path: Path) -> list[Path]:
     """Return the runs in a sweep's folder, or the path itself if it is anything else."""
     if not path.is_dir() or Run(path).has_config:
         return [path]
-    jobs = [job for job in path.iterdir() if job.name.isdecimal()]
-    jobs.sort(key=lambda job: int(job.name))
+    found = {job for job in path.iterdir() if job.name.isdecimal()}
+    # A job that failed early has left no folder.
+    found |= {path / str(job["number"]) for jobs in read_sweeps(path)[:1] for job in jobs}
+    jobs = sorted(found, key=lambda job: int(job.name))
     if latest := _latest_saved_jobs(path):
         own = [job for job in jobs if int(job.name) in latest]
-        _warn_of_left_out(jobs, own, "failed or is from an earlier sweep")
+        _warn_of_left_out(jobs, own, "failed, never ran or is from an earlier sweep")
         jobs = own
     trained = [job for job in jobs if Run(job).has_policy()]
     if not trained:

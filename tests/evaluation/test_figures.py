@@ -112,7 +112,7 @@ def test_the_files_are_the_same_each_time_and_leave_no_stale_curves(odd_names, t
 
 
 @pytest.mark.slow
-def test_a_sweep_with_a_failed_job_gets_its_figures(cli, no_curves, caplog):
+def test_a_sweep_with_a_failed_job_gets_its_figures(cli, no_curves):
     collected("collector.total_frames=90")
     options = f"data=d {SMALL} train.steps=2"
     assert cli.run(f"train -m agent=cql agent.gamma=0.5,0.9,2 seed=0,1 {options} out=s").code == 1
@@ -129,7 +129,9 @@ def test_a_sweep_with_a_failed_job_gets_its_figures(cli, no_curves, caplog):
     with Path("paper/tables.csv").open() as file:
         assert float(next(csv.DictReader(file))["value"]) == report["groups"][0]["iqm"]["value"]
     assert rbtool.evaluate("s", "more", episodes=3) == report
-    assert "Probability that a run" in cli.ok("evaluate s --episodes 1").out
+    printed = cli.ok("evaluate s --episodes 1")
+    assert "Probability that a run" in printed.out
+    assert "s/4 failed" in printed.err
 
     elsewhere = cli.ok("evaluate more --episodes 1 --env CartPole-v0 --figures paper")
     assert "no learning curve of any run" in elsewhere.err
