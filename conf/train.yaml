@@ -49,6 +49,8 @@ buffer:
   prefetch: null  # batches to sample ahead, in a thread; null is 0, or 2 from a remote buffer
   n_step: null  # steps in each TD target; null is 1, or 3 online with discrete actions
   frame_stack: null  # how many of the latest observations the agent sees at once
+  hindsight: false  # in a goal environment, give sampled steps goals that their episodes went on to achieve
+  hindsight_share: null  # the share of the sampled steps that get one; null is 0.8
   num_shards: null  # Ray actors that hold the collected steps; null keeps them in this process
   address: null  # the shards' Ray cluster; null is collector.address, or else a local instance
   remote_configs: null  # Ray's actor options for all shards, or a list with those of each

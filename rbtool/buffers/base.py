@@ -198,6 +198,9 @@ class load_method:
 class BaseBuffer(BatchSource):
     """A batch source that holds rows of its own, in this process or in others."""
 
+    hindsight: Any = None
+    """The goal environment by which samples are relabelled, if they are."""
+
     def __init__(
         self,
         batch_size: int | None,
@@ -283,7 +286,12 @@ class BaseBuffer(BatchSource):
 
     def _notes(self) -> dict[str, Any]:
         """Return what `dumps` records in the manifest besides the options and the parts."""
-        return {"code": self._code_names(), "from_command": self._is_from_command}
+        code = self._code_names()
+        if self.hindsight is not None:
+            code["hindsight"] = [
+                type(getattr(self.hindsight, "unwrapped", self.hindsight)).__name__
+            ]
+        return {"code": code, "from_command": self._is_from_command}
 
     def _transform_and_write(self, data: Any, batched: bool, write: Callable[[Any], Any]) -> Any:
         """Call `write` with the transformed data, and note if observations or actions changed."""

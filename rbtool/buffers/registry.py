@@ -43,6 +43,8 @@ def buffer_options(saved: SavedBuffer, given: Mapping[str, Any]) -> dict[str, An
     recorded = saved_options(saved)
     if "n_step" in given:
         recorded["gamma"] = given["n_step"] and recorded.get("gamma")
+    if given.get("hindsight") is None:
+        recorded.pop("hindsight_share", None)
     options, parts = recorded | dict(given), saved_parts(saved)
     if given.get("storage") is None:
         options["storage"] = _storage_for(saved, parts.get("storage"))

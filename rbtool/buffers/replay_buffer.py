@@ -58,6 +58,9 @@ class ReplayBuffer(BaseBuffer):
         n_step: Give each sampled step the reward and successor of up to this many steps.
         gamma: The discount for `n_step`, which is 0.99 by default.
         frame_stack: Give each sampled observation as a stack of this many, ending with itself.
+        hindsight: A goal environment. Sampled steps get a goal that their episode went on to
+            achieve, with the reward that its `compute_reward` gives.
+        hindsight_share: The share of the sampled steps that do, which is 0.8 by default.
         seed: Seeds the sampler. With None it is drawn from torch's generator.
     """
 
@@ -77,6 +80,8 @@ class ReplayBuffer(BaseBuffer):
         n_step: int | None = None,
         gamma: float | None = None,
         frame_stack: int | None = None,
+        hindsight: Any = None,
+        hindsight_share: float | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, transform, write_transform, prefetch, pin_memory)
@@ -84,7 +89,10 @@ class ReplayBuffer(BaseBuffer):
         self.writer: Writer = part_or_default(writer, RoundRobinWriter)
         self.sampler: Sampler = part_or_default(sampler, RandomSampler)
         self.collate_fn, self.priority_key = collate_fn, to_dotted_key("priority_key", priority_key)
-        self._neighbours = Neighbours.from_options(n_step, gamma, frame_stack)
+        self._neighbours = Neighbours.from_options(
+            n_step, gamma, frame_stack, hindsight, hindsight_share
+        )
+        self.hindsight = hindsight
         self._check_combination()
         self._stream_pid: int | None = os.getpid()
         self.writer.register_storage(self.storage)
@@ -222,9 +230,11 @@ class ReplayBuffer(BaseBuffer):
     def _read_with_neighbours(
         self, neighbours: Neighbours, index: Any, info: dict[Any, Any]
     ) -> Any:
-        """Return rows with their n-step returns and frame stacks. New fields go in `info`."""
-        slots = as_slots(index, len(self.storage))
-        batch, added = neighbours.gather(self.storage, self._episode_index(), slots)
+        """Return rows with what the rest of their episodes adds. New fields go in `info`."""
+        slots = as_slots(index, self.storage.ring.length)
+        if neighbours.hindsight and slots.ndim > 1:
+            raise _no_hindsight_in_slices()
+        batch, added = neighbours.gather(self.storage, self._episode_index(), slots, self.sampler)
         info |= added
         return batch if self.collate_fn is None else self.collate_fn(batch)
 
@@ -240,8 +250,8 @@ class ReplayBuffer(BaseBuffer):
         self.storage.require_shareable([self.writer, self.sampler])
         if self._neighbours is not None:
             raise InputError(
-                "The buffer cannot be shared: n_step and frame_stack would not hear of other "
-                "processes' writes. Leave them out."
+                "The buffer cannot be shared: n_step and frame_stack, like hindsight, would not "
+                "hear of other processes' writes. Leave them out."
             )
         with self.paused():
             self.storage.share_memory()
@@ -323,9 +333,14 @@ class ReplayBuffer(BaseBuffer):
         _require_methods("sampler", sampler, ("sample",))
         if getattr(sampler, "drop_last", False) and self.batch_size is None:
             raise InputError("drop_last needs to know what a short batch is. Pass batch_size too.")
+        if self.hindsight is not None:
+            if getattr(sampler, "needs_episodes", False):
+                raise _no_hindsight_in_slices()
+            if not hasattr(sampler, "rng"):
+                raise InputError("hindsight draws from the sampler's rng. Subclass rbtool.Sampler.")
 
         if self._neighbours is not None:
-            needs_episodes = "n_step" if self._neighbours.n_step else "frame_stack or a history"
+            needs_episodes = str(self._neighbours)
         elif getattr(sampler, "needs_episodes", False):
             needs_episodes = type(sampler).__name__
         elif storage.framing.store_once:
@@ -338,6 +353,13 @@ class ReplayBuffer(BaseBuffer):
                 f"{needs_episodes} needs whole. Use the round-robin writer, or rank whole "
                 "trajectories as items and sample those singly."
             )
+
+
+def _no_hindsight_in_slices() -> InputError:
+    return InputError(
+        "hindsight gives each step a goal of its own, so the steps of a slice would not follow "
+        "from one another. Sample single steps, with n_step or frame_stack if you need more."
+    )
 
 
 def require_storage(storage: object) -> None:

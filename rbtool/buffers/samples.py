@@ -1,7 +1,8 @@
 """What a sample holds besides its stored rows.
 
 `annotate` adds what the sampler says about the rows, such as their index and weight. `Neighbours`
-adds what comes from other rows of their episodes: n-step returns and frame stacks.
+adds what comes from other rows of their episodes: n-step returns, frame stacks and the goals of
+hindsight.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rbtool.buffers.hindsight import Hindsight, Relabelling
 from rbtool.buffers.rows import SAMPLE_KEYS
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.tensors import CPU, Leaf, send, to_host, to_tensor
@@ -105,30 +107,46 @@ def _mark_slice_ends(batch: Any, ends: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """A buffer's options for n-step returns and frame stacks, and the reading of such rows."""
+    """A buffer's options that involve other rows of an episode, and the reading of those."""
 
     n_step: int | None
     gamma: float
     frame_stack: int | None
+    hindsight: Hindsight | None
 
     @classmethod
     @checked
     def from_options(
-        cls, n_step: Count | None, gamma: Fraction | None, frame_stack: Count | None
+        cls,
+        n_step: Count | None,
+        gamma: Fraction | None,
+        frame_stack: Count | None,
+        hindsight: Any,
+        hindsight_share: float | None,
     ) -> Self | None:
-        """Check a buffer's options, and return None if it asks for neither."""
+        """Check a buffer's options, and return None if it asks for none."""
         if gamma is not None and n_step is None:
             raise InputError("gamma is the discount for n_step. Set n_step, or leave gamma out.")
-        if n_step is None and frame_stack is None:
+        if hindsight_share is not None and hindsight is None:
+            raise InputError("hindsight_share is for hindsight. Set that too, or leave it out.")
+        if n_step is None and frame_stack is None and hindsight is None:
             return None
-        return cls(n_step, 0.99 if gamma is None else gamma, frame_stack)
+        goals = None if hindsight is None else Hindsight(hindsight, hindsight_share)
+        return cls(n_step, 0.99 if gamma is None else gamma, frame_stack, goals)
+
+    def __str__(self) -> str:
+        """Name one of the options that are set, for a message."""
+        if self.n_step or self.hindsight:
+            return "n_step" if self.n_step else "hindsight"
+        return "frame_stack or a history"
 
     def options(self) -> dict[str, Any]:
         gamma = self.n_step and self.gamma
-        return {"n_step": self.n_step, "gamma": gamma, "frame_stack": self.frame_stack}
+        options = {"n_step": self.n_step, "gamma": gamma, "frame_stack": self.frame_stack}
+        return options | ({"hindsight_share": self.hindsight.share} if self.hindsight else {})
 
     def gather(
-        self, storage: Storage, episodes: "EpisodeIndex", index: Array
+        self, storage: Storage, episodes: "EpisodeIndex", index: Array, sampler: Any
     ) -> tuple[Any, dict[Any, Any]]:
         """Return the rows at `index`, and the fields that n-step returns add to them."""
         slots, columns, tree = index.reshape(-1), storage.columns, storage.tree
@@ -138,12 +156,19 @@ class Neighbours:
         else:
             (tree, leaves), take = storage.leaves(slots), storage.take
 
-        last, added = slots, dict[Key, Array]()
+        window, last, added = slots[:, None], slots, dict[Key, Array]()
+        if self.n_step is not None:
+            window, steps = episodes.forward(slots, self.n_step)
+        goals = self.hindsight and self.hindsight.draw(storage, episodes, window, sampler.rng)
         if self.n_step is not None:
             _require_fields(leaves, [REWARD, TERMINATED], "n_step")
-            last, reward, added = self._look_ahead(storage, *episodes.forward(slots, self.n_step))
+            last, reward, added = self._look_ahead(storage, window, steps, goals)
             leaves |= {key: take(key, last) for key in leaves if key[:1] == ("next",)}
             leaves[REWARD] = _in_form_of(leaves[REWARD], reward)
+            if goals:
+                goals.write_ends(leaves, added[STEPS_TO_NEXT][goals.rows] - 1)
+        elif goals:
+            goals.write_outcomes(leaves)
         if self.frame_stack is not None:
             history = History(self.frame_stack)
             stacks = history.rows(episodes.previous, slots)
@@ -152,14 +177,17 @@ class Neighbours:
 
         if columns.can_stack_numbers:
             leaves = read_frames(leaves, columns.frames)
-        leaves = {key: rows.reshape(*index.shape, *rows.shape[1:]) for key, rows in leaves.items()}
+        if goals:
+            goals.write_goals(leaves, is_stacked=self.frame_stack is not None)
+        if index.ndim != 1:
+            leaves = {key: one.reshape(*index.shape, *one.shape[1:]) for key, one in leaves.items()}
         # A last dimension that the reward lacks would make the target broadcast.
         shape = index.shape + (1,) * (leaves[REWARD].ndim - index.ndim) if added else ()
         fields = {key: torch.from_numpy(rows.reshape(shape)) for key, rows in added.items()}
         return tree.build(leaves, index.shape, storage.device), fields
 
     def _look_ahead(
-        self, storage: Storage, window: Array, steps: Array
+        self, storage: Storage, window: Array, steps: Array, goals: Relabelling | None
     ) -> tuple[Array, Array, dict[Key, Array]]:
         """Return each window's last slot, its discounted reward, and its discount and length."""
         rows = np.arange(len(window))
@@ -171,10 +199,16 @@ class Neighbours:
             unusable = (missing.reshape(window.shape) != 0) & ~terminated
             stops[:, 0] |= unusable[:, 0]
             stops[:, :-1] |= unusable[:, 1:]
+        if goals and goals.terminated is not None:
+            terminated[goals.rows] |= goals.terminated
+            stops |= terminated
         steps = np.where(stops.any(1), np.minimum(steps, stops.argmax(1) + 1), steps)
 
         powers = np.arange(window.shape[1])
         rewards = as_numbers(to_host(storage.take(REWARD, window))).reshape(*window.shape, -1)
+        if goals:
+            rewards = rewards.astype(np.float64)
+            rewards[goals.rows] = goals.rewards[..., None]
         rewards = np.where((powers < steps[:, None])[..., None], rewards, 0)
         discount = self.gamma**steps * ~terminated[rows, steps - 1]
         added = {DISCOUNT: discount.astype(np.float32), STEPS_TO_NEXT: steps}

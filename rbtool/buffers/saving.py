@@ -41,7 +41,7 @@ from rbtool.data.locks import LOCK_FILE
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError
-from rbtool.options import Finite, Range
+from rbtool.options import Finite, Fraction, Range
 
 _MEMBERS_FOLDER = re.compile(r"members-[0-9a-f]{16}")
 _MOST_STEPS = 100_000
@@ -281,7 +281,7 @@ def saved_notes(saved: SavedBuffer) -> dict[str, Any]:
 
 
 def warn_of_missing_code(saved: SavedBuffer, given: Mapping[str, Any], where: str = "") -> None:
-    """Warn of each transform or collate function that the buffer had, and `given` lacks."""
+    """Warn of each function or environment that the buffer had, and `given` lacks."""
     for option, names in saved_notes(saved).get("code", {}).items():
         if option not in given:
             warnings.warn(
@@ -404,6 +404,7 @@ class _SavedOptions(TypedDict, total=False):
     n_step: Annotated[int, Range(1, _MOST_STEPS)] | None
     gamma: Any
     frame_stack: Annotated[int, Range(1, _MOST_STEPS)] | None
+    hindsight_share: Fraction
 
 
 class _SavedEnsembleOptions(TypedDict):

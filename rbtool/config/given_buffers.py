@@ -51,6 +51,8 @@ def with_buffer_options(config: TrainConfig, sources: Sequence[Any]) -> TrainCon
         for gamma in {_option(buffer, "gamma") for buffer in buffers} - {None, _USUAL_GAMMA}:
             if Blueprint("agent", config.agent).takes("gamma"):
                 changes["agent.gamma"] = gamma
+    if "buffer.hindsight" not in given:
+        changes |= _hindsight_keys(buffers, given)
     if any(map(_has_own_sampler, buffers)):
         first, *others = (_sampler_node(buffer.sampler) for buffer in buffers)
         if _sets_sampler(given):
@@ -58,6 +60,16 @@ def with_buffer_options(config: TrainConfig, sources: Sequence[Any]) -> TrainCon
         elif first and all(node == first for node in others):
             changes["sampler"] = first
     return config.with_keys(changes) if changes else config
+
+
+def _hindsight_keys(buffers: Sequence[ReplayBuffer], given: Collection[str]) -> dict[str, Any]:
+    shares = {_option(buffer, "hindsight_share") for buffer in buffers}
+    if len(shares) > 1:
+        raise InputError("The buffers differ in their hindsight. Set buffer.hindsight for all.")
+    if shares <= {None}:
+        return {}
+    keys = {"buffer.hindsight": True, "buffer.hindsight_share": shares.pop()}
+    return {key: value for key, value in keys.items() if key not in given}
 
 
 def given_parts(

@@ -95,6 +95,13 @@ class TrainBufferConfig(BufferConfig):
     prefetch: int | None = None
     n_step: int | None = None
     frame_stack: int | None = None
+    hindsight: bool = False
+    hindsight_share: Fraction | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.hindsight_share is not None and not self.hindsight:
+            raise OptionError("hindsight_share", "needs buffer.hindsight=true. Set that too.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,6 +232,11 @@ class TrainConfig(JobConfig):
         super().__post_init__()
         if self.train.holdout_by and not (self.train.holdout or self.is_auto):
             raise InputError("train.holdout_by needs a share to hold out. Set train.holdout=0.2.")
+        if self.buffer.hindsight and self.is_auto:
+            raise InputError(
+                "agent=auto judges policies by the logged goals, and takes no buffer.hindsight. "
+                "Name an agent, such as agent=iql."
+            )
         self._require_keys_of_this_mode()
         if self.mode == "finetune" and self.init_from is None:
             raise InputError("mode=finetune needs the run to go on from. Pass init_from=RUN.")

@@ -59,7 +59,8 @@ def with_default_n_step(config: TrainConfig, actions: Space, gamma: float | None
         slices = built_in_file("sampler/slice") | {"min_length": 1}
         return config.with_keys({"sampler": slices}) if is_left_open else config
     is_wanted = config.from_scratch and isinstance(actions, spaces.Discrete) and gamma is not None
-    is_left_open = not (config.buffer.n_step or config.buffer.transforms)
+    # With hindsight, the later steps were taken towards another goal, and would mislead.
+    is_left_open = not (config.buffer.n_step or config.buffer.transforms or config.buffer.hindsight)
     if is_wanted and is_left_open and _keeps_order(config):
         return config.with_keys({"buffer.n_step": ONLINE_DISCRETE_N_STEP})
     return config
@@ -77,9 +78,17 @@ class BufferPlan:
     """For each dataset, the sampler and the transforms that came with it."""
     history: int | None = None
     """How many observations and actions the agent's policy remembers."""
+    env: Any = None
+    """The run's environment, which hindsight asks for rewards."""
 
     def check(self) -> None:
         """Refuse bad keys by building an empty buffer, so that no data need be read first."""
+        for need in {"sequences", "return_to_go", "log"} & set(self.needs):
+            if self.config.buffer.hindsight:
+                raise InputError(
+                    f"buffer.hindsight gives single steps new goals, and the agent needs '{need}', "
+                    "which holds for the stored goals. Remove it, or use another agent."
+                )
         if "sequences" in self.needs:
             self._require_slices()
         TrainingBuffer(**self._arguments(0, self.config.train.batch_size))
@@ -91,6 +100,11 @@ class BufferPlan:
             raise InputError(
                 "buffer.n_step discounts by agent.gamma, and this agent has none. Pass "
                 "buffer.n_step=null, or use an agent that learns values."
+            )
+        if config.buffer.hindsight and self._goal_env() is None:
+            raise InputError(
+                "buffer.hindsight asks the environment for rewards, and there is none. Pass "
+                "env.id=ID."
             )
         sizes = divide(config.train.batch_size, self._shares(data), self._rows_drawn_together())
         buffers: list[AnyTrainingBuffer] = []
@@ -113,6 +127,11 @@ class BufferPlan:
             arguments = self._batch_arguments(size) | plain
             samples.append(self._filled(dataset, GivenParts(given.buffer), arguments).sample())
         return join(samples).to(resolve_device(self.config.device.policy))
+
+    def _goal_env(self) -> Any:
+        """Return the environment for hindsight: that of a buffer passed as data, or the run's."""
+        theirs = (one.buffer.hindsight for one in self.given if one.buffer is not None)
+        return next((env for env in theirs if env is not None), self.env)
 
     def _require_slices(self) -> None:
         config = self.config
@@ -221,6 +240,7 @@ class BufferPlan:
     def _batch_arguments(self, batch_size: int) -> dict[str, Any]:
         """Return the arguments that decide what a batch holds."""
         options = self.config.buffer
+        goal_env = self._goal_env() if options.hindsight else None
         return {
             "batch_size": batch_size,
             "needs": self.needs,
@@ -230,6 +250,8 @@ class BufferPlan:
             "gamma": self.gamma if options.n_step else None,
             "frame_stack": self.history or options.frame_stack,
             "past_actions": self.history,
+            "hindsight": goal_env,
+            "hindsight_share": None if goal_env is None else options.hindsight_share,
         }
 
 

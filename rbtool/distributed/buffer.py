@@ -89,6 +89,8 @@ class RemoteReplayBuffer(BaseBuffer):
         n_step: int | None = None,
         gamma: float | None = None,
         frame_stack: int | None = None,
+        hindsight: Any = None,
+        hindsight_share: float | None = None,
         seed: CountOrZero | None = None,
     ) -> None:
         super().__init__(batch_size, transform, write_transform, prefetch, pin_memory)
@@ -99,6 +101,8 @@ class RemoteReplayBuffer(BaseBuffer):
         parts = {"storage": storage, "writer": self.writer, "sampler": self.sampler}
         options: dict[str, Any] = {"batch_size": batch_size, "priority_key": self.priority_key}
         options |= {"n_step": n_step, "gamma": gamma, "frame_stack": frame_stack}
+        options |= {"hindsight": hindsight, "hindsight_share": hindsight_share}
+        self.hindsight = hindsight
         self._recipe = ShardRecipe(self._shard_class(), parts, options, num_shards)
         self._recipe.require_shardable()
         self._options = self._recipe.build(0).options()  # This refuses bad ones before Ray starts.

@@ -123,10 +123,25 @@ class TrainingBuffer(ReplayBuffer, _Resumable):
         return None
 
     def newest_rows(self, keys: Sequence[Key], count: int | None) -> Steps:
-        """Return those of these fields that the rows have. A `count` of None reads every row."""
+        """Return those of these fields that the rows have. A `count` of None reads every row.
+
+        With hindsight, the newest rows come again with the goals that they achieved. The rewards
+        and the goals then cover what samples will hold, even if no episode has yet succeeded.
+        """
         with self.storage.lock:
             slots = self.storage.ring.slots_by_age(max(0, len(self) - (count or len(self))))
-            fields = {key: self.storage.field(key, slots) for key in keys if len(slots)}
+            fields = self._fields(keys, slots)
+            if not (fields and self._neighbours and self._neighbours.hindsight):
+                return fields
+            slots = slots[-_ROWS_AT_ONCE:]
+            goals = self._neighbours.hindsight.at_own_goals(self.storage, slots)
+            again: Any = self._fields(keys, slots)
+            goals.write_outcomes(again)
+            goals.write_goals(again)
+            return concatenate([fields, again])
+
+    def _fields(self, keys: Sequence[Key], slots: Array) -> Steps:
+        fields = {key: self.storage.field(key, slots) for key in keys if len(slots)}
         return {key: rows for key, rows in fields.items() if rows is not None}
 
     def _add_next_action(self, batch: Any, slots: Array) -> None:

@@ -9,6 +9,7 @@ from scripts.benchmarks import (
     collectors,
     datasets,
     gpu,
+    hindsight,
     judging,
     pixels,
     simulators,
@@ -20,6 +21,7 @@ from scripts.benchmarks.report import hardware
 # A suite takes the number of rounds and returns Markdown.
 SUITES = {
     "buffers": buffers.run,
+    "hindsight": hindsight.run,
     "pixels": pixels.run,
     "collectors": collectors.run,
     "simulators": simulators.run,
