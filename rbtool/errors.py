@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A bad argument, config or file. The message names the cause and the fix."""
 
 
+class SamplingError(InputError, RuntimeError):
+    """A sample that cannot be drawn. Programs written for TorchRL catch it as a `RuntimeError`."""
+
+
 class JobError(RuntimeError):
     """Work that started on good input and could not finish."""
 

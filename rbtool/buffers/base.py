@@ -21,13 +21,15 @@ import torch
 
 from rbtool.buffers.altered import ChangeWatch, forget_spaces
 from rbtool.buffers.episode_ids import EpisodeIds
+from rbtool.buffers.random_stream import PREFETCH_THREAD, RandomStream
+from rbtool.buffers.rows import listed
 from rbtool.buffers.saving import open_saved, saved_parts, warn_of_missing_code
 from rbtool.buffers.snapshots import Snapshot
 from rbtool.buffers.storages.ring import as_key
 from rbtool.buffers.trees import map_tensors
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.metadata import Metadata
-from rbtool.errors import InputError
+from rbtool.errors import InputError, SamplingError
 from rbtool.options import Count, CountOrZero, checked
 from rbtool.transforms.base import without_learning
 from rbtool.transforms.compose import Chains, Compose, Function, OnWrite, code_name
@@ -49,6 +51,7 @@ class BatchSource(ABC):
     """Anything that gives samples. A subclass says how to `draw` one."""
 
     collate_fn: Function | None
+    sampler: Any
 
     _is_from_command = False
     """Whether it is a training run's own buffer, whose saves no other may replace unasked."""
@@ -126,16 +129,29 @@ class BatchSource(ABC):
     def _next_draw(self, batch_size: int | None) -> Draw:
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
-            raise InputError("No batch size: pass batch_size to the buffer or to sample.")
+            raise SamplingError("No batch size: pass batch_size to the buffer or to sample.")
         self.sample_count += 1
         if self._prefetcher is None:
             return self._draw_transformed(batch_size)
         if batch_size != self.batch_size:
             with self.paused():
                 return self._draw_transformed(batch_size)
+        self._seed_from_torch()
         return self._prefetcher.take(
             partial(self._draw_transformed, batch_size), self.bookmark, self.resets
         )
+
+    def _seed_from_torch(self) -> None:
+        """Before drawing ahead, restart the samplers that have no seed if torch has a new one."""
+        streams = (one for one in self._samplers() if isinstance(one, RandomStream))
+        if due := [stream for stream in streams if stream.is_due_for_seed()]:
+            with self.paused():
+                for stream in due:
+                    stream.reseed()
+                    stream.detach()
+
+    def _samplers(self) -> list[Any]:
+        return [self.sampler]
 
     def _draw_transformed(self, batch_size: int) -> Draw:
         draw = self.draw(batch_size)
@@ -295,6 +311,7 @@ class BaseBuffer(BatchSource):
 
     def _transform_and_write(self, data: Any, batched: bool, write: Callable[[Any], Any]) -> Any:
         """Call `write` with the transformed data, and note if observations or actions changed."""
+        data = listed(data) if batched else data
         if not (self.transform.transforms and self.transform.has_inverse):
             return write(data)
         watch = copy.copy(self._watch)  # A write that fails must leave no mark.
@@ -342,7 +359,7 @@ class BaseBuffer(BatchSource):
     ) -> Self: ...
 
 
-def part_or_default(given: Any, default: type) -> Any:
+def part_or_default(given: Any, default: Callable[[], Any]) -> Any:
     """Return the given part, the one that a given class or function makes, or the default."""
     if given is None:
         return default()
@@ -357,7 +374,7 @@ class Prefetcher:
         self.depth = depth
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._thread = ThreadPoolExecutor(1, "rbtool-prefetch")
+        self._thread = ThreadPoolExecutor(1, PREFETCH_THREAD)
         self._queue: deque[Future[Draw | None]] = deque()
         self._rewinds: deque[Rewind] = deque()  # There is one for each undelivered draw.
         self._halted = False

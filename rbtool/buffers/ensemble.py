@@ -40,7 +40,7 @@ from rbtool.buffers.tensors import to_host
 from rbtool.containers import child
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import Array, to_dotted_key
-from rbtool.errors import InputError
+from rbtool.errors import InputError, SamplingError
 from rbtool.options import Count, CountOrZero, check
 from rbtool.transforms.base import without_learning
 from rbtool.transforms.compose import Chains, Function
@@ -151,7 +151,7 @@ class ReplayBufferEnsemble(BatchSource):
             batch_size = check("batch_size", batch_size, Count)
         owners = self.sampler.choose()
         if batch_size % len(owners):
-            raise InputError(
+            raise SamplingError(
                 f"batch_size must be a multiple of the {len(owners)} members drawn, "
                 f"not {batch_size}."
             )
@@ -235,10 +235,13 @@ class ReplayBufferEnsemble(BatchSource):
 
         return rewind
 
+    def _samplers(self) -> list[Any]:
+        return [self.sampler, *self.sampler]
+
     def _seed(self, seed: int, everyone: bool) -> None:
         """Seed the choice of members, and `everyone` or only those without a seed of their own."""
         seed = check("seed", seed, CountOrZero)
-        self.sampler.rng = np.random.default_rng(seed)
+        self.sampler.set_seed(seed)
         seeds = np.random.SeedSequence(seed).spawn(1)[0].generate_state(len(self.members))
         for member, own in zip(self.members, seeds.tolist(), strict=True):
             if everyone or not member.has_own_seed:
@@ -372,7 +375,7 @@ def _sample_member(member: ReplayBuffer, position: int, rows: int) -> tuple[Any,
     """Return exactly `rows` rows and their info, running on into the next pass if one ends."""
     parts = []
     if not len(member):
-        raise InputError(f"Member {position} is empty. Write to it, or give it a p of 0.")
+        raise SamplingError(f"Member {position} is empty. Write to it, or give it a p of 0.")
     while rows > 0:
         batch, info = member.sample(rows, return_info=True)
         info = {key: torch.as_tensor(value) for key, value in info.items()}

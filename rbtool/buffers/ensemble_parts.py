@@ -5,7 +5,8 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from rbtool.buffers.samplers.base import Sampler, rng_from_text, rng_to_text
+from rbtool.buffers.random_stream import RandomStream
+from rbtool.buffers.samplers.base import Sampler
 from rbtool.buffers.storages.base import Storage
 from rbtool.buffers.tensors import draw_seed, to_host
 from rbtool.buffers.writers.base import Writer
@@ -75,7 +76,7 @@ class StorageEnsemble(_MemberSequence[Storage]):
         return type(self)(*(self.members[position] for position in picked), transforms=transforms)
 
 
-class SamplerEnsemble(_MemberSequence[Sampler]):
+class SamplerEnsemble(_MemberSequence[Sampler], RandomStream):
     """The members' samplers, and the choice of which members a sample comes from.
 
     Args:
@@ -104,34 +105,45 @@ class SamplerEnsemble(_MemberSequence[Sampler]):
             if not any(self.p):
                 raise InputError("p must give some member a weight above 0.")
         self.num_buffer_sampled, self.sample_from_all = num_buffer_sampled, sample_from_all
-        self.rng = np.random.default_rng(draw_seed())
+        self._rng = np.random.default_rng(draw_seed())
 
     def choose(self) -> list[int]:
         """Return the positions of the members that the next sample comes from."""
         if self.sample_from_all:
             return list(range(len(self)))
+        self.follow_torch()
         p = None if self.p is None else np.divide(self.p, sum(self.p))
         return self.rng.choice(len(self), self.num_buffer_sampled or len(self), p=p).tolist()
 
     def require_stackable(self) -> None:
         """Refuse a sampler whose batches vary in length, where several make one sample."""
         for position, sampler in enumerate(self):
-            varies = getattr(sampler, "flatten", False) and not getattr(sampler, "strict_length", 1)
-            if varies and (self.num_buffer_sampled or len(self)) > 1:
+            pads = getattr(sampler, "min_length", None) or not getattr(sampler, "strict_length", 1)
+            if (
+                pads
+                and getattr(sampler, "flatten", False)
+                and (self.num_buffer_sampled or len(self)) > 1
+            ):
                 raise InputError(
-                    f"Member {position} has flatten=True and strict_length=False, so its batches "
-                    "vary in length and cannot be stacked. Use flatten=False, which pads them."
+                    f"Member {position} has flatten=True and strict_length=False or a min_length, "
+                    "so its batches vary in length and cannot be stacked. Use flatten=False, which "
+                    "pads them."
                 )
 
     def options(self) -> dict[str, Any]:
         names = ("p", "num_buffer_sampled", "sample_from_all")
         return {name: getattr(self, name) for name in names}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"rng": rng_to_text(self.rng)}
-
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        rng_from_text(self.rng, state_dict.get("rng"))
+        super().load_state_dict({"rng": None, **state_dict})  # One without it is damaged.
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.detach()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._keep_state()
 
     def _subset(self, picked: list[int]) -> Self:
         p = self.p and [self.p[position] for position in picked]

@@ -45,7 +45,8 @@ class ReplayBuffer(BaseBuffer):
     """Stores items and samples batches of them. Writes are copies, and so are samples.
 
     Args:
-        storage: Holds the rows. The default is a `ListStorage` with no size limit.
+        storage: Holds the rows. The default is a `ListStorage`, with no size limit unless the
+            sampler has a `max_capacity`.
         writer: Picks where a row goes. The default overwrites the oldest.
         sampler: Picks which rows come out. The default draws uniformly.
         batch_size: The size of a sample, where `sample` is given none.
@@ -61,7 +62,7 @@ class ReplayBuffer(BaseBuffer):
         hindsight: A goal environment. Sampled steps get a goal that their episode went on to
             achieve, with the reward that its `compute_reward` gives.
         hindsight_share: The share of the sampled steps that do, which is 0.8 by default.
-        seed: Seeds the sampler. With None it is drawn from torch's generator.
+        seed: Seeds the sampler. With None, samples follow torch's generator.
     """
 
     def __init__(
@@ -85,9 +86,10 @@ class ReplayBuffer(BaseBuffer):
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, transform, write_transform, prefetch, pin_memory)
-        self.storage: Storage = part_or_default(storage, ListStorage)
         self.writer: Writer = part_or_default(writer, RoundRobinWriter)
         self.sampler: Sampler = part_or_default(sampler, RandomSampler)
+        capacity = getattr(self.sampler, "max_capacity", None)
+        self.storage: Storage = part_or_default(storage, partial(ListStorage, capacity))
         self.collate_fn, self.priority_key = collate_fn, to_dotted_key("priority_key", priority_key)
         self._neighbours = Neighbours.from_options(
             n_step, gamma, frame_stack, hindsight, hindsight_share
@@ -103,6 +105,8 @@ class ReplayBuffer(BaseBuffer):
         elif hasattr(self.sampler, "priority_key"):
             self.sampler.priority_key = self.priority_key
         self.set_seed(draw_seed() if seed is None else seed)
+        if seed is None and isinstance(self.sampler, Sampler):
+            self.sampler.drop_seed()
         self.has_own_seed = seed is not None
         """Whether it was seeded or loaded. If so, an ensemble's `seed` leaves it alone."""
 
@@ -121,7 +125,6 @@ class ReplayBuffer(BaseBuffer):
 
     def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Return their indices."""
-        data = list(data) if type(data) is range else data
         with self._episode_ids.renumbered(data, self) as batch:
             return self._transform_and_write(batch, True, self._own_writer().extend)
 
@@ -172,6 +175,8 @@ class ReplayBuffer(BaseBuffer):
         with storage.lock:
             if type(storage.ring) is SharedRing and self._stream_pid != os.getpid():
                 self._start_random_stream(storage.ring)
+            if not is_built_in(type(sampler)) and isinstance(sampler, Sampler):
+                sampler.follow_torch()  # It may never call `begin`.
             index, info = sampler.sample(storage, batch_size)
             info = {"index": index, **info}
             if self._neighbours is not None:

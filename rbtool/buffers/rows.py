@@ -37,6 +37,7 @@ Reduction: TypeAlias = Literal["max", "min", "mean", "median", "sum"]
 
 SAMPLE_KEYS: list[Key] = [("index",), ("write_id",), ("priority_weight",)]
 """The fields that sampling adds. Rows that have an "index" were once a sample."""
+_PLAIN = (*NUMBERS, str, np.generic)
 
 
 @dataclass(slots=True)
@@ -66,6 +67,12 @@ class Rows:
 
 def layout_of(columns: Mapping[Key, Any]) -> Layout:
     return {key: (leaf_dtype(rows), (*rows.shape[1:],)) for key, rows in columns.items()}
+
+
+def listed(batch: Any) -> Any:
+    """Return a range, a set or a tuple of plain values as a list, and any other batch as it is."""
+    is_plain = type(batch) is tuple and all(isinstance(item, _PLAIN) for item in batch)
+    return list(batch) if is_plain or isinstance(batch, range | set) else batch
 
 
 def encode_rows(data: Any, batched: bool, known: Layout | None) -> Rows:

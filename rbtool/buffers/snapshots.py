@@ -247,7 +247,7 @@ def _restore_state(role: str, part: Any, saved: Mapping[str, Any], origins: Arra
         warn_of_dropped_priorities(part, state)
         part.load_state_dict(_in_new_slots(state, origins))
         return
-    if skipped := [name for name in state if name != "rng"]:
+    if skipped := [name for name in state if name not in ("rng", "follows_torch")]:
         warnings.warn(
             f"The saved {role}'s state ({', '.join(skipped)}) was not loaded: it is that "
             f"of a {saved['type']}, not a {type_name(part)}. Use that class to keep it.",

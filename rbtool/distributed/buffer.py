@@ -64,7 +64,7 @@ class RemoteReplayBuffer(BaseBuffer):
             to, or else a new local instance.
         remote_configs: Ray's actor options for all shards, or a list with those of each.
         storage: Each shard gets an empty copy, with an equal share of its `max_size`. The default
-            is a `LazyTensorStorage` with no size limit.
+            is a `LazyTensorStorage` with no size limit, unless the sampler has a `max_capacity`.
     """
 
     collate_fn = None
@@ -97,7 +97,8 @@ class RemoteReplayBuffer(BaseBuffer):
         self.num_shards, self.priority_key = num_shards, to_dotted_key("priority_key", priority_key)
         self.writer: Writer = part_or_default(writer, RoundRobinWriter)
         self.sampler: Sampler = part_or_default(sampler, RandomSampler)
-        storage = part_or_default(storage, LazyTensorStorage)
+        capacity = getattr(self.sampler, "max_capacity", None)
+        storage = part_or_default(storage, partial(LazyTensorStorage, capacity))
         parts = {"storage": storage, "writer": self.writer, "sampler": self.sampler}
         options: dict[str, Any] = {"batch_size": batch_size, "priority_key": self.priority_key}
         options |= {"n_step": n_step, "gamma": gamma, "frame_stack": frame_stack}
@@ -112,6 +113,8 @@ class RemoteReplayBuffer(BaseBuffer):
         self._resets = 0
         self._shards = ShardActors.start(self._recipe, address, remote_configs)
         self._attach(turn=0)
+        if seed is None:
+            self.sampler.drop_seed()
 
     def _shard_class(self) -> Callable[..., ReplayBuffer]:
         """Return what makes each shard's buffer. A subclass may give its shards more to do."""
@@ -161,7 +164,6 @@ class RemoteReplayBuffer(BaseBuffer):
 
     def extend(self, data: Any) -> Tensor:
         """Write a list of items, or a batch along its first dimension. Return their indices."""
-        data = list(data) if type(data) is range else data
         with self._episode_ids.renumbered(data, self) as batch:
             index = self._transform_and_write(batch, True, partial(self._append, True))
         return torch.from_numpy(index)

@@ -42,6 +42,7 @@ class ShardedSampler:
     def draw(self, batch_size: int) -> Draw:
         batch_size = check("batch_size", batch_size, Count)
         sampler, slicing = self._sampler, getattr(self._sampler, "slicing", None)
+        sampler.follow_torch()
         count, steps_each = slicing.shape(batch_size) if slicing else (batch_size, 1)
         request = DrawRequest(self._settings(steps_each), steps_each)
         draw = self._from_pass if isinstance(sampler, PassSampler) else self._by_mass

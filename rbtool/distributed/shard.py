@@ -90,10 +90,10 @@ class ShardRecipe:
                 "divide a sample. Use another sampler, or a local buffer."
             )
         capacity = getattr(sampler, "max_capacity", None)
-        if self.num_shards > 1 and capacity and capacity < (storage.max_size or math.inf):
+        if capacity and capacity < (storage.max_size or 0):
             raise InputError(
                 f"max_capacity is {capacity:,}, which is less than the shards may hold. Leave it "
-                "out, or give the storage that max_size."
+                "out."
             )
         if self.num_shards > 1 and not self.only_appends:
             raise InputError(

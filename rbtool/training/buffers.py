@@ -48,7 +48,6 @@ def needs_of(agent: object) -> tuple[str, ...]:
 class _Resumable(BatchSource):
     """Lets a checkpoint hold a buffer's sampler and transforms, without its rows."""
 
-    sampler: Any
     _is_from_command = True
 
     def sampling_state(self) -> dict[str, Any]:

@@ -277,7 +277,13 @@ class OwnSampler(rbtool.RandomSampler):
         (lambda: {"sampler": OwnSampler()}, "OwnSampler cannot be sharded"),
         (lambda: {"sampler": rbtool.ReplayBuffer().sampler}, "already serves"),
         (lambda: {"writer": rbtool.MaxValueWriter()}, "top rows overall"),
-        (lambda: {"sampler": rbtool.PrioritizedSampler(5)}, "max_capacity is 5"),
+        (
+            lambda: {
+                "sampler": rbtool.PrioritizedSampler(5),
+                "storage": rbtool.LazyTensorStorage(6),
+            },
+            "max_capacity is 5",
+        ),
         (lambda: {"gamma": 0.9}, "n_step"),
         (lambda: {"num_shards": 0}, "num_shards"),
         (lambda: {"remote_configs": [{}]}, "lists 1 for 2 shards"),

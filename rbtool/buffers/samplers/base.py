@@ -1,9 +1,7 @@
 """The base class of samplers, and the default sampler."""
 
-import json
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,11 +9,12 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.parts import StorageListener
+from rbtool.buffers.random_stream import RandomStream
 from rbtool.buffers.storages.base import Storage
-from rbtool.buffers.tensors import draw_seed, to_host
-from rbtool.data.damage import decoding, refuse
+from rbtool.buffers.tensors import to_host
+from rbtool.data.damage import refuse
 from rbtool.data.steps import Array
-from rbtool.errors import InputError
+from rbtool.errors import SamplingError
 from rbtool.options import Count, check
 
 
@@ -27,7 +26,7 @@ class Mass(NamedTuple):
     """The smallest weight above 0."""
 
 
-class Sampler(StorageListener):
+class Sampler(RandomStream, StorageListener):
     """Picks which rows come out. A subclass implements `sample`, drawing from `self.rng`."""
 
     role = "sampler"
@@ -47,19 +46,13 @@ class Sampler(StorageListener):
         in order of age, which `storage.ring` knows. Each field has one value for each slot.
         """
 
-    @cached_property
-    def rng(self) -> np.random.Generator:
-        return np.random.default_rng(draw_seed())
+    def copy_attributes(self) -> dict[str, Any]:
+        self.detach()
+        return super().copy_attributes()
 
-    def set_seed(self, seed: int) -> None:
-        self.rng = np.random.default_rng(seed)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rng": rng_to_text(self.rng)}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if "rng" in state_dict:
-            rng_from_text(self.rng, state_dict["rng"])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._keep_state()
 
     def bookmark(self) -> Callable[[], None]:
         """Return a function that takes back the draws made from now on, but no write or update."""
@@ -81,6 +74,7 @@ class Sampler(StorageListener):
         length = storage.ring.length
         if not length:
             raise nothing_to_sample()
+        self.follow_torch()
         return length
 
 
@@ -98,8 +92,8 @@ class RandomSampler(Sampler):
         return Mass(len(storage))
 
 
-def nothing_to_sample() -> InputError:
-    return InputError("The buffer is empty. Write to it before sampling.")
+def nothing_to_sample() -> SamplingError:
+    return SamplingError("The buffer is empty. Write to it before sampling.")
 
 
 def flat_numbers(value: Any, kinds: str, name: str) -> Array:
@@ -108,13 +102,3 @@ def flat_numbers(value: Any, kinds: str, name: str) -> Array:
     if array is None or array.ndim != 1 or array.dtype.kind not in kinds:
         refuse(f"the sampler's {name}", value, "a flat array of its numbers")
     return array
-
-
-def rng_to_text(rng: np.random.Generator) -> str:
-    """Return a random state as text, since many JSON readers cannot hold 128-bit integers."""
-    return json.dumps(rng.bit_generator.state)
-
-
-def rng_from_text(rng: np.random.Generator, text: Any) -> None:
-    with decoding("the sampler's random state"):
-        rng.bit_generator.state = json.loads(text)

@@ -18,7 +18,7 @@ from rbtool.containers import child, find, is_tensor_collection
 from rbtool.data.damage import MalformedError, SavedCountOrZero, expect
 from rbtool.data.limits import capacity_for, grown
 from rbtool.data.steps import Array, Key, dotted
-from rbtool.errors import InputError
+from rbtool.errors import InputError, SamplingError
 from rbtool.options import Count, Finite, PositiveOrZero, check, checked
 
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ class PrioritizedSampler(Sampler):
     starts at the priority under the buffer's `priority_key`, or else at the highest so far.
 
     Args:
-        max_capacity: The most rows it may serve. By default any number.
+        max_capacity: The size of the storage, where the buffer is given none. A storage with a
+            larger `max_size` is refused.
         alpha: How much priorities matter. With 0, sampling is uniform.
         beta: How much the weights correct for that. With 1, they do so fully.
         eps: Added to each priority, so that every row can be drawn.
@@ -169,7 +170,7 @@ class PrioritizedSampler(Sampler):
         self.priority_key, self._key_is_taken = key, True
 
     def register_storage(self, storage: Storage) -> None:
-        if self.max_capacity and self.max_capacity < (storage.max_size or len(storage)):
+        if self.max_capacity and self.max_capacity < (storage.max_size or 0):
             raise InputError(
                 f"max_capacity is {self.max_capacity:,}, which is less than the storage holds. "
                 "Leave it out."
@@ -183,9 +184,6 @@ class PrioritizedSampler(Sampler):
 
     def check_write(self, rows: Rows) -> None:
         storage = self._registered_storage()
-        needed = storage.max_size or len(storage) + rows.count
-        if self.max_capacity and needed > self.max_capacity:
-            raise InputError(f"max_capacity is {self.max_capacity:,}. Leave it out to grow.")
         self._slot_priorities()  # The rows that are there must have theirs before more come.
         self._keeps_priority = None
         if (values := storage.field_of(rows, self.priority_key)) is not None:
@@ -284,7 +282,7 @@ class PrioritizedSampler(Sampler):
         tree = self._weights_tree()
         total = tree.total
         if not total > 0:
-            raise InputError("Every row that could be drawn has weight 0. Raise eps above 0.")
+            raise SamplingError("Every row that could be drawn has weight 0. Raise eps above 0.")
         if total == np.inf:
             raise InputError("The weights (priority + eps) ** alpha overflow. Lower alpha or eps.")
         slots, ratios = tree.draw(self.rng.random(count))

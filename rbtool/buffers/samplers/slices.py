@@ -19,7 +19,7 @@ from rbtool.buffers.storages.base import Storage
 from rbtool.data.damage import SavedCountOrZero, expect
 from rbtool.data.limits import capacity_for
 from rbtool.data.steps import TRUNCATED, Array, to_dotted_key
-from rbtool.errors import InputError
+from rbtool.errors import InputError, SamplingError
 from rbtool.options import Count, checked
 
 if TYPE_CHECKING:
@@ -321,7 +321,7 @@ class Slicing:
         given = self.slice_len or self.num_slices or 1
         if batch_size % given:
             name = "slice_len" if self.slice_len else "num_slices"
-            raise InputError(
+            raise SamplingError(
                 f"batch_size counts steps, so {batch_size} must be a multiple of {name}, {given}."
             )
         length = self.slice_len or batch_size // given
@@ -361,8 +361,8 @@ class Slicing:
         assert self._starts is not None
         return self._starts.allowed[slots].astype(np.float64)
 
-    def too_short(self, length: int) -> InputError:
-        return InputError(
+    def too_short(self, length: int) -> SamplingError:
+        return SamplingError(
             f"No episode in the buffer has {self.fewest_steps(length)} steps. Write more, ask for "
             "shorter slices, or set strict_length to false."
         )

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.parts import BufferPart, FrozenListener, StorageListener
-from rbtool.buffers.rows import Rows, encode_rows, matches, reconcile
+from rbtool.buffers.rows import Rows, encode_rows, listed, matches, reconcile
 from rbtool.buffers.saving import SaveMark
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.columns import Columns, FramePool, Pools, row_bytes
@@ -272,8 +272,14 @@ class Storage(BufferPart):
             self._announce_reset()
 
     def _encode_at(self, index: Any, data: Any) -> tuple[Array, Rows]:
-        slots = as_slots(index, len(self), self.max_size or np.iinfo(np.int64).max)
-        rows = self.encode(data, batched=slots.ndim > 0)
+        limit = self.max_size or np.iinfo(np.int64).max
+        slots = as_slots(index, len(self), limit)
+        rows = self.encode(listed(data) if slots.ndim else data, batched=slots.ndim > 0)
+        if isinstance(index, slice) and index.stop is None and index.step is None:
+            # A slice with no end also takes as many free slots as the rows need.
+            first = slots.item(0) if len(slots) else max(0, index.start or 0)
+            stop = max(len(self), first + rows.count)
+            slots = as_slots(slice(first, stop), len(self), limit)
         require_slot_for_each(slots, rows.count)
         return slots.reshape(-1), rows
 
