@@ -59,7 +59,7 @@ _PANELS_ACROSS = 3
 _MOST_POINTS = 500
 
 
-class Curve(NamedTuple):
+class LearningCurve(NamedTuple):
     """An agent's interquartile mean in the course of training. One run has no interval."""
 
     steps: Array
@@ -72,7 +72,7 @@ class Panel(NamedTuple):
     task: ComparedTask
     axis: str
     """The column of the runs' metrics that goes across: step or frames."""
-    curves: dict[str, Curve]
+    curves: dict[str, LearningCurve]
     """The curve of each agent that has one."""
 
 
@@ -132,7 +132,7 @@ def _evaluations(run: ScoredRun) -> list[Mapping[str, str]]:
     return [row for row in run.metrics if math.isfinite(float(row.get("eval_return") or "nan"))]
 
 
-def _curve_of(group: Group, axis: str) -> Curve | None:
+def _curve_of(group: Group, axis: str) -> LearningCurve | None:
     """Interpolate each run between its evaluations, over the stretch that all the runs cover."""
     # Of several evaluations after the same number of frames, the last one counts.
     runs = [
@@ -153,7 +153,7 @@ def _curve_of(group: Group, axis: str) -> Curve | None:
     if len(steps) > _MOST_POINTS:
         steps = np.linspace(first, last, _MOST_POINTS)
     returns = np.array([np.interp(steps, list(run), list(run.values())) for run in runs])
-    return Curve(steps, *interquartile_band(group.task.scaled(returns)))
+    return LearningCurve(steps, *interquartile_band(group.task.scaled(returns)))
 
 
 # The picture

@@ -45,7 +45,7 @@ class Figures(str):
     """A cell that holds only numbers and their brackets, and so needs no escaping."""
 
 
-class Table(NamedTuple):
+class CaptionedTable(NamedTuple):
     name: str
     caption: str
     rows: Sequence[Sequence[str]]
@@ -54,7 +54,7 @@ class Table(NamedTuple):
     """How many columns of names come before the numbers."""
 
 
-def tables_of(report: Json) -> list[Table]:
+def tables_of(report: Json) -> list[CaptionedTable]:
     """Return the scores, and the success rates and the improvements if there are any."""
     tables = [_scores(report)]
     if any("success_rate" in group for group in report["groups"]):
@@ -64,7 +64,7 @@ def tables_of(report: Json) -> list[Table]:
     return tables
 
 
-def _scores(report: Json) -> Table:
+def _scores(report: Json) -> CaptionedTable:
     tasks, runs = report["tasks"], report["runs"]
     measures = {task["measure"] for task in tasks}
     measure = MEASURES[tasks[0]["measure"] if len(measures) == 1 else "return"]
@@ -76,7 +76,10 @@ def _scores(report: Json) -> Table:
     caption = [f"Interquartile mean of the {measure} over {_runs_each(report)}"]
     caption[0] += _with_intervals(report, "95% bootstrap intervals")
     if "return" in runs[0]:
-        caption.append(f"A run's score is its mean over {counted(runs[0]['episodes'], 'episode')}.")
+        kinds = {run["checkpoint"] for run in runs}
+        policy = next((f"its {one} policy's" for one in ("final", "best") if kinds == {one}), "its")
+        episodes = counted(runs[0]["episodes"], "episode")
+        caption.append(f"A run's score is {policy} mean over {episodes}.")
     else:
         caption.append("The values are judged from data, and no interval covers the judge's error.")
         if doubted := sum(run["estimate"]["verdict"] == "cannot tell" for run in runs):
@@ -87,10 +90,10 @@ def _scores(report: Json) -> Table:
         name = "All tasks" if all(task["pooled"] for task in tasks) else "All normalised tasks"
         columns.append([name, *_formatted(overall)])
         caption.append(f"For {name.lower()}, runs are resampled within each task.")
-    return Table("scores", " ".join(caption), _agents_by_tasks(report, columns))
+    return CaptionedTable("scores", " ".join(caption), _agents_by_tasks(report, columns))
 
 
-def _success_rates(report: Json) -> Table:
+def _success_rates(report: Json) -> CaptionedTable:
     def percentages(group: Json) -> Json | None:
         if not (rate := group.get("success_rate")):
             return None
@@ -105,10 +108,10 @@ def _success_rates(report: Json) -> Table:
     ]
     caption = f"Mean success rate in percent over {_runs_each(report)}"
     caption += _with_intervals(report, "95% intervals by Student's t")
-    return Table("success", caption, _agents_by_tasks(report, columns))
+    return CaptionedTable("success", caption, _agents_by_tasks(report, columns))
 
 
-def _improvements(report: Json) -> Table:
+def _improvements(report: Json) -> CaptionedTable:
     pairs, has_tasks = report["improvements"], len(report["tasks"]) > 1
     rows = [["Agent", "Beats", *["Tasks"] * has_tasks, "Probability"]]
     for pair, cell in zip(pairs, _formatted(pairs, decimals=2), strict=True):
@@ -116,7 +119,7 @@ def _improvements(report: Json) -> Table:
     caption = "Probability that a run of one agent beats a run of another"
     caption += ", on a random task that both have" * has_tasks
     caption += _with_intervals(report, "95% bootstrap intervals")
-    return Table("improvements", caption, rows, name_columns=2)
+    return CaptionedTable("improvements", caption, rows, name_columns=2)
 
 
 def _runs_each(report: Json) -> str:

@@ -8,7 +8,7 @@ def seeds(agent, scores, env="A-v0", *, config=None, metrics=None, success=None,
     """Return a run for each score. With no `env`, the scores are estimates from data."""
     runs = []
     for seed, score in enumerate(scores):
-        found = {"run": f"{agent}/{env}/{seed}", **report}
+        found = {"run": f"{agent}/{env}/{seed}", "checkpoint": "final", **report}
         if env is None:
             found |= {"data": "logs/plant.csv", "estimate": {"value": score, "verdict": "better"}}
         else:

@@ -27,6 +27,7 @@ def test_agents_on_one_task_with_unequal_seeds():
     (pair,) = report["improvements"]
     assert (pair["agent"], pair["over"], pair["value"]) == ("CQL", "BC", 7 / 8)
     scores = tables_of(report)[0]
+    assert "its final policy's mean over 5 episodes" in scores.caption
     assert scores.rows[:2] == [("Agent", "A-v0"), ("BC", "2.00 [1.00, 3.00] (n=2)")]
 
 
