@@ -7,7 +7,8 @@ file in conf/agent/. docs/extending.md has a whole example. The agent's file hol
 2. A subclass of `BaseAgent` that names that dataclass as its `options_class`, makes its networks
    with `self.network`, and implements `learn` and `policy_layers`.
 
-Checking the options, precision, checkpoints and CUDA graphs then need no further code.
+Checking the options, precision, checkpoints and CUDA graphs then need no further code. For
+`rbtool.load_agent`, add `values_of` if it has critics, and `draw_actions` if its actor is random.
 """
 
 import inspect
@@ -27,6 +28,7 @@ from rbtool.agents.graphs import CudaGraphs
 from rbtool.agents.rewards import UNSCALED, RewardUnits
 from rbtool.agents.transitions import Transitions
 from rbtool.data.spaces import describe_space
+from rbtool.data.steps import ACTION
 from rbtool.errors import InputError
 from rbtool.models.heads import action_head
 from rbtool.models.history_encoder import HistoryLength
@@ -217,6 +219,12 @@ class BaseAgent(Stateful, ABC):
     def transitions(self, steps: TensorDict) -> Transitions:
         return Transitions.from_steps(steps, self.policy.signature, self.reward_scaling)
 
+    def encoded(self, steps: TensorDict) -> tuple[Tensor, Tensor]:
+        """Return a batch's observations and actions as `transitions` would, without successors."""
+        signature = self.policy.signature
+        observation = signature.encoder(signature.leaves_in(steps))
+        return observation, signature.actions.encode(steps.get(ACTION))
+
     def refresh_policy(self) -> None:
         """Copy the learned weights into the policy. A constructor ends by calling this."""
         self.policy.load_layers(self.policy_layers())
@@ -277,10 +285,11 @@ class BaseAgent(Stateful, ABC):
 
     def _require_action_space(self, task: Task) -> None:
         if not isinstance(task.action_space, self.acts_in):
-            own = {spaces.Discrete: ", dqn", spaces.Box: ", sac"}.get(type(task.action_space), "")
+            others = {spaces.Discrete: ", dqn, sac", spaces.Box: ", sac"}
+            own = others.get(type(task.action_space), "")
             raise InputError(
                 f"{type(self).__name__} cannot act in {describe_space(task.action_space)}. "
-                f"Use agent=cql, iql, model_based{own} or bc."
+                f"Use agent=cql, iql, awac, model_based{own} or bc."
             )
 
 

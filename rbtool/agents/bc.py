@@ -8,11 +8,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rbtool.agents.base import AgentOptions, AveragingOptions, BaseAgent
-from rbtool.data.steps import ACTION
 from rbtool.errors import InputError
 from rbtool.models.heads import ACTION_SPACES, action_head
 from rbtool.models.networks import HiddenSizes, Layer
 from rbtool.models.optimizers import Adam
+from rbtool.models.sampling_policy import draw_around
 from rbtool.models.signature import Task
 from rbtool.options import Positive
 
@@ -43,8 +43,7 @@ class BC(BaseAgent):
 
     def learn(self, steps: TensorDict) -> dict[str, Tensor]:
         signature = self.policy.signature
-        observation = signature.encoder(signature.leaves_in(steps))
-        action = signature.actions.encode(steps.get(ACTION))
+        observation, action = self.encoded(steps)
         mask = signature.mask_in(steps, chosen=action)
 
         outputs, absolute = self.actor.at(observation), self.options.loss == "absolute"
@@ -54,6 +53,11 @@ class BC(BaseAgent):
 
     def policy_layers(self) -> Sequence[Layer]:
         return self.actor.policy_layers()
+
+    def draw_actions(self, steps: TensorDict) -> Any:
+        """Draw each choice as often as the data made it. The amounts have no spread."""
+        no_spread = self.actor.weights.new_zeros(self.policy.actions.amount_count)
+        return draw_around(self.policy, steps, no_spread)
 
     def rows_per_state(self) -> int:
         return 3

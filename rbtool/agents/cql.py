@@ -151,6 +151,16 @@ class CQL(BaseAgent):
     def explorer(self) -> Policy | None:
         return self.core.explorer(self.policy) if isinstance(self.core, SoftActorCritic) else None
 
+    def values_of(self, steps: TensorDict) -> Tensor:
+        return self.core.values(*self.encoded(steps)).mean(dim=0)
+
+    def draw_actions(self, steps: TensorDict) -> Any:
+        """Sample from the actor. Discrete CQL has none, and takes its best action."""
+        if isinstance(self.core, SoftActorCritic):
+            return self.core.draw_actions(self.policy, steps)
+        signature = self.policy.signature
+        return self.policy.act(signature.leaves_in(steps), signature.mask_in(steps))
+
     def graph_phase(self) -> bool:
         return self.updates < (self.options.bc_warmup_steps or 0)
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from rbtool.agents.base import AveragingOptions, PositiveFraction
 from rbtool.agents.dqn import DQNOptions
-from rbtool.agents.sac import SACOptions
+from rbtool.agents.sac import SoftOptions
 from rbtool.errors import InputError
 from rbtool.models.heads import DiscreteHead, action_head
 from rbtool.models.networks import HiddenSizes
@@ -17,7 +17,7 @@ BY_TASK: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQLOptions(DQNOptions, SACOptions, AveragingOptions):
+class CQLOptions(DQNOptions, SoftOptions, AveragingOptions):
     hidden_sizes: HiddenSizes = BY_TASK
     average_steps: Count = BY_TASK
     polyak_rate: PositiveFraction = BY_TASK

@@ -50,13 +50,16 @@ class DQN(BaseAgent):
         batch, core = self.transitions(steps), self.core
         _, next_value = core.look_ahead(batch)
         target = batch.target(next_value)
-        q = of_stored_action(core.q(batch.observation), batch)
+        q = core.values(batch.observation, batch.action)
         td_loss = core.td_loss(q, target)
         core.critic.minimise(batch.average(td_loss).sum())
         return batch.critic_metrics(q, target, td_loss)
 
     def policy_layers(self) -> Sequence[Layer]:
         return self.core.policy_layers()
+
+    def values_of(self, steps: TensorDict) -> Tensor:
+        return self.core.values(*self.encoded(steps)).mean(dim=0)
 
     def rows_per_state(self) -> int:
         return 5
@@ -75,6 +78,10 @@ class DoubleQ(Stateful):
     def q(self, observation: Tensor) -> Tensor:
         """Return Q(s, .) as [1, actions, B]. The first axis counts critics, as it does in SAC."""
         return self.critic.network.at(observation).t().unsqueeze(0).contiguous()
+
+    def values(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return Q(s, a) of these encoded actions, as [1, B]."""
+        return self.q(observation).gather(1, action.view(1, 1, -1)).squeeze(1)
 
     @torch.no_grad()
     def look_ahead(self, batch: Transitions) -> tuple[Tensor, Tensor]:

@@ -74,6 +74,9 @@ class ReBRAC(BaseAgent):
     def policy_layers(self) -> Sequence[Layer]:
         return self.core.actor.network.policy_layers()
 
+    def values_of(self, steps: TensorDict) -> Tensor:
+        return self.core.critic.network.q(*self.encoded(steps)).mean(dim=0)
+
     def graph_phase(self) -> bool:
         return self.updates % self.options.actor_every == 0
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from rbtool.data.damage import expect
 from rbtool.data.steps import REWARD, STEPS_TO_NEXT, TERMINATED, Array
 from rbtool.models.state import Stateful
-from rbtool.options import Finite, PositiveOrZero
+from rbtool.options import Finite, Positive, PositiveOrZero
 
 # A rare reward of more than so many units enlarges the unit, so that it need not be clipped.
 LARGEST_REWARD = 100
@@ -32,6 +32,8 @@ class _SavedScaling(TypedDict):
     unit: PositiveOrZero | None
     level: Finite
     is_fixed: bool
+    can_end: NotRequired[bool | None]
+    scale: NotRequired[Positive | None]
 
 
 class RewardUnits(Stateful):
@@ -53,6 +55,8 @@ class RewardUnits(Stateful):
         """A typical reward's size. It is None until measured, and 0 while all rewards are equal."""
         self.is_fixed = False
         """Whether the rewards are never measured, as for an agent from a version 1 checkpoint."""
+        self.can_end: bool | None = None
+        """Whether any step was terminal. Training finds out only if there is a shift."""
 
     @property
     def is_automatic(self) -> bool:
@@ -71,6 +75,15 @@ class RewardUnits(Stateful):
     def shift(self) -> float:
         """The user's own shift, in learned units. It is paid only while an episode lasts."""
         return self._shift * self.factor if self.is_automatic else self._shift
+
+    @property
+    def has_shift(self) -> bool:
+        return self._shift != 0
+
+    @property
+    def can_undo_shift(self) -> bool:
+        """Whether the user's shift adds the same to every value, as it does if no episode ends."""
+        return not self.has_shift or (self.can_end is False and self.gamma < 1)
 
     @property
     def base_value(self) -> float:
@@ -137,6 +150,14 @@ class RewardUnits(Stateful):
             return self.origin / (1 - self.gamma) if self.origin else 0.0
         return (learned - self.base_value) / self.factor
 
+    def original_values(self, learned: Tensor) -> Tensor:
+        """Convert learned values to the data's units, and take out the shift if that is exact."""
+        unit = 1 / self.factor if self.factor else 0.0
+        values = learned * unit + self.reported_value(0.0)
+        if self.has_shift and self.can_undo_shift:
+            values -= self._shift * (1 if self.is_automatic else unit) / (1 - self.gamma)
+        return values
+
     def reported(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Return the metrics, with those that measure values in the data's units."""
         unit = 1 / self.factor if self.factor else 0.0
@@ -150,13 +171,19 @@ class RewardUnits(Stateful):
         return converted
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _STATE}
+        scale = None if self.is_automatic else self._scale
+        return {name: getattr(self, name) for name in (*_STATE, "can_end")} | {"scale": scale}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         expect(state_dict, _SavedScaling, "its reward scaling")
+        self.can_end = state_dict.get("can_end")
         # A run that starts from this state may have another scale or discount.
         if self.is_automatic and (self.gamma < 1 or state_dict["origin"] is None):
             vars(self).update({name: state_dict[name] for name in _STATE})
+
+    def keep_scale_of(self, state_dict: Mapping[str, Any]) -> None:
+        """Take a loaded state's own scale, since "return_range" gives it only with the data."""
+        self._scale = state_dict.get("scale") or self._scale
 
 
 def _discounted_count(steps: Tensor, gamma: float) -> Tensor:

@@ -109,6 +109,16 @@ class ActionHead(nn.Module, ABC):
         """Return encoded actions and their log-probabilities, from [..., B, size] normal noise."""
 
     @abstractmethod
+    def sample_around(
+        self, outputs: Tensor, std: Tensor, noise: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """Return encoded actions from `size` outputs, and normal noise of the same shape.
+
+        Choices are drawn as `sample` draws them. Amounts are those of `choose`, plus noise with the
+        deviations `std`, clipped to their bounds.
+        """
+
+    @abstractmethod
     def log_prob(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return the [B] log-probabilities with which `sample` gives these actions."""
 
@@ -166,10 +176,13 @@ class DiscreteHead(ActionHead):
     def sample(
         self, outputs: Tensor, noise: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        # The largest of the logits plus Gumbel noise is a draw from their softmax.
-        gumbel = -torch.special.log_ndtr(noise).neg().log()
-        encoded = self.choose(outputs + gumbel, mask)
+        encoded = self.choose(outputs + _gumbel(noise), mask)
         return encoded, self.log_prob(outputs.expand_as(noise), encoded, mask)
+
+    def sample_around(
+        self, outputs: Tensor, std: Tensor, noise: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        return self.choose(outputs + _gumbel(noise), mask)
 
     def log_prob(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         of_each = _only_allowed(outputs, mask).log_softmax(dim=-1)
@@ -208,7 +221,7 @@ class BoxHead(ActionHead):
                 f"Actions need finite bounds, but the action space is {space}. "
                 "Give it a finite low and high."
             )
-        self.space, self.shape, self.dtype = space, space.shape, _dtype_of(space)
+        self.space, self.shape, self.dtype = space, space.shape, dtype_of(space)
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         # float32 could round another dtype's bounds outward.
         exact = torch.float32 if self.dtype == torch.float32 else torch.float64
@@ -235,6 +248,11 @@ class BoxHead(ActionHead):
         mean, log_std = _gaussian(outputs)
         before_tanh = torch.addcmul(mean, log_std.exp(), noise)
         return before_tanh.tanh(), _squashed_log_density(before_tanh, noise, log_std)
+
+    def sample_around(
+        self, outputs: Tensor, std: Tensor, noise: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        return torch.addcmul(self.choose(outputs), std, noise).clamp(-1, 1)
 
     def log_prob(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         mean, log_std = _gaussian(outputs)
@@ -315,6 +333,13 @@ class MixedHead(ActionHead):
         encoded, log_probs = zip(*(part.sample(*own) for part, *own in each), strict=True)
         return self._joined(encoded), _total(log_probs)
 
+    def sample_around(
+        self, outputs: Tensor, std: Tensor, noise: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        stds = std.split_with_sizes([part.amount_count for part in self.parts])
+        each = self._each(self.split(outputs), stds, self.split(noise))
+        return self._joined([part.sample_around(*own) for part, *own in each])
+
     def log_prob(self, outputs: Tensor, encoded: Tensor, mask: Tensor | None = None) -> Tensor:
         each = self._each(self._distributions(outputs), self._encoded(encoded))
         return _total([part.log_prob(*own) for part, *own in each])
@@ -390,10 +415,10 @@ def _heads_of(leaf: Space) -> list[ActionHead]:
         )
     if isinstance(leaf, spaces.Box):
         return [BoxHead(leaf)]
-    return [DiscreteHead(options, _dtype_of(leaf)) for options in options_of(leaf)]
+    return [DiscreteHead(options, dtype_of(leaf)) for options in options_of(leaf)]
 
 
-def _dtype_of(leaf: Space) -> torch.dtype:
+def dtype_of(leaf: Space) -> torch.dtype:
     return torch.from_numpy(np.empty(0, leaf.dtype)).dtype
 
 
@@ -403,6 +428,11 @@ def _total(values: Sequence[Tensor]) -> Tensor:
 
 def _only_allowed(scores: Tensor, mask: Tensor | None) -> Tensor:
     return scores if mask is None else scores.where(mask, -torch.inf)
+
+
+def _gumbel(noise: Tensor) -> Tensor:
+    """Turn normal noise into Gumbel's. The largest logit plus that is a draw from their softmax."""
+    return -torch.special.log_ndtr(noise).neg().log()
 
 
 def _gaussian(outputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The policy with which an agent explores, by sampling its actions.
+"""Sampling a policy's actions, as an agent does to explore.
 
 It stands apart from `Policy` because it needs tensordict, which takes seconds to import. A program
 that only loads a trained policy is spared that.
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from tensordict.nn import InteractionType
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor
@@ -40,3 +41,11 @@ class SamplingPolicy(Policy):
         else:
             actions = head(outputs[:, : head.size], action_mask)
         return self.signature.limited(actions, leaves)
+
+
+def draw_around(policy: Policy, steps: TensorDict, std: Tensor) -> Any:
+    """Draw actions for a batch of steps as `sample_around` does, from torch's global generator."""
+    signature, head = policy.signature, policy.actions
+    outputs = policy.run_network(signature.leaves_in(steps))
+    noise = torch.randn_like(outputs)
+    return head.decode(head.sample_around(outputs, std, noise, signature.mask_in(steps)))

@@ -88,6 +88,8 @@ def fit_reward_scaling(
         anew: Measure in any case, for a new run whose data may be in other units than the last.
     """
     scaling = reward_scaling_of(agent)
+    if scaling is not None and scaling.has_shift and (anew or not scaling.can_end):
+        scaling.can_end = _outcomes(buffers[-1:] if newest else buffers, newest)[1]
     if scaling is None or not scaling.is_automatic or scaling.is_fixed:
         return
     if newest and scaling.suits(*_outcomes(buffers[-1:], newest)):

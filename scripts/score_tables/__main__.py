@@ -10,7 +10,7 @@ import torch
 
 from scripts.benchmarks.report import hardware, table
 from scripts.score_tables import auto, suites
-from scripts.score_tables.defaults import defaults
+from scripts.score_tables.defaults import AGENTS, defaults
 from scripts.score_tables.judging import judging
 from scripts.score_tables.plants import CASES
 from scripts.score_tables.plants.suite import plants
@@ -18,12 +18,10 @@ from scripts.score_tables.ranking import ranking
 from scripts.score_tables.runs import Runs
 from scripts.score_tables.tasks import TASKS
 
-SUITES = {
-    one.__name__: one for one in (suites.online, suites.offline, suites.finetune, suites.hopper)
-}
-NAMES = [*SUITES, "defaults", "judging", "ranking", "auto", "plants"]
+SUITES = {one.__name__: one for one in (suites.online, suites.finetune, suites.hopper)}
+NAMES = [*SUITES, "offline", "defaults", "judging", "ranking", "auto", "plants"]
 TASKS_OF = {"ranking": TASKS, "auto": auto.TASKS, "plants": CASES}
-HEADER = ["Run", "Updates", "Data's return", "Seeds 0, 1, 2", "Mean", "d3rlpy, seed 0"]
+EVERY_AGENT = [*AGENTS, "sac"]
 
 
 def main() -> None:
@@ -56,6 +54,9 @@ def main() -> None:
     parser.add_argument(
         "--seeds", type=int, nargs="+", help="the seeds of auto and plants (default 0 1 2)"
     )
+    parser.add_argument(
+        "--agents", nargs="+", choices=EVERY_AGENT, help="the only agents of offline and defaults"
+    )
     parser.add_argument("--cores", type=int, help="the cores for each of their runs (default 2)")
     parser.add_argument(
         "--set",
@@ -86,15 +87,20 @@ def main() -> None:
         arguments.seeds or arguments.set or arguments.cores
     ):
         parser.error("--seeds, --set and --cores are for the suites 'auto' and 'plants'; name one")
+    if not {"offline", "defaults"} & set(names) and arguments.agents:
+        parser.error("--agents is for the suites 'offline' and 'defaults'; name one")
 
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     runs, datasets = Runs(arguments.runs.absolute()), (arguments.datasets or Path()).absolute()
     print(hardware())
     if rows := [row for name in names if name in SUITES for row in SUITES[name](runs, datasets)]:
-        print(f"\n{table(HEADER, rows)}")
+        print(f"\n{table(suites.HEADER, rows)}")
+    agents = arguments.agents or EVERY_AGENT
+    if "offline" in names:
+        print(f"\n{suites.offline(runs, datasets, agents)}")
     if "defaults" in names:
-        print(f"\n{defaults(runs, datasets)}")
+        print(f"\n{defaults(runs, datasets, agents)}")
     if "judging" in names:
         print(f"\n{judging(runs, datasets)}")
     if "ranking" in names:

@@ -1,4 +1,4 @@
-"""d3rlpy's mean return. Arguments: the agent, the dataset's file, the environment, the updates.
+"""d3rlpy's mean return, given an agent, a dataset's file, an environment, updates and a seed.
 
 Its options are its defaults, with rbtool's batch size, scaling and continuous CQL penalty.
 """
@@ -17,11 +17,16 @@ CONTINUOUS = {
     "cql": (algos.CQLConfig, PENALTY),
     "calql": (algos.CalQLConfig, PENALTY),
     "iql": (algos.IQLConfig, {}),
+    "awac": (algos.AWACConfig, {}),
     "td3_bc": (algos.TD3PlusBCConfig, {}),
     "rebrac": (algos.ReBRACConfig, {}),
     "bc": (algos.BCConfig, {}),
 }
-DISCRETE = {"cql": (algos.DiscreteCQLConfig, {}), "bc": (algos.DiscreteBCConfig, {})}
+DISCRETE = {
+    "cql": (algos.DiscreteCQLConfig, {}),
+    "sac": (algos.DiscreteSACConfig, {}),
+    "bc": (algos.DiscreteBCConfig, {}),
+}
 
 
 def read(path):
@@ -43,8 +48,8 @@ def mean_return(algorithm, env):
     return total / 20
 
 
-def main(agent, path, env_id, updates):
-    d3rlpy.seed(0)
+def main(agent, path, env_id, updates, seed):
+    d3rlpy.seed(int(seed))
     env = gymnasium.make(env_id)
     config, options = (CONTINUOUS if env.action_space.shape else DISCRETE)[agent]
     if env.action_space.shape:

@@ -1,7 +1,7 @@
 """The suite `defaults`: how each offline agent's final policy does with no tuning."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -15,7 +15,7 @@ from scripts.benchmarks.report import table
 from scripts.score_tables.runs import Runs
 from scripts.score_tables.tasks import TASKS
 
-AGENTS = ("cql", "calql", "iql", "td3_bc", "rebrac", "bc", "model_based")
+AGENTS = ("cql", "calql", "iql", "awac", "edac", "td3_bc", "rebrac", "bc", "model_based")
 HEADER = ["Data", "Its figure", "Agent", "Seeds from 100", "Mean", "Lowest"]
 # The defaults were developed on lower seeds.
 FIRST_SEED = 100
@@ -32,8 +32,9 @@ class Problem(NamedTuple):
     """Converts the data's return to such a figure."""
 
 
-def defaults(runs: Runs, datasets: Path) -> str:
-    return table(HEADER, [_row(runs, *trial) for trial in _trials(runs, datasets)])
+def defaults(runs: Runs, datasets: Path, agents: Collection[str]) -> str:
+    trials = (trial for trial in _trials(runs, datasets) if trial[1].split()[0] in agents)
+    return table(HEADER, [_row(runs, *trial) for trial in trials])
 
 
 def _trials(runs: Runs, datasets: Path) -> Iterator[tuple[Problem, str, int]]:
@@ -48,7 +49,7 @@ def _trials(runs: Runs, datasets: Path) -> Iterator[tuple[Problem, str, int]]:
 
     cartpole, pendulum = published("CartPole", "CartPole-v1"), published("Pendulum", "Pendulum-v1")
     yield Problem("The quickstart's", random_steps, cartpole.figure), "cql train.steps=6000", 5
-    yield from ((cartpole, agent, 1) for agent in ("cql", "bc"))
+    yield from ((cartpole, agent, 1) for agent in ("cql", "iql", "awac", "bc"))
     yield pendulum, "cql agent.hidden_sizes=[64,64] train.steps=3000", 3
     yield from ((pendulum, agent, 3) for agent in AGENTS)
 

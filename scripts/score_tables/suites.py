@@ -1,22 +1,28 @@
-"""Each suite gives rows of: the run, its updates, the data's return, its returns, d3rlpy's."""
+"""The suites that score runs in their environments, on episodes with the seeds 0 to 19."""
 
 import csv
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from statistics import mean
 
+from scripts.benchmarks.report import table
+from scripts.score_tables.defaults import FIRST_SEED
 from scripts.score_tables.runs import Runs
 
 Rows = Iterator[list[str]]
 SEEDS = (0, 1, 2)
+HEADER = ["Run", "Updates", "Data's return", "Seeds 0, 1, 2", "Mean"]
+OFFLINE_HEADER = [*HEADER[:3], "Seeds from 100", "Mean", "d3rlpy, the same seeds", "Its mean"]
 FILES = {
-    "cartpole": ("CartPole-v1", {"cql": 6000, "bc": 6000}),
+    "cartpole": ("CartPole-v1", {"cql": 6000, "iql": 6000, "sac": 6000, "bc": 6000}),
     "pendulum": (
         "Pendulum-v1",
-        {"cql": 5000, "calql": 3000, "iql": 10000, "td3_bc": 10000, "rebrac": 10000, "bc": 5000},
+        {"cql": 5000, "calql": 3000, "iql": 10000, "awac": 5000, "edac": 5000}
+        | {"td3_bc": 10000, "rebrac": 10000, "bc": 5000},
     ),
 }
+NOT_IN_D3RLPY = {("cartpole", "iql"), ("pendulum", "edac")}
 
 
 def online(runs: Runs, datasets: Path) -> Rows:
@@ -30,13 +36,17 @@ def online(runs: Runs, datasets: Path) -> Rows:
         yield _row(runs, f"Online `{agent}`, {env}, {frames:,} frames", trained)
 
 
-def offline(runs: Runs, datasets: Path) -> Rows:
-    for env, (env_id, agents) in FILES.items():
-        for agent, updates in agents.items():
-            seeds = SEEDS if env == "cartpole" else SEEDS[:1]
+def offline(runs: Runs, datasets: Path, agents: Collection[str]) -> str:
+    """Return the table of these agents beside d3rlpy's, on that library's own files."""
+    rows, seeds = [], [FIRST_SEED + seed for seed in SEEDS]
+    for env, (env_id, updates) in FILES.items():
+        for agent in filter(agents.__contains__, updates):
             trained = [_offline_run(runs, datasets, env, agent, seed) for seed in seeds]
-            peer = runs.d3rlpy(agent, _file(datasets, env), env_id, updates)
-            yield _row(runs, f"Offline `{agent}`, {env}", trained, peer)
+            task, peer = (agent, _file(datasets, env), env_id, updates[agent]), ["It has none", ""]
+            if (env, agent) not in NOT_IN_D3RLPY:
+                peer = _each_and_mean([runs.d3rlpy(*task, seed) for seed in seeds])
+            rows.append(_row(runs, f"`{agent}`, {env}", trained) + peer)
+    return table(OFFLINE_HEADER, rows)
 
 
 def finetune(runs: Runs, datasets: Path) -> Rows:
@@ -78,14 +88,16 @@ def _offline_run(runs: Runs, datasets: Path, env: str, agent: str, seed: int) ->
     return runs.rbtool(f"train --data {shlex.quote(str(_file(datasets, env)))} env={env} {options}")
 
 
-def _row(runs: Runs, label: str, trained: list[Path], peer: float | None = None) -> list[str]:
+def _row(runs: Runs, label: str, trained: list[Path]) -> list[str]:
     reports = [runs.evaluate(run) for run in trained]
     returns, data = [report["return"]["mean"] for report in reports], reports[0]["data_return"]
     return [
         label,
         f"{reports[0]['updates']:,}",
         f"{data['mean']:.1f}" if data else "",
-        ", ".join(f"{one:.1f}" for one in returns),
-        f"{mean(returns):.1f}",
-        "" if peer is None else f"{peer:.1f}",
+        *_each_and_mean(returns),
     ]
+
+
+def _each_and_mean(returns: list[float]) -> list[str]:
+    return [", ".join(f"{one:.1f}" for one in returns), f"{mean(returns):.1f}"]

@@ -1,0 +1,11 @@
+# The number of critics and the diversity's weight were tuned for each dataset, so tune them for yours.
+agent:
+  hidden_sizes: [256, 256, 256]
+  average_steps: 1
+  actor_lr: 3e-4
+  critic_lr: 3e-4
+  alpha_lr: 3e-4
+  polyak_rate: 0.005
+  critics: 10
+  reach: 1.0
+  reward_scale: 1.0
