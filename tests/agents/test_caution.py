@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 from torch.nn.utils import parameters_to_vector
 
-from rbtool import BC, CQL, IQL, TD3BC, InputError, ReBRAC
+from rbtool import BC, CQL, EDAC, IQL, TD3BC, InputError, ReBRAC
 from rbtool.agents.tether import tethered_loss
 from tests.agents.support import (
     FOUR,
@@ -41,7 +41,7 @@ def test_no_state_pulls_harder_than_the_batch():
     assert (-4 * action.grad[:, 0]).tolist() == approx([1, 1, 5, -5])
 
 
-@pytest.mark.parametrize("agent_class", [CQL, TD3BC, ReBRAC])
+@pytest.mark.parametrize("agent_class", [CQL, EDAC, TD3BC, ReBRAC])
 def test_a_critic_that_overrates_unlogged_actions_cannot_lead_the_actor_off(agent_class):
     batch = make_batch([0] * 8, np.linspace(-0.6, -0.4, 8).tolist(), [0] * 8, [0] * 8)
     batch["next"].update({"action": batch["action"], "has_action": torch.ones(8, 1).bool()})
@@ -49,7 +49,7 @@ def test_a_critic_that_overrates_unlogged_actions_cannot_lead_the_actor_off(agen
     def learned_action(**options):
         options |= {"layer_norm": False} if agent_class is ReBRAC else {}
         agent = agent_class(make_task(), hidden_sizes=[2], critic_lr=1e-12, actor_lr=0.1, **options)
-        for member in range(2):
+        for member in range(agent.core.critic.network.members):
             set_affine(agent.core.critic.network, member, [[0, 50]], [0])
         for _ in range(80):
             agent.update(batch)

@@ -17,10 +17,10 @@ from rbtool.models.policy_file import save_policy
 from rbtool.options import Fraction
 from tests.agents.support import FOUR, LINE, UNIT, Recorder, make_task, random_batch
 
-CONTINUOUS = ("CQL", "CalQL", "IQL", "TD3BC", "ReBRAC", "BC", "SAC")
+CONTINUOUS = ("CQL", "CalQL", "IQL", "AWAC", "EDAC", "TD3BC", "ReBRAC", "BC", "SAC")
 AGENTS = [
     *((name, UNIT) for name in CONTINUOUS),
-    *((name, FOUR) for name in ("CQL", "BC", "DQN", "IQL")),
+    *((name, FOUR) for name in ("CQL", "BC", "DQN", "IQL", "AWAC", "SAC")),
 ]
 PIXELS = spaces.Dict(image=spaces.Box(0, 255, (12, 14, 3), np.uint8), speed=LINE)
 agents = pytest.mark.parametrize(("name", "actions"), AGENTS)
@@ -93,7 +93,16 @@ def test_each_config_lists_every_option_at_its_default(node):
     assert agent_class(task).settings.keys() == options.keys()
 
 
-@pytest.mark.parametrize(("name", "actions"), [("DQN", UNIT), ("TD3BC", FOUR), ("CalQL", FOUR)])
+@agents
+def test_bfloat16_gives_nearly_the_same_first_update(name, actions):
+    exact, rough = (make_task(actions=actions, precision=one) for one in ("float32", "bfloat16"))
+    metrics = [build(name, task).update(full_batch(task)) for task in (exact, rough)]
+    torch.testing.assert_close(*metrics, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "actions"), [("DQN", UNIT), ("TD3BC", FOUR), ("CalQL", FOUR), ("EDAC", FOUR)]
+)
 def test_the_wrong_kind_of_action_is_refused(name, actions):
     with pytest.raises(rbtool.InputError, match=f"{name} cannot act in .* Use agent="):
         build(name, make_task(actions=actions))

@@ -133,7 +133,7 @@ def test_cql_refuses_options_that_would_have_no_effect(actions, option, message)
         rbtool.CQL(make_task(actions=actions), **option)
 
 
-@pytest.mark.parametrize("name", ["BC", "IQL", "CQL"])
+@pytest.mark.parametrize("name", ["BC", "IQL", "AWAC", "CQL"])
 @pytest.mark.parametrize(
     "actions", [MultiDiscrete([2, 3]), Tuple([MultiBinary(2), MIXED]), Dict(only=Box(0, 1, (2,)))]
 )
@@ -151,7 +151,9 @@ def switch_and_setpoint(state, pump, level):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "is_expert"), [("BC", True), ("IQL", False), ("CQL", False)])
+@pytest.mark.parametrize(
+    ("name", "is_expert"), [("BC", True), ("IQL", False), ("AWAC", False), ("CQL", False)]
+)
 def test_a_switch_and_a_setpoint_are_learned(name, is_expert):
     task = make_task(Box(-1, 1, (1,)), Dict(level=Box(60, 90, (1,)), pump=Discrete(2)))
     agent = getattr(rbtool, name)(task, hidden_sizes=[32, 32])

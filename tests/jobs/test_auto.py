@@ -144,7 +144,7 @@ def here(monkeypatch, hasty_judging):
 
 
 def test_the_best_candidate_becomes_a_run_like_any_other(cli, here):
-    keys = plan(bad=own(Contrary), good=LEARNER, sac={"agent": "sac", **TINY}, nan=own(Diverging))
+    keys = plan(bad=own(Contrary), good=LEARNER, edac={"agent": "edac", **TINY}, nan=own(Diverging))
     printed = cli.ok(f"train {keys} {log()} agent.finalists=1 agent.gamma=0.9 out=r").out
     assert "Kept good." in printed and "Verdict: the policy is better" in printed
     found = selection("r")
@@ -153,10 +153,10 @@ def test_the_best_candidate_becomes_a_run_like_any_other(cli, here):
         "clone": ("lost", 40),
         "bad": ("dropped", 10),
         "good": ("kept", 40),
-        "sac": ("left out", 0),
+        "edac": ("left out", 0),
         "nan": ("failed", 0),
     }
-    assert "cannot act in" in found["candidates"]["sac"]["reason"]
+    assert "cannot act in" in found["candidates"]["edac"]["reason"]
     assert "diverged" in found["candidates"]["nan"]["reason"]
     assert rbtool.load_policy("r")([[0.0], [1.0]]).tolist() == [0, 1]
     assert rbtool.load_policy("r/candidates/good").metadata["gamma"] == 0.9

@@ -25,7 +25,8 @@ CUDA = f"device=cuda {SMALL}"
 PACE = "collector.frames_per_batch=10 train.updates_per_frame=1"
 AGENTS = [
     *((agent, "continuous") for agent in ("cql", "calql", "iql", "td3_bc", "rebrac", "sac", "bc")),
-    *((agent, "discrete") for agent in ("cql", "iql", "dqn", "bc")),
+    *((agent, "continuous") for agent in ("awac", "edac")),
+    *((agent, "discrete") for agent in ("cql", "iql", "awac", "sac", "dqn", "bc")),
 ]
 ENVS = {
     ("vector", "continuous"): "env=pendulum",

@@ -113,6 +113,8 @@ def renumbered(steps):
         "agent=cql train.holdout=0.2 buffer.n_step=2",
         "agent=calql",
         "agent=iql sampler=slice sampler.slice_len=4",
+        "agent=awac",
+        "agent=edac",
         "agent=td3_bc sampler=prioritized",
         "agent=rebrac sampler=without_replacement",
         "agent=model_based agent.run_steps=4",

@@ -54,7 +54,7 @@ def test_presets(cli):
     assert composed("agent=rebrac")["train"]["batch_size"] == 1024
 
     collected("env=pendulum collector.total_frames=400")
-    for agent in ("cql", "calql", "td3_bc", "rebrac", "bc", "sac", "iql"):
+    for agent in ("cql", "calql", "td3_bc", "rebrac", "bc", "sac", "awac", "edac", "iql"):
         line = f"train data=d preset=d4rl_locomotion agent={agent} {SMALL} train.steps=2"
         cli.ok(f"{line} env=none train.eval_every=0 out={agent}")
     settings = yaml.safe_load(Path("iql/config.yaml").read_text())["agent"]

@@ -38,6 +38,8 @@ def test_6_updates_on_defaults_equal_3_resumed_to_6(cli, data):
         "agent=iql agent.actor_decay_steps=20 sampler=without_replacement",
         "agent=rebrac buffer.n_step=2 sampler=prioritized_slice",
         "agent=td3_bc sampler=slice_without_replacement buffer.frame_stack=2",
+        "agent=awac buffer.n_step=2 sampler=prioritized",
+        "agent=edac buffer.n_step=2 sampler=prioritized",
         "agent=bc data=[d,d] buffer.prefetch=2",
         "train.holdout=0.2 buffer.transforms=[{_target_:tests.jobs.test_preprocessing.Jitter}]",
     ],

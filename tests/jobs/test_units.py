@@ -58,7 +58,9 @@ def assert_same_policy(first, second):
     ("options", "discrete"),
     [
         *((f"agent={name}", False) for name in ("cql", "calql", "iql", "td3_bc", "rebrac", "sac")),
+        *((f"agent={name}", False) for name in ("awac", "edac")),
         ("agent=cql", True),
+        ("agent=sac sampler=prioritized buffer.n_step=3", True),
         ("agent=dqn sampler=prioritized buffer.n_step=3", True),
     ],
 )

@@ -72,7 +72,7 @@ MEMBERS = {
     ),
     "BraxEnv": "set_seed reset step rollout observation_space action_space",
     "Agent": "update policy",
-    **dict.fromkeys(("BC", "DQN", "IQL", "SAC", "TD3BC", "ReBRAC"), _AGENT),
+    **dict.fromkeys(("AWAC", "BC", "DQN", "EDAC", "IQL", "SAC", "TD3BC", "ReBRAC"), _AGENT),
     "CQL": f"{_AGENT} critic_loss actor_loss penalty action_values",
     "Transitions": "observation next_observation action reward discount steps average metric",
     "Policy": "for_task forward outputs load_layers actions metadata observation_space "
