@@ -1,7 +1,9 @@
 """`load_agent`: rebuilding a run's agent from its folder alone, to look inside it."""
 
+import json
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from rbtool.config.earlier_runs import NEVER_IMPORTED, NEVER_READ, saved_config
 from rbtool.config.groups import AUTO, built_in_keys, option_of
 from rbtool.config.resolved import read_reference
 from rbtool.config.targets import Blueprint, Node, locate, parameters_of
+from rbtool.data.damage import DECODING_ERRORS
+from rbtool.data.given import Given
 from rbtool.data.metadata import key_at, leaves, replaced
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.values import Reference
@@ -20,10 +24,9 @@ from rbtool.errors import InputError
 from rbtool.models.networks import CPU
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
-from rbtool.options import CountOrZero, check, checked
+from rbtool.options import checked
 from rbtool.training.run import Run
 from rbtool.training.scaling import reward_scaling_of
-from rbtool.training.selection import Selection
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +44,8 @@ def load_agent(
         agent: The class that the run was trained with, if that is your own.
         trust: Import the code, and read the environment variables, that the run's agent names.
     """
+    if agent is not None and not callable(agent):
+        raise InputError(f"agent must be the class that the run was trained with, not {agent!r}.")
     named = Run(Path(run).expanduser())
     if named.path.is_file():
         raise InputError(
@@ -67,10 +72,9 @@ def _agent_node(run: Run) -> Node:
 
 def _winner(run: Run) -> Run:
     """Return the run of the candidate that `agent=auto` kept."""
-    selection = Selection.load(run.selection_file)
-    for candidate in run.candidates if selection else ():
-        if selection and candidate.path.name == selection.winner:
-            return candidate
+    with suppress(OSError, *DECODING_ERRORS):
+        winner = json.loads(run.selection_file.read_bytes())["winner"]
+        return {one.path.name: one for one in run.candidates}[winner]
     raise InputError(
         f"{run} chose among several agents, and the winner's own run is not in its folder. "
         "rbtool.load_policy still reads its policy."
@@ -108,9 +112,9 @@ def _restored(run: Run, agent_class: Any, node: Node, policy: Policy) -> Any:
         # Release 0.1.0 saved the built-in option's keys even where a class took none of them.
         unused = built_in_keys("agent") - {"_target_", *parameters}
         node = {key: value for key, value in node.items() if key not in unused}
-    seed = check("seed", saved_config(run.path).get("seed", 0), CountOrZero | Any)
+    seed, target = saved_config(run.path).get("seed"), Given.of(node["_target_"], agent_class)
     task = _task_of(policy, seed if isinstance(seed, int) else 0)
-    agent = Blueprint("agent", node | {"_target_": agent_class}).build(task)
+    agent = Blueprint("agent", node | {"_target_": target}).build(task)
     checkpoint.restore(agent, as_new_run=False)
     # A candidate of agent=auto may have trained on after the judge last saw it.
     agent.policy.load_state_dict(policy.state_dict())

@@ -15,10 +15,10 @@ SEEDS = (0, 1, 2)
 HEADER = ["Run", "Updates", "Data's return", "Seeds 0, 1, 2", "Mean"]
 OFFLINE_HEADER = [*HEADER[:3], "Seeds from 100", "Mean", "d3rlpy, the same seeds", "Its mean"]
 FILES = {
-    "cartpole": ("CartPole-v1", {"cql": 6000, "iql": 6000, "sac": 6000, "bc": 6000}),
+    "cartpole": ("CartPole-v1", {"cql": 6000, "iql": 3000, "sac": 3000, "bc": 6000}),
     "pendulum": (
         "Pendulum-v1",
-        {"cql": 5000, "calql": 3000, "iql": 10000, "awac": 5000, "edac": 5000}
+        {"cql": 5000, "calql": 3000, "iql": 10000, "awac": 3000, "edac": 3000}
         | {"td3_bc": 10000, "rebrac": 10000, "bc": 5000},
     ),
 }

@@ -13,6 +13,7 @@ import rbtool
 from rbtool import InputError
 from tests.jobs.support import Stateless
 from tests.jobs.test_auto import LEARNER, here, log, plan  # noqa: F401
+from tests.jobs.test_memory import hasty_practice  # noqa: F401
 from tests.jobs.test_units import log_of
 from tests.promises import samples
 
@@ -69,7 +70,7 @@ def test_values_are_the_true_ones_in_the_rewards_own_units(keys, can_end, shift_
     quick = "agent=dqn agent.gamma=0.5 agent.critic_lr=0.02 agent.polyak_rate=0.5"
     agent = loaded(f"{quick} {keys}", chain(can_end), steps=200)
     values = [agent.predict_value(state, [0, 1]) for state in np.eye(3)]
-    np.testing.assert_allclose(values, true_q(can_end, shift_left), atol=2)
+    np.testing.assert_allclose(values, true_q(can_end, shift_left), rtol=0.01)
     assert ("plus agent.reward_shift" in caplog.text) == bool(shift_left)
 
 
@@ -111,7 +112,7 @@ def test_a_clone_draws_as_the_data_did_and_has_no_values():
         agent.predict_value([0, 0], 5)
 
 
-def test_the_model_based_agent_gives_its_policys_action(hasty_practice):
+def test_the_model_based_agent_gives_its_policys_action(hasty_practice):  # noqa: F811
     agent = loaded("agent=model_based agent.run_steps=4", plain_log(False), steps=1)
     assert np.array_equal(agent.sample_action(GRID), agent.policy(GRID))
     with pytest.raises(InputError, match="ModelBased has no critic"):
@@ -174,7 +175,8 @@ def test_a_value_depends_on_the_history_as_the_system_does():
 @pytest.mark.parametrize("keys", ["agent=rebrac agent.history=3", "agent=bc buffer.frame_stack=2"])
 def test_a_deterministic_sample_is_the_policys_action_all_through_an_episode(keys):
     table = plant()
-    Path("log.yaml").write_text(Path("log.yaml").read_text()[:-1] + ", max_change: {heat: 3}}")
+    limited = "action: {heat: {low: 40, high: 60, max_change: 3}}"
+    Path("log.yaml").write_text(Path("log.yaml").read_text().replace("action: heat", limited))
     agent, earlier = loaded(f"{keys} schema=log.yaml", "log.csv"), []
     act = agent.policy.start()
     for row in table[:6].to_dict("records"):
