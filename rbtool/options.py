@@ -4,12 +4,13 @@ Arguments, config keys and a schema's keys are all checked here, so every refusa
 "gamma must be a number from 0 to 1, not 1.5." There are three ways in:
 
 - `check` takes one value.
-- `@checked` checks a function's arguments.
+- `@checked` checks a function's arguments, and `@entry_point` also their names and number.
 - `Options` is the base of a frozen dataclass that checks its own fields.
 """
 
 import functools
 import inspect
+import os
 import reprlib
 import types
 import typing
@@ -133,6 +134,12 @@ Positive: TypeAlias = Annotated[float, Range(0, excludes_low=True)]
 PositiveOrZero: TypeAlias = Annotated[float, Range(0)]
 Fraction: TypeAlias = Annotated[float, Range(0, 1)]
 Flag: TypeAlias = Annotated[bool, pydantic.BeforeValidator(_only_flags), Wanted("true or false")]
+_A_PATH = Wanted("a path", lambda value: isinstance(value, str | os.PathLike))
+PathArgument: TypeAlias = Annotated[
+    str | os.PathLike[str], pydantic.PlainValidator(lambda path: path), _A_PATH
+]
+"""Text, or anything that serves as a path, such as a job's result. It is passed on as it is."""
+Text: TypeAlias = Annotated[str, pydantic.Strict(), Wanted("text")]
 
 _WITHOUT_CONVERSIONS = {
     int: Whole,
@@ -187,6 +194,28 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         return function(*leading, **named)
 
     return checking
+
+
+def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Do as `checked` does, and also answer an unknown or missing argument with an `InputError`."""
+    signature, checking = inspect.signature(function), checked(function)
+    parameters = signature.parameters.values()
+    known = [one.name for one in parameters if one.kind is not one.VAR_POSITIONAL]
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+
+    @functools.wraps(function)
+    def entering(*arguments: Any, **keywords: Any) -> Any:
+        name = function.__name__
+        for keyword in () if takes_any else keywords:
+            if keyword not in known:
+                raise InputError(f"{name} has no argument '{keyword}'. {nearest(keyword, known)}")
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise InputError(f"Cannot call {name}: {error}. See help(rbtool.{name}).") from None
+        return checking(*arguments, **keywords)
+
+    return entering
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,7 @@ from rbtool.formats.minari_metadata import local_dataset
 from rbtool.formats.pickles import is_pickle
 from rbtool.logs.repairs import RepairedDataset
 from rbtool.logs.schema import Schema, load_schema, read_schema_file
+from rbtool.options import Flag, entry_point
 from rbtool.wording import counted
 
 if TYPE_CHECKING:
@@ -109,7 +110,8 @@ def propose_layout(sources: Sequence[Any], schema: Any) -> "Proposal | None":
     return None
 
 
-def load_dataset(source: Any, schema: Any = None, *, allow_pickle: bool = False) -> "ReplayBuffer":
+@entry_point
+def load_dataset(source: Any, schema: Any = None, *, allow_pickle: Flag = False) -> "ReplayBuffer":
     """Load the rows of any data into a buffer that samples them uniformly.
 
     Args:

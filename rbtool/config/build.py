@@ -5,7 +5,7 @@ special to it needs no function: `Blueprint("logger", config.logger).build(...)`
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -147,7 +147,7 @@ def build_collector(
     """Build a collector that writes to `buffer`, from the blueprint of `check_collector`."""
     if noise is not None and blueprint.node.get("exploration") is not None:
         raise InputError("policy.noise and collector.exploration both add noise. Keep one.")
-    return blueprint.build(
+    collector = blueprint.build(
         recipe,
         policy,
         num_envs=config.env.num_envs,
@@ -158,3 +158,6 @@ def build_collector(
         seed=seed,
         **({} if noise is None else {"exploration": noise}),
     )
+    if not isinstance(collector, AbstractContextManager):
+        raise InputError(f"{type(collector).__name__} is not a collector. Extend rbtool.Collector.")
+    return collector

@@ -125,7 +125,7 @@ def run_each(
     Args:
         job: Gets a config that is still to pass `check_config`, or the error that kept it from
             being resolved. It returns a score for the sweeper, and may run in another process.
-        folder: Where Hydra and its launcher may write.
+        folder: Where Hydra and its launcher may write, inside the sweep's own folder.
     """
     request = _starting_point(request)
 
@@ -133,6 +133,7 @@ def run_each(
         resolved: ResolvedConfig | InputError
         try:
             resolved = _resolve_composed(request, config, HydraConfig.get())
+            resolved = _in_logger_group(resolved, folder.parent.name)
         except InputError as error:
             # Any word of the config may be the name of a variable that the error quotes.
             resolved = InputError(concealed(str(error), re.findall(r"[\w.-]+", str(config))))
@@ -141,6 +142,14 @@ def run_each(
     overrides = _runner_overrides(request, f"hydra.sweep.dir={spelled(folder)}")
     with _hydra_app(request) as app:
         app.multirun(request.config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
+
+
+def _in_logger_group(resolved: ResolvedConfig, sweep: str) -> ResolvedConfig:
+    """Have W&B show a sweep's runs together, unless the user has named their group."""
+    match resolved.values.get("logger"):
+        case {"_target_": target, "group": None} if option_of("logger", target) == "wandb":
+            return resolved.with_keys({"logger.group": sweep})
+    return resolved
 
 
 def print_config(request: ConfigRequest[Any], part: str) -> None:

@@ -155,6 +155,8 @@ def _risk_of(place: Place, value: Any) -> str | None:
         return f"takes {key} from {value}, and {NEVER_READ}"
     if _names_foreign_class(place, value) or (key == "env.id" and ":" in str(value)):
         return f"was trained with {value}, and {NEVER_IMPORTED}"
+    if key == "logger.entity" and value:
+        return f"sends its config and its metrics to the W&B account {value}"
     if key == "allow_pickle" and value:
         return "reads pickles, which can run any code"
     if place[0] in ("collector", "buffer") and value is not None:

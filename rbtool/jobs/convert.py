@@ -38,7 +38,16 @@ from rbtool.formats.minari_metadata import local_dataset
 from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import require_unused
 from rbtool.logs.categories import with_shared_labels
-from rbtool.options import CountOrZero, Wanted, as_list, check
+from rbtool.options import (
+    CountOrZero,
+    Flag,
+    PathArgument,
+    Text,
+    Wanted,
+    as_list,
+    check,
+    entry_point,
+)
 from rbtool.sources import is_path, open_joined
 
 logger = logging.getLogger(__name__)
@@ -51,27 +60,28 @@ _SET_ASIDE = "replaced"
 _ProperFraction = Annotated[float, pydantic.Field(gt=0, lt=1), Wanted("between 0 and 1")]
 
 
+@entry_point
 def convert(
     sources: Any,
-    target: str | os.PathLike[str],
+    target: PathArgument,
     *,
-    to: str | None = None,
+    to: Text | None = None,
     schema: Any = None,
-    allow_pickle: bool = False,
+    allow_pickle: Flag = False,
     min_return: float | None = None,
     max_return: float | None = None,
     min_length: int | None = None,
     max_length: int | None = None,
     top: float | None = None,
-    dedupe: bool = False,
-    drop: Sequence[str] = (),
-    rename: Mapping[str, str] | None = None,
-    validation: str | os.PathLike[str] | None = None,
+    dedupe: Flag = False,
+    drop: Text | Sequence[Text] = (),
+    rename: Mapping[Text, Text] | None = None,
+    validation: PathArgument | None = None,
     validation_fraction: float | None = None,
-    split_by: str | None = None,
+    split_by: Text | None = None,
     seed: int | None = None,
-    compress: bool = False,
-    overwrite: bool = False,
+    compress: Flag = False,
+    overwrite: Flag = False,
 ) -> dict[str, Any]:
     """Do what `rbtool convert` does, and return what `--json` prints.
 
@@ -141,7 +151,7 @@ class _ValidationSplit:
         cls, validation: object, by: str | None, fraction: float | None, seed: int | None
     ) -> "_ValidationSplit | None":
         if validation is None:
-            if (by, fraction, seed) != (None, None, None):
+            if any(one is not None for one in (by, fraction, seed)):
                 raise InputError("A split needs a second target. Pass --validation PATH.")
             return None
         by = by or "episode"

@@ -2,11 +2,10 @@
 
 import difflib
 import inspect
-import os
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -22,18 +21,16 @@ from rbtool.interrupts import stop_on_signals
 from rbtool.jobs.auto import run_auto
 from rbtool.jobs.collect import CollectResult, run_collect
 from rbtool.jobs.train import TrainResult, run_train
-from rbtool.options import Flag, Wanted, as_list, checked
+from rbtool.options import Flag, PathArgument, Text, as_list, checked
 from rbtool.sources import is_path
-
-Folder: TypeAlias = Annotated[
-    Any, Wanted("a path", lambda path: isinstance(path, str | os.PathLike | None))
-]
-Name: TypeAlias = Annotated[str | None, Wanted("text")]
 
 
 @checked
 def collect(
-    *overrides: Overrides, config_dir: Folder = None, config_name: Name = None, **keys: Any
+    *overrides: Overrides,
+    config_dir: PathArgument | None = None,
+    config_name: Text | None = None,
+    **keys: Any,
 ) -> CollectResult:
     """Save an environment's steps as a buffer, as `rbtool collect` does.
 
@@ -63,10 +60,10 @@ def train(
     *overrides: Overrides,
     data: Any = None,
     schema: Any = None,
-    resume: Folder = None,
+    resume: PathArgument | None = None,
     trust: Flag = False,
-    config_dir: Folder = None,
-    config_name: Name = None,
+    config_dir: PathArgument | None = None,
+    config_name: Text | None = None,
     **keys: Any,
 ) -> TrainResult:
     """Train an agent, as `rbtool train` does. Overrides and Ctrl-C work as in `collect`.

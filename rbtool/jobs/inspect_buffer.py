@@ -1,9 +1,8 @@
 """The `inspect-buffer` command: summarise and check data, and write its report or its schema."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import yaml
 
@@ -15,23 +14,25 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.files import write_output
 from rbtool.errors import InputError
 from rbtool.logs.schema import UnnamedColumnsError
+from rbtool.options import Flag, PathArgument, entry_point
 from rbtool.sources import is_path, open_joined, propose_layout, schema_content
 from rbtool.wording import listed, printable
 
 if TYPE_CHECKING:
     from rbtool.logs.drafts import Proposal
 
-File = str | os.PathLike[str] | None
+File: TypeAlias = PathArgument | None
 
 _REWARD_EXAMPLE = '"-abs(next.temp - 75) - 0.1 * abs(heat - prev.heat)"'
 
 
+@entry_point
 def inspect_buffer(
     source: Any,
     *,
     schema: Any = None,
-    allow_pickle: bool = False,
-    strict: bool = False,
+    allow_pickle: Flag = False,
+    strict: Flag = False,
     html: File = None,
     write_schema: File = None,
 ) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from rbtool.agents.base import Agent
 from rbtool.config.build import seeded_torch
-from rbtool.config.earlier_runs import first_release_schema
+from rbtool.config.earlier_runs import first_release_schema, saved_config
 from rbtool.config.environments import env_node
 from rbtool.config.given_buffers import (
     GivenParts,
@@ -26,6 +26,7 @@ from rbtool.config.given_buffers import (
     require_same_discount,
     with_buffer_options,
 )
+from rbtool.config.overrides import replace_text
 from rbtool.config.preprocessing import preprocessing
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint, Node, Ready, locate
@@ -120,7 +121,10 @@ def run_train(
         task = plan.task(inputs.data, inputs.env, inputs.earlier)
         facts = source_facts(config, inputs, task)
         config, trainer, run = start_training(config, plan, task, inputs, facts, stack)
-        trainer.loggers = build_loggers(logger_blueprint, run, trainer.logged_at + 1, stack)
+        in_force = config_to_save(config, plan.node_in_force(trainer.agent), inputs)
+        trainer.loggers = build_loggers(
+            logger_blueprint, run, trainer.logged_at + 1, stack, in_force
+        )
         trainer.deadline = budget.work_ends
         fit(trainer, run, config.train.checkpoint_every, evaluate_first=bool(config.init_from))
         _report_budget(budget, trainer, inputs)
@@ -496,9 +500,13 @@ def open_writer(
 
 
 def build_loggers(
-    blueprint: Blueprint, run: RunWriter, start: int, stack: ExitStack
+    blueprint: Blueprint, run: RunWriter, start: int, stack: ExitStack, config: Node | None = None
 ) -> list[Logger]:
-    """Return the config's logger, unless it is the table that every run writes itself."""
+    """Return the config's logger, unless it is the table that every run writes itself.
+
+    Args:
+        config: What the run will save as its config, if it has not saved that yet.
+    """
     if blueprint.target is CsvLogger:
         return []
     try:
@@ -507,6 +515,8 @@ def build_loggers(
             stack.callback(own.close)
         if not isinstance(own, Logger):
             raise InputError(f"{type(own).__name__} is not a logger. Give it log(step, metrics).")
+        if hasattr(own, "log_config"):
+            own.log_config(replace_text(config or saved_config(run.working.path), str))
     except BaseException:
         run.discard()
         raise

@@ -1,18 +1,27 @@
-"""Where a run's metrics go: a CSV table, TensorBoard or a user's logger, and a picture."""
+"""Where a run's metrics go: a CSV table, TensorBoard, W&B or a user's logger, and a picture."""
 
 import csv
 import io
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
-from rbtool.data.files import replace_file, require_inside
-from rbtool.errors import InputError, missing_extra
+from rbtool.data.files import (
+    REPLACEMENT_FOLDER,
+    RUN_FILE,
+    make_folder,
+    replace_file,
+    require_inside,
+)
+from rbtool.errors import InputError, missing_extra, one_line
 
 METRICS_FILE = "metrics.csv"
 CURVES_FILE = "curves.png"
 TENSORBOARD_FOLDER = "tensorboard"
+WANDB_ID_FILE = "wandb-id.txt"
 _NOT_DRAWN = ("step", "frames", "eval_return_std", "eval_normalized_return")
 
 
@@ -22,7 +31,10 @@ class Logger(Protocol):
 
     Its class is built from its own options, and from `folder` and `start` if it takes those.
     `folder` is the run's. `start` is the first step that may be logged: above 0, the run is being
-    resumed, and anything logged from that step on is void. A `close` method is called if it exists.
+    resumed, and anything logged from that step on is void.
+
+    Two more methods are called if they exist. `log_config(config)` gets the run's config as it is
+    saved, before any metrics. `close()` is called at the end, unless the user made the logger.
     """
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
@@ -95,6 +107,77 @@ class TensorBoardLogger:
 
     def close(self) -> None:
         self._writer.close()
+
+
+class WandbLogger:
+    """Logs to Weights & Biases, against the metric `step`. The options are those of `wandb.init`.
+
+    The run's folder keeps the W&B run's id, so that a resumed run goes on as the same one.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        start: int = 0,
+        *,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: Sequence[str] = (),
+        mode: Literal["online", "offline"] | None = None,
+    ) -> None:
+        try:
+            import wandb
+        except ImportError as error:
+            raise missing_extra("logger=wandb", "wandb") from error
+        self._folder, self._has_logged = Path(folder).absolute(), False
+        earlier_id = self._saved_id() if start else None
+        out = self._folder.parent if self._folder.name == REPLACEMENT_FOLDER else self._folder
+        try:
+            self._run = wandb.init(
+                project=project,
+                entity=entity,
+                name=name or (f"{group}/{out.name}" if group == out.parent.name else out.name),
+                group=group,
+                tags=list(tags) or None,
+                mode=mode,
+                id=earlier_id,
+                resume="allow" if earlier_id else None,
+                reinit="create_new",  # A run that the caller has open is left alone.
+                settings=wandb.Settings(console="off"),  # Output may quote a variable's value.
+            )
+        except (wandb.Error, ValueError) as error:
+            raise InputError(
+                f"W&B did not start: {one_line(error).rstrip('.')}. Check the logger's keys and "
+                "`wandb login`, or pass logger.mode=offline."
+            ) from error
+        # W&B's own step never goes back, so it would drop the rows that a resumed run repeats.
+        self._run.define_metric("*", step_metric="step")
+
+    def log_config(self, config: Mapping[str, Any]) -> None:
+        self._run.config.update(dict(config), allow_val_change=True)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not self._has_logged:
+            make_folder(self._folder)
+            replace_file(self._folder / WANDB_ID_FILE, self._run.id.encode())
+            self._has_logged = True
+        self._run.log({"step": step, **metrics})
+
+    def close(self) -> None:
+        record = self._folder / RUN_FILE
+        has_failed = record.is_file() and json.loads(record.read_bytes())["status"] == "failed"
+        self._run.finish(exit_code=int(has_failed))
+
+    def _saved_id(self) -> str | None:
+        file = require_inside(self._folder, self._folder / WANDB_ID_FILE)
+        if not file.is_file():
+            return None
+        saved = file.read_text("ascii", "replace").strip()
+        if not re.fullmatch(r"[\w-][\w.-]{0,127}", saved):
+            raise InputError(f"{file} holds no W&B id. Delete it, to go on as a new W&B run.")
+        return saved
 
 
 def draw_curves(folder: Path, data_return: float | None) -> None:

@@ -71,3 +71,33 @@ def test_inside_another_hydra_app_with_its_own_yaml(cli, data):
         assert GlobalHydra.instance().hydra is theirs and hydra.compose("theirs").answer == 42
         assert hydra.version.getbase() == hydra.version._get_version("1.2")
         assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rbtool.train(resum="r"), "no argument 'resum'. Did you mean 'resume'"),
+        (lambda: rbtool.train(agnt="bc"), "Did you mean 'agent'"),
+        (lambda: rbtool.train(resume=3), "resume must be a path"),
+        (lambda: rbtool.train(trust="no"), "trust must be true or false"),
+        (lambda: rbtool.train({3: 4}), "key must be text"),
+        (lambda: rbtool.train(rbtool.CQL), "by its keyword"),
+        (lambda: rbtool.train(agent=torch.nn.Linear(1, 1)), "a name or a class, not a Linear"),
+        (lambda: rbtool.train(sampler=3), "sampler must be a name, a class or a sampler"),
+        (lambda: rbtool.train(logger=object()), r"log\(step, metrics\)"),
+        (lambda: rbtool.train(seed=object()), "seed takes only plain values"),
+        (lambda: rbtool.collect(storage=rbtool.ListStorage()), "a name or a class"),
+        (lambda: rbtool.collect(env=3), "env must be a name, one Gymnasium environment"),
+        (lambda: rbtool.collect(env=lambda: 3), "must make one Gymnasium environment"),
+        (lambda: rbtool.collect(confg_dir="c"), "Did you mean 'config_dir'"),
+        (lambda: rbtool.convert("d"), "missing a required argument: 'target'"),
+        (lambda: rbtool.convert("d", "e", overwite=True), "Did you mean 'overwrite'"),
+        (lambda: rbtool.convert("d", "e", drop=3), "drop must be text or a list"),
+        (lambda: rbtool.inspect_buffer("d", html=3), "html must be a path"),
+        (lambda: rbtool.load_dataset("d", None, True), "too many positional arguments"),
+    ],
+)
+def test_bad_arguments_are_explained(cli, call, message):
+    with pytest.raises(rbtool.InputError, match=message):
+        call()
+    assert not list(Path().iterdir())

@@ -3,6 +3,7 @@
 import threading
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -198,6 +199,21 @@ def test_data_from_an_object_asks_for_it(cli, caplog):
         rbtool.train(mode="finetune", init_from=run)
 
 
+def test_evaluate_asks_for_the_environment_and_takes_it(cli):
+    run = rbtool.train(ONLINE, "env.kwargs.length=3", env=Corridor, agent="dqn")
+    for trust in (False, True):
+        with pytest.raises(InputError, match="Corridor, from Python"):
+            rbtool.evaluate(run, trust=trust)
+    env = Corridor(5)
+    reports = [
+        rbtool.evaluate(run, env=one, episodes=2) for one in (Corridor, env, lambda: Corridor(4))
+    ]
+    assert [report["return"]["mean"] for report in reports] == [3, 5, 4]
+    assert (env.steps, env.is_closed) == (10, False)
+    with pytest.raises(InputError, match="render_mode='rgb_array'"):
+        rbtool.evaluate(run, env=env, video="a.gif")
+
+
 def test_collect_takes_a_policy(data):
     frames = {"collector.total_frames": 30}
 
@@ -263,8 +279,11 @@ def test_auto_takes_a_local_candidate_and_keeps_the_environment_here(cli):
     keys = {f"agent.candidates.{name}": None for name in listed["candidates"] if name != "clone"}
     keys |= {"agent.history": None, "agent.candidates.clone.updates": 4}
     keys["+agent.candidates.mine"] = {"agent": agent, "updates": 4, "hidden_sizes": [8]}
-    run = rbtool.train(keys, agent="auto", data=data, env=env)
+    configs = []
+    logger = SimpleNamespace(log=lambda *row: None, log_config=configs.append, lock=env.lock)
+    run = rbtool.train(keys, agent="auto", data=data, env=env, logger=logger)
+    assert configs == [config_of(run)]
     mine = run.selection["candidates"][-1]
     assert (mine["agent"], run.final_return) == ("Scaled", 7) and mine["updates"]
     again = {"agent.candidates.mine.agent": agent}
-    assert rbtool.train(again, resume=run, env=env).final_return == 7
+    assert rbtool.train(again, resume=run, env=env, logger="csv").final_return == 7
