@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -161,9 +161,9 @@ def _import_path(target: Callable[..., Any]) -> str | None:
     """Return the name by which another program could import a class or a function, if any."""
     module, name = str(getattr(target, "__module__", "")), getattr(target, "__qualname__", "")
     for home in ("rbtool", module) if module.startswith("rbtool.") else (module,):
-        found = reduce(
-            lambda it, one: getattr(it, one, None), name.split("."), sys.modules.get(home)
-        )
+        found: object = sys.modules.get(home)
+        for part in name.split("."):
+            found = getattr(found, part, None)
         if found is target and home != "__main__":
             return f"{home}.{name}"
     return None
