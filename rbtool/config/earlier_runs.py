@@ -72,7 +72,10 @@ _UNCHANGEABLE = (
 )
 _INHERITED_GROUPS = {"agent": "cql", "sampler": "random"}
 """The groups that `init_from` inherits, each with its default option."""
-_INHERITED_KEYS = {"buffer": ("n_step", "frame_stack", "transforms"), "train": ("batch_size",)}
+_INHERITED_KEYS = {
+    "buffer": ("n_step", "frame_stack", "transforms", "hindsight", "hindsight_share"),
+    "train": ("batch_size",),
+}
 _KEYS_OF_THE_WEIGHTS = (
     *("hidden_sizes", "history", "layer_norm"),
     *("gamma", "reward_scale", "reward_shift"),

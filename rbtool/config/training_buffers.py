@@ -49,7 +49,7 @@ _SLICE_SAMPLERS = {
 """For each sampler of single steps, the one that draws slices in the same way."""
 
 
-def with_default_n_step(config: TrainConfig, actions: Space, gamma: float | None) -> TrainConfig:
+def with_buffer_defaults(config: TrainConfig, actions: Space, gamma: float | None) -> TrainConfig:
     """Give an agent that learns discrete actions from scratch targets of several steps.
 
     One that needs sequences gets slices in their place, and finds its later steps in those.

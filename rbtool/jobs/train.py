@@ -37,7 +37,7 @@ from rbtool.config.training import (
     open_training_env,
     plan_schedule,
 )
-from rbtool.config.training_buffers import BufferPlan, with_default_n_step
+from rbtool.config.training_buffers import BufferPlan, with_buffer_defaults
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import require_apart
 from rbtool.data.locks import FolderLock
@@ -57,6 +57,7 @@ from rbtool.training.budget import Budget
 from rbtool.training.buffers import needs_of
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData, prepare_data
+from rbtool.training.goals import measure_goals
 from rbtool.training.loggers import CsvLogger, Logger
 from rbtool.training.loop import Trainer, fit
 from rbtool.training.run import Run, RunWriter
@@ -144,7 +145,7 @@ def start_training(
     plan.require_usable_batches(given)
     agent = _build_agent(config, plan, task, inputs)
     require_same_discount(config, inputs.sources, plan.gamma(agent))
-    config, buffers = _plan_buffers(config, plan, agent, task, given)
+    config, buffers = _plan_buffers(config, plan, agent, task, given, inputs.env)
     to_save = config_to_save(config, plan.node_in_force(agent), inputs)
     trainer = _build_trainer(config, agent, buffers, inputs, to_save, stack)
     facts = _agent_facts(config, plan.name, agent, task, buffers) | facts
@@ -372,12 +373,18 @@ def _check_updates_left(agent: Agent, schedule: Schedule, done: int) -> None:
 
 
 def _plan_buffers(
-    config: TrainConfig, plan: AgentPlan, agent: Agent, task: Task, given: list[GivenParts]
+    config: TrainConfig,
+    plan: AgentPlan,
+    agent: Agent,
+    task: Task,
+    given: list[GivenParts],
+    env: TrainingEnv | None,
 ) -> tuple[TrainConfig, BufferPlan]:
-    """Plan the buffers that suit the agent. The config may gain a default for `buffer.n_step`."""
+    """Plan the buffers that suit the agent. The config may gain an `n_step` or a sampler."""
     gamma = plan.gamma(agent)
-    config = with_default_n_step(config, task.action_space, gamma)
-    return config, BufferPlan(config, plan.needs, gamma, given, agent.policy.history)
+    config = with_buffer_defaults(config, task.action_space, gamma)
+    history = agent.policy.history
+    return config, BufferPlan(config, plan.needs, gamma, given, history, env.env if env else None)
 
 
 def config_to_save(config: TrainConfig, agent: Node, inputs: RunInputs) -> dict[str, Any]:
@@ -407,6 +414,7 @@ def _build_trainer(
     data, env, schedule = inputs.data, inputs.env, inputs.schedule
     batches = buffers.batches(data, stack)
     if data and not inputs.earlier:  # An earlier agent's weights go with its own scaling.
+        measure_goals(agent.policy, batches.buffers)
         measure_history(agent.policy, batches.buffers)
     trainer = Trainer(agent, batches, schedule.updates, config.train.log_every)
     _plan_evaluations(config, trainer, buffers, inputs)
