@@ -69,7 +69,9 @@ def success_rate(seed, hindsight=True, bits=20, frames=60_000, episodes=200):
         run = rbtool.train(
             options, mode="online", agent="dqn", env=BitFlipping, seed=seed, out=folder
         )
-        return rbtool.evaluate(run, env=lambda: BitFlipping(bits), episodes=episodes).success_rate
+        return rbtool.evaluate(run, env=lambda: BitFlipping(bits), episodes=episodes)[
+            "success_rate"
+        ]
 
 
 if __name__ == "__main__":

@@ -200,4 +200,7 @@ def _put(leaves: dict[Key, Leaf], key: Key, rows: Array, values: Array) -> None:
     """Write values into some rows of a field, which may have further dimensions of size 1."""
     leaf = leaves[key]
     values = values.reshape(values.shape + (1,) * (leaf.ndim - values.ndim))
-    leaf[rows] = to_tensor(values).to(leaf) if isinstance(leaf, Tensor) else values
+    if isinstance(leaf, Tensor):
+        leaf[rows] = to_tensor(values).to(leaf)
+    else:
+        leaf[rows] = values

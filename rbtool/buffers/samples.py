@@ -159,7 +159,9 @@ class Neighbours:
         window, last, added = slots[:, None], slots, dict[Key, Array]()
         if self.n_step is not None:
             window, steps = episodes.forward(slots, self.n_step)
-        goals = self.hindsight and self.hindsight.draw(storage, episodes, window, sampler.rng)
+        goals = None
+        if self.hindsight is not None:
+            goals = self.hindsight.draw(storage, episodes, window, sampler.rng)
         if self.n_step is not None:
             _require_fields(leaves, [REWARD, TERMINATED], "n_step")
             last, reward, added = self._look_ahead(storage, window, steps, goals)

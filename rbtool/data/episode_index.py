@@ -11,7 +11,7 @@ from rbtool.data.episodes import NO_ROW, EpisodeTracker
 from rbtool.data.limits import grown, require_slots
 from rbtool.data.steps import Array
 
-_PLACE = np.dtype([(name, np.int32) for name in ("episode", "step", "skip_to", "skip")])
+_HEADER, _FULL = 2, -1
 
 
 class EpisodeIndex:
@@ -29,7 +29,7 @@ class EpisodeIndex:
         self.orphans: Array = np.zeros(0, np.int64)
         """The slots whose predecessors the last append wrote over."""
         self._first_row, self._tracker = first_row, EpisodeTracker(first_row)
-        self._places: _Places | None = None
+        self._lists: _EpisodeLists | None = None
 
     def append(self, ids: Array | None, ends: Array) -> None:
         """Link the next rows, which take the slots of the oldest. They must fit in the ring."""
@@ -42,8 +42,8 @@ class EpisodeIndex:
             self.following, self.previous, size, first, pieces.rows, pieces.starts, pieces.follows
         )
         self._tracker.forget_before(self._tracker.next_row - size)
-        if self._places is not None:
-            self._places.add(self.previous, self._slots_from(first))
+        if self._lists and not self._lists.add(self.previous, self._slots_from(first)):
+            self._lists = self._new_lists()
 
     def forward(self, slots: Array, length: int) -> tuple[Array, Array]:
         """Return a window of `length` slots from each slot on, and how many of those rows exist.
@@ -69,38 +69,42 @@ class EpisodeIndex:
 
     def random_later(self, slots: Array, draws: Array) -> Array:
         """Pick one of the rows from each slot to its episode's newest, by a draw from [0, 1)."""
-        if self._places is None:
-            oldest = self._tracker.next_row - (self.max_size or self._tracker.next_row)
-            self._places = _Places()
-            self._places.add(self.previous, self._slots_from(max(oldest, self._first_row)))
-        places = self._places
-        return _random_later(places.by_slot, places.newest, self.previous, slots, draws)
+        lists = self._lists = self._lists or self._new_lists()
+        return _random_later(lists.cells, lists.places, slots, draws)
 
     def _slots_from(self, first: int) -> Array:
         rows = np.arange(first, self._tracker.next_row)
         return rows % self.max_size if self.max_size else rows
 
+    def _new_lists(self) -> "_EpisodeLists":
+        oldest = self._tracker.next_row - (self.max_size or self._tracker.next_row)
+        slots = self._slots_from(max(oldest, self._first_row))
+        return _EpisodeLists(self.previous, slots[self.following[slots] == NO_ROW], len(slots))
 
-class _Places:
-    """Each row's episode and its step in it, by which any later row is found without a walk.
 
-    A row also links to one that is `skip` steps earlier. Two equal skips in a row join into one, so
-    that they lead from an episode's newest row to any other in about log(length) moves.
+class _EpisodeLists:
+    """Each episode's slots side by side, so that any of its later rows is found without a walk.
+
+    All the lists are in `cells`. Each begins with the cell after its last slot, and the cell at
+    which its room ends. A list that is full moves on to twice the room. When the cells run out,
+    the lists are made anew, which comes to a few steps for each row that was written meanwhile.
     """
 
-    def __init__(self) -> None:
-        self.by_slot: Array = np.zeros(0, _PLACE)
-        self.newest: Array = np.zeros(0, np.int32)
-        """Each episode's newest slot. The entry of an unused number holds the next unused one."""
-        self._unused = 0
+    def __init__(self, previous: Array, newest: Array, filled: int) -> None:
+        size = 4 * filled + _HEADER * len(newest)
+        dtype = np.int32 if max(size, len(previous)) < 2**31 else np.int64
+        require_slots(size + 2 * len(previous), dtype().itemsize)
+        self.cells: Array = np.zeros(size, dtype)
+        self.places: Array = np.zeros((len(previous), 2), dtype)
+        """For each slot, the cell at which its episode's list begins, and its own cell."""
+        self._used = _move(self.cells, 0, self.places, previous, newest, 1)
 
-    def add(self, previous: Array, slots: Array) -> None:
-        """Follow the rows that were just linked in these slots, oldest first."""
-        size, known = len(previous), len(self.newest)
-        if size > known:
-            self.by_slot = grown(self.by_slot, size, size, NO_ROW)
-            self.newest = np.append(self.newest, np.arange(known + 1, size + 1, dtype=np.int32))
-        self._unused = _place(self.by_slot, self.newest, self._unused, previous, slots)
+    def add(self, previous: Array, slots: Array) -> bool:
+        """Add the rows that were just linked, oldest first. Return False if there is no room."""
+        if len(previous) > len(self.places):
+            return False
+        self._used = _add(self.cells, self._used, self.places, previous, slots)
+        return self._used != _FULL
 
 
 @njit(cache=True)
@@ -178,53 +182,52 @@ def _random_starts(
 
 
 @njit(cache=True)
-def _place(places: Array, newest: Array, unused: int, previous: Array, slots: Array) -> int:
-    """Give new rows their places, and return the first episode number that is then unused."""
+def _move(
+    cells: Array, used: int, places: Array, previous: Array, slots: Array, growth: int
+) -> int:
+    """Give the episodes that end at `slots` new lists, `growth` times as long as they now need.
+
+    Returns how many cells are then used, or `_FULL`.
+    """
     for slot in slots:
-        episode = places[slot].episode
-        if episode != NO_ROW and newest[episode] == slot:  # Its last row has been written over.
-            newest[episode], unused = unused, episode
-    for slot in slots:
-        place = places[slot]
-        if previous[slot] == NO_ROW:
-            place.episode, place.step, place.skip_to, place.skip = unused, 0, slot, 0
-            unused = newest[unused]
-        else:
-            before = places[previous[slot]]
-            further = places[before.skip_to]  # It may have been written over.
-            is_kept = (further.episode, further.step + before.skip) == (before.episode, before.step)
-            if is_kept and before.skip == further.skip:
-                place.skip_to, place.skip = further.skip_to, 2 * before.skip + 1
-            else:
-                place.skip_to, place.skip = previous[slot], 1
-            place.episode, place.step = before.episode, before.step + 1
-        newest[place.episode] = slot
-    return unused
+        count, earlier = 0, slot
+        while earlier != NO_ROW:
+            count, earlier = count + 1, previous[earlier]
+        start, first, used = used, used + _HEADER, used + _HEADER + growth * count
+        if used > len(cells):
+            return _FULL
+        cells[start], cells[start + 1] = first + count, used
+        for cell in range(first + count - 1, first - 1, -1):
+            cells[cell], places[slot, 0], places[slot, 1] = slot, start, cell
+            slot = previous[slot]
+    return used
 
 
 @njit(cache=True)
-def _random_later(
-    places: Array, newest: Array, previous: Array, slots: Array, draws: Array
-) -> Array:
-    # Each loop reads one thing for all the rows, so that their cache misses overlap.
-    count, size = len(slots), len(places)
-    ends, later, steps = np.empty_like(slots), np.empty_like(slots), np.empty_like(slots)
-    for row in range(count):
-        ends[row] = newest[places[slots[row]].episode]
-    for row in range(count):
-        slot, step = slots[row], places[slots[row]].step
-        left = places[ends[row]].step - step
-        ahead = min(left, int(draws[row] * (left + 1)))
-        # Most episodes lie at even distances, alone or among environments that step together.
-        distance = ends[row] - slot + (size if ends[row] < slot else 0)
-        guess = slot + ahead * (distance // max(1, left))
-        later[row], steps[row] = guess - (size if guess >= size else 0), step + ahead
-    for row in range(count):
-        guessed = places[later[row]]
-        if guessed.step != steps[row] or guessed.episode != places[ends[row]].episode:
-            later[row] = ends[row]
-            while places[later[row]].step > steps[row]:
-                place = places[later[row]]
-                fits = place.step - place.skip >= steps[row]
-                later[row] = place.skip_to if fits else previous[later[row]]
+def _add(cells: Array, used: int, places: Array, previous: Array, slots: Array) -> int:
+    """Add new rows to their episodes' lists. Return how many cells are then used, or `_FULL`."""
+    for position, slot in enumerate(slots):
+        start = places[previous[slot], 0]
+        if previous[slot] != NO_ROW and cells[start] < cells[start + 1]:
+            cell = cells[start]
+            cells[cell], cells[start], places[slot, 0], places[slot, 1] = (
+                slot,
+                cell + 1,
+                start,
+                cell,
+            )
+        else:
+            used = _move(cells, used, places, previous, slots[position : position + 1], 2)
+            if used == _FULL:
+                break
+    return used
+
+
+@njit(cache=True)
+def _random_later(cells: Array, places: Array, slots: Array, draws: Array) -> Array:
+    later = np.empty_like(slots)
+    for row, slot in enumerate(slots):
+        cell = places[slot, 1]
+        count = cells[places[slot, 0]] - cell
+        later[row] = cells[cell + min(count - 1, int(draws[row] * count))]
     return later

@@ -6,7 +6,7 @@ from scripts.benchmarks.report import table
 SIZES = (100_000, 1_000_000)
 WORK = {
     "short": "Episodes of 20",
-    "long": "Episodes of 1,000, from 16 environments",
+    "long": "Episodes of 1,000, from 16 environments in random turns",
     "written": "The same, with a write of 16 before each sample",
 }
 

@@ -47,6 +47,14 @@ def test_slices_across_the_seam_skip_short_remnants(sampler, with_ids):
 
 
 @slice_samplers
+def test_min_length_lets_a_slice_run_past_the_end_of_a_growing_episode(sampler):
+    buffer = holding(steps_of([0, 0, 0, 1]), sampler(slice_len=3, min_length=2))
+    assert slices(buffer, 30, rounds=30) == {(0, 1, 2), (1, 2, 2)}
+    buffer.extend(steps_of([1, 0], start=4))
+    assert slices(buffer, 30, rounds=30) == {(0, 1, 2), (1, 2, 5), (2, 5, 5), (3, 4, 4)}
+
+
+@slice_samplers
 def test_interleaved_environments_need_no_reshaping(sampler):
     buffer = holding(None, sampler(slice_len=8))
     for t in range(12):

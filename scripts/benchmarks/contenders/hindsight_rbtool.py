@@ -32,6 +32,8 @@ def make_steps(start: int, count: int, length: int, envs: int) -> Any:
         for root in (OBSERVATION, NEXT_OBSERVATION)
         for name in ("observation", "achieved_goal", "desired_goal")
     }
+    if envs > 1:  # As from workers that each go at their own pace.
+        env = rng.integers(envs, size=count)
     truncated = step % length == length - 1
     steps |= outcome_fields(np.full(count, -1, np.float32), np.zeros(count, bool), truncated)
     steps |= {ACTION: rng.integers(0, BITS, count), EPISODE_ID: step // length * envs + env}
