@@ -55,16 +55,17 @@ class Relabelling(NamedTuple):
 
     def write_outcomes(self, leaves: dict[Key, Leaf]) -> None:
         """Give the rows the rewards and the ends of their first steps."""
-        self.write_ends(leaves, 0)
+        self.write_ends(leaves)
         if REWARD in leaves:
             if isinstance(stored := leaves[REWARD], np.ndarray) and stored.dtype.kind in "biu":
                 leaves[REWARD] = stored.astype(np.float32)
             _put(leaves, REWARD, self.rows, self.rewards[:, 0])
 
-    def write_ends(self, leaves: dict[Key, Leaf], steps: Array | int) -> None:
-        """Flag each row that ends at its goal in this step. An end with another cause stays."""
+    def write_ends(self, leaves: dict[Key, Leaf], steps: Array | None = None) -> None:
+        """Flag each row that ends at its goal, in the last of its `steps`. Other ends stay."""
         if self.terminated is not None:
-            ended = self.rows[self.terminated[np.arange(len(self.rows)), steps]]
+            last = np.s_[:, 0] if steps is None else (np.arange(len(steps)), steps - 1)
+            ended = self.rows[self.terminated[last]]
             for key in (TERMINATED, DONE):
                 if key in leaves:
                     leaves[key][ended] = True
@@ -99,7 +100,7 @@ class Hindsight:
         """Draw new goals for a sample, given as the [rows, steps] slots that its rows span."""
         self._require_fitting_rows(storage)
         draws = rng.random(len(window))
-        rows = np.flatnonzero(draws < self.share)
+        (rows,) = (draws < self.share).nonzero()
         window = window.take(rows, 0)
         # Below the share, a draw is again uniform.
         later = episodes.random_later(window[:, 0], draws.take(rows) / self.share)
@@ -199,7 +200,8 @@ def _method(env: Any, name: str) -> Callable[..., Any] | None:
 def _put(leaves: dict[Key, Leaf], key: Key, rows: Array, values: Array) -> None:
     """Write values into some rows of a field, which may have further dimensions of size 1."""
     leaf = leaves[key]
-    values = values.reshape(values.shape + (1,) * (leaf.ndim - values.ndim))
+    if values.ndim < leaf.ndim:
+        values = values.reshape(values.shape + (1,) * (leaf.ndim - values.ndim))
     if isinstance(leaf, Tensor):
         leaf[rows] = to_tensor(values).to(leaf)
     else:

@@ -168,7 +168,7 @@ class Neighbours:
             leaves |= {key: take(key, last) for key in leaves if key[:1] == ("next",)}
             leaves[REWARD] = _in_form_of(leaves[REWARD], reward)
             if goals:
-                goals.write_ends(leaves, added[STEPS_TO_NEXT][goals.rows] - 1)
+                goals.write_ends(leaves, added[STEPS_TO_NEXT][goals.rows])
         elif goals:
             goals.write_outcomes(leaves)
         if self.frame_stack is not None:
