@@ -51,7 +51,16 @@ from rbtool.logs.schema import Schema, load_schema
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import Which
 from rbtool.models.run_facts import recorded_env
-from rbtool.options import Count, CountOrZero, Range, as_list, check
+from rbtool.options import (
+    Count,
+    CountOrZero,
+    Flag,
+    PathArgument,
+    Range,
+    as_list,
+    check,
+    entry_point,
+)
 from rbtool.progress import Progress
 from rbtool.sources import is_path, open_source
 from rbtool.training.data import TrainingData, is_computed_from_steps, spoils_next_reward
@@ -71,23 +80,24 @@ DEFAULT_GAMMA = 0.99
 _HIGHEST_GAMMA = 0.9999
 
 
+@entry_point
 def evaluate(
     *runs: RunPath | Sequence[RunPath],
     episodes: int | None = None,
     env: str | Env | Callable[..., Env] | None = None,
     checkpoint: Which | None = None,
-    video: str | os.PathLike[str] | None = None,
-    trust: bool = False,
+    video: PathArgument | None = None,
+    trust: Flag = False,
     data: Any = None,
     schema: Any = None,
-    allow_pickle: bool = False,
+    allow_pickle: Flag = False,
     part: Part | None = None,
     starts: Starts | None = None,
     method: Method | None = None,
     gamma: float | None = None,
     seed: int | None = None,
-    html: str | os.PathLike[str] | None = None,
-    figures: str | os.PathLike[str] | None = None,
+    html: PathArgument | None = None,
+    figures: PathArgument | None = None,
 ) -> dict[str, Any]:
     """Return what `rbtool evaluate --json` prints. docs/commands.md has the options.
 
@@ -108,14 +118,14 @@ def evaluate(
         data=data,
         schema=schema,
         allow_pickle=allow_pickle,
-        part=check("--part", part, Part | None),
-        starts=check("--starts", starts, Starts | None),
-        method=check("--method", method, Method | None),
+        part=part,
+        starts=starts,
+        method=method,
         gamma=check("--gamma", gamma, Annotated[float, Range(0, _HIGHEST_GAMMA)] | None),
         seed=check("--seed", seed, CountOrZero | None),
         html=None if html is None else Path(html).expanduser(),
     )
-    folder = None if figures is None else check("--figures", figures, Path).expanduser()
+    folder = None if figures is None else Path(figures).expanduser()
     paths, is_single = _find_runs(runs)
     if rollouts.video is not None:
         check_video_path(rollouts.video)
