@@ -60,7 +60,7 @@ def export(
             "Bounds": None if low is None else _describe_bounds(low, high),
             "Max change": report["max_change"]
             and _describe_changes(report["max_change"], report["action_names"]),
-            "Memory": report["memory_layout"] and _describe_memory(report["history"]),
+            "Memory": report["memory_layout"] and _describe_memory(report),
             "Step": report["sample_period"] and f"{report['sample_period']:g} s",
         },
     )
@@ -90,8 +90,9 @@ def _describe_changes(changes: list[float | None], names: list[str] | None) -> s
     return listed(sizes, 20)
 
 
-def _describe_memory(history: int | None) -> str:
-    held = counted(history, "step") if history else "the last action"
+def _describe_memory(report: dict[str, Any]) -> str:
+    held = "the network's own" if "network" in report["memory_layout"] else "the last action"
+    held = counted(report["history"], "step") if report["history"] else held
     return f"{held}; pass zeros to begin an episode, and after that the last next_memory"
 
 

@@ -22,7 +22,7 @@ from rbtool.buffers.tensors import CPU, canonical_device, to_host
 from rbtool.buffers.trees import Tree, flatten
 from rbtool.collectors.exploration import Perturb
 from rbtool.collectors.numpy_layers import with_numpy_layers
-from rbtool.collectors.transformed import HAS_LAST_ACTIONS, HISTORY, LAST_ACTIONS, Past
+from rbtool.collectors.transformed import HAS_LAST_ACTIONS, HISTORY, LAST_ACTIONS, LAST_REWARD, Past
 from rbtool.data.spaces import Space, leaf_spaces, leaf_value, nest_value, subspaces
 from rbtool.data.steps import ACTION, OBSERVATION, Array, Key, Steps, dotted, fields_under
 from rbtool.envs.base import Environments, dtype_holds
@@ -72,6 +72,8 @@ class ActingPolicy:
         self._stand_ins = _StandInBuffers()
         self._takes_mask = takes_mask(policy)
         self._remembers = Past.needed_by(policy).actions is not None
+        self._memory: Tensor | None = None
+        """What a recurrent network gave at the last step, for each environment."""
         self._masks = MaskReader(envs, envs.action_space)
         self._dtype = _input_dtype(policy)
         self._observation_space, self._batch_shape = envs.observation_space, envs.batch_shape
@@ -87,6 +89,12 @@ class ActingPolicy:
     def may_have_extras(self) -> bool:
         """Whether the policy may give other outputs beside the action."""
         return getattr(self.policy, "out_keys", None) != [ACTION[0]]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the policy must be called once at every step, to keep up a memory of its own."""
+        policy: Any = self.policy
+        return self._remembers and policy.signature.recall.memory_size > 0
 
     def leaving_policy_unchanged(self) -> AbstractContextManager[None]:
         if self.is_users_policy and isinstance(self.policy, nn.Module):
@@ -132,8 +140,9 @@ class ActingPolicy:
         masks = [self._to_input(self._masks.flags(fields))] if self._takes_mask else []
         if self._remembers:
             policy: Any = self.policy
-            output = policy.act_after(
-                self._observation(fields), *self._last_actions(fields), *masks
+            reward = self._to_input(fields[LAST_REWARD,]) if (LAST_REWARD,) in fields else None
+            output, self._memory = policy.act_after(
+                self._observation(fields), *self._last_actions(fields), self._memory, reward, *masks
             )
         else:
             output = self.policy(self._observation(fields), *masks)

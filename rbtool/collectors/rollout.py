@@ -302,6 +302,10 @@ class Rollout:
         return partial(block.act, policy, perturb)
 
     def _act_at_random(self, block: "StepBlock") -> Callable[[int], Any]:
+        if self.actor is not None and self.actor.is_recurrent:
+            # Its memory must follow the episode, which may go on after the warm-up.
+            random = self._draws.actions_by_step(block.length, self._masks_of(block))
+            return partial(block.act, self.actor, lambda t, _: random(t))
         if self.actor is not None and self.actor.may_have_extras:
             if self._example_extras is None:
                 self._example_extras = self.actor(block.fields(0))[1]

@@ -44,6 +44,7 @@ HISTORY = "_history"
 LAST_ACTIONS = "_last_actions"
 HAS_LAST_ACTIONS = "_has_last_actions"
 """The keys of the stacked actions, and of the flags for those that their episodes have."""
+LAST_REWARD = "_last_reward"
 
 _OUTCOMES: list[Key] = [("reward",), ("terminated",), ("truncated",), ("done",)]
 
@@ -53,11 +54,14 @@ class Past(NamedTuple):
 
     observations: History | None
     actions: History | None
+    has_reward: bool = False
+    """Whether it also needs the last reward, as the environment gave it."""
 
     @classmethod
     def needed_by(cls, policy: Any) -> Self:
         if hasattr(policy, "act_after"):  # It is an `rbtool.Policy`.
-            return cls(policy.signature.history, policy.signature.past_actions)
+            signature = policy.signature
+            return cls(signature.history, signature.past_actions, signature.recall.last_reward)
         frames = getattr(policy, "frame_stack", None)
         return cls(History(frames) if frames else None, None)
 
@@ -166,6 +170,8 @@ class TransformedEnvs:
                 for key, rows in empty_leaves(self.action_space, shape).items()
             }
             root = root | stacks | {(HAS_LAST_ACTIONS,): np.zeros(shape, bool)}
+        if self._past.has_reward:
+            root = root | {(LAST_REWARD,): np.zeros((count_rows(raw), 1), np.float32)}
         return root
 
     def _on_step(self, root: Steps, raw: Steps) -> Steps:
@@ -188,6 +194,8 @@ class TransformedEnvs:
             taken = {(LAST_ACTIONS, *key): rows for key, rows in fields_under(root, ACTION).items()}
             for key, newest in (taken | {(HAS_LAST_ACTIONS,): np.ones(len(active), bool)}).items():
                 fields[key] = history.push(root[key], newest)
+        if self._past.has_reward:
+            fields[LAST_REWARD,] = raw["reward",].copy()
         if lost := [key for key in (*_OUTCOMES, *self._root) if key not in fields]:
             raise InputError(
                 f"The transform's step has no '{dotted(lost[0])}'. It must keep the reward and "

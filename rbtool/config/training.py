@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gymnasium import spaces
+from torch import nn
 
 from rbtool.agents.base import Agent
 from rbtool.agents.dqn import DQN
@@ -45,6 +46,7 @@ from rbtool.options import Count, CountOrZero, check
 from rbtool.training.buffers import NEEDS, AnyTrainingBuffer, needs_of
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData
+from rbtool.training.module_agent import ModuleAgent, encoders_of, unwrapped
 from rbtool.training.online import Pace, PacedCollector, acting_policy, default_noise
 from rbtool.training.task import find_task, usual_observations, with_frame_stack
 from rbtool.training.validation import TrainingEnv
@@ -174,11 +176,14 @@ class AgentPlan:
     def build(self, task: Task, data: TrainingData | None) -> Agent:
         """Build an untrained agent, and refuse it if its policy could not be saved."""
         frames = self._config.buffer.frame_stack
-        agent = self._blueprint.build(with_frame_stack(task, frames))
-        if not (isinstance(agent, Agent) and isinstance(agent.policy, Policy)):
+        stacked = with_frame_stack(task, frames)
+        agent = self._blueprint.build(stacked)
+        if not (hasattr(agent, "update") and isinstance(getattr(agent, "policy", None), nn.Module)):
             raise InputError(
-                f"{self.name} is not an agent. Give it `update`, and an rbtool.Policy as `policy`."
+                f"{self.name} is not an agent. Give it `update`, and a torch.nn.Module as `policy`."
             )
+        if not isinstance(agent.policy, Policy):
+            agent = ModuleAgent(agent, stacked)
         self._require_one_history(agent.policy.history)
         if agent.policy.max_change != (task.max_change and list(task.max_change)):
             raise InputError(
@@ -191,7 +196,9 @@ class AgentPlan:
                 "Policy.for_task(task)."
             )
         agent.policy.metadata["frame_stack"] = frames
-        agent.policy.encoder.limit(usual_observations(data, task.observation_space))
+        usual = usual_observations(data, task.observation_space)
+        for encoder in encoders_of(agent):
+            encoder.limit(usual)
         require_savable(agent.policy)
         if type(agent) in (SAC, DQN) and self._config.mode == "offline":
             logger.warning(
@@ -231,7 +238,7 @@ class AgentPlan:
         subclass may set them itself, and does so again when the run resumes.
         """
         node = with_class_defaults("agent", self._config.agent)
-        parameters, _ = parameters_of(type(agent))
+        parameters, _ = parameters_of(type(unwrapped(agent)))
         for name, setting in getattr(agent, "settings", {}).items():
             if name not in parameters or parameters[name].is_forwarded:
                 continue
@@ -307,7 +314,7 @@ def build_paced_collector(
     node = config.collector
     explores = node.get("exploration") or node.get("exploration_type", "random") != "random"
     noise = None if explores else default_noise(agent, config.from_scratch)
-    policy = copy.deepcopy(acting_policy(agent))
+    policy = copy.deepcopy(acting_policy(agent)).eval()
     collector = build_collector(
         config, schedule.collector, recipe, policy, buffer, seed=config.seed, noise=noise
     )

@@ -7,10 +7,7 @@ program is returned, it is run on trial observations and must act as the policy 
 import copy
 import io
 import json
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
@@ -27,15 +24,16 @@ from rbtool.errors import JobError, missing_extra
 from rbtool.logs.clock_columns import clock_formulas
 from rbtool.models.change_limit import MaxChange
 from rbtool.models.controller import ControlStep, MemoryLayout
+from rbtool.models.encoder import float32_blurs
 from rbtool.models.heads import BoxHead
 from rbtool.models.policy import Policy
+from rbtool.models.saved_module import quietly
 from rbtool.models.signature import Signature
 
 METADATA_FILE = "rbtool.json"
 OPSET = 18
 FAMILIAR, MEMORY, NEXT_MEMORY = "familiar", "memory", "next_memory"
-# The most that rounding to float32 may move a value, as a share of its spread.
-_MOST_BLUR = 0.005
+LAST_REWARD = "last_reward"
 # How far another runtime's arithmetic may move an action, as a share of half its range, and
 # how close two discrete actions' scores must be for it to swap them.
 _ACTION_TOLERANCE = 1e-3
@@ -73,6 +71,8 @@ def interface(policy: Policy, gives_familiar: bool = True) -> dict[str, Any]:
     if (memory := _first_memory(signature, 1)) is not None:
         described = {"shape": [memory.shape[1]], "dtype": memory.numpy().dtype.name}
         inputs[MEMORY] = outputs[NEXT_MEMORY] = described
+    if signature.recall.last_reward:
+        inputs[LAST_REWARD] = {"shape": [], "dtype": "float32"}
     return {
         "inputs": inputs,
         "outputs": outputs,
@@ -110,7 +110,7 @@ def to_torch_export(policy: Policy, gives_familiar: bool) -> bytes:
     """Return the content of a .pt2 file."""
     content = io.BytesIO()
     metadata = {METADATA_FILE: json.dumps(interface(policy, gives_familiar))}
-    with _quietly():
+    with quietly():
         torch.export.save(_trace(policy, gives_familiar), content, extra_files=metadata)
         program = torch.export.load(io.BytesIO(content.getvalue())).module()
 
@@ -128,7 +128,7 @@ def to_onnx(policy: Policy, gives_familiar: bool) -> bytes:
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise missing_extra("Exporting to ONNX", "onnx")
     described = interface(policy, gives_familiar)
-    with _quietly():
+    with quietly():
         program = torch.onnx.export(
             _trace(policy, gives_familiar),
             input_names=list(described["inputs"]),
@@ -154,20 +154,6 @@ def to_onnx(policy: Policy, gives_familiar: bool) -> bytes:
     return content
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide the exporters' warnings of packages and deprecations, which do not concern a user."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
-
-
 # Tracing
 
 
@@ -182,6 +168,7 @@ def _trace(policy: Policy, gives_familiar: bool) -> torch.export.ExportedProgram
     shapes = [nest_value(policy.observation_space, dict.fromkeys(examples, batch))]
     mask = torch.ones(2, policy.actions.size, dtype=torch.bool) if policy.takes_mask else None
     others = [one for one in (mask, _first_memory(policy.signature, 2)) if one is not None]
+    others += _trial_rewards(policy.signature, 2)
     shapes += [batch] * len(others)
     kind = _Program if policy.takes_mask else _ProgramWithoutMask
     module = kind(policy, gives_familiar).eval()
@@ -205,27 +192,32 @@ class _Program(nn.Module):
         offsets = self._narrow_observations()
         narrowed = [] if _blurs_actions(signature) else list(_boxes(signature).values())
         if narrowed:
-            self.policy.float()
+            for part in filter(None, (signature.actions, signature.change_limit)):
+                part.float()
         for head in narrowed:
             head.low = _rounded_inward(head.space.low.ravel(), np.inf)
             head.high = _rounded_inward(head.space.high.ravel(), -np.inf)
             head.dtype = torch.float32 if head.dtype.is_floating_point else head.dtype
         self.step = ControlStep(
             signature,
-            self.policy.act,
+            self.policy.decide,
             keeps_frames=not signature.takes_stacks,
             dtype=torch.float32,
             offsets=offsets,
         )
 
     def forward(
-        self, observation: Any, action_mask: Tensor | None, memory: Tensor | None = None
+        self,
+        observation: Any,
+        action_mask: Tensor | None,
+        memory: Tensor | None = None,
+        last_reward: Tensor | None = None,
     ) -> Any:
         leaves = []
         for number, key in enumerate(self.policy.encoder.shapes):
             leaf, offset = leaf_value(observation, key), getattr(self, f"offset{number}", None)
             leaves.append(leaf if offset is None else leaf.to(offset.dtype) - offset)
-        action, familiar, next_memory = self.step(leaves, action_mask, memory)
+        action, familiar, next_memory = self.step(leaves, action_mask, memory, last_reward)
         wanted = action, familiar if self._gives_familiar else None, next_memory
         outputs = tuple(one for one in wanted if one is not None)
         return outputs if len(outputs) > 1 else outputs[0]
@@ -234,8 +226,9 @@ class _Program(nn.Module):
         """Make the encoder float32, and return the offsets that its inputs then lose."""
         encoder, dtypes = self.policy.encoder, _input_dtypes(self.policy.signature)
         leaves, means, offsets = leaf_spaces(self.policy.observation_space), [], {}
+        is_wide = encoder.mean.dtype == torch.float64 and not self.policy.signature.is_raw
         for number, (key, (mean, _)) in enumerate(encoder.leaf_scalings().items()):
-            if encoder.mean.dtype == torch.float64 and isinstance(leaves[key], spaces.Box):
+            if is_wide and isinstance(leaves[key], spaces.Box):
                 offsets[key] = mean.astype(dtypes[key] if dtypes[key].kind == "f" else np.int64)
                 shaped = torch.tensor(offsets[key].reshape(encoder.shapes[key]))
                 self.register_buffer(f"offset{number}", shaped)
@@ -249,8 +242,10 @@ class _Program(nn.Module):
 class _ProgramWithoutMask(_Program):
     """The same, with the names and the order of arguments that a caller without masks uses."""
 
-    def forward(self, observation: Any, memory: Tensor | None = None) -> Any:  # type: ignore[override]
-        return super().forward(observation, None, memory)
+    def forward(  # type: ignore[override]
+        self, observation: Any, memory: Tensor | None = None, last_reward: Tensor | None = None
+    ) -> Any:
+        return super().forward(observation, None, memory, last_reward)
 
 
 # Where float32 is exact enough
@@ -259,7 +254,7 @@ class _ProgramWithoutMask(_Program):
 def _input_dtypes(signature: Signature) -> dict[Key, np.dtype[Any]]:
     leaves = leaf_spaces(signature.observation_space)
     return {
-        key: _exported_dtype(leaves[key], _blurs(mean, scale))
+        key: _exported_dtype(leaves[key], float32_blurs(mean, scale))
         for key, (mean, scale) in signature.encoder.leaf_scalings().items()
     }
 
@@ -282,13 +277,6 @@ def _exported_dtype(space: Space, is_blurred: bool) -> np.dtype[Any]:
     return dtype if is_kept else np.dtype(np.float32)
 
 
-def _blurs(centre: Array, spread: Array) -> bool:
-    """Return whether float32 is too coarse for values that vary this little for their size."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        rounding = np.spacing(np.abs(centre).astype(np.float32)) / 2
-    return not (rounding <= _MOST_BLUR * spread).all()
-
-
 def _blurs_actions(signature: Signature) -> bool:
     limit, places = signature.change_limit, signature.action_columns.places
     return any(
@@ -307,7 +295,7 @@ def _blurs_box(head: BoxHead, max_change: MaxChange | None) -> bool:
         changes = np.reshape([change or np.inf for change in max_change], radius.shape)
         radius = np.minimum(radius, changes)
     spread = radius if head.dtype.is_floating_point else np.ones_like(radius)
-    return _blurs(np.maximum(np.abs(low), np.abs(high)), spread)
+    return float32_blurs(np.maximum(np.abs(low), np.abs(high)), spread)
 
 
 def _rounded_inward(bound: Array, inward: float) -> Tensor:
@@ -325,6 +313,11 @@ def _trial_inputs(signature: Signature) -> tuple[dict[Key, Tensor], list[Tensor]
     (leaves, mask), dtypes = signature.trial_inputs(), _input_dtypes(signature)
     rounded = {key: torch.tensor(leaf.numpy().astype(dtypes[key])) for key, leaf in leaves.items()}
     return rounded, [] if mask is None else [mask]
+
+
+def _trial_rewards(signature: Signature, rows: int) -> list[Tensor]:
+    """Return a list of the last rewards, if the program takes those."""
+    return [torch.linspace(-1, 1, rows)] if signature.recall.last_reward else []
 
 
 def _onnx_runner(content: bytes) -> Runner:
@@ -347,18 +340,19 @@ def _require_same_actions(policy: Policy, run: Runner) -> None:
     signature, (leaves, masks) = policy.signature, _trial_inputs(policy.signature)
     rows, outputs = len(next(iter(leaves.values()))), []
 
-    def act(seen: Sequence[Tensor], mask: Tensor | None) -> Any:
+    def decide(seen: Sequence[Tensor], mask: Tensor | None) -> tuple[Any, Tensor | None]:
         outputs.append(policy.run_network(seen))
-        return policy.act(seen, mask)
+        return policy.decide(seen, mask)
 
-    step = ControlStep(signature, act, keeps_frames=not signature.takes_stacks)
+    step = ControlStep(signature, decide, keeps_frames=not signature.takes_stacks)
     memory, columns = _first_memory(signature, rows), signature.action_columns
     own_memory = None if memory is None else memory.double()
+    mask, rewards = masks[0] if masks else None, _trial_rewards(signature, rows)
     for _ in range(1 if memory is None else _TRIAL_STEPS):
         leaves = {key: leaf.roll(1, 0) for key, leaf in leaves.items()}
-        results = run(leaves, masks if memory is None else [*masks, memory])
+        results = run(leaves, masks if memory is None else [*masks, memory, *rewards])
         exported = nest_value(columns.space, dict(zip(columns.leaves, results, strict=False)))
-        own, _, own_memory = step(list(leaves.values()), masks[0] if masks else None, own_memory)
+        own, _, own_memory = step(list(leaves.values()), mask, own_memory, *rewards)
         if wrong := int((~_are_close(policy, own, exported, outputs[-1])).sum()):
             raise JobError(
                 f"The exported program chose other actions than the policy for {wrong} of {rows} "

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from rbtool.data.steps import ACTION_MASK, Array
 from rbtool.envs.gymnasium_envs import Env
 from rbtool.models.controller import Controller
 from rbtool.models.policy import Policy
+from rbtool.models.state import seeded
 
 logger = logging.getLogger(__name__)
 
@@ -64,18 +66,23 @@ def episode_steps(policy: Any, env: Env, seed: int) -> Iterator[_Step]:
     """Yield what the environment gives after the reset, and after each step."""
     observation, info = env.reset(seed=seed)
     yield _Step(0.0, False, info)
-    takes_mask = getattr(policy, "takes_mask", False)
+    takes_mask, earned = getattr(policy, "takes_mask", False), dict[str, float]()
+    is_random = isinstance(policy, Policy) and policy.is_random
     # A controller goes on at a category's value that the log lacked, which a plain call refuses.
     if isinstance(policy, Policy) and (
         policy.has_memory or policy.frame_stack or policy.categories
     ):
-        policy = Controller(policy.signature, policy.act, is_strict=True)
-    for _ in range(_step_limit(env)):
-        masks = [info.get(ACTION_MASK[0])] if takes_mask else []
-        observation, reward, terminated, truncated, info = env.step(policy(observation, *masks))
-        yield _Step(float(reward), terminated or truncated, info)
-        if terminated or truncated:
-            return
+        policy = Controller(policy.signature, policy.decide, is_strict=True)
+    with seeded(seed) if is_random else nullcontext():
+        for _ in range(_step_limit(env)):
+            masks = [info.get(ACTION_MASK[0])] if takes_mask else []
+            action = policy(observation, *masks, **earned)
+            observation, reward, terminated, truncated, info = env.step(action)
+            if isinstance(policy, Controller):
+                earned["reward"] = float(reward)
+            yield _Step(float(reward), terminated or truncated, info)
+            if terminated or truncated:
+                return
 
 
 def _step_limit(env: Env) -> int:

@@ -17,8 +17,8 @@ from rbtool.errors import InputError
 from rbtool.models.familiarity import Familiarity
 from rbtool.models.signature import Signature
 
-Act: TypeAlias = Callable[[Sequence[Tensor], Tensor | None], Any]
-"""A policy's `act`."""
+Decide: TypeAlias = Callable[[Sequence[Tensor], Tensor | None], tuple[Any, Tensor | None]]
+"""A policy's `decide`."""
 
 
 class MemoryLayout:
@@ -33,12 +33,16 @@ class MemoryLayout:
         self.shapes: dict[str, tuple[int, ...]] = {}
         if signature.past_actions:
             self.shapes |= {"action": (signature.action_columns.width,), "has_action": (1,)}
+        if (history and keeps_frames) or signature.recall.last_reward:
+            self.shapes["has_begun"] = (1,)
         if history and keeps_frames:
-            self.shapes |= {"has_begun": (1,), "unfamiliar_steps": (1,)}
+            self.shapes["unfamiliar_steps"] = (1,)
             for key, shape in signature.frame_shapes.items():
                 self.shapes[dotted(OBSERVATION + key)] = (history.length, *shape)
             if not signature.takes_stacks:
                 self.shapes["earlier_actions"] = (history.length, head.size)
+        if signature.recall.memory_size:
+            self.shapes["network"] = (signature.recall.memory_size,)
         *starts, self.size = accumulate(map(math.prod, self.shapes.values()), initial=0)
         self.places = {
             name: slice(start, start + math.prod(shape))
@@ -65,7 +69,7 @@ class StepOutcome(NamedTuple):
 
 
 class ControlStep(nn.Module):
-    """One step of a batch of systems. Whatever it is given, all that it gives is finite.
+    """One step of a batch of systems. Whatever it is given, the network gets finite values.
 
     Args:
         dtype: That in which observations are checked and remembered.
@@ -75,22 +79,30 @@ class ControlStep(nn.Module):
     def __init__(
         self,
         signature: Signature,
-        act: Act,
+        decide: Decide,
         *,
         keeps_frames: bool,
         dtype: torch.dtype = torch.float64,
         offsets: Mapping[Key, Array] | None = None,
     ) -> None:
         super().__init__()
-        self._signature, self._act = signature, act
+        self._signature, self._decide = signature, decide
         self._history = signature.history if keeps_frames else None
         self.layout = MemoryLayout(signature, keeps_frames)
         self.familiarity = Familiarity(signature, dtype, offsets)
 
     def forward(
-        self, observed: Sequence[Tensor], mask: Tensor | None, memory: Tensor | None
+        self,
+        observed: Sequence[Tensor],
+        mask: Tensor | None,
+        memory: Tensor | None,
+        reward: Tensor | None = None,
     ) -> StepOutcome:
-        """Act on a batch of each leaf. `memory` is None if the layout is empty."""
+        """Act on a batch of each leaf. `memory` is None if the layout is empty.
+
+        Args:
+            reward: The last step's [B] rewards, for a network that takes them.
+        """
         signature = self._signature
         leaves, valid_cells, familiar = self.familiarity(observed)
         held: dict[str, Tensor] = {}
@@ -105,10 +117,19 @@ class ControlStep(nn.Module):
             steps_left = (held["unfamiliar_steps"] - 1).clamp(min=0)
             held["unfamiliar_steps"] = steps_left.where(familiar[:, None], self._history.length)
             familiar = held["unfamiliar_steps"][:, 0] == 0
+        if reward is not None:
+            reward = reward.where(held["has_begun"][:, 0] != 0, 0)
+            is_valid = reward.abs() <= torch.finfo(torch.float32).max
+            reward, familiar = reward.where(is_valid, 0), familiar & is_valid
         if signature.past_actions:
-            leaves = [*leaves, *self._recall_actions(held)]
+            leaves = [*leaves, *self._recall_past(held, reward)]
 
-        action = self._act(leaves, mask)
+        action, network_memory = self._decide(leaves, mask)
+        if network_memory is not None:
+            held["network"] = network_memory
+        if signature.is_raw:  # Only rbtool's own network is sure to give numbers.
+            is_nan = signature.action_columns.join(action, torch.float32).isnan()
+            familiar = familiar & ~is_nan.any(dim=1)
         allowed = signature.mask_among(leaves) if mask is None else mask
         if allowed is not None:
             familiar = familiar & allowed.any(dim=1)
@@ -135,10 +156,11 @@ class ControlStep(nn.Module):
             stacks.append(held[name])
         return stacks
 
-    def _recall_actions(self, held: dict[str, Tensor]) -> list[Tensor]:
-        """Return the leaves that hold past actions, and add the last action to those in `held`."""
+    def _recall_past(self, held: dict[str, Tensor], reward: Tensor | None) -> list[Tensor]:
+        """Return the leaves that hold the past, and add the last action to those in `held`."""
         last = self._signature.action_columns.split(held["action"])
-        leaves = self._signature.leaves_of_past(last, held["has_action"] != 0)
+        is_known, memory = held["has_action"] != 0, held.get("network")
+        leaves = self._signature.leaves_of_past(last, is_known, memory, reward)
         if "earlier_actions" in held:
             history, newest = self._history, leaves[0][:, 0]
             assert history is not None
@@ -165,21 +187,24 @@ class Controller:
     """
 
     def __init__(
-        self, signature: Signature, act: Act, action: Any = None, *, is_strict: bool = False
+        self, signature: Signature, decide: Decide, action: Any = None, *, is_strict: bool = False
     ) -> None:
         self._signature, self._is_strict = signature, is_strict
-        self._step = ControlStep(signature, act, keeps_frames=True)
+        self._step = ControlStep(signature, decide, keeps_frames=True)
         self._first_action = None if action is None else signature.read_actions(action)
         self._memory: Tensor | None = None
         self.familiar: Any = None
         """Whether the last action rests on readings that the log covered, for each system."""
 
     @torch.no_grad()
-    def __call__(self, observation: Any, action_mask: Any = None, *, applied: Any = None) -> Any:
+    def __call__(
+        self, observation: Any, action_mask: Any = None, *, applied: Any = None, reward: Any = None
+    ) -> Any:
         """Return the action for the newest observation, and remember both.
 
         Args:
             applied: The action that was really applied since the last call, if it was another.
+            reward: What that action earned, which a network that takes `last_reward` needs.
         """
         signature = self._signature
         self.familiar = False  # A call that is refused must not leave the last one's flag.
@@ -187,7 +212,9 @@ class Controller:
         mask = signature.read_mask(action_mask, given.rows)
         last = self._first_action if applied is None else signature.read_actions(applied)
         memory = self._recall(given.rows, last)
-        outcome = self._step(given.batches(), mask, memory if self._step.layout.size else None)
+        rewards = self._read_rewards(reward, memory) if signature.recall.last_reward else None
+        held = memory if self._step.layout.size else None
+        outcome = self._step(given.batches(), mask, held, rewards)
         if self._is_strict and not outcome.familiar.all():
             self._require_valid(given.batches())
         self._memory = memory if outcome.next_memory is None else outcome.next_memory
@@ -229,6 +256,19 @@ class Controller:
             memory[:, layout.places["action"]] = last
             memory[:, layout.places["has_action"]] = 1
         return memory
+
+    def _read_rewards(self, reward: Any, memory: Tensor) -> Tensor:
+        """Check the rewards that a user passed. An episode's first step needs none."""
+        if reward is None and not memory[:, self._step.layout.places["has_begun"]].any():
+            reward = 0.0
+        try:
+            rewards = torch.as_tensor(reward, dtype=memory.dtype, device=memory.device)
+            return rewards.ravel().expand(len(memory))
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"This policy needs the last step's reward, for each system, and got {reward!r}. "
+                "Call act(observation, reward=...) after an episode's first step."
+            ) from None
 
     def _require_valid(self, leaves: Sequence[Tensor]) -> None:
         _, valid_cells, _ = self._step.familiarity(leaves)

@@ -30,6 +30,8 @@ _MARGIN, _MARGIN_AT_STRAYS = 100.0, 2.0
 # A feature that has outgrown its limits is rescaled, so that its range ends this far from 0.
 _WIDENED_REACH = 10.0
 _UNLIMITED = torch.finfo(torch.float32).max
+# The most that rounding to float32 may move a value, as a share of its spread.
+_MOST_BLUR = 0.005
 
 _IMAGE_FEATURES = 256
 _SMALLEST_SIDE = 12
@@ -232,6 +234,13 @@ def _mean_and_scale(
     # A spread as small as the rounding is a constant, and dividing by it would magnify noise.
     rounding = (1e-14 if _is_wide(leaf) else 2e-7) * np.abs(mean) + 1e-12
     return mean, np.where(std > rounding, std, np.maximum(rounding, 1))
+
+
+def float32_blurs(centre: Array, spread: Array) -> bool:
+    """Return whether float32 is too coarse for values that vary this little for their size."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounding = np.spacing(np.abs(centre).astype(np.float32)) / 2
+    return not (rounding <= _MOST_BLUR * spread).all()
 
 
 def _is_wide(space: Space) -> bool:

@@ -327,23 +327,44 @@ class LoggedSteps:
         return self.signature.action_columns.split(self.action_values(features))
 
     def observed(
-        self, signature: Signature, rows: Array, *, successors: bool = False
+        self,
+        signature: Signature,
+        rows: Array,
+        *,
+        successors: bool = False,
+        memory: Tensor | None = None,
     ) -> list[Tensor]:
-        """Return the leaves that a policy acts on at these rows, or at their successors."""
+        """Return the leaves that a policy acts on at these rows, or at their successors.
+
+        Args:
+            memory: What a recurrent network holds there, which the log cannot tell.
+        """
         stack = (signature.history.length,) if signature.history else ()
         leaves = [
             self._observed(key, rows, signature, successors).reshape(len(rows), *stack, *shape)
             for key, shape in signature.frame_shapes.items()
         ]
-        return leaves + self.past(signature, rows, successors=successors)
+        return leaves + self.past(signature, rows, successors, memory)
 
-    def past(self, signature: Signature, rows: Array, *, successors: bool = False) -> list[Tensor]:
-        """Return those of the `observed` leaves that hold a policy's last actions."""
+    def rewards(self, rows: Array) -> Tensor:
+        """Return the logged rewards of any rows, with 0 for one that is no number."""
+        return torch.from_numpy(self._rewards[rows]).nan_to_num(0, 0, 0)
+
+    def past(
+        self,
+        signature: Signature,
+        rows: Array,
+        successors: bool = False,
+        memory: Tensor | None = None,
+    ) -> list[Tensor]:
+        """Return those of the `observed` leaves that follow the observation's."""
         if (history := signature.past_actions) is None:
             return []
         earlier, is_known = history.action_rows(self.links.previous, rows, after=successors)
         actions = self.signature.action_columns.split(self._action_columns(earlier.ravel()))
-        return signature.leaves_of_past(actions, torch.from_numpy(is_known))
+        known = torch.from_numpy(is_known)
+        reward = self.rewards(earlier[:, -1]) * known[:, -1]
+        return signature.leaves_of_past(actions, known, memory, reward)
 
     def next_rows(self, rows: Array) -> Array:
         """Return the row after each, or the row itself at the end of an episode."""

@@ -1,6 +1,10 @@
-"""A trained policy, which takes raw observations and gives the environment's actions."""
+"""A trained policy, which takes raw observations and gives the environment's actions.
 
-from collections.abc import Sequence
+A policy is a signature and a network. Most of `Policy` needs only the signature. Its last methods
+are those of rbtool's own network, which `ModulePolicy` replaces by a module of the user's.
+"""
+
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any, Self, cast
 
@@ -36,7 +40,7 @@ class Policy(nn.Module):
     A DataFrame, a Series or a dict of columns is read by name, where the run knew the names.
     It may hold a category's words, and the time for a clock. An array holds their numbers.
     Values are checked against the space, except in tensors, which are never read back.
-    A policy with a `history` or a `max_change` acts only through `start`.
+    A policy with a memory or a `max_change` acts only through `start`.
 
     `for_task` makes a policy to train. The constructor makes a frozen one with weights of 0,
     for `load_layers` to fill.
@@ -44,6 +48,8 @@ class Policy(nn.Module):
 
     takes_any_dtype = True
     """Tells a collector to pass float64 observations as they are."""
+    is_random = False
+    """Whether its network draws random numbers when it acts, as a user's may."""
 
     @checked
     def __init__(
@@ -59,8 +65,7 @@ class Policy(nn.Module):
         categories: CategoryCodes | None = None,
     ) -> None:
         super().__init__()
-        self.observation_space, self.action_space = observation_space, action_space
-        self.hidden_sizes, self.takes_mask = tuple(hidden_sizes), takes_mask
+        self.hidden_sizes = tuple(hidden_sizes)
         given = observation_space, action_space, observation_stats
         self._adopt(
             Signature(
@@ -145,7 +150,7 @@ class Policy(nn.Module):
         Args:
             action: Where the actuators stand. They are taken to have stood there for long.
         """
-        return Controller(self.signature, self.act, action)
+        return Controller(self.signature, self.decide, action)
 
     def familiar(self, observation: Any) -> Any:
         """Return whether an observation, or each of a batch, is valid and like the logged ones."""
@@ -153,13 +158,47 @@ class Policy(nn.Module):
         *_, flags = Familiarity(self.signature, torch.float64)(given.batches())
         return given.as_given(flags)
 
-    def without_memory(self) -> "Policy":
-        """Return a policy that sees one observation as this one does, and whose actions are moot.
+    def outputs(self, observation: Any) -> Tensor:
+        """Return the network's [B, outputs]: each action's score, or actions before the tanh.
 
-        The judge checks a log through it, so that what it finds does not depend on a history.
+        A user's network gives its amounts in the environment's units.
         """
-        if not self.history:
-            return self
+        self._require_no_memory(bool(self.history or self.signature.recall))
+        return self.run_network(self.signature.read_observations(observation).leaves)
+
+    def act_after(
+        self,
+        observation: Any,
+        actions: Any,
+        is_known: Tensor,
+        memory: Tensor | None,
+        reward: Tensor | None,
+        action_mask: Any = None,
+    ) -> tuple[Any, Tensor | None]:
+        """Act for a collector, which keeps the past itself, and also return the network's memory.
+
+        Args:
+            is_known: Which of the actions their episodes have, as [steps] or [B, steps].
+        """
+        leaves = [leaf_value(observation, key) for key in self.encoder.shapes]
+        given = GivenObservations(leaves, is_single=is_known.ndim == 1, has_tensors=True)
+        is_known = torch.atleast_2d(is_known)
+        memory = None if memory is None else memory.where(is_known[:, -1:], 0)
+        past = self.signature.leaves_of_past(actions, is_known, memory, reward)
+        mask = self.signature.read_mask(action_mask, given.rows)
+        chosen, memory = self.decide([*given.batches(), *past], mask)
+        return given.actions_as_given(self.action_space, chosen), memory
+
+    def _adopt(self, signature: Signature) -> None:
+        """Take on a signature. Its tensors become submodules, so that they are moved and saved."""
+        self.signature, self.takes_mask = signature, signature.takes_mask
+        self.observation_space = signature.observation_space
+        self.action_space = signature.action_space
+        self.encoder, self.actions = signature.encoder, signature.actions
+        self.change_limit = signature.change_limit
+
+    def _viewer(self) -> "Policy":
+        """Return an untrained policy without a memory, which scales observations as this one."""
         given = self.observation_space, self.action_space, [1]
         plain = Policy(*given, takes_mask=self.takes_mask, categories=self.categories)
         plain.metadata = self.metadata
@@ -169,10 +208,33 @@ class Policy(nn.Module):
             initialise_layer(layer, generator)
         return plain
 
-    def outputs(self, observation: Any) -> Tensor:
-        """Return the last layer's [B, outputs]: each action's score, or actions before the tanh."""
-        self._require_no_memory(self.history is not None)
-        return self.run_network(self.signature.read_observations(observation).leaves)
+    def _require_no_memory(self, is_refused: bool) -> None:
+        if is_refused:
+            cause = "has a memory" if self.signature.recall else "keeps to a max_change"
+            cause = f"has a history of {self.history}" if self.history else cause
+            raise InputError(
+                f"This policy {cause}, so it must know what came before an observation. Begin each "
+                "episode with act = policy.start(), and call act(observation) at each step."
+            )
+
+    # What depends on the network
+
+    @property
+    def view(self) -> Hashable:
+        """What is equal for policies whose `features` tell the same states apart."""
+        return self.frame_stack, self.history
+
+    @property
+    def widest_layer(self) -> int:
+        """The most values that a row takes up at once in the network, by which to size batches."""
+        return max(self.encoder.size, *self.hidden_sizes)
+
+    def without_memory(self) -> "Policy":
+        """Return a policy that sees one observation as this one does, and whose actions are moot.
+
+        The judge checks a log through it, so that what it finds does not depend on a history.
+        """
+        return self._viewer() if self.history else self
 
     def act(self, leaves: Sequence[Tensor], action_mask: Tensor | None = None) -> Any:
         """Return the actions for a batch of each of the signature's leaves, without checks."""
@@ -180,19 +242,11 @@ class Policy(nn.Module):
             action_mask = self.signature.mask_among(leaves)
         return self.signature.limited(self.actions(self.run_network(leaves), action_mask), leaves)
 
-    def act_after(
-        self, observation: Any, actions: Any, is_known: Tensor, action_mask: Any = None
-    ) -> Any:
-        """Act for a collector, which keeps the stacks of observations and of actions itself.
-
-        Args:
-            is_known: Which of the actions their episodes have, as [steps] or [B, steps].
-        """
-        leaves = [leaf_value(observation, key) for key in self.encoder.shapes]
-        given = GivenObservations(leaves, is_single=is_known.ndim == 1, has_tensors=True)
-        past = self.signature.leaves_of_past(actions, torch.atleast_2d(is_known))
-        mask = self.signature.read_mask(action_mask, given.rows)
-        return given.actions_as_given(self.action_space, self.act([*given.batches(), *past], mask))
+    def decide(
+        self, leaves: Sequence[Tensor], action_mask: Tensor | None = None
+    ) -> tuple[Any, Tensor | None]:
+        """Return what `act` does, and the network's next memory, if it has one of its own."""
+        return self.act(leaves, action_mask), None
 
     def run_network(self, leaves: Sequence[Tensor]) -> Tensor:
         return run_layers(_pairs(*self.layers), self.features(leaves))[-1]
@@ -208,20 +262,6 @@ class Policy(nn.Module):
         for (weight, bias), (new_weight, new_bias) in zip(own, layers, strict=True):
             weight.copy_(new_weight)
             bias.copy_(new_bias)
-
-    def _adopt(self, signature: Signature) -> None:
-        """Take on a signature. Its tensors become submodules, so that they are moved and saved."""
-        self.signature = signature
-        self.encoder, self.actions = signature.encoder, signature.actions
-        self.change_limit = signature.change_limit
-
-    def _require_no_memory(self, is_refused: bool) -> None:
-        if is_refused:
-            cause = f"has a history of {self.history}" if self.history else "keeps to a max_change"
-            raise InputError(
-                f"This policy {cause}, so it must know what came before an observation. Begin each "
-                "episode with act = policy.start(), and call act(observation) at each step."
-            )
 
 
 class LayerWeights(nn.Module):

@@ -1,15 +1,18 @@
 """A policy as one safetensors file, which docs/formats.md specifies.
 
 Saving and loading come first. Then come the checks on a file's content, some of which checkpoints
-share, and the check that a saved policy will act as the live one does.
+share, and the check that a saved policy will act as the live one does. Last comes the other kind
+of policy, whose network is a user's module.
 """
 
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypeAlias
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
 import torch
 from gymnasium import spaces
@@ -32,17 +35,24 @@ from rbtool.errors import InputError, nearest
 from rbtool.models.change_limit import MaxChange
 from rbtool.models.heads import BoxHead, DiscreteHead, MixedHead
 from rbtool.models.history_encoder import HistoryLength
+from rbtool.models.module_policy import ModulePolicy
 from rbtool.models.one_hot import CategoryCodes
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import expect_policy_metadata
+from rbtool.models.saved_module import SavedModule, load_module, results_of, save_module
+from rbtool.models.signature import Recall, Signature
 from rbtool.models.tensor_file import OtherKindError, TensorFormat
-from rbtool.options import checked
+from rbtool.options import Range, checked
+
+logger = logging.getLogger(__name__)
 
 Which: TypeAlias = Literal["final", "best"]
 POLICY_FILES = {"final": "policy-final.safetensors", "best": "policy-best.safetensors"}
 POLICY = TensorFormat("policy", version=2)
 _EXTRAS = ("history", "max_change", "categories")
 _OUTPUTS = {DiscreteHead: "argmax", BoxHead: "tanh", MixedHead: "mixed"}
+_NETWORK = "network."
+"""The prefix of a user's network's tensors."""
 
 
 class _SavedArchitecture(TypedDict):
@@ -53,6 +63,17 @@ class _SavedArchitecture(TypedDict):
     categories: NotRequired[CategoryCodes]
 
 
+class _SavedModuleArchitecture(TypedDict):
+    takes_mask: bool
+    max_change: NotRequired[MaxChange]
+    categories: NotRequired[CategoryCodes]
+    memory_size: Annotated[int, Range(0, 25_000_000)]
+    last_action: bool
+    last_reward: bool
+    is_random: bool
+    network: dict[str, Any]
+
+
 def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str, Any]) -> None:
     """Replace `path` atomically, unless the file would act otherwise than `policy` does.
 
@@ -61,32 +82,31 @@ def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str
     header: dict[str, Any] = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
-        "architecture": _architecture(policy),
-        "metadata": metadata,
     }
     with before_saving("The policy"):
         expect_space(header["observation_space"])
         expect_policy_metadata(metadata)
         _expect_usable(dict(policy.named_parameters()) | policy.encoder.state_dict())
-    POLICY.write(Path(path), header, _as_loaded(policy).state_dict())
+    architecture, tensors = _content(policy)
+    POLICY.write(Path(path), header | {"architecture": architecture, "metadata": metadata}, tensors)
 
 
 @checked
-def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -> Policy:
-    """Read a policy file, or a run's policy, onto the CPU. No code is run from it.
+def load_policy(
+    path: str | os.PathLike[str], checkpoint: Which | None = None, *, trust: bool = False
+) -> Policy:
+    """Read a policy file, or a run's policy, onto the CPU. No code is run from it unasked.
 
     Args:
         checkpoint: Which of a run's policies to read. The default is the final one.
+        trust: Load a network that could be saved only as a pickle, which runs code.
     """
     file = _locate(Path(path).expanduser(), checkpoint)
     with POLICY.reading(file) as (header, tensors):
-        architecture = header["architecture"]
-        policy = _declared_policy(header, tensors) if architecture["type"] == "mlp" else None
-        if policy is None or architecture != _architecture(policy):
-            raise OtherKindError(
-                f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
-            )
-        load_weights(policy, tensors)
+        if header["architecture"]["type"] == "module":
+            policy = _module_policy(header, tensors, file, trust)
+        else:
+            policy = _mlp_policy(header, tensors, file)
         expect_policy_metadata(header["metadata"])
         policy.metadata = header["metadata"]
         _expect_stacked(policy)
@@ -97,10 +117,35 @@ def load_policy(path: str | os.PathLike[str], checkpoint: Which | None = None) -
     return policy
 
 
+def policy_metadata(file: Path) -> dict[str, Any]:
+    """Read the facts in a policy file, without its network."""
+    with POLICY.reading(file) as (header, _):
+        expect_policy_metadata(header["metadata"])
+        return header["metadata"]
+
+
 def load_weights(policy: Policy, tensors: Mapping[str, Tensor]) -> None:
     _expect_usable(tensors)
     policy.load_state_dict(tensors)
     _expect_usable(policy.state_dict())  # A wider value may have overflowed.
+
+
+def _content(policy: Policy) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return a file's architecture and tensors, or raise if those would act otherwise."""
+    if isinstance(policy, ModulePolicy):
+        return _module_content(policy)
+    return _architecture(policy), _as_loaded(policy).state_dict()
+
+
+def _mlp_policy(header: Mapping[str, Any], tensors: Mapping[str, Tensor], file: Path) -> Policy:
+    architecture = header["architecture"]
+    policy = _declared_policy(header, tensors) if architecture["type"] == "mlp" else None
+    if policy is None or architecture != _architecture(policy):
+        raise OtherKindError(
+            f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
+        )
+    load_weights(policy, tensors)
+    return policy
 
 
 def _architecture(policy: Policy) -> dict[str, Any]:
@@ -189,7 +234,10 @@ def _width(leaf: Space) -> int:
 def _expect_usable(tensors: Mapping[str, Tensor]) -> None:
     """Refuse tensors that are not finite floats, which torch would load without complaint."""
     for name, tensor in tensors.items():
-        if not (tensor.is_floating_point() and tensor.isfinite().all()):
+        if name.startswith(_NETWORK):  # A user's may hold counts, or a mask of infinities.
+            if tensor.isnan().any():
+                raise MalformedError(f"{name} holds NaN")
+        elif not (tensor.is_floating_point() and tensor.isfinite().all()):
             raise MalformedError(f"{name} is not all finite floats")
         if name.startswith("encoder.") and name.endswith("scale") and not (tensor > 0).all():
             raise MalformedError(f"{name} is not all above 0")
@@ -219,7 +267,11 @@ def _expect_labels(policy: Policy) -> None:
 
 def require_savable(policy: Policy) -> None:
     """Refuse, before any training, a policy whose file would act otherwise than it does."""
-    _as_loaded(policy)
+    if cause := _content(policy)[0].get("network", {}).get("untraced"):
+        logger.warning(
+            f"The policy's network cannot be traced, because {cause}. So it is saved as a pickle, "
+            "which loads only with --trust, and cannot be exported."
+        )
 
 
 def _as_loaded(policy: Policy) -> Policy:
@@ -227,13 +279,13 @@ def _as_loaded(policy: Policy) -> Policy:
 
     def refusal(cause: str) -> InputError:
         return InputError(
-            f"{type(policy).__name__} cannot be saved, because {cause}. A policy file holds only "
-            "the layers of a plain rbtool.Policy. Use one as it is, and put your own rules in a "
-            "wrapper in env.wrappers, or in the code that calls the policy."
+            f"{type(policy).__name__} cannot be saved, because {cause}. Its file would hold only "
+            "the layers of a plain rbtool.Policy. Use one as it is, or make the policy a "
+            "torch.nn.Module of your own, which may hold any rules."
         )
 
     # No trial can rule out code that steps in only for rare observations.
-    for name in ("__call__", "forward", "act"):
+    for name in ("__call__", "forward", "act", "decide"):
         if getattr(getattr(policy, name), "__func__", None) is not getattr(Policy, name):
             raise refusal(f"it overrides {name}")
     given = policy.observation_space, policy.action_space, policy.hidden_sizes
@@ -265,3 +317,53 @@ def _as_loaded(policy: Policy) -> Policy:
 def _is_same(first: Tensor, second: Tensor) -> bool:
     first, second = first.double(), second.double()
     return first.shape == second.shape and torch.allclose(first, second, atol=1e-6, equal_nan=True)
+
+
+# A policy whose network is a user's module
+
+
+def _module_content(policy: ModulePolicy) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    trials = policy.trials()
+    policy.require_plain_function(trials)
+    saved = save_module(policy.network, trials)
+    architecture = {
+        "type": "module",
+        "takes_mask": bool(policy.takes_mask),
+        **_extras_of(policy),
+        **asdict(policy.signature.recall),
+        "is_random": policy.is_random,
+        "network": saved.description,
+    }
+    own = {_NETWORK + name: tensor for name, tensor in saved.tensors.items()}
+    with before_saving("The policy"):
+        _expect_usable(own)
+    return architecture, policy.encoder.state_dict(prefix="encoder.") | own
+
+
+def _module_policy(
+    header: Mapping[str, Any], tensors: Mapping[str, Tensor], file: Path, trust: bool
+) -> Policy:
+    architecture = header["architecture"]
+    expect(architecture, _SavedModuleArchitecture, "architecture")
+    observations = space_from_json(header["observation_space"])
+    expect_backed(observations, spaces.Discrete(1), (), tensors)
+    recall = Recall(*(architecture[name] for name in asdict(Recall())))
+    signature = Signature(
+        observations,
+        space_from_json(header["action_space"]),
+        takes_mask=architecture["takes_mask"],
+        max_change=architecture.get("max_change"),
+        categories=architecture.get("categories"),
+        recall=recall,
+    )
+    policy = ModulePolicy(signature, torch.nn.Identity(), architecture["is_random"])
+    own = {n.removeprefix(_NETWORK): one for n, one in tensors.items() if n.startswith(_NETWORK)}
+    _expect_usable(tensors)
+    load_weights(policy, {n: one for n, one in tensors.items() if not n.startswith(_NETWORK)})
+    policy.network = load_module(SavedModule(architecture["network"], own), file, trust)
+    policy.eval()
+    inputs = policy.trials()[0]
+    shapes = [(len(inputs[0]), width) for width in (policy.actions.size, recall.memory_size)]
+    if [one.shape for one in results_of(policy.network, inputs)] != [s for s in shapes if s[1]]:
+        raise MalformedError("its network's outputs do not fit its actions and its memory")
+    return policy

@@ -5,8 +5,9 @@ policy. Training, saving, export, the judge and a user's own calls all read thei
 it, so they cannot disagree.
 
 A policy acts on *leaves*, each a batch. First comes each array of the observation, as a stack if
-the policy reads several. With `agent.history`, the vectors of its last actions follow. With a
-`max_change`, the last leaf is the last action in its own units, or NaN where there was none.
+the policy reads several. With `agent.history`, the vectors of its last actions follow. For a user's
+network, any memory of its own follows, and then any last reward. With a `max_change` or a `Recall`,
+the last leaf is the last action in its own units, or NaN where there was none.
 """
 
 import math
@@ -51,6 +52,7 @@ from rbtool.models.heads import action_head
 from rbtool.models.history_encoder import HistoryEncoder
 from rbtool.models.named_columns import in_column_order
 from rbtool.models.one_hot import CategoryCodes
+from rbtool.models.scalers import ActionScaler, Standardiser
 from rbtool.models.vocabulary import Vocabulary
 
 Precision: TypeAlias = Literal["auto", "float32", "bfloat16"]
@@ -82,6 +84,28 @@ class Task:
     """The schema's limit on each of the action's values, which the task's policies keep to."""
     categories: CategoryCodes | None = None
     """The codes of those of the observation's values that are categories."""
+
+    def observation_encoder(self) -> Standardiser:
+        """Return a module that turns raw observations into `size` standardised features."""
+        given = self.observation_space, self.observation_stats, self.categories
+        return Standardiser(*given).to(self.device)
+
+    def action_scaler(self) -> ActionScaler:
+        """Return a module that maps `size` values in [-1, 1] onto the bounds of a Box action."""
+        return ActionScaler(self.action_space).to(self.device)
+
+
+@dataclass(frozen=True)
+class Recall:
+    """What a user's network takes of its episode, besides the newest observation."""
+
+    memory_size: int = 0
+    """The width of a memory that it writes itself, and that is zeros when an episode begins."""
+    last_action: bool = False
+    last_reward: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.memory_size or self.last_action or self.last_reward)
 
 
 class GivenObservations(NamedTuple):
@@ -120,7 +144,11 @@ class GivenObservations(NamedTuple):
 
 
 class Signature:
-    """A policy's spaces, scaling, column names, labels and memory."""
+    """A policy's spaces, scaling, column names, labels and memory.
+
+    Args:
+        recall: None for rbtool's own network.
+    """
 
     def __init__(
         self,
@@ -132,6 +160,7 @@ class Signature:
         history: int | None = None,
         max_change: MaxChange | None = None,
         categories: CategoryCodes | None = None,
+        recall: Recall | None = None,
     ) -> None:
         self.observation_space = observation_space
         """The space of the policy's input, which is a whole stack if it `takes_stacks`."""
@@ -144,8 +173,11 @@ class Signature:
         )
         self.action_columns = ActionColumns(action_space)
         self.change_limit = ChangeLimit(action_space, max_change) if max_change else None
-        self.past_actions = History(history or 1) if history or max_change else None
+        self.past_actions = History(history or 1) if history or max_change or recall else None
         """The stack of its last actions that the policy needs, if it needs any."""
+        self.recall = recall or Recall()
+        self.is_raw = recall is not None
+        """Whether the network reads raw observations, and not the encoder's features."""
         self.takes_mask = takes_mask
         """Whether the policy must be given an action mask beside each observation."""
         self.metadata: dict[str, Any] = {}
@@ -229,35 +261,55 @@ class Signature:
         if isinstance(encoder, HistoryEncoder):
             leaves.append(encoder.action_mean.expand(len(leaves[0]), -1))
             leaves = list(map(History(encoder.length).start, leaves))
-        if self.change_limit is not None:
-            unknown = torch.full_like(self.change_limit.largest, torch.nan)
-            leaves.append(unknown.expand(len(leaves[0]), -1))
+        if self._keeps_last_action:
+            shape, device = (len(leaves[0]), self.action_columns.width), encoder.mean.device
+            unknown = torch.full(shape, torch.nan, dtype=self._last_action_dtype, device=device)
+            leaves += [*self._recalled(unknown, None, None), unknown]
         return leaves
 
-    def leaves_of_past(self, actions: Any, is_known: Tensor) -> list[Tensor]:
+    def leaves_of_past(
+        self,
+        actions: Any,
+        is_known: Tensor,
+        memory: Tensor | None = None,
+        reward: Tensor | None = None,
+    ) -> list[Tensor]:
         """Return the leaves that follow the observation's.
 
         Args:
             actions: The last actions as the environment takes them, one for each flag.
             is_known: The [B, steps] flags of those that their episodes have, oldest first.
+            memory, reward: For a `Recall`, what the last step left. None stands for zeros.
         """
         leaves, steps = [], is_known.shape[1]
         if isinstance(self.encoder, HistoryEncoder):
             vectors = self.action_vectors(actions).reshape(-1, steps, self.actions.size)
             leaves.append(vectors.where(is_known.unsqueeze(-1), self.encoder.action_mean))
-        if self.change_limit is not None:
-            values = self.action_columns.join(actions, self.change_limit.largest.dtype)
+        if self._keeps_last_action:
+            values = self.action_columns.join(actions, self._last_action_dtype)
             last = values.reshape(-1, steps, self.action_columns.width)[:, -1]
-            leaves.append(last.where(is_known[:, -1:], torch.nan))
+            leaves += [
+                *self._recalled(last, memory, reward),
+                last.where(is_known[:, -1:], torch.nan),
+            ]
         return leaves
 
-    def leaves_after(self, leaves: Sequence[Tensor], actions: Any, states: Tensor) -> list[Tensor]:
+    def leaves_after(
+        self,
+        leaves: Sequence[Tensor],
+        actions: Any,
+        states: Tensor,
+        memory: Tensor | None = None,
+        reward: Tensor | None = None,
+    ) -> list[Tensor]:
         """Return the leaves one step later, once these actions have led to these flat states."""
         later = self._frames_in(states)
         if self.past_actions:
-            later += self.leaves_of_past(actions, torch.ones(len(states), 1, dtype=torch.bool))
+            is_known = torch.ones(len(states), 1, dtype=torch.bool)
+            later += self.leaves_of_past(actions, is_known, memory, reward)
         if history := self.history:
-            for place in range(len(later) - (self.change_limit is not None)):
+            stacks = len(self.encoder.shapes) + isinstance(self.encoder, HistoryEncoder)
+            for place in range(stacks):
                 newest = later[place].reshape(leaves[place][:, -1].shape)
                 later[place] = history.push(leaves[place], newest)
         return later
@@ -343,6 +395,8 @@ class Signature:
                 values = values.reshape(shape)
                 if dtype.kind != "f":
                     values = values.round().clip(space.low, space.high)
+                elif self.is_raw:  # A user's code may rely on the bounds.
+                    values = values.clip(space.low, space.high)
             else:
                 values = random.integers(*value_bounds(space), shape, endpoint=True)
             leaves[key] = values.astype(dtype)
@@ -354,6 +408,23 @@ class Signature:
         device = self.encoder.mean.device
         tensors = {key: torch.as_tensor(leaf, device=device) for key, leaf in leaves.items()}
         return tensors, torch.as_tensor(masks, device=device) if self.takes_mask else None
+
+    @property
+    def _keeps_last_action(self) -> bool:
+        return self.change_limit is not None or bool(self.recall)
+
+    @property
+    def _last_action_dtype(self) -> torch.dtype:
+        return torch.float32 if self.change_limit is None else self.change_limit.largest.dtype
+
+    def _recalled(self, like: Tensor, memory: Tensor | None, reward: Tensor | None) -> list[Tensor]:
+        """Return the leaves for the memory and the reward, if the network takes those."""
+        given = (memory, self.recall.memory_size), (reward, int(self.recall.last_reward))
+        return [
+            like.new_zeros(like.shape[0], width) if one is None else one.reshape(-1, width)
+            for one, width in given
+            if width
+        ]
 
     def _frames_in(self, states: Tensor) -> list[Tensor]:
         """Return the observations in flat states, whose first columns are the observed ones."""

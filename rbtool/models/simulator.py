@@ -78,6 +78,11 @@ class Prediction(NamedTuple):
         """The expected reward."""
         return torch.lerp(self.rewards.going_on, self.rewards.at_end, self.ending)
 
+    @property
+    def reward_going_on(self) -> Tensor:
+        """A draw of the reward if the episode goes on, which a policy may read at its next step."""
+        return self.rewards.going_on + self.rewards.luck
+
     def draw(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Return a draw of the reward, and of whether the episode terminates."""
         ends = torch.rand(self.ending.shape, generator=generator) < self.ending

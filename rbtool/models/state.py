@@ -1,6 +1,8 @@
 """The state that a checkpoint holds: objects that can be saved, and a seeded random stream."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -62,6 +64,68 @@ class Randomness(Stateful):
 
     def _empty(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+
+def random_state_kept() -> AbstractContextManager[Any]:
+    """Restore torch's global generators after a block."""
+    return torch.random.fork_rng(_gpus_in_use())
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's global generators, which a user's network may draw from, and restore them."""
+    with random_state_kept():
+        # `torch.manual_seed` would also seed devices that are not in use yet, for good.
+        torch.default_generator.manual_seed(seed)
+        for gpu in _gpus_in_use():
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
+
+
+def _gpus_in_use() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+
+
+def state_names(owner: object, options: Collection[str] = ()) -> Iterator[str]:
+    """Yield each of an object's attributes that can hold state.
+
+    Those are tensors, generators, whatever has a `state_dict`, lists and dicts of such, and
+    numbers. A number that is named like an option or a constructor's argument is left out.
+    """
+    options = set(options)
+    for cls in type(owner).__mro__[:-1]:
+        if "__init__" in vars(cls):
+            options.update(inspect.signature(vars(cls)["__init__"]).parameters)
+    for name, value in list(vars(owner).items()):
+        is_counter = isinstance(value, int | float) and name.lstrip("_") not in options
+        if is_counter or _holds_state(value):
+            yield name
+
+
+class Attributes:
+    """Saves and restores the `state_names` of an object that has no methods for that itself."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: _state_of(getattr(self._owner, name)) for name in state_names(self._owner)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        own = set(state_names(self._owner))
+        for name, saved in state_dict.items():
+            value = getattr(self._owner, name, None)
+            # An update may have made a tensor or a counter that a new object lacks.
+            is_new = value is None and isinstance(saved, Tensor | int | float)
+            if not (is_new or name in own):
+                raise InputError(f"it has '{name}', which the constructor does not make")
+            setattr(self._owner, name, _restore(value, saved))
+
+
+def _holds_state(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_state, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor | torch.Generator) or hasattr(value, "load_state_dict")
 
 
 def _state_of(value: Any) -> Any:

@@ -21,6 +21,7 @@ from rbtool.data.damage import MalformedError, blaming
 from rbtool.errors import DivergenceError, InputError, JobError, OutsideError, one_line
 from rbtool.interrupts import uninterrupted
 from rbtool.models.policy import Policy
+from rbtool.models.state import random_state_kept
 from rbtool.progress import Progress
 from rbtool.training.batches import TD_ERROR, Batches
 from rbtool.training.buffers import AnyTrainingBuffer, needs_of
@@ -117,7 +118,7 @@ class Trainer:
         if evaluating and self.evaluate and not diverged:
             metrics |= self._scores(self.evaluate)
         if evaluating and self.validate and not diverged:
-            with torch.random.fork_rng(()):
+            with random_state_kept():
                 metrics |= self.validate(self.agent)
         learned_q = metrics.get("q")
         if scaling := reward_scaling_of(self.agent):
@@ -204,7 +205,7 @@ class Trainer:
         if self._on_gpu and not policy.encoder.vision.images:
             policy = copy.deepcopy(policy).cpu()
         try:
-            with torch.random.fork_rng(()):  # Evaluating must make no difference to training.
+            with random_state_kept():  # Evaluating must make no difference to training.
                 return evaluate(policy)
         except (Exception, SystemExit) as error:
             raise self._failure("The environment failed in the evaluation", error) from error

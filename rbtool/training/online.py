@@ -19,6 +19,7 @@ from rbtool.models.policy import Policy
 from rbtool.training.batches import try_sampling
 from rbtool.training.buffers import AnyTrainingBuffer
 from rbtool.training.checkpoint import Checkpoint
+from rbtool.training.module_agent import encoders_of
 from rbtool.training.scaling import fit_reward_scaling, measure_history, recent_observations
 from rbtool.training.task import stacked_stats
 
@@ -139,8 +140,9 @@ class PacedCollector:
             policy = self._agent.policy
             usual = recent_observations(self.buffer, self.collector.observation_space)
             stats = {key: (cells.mean, cells.std) for key, cells in usual.items()}
-            policy.encoder.rescale(stacked_stats(stats, policy.frame_stack))
-            policy.encoder.limit(usual)
+            for encoder in encoders_of(self._agent):
+                encoder.rescale(stacked_stats(stats, policy.frame_stack))
+                encoder.limit(usual)
             measure_history(policy, buffers)
 
     def _adjust_scaling(self, before: int, buffers: Sequence[AnyTrainingBuffer]) -> None:
@@ -149,4 +151,5 @@ class PacedCollector:
         fit_reward_scaling(self._agent, buffers, self._from_scratch, newest=frames - before)
         if frames // _FRAMES_BETWEEN_MEASUREMENTS > before // _FRAMES_BETWEEN_MEASUREMENTS:
             usual = recent_observations(self.buffer, self.collector.observation_space)
-            self._agent.policy.encoder.widen(usual)
+            for encoder in encoders_of(self._agent):
+                encoder.widen(usual)

@@ -34,13 +34,14 @@ from rbtool.data.metadata import Metadata
 from rbtool.errors import InputError, JobError, one_line
 from rbtool.interrupts import uninterrupted
 from rbtool.models.policy import Policy
-from rbtool.models.policy_file import POLICY_FILES, Which, load_policy, save_policy
+from rbtool.models.policy_file import POLICY_FILES, Which, load_policy, policy_metadata, save_policy
 from rbtool.models.run_facts import RunFacts
 from rbtool.training.checkpoint import CHECKPOINT_FILE, Checkpoint
 from rbtool.training.loggers import (
     CURVES_FILE,
     METRICS_FILE,
     TENSORBOARD_FOLDER,
+    WANDB_ID_FILE,
     CsvLogger,
     draw_curves,
     read_metrics,
@@ -55,7 +56,7 @@ VERSION = 1
 SELECTION_FILE = "selection.json"
 CANDIDATES_FOLDER = "candidates"
 _FILES = (
-    *(CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE),
+    *(CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE, WANDB_ID_FILE),
     *(SELECTION_FILE, CONFIG_FILE, RUN_FILE),
 )
 
@@ -148,8 +149,8 @@ class Run:
     def has_policy(self, which: Which = "final") -> bool:
         return (self.folder / POLICY_FILES[which]).is_file()
 
-    def policy(self, which: Which | None = None) -> Policy:
-        return load_policy(self.path, which)
+    def policy(self, which: Which | None = None, *, trust: bool = False) -> Policy:
+        return load_policy(self.path, which, trust=trust)
 
     def checkpoint(self) -> Checkpoint:
         if self.candidates:
@@ -214,7 +215,7 @@ class RunWriter:
             return
         self._checkpoint_step = checkpoint.step
         if self.working.has_policy("best"):
-            saved = self.working.policy("best").metadata
+            saved = policy_metadata(self.working.path / POLICY_FILES["best"])
             self.best = BestEvaluation(saved["eval_return"], saved["updates"])
 
     def start(self, step: int, first_row: int) -> None:

@@ -25,6 +25,8 @@ def why_not_doubly_robust(steps: JudgedSteps, policies: Sequence[Policy]) -> str
     """Return the reason why the method cannot value these policies, if there is one."""
     if not steps.is_discrete:
         return "the actions are not discrete, with a single choice"
+    if not steps.is_one_step and any(one.is_random for one in policies):
+        return "the policy acts at random, and a table holds one action for each state"
     if steps.is_one_step or all(is_tabular(steps, one) for one in _one_of_each_view(policies)):
         return None
     return (
@@ -80,6 +82,10 @@ class DoublyRobustEstimator:
             risk=found.risk,
         )
 
+    def suits(self, policy: Policy) -> bool:
+        """Return whether it can value a policy that may be unlike those it was chosen for."""
+        return _view(policy) in self._by_view or not why_not_doubly_robust(self._steps, [policy])
+
     def decisions(self, policy: Policy) -> OneStepDecisions | TransitionTable:
         """Return the log as this policy sees it."""
         if (view := _view(policy)) not in self._by_view:
@@ -98,7 +104,7 @@ class DoublyRobustEstimator:
 
 def _view(policy: Policy) -> object:
     """Return what is equal for policies that tell the same states apart."""
-    return policy if policy.takes_mask else (policy.frame_stack, policy.history)
+    return policy if policy.takes_mask else policy.view
 
 
 def _one_of_each_view(policies: Sequence[Policy]) -> list[Policy]:

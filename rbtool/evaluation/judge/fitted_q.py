@@ -68,7 +68,7 @@ class _Solution(NamedTuple):
 
 
 class FittedQEstimator:
-    """Values policies on their own features. The first of each history serves for the data too."""
+    """Values policies on their own features. The first of each view serves for the data too."""
 
     method: Method = "fqe"
 
@@ -77,7 +77,7 @@ class FittedQEstimator:
         self._of_data: dict[object, tuple[_Solution, Disagreement]] = {}
 
     def estimate(self, policy: Policy, name: str, was_trained_on: bool = False) -> Estimate:
-        steps, view = self._steps, (policy.frame_stack, policy.history)
+        steps, view = self._steps, policy.view
         now, starts = steps.choices(policy, steps.rows), steps.choices(policy, steps.start_rows)
         after = steps.choices(policy, steps.rows, successors=True)
         scale_state, scale_action = Scaling.of(now.state), Scaling.of(now.logged)

@@ -17,6 +17,7 @@ from rbtool.evaluation.judge.verdict import Verdict
 from rbtool.logs.schema import Schema
 from rbtool.models.identification import stated_inputs
 from rbtool.models.policy import Policy
+from rbtool.models.state import seeded
 
 
 class Candidate(NamedTuple):
@@ -121,8 +122,14 @@ class Judge:
             stages[position] = self._stages()
 
     def verdict(self, candidate: Candidate) -> Verdict:
-        policy, name, was_trained_on, needs_overreach = candidate
-        estimate = self.estimator.estimate(policy, name, was_trained_on)
+        with seeded(self.steps.seed):  # A user's network may draw random numbers.
+            return self._verdict(*candidate)
+
+    def _verdict(
+        self, policy: Policy, name: str, was_trained_on: bool, needs_overreach: bool
+    ) -> Verdict:
+        estimator = self._methods.estimator_for(policy)
+        estimate = estimator.estimate(policy, name, was_trained_on)
         if needs_overreach and not self.model and (trusted := self._methods.trusted_model):
             estimate = estimate._replace(overreach=trusted.overreach(policy, name))
         limits = self._limits.findings(policy)
@@ -140,7 +147,7 @@ class Judge:
             estimate=estimate,
             doubts=[doubt for doubt in checks if doubt],
             effects=self.effects,
-            grounds=self.grounds,
+            grounds=replace(self.grounds, method=estimator.method),
             logged_risk=self._logged_risk,
             limits=limits,
         )

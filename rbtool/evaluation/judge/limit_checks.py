@@ -79,7 +79,8 @@ class LimitCheck:
         """Return the [members, limits] rates of the policy and of the logged behaviour."""
         if not limits.steps.continues.any():
             return self._rates_in_single_steps(limits, policy)
-        table = self._doubly_robust and self._doubly_robust.decisions(policy)
+        robust = self._doubly_robust
+        table = robust.decisions(policy) if robust and robust.suits(policy) else None
         if isinstance(table, TransitionTable):
             if table not in self._controller_rates:
                 self._controller_rates[table] = self._run_in_table(limits, table, None)

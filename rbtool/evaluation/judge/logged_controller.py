@@ -22,7 +22,8 @@ from rbtool.models.networks import MLP, relu
 from rbtool.models.structure import HeldOutErrors, choose_memory, long_memory
 from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
 
-Driver: TypeAlias = Callable[[Tensor], Tensor]
+Driver: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
+"""Gives the next actions of some runs, from their states and, after the first step, rewards."""
 """Acts in some runs. It is given their [members, runs, columns] states, step after step, and
 returns the features of its actions."""
 
@@ -97,7 +98,7 @@ class LoggedController:
         steps, network, held = self._steps, self._network, self._memories[rows]
         time, last = steps.time[rows], list[Tensor]()
 
-        def drive(state: Tensor) -> Tensor:
+        def drive(state: Tensor, reward: Tensor | None = None) -> Tensor:
             nonlocal held, last
             if last:
                 held = self.memory.push(steps, held, last[0], last[1], state)

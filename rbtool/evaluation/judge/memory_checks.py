@@ -44,7 +44,7 @@ def forgetful_method(
     """
     if not memory:
         return None
-    if (policy.history or 0) < memory.lags:
+    if (policy.history or 0) < memory.lags and not policy.signature.recall.memory_size:
         return _FORGETFUL_METHOD
     # A memory often has averages just in case, so test what the past adds to the policy's view.
     system, seen = steps.as_system(None), steps.choices(policy, steps.sequence)

@@ -55,13 +55,18 @@ class Methods:
         self._model: ModelEstimator | None = None
         self.memory = NO_MEMORY
         """How much of its past the system remembers."""
+        self._fitted_q = FittedQEstimator(steps, on_progress, deadline)
         self.estimator: Estimator
         if self._try_doubly_robust(asked, policies):
             self.estimator = DoublyRobustEstimator(steps, on_progress)
         else:
-            self.estimator = self._try_model(asked) or FittedQEstimator(
-                steps, on_progress, deadline
-            )
+            self.estimator = self._try_model(asked) or self._fitted_q
+
+    def estimator_for(self, policy: Policy) -> Estimator:
+        """Return the log's estimator, unless that is a table and the policy's memory fits none."""
+        own = self.estimator
+        is_unsuited = isinstance(own, DoublyRobustEstimator) and not own.suits(policy)
+        return self._fitted_q if is_unsuited else own
 
     @property
     def trusted_model(self) -> ModelEstimator | None:

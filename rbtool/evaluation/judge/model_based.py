@@ -245,7 +245,7 @@ class ModelEstimator:
         if miss.beyond(2) and not steps.can_end:
             # The logged actions test the simulator alone, but can steer only a stable system.
             later = (rows + self.system.steps_left[rows].clamp(max=n) for n in itertools.count())
-            replayed = self._miss(logged, rows, lambda _: self.system.action[next(later)])
+            replayed = self._miss(logged, rows, lambda *_: self.system.action[next(later)])
             miss = min(of_both, replayed, key=lambda one: abs(one.amount) + one.standard_error)
 
         size, spread = logged.moments()
@@ -276,9 +276,9 @@ class ModelEstimator:
     def _second_opinion(self, simulator: Simulator, policy: Policy) -> Disagreement:
         steps, system = self._steps, self.system
 
-        def act(rows: Tensor, successor: Tensor | None) -> Tensor:
+        def act(rows: Tensor, successor: Tensor | None, reward: Tensor | None) -> Tensor:
             drive = policy_driver(policy, steps, rows, after=successor is not None)
-            return drive(system.state[rows] if successor is None else successor)
+            return drive(system.state[rows] if successor is None else successor, reward)
 
         rows = self.folds.held_out(system.weight, _SECOND_OPINION_ROWS)
         generator = torch.Generator().manual_seed(steps.seed)

@@ -25,7 +25,7 @@ _STEADYING = 0.3
 @torch.no_grad()
 def second_opinion(
     simulator: Simulator,
-    act: Callable[[Tensor, Tensor | None], Tensor],
+    act: Callable[[Tensor, Tensor | None, Tensor | None], Tensor],
     starts: Tensor,
     rows: Tensor,
     blocks: Tensor,
@@ -35,7 +35,8 @@ def second_opinion(
     """Return by how much the log's own steps put the policy's value above the simulator's.
 
     Args:
-        act: Gives the policy's action at logged rows, or after them if it is given the successors.
+        act: Gives the policy's action at logged rows, or after them if it is given the successors
+            and the rewards.
         starts: The rows whose states are valued.
         rows: The [members, count] rows that each member has not seen.
         blocks: A number for each of those, which is the same for rows that are not independent.
@@ -55,16 +56,18 @@ def second_opinion(
         waves = torch.addmm(phases, plain, frequencies).cos_()
         return functional.pad(torch.cat([plain, waves], dim=1), (1, 0), value=1)
 
-    def following(successor: Tensor, going_on: Tensor) -> Tensor:
-        after = features(simulator.after(now, action, successor), act(rows, successor))
+    def following(successor: Tensor, reward: Tensor, going_on: Tensor) -> Tensor:
+        after = features(simulator.after(now, action, successor), act(rows, successor, reward))
         return after * (gamma * going_on.flatten()[:, None]).float()
 
     going_on = ~steps.terminated[rows]
     simulated = simulator.step(now, action, generator)
     taken = features(now, action).double()
-    in_log = following(steps.successor[rows].where(going_on[..., None], now.state), going_on)
-    in_simulator = following(simulated.situation.state, 1 - simulated.ending)
-    first = features(simulator.start(starts), act(starts, None)).mean(dim=0).double()
+    logged = steps.successor[rows].where(going_on[..., None], now.state)
+    in_log = following(logged, steps.reward[rows], going_on)
+    drawn = simulated.situation.state, simulated.reward_going_on
+    in_simulator = following(*drawn, 1 - simulated.ending)
+    first = features(simulator.start(starts), act(starts, None, None)).mean(dim=0).double()
 
     # Without terminals, a constant added to the rewards changes nothing, so it must not count.
     rewards = steps.reward[rows].flatten()

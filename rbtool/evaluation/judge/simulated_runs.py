@@ -54,12 +54,14 @@ def simulate(
     """
     disturbances, now = torch.Generator().manual_seed(seed), simulator.start(rows)
     survival = torch.ones(rows.shape, dtype=torch.float64)
+    reward = None
     for _ in range(length):
         with torch.no_grad():
-            action = drive(now.state)
+            action = drive(now.state, reward)
         prediction = simulator.step(now, action, disturbances)
         yield SimulatedStep(now.state, action, prediction, survival)
         now, survival = prediction.situation, survival * (1 - prediction.ending)
+        reward = prediction.reward_going_on
         if survival.mean() < _NEXT_TO_NONE:
             return
 
@@ -122,16 +124,17 @@ def policy_driver(
         on_action: Is given each batch of actions, in the environment's units.
     """
     signature, logged = policy.signature, steps.sequence[rows.flatten()]
-    leaves = steps.observed(signature, logged)
-    action = None
+    leaves = steps.seen_by(policy, logged)
+    action = memory = None
     if after:
-        action = steps.as_actions(steps.actions(logged))
+        action, memory = steps.as_actions(steps.actions(logged)), steps.memory_after(policy, logged)
 
-    def drive(state: Tensor) -> Tensor:
-        nonlocal leaves, action
+    def drive(state: Tensor, reward: Tensor | None) -> Tensor:
+        nonlocal leaves, action, memory
         if action is not None:
-            leaves = signature.leaves_after(leaves, action, state.flatten(0, 1))
-        on_action(action := policy.act(leaves))
+            leaves = signature.leaves_after(leaves, action, state.flatten(0, 1), memory, reward)
+        action, memory = policy.decide(leaves)
+        on_action(action)
         return steps.action_features(action).unflatten(0, state.shape[:2])
 
     return drive

@@ -6,6 +6,7 @@
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from rbtool.data.dataset import Dataset, rows_per_chunk
 from rbtool.data.episodes import NO_ROW
 from rbtool.data.steps import ACTION_MASK, MISSING, Array
 from rbtool.evaluation.judge.logged_runs import LoggedRuns
+from rbtool.evaluation.judge.replay import ReplayedMemories
 from rbtool.models.bootstrap import Scaling
 from rbtool.models.logged_steps import ENOUGH_BLOCKS, LoggedSteps
 from rbtool.models.policy import Policy
@@ -79,6 +81,7 @@ class JudgedSteps(LoggedSteps):
         # This is the Bayesian bootstrap, in which no resample loses a rare stretch altogether.
         draws = np.random.default_rng(seed).exponential(size=(RESAMPLES, self.blocks))
         self._block_weights = torch.from_numpy(draws).float()
+        self._memories = WeakKeyDictionary[Policy, ReplayedMemories]()
 
     @property
     def possible_values(self) -> tuple[float, float]:
@@ -108,12 +111,25 @@ class JudgedSteps(LoggedSteps):
         """Whether the log shows what followed each transition, even a terminal one."""
         return not self._flags(MISSING)[self.rows].any()
 
+    def seen_by(self, policy: Policy, rows: Array, *, successors: bool = False) -> list[Tensor]:
+        """Return a policy's leaves, with any memory that its logged episode would have built."""
+        memory = self.memory_after(policy, rows if successors else self.links.previous[rows])
+        return self.observed(policy.signature, rows, successors=successors, memory=memory)
+
+    def memory_after(self, policy: Policy, rows: Array) -> Tensor | None:
+        """Return what a recurrent policy holds once it has seen its episode up to each row."""
+        if not policy.signature.recall.memory_size:
+            return None
+        if policy not in self._memories:
+            self._memories[policy] = ReplayedMemories(self, policy.signature)
+        return self._memories[policy].after(policy, rows)
+
     def choices(self, policy: Policy, rows: Array, *, successors: bool = False) -> Choices:
         """Ask a policy what it would do at these rows, or at their successors.
 
         At a successor, the logged action means something only where `has_next_action`.
         """
-        row_bytes = 4 * max(policy.encoder.size, *policy.hidden_sizes)
+        row_bytes = 4 * policy.widest_layer
         parts = np.array_split(rows, math.ceil(len(rows) / rows_per_chunk(row_bytes)))
         found = [self._choices_at_once(policy, part, successors) for part in parts]
         return Choices(*map(torch.cat, zip(*found, strict=True)))
@@ -121,7 +137,7 @@ class JudgedSteps(LoggedSteps):
     @torch.no_grad()
     def _choices_at_once(self, policy: Policy, rows: Array, successors: bool) -> Choices:
         signature, mask = policy.signature, None
-        leaves = self.observed(signature, rows, successors=successors)
+        leaves = self.seen_by(policy, rows, successors=successors)
         if signature.takes_mask:
             mask = self._vectors(("next", *ACTION_MASK) if successors else ACTION_MASK, rows) != 0
         logged = self.actions(self.next_rows(rows) if successors else rows)

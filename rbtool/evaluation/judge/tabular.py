@@ -38,6 +38,8 @@ _RISK_RUNS = 4000
 
 def is_tabular(steps: JudgedSteps, policy: Policy) -> bool:
     """Return whether the policy sees so few distinct observations that they make a table."""
+    if policy.is_random:  # A table holds one action for each state.
+        return False
     most = min(MOST_STATES, len(steps.rows) // FEWEST_VISITS)
     seen = np.zeros(0, np.uint64)
     for rows in _in_parts(steps.rows, policy):

@@ -65,7 +65,7 @@ class Actuators:
         if steps.is_discrete:  # The judge knows any masks.
             return self.values(steps.as_actions(steps.choices(policy, rows).chosen))
         # The judge's features would cut off an action that lies far beyond the log.
-        return self.values(policy.act(steps.observed(policy.signature, rows)))
+        return self.values(policy.act(steps.seen_by(policy, rows)))
 
     def summary(self, column: int, values: Array) -> Array:
         """Return the `BAND` of one column's values, or the share of each label among them."""

@@ -51,7 +51,7 @@ class Responses:
         rows, signature = sampled_rows(steps, policy), policy.signature
         self._logged = actuators.logged(steps, rows)
         self._chosen = actuators.chosen(steps, policy, rows)
-        self._leaves = steps.observed(signature, rows)
+        self._leaves = steps.seen_by(policy, rows)
         self._frames = policy.history or policy.frame_stack or 1
 
         self.columns: list[ObservedColumn] = []
