@@ -23,7 +23,7 @@ _SUCCESS_KEYS = ("is_success", "success")
 """Gymnasium-Robotics uses the first for its arms and hands, and the second for its mazes."""
 
 
-class Episodes(NamedTuple):
+class EpisodeOutcomes(NamedTuple):
     returns: Array
     """The undiscounted return of each episode."""
     successes: Array | None
@@ -35,7 +35,7 @@ def run_episodes(
     env: Env,
     seeds: Iterable[int],
     on_episode: Callable[[int], None] = lambda done: None,
-) -> Episodes:
+) -> EpisodeOutcomes:
     """Run one episode for each seed."""
     returns, successes, cut = [], [], 0
     for seed in seeds:
@@ -53,7 +53,9 @@ def run_episodes(
         )
     # Some environments mention success only when it happens.
     tells_success = any(one is not None for one in successes)
-    return Episodes(np.array(returns), np.array([*map(bool, successes)]) if tells_success else None)
+    return EpisodeOutcomes(
+        np.array(returns), np.array([*map(bool, successes)]) if tells_success else None
+    )
 
 
 class _Step(NamedTuple):

@@ -136,7 +136,7 @@ class _Value(NamedTuple):
 _DEVICE = _Value(-1)
 
 
-class _Step(NamedTuple):
+class _Call(NamedTuple):
     operator: str
     args: list[Any]
     kwargs: dict[str, Any]
@@ -158,7 +158,7 @@ class GraphModule(nn.Module):
         self.values = nn.ParameterList(
             nn.Parameter(tensors[name].detach(), requires_grad=False) for name in graph["weights"]
         )
-        self._steps: list[_Step] = []
+        self._steps: list[_Call] = []
         count, last_reader = graph["inputs"] + len(self.values), {}
         for node in graph["nodes"]:
             _operator(node["operator"])
@@ -167,7 +167,7 @@ class GraphModule(nn.Module):
             kwargs = {name: _decoded(value, read) for name, value in node["kwargs"].items()}
             if not all(type(number) is int and 0 <= number < count for number in read):
                 raise MalformedError("a node of its graph reads a value that does not exist yet")
-            self._steps.append(_Step(node["operator"], args, kwargs, []))
+            self._steps.append(_Call(node["operator"], args, kwargs, []))
             last_reader |= dict.fromkeys(read, self._steps[-1])
             count += 1
         for number in last_reader.keys() - graph["outputs"]:
