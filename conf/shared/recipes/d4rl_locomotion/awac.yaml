@@ -4,5 +4,5 @@ agent:
   actor_lr: 3e-4
   critic_lr: 3e-4
   polyak_rate: 0.005
-  advantage_weight: 3.0
+  advantage_weight: 1.0
   reward_scale: 1.0
