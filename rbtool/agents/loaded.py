@@ -13,14 +13,23 @@ from torch import Tensor
 
 from rbtool.agents.rewards import RewardUnits
 from rbtool.data.spaces import leaf_spaces, leaf_value
-from rbtool.data.steps import ACTION, ACTION_MASK, HAS_PAST_ACTIONS, OBSERVATION, PAST_ACTIONS, Key
+from rbtool.data.steps import (
+    ACTION,
+    ACTION_MASK,
+    HAS_PAST_ACTIONS,
+    OBSERVATION,
+    PAST_ACTIONS,
+    REWARD,
+    Key,
+)
 from rbtool.errors import InputError
 from rbtool.models.heads import dtype_of
 from rbtool.models.policy import Policy
 from rbtool.models.signature import GivenObservations
 
-Earlier: TypeAlias = Sequence[tuple[Any, Any]]
-"""An episode's steps so far, oldest first, each as its observation and its action."""
+Earlier: TypeAlias = Sequence[Sequence[Any]]
+"""An episode's steps so far, oldest first. Each is an observation and an action, and also a reward
+for a network that takes `last_reward`."""
 
 
 class LoadedAgent:
@@ -62,7 +71,8 @@ class LoadedAgent:
                 f"{self._name} has no critic that values an observation and an action. Use a run "
                 "of an agent that has one, such as cql or iql, or give your own class `values_of`."
             )
-        given, steps = self._read(observation, earlier, needs_past=bool(self.policy.history))
+        needs_past = bool(self.policy.history or self._signature.recall)
+        given, steps = self._read(observation, earlier, needs_past)
         actions = self._read_actions(action)
         if given.rows == 1 and len(actions) > 1:
             steps, given = steps.expand(len(actions)).clone(), given._replace(is_single=False)
@@ -99,9 +109,19 @@ class LoadedAgent:
             leaves += signature.leaves_of_past(steps.get(PAST_ACTIONS), steps.get(HAS_PAST_ACTIONS))
         if hasattr(self._agent, "draw_actions"):
             actions = signature.limited(self._agent.draw_actions(steps), leaves)
+        elif signature.recall:
+            return self._replayed(observation, action_mask, earlier or ())
         else:
             actions = self.policy.act(leaves, mask)
         return given.actions_as_given(signature.action_space, actions)
+
+    def _replayed(self, observation: Any, action_mask: Any, earlier: Earlier) -> Any:
+        """Return the action of a network with a memory of its own, once it has seen the episode."""
+        act, outcome = self.policy.start(), dict[str, Any]()
+        for seen, *rest in earlier:
+            act(seen, action_mask, **outcome)
+            outcome = dict(zip(("applied", "reward"), rest, strict=False))
+        return act(observation, action_mask, **outcome)
 
     def _read(
         self, observation: Any, earlier: Earlier | None, needs_past: bool
@@ -117,10 +137,10 @@ class LoadedAgent:
             given = signature.read_observations(observation)
             return given, self._observed(given.batches())
 
-        given, pairs = self._read_frames(observation), _as_pairs(earlier)
+        given, earlier = self._read_frames(observation), self._checked(earlier)
         leaves = given.batches()
         if history := signature.history:
-            frames = [self._read_frames(one).batches() for one, _ in pairs[-history.length :]]
+            frames = [self._read_frames(one).batches() for one, *_ in earlier[-history.length :]]
             leaves = [
                 _stack([*past, newest], history.length, given.rows)
                 for *past, newest in zip(*frames, leaves, strict=True)
@@ -128,13 +148,41 @@ class LoadedAgent:
         steps = self._observed(leaves)
         if past_actions := signature.past_actions:
             length = past_actions.length
-            taken = [self._read_actions(one) for _, one in pairs[-length:]]
+            taken = [self._read_actions(one) for _, one, *_ in earlier[-length:]]
             unknown = torch.zeros(1, signature.action_columns.width, dtype=torch.float64)
             columns = _stack(taken or [unknown], length, given.rows)
             steps.update(self._action_fields(PAST_ACTIONS, columns))
             is_known = torch.arange(length) >= length - len(taken)
             steps.set(HAS_PAST_ACTIONS, is_known.expand(given.rows, -1))
+        if signature.recall and earlier:
+            steps.set(
+                "earlier", torch.stack([self._step(one, given.rows) for one in earlier], dim=1)
+            )
         return given, steps
+
+    def _checked(self, earlier: Earlier) -> Earlier:
+        recall = self._signature.recall
+        parts = ["observation", "action", *(["reward"] if recall and recall.last_reward else [])]
+        if isinstance(earlier, list | tuple) and all(
+            isinstance(step, list | tuple) and len(step) == len(parts) for step in earlier
+        ):
+            return earlier
+        raise InputError(f"earlier must be a list of ({', '.join(parts)}) tuples, oldest first.")
+
+    def _step(self, step: Sequence[Any], rows: int) -> TensorDict:
+        """Return one of the earlier steps, in each of so many episodes."""
+        seen, action, *rewards = step
+        steps = self._observed([_for_each(one, rows) for one in self._read_frames(seen).batches()])
+        steps.update(self._action_fields(ACTION, _for_each(self._read_actions(action), rows)))
+        for reward in rewards:
+            try:
+                column = torch.as_tensor(reward, dtype=torch.float32).reshape(-1, 1)
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(
+                    f"An earlier step's reward is {reward!r}. Give a number."
+                ) from None
+            steps.set(REWARD, _for_each(column, rows))
+        return steps
 
     def _read_frames(self, observation: Any) -> GivenObservations:
         """Read single observations, and refuse what a call of the policy would refuse."""
@@ -180,21 +228,13 @@ class LoadedAgent:
         return steps.get(ACTION_MASK)
 
 
-def _as_pairs(earlier: Earlier) -> Earlier:
-    if isinstance(earlier, list | tuple) and all(
-        isinstance(pair, list | tuple) and len(pair) == 2 for pair in earlier
-    ):
-        return earlier
-    raise InputError("earlier must be a list of (observation, action) pairs, oldest first.")
-
-
 def _stack(batches: Sequence[Tensor], length: int, rows: int) -> Tensor:
     """Return the last batches as [rows, length, ...]. If there are too few, the first repeats."""
     padded = [batches[0]] * length + list(batches)
-    return torch.stack([_for_each(one, rows, "earlier steps") for one in padded[-length:]], dim=1)
+    return torch.stack([_for_each(one, rows) for one in padded[-length:]], dim=1)
 
 
-def _for_each(batch: Tensor, rows: int, what: str) -> Tensor:
+def _for_each(batch: Tensor, rows: int, what: str = "earlier steps") -> Tensor:
     if len(batch) not in (1, rows):
         raise InputError(
             f"There are {len(batch)} {what} for {rows} observations. Give one, or one for each."

@@ -25,6 +25,7 @@ from rbtool.models.networks import CPU
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
 from rbtool.options import checked
+from rbtool.training.module_agent import ModuleAgent, unwrapped
 from rbtool.training.run import Run
 from rbtool.training.scaling import reward_scaling_of
 
@@ -42,7 +43,8 @@ def load_agent(
     Args:
         run: A run's folder.
         agent: The class that the run was trained with, if that is your own.
-        trust: Import the code, and read the environment variables, that the run's agent names.
+        trust: Import the code, and read the environment variables, that the run's agent names,
+            and load a network that could be saved only as a pickle.
     """
     if agent is not None and not callable(agent):
         raise InputError(f"agent must be the class that the run was trained with, not {agent!r}.")
@@ -52,7 +54,7 @@ def load_agent(
             f"{named} is a file, and an agent needs its whole run. Name the run's folder, or read "
             "a policy file with rbtool.load_policy."
         )
-    policy = named.policy()
+    policy = named.policy(trust=trust)
     source = _winner(named) if option_of("agent", _agent_node(named)["_target_"]) == AUTO else named
     node = _trusted(_agent_node(source), agent, source, trust)
     agent_class = agent or locate(node["_target_"], "agent")
@@ -115,10 +117,16 @@ def _restored(run: Run, agent_class: Any, node: Node, policy: Policy) -> Any:
     seed, target = saved_config(run.path).get("seed"), Given.of(node["_target_"], agent_class)
     task = _task_of(policy, seed if isinstance(seed, int) else 0)
     agent = Blueprint("agent", node | {"_target_": target}).build(task)
+    agent = agent if isinstance(agent.policy, Policy) else ModuleAgent(agent, task)
     checkpoint.restore(agent, as_new_run=False)
-    # A candidate of agent=auto may have trained on after the judge last saw it.
-    agent.policy.load_state_dict(policy.state_dict())
+    if not isinstance(agent, ModuleAgent):
+        # A candidate of agent=auto may have trained on after the judge last saw it.
+        agent.policy.load_state_dict(policy.state_dict())
     agent.policy.metadata = policy.metadata
+    agent = unwrapped(agent)
+    for part in (agent, *vars(agent).values()):
+        if isinstance(part, torch.nn.Module):
+            part.eval()
     if units := reward_scaling_of(agent):
         units.keep_scale_of(checkpoint.state["agent"].get("reward_scaling", {}))
         if not units.can_undo_shift:

@@ -15,6 +15,7 @@ from tests.jobs.support import Stateless
 from tests.jobs.test_auto import LEARNER, here, log, plan  # noqa: F401
 from tests.jobs.test_memory import hasty_practice  # noqa: F401
 from tests.jobs.test_units import log_of
+from tests.own_networks import Tally, tallies
 from tests.promises import samples
 
 pytestmark = pytest.mark.usefixtures("cli", "no_curves")
@@ -168,7 +169,7 @@ def test_a_value_depends_on_the_history_as_the_system_does():
     np.testing.assert_allclose(values, now["gain"], atol=0.15)
     with pytest.raises(InputError, match="has a memory"):
         agent.predict_value(now, now)
-    with pytest.raises(InputError, match="pairs"):
+    with pytest.raises(InputError, match="oldest first"):
         agent.sample_action(now, earlier=before)
 
 
@@ -260,6 +261,33 @@ def test_a_users_class_needs_trust_or_to_be_given(monkeypatch):
     given = Tabled
     monkeypatch.delattr(f"{__name__}.Tabled")
     assert rbtool.load_agent("r", given).sample_action(GRID).tolist() == [1] * 20
+
+
+class Recurrent:
+    def __init__(self, task):
+        self.policy, self.dropout = Tally(), torch.nn.Dropout(0.9)
+        self.weight = torch.ones(())
+
+    def update(self, batch):
+        self.weight += 1
+        return {}
+
+    def values_of(self, batch):
+        earned = batch["earlier", "next", "reward"].sum(dim=1) if "earlier" in batch else 0
+        return self.dropout(self.weight * batch["action"] + earned)
+
+
+@pytest.mark.slow
+def test_a_users_own_network_with_a_memory():
+    data = {key: column[:, :1] for key, column in plain_log(False).items()}
+    rbtool.train("train.steps=2", "env=none", agent=Recurrent, data=data, out="r")
+    agent, earlier = rbtool.load_agent("r", Recurrent), [([0.1], [0.5], 2.0), ([0.2], [-0.2], 3.0)]
+    expected = tallies([0.1, 0.2, 0.3], [0.5, -0.2, 0], [2, 3, 0])[-1]
+    assert agent.sample_action([0.3], earlier=earlier) == approx([expected])
+    assert agent.predict_value([0.3], [[0.5], [-0.5]], earlier=earlier) == approx([6.5, 3.5])
+    assert agent.predict_value([0.3], [0.5], earlier=[]) == 1.5
+    with pytest.raises(InputError, match=r"\(observation, action, reward\)"):
+        agent.sample_action([0.3], earlier=[([0.1], [0.5])])
 
 
 def test_a_variable_is_read_only_with_trust(monkeypatch):
