@@ -147,7 +147,8 @@ def _prepare_bench(config: TrainConfig, auto: Auto, task: Task, inputs: RunInput
     # Of the sources, a worker needs only a buffer's own sampler and transforms.
     buffers = [one if isinstance(one, ReplayBuffer) else None for one in inputs.sources]
     shared = replace(inputs, resumed=None, earlier=None, sources=buffers, env=None)
-    return Workbench(auto, candidates, shared, task, facts, viewers)
+    is_trusted = config.trust or not config.resuming
+    return Workbench(auto, candidates, shared, task, facts, viewers, is_trusted)
 
 
 def _start_writing(config: TrainConfig, bench: Workbench, inputs: RunInputs) -> RunWriter:
@@ -180,7 +181,7 @@ def _choose(bench: Workbench, selection: Selection, run: RunWriter, budget: Budg
     """Hold the contest, unless it is decided already, and return the winner's policy."""
     if selection.winner is not None:
         logger.info("The run has made its choice, and had all the time that it needed.")
-        return bench.run_of(selection.winner).policy()
+        return bench.policy_of(selection.winner)
 
     def save() -> None:
         with run.saving():

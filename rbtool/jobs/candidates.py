@@ -131,8 +131,8 @@ class Contest:
         selection.was_short_of_time |= bool(wanted) or not is_cloned
 
         ranked = sorted(selection.rivals, key=lambda one: one.rank)
-        runs = {one.name: self._bench.run_of(one.name) for one in ranked}
-        policies = {name: run.policy() for name, run in runs.items() if run.has_policy()}
+        trained = (one.name for one in ranked if self._bench.run_of(one.name).has_policy())
+        policies = {name: self._bench.policy_of(name) for name in trained}
         # The clone's bound is needed first. Later, only a new judge or simulator can change it.
         if selection[CLONE].bound is None:
             policies = {CLONE: clone} | policies
@@ -196,7 +196,7 @@ class Contest:
             if failure.is_bad_input:
                 raise InputError(failure.summary)
             raise WorkerError(f"The clone's training {failure.summary}.\n{failure.traceback}")
-        return self._policies.get(name) or self._bench.run_of(name).policy()
+        return self._policies.get(name) or self._bench.policy_of(name)
 
     def _wait(self, jobs: Collection[TimedJob]) -> None:
         self._pool.wait(jobs, self._look)
@@ -242,10 +242,15 @@ class Workbench:
     facts: RunFacts
     viewers: Sequence[Policy]
     """An untrained policy with each history, to show the judges what the candidates take."""
+    is_trusted: bool
+    """Whether a candidate's file may be unpickled, as when this very command wrote it."""
     _judges: dict[Role, Judge] = field(default_factory=dict)
 
     def run_of(self, name: str) -> Run:
         return self.inputs.out.candidate(name)
+
+    def policy_of(self, name: str) -> Policy:
+        return self.run_of(name).policy(trust=self.is_trusted)
 
     def updates_at(self, share: float, name: str) -> int:
         """Return how many updates a candidate should have by a round for this share of them."""

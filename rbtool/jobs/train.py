@@ -440,7 +440,8 @@ def _plan_evaluations(
     if not env and episodes is not None:
         logger.warning("With no environment, nothing is evaluated: train.eval_episodes is unused.")
     if data and data.held_out:
-        trainer.validate = partial(holdout_scores, batch=buffers.held_out_batch(data))
+        batch = buffers.held_out_batch(data)
+        trainer.validate = partial(holdout_scores, batch=batch, held_out=data.held_out)
     if trainer.evaluate or trainer.validate:
         if every is None:
             every = math.ceil(trainer.steps / DEFAULT_EVALUATIONS)
