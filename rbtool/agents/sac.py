@@ -8,10 +8,11 @@
 With continuous actions, a' and b are drawn, and the target entropy is minus the action's size.
 
 With discrete ones (Christodoulou, 2019), a critic gives every action's value. Both expectations are
-then exact sums over pi, and the target entropy is `entropy_share` * log(number of actions). Beyond
-that paper, the sums and that number cover only the actions that a mask allows.
+then exact sums over pi, and the target entropy is `entropy_share` * log(number of actions). That
+paper's share is 0.98, and the default is lower. The sums and that number cover only the actions
+that a mask allows.
 
-Both papers halve the critic's loss, and step alpha where this steps its logarithm.
+Both papers halve the critic's loss, and state alpha's loss for alpha and not for its logarithm.
 `SoftActorCritic` holds the networks and these formulas, which CQL and EDAC build on too.
 """
 
@@ -37,7 +38,8 @@ from rbtool.models.signature import Task
 from rbtool.models.state import Stateful
 from rbtool.options import Fraction, Positive
 
-_ENTROPY_SHARE = 0.98
+# The paper's 0.98 is so near a uniform choice that alpha, and Q with it, can grow without end.
+_ENTROPY_SHARE = 0.8
 # An infinite logit would give NaN in 0 * log 0, and where a terminal state allows no action.
 _RULED_OUT = -1e9
 
