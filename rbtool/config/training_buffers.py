@@ -50,9 +50,10 @@ _SLICE_SAMPLERS = {
 
 
 def with_buffer_defaults(config: TrainConfig, actions: Space, gamma: float | None) -> TrainConfig:
-    """Give an agent that learns discrete actions from scratch targets of several steps.
+    """Fill in the buffer keys whose defaults depend on the agent.
 
-    One that needs sequences gets slices in their place, and finds its later steps in those.
+    One that needs sequences gets slices, and finds its later steps in those. Any other gets
+    targets of several steps, if it learns discrete actions from scratch.
     """
     if "sequences" in needs_of(Blueprint("agent", config.agent).target):
         is_left_open = option_of("sampler", config.sampler["_target_"]) == "random"
