@@ -11,7 +11,6 @@ Checking the options, precision, checkpoints and CUDA graphs then need no furthe
 `rbtool.load_agent`, add `values_of` if it has critics, and `draw_actions` if its actor is random.
 """
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,7 +34,7 @@ from rbtool.models.history_encoder import HistoryLength
 from rbtool.models.networks import HiddenSizes, Layer, Network, hidden_dtype, require_memory
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature, Task
-from rbtool.models.state import Randomness, Stateful
+from rbtool.models.state import Randomness, Stateful, state_names
 from rbtool.options import Count, Finite, Fraction, Options, Positive, Range
 
 PositiveFraction: TypeAlias = Annotated[float, Range(0, 1, excludes_low=True)]
@@ -51,7 +50,8 @@ class Agent(Protocol):
     """
 
     policy: Policy
-    """The policy that is evaluated and saved. It is current after every update."""
+    """The policy that is evaluated and saved. It is current after every update. A user's agent may
+    have any `torch.nn.Module` here, as docs/new-methods.md describes."""
 
     def update(self, batch: TensorDict) -> dict[str, Tensor]:
         """Learn from a batch of steps, leaving it untouched.
@@ -258,19 +258,8 @@ class BaseAgent(Stateful, ABC):
         return zip(self.policy.parameters(), chain.from_iterable(self.policy_layers()), strict=True)
 
     def _state_names(self) -> Iterator[str]:
-        """Yield every attribute that can hold state, so that a subclass's own are saved too.
-
-        Those are tensors, generators, whatever has a `state_dict`, lists and dicts of such, and
-        numbers. A number that is named like an option is taken to be one, and is left out.
-        """
-        options = set(vars(self.options))
-        for cls in type(self).__mro__[:-1]:
-            if "__init__" in vars(cls):
-                options.update(inspect.signature(vars(cls)["__init__"]).parameters)
-        for name, value in list(vars(self).items()):
-            is_counter = isinstance(value, int | float) and name.lstrip("_") not in options
-            if is_counter or _holds_state(value):
-                yield name
+        """Name every attribute that can hold state, so that a subclass's own are saved too."""
+        return state_names(self, vars(self.options))
 
     def _options_for(self, task: Task, given: Any) -> AgentOptions:
         """Return the options with a value for each that was left to the task."""
@@ -296,9 +285,3 @@ class BaseAgent(Stateful, ABC):
 def _reward_units(options: CriticOptions) -> RewardUnits:
     assert options.reward_scale != "return_range"  # The task has turned that into a number.
     return RewardUnits(options.gamma, options.reward_scale, options.reward_shift)
-
-
-def _holds_state(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_holds_state, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor | torch.Generator) or hasattr(value, "load_state_dict")

@@ -63,6 +63,11 @@ class RewardUnits(Stateful):
         return self._scale == "auto"
 
     @property
+    def scale(self) -> float | None:
+        """The user's own factor, if the rewards are not measured."""
+        return None if self._scale == "auto" else self._scale
+
+    @property
     def factor(self) -> float:
         """What one of the data's units of reward is worth in learned units."""
         if self._scale != "auto":
@@ -171,8 +176,7 @@ class RewardUnits(Stateful):
         return converted
 
     def state_dict(self) -> dict[str, Any]:
-        scale = None if self.is_automatic else self._scale
-        return {name: getattr(self, name) for name in (*_STATE, "can_end")} | {"scale": scale}
+        return {name: getattr(self, name) for name in (*_STATE, "can_end", "scale")}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         expect(state_dict, _SavedScaling, "its reward scaling")

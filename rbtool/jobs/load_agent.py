@@ -25,7 +25,7 @@ from rbtool.models.networks import CPU
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
 from rbtool.options import checked
-from rbtool.training.module_agent import ModuleAgent, unwrapped
+from rbtool.training.module_agent import ModuleAgent
 from rbtool.training.run import Run
 from rbtool.training.scaling import reward_scaling_of
 
@@ -117,13 +117,12 @@ def _restored(run: Run, agent_class: Any, node: Node, policy: Policy) -> Any:
     seed, target = saved_config(run.path).get("seed"), Given.of(node["_target_"], agent_class)
     task = _task_of(policy, seed if isinstance(seed, int) else 0)
     agent = Blueprint("agent", node | {"_target_": target}).build(task)
-    agent = agent if isinstance(agent.policy, Policy) else ModuleAgent(agent, task)
-    checkpoint.restore(agent, as_new_run=False)
-    if not isinstance(agent, ModuleAgent):
+    trained: Any = agent if isinstance(agent.policy, Policy) else ModuleAgent(agent, task)
+    checkpoint.restore(trained, as_new_run=False)
+    if trained is agent:
         # A candidate of agent=auto may have trained on after the judge last saw it.
         agent.policy.load_state_dict(policy.state_dict())
-    agent.policy.metadata = policy.metadata
-    agent = unwrapped(agent)
+    trained.policy.metadata = policy.metadata
     for part in (agent, *vars(agent).values()):
         if isinstance(part, torch.nn.Module):
             part.eval()

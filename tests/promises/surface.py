@@ -21,6 +21,7 @@ import rbtool
 import rbtool.compat
 import rbtool.transforms
 from rbtool.agents.cql import ActionValues
+from rbtool.agents.loaded import LoadedAgent
 from rbtool.agents.transitions import Transitions
 from rbtool.buffers.rows import Rows
 from rbtool.cli import output
@@ -38,7 +39,7 @@ from tests.promises.samples import SAMPLES
 PIN = Path(__file__).with_name("surface.txt")
 MODULES = (rbtool, rbtool.transforms, rbtool.compat)
 # Users meet these as results and arguments, and never import them.
-UNEXPORTED = (ActionValues, CollectResult, Rows, TrainResult, Transitions)
+UNEXPORTED = (ActionValues, CollectResult, LoadedAgent, Rows, TrainResult, Transitions)
 
 _OPTION = re.compile(r"^  (?:(-\w), )?(--[\w-]+)(?: [<[](\w+(?:\|\w+)+))?", re.M)
 _STATE = "state_dict load_state_dict"
@@ -77,6 +78,7 @@ MEMBERS = {
     "Transitions": "observation next_observation action reward discount steps average metric",
     "Policy": "for_task forward outputs load_layers actions metadata observation_space "
     "action_space",
+    "LoadedAgent": "predict_value sample_action policy",
     "Rows": "count take",
     "Logger": "log",
     "CsvLogger": "log",
