@@ -131,7 +131,7 @@ def evaluate(
         check_video_path(rollouts.video)
         if len(paths) > 1:
             raise InputError("--video records one run. Name only that one.")
-    policies = {run: run.policy(checkpoint) for run in map(Run, paths)}
+    policies = {run: run.policy(checkpoint, trust=trust) for run in map(Run, paths)}
     runs_episodes, judges = _choose_work(policies, rollouts, judging, is_single)
     if judging.html is not None:
         require_page_file(judging.html)

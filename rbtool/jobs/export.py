@@ -11,18 +11,20 @@ from rbtool.evaluation.export import interface, to_onnx, to_torch_export
 from rbtool.models.policy import Policy
 from rbtool.models.policy_file import Which
 from rbtool.models.saved_module import UntrustedError
+from rbtool.options import Flag, PathArgument, entry_point
 from rbtool.training.run import Run
 
 _FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}
 
 
+@entry_point
 def export(
-    run: str | os.PathLike[str],
-    target: str | os.PathLike[str],
+    run: PathArgument,
+    target: PathArgument,
     *,
     checkpoint: Which | None = None,
-    overwrite: bool = False,
-    familiar: bool | None = None,
+    overwrite: Flag = False,
+    familiar: Flag | None = None,
 ) -> dict[str, Any]:
     """Export a policy, and return what `rbtool export --json` prints.
 

@@ -1,6 +1,5 @@
 """`save_policy`: a policy from the user's own training loop, as a file that the commands take."""
 
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from rbtool.models.module_policy import ModulePolicy
 from rbtool.models.networks import CPU
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
-from rbtool.options import as_list, check, wrong_value
+from rbtool.options import Flag, PathArgument, as_list, entry_point, wrong_value
 from rbtool.sources import open_source
 from rbtool.training.data import TrainingData
 from rbtool.training.task import (
@@ -38,16 +37,17 @@ from rbtool.training.task import (
 )
 
 
+@entry_point
 def save_policy(
     policy: nn.Module,
-    path: str | os.PathLike[str],
+    path: PathArgument,
     *,
     env: Any = None,
     data: Any = None,
     schema: Any = None,
     observation_space: spaces.Space[Any] | None = None,
     action_space: spaces.Space[Any] | None = None,
-    overwrite: bool = False,
+    overwrite: Flag = False,
 ) -> Path:
     """Write a file for `evaluate`, `export`, `collect` and `load_policy`, and return its path.
 
@@ -62,7 +62,7 @@ def save_policy(
     """
     if not isinstance(policy, nn.Module):
         raise wrong_value("policy", policy, "a torch.nn.Module or an rbtool.Policy")
-    file = _free_file(path, check("overwrite", overwrite, bool))
+    file = _free_file(path, overwrite)
     given = _given_spaces(policy, observation_space, action_space)
     if env is None and data is None and given is None:
         raise InputError(
@@ -97,9 +97,7 @@ def save_policy(
     return file
 
 
-def _free_file(path: Any, overwrite: bool) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise wrong_value("path", path, "the name of a file, such as 'policy.safetensors'")
+def _free_file(path: PathArgument, overwrite: bool) -> Path:
     file = Path(path).expanduser()
     if file.is_dir() or (file.exists() and not overwrite):
         fix = "" if file.is_dir() else ", or pass overwrite=True"

@@ -42,7 +42,7 @@ from rbtool.models.run_facts import expect_policy_metadata
 from rbtool.models.saved_module import SavedModule, load_module, results_of, save_module
 from rbtool.models.signature import Recall, Signature
 from rbtool.models.tensor_file import OtherKindError, TensorFormat
-from rbtool.options import Range, checked
+from rbtool.options import Flag, PathArgument, Range, entry_point
 
 logger = logging.getLogger(__name__)
 
@@ -91,9 +91,9 @@ def save_policy(policy: Policy, path: str | os.PathLike[str], metadata: dict[str
     POLICY.write(Path(path), header | {"architecture": architecture, "metadata": metadata}, tensors)
 
 
-@checked
+@entry_point
 def load_policy(
-    path: str | os.PathLike[str], checkpoint: Which | None = None, *, trust: bool = False
+    path: PathArgument, checkpoint: Which | None = None, *, trust: Flag = False
 ) -> Policy:
     """Read a policy file, or a run's policy, onto the CPU. No code is run from it unasked.
 

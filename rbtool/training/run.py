@@ -41,6 +41,7 @@ from rbtool.training.loggers import (
     CURVES_FILE,
     METRICS_FILE,
     TENSORBOARD_FOLDER,
+    WANDB_ID_FILE,
     CsvLogger,
     draw_curves,
     read_metrics,
@@ -55,7 +56,7 @@ VERSION = 1
 SELECTION_FILE = "selection.json"
 CANDIDATES_FOLDER = "candidates"
 _FILES = (
-    *(CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE),
+    *(CHECKPOINT_FILE, *POLICY_FILES.values(), METRICS_FILE, CURVES_FILE, WANDB_ID_FILE),
     *(SELECTION_FILE, CONFIG_FILE, RUN_FILE),
 )
 

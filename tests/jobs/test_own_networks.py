@@ -1,16 +1,20 @@
 """Training an agent whose policy is a plain torch module, and all that is then done with it."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from torch import nn
 
 import rbtool
 from rbtool.errors import InputError
 from rbtool.training.checkpoint import Checkpoint
 from tests.evaluation.support import drift_log
+from tests.helpers import ROOT
+from tests.jobs.test_auto import decisions
 from tests.own_networks import Function, Tally, branching, tallies
 
 pytestmark = pytest.mark.slow
@@ -169,3 +173,28 @@ def test_a_policy_that_cannot_work_is_refused_before_training(network, offset, m
     with pytest.raises(InputError, match=message):
         rbtool.train(agent={"_target_": Fixed, "network": network}, data=log, out=tmp_path / "r")
     assert not (tmp_path / "r" / "run.json").exists()
+
+
+class Following(nn.Module):
+    """Chooses the action that its observation names, and counts its episode's steps."""
+
+    memory_size = 1
+
+    def forward(self, observation, memory):
+        return torch.cat([0.5 - observation, observation - 0.5], dim=1), memory + 1
+
+
+@pytest.mark.parametrize(
+    "network", [Following(), Function(lambda x: torch.eye(2)[[int(row > 0.5) for row in x]])]
+)
+def test_a_module_wins_as_a_candidate_traced_or_not(network, cli, monkeypatch):
+    monkeypatch.setattr("rbtool.jobs.auto.usable_cores", lambda: 1)
+    others = set(yaml.safe_load((ROOT / "conf/agent/auto.yaml").read_text())["candidates"])
+    keys = {f"agent.candidates.{name}": None for name in others - {"clone"}}
+    keys["agent.candidates.clone.updates"] = 2
+    keys["+agent.candidates.mine"] = {"agent": partial(Fixed, network=network), "updates": 2}
+    schema = {"observation": ["state"], "action": "choice", "reward": "reward"}
+    run = rbtool.train(keys, agent="auto", data=decisions(), schema=schema, out="r")
+    assert run.selection["winner"] == "mine"
+    act = rbtool.load_policy("r", trust=not isinstance(network, Following)).start()
+    assert act([[0.0], [1.0]]).tolist() == [0, 1]
