@@ -159,7 +159,7 @@ class GraphModule(nn.Module):
             nn.Parameter(tensors[name].detach(), requires_grad=False) for name in graph["weights"]
         )
         self._steps: list[_Call] = []
-        count, last_reader = graph["inputs"] + len(self.values), {}
+        count, last_reader = graph["inputs"] + len(self.values), dict[int, _Call]()
         for node in graph["nodes"]:
             _operator(node["operator"])
             read: list[int] = []

@@ -92,7 +92,8 @@ def load_module(saved: SavedModule, source: object, trust: bool) -> nn.Module:
     if not trust:
         raise UntrustedError(
             f"{source} holds its network as a pickle, because {cause}. Loading a pickle runs code. "
-            "If you trust the file, pass --trust, or trust=True in Python.",
+            "If you trust the file, pass --trust, or policy.trust=true to collect, or trust=True in "
+            "Python.",
             cause,
         )
     sys.path.append(str(Path.cwd()))  # A config's classes may lie there too.
@@ -200,7 +201,7 @@ _PLAIN = (int, float, str, type(None))
 
 def _exported(module: nn.Module, inputs: Sequence[Tensor]) -> "torch.export.ExportedProgram":
     """Trace a module down to torch's core operators."""
-    batches = torch.export.ShapesCollection()
+    batches: Any = torch.export.ShapesCollection()
     examples = tuple(one.clone() for one in inputs)
     for example in examples:
         batches[example] = {0: torch.export.Dim.DYNAMIC}
@@ -222,7 +223,7 @@ def _sparing_the_tracer() -> Iterator[None]:
     distribution, plain_len = torch.distributions.Distribution, len
     validates = distribution._validate_args
     # `len` must return an int, which would fix the batch's size.
-    builtins.len = lambda one: one.shape[0] if isinstance(one, Tensor) else plain_len(one)  # type: ignore[assignment]
+    builtins.len = lambda one: one.shape[0] if isinstance(one, Tensor) else plain_len(one)
     distribution.set_default_validate_args(False)
     try:
         yield

@@ -73,7 +73,7 @@ class TrainingEnv:
 
 
 def holdout_scores(
-    agent: Agent, batch: TensorDict, held_out: Sequence[Dataset] = ()
+    agent: Agent, batch: TensorDict, held_out: Sequence[Dataset]
 ) -> dict[str, float]:
     """Measure how often the policy takes the logged action, and the critic's mean TD error.
 

@@ -252,3 +252,38 @@ def test_a_file_whose_parts_do_not_fit_is_damaged(saved, change, tmp_path):
     POLICY.write(tmp_path / "changed", header, tensors)
     with pytest.raises(InputError, match="changed is damaged"):
         rbtool.load_policy(tmp_path / "changed")
+
+
+class Watcher(nn.Module):
+    """Reads a picture with a convolution and attention, and remembers it with an LSTM."""
+
+    memory_size = 8
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.lstm = nn.Conv2d(1, 4, 6, stride=6), nn.LSTM(4, 4, batch_first=True)
+        self.attention = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, observation, memory):
+        tokens = self.attention(self.patches(observation[:, None] / 255).flatten(2).mT)
+        state = [part.contiguous() for part in memory[None].chunk(2, dim=-1)]
+        outputs, state = self.lstm(tokens.mean(dim=1, keepdim=True), state)
+        return outputs[:, 0, :1], torch.cat(state, dim=-1)
+
+
+@pytest.mark.slow
+def test_convolutions_attention_and_an_lstm_run_in_onnxruntime(tmp_path):
+    pytest.importorskip("onnxscript")
+    runtime = pytest.importorskip("onnxruntime")
+    pictures = np.random.default_rng(0).integers(256, size=(3, 5, 12, 12), dtype=np.uint8)
+    policy = policy_of(Watcher(), Box(0, 255, (12, 12), np.uint8))
+    save_policy(policy, tmp_path / "policy", {})
+    session = runtime.InferenceSession(
+        rbtool.export(tmp_path / "policy", tmp_path / "p.onnx")["path"]
+    )
+    act, memory = policy.start(), np.zeros((5, 10), np.float32)
+    for batch in pictures:
+        action, _, memory = session.run(None, {"observation": batch, "memory": memory})
+        assert action == pytest.approx(act(batch), abs=1e-5)
+    leaves = policy.signature.leaves_at_start([torch.tensor(pictures[0])])
+    assert policy.features(leaves).shape == (5, 256 + 8 + 1)

@@ -55,7 +55,7 @@ class ReplayedMemories:
                 _, memory = policy.decide(leaves, mask)
                 assert memory is not None
                 is_wanted = place[rows] != NO_ROW
-                found[place[rows[is_wanted]]] = memory[is_wanted]
+                found[place[rows[is_wanted]]] = memory[torch.from_numpy(is_wanted)]
                 goes_on = links.position[rows] < ends[links.episode[rows]]
                 rows, memory = links.following[rows[goes_on]], memory[goes_on]
         return found
