@@ -2,6 +2,7 @@
 _target_: rbtool.CQL
 hidden_sizes: null  # widths of the hidden layers, as in [256,256]
 history: null  # how many of the latest observations and actions the policy remembers
+encoder: null  # a torch module of your own, before the hidden layers; see docs/new-methods.md
 average_steps: null  # the most updates that the policy's weights are averaged over; 1 is off
 gamma: 0.99  # discount
 critic_lr: null  # also the Lagrange multiplier's learning rate

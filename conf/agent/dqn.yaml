@@ -2,6 +2,7 @@
 _target_: rbtool.DQN
 hidden_sizes: [128, 128]
 history: null  # how many of the latest observations and actions the policy remembers
+encoder: null  # a torch module of your own, before the hidden layers; see docs/new-methods.md
 gamma: 0.99
 critic_lr: 1e-3
 polyak_rate: 0.005

@@ -2,6 +2,7 @@
 _target_: rbtool.ModelBased
 hidden_sizes: [128, 128]
 history: null  # how many of the latest observations and actions the policy remembers
+encoder: null  # a torch module of your own, before the hidden layers; see docs/new-methods.md
 gamma: 0.99
 caution: 1.0  # a factor on all that holds the policy back; 0 trusts the simulator everywhere
 run_steps: 64  # the length of the simulated runs; train.batch_size is their number

@@ -2,6 +2,7 @@
 _target_: rbtool.SAC
 hidden_sizes: [256, 256]
 history: null  # how many of the latest observations and actions the policy remembers
+encoder: null  # a torch module of your own, before the hidden layers; see docs/new-methods.md
 gamma: 0.99
 actor_lr: 3e-4
 critic_lr: 1e-3

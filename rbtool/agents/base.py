@@ -32,6 +32,7 @@ from rbtool.errors import InputError
 from rbtool.models.heads import action_head
 from rbtool.models.history_encoder import HistoryLength
 from rbtool.models.networks import HiddenSizes, Layer, Network, hidden_dtype, require_memory
+from rbtool.models.own_encoder import EncoderOption, OwnEncoder
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature, Task
 from rbtool.models.state import Randomness, Stateful, state_names
@@ -82,6 +83,8 @@ class AgentOptions(Options):
     """The widths of the hidden layers, in each of the agent's networks."""
     history: HistoryLength | None = None
     """How many of the latest observations and actions the policy remembers."""
+    encoder: EncoderOption | None = None
+    """A module that comes before the hidden layers. Each network trains its own copy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,12 +133,15 @@ class BaseAgent(Stateful, ABC):
         copies = 6 if isinstance(task.action_space, spaces.Discrete) else 15
         require_memory(signature, hidden_sizes, task.device, copies)
         self.policy = Policy.blank(task, hidden_sizes, history)
+        if (encoder := self.options.encoder) is not None:
+            self.policy.use_encoder(OwnEncoder.of(encoder, self.policy.signature, task.seed))
         if isinstance(self.options, CriticOptions):
             self.reward_scaling = _reward_units(self.options)
         self.dtype = hidden_dtype(task.precision, task.device, hidden_sizes, self.rows_per_state())
         self.precision = str(self.dtype).removeprefix("torch.")
         self.random = Randomness(task.seed, task.device)
-        self.graphs = CudaGraphs(task.device) if task.device.type == "cuda" else None
+        may_record = encoder is None or self.cuda_graphs
+        self.graphs = CudaGraphs(task.device) if task.device.type == "cuda" and may_record else None
         self.updates = 0
         if isinstance(self.options, AveragingOptions):
             # This count is on the device, where a CUDA graph can advance it.
@@ -159,6 +165,7 @@ class BaseAgent(Stateful, ABC):
     def settings(self) -> Mapping[str, Any]:
         """A read-only view of the options as plain values, which the run records."""
         plain = vars(self.options) | {"hidden_sizes": list(self.options.hidden_sizes)}
+        del plain["encoder"]  # The config has what names it.
         return MappingProxyType(plain)
 
     @abstractmethod
@@ -209,6 +216,7 @@ class BaseAgent(Stateful, ABC):
             self.policy.signature,
             self.options.hidden_sizes,
             outputs,
+            own_encoder=self.policy.own_encoder,
             dtype=self.dtype,
             device=self.random.device,
             **options,
@@ -255,7 +263,7 @@ class BaseAgent(Stateful, ABC):
 
     def _policy_and_learned(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Pair each of the policy's tensors with the one that the agent learns."""
-        return zip(self.policy.parameters(), chain.from_iterable(self.policy_layers()), strict=True)
+        return zip(chain(*self.policy.learned_layers()), chain(*self.policy_layers()), strict=True)
 
     def _state_names(self) -> Iterator[str]:
         """Name every attribute that can hold state, so that a subclass's own are saved too."""

@@ -197,7 +197,8 @@ class CQL(BaseAgent):
     def _has_closed_form(self, batch: Transitions) -> bool:
         """Return whether `_discrete_gradient` gives the gradient of this agent's `critic_loss`."""
         is_changed = any(map(self._overrides, ("critic_loss", "penalty", "action_values")))
-        return not is_changed and batch.mask is None and not self.policy.encoder.vision.images
+        is_dense = not (self.policy.encoder.vision.images or self.policy.own_encoder)
+        return is_dense and not is_changed and batch.mask is None
 
     def _penalty_weight(self) -> float | Tensor:
         weight = self.options.conservative_weight

@@ -111,7 +111,7 @@ class ModelBased(BaseAgent):
         self.logged_spread = torch.ones(head.amount_count)
         """The share of its range that each continuous action covers in the log."""
         self.whitening = torch.eye(self.policy.encoder.size)
-        """The actor and the clone read observations times this."""
+        """The actor and the clone read observations times this. An encoder gets them as they are."""
 
         situations = self.practice.situations(_MEASURED_ROWS, self.random.weight_generator)
         self.critic_whitening = whitening(situations)
@@ -145,13 +145,16 @@ class ModelBased(BaseAgent):
         return metrics
 
     def policy_layers(self) -> Sequence[Layer]:
+        if self.policy.own_encoder:
+            return self.actor.policy_layers()
         (weight, bias), *others = self.actor.policy_layers()
         return [(weight @ self.whitening.T, bias), *others]
 
     def start_from_policy(self) -> None:
         super().start_from_policy()  # That cannot reach the first weights, which are whitened.
-        first = next(self.policy.parameters())
-        self.actor.member_layers(0)[0][0].copy_(first @ self.whitening.T.inverse())
+        if not self.policy.own_encoder:
+            first = next(self.policy.parameters())
+            self.actor.member_layers(0)[0][0].copy_(first @ self.whitening.T.inverse())
         self.clone_loss = 0.0
 
     def rows_per_state(self) -> int:
@@ -174,7 +177,7 @@ class ModelBased(BaseAgent):
         if head.amount_count:
             low, high = actions[:, head.amounts].aminmax(dim=0)
             self.logged_spread = ((high - low) / 2).clamp(min=0.01)
-        if not self.updates:
+        if not (self.updates or self.policy.own_encoder):
             # A controller often answers a small difference of two columns, as from a setpoint.
             self.whitening = whitening(observations)
         whitened = (observations @ self.whitening).split(_CLONING_ROWS)

@@ -16,12 +16,13 @@ from rbtool.config.groups import AUTO, built_in_keys, option_of
 from rbtool.config.resolved import read_reference
 from rbtool.config.targets import Blueprint, Node, locate, parameters_of
 from rbtool.data.damage import DECODING_ERRORS
-from rbtool.data.given import Given
+from rbtool.data.given import Given, is_missing, short_name
 from rbtool.data.metadata import key_at, leaves, replaced
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.values import Reference
 from rbtool.errors import InputError
 from rbtool.models.networks import CPU
+from rbtool.models.own_encoder import EncoderOption
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
 from rbtool.options import checked
@@ -34,7 +35,11 @@ logger = logging.getLogger(__name__)
 
 @checked
 def load_agent(
-    run: str | os.PathLike[str], agent: type | None = None, *, trust: bool = False
+    run: str | os.PathLike[str],
+    agent: type | None = None,
+    *,
+    encoder: EncoderOption | None = None,
+    trust: bool = False,
 ) -> LoadedAgent:
     """Load a run's agent onto the CPU, to ask it for values and for samples of its actions.
 
@@ -43,6 +48,7 @@ def load_agent(
     Args:
         run: A run's folder.
         agent: The class that the run was trained with, if that is your own.
+        encoder: The encoder that it was given, if any. The run's weights replace those it has.
         trust: Import the code, and read the environment variables, that the run's agent names,
             and load a network that could be saved only as a pickle.
     """
@@ -56,7 +62,7 @@ def load_agent(
         )
     policy = named.policy(trust=trust)
     source = _winner(named) if option_of("agent", _agent_node(named)["_target_"]) == AUTO else named
-    node = _trusted(_agent_node(source), agent, source, trust)
+    node = _trusted(_agent_node(source), agent, encoder, source, trust)
     agent_class = agent or locate(node["_target_"], "agent")
     name = str(policy.metadata.get("agent", node["_target_"]))
     if isinstance(agent_class, type) and not {"values_of", "draw_actions"} & set(dir(agent_class)):
@@ -83,8 +89,12 @@ def _winner(run: Run) -> Run:
     )
 
 
-def _trusted(node: Node, given: type | None, run: Run, trust: bool) -> Node:
+def _trusted(node: Node, given: type | None, encoder: Any, run: Run, trust: bool) -> Node:
     """Return a saved agent's keys with their variables read, or refuse what needs trust."""
+    if encoder is not None:
+        if not node.get("encoder"):
+            raise InputError(f"{run} was trained without an encoder. Leave it out.")
+        return _trusted(node | {"encoder": None}, given, None, run, trust) | {"encoder": encoder}
     variables = {}
     for place, value in leaves(node):
         key, is_own_class = key_at(("agent", *place)), place == ("_target_",)
@@ -96,6 +106,11 @@ def _trusted(node: Node, given: type | None, run: Run, trust: bool) -> Node:
             raise InputError(
                 f"{run} takes {key} from {value}, and {NEVER_READ}. If you trust it, pass "
                 "trust=True."
+            )
+        elif place == ("encoder", "_target_") and (is_missing(value) or not trust):
+            other_way = "" if is_missing(value) else ", or trust=True to import it"
+            raise InputError(
+                f"{run} has the encoder {short_name(value)}. Pass it as `encoder`{other_way}."
             )
         elif place[-1] == "_target_" and not trust:
             other_way = ", or pass the class as `agent`" if is_own_class else ""
@@ -119,7 +134,7 @@ def _restored(run: Run, agent_class: Any, node: Node, policy: Policy) -> Any:
     agent = Blueprint("agent", node | {"_target_": target}).build(task)
     trained: Any = agent if isinstance(agent.policy, Policy) else ModuleAgent(agent, task)
     checkpoint.restore(trained, as_new_run=False)
-    if trained is agent:
+    if trained is agent and not agent.policy.own_encoder:  # A saved encoder is only a trace.
         # A candidate of agent=auto may have trained on after the judge last saw it.
         agent.policy.load_state_dict(policy.state_dict())
     trained.policy.metadata = policy.metadata

@@ -296,13 +296,14 @@ class ImageLayout:
             inputs, sides = channels, tuple((side - kernel) // stride + 1 for side in sides)
         return [*shapes, (_IMAGE_FEATURES, inputs * math.prod(sides))]
 
-    def embed(self, features: Tensor, layers: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+    def embed(self, features: Tensor, layers: Iterator[tuple[Tensor, ...]]) -> Tensor:
         """Return this image's features, using as many of the next `layers` as it needs."""
         values = features[:, self.start : self.stop].unflatten(1, self.shape)
         values = values.movedim(-1, -3) if self.channels_last else values
         values = values.reshape(values.shape[0], -1, *self.sides)
         for _, _, stride in self.convolutions:
-            values = functional.conv2d(values, *next(layers), stride=stride).relu()
+            weight, bias = next(layers)
+            values = functional.conv2d(values, weight, bias, stride=stride).relu()
         return functional.linear(values.flatten(1), *next(layers)).relu()
 
     def to_json(self) -> dict[str, Any]:
@@ -330,7 +331,11 @@ class Vision:
     def weight_shapes(self) -> list[tuple[int, ...]]:
         return [shape for image in self.images for shape in image.weight_shapes()]
 
-    def embed(self, features: Tensor, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    def layer_shapes(self) -> list[list[tuple[int, ...]]]:
+        """Return the shapes of each layer's weight and bias."""
+        return [[shape, shape[:1]] for shape in self.weight_shapes()]
+
+    def embed(self, features: Tensor, layers: Sequence[tuple[Tensor, ...]]) -> Tensor:
         """Return [B, size] features, given a weight and a bias for each of `weight_shapes`."""
         if not self.images:
             return features

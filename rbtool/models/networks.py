@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from rbtool.data.limits import format_bytes, free_memory
 from rbtool.errors import InputError
+from rbtool.models.own_encoder import OwnEncoder
 from rbtool.models.signature import Precision, Signature
 from rbtool.models.state import Stateful
 from rbtool.options import Count, Wanted, checked
@@ -27,9 +28,10 @@ from rbtool.options import Count, Wanted, checked
 HiddenSizes: TypeAlias = Annotated[
     Sequence[Count], pydantic.Field(min_length=1), Wanted("a list of widths, such as [256,256]")
 ]
-Layer: TypeAlias = tuple[Tensor, Tensor]
+Layer: TypeAlias = tuple[Tensor, ...]
 """A weight [outputs, inputs] and a bias [outputs]. In an ensemble, the weight is
-[members, outputs, inputs] and the bias [members, 1, outputs]."""
+[members, outputs, inputs] and the bias [members, 1, outputs]. All the weights of a user's encoder
+count as one layer."""
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 Trace: TypeAlias = list[tuple[Tensor, Tensor]]
 """Each layer's input and weight in a forward pass."""
@@ -196,10 +198,11 @@ class _WholeNetwork(torch.autograd.Function):
 
 
 class Network(MLP):
-    """An MLP that reads encoded observations. Its members share the convolutions for any images.
+    """An MLP that reads encoded observations. Its members share any convolutions or encoder.
 
     Args:
         takes_action: Whether an action's features join the observation's, as in Q(s, a).
+        own_encoder: A user's, which takes the place of the convolutions for images.
     """
 
     def __init__(
@@ -209,13 +212,12 @@ class Network(MLP):
         outputs: int,
         *,
         takes_action: bool = False,
+        own_encoder: OwnEncoder | None = None,
         **options: Any,
     ) -> None:
-        self.vision = signature.encoder.vision
-        self._vision_shapes = self.vision.weight_shapes()
-        self._vision_lengths = [
-            length for shape in self._vision_shapes for length in (math.prod(shape), shape[0])
-        ]
+        self.vision = own_encoder or signature.encoder.vision
+        self._vision_shapes = self.vision.layer_shapes()
+        self._vision_lengths = list(map(math.prod, chain.from_iterable(self._vision_shapes)))
         inputs = self.vision.size + (signature.actions.size if takes_action else 0)
         sizes = (inputs, *hidden_sizes, outputs)
         super().__init__(sizes, spare=sum(self._vision_lengths), **options)
@@ -223,8 +225,12 @@ class Network(MLP):
 
     def initialise(self, generator: torch.Generator) -> None:
         super().initialise(generator)
-        for layer in self._vision_layers(self.weights):
-            initialise_layer(layer, generator)
+        layers = self._vision_layers(self.weights)
+        if isinstance(self.vision, OwnEncoder):  # It may come with weights that were trained.
+            copy_layers(self.vision.layers(), layers)
+        else:
+            for layer in layers:
+                initialise_layer(layer, generator)
 
     def at(self, observation: Tensor) -> Tensor:
         """Return the [B, outputs] of a network with one member, from [B, features]."""
@@ -262,7 +268,7 @@ class Network(MLP):
         if not self.spare:
             return []
         parts = iter(flat[-self.spare :].split_with_sizes(self._vision_lengths))
-        return [(next(parts).view(shape), next(parts)) for shape in self._vision_shapes]
+        return [tuple(next(parts).view(shape) for shape in layer) for layer in self._vision_shapes]
 
 
 def run_layers(
@@ -282,6 +288,12 @@ def run_layers(
         else:
             values = torch.baddbmm(bias, values, weight.mT)
     return [*seen, values]
+
+
+@torch.no_grad()
+def copy_layers(source: Sequence[Layer], target: Sequence[Layer]) -> None:
+    for new, own in zip(chain(*source), chain(*target), strict=True):
+        own.copy_(new)
 
 
 def initialise_layer(layer: Layer, generator: torch.Generator) -> None:

@@ -68,7 +68,7 @@ class Learner(Stateful):
 
     def __init__(self, network: Network, lr: float, polyak_rate: float) -> None:
         self.network = network
-        self.target = copy.deepcopy(network)
+        self.target = copy.deepcopy(network, {id(network.vision): network.vision})
         self.target.flat.requires_grad_(False)
         self.optimizer = Adam(network.flat, lr)
         self.polyak_rate = polyak_rate

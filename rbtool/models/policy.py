@@ -22,11 +22,13 @@ from rbtool.models.networks import (
     CPU,
     HiddenSizes,
     Layer,
+    copy_layers,
     initialise_layer,
     require_memory,
     run_layers,
 )
 from rbtool.models.one_hot import CategoryCodes
+from rbtool.models.own_encoder import OwnEncoder
 from rbtool.models.signature import GivenObservations, Signature, Task
 from rbtool.models.state import Randomness
 from rbtool.options import checked
@@ -196,6 +198,7 @@ class Policy(nn.Module):
         self.action_space = signature.action_space
         self.encoder, self.actions = signature.encoder, signature.actions
         self.change_limit = signature.change_limit
+        self.own_encoder: OwnEncoder | None = None
 
     def _viewer(self) -> "Policy":
         """Return an untrained policy without a memory, which scales observations as this one."""
@@ -249,19 +252,33 @@ class Policy(nn.Module):
         return self.act(leaves, action_mask), None
 
     def run_network(self, leaves: Sequence[Tensor]) -> Tensor:
-        return run_layers(_pairs(*self.layers), self.features(leaves))[-1]
+        return run_layers(_pairs(*self.layers), self._embed(self.encoder(leaves)))[-1]
 
     def features(self, leaves: Sequence[Tensor]) -> Tensor:
-        """Return what the dense layers are given: standardised values and each image's features."""
-        return self.encoder.vision.embed(self.encoder(leaves), _pairs(*self.vision))
+        """Return the standardised values, with what the network sees in place of any images."""
+        features = self.encoder(leaves)
+        return self._embed(features) if self.encoder.vision.images else features
 
-    @torch.no_grad()
+    def learned_layers(self) -> list[Layer]:
+        """Return the weights that an agent trains, those for images or of its encoder first."""
+        own = self.own_encoder.layers() if self.own_encoder else []
+        return [*own, *_pairs(*self.vision, *self.layers)]
+
     def load_layers(self, layers: Sequence[Layer]) -> None:
         """Copy in a (weight, bias) pair for each layer, those for images first."""
-        own = _pairs(*self.vision, *self.layers)
-        for (weight, bias), (new_weight, new_bias) in zip(own, layers, strict=True):
-            weight.copy_(new_weight)
-            bias.copy_(new_bias)
+        copy_layers(layers, self.learned_layers())
+
+    def use_encoder(self, encoder: OwnEncoder | None) -> None:
+        """Put any encoder of the user's before the dense layers, in place of the convolutions."""
+        if encoder is not None:
+            self.own_encoder, self.vision = encoder, nn.ModuleList()
+            self.layers[0] = LayerWeights((self.hidden_sizes[0], encoder.size))
+            self.to(self.encoder.mean.device)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        if self.own_encoder:
+            return self.own_encoder(features)
+        return self.encoder.vision.embed(features, _pairs(*self.vision))
 
 
 class LayerWeights(nn.Module):

@@ -37,6 +37,7 @@ from rbtool.models.heads import BoxHead, DiscreteHead, MixedHead
 from rbtool.models.history_encoder import HistoryLength
 from rbtool.models.module_policy import ModulePolicy
 from rbtool.models.one_hot import CategoryCodes
+from rbtool.models.own_encoder import OwnEncoder, trial_features
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import expect_policy_metadata
 from rbtool.models.saved_module import SavedModule, load_module, results_of, save_module
@@ -53,6 +54,7 @@ _EXTRAS = ("history", "max_change", "categories")
 _OUTPUTS = {DiscreteHead: "argmax", BoxHead: "tanh", MixedHead: "mixed"}
 _NETWORK = "network."
 """The prefix of a user's network's tensors."""
+_OWN_ENCODER = "own_encoder."
 
 
 class _SavedArchitecture(TypedDict):
@@ -61,6 +63,7 @@ class _SavedArchitecture(TypedDict):
     history: NotRequired[HistoryLength]
     max_change: NotRequired[MaxChange]
     categories: NotRequired[CategoryCodes]
+    network: NotRequired[dict[str, Any]]
 
 
 class _SavedModuleArchitecture(TypedDict):
@@ -106,7 +109,7 @@ def load_policy(
         if header["architecture"]["type"] == "module":
             policy = _module_policy(header, tensors, file, trust)
         else:
-            policy = _mlp_policy(header, tensors, file)
+            policy = _mlp_policy(header, tensors, file, trust)
         expect_policy_metadata(header["metadata"])
         policy.metadata = header["metadata"]
         _expect_stacked(policy)
@@ -134,16 +137,28 @@ def _content(policy: Policy) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return a file's architecture and tensors, or raise if those would act otherwise."""
     if isinstance(policy, ModulePolicy):
         return _module_content(policy)
-    return _architecture(policy), _as_loaded(policy).state_dict()
+    architecture, tensors = _architecture(policy), _as_loaded(policy).state_dict()
+    if policy.own_encoder is None:
+        return architecture, tensors
+    saved = save_module(policy.own_encoder.network, trial_features(policy.signature))
+    tensors = _without(_OWN_ENCODER, tensors) | _tensors_of(saved)
+    return architecture | {"network": saved.description}, tensors
 
 
-def _mlp_policy(header: Mapping[str, Any], tensors: Mapping[str, Tensor], file: Path) -> Policy:
+def _mlp_policy(
+    header: Mapping[str, Any], tensors: Mapping[str, Tensor], file: Path, trust: bool
+) -> Policy:
     architecture = header["architecture"]
     policy = _declared_policy(header, tensors) if architecture["type"] == "mlp" else None
-    if policy is None or architecture != _architecture(policy):
+    if policy is None or _without("network", architecture) != _architecture(policy):
         raise OtherKindError(
             f"{file} holds a kind of network that this rbtool lacks. Upgrade rbtool."
         )
+    if "network" in architecture:
+        _expect_usable(tensors)
+        network = load_module(_saved_network(architecture, tensors), file, trust)
+        policy.use_encoder(encoder := OwnEncoder(network, policy.signature))
+        tensors = _without(_NETWORK, tensors) | encoder.state_dict(prefix=_OWN_ENCODER)
     load_weights(policy, tensors)
     return policy
 
@@ -234,7 +249,9 @@ def _width(leaf: Space) -> int:
 def _expect_usable(tensors: Mapping[str, Tensor]) -> None:
     """Refuse tensors that are not finite floats, which torch would load without complaint."""
     for name, tensor in tensors.items():
-        if name.startswith(_NETWORK):  # A user's may hold counts, or a mask of infinities.
+        if name.startswith(
+            (_NETWORK, _OWN_ENCODER)
+        ):  # A user's may hold counts, or a mask of infinities.
             if tensor.isnan().any():
                 raise MalformedError(f"{name} holds NaN")
         elif not (tensor.is_floating_point() and tensor.isfinite().all()):
@@ -290,6 +307,7 @@ def _as_loaded(policy: Policy) -> Policy:
             raise refusal(f"it overrides {name}")
     given = policy.observation_space, policy.action_space, policy.hidden_sizes
     plain = Policy(*given, takes_mask=policy.takes_mask, **_extras_of(policy))
+    plain.use_encoder(policy.own_encoder)
     state = policy.state_dict()
     shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
     if any(name not in state or state[name].shape != shape for name, shape in shapes.items()):
@@ -334,10 +352,23 @@ def _module_content(policy: ModulePolicy) -> tuple[dict[str, Any], dict[str, Ten
         "is_random": policy.is_random,
         "network": saved.description,
     }
-    own = {_NETWORK + name: tensor for name, tensor in saved.tensors.items()}
+    return architecture, policy.encoder.state_dict(prefix="encoder.") | _tensors_of(saved)
+
+
+def _tensors_of(saved: SavedModule) -> dict[str, Tensor]:
+    tensors = {_NETWORK + name: tensor for name, tensor in saved.tensors.items()}
     with before_saving("The policy"):
-        _expect_usable(own)
-    return architecture, policy.encoder.state_dict(prefix="encoder.") | own
+        _expect_usable(tensors)
+    return tensors
+
+
+def _saved_network(architecture: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> SavedModule:
+    own = {n.removeprefix(_NETWORK): one for n, one in tensors.items() if n.startswith(_NETWORK)}
+    return SavedModule(architecture["network"], own)
+
+
+def _without(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in entries.items() if not name.startswith(prefix)}
 
 
 def _module_policy(
@@ -357,10 +388,9 @@ def _module_policy(
         recall=recall,
     )
     policy = ModulePolicy(signature, torch.nn.Identity(), architecture["is_random"])
-    own = {n.removeprefix(_NETWORK): one for n, one in tensors.items() if n.startswith(_NETWORK)}
     _expect_usable(tensors)
-    load_weights(policy, {n: one for n, one in tensors.items() if not n.startswith(_NETWORK)})
-    policy.network = load_module(SavedModule(architecture["network"], own), file, trust)
+    load_weights(policy, _without(_NETWORK, tensors))
+    policy.network = load_module(_saved_network(architecture, tensors), file, trust)
     policy.eval()
     inputs = policy.trials()[0]
     shapes = [(len(inputs[0]), width) for width in (policy.actions.size, recall.memory_size)]

@@ -4,6 +4,7 @@ It stands apart from `Policy` because it needs tensordict, which takes seconds t
 that only loads a trained policy is spared that.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ class SamplingPolicy(Policy):
             *given, takes_mask=like.takes_mask, history=like.history, categories=like.categories
         )
         self._adopt(like.signature)
+        self.use_encoder(copy.deepcopy(like.own_encoder))
         self.layers[-1] = LayerWeights((self.actions.distribution_size, self.hidden_sizes[-1]))
         self.to(like.encoder.mean.device)
 
