@@ -111,7 +111,7 @@ class ModelBased(BaseAgent):
         self.logged_spread = torch.ones(head.amount_count)
         """The share of its range that each continuous action covers in the log."""
         self.whitening = torch.eye(self.policy.encoder.size)
-        """The actor and the clone read observations times this. An encoder gets them as they are."""
+        """The actor and the clone read observations times this."""
 
         situations = self.practice.situations(_MEASURED_ROWS, self.random.weight_generator)
         self.critic_whitening = whitening(situations)
@@ -179,6 +179,7 @@ class ModelBased(BaseAgent):
             self.logged_spread = ((high - low) / 2).clamp(min=0.01)
         if not (self.updates or self.policy.own_encoder):
             # A controller often answers a small difference of two columns, as from a setpoint.
+            # An encoder, though, is written for the columns as they are.
             self.whitening = whitening(observations)
         whitened = (observations @ self.whitening).split(_CLONING_ROWS)
         batches = list(zip(whitened, actions.split(_CLONING_ROWS), strict=True))
