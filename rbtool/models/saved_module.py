@@ -92,8 +92,8 @@ def load_module(saved: SavedModule, source: object, trust: bool) -> nn.Module:
     if not trust:
         raise UntrustedError(
             f"{source} holds its network as a pickle, because {cause}. Loading a pickle runs code. "
-            "If you trust the file, pass --trust, or policy.trust=true to collect, or trust=True in "
-            "Python.",
+            "If you trust the file, pass --trust, or policy.trust=true to collect, or trust=True "
+            "in Python.",
             cause,
         )
     sys.path.append(str(Path.cwd()))  # A config's classes may lie there too.

@@ -57,5 +57,5 @@ class ReplayedMemories:
                 is_wanted = place[rows] != NO_ROW
                 found[place[rows[is_wanted]]] = memory[torch.from_numpy(is_wanted)]
                 goes_on = links.position[rows] < ends[links.episode[rows]]
-                rows, memory = links.following[rows[goes_on]], memory[goes_on]
+                rows, memory = links.following[rows[goes_on]], memory[torch.from_numpy(goes_on)]
         return found
