@@ -1,6 +1,44 @@
-"""Numbers, lists and text from files, as they are shown to people."""
+"""Numbers, lists, arguments and text from files, as they are shown to people."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Have messages name flags, and not Python's arguments."""
+    token = _ON_COMMAND_LINE.set(True)
+    try:
+        yield
+    finally:
+        _ON_COMMAND_LINE.reset(token)
+
+
+def as_typed(command_line: str, python: str) -> str:
+    """Return the advice that suits the way in which rbtool was called."""
+    return command_line if _ON_COMMAND_LINE.get() else python
+
+
+def argument(name: str, value: object = None) -> str:
+    """Spell an argument as its caller would: `--split-by time`, or `split_by='time'`.
+
+    A value of True makes it a switch, and one in capitals stands for what the user will choose.
+    """
+    flag = f"--{name.replace('_', '-')}"
+    if value is None:
+        return as_typed(flag, name)
+    if value is True:
+        return as_typed(flag, f"{name}=True")
+    python = value if str(value).isupper() else repr(str(value))
+    return as_typed(f"{flag} {value}", f"{name}={python}")
+
+
+def resuming(run: object) -> str:
+    """Return the call that goes on with a run."""
+    return as_typed(f"`rbtool train --resume {run}`", f"rbtool.train(resume={str(run)!r})")
 
 
 def printable(text: str) -> str:

@@ -35,6 +35,7 @@ from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.statistics import FieldStatistics, spread
 from rbtool.data.steps import ACTION, OBSERVATION, REWARD, TIMESTAMP, Key, is_under, take_rows
 from rbtool.progress import Progress
+from rbtool.wording import argument
 
 CHECKS: tuple[type[Check], ...] = (
     NonFiniteValues,
@@ -156,7 +157,7 @@ def _describe_parts(dataset: Dataset) -> dict[str, Any] | None:
 def _report_damage(summary: Summary, dataset: Dataset, checksums: bool) -> None:
     # Only a saved buffer's checksums take a pass of their own. Reading verifies the others.
     if not checksums and (dataset.format == "rbtool" or isinstance(dataset, SavedBuffer)):
-        summary.skipped_checks.append("checksums: pass --strict to verify them")
+        summary.skipped_checks.append(f"checksums: pass {argument('strict', True)} to verify them")
     elif (damage := dataset.damage()) is not None:
         summary.problems += [Problem("damaged_file", "error", message) for message in damage]
     elif dataset.format == "parquet":

@@ -45,6 +45,7 @@ from rbtool.formats.export import Export
 from rbtool.logs.row_arrays import build
 from rbtool.progress import Progress
 from rbtool.version import __version__
+from rbtool.wording import argument, as_typed
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ class MergeSource:
             rows.verify()
             if not allow_pickle and any(column.pickled for column in rows.manifest.columns):
                 raise InputError(
-                    f"{rows.path} holds pickles. If you trust it, pass --allow-pickle."
+                    f"{rows.path} holds pickles. If you trust it, pass "
+                    f"{argument('allow_pickle', True)}."
                 )
         else:
             for damage in dataset.damage() or ():
@@ -185,7 +187,9 @@ class MergedFields:
         """Rename everything under `root`, or drop it if there is no new name."""
         target = None if new_name is None else tuple(new_name.split("."))
         if target is not None and not all(target):
-            raise InputError(f"'{new_name}' is no name for a field. Write --rename OLD=NEW.")
+            raise InputError(
+                f"'{new_name}' is no name for a field. Write {_renaming('OLD', 'NEW')}."
+            )
         moves = {root: target}
         if is_under(root, OBSERVATION) or (target and is_under(target, OBSERVATION)):
             moves["next", *root] = target and ("next", *target)
@@ -205,7 +209,9 @@ class MergedFields:
                 lacking = self._summaries[[key in own for own in each].index(False)]
                 message = f"{lacking.source} has no '{dotted(key)}', unlike another source"
                 if any(is_under(key, root) for root in _ESSENTIAL):
-                    raise InputError(f"{message}. Merge data of one kind, or --drop that.")
+                    raise InputError(
+                        f"{message}. Merge data of one kind, or {argument('drop')} that."
+                    )
                 logger.warning(f"{message}, so that field is left out.")
                 continue
             merged[key] = found[0]
@@ -266,7 +272,8 @@ def _merged_field(key: Key, first: FieldStatistics, second: FieldStatistics) -> 
     if not fits or not (first.dtype == second.dtype or (first.numeric and second.numeric)):
         raise InputError(
             f"'{dotted(key)}' is {first.dtype} {list(first.shape)} in one source, and "
-            f"{second.dtype} {list(second.shape)} in another. Merge data of one kind, or --drop it."
+            f"{second.dtype} {list(second.shape)} in another. Merge data of one kind, or "
+            f"{argument('drop')} it."
         )
     return first.merged(second)
 
@@ -310,11 +317,12 @@ class MergedSteps(Dataset):
             if not summary.fields_under(root):
                 raise InputError(
                     f"{format} data needs '{dotted(root)}', and there is none. Name it with "
-                    f"--rename FIELD={dotted(root)}."
+                    f"{_renaming('FIELD', dotted(root))}."
                 )
         if EPISODE_ID not in self.fields or not self.episodic:
             raise InputError(
-                f"The rows form no episodes, which {format} data needs. Use --to rbtool."
+                f"The rows form no episodes, which {format} data needs. Use "
+                f"{argument('to', 'rbtool')}."
             )
         observations, actions = self.metadata.observation_space, self.metadata.action_space
         return Export(
@@ -343,3 +351,7 @@ class MergedSteps(Dataset):
                 steps = self._changes.convert(source.take(numbers + shifts[episodes]))
                 yield (steps | {EPISODE_ID: next_id + episodes}) if source.has_episodes else steps
             next_id += len(counts)
+
+
+def _renaming(old: str, new: str) -> str:
+    return as_typed(f"--rename {old}={new}", f"rename={{{old!r}: {new!r}}}")

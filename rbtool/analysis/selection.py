@@ -19,6 +19,7 @@ from rbtool.data.dataset import Dataset
 from rbtool.data.steps import TIMESTAMP, Array, Key, Steps, dotted, one_per_row, take_rows
 from rbtool.errors import InputError
 from rbtool.options import Count, Finite, OptionError, Options, Range
+from rbtool.wording import argument
 
 By: TypeAlias = Literal["episode", "time"]
 
@@ -53,7 +54,7 @@ class Filters(Options):
         try:
             super().__post_init__()
         except OptionError as error:
-            raise OptionError("--" + error.name.replace("_", "-"), error.complaint) from None
+            raise OptionError(argument(error.name), error.complaint) from None
 
     def select(self, episodes: Episodes) -> tuple[Array, dict[str, int]]:
         """Return whether each episode is kept, and how many were dropped for each reason."""

@@ -25,6 +25,7 @@ from rbtool.data.strays import UsualCells, usual_cells
 from rbtool.data.values import BFLOAT16
 from rbtool.errors import InputError
 from rbtool.logs.categories import computed_places
+from rbtool.wording import argument
 
 
 @dataclass
@@ -176,7 +177,7 @@ def _box_for(values: FieldStatistics) -> Space:
     if values.dtype.hasobject:
         raise InputError(
             "The observations hold text or objects, and the data records no space for them. "
-            "Leave that part out with `rbtool convert --drop`."
+            f"Leave that part out with convert and {argument('drop', 'FIELD')}."
         )
     if values.dtype == np.uint8:
         return spaces.Box(0, 255, values.shape, np.uint8)

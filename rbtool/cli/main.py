@@ -19,6 +19,7 @@ from rbtool.cli.output import INTERRUPTED, report_error, show_logs
 from rbtool.errors import InputError
 from rbtool.interrupts import stop_on_signals
 from rbtool.version import __version__
+from rbtool.wording import on_command_line
 
 app = typer.Typer(
     add_completion=False,
@@ -107,7 +108,7 @@ def _root(
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code."""
     try:
-        with show_logs():
+        with show_logs(), on_command_line():
             code = app(arguments or ["--help"], prog_name="rbtool", standalone_mode=False) or 0
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):

@@ -49,6 +49,7 @@ from rbtool.config.schemas import JobConfig
 from rbtool.config.targets import base_option, locate, parameters_of
 from rbtool.data.given import Given
 from rbtool.errors import InputError, nearest, one_line
+from rbtool.wording import argument, as_typed
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 Config = TypeVar("Config", bound=JobConfig)
@@ -176,7 +177,8 @@ def _starting_point(request: ConfigRequest[Config]) -> ConfigRequest[Config]:
     if request.resume is not None:
         if request.config_dir or request.config_name:
             raise InputError(
-                "A resumed run uses its own config. Remove --config-dir and --config-name."
+                f"A resumed run uses its own config. Remove {argument('config_dir')} and "
+                f"{argument('config_name')}."
             )
         run = Path(request.resume).expanduser()
         overrides = resume_overrides(run, overrides, request.trust, request.objects)
@@ -379,16 +381,17 @@ def _explain(error: Exception, command: str) -> str:
             return f"Hydra cannot read the ~ in {error.override!r}. Write $HOME in its place."
         return (
             f"Hydra cannot read the override {error.override!r}. Quote the value, as in "
-            "\"key='a b'\", or give a path with --out or --data."
+            f"\"key='a b'\", or {_other_way_to_give_text()}."
         )
     if unknown := re.match(r"Could not override '(.+?)'", text):
         return _explain_unknown(unknown[1], getattr(error.__cause__, "parent_node", None), command)
     if ambiguous := re.match(r"Ambiguous value for argument '(.+?)'\n", text):
         if re.search(r"=\d{1,3}(,0\d\d)+$", ambiguous[1]):
             return f"Commas separate a sweep's values. Write {ambiguous[1].replace(',', '')}."
+        sweep = as_typed("Add -m to sweep over them", "Make a call for each")
         return (
-            f"'{ambiguous[1]}' has several values. Add -m to sweep over them, or write a list as "
-            "[a,b], or give a path with --out or --data."
+            f"'{ambiguous[1]}' has several values. {sweep}, or write a list as "
+            f"[a,b], or {_other_way_to_give_text()}."
         )
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} is required. Pass {error.full_key}=..."
@@ -403,7 +406,7 @@ def _explain(error: Exception, command: str) -> str:
 def _explain_missing_file(error: MissingConfigException, command: str) -> str:
     file = str(error.missing_cfg_file)
     if not error.options:
-        return f"There is no config '{file}'. Check its name and --config-dir."
+        return f"There is no config '{file}'. Check its name and {argument('config_dir')}."
     group, _, option = file.partition("/") if file.startswith("policy/") else file.rpartition("/")
     if group == "env" and re.search(r"-v\d+$", option):
         advice = f"For a Gymnasium id, write env.id={option}."
@@ -421,7 +424,7 @@ def _explain_unknown(key: str, parent: DictConfig | None, command: str) -> str:
     """Explain an override of something unknown. Hydra took it for a group if it has no `parent`."""
     groups = group_options(command)
     if (command, key) == ("train", "resume"):
-        return "resume is not a config key. Write --resume RUN."
+        return f"resume is not a config key. Write {argument('resume', 'RUN')}."
     if parent is None and key in groups:
         return f"This config has no choice of {key} to replace. Write +{key}=OPTION instead."
     if parent is None:
@@ -450,7 +453,8 @@ def _advise_on_key(key: str, known: Sequence[str], command: str) -> str:
         return f"This agent's learning rates are {', '.join(rates)}."
     if elsewhere := [one for one in known if one.endswith(f".{last_name}")]:
         return f"Did you mean '{elsewhere[0]}'?"
-    return nearest(key, known, f"See --cfg job for the keys; a class of your own takes +{key}=...")
+    listing = as_typed("--cfg job", "docs/configuration.md")
+    return nearest(key, known, f"See {listing} for the keys; a class of your own takes +{key}=...")
 
 
 def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
@@ -458,3 +462,7 @@ def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
         for name, value in node.items():
             yield f"{prefix}{name}"
             yield from _dotted_keys(value, f"{prefix}{name}.")
+
+
+def _other_way_to_give_text() -> str:
+    return as_typed("give a path with --out or --data", "pass it in a dict")

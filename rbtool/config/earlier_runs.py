@@ -52,6 +52,7 @@ from rbtool.logs.schema import require_bounded
 from rbtool.options import as_list
 from rbtool.sources import open_source
 from rbtool.transforms import __all__ as TRANSFORM_NAMES
+from rbtool.wording import argument
 
 if TYPE_CHECKING:  # Composing a config should not wait for the training code to load.
     from rbtool.training.run import Run
@@ -124,7 +125,7 @@ def saved_data(run: "Run", trust: bool, needed: bool = True) -> list[Any]:
         elif needed:
             raise InputError(
                 f"{run} takes its data from {path}, and {NEVER_READ}. If you trust it, pass "
-                "--trust, or name the data with --data PATH."
+                f"{argument('trust', True)}, or name the data with {argument('data', 'PATH')}."
             )
     return paths
 
@@ -198,11 +199,12 @@ def resume_overrides(
             agents = run / "candidates"
             raise InputError(
                 f"A resumed run cannot change {key}. To start another run from its agent, pass "
-                f"init_from={agents / 'NAME' if agents.is_dir() else run} in place of --resume."
+                f"init_from={agents / 'NAME' if agents.is_dir() else run} in place of "
+                f"{argument('resume')}."
             )
     _require_objects_again(run, config, overrides)
     if not trust and (risk := untrusted_part(run, overrides, objects)):
-        raise InputError(f"{run} {risk}. If you trust it, pass --trust (in Python, trust=True).")
+        raise InputError(f"{run} {risk}. If you trust it, pass {argument('trust', True)}.")
     groups = ("collector", "device", "logger")  # A saved config has no choices left to replace.
     given = [f"+{one}" if one.partition("=")[0] in groups else one for one in changes]
     for group in CLASS_GROUPS:
@@ -465,8 +467,8 @@ def _require_harmless(inherited: Mapping[Place, Any], run: Path) -> None:
 
 def _untrusted(run: Path, what: object, key: str, rule: str) -> InputError:
     return InputError(
-        f"{run} was trained with {what}, and {rule}. If you trust it, pass --trust (in Python, "
-        f"trust=True), or pass it as {key}."
+        f"{run} was trained with {what}, and {rule}. If you trust it, pass "
+        f"{argument('trust', True)}, or pass it as {key}."
     )
 
 

@@ -18,6 +18,7 @@ from rbtool.config.groups import CLASS_GROUPS
 from rbtool.data.metadata import leaves, replaced
 from rbtool.data.values import Reference
 from rbtool.errors import InputError
+from rbtool.wording import as_typed
 
 _PATH_KEYS = r"out|data|schema|init_from|storage\.scratch_dir|policy\.path"
 _FREE_FORM_KEYS = (
@@ -90,7 +91,8 @@ def for_hydra(overrides: Sequence[str], has_own_files: bool) -> Iterator[str]:
 def _eased(override: str) -> str:
     """Add the quotes and pluses that Hydra's grammar needs, and that users would leave out."""
     if "=" not in override and not override.startswith("~"):
-        raise InputError(f"'{override}' is not an override. Write KEY=VALUE; see --help.")
+        guide = as_typed("--help", "docs/configuration.md")
+        raise InputError(f"'{override}' is not an override. Write KEY=VALUE; see {guide}.")
     # A path is text, even where it looks like a number or begins with a tilde.
     if path := re.fullmatch(rf"({_PATH_KEYS})=(?!null$)([\w.+-]+|~[\w/.+-]*)", override):
         return f"{path[1]}={spelled(path[2])}"

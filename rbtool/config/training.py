@@ -169,7 +169,7 @@ class AgentPlan:
         if task.schema.limits and not can_keep_limits:
             logger.warning(
                 f"{self.name} cannot keep the schema's limits, so its policy may break them. Use "
-                "agent=model_based or agent=auto, or check it with `rbtool evaluate --data`."
+                "agent=model_based or agent=auto, or judge it on the log to check that."
             )
         return task
 

@@ -19,6 +19,7 @@ from rbtool.data.given import is_missing, short_name
 from rbtool.data.spaces import Space, expect_space, space_from_json, space_to_json
 from rbtool.errors import InputError
 from rbtool.options import Finite, Wanted
+from rbtool.wording import argument
 
 Place: TypeAlias = tuple[Any, ...]
 """The keys and list positions that lead to a value in a config."""
@@ -102,8 +103,8 @@ class EnvRecipe:
             override = "env.wrappers" if place[0] == "wrappers" else f"'{key}={text}'"
             raise InputError(
                 f"{owner} takes {key} from {text}, and a file never reads your environment "
-                "variables unasked. If you trust it, pass --trust to train or evaluate. Elsewhere, "
-                f"give the value yourself, as with {override}."
+                f"variables unasked. If you trust it, pass {argument('trust', True)} to train or "
+                f"evaluate. Elsewhere, give the value yourself, as with {override}."
             )
 
     def require_given(self, owner: str) -> None:

@@ -15,20 +15,24 @@ from rbtool.envs.gymnasium_envs import Env
 from rbtool.envs.recipes import make_env
 from rbtool.errors import InputError, missing_extra, one_line
 from rbtool.evaluation.rollouts import episode_steps
+from rbtool.wording import argument
 
 
 def check_video_path(path: Path) -> None:
     """Refuse a path that `record_episode` could not write, before any work is done."""
     if path.suffix.lower() not in _ENCODERS:
-        raise InputError(f"--video must name a .gif or .mp4 file, not {path}.")
+        raise InputError(f"{argument('video')} must name a .gif or .mp4 file, not {path}.")
     if path.exists():
-        raise InputError(f"{path} already exists. Delete it, or name another --video.")
+        raise InputError(f"{path} already exists. Delete it, or name another {argument('video')}.")
 
 
 def record_episode(policy: Any, recipe: EnvRecipe, path: Path) -> None:
     """Record the episode of seed 0, which is the first that `evaluate` scores."""
     if recipe.vector:
-        raise InputError(f"--video cannot record {recipe}. Name a plain environment with --env.")
+        raise InputError(
+            f"{argument('video')} cannot record {recipe}. Name a plain environment with "
+            f"{argument('env')}."
+        )
     try:
         with make_env(recipe, render_mode="rgb_array") as env:
             rate = env.metadata.get("render_fps") or 30

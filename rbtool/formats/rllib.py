@@ -50,7 +50,7 @@ from rbtool.formats.files import DataFiles, damaged, first_bytes, in_number_orde
 from rbtool.formats.notes import ends_not_told_apart, origin, skipped_fields
 from rbtool.formats.parquet import ParquetReader, batch_arrays, import_pyarrow, is_parquet
 from rbtool.formats.pickles import NotPlainPickleError, load_plain
-from rbtool.wording import quoted_list
+from rbtool.wording import argument, quoted_list
 
 _RllibBatch: TypeAlias = dict[Key, Array | None]
 """A batch of steps under RLlib's own names. A column is None where its rows make no array."""
@@ -517,7 +517,7 @@ def _unpack(source: object, text: str, allow_pickle: bool) -> Any:
         if not allow_pickle:
             raise InputError(
                 f"{source} holds a pickle of {one_line(error)}, which can run any code. If you "
-                "trust it, pass --allow-pickle, or allow_pickle=True in Python."
+                f"trust it, pass {argument('allow_pickle', True)}."
             ) from None
     try:
         return pickle.loads(content)

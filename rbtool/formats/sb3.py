@@ -38,7 +38,7 @@ from rbtool.formats.columns import as_flags, equal_length
 from rbtool.formats.files import DataFiles, damaged, first_bytes
 from rbtool.formats.notes import WRAPPED_RING, ends_not_told_apart, origin, skipped_fields
 from rbtool.formats.pickles import is_pickle
-from rbtool.wording import counted
+from rbtool.wording import argument, counted
 
 _LOADED_FOR_REAL = {"_codecs", "builtins", "collections", "copyreg", "numpy"}
 
@@ -52,7 +52,7 @@ def open_sb3(files: DataFiles) -> Dataset | None:
     if not files.allow_pickle:
         raise InputError(
             f"{path} is a Stable-Baselines3 pickle, which can run any code. If you trust it, pass "
-            "--allow-pickle, or allow_pickle=True in Python."
+            f"{argument('allow_pickle', True)}."
         )
     return Sb3Buffer(path)
 

@@ -35,7 +35,7 @@ from rbtool.training.loggers import Logger
 from rbtool.training.run import Run, RunWriter
 from rbtool.training.selection import CLONE, CandidateRecord, Selection
 from rbtool.training.workers import JobPool, OutOfTime, usable_cores
-from rbtool.wording import listed
+from rbtool.wording import listed, resuming
 
 logger = logging.getLogger(__name__)
 
@@ -253,7 +253,7 @@ def _recording_a_stop(run: RunWriter) -> Iterator[None]:
     except KeyboardInterrupt:
         if run.status == "running":
             run.mark_interrupted()
-            logger.info(f"No policy is chosen yet. To go on: rbtool train --resume {run.working}")
+            logger.info(f"No policy is chosen yet. To go on: {resuming(run.working)}")
         raise
     except Exception as error:
         if run.status == "running":

@@ -49,6 +49,7 @@ from rbtool.options import (
     entry_point,
 )
 from rbtool.sources import is_path, open_joined
+from rbtool.wording import argument, as_typed
 
 logger = logging.getLogger(__name__)
 
@@ -152,16 +153,23 @@ class _ValidationSplit:
     ) -> "_ValidationSplit | None":
         if validation is None:
             if any(one is not None for one in (by, fraction, seed)):
-                raise InputError("A split needs a second target. Pass --validation PATH.")
+                raise InputError(
+                    f"A split needs a second target. Pass {argument('validation', 'PATH')}."
+                )
             return None
         by = by or "episode"
         if "=" in by and fraction is not None:
-            raise InputError(f"--split-by {by} settles the split. Remove --validation-fraction.")
+            raise InputError(
+                f"{argument('split_by', by)} settles the split. Remove "
+                f"{argument('validation_fraction')}."
+            )
         if seed is not None and (by == "time" or "=" in by):
-            raise InputError(f"--split-by {by} draws nothing at random. Remove --seed.")
+            raise InputError(
+                f"{argument('split_by', by)} draws nothing at random. Remove {argument('seed')}."
+            )
         fraction = DEFAULT_VALIDATION_FRACTION if fraction is None else fraction
-        fraction = check("--validation-fraction", fraction, _ProperFraction)
-        return cls(by, fraction, check("--seed", seed or 0, CountOrZero))
+        fraction = check(argument("validation_fraction"), fraction, _ProperFraction)
+        return cls(by, fraction, check(argument("seed"), seed or 0, CountOrZero))
 
     def cuts(self, sources: Sequence[MergeSource], episodes: Episodes, kept: Array) -> Array:
         """Return for each episode how many of its first steps go to the main target."""
@@ -200,7 +208,9 @@ def _choose_steps(
         return [(zeros, lengths * kept)], dropped
     cuts = split.cuts(sources, episodes, kept) * kept
     if not 0 < cuts.sum() < lengths[kept].sum():
-        raise InputError(f"--split-by {split.by} leaves one of the two targets empty. Use another.")
+        raise InputError(
+            f"{argument('split_by', split.by)} leaves one of the two targets empty. Use another."
+        )
     return [(zeros, cuts), (cuts, lengths * kept)], dropped
 
 
@@ -227,8 +237,10 @@ class ConvertTarget:
         self._compress = compress
         if compress:
             if format != OWN_FORMAT:
-                raise InputError(f"--compress is for rbtool's own format, not {format}. Remove it.")
-            require_zstd("--compress")
+                raise InputError(
+                    f"{argument('compress')} is for rbtool's own format, not {format}. Remove it."
+                )
+            require_zstd(argument("compress"))
         self._written: Path | None = None
         self._require_free()
         whole = path.absolute()
@@ -292,7 +304,7 @@ class ConvertTarget:
         if self.path.is_dir() and (others := _files(self.path).keys() - files.keys()):
             raise InputError(
                 f"{self.path} holds {min(others)}, which is no part of this {self.format} data, so "
-                "it is left as it is, even with --overwrite. Use another name."
+                f"it is left as it is, even with {argument('overwrite', True)}. Use another name."
             )
         return losses
 
@@ -345,7 +357,9 @@ class ConvertTarget:
         elif Path.cwd().is_relative_to(path.resolve()):
             raise InputError(f"{format} data would replace the working folder. Name one inside it.")
         elif not self._overwrite and (path.is_file() or any(path.iterdir())):
-            raise InputError(f"{path} already exists. Use another name, or pass --overwrite.")
+            raise InputError(
+                f"{path} already exists. Use another name, or pass {argument('overwrite', True)}."
+            )
 
     def _require_unused(self, folder: FolderWriter) -> None:
         require_unused(
@@ -353,7 +367,7 @@ class ConvertTarget:
             is_own=folder.holds_save(),
             may_replace=self._overwrite,
             what="buffer",
-            fix="--overwrite",
+            fix=argument("overwrite", True),
         )
 
 
@@ -366,11 +380,12 @@ def _choose_format(target: Path, asked: str | None) -> str:
         return asked
     implied = [name for name in writable_formats() if suffix in FORMATS[name].suffixes]
     if len(implied) > 1:
-        options = " or ".join(f"--to {name}" for name in implied)
+        options = " or ".join(argument("to", name) for name in implied)
         raise InputError(f"{target} could be in more than one format. Pass {options}.")
     if not implied and suffix in _UNWRITTEN_SUFFIXES:
         raise InputError(
-            f"rbtool writes no {suffix} files. Choose --to from: {', '.join(choices)}."
+            f"rbtool writes no {suffix} files. Choose {as_typed('--to', '`to`')} from: "
+            f"{', '.join(choices)}."
         )
     return implied[0] if implied else OWN_FORMAT
 

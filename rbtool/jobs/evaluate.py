@@ -66,7 +66,7 @@ from rbtool.sources import is_path, open_source
 from rbtool.training.data import TrainingData, is_computed_from_steps, spoils_next_reward
 from rbtool.training.run import Run
 from rbtool.training.task import find_spaces, has_masks
-from rbtool.wording import listed
+from rbtool.wording import argument, listed
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def evaluate(
     """
     env = None if env is None else as_env_id(env)
     rollouts = _RolloutFlags(
-        episodes=check("--episodes", episodes, Count | None),
+        episodes=check(argument("episodes"), episodes, Count | None),
         env=env,
         video=None if video is None else Path(video).expanduser(),
     )
@@ -121,8 +121,8 @@ def evaluate(
         part=part,
         starts=starts,
         method=method,
-        gamma=check("--gamma", gamma, Annotated[float, Range(0, _HIGHEST_GAMMA)] | None),
-        seed=check("--seed", seed, CountOrZero | None),
+        gamma=check(argument("gamma"), gamma, Annotated[float, Range(0, _HIGHEST_GAMMA)] | None),
+        seed=check(argument("seed"), seed, CountOrZero | None),
         html=None if html is None else Path(html).expanduser(),
     )
     folder = None if figures is None else Path(figures).expanduser()
@@ -130,7 +130,7 @@ def evaluate(
     if rollouts.video is not None:
         check_video_path(rollouts.video)
         if len(paths) > 1:
-            raise InputError("--video records one run. Name only that one.")
+            raise InputError(f"{argument('video')} records one run. Name only that one.")
     policies = {run: run.policy(checkpoint, trust=trust) for run in map(Run, paths)}
     runs_episodes, judges = _choose_work(policies, rollouts, judging, is_single)
     if judging.html is not None:
@@ -188,7 +188,7 @@ class _JudgingFlags:
 
 def _first_given(flags: _RolloutFlags | _JudgingFlags) -> str | None:
     given = (name for name, one in vars(flags).items() if one is not None and one is not False)
-    return next((f"--{name.replace('_', '-')}" for name in given), None)
+    return next(map(argument, given), None)
 
 
 def _find_runs(arguments: Sequence[Any]) -> tuple[list[Path], bool]:
@@ -212,10 +212,14 @@ def _choose_work(
     ranks_on_own_data = lacks_env and not is_single and not rollout_flag
     if judging.data is None and judging.part is None and not ranks_on_own_data:
         if flag := _first_given(judging):
-            raise InputError(f"{flag} is for judging on data. Pass --data PATH, or remove it.")
+            raise InputError(
+                f"{flag} is for judging on data. Pass {argument('data', 'PATH')}, or remove it."
+            )
         return True, False
     if rollout_flag and lacks_env and rollouts.env is None:
-        raise InputError(f"{rollout_flag} needs an environment. Pass --env ID, or remove it.")
+        raise InputError(
+            f"{rollout_flag} needs an environment. Pass {argument('env', 'ID')}, or remove it."
+        )
     return bool(rollout_flag), True
 
 
@@ -267,8 +271,8 @@ def _choose_env(run: Run, policy: Policy, env_id: str | None, trust: bool) -> En
             return allow_imports(EnvRecipe(env_id))
     if recipe is None:
         raise InputError(
-            f"{run} was trained without an environment. Name one with --env ID, or judge it on a "
-            "log with --data PATH."
+            f"{run} was trained without an environment. Name one with {argument('env', 'ID')}, or "
+            f"judge it on a log with {argument('data', 'PATH')}."
         )
     recipe.require_given(str(run))
     if trust:
@@ -277,7 +281,7 @@ def _choose_env(run: Run, policy: Policy, env_id: str | None, trust: bool) -> En
     if part := unvetted_part(recipe, id_is_given=env_id is not None):
         raise InputError(
             f"{run} was trained with {part}, and code that a file names is never imported "
-            "unasked. If you trust it, pass --trust."
+            f"unasked. If you trust it, pass {argument('trust', True)}."
         )
     return allow_imports(recipe)
 
@@ -288,7 +292,7 @@ def _score(run: Run, policy: Policy, recipe: EnvRecipe, flags: _RolloutFlags) ->
         if mismatch := describe_mismatch(policy, env):
             raise InputError(
                 f"The policy in {run} does not fit {recipe.id}: {mismatch}. "
-                "Pass an --env that it fits."
+                f"Pass an {argument('env')} that it fits."
             )
         if flags.video is not None:
             record_episode(policy, recipe, flags.video)
@@ -437,9 +441,12 @@ def _open_data(
     own_sources = saved_data(run, trust, needed=not sources)
     if not sources:
         if len({str(policy.metadata.get("fingerprints")) for policy in policies.values()}) > 1:
-            raise InputError("The runs were trained on different data. Name one with --data PATH.")
+            raise InputError(
+                f"The runs were trained on different data. Name one with "
+                f"{argument('data', 'PATH')}."
+            )
         if not own_sources:
-            raise InputError(f"{run} names no data. Give some with --data PATH.")
+            raise InputError(f"{run} names no data. Give some with {argument('data', 'PATH')}.")
     own_schema = _schema_of_runs(policies, must_agree=flags.schema is None)
     schema = own_schema if flags.schema is None else flags.schema
 
@@ -463,7 +470,7 @@ def _schema_of_runs(policies: Policies, must_agree: bool) -> dict[str, Any] | No
     if must_agree and any(other != schemas[0] for other in schemas):
         raise InputError(
             "The runs read their data by different schemas. Name the one to judge them all by, "
-            "with --schema FILE."
+            f"with {argument('schema', 'FILE')}."
         )
     return schemas[0] if schemas else None
 
@@ -496,7 +503,7 @@ def _require_fit(run: Run, policy: Policy, data: TrainingData) -> None:
         )
         raise InputError(
             f"{summary.source} has the {differing} {logged}, and {owner} has {known}. Give a "
-            "--schema that lists the policy's."
+            f"{argument('schema')} that lists the policy's."
         )
     find_spaces(replace(summary, metadata=own), None, owner)
     if policy.takes_mask and not has_masks(summary, policy.action_space, needs_successors=True):
@@ -533,8 +540,8 @@ def _choose_part(
         return data.split(holdout["fraction"], holdout["by"]).held_out, "holdout"
     if asked == "holdout":
         raise InputError(
-            "--part holdout needs the data that the runs were trained on, all with the same "
-            "train.holdout. Remove it."
+            f"{argument('part', 'holdout')} needs the data that the runs were trained on, all with "
+            "the same train.holdout. Remove it."
         )
     return data.datasets, "all"
 
@@ -557,5 +564,7 @@ def _common_gamma(policies: Policies) -> float:
     if isinstance(gamma, int | float) and 0 <= gamma <= _HIGHEST_GAMMA:
         return gamma
     if gammas:
-        logger.info(f"The runs share no gamma below 1, so {DEFAULT_GAMMA} is used. See --gamma.")
+        logger.info(
+            f"The runs share no gamma below 1, so {DEFAULT_GAMMA} is used. See {argument('gamma')}."
+        )
     return DEFAULT_GAMMA

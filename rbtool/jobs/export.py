@@ -13,6 +13,7 @@ from rbtool.models.policy_file import Which
 from rbtool.models.saved_module import UntrustedError
 from rbtool.options import Flag, PathArgument, entry_point
 from rbtool.training.run import Run
+from rbtool.wording import argument
 
 _FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}
 
@@ -38,7 +39,7 @@ def export(
     if file.suffix.lower() not in _FORMATS:
         raise InputError(f"{file} must end in .onnx, or in .pt2 for a torch.export program.")
     if file.is_dir() or (file.exists() and not overwrite):
-        fix = "" if file.is_dir() else ", or pass --overwrite"
+        fix = "" if file.is_dir() else f", or pass {argument('overwrite', True)}"
         raise InputError(f"{file} already exists. Use another name{fix}.")
     source = Run(Path(run).expanduser())
     if source.path.is_file():

@@ -41,6 +41,7 @@ from rbtool.jobs.outputs import output_folder
 from rbtool.models.policy import Policy
 from rbtool.options import check
 from rbtool.training.run import Run
+from rbtool.wording import on_command_line
 
 logger = logging.getLogger(__name__)
 
@@ -182,7 +183,7 @@ class _JobRunner:
             return math.nan
         self._leave(record, "killed", error=_KILLED)  # This stands unless the job lives to end.
         try:
-            with self.display(self._heading(record)):
+            with on_command_line(), self.display(self._heading(record)):
                 if isinstance(resolved, InputError):
                     raise resolved
                 with _stopped_by(stop_file), _time_limit_interrupts(hydra.launcher):

@@ -65,6 +65,7 @@ from rbtool.training.scaling import measure_history
 from rbtool.training.task import find_names, find_unseen_labels, logged_ranges, sample_period
 from rbtool.training.validation import TrainingEnv, holdout_scores
 from rbtool.version import __version__
+from rbtool.wording import argument, as_typed, resuming
 
 logger = logging.getLogger(__name__)
 
@@ -223,7 +224,8 @@ def _open_new_run(
     folder = stack.enter_context(output_folder(config.out, "train", agent_name))
     stack.enter_context(FolderLock(folder))
     run = Run(folder)
-    fix = f"overwrite=true, or go on with --resume {folder}"
+    overwriting = as_typed("overwrite=true", "overwrite=True")
+    fix = f"{overwriting}, or go on with {argument('resume', folder)}"
     require_unused(folder, is_own=run.exists(), may_replace=config.overwrite, what="run", fix=fix)
     # A run may lie in a folder of logs, whose reader passes over it, but it may hold no data.
     paths = [dataset.path for dataset in datasets if not isinstance(dataset, InMemory)]
@@ -536,7 +538,7 @@ def _report_budget(budget: Budget, trainer: Trainer, inputs: RunInputs) -> None:
     if trainer.steps < inputs.schedule.updates:
         logger.info(
             f"{budget} ended the run after {trainer.step:,} of {inputs.schedule.updates:,} "
-            f"updates. `rbtool train --resume {inputs.out}` goes on for as long again."
+            f"updates. {resuming(inputs.out)} goes on for as long again."
         )
     budget.warn_if_exceeded()
 

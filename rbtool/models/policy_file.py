@@ -44,6 +44,7 @@ from rbtool.models.saved_module import SavedModule, load_module, results_of, sav
 from rbtool.models.signature import Recall, Signature
 from rbtool.models.tensor_file import OtherKindError, TensorFormat
 from rbtool.options import Flag, PathArgument, Range, entry_point
+from rbtool.wording import argument, resuming
 
 logger = logging.getLogger(__name__)
 
@@ -210,9 +211,9 @@ def _locate(path: Path, checkpoint: Which | None) -> Path:
 def _advice(path: Path) -> str:
     usual = "Give a policy file or a finished run."
     if (path / MANIFEST_FILE).is_file():
-        return "That folder is a buffer. Train on it first, with `rbtool train --data`."
+        return "That folder is a buffer. Train on it first, and name that run."
     if (path / RUN_FILE).is_file():
-        return "That run stopped before its first checkpoint. Go on with `rbtool train --resume`."
+        return f"That run stopped before its first checkpoint. Go on with {resuming(path)}."
     if not path.exists() and path.parent.is_dir():
         return nearest(str(path), map(str, path.parent.iterdir()), usual)
     return usual
@@ -287,7 +288,7 @@ def require_savable(policy: Policy) -> None:
     if cause := _content(policy)[0].get("network", {}).get("untraced"):
         logger.warning(
             f"The policy's network cannot be traced, because {cause}. So it is saved as a pickle, "
-            "which loads only with --trust, and cannot be exported."
+            f"which loads only with {argument('trust', True)}, and cannot be exported."
         )
 
 

@@ -27,6 +27,7 @@ from rbtool.errors import InputError, one_line
 from rbtool.models.operator_graph import Graph, GraphModule, UnsupportedError, graph_of
 from rbtool.models.state import seeded
 from rbtool.models.tensor_file import OtherKindError
+from rbtool.wording import argument
 
 Trials: TypeAlias = Sequence[Sequence[Tensor]]
 """Lists of a module's inputs, each a batch on the CPU. The first has at least two rows."""
@@ -92,8 +93,8 @@ def load_module(saved: SavedModule, source: object, trust: bool) -> nn.Module:
     if not trust:
         raise UntrustedError(
             f"{source} holds its network as a pickle, because {cause}. Loading a pickle runs code. "
-            "If you trust the file, pass --trust, or policy.trust=true to collect, or trust=True "
-            "in Python.",
+            f"If you trust the file, pass {argument('trust', True)}, or policy.trust=true to "
+            "collect.",
             cause,
         )
     sys.path.append(str(Path.cwd()))  # A config's classes may lie there too.

@@ -43,6 +43,7 @@ from rbtool.formats.memory import InMemory
 from rbtool.logs.formula import reads_previous
 from rbtool.models.run_facts import Holdout, RunFacts
 from rbtool.training.checkpoint import Checkpoint
+from rbtool.wording import argument
 
 logger = logging.getLogger(__name__)
 
@@ -199,7 +200,7 @@ class TrainingData:
         raise InputError(
             f"{source} is not the data that the run was trained on, or the release that began the "
             "run read it differently. Restore it, or start a new run from its agent, with "
-            "init_from=RUN in place of --resume."
+            f"init_from=RUN in place of {argument('resume')}."
         )
 
 

@@ -46,6 +46,7 @@ from rbtool.training.loggers import (
     draw_curves,
     read_metrics,
 )
+from rbtool.wording import resuming
 
 logger = logging.getLogger(__name__)
 
@@ -287,8 +288,7 @@ class RunWriter:
     def way_to_go_on(self) -> str:
         if self._checkpoint_step is None:
             return f"The metrics so far are in {self.working}."
-        command = f"rbtool train --resume {self.working}"
-        return f"`{command}` goes on from update {self._checkpoint_step:,}."
+        return f"{resuming(self.working)} goes on from update {self._checkpoint_step:,}."
 
     def _record(self, status: Status, updates: int) -> None:
         record = {"format": FORMAT, "version": VERSION, "status": status, "updates": updates}

@@ -101,3 +101,50 @@ def test_bad_arguments_are_explained(cli, call, message):
     with pytest.raises(rbtool.InputError, match=message):
         call()
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("line", "call", "flags", "arguments"),
+    [
+        (
+            "convert d e --validation v --split-by time --seed 1",
+            lambda: rbtool.convert("d", "e", validation="v", split_by="time", seed=1),
+            "--split-by time draws nothing at random. Remove --seed.",
+            "split_by='time' draws nothing at random. Remove seed.",
+        ),
+        (
+            "convert d e --min-length 0",
+            lambda: rbtool.convert("d", "e", min_length=0),
+            "--min-length must be",
+            "min_length must be",
+        ),
+        (
+            "evaluate r --gamma 0.5",
+            lambda: rbtool.evaluate("r", gamma=0.5),
+            "--gamma is for judging on data. Pass --data PATH,",
+            "gamma is for judging on data. Pass data=PATH,",
+        ),
+        (
+            "export r taken.pt2",
+            lambda: rbtool.export("r", "taken.pt2"),
+            "or pass --overwrite.",
+            "or pass overwrite=True.",
+        ),
+        (
+            "train data=d out=r",
+            lambda: rbtool.train(data="d", out="r"),
+            "overwrite=true, or go on with --resume r",
+            "overwrite=True, or go on with resume='r'",
+        ),
+    ],
+)
+def test_an_error_names_flags_or_arguments_as_its_caller_would(
+    cli, no_curves, line, call, flags, arguments
+):
+    cli.ok("collect env=cartpole collector.total_frames=100 out=d")
+    cli.ok("train agent=bc data=d train.steps=1 train.eval_every=0 out=r")
+    Path("taken.pt2").touch()
+    assert flags in cli.run(line).err
+    with pytest.raises(rbtool.InputError) as caught:
+        call()
+    assert arguments in str(caught.value) and "--" not in str(caught.value)

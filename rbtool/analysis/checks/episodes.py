@@ -36,7 +36,7 @@ from rbtool.data.steps import (
     Key,
     fields_under,
 )
-from rbtool.wording import counted
+from rbtool.wording import argument, counted
 
 _BINS_PER_DOUBLING = 8
 _EVEN_SHARE = 0.75
@@ -263,7 +263,7 @@ class DuplicateEpisodes(Check):
             message = (
                 f"An earlier episode is repeated step for step in {rows.count:,} of "
                 f"{len(episodes.lengths):,} episodes, first at row {rows.first[0]}. If it was "
-                "stored twice, remove the copies with `rbtool convert --dedupe`."
+                f"stored twice, remove the copies with convert and {argument('dedupe', True)}."
             )
             severity: Literal["info", "warning"] = "info" if is_natural else "warning"
             yield Problem("duplicate_episodes", severity, message, rows.first)

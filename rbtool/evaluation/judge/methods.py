@@ -20,6 +20,7 @@ from rbtool.evaluation.judge.steps import JudgedSteps
 from rbtool.logs.schema import Schema
 from rbtool.models.policy import Policy
 from rbtool.models.system import NO_MEMORY
+from rbtool.wording import argument
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ class Methods:
         if self._why_no_model:
             return f"that takes a simulator, and {self._why_no_model}"
         if not (self._model or (self._steps.gamma == 0 and self._steps.continues.any())):
-            return "that takes a simulator, which only --method model has"
+            return f"that takes a simulator, which only {argument('method', 'model')} has"
         # Without a discount, a value needs no runs, but a limit still does.
         model = self._model or self._learn_model()
         return model if model.reproduces_log() else POOR_MODEL
@@ -102,7 +103,10 @@ class Methods:
         """Return whether to use that method, which by default is not used on a memory."""
         steps = self._steps
         if asked == "dr" and (reason := why_not_doubly_robust(steps, policies)):
-            raise InputError(f"--method dr cannot be used, since {reason}. Leave --method out.")
+            raise InputError(
+                f"{argument('method', 'dr')} cannot be used, since {reason}. Leave "
+                f"{argument('method')} out."
+            )
         if not (asked == "dr" if asked else prefers_doubly_robust(steps, policies)):
             return False
         if not (self._why_no_model or steps.is_one_step):
@@ -122,7 +126,10 @@ class Methods:
             elif model.reproduces_log():
                 return model
         if asked == "model":
-            raise InputError(f"--method model cannot be used, since {reason}. Use --method fqe.")
+            raise InputError(
+                f"{argument('method', 'model')} cannot be used, since {reason}. Use "
+                f"{argument('method', 'fqe')}."
+            )
         if asked is None:
             logger.info(f"Fitted Q evaluation is used, since {reason or POOR_MODEL}.")
         return None
