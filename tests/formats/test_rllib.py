@@ -175,7 +175,7 @@ def test_packed_arrays_of_objects_keep_their_shape(tmp_path, arrow, by_row):
 
 def test_other_pickles_need_allow_pickle(tmp_path, arrow):
     path = write_lines(tmp_path / "a.json", [batch() | {"odds": packed(arrow, [Fraction(1)] * 5)}])
-    with pytest.raises(InputError, match=r"fractions\.Fraction.*--allow-pickle"):
+    with pytest.raises(InputError, match=r"fractions\.Fraction.*allow_pickle=True"):
         read(path)
     assert_is_the_batch(read(path, allow_pickle=True))
 

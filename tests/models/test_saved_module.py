@@ -90,7 +90,7 @@ def test_a_module_is_traced_again_only_if_more_than_its_weights_change(monkeypat
 def test_a_module_that_branches_on_its_data_loads_only_with_trust(capfd):
     saved = through_json(save_module(Branching(), TRIALS))
     assert capfd.readouterr() == ("", "")
-    with pytest.raises(InputError, match=r"file holds .* branches on the values .* --trust"):
+    with pytest.raises(InputError, match=r"file holds .* branches on the values .* trust=True"):
         load_module(saved, "file", trust=False)
     loaded = load_module(saved, "file", trust=True)
     assert [loaded(torch.tensor([[x]]))[0].item() for x in (1.0, 200.0)] == [-1, 200]
