@@ -14,7 +14,7 @@ from torch import nn
 
 import rbtool
 
-CONTEXT, WIDTH, RETURN_UNIT = 4, 64, 500.0
+CONTEXT, WIDTH, RETURN_UNIT = 4, 32, 500.0
 
 
 class Transformer(nn.Module):
@@ -58,14 +58,16 @@ class Transformer(nn.Module):
 class DecisionTransformer:
     needs = ("sequences", "return_to_go")
 
-    def __init__(self, task, updates: int, target_return: float = -100.0, lr: float = 2e-3):
+    def __init__(self, task, updates: int, target_return: float = -100.0, lr: float = 4e-3):
         self.policy = Transformer(task, target_return).to(task.device)
-        self.optimizer = torch.optim.AdamW(self.policy.parameters(), lr)
+        self.optimizer = torch.optim.AdamW(self.policy.parameters(), lr, fused=True)
         self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, updates)
 
     def update(self, batch):
         action, return_to_go = batch["action"], batch["return_to_go"][..., None]
-        steps = self.policy.encode(action.roll(1, dims=1), return_to_go, batch["observation"])
+        # Without noise on its last action, it would learn to repeat that, and could get stuck.
+        last_action = action.roll(1, dims=1) + torch.randn_like(action)
+        steps = self.policy.encode(last_action, return_to_go, batch["observation"])
         loss = (self.policy.predict(steps) - action)[batch["mask"]].abs().mean()
         self.optimizer.zero_grad()
         loss.backward()
@@ -92,7 +94,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", help="a log of Pendulum-v1, in any format that rbtool reads")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--updates", type=int, default=2000)
+    parser.add_argument("--updates", type=int, default=3000)
     parser.add_argument("--episodes", type=int, default=50)
     args = parser.parse_args()
     run = rbtool.train(
