@@ -30,6 +30,11 @@ _ALSO_SAFE = {
     *("normal", "normal_functional", "uniform", "bernoulli", "multinomial", "exponential"),
     *("randint", "rand_like", "randn_like", "randint_like"),
 }
+_WITHOUT_STALE_MEMORY: dict[str, Callable[..., Any]] = {
+    "aten.empty.memory_format": lambda size, memory_format=None, **k: torch.zeros(size, **k),
+    "aten.empty_strided.default": lambda size, stride, **k: torch.zeros(size, **k),
+}
+"""Torch's own would give whatever the process last kept there, which could end up in an action."""
 _ENUMS = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
@@ -118,12 +123,12 @@ def _operator(name: str) -> Callable[..., Any]:
     """Return an operator by its name, provided that it only computes."""
     if name in _ON_SIZES:
         return _ON_SIZES[name]
-    if parts := re.fullmatch(r"aten\.(\w*[a-z\d]|__\w+shift__)\.(\w+)", name):
+    if parts := re.fullmatch(r"aten\.(\w+)\.(\w+)", name):
         found: Any = getattr(getattr(torch.ops.aten, parts[1], None), parts[2], None)
         tags = getattr(found, "tags", None)
         is_safe = tags is not None and (_SAFE_TAGS & set(tags) or parts[1] in _ALSO_SAFE)
-        if is_safe and not re.search("backward|out", name.replace("dropout", "")):
-            return found
+        if is_safe and not found._schema.is_mutable and "backward" not in name:
+            return _WITHOUT_STALE_MEMORY.get(name, found)
     raise UnsupportedError(f"it uses {shown(name)}, which is not among the allowed operators")
 
 

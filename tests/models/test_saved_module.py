@@ -117,6 +117,17 @@ def test_a_graph_runs_as_documented():
 
 
 @pytest.mark.parametrize(
+    "empty",
+    [node("aten.empty.memory_format", [999]), node("aten.empty_strided.default", [999], [1])],
+)
+def test_a_graph_cannot_read_freed_memory(empty):
+    module = GraphModule({"inputs": 1, "weights": [], "nodes": [empty], "outputs": [1]}, {})
+    for _ in range(20):
+        torch.ones(999)
+        assert torch.equal(module(ROWS)[0], torch.zeros(999))
+
+
+@pytest.mark.parametrize(
     ("changed", "message"),
     [
         (node("aten.from_file.default", "name"), "not among the allowed"),
@@ -124,6 +135,9 @@ def test_a_graph_runs_as_documented():
         (node("aten.resize_.default", {"value": 0}, [9]), "not among the allowed"),
         (node("aten.add_.Tensor", {"value": 1}, 1), "not among the allowed"),
         (node("aten.add.out", {"value": 1}, 1), "not among the allowed"),
+        (node("aten.__ilshift__.Scalar", {"value": 1}, 1), "not among the allowed"),
+        (node("aten.xlogy.OutTensor", {"value": 0}, {"value": 0}), "not among the allowed"),
+        (node("aten.kthvalue.values", {"value": 0}, 1), "not among the allowed"),
         (node("aten.add.__class__"), "not among the allowed"),
         (node("print", "text"), "not among the allowed"),
         (node("neg", {"value": 3}), "does not exist yet"),
