@@ -4,7 +4,6 @@ A module is traced for a batch of any size, and saved as an operator graph besid
 that cannot be traced is pickled, and then loads only if the user trusts the file.
 """
 
-import builtins
 import copy
 import io
 import logging
@@ -206,30 +205,19 @@ def _exported(module: nn.Module, inputs: Sequence[Tensor]) -> "torch.export.Expo
     examples = tuple(one.clone() for one in inputs)
     for example in examples:
         batches[example] = {0: torch.export.Dim.DYNAMIC}
-    forward = module.forward
-
-    def traceable_forward(*given: Tensor) -> Any:
-        with _sparing_the_tracer():
-            return forward(*given)
-
-    traced = copy.copy(module)
-    traced.forward = traceable_forward
-    with quietly():
-        return torch.export.export(traced, examples, dynamic_shapes=batches).run_decompositions()
+    with quietly(), _unchecked_distributions():
+        return torch.export.export(module, examples, dynamic_shapes=batches).run_decompositions()
 
 
 @contextmanager
-def _sparing_the_tracer() -> Iterator[None]:
-    """Make two common habits traceable: `len` of a batch, and distributions' checks of values."""
-    distribution, plain_len = torch.distributions.Distribution, len
+def _unchecked_distributions() -> Iterator[None]:
+    """Turn off the checks of `torch.distributions`, which branch on values."""
+    distribution = torch.distributions.Distribution
     validates = distribution._validate_args
-    # `len` must return an int, which would fix the batch's size.
-    builtins.len = lambda one: one.shape[0] if isinstance(one, Tensor) else plain_len(one)
     distribution.set_default_validate_args(False)
     try:
         yield
     finally:
-        builtins.len = plain_len
         distribution.set_default_validate_args(validates)
 
 
@@ -250,6 +238,6 @@ def _cause_of(error: Exception) -> str:
     text = one_line(error)
     if "data-dependent" in text:
         return "its code branches on the values in a tensor, as `if x > 0` does"
-    if "Constraints violated" in text:
-        return "its code depends on the size of the batch, as a loop over the rows does"
+    if "Constraints violated" in text or "specialized" in text:
+        return "its code fixes the batch's size, by a loop over rows or by len(x) for x.shape[0]"
     return f"tracing it fails with {type(error).__name__}: {text:.200}".rstrip(".")

@@ -33,7 +33,7 @@ class Varied(nn.Module):
         h = self.lstm(self.gru(x[:, None])[0])[0][:, 0]
         h = self.dropout(self.norm(h)) * self.gains * torch.tensor(2.0)
         h[:, 0] = 1
-        pooled = nn.functional.max_pool2d(self.convolution(h.view(len(h), 1, 2, 4)), 2)
+        pooled = nn.functional.max_pool2d(self.convolution(h.view(h.shape[0], 1, 2, 4)), 2)
         normal = torch.distributions.Normal(nn.functional.normalize(h), h.exp())
         scores = h.masked_fill(self.gains > 5, -torch.inf).softmax(dim=1)
         return normal.sample() + normal.rsample(), pooled, self.table(h.argmax(dim=1)), scores
@@ -62,7 +62,7 @@ def test_a_graph_acts_as_its_module_on_batches_of_any_size():
     module = Varied()
     saved = save_module(module, TRIALS)
     assert saved.why_untraced is None
-    assert module.training and len([1, 2]) == 2 and len.__module__ == "builtins"
+    assert module.training and torch.distributions.Distribution._validate_args
     assert "gains" in saved.tensors and not any("unused" in name for name in saved.tensors)
     loaded = pickle.loads(pickle.dumps(load_module(through_json(saved), "file", trust=False)))
     for rows in (1, 2, 9):
@@ -94,6 +94,16 @@ def test_a_module_that_branches_on_its_data_loads_only_with_trust(capfd):
         load_module(saved, "file", trust=False)
     loaded = load_module(saved, "file", trust=True)
     assert [loaded(torch.tensor([[x]]))[0].item() for x in (1.0, 200.0)] == [-1, 200]
+
+
+class Counting(nn.Module):
+    def forward(self, x):
+        return (x.reshape(len(x), 3, 1),)
+
+
+@pytest.mark.slow
+def test_a_module_that_takes_the_len_of_its_batch_is_told_what_to_write():
+    assert "len(x) for x.shape[0]" in save_module(Counting(), TRIALS).why_untraced
 
 
 def node(operator, *args):
