@@ -416,7 +416,7 @@ def _build_trainer(
     data, env, schedule = inputs.data, inputs.env, inputs.schedule
     batches = buffers.batches(data, stack)
     if data and not inputs.earlier:  # An earlier agent's weights go with its own scaling.
-        measure_goals(agent.policy, batches.buffers)
+        measure_goals(agent, batches.buffers)
         measure_history(agent.policy, batches.buffers)
     trainer = Trainer(agent, batches, schedule.updates, config.train.log_every)
     _plan_evaluations(config, trainer, buffers, inputs)

@@ -5,24 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
+from rbtool.agents.base import Agent
 from rbtool.buffers.hindsight import GOAL
 from rbtool.buffers.tensors import to_host
 from rbtool.data.spaces import leaf_spaces
 from rbtool.data.statistics import FieldStatistics
 from rbtool.data.strays import usual_cells
 from rbtool.models.encoder import is_image
-from rbtool.models.policy import Policy
 from rbtool.training.buffers import AnyTrainingBuffer
+from rbtool.training.module_agent import encoders_of
 
 _BATCHES = 32
 
 
-def measure_goals(policy: Policy, buffers: Sequence[AnyTrainingBuffer]) -> None:
+def measure_goals(agent: Agent, buffers: Sequence[AnyTrainingBuffer]) -> None:
     """Standardise `desired_goal` by its sampled values, and leave the buffers as they were.
 
     The data's own goals may be nearly all the same, and those of hindsight would then be far out.
     """
-    key, samples = GOAL[1:], []
+    policy, key, samples = agent.policy, GOAL[1:], []
     relabelling = [buffer for buffer in buffers if buffer.hindsight is not None and len(buffer)]
     space = leaf_spaces(policy.observation_space).get(key)
     if not relabelling or not isinstance(space, spaces.Box) or is_image(space):
@@ -36,5 +37,6 @@ def measure_goals(policy: Policy, buffers: Sequence[AnyTrainingBuffer]) -> None:
     field = FieldStatistics(goals.dtype, goals.shape[1:])
     field.update(goals)
     usual = usual_cells(field, goals)
-    policy.encoder.rescale(policy.encoder.leaf_scalings() | {key: (usual.mean, usual.std)})
-    policy.encoder.limit({key: usual})
+    for encoder in encoders_of(agent):
+        encoder.rescale(encoder.leaf_scalings() | {key: (usual.mean, usual.std)})
+        encoder.limit({key: usual})

@@ -77,6 +77,23 @@ def test_so_does_one_on_data_and_its_fine_tuning(options, batches):
     assert_learnable(batches)
 
 
+class OwnNetwork:
+    def __init__(self, task):
+        encoder = task.observation_encoder()
+        self.policy = torch.nn.Sequential(encoder, torch.nn.Linear(encoder.size, 4))
+
+    def update(self, batch):
+        support.batches.append(self.policy[0](batch["observation"]))
+        return {}
+
+
+def test_a_users_network_has_its_goals_scaled_as_they_are_sampled(batches):
+    rbtool.collect("collector.total_frames=400", env=Far, out="d")
+    keys = {"buffer.hindsight": True, "train.steps": 2, "train.eval_every": 0}
+    rbtool.train(keys, agent=OwnNetwork, data="d", env=Far, out="r")
+    assert torch.cat(batches).abs().max() < 11
+
+
 def test_a_buffer_brings_its_hindsight_along(batches):
     rbtool.collect("collector.total_frames=100", env=Far, out="d")
     buffer = rbtool.ReplayBuffer.load("d", hindsight=Far(), hindsight_share=1.0)
