@@ -13,6 +13,7 @@ from rbtool.data.metadata import key_at
 from rbtool.errors import InputError, nearest
 from rbtool.models.history_encoder import HistoryLength
 from rbtool.options import Count, OptionError, Options, PositiveOrZero, Range, check
+from rbtool.training.buffers import needs_of
 from rbtool.training.selection import CLONE
 
 DEFAULT_MINUTES = 10
@@ -110,7 +111,7 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
     shared = {"history": auto.history} if isinstance(auto.history, int) else {}
     node = _agent_node(key, shared | own)
     try:
-        has_gamma = Blueprint("agent", node).takes("gamma")
+        agent = Blueprint("agent", node)
     except InputError as error:
         raise InputError(str(error).replace("agent.", f"{key}.")) from None
     changes = {
@@ -122,10 +123,11 @@ def _candidate_config(config: TrainConfig, auto: Auto, name: str) -> TrainConfig
         "train.eval_episodes": None,
     }
     overrides = config.resolved.overrides
-    if not has_gamma:  # It learns no values, and so has neither targets nor TD errors.
-        uniform = built_in_options("sampler")["random"]
-        changes |= {"agent": node, "buffer.n_step": None, "sampler": uniform}
-        overrides = [*overrides, "sampler=random"]  # This replaces a given buffer's sampler too.
+    if not agent.takes("gamma"):  # It learns no values, and so has neither targets nor TD errors.
+        changes |= {"agent": node, "buffer.n_step": None}
+        if "sequences" not in needs_of(agent.target):
+            changes["sampler"] = built_in_options("sampler")["random"]
+            overrides = [*overrides, "sampler=random"]  # This replaces a given buffer's too.
     # An option that came from an environment variable is saved as a reference here too.
     variables = {}
     for place, variable in config.resolved.variables.items():

@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import rbtool
+from rbtool.config.auto import candidate_configs, with_auto_defaults
+from rbtool.config.compose import ConfigRequest, resolve
+from rbtool.config.schemas import TrainConfig
+from rbtool.jobs.train import check_classes
 from tests.jobs import support
 from tests.jobs.support import collected
 
@@ -105,3 +109,12 @@ def test_a_discounting_agent_gets_single_steps_online_and_finite_padding(cli, ba
 def test_a_sampler_without_sequences_is_refused(cli, options, fix):
     outcome = cli.run(f"{TRAIN} {SHORT} data=d {options} out=r")
     assert outcome.code == 2 and fix in outcome.err
+
+
+@pytest.mark.parametrize("sampler", [[], ["sampler=slice", "sampler.slice_len=4"]])
+def test_a_candidate_of_auto_that_needs_sequences_keeps_the_runs_sampler(sampler):
+    mine = "+agent.candidates.mine={_target_:tests.jobs.test_sequences.Reader,updates:3}"
+    config = resolve(ConfigRequest(TrainConfig, ["agent=auto", "data=d", mine, *sampler]))
+    candidate = candidate_configs(*with_auto_defaults(config))["mine"]
+    check_classes(candidate)
+    assert candidate.sampler == config.sampler
