@@ -17,6 +17,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from rbtool.errors import InputError, JobError
+from rbtool.wording import argument
 
 CONFIG_FILE = "config.yaml"
 RUN_FILE = "run.json"
@@ -55,6 +56,13 @@ def write_output(path: Path, content: bytes) -> None:
         is_forbidden = isinstance(error, PermissionError) or error.errno == errno.EROFS
         kind = InputError if is_forbidden else JobError
         raise kind(f"Cannot write {path}: {error.strerror}. Use another folder.") from error
+
+
+def require_free(file: Path, overwrite: bool) -> None:
+    """Refuse the name of a folder, and that of a file unless the user has asked to replace it."""
+    if file.is_dir() or (file.exists() and not overwrite):
+        fix = "" if file.is_dir() else f", or pass {argument('overwrite', True)}"
+        raise InputError(f"{file} already exists. Use another name{fix}.")
 
 
 def require_replaceable(path: Path, is_own: Callable[[Path], bool], what: str) -> None:

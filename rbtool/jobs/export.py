@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.config.preprocessing import require_exportable
-from rbtool.data.files import require_apart, write_output
+from rbtool.data.files import require_apart, require_free, write_output
 from rbtool.errors import InputError
 from rbtool.evaluation.export import interface, to_onnx, to_torch_export
 from rbtool.models.policy import Policy
@@ -13,7 +13,6 @@ from rbtool.models.policy_file import Which
 from rbtool.models.saved_module import UntrustedError
 from rbtool.options import Flag, PathArgument, entry_point
 from rbtool.training.run import Run
-from rbtool.wording import argument
 
 _FORMATS = {".onnx": ("onnx", to_onnx), ".pt2": ("torch.export", to_torch_export)}
 
@@ -38,9 +37,7 @@ def export(
     file = Path(target).expanduser()
     if file.suffix.lower() not in _FORMATS:
         raise InputError(f"{file} must end in .onnx, or in .pt2 for a torch.export program.")
-    if file.is_dir() or (file.exists() and not overwrite):
-        fix = "" if file.is_dir() else f", or pass {argument('overwrite', True)}"
-        raise InputError(f"{file} already exists. Use another name{fix}.")
+    require_free(file, overwrite)
     source = Run(Path(run).expanduser())
     if source.path.is_file():
         require_apart(file, [source.path])

@@ -10,7 +10,7 @@ from torch import nn
 
 from rbtool.config.environments import allow_imports, published_scores
 from rbtool.config.preprocessing import preprocessing, require_no_running_statistics
-from rbtool.data.files import make_folder, require_apart
+from rbtool.data.files import make_folder, require_apart, require_free
 from rbtool.data.metadata import EnvRecipe, Metadata
 from rbtool.data.spaces import unstacked
 from rbtool.envs.compatibility import describe_mismatch
@@ -28,13 +28,7 @@ from rbtool.models.signature import Task
 from rbtool.options import Flag, PathArgument, as_list, entry_point, wrong_value
 from rbtool.sources import open_source
 from rbtool.training.data import TrainingData
-from rbtool.training.task import (
-    find_names,
-    find_task,
-    find_unseen_labels,
-    logged_ranges,
-    sample_period,
-)
+from rbtool.training.task import data_facts, find_task
 
 
 @entry_point
@@ -62,7 +56,8 @@ def save_policy(
     """
     if not isinstance(policy, nn.Module):
         raise wrong_value("policy", policy, "a torch.nn.Module or an rbtool.Policy")
-    file = _free_file(path, overwrite)
+    file = Path(path).expanduser()
+    require_free(file, overwrite)
     given = _given_spaces(policy, observation_space, action_space)
     if env is None and data is None and given is None:
         raise InputError(
@@ -83,7 +78,8 @@ def save_policy(
         steps = None if data is None else _read(data, schema, file, made or given)
         task = _task(given, made, steps, schema)
     if steps is not None:
-        facts |= _facts_of(steps, task)
+        facts |= data_facts(steps, None, task.observation_space)
+        facts["preprocessing"] = preprocessing(steps.datasets, None)
     if not isinstance(policy, Policy):
         policy = ModulePolicy.around(policy, task)
     elif steps is not None:
@@ -94,14 +90,6 @@ def save_policy(
         policy_file.save_policy(policy, file, facts)
     except OSError as error:
         raise JobError(f"Cannot write {file}: {error.strerror}. Use another folder.") from error
-    return file
-
-
-def _free_file(path: PathArgument, overwrite: bool) -> Path:
-    file = Path(path).expanduser()
-    if file.is_dir() or (file.exists() and not overwrite):
-        fix = "" if file.is_dir() else ", or pass overwrite=True"
-        raise InputError(f"{file} already exists. Use another name{fix}.")
     return file
 
 
@@ -154,22 +142,6 @@ def _task(given: Metadata | None, env: Env | None, data: TrainingData | None, sc
         needs_rewards=False,
         schema=None if schema is None else load_schema(schema),
     )
-
-
-def _facts_of(data: TrainingData, task: Task) -> dict[str, Any]:
-    """Return what a run would record of the data that it was trained on."""
-    names = find_names(data, None)
-    return {
-        **names.names(),
-        "clock": names.clock,
-        "unseen_labels": find_unseen_labels(names, data, None),
-        "data_return": data.summary.episodes.finished_returns(),
-        "logged_ranges": logged_ranges(data, task.observation_space),
-        "sample_period": sample_period(data),
-        "fingerprints": data.fingerprints,
-        "holdout": None,
-        "preprocessing": preprocessing(data.datasets, None),
-    }
 
 
 def _require_same_reading(policy: Policy, task: Task) -> None:

@@ -62,7 +62,7 @@ from rbtool.training.loggers import CsvLogger, Logger
 from rbtool.training.loop import Trainer, fit
 from rbtool.training.run import Run, RunWriter
 from rbtool.training.scaling import measure_history
-from rbtool.training.task import find_names, find_unseen_labels, logged_ranges, sample_period
+from rbtool.training.task import data_facts
 from rbtool.training.validation import TrainingEnv, holdout_scores
 from rbtool.version import __version__
 from rbtool.wording import argument, as_typed, resuming
@@ -477,26 +477,10 @@ def source_facts(config: TrainConfig, inputs: RunInputs, task: Task) -> RunFacts
     was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
     if was_seen and not config.resuming:
         logger.warning("The earlier run trained on the held-out steps, so they are no fair test.")
-    names = find_names(data, earlier)
-    returns: Any = data.summary.episodes.finished_returns() if data else None
-    inherited: RunFacts = earlier.facts if earlier else {}
-    return {
+    return data_facts(data, earlier, task.observation_space) | {
         "env": env.recipe.to_json() if env else None,
         "reference_scores": env.reference_scores if env else None,
-        "data_return": returns,
-        "holdout": data.holdout if data else None,
         "holdout_was_seen": was_seen,
-        "observation_names": names.observation_names,
-        "observation_labels": names.observation_labels,
-        "unseen_labels": find_unseen_labels(names, data, earlier),
-        "clock": names.clock,
-        "action_names": names.action_names,
-        "action_labels": names.action_labels,
-        "logged_ranges": logged_ranges(data, task.observation_space)
-        if data
-        else inherited.get("logged_ranges"),
-        "sample_period": sample_period(data) if data else inherited.get("sample_period"),
-        "fingerprints": data.fingerprints if data else [],
         "preprocessing": preprocessing(data.datasets if data else (), earlier),
     }
 

@@ -9,6 +9,7 @@ import logging
 import math
 from dataclasses import replace
 from itertools import compress, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ from rbtool.logs.schema import Schema
 from rbtool.models.change_limit import MaxChange
 from rbtool.models.encoder import ObservationStats, is_image
 from rbtool.models.one_hot import CategoryCodes
-from rbtool.models.run_facts import LoggedRange
+from rbtool.models.run_facts import LoggedRange, RunFacts
 from rbtool.models.signature import Precision, Task
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData
@@ -144,6 +145,26 @@ def usual_observations(data: TrainingData | None, space: Space) -> dict[Key, Usu
         return {}
     boxes = (key for key, leaf in leaf_spaces(space).items() if isinstance(leaf, spaces.Box))
     return {key: data.trained_summary.usual_cells(OBSERVATION + key) for key in boxes}
+
+
+def data_facts(data: TrainingData | None, earlier: Checkpoint | None, space: Space) -> RunFacts:
+    """Return what a policy records of its data. Without any, it keeps an earlier agent's ranges."""
+    names = find_names(data, earlier)
+    returns: Any = data.summary.episodes.finished_returns() if data else None
+    inherited: RunFacts = earlier.facts if earlier else {}
+    return {
+        "data_return": returns,
+        "holdout": data.holdout if data else None,
+        "observation_names": names.observation_names,
+        "observation_labels": names.observation_labels,
+        "unseen_labels": find_unseen_labels(names, data, earlier),
+        "clock": names.clock,
+        "action_names": names.action_names,
+        "action_labels": names.action_labels,
+        "logged_ranges": logged_ranges(data, space) if data else inherited.get("logged_ranges"),
+        "sample_period": sample_period(data) if data else inherited.get("sample_period"),
+        "fingerprints": data.fingerprints if data else [],
+    }
 
 
 def logged_ranges(data: TrainingData, space: Space) -> dict[str, LoggedRange]:
