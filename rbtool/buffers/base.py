@@ -22,7 +22,7 @@ import torch
 from rbtool.buffers.altered import ChangeWatch, forget_spaces
 from rbtool.buffers.episode_ids import EpisodeIds
 from rbtool.buffers.random_stream import PREFETCH_THREAD, RandomStream
-from rbtool.buffers.rows import listed
+from rbtool.buffers.rows import plain_as_list
 from rbtool.buffers.saving import open_saved, saved_parts, warn_of_missing_code
 from rbtool.buffers.snapshots import Snapshot
 from rbtool.buffers.storages.ring import as_key
@@ -311,7 +311,7 @@ class BaseBuffer(BatchSource):
 
     def _transform_and_write(self, data: Any, batched: bool, write: Callable[[Any], Any]) -> Any:
         """Call `write` with the transformed data, and note if observations or actions changed."""
-        data = listed(data) if batched else data
+        data = plain_as_list(data) if batched else data
         if not (self.transform.transforms and self.transform.has_inverse):
             return write(data)
         watch = copy.copy(self._watch)  # A write that fails must leave no mark.

@@ -69,7 +69,7 @@ def layout_of(columns: Mapping[Key, Any]) -> Layout:
     return {key: (leaf_dtype(rows), (*rows.shape[1:],)) for key, rows in columns.items()}
 
 
-def listed(batch: Any) -> Any:
+def plain_as_list(batch: Any) -> Any:
     """Return a range, a set or a tuple of plain values as a list, and any other batch as it is."""
     is_plain = type(batch) is tuple and all(isinstance(item, _PLAIN) for item in batch)
     return list(batch) if is_plain or isinstance(batch, range | set) else batch

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rbtool.data.given import short_name
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
@@ -324,14 +325,14 @@ def _assign_agents(groups: Sequence[Group]) -> dict[str, Json]:
     by_class: dict[str, list[Group]] = {}
     for group in groups:
         by_class.setdefault(group.runs[0].agent_class, []).append(group)
-    short_names = Counter(path.rpartition(".")[2] for path in by_class)
+    short_names = Counter(short_name(path) for path in by_class)
 
     agents: list[tuple[str, Json, list[Group]]] = []
     for path, own in by_class.items():
-        short_name, keys = path.rpartition(".")[2], _telling_keys(own)
+        short, keys = short_name(path), _telling_keys(own)
         for members in _split_by(keys, own):
             settings = {key: members[0].config.get(key) for key in keys}
-            name = _label(short_name if short_names[short_name] == 1 else path, settings)
+            name = _label(short if short_names[short] == 1 else path, settings)
             agents.append((name, settings, members))
 
     settings_by_name = {}

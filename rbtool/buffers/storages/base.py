@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.parts import BufferPart, FrozenListener, StorageListener
-from rbtool.buffers.rows import Rows, encode_rows, listed, matches, reconcile
+from rbtool.buffers.rows import Rows, encode_rows, matches, plain_as_list, reconcile
 from rbtool.buffers.saving import SaveMark
 from rbtool.buffers.snapshots import Snapshot, restore
 from rbtool.buffers.storages.columns import Columns, FramePool, Pools, row_bytes
@@ -274,7 +274,7 @@ class Storage(BufferPart):
     def _encode_at(self, index: Any, data: Any) -> tuple[Array, Rows]:
         limit = self.max_size or np.iinfo(np.int64).max
         slots = as_slots(index, len(self), limit)
-        rows = self.encode(listed(data) if slots.ndim else data, batched=slots.ndim > 0)
+        rows = self.encode(plain_as_list(data) if slots.ndim else data, batched=slots.ndim > 0)
         if isinstance(index, slice) and index.stop is None and index.step is None:
             # A slice with no end also takes as many free slots as the rows need.
             first = slots.item(0) if len(slots) else max(0, index.start or 0)

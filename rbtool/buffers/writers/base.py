@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rbtool.buffers.parts import StorageListener
-from rbtool.buffers.rows import Rows, listed
+from rbtool.buffers.rows import Rows, plain_as_list
 from rbtool.buffers.storages.base import Storage
 from rbtool.data.steps import Array
 
@@ -35,7 +35,7 @@ class Writer(StorageListener):
 
     def extend(self, data: Any) -> Tensor:
         """Write a batch or a list of items, and return their indices."""
-        return torch.from_numpy(self._write(listed(data), batched=True))
+        return torch.from_numpy(self._write(plain_as_list(data), batched=True))
 
     def _write(self, data: Any, batched: bool) -> Array:
         storage = self.storage
