@@ -20,6 +20,10 @@ from rbtool.data.damage import decoding
 PREFETCH_THREAD = "rbtool-prefetch"
 """The name of the threads that draw ahead. They never touch torch's generator."""
 _ANY_STATE = np.random.PCG64(0).state
+_SEED = np.zeros((), np.int64)
+with torch.inference_mode(False):
+    _SEED_TENSOR = torch.from_numpy(_SEED)
+    """Torch draws each sample's seed into this. A new tensor would add half to a sample's time."""
 
 
 class RandomStream:
@@ -61,7 +65,8 @@ class RandomStream:
 
     def reseed(self) -> None:
         """Start again from a seed of torch's. Setting the state is faster than a new generator."""
-        state = _ANY_STATE | {"state": _ANY_STATE["state"] | {"state": draw_seed()}}
+        _SEED_TENSOR.random_()
+        state = _ANY_STATE | {"state": _ANY_STATE["state"] | {"state": _SEED.item()}}
         self._rng = self._rng or np.random.default_rng(0)
         self._rng.bit_generator.state, self._detached_under = state, None
 
