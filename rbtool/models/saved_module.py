@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
+from numbers import Number
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -191,12 +192,15 @@ _TRACES: WeakKeyDictionary[nn.Module, _Trace] = WeakKeyDictionary()
 def _settings_of(module: nn.Module) -> list[Any]:
     """List a module's parts and their plain attributes, which a trace takes for constants."""
     return [
-        (name, type(part), [(k, v) for k, v in vars(part).items() if isinstance(v, _PLAIN)])
+        (name, type(part), [(k, v) for k, v in vars(part).items() if _is_plain(v)])
         for name, part in module.named_modules()
     ]
 
 
-_PLAIN = (int, float, str, type(None))
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Number | str | None)
 
 
 def _exported(module: nn.Module, inputs: Sequence[Tensor]) -> "torch.export.ExportedProgram":

@@ -42,10 +42,10 @@ class Varied(nn.Module):
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.limit = nn.Linear(3, 1), 1000.0
+        self.layer, self.limit, self.floors = nn.Linear(3, 1), 1000.0, [-1000.0]
 
     def forward(self, x):
-        return (self.layer(x).clamp(max=self.limit),)
+        return (self.layer(x).clamp(self.floors[0], self.limit),)
 
 
 class Branching(nn.Module):
@@ -84,6 +84,8 @@ def test_a_module_is_traced_again_only_if_more_than_its_weights_change(monkeypat
     assert len(traces) == 1
     module.limit = 500.0  # No trial shows this.
     assert load_module(save_module(module, TRIALS), "file", False)(far)[0].item() == 500
+    module.floors[0] = -500.0
+    assert load_module(save_module(module, TRIALS), "file", False)(-far)[0].item() == -500
 
 
 @pytest.mark.slow
