@@ -49,6 +49,11 @@ def nearest(name: str, known: Iterable[str], otherwise: str | None = None) -> st
     return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."
 
 
+def is_from_torchrl(value: object) -> bool:
+    """Return whether an object is TorchRL's, which a half-ported program may pass by mistake."""
+    return any(kind.__module__.startswith("torchrl.") for kind in type(value).__mro__)
+
+
 def one_line(error: BaseException) -> str:
     """Return an error's message without line breaks, or its type if it has no message."""
     return " ".join(str(error).split()) or type(error).__name__

@@ -16,6 +16,7 @@ import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -139,6 +140,7 @@ PathArgument: TypeAlias = Annotated[
     str | os.PathLike[str], pydantic.PlainValidator(lambda path: path), _A_PATH
 ]
 """Text, or anything that serves as a path, such as a job's result. It is passed on as it is."""
+FunctionOrNone: TypeAlias = Annotated[Callable[..., Any] | None, Wanted("a function")]
 Text: TypeAlias = Annotated[str, pydantic.Strict(), Wanted("text")]
 
 _WITHOUT_CONVERSIONS = {
@@ -254,6 +256,11 @@ def require_known(names: Collection[Any], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise OptionError(str(name), f"is not a known key. {nearest(str(name), known)}")
+
+
+def as_path(name: str, given: Any) -> Path:
+    """Return an argument that names a file or a folder as a path, with any `~` expanded."""
+    return Path(check(name, given, PathArgument)).expanduser()
 
 
 def as_list(given: Any) -> list[Any]:

@@ -41,7 +41,7 @@ from rbtool.containers import child
 from rbtool.data.statistics import as_numbers
 from rbtool.data.steps import Array, to_dotted_key
 from rbtool.errors import InputError, SamplingError
-from rbtool.options import Count, CountOrZero, check
+from rbtool.options import Count, CountOrZero, FunctionOrNone, check
 from rbtool.transforms.base import without_learning
 from rbtool.transforms.compose import Chains, Function
 
@@ -86,7 +86,7 @@ class ReplayBufferEnsemble(BatchSource):
     ) -> None:
         super().__init__(batch_size, transform, prefetch, pin_memory)
         key = None if priority_key is None else to_dotted_key("priority_key", priority_key)
-        self.collate_fn, self.priority_key = collate_fn, key
+        self.collate_fn, self.priority_key = check("collate_fn", collate_fn, FunctionOrNone), key
         choice = {
             "p": p,
             "num_buffer_sampled": num_buffer_sampled,

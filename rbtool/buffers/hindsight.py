@@ -4,7 +4,10 @@ A share of each sample's steps gets, as its goal, what a step from there on in i
 The environment then says what the steps would have earned. The stored rows never change.
 """
 
+import inspect
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,7 +29,7 @@ from rbtool.data.steps import (
     dotted,
 )
 from rbtool.errors import InputError, one_line
-from rbtool.options import Fraction, check
+from rbtool.options import Fraction, check, wrong_value
 
 if TYPE_CHECKING:
     from rbtool.data.episode_index import EpisodeIndex
@@ -39,6 +42,7 @@ NEXT_ACHIEVED: Key = (*NEXT_OBSERVATION, "achieved_goal")
 
 _NOT_INFO = (NEXT_OBSERVATION, REWARD, MISSING, *END_KEYS)
 _CHECKED_ROWS = 500
+_TELLING_ROWS = 10
 _MOST_DIFFERING = 0.02
 """The share of the stored rewards that may differ, as where rounding crosses a threshold."""
 
@@ -81,6 +85,8 @@ class Hindsight:
     """A buffer's goal environment, and the share of its sampled steps that get a new goal."""
 
     def __init__(self, env: Any, share: float | None) -> None:
+        if isinstance(env, str | bool | type | partial) or inspect.isroutine(env):
+            raise wrong_value("hindsight", env, "a finished environment, as gymnasium.make gives")
         self.env = env
         self.share = DEFAULT_SHARE if share is None else check("hindsight_share", share, Fraction)
         self._compute = {
@@ -91,6 +97,7 @@ class Hindsight:
                 f"hindsight needs a goal environment, and {env!r} has no compute_reward. Give it "
                 "compute_reward(achieved_goal, desired_goal, info)."
             )
+        self._unbatched: set[str] = set()  # The functions that take one step at a time.
         self._info_keys: list[Key] = []
         self._checked_at: int | None = None  # How often the storage had been emptied or loaded.
 
@@ -138,10 +145,13 @@ class Hindsight:
         compute = self._compute[name]
         assert compute is not None
         try:
-            values = np.asarray(compute(achieved, goals, info))
-            if values.size == len(goals):
-                return values
-            # Gymnasium-Robotics' compute_terminated gives a single flag, whatever it is given.
+            if name not in self._unbatched:
+                values = np.asarray(compute(achieved, goals, info))
+                if values.size == len(goals):
+                    return values
+                # Gymnasium-Robotics' compute_terminated gives a single flag, whatever it is given.
+                # Such a function's size may match a later batch's by chance.
+                self._unbatched.add(name)
             infos = ({key: rows[step] for key, rows in info.items()} for step in range(len(goals)))
             return np.array(list(map(compute, achieved, goals, infos))).reshape(len(goals))
         except Exception as error:
@@ -174,6 +184,7 @@ class Hindsight:
             slots = slots[missing.ravel() == 0]
         if len(slots):
             self._require_same_rewards(storage, slots)
+            self._warn_of_unread_goals(storage, slots)
             self._checked_at = storage.resets
 
     def _require_same_rewards(self, storage: Storage, slots: Array) -> None:
@@ -188,6 +199,28 @@ class Hindsight:
                 "reward. Remove what changes the rewards or the goals before they are stored, or "
                 "give that wrapper a compute_reward."
             )
+
+    def _warn_of_unread_goals(self, storage: Storage, slots: Array) -> None:
+        """Warn of a reward that reads the environment's own state in place of an argument.
+
+        Nearly all sparse rewards are the same, so the stored ones cannot show that slip.
+        """
+        achieved, goals, info = self._arguments(
+            storage, slots, to_host(storage.take(NEXT_GOAL, slots))
+        )
+        if len(slots) < _TELLING_ROWS or np.array_equal(achieved, goals):
+            return
+        rewards = self._call("compute_reward", achieved, goals, info)
+        for name, both in (("desired_goal", achieved), ("achieved_goal", goals)):
+            if np.array_equal(self._call("compute_reward", both, both, info), rewards):
+                warnings.warn(
+                    f"compute_reward gives the same rewards when its {name} equals the other "
+                    "goal. Unless every step reached its goal, it ignores that argument, and "
+                    "hindsight's rewards are wrong. Compute them from the arguments alone, and "
+                    "not from the environment's state.",
+                    stacklevel=2,
+                )
+                return
 
 
 def _method(env: Any, name: str) -> Callable[..., Any] | None:

@@ -33,8 +33,8 @@ from rbtool.buffers.writers.base import RoundRobinWriter, Writer
 from rbtool.containers import name_time
 from rbtool.data.disk.saved_buffer import SavedBuffer
 from rbtool.data.steps import to_dotted_key
-from rbtool.errors import InputError
-from rbtool.options import CountOrZero, checked
+from rbtool.errors import InputError, is_from_torchrl
+from rbtool.options import CountOrZero, FunctionOrNone, check, checked
 from rbtool.transforms.compose import Function
 
 if TYPE_CHECKING:
@@ -90,7 +90,8 @@ class ReplayBuffer(BaseBuffer):
         self.sampler: Sampler = part_or_default(sampler, RandomSampler)
         capacity = getattr(self.sampler, "max_capacity", None)
         self.storage: Storage = part_or_default(storage, partial(ListStorage, capacity))
-        self.collate_fn, self.priority_key = collate_fn, to_dotted_key("priority_key", priority_key)
+        self.collate_fn = check("collate_fn", collate_fn, FunctionOrNone)
+        self.priority_key = to_dotted_key("priority_key", priority_key)
         self._neighbours = Neighbours.from_options(
             n_step, gamma, frame_stack, hindsight, hindsight_share
         )
@@ -333,6 +334,12 @@ class ReplayBuffer(BaseBuffer):
     def _check_combination(self) -> None:
         """Refuse parts and options that make no sense together."""
         storage, writer, sampler = self.storage, self.writer, self.sampler
+        for role, part in self.parts.items():
+            if is_from_torchrl(part):
+                raise InputError(
+                    f"The {role} {type(part).__name__} is TorchRL's, and works only in its "
+                    "buffers. Import it from rbtool; docs/porting.md has the names."
+                )
         require_storage(storage)
         _require_methods("writer", writer, ("register_storage", "add", "extend"))
         _require_methods("sampler", sampler, ("sample",))

@@ -41,7 +41,7 @@ from rbtool.data.locks import LOCK_FILE
 from rbtool.data.metadata import Metadata
 from rbtool.data.steps import Array, dotted
 from rbtool.errors import InputError
-from rbtool.options import Finite, Fraction, Range
+from rbtool.options import Finite, Fraction, Range, as_path
 
 _MEMBERS_FOLDER = re.compile(r"members-[0-9a-f]{16}")
 _MOST_STEPS = 100_000
@@ -57,7 +57,7 @@ def dump_parts(
     **commit_options: Any,
 ) -> None:
     """Save a buffer's parts to a folder, as `dumps` does. Other options go to `commit_parts`."""
-    with FolderWriter(Path(path).expanduser()) as folder:
+    with FolderWriter(as_path("path", path)) as folder:
         notes = {**(notes or {}), **prepare_dump(parts, folder, metadata, overwrite)}
         commit_parts(parts, folder, metadata=metadata, notes=notes, **commit_options)
 
@@ -211,7 +211,7 @@ def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def open_saved(path: str | os.PathLike[str], allow_pickle: bool) -> SavedBuffer:
     """Map a saved folder, and refuse pickled objects in it unless they are allowed."""
-    saved = SavedBuffer(Path(path).expanduser(), allow_pickle=allow_pickle)
+    saved = SavedBuffer(as_path("path", path), allow_pickle=allow_pickle)
     pickled = next((column.key for column in saved.manifest.columns if column.pickled), None)
     if pickled is not None and not allow_pickle:
         raise InputError(
@@ -303,7 +303,7 @@ def dump_ensemble(
     allow_pickle: bool,
 ) -> None:
     """Save the members in a new subfolder, and commit them all with a manifest that names it."""
-    with FolderWriter(Path(path).expanduser()) as folder:
+    with FolderWriter(as_path("path", path)) as folder:
         _require_replaceable(parts, folder)
         subfolder = folder.folder / f"members-{uuid.uuid4().hex[:16]}"
         try:
@@ -325,7 +325,7 @@ def open_ensemble(
         saved = open_saved(path, allow_pickle=False)
         if "ensemble" not in (parts := saved_parts(saved)):
             raise InputError(f"{saved.path} holds a single buffer. Open it with ReplayBuffer.load.")
-        root, members = Path(path).expanduser(), saved_notes(saved).get("members", {})
+        root, members = as_path("path", path), saved_notes(saved).get("members", {})
         with blaming(root):
             expect_part_options("ensemble", parts["ensemble"]["options"])
         if not _MEMBERS_FOLDER.fullmatch(str(members.get("folder"))):

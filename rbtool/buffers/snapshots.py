@@ -24,6 +24,7 @@ from rbtool.data.dataset import rows_per_chunk
 from rbtool.data.frames import ArrayFrames, FrameColumn, FrameStore, PackedFrames
 from rbtool.data.steps import Array, Key, count_rows
 from rbtool.errors import InputError
+from rbtool.options import wrong_value
 from rbtool.transforms.compose import Chains
 
 Parts: TypeAlias = Mapping[str, Any]
@@ -62,6 +63,8 @@ class Snapshot:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        if not isinstance(state, Mapping):
+            raise wrong_value("state_dict", state, "what state_dict() returned")
         if "rows" not in state or "storage" not in state:
             raise InputError(
                 f"This is not an rbtool buffer's state dict: its keys are {list(state)}. "

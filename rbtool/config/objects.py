@@ -6,6 +6,7 @@ Hydra takes only text. So each object is written as its `Given` name, in the `_t
 
 import copy
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,9 +72,12 @@ def _flattened(given: Sequence[Any]) -> Iterator[str | Mapping[Any, Any]]:
         elif isinstance(one, str | Mapping):
             yield one
         else:
+            what = (
+                f"the class {one.__name__}" if isinstance(one, type) else f"a {type(one).__name__}"
+            )
             raise InputError(
-                f"An override is text such as 'seed=1', or a dict, not a {type(one).__name__}. "
-                "Pass anything else by its keyword, as in data=... or env=..."
+                f"An override is text such as 'seed=1', or a dict, not {what}. "
+                "Pass anything else by its keyword, as in agent=, data= or env=."
             )
 
 
@@ -111,15 +115,19 @@ def _group_node(group: str, value: Any) -> Any:
         return {"_target_": value.func, **value.keywords}  # The run reads what the class declares.
     if isinstance(value, type | partial) or inspect.isroutine(value):
         return {"_target_": value}
+    if group == "policy":
+        raise wrong_value(group, value, "a run, or a function from an observation to an action")
     if group not in _INSTANCES:
         raise InputError(
             f"{group} must be a name or a class, not a {type(value).__name__}. Give options beside "
             f"the class, as in {group}={{'_target_': CLASS, 'OPTION': VALUE}}."
         )
-    if not isinstance(value, _INSTANCES[group]):
+    # Python's own logger has a `log` too, which would take the step for a level.
+    if not isinstance(value, _INSTANCES[group]) or isinstance(value, logging.Logger):
         wanted = "an object with log(step, metrics)" if group == "logger" else f"a {group}"
         raise InputError(
-            f"{group} must be a name, a class or {wanted}, not a {type(value).__name__}."
+            f"{group} must be a name, a class or {wanted}, not a "
+            f"{type(value).__module__}.{type(value).__name__}."
         )
     if isinstance(value, StorageListener):
         fresh = Given.of(stand_in(value), partial(_unused_copy, value))

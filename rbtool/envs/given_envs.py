@@ -14,7 +14,7 @@ import gymnasium
 from rbtool.data.given import Given, stand_in
 from rbtool.data.metadata import EnvRecipe
 from rbtool.envs.gymnasium_envs import Env, Wrapper
-from rbtool.errors import InputError, one_line
+from rbtool.errors import InputError, is_from_torchrl, one_line
 from rbtool.options import wrong_value
 
 
@@ -24,9 +24,18 @@ def as_env_id(env: Any) -> str:
         return env
     if isinstance(env, gymnasium.Env):
         return Given.of(stand_in(env.unwrapped), _Instance(env))
+    _refuse_torchrl(env)
     if callable(env):
         return Given.of(stand_in(env), _Factory(env))
     raise wrong_value("env", env, "a name, one Gymnasium environment, or a function that makes one")
+
+
+def _refuse_torchrl(env: Any) -> None:
+    if is_from_torchrl(env) and not isinstance(env, type):
+        raise InputError(
+            f"env is TorchRL's {type(env).__name__}, and rbtool steps Gymnasium's environments. "
+            "Pass an id, or what gymnasium.make gives."
+        )
 
 
 def make_given(recipe: EnvRecipe, render_mode: str | None = None) -> Env:
@@ -94,6 +103,7 @@ class _Factory:
         if render_mode and "render_mode" in signature.parameters:
             kwargs["render_mode"] = render_mode
         env = self._function(**kwargs)
+        _refuse_torchrl(env)
         if not isinstance(env, gymnasium.Env):
             raise InputError(
                 f"env must make one Gymnasium environment, and it gave a {type(env).__name__}. "

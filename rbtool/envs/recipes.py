@@ -33,6 +33,7 @@ from rbtool.envs.gymnasium_envs import (
 )
 from rbtool.envs.vector_envs import OneOfVector, Vector, VectorEnvs, keep_info_values
 from rbtool.errors import InputError, missing_extra, nearest, one_line
+from rbtool.options import wrong_value
 
 EnvSource: TypeAlias = str | EnvRecipe | Env | Vector | BatchedEnv | Callable[..., Any]
 
@@ -57,6 +58,8 @@ def with_kwargs(source: EnvSource, kwargs: Mapping[str, Any] | None) -> EnvSourc
         raise _no_environment(source)
     if not kwargs:
         return source
+    if not isinstance(kwargs, Mapping):
+        raise wrong_value("create_env_kwargs", kwargs, "a dict")
     if isinstance(source, EnvRecipe):
         return replace(source, kwargs={**source.kwargs, **kwargs})
     if not callable(source):

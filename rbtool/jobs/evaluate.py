@@ -193,9 +193,15 @@ def _first_given(flags: _RolloutFlags | _JudgingFlags) -> str | None:
 
 def _find_runs(arguments: Sequence[Any]) -> tuple[list[Path], bool]:
     """Return the runs, with a sweep's jobs in its place, and whether just one run was named."""
-    if not all(isinstance(one, str | os.PathLike | list | tuple) for one in arguments):
-        raise InputError("evaluate takes the paths of runs or of policy files. Pass those.")
-    given = [Path(path).expanduser() for one in arguments for path in as_list(one)]
+    named = [path for one in arguments for path in as_list(one)]
+    for path in named:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(
+                f"evaluate takes the paths of runs or of policy files, and got "
+                f"{type(path).__name__}. Write a policy to a file with rbtool.save_policy, and "
+                "pass an environment as env=."
+            )
+    given = [Path(path).expanduser() for path in named]
     paths = list(dict.fromkeys(job for path in given for job in runs_in(path)))
     if not paths:
         raise InputError("There is no run to evaluate. Name a run's folder.")

@@ -3,8 +3,10 @@
 import difflib
 import inspect
 import pickle
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -42,7 +44,7 @@ def collect(
             environment or its factory, `policy` a policy, and any other part a class.
     """
     _require_known_keywords(collect, CollectConfig, keys)
-    given = Arguments.of("collect", [*overrides, keys])
+    given = Arguments.of("collect", [*overrides, _with_plain_names(keys, config_dir)])
     config = resolve(
         ConfigRequest(
             CollectConfig, given.overrides, config_dir, config_name, objects=given.objects
@@ -80,6 +82,7 @@ def train(
     """
     started = time.monotonic()
     _require_known_keywords(train, TrainConfig, keys)
+    keys = _with_plain_names(keys, config_dir)
     others, schemas = _without_schemas(
         [*overrides, keys | ({} if schema is None else {"schema": schema})]
     )
@@ -109,6 +112,19 @@ def train(
     if result.interrupted:
         raise KeyboardInterrupt(f"The run is saved in {result.out}, and can be resumed.")
     return result
+
+
+def _with_plain_names(keys: dict[str, Any], config_dir: PathArgument | None) -> dict[str, Any]:
+    """Read `env` as a Gymnasium id and `policy` as a path, where no group's option is meant."""
+    if config_dir is not None:  # The user's own options may have any name.
+        return keys
+    env, policy = keys.get("env"), keys.get("policy")
+    if isinstance(env, str) and re.search(r"-v\d+$", env):
+        keys = keys | {"env": {"id": env}}
+    is_other = isinstance(policy, str) and policy not in group_options("collect")["policy"]
+    if is_other and (path := Path(str(policy)).expanduser()).exists():
+        keys = keys | {"policy": path}
+    return keys
 
 
 def _without_schemas(given: Sequence[Overrides]) -> tuple[list[Overrides], list[Any]]:
@@ -144,6 +160,11 @@ def _require_known_keywords(
     parameters = inspect.signature(function).parameters.values()
     arguments = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
     known = [*arguments, *group_options(kind.command), *built_in_file(kind.command)]
+    if kind is TrainConfig and "policy" in keys:
+        raise InputError(
+            "train makes its own policy. Start from an earlier run with init_from=, or give a "
+            "network of yours to an agent class; see docs/new-methods.md."
+        )
     for key in keys.keys() - set(known):
         if (close := difflib.get_close_matches(key, known, n=1)) and close[0] in arguments:
             raise InputError(f"{kind.command} has no argument '{key}'. Did you mean '{close[0]}'?")

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from rbtool.models.networks import CPU
 from rbtool.models.own_encoder import EncoderOption
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Task
-from rbtool.options import checked
+from rbtool.options import Flag, PathArgument, entry_point
 from rbtool.training.module_agent import ModuleAgent
 from rbtool.training.run import Run
 from rbtool.training.scaling import reward_scaling_of
@@ -33,13 +32,13 @@ from rbtool.training.scaling import reward_scaling_of
 logger = logging.getLogger(__name__)
 
 
-@checked
+@entry_point
 def load_agent(
-    run: str | os.PathLike[str],
+    run: PathArgument,
     agent: type | None = None,
     *,
     encoder: EncoderOption | None = None,
-    trust: bool = False,
+    trust: Flag = False,
 ) -> LoadedAgent:
     """Load a run's agent onto the CPU, to ask it for values and for samples of its actions.
 

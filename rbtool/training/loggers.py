@@ -17,6 +17,7 @@ from rbtool.data.files import (
     require_inside,
 )
 from rbtool.errors import InputError, missing_extra, one_line
+from rbtool.options import PathArgument, as_path
 
 METRICS_FILE = "metrics.csv"
 CURVES_FILE = "curves.png"
@@ -43,8 +44,8 @@ class Logger(Protocol):
 class CsvLogger:
     """Writes a row for each logged step. A cell is empty where that step has no such metric."""
 
-    def __init__(self, folder: Path, start: int = 0) -> None:
-        self.path = folder / METRICS_FILE
+    def __init__(self, folder: PathArgument, start: int = 0) -> None:
+        self.path = as_path("folder", folder) / METRICS_FILE
         self._columns: list[str] = []
         if self.path.exists():
             self._rewrite([row for row in read_metrics(self.path) if int(row["step"]) < start])
@@ -94,12 +95,13 @@ def _cell(value: float) -> str:
 class TensorBoardLogger:
     """Writes TensorBoard's events into a subfolder of the run."""
 
-    def __init__(self, folder: Path, start: int = 0) -> None:
+    def __init__(self, folder: PathArgument, start: int = 0) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise missing_extra("logger=tensorboard", "tensorboard") from error
-        self._writer = SummaryWriter(folder / TENSORBOARD_FOLDER, purge_step=start or None)
+        events = as_path("folder", folder) / TENSORBOARD_FOLDER
+        self._writer = SummaryWriter(events, purge_step=start or None)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -117,7 +119,7 @@ class WandbLogger:
 
     def __init__(
         self,
-        folder: Path,
+        folder: PathArgument,
         start: int = 0,
         *,
         project: str | None = None,
@@ -131,7 +133,7 @@ class WandbLogger:
             import wandb
         except ImportError as error:
             raise missing_extra("logger=wandb", "wandb") from error
-        self._folder, self._has_logged = Path(folder).absolute(), False
+        self._folder, self._has_logged = as_path("folder", folder).absolute(), False
         earlier_id = self._saved_id() if start else None
         out = self._folder.parent if self._folder.name == REPLACEMENT_FOLDER else self._folder
         try:

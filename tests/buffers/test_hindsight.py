@@ -173,7 +173,7 @@ def test_a_save_gives_the_same_samples_once_it_has_the_environment_again(tmp_pat
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: ReplayBuffer(hindsight=True), "has no compute_reward"),
+        (lambda: ReplayBuffer(hindsight=object()), "has no compute_reward"),
         (lambda: ReplayBuffer(hindsight_share=0.5), "is for hindsight"),
         (lambda: ReplayBuffer(hindsight=Reach(), hindsight_share=4), "hindsight_share"),
         (lambda: ReplayBuffer(hindsight=Reach(), sampler=rbtool.SliceSampler()), "single steps"),
@@ -191,3 +191,35 @@ def test_a_save_gives_the_same_samples_once_it_has_the_environment_again(tmp_pat
 def test_what_cannot_work_is_refused(make, cause):
     with pytest.raises(InputError, match=cause):
         make()
+
+
+@pytest.mark.parametrize("given", [Reach, lambda: Reach(), "Reach-v0", True])
+def test_what_only_stands_for_an_environment_is_refused(given):
+    with pytest.raises(InputError, match="hindsight must be a finished environment"):
+        ReplayBuffer(hindsight=given)
+
+
+@pytest.mark.parametrize("ignored", ["achieved_goal", "desired_goal"])
+def test_a_reward_that_reads_the_environments_state_is_warned_of(ignored):
+    class Stateful(Reach):
+        def compute_reward(self, achieved, desired, info):
+            read = desired if ignored == "achieved_goal" else achieved
+            return super().compute_reward(read, -7.0, info)
+
+    with pytest.warns(UserWarning, match="ignores that argument"):
+        filled(Stateful(), steps([0] * 20)).sample(4)
+
+
+def test_a_reward_for_one_step_stays_right_where_a_batch_is_as_long_as_a_goal():
+    class ByCell(Reach):
+        def compute_reward(self, achieved, desired, info):
+            return (achieved[0] == desired[0]) * (achieved[1] == desired[1]) - 1.0
+
+    rows = steps([0] * 6)
+    for key in rows.keys(include_nested=True, leaves_only=True):
+        if key[-1].endswith("_goal"):
+            rows[key] = rows[key].repeat(1, 2)
+    buffer = filled(ByCell(), rows, hindsight_share=1.0)
+    batch = torch.cat([buffer.sample(2) for _ in range(30)])
+    is_reached = batch["observation", "desired_goal"][:, 0] == batch["n"]
+    assert torch.equal(batch["next", "reward"][:, 0], is_reached.float() - 1) and is_reached.any()

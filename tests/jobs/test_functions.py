@@ -1,5 +1,6 @@
 """The commands as Python functions."""
 
+import logging
 from pathlib import Path
 
 import hydra
@@ -90,6 +91,23 @@ def test_inside_another_hydra_app_with_its_own_yaml(cli, data):
         (lambda: rbtool.collect(env=3), "env must be a name, one Gymnasium environment"),
         (lambda: rbtool.collect(env=lambda: 3), "must make one Gymnasium environment"),
         (lambda: rbtool.collect(confg_dir="c"), "Did you mean 'config_dir'"),
+        (lambda: rbtool.train(policy=3), "train makes its own policy"),
+        (lambda: rbtool.train(logger=logging.getLogger("mine")), "not a logging.Logger"),
+        (lambda: rbtool.collect(policy=3), "policy must be a run, or a function"),
+        (lambda: rbtool.evaluate([None]), "and got NoneType. .* rbtool.save_policy"),
+        (lambda: rbtool.ReplayBuffer(collate_fn=3), "collate_fn must be a function, not 3"),
+        (lambda: rbtool.ReplayBuffer().dumps(None), "path must be a path"),
+        (lambda: rbtool.ReplayBuffer.load(3), "path must be a path"),
+        (lambda: rbtool.ReplayBuffer().load_state_dict(None), "state_dict must be what"),
+        (lambda: rbtool.LazyTensorStorage(device=None), "Unknown device"),
+        (lambda: rbtool.LazyMemmapStorage(scratch_dir=3), "scratch_dir must be a path"),
+        (lambda: rbtool.CsvLogger(None), "folder must be a path"),
+        (
+            lambda: rbtool.Collector("CartPole-v1", frames_per_batch=1, create_env_kwargs=3),
+            "create_env_kwargs must be a dict",
+        ),
+        (lambda: rbtool.load_agent(None), "run must be a path"),
+        (lambda: rbtool.load_agent("r", device="cpu"), "load_agent has no argument 'device'"),
         (lambda: rbtool.convert("d"), "missing a required argument: 'target'"),
         (lambda: rbtool.convert("d", "e", overwite=True), "Did you mean 'overwrite'"),
         (lambda: rbtool.convert("d", "e", drop=3), "drop must be text or a list"),
@@ -148,3 +166,29 @@ def test_an_error_names_flags_or_arguments_as_its_caller_would(
     with pytest.raises(rbtool.InputError) as caught:
         call()
     assert arguments in str(caught.value) and "--" not in str(caught.value)
+
+
+def test_text_may_be_a_gymnasium_id_or_the_path_of_a_policy(cli):
+    data = rbtool.collect("collector.total_frames=50", env="Acrobot-v1", out="d")
+    rbtool.train(QUICK, "train.eval_every=0", agent="bc", data=data, env="Acrobot-v1", out="r")
+    again = rbtool.collect("collector.total_frames=50", env="Acrobot-v1", policy="r")
+    rows = rbtool.load_dataset(again)[:]
+    assert rows["observation"].shape == (50, 6)
+    assert torch.equal(rows["action"], rbtool.load_policy("r")(rows["observation"]))
+
+
+def test_a_logger_takes_its_folder_as_text(tmp_path):
+    rbtool.CsvLogger(str(tmp_path)).log(1, {"loss": 0.5})
+    assert (tmp_path / "metrics.csv").read_text().split() == ["step,loss", "1,0.5"]
+
+
+@pytest.mark.slow
+def test_torchrls_own_objects_are_refused_by_name(data):
+    theirs, envs = pytest.importorskip("torchrl.data"), pytest.importorskip("torchrl.envs")
+    with pytest.raises(rbtool.InputError, match="The sampler RandomSampler is TorchRL's"):
+        rbtool.train(QUICK, data=data, sampler=theirs.RandomSampler)
+    with pytest.raises(rbtool.InputError, match="The storage ListStorage is TorchRL's"):
+        rbtool.ReplayBuffer(storage=theirs.ListStorage(3))
+    for env in (envs.PendulumEnv(), envs.PendulumEnv):
+        with pytest.raises(rbtool.InputError, match="env is TorchRL's PendulumEnv"):
+            rbtool.collect(env=env)

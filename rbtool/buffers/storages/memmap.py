@@ -17,6 +17,7 @@ from rbtool.buffers.tensors import Leaf
 from rbtool.data.files import make_folder
 from rbtool.data.frames import Framing
 from rbtool.data.steps import Array, Key, Layout
+from rbtool.options import as_path
 
 _WAY_OUT = "Lower max_size, or set scratch_dir to a folder with more room."
 
@@ -42,7 +43,7 @@ class LazyMemmapStorage(Storage):
     ) -> None:
         super().__init__(max_size, device=device)
         self.framing = Framing(store_once)
-        self.scratch_dir = None if scratch_dir is None else Path(scratch_dir).expanduser()
+        self.scratch_dir = None if scratch_dir is None else as_path("scratch_dir", scratch_dir)
         if self.scratch_dir is not None:
             # Try the folder now. A loaded buffer's first write may be hours away.
             for folder in make_folder(self.scratch_dir):

@@ -153,7 +153,10 @@ def as_slots(index: Any, length: int, limit: int | None = None) -> Array:
     if slots.size and np.maximum.reduce(slots.view(np.uint64), None) >= limit:
         wrong = (slots < -length) | (slots >= limit)
         if wrong.any():
-            raise IndexError(f"Row {slots[wrong][0]} is out of range: {length} rows are filled.")
+            room = f", and {limit} can be written" if limit > length else ""
+            raise IndexError(
+                f"Row {slots[wrong][0]} is out of range: {length} rows are filled{room}."
+            )
         slots = np.where(slots < 0, slots + length, slots)
     return slots
 

@@ -11,7 +11,7 @@ from rbtool.analysis.checks.determinism import SETTLING_A_CAUSE
 from rbtool.evaluation.judge.effects import Directions, Effects
 from rbtool.evaluation.judge.estimator import Estimate
 from rbtool.evaluation.judge.steps import JudgedSteps
-from rbtool.wording import counted, listed
+from rbtool.wording import as_typed, counted, listed
 
 POOR_MODEL = "a learned simulator does not reproduce the log's own returns"
 
@@ -55,7 +55,7 @@ def short_episodes(steps: JudgedSteps, effects: Effects) -> Doubt | None:
         "short_episodes",
         f"No action has a clear effect within episodes of about {counted(length, 'step')}, and "
         "most of a value comes later, when an effect may well show. Log longer episodes. If the "
-        "actions change nothing but their own reward, pass --gamma 0.",
+        f"actions change nothing but their own reward, pass {as_typed('--gamma 0', 'gamma=0')}.",
     )
 
 

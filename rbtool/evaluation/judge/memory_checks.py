@@ -14,13 +14,8 @@ from rbtool.models.bootstrap import Scaling
 from rbtool.models.policy import Policy
 from rbtool.models.structure import HeldOutErrors, choose_memory
 from rbtool.models.system import Memory, SystemSteps
+from rbtool.wording import argument
 
-_FORGETFUL_METHOD = Doubt(
-    "needs_memory",
-    "This system's next step depends on its past, as with dead time or a slow disturbance, and "
-    "this method reads only the policy's `agent.history`, which does not cover that. Use --method "
-    "model.",
-)
 _TESTED_ROWS = 32_000
 
 
@@ -45,7 +40,7 @@ def forgetful_method(
     if not memory:
         return None
     if (policy.history or 0) < memory.lags and not policy.signature.recall.memory_size:
-        return _FORGETFUL_METHOD
+        return _needs_memory()
     # A memory often has averages just in case, so test what the past adds to the policy's view.
     system, seen = steps.as_system(None), steps.choices(policy, steps.sequence)
     present = torch.cat([torch.ones(len(system), 1), seen.state, seen.logged], dim=1)
@@ -55,7 +50,16 @@ def forgetful_method(
     )
     rows = system.continues.nonzero()[:, 0]
     rows = rows[:: 1 + len(rows) // _TESTED_ROWS]
-    return _FORGETFUL_METHOD if _memory_in(outcomes[rows], rows, present, system, steps) else None
+    return _needs_memory() if _memory_in(outcomes[rows], rows, present, system, steps) else None
+
+
+def _needs_memory() -> Doubt:
+    return Doubt(
+        "needs_memory",
+        "This system's next step depends on its past, as with dead time or a slow disturbance, and "
+        "this method reads only the policy's `agent.history`, which does not cover that. "
+        f"Use {argument('method', 'model')}.",
+    )
 
 
 def _memory_in(
