@@ -24,6 +24,7 @@ from rbtool.data.steps import (
 )
 from rbtool.errors import InputError
 from rbtool.models.heads import dtype_of
+from rbtool.models.module_policy import ModulePolicy, given_dtype
 from rbtool.models.policy import Policy
 from rbtool.models.signature import GivenObservations
 
@@ -206,8 +207,11 @@ class LoadedAgent:
             raise InputError(cause) from None
 
     def _observed(self, leaves: Sequence[Tensor]) -> TensorDict:
-        fields = zip(self._signature.frame_shapes, leaves, strict=True)
-        return TensorDict({OBSERVATION + key: leaf for key, leaf in fields}, [len(leaves[0])])
+        fields = dict(zip(self._signature.frame_shapes, leaves, strict=True))
+        if isinstance(self.policy, ModulePolicy):  # Its agent's `update` gets these dtypes too.
+            observed = leaf_spaces(self._signature.observation_space)
+            fields = {key: leaf.to(given_dtype(observed[key])) for key, leaf in fields.items()}
+        return TensorDict({OBSERVATION + k: leaf for k, leaf in fields.items()}, [len(leaves[0])])
 
     def _action_fields(self, root: Key, columns: Tensor) -> dict[Key, Tensor]:
         """Return [..., values] actions as a batch holds them, with each leaf in its own dtype."""

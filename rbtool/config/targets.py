@@ -80,7 +80,7 @@ class Blueprint:
         self.target = locate(node.get("_target_"), key)
         self.parameters, _ = parameters_of(self.target)
         keys = {name: value for name, value in node.items() if name != "_target_"}
-        self.arguments = _checked_arguments(self.target, keys, key, _SUPPLIED_BY_JOBS.get(key, ()))
+        self.arguments = _checked_arguments(self.target, keys, key, _supplied(key, self.target))
 
     def takes(self, name: str) -> bool:
         return name in self.parameters
@@ -109,6 +109,14 @@ class Blueprint:
                 f"Cannot build the {self.key}: {one_line(error)}. If its class sets an option "
                 "itself, leave that key out, and with init_from pass inherit=false."
             ) from error
+
+
+def _supplied(key: str, target: Callable[..., Any]) -> tuple[str, ...]:
+    """Return the arguments that a job gives. An agent's first is the task, whatever its name."""
+    parameters, _ = parameters_of(target)
+    if key == "agent" and "task" not in parameters:
+        return ("task", *[name for name, one in parameters.items() if one.is_required][:1])
+    return _SUPPLIED_BY_JOBS.get(key, ())
 
 
 def build_nested(value: Any, key: str) -> Any:

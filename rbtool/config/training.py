@@ -182,8 +182,13 @@ class AgentPlan:
             raise InputError(
                 f"{self.name} is not an agent. Give it `update`, and a torch.nn.Module as `policy`."
             )
+        if inspect.isclass(self._blueprint.target) and set(needs_of(agent)) - set(self.needs):
+            raise InputError(
+                f"{self.name} sets `needs` in its constructor, when its batches have already been "
+                "planned. Set it on the class."
+            )
         if not isinstance(agent.policy, Policy):
-            agent = ModuleAgent(agent, stacked)
+            agent = ModuleAgent(agent, stacked, trains=True)
         self._require_one_history(agent.policy.history)
         if agent.policy.max_change != (task.max_change and list(task.max_change)):
             raise InputError(

@@ -65,11 +65,7 @@ class ModulePolicy(Policy):
         policy.network = FlatCall(module, signature)
         try:
             inputs = policy.trials(task.seed)[0]  # This also gives any lazy layers their weights.
-            network = frozen_copy(policy.network)
-            with seeded(0):
-                before = torch.get_rng_state()
-                network(*inputs)
-                policy.is_random = not before.equal(torch.get_rng_state())
+            policy.is_random = _draws(frozen_copy(policy.network), inputs)
         except InputError:
             raise
         except Exception as error:
@@ -146,6 +142,9 @@ class ModulePolicy(Policy):
             leaves = [*observed, *signature.leaves_of_past(actions, is_known, memory, reward)]
         return [*trials, [one[:1] for one in trials[-1]]]
 
+    def draws_in_training_mode(self) -> bool:
+        return _draws(frozen_copy(self.network).train(), self.trials()[0])
+
     def require_plain_function(self, trials: Trials) -> None:
         """Refuse a network whose outputs for a row depend on more than that row's inputs."""
         network = frozen_copy(self.network)
@@ -171,7 +170,7 @@ class ModulePolicy(Policy):
         """Return what the network takes. These are copies, which it may change."""
         observed, recall = leaf_spaces(self.observation_space), self.signature.recall
         inputs = [
-            leaf.reshape(-1, *shape).to(_given_dtype(observed[key]), copy=True).contiguous()
+            leaf.reshape(-1, *shape).to(given_dtype(observed[key]), copy=True).contiguous()
             for (key, shape), leaf in zip(self.encoder.shapes.items(), leaves, strict=False)
         ]
         if recall:
@@ -270,11 +269,20 @@ def _recall_of(module: nn.Module) -> Recall:
     return Recall(size, "last_action" in parameters, "last_reward" in parameters)
 
 
+def _draws(network: nn.Module, inputs: Sequence[Tensor]) -> bool:
+    """Return whether a call takes random numbers from torch's global generator."""
+    with seeded(0):
+        before = torch.get_rng_state()
+        network(*inputs)
+        return not before.equal(torch.get_rng_state())
+
+
 def _nested(space: Space, leaves: Iterator[Tensor]) -> Any:
     return nest_value(space, {key: next(leaves) for key in leaf_spaces(space)})
 
 
-def _given_dtype(leaf: Space) -> torch.dtype:
+def given_dtype(leaf: Space) -> torch.dtype:
+    """Return the dtype in which a user's module gets a leaf of the observation."""
     is_index = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
     return torch.int64 if is_index else torch.float32
 

@@ -49,10 +49,11 @@ class OwnEncoder(nn.Module):
     @classmethod
     def of(cls, given: Callable[..., Any], signature: Signature, seed: int) -> Self:
         """Return the encoder for a copy of a user's module, or raise if that does not fit."""
-        trials = trial_features(signature)
+        trials, stage = trial_features(signature), "when it is called without arguments"
         try:
             with seeded(seed):
                 module = given if isinstance(given, nn.Module) else given()
+                stage = f"on a batch of {_described(signature)}"
                 if not isinstance(module, nn.Module):
                     raise InputError(
                         f"encoder must make a torch.nn.Module, not {type(module).__name__}."
@@ -65,8 +66,7 @@ class OwnEncoder(nn.Module):
             raise
         except Exception as error:
             raise InputError(
-                f"encoder fails on a batch of observations from "
-                f"{describe_space(signature.observation_space)}, with {type(error).__name__}: "
+                f"encoder fails {stage}, with {type(error).__name__}: "
                 f"{one_line(error).rstrip('.'):.300}. {_SEE_DOCS}"
             ) from error
         learned = [name for name, one in network.named_parameters() if one.requires_grad]
@@ -98,6 +98,17 @@ def trial_features(signature: Signature) -> Trials:
     return [[features], [features[:1]]]
 
 
+def _is_flat(signature: Signature) -> bool:
+    """Return whether features lose their form, since they include past actions or flags."""
+    return isinstance(signature.encoder, HistoryEncoder) or signature.encoder.one_hot is not None
+
+
+def _described(signature: Signature) -> str:
+    if _is_flat(signature):
+        return f"flat vectors of {signature.encoder.size}, which hold any history and categories"
+    return f"observations from {describe_space(signature.observation_space)}"
+
+
 class _Reshaping(nn.Module):
     """Gives a user's module the standardised features in the observation's own form."""
 
@@ -105,8 +116,7 @@ class _Reshaping(nn.Module):
         super().__init__()
         self.module, encoder = module, signature.encoder
         self._space = signature.observation_space
-        # A history mixes observations with actions, and a category adds flags.
-        self._is_flat = isinstance(encoder, HistoryEncoder) or encoder.one_hot is not None
+        self._is_flat = _is_flat(signature)
         self._sizes = [len(mean) for mean, _ in encoder.leaf_scalings().values()]
         self._shapes = {
             key: leaf.shape if isinstance(leaf, spaces.Box) and leaf.shape else (size,)

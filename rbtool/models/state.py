@@ -1,8 +1,9 @@
 """The state that a checkpoint holds: objects that can be saved, and a seeded random stream."""
 
 import inspect
+import random
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -30,13 +31,13 @@ class Stateful:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state. As with torch's modules, the tensors are the live ones."""
-        return {name: _state_of(getattr(self, name)) for name in self._state_names()}
+        return {name: state_of(getattr(self, name)) for name in self._state_names()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         for name in self._state_names():
             if name not in state_dict:
                 raise InputError(f"it has no '{name}'")
-            setattr(self, name, _restore(getattr(self, name), state_dict[name]))
+            setattr(self, name, restore(getattr(self, name), state_dict[name]))
 
     def _state_names(self) -> Iterable[str]:
         return self.STATE
@@ -66,15 +67,41 @@ class Randomness(Stateful):
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
 
-def random_state_kept() -> AbstractContextManager[Any]:
-    """Restore torch's global generators after a block."""
-    return torch.random.fork_rng(_gpus_in_use())
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Restore the global generators of torch, NumPy and Python after a block."""
+    before = plain_random_state()
+    try:
+        with torch.random.fork_rng(_gpus_in_use()):
+            yield
+    finally:
+        set_plain_random_state(before)
+
+
+def plain_random_state() -> tuple[Any, Any]:
+    """Return the states of NumPy's and Python's global generators, which a user's code may use."""
+    return np.random.get_state(legacy=False), random.getstate()
+
+
+def set_plain_random_state(state: tuple[Any, Any]) -> None:
+    np.random.set_state(state[0])
+    random.setstate(state[1])
+
+
+@contextmanager
+def all_seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python for a job, and restore them after."""
+    with random_state_kept():
+        torch.manual_seed(seed)
+        np.random.seed(np.random.SeedSequence(seed).generate_state(4))
+        random.seed(seed)
+        yield
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's global generators, which a user's network may draw from, and restore them."""
-    with random_state_kept():
+    with torch.random.fork_rng(_gpus_in_use()):
         # `torch.manual_seed` would also seed devices that are not in use yet, for good.
         torch.default_generator.manual_seed(seed)
         for gpu in _gpus_in_use():
@@ -92,53 +119,39 @@ def state_names(owner: object, options: Collection[str] = ()) -> Iterator[str]:
     Those are tensors, generators, whatever has a `state_dict`, lists and dicts of such, and
     numbers. A number that is named like an option or a constructor's argument is left out.
     """
-    options = set(options)
-    for cls in type(owner).__mro__[:-1]:
-        if "__init__" in vars(cls):
-            options.update(inspect.signature(vars(cls)["__init__"]).parameters)
+    options = {*options, *argument_names(owner)}
     for name, value in list(vars(owner).items()):
         is_counter = isinstance(value, int | float) and name.lstrip("_") not in options
-        if is_counter or _holds_state(value):
+        if is_counter or holds_state(value):
             yield name
 
 
-class Attributes:
-    """Saves and restores the `state_names` of an object that has no methods for that itself."""
-
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: _state_of(getattr(self._owner, name)) for name in state_names(self._owner)}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        own = set(state_names(self._owner))
-        for name, saved in state_dict.items():
-            value = getattr(self._owner, name, None)
-            # An update may have made a tensor or a counter that a new object lacks.
-            is_new = value is None and isinstance(saved, Tensor | int | float)
-            if not (is_new or name in own):
-                raise InputError(f"it has '{name}', which the constructor does not make")
-            setattr(self._owner, name, _restore(value, saved))
+def argument_names(owner: object) -> Iterator[str]:
+    """Yield the arguments of the constructors of an object's class and of its bases."""
+    for cls in type(owner).__mro__[:-1]:
+        if "__init__" in vars(cls):
+            yield from inspect.signature(vars(cls)["__init__"]).parameters
 
 
-def _holds_state(value: Any) -> bool:
+def holds_state(value: Any) -> bool:
+    """Return whether a value is or contains a tensor, a generator or a `load_state_dict`."""
     if isinstance(value, list | tuple | dict):
-        return any(map(_holds_state, value.values() if isinstance(value, dict) else value))
+        return any(map(holds_state, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Tensor | torch.Generator) or hasattr(value, "load_state_dict")
 
 
-def _state_of(value: Any) -> Any:
+def state_of(value: Any) -> Any:
+    """Return a value's state, as tensors and plain values."""
     if hasattr(value, "state_dict"):
         return value.state_dict()
     if isinstance(value, dict):
-        return {name: _state_of(member) for name, member in value.items()}
+        return {name: state_of(member) for name, member in value.items()}
     if isinstance(value, list | tuple):
-        return [_state_of(member) for member in value]
+        return [state_of(member) for member in value]
     return value.get_state() if isinstance(value, torch.Generator) else value
 
 
-def _restore(value: Any, saved: Any) -> Any:
+def restore(value: Any, saved: Any) -> Any:
     """Return the value with its saved state. Tensors change in place, as optimisers hold them."""
     expect(saved, _saved_type(value), "a part of its state")
     if hasattr(value, "load_state_dict"):
@@ -152,9 +165,9 @@ def _restore(value: Any, saved: Any) -> Any:
             refuse("a part of its state", saved, str(value.dtype))
         value.detach().copy_(saved)
     elif isinstance(value, dict):
-        value.update({name: _restore(value.get(name), member) for name, member in saved.items()})
+        value.update({name: restore(value.get(name), member) for name, member in saved.items()})
     elif isinstance(value, list | tuple):
-        members = [_restore(*pair) for pair in zip(value, saved, strict=True)]
+        members = [restore(*pair) for pair in zip(value, saved, strict=True)]
         return value if isinstance(value, tuple) else members
     else:
         return saved

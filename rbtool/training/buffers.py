@@ -41,7 +41,8 @@ _ROWS_AT_ONCE = 4096
 
 def needs_of(agent: object) -> tuple[str, ...]:
     """Return which of `NEEDS` an agent, or its class, wants to be given."""
-    needs = tuple(getattr(agent, "needs", ("reward",)))
+    declared = getattr(agent, "needs", ("reward",))
+    needs = (declared,) if isinstance(declared, str) else tuple(declared)
     return (*needs, "reward") if "return_to_go" in needs and "reward" not in needs else needs
 
 

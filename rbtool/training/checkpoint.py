@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Protocol, Self, TypeGuard
+from typing import Annotated, Any, NotRequired, Protocol, Self, TypeGuard
 
 import torch
 from pydantic import InstanceOf
@@ -17,8 +17,10 @@ from rbtool.data.metadata import Metadata
 from rbtool.errors import DivergenceError, InputError, one_line
 from rbtool.models.policy_file import expect_backed, load_weights
 from rbtool.models.run_facts import RunFacts, expect_checkpoint_facts
+from rbtool.models.state import random_state_kept, set_plain_random_state
 from rbtool.models.tensor_file import TensorFormat
 from rbtool.options import Finite, Range, Wanted
+from rbtool.training.module_agent import ModuleAgent, unwrapped
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CHECKPOINT = TensorFormat("checkpoint", version=2)
@@ -33,6 +35,7 @@ class _SavedLoop(TypedDict):
     latest: dict[str, InstanceOf[float]]
     sums: dict[str, Annotated[tuple[Finite, SavedCount], Wanted("a sum and a count")]]
     torch: Tensor
+    random: NotRequired[tuple[Any, Any]]
 
 
 class _SavedCollector(TypedDict):
@@ -99,6 +102,9 @@ class Checkpoint:
                 raise MalformedError("it lacks a space")
             expect_backed(problem.observation_space, problem.action_space, (), state["policy"])
             torch.Generator().set_state(state["loop"]["torch"])
+            if "random" in state["loop"]:
+                with random_state_kept():
+                    set_plain_random_state(state["loop"]["random"])
             if _is_ruined(tensors):
                 raise MalformedError("a weight is huge or NaN")
         return cls(path, problem, header["facts"], state, header["version"])
@@ -119,13 +125,18 @@ class Checkpoint:
         if as_new_run and "random" in own:
             state["random"] = own["random"]
         try:
+            if isinstance(agent, ModuleAgent):
+                state = agent.to_go_on_from(state, as_new_run)
             agent.load_state_dict(state)
             load_weights(agent.policy, self.state["policy"])
-        except (ValueError, LookupError, RuntimeError) as error:
+        except (ValueError, LookupError, RuntimeError, TypeError) as error:
             cause = one_line(error) if isinstance(error, InputError) else "its networks differ"
+            fix = "Use the agent, hidden_sizes, history and frame_stack that made it."
+            if agent.policy.own_encoder:
+                fix += " Its encoder must have the same layers, with the same ones frozen."
             raise InputError(
-                f"{self.path}, of {self.facts['agent']}, does not fit this {type(agent).__name__}: "
-                f"{cause}. Use the agent, hidden_sizes, history and frame_stack that made it."
+                f"{self.path}, of {self.facts['agent']}, does not fit this "
+                f"{type(unwrapped(agent)).__name__}: {cause}. {fix}"
             ) from error
         if as_new_run and isinstance(agent, BaseAgent):
             agent.start_from_policy()

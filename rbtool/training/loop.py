@@ -10,9 +10,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ from rbtool.data.damage import MalformedError, blaming
 from rbtool.errors import DivergenceError, InputError, JobError, OutsideError, one_line
 from rbtool.interrupts import uninterrupted
 from rbtool.models.policy import Policy
-from rbtool.models.state import random_state_kept
+from rbtool.models.state import plain_random_state, random_state_kept, set_plain_random_state
 from rbtool.progress import Progress
 from rbtool.training.batches import TD_ERROR, Batches
 from rbtool.training.buffers import AnyTrainingBuffer, needs_of
@@ -153,6 +155,7 @@ class Trainer:
                 "latest": {name: float(value) for name, value in self.latest.items()},
                 "sums": self._means.sums(),
                 "torch": torch.get_rng_state(),
+                "random": plain_random_state(),
             },
             "samplers": [buffer.sampling_state() for buffer in self._dataset_buffers()],
             "collector": self.online.state_dict() if self.online else None,
@@ -169,6 +172,8 @@ class Trainer:
             self.step, self.logged_at, self.latest = loop["step"], loop["logged_at"], loop["latest"]
             self.evaluated_at, self._means = loop["evaluated_at"], MetricMeans(loop["sums"])
             torch.set_rng_state(loop["torch"])
+            if "random" in loop:
+                set_plain_random_state(loop["random"])
             with blaming(checkpoint.path):
                 if len(samplers) != len(self._dataset_buffers()):
                     raise MalformedError("it has no sampler for each dataset")
@@ -325,7 +330,8 @@ class MetricMeans:
         self._queues: dict[str, list[Tensor]] = {}
 
     def add(self, metrics: Mapping[str, Tensor]) -> None:
-        for name, value in metrics.items():
+        for name, given in metrics.items():
+            value = _as_metric(name, given)
             total, count = self._totals.get(name, (0.0, 0))
             if isinstance(value, Tensor) and value.is_cuda:
                 queue = self._queues.setdefault(name, [])
@@ -348,3 +354,16 @@ class MetricMeans:
 
     def _take_queue(self, name: str) -> Tensor:
         return torch.stack(self._queues.pop(name)).sum(dtype=torch.float64)
+
+
+def _as_metric(name: str, value: Any) -> Tensor | float:
+    """Return one number, without any graph of gradients, which a sum would keep alive."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.detach().reshape(()) if value.requires_grad or value.ndim else value
+    if isinstance(value, Real) or (isinstance(value, np.ndarray | np.bool_) and value.size == 1):
+        return float(np.asarray(value).item())
+    shape = getattr(value, "shape", None)
+    found = f"a {type(value).__name__}" if shape is None else f"values of the shape {list(shape)}"
+    raise InputError(
+        f"The agent's update gave {found} for the metric {name!r}. Give one number, such as a mean."
+    )

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -198,3 +199,67 @@ def test_a_module_wins_as_a_candidate_traced_or_not(network, cli, monkeypatch):
     assert run.selection["winner"] == "mine"
     act = rbtool.load_policy("r", trust=not isinstance(network, Following)).start()
     assert act([[0.0], [1.0]]).tolist() == [0, 1]
+
+
+class Drifting:
+    """Its weight adds up its rate times a draw from each global generator."""
+
+    needs = ()
+
+    def __init__(self, problem, lr: float = 1.0):
+        self.policy = nn.Linear(3, 1)
+        self.optimizer = torch.optim.SGD(self.policy.parameters(), lr)
+
+    def update(self, batch):
+        assert batch["observation"].dtype == batch["next", "observation"].dtype == torch.float32
+        self.optimizer.zero_grad()
+        loss = self.policy.bias * np.random.rand()  # noqa: NPY002
+        loss.backward()
+        self.optimizer.step()
+        return {"loss": loss, "rate": self.optimizer.param_groups[0]["lr"]}
+
+
+def test_a_run_goes_on_with_numpys_stream_and_with_a_new_rate(tmp_path):
+    def wide_pendulum():
+        return gymnasium.wrappers.DtypeObservation(gymnasium.make("Pendulum-v1"), np.float64)
+
+    data = rbtool.collect("collector.total_frames=50", env=wide_pendulum, out=tmp_path / "data")
+    keys = QUICK | {"train.log_every": 1, "agent": Drifting, "data": data.out, "env": "none"}
+    whole = rbtool.train(keys, "train.steps=4", out=tmp_path / "a")
+    rbtool.train(keys, "train.steps=2", out=tmp_path / "b")
+    resumed = rbtool.train("train.steps=4", resume=tmp_path / "b", agent=Drifting)
+    assert resumed.metrics["loss"] == whole.metrics["loss"]
+    slower = rbtool.train("train.steps=5", "agent.lr=0.25", resume=resumed, agent=Drifting)
+    assert slower.metrics["rate"] == 0.25
+
+
+def test_needs_that_come_too_late_are_refused(tmp_path):
+    class Late(Cloning):
+        def __init__(self, task):
+            super().__init__(task)
+            self.needs = "sequences"
+
+    data = rbtool.collect("collector.total_frames=50", env="pendulum", out=tmp_path / "data")
+    with pytest.raises(InputError, match="Late sets `needs` in its constructor"):
+        rbtool.train(QUICK, agent=Late, data=data.out, out=tmp_path / "run")
+
+
+def test_an_explorer_that_would_not_explore_as_meant_is_warned_of(tmp_path, caplog):
+    class Decaying:
+        def __init__(self, task):
+            self.policy = nn.Linear(3, 1)
+            self.noisy = nn.Sequential(nn.Dropout(), self.policy)
+            self.noisy.epsilon = 1.0
+
+        def explorer(self):
+            return self.noisy
+
+        def update(self, batch):
+            self.noisy.epsilon *= 0.5
+            return {}
+
+    frames = {"total_frames": 50, "init_random_frames": 20, "frames_per_batch": 10}
+    keys = QUICK | {f"collector.{name}": value for name, value in frames.items()}
+    rbtool.train(keys, mode="online", agent=Decaying, env="pendulum", out=tmp_path / "run")
+    assert caplog.text.count("Sequential draws random numbers only in training mode") == 1
+    assert caplog.text.count("Sequential.epsilon has changed") == 1

@@ -5,6 +5,7 @@ import torch
 import rbtool
 from rbtool.buffers.datasets import fill_buffer
 from rbtool.data.metadata import Metadata
+from rbtool.errors import InputError
 from rbtool.sources import open_source
 from rbtool.training.batches import Batches
 from rbtool.training.buffers import TrainingBuffer
@@ -48,3 +49,13 @@ def test_means_carry_on_from_saved_sums(device):
         if number == 10:
             means = MetricMeans(means.sums())
     assert means.read() == means.read() == {"all": 300, "odd": -300}
+
+
+def test_a_metric_is_one_number_without_its_gradients():
+    means = MetricMeans()
+    for value in (torch.ones(1, 1, requires_grad=True) * 2, np.float32(4), np.array([6])):
+        means.add({"loss": value})
+    assert means.read() == {"loss": 4.0}
+    for value, found in [(torch.ones(3), r"values of the shape \[3\]"), ({"a": 1.0}, "a dict")]:
+        with pytest.raises(InputError, match=f"gave {found} for the metric 'loss'"):
+            means.add({"loss": value})
