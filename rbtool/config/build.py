@@ -28,15 +28,6 @@ DEFAULT_COLLECT_FRAMES = 10_000
 
 
 @contextmanager
-def seeded_torch(seed: int) -> Iterator[None]:
-    """Seed torch's global generator, which a user's class may draw from, and restore it after."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(gpus):
-        torch.manual_seed(seed)
-        yield
-
-
-@contextmanager
 def one_torch_thread() -> Iterator[None]:
     """Have torch compute on one thread, so that results do not depend on the number of cores."""
     threads = torch.get_num_threads()

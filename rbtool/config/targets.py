@@ -115,7 +115,8 @@ def _supplied(key: str, target: Callable[..., Any]) -> tuple[str, ...]:
     """Return the arguments that a job gives. An agent's first is the task, whatever its name."""
     parameters, _ = parameters_of(target)
     if key == "agent" and "task" not in parameters:
-        return ("task", *[name for name, one in parameters.items() if one.is_required][:1])
+        first = list(parameters.items())[:1]
+        return ("task", *(name for name, one in first if one.is_required and not one.is_built_in))
     return _SUPPLIED_BY_JOBS.get(key, ())
 
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from rbtool.buffers.replay_buffer import ReplayBuffer
 from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults, with_histories
-from rbtool.config.build import one_torch_thread, seeded_torch
+from rbtool.config.build import one_torch_thread
 from rbtool.config.given_buffers import given_parts, require_same_discount, with_buffer_options
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.targets import Blueprint
@@ -28,6 +28,7 @@ from rbtool.jobs.train import RunInputs, TrainResult
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import RunFacts
 from rbtool.models.signature import Task
+from rbtool.models.state import all_seeded
 from rbtool.training.budget import Budget
 from rbtool.training.data import TrainingData
 from rbtool.training.history import needed_history
@@ -48,7 +49,7 @@ def run_auto(
     """Choose a policy as the config says. The arguments are those of `run_train`."""
     config, auto = with_auto_defaults(with_buffer_options(config, in_memory))
     budget = Budget(config.train.budget, started or time.monotonic())
-    with seeded_torch(config.seed), ExitStack() as stack:
+    with all_seeded(config.seed), ExitStack() as stack:
         for candidate in candidate_configs(config, auto).values():
             train.check_classes(candidate)
         logger_blueprint = Blueprint("logger", config.logger)

@@ -14,7 +14,6 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from rbtool.config.auto import Auto
-from rbtool.config.build import seeded_torch
 from rbtool.config.schemas import TrainConfig
 from rbtool.config.training import AgentPlan, Schedule
 from rbtool.errors import InputError, WorkerError
@@ -26,6 +25,7 @@ from rbtool.jobs.train import RunInputs, start_training
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import RunFacts
 from rbtool.models.signature import Task
+from rbtool.models.state import all_seeded
 from rbtool.progress import Progress
 from rbtool.training.budget import Budget, part_way
 from rbtool.training.loop import fit
@@ -282,7 +282,7 @@ class Workbench:
             data=replace(self.inputs.data, held_out=(), whole=()),
             schedule=Schedule(config.train.steps),
         )
-        with seeded_torch(config.seed), ExitStack() as stack:
+        with all_seeded(config.seed), ExitStack() as stack:
             plan = AgentPlan(config)
             _, trainer, writer = start_training(config, plan, self.task, inputs, self.facts, stack)
             trainer.steps, trainer.deadline, writer.draws_curves = updates, stop_by, False

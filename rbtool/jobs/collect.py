@@ -30,7 +30,6 @@ from rbtool.config.build import (
     build_transforms,
     check_collector,
     load_trained_policy,
-    seeded_torch,
     shard_options,
 )
 from rbtool.config.environments import choose_env, env_node
@@ -51,6 +50,7 @@ from rbtool.interrupts import uninterrupted
 from rbtool.jobs.outputs import output_folder, require_unused, save_config
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import recorded_env
+from rbtool.models.state import all_seeded
 from rbtool.progress import Progress
 from rbtool.version import __version__
 
@@ -104,7 +104,7 @@ def run_collect(config: CollectConfig) -> CollectResult:
         recording.note_config(config.resolved.with_keys(filled_in).to_save(out))
 
         # Build the policy and the collector, and collect.
-        stack.enter_context(seeded_torch(seed))
+        stack.enter_context(all_seeded(seed))
         policy, noise = build_policy(config, trained, env, recipe)
         require_no_running_statistics(env)
         collector = build_collector(

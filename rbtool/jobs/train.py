@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.agents.base import Agent
-from rbtool.config.build import seeded_torch
 from rbtool.config.earlier_runs import first_release_schema, saved_config
 from rbtool.config.environments import env_node
 from rbtool.config.given_buffers import (
@@ -52,6 +51,7 @@ from rbtool.logs.schema import load_schema
 from rbtool.models.policy import Policy
 from rbtool.models.run_facts import RunFacts
 from rbtool.models.signature import Task
+from rbtool.models.state import all_seeded
 from rbtool.sources import open_source, schema_content, source_name
 from rbtool.training.budget import Budget
 from rbtool.training.buffers import needs_of
@@ -117,7 +117,7 @@ def run_train(
     """
     config = with_buffer_options(config, in_memory)
     budget = Budget(config.train.budget, started or time.monotonic())
-    with seeded_torch(config.seed), ExitStack() as stack:
+    with all_seeded(config.seed), ExitStack() as stack:
         plan, logger_blueprint = check_classes(config)
         config, inputs = prepare_inputs(config, in_memory, plan, stack)
         task = plan.task(inputs.data, inputs.env, inputs.earlier)

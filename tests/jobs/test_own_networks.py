@@ -213,7 +213,7 @@ class Drifting:
     def update(self, batch):
         assert batch["observation"].dtype == batch["next", "observation"].dtype == torch.float32
         self.optimizer.zero_grad()
-        loss = self.policy.bias * np.random.rand()  # noqa: NPY002
+        loss = self.policy.bias * np.random.rand()
         loss.backward()
         self.optimizer.step()
         return {"loss": loss, "rate": self.optimizer.param_groups[0]["lr"]}
