@@ -111,6 +111,8 @@ def _trusted(node: Node, given: type | None, encoder: Any, run: Run, trust: bool
             raise InputError(
                 f"{run} has the encoder {short_name(value)}. Pass it as `encoder`{other_way}."
             )
+        elif is_own_class and is_missing(value):
+            raise InputError(f"{run} was trained with {short_name(value)}. Pass it as `agent`.")
         elif place[-1] == "_target_" and not trust:
             other_way = ", or pass the class as `agent`" if is_own_class else ""
             raise InputError(

@@ -41,7 +41,7 @@ from rbtool.jobs.outputs import output_folder
 from rbtool.models.policy import Policy
 from rbtool.options import check
 from rbtool.training.run import Run
-from rbtool.wording import on_command_line
+from rbtool.wording import listed, on_command_line
 
 logger = logging.getLogger(__name__)
 
@@ -371,6 +371,11 @@ def runs_in(path: Path) -> list[Path]:
         jobs = own
     trained = [job for job in jobs if Run(job).has_policy()]
     if not trained:
+        inner = (one for one in sorted(path.iterdir()) if one.is_dir() and one not in found)
+        if names := [str(one) for one in inner if Run(one).has_config or read_sweeps(one)]:
+            raise InputError(
+                f"{path} is neither a run nor a sweep. Name those that it holds: {listed(names)}."
+            )
         return [path]
     _warn_of_left_out(jobs, trained, "has no policy")
     return trained

@@ -192,3 +192,15 @@ def test_torchrls_own_objects_are_refused_by_name(data):
     for env in (envs.PendulumEnv(), envs.PendulumEnv):
         with pytest.raises(rbtool.InputError, match="env is TorchRL's PendulumEnv"):
             rbtool.collect(env=env)
+
+
+def test_a_run_of_a_local_class_and_its_parent_folder_are_explained(data):
+    class Local(rbtool.BC):
+        pass
+
+    rbtool.train(QUICK, agent=Local, data=data, env="none", out="all/first")
+    for trust in (False, True):
+        with pytest.raises(rbtool.InputError, match=r"with Local\. Pass it as `agent`\.$"):
+            rbtool.load_agent("all/first", trust=trust)
+    with pytest.raises(rbtool.InputError, match=r"Name those that it holds: all/first\.$"):
+        rbtool.evaluate("all")
