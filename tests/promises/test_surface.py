@@ -30,5 +30,5 @@ def test_a_new_required_argument_or_another_order_counts_as_a_break(monkeypatch)
     monkeypatch.setattr("rbtool.load_policy", lambda checkpoint, path: None)
     facts = {fact for name, fact in python_facts() if name == "load_policy()"}
     assert pinned()["load_policy()"] - facts == {
-        *("1. path", "2. checkpoint", "checkpoint=None", "requires path")
+        *("1. path", "2. checkpoint", "checkpoint=None", "trust=False", "requires path")
     }
