@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rbtool.data.given import short_name
+from rbtool.data.given import is_stand_in, short_name
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.steps import Array
 from rbtool.errors import InputError
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 Json: TypeAlias = dict[str, Any]
 
-_NEVER_TUNED = ("mode", "checkpoint", "stopped_at")
+_NEVER_TUNED = ("mode", "checkpoint", "stopped_at", "variant")
 """Runs that differ in one of these are different agents, even on different tasks."""
 _FOLLOW_FROM_THE_TASK = ("env", "data", "schema", "allow_pickle")
 
@@ -190,6 +190,7 @@ def _find_groups(runs: Sequence[ScoredRun]) -> list[Group]:
         if run.fingerprints and config.get("data"):  # One dataset may lie at several paths.
             config["data"] = spellings.setdefault(run.fingerprints, config["data"])
         configs.append(config)
+    _number_variants(runs, configs)
 
     groups = []
     for settings, members in group_by_config(configs):
@@ -199,6 +200,24 @@ def _find_groups(runs: Sequence[ScoredRun]) -> list[Group]:
             logger.warning(f"Some of {names} have the same seed, so their interval is too narrow.")
         groups.append(Group(own, configs[members[0]], settings))
     return groups
+
+
+def _number_variants(runs: Sequence[ScoredRun], configs: Sequence[Json]) -> None:
+    """Keep apart the runs whose configs differ only in objects that have the same name.
+
+    A repeated seed gives those away, as with two encoders that are both a `Sequential`.
+    """
+    repeats = Counter[tuple[str, int | None]]()
+    for run, config in zip(runs, configs, strict=True):
+        if objects := [short_name(value) for value in config.values() if is_stand_in(value)]:
+            repeats[key := (_as_text(config), run.seed)] += 1
+            if repeats[key] > 1:
+                config["variant"] = repeats[key]
+                logger.warning(
+                    f"{run.report['run']} has the seed and the settings of an earlier run, so its "
+                    f"{listed(objects)} may be another of that name. It counts as variant="
+                    f"{repeats[key]}."
+                )
 
 
 def group_by_config(configs: Sequence[Mapping[str, Any]]) -> list[tuple[Json, list[int]]]:

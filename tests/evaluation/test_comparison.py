@@ -49,6 +49,13 @@ def test_classes_of_one_name_stay_apart():
     assert names(report["agents"]) == ["rbtool.CQL", "mine.CQL"]
 
 
+def test_objects_of_one_name_stay_apart_where_their_seeds_repeat(caplog):
+    config = {"agent.encoder._target_": "<given>.Sequential()"}
+    report = report_of(seeds("CQL", [1, 3], config=config), seeds("CQL", [10, 30], config=config))
+    assert overall(report) == {"CQL": 2, "CQL variant=2": 20}
+    assert "its Sequential() may be another of that name" in caplog.text
+
+
 def test_returns_without_reference_scores_are_not_pooled(caplog):
     report = report_of(
         *(seeds("X", [10, 20], "A-v0"), seeds("X", [-900, -800], "B-v0")),
