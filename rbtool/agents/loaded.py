@@ -74,7 +74,7 @@ class LoadedAgent:
             )
         needs_past = bool(self.policy.history or self._signature.recall)
         given, steps = self._read(observation, earlier, needs_past)
-        actions = self._read_actions(action)
+        actions = self._signature.read_actions(action)
         if given.rows == 1 and len(actions) > 1:
             steps, given = steps.expand(len(actions)).clone(), given._replace(is_single=False)
         steps.update(self._action_fields(ACTION, _for_each(actions, len(steps), "actions")))
@@ -149,7 +149,7 @@ class LoadedAgent:
         steps = self._observed(leaves)
         if past_actions := signature.past_actions:
             length = past_actions.length
-            taken = [self._read_actions(one) for _, one, *_ in earlier[-length:]]
+            taken = [self._signature.read_actions(one) for _, one, *_ in earlier[-length:]]
             unknown = torch.zeros(1, signature.action_columns.width, dtype=torch.float64)
             columns = _stack(taken or [unknown], length, given.rows)
             steps.update(self._action_fields(PAST_ACTIONS, columns))
@@ -174,7 +174,9 @@ class LoadedAgent:
         """Return one of the earlier steps, in each of so many episodes."""
         seen, action, *rewards = step
         steps = self._observed([_for_each(one, rows) for one in self._read_frames(seen).batches()])
-        steps.update(self._action_fields(ACTION, _for_each(self._read_actions(action), rows)))
+        steps.update(
+            self._action_fields(ACTION, _for_each(self._signature.read_actions(action), rows))
+        )
         for reward in rewards:
             try:
                 column = torch.as_tensor(reward, dtype=torch.float32).reshape(-1, 1)
@@ -197,14 +199,6 @@ class LoadedAgent:
             if not given.has_tensors:
                 signature.encoder.require_valid(key, leaf.numpy())
         return given
-
-    def _read_actions(self, actions: Any) -> Tensor:
-        """Return one action or a batch as [B, values]."""
-        try:
-            return self._signature.read_actions(actions)
-        except InputError as error:
-            cause = str(error).partition(" Give the one that was applied")[0]
-            raise InputError(cause) from None
 
     def _observed(self, leaves: Sequence[Tensor]) -> TensorDict:
         fields = dict(zip(self._signature.frame_shapes, leaves, strict=True))

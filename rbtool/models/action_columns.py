@@ -64,7 +64,7 @@ class ActionColumns:
             return torch.from_numpy(np.hstack(parts))
         raise InputError(
             f"{actions!r} is no action of {describe_space(self.space)}, nor a batch of them. Give "
-            f"the one that was applied, {fix}, or leave it out."
+            f"one {fix}."
         )
 
 

@@ -221,7 +221,8 @@ class Drifting:
 
 def test_a_run_goes_on_with_numpys_stream_and_with_a_new_rate(tmp_path):
     def wide_pendulum():
-        return gymnasium.wrappers.DtypeObservation(gymnasium.make("Pendulum-v1"), np.float64)
+        env, space = gymnasium.make("Pendulum-v1"), gymnasium.spaces.Box(-8, 8, (3,), np.float64)
+        return gymnasium.wrappers.TransformObservation(env, np.float64, space)
 
     data = rbtool.collect("collector.total_frames=50", env=wide_pendulum, out=tmp_path / "data")
     keys = QUICK | {"train.log_every": 1, "agent": Drifting, "data": data.out, "env": "none"}
