@@ -166,8 +166,12 @@ def _require_known_keywords(
             "network of yours to an agent class; see docs/new-methods.md."
         )
     for key in keys.keys() - set(known):
-        if (close := difflib.get_close_matches(key, known, n=1)) and close[0] in arguments:
-            raise InputError(f"{kind.command} has no argument '{key}'. Did you mean '{close[0]}'?")
+        close = difflib.get_close_matches(key, known, n=1)
+        # An object would be refused before composing, as a value that its key cannot take.
+        is_misplaced = key.isidentifier() and callable(keys[key])
+        if is_misplaced or (close and close[0] in arguments):
+            fix = f"Did you mean '{close[0]}'?" if close else f"Pass {{'GROUP.{key}': ...}}."
+            raise InputError(f"{kind.command} has no argument '{key}'. {fix}")
 
 
 def _require_portable(objects: Mapping[str, Given]) -> None:

@@ -204,3 +204,11 @@ def test_a_run_of_a_local_class_and_its_parent_folder_are_explained(data):
             rbtool.load_agent("all/first", trust=trust)
     with pytest.raises(rbtool.InputError, match=r"Name those that it holds: all/first\.$"):
         rbtool.evaluate("all")
+
+
+@pytest.mark.parametrize(
+    ("keyword", "fix"), [("agnet", "Did you mean 'agent'"), ("encoder", "Pass {'GROUP.encoder'")]
+)
+def test_an_object_under_an_unknown_keyword_is_refused_by_that_keyword(keyword, fix):
+    with pytest.raises(rbtool.InputError, match=f"train has no argument '{keyword}'. {fix}"):
+        rbtool.train(**{keyword: rbtool.BC})
