@@ -3,7 +3,6 @@
 import argparse
 
 from scripts.benchmarks import (
-    baselines,
     buffers,
     cluster,
     collectors,
@@ -27,7 +26,6 @@ SUITES = {
     "simulators": simulators.run,
     "cluster": cluster.run,
     "updates": updates.run,
-    "baselines": baselines.run,
     "gpu": gpu.run,
     "judging": judging.run,
     "datasets": datasets.run,

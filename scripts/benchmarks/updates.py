@@ -1,33 +1,43 @@
-"""CQL updates per second. contenders/update_work.py fixes the networks and the batch."""
+"""Updates per second, beside their floor and peers. contenders/update_work.py fixes the work."""
 
+from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.measure import contender, medians
 from scripts.benchmarks.report import table
 
-PEERS = ("d3rlpy", "torchrl")
-# Each row: the kind of actions, then rbtool's precision and penalty gradient.
-ROWS = {
-    "Continuous, default path": ("continuous", "auto", "sampled"),
-    "Continuous, float32": ("continuous", "float32", "sampled"),
-    "Continuous, exact gradient": ("continuous", "auto", "exact"),
-    "Continuous, exact gradient, float32": ("continuous", "float32", "exact"),
-    "Discrete, default path": ("discrete", "auto"),
-    "Discrete, float32": ("discrete", "float32"),
-}
+PEERS = {"d3rlpy": "d3rlpy", "TorchRL": "torchrl eager", "TorchRL, compiled": "torchrl compiled"}
+OTHER_PATHS = {"bfloat16": "in bfloat16", "exact": "with the exact gradient"}
 
 
 def run(rounds: int) -> str:
-    measurements = {}
-    for kind in ("continuous", "discrete"):
-        for peer in PEERS:
-            measurements[f"{peer} {kind}"] = contender(peer, f"cql_{peer}", kind)
-        for row, arguments in ROWS.items():
-            if arguments[0] == kind:
-                measurements[row] = contender("rbtool", "cql_rbtool", *arguments)
-    rates = medians(measurements, rounds)
+    measurements = {
+        name: contender(name, f"updates_{name}") for name in ("rbtool", "d3rlpy", "torchrl")
+    }
+    rates = medians(measurements | {"loop": contender("rbtool", "training_loop")}, rounds)
 
-    rows = []
-    for row, (kind, *_) in ROWS.items():
-        peers = [rates[f"{peer} {kind}"] for peer in PEERS]
-        figures = [f"{rate:.1f}" if rate < 100 else f"{rate:,.0f}" for rate in (rates[row], *peers)]
-        rows.append([row, *figures, f"{rates[row] / max(peers):.1f}"])
-    return table(["CQL updates/s", "rbtool", "d3rlpy", "TorchRL", "Times the faster peer"], rows)
+    def beside_peers(own: float, work_name: str) -> list[str]:
+        peers = [rates.get(f"{peer} {work_name}") for peer in PEERS.values()]
+        return [f"{_rate(peer)} ({own / peer:.1f}x)" if peer else "" for peer in peers]
+
+    wide, narrow = [], []
+    for name in work.ROWS:
+        own, floor = rates[f"rbtool {name} {work.WIDE}"], rates[f"rbtool {name} floor"]
+        share = f"{_rate(floor)} ({own / floor:.0%})"
+        wide.append([name, _rate(own), share, *beside_peers(own, f"{name} {work.WIDE}")])
+    for path, label in OTHER_PATHS.items():
+        if other := rates.get(f"rbtool {path}"):
+            peers = beside_peers(other, f"{work.CONTINUOUS_CQL} {work.WIDE}")
+            wide.append([f"{work.CONTINUOUS_CQL} {label}", _rate(other), "", *peers])
+    for name in work.AGAINST_D3RLPY:
+        own = rates[f"rbtool {name} {work.NARROW}"]
+        narrow.append([name, _rate(own), beside_peers(own, f"{name} {work.NARROW}")[0]])
+    return "\n\n".join(
+        [
+            table([f"Updates/s, {work.WIDE} wide", "rbtool", "Floor (share)", *PEERS], wide),
+            table([f"Updates/s, {work.NARROW} wide", "rbtool", "d3rlpy"], narrow),
+            f"Outside the update: {rates['loop']:.1%} of an offline continuous CQL run.",
+        ]
+    )
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:.1f}" if rate < 100 else f"{rate:,.0f}"

@@ -3,17 +3,14 @@
 import json
 from itertools import cycle
 
-from scripts.benchmarks.contenders import baselines_d3rlpy, cql_d3rlpy
 from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.gpu_work import AGENTS, updates_per_second
+from scripts.benchmarks.contenders.updates_d3rlpy import make_algorithm, mini_batch
 
 
 def update_rate(name: str, discrete: bool, compiled: bool) -> float:
-    if name == "CQL":
-        algorithm = cql_d3rlpy.make_algorithm(discrete, "cuda:0", compiled)
-    else:
-        algorithm = baselines_d3rlpy.make_algorithm(name, "cuda:0", compiled)
-    batches = cycle([cql_d3rlpy.mini_batch(batch) for batch in work.array_batches(discrete)])
+    algorithm = make_algorithm(work.Row(name, discrete), work.WIDE, "cuda:0", compiled)
+    batches = cycle([mini_batch(batch) for batch in work.array_batches(discrete)])
     return updates_per_second(lambda: algorithm.update(next(batches)))
 
 

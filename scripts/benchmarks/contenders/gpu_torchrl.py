@@ -6,8 +6,8 @@ from itertools import cycle
 from tensordict.nn import CudaGraphModule
 
 from scripts.benchmarks.contenders import update_work as work
-from scripts.benchmarks.contenders.cql_torchrl import make_update
 from scripts.benchmarks.contenders.gpu_work import AGENTS, updates_per_second
+from scripts.benchmarks.contenders.updates_torchrl import make_update
 
 
 def update_rate(discrete: bool, graphs: bool) -> float:

@@ -1,6 +1,6 @@
 """The work that every agent is given: HalfCheetah's sizes, and batches made beforehand."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,8 @@ if TYPE_CHECKING:
 
 FEATURES = 17
 ACTIONS = 6
-HIDDEN_SIZES = [256, 256]
+WIDE, NARROW = 256, 64
+"""The widths of the two hidden layers."""
 BATCH_SIZE = 256
 BATCHES = 64
 ACTION_SAMPLES = 10
@@ -18,16 +19,50 @@ LEARNING_RATE = 3e-4
 POLYAK_RATE = 0.005
 
 
+class Row(NamedTuple):
+    agent: str
+    """The name of rbtool's class."""
+    discrete: bool = False
+
+
+CONTINUOUS_CQL, DISCRETE_CQL = "Continuous CQL", "Discrete CQL"
+ROWS = {
+    CONTINUOUS_CQL: Row("CQL"),
+    DISCRETE_CQL: Row("CQL", discrete=True),
+    "TD3+BC": Row("TD3BC"),
+    "IQL": Row("IQL"),
+    "SAC": Row("SAC"),
+    "Discrete SAC": Row("SAC", discrete=True),
+    "Cal-QL": Row("CalQL"),
+    "ReBRAC": Row("ReBRAC"),
+    "AWAC": Row("AWAC"),
+    "EDAC": Row("EDAC"),
+    "DQN": Row("DQN", discrete=True),
+    "BC": Row("BC"),
+}
+AGAINST_D3RLPY = list(ROWS)[:5]
+
+
 def rbtool_options(agent: str, discrete: bool = False) -> dict[str, Any]:
     """Return the options that give one of rbtool's agents the peers' work: its paper's update."""
     samples = None if discrete else ACTION_SAMPLES
-    published: dict[str, dict[str, Any]] = {
-        "CQL": {"average_steps": 1, "reach": 1.0, "action_samples": samples},
-        "IQL": {"average_steps": 1, "advantage_weight": 3.0},
-        "TD3BC": {"average_steps": 1, "q_weight": 2.5},
-        "SAC": {},
+    cql = {
+        "reach": 1.0,
+        "action_samples": samples,
+        "critic_lr": LEARNING_RATE,
+        "polyak_rate": POLYAK_RATE,
     }
-    return {"hidden_sizes": HIDDEN_SIZES, **published[agent]}
+    published: dict[str, dict[str, Any]] = {
+        "CQL": cql,
+        "CalQL": cql,
+        "IQL": {"advantage_weight": 3.0},
+        "AWAC": {"advantage_weight": 1.0},
+        "TD3BC": {"q_weight": 2.5},
+        "ReBRAC": {"actor_penalty": 0.05},
+        "EDAC": {"reach": 1.0},
+    }
+    unaveraged = {} if agent in ("SAC", "DQN") else {"average_steps": 1}
+    return {"hidden_sizes": [WIDE, WIDE], **unaveraged, **published.get(agent, {})}
 
 
 def rbtool_task(discrete: bool, precision: Any, device: str = "cpu") -> Any:
@@ -64,6 +99,7 @@ def array_batches(discrete: bool) -> list[dict[str, NDArray[Any]]]:
 
 
 def tensordict_batches(discrete: bool) -> "list[TensorDict]":
+    """Return the batches in the step layout, with what Cal-QL and ReBRAC read from later steps."""
     # d3rlpy's environment has no tensordict.
     from tensordict import TensorDict
 
@@ -76,6 +112,10 @@ def tensordict_batches(discrete: bool) -> "list[TensorDict]":
                 ("next", "reward"): batch["reward"],
                 ("next", "terminated"): batch["terminated"],
                 ("next", "done"): batch["terminated"],
+                ("next", "action"): batch["action"],
+                ("next", "has_action"): ~batch["terminated"],
+                "return_to_go": batch["reward"][:, 0],
+                "horizon": np.ones(BATCH_SIZE),
             },
             [BATCH_SIZE],
         )

@@ -1,6 +1,6 @@
-"""TorchRL's CQL losses, with one backward pass and fused Adam. Argument: continuous or discrete."""
+"""TorchRL's CQL losses, with one backward pass and fused Adam, as they are and compiled."""
 
-import sys
+import json
 from collections.abc import Callable
 from itertools import cycle
 
@@ -18,7 +18,7 @@ TRAINED_LOSSES = ("loss_qvalue", "loss_cql", "loss_actor", "loss_alpha")
 
 
 def network(inputs: int, outputs: int) -> MLP:
-    return MLP(inputs, outputs, num_cells=work.HIDDEN_SIZES, activation_class=torch.nn.ReLU)
+    return MLP(inputs, outputs, num_cells=[work.WIDE] * 2, activation_class=torch.nn.ReLU)
 
 
 def discrete_loss() -> DiscreteCQLLoss:
@@ -66,11 +66,17 @@ def make_update(
     return update
 
 
-def main(kind: str) -> None:
-    discrete = kind == "discrete"
+def update_rate(discrete: bool, compiled: bool) -> float:
     update, batches = make_update(discrete), cycle(work.tensordict_batches(discrete))
-    print(calls_per_second(lambda: update(next(batches))))
+    if compiled:  # TorchRL's own scripts compile the whole update too. The warm-up pays for it.
+        update = torch.compile(update)
+    return calls_per_second(lambda: update(next(batches)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    rates = {
+        f"{mode} {name} {work.WIDE}": update_rate(work.ROWS[name].discrete, mode == "compiled")
+        for mode in ("eager", "compiled")
+        for name in (work.CONTINUOUS_CQL, work.DISCRETE_CQL)
+    }
+    print(json.dumps(rates))

@@ -1,6 +1,6 @@
-"""d3rlpy's CQL. Argument: continuous or discrete."""
+"""d3rlpy's updates per second."""
 
-import sys
+import json
 from itertools import cycle
 from typing import Any
 
@@ -11,9 +11,16 @@ from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
 
-def make_algorithm(discrete: bool, device: str = "cpu:0", compiled: bool = False) -> Any:
-    encoder = d3rlpy.models.VectorEncoderFactory(work.HIDDEN_SIZES)
-    if discrete:
+def make_algorithm(row: work.Row, width: int, device: str = "cpu:0", compiled: bool = False) -> Any:
+    encoder = d3rlpy.models.VectorEncoderFactory([width, width])
+    if row.agent != "CQL":
+        networks = ["actor", "critic", *["value"] * (row.agent == "IQL")]
+        config = getattr(d3rlpy.algos, f"{row.agent.replace('BC', 'PlusBC')}Config")(
+            batch_size=work.BATCH_SIZE,
+            compile_graph=compiled,
+            **{f"{network}_encoder_factory": encoder for network in networks},
+        )
+    elif row.discrete:
         config = d3rlpy.algos.DiscreteCQLConfig(
             encoder_factory=encoder,
             learning_rate=work.LEARNING_RATE,
@@ -52,12 +59,16 @@ def mini_batch(batch: dict[str, Any]) -> Any:
     )
 
 
-def main(kind: str) -> None:
-    discrete = kind == "discrete"
-    algorithm = make_algorithm(discrete)
-    batches = cycle([mini_batch(batch) for batch in work.array_batches(discrete)])
-    print(calls_per_second(lambda: algorithm.update(next(batches))))
+def update_rate(row: work.Row, width: int) -> float:
+    algorithm = make_algorithm(row, width)
+    batches = cycle([mini_batch(batch) for batch in work.array_batches(row.discrete)])
+    return calls_per_second(lambda: algorithm.update(next(batches)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    rates = {
+        f"{name} {width}": update_rate(work.ROWS[name], width)
+        for name in work.AGAINST_D3RLPY
+        for width in (work.WIDE, work.NARROW)
+    }
+    print(json.dumps(rates))

@@ -1,0 +1,79 @@
+"""rbtool's updates per second, and those of their matrix products alone."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rbtool
+from scripts.benchmarks.contenders import update_work as work
+from scripts.benchmarks.contenders.timing import calls_per_second
+
+_aten = torch.ops.aten
+_CYCLE = 2
+"""TD3's updates repeat after so many."""
+
+
+class Products(TorchDispatchMode):
+    """Keeps each matrix product that runs, as a call without its bias or a new tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], object]] = []
+        self._results: dict[Any, torch.Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm):
+            product = torch.mm if result.ndim == 2 else torch.bmm
+            # Operands of one shape are shared, so the floor is as kind to the cache as can be.
+            first, second, out = (self._like(*pair) for pair in enumerate([*args[-2:], result]))
+            self.calls.append(partial(product, first, second, out=out))
+        return result
+
+    def _like(self, role: int, tensor: torch.Tensor) -> torch.Tensor:
+        key = role, tensor.shape, tensor.stride(), tensor.dtype
+        return self._results.setdefault(key, tensor.detach().clone())
+
+
+def make_agent(row: work.Row, width: int, precision: str = "float32", **options: Any) -> Any:
+    task = work.rbtool_task(row.discrete, precision)
+    options = work.rbtool_options(*row) | {"hidden_sizes": [width, width]} | options
+    return getattr(rbtool, row.agent)(task, **options)
+
+
+def update_rate(row: work.Row, *args: Any, **options: Any) -> float:
+    agent, batches = make_agent(row, *args, **options), cycle(work.tensordict_batches(row.discrete))
+    for _ in range(5 * _CYCLE):  # By then each kind of update has been recorded.
+        agent.update(next(batches))
+    return calls_per_second(lambda: agent.update(next(batches)))
+
+
+def floor_rate(row: work.Row, width: int) -> float:
+    agent = make_agent(row, width)
+    with Products() as products:
+        for batch in work.tensordict_batches(row.discrete)[:_CYCLE]:
+            agent.update(batch)
+    return _CYCLE * calls_per_second(lambda: [call() for call in products.calls])
+
+
+def main() -> None:
+    rates = {}
+    for name, row in work.ROWS.items():
+        rates[f"{name} {work.WIDE}"] = update_rate(row, work.WIDE)
+        rates[f"{name} floor"] = floor_rate(row, work.WIDE)
+    for name in work.AGAINST_D3RLPY:
+        rates[f"{name} {work.NARROW}"] = update_rate(work.ROWS[name], work.NARROW)
+    cql = work.ROWS[work.CONTINUOUS_CQL]
+    rates["exact"] = update_rate(cql, work.WIDE, penalty_gradient="exact")
+    if make_agent(cql, work.WIDE, "auto").precision == "bfloat16":
+        rates["bfloat16"] = update_rate(cql, work.WIDE, "bfloat16")
+    print(json.dumps(rates))
+
+
+if __name__ == "__main__":
+    main()
