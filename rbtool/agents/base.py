@@ -7,7 +7,7 @@ file in conf/agent/. docs/extending.md has a whole example. The agent's file hol
 2. A subclass of `BaseAgent` that names that dataclass as its `options_class`, makes its networks
    with `self.network`, and implements `learn` and `policy_layers`.
 
-Checking the options, precision, checkpoints and CUDA graphs then need no further code. For
+Checking the options, precision, checkpoints and graphs then need no further code. For
 `rbtool.load_agent`, add `values_of` if it has critics, and `draw_actions` if its actor is random.
 """
 
@@ -23,7 +23,7 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 
-from rbtool.agents.graphs import CudaGraphs
+from rbtool.agents.graphs import Graphs
 from rbtool.agents.rewards import UNSCALED, RewardUnits
 from rbtool.agents.transitions import Transitions
 from rbtool.data.spaces import describe_space
@@ -31,7 +31,7 @@ from rbtool.data.steps import ACTION
 from rbtool.errors import InputError
 from rbtool.models.heads import action_head
 from rbtool.models.history_encoder import HistoryLength
-from rbtool.models.networks import HiddenSizes, Layer, Network, hidden_dtype, require_memory
+from rbtool.models.networks import CPU, HiddenSizes, Layer, Network, hidden_dtype, require_memory
 from rbtool.models.own_encoder import EncoderOption, OwnEncoder
 from rbtool.models.policy import Policy
 from rbtool.models.signature import Signature, Task
@@ -118,7 +118,8 @@ class BaseAgent(Stateful, ABC):
     agent reads the task's datasets itself, and takes only its size from a batch."""
     acts_in: ClassVar[tuple[type, ...]] = (spaces.Box,)
     cuda_graphs: ClassVar[bool | None] = None
-    """Whether a GPU replays recorded updates. With None, it does if the agent is all built in."""
+    """Whether updates are recorded and replayed, on a CPU too. With None, they are if the agent is
+    all built in."""
 
     def __init__(self, task: Task, **options: Any) -> None:
         action_head(task.action_space)  # This refuses a space in which no agent can act.
@@ -140,11 +141,15 @@ class BaseAgent(Stateful, ABC):
         self.dtype = hidden_dtype(task.precision, task.device, hidden_sizes, self.rows_per_state())
         self.precision = str(self.dtype).removeprefix("torch.")
         self.random = Randomness(task.seed, task.device)
+        # On a CPU, a graph would save nothing beside the convolutions, and would hold their memory.
+        is_worth_it = task.device.type == "cuda" or (
+            task.device == CPU and not signature.encoder.vision.images
+        )
         may_record = encoder is None or self.cuda_graphs
-        self.graphs = CudaGraphs(task.device) if task.device.type == "cuda" and may_record else None
+        self.graphs = Graphs(task.device) if is_worth_it and may_record else None
         self.updates = 0
         if isinstance(self.options, AveragingOptions):
-            # This count is on the device, where a CUDA graph can advance it.
+            # This count is on the device, where a graph can advance it.
             self.averaged_updates = torch.zeros((), dtype=torch.float32, device=task.device)
 
     @property
@@ -189,7 +194,7 @@ class BaseAgent(Stateful, ABC):
     def graph_phase(self) -> Hashable:
         """If `learn` branches on `self.updates`, return a key for the branch that it takes next.
 
-        Each branch gets a CUDA graph of its own.
+        Each branch gets a graph of its own.
         """
         return None
 
@@ -202,7 +207,7 @@ class BaseAgent(Stateful, ABC):
         return metrics
 
     def run_update(self, batch: TensorDict) -> dict[str, Tensor]:
-        """Run the part of an update that a CUDA graph records."""
+        """Run the part of an update that a graph records."""
         metrics = self.learn(batch)
         if isinstance(self.options, AveragingOptions) and self.options.average_steps > 1:
             self._average_policy()

@@ -1,10 +1,10 @@
-"""Replaying an agent's update as a CUDA graph.
+"""Recording an agent's update once, and replaying it without Python.
 
 An update is hundreds of kernels that each take less time to run than to launch from Python. A
-graph launches them all at once, but it holds every number and address that it was recorded with.
+graph launches them in a row, but it holds every number and address that it was recorded with.
 
-- `CudaGraphs` decides when to record, when to replay, and when to update in the ordinary way.
-- `_Recording` is one graph, and `_StagedBatch` is the fixed place from which it reads a batch.
+- `Graphs` decides when to record, when to replay, and when to update in the ordinary way.
+- `_CpuRecording` and `_CudaRecording` are one graph. Each reads its batch from a fixed place.
 - `AgentMakeup` notices when the agent has changed, so that its graphs no longer hold.
 """
 
@@ -16,13 +16,14 @@ from contextlib import contextmanager
 from inspect import isfunction
 from itertools import accumulate, chain, cycle
 from operator import is_
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, cast
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rbtool.errors import InputError, one_line
+from rbtool.models.cpu_graph import CpuGraph
 from rbtool.models.state import Stateful
 
 # The number of ordinary updates of each kind before it is recorded. They start CUDA's libraries,
@@ -45,55 +46,84 @@ class Recordable(Protocol):
     def graph_phase(self) -> Hashable: ...
 
 
-class CudaGraphs:
+class Graphs:
     """An agent's graphs: one for each layout of batch and each phase of the agent."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._makeup: AgentMakeup | None = None
         self._rehearsals = Counter[Hashable]()
-        self._recordings: dict[Hashable, _Recording] = {}
-        self._may_record = False
+        self._recordings: dict[Hashable, _CpuRecording | _CudaRecording] = {}
+        self._may_record = True
 
     def __len__(self) -> int:
         return len(self._recordings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy an agent without its graphs, since the copy has tensors of its own."""
-        return CudaGraphs, (self._device,)
+        return Graphs, (self._device,)
 
     def step(self, agent: Recordable, batch: TensorDict) -> dict[str, Tensor]:
         """Do what `agent.run_update` does, for a batch on the host or on the device."""
-        makeup = self._current_makeup(agent)
+        if self._may_record:
+            self._follow_changes(agent)
         if not self._may_record:
-            return agent.run_update(batch.to(self._device))
+            return self._update(agent, batch)
         entries = batch.items(include_nested=True, leaves_only=True)
         leaves = {key: leaf for key, leaf in entries if isinstance(leaf, Tensor)}
         layout = [(key, leaf.shape, leaf.dtype) for key, leaf in leaves.items()]
         kind = (agent.graph_phase(), *layout)
-        recording = self._recordings.get(kind)
-        if recording is None and (self._rehearsals[kind] < REHEARSALS or len(self) == MOST_GRAPHS):
-            self._rehearsals[kind] += 1
-            return agent.run_update(batch.to(self._device))
-        with torch.cuda.device(self._device):
-            if recording is None:
-                inputs = _StagedBatch(leaves, batch.shape, self._device)
-                sibling = next(iter(self._recordings.values()), None)
-                recording = self._recordings[kind] = _Recording(agent, makeup, inputs, sibling)
+        if (recording := self._recordings.get(kind)) is not None:
             return recording.replay(list(leaves.values()))
+        if self._rehearsals[kind] < REHEARSALS or len(self) == MOST_GRAPHS:
+            self._rehearsals[kind] += 1
+            return self._update(agent, batch)
+        if self._device.type == "cpu":
+            recording = _CpuRecording(agent, leaves, batch.shape)
+            self._may_record = recording.graph.is_repeatable
+            if self._may_record:
+                self._recordings[kind] = recording
+            return recording.metrics()
+        with torch.cuda.device(self._device):
+            inputs = _StagedBatch(leaves, batch.shape, self._device)
+            sibling = cast("_CudaRecording | None", next(iter(self._recordings.values()), None))
+            assert self._makeup is not None
+            self._recordings[kind] = _CudaRecording(agent, self._makeup, inputs, sibling)
+        return self._recordings[kind].replay(list(leaves.values()))
 
-    def _current_makeup(self, agent: Recordable) -> "AgentMakeup":
-        """Return the agent's makeup, and drop every graph if that has changed."""
+    def _update(self, agent: Recordable, batch: TensorDict) -> dict[str, Tensor]:
+        return agent.run_update(batch if self._device.type == "cpu" else batch.to(self._device))
+
+    def _follow_changes(self, agent: Recordable) -> None:
+        """Drop every graph if the agent's makeup has changed."""
         if self._makeup is None or not self._makeup.describes(agent):
             self._makeup = AgentMakeup(agent, ignored=("updates", "graphs"))
             self._rehearsals.clear()
             self._recordings.clear()
             wanted = agent.cuda_graphs
             self._may_record = self._makeup.is_built_in() if wanted is None else wanted
-        return self._makeup
 
 
-class _Recording:
+class _CpuRecording:
+    """One recorded update. Recording it is a real update, on the batch with these leaves."""
+
+    def __init__(self, agent: Recordable, leaves: Mapping[Any, Tensor], shape: torch.Size) -> None:
+        self._leaves = [leaf.detach().clone() for leaf in leaves.values()]
+        batch = TensorDict(dict(zip(leaves, self._leaves, strict=True)), shape)
+        self.graph = CpuGraph(lambda: agent.run_update(batch))
+
+    @torch.no_grad()
+    def replay(self, leaves: list[Tensor]) -> dict[str, Tensor]:
+        _copy_each(self._leaves, leaves)
+        self.graph.replay()
+        return self.metrics()
+
+    def metrics(self) -> dict[str, Tensor]:
+        """Return copies, since the next replay writes to the same places."""
+        return {name: value.clone() for name, value in self.graph.results.items()}
+
+
+class _CudaRecording:
     """One recorded update. Recording runs no kernel, so it learns and draws nothing.
 
     Args:
@@ -105,7 +135,7 @@ class _Recording:
         agent: Recordable,
         makeup: "AgentMakeup",
         inputs: "_StagedBatch",
-        sibling: "_Recording | None",
+        sibling: "_CudaRecording | None",
     ) -> None:
         self._inputs, self._graph = inputs, torch.cuda.CUDAGraph()
         self._stream: torch.cuda.Stream = sibling._stream if sibling else torch.cuda.Stream()
@@ -133,8 +163,9 @@ class _Recording:
         self._others = {name: value for name, value in metrics.items() if value.ndim}
 
     def replay(self, leaves: list[Tensor]) -> dict[str, Tensor]:
-        self._inputs.fill(leaves)
-        self._graph.replay()
+        with torch.cuda.device(self._inputs.batch.device):
+            self._inputs.fill(leaves)
+            self._graph.replay()
         # These are copies, since the next replay writes to the same places.
         scalars = dict(zip(self._names, self._scalars.clone().unbind(), strict=True))
         return scalars | {name: value.clone() for name, value in self._others.items()}

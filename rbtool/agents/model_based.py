@@ -94,6 +94,7 @@ class ModelBased(BaseAgent):
     acts_in = ACTION_SPACES
     default_updates = 120
     keeps_limits = True
+    cuda_graphs = False  # Its updates differ from one to the next.
 
     def __init__(self, task: Task, **options: Any) -> None:
         super().__init__(replace(task, device=CPU), **options)

@@ -31,11 +31,12 @@ class Adam(Stateful):
         self.steps = parameter.new_zeros(())
 
     def set_rate(self, lr: float) -> None:
-        """Change the learning rate. On a GPU it is kept there, where a CUDA graph can read it."""
+        """Change the learning rate. It becomes a tensor, which a recorded update can read."""
         if isinstance(self.lr, Tensor):
             self.lr.fill_(lr)
         else:
-            self.lr = self.steps.new_full((), lr) if self.steps.is_cuda else lr
+            dtype = torch.float64 if self.steps.is_cpu else torch.float32
+            self.lr = self.steps.new_full((), lr, dtype=dtype)
 
     def minimise(self, loss: Tensor) -> None:
         self.step(*torch.autograd.grad(loss, self.parameter))

@@ -1,4 +1,4 @@
-"""Updates that are replayed as CUDA graphs give what ordinary ones give."""
+"""Updates that are replayed as graphs give what ordinary ones give."""
 
 import copy
 import gc
@@ -57,6 +57,8 @@ variants = pytest.mark.parametrize(
     ("name", "actions", "options", "phases"), VARIANTS.values(), ids=VARIANTS
 )
 
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
 
 class MeanGap(rbtool.CQL):
     def penalty(self, batch, values):
@@ -108,21 +110,35 @@ def twins(agent_class, task, **options):
 
 def assert_in_step(agent, twin, steps):
     # Compared only at the end, since later updates must leave earlier metrics alone.
-    pairs = [(agent.update(batch), twin.update(batch.cuda())) for batch in steps]
+    pairs = [(agent.update(batch), twin.update(batch.to(twin.random.device))) for batch in steps]
     torch.testing.assert_close(*zip(*pairs, strict=True), rtol=0, atol=0)
     torch.testing.assert_close(agent.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.gpu
 @variants
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("observations", [NESTED, PIXELS], ids=["vector", "pixels"])
-def test_graphs_change_no_result(name, actions, options, phases, precision, observations):
-    task = make_task(observations, actions, device="cuda", precision=precision)
+@pytest.mark.parametrize(
+    ("device", "observations"),
+    [
+        pytest.param("cpu", NESTED, id="cpu"),
+        pytest.param("cuda", NESTED, id="cuda", marks=pytest.mark.gpu),
+        pytest.param("cuda", PIXELS, id="pixels", marks=pytest.mark.gpu),
+    ],
+)
+def test_graphs_change_no_result(name, actions, options, phases, precision, device, observations):
+    task = make_task(observations, actions, device=device, precision=precision)
     agent, eager = twins(getattr(rbtool, name), task, **options)
     steps = [batch.cpu() if n % 5 else batch for n, batch in enumerate(batches(task, 16))]
     assert_in_step(agent, eager, steps)
     assert (len(agent.graphs), len(eager.graphs)) == (phases, 0)
+
+
+@variants
+def test_nor_do_they_with_a_history_and_categories_on_a_cpu(name, actions, options, phases):
+    task = plant_task(actions)
+    agent, eager = twins(getattr(rbtool, name), task, history=3, **options)
+    assert_in_step(agent, eager, [with_past(batch, 3) for batch in batches(task, 4)] * 4)
+    assert len(agent.graphs) == phases
 
 
 @pytest.mark.gpu
@@ -150,9 +166,9 @@ def test_a_gpu_computes_what_a_cpu_does(name, actions, options, phases):
         )
 
 
-@pytest.mark.gpu
-def test_a_state_can_be_loaded_or_copied_between_replays():
-    task = make_task(device="cuda")
+@devices
+def test_a_state_can_be_loaded_or_copied_between_replays(device):
+    task = make_task(device=device)
     agent, eager = twins(rbtool.CQL, task)
     steps = list(batches(task, 8))
     assert_in_step(agent, eager, steps)
@@ -166,9 +182,9 @@ def test_a_state_can_be_loaded_or_copied_between_replays():
     assert_in_step(agent, eager, steps)
 
 
-@pytest.mark.gpu
-def test_a_setting_that_is_changed_between_replays_takes_effect():
-    task = make_task(device="cuda")
+@devices
+def test_a_setting_that_is_changed_between_replays_takes_effect(device):
+    task = make_task(device=device)
     agent, eager = twins(rbtool.CQL, task)
     assert_in_step(agent, eager, batches(task, 6))
     for one in (agent, eager):
@@ -177,34 +193,42 @@ def test_a_setting_that_is_changed_between_replays_takes_effect():
     assert len(agent.graphs) == 1
 
 
-@pytest.mark.gpu
-def test_batches_of_many_sizes_make_only_so_many_graphs():
-    task = make_task(device="cuda")
+@devices
+def test_batches_of_many_sizes_make_only_so_many_graphs(device):
+    task = make_task(device=device)
     agent, eager = twins(rbtool.SAC, task)
     sizes = [next(batches(task, 1, rows)).cpu() for rows in range(1, MOST_GRAPHS + 3)]
     assert_in_step(agent, eager, sizes * (REHEARSALS + 3))
     assert len(agent.graphs) == MOST_GRAPHS
 
 
-@pytest.mark.gpu
+@devices
 @pytest.mark.parametrize(
     ("agent_class", "graphs"),
     [(Branching, 0), (MeanGap, 0), (type("Recorded", (MeanGap,), {"cuda_graphs": True}), 1)],
 )
-def test_a_subclass_is_recorded_only_if_it_asks(agent_class, graphs):
-    task = make_task(device="cuda")
+def test_a_subclass_is_recorded_only_if_it_asks(agent_class, graphs, device):
+    task = make_task(device=device)
     agent, eager = twins(agent_class, task)
     assert_in_step(agent, eager, batches(task, 8))
     assert len(agent.graphs) == graphs
+
+
+def test_a_cpu_does_not_replay_an_update_that_reads_a_value_back():
+    task = make_task()
+    agent, eager = twins(type("Wrong", (Branching,), {"cuda_graphs": True}), task)
+    assert_in_step(agent, eager, batches(task, 12))
+    assert len(agent.graphs) == 0
 
 
 @variants
 @pytest.mark.parametrize("history", [None, 2])
 def test_within_a_phase_every_update_is_the_same_program(name, actions, options, phases, history):
     task = plant_task(actions) if history else make_task(NESTED, actions)
-    # Only on a GPU is a scheduled rate a tensor.
+    # A rate is set outside the part that is recorded.
     options = {key: value for key, value in options.items() if key != "actor_decay_steps"}
     agent, seen = getattr(rbtool, name)(task, hidden_sizes=[8], history=history, **options), {}
+    agent.graphs = None
     makeup = AgentMakeup(agent, ignored=["updates"])
     for batch in batches(task, 7, rows=2):
         phase, batch = agent.graph_phase(), with_past(batch, history) if history else batch
@@ -218,6 +242,7 @@ def test_within_a_phase_every_update_is_the_same_program(name, actions, options,
 @variants
 def test_no_update_reads_a_value_back_or_uses_a_tensor_of_the_host(name, actions, options, phases):
     task = plant_task(actions, device="meta")  # A meta tensor has no values to read.
+    options = {key: value for key, value in options.items() if key != "actor_decay_steps"}
     agent = getattr(rbtool, name)(task, hidden_sizes=[8], history=2, **options)
     batch = with_past(next(batches(plant_task(actions), 1)), 2).to("meta")
     for agent.updates in (0, 7):

@@ -1,0 +1,208 @@
+"""Recording some work on the CPU as a list of kernel calls, as a CUDA graph does on a GPU.
+
+Most of a small update's time goes to Python, to autograd, and to making views and new tensors. A
+replay has none of those. Each call has fixed arguments, and writes to memory that was set aside.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_SET_BY_OUT = ("dtype", "layout", "device", "pin_memory")
+"""An operator's overload that writes to a given tensor may lack these arguments."""
+_aten = torch.ops.aten
+
+
+class CpuGraph:
+    """Does some work once, and can then repeat it on whatever its inputs hold by that time."""
+
+    def __init__(self, work: Callable[[], Mapping[str, Tensor]]) -> None:
+        with _Recorder() as recorder:
+            results = work()
+        self.is_repeatable = recorder.is_repeatable
+        """False if the work read a tensor's value in Python, or made a shape depend on one."""
+        places = {name: recorder.place_of(result) for name, result in results.items()}
+        _allot_memory(recorder.blocks)
+        self._calls = [call.bound() for call in recorder.calls]
+        self.results = {name: _in_memory(place) for name, place in places.items()}
+        """What the work returned. Each replay writes to these same tensors."""
+        for name, result in results.items():
+            self.results[name].copy_(result.detach())
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        for call in self._calls:
+            call()
+
+
+@dataclass(eq=False)
+class _Block:
+    """The memory of a tensor that the work made."""
+
+    size: int
+    first_call: int
+    last_call: int
+    memory: Any = None
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Stands for a view of a block, so that a recording keeps no such tensor alive."""
+
+    block: _Block
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
+class _Call(NamedTuple):
+    kernel: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+
+    def bound(self) -> Callable[[], Any]:
+        kwargs = {name: _in_memory(value) for name, value in self.kwargs.items()}
+        return partial(self.kernel, *_in_memory(self.args), **kwargs)
+
+
+class _Recorder(TorchDispatchMode):
+    """Sees every operator that torch runs in this thread, those of a backward pass included."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+        self.blocks: list[_Block] = []
+        self.is_repeatable = True
+        self._block_of = WeakKeyDictionary[torch.UntypedStorage, _Block]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:  # In inference mode these arrive whole, and may or may not give a view.
+                return func.decompose(*args, **kwargs)
+        if func is _aten.lift_fresh.default:  # The work may change what `torch.tensor` gave it.
+            func = _aten.clone.default
+        result = func(*args, **kwargs)
+        if _depends_on_values(func, args):
+            self.is_repeatable = False
+        elif not _only_makes_a_view(func):
+            self._note(func, args, kwargs, result)
+        return result
+
+    def place_of(self, value: Any) -> Any:
+        """Put a `_Place` for each tensor that the work made, and note that it is still needed."""
+        if isinstance(value, list | tuple):
+            return [self.place_of(member) for member in value]
+        if not isinstance(value, Tensor):
+            return value
+        if (block := self._block_of.get(value.untyped_storage())) is None:
+            return value.detach()
+        block.last_call = len(self.calls)
+        return _Place(block, value.dtype, value.shape, value.stride(), int(value.storage_offset()))
+
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        inputs = self.place_of(_with_tensors_for_numbers(func, args))
+        options = {name: self.place_of(value) for name, value in kwargs.items()}
+        if func._schema.is_mutable:
+            self.calls.append(_Call(func, inputs, options))
+            return
+        outputs = result if isinstance(result, tuple | list) else [result]
+        for output in (one for one in outputs if one is not None):
+            size, now = output.untyped_storage().nbytes(), len(self.calls)
+            self.blocks.append(_Block(size, now, now))
+            self._block_of[output.untyped_storage()] = self.blocks[-1]
+        if func is not _aten.empty.memory_format:
+            self.calls.append(_writing_to(self.place_of(outputs), func, inputs, options))
+
+
+def _depends_on_values(func: Any, args: Any) -> bool:
+    if func is _aten.index.Tensor:  # Torch tags it for the sake of masks alone.
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
+
+
+def _only_makes_a_view(func: Any) -> bool:
+    return func.is_view or func is _aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
+
+
+def _with_tensors_for_numbers(func: Any, args: Any) -> Any:
+    """Wrap the 2 of `x * 2` once, since torch would take longer for that than for the product."""
+    if not args or getattr(args[0], "dtype", None) != torch.float32:
+        return args
+    return [
+        torch.tensor(value, dtype=torch.float32)
+        if type(value) in (int, float) and isinstance(declared.type, torch.TensorType)
+        else value
+        for value, declared in zip(args, func._schema.arguments, strict=False)
+    ]
+
+
+def _writing_to(outputs: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> _Call:
+    """Return a call that puts an operator's results in these places."""
+    if func in (_aten._to_copy.default, _aten.clone.default):
+        return _Call(Tensor.copy_, [outputs[0], args[0]], {})
+    if None in outputs or (kernel := _overload_with_out(func)) is None:
+        return _Call(_copy_results, [outputs, func, *args], kwargs)
+    declared = kernel._schema.arguments
+    options = {one.name: kwargs[one.name] for one in declared if one.name in kwargs}
+    names = (one.name for one in declared if one.is_out)
+    return _Call(kernel, args, options | dict(zip(names, outputs, strict=True)))
+
+
+def _copy_results(outputs: list[Tensor | None], func: Any, *args: Any, **kwargs: Any) -> None:
+    found = func(*args, **kwargs)
+    for output, result in zip(
+        outputs, [found] if isinstance(found, Tensor) else found, strict=True
+    ):
+        if output is not None:
+            output.copy_(result)
+
+
+@cache
+def _overload_with_out(func: Any) -> Any:
+    """Return the operator's overload that writes to given tensors, or None if it has none."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        arguments = (one for one in overload._schema.arguments if not one.is_out)
+        return [(one.name, str(one.type)) for one in arguments if one.name not in _SET_BY_OUT]
+
+    for name in func.overloadpacket.overloads():
+        overload = getattr(func.overloadpacket, name)
+        outs = [str(one.type) for one in overload._schema.arguments if one.is_out]
+        if set(outs) == {"Tensor"} and inputs(overload) == inputs(func):
+            return overload
+    return None
+
+
+def _allot_memory(blocks: list[_Block]) -> None:
+    """Give each block the memory of one that has just ended, which the cache may still hold."""
+    in_use: list[_Block] = []
+    ended: list[_Block] = []
+    for block in blocks:
+        in_use.sort(key=lambda one: -one.last_call)
+        while in_use and in_use[-1].last_call < block.first_call:
+            ended.append(in_use.pop())
+        earlier = next((one for one in reversed(ended) if one.size == block.size), None)
+        if earlier is None:
+            block.memory = torch.UntypedStorage(block.size)
+        else:
+            block.memory = earlier.memory
+            ended.remove(earlier)
+        in_use.append(block)
+
+
+def _in_memory(value: Any) -> Any:
+    """Put a tensor for each `_Place`."""
+    if isinstance(value, list):
+        return [_in_memory(member) for member in value]
+    if not isinstance(value, _Place):
+        return value
+    tensor = torch.empty(0, dtype=value.dtype)
+    return tensor.set_(value.block.memory, value.offset, value.shape, value.strides)

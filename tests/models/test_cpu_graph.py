@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from rbtool.models.cpu_graph import CpuGraph
+
+
+def test_a_replay_reads_new_inputs_and_changes_the_state_again():
+    given, weight = torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0], requires_grad=True)
+
+    def work():
+        loss = (weight * given).square().sum() / 2
+        (gradient,) = torch.autograd.grad(loss, weight)
+        weight.detach().sub_(gradient / 4)
+        return {"loss": loss, "last": gradient[1]}
+
+    graph = CpuGraph(work)
+    assert graph.is_repeatable
+    assert (graph.results["loss"], graph.results["last"], weight.tolist()) == (36.5, 16, [2.25, 0])
+    given.copy_(torch.tensor([2.0, 5.0]))
+    graph.replay()
+    assert (graph.results["loss"], graph.results["last"], weight.tolist()) == (10.125, 0, [0, 0])
+
+
+def test_a_constant_that_the_work_changes_begins_anew_each_time():
+    given = torch.ones(2)
+    graph = CpuGraph(lambda: {"sum": torch.tensor([1.0, 2.0]).add_(given) + torch.zeros(2).add_(1)})
+    graph.replay()
+    assert graph.results["sum"].tolist() == [3, 4]
+
+
+def test_a_long_chain_of_steps_takes_the_memory_of_two():
+    given = torch.zeros(1000)
+
+    def work():
+        values = given
+        for _ in range(50):
+            values = values + 1
+        return {"values": values}
+
+    graph = CpuGraph(work)
+    given.fill_(7)
+    graph.replay()
+    assert graph.results["values"].unique().tolist() == [57]
+    assert len({call.keywords["out"].data_ptr() for call in graph._calls}) == 2
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x.nonzero()]
+)
+def test_work_that_depends_on_values_is_done_but_cannot_be_repeated(read):
+    given = torch.tensor([2.0, -1.0])
+    graph = CpuGraph(lambda: {"result": read(given)})
+    assert not graph.is_repeatable
+    assert graph.results["result"].equal(read(given))
