@@ -58,7 +58,8 @@ def floor_rate(row: work.Row, width: int) -> float:
     with Products() as products:
         for batch in work.tensordict_batches(row.discrete)[:_CYCLE]:
             agent.update(batch)
-    return _CYCLE * calls_per_second(lambda: [call() for call in products.calls])
+    with torch.inference_mode():
+        return _CYCLE * calls_per_second(lambda: [call() for call in products.calls])
 
 
 def main() -> None:
