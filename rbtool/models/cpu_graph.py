@@ -4,7 +4,7 @@ Most of a small update's time goes to Python, to autograd, and to making views a
 replay has none of those. Each call has fixed arguments, and writes to memory that was set aside.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,6 +17,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _SET_BY_OUT = ("dtype", "layout", "device", "pin_memory")
 """An operator's overload that writes to a given tensor may lack these arguments."""
 _aten = torch.ops.aten
+_READ_ONLY_A_SHAPE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros}
+_PLAIN_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    getattr(_aten, name): getattr(Tensor if name.endswith("_") else torch, name)
+    for name in (
+        *("add", "sub", "mul", "div", "neg", "abs", "pow", "exp", "tanh", "addcmul", "clamp"),
+        *("bmm", "baddbmm", "mv", "cat", "gather", "where", "amin", "lt", "gt"),
+        *("relu_", "mul_", "div_", "copy_", "lerp_", "clamp_", "normal_"),
+    )
+}
+"""These take the same arguments as their operators, and are quicker to call."""
 
 
 class CpuGraph:
@@ -28,8 +38,8 @@ class CpuGraph:
         self.is_repeatable = recorder.is_repeatable
         """False if the work read a tensor's value in Python, or made a shape depend on one."""
         places = {name: recorder.place_of(result) for name, result in results.items()}
-        _allot_memory(recorder.blocks)
-        self._calls = [call.bound() for call in recorder.calls]
+        _allot_memory([block for block in recorder.blocks if block.memory is None])
+        self._calls = [call.bound() for call in recorder.calls if not call.is_needless]
         self.results = {name: _in_memory(place) for name, place in places.items()}
         """What the work returned. Each replay writes to these same tensors."""
         for name, result in results.items():
@@ -49,6 +59,8 @@ class _Block:
     first_call: int
     last_call: int
     memory: Any = None
+    """A constant keeps the memory that it was made in. Others get theirs once all are known."""
+    is_constant: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,10 +78,16 @@ class _Call(NamedTuple):
     kernel: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
+    made: Sequence[_Block] = ()
+
+    @property
+    def is_needless(self) -> bool:
+        return bool(self.made) and all(block.is_constant for block in self.made)
 
     def bound(self) -> Callable[[], Any]:
+        kernel = _PLAIN_FUNCTIONS.get(getattr(self.kernel, "overloadpacket", None), self.kernel)
         kwargs = {name: _in_memory(value) for name, value in self.kwargs.items()}
-        return partial(self.kernel, *_in_memory(self.args), **kwargs)
+        return partial(kernel, *_in_memory(self.args), **kwargs)
 
 
 class _Recorder(TorchDispatchMode):
@@ -110,16 +128,37 @@ class _Recorder(TorchDispatchMode):
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         inputs = self.place_of(_with_tensors_for_numbers(func, args))
         options = {name: self.place_of(value) for name, value in kwargs.items()}
+        given = _tensors_in([args, *kwargs.values()])
+        sources = [self._block_of.get(tensor.untyped_storage()) for tensor in given]
         if func._schema.is_mutable:
+            for block in filter(None, sources):
+                block.is_constant, block.memory = False, None
             self.calls.append(_Call(func, inputs, options))
             return
-        outputs = result if isinstance(result, tuple | list) else [result]
-        for output in (one for one in outputs if one is not None):
-            size, now = output.untyped_storage().nbytes(), len(self.calls)
-            self.blocks.append(_Block(size, now, now))
-            self._block_of[output.untyped_storage()] = self.blocks[-1]
+        # Autograd, for one, makes the same ones and weights at the start of each backward pass.
+        is_constant = torch.Tag.nondeterministic_seeded not in func.tags and (
+            func.overloadpacket in _READ_ONLY_A_SHAPE
+            or all(block and block.is_constant for block in sources)
+        )
+        made = [self._new_block(output, is_constant) for output in _tensors_in(result)]
         if func is not _aten.empty.memory_format:
-            self.calls.append(_writing_to(self.place_of(outputs), func, inputs, options))
+            outputs = self.place_of(result if isinstance(result, tuple | list) else [result])
+            self.calls.append(_writing_to(outputs, func, inputs, options)._replace(made=made))
+
+    def _new_block(self, tensor: Tensor, is_constant: bool) -> _Block:
+        storage, now = tensor.untyped_storage(), len(self.calls)
+        block = _Block(storage.nbytes(), now, now, storage if is_constant else None, is_constant)
+        self.blocks.append(block)
+        self._block_of[storage] = block
+        return block
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _tensors_in(member)
 
 
 def _depends_on_values(func: Any, args: Any) -> bool:

@@ -155,8 +155,8 @@ class MLP(Stateful):
             parts = [at_weight.float().flatten(1), at_bias.float(), *parts]
             if depth:
                 gradient = gradient * weight if weight.shape[1] == 1 else gradient.bmm(weight)
-                # The sign of a ReLU's output is its slope.
-                gradient = gradient.mul_(given.sign()).to(self.dtype)
+                # This is ReLU's own backward pass, which gives 0 wherever its output was 0.
+                gradient = torch.ops.aten.threshold_backward(gradient, given, 0).to(self.dtype)
         return torch.cat(parts, dim=1).view(-1)
 
     def _infer(self, inputs: Tensor) -> Tensor:

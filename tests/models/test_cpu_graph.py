@@ -52,3 +52,19 @@ def test_work_that_depends_on_values_is_done_but_cannot_be_repeated(read):
     graph = CpuGraph(lambda: {"result": read(given)})
     assert not graph.is_repeatable
     assert graph.results["result"].equal(read(given))
+
+
+def test_what_follows_from_constants_alone_is_computed_once_and_noise_each_time():
+    given, generator = torch.ones(3), torch.Generator().manual_seed(0)
+    graph = CpuGraph(
+        lambda: {
+            "share": given * (torch.ones_like(given) / 4).sqrt(),
+            "noise": torch.randn(3, generator=generator),
+        }
+    )
+    first = graph.results["noise"].clone()
+    given.fill_(6)
+    graph.replay()
+    assert graph.results["share"].tolist() == [3, 3, 3]
+    assert not graph.results["noise"].equal(first)
+    assert len(graph._calls) == 2
