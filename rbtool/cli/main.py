@@ -3,6 +3,7 @@
 Commands import their jobs only when they run, so that `--help` stays quick.
 """
 
+import gc
 import io
 import os
 import sys
@@ -37,6 +38,8 @@ Examples:
 )
 
 _OPEN_FILES = 10_240  # The most that every macOS grants.
+# At Python's 700, the collector looks through torch's objects again and again while they load.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _AS_OVERRIDES = {
     "--agent": "agent=NAME",
     "--append": "append=true",
@@ -135,6 +138,7 @@ def _allow_more_open_files() -> None:
 
 def main() -> NoReturn:
     _allow_more_open_files()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that its encoding lacks.
     with stop_on_signals():

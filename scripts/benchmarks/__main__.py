@@ -11,8 +11,10 @@ from scripts.benchmarks import (
     hindsight,
     judging,
     pixels,
+    race,
     simulators,
     startup,
+    sweeps,
     updates,
 )
 from scripts.benchmarks.report import hardware
@@ -26,6 +28,8 @@ SUITES = {
     "simulators": simulators.run,
     "cluster": cluster.run,
     "updates": updates.run,
+    "race": race.run,
+    "sweeps": sweeps.run,
     "gpu": gpu.run,
     "judging": judging.run,
     "datasets": datasets.run,

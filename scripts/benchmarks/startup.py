@@ -1,4 +1,4 @@
-"""How long the commands that need no torch take, beside importing torch."""
+"""How long the commands take to start, beside importing torch."""
 
 import sys
 import tempfile
@@ -8,20 +8,33 @@ from scripts.benchmarks.measure import medians, output_of, wall_time
 from scripts.benchmarks.report import table
 
 IMPORT_TORCH = "`import torch`"
+EXIT = "scripts.benchmarks.contenders.first_update.Exit"
 
 
 def run(rounds: int) -> str:
     rbtool = Path(sys.executable).with_name("rbtool")
     with tempfile.TemporaryDirectory() as scratch:
-        data = Path(scratch) / "cartpole"
+        data, small = Path(scratch) / "cartpole", Path(scratch) / "small"
         print("Collecting a million steps", file=sys.stderr)
-        output_of(
-            [rbtool, "collect", "env=cartpole", "collector.total_frames=1000000", f"out={data}"]
-        )
+        for out, frames in ((data, 1_000_000), (small, 50_000)):
+            output_of(
+                [
+                    rbtool,
+                    "collect",
+                    "env=cartpole",
+                    f"collector.total_frames={frames}",
+                    f"out={out}",
+                ]
+            )
         commands: dict[str, list[str | Path]] = {
-            IMPORT_TORCH: [sys.executable, "-c", "import torch"],
+            IMPORT_TORCH: [sys.executable, "-c", "import os, torch; os._exit(0)"],
             "`rbtool --help`": [rbtool, "--help"],
             "`rbtool inspect-buffer`, a million steps": [rbtool, "inspect-buffer", data],
+            "`import tensordict`": [sys.executable, "-c", "import os, tensordict; os._exit(0)"],
+            "`rbtool train` to its first update, on 50,000 steps": [
+                *(rbtool, "train", f"data={small}", f"out={scratch}/run", "overwrite=true"),
+                *("train.log_every=1", f"logger._target_={EXIT}"),
+            ],
         }
         seconds = medians({name: wall_time(command) for name, command in commands.items()}, rounds)
     rows = [

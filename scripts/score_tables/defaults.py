@@ -13,6 +13,7 @@ import numpy as np
 import rbtool
 from scripts.benchmarks.report import table
 from scripts.score_tables.runs import Runs
+from scripts.score_tables.systems import Actor
 from scripts.score_tables.tasks import TASKS
 
 AGENTS = ("cql", "calql", "iql", "awac", "edac", "td3_bc", "rebrac", "bc", "model_based")
@@ -45,7 +46,7 @@ def _trials(runs: Runs, datasets: Path) -> Iterator[tuple[Problem, str, int]]:
 
     def published(name: str, env_id: str) -> Problem:
         file = datasets / "d3rlpy" / f"{name.lower()}_v1.1.0.h5"
-        return Problem(f"d3rlpy's {name}", lambda _: file, partial(_mean_return, env_id))
+        return Problem(f"d3rlpy's {name}", lambda _: file, partial(mean_return, env_id))
 
     cartpole, pendulum = published("CartPole", "CartPole-v1"), published("Pendulum", "Pendulum-v1")
     yield Problem("The quickstart's", random_steps, cartpole.figure), "cql train.steps=6000", 5
@@ -91,11 +92,11 @@ def _measure(problem: Problem, line: str, seed: int) -> str:
     return f"{problem.from_return(run.data_return)} {problem.figure(run.policy)}"
 
 
-def _mean_return(env_id: str, policy: rbtool.Policy) -> float:
+def mean_return(env_id: str, actor: Actor) -> float:
     envs = gymnasium.make_vec(env_id, EPISODES, vectorization_mode="sync")
     observations, _ = envs.reset(seed=1_000_000)  # Far from the seeds with which data is collected.
     returns, is_running = np.zeros(EPISODES), np.ones(EPISODES, bool)
-    act = policy.start()
+    act = actor.start() if isinstance(actor, rbtool.Policy) else actor
     while is_running.any():
         observations, rewards, terminated, truncated, _ = envs.step(act(observations))
         returns += rewards * is_running

@@ -110,7 +110,7 @@ def _values_along(episode: LoggedEpisode) -> np.ndarray:
     return values
 
 
-def dmsd(runs: Runs, datasets: Path, seed: int) -> PublicTask:
+def dmsd(runs: Runs | None, datasets: Path, seed: int) -> PublicTask:
     return PublicTask(
         log=datasets / "neorl2" / "DMSD-high-100000-train.npz",
         system=DMSD(),

@@ -90,7 +90,7 @@ def test_each_config_lists_every_option_at_its_default(node):
     assert options.keys() == parameters_of(agent_class)[0].keys() - {"task"}
     task = make_task(actions=UNIT if spaces.Box in agent_class.acts_in else FOUR)
     assert agent_class(task, **options).settings == agent_class(task).settings
-    assert agent_class(task).settings.keys() == options.keys()
+    assert agent_class(task).settings.keys() == options.keys() - {"encoder"}
 
 
 @agents
