@@ -7,8 +7,10 @@ file in conf/agent/. docs/extending.md has a whole example. The agent's file hol
 2. A subclass of `BaseAgent` that names that dataclass as its `options_class`, makes its networks
    with `self.network`, and implements `learn` and `policy_layers`.
 
-Checking the options, precision, checkpoints and graphs then need no further code. For
-`rbtool.load_agent`, add `values_of` if it has critics, and `draw_actions` if its actor is random.
+Checking the options, precision, checkpoints and graphs then need no further code. A graph replays
+`learn` without Python, so that must draw from `self.random`, and may depend on `self.updates` only
+as `graph_phase` says. For `rbtool.load_agent`, add `values_of` if the agent has critics, and
+`draw_actions` if its actor is random.
 """
 
 from abc import ABC, abstractmethod

@@ -78,7 +78,7 @@ def test_iql_actor_rate_follows_a_cosine():
     agent, rates = IQL(make_task(), hidden_sizes=[2], actor_lr=1, actor_decay_steps=3), []
     for _ in range(5):
         agent.update(STEP)
-        rates.append(agent.actor_optimizer.lr)
+        rates.append(agent.actor_optimizer.lr.item())
     assert rates == approx([1, 0.75, 0.25, 0, 0])
 
 

@@ -228,7 +228,7 @@ class Plain:
         return {}
 
 
-def test_an_agent_whose_policy_cannot_be_saved_is_refused_before_training(cli, data, monkeypatch):
+def test_an_agent_whose_policy_does_not_fit_is_refused_before_training(cli, data, monkeypatch):
     monkeypatch.setitem(sys.modules, "own_agents", SimpleNamespace(Plain=Plain))
-    assert "rbtool.Policy" in cli.refused("train data=d agent._target_=own_agents.Plain")
+    assert "must return the scores" in cli.refused("train data=d agent._target_=own_agents.Plain")
     assert "batch_size" in cli.refused("train data=d train.batch_size=1000000000000")

@@ -165,7 +165,8 @@ def test_cartpole_is_logged_without_its_velocities(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_an_export_with_a_memory_scores_as_its_policy_does(tmp_path):
     pytest.importorskip("onnxruntime")
-    keys = ["agent.history=2", "train.budget=1s"]
+    # The clone is done long before the clock stops it, so it is the same on every machine.
+    keys = ["agent.history=2", "train.budget=1s", "agent.candidates.clone.updates=30"]
     printed = suite.plants(Runs(tmp_path), ["switch_and_setpoint"], [0], keys, cores=1)
     result = json.loads(next(tmp_path.glob("*.txt")).read_text())
     assert result["export"] == pytest.approx(result["truths"][result["winner"]], abs=1e-3)

@@ -1,5 +1,6 @@
 """The statistics that compare agents, against the library of Agarwal et al. (2021)."""
 
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -23,6 +24,8 @@ def rliable():
     with pytest.MonkeyPatch.context() as patch:
         # rliable needs an arch that calls this decorator, for its plots, as pandas 2 had it.
         patch.setattr("pandas.util._decorators.deprecate_kwarg", lambda *_, **__: lambda one: one)
+        # It imports absl, which keeps the stderr that it finds, and closes any but the real one.
+        patch.setattr("sys.stderr", sys.__stderr__)
         modules = import_module("rliable.library"), import_module("rliable.metrics")
     state = np.random.get_state()
     np.random.seed(0)

@@ -122,8 +122,8 @@ class Guarded(Policy):
 
 
 class Squashed(Policy):
-    def features(self, leaves):
-        return super().features(leaves).tanh()
+    def run_network(self, leaves):
+        return super().run_network(leaves).tanh()
 
 
 class WithExtras(Policy):
