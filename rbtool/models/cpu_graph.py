@@ -74,7 +74,7 @@ class _Place:
     offset: int
 
 
-class _Call(NamedTuple):
+class _KernelCall(NamedTuple):
     kernel: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
@@ -95,7 +95,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self.calls: list[_KernelCall] = []
         self.blocks: list[_Block] = []
         self.is_repeatable = True
         self._block_of = WeakKeyDictionary[torch.UntypedStorage, _Block]()
@@ -133,7 +133,7 @@ class _Recorder(TorchDispatchMode):
         if func._schema.is_mutable:
             for block in filter(None, sources):
                 block.is_constant, block.memory = False, None
-            self.calls.append(_Call(func, inputs, options))
+            self.calls.append(_KernelCall(func, inputs, options))
             return
         # Autograd, for one, makes the same ones and weights at the start of each backward pass.
         is_constant = torch.Tag.nondeterministic_seeded not in func.tags and (
@@ -183,16 +183,16 @@ def _with_tensors_for_numbers(func: Any, args: Any) -> Any:
     ]
 
 
-def _writing_to(outputs: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> _Call:
+def _writing_to(outputs: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> _KernelCall:
     """Return a call that puts an operator's results in these places."""
     if func in (_aten._to_copy.default, _aten.clone.default):
-        return _Call(Tensor.copy_, [outputs[0], args[0]], {})
+        return _KernelCall(Tensor.copy_, [outputs[0], args[0]], {})
     if None in outputs or (kernel := _overload_with_out(func)) is None:
-        return _Call(_copy_results, [outputs, func, *args], kwargs)
+        return _KernelCall(_copy_results, [outputs, func, *args], kwargs)
     declared = kernel._schema.arguments
     options = {one.name: kwargs[one.name] for one in declared if one.name in kwargs}
     names = (one.name for one in declared if one.is_out)
-    return _Call(kernel, args, options | dict(zip(names, outputs, strict=True)))
+    return _KernelCall(kernel, args, options | dict(zip(names, outputs, strict=True)))
 
 
 def _copy_results(outputs: list[Tensor | None], func: Any, *args: Any, **kwargs: Any) -> None:

@@ -178,7 +178,7 @@ def test_terminals_that_only_mark_a_goal(follow):
 
 def test_copies_of_episodes(tmp_path):
     frame = pd.concat([walk([3, 4])] * 2)
-    assert "convert --dedupe" in told(frame, kind="duplicate_episodes")
+    assert "convert and dedupe=True" in told(frame, kind="duplicate_episodes")
     rbtool.convert(frame, tmp_path / "saved", dedupe=True)
     assert Read(tmp_path / "saved")["observation"] == list(frame.obs[:7])
 
