@@ -206,7 +206,11 @@ def _copy_results(outputs: list[Tensor | None], func: Any, *args: Any, **kwargs:
 
 @cache
 def _overload_with_out(func: Any) -> Any:
-    """Return the operator's overload that writes to given tensors, or None if it has none."""
+    """Return the operator's overload that writes to given tensors, if it has a sound one."""
+    # Some others, such as the losses, use their output as scratch space of another size.
+    is_simple = {torch.Tag.pointwise, torch.Tag.reduction} & {*func.tags}
+    if not (is_simple or func.overloadpacket in _PLAIN_FUNCTIONS):
+        return None
 
     def inputs(overload: Any) -> list[tuple[str, str]]:
         arguments = (one for one in overload._schema.arguments if not one.is_out)

@@ -125,12 +125,15 @@ def assert_in_step(agent, twin, steps):
         pytest.param("cuda", PIXELS, id="pixels", marks=pytest.mark.gpu),
     ],
 )
-def test_graphs_change_no_result(name, actions, options, phases, precision, device, observations):
+def test_graphs_change_no_result(
+    name, actions, options, phases, precision, device, observations, capfd
+):
     task = make_task(observations, actions, device=device, precision=precision)
     agent, eager = twins(getattr(rbtool, name), task, **options)
     steps = [batch.cpu() if n % 5 else batch for n, batch in enumerate(batches(task, 16))]
     assert_in_step(agent, eager, steps)
     assert (len(agent.graphs), len(eager.graphs)) == (phases, 0)
+    assert not capfd.readouterr().err  # A kernel warns there if it must resize its output.
 
 
 @variants
