@@ -58,7 +58,9 @@ def through_json(saved):
 
 
 @pytest.mark.slow
-def test_a_graph_acts_as_its_module_on_batches_of_any_size():
+def test_a_graph_acts_as_its_module_on_batches_of_any_size(monkeypatch):
+    # Torch's compiler turns this off for good, and another test may have used that.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     module = Varied()
     saved = save_module(module, TRIALS)
     assert saved.why_untraced is None
