@@ -59,7 +59,7 @@ def through_json(saved):
 
 @pytest.mark.slow
 def test_a_graph_acts_as_its_module_on_batches_of_any_size(monkeypatch):
-    # Torch's compiler turns this off for good, and another test may have used that.
+    # TorchRL and torch's compiler turn this off for good, and another test may have used them.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     module = Varied()
     saved = save_module(module, TRIALS)
