@@ -23,9 +23,8 @@ from rbtool.models.structure import HeldOutErrors, choose_memory, long_memory
 from rbtool.models.system import NO_MEMORY, Memory, SystemSteps
 
 Driver: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
-"""Gives the next actions of some runs, from their states and, after the first step, rewards."""
-"""Acts in some runs. It is given their [members, runs, columns] states, step after step, and
-returns the features of its actions."""
+"""Acts in some runs, and returns the features of its actions. It is given their [members, runs,
+columns] states, step after step, and from the second step on the rewards of the step before."""
 
 _COMPONENTS = 4
 _TESTED_ROWS = 32_000
