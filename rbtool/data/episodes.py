@@ -128,6 +128,11 @@ class EpisodeLinks:
         """The row after each row in its episode, or `NO_ROW`."""
         return self._neighbours(self.order[::-1])
 
+    def next_rows(self, rows: Array) -> Array:
+        """Return the row after each, or the row itself at the end of an episode."""
+        following = self.following[rows]
+        return np.where(following == NO_ROW, rows, following)
+
     def _neighbours(self, order: Array) -> Array:
         neighbours = np.full(len(order), NO_ROW)
         is_same = self.episode[order[1:]] == self.episode[order[:-1]]

@@ -366,11 +366,6 @@ class LoggedSteps:
         reward = self.rewards(earlier[:, -1]) * known[:, -1]
         return signature.leaves_of_past(actions, known, memory, reward)
 
-    def next_rows(self, rows: Array) -> Array:
-        """Return the row after each, or the row itself at the end of an episode."""
-        following = self.links.following[rows]
-        return np.where(following == NO_ROW, rows, following)
-
     def _action_columns(self, rows: Array) -> Tensor:
         keys = self.signature.action_columns.leaves
         return torch.cat([self._vectors(ACTION + key, rows).double() for key in keys], dim=1)
@@ -379,7 +374,7 @@ class LoggedSteps:
         if successors and ("next", *key) in self._columns:
             values = self._vectors(("next", *key), rows)
         else:
-            values = self._vectors(key, self.next_rows(rows) if successors else rows)
+            values = self._vectors(key, self.links.next_rows(rows) if successors else rows)
         if key == OBSERVATION and self.categories:
             values = torch.from_numpy(with_flags(values.numpy(), self.categories))
         return values.double()
@@ -435,7 +430,7 @@ class LoggedSteps:
                     self._stray_limits[field] = limits
                     is_spoiled |= has_strays & is_used
                     if reads_previous and field == key:  # `prev.` reads no stored successor.
-                        is_spoiled[self.next_rows(np.flatnonzero(has_strays))] = True
+                        is_spoiled[self.links.next_rows(np.flatnonzero(has_strays))] = True
         if not computes_reward and 0 < is_spoiled.sum() < self.count:
             # A real disaster can throw an observation far out too, and its cost must count.
             low, high = np.quantile(self._rewards[~is_spoiled], [0.01, 0.99])

@@ -14,7 +14,7 @@ from torch import Tensor
 from rbtool.agents.base import Agent
 from rbtool.analysis.episodes import walk
 from rbtool.data.dataset import Dataset
-from rbtool.data.episodes import NO_ROW, EpisodeLinks
+from rbtool.data.episodes import EpisodeLinks
 from rbtool.data.metadata import EnvRecipe
 from rbtool.data.spaces import nest_value
 from rbtool.data.statistics import as_numbers
@@ -144,5 +144,4 @@ def _replayed_gaps(policy: Policy, dataset: Dataset, most: int) -> Iterator[Tens
         past["applied"] = nest_value(policy.action_space, logged)
         past["reward"] = field(REWARD, ()) if REWARD in steps else None
         yield _gaps(policy, chosen, past["applied"])[links.position[rows] == position]
-        # An episode that has ended repeats its last row.
-        rows = np.where(links.following[rows] == NO_ROW, rows, links.following[rows])
+        rows = links.next_rows(rows)

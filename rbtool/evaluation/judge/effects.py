@@ -200,7 +200,7 @@ def _paths(steps: JudgedSteps, length: int) -> Array:
     paths = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])[None]
     fewest = paths.shape[1] / 2
     while len(paths) < length:
-        following = steps.next_rows(paths[-1])
+        following = steps.links.next_rows(paths[-1])
         if (is_whole := goes_on[following] & (following != paths[-1])).sum() < fewest:
             break
         paths = np.vstack([paths, following])[:, is_whole]

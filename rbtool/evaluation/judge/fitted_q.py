@@ -135,7 +135,7 @@ def _miss_of_log(steps: JudgedSteps, logged_value: Callable[[Array], Array]) -> 
         return Disagreement()
     logged = steps.runs.outcomes(steps.start_rows, length)
     for _ in range(length):
-        later = steps.next_rows(later)
+        later = steps.links.next_rows(later)
     rest = steps.gamma**length * ~logged.terminated * logged_value(later)
     return logged.exceed(logged_value(steps.start_rows) - rest, steps.block[steps.start_rows])
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbtool.data.episodes import NO_ROW, EpisodeLinks
+from rbtool.data.episodes import EpisodeLinks
 from rbtool.data.steps import Array
 from rbtool.evaluation.judge.estimator import Disagreement, Risk
 
@@ -36,7 +36,7 @@ class LoggedRuns:
         self, links: EpisodeLinks, rewards: Array, terminated: Array, gamma: float, starts: Array
     ) -> None:
         self._rewards, self._gamma, self._starts = rewards, gamma, starts
-        self._following = links.following
+        self._links = links
         self._steps_left = links.lengths[links.episode] - links.position
         self._is_cut = np.bincount(links.episode, terminated)[links.episode] == 0
 
@@ -54,7 +54,7 @@ class LoggedRuns:
         returns = np.zeros(len(rows))
         for step in range(length):
             returns += self._gamma**step * self._rewards[rows] * (step < steps_left)
-            rows = np.where(self._following[rows] == NO_ROW, rows, self._following[rows])
+            rows = self._links.next_rows(rows)
         weights = is_whole / chances
         going_on = np.average(~terminated, weights=weights) if weights.any() else 1.0
         return Outcomes(returns, terminated, weights, float(1 - self._gamma**length * going_on))

@@ -140,7 +140,7 @@ class JudgedSteps(LoggedSteps):
         leaves = self.seen_by(policy, rows, successors=successors)
         if signature.takes_mask:
             mask = self._vectors(("next", *ACTION_MASK) if successors else ACTION_MASK, rows) != 0
-        logged = self.actions(self.next_rows(rows) if successors else rows)
+        logged = self.actions(self.links.next_rows(rows) if successors else rows)
         chosen = self.action_features(policy.act(leaves, mask))
         others = zip(self.unobserved, self._unobserved_scalings, strict=True)
         unobserved = [scale(self._measure(key, rows, successors)) for key, scale in others]

@@ -100,7 +100,7 @@ class Usage(NamedTuple):
     def along_log(cls, steps: JudgedSteps, actuators: Actuators, policy: Policy) -> Self:
         """Return what a policy would ask for, if it were shown the logged states in their order."""
         rows = sampled_rows(steps, policy)
-        following = steps.next_rows(rows)
+        following = steps.links.next_rows(rows)
         values, later = (actuators.chosen(steps, policy, one) for one in (rows, following))
         return cls(values, np.abs(later - values)[following != rows])
 
