@@ -6,27 +6,22 @@ replay has none of those. Each call has fixed arguments, and writes to memory th
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rbtool.models.quick_calls import PLAIN_FUNCTIONS, Call, quick_calls
+
+_Kind = TypeVar("_Kind")
 _SET_BY_OUT = ("dtype", "layout", "device", "pin_memory")
 """An operator's overload that writes to a given tensor may lack these arguments."""
 _aten = torch.ops.aten
 _READ_ONLY_A_SHAPE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros}
-_PLAIN_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    getattr(_aten, name): getattr(Tensor if name.endswith("_") else torch, name)
-    for name in (
-        *("add", "sub", "mul", "div", "neg", "abs", "pow", "exp", "tanh", "addcmul", "clamp"),
-        *("bmm", "baddbmm", "mv", "cat", "gather", "where", "amin", "lt", "gt"),
-        *("relu_", "mul_", "div_", "copy_", "lerp_", "clamp_", "normal_"),
-    )
-}
-"""These take the same arguments as their operators, and are quicker to call."""
 
 
 class CpuGraph:
@@ -38,8 +33,9 @@ class CpuGraph:
         self.is_repeatable = recorder.is_repeatable
         """False if the work read a tensor's value in Python, or made a shape depend on one."""
         places = {name: recorder.place_of(result) for name, result in results.items()}
-        _allot_memory([block for block in recorder.blocks if block.memory is None])
-        self._calls = [call.bound() for call in recorder.calls if not call.is_needless]
+        calls, used = _needed_for(list(places.values()), recorder.calls)
+        _allot_memory([one for one in recorder.blocks if one in used and one.memory is None])
+        self._calls = [quick for call in calls for quick in call.bound()]
         self.results = {name: _in_memory(place) for name, place in places.items()}
         """What the work returned. Each replay writes to these same tensors."""
         for name, result in results.items():
@@ -47,8 +43,9 @@ class CpuGraph:
 
     @torch.inference_mode()
     def replay(self) -> None:
-        for call in self._calls:
-            call()
+        with np.errstate(all="ignore"):
+            for call in self._calls:
+                call()
 
 
 @dataclass(eq=False)
@@ -79,15 +76,11 @@ class _KernelCall(NamedTuple):
     args: Any
     kwargs: dict[str, Any]
     made: Sequence[_Block] = ()
+    """The blocks that it fills, if that is all it does."""
 
-    @property
-    def is_needless(self) -> bool:
-        return bool(self.made) and all(block.is_constant for block in self.made)
-
-    def bound(self) -> Callable[[], Any]:
-        kernel = _PLAIN_FUNCTIONS.get(getattr(self.kernel, "overloadpacket", None), self.kernel)
+    def bound(self) -> list[Call]:
         kwargs = {name: _in_memory(value) for name, value in self.kwargs.items()}
-        return partial(kernel, *_in_memory(self.args), **kwargs)
+        return quick_calls(self.kernel, *_in_memory(self.args), **kwargs)
 
 
 class _Recorder(TorchDispatchMode):
@@ -128,7 +121,7 @@ class _Recorder(TorchDispatchMode):
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         inputs = self.place_of(_with_tensors_for_numbers(func, args))
         options = {name: self.place_of(value) for name, value in kwargs.items()}
-        given = _tensors_in([args, *kwargs.values()])
+        given = _all_of(Tensor, [args, *kwargs.values()])
         sources = [self._block_of.get(tensor.untyped_storage()) for tensor in given]
         if func._schema.is_mutable:
             for block in filter(None, sources):
@@ -136,14 +129,16 @@ class _Recorder(TorchDispatchMode):
             self.calls.append(_KernelCall(func, inputs, options))
             return
         # Autograd, for one, makes the same ones and weights at the start of each backward pass.
-        is_constant = torch.Tag.nondeterministic_seeded not in func.tags and (
+        draws = torch.Tag.nondeterministic_seeded in func.tags
+        is_constant = not draws and (
             func.overloadpacket in _READ_ONLY_A_SHAPE
             or all(block and block.is_constant for block in sources)
         )
-        made = [self._new_block(output, is_constant) for output in _tensors_in(result)]
+        made = [self._new_block(output, is_constant) for output in _all_of(Tensor, result)]
         if func is not _aten.empty.memory_format:
             outputs = self.place_of(result if isinstance(result, tuple | list) else [result])
-            self.calls.append(_writing_to(outputs, func, inputs, options)._replace(made=made))
+            call = _writing_to(outputs, func, inputs, options)
+            self.calls.append(call if draws else call._replace(made=made))
 
     def _new_block(self, tensor: Tensor, is_constant: bool) -> _Block:
         storage, now = tensor.untyped_storage(), len(self.calls)
@@ -153,12 +148,12 @@ class _Recorder(TorchDispatchMode):
         return block
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+def _all_of(kind: type[_Kind], value: Any) -> Iterator[_Kind]:
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, list | tuple):
         for member in value:
-            yield from _tensors_in(member)
+            yield from _all_of(kind, member)
 
 
 def _depends_on_values(func: Any, args: Any) -> bool:
@@ -186,7 +181,7 @@ def _with_tensors_for_numbers(func: Any, args: Any) -> Any:
 def _writing_to(outputs: list[Any], func: Any, args: Any, kwargs: dict[str, Any]) -> _KernelCall:
     """Return a call that puts an operator's results in these places."""
     if func in (_aten._to_copy.default, _aten.clone.default):
-        return _KernelCall(Tensor.copy_, [outputs[0], args[0]], {})
+        return _KernelCall(_aten.copy_.default, [outputs[0], args[0]], {})
     if None in outputs or (kernel := _overload_with_out(func)) is None:
         return _KernelCall(_copy_results, [outputs, func, *args], kwargs)
     declared = kernel._schema.arguments
@@ -209,7 +204,7 @@ def _overload_with_out(func: Any) -> Any:
     """Return the operator's overload that writes to given tensors, if it has a sound one."""
     # Some others, such as the losses, use their output as scratch space of another size.
     is_simple = {torch.Tag.pointwise, torch.Tag.reduction} & {*func.tags}
-    if not (is_simple or func.overloadpacket in _PLAIN_FUNCTIONS):
+    if not (is_simple or func.overloadpacket in PLAIN_FUNCTIONS):
         return None
 
     def inputs(overload: Any) -> list[tuple[str, str]]:
@@ -222,6 +217,22 @@ def _overload_with_out(func: Any) -> Any:
         if set(outs) == {"Tensor"} and inputs(overload) == inputs(func):
             return overload
     return None
+
+
+def _needed_for(
+    results: list[Any], calls: list[_KernelCall]
+) -> tuple[list[_KernelCall], set[_Block]]:
+    """Return the calls that a replay needs, and the blocks that they and the results use.
+
+    It needs none that gives a constant, or a value that nothing reads, as is true of most losses.
+    """
+    used = {place.block for place in _all_of(_Place, results)}
+    needed = []
+    for call in reversed(calls):
+        if not call.made or any(block in used and not block.is_constant for block in call.made):
+            needed.append(call)
+            used |= {place.block for place in _all_of(_Place, [call.args, *call.kwargs.values()])}
+    return needed[::-1], used
 
 
 def _allot_memory(blocks: list[_Block]) -> None:
