@@ -162,10 +162,10 @@ def _config_value(key: str, value: Any) -> Any:
         return {"_target_": Given.of(stand_in(value), Ready(value))}
     if not callable(value):
         raise InputError(f"{key} must be a class or a function, not a {type(value).__name__}.")
-    return Given.of(_import_path(value) or stand_in(value), value)
+    return Given.of(import_path(value) or stand_in(value), value)
 
 
-def _import_path(target: Callable[..., Any]) -> str | None:
+def import_path(target: Callable[..., Any]) -> str | None:
     """Return the name by which another program could import a class or a function, if any."""
     module, name = str(getattr(target, "__module__", "")), getattr(target, "__qualname__", "")
     for home in ("rbtool", module) if module.startswith("rbtool.") else (module,):
@@ -179,7 +179,7 @@ def _import_path(target: Callable[..., Any]) -> str | None:
 
 def _built_in_node(part: StorageListener) -> Node | None:
     """Return the keys that make one of rbtool's own samplers or writers, so a run records them."""
-    path = _import_path(type(part))
+    path = import_path(type(part))
     if option_of(part.role, path) is None:
         return None
     options = {name: as_config_value(one) for name, one in part.options().items()}

@@ -203,9 +203,9 @@ def _find_groups(runs: Sequence[ScoredRun]) -> list[Group]:
 
 
 def _number_variants(runs: Sequence[ScoredRun], configs: Sequence[Json]) -> None:
-    """Keep apart the runs whose configs differ only in objects that have the same name.
+    """Keep apart the runs whose objects differ in a way that their digests leave out.
 
-    A repeated seed gives those away, as with two encoders that are both a `Sequential`.
+    A repeated seed gives those away, as with a pretrained encoder and an untrained one.
     """
     repeats = Counter[tuple[str, int | None]]()
     for run, config in zip(runs, configs, strict=True):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.agents.base import Agent
+from rbtool.config.digests import digest_of
 from rbtool.config.earlier_runs import first_release_schema, saved_config
 from rbtool.config.environments import env_node
 from rbtool.config.given_buffers import (
@@ -39,8 +40,9 @@ from rbtool.config.training import (
 from rbtool.config.training_buffers import BufferPlan, with_buffer_defaults
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import require_apart
+from rbtool.data.given import Given, is_stand_in
 from rbtool.data.locks import FolderLock
-from rbtool.data.metadata import EnvRecipe, Metadata
+from rbtool.data.metadata import EnvRecipe, Metadata, key_at, leaves
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.given_envs import copy_of, is_instance
 from rbtool.errors import InputError
@@ -472,7 +474,7 @@ def _agent_facts(
 
 
 def source_facts(config: TrainConfig, inputs: RunInputs, task: Task) -> RunFacts:
-    """Return the facts about the environment and the data that the agent learns from."""
+    """Return the facts about the environment, the data and the objects that a run is given."""
     data, env, earlier = inputs.data, inputs.env, inputs.earlier
     was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
     if was_seen and not config.resuming:
@@ -482,7 +484,30 @@ def source_facts(config: TrainConfig, inputs: RunInputs, task: Task) -> RunFacts
         "reference_scores": env.reference_scores if env else None,
         "holdout_was_seen": was_seen,
         "preprocessing": preprocessing(data.datasets if data else (), earlier),
+        "digests": _digests(config, inputs),
     }
+
+
+def _digests(config: TrainConfig, inputs: RunInputs) -> dict[str, str] | None:
+    """Return a digest of each object that the config does not describe, by its key."""
+    if inputs.resumed:
+        return inputs.resumed.facts.get("digests")
+    values = config.resolved.values | {"env": {"id": inputs.env and inputs.env.recipe.id}}
+    objects: dict[str, Any] = {
+        key_at(place).removesuffix("._target_"): name.target
+        for place, name in leaves(values)
+        if isinstance(name, Given) and is_stand_in(name) and place[0] != "logger"
+    }
+    for number, parts in enumerate(given_parts(config, inputs.sources, None)):
+        if parts.buffer is not None and (parts.uses_sampler or parts.transforms):
+            sampler = parts.buffer.sampler if parts.uses_sampler else None
+            objects[f"buffer_parts.{number}"] = sampler, parts.transforms
+    digests = {
+        key: digest_of(one, is_trained=key.startswith("agent")) for key, one in objects.items()
+    }
+    if inputs.earlier and (inherited := inputs.earlier.facts.get("digests")):
+        digests["init_from"] = digest_of(inherited)
+    return digests or None
 
 
 def open_writer(

@@ -42,6 +42,7 @@ class _LaterFacts(TypedDict, total=False):
     observation_labels: ObservationLabels | None
     unseen_labels: ObservationLabels | None
     clock: Clock | None
+    digests: dict[str, str] | None
 
 
 class _SavedFacts(_LaterFacts, total=False):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from torch import nn
 
 import rbtool
 from rbtool import InputError
@@ -154,6 +155,53 @@ def test_an_option_may_be_an_object(data):
     with pytest.raises(InputError, match=r"\{'buffer\.transforms': \.\.\.\}"):
         rbtool.train(resume=run)
     assert rbtool.train("train.steps=3", objects, resume=run).updates == 3
+
+
+def pooled(runs):
+    """Return the runs in each of the groups that `evaluate` finds, by their positions."""
+    paths = [str(run.out) for run in runs]
+    groups = rbtool.evaluate(runs, episodes=1)["groups"]
+    assert len({group["agent"] for group in groups}) == len(groups)
+    return [list(map(paths.index, group["runs"])) for group in groups]
+
+
+def scaling(factor):
+    return lambda batch: batch.set(("next", "reward"), factor * batch["next", "reward"])
+
+
+def test_objects_of_one_name_stay_apart_and_their_seeds_pool(data):
+    def train(seed, factor):
+        keys = {"buffer.transforms": [scaling(factor)]}
+        return rbtool.train(QUICK, keys, agent="bc", data=data, seed=seed)
+
+    runs = [train(seed, factor) for seed, factor in enumerate([1, 2, 1, 2])]
+    assert pooled(runs) == [[0, 2], [1, 3]]
+    keys = {"buffer.transforms": []}
+    later = [rbtool.train(QUICK, keys, init_from=run, seed=n) for n, run in enumerate(runs[:3])]
+    assert pooled(later) == [[0, 2], [1]]
+    rbtool.train({"buffer.transforms": [scaling(1)]}, resume=runs[0])
+    assert pooled(runs) == [[0, 2], [1, 3]]
+
+
+def test_buffers_with_other_transforms_stay_apart(data):
+    def train(seed, factor):
+        buffer = rbtool.ReplayBuffer(
+            storage=rbtool.LazyTensorStorage(90), transform=scaling(factor)
+        )
+        buffer.extend(rbtool.load_dataset(data)[:])
+        return rbtool.train(QUICK, agent="bc", data=buffer, env="cartpole", seed=seed)
+
+    assert pooled([train(seed, factor) for seed, factor in enumerate([1, 2, 1])]) == [[0, 2], [1]]
+
+
+@pytest.mark.slow
+def test_encoders_of_one_class_stay_apart_and_their_seeds_pool(data):
+    def train(seed, activation):
+        keys = {"agent.encoder": nn.Sequential(nn.LazyLinear(4), activation())}
+        return rbtool.train(QUICK, keys, agent="bc", data=data, seed=seed)
+
+    runs = [train(seed, one) for seed, one in enumerate([nn.Tanh, nn.ReLU, nn.Tanh])]
+    assert pooled(runs) == [[0, 2], [1]]
 
 
 def test_a_factory_takes_kwargs_and_wrappers_and_its_environments_are_closed(cli):
