@@ -182,10 +182,10 @@ class AgentPlan:
             raise InputError(
                 f"{self.name} is not an agent. Give it `update`, and a torch.nn.Module as `policy`."
             )
-        if inspect.isclass(self._blueprint.target) and set(needs_of(agent)) - set(self.needs):
+        if set(needs_of(agent)) - set(self.needs):
             raise InputError(
-                f"{self.name} sets `needs` in its constructor, when its batches have already been "
-                "planned. Set it on the class."
+                f"{type(agent).__name__} shows its `needs` only once it is made, when its batches "
+                "have already been planned. Set them on the class, and pass that class as agent."
             )
         if not isinstance(agent.policy, Policy):
             agent = ModuleAgent(agent, stacked, trains=True)

@@ -5,7 +5,6 @@ ones too, for the whole run and for each of its candidates.
 """
 
 import copy
-import inspect
 import logging
 import math
 import time
@@ -29,7 +28,7 @@ from rbtool.config.given_buffers import (
 from rbtool.config.overrides import replace_text
 from rbtool.config.preprocessing import preprocessing
 from rbtool.config.schemas import TrainConfig
-from rbtool.config.targets import Blueprint, Node, Ready, locate
+from rbtool.config.targets import Blueprint, Node, Ready
 from rbtool.config.training import (
     AgentPlan,
     Schedule,
@@ -56,7 +55,6 @@ from rbtool.models.signature import Task
 from rbtool.models.state import all_seeded
 from rbtool.sources import open_source, schema_content, source_name
 from rbtool.training.budget import Budget
-from rbtool.training.buffers import needs_of
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData, prepare_data
 from rbtool.training.goals import measure_goals
@@ -335,23 +333,12 @@ def _build_agent(config: TrainConfig, plan: AgentPlan, task: Task, inputs: RunIn
     """Build the agent, and give it the state of any checkpoint that it starts from."""
     resumed, earlier = inputs.resumed, inputs.earlier
     agent = plan.build(task, inputs.data)
-    if not inspect.isclass(locate(config.agent["_target_"], "agent")):
-        _require_usual_needs(agent, plan)
     if resumed:
         _require_same_variables(config, plan.gamma(agent), resumed)
     if earlier:
         earlier.restore(agent, as_new_run=not resumed)
     _check_updates_left(agent, inputs.schedule, done=resumed.step if resumed else 0)
     return agent
-
-
-def _require_usual_needs(agent: Agent, plan: AgentPlan) -> None:
-    """Refuse a function's agent that needs other batches than were planned before it was made."""
-    if set(needs_of(agent)) - set(plan.needs):
-        raise InputError(
-            f"{type(agent).__name__} says what it needs in its batches, and a function that makes "
-            "it hides that. Pass the class as agent, with its options beside it."
-        )
 
 
 def _require_same_variables(config: TrainConfig, gamma: float | None, resumed: Checkpoint) -> None:

@@ -135,7 +135,7 @@ def test_a_function_may_make_an_agent_with_the_usual_needs(data):
     run = rbtool.train("train.steps=1", agent=lambda task: rbtool.BC(task), data=data, env="none")
     assert run.updates == 1
     needy = type("Needy", (rbtool.CQL,), {"needs": ("reward", "return_to_go")})
-    with pytest.raises(InputError, match="Pass the class"):
+    with pytest.raises(InputError, match=r"Needy shows its `needs` .* pass that class"):
         rbtool.train(agent=lambda task: needy(task), data=data)
 
 

@@ -241,7 +241,7 @@ def test_needs_that_come_too_late_are_refused(tmp_path):
             self.needs = "sequences"
 
     data = rbtool.collect("collector.total_frames=50", env="pendulum", out=tmp_path / "data")
-    with pytest.raises(InputError, match="Late sets `needs` in its constructor"):
+    with pytest.raises(InputError, match="Late shows its `needs` only once it is made"):
         rbtool.train(QUICK, agent=Late, data=data.out, out=tmp_path / "run")
 
 
