@@ -15,7 +15,7 @@ from rbtool.config.auto import Auto, candidate_configs, with_auto_defaults, with
 from rbtool.config.build import one_torch_thread
 from rbtool.config.given_buffers import given_parts, require_same_discount, with_buffer_options
 from rbtool.config.schemas import TrainConfig
-from rbtool.config.targets import Blueprint
+from rbtool.config.targets import Blueprint, Node
 from rbtool.config.training import AgentPlan
 from rbtool.errors import InputError
 from rbtool.evaluation.judge.hidden_causes import trace_of_cause
@@ -52,7 +52,7 @@ def run_auto(
     with all_seeded(config.seed), ExitStack() as stack:
         for candidate in candidate_configs(config, auto).values():
             train.check_classes(candidate)
-        logger_blueprint = Blueprint("logger", config.logger)
+        Blueprint("logger", config.logger)  # This refuses its bad keys before data is read.
         config, inputs = train.prepare_inputs(config, in_memory, AgentPlan(config), stack)
         task = AgentPlan(config).task(inputs.data, inputs.env, None)
         require_same_discount(config, inputs.sources, auto.gamma)
@@ -61,11 +61,12 @@ def run_auto(
             histories = _find_histories(config, auto, task, inputs.data)
             config, auto = with_histories(config, auto, histories)
         bench = _prepare_bench(config, auto, task, inputs)
+        to_save = train.config_to_save(config, config.agent, inputs)
 
         # Nothing has been written until here, so a refusal leaves the folder as it was.
-        run = _start_writing(config, bench, inputs)
+        run = _start_writing(config, bench, inputs, to_save)
         stack.callback(run.close)
-        loggers = train.build_loggers(logger_blueprint, run, 0, stack)
+        loggers = train.build_loggers(config, to_save, run, 0, stack)
         bench.inputs = replace(bench.inputs, out=run.working)
         selection = _selection_so_far(run, bench.configs)
         with _recording_a_stop(run):
@@ -152,7 +153,9 @@ def _prepare_bench(config: TrainConfig, auto: Auto, task: Task, inputs: RunInput
     return Workbench(auto, candidates, shared, task, facts, viewers, is_trusted)
 
 
-def _start_writing(config: TrainConfig, bench: Workbench, inputs: RunInputs) -> RunWriter:
+def _start_writing(
+    config: TrainConfig, bench: Workbench, inputs: RunInputs, to_save: Node
+) -> RunWriter:
     facts = bench.facts | {
         "agent": "Auto",
         "gamma": bench.auto.gamma,
@@ -160,7 +163,6 @@ def _start_writing(config: TrainConfig, bench: Workbench, inputs: RunInputs) -> 
         "max_change": bench.task.max_change,
         "takes_mask": bench.task.takes_mask,
     }
-    to_save = train.config_to_save(config, config.agent, inputs)
     run = train.open_writer(config, bench.task, facts, inputs, to_save)
     run.start(0, first_row=0)
     return run

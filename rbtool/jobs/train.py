@@ -17,7 +17,7 @@ from typing import Any
 
 from rbtool.agents.base import Agent
 from rbtool.config.digests import digest_of
-from rbtool.config.earlier_runs import first_release_schema, saved_config
+from rbtool.config.earlier_runs import first_release_schema
 from rbtool.config.environments import env_node
 from rbtool.config.given_buffers import (
     GivenParts,
@@ -118,15 +118,11 @@ def run_train(
     config = with_buffer_options(config, in_memory)
     budget = Budget(config.train.budget, started or time.monotonic())
     with all_seeded(config.seed), ExitStack() as stack:
-        plan, logger_blueprint = check_classes(config)
+        plan = check_classes(config)
         config, inputs = prepare_inputs(config, in_memory, plan, stack)
         task = plan.task(inputs.data, inputs.env, inputs.earlier)
         facts = source_facts(config, inputs, task)
         config, trainer, run = start_training(config, plan, task, inputs, facts, stack)
-        in_force = config_to_save(config, plan.node_in_force(trainer.agent), inputs)
-        trainer.loggers = build_loggers(
-            logger_blueprint, run, trainer.logged_at + 1, stack, in_force
-        )
         trainer.deadline = budget.work_ends
         fit(trainer, run, config.train.checkpoint_every, evaluate_first=bool(config.init_from))
         _report_budget(budget, trainer, inputs)
@@ -141,7 +137,7 @@ def start_training(
     facts: RunFacts,
     stack: ExitStack,
 ) -> tuple[TrainConfig, Trainer, RunWriter]:
-    """Build an agent with all that feeds it, and take over the folder of its run."""
+    """Build an agent with all that feeds and logs it, and take over the folder of its run."""
     given = given_parts(config, inputs.sources, inputs.resumed)
     plan.require_usable_batches(given)
     agent = _build_agent(config, plan, task, inputs)
@@ -158,14 +154,16 @@ def start_training(
         trainer.resume(inputs.resumed, run.working.replay)
         run.resume(inputs.resumed)
     stack.callback(run.close)
+    trainer.loggers = build_loggers(config, to_save, run, trainer.logged_at + 1, stack)
     return config, trainer, run
 
 
-def check_classes(config: TrainConfig) -> tuple[AgentPlan, Blueprint]:
-    """Refuse bad keys before any data is read, and return the plans of the agent and the logger."""
+def check_classes(config: TrainConfig) -> AgentPlan:
+    """Refuse bad keys before any data is read, and return the agent's plan."""
     plan = AgentPlan(config)
     BufferPlan(config, plan.needs).check()
-    return plan, Blueprint("logger", config.logger)
+    Blueprint("logger", config.logger)
+    return plan
 
 
 # Opening the run, and preparing its data and its environment
@@ -507,13 +505,10 @@ def open_writer(
 
 
 def build_loggers(
-    blueprint: Blueprint, run: RunWriter, start: int, stack: ExitStack, config: Node | None = None
+    config: TrainConfig, to_save: Node, run: RunWriter, start: int, stack: ExitStack
 ) -> list[Logger]:
-    """Return the config's logger, unless it is the table that every run writes itself.
-
-    Args:
-        config: What the run will save as its config, if it has not saved that yet.
-    """
+    """Return the config's logger, unless it is the table that every run writes itself."""
+    blueprint = Blueprint("logger", config.logger)
     if blueprint.target is CsvLogger:
         return []
     try:
@@ -523,7 +518,7 @@ def build_loggers(
         if not isinstance(own, Logger):
             raise InputError(f"{type(own).__name__} is not a logger. Give it log(step, metrics).")
         if hasattr(own, "log_config"):
-            own.log_config(replace_text(config or saved_config(run.working.path), str))
+            own.log_config(replace_text(to_save, str))
     except BaseException:
         run.discard()
         raise
