@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 
 from rbtool.config.compose import ConfigRequest, resolve
-from rbtool.config.groups import built_in_file, group_options
+from rbtool.config.groups import CONF, built_in_file, group_options
 from rbtool.config.objects import Arguments, Overrides
 from rbtool.config.overrides import key_of
 from rbtool.config.schemas import CollectConfig, JobConfig, TrainConfig
@@ -116,13 +116,16 @@ def train(
 
 def _with_plain_names(keys: dict[str, Any], config_dir: PathArgument | None) -> dict[str, Any]:
     """Read `env` as a Gymnasium id and `policy` as a path, where no group's option is meant."""
-    if config_dir is not None:  # The user's own options may have any name.
-        return keys
-    env, policy = keys.get("env"), keys.get("policy")
-    if isinstance(env, str) and re.search(r"-v\d+$", env):
-        keys = keys | {"env": {"id": env}}
-    is_other = isinstance(policy, str) and policy not in group_options("collect")["policy"]
-    if is_other and (path := Path(str(policy)).expanduser()).exists():
+    folders = [CONF] if config_dir is None else [CONF, Path(config_dir).expanduser()]
+
+    def is_other_text(group: str) -> bool:
+        return isinstance(name := keys.get(group), str) and not any(
+            Path(f"{folder}/{group}/{name}.yaml").is_file() for folder in folders
+        )
+
+    if is_other_text("env") and re.search(r"-v\d+$", keys["env"]):
+        keys = keys | {"env": {"id": keys["env"]}}
+    if is_other_text("policy") and (path := Path(keys["policy"]).expanduser()).exists():
         keys = keys | {"policy": path}
     return keys
 

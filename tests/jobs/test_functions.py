@@ -177,6 +177,19 @@ def test_text_may_be_a_gymnasium_id_or_the_path_of_a_policy(cli):
     assert torch.equal(rows["action"], rbtool.load_policy("r")(rows["observation"]))
 
 
+def test_an_option_in_the_config_dir_comes_before_an_id_or_a_path(cli, data):
+    def collected(**keys):
+        return rbtool.collect("collector.total_frames=9", config_dir="mine", **keys)
+
+    Path("mine/env").mkdir(parents=True)
+    Path("mine/env/Plant-v1.yaml").write_text("id: Acrobot-v1\n")
+    assert collected(env="Plant-v1").env == "Acrobot-v1"
+    assert collected(env="Pendulum-v1").env == "Pendulum-v1"
+    rbtool.train(QUICK, data=data, out="r")
+    by_text, by_path = (rbtool.load_dataset(collected(policy=one)) for one in ("r", Path("r")))
+    assert torch.equal(by_text[:]["action"], by_path[:]["action"])
+
+
 def test_a_logger_takes_its_folder_as_text(tmp_path):
     rbtool.CsvLogger(str(tmp_path)).log(1, {"loss": 0.5})
     assert (tmp_path / "metrics.csv").read_text().split() == ["step,loss", "1,0.5"]
