@@ -24,7 +24,13 @@ from rbtool.data.steps import ACTION, Key, dotted
 from rbtool.errors import InputError, one_line
 from rbtool.models.heads import BoxHead
 from rbtool.models.policy import Policy
-from rbtool.models.saved_module import Trials, are_alike, frozen_copy, results_of
+from rbtool.models.saved_module import (
+    Trials,
+    are_alike,
+    frozen_copy,
+    refuse_torchscript,
+    results_of,
+)
 from rbtool.models.signature import Recall, Signature, Task
 from rbtool.models.state import seeded
 from rbtool.options import Count, check
@@ -51,6 +57,7 @@ class ModulePolicy(Policy):
     @classmethod
     def around(cls, module: nn.Module, task: Task) -> Self:
         """Return the policy of a module, or raise if the module does not fit the task."""
+        refuse_torchscript(module)
         signature = Signature(
             task.observation_space,
             task.action_space,

@@ -17,7 +17,13 @@ from torch import Tensor, nn
 from rbtool.data.spaces import describe_space, leaf_spaces, nest_value
 from rbtool.errors import InputError, one_line
 from rbtool.models.history_encoder import HistoryEncoder
-from rbtool.models.saved_module import Trials, are_alike, frozen_copy, results_of
+from rbtool.models.saved_module import (
+    Trials,
+    are_alike,
+    frozen_copy,
+    refuse_torchscript,
+    results_of,
+)
 from rbtool.models.signature import Signature
 from rbtool.models.state import seeded
 from rbtool.options import Wanted
@@ -58,6 +64,7 @@ class OwnEncoder(nn.Module):
                     raise InputError(
                         f"encoder must make a torch.nn.Module, not {type(module).__name__}."
                     )
+                refuse_torchscript(module)
                 network = _Reshaping(copy.deepcopy(module), signature).cpu().float().eval()
                 with torch.no_grad():  # This also gives any lazy layers their weights.
                     network(*trials[0])

@@ -114,6 +114,16 @@ def load_module(saved: SavedModule, source: object, trust: bool) -> nn.Module:
     return module
 
 
+def refuse_torchscript(module: nn.Module) -> None:
+    """Refuse a TorchScript module, or such a part with weights. Neither traces nor pickles."""
+    for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule) and (part is module or part.state_dict()):
+            raise InputError(
+                f"{part.original_name} is a TorchScript module, which rbtool cannot save. Use the "
+                "torch.nn.Module that it was made from, which can load its state_dict."
+            )
+
+
 def frozen_copy(module: nn.Module) -> nn.Module:
     """Return a copy on the CPU, in evaluation mode and without gradients."""
     try:

@@ -82,3 +82,14 @@ def test_bad_arguments_are_refused_and_nothing_is_written(policy, keys, message,
     with pytest.raises(InputError, match=message):
         rbtool.save_policy(policy, tmp_path / "p", **keys)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused_by_name(tmp_path):
+    scripted = torch.jit.script(nn.Linear(4, 2))
+    traced = torch.jit.trace(nn.Linear(4, 2), torch.zeros(3, 4))
+    for module in (scripted, traced, nn.Sequential(scripted)):
+        with pytest.raises(InputError, match="Linear is a TorchScript module"):
+            rbtool.save_policy(module, tmp_path / "p", env="CartPole-v1")
+    with pytest.raises(InputError, match="Linear is a TorchScript module"):
+        rbtool.train({"agent.encoder": scripted}, mode="online", env="cartpole", out=tmp_path / "r")
