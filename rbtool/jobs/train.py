@@ -481,7 +481,7 @@ def _digests(config: TrainConfig, inputs: RunInputs) -> dict[str, str] | None:
     objects: dict[str, Any] = {
         key_at(place).removesuffix("._target_"): name.target
         for place, name in leaves(values)
-        if isinstance(name, Given) and is_stand_in(name) and place[0] != "logger"
+        if is_stand_in(name) and isinstance(name, Given) and place[0] != "logger"
     }
     for number, parts in enumerate(given_parts(config, inputs.sources, None)):
         if parts.buffer is not None and (parts.uses_sampler or parts.transforms):
