@@ -5,7 +5,6 @@ ones too, for the whole run and for each of its candidates.
 """
 
 import copy
-import inspect
 import logging
 import math
 import time
@@ -17,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from rbtool.agents.base import Agent
-from rbtool.config.earlier_runs import first_release_schema, saved_config
+from rbtool.config.digests import digest_of
+from rbtool.config.earlier_runs import first_release_schema
 from rbtool.config.environments import env_node
 from rbtool.config.given_buffers import (
     GivenParts,
@@ -28,7 +28,7 @@ from rbtool.config.given_buffers import (
 from rbtool.config.overrides import replace_text
 from rbtool.config.preprocessing import preprocessing
 from rbtool.config.schemas import TrainConfig
-from rbtool.config.targets import Blueprint, Node, Ready, locate
+from rbtool.config.targets import Blueprint, Node, Ready
 from rbtool.config.training import (
     AgentPlan,
     Schedule,
@@ -39,8 +39,9 @@ from rbtool.config.training import (
 from rbtool.config.training_buffers import BufferPlan, with_buffer_defaults
 from rbtool.data.dataset import Dataset
 from rbtool.data.files import require_apart
+from rbtool.data.given import Given, is_stand_in
 from rbtool.data.locks import FolderLock
-from rbtool.data.metadata import EnvRecipe, Metadata
+from rbtool.data.metadata import EnvRecipe, Metadata, key_at, leaves
 from rbtool.envs.compatibility import describe_mismatch
 from rbtool.envs.given_envs import copy_of, is_instance
 from rbtool.errors import InputError
@@ -54,7 +55,6 @@ from rbtool.models.signature import Task
 from rbtool.models.state import all_seeded
 from rbtool.sources import open_source, schema_content, source_name
 from rbtool.training.budget import Budget
-from rbtool.training.buffers import needs_of
 from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.data import TrainingData, prepare_data
 from rbtool.training.goals import measure_goals
@@ -118,15 +118,11 @@ def run_train(
     config = with_buffer_options(config, in_memory)
     budget = Budget(config.train.budget, started or time.monotonic())
     with all_seeded(config.seed), ExitStack() as stack:
-        plan, logger_blueprint = check_classes(config)
+        plan = check_classes(config)
         config, inputs = prepare_inputs(config, in_memory, plan, stack)
         task = plan.task(inputs.data, inputs.env, inputs.earlier)
         facts = source_facts(config, inputs, task)
         config, trainer, run = start_training(config, plan, task, inputs, facts, stack)
-        in_force = config_to_save(config, plan.node_in_force(trainer.agent), inputs)
-        trainer.loggers = build_loggers(
-            logger_blueprint, run, trainer.logged_at + 1, stack, in_force
-        )
         trainer.deadline = budget.work_ends
         fit(trainer, run, config.train.checkpoint_every, evaluate_first=bool(config.init_from))
         _report_budget(budget, trainer, inputs)
@@ -141,7 +137,7 @@ def start_training(
     facts: RunFacts,
     stack: ExitStack,
 ) -> tuple[TrainConfig, Trainer, RunWriter]:
-    """Build an agent with all that feeds it, and take over the folder of its run."""
+    """Build an agent with all that feeds and logs it, and take over the folder of its run."""
     given = given_parts(config, inputs.sources, inputs.resumed)
     plan.require_usable_batches(given)
     agent = _build_agent(config, plan, task, inputs)
@@ -158,14 +154,16 @@ def start_training(
         trainer.resume(inputs.resumed, run.working.replay)
         run.resume(inputs.resumed)
     stack.callback(run.close)
+    trainer.loggers = build_loggers(config, to_save, run, trainer.logged_at + 1, stack)
     return config, trainer, run
 
 
-def check_classes(config: TrainConfig) -> tuple[AgentPlan, Blueprint]:
-    """Refuse bad keys before any data is read, and return the plans of the agent and the logger."""
+def check_classes(config: TrainConfig) -> AgentPlan:
+    """Refuse bad keys before any data is read, and return the agent's plan."""
     plan = AgentPlan(config)
     BufferPlan(config, plan.needs).check()
-    return plan, Blueprint("logger", config.logger)
+    Blueprint("logger", config.logger)
+    return plan
 
 
 # Opening the run, and preparing its data and its environment
@@ -333,23 +331,12 @@ def _build_agent(config: TrainConfig, plan: AgentPlan, task: Task, inputs: RunIn
     """Build the agent, and give it the state of any checkpoint that it starts from."""
     resumed, earlier = inputs.resumed, inputs.earlier
     agent = plan.build(task, inputs.data)
-    if not inspect.isclass(locate(config.agent["_target_"], "agent")):
-        _require_usual_needs(agent, plan)
     if resumed:
         _require_same_variables(config, plan.gamma(agent), resumed)
     if earlier:
         earlier.restore(agent, as_new_run=not resumed)
     _check_updates_left(agent, inputs.schedule, done=resumed.step if resumed else 0)
     return agent
-
-
-def _require_usual_needs(agent: Agent, plan: AgentPlan) -> None:
-    """Refuse a function's agent that needs other batches than were planned before it was made."""
-    if set(needs_of(agent)) - set(plan.needs):
-        raise InputError(
-            f"{type(agent).__name__} says what it needs in its batches, and a function that makes "
-            "it hides that. Pass the class as agent, with its options beside it."
-        )
 
 
 def _require_same_variables(config: TrainConfig, gamma: float | None, resumed: Checkpoint) -> None:
@@ -472,7 +459,7 @@ def _agent_facts(
 
 
 def source_facts(config: TrainConfig, inputs: RunInputs, task: Task) -> RunFacts:
-    """Return the facts about the environment and the data that the agent learns from."""
+    """Return the facts about the environment, the data and the objects that a run is given."""
     data, env, earlier = inputs.data, inputs.env, inputs.earlier
     was_seen = bool(data and earlier and data.holdout_was_seen(earlier.facts))
     if was_seen and not config.resuming:
@@ -482,7 +469,30 @@ def source_facts(config: TrainConfig, inputs: RunInputs, task: Task) -> RunFacts
         "reference_scores": env.reference_scores if env else None,
         "holdout_was_seen": was_seen,
         "preprocessing": preprocessing(data.datasets if data else (), earlier),
+        "digests": _digests(config, inputs),
     }
+
+
+def _digests(config: TrainConfig, inputs: RunInputs) -> dict[str, str] | None:
+    """Return a digest of each object that the config does not describe, by its key."""
+    if inputs.resumed:
+        return inputs.resumed.facts.get("digests")
+    values = config.resolved.values | {"env": {"id": inputs.env and inputs.env.recipe.id}}
+    objects: dict[str, Any] = {
+        key_at(place).removesuffix("._target_"): name.target
+        for place, name in leaves(values)
+        if is_stand_in(name) and isinstance(name, Given) and place[0] != "logger"
+    }
+    for number, parts in enumerate(given_parts(config, inputs.sources, None)):
+        if parts.buffer is not None and (parts.uses_sampler or parts.transforms):
+            sampler = parts.buffer.sampler if parts.uses_sampler else None
+            objects[f"buffer_parts.{number}"] = sampler, parts.transforms
+    digests = {
+        key: digest_of(one, is_trained=key.startswith("agent")) for key, one in objects.items()
+    }
+    if inputs.earlier and (inherited := inputs.earlier.facts.get("digests")):
+        digests["init_from"] = digest_of(inherited)
+    return digests or None
 
 
 def open_writer(
@@ -495,13 +505,10 @@ def open_writer(
 
 
 def build_loggers(
-    blueprint: Blueprint, run: RunWriter, start: int, stack: ExitStack, config: Node | None = None
+    config: TrainConfig, to_save: Node, run: RunWriter, start: int, stack: ExitStack
 ) -> list[Logger]:
-    """Return the config's logger, unless it is the table that every run writes itself.
-
-    Args:
-        config: What the run will save as its config, if it has not saved that yet.
-    """
+    """Return the config's logger, unless it is the table that every run writes itself."""
+    blueprint = Blueprint("logger", config.logger)
     if blueprint.target is CsvLogger:
         return []
     try:
@@ -511,7 +518,7 @@ def build_loggers(
         if not isinstance(own, Logger):
             raise InputError(f"{type(own).__name__} is not a logger. Give it log(step, metrics).")
         if hasattr(own, "log_config"):
-            own.log_config(replace_text(config or saved_config(run.working.path), str))
+            own.log_config(replace_text(to_save, str))
     except BaseException:
         run.discard()
         raise
