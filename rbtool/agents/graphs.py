@@ -91,6 +91,11 @@ class Graphs:
             self._recordings[kind] = _CudaRecording(agent, self._makeup, inputs, sibling)
         return self._recordings[kind].replay(list(leaves.values()))
 
+    def clear(self) -> None:
+        """Drop every graph, and so free its memory. Later updates are recorded anew."""
+        self._rehearsals.clear()
+        self._recordings.clear()
+
     def _update(self, agent: Recordable, batch: TensorDict) -> dict[str, Tensor]:
         return agent.run_update(batch if self._device.type == "cpu" else batch.to(self._device))
 
@@ -98,8 +103,7 @@ class Graphs:
         """Drop every graph if the agent's makeup has changed."""
         if self._makeup is None or not self._makeup.describes(agent):
             self._makeup = AgentMakeup(agent, ignored=("updates", "graphs"))
-            self._rehearsals.clear()
-            self._recordings.clear()
+            self.clear()
             wanted = agent.cuda_graphs
             self._may_record = self._makeup.is_built_in() if wanted is None else wanted
 

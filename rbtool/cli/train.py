@@ -80,12 +80,15 @@ def train(
 
 
 def _train_and_print(config: "TrainConfig", started: float | None) -> "JobOutcome":
-    from rbtool.jobs.auto import run_auto
     from rbtool.jobs.sweep import JobOutcome
-    from rbtool.jobs.train import run_train
+
+    if config.is_auto:
+        from rbtool.jobs.auto import run_auto as run
+    else:  # This starts sooner, without the judge.
+        from rbtool.jobs.train import run_train as run
 
     with keep_output_clean():
-        result = (run_auto if config.is_auto else run_train)(config, started=started)
+        result = run(config, started=started)
     _print_result(result)
     if result.selection:
         _print_selection(result.selection, result, config.train.budget)

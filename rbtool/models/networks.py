@@ -37,9 +37,6 @@ Trace: TypeAlias = list[tuple[Tensor, Tensor]]
 """Each layer's input and weight in a forward pass."""
 
 CPU = torch.device("cpu")
-# Without gradients, a CPU runs chunks of rows whose values take about so many bytes in a layer.
-# Those stay in its cache, and their memory is reused where a larger block's would be paged in anew.
-_CHUNK_BYTES = 2**19
 _FEWEST_CHUNK_ROWS = 256
 # Below this many hidden-to-hidden products for each state, casts cost about what bfloat16 saves.
 _FEWEST_PRODUCTS_FOR_BFLOAT16 = 200_000
@@ -70,6 +67,9 @@ class MLP(Stateful):
     """
 
     STATE = ("weights",)
+    # Without gradients, a CPU runs chunks of rows whose values take about so many bytes in a layer.
+    # Those stay in its cache, and their memory is reused where a larger block's is paged in anew.
+    _CHUNK_BYTES = 2**19
 
     def __init__(
         self,
@@ -162,7 +162,8 @@ class MLP(Stateful):
     def _infer(self, inputs: Tensor) -> Tensor:
         layers, inputs = self._cast(self.layers), self._for_each_member(inputs)
         row_bytes = self.members * max(self.sizes[1:]) * self.dtype.itemsize
-        chunks = math.ceil(inputs.shape[1] / max(_CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS))
+        rows = max(self._CHUNK_BYTES // row_bytes, _FEWEST_CHUNK_ROWS)
+        chunks = math.ceil(inputs.shape[1] / rows)
         if chunks <= 1 or not inputs.is_cpu:
             return run_layers(layers, inputs, self.activation)[-1]
         parts = inputs.chunk(chunks, dim=1)
@@ -204,6 +205,9 @@ class Network(MLP):
         takes_action: Whether an action's features join the observation's, as in Q(s, a).
         own_encoder: A user's, which takes the place of the convolutions for images.
     """
+
+    # A recorded update keeps its memory, so it gains from longer products.
+    _CHUNK_BYTES = 2**21
 
     def __init__(
         self,

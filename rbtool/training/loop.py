@@ -105,6 +105,8 @@ class Trainer:
             if evaluating or self._is_due(self.log_every):
                 self.report(evaluating)
             after_update()
+        if isinstance(self.agent, BaseAgent) and self.agent.graphs is not None:
+            self.agent.graphs.clear()  # Saving and drawing can then reuse their memory.
         if self.logged_at != self.step:  # The run had been interrupted in its last evaluation.
             self.report(evaluating=True)
 
