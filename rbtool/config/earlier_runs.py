@@ -164,7 +164,7 @@ def _risk_of(place: Place, value: Any) -> str | None:
     if key == "allow_pickle" and value:
         return "reads pickles, which can run any code"
     if place[0] in ("collector", "buffer") and value is not None:
-        if place[1:] == ("address",) and value not in ("auto", "local"):
+        if place[1:] == ("address",) and value != "auto":
             return f"joins the Ray cluster at {value}, which can run any code here"
         if "runtime_env" in place:
             return f"sets {key}, with which Ray can run any code"
