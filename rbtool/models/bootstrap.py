@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rbtool.models.cpu_graph import replayed
 from rbtool.models.networks import MLP, Activation
 from rbtool.models.optimizers import Adam
 
@@ -155,13 +156,19 @@ class EnsembleFit:
         """Train for one more stage, in which the rate falls to 0, and return a copy of the network.
 
         Args:
-            loss: Takes the network and [members, batch] row numbers.
+            loss: Takes the network and [members, batch] row numbers. It is recorded, so any Python
+                in it runs only once.
         """
+
+        @replayed
+        def update() -> None:
+            rows = self._resamples.draw(_BATCH_SIZE, self._generator)
+            self._optimizer.minimise(loss(self._network, rows))
+
         for done in range(updates):
             share = min((done + 1) / _WARM_UP_UPDATES, 1 - done / updates)
             self._optimizer.set_rate(share * self._rate)
-            rows = self._resamples.draw(_BATCH_SIZE, self._generator)
-            self._optimizer.minimise(loss(self._network, rows))
+            update()
             on_update(done + 1, updates)
         return copy.deepcopy(self._network)
 

@@ -48,6 +48,26 @@ class CpuGraph:
                 call()
 
 
+def replayed(work: Callable[[], None]) -> Callable[[], None]:
+    """Return a quicker form of some work, which reads only tensors and changes only tensors."""
+    graph: CpuGraph | None = None
+
+    def without_results() -> dict[str, Tensor]:
+        work()
+        return {}
+
+    def repeat() -> None:
+        nonlocal graph
+        if graph is None:
+            graph = CpuGraph(without_results)
+        elif graph.is_repeatable:
+            graph.replay()
+        else:
+            work()
+
+    return repeat
+
+
 @dataclass(eq=False)
 class _Block:
     """The memory of a tensor that the work made."""
@@ -95,7 +115,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        if _is_made_of_others(func):
             with self:  # In inference mode these arrive whole, and may or may not give a view.
                 return func.decompose(*args, **kwargs)
         if func is _aten.lift_fresh.default:  # The work may change what `torch.tensor` gave it.
@@ -154,6 +174,12 @@ def _all_of(kind: type[_Kind], value: Any) -> Iterator[_Kind]:
     elif isinstance(value, list | tuple):
         for member in value:
             yield from _all_of(kind, member)
+
+
+def _is_made_of_others(func: Any) -> bool:
+    """Return whether torch would run an operator by calling others. A few have a kernel as well."""
+    keys, has_kernel = torch.DispatchKey, func.has_kernel_for_dispatch_key
+    return has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
 
 
 def _depends_on_values(func: Any, args: Any) -> bool:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rbtool.models.cpu_graph import CpuGraph
+from rbtool.models.cpu_graph import CpuGraph, replayed
 
 
 def test_a_replay_reads_new_inputs_and_changes_the_state_again():
@@ -29,7 +29,7 @@ def test_a_constant_that_the_work_changes_begins_anew_each_time():
 
 
 def test_a_long_chain_of_steps_takes_the_memory_of_two():
-    given = torch.zeros(1000)
+    given = torch.zeros(10_000)
 
     def work():
         values = given
@@ -68,3 +68,43 @@ def test_what_follows_from_constants_alone_is_computed_once_and_noise_each_time(
     assert graph.results["share"].tolist() == [3, 3, 3]
     assert not graph.results["noise"].equal(first)
     assert len(graph._calls) == 2
+
+
+def test_a_value_that_nothing_reads_is_not_computed_but_noise_is_still_drawn():
+    given, (generator, twin) = torch.ones(3), (torch.Generator().manual_seed(0) for _ in range(2))
+
+    def work():
+        (given.exp() * torch.randn(3, generator=generator)).sum()
+        return {"twice": given * 2}
+
+    graph = CpuGraph(work)
+    graph.replay()
+    assert len(graph._calls) == 2
+    for _ in range(2):
+        torch.randn(3, generator=twin)
+    assert generator.get_state().equal(twin.get_state())
+
+
+@pytest.mark.parametrize("activation", [torch.nn.functional.silu, torch.nn.functional.mish])
+def test_a_kernel_that_also_has_a_formula_is_recorded_as_the_kernel(activation):
+    given = torch.linspace(-3, 3, 101, requires_grad=True)
+
+    def work():
+        return {"slope": torch.autograd.grad(activation(given).sum(), given)[0]}
+
+    graph = CpuGraph(work)
+    graph.replay()
+    assert graph.results["slope"].equal(work()["slope"])
+
+
+@pytest.mark.parametrize(("read", "runs"), [(torch.clone, 1), (float, 3)])
+def test_replayed_work_is_done_each_time_and_its_python_runs_only_if_it_must(read, runs):
+    total, calls = torch.ones(()), []
+
+    @replayed
+    def double():
+        calls.append(total.add_(read(total)))
+
+    for _ in range(3):
+        double()
+    assert (total.item(), len(calls)) == (8, runs)
