@@ -67,9 +67,9 @@ def require_rewards_that_differ(buffers: Sequence[AnyTrainingBuffer]) -> None:
         return
     after = ", after buffer.transforms," if len(buffers[0].transform) else ""
     raise InputError(
-        f"Every transition in the data{after} has the reward {float(rewards[0]):g}{cause}, so "
-        f"every policy has the same value and there is nothing to learn. {fix}. To copy the data's "
-        "actions, use agent=bc."
+        f"Every transition that is trained on{after} has the reward {float(rewards[0]):g}{cause}, "
+        f"so every policy has the same value and there is nothing to learn. {fix}. To copy the "
+        "data's actions, use agent=bc."
     )
 
 

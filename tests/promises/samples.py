@@ -25,6 +25,7 @@ from rbtool.training.checkpoint import Checkpoint
 from rbtool.training.loggers import CURVES_FILE
 from rbtool.transforms import VecNorm
 from tests.helpers import episodes_of
+from tests.promises import later_samples
 
 SAMPLES = Path(__file__).with_name("saved")
 OUTPUTS_FILE = "outputs.json"
@@ -168,8 +169,8 @@ def _write_buffers():
 
 
 def _write_runs():
-    for env in ("pendulum", "cartpole"):
-        lengths = {"collector.total_frames": 32, "collector.max_frames_per_traj": 8}
+    for env, frames, longest in (("pendulum", 32, 8), ("cartpole", 128, 500)):
+        lengths = {"collector.total_frames": frames, "collector.max_frames_per_traj": longest}
         rbtool.collect(lengths, env=env, out=f"data/{env}")
     rbtool.convert("data/pendulum", "data/converted", top=0.5)
     outputs = {}
@@ -177,8 +178,6 @@ def _write_runs():
         run = rbtool.train(*overrides.split(), *_TINY.split(), out=f"runs/{name}")
         actions = run.policy(observations(run.policy)).tolist()
         outputs[name] = {"actions": actions, "networks": network_outputs(run)}
-        config = run.out / "config.yaml"
-        config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
     return outputs
 
 
@@ -207,7 +206,9 @@ if __name__ == "__main__":
     try:
         with contextlib.chdir(folder):
             _write_buffers()
-            outputs = _write_runs() | _write_mixed_policy()
+            outputs = _write_runs() | _write_mixed_policy() | later_samples.write()
+            for config in Path().rglob("config.yaml"):
+                config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
             Path(OUTPUTS_FILE).write_text(json.dumps(outputs) + "\n")
     except BaseException:
         shutil.rmtree(folder)

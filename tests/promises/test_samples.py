@@ -14,7 +14,7 @@ from rbtool.buffers.registry import built_in_parts
 from rbtool.config.earlier_runs import saved_config
 from rbtool.training.checkpoint import Checkpoint
 from tests.helpers import assert_same
-from tests.promises import samples
+from tests.promises import later_samples, samples
 from tests.promises.samples import CAPACITY, WRITTEN
 
 
@@ -155,10 +155,50 @@ def test_a_run_of_a_subclass_takes_up_no_newer_defaults():
     run = Path("runs", next(name for name in samples.RUNS if name.startswith("cql")))
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("rbtool.CQL", f"{__name__}.OwnCQL"))
+    expected = {"reach": 1, "average_steps": 1} | saved_config(run)["agent"]
     rbtool.train("train.steps=8", resume=run, trust=True)
-    agent = saved_config(run)["agent"]
-    assert (agent["_target_"], agent["reach"], agent["average_steps"]) == (
-        f"{__name__}.OwnCQL",
-        1,
-        1,
-    )
+    assert parts_like(expected, saved_config(run)["agent"]) == expected
+    assert expected["_target_"] == f"{__name__}.OwnCQL"
+
+
+def later(path):
+    if not Path(path).exists():
+        pytest.skip("That release had nothing of this kind.")
+    return Path(path)
+
+
+@pytest.mark.parametrize("name", [*later_samples.RUNS, "auto"])
+def test_a_later_kind_of_run_acts_as_it_did(name):
+    actions = later_samples.episode(later(f"runs/{name}"))
+    np.testing.assert_allclose(actions, recorded(name)["episode"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", later_samples.RUNS)
+def test_a_later_kind_of_run_keeps_its_state_and_resumes(name):
+    run = later(f"runs/{name}")
+    if "schema" in later_samples.RUNS[name]:
+        pytest.importorskip("pyarrow")
+    saved = Checkpoint.load(run).state["agent"]
+    objects = {key: one for key, one in later_samples.RUNS[name].items() if callable(one)}
+    rbtool.train(objects, resume=run)
+    again = Checkpoint.load(run).state["agent"]
+    np.testing.assert_equal(as_arrays(parts_like(saved, again)), as_arrays(saved))
+    assert rbtool.train("train.steps=8", objects, resume=run).updates == 8
+
+
+def as_arrays(state):
+    if isinstance(state, dict):
+        return {name: as_arrays(part) for name, part in state.items()}
+    return state.numpy() if isinstance(state, torch.Tensor) else state
+
+
+def test_a_choice_of_auto_is_kept():
+    pytest.importorskip("pyarrow")
+    run = later("runs/auto")
+    winner = json.loads((run / "selection.json").read_text())["winner"]
+    assert rbtool.train(resume=run).selection["winner"] == winner
+
+
+def test_a_buffer_relabels_its_share_of_goals_in_hindsight():
+    buffer = rbtool.ReplayBuffer.load(later("buffers/goals"), hindsight=later_samples.Walk())
+    assert buffer.sample(64)["observation", "desired_goal"].unique().tolist() == [1, 2]

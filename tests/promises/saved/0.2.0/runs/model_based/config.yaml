@@ -1,0 +1,102 @@
+# rbtool train --config-dir THIS_FOLDER --config-name config out=NEW_FOLDER
+env:
+  id: null
+  kwargs: {}
+  wrappers: []
+  transforms: []
+  num_envs: 1
+  vector: null
+  ref_min_score: null
+  ref_max_score: null
+collector:
+  total_frames: null
+  total_episodes: null
+  frames_per_batch: 100
+  init_random_frames: null
+  max_frames_per_traj: null
+  reset_at_each_iter: false
+  exploration_type: random
+  exploration: null
+  info_keys: null
+  postproc: null
+  use_buffers: null
+  _target_: rbtool.Collector
+seed: 0
+data: data/plant.csv
+schema:
+  observation:
+  - temp
+  - mode
+  action:
+    pump:
+      labels:
+      - idle
+      - run
+    heat:
+      low: '0'
+      high: '9'
+      max_change: '5'
+  reward: -abs(next.temp - 20)
+  limits:
+  - temp <= 23
+  clock: hour
+allow_pickle: false
+init_from: null
+inherit: false
+out: runs/model_based
+overwrite: false
+train:
+  steps: 4
+  budget: null
+  batch_size: 4
+  precision: auto
+  log_every: 100
+  eval_every: null
+  eval_episodes: null
+  checkpoint_every: null
+  holdout: null
+  holdout_by: null
+  data_weights: null
+  updates_per_frame: null
+  push_every: null
+  offline_ratio: null
+buffer:
+  transforms: []
+  prefetch: null
+  n_step: null
+  frame_stack: null
+  hindsight: false
+  hindsight_share: null
+  num_shards: null
+  address: null
+  remote_configs: null
+agent:
+  _target_: rbtool.ModelBased
+  hidden_sizes:
+  - 4
+  history: null
+  encoder: null
+  gamma: 0.99
+  caution: 1.0
+  run_steps: 64
+  simulator_updates: 500
+  policy_step: 0.05
+  critic_lr: 0.003
+  gae_lambda: 0.9
+  entropy_weight: 0.005
+  average_steps: 1000
+mode: offline
+storage:
+  _target_: rbtool.LazyTensorStorage
+  max_size: null
+  store_once: null
+writer:
+  _target_: rbtool.RoundRobinWriter
+sampler:
+  _target_: rbtool.RandomSampler
+device:
+  policy: cpu
+  env: cpu
+  storage: cpu
+logger:
+  _target_: rbtool.CsvLogger
