@@ -10,6 +10,7 @@ graph launches them in a row, but it holds every number and address that it was 
 
 import gc
 import math
+import sys
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,16 +31,18 @@ from rbtool.models.state import Stateful
 # which a recording cannot do, and show that the kind recurs.
 REHEARSALS = 3
 MOST_GRAPHS = 8
+_UPDATES_BETWEEN_LOOKS = 100
 # Tensors are aligned as torch aligns its own allocations, so that the same kernels are chosen.
 _ALIGNMENT = 512
 _PLAIN_TYPES = (type(None), int, float, str, slice, list, tuple, set, dict)
-_KNOWN_PACKAGES = ("rbtool", "torch", "gymnasium", "numpy")
+_KNOWN_PACKAGES = {"rbtool", "torch", "gymnasium", "numpy"}
 
 
 class Recordable(Protocol):
     """What graphs need from an agent. `BaseAgent` describes these members."""
 
     cuda_graphs: ClassVar[bool | None]
+    updates: int
 
     def run_update(self, batch: TensorDict) -> dict[str, Tensor]: ...
 
@@ -65,7 +68,8 @@ class Graphs:
 
     def step(self, agent: Recordable, batch: TensorDict) -> dict[str, Tensor]:
         """Do what `agent.run_update` does, for a batch on the host or on the device."""
-        if self._may_record:
+        # An agent that is not recorded may change at every update, and a new snapshot is slow.
+        if self._may_record or agent.updates % _UPDATES_BETWEEN_LOOKS == 0:
             self._follow_changes(agent)
         if not self._may_record:
             return self._update(agent, batch)
@@ -78,18 +82,8 @@ class Graphs:
         if self._rehearsals[kind] < REHEARSALS or len(self) == MOST_GRAPHS:
             self._rehearsals[kind] += 1
             return self._update(agent, batch)
-        if self._device.type == "cpu":
-            recording = _CpuRecording(agent, leaves, batch.shape)
-            self._may_record = recording.graph.is_repeatable
-            if self._may_record:
-                self._recordings[kind] = recording
-            return recording.metrics()
-        with torch.cuda.device(self._device):
-            inputs = _StagedBatch(leaves, batch.shape, self._device)
-            sibling = cast("_CudaRecording | None", next(iter(self._recordings.values()), None))
-            assert self._makeup is not None
-            self._recordings[kind] = _CudaRecording(agent, self._makeup, inputs, sibling)
-        return self._recordings[kind].replay(list(leaves.values()))
+        record = self._record_on_cpu if self._device.type == "cpu" else self._record_on_gpu
+        return record(agent, kind, leaves, batch.shape)
 
     def clear(self) -> None:
         """Drop every graph, and so free its memory. Later updates are recorded anew."""
@@ -98,6 +92,27 @@ class Graphs:
 
     def _update(self, agent: Recordable, batch: TensorDict) -> dict[str, Tensor]:
         return agent.run_update(batch if self._device.type == "cpu" else batch.to(self._device))
+
+    def _record_on_cpu(
+        self, agent: Recordable, kind: Hashable, leaves: Mapping[Any, Tensor], shape: torch.Size
+    ) -> dict[str, Tensor]:
+        """Make one update and record it. If it cannot be replayed, record no more."""
+        self._recordings[kind] = recording = _CpuRecording(agent, leaves, shape)
+        if not recording.graph.is_repeatable:
+            self._may_record = False
+            self.clear()
+        return recording.metrics()
+
+    def _record_on_gpu(
+        self, agent: Recordable, kind: Hashable, leaves: Mapping[Any, Tensor], shape: torch.Size
+    ) -> dict[str, Tensor]:
+        """Record an update, and then make it by a replay."""
+        with torch.cuda.device(self._device):
+            inputs = _StagedBatch(leaves, shape, self._device)
+            sibling = cast("_CudaRecording | None", next(iter(self._recordings.values()), None))
+            assert self._makeup is not None
+            self._recordings[kind] = _CudaRecording(agent, self._makeup, inputs, sibling)
+        return self._recordings[kind].replay(list(leaves.values()))
 
     def _follow_changes(self, agent: Recordable) -> None:
         """Drop every graph if the agent's makeup has changed."""
@@ -228,21 +243,19 @@ class AgentMakeup:
         self._places = self._read_places()
 
     def describes(self, agent: Recordable) -> bool:
-        """Return whether nothing has been assigned, moved or frozen. Values may have changed."""
+        """Return whether nothing was assigned, moved, frozen or hooked. Values may differ."""
         values = self._read(agent)
         are_same = len(values) == len(self._values) and all(map(is_, values, self._values))
         return are_same and self._read_places() == self._places
 
     def is_built_in(self) -> bool:
-        """Return whether no class, method or part is the user's own."""
+        """Return whether no class, method, part or hook is the user's own."""
         classes = {base for cls in self._classes for base in cls.__mro__}
         methods = filter(isfunction, chain.from_iterable(vars(cls).values() for cls in classes))
         parts = (value for value in self._values if not isinstance(value, _PLAIN_TYPES))
         kinds = {part if isfunction(part) else type(part) for part in parts}
-        return all(
-            code.__module__.partition(".")[0] in _KNOWN_PACKAGES
-            for code in (*self._classes, *methods, *kinds)
-        )
+        has_hooks = any(tensor._backward_hooks for tensor in self._tensors)
+        return not has_hooks and all(map(_is_known, (*self._classes, *methods, *kinds)))
 
     def generators(self) -> set[torch.Generator]:
         return {value for value in self._values if isinstance(value, torch.Generator)}
@@ -263,8 +276,20 @@ class AgentMakeup:
     def _read(self, agent: Recordable) -> list[Any]:
         return list(chain(self._own_values(agent), *self._namespaces.values()))
 
-    def _read_places(self) -> list[tuple[int, bool]]:
-        return [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._tensors]
+    def _read_places(self) -> list[tuple[int, bool, bool]]:
+        return [
+            (one.data_ptr(), one.requires_grad, bool(one._backward_hooks)) for one in self._tensors
+        ]
+
+
+def _is_known(code: Any) -> bool:
+    """Return whether a class or a function belongs to rbtool or to one of its libraries."""
+    package = code.__module__.partition(".")[0]
+    # With `functools.wraps`, a user's function has the `__module__` of the one that it replaces.
+    written_in = getattr(code, "__globals__", {}).get("__name__", package).partition(".")[0]
+    return package in _KNOWN_PACKAGES and (
+        written_in in _KNOWN_PACKAGES or written_in in sys.stdlib_module_names
+    )
 
 
 def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:

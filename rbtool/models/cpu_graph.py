@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rbtool.models.quick_calls import PLAIN_FUNCTIONS, Call, quick_calls
@@ -22,24 +23,39 @@ _SET_BY_OUT = ("dtype", "layout", "device", "pin_memory")
 """An operator's overload that writes to a given tensor may lack these arguments."""
 _aten = torch.ops.aten
 _READ_ONLY_A_SHAPE = {_aten.ones_like, _aten.zeros_like, _aten.full_like, _aten.new_zeros}
+_SIMPLE_KINDS = {torch.Tag.pointwise, torch.Tag.reduction}
+_OTHER_KNOWN_OPERATORS = {
+    getattr(_aten, name)
+    for name in (
+        *("mm", "addmm", "bmm", "baddbmm", "mv", "dot", "cumsum", "sort", "topk"),
+        *("empty", "zeros", "ones", "full", "scalar_tensor", "arange", "eye", "fill_", "zero_"),
+        *("rand", "randn", "randint", "rand_like", "randn_like", "normal_", "uniform_"),
+        *("_to_copy", "copy_", "cat", "stack", "repeat", "flip", "masked_fill_"),
+        *("index", "index_select", "gather", "take", "embedding", "select_backward"),
+        *("scatter", "scatter_add", "scatter_add_", "slice_backward", "softplus_backward"),
+        *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
+        *("native_layer_norm", "native_layer_norm_backward", "binary_cross_entropy_with_logits"),
+        *("mse_loss", "huber_loss", "smooth_l1_loss", "nll_loss_forward", "nll_loss2d_forward"),
+        *("mse_loss_backward", "huber_loss_backward", "smooth_l1_loss_backward"),
+        *("nll_loss_backward", "nll_loss2d_backward"),
+        *("_foreach_add_", "_fused_adam_", "_fused_adamw_"),
+    )
+} | _READ_ONLY_A_SHAPE
+"""Some operators change or share memory without declaring it, so only known ones are replayed."""
 
 
 class CpuGraph:
     """Does some work once, and can then repeat it on whatever its inputs hold by that time."""
 
     def __init__(self, work: Callable[[], Mapping[str, Tensor]]) -> None:
-        with _Recorder() as recorder:
-            results = work()
-        self.is_repeatable = recorder.is_repeatable
-        """False if the work read a tensor's value in Python, or made a shape depend on one."""
-        places = {name: recorder.place_of(result) for name, result in results.items()}
-        calls, used = _needed_for(list(places.values()), recorder.calls)
-        _allot_memory([one for one in recorder.blocks if one in used and one.memory is None])
-        self._calls = [quick for call in calls for quick in call.bound()]
-        self.results = {name: _in_memory(place) for name, place in places.items()}
-        """What the work returned. Each replay writes to these same tensors."""
-        for name, result in results.items():
-            self.results[name].copy_(result.detach())
+        with _Recorder() as recorder, _ReadWatcher() as watcher:
+            self.results = {name: result.contiguous() for name, result in work().items()}
+            """What the work returned. Each replay writes to these same tensors."""
+        self.is_repeatable = recorder.is_repeatable and not watcher.saw_a_read
+        """False if the work passed values between tensors and Python, made a shape depend on a
+        value, or used an operator that is not known here. It has then been done all the same."""
+        if self.is_repeatable:
+            self._prepare_replays(recorder)
 
     @torch.inference_mode()
     def replay(self) -> None:
@@ -47,9 +63,22 @@ class CpuGraph:
             for call in self._calls:
                 call()
 
+    def _prepare_replays(self, recorder: "_Recorder") -> None:
+        results = self.results
+        places = {name: recorder.place_of(result) for name, result in results.items()}
+        calls, used = _needed_for(list(places.values()), recorder.calls)
+        _allot_memory([one for one in recorder.blocks if one in used and one.memory is None])
+        self._calls = [quick for call in calls for quick in call.bound()]
+        self.results = {name: _in_memory(place) for name, place in places.items()}
+        for name, result in results.items():
+            self.results[name].copy_(result.detach())
+
 
 def replayed(work: Callable[[], None]) -> Callable[[], None]:
-    """Return a quicker form of some work, which reads only tensors and changes only tensors."""
+    """Return a quicker form of some work, whose first call is recorded.
+
+    The work must read and change only tensors that exist before that call.
+    """
     graph: CpuGraph | None = None
 
     def without_results() -> dict[str, Tensor]:
@@ -115,15 +144,12 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_made_of_others(func):
+        if self.is_repeatable and _is_made_of_others(func):
             with self:  # In inference mode these arrive whole, and may or may not give a view.
                 return func.decompose(*args, **kwargs)
-        if func is _aten.lift_fresh.default:  # The work may change what `torch.tensor` gave it.
-            func = _aten.clone.default
         result = func(*args, **kwargs)
-        if _depends_on_values(func, args):
-            self.is_repeatable = False
-        elif not _only_makes_a_view(func):
+        self.is_repeatable = self.is_repeatable and _can_be_replayed(func, args, result)
+        if self.is_repeatable and not _only_makes_a_view(func):
             self._note(func, args, kwargs, result)
         return result
 
@@ -168,6 +194,16 @@ class _Recorder(TorchDispatchMode):
         return block
 
 
+class _ReadWatcher(TorchFunctionMode):
+    """Notices the reads of a tensor's values that run no operator, and so pass the recorder."""
+
+    saw_a_read = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_a_read |= func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+        return func(*args, **kwargs or {})
+
+
 def _all_of(kind: type[_Kind], value: Any) -> Iterator[_Kind]:
     if isinstance(value, kind):
         yield value
@@ -182,10 +218,17 @@ def _is_made_of_others(func: Any) -> bool:
     return has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
 
 
-def _depends_on_values(func: Any, args: Any) -> bool:
-    if func is _aten.index.Tensor:  # Torch tags it for the sake of masks alone.
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
+def _can_be_replayed(func: Any, args: Any, result: Any) -> bool:
+    tensors, tags = _all_of(Tensor, [args, result]), {*func.tags}
+    if any(one.is_complex() or one.layout != torch.strided for one in tensors):
+        return False
+    if func is _aten.index.Tensor:  # With a mask, the result's shape depends on values.
+        return all(index is None or index.dtype != torch.bool for index in args[1])
+    # `lift_fresh` brings in values from Python or NumPy, which may be others the next time.
+    if func is _aten.lift_fresh.default or torch.Tag.data_dependent_output in tags:
+        return False
+    is_known = bool(_SIMPLE_KINDS & tags) or func.overloadpacket in _OTHER_KNOWN_OPERATORS
+    return is_known or _only_makes_a_view(func)
 
 
 def _only_makes_a_view(func: Any) -> bool:
@@ -229,8 +272,7 @@ def _copy_results(outputs: list[Tensor | None], func: Any, *args: Any, **kwargs:
 def _overload_with_out(func: Any) -> Any:
     """Return the operator's overload that writes to given tensors, if it has a sound one."""
     # Some others, such as the losses, use their output as scratch space of another size.
-    is_simple = {torch.Tag.pointwise, torch.Tag.reduction} & {*func.tags}
-    if not (is_simple or func.overloadpacket in PLAIN_FUNCTIONS):
+    if not (_SIMPLE_KINDS & {*func.tags} or func.overloadpacket in PLAIN_FUNCTIONS):
         return None
 
     def inputs(overload: Any) -> list[tuple[str, str]]:

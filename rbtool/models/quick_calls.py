@@ -74,7 +74,10 @@ def _on_arrays(operator: Any, args: tuple[Any, ...], out: Tensor) -> Call | None
     dtypes = {one.dtype for one in (*args, out) if isinstance(one, Tensor)}
     if out.numel() > _MOST_VALUES_FOR_NUMPY or not dtypes <= {torch.float32, torch.bool}:
         return None
-    given = (
-        one if isinstance(one, Tensor) else torch.tensor(one, dtype=torch.float32) for one in args
-    )
-    return partial(ufunc, *(one.numpy() for one in given), out.numpy())
+    return partial(ufunc, *map(_as_array, (*args, out)))
+
+
+def _as_array(value: Tensor | float) -> Any:
+    if not isinstance(value, Tensor):
+        value = torch.tensor(value, dtype=torch.bool if isinstance(value, bool) else torch.float32)
+    return value.numpy()

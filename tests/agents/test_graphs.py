@@ -1,6 +1,7 @@
 """Updates that are replayed as graphs give what ordinary ones give."""
 
 import copy
+import functools
 import gc
 from dataclasses import replace
 
@@ -217,11 +218,43 @@ def test_a_subclass_is_recorded_only_if_it_asks(agent_class, graphs, device):
     assert len(agent.graphs) == graphs
 
 
-def test_a_cpu_does_not_replay_an_update_that_reads_a_value_back():
+class Listing(rbtool.CQL):
+    def penalty(self, batch, values):
+        return super().penalty(batch, values) * batch.reward.abs().tolist()[0]
+
+
+class Optimising(rbtool.CQL):
+    def __init__(self, task, **options):
+        super().__init__(task, **options)
+        self.mean_reward = torch.zeros((), requires_grad=True)
+        self.descent = torch.optim.SGD([self.mean_reward], 0.1)
+
+    def penalty(self, batch, values):
+        self.descent.zero_grad()
+        (batch.reward - self.mean_reward).square().mean().backward()
+        self.descent.step()
+        return super().penalty(batch, values) * self.mean_reward.detach().exp()
+
+
+@pytest.mark.parametrize("agent_class", [Branching, Listing, Optimising])
+def test_a_cpu_runs_as_written_what_it_cannot_replay(agent_class):
     task = make_task()
-    agent, eager = twins(type("Wrong", (Branching,), {"cuda_graphs": True}), task)
-    assert_in_step(agent, eager, batches(task, 12))
+    agent, eager = twins(type("Asking", (agent_class,), {"cuda_graphs": True}), task)
+    for batch in batches(task, 12):
+        torch.testing.assert_close(agent.update(batch), eager.update(batch), rtol=0, atol=0)
     assert len(agent.graphs) == 0
+
+
+def test_an_agent_is_recorded_again_once_a_hook_has_gone():
+    task = make_task()
+    agent = rbtool.BC(task, hidden_sizes=[2])
+    with agent.actor.flat.register_hook(torch.zeros_like):
+        for batch in batches(task, 6):
+            agent.update(batch)
+        assert len(agent.graphs) == 0
+    for _ in range(100):
+        agent.update(batch)
+    assert len(agent.graphs) == 1
 
 
 @variants
@@ -264,6 +297,7 @@ def test_no_update_reads_a_value_back_or_uses_a_tensor_of_the_host(name, actions
         (lambda agent: setattr(agent, "penalty", lambda batch, values: values.data), False),
         (lambda agent: setattr(agent.core, "random", FixedRandomness([], [])), False),
         (lambda agent: agent.policy.encoder.register_forward_hook(print), False),
+        (lambda agent: agent.core.actor.flat.register_hook(print), False),
     ],
 )
 def test_any_assignment_changes_the_makeup(change, stays_built_in):
@@ -276,5 +310,6 @@ def test_any_assignment_changes_the_makeup(change, stays_built_in):
 
 def test_neither_a_subclass_nor_a_patched_class_is_built_in(monkeypatch):
     assert not AgentMakeup(MeanGap(make_task()), ignored=[]).is_built_in()
-    monkeypatch.setattr(rbtool.CQL, "penalty", MeanGap.penalty)
+    disguised = functools.wraps(rbtool.CQL.penalty)(lambda self, batch, values: values.data)
+    monkeypatch.setattr(rbtool.CQL, "penalty", disguised)
     assert not AgentMakeup(rbtool.CQL(make_task()), ignored=[]).is_built_in()

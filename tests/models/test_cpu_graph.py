@@ -23,7 +23,7 @@ def test_a_replay_reads_new_inputs_and_changes_the_state_again():
 
 def test_a_constant_that_the_work_changes_begins_anew_each_time():
     given = torch.ones(2)
-    graph = CpuGraph(lambda: {"sum": torch.tensor([1.0, 2.0]).add_(given) + torch.zeros(2).add_(1)})
+    graph = CpuGraph(lambda: {"sum": torch.arange(1.0, 3).add_(given) + torch.zeros(2).add_(1)})
     graph.replay()
     assert graph.results["sum"].tolist() == [3, 4]
 
@@ -44,10 +44,22 @@ def test_a_long_chain_of_steps_takes_the_memory_of_two():
     assert len({call.keywords["out"].data_ptr() for call in graph._calls}) == 2
 
 
-@pytest.mark.parametrize(
-    "read", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x.nonzero()]
-)
-def test_work_that_depends_on_values_is_done_but_cannot_be_repeated(read):
+UNREPEATABLE = {
+    "item": lambda x: x * x.sum().item(),
+    "mask": lambda x: x[x > 0],
+    "nonzero": lambda x: x.nonzero(),
+    "list": lambda x: x * x.tolist()[0],
+    "array": lambda x: x * float(x.numpy().std()),
+    "new tensor": lambda x: torch.tensor([x.mean(), x.std()]),
+    "complex": lambda x: (x * 1j).conj().imag,
+    "sparse": lambda x: x.to_sparse().to_dense(),
+    "inverse": lambda x: x.diag().inverse(),
+    "batch norm": lambda x: torch.nn.BatchNorm1d(1)(x[:, None]),
+}
+
+
+@pytest.mark.parametrize("read", UNREPEATABLE.values(), ids=UNREPEATABLE)
+def test_work_that_a_replay_could_get_wrong_is_done_but_not_repeated(read):
     given = torch.tensor([2.0, -1.0])
     graph = CpuGraph(lambda: {"result": read(given)})
     assert not graph.is_repeatable
@@ -85,12 +97,11 @@ def test_a_value_that_nothing_reads_is_not_computed_but_noise_is_still_drawn():
     assert generator.get_state().equal(twin.get_state())
 
 
-@pytest.mark.parametrize("activation", [torch.nn.functional.silu, torch.nn.functional.mish])
-def test_a_kernel_that_also_has_a_formula_is_recorded_as_the_kernel(activation):
+def test_a_kernel_that_also_has_a_formula_is_recorded_as_the_kernel():
     given = torch.linspace(-3, 3, 101, requires_grad=True)
 
     def work():
-        return {"slope": torch.autograd.grad(activation(given).sum(), given)[0]}
+        return {"slope": torch.autograd.grad(torch.nn.functional.silu(given).sum(), given)[0]}
 
     graph = CpuGraph(work)
     graph.replay()

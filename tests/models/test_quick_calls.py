@@ -15,6 +15,8 @@ WORK = {
     "product": lambda x, y: x * y * 0.1,
     "flags and a number": lambda x, y: (x > y) * 0.99,
     "flags and a whole number": lambda x, y: (x >= 0.1) * 3,
+    "flags and a flag": lambda x, y: (x > 0) * True,
+    "expanded": lambda x, y: x[1, 0].exp().expand(4),
     "flags and flags": lambda x, y: (x < 0.1) + (y <= 0).logical_not(),
     "quotient": lambda x, y: x / y / 0.3,
     "rounded quotient": lambda x, y: x.div(y, rounding_mode="floor"),
