@@ -53,17 +53,23 @@ def run(rounds: int) -> str:
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, "log.h5")
             output_of([*RBTOOL, "convert", goal.log, copy, "--to", "d3rlpy"])
-            own, peer = [], []
+            own, peer, patiences = [], [], []
             for seed in range(FIRST_SEED, FIRST_SEED + rounds):
                 own.append(_rbtool(goal, seed, Path(scratch)))
-                patience = min(PATIENCE * own[-1].seconds, PATIENCE * MOST_SECONDS)
-                peer.append(_d3rlpy(goal, seed, copy, patience))
+                patiences.append(PATIENCE * min(own[-1].seconds, MOST_SECONDS))
+                peer.append(_d3rlpy(goal, seed, copy, patiences[-1]))
         ours, theirs = statistics.median_low(own), statistics.median_low(peer)
-        cells = [f"over {PATIENCE * ours.seconds:.0f}", "none", f"under {1 / PATIENCE:.0%}"]
-        if theirs != NEVER:
-            cells = [f"{theirs.seconds:.1f}", theirs.who, f"{ours.seconds / theirs.seconds:.0%}"]
-        rows.append([name, f"{ours.seconds:.1f}", ours.who, *cells])
+        rows.append([name, *_cells(ours, theirs, statistics.median_low(patiences))])
     return table(["Seconds to", "rbtool", "By", "d3rlpy", "By", "Share of d3rlpy's"], rows)
+
+
+def _cells(ours: Finish, theirs: Finish, patience: float) -> list[str]:
+    own = f"over {MOST_SECONDS}" if ours == NEVER else f"{ours.seconds:.1f}"
+    if theirs == NEVER:
+        peer, share = f"over {patience:.0f}", f"under {ours.seconds / patience:.0%}"
+    else:
+        peer, share = f"{theirs.seconds:.1f}", f"{ours.seconds / theirs.seconds:.0%}"
+    return [own, ours.who, peer, theirs.who, "not reached" if ours == NEVER else share]
 
 
 def _goals(datasets: Path) -> dict[str, Goal]:

@@ -12,6 +12,8 @@ spans = []
 
 
 class Timed(rbtool.CQL):
+    cuda_graphs = True
+
     def update(self, batch):
         started = time.perf_counter()
         metrics = super().update(batch)
