@@ -18,6 +18,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.utils import RecordConstructorArgs
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -25,6 +26,8 @@ from rbtool.buffers.parts import StorageListener
 from rbtool.config.objects import import_path
 
 _LENGTH = 8
+# Beyond this many objects, what a function reaches is data, and would take seconds to read.
+_MOST_OBJECTS = 50_000
 _LEFT_OUT = (
     *(type(None), random.Random, np.random.Generator, np.random.RandomState, torch.Generator),
     RemovableHandle,  # A lazy layer has these, and they are numbered through the whole process.
@@ -49,6 +52,8 @@ def digest_of(given: object, *, is_trained: bool = False) -> str:
         if isinstance(value, str | int | float):
             return digest(ascii(value).encode())
         if id(value) not in seen:
+            if len(seen) == _MOST_OBJECTS:
+                return b"more"
             seen[id(value)] = value, b"itself"
             parts = []
             with suppress(Exception):  # What cannot be read, such as a lock, goes by its class.
@@ -90,6 +95,8 @@ def _parts_of(value: Any, is_trained: bool) -> Iterable[Any]:
         case Tensor():
             cells = value.detach().cpu().contiguous().flatten()
             return [value.shape, cells.view(torch.uint8).numpy().tobytes()]
+        case gymnasium.Wrapper() if isinstance(value, RecordConstructorArgs):
+            return [type(value), value._saved_kwargs, value.env]
         case gymnasium.Env():
             return [type(value), _arguments_of(value), getattr(value.unwrapped.spec, "kwargs", {})]
         case StorageListener():

@@ -199,7 +199,25 @@ def _find_groups(runs: Sequence[ScoredRun]) -> list[Group]:
             names = ", ".join(run.report["run"] for run in own)
             logger.warning(f"Some of {names} have the same seed, so their interval is too narrow.")
         groups.append(Group(own, configs[members[0]], settings))
+    _warn_of_split_seeds(groups)
     return groups
+
+
+def _warn_of_split_seeds(groups: Sequence[Group]) -> None:
+    """Point out lone runs that would be seeds of one agent, but for their objects' digests."""
+    lone = [group for group in groups if len(group.runs) == 1]
+    configs = [
+        {key: value for key, value in group.config.items() if not key.startswith("digest.")}
+        for group in lone
+    ]
+    for _, members in group_by_config(configs):
+        runs = [lone[position].runs[0] for position in members]
+        if 1 < len(runs) == len({run.seed for run in runs}):
+            logger.warning(
+                f"{listed([run.report['run'] for run in runs])} were given Python objects that "
+                "hold different values, so they do not count as seeds of one agent. If only chance "
+                "made those values, make them inside a class or a function that you pass."
+            )
 
 
 def _number_variants(runs: Sequence[ScoredRun], configs: Sequence[Json]) -> None:

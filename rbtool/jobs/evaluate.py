@@ -261,10 +261,7 @@ def _compare(
     for run, policy in policies.items():
         # A run's logged returns are those of its own environment, and fit no other task.
         has_curve = run in metrics and run in recipes and _is_own_env(policy, recipes[run])
-        own = as_scored(run, policy, reports[run], metrics[run] if has_curve else [])
-        # A config has only the names of objects, and two lambdas share theirs.
-        digests = policy.metadata.get("digests") or {}
-        scored.append(replace(own, config={**own.config, "digest": digests}))
+        scored.append(as_scored(run, policy, reports[run], metrics[run] if has_curve else []))
     return Comparison(scored)
 
 

@@ -412,6 +412,8 @@ def as_scored(
         config["train"] = {key: one for key, one in loop.items() if key not in unimportant}
     stopped_at = None if report["finished"] else report["updates"]
     config |= {"checkpoint": report["checkpoint"], "stopped_at": stopped_at}
+    # A config has only the names of objects, and two lambdas share theirs.
+    config["digest"] = policy.metadata.get("digests") or {}
     target = agent.get("_target_") if isinstance(agent := saved.get("agent"), Mapping) else None
     agent_class = str(target or policy.metadata.get("agent", "Policy"))
     return ScoredRun(report, config, saved.get("seed"), agent_class, fingerprints, metrics)

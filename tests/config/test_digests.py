@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import ClipReward
 from omegaconf import OmegaConf
 from torch import nn
 
@@ -71,6 +72,7 @@ MAKERS = {
     "tensor": lambda n, seed: partial(torch.mul, torch.tensor(n, dtype=torch.bfloat16)),
     "env": lambda n, seed: stepped(gymnasium.make("FrozenLake-v1", is_slippery=n == 1), seed),
     "wrapper": lambda n, seed: stepped(gymnasium.make("CartPole-v1", max_episode_steps=n), seed),
+    "clipping": lambda n, seed: stepped(ClipReward(gymnasium.make("CartPole-v1"), -n, 0), seed),
     "sampler": lambda n, seed: rbtool.PrioritizedSampler(alpha=1 / n),
     "transform": lambda n, seed: rbtool.transforms.RewardScaling(0, n),
 }

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+import pytest
 from pytest import approx
 
 from rbtool.evaluation.tables import tables_of
@@ -54,6 +55,14 @@ def test_objects_of_one_name_stay_apart_where_their_seeds_repeat(caplog):
     report = report_of(seeds("CQL", [1, 3], config=config), seeds("CQL", [10, 30], config=config))
     assert overall(report) == {"CQL": 2, "CQL variant=2": 20}
     assert "its Sequential() may be another of that name" in caplog.text
+
+
+@pytest.mark.parametrize("second_seed", [0, 1])
+def test_lone_seeds_that_only_a_digest_keeps_apart_get_a_warning(second_seed, caplog):
+    (first,), (second,) = (seeds("CQL", [1], config={"digest.env.id": one}) for one in "ab")
+    report = report_of([first], [replace(second, seed=second_seed)])
+    assert names(report["agents"]) == ["CQL digest.env.id=a", "CQL digest.env.id=b"]
+    assert ("do not count as seeds of one agent" in caplog.text) == bool(second_seed)
 
 
 def test_returns_without_reference_scores_are_not_pooled(caplog):
