@@ -5,7 +5,6 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -33,6 +32,7 @@ SCHEMA = {
 }
 TINY = "agent.hidden_sizes=[8] train.batch_size=16"
 
+onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_curves")]
 
 

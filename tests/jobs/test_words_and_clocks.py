@@ -4,7 +4,6 @@ import json
 from datetime import UTC, datetime
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -19,6 +18,7 @@ from rbtool.models.simulated_limits import SimulatedLimits
 from rbtool.sources import open_source
 from tests.jobs.test_auto import here, plan  # noqa: F401
 
+onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_curves")]
 
 # The middle word in alphabetical order has the highest need, so a code is no quantity.
