@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rbtool.interrupts import STOP_SIGNALS
+from rbtool.models import products
 from tests.helpers import Cli, hasty_judging_settings
 from tests.pretend_ray import pretend_ray  # noqa: F401
 from tests.ray_fixtures import local_ray, skip_unless_ray_may_start, two_nodes  # noqa: F401
@@ -61,3 +62,13 @@ def hasty_judging(monkeypatch):
 def no_curves(monkeypatch):
     """Leaves out a run's picture, which takes longer than a small run itself."""
     monkeypatch.setattr("rbtool.training.run.draw_curves", lambda *_: None)
+
+
+@pytest.fixture
+def onednn_for_every_product(monkeypatch):
+    """Take the path of large products on AMD's processors, whatever the size and the processor."""
+    if products.ONEDNN_LINEAR is None:
+        pytest.skip("This build of torch has no oneDNN.")
+    monkeypatch.setattr(products, "_IS_ONEDNN_FASTER", True)
+    monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rbtool.models.products import ONEDNN_LINEAR
 from rbtool.models.quick_calls import PLAIN_FUNCTIONS, Call, quick_calls
 
 _Kind = TypeVar("_Kind")
@@ -40,7 +41,7 @@ _OTHER_KNOWN_OPERATORS = {
         *("nll_loss_backward", "nll_loss2d_backward"),
         *("_foreach_add_", "_fused_adam_", "_fused_adamw_"),
     )
-} | _READ_ONLY_A_SHAPE
+} | {*_READ_ONLY_A_SHAPE, ONEDNN_LINEAR}
 """Some operators change or share memory without declaring it, so only known ones are replayed."""
 
 

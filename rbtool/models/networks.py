@@ -1,4 +1,4 @@
-"""The one multi-layer perceptron, and with it all the tuning that makes training fast.
+"""The one multi-layer perceptron, tuned so that updates need no tuning of their own.
 
 - `MLP` is an ensemble of perceptrons that run side by side, as batched matrix products.
 - `Network` is an `MLP` that reads a policy's observations, images included. Agents train these.
@@ -21,6 +21,7 @@ from torch.nn import functional
 from rbtool.data.limits import format_bytes, free_memory
 from rbtool.errors import InputError
 from rbtool.models.own_encoder import OwnEncoder
+from rbtool.models.products import product
 from rbtool.models.signature import Precision, Signature
 from rbtool.models.state import Stateful
 from rbtool.options import Count, Wanted, checked
@@ -151,10 +152,10 @@ class MLP(Stateful):
         gradient = at_outputs.contiguous()
         parts: list[Tensor] = []
         for depth, (given, weight) in reversed(list(enumerate(trace))):
-            at_weight, at_bias = gradient.mT.bmm(given), gradient.sum(dim=1)
+            at_weight, at_bias = product(gradient.mT, given), gradient.sum(dim=1)
             parts = [at_weight.float().flatten(1), at_bias.float(), *parts]
             if depth:
-                gradient = gradient * weight if weight.shape[1] == 1 else gradient.bmm(weight)
+                gradient = gradient * weight if weight.shape[1] == 1 else product(gradient, weight)
                 # This is ReLU's own backward pass, which gives 0 wherever its output was 0.
                 gradient = torch.ops.aten.threshold_backward(gradient, given, 0).to(self.dtype)
         return torch.cat(parts, dim=1).view(-1)
@@ -290,7 +291,7 @@ def run_layers(
         if weight.dim() == 2:
             values = functional.linear(values, weight, bias)
         else:
-            values = torch.baddbmm(bias, values, weight.mT)
+            values = product(values, weight.mT, bias)
     return [*seen, values]
 
 

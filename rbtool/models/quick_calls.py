@@ -19,7 +19,7 @@ PLAIN_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     getattr(_aten, name): getattr(Tensor if name.endswith("_") else torch, name)
     for name in (
         *("add", "sub", "mul", "div", "neg", "abs", "pow", "exp", "tanh", "addcmul", "clamp"),
-        *("bmm", "baddbmm", "mv", "cat", "gather", "where", "amin", "argmax", "lt", "gt"),
+        *("bmm", "baddbmm", "mv", "cat", "stack", "gather", "where", "amin", "argmax", "lt", "gt"),
         *("add_", "mul_", "div_", "relu_", "copy_", "lerp_", "clamp_", "normal_"),
     )
 } | {_aten._fused_adam_: torch._fused_adam_}

@@ -313,3 +313,12 @@ def test_neither_a_subclass_nor_a_patched_class_is_built_in(monkeypatch):
     disguised = functools.wraps(rbtool.CQL.penalty)(lambda self, batch, values: values.data)
     monkeypatch.setattr(rbtool.CQL, "penalty", disguised)
     assert not AgentMakeup(rbtool.CQL(make_task()), ignored=[]).is_built_in()
+
+
+@variants
+@pytest.mark.usefixtures("onednn_for_every_product")
+def test_replays_equal_ordinary_updates_on_onednn(name, actions, options, phases):
+    task = make_task(LINE, actions)
+    agent, twin = twins(getattr(rbtool, name), task, **options)
+    assert_in_step(agent, twin, batches(task, 16))
+    assert len(agent.graphs) == phases

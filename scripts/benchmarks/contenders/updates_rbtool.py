@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rbtool
+from rbtool.models.products import ONEDNN_LINEAR
 from scripts.benchmarks.contenders import update_work as work
 from scripts.benchmarks.contenders.timing import calls_per_second
 
@@ -33,6 +34,9 @@ class Products(TorchDispatchMode):
             # Operands of one shape are shared, so the floor is as kind to the cache as can be.
             first, second, out = (self._like(*pair) for pair in enumerate([*args[-2:], result]))
             self.calls.append(partial(product, first, second, out=out))
+        elif func.overloadpacket is ONEDNN_LINEAR:  # It can only make a new tensor.
+            first, second = (self._like(*pair) for pair in enumerate(args[:2]))
+            self.calls.append(partial(func, first, second, None, *args[3:]))
         return result
 
     def _like(self, role: int, tensor: torch.Tensor) -> torch.Tensor:
