@@ -39,6 +39,10 @@ class Products(TorchDispatchMode):
             self.calls.append(partial(func, first, second, None, *args[3:]))
         return result
 
+    def repeat(self) -> None:
+        for call in self.calls:
+            call()
+
     def _like(self, role: int, tensor: torch.Tensor) -> torch.Tensor:
         key = role, tensor.shape, tensor.stride(), tensor.dtype
         return self._results.setdefault(key, tensor.detach().clone())
@@ -63,7 +67,7 @@ def floor_rate(row: work.Row, width: int) -> float:
         for batch in work.tensordict_batches(row.discrete)[:_CYCLE]:
             agent.update(batch)
     with torch.inference_mode():
-        return _CYCLE * calls_per_second(lambda: [call() for call in products.calls])
+        return _CYCLE * calls_per_second(products.repeat)
 
 
 def main() -> None:
