@@ -71,4 +71,4 @@ def onednn_for_every_product(monkeypatch):
         pytest.skip("This build of torch has no oneDNN.")
     monkeypatch.setattr(products, "_IS_ONEDNN_FASTER", True)
     monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(products, "_SHORTEST_SIDE", 1)
+    monkeypatch.setattr(products, "_ROUND_SIDE", 1)

@@ -16,19 +16,24 @@ ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 _IS_ONEDNN_FASTER = ONEDNN_LINEAR is not None and all(
     torch.cpu.get_capabilities().get(feature) for feature in ("avx512_f", "sse4a")
 )
-# A smaller or thinner product does not win back the call and the copy of its result.
+# A smaller product does not win back the call and the copy of its result.
 _FEWEST_MULTIPLICATIONS = 2**23
-_SHORTEST_SIDE = 64
+# oneDNN compiles and keeps a kernel for each shape, so it is given only round ones, which recur.
+_ROUND_SIDE = 64
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return [members, a, b] @ [members, b, c], plus a bias of [members, 1, c]."""
-    if _IS_ONEDNN_FASTER and left.is_cpu and left.dtype == torch.float32:
-        sides = (*left.shape[1:], right.shape[2])
-        if math.prod(sides) >= _FEWEST_MULTIPLICATIONS and min(sides) >= _SHORTEST_SIDE:
-            result: Tensor = _OneDnnProduct.apply(left, right, bias)
-            return result
+    if _IS_ONEDNN_FASTER and _suits_onednn(left, right) and torch.backends.mkldnn.enabled:
+        result: Tensor = _OneDnnProduct.apply(left, right, bias)
+        return result
     return left.bmm(right) if bias is None else torch.baddbmm(bias, left, right)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    sides = (*left.shape[1:], right.shape[2])
+    pays = math.prod(sides) >= _FEWEST_MULTIPLICATIONS and math.gcd(*sides) % _ROUND_SIDE == 0
+    return pays and left.is_cpu and left.dtype == torch.float32
 
 
 class _OneDnnProduct(torch.autograd.Function):

@@ -31,3 +31,10 @@ def test_values_and_two_orders_of_gradient(layout, members, has_bias):
         return [one.double() for one in (result, *first, *second)]
 
     torch.testing.assert_close(results(torch.float32), results(torch.float64), atol=0.01, rtol=1e-3)
+
+
+@pytest.mark.usefixtures("onednn_for_every_product")
+def test_torchs_own_switch_turns_onednn_off(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    values = torch.ones(1, 2, 2, requires_grad=True)
+    assert product(values, values).grad_fn.name() == "BmmBackward0"

@@ -20,7 +20,7 @@ _CYCLE = 2
 
 
 class Products(TorchDispatchMode):
-    """Keeps each matrix product that runs, as a call without its bias or a new tensor."""
+    """Keeps each matrix product that runs, as a call without its bias or any copy."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,8 +34,9 @@ class Products(TorchDispatchMode):
             # Operands of one shape are shared, so the floor is as kind to the cache as can be.
             first, second, out = (self._like(*pair) for pair in enumerate([*args[-2:], result]))
             self.calls.append(partial(product, first, second, out=out))
-        elif func.overloadpacket is ONEDNN_LINEAR:  # It can only make a new tensor.
-            first, second = (self._like(*pair) for pair in enumerate(args[:2]))
+        elif func.overloadpacket is ONEDNN_LINEAR:
+            # It would copy a transposed first operand, and it always makes a new result.
+            first, second = self._like(0, args[0].contiguous()), self._like(1, args[1])
             self.calls.append(partial(func, first, second, None, *args[3:]))
         return result
 
@@ -54,18 +55,22 @@ def make_agent(row: work.Row, width: int, precision: str = "float32", **options:
     return getattr(rbtool, row.agent)(task, **options)
 
 
-def update_rate(row: work.Row, *args: Any, **options: Any) -> float:
+def recorded_update(row: work.Row, *args: Any, **options: Any) -> Callable[[], object]:
     agent, batches = make_agent(row, *args, **options), cycle(work.tensordict_batches(row.discrete))
     for _ in range(5 * _CYCLE):  # By then each kind of update has been recorded.
         agent.update(next(batches))
-    return calls_per_second(lambda: agent.update(next(batches)))
+    return lambda: agent.update(next(batches))
+
+
+def update_rate(row: work.Row, *args: Any, **options: Any) -> float:
+    return calls_per_second(recorded_update(row, *args, **options))
 
 
 def floor_rate(row: work.Row, width: int) -> float:
-    agent = make_agent(row, width)
+    update = recorded_update(row, width)  # A replay has no product whose result goes unused.
     with Products() as products:
-        for batch in work.tensordict_batches(row.discrete)[:_CYCLE]:
-            agent.update(batch)
+        for _ in range(_CYCLE):
+            update()
     with torch.inference_mode():
         return _CYCLE * calls_per_second(products.repeat)
 
