@@ -325,7 +325,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Return whether the hardware multiplies bfloat16 itself. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+    onednn = torch.backends.mkldnn  # Torch reaches a CPU's bfloat16 instructions only through it.
+    if device.type == "cpu" and onednn.is_available() and onednn.enabled:
         capabilities = torch.cpu.get_capabilities()
         return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return False

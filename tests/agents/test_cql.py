@@ -126,6 +126,12 @@ def test_auto_precision(monkeypatch, hardware, hidden_sizes, expected):
     assert CQL(make_task(precision="auto"), hidden_sizes=hidden_sizes).precision == expected
 
 
+def test_auto_precision_is_float32_where_onednn_is_switched_off(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert CQL(make_task(precision="auto"), hidden_sizes=[256, 256]).precision == "float32"
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
